@@ -1,0 +1,1 @@
+"""The contract's JSON Schema and ready contracts. Data only."""

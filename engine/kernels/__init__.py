@@ -1,0 +1,1 @@
+"""The arithmetic: plain torch as the reference, Triton for GPUs, compiled vector code for CPUs."""

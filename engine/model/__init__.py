@@ -1,0 +1,1 @@
+"""A checkpoint's shape, its weights and the forward pass."""

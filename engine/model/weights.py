@@ -1,0 +1,32 @@
+"""A decoder's tensors, fused for inference. Matrices are [out, in], in the checkpoint's own dtype."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class LayerWeights:
+    attention_norm: Tensor
+    qkv: Tensor  # rows: all query heads, then key heads, then value heads
+    qkv_bias: Tensor | None
+    query_norm: Tensor | None  # [head_dim]
+    key_norm: Tensor | None
+    attention_out: Tensor
+    mlp_norm: Tensor
+    gate_up: Tensor  # rows: gate, then up
+    down: Tensor
+
+
+class Weights(Protocol):
+    """Reads tensors on demand, so that a decoder which repacks them never holds two copies of the model."""
+
+    def embedding(self) -> Tensor: ...
+
+    def layer(self, index: int) -> LayerWeights: ...
+
+    def final_norm(self) -> Tensor: ...
+
+    def head(self) -> Tensor:
+        """The embedding again when the config ties them."""

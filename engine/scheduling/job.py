@@ -1,0 +1,35 @@
+"""What goes into the engine. Times are `time.monotonic()`, which processes on one host share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+
+GREEDY_BELOW = 1e-4  # a lower temperature would overflow the logits
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0: no filter
+    seed: int = 0  # any 64-bit integer, signed or not; with the position, it keys the noise
+
+
+@dataclass(frozen=True, slots=True)
+class Urgency:
+    rank: int = 0  # lower runs first and is preempted last
+    due_s: float = inf  # when the first token is due; orders prefills within a rank
+    token_gap_s: float = inf  # the mean gap between tokens to stay under
+    max_step_s: float = inf  # the longest step its prefill may cause, since arrivals wait a step out
+    background: bool = False  # runs on spare time and blocks alone
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    id: int  # unique, and rising in the order of submission
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_tokens: frozenset[int] = frozenset()
+    cache_scope: bytes | None = None  # jobs share cached blocks within a scope; None: no caching
+    urgency: Urgency = Urgency()

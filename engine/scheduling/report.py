@@ -1,0 +1,50 @@
+"""What comes out of the engine: one report a step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from kvgate.costs.step import StepCosts
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    ERROR = "error"
+
+
+@dataclass(slots=True)
+class Progress:
+    job_id: int
+    tokens: Sequence[int]  # new in this step, a stop token included
+    computed_tokens: int  # positions whose KV is ready; falls back when the job is preempted
+    cached_tokens: int  # prompt tokens that the prefix cache supplied
+    blocks: int
+    finish: Finish | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """The engine after a step. Held, cached and free blocks add up to the pool."""
+
+    total_blocks: int
+    held_blocks: int
+    cached_blocks: int  # unreferenced, so evictable
+    free_blocks: int
+    claimed_blocks: int  # held by, or promised to the prompts of, jobs outside the background
+    active_tokens: int  # tokens of the sequences that hold blocks; a shared prefix counts for each
+    empty_slots: int  # slots of held blocks that have no token yet
+    prefill: int
+    decode: int
+    last_job_id: int  # the newest job that these figures include
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    progress: Sequence[Progress]
+    load: Load
+    cache_changes: Mapping[bytes, bool]  # block keys that entered (True) or left the prefix cache
+    preemptions: int
+    step_s: float  # 0 when only submissions or cancels were applied
+    costs: StepCosts

@@ -1,0 +1,1 @@
+"""Text to tokens and back. No torch, so the gateway uses it too."""

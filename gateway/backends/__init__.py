@@ -1,0 +1,1 @@
+"""Where admitted requests run."""

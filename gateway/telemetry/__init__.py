@@ -1,0 +1,1 @@
+"""Metrics, spans and the request log."""

@@ -1,0 +1,31 @@
+"""All that is remembered of a request. It holds no prompt text and no key."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kvgate.policies.admission.ticket import Ticket
+from kvgate.policies.decisions import Ruling
+
+
+@dataclass(slots=True)
+class Record:
+    """Filled in as the request goes, so a refusal leaves the later fields empty. `_s` times are monotonic."""
+
+    id: str  # ours, and unique
+    request_id: str  # the caller's label, else `id`
+    operation: Literal["chat", "text_completion"]
+    arrived_s: float
+    arrived_unix_ns: int
+    trace_headers: Mapping[str, str] = field(default_factory=dict)  # traceparent, tracestate
+    stream: bool = False
+    tenant: str | None = None
+    traffic_class: str | None = None  # only ever a class of the contract
+    model: str | None = None  # the one really used, never the caller's string
+    prompt_tokens: int | None = None  # as sent, before any reduction
+    max_tokens: int | None = None  # as asked
+    ticket: Ticket | None = None  # None if it never reached admission
+    rulings: Sequence[Ruling] = ()  # the last is a refusal if it was refused or failed
+    status: int | None = None  # None if the client left before the status line
+    finish_reason: Literal["stop", "length", "cancelled", "deadline", "error"] | None = None  # None if refused
+    ended_s: float | None = None

@@ -1,0 +1,1 @@
+"""The real policy and scheduler on a virtual clock."""

@@ -1,0 +1,1 @@
+"""From contract text to decisions, with no I/O."""

@@ -1,0 +1,1 @@
+"""Reading and checking a contract file."""

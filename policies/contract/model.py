@@ -1,0 +1,146 @@
+"""A checked contract. Fields carry the names and units of the file's keys."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum, StrEnum
+from pathlib import Path
+from typing import Literal
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATCH_LANE = "batch"
+ANONYMOUS = "anonymous"
+OTHER_TENANTS = "*"
+REQUEST_FIELDS = (
+    "time_to_first_token",
+    "time_per_output_token",
+    "queue_time",
+    "prompt_tokens",
+    "generated_tokens",
+    "kv_blocks_allocated",
+    "finish_reason",
+    "rejection_reason",
+)
+
+
+class Priority(IntEnum):
+    """Sorts the most urgent first."""
+
+    HIGH = 0
+    NORMAL = 1
+    LOW = 2
+
+
+class QueuePolicy(StrEnum):
+    DELAY = "delay"
+    DELAY_OR_ROUTE = "delay_or_route"
+    ROUTE = "route"
+    REFUSE = "refuse"
+
+
+class PromptStrategy(StrEnum):
+    DROP_OLDEST_TURNS = "drop_oldest_turns"
+    TRUNCATE_MIDDLE = "truncate_middle"
+    KEEP_TAIL = "keep_tail"
+
+
+@dataclass(frozen=True, slots=True)
+class EngineSpec:
+    model: str = DEFAULT_MODEL
+    device: str = "auto"
+    kv_tokens: int | None = None
+    prefix_sharing: Literal["tenant", "all", "none"] = "tenant"
+
+
+@dataclass(frozen=True, slots=True)
+class BackendSpec:
+    name: str
+    engine: EngineSpec = EngineSpec()
+    model_names: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class TrafficClass:
+    name: str
+    max_prompt_tokens: int
+    max_output_tokens: int
+    priority: Priority = Priority.NORMAL
+    p95_ttft_ms: float | None = None
+    p95_tpot_ms: float | None = None
+    min_output_tokens: int | None = None  # reduce.output.min_tokens
+    prompt_strategy: PromptStrategy | None = None  # reduce.prompt
+    backend: str | None = None
+    queue_policy: QueuePolicy = QueuePolicy.DELAY
+    route_to: tuple[str, ...] = ()
+    max_queue_ms: float | None = None
+    max_kv_percent: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Quotas:
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    tokens_per_day: int | None = None
+    max_concurrent_requests: int | None = None
+    max_prompt_tokens: int | None = None
+    max_kv_percent: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What a plan or a tenant may use. A tenant's terms have its plan folded in, key by key."""
+
+    weight: float = 1.0
+    classes: tuple[str, ...] | None = None  # None: all
+    backends: tuple[str, ...] | None = None  # None: all
+    quotas: Quotas = Quotas()
+    # The contract path that set each key: {"quotas.tokens_per_day": "plans.free.quotas.tokens_per_day"}.
+    rules: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class KeySource:
+    """Where an API key is found, or its digest; never the key itself."""
+
+    kind: Literal["env", "file", "sha256"]
+    value: str
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    name: str
+    terms: Terms = Terms()
+    api_keys: tuple[KeySource, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Guards:
+    reject_without_tenant_id: bool = False
+    reject_if_prompt_exceeds_class_budget: bool = True
+    reject_if_output_exceeds_class_budget: bool = False
+    reject_if_kv_pressure_above_percent: float | None = None
+    cancel_releases_kv_blocks: bool = False  # True for `required`
+
+
+@dataclass(frozen=True, slots=True)
+class Observability:
+    max_tenant_labels: int = 50
+    emit_per_request: tuple[str, ...] = REQUEST_FIELDS
+
+
+@dataclass(frozen=True, slots=True)
+class Contract:
+    """Mappings keep the file's order."""
+
+    service: str
+    traffic_classes: Mapping[str, TrafficClass]
+    backends: Mapping[str, BackendSpec] = field(default_factory=lambda: {"default": BackendSpec("default")})
+    model_class: str | None = None
+    identity: Literal["keys", "header"] = "header"
+    identity_is_stated: bool = False  # a public bind without keys needs `identity: header` spelled out
+    plans: Mapping[str, Terms] = field(default_factory=dict)
+    tenants: Mapping[str, Tenant] = field(default_factory=dict)  # empty: any tenant id, without quotas
+    state_dir: Path | None = None
+    guards: Guards = Guards()
+    observability: Observability = Observability()
+    digest: str = ""  # of the meaning, so comments and spelling do not change it
+    path: Path | None = field(default=None, compare=False)

@@ -1,0 +1,91 @@
+"""What the policy can say about a request, and why."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Decision(StrEnum):
+    ACCEPT = "accept"
+    DELAY = "delay"
+    REDUCE = "reduce"
+    ROUTE = "route"
+    REFUSE = "refuse"
+
+
+class Reason(StrEnum):
+    """Reads the same in replies, logs and metrics."""
+
+    INVALID_REQUEST = "invalid_request"
+    UNKNOWN_CLASS = "unknown_class"
+    PROMPT_EXCEEDS_CLASS_BUDGET = "prompt_exceeds_class_budget"
+    OUTPUT_EXCEEDS_CLASS_BUDGET = "output_exceeds_class_budget"
+    EXCEEDS_TENANT_LIMIT = "exceeds_tenant_limit"
+    EXCEEDS_MODEL_CONTEXT = "exceeds_model_context"
+    EXCEEDS_KV_CAPACITY = "exceeds_kv_capacity"
+    BODY_TOO_LARGE = "body_too_large"
+    MISSING_TENANT = "missing_tenant"
+    INVALID_API_KEY = "invalid_api_key"
+    UNKNOWN_TENANT = "unknown_tenant"
+    CLASS_NOT_ALLOWED = "class_not_allowed"
+    MODEL_NOT_ALLOWED = "model_not_allowed"
+    UNKNOWN_MODEL = "unknown_model"
+    QUOTA_EXCEEDED = "quota_exceeded"
+    KV_PRESSURE = "kv_pressure"
+    BUDGET_UNREACHABLE = "budget_unreachable"
+    DEADLINE_UNREACHABLE = "deadline_unreachable"
+    QUEUE_FULL = "queue_full"
+    QUEUE_TIMEOUT = "queue_timeout"
+    BACKEND_UNAVAILABLE = "backend_unavailable"
+    SHUTTING_DOWN = "shutting_down"
+    BACKEND_BUSY = "backend_busy"  # explains a delay or a route, never a refusal
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    """What the request can expect. Times count from its arrival."""
+
+    queue_ms: float
+    ttft_ms: float
+    tpot_ms: float
+    total_ms: float
+    kv_peak_percent: float
+
+
+@dataclass(frozen=True, slots=True)
+class Reduction:
+    field: str  # max_tokens or prompt_tokens
+    before: int
+    after: int
+
+    def __str__(self) -> str:
+        return f"{self.field}={self.before}->{self.after}"
+
+
+@dataclass(frozen=True, slots=True)
+class Ruling:
+    """One decision and its grounds. A request may collect several: reduce, then delay."""
+
+    decision: Decision
+    reason: Reason | None  # None for a plain accept
+    rule: str | None  # the contract path behind it; None for a limit of kvgate or of the model
+    message: str  # the rule, the numbers and what to do; never prompt text or a key
+    forecast: Forecast | None = None
+    reduction: Reduction | None = None
+    retry_after_s: float | None = None  # None: a retry cannot succeed
+    param: str | None = None  # the request field at fault
+
+
+class RefusedError(Exception):
+    """Carries a refusal out of any depth of parsing or checking."""
+
+    def __init__(
+        self,
+        reason: Reason,
+        message: str,
+        *,
+        rule: str | None = None,
+        param: str | None = None,
+        retry_after_s: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.ruling = Ruling(Decision.REFUSE, reason, rule, message, retry_after_s=retry_after_s, param=param)

@@ -1,0 +1,77 @@
+"""A request as the policy sees it: who asks, for what, and the forms in which it could run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvgate.policies.contract.model import Priority, PromptStrategy, Terms, TrafficClass
+from kvgate.policies.decisions import Ruling
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    tenant: str
+    terms: Terms
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """What the caller stated, with headers already laid over body fields."""
+
+    model: str | None = None
+    traffic_class: str | None = None
+    priority: Priority | None = None
+    max_tokens: int | None = None
+    deadline_ms: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    tokens: Sequence[int]  # the policy reads only the length, so a `range` stands for a stated count
+    block_keys: Sequence[bytes] = ()  # prefix-cache keys of its full blocks
+
+
+class Prompt(Protocol):
+    """The prompt, tokenized on demand, since each backend has its own tokenizer."""
+
+    def encode(self, backend: str) -> Encoded:
+        """Raises RefusedError if this backend cannot read it."""
+
+    def shorten(self, backend: str, strategy: PromptStrategy, max_tokens: int) -> Encoded:
+        """The longest form within `max_tokens`, or the shortest that the strategy allows if none is."""
+
+
+@dataclass(frozen=True, slots=True)
+class BackendLimits:
+    context_tokens: int
+    total_blocks: int
+    block_tokens: int
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_tokens)
+
+    def blocks_within(self, percent: float | None) -> int:
+        return self.total_blocks if percent is None else int(self.total_blocks * percent / 100)
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """The request cut to fit one backend's window and pool, its class and its tenant."""
+
+    backend: str
+    prompt: Encoded
+    max_tokens: int
+    rulings: tuple[Ruling, ...] = ()  # what made it so: reductions, a move to another class, a forced route
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """A request that has passed every rule which does not depend on load."""
+
+    caller: Caller
+    traffic_class: TrafficClass
+    priority: Priority
+    deadline_ms: float | None
+    home: Form
+    # Where the class may route it, in order, less the targets that cannot take it. None is the batch lane.
+    routes: tuple[Form | None, ...] = ()
