@@ -1,0 +1,55 @@
+"""The kernels in plain torch: slow, short, and the standard that the fast ones are tested against."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvgate.engine.kernels.interface import Pages
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
+
+
+class ReferenceKernels:
+    """Computes in float32 whatever the inputs' dtype, and rounds once at the end."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.float()
+        scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+        return (wide * scale * weight.float()).to(x.dtype)
+
+    def rope(self, query: Tensor, key: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> None:
+        cos, sin = cos[positions, None], sin[positions, None]
+        for heads in (query, key):
+            first, second = heads.float().chunk(2, dim=-1)
+            heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+
+    def write_kv(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
+        blocks, offsets = slots // BLOCK_TOKENS, slots % BLOCK_TOKENS
+        key_cache[blocks, :, offsets] = key
+        value_cache[blocks, :, offsets] = value
+
+    def attention(self, query: Tensor, key_cache: Tensor, value_cache: Tensor, pages: Pages) -> Tensor:
+        out = query.new_empty(query.shape)
+        starts = pages.starts.tolist()
+        for sequence, length in enumerate(pages.context_lengths.tolist()):
+            first, end = starts[sequence], starts[sequence + 1]
+            table = pages.block_tables[sequence]
+            # The rows are the end of the context, whereas `is_causal` would align them with its start.
+            context = torch.arange(length, device=query.device)
+            visible = context <= context[length - (end - first) :, None]
+            out[first:end] = functional.scaled_dot_product_attention(
+                query[None, first:end].transpose(1, 2).float(),
+                _gather(key_cache, table, length)[None],
+                _gather(value_cache, table, length)[None],
+                attn_mask=visible,
+                enable_gqa=True,
+            )[0].transpose(0, 1)
+        return out
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.float().chunk(2, dim=-1)
+        return (functional.silu(gate) * up).to(gate_up.dtype)
+
+
+def _gather(cache: Tensor, table: Tensor, length: int) -> Tensor:
+    """[kv_heads, length, head_dim]. Unwritten slots are cut off, not masked: a NaN survives a zero weight."""
+    return cache[table[: blocks_for(length)]].transpose(0, 1).flatten(1, 2)[:, :length].float()
