@@ -1,0 +1,86 @@
+"""Finds a model's files: in a folder, in the Hugging Face cache, or on the hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+_CORE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_TEXT_FILES = (*_CORE_FILES, "generation_config.json", "special_tokens_map.json", "chat_template.jinja")
+_SINGLE_FILE = "model.safetensors"
+_SHARD_INDEX = "model.safetensors.index.json"
+_WEIGHT_FILES = ("model*.safetensors", _SHARD_INDEX)
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+class ModelError(Exception):
+    """A model cannot be found, read or run. The message says what to do."""
+
+
+def find_checkpoint(model: str, *, weights: bool) -> Path:
+    """The folder that holds `model`, a folder or a hub id: its tokenizer and configs, and its weights if asked."""
+    folder = Path(model).expanduser()
+    if not (model and folder.is_dir()):
+        if not _HUB_ID.fullmatch(model) or folder.exists():
+            raise ModelError(f"Model {model!r} is not a folder. Give a checkpoint's folder, or a hub id (org/name).")
+        folder = _fetch(model, weights)
+    if missing := _missing_weights(folder) if weights else _missing(folder, "tokenizer.json"):
+        raise ModelError(
+            f"Model {model!r} has no {', '.join(missing)}. kvgate reads checkpoints in the Hugging Face layout, "
+            "with safetensors weights and a tokenizer.json; `save_pretrained` in transformers writes both."
+        )
+    return folder
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of a checkpoint's JSON files, or nothing if it is absent."""
+    try:
+        settings = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Restore the file, or download it again.") from error
+    if not isinstance(settings, dict):
+        raise ModelError(f"{path} must hold a JSON object. Restore the file, or download it again.")
+    return settings
+
+
+def _missing(folder: Path, *names: str) -> list[str]:
+    return [name for name in names if not (folder / name).is_file()]
+
+
+def _missing_weights(folder: Path) -> list[str]:
+    shards = set(read_settings(folder / _SHARD_INDEX).get("weight_map", {}).values())
+    return _missing(folder, "config.json", *sorted(shards or {_SINGLE_FILE}))
+
+
+def _fetch(model: str, weights: bool) -> Path:
+    # Imported here: a model in a folder needs no HTTP client.
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        cached = Path(snapshot_download(model, allow_patterns=list(_TEXT_FILES), local_files_only=True))
+    except (OSError, ValueError):
+        cached = None
+    if cached and not _missing(cached, *_CORE_FILES) and not (weights and _missing_weights(cached)):
+        return cached
+    try:
+        # The cached commit, if any, so that the weights belong to the tokenizer already in use.
+        revision = cached.name if cached else None
+        patterns = [*_TEXT_FILES, *(_WEIGHT_FILES if weights else ())]
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+    except errors.GatedRepoError as error:
+        raise ModelError(
+            f"Model {model!r} is gated. Accept its terms on its Hugging Face page, then set HF_TOKEN."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(
+            f"Model {model!r} is neither a folder nor a model on the Hugging Face hub. "
+            "Check the spelling; a private model needs HF_TOKEN."
+        ) from error
+    except Exception as error:  # the hub client lets its transport's own exceptions through
+        raise ModelError(
+            f"Model {model!r} is not a folder, is not fully cached, and could not be downloaded "
+            f"({type(error.__cause__ or error).__name__}: {error.__cause__ or error}). "
+            "Check the network, the disk and HF_HUB_OFFLINE, or give the path of a local copy."
+        ) from error

@@ -1,0 +1,85 @@
+"""Keeps a message's text from being read as control tokens.
+
+The tokenizer is told to read control tokens' spellings as plain text, and learns a secret alias for each. Spellings
+in messages are broken by a marker before the template runs, so those still whole afterwards are the template's own.
+They become aliases, the markers go, and the text is tokenized in one piece, so no token boundary moves.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from typing import Any
+
+import tokenizers
+
+from kvgate.engine.text.template import Message
+
+_CUT_SHORT = r"\s*\Z"  # a spelling that the next message could complete
+
+
+class Controls:
+    def __init__(self, backend: tokenizers.Tokenizer, template_source: str) -> None:
+        """Changes `backend`: from here on it yields a control token only as an alias."""
+        added = backend.get_added_tokens_decoder()
+        special = [token.content for token in added.values() if token.special]
+        # Some templates mark turns, thoughts or tool calls with tokens that are not flagged as special.
+        controls = {
+            token_id: token
+            for token_id, token in added.items()
+            if token.special or (len(token.content.strip()) > 1 and token.content in template_source)
+        }
+        secret = secrets.token_hex(12)
+        self._aliases = {token.content: f"<{secret}{token_id}>" for token_id, token in controls.items()}
+        backend.add_special_tokens([token.content for token in controls.values() if not token.special])
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+                )
+                for token in controls.values()
+            ]
+        )
+        backend.encode_special_tokens = True
+        self.by_alias_id = {backend.token_to_id(self._aliases[token.content]): i for i, token in controls.items()}
+
+        self._marker = secrets.token_hex(6)
+        self._spelling = re.compile(_any_of(self._aliases))
+        self._opening = _openings(self._aliases)
+        self._special_opening = _openings(special)
+
+    def disarm(self, message: Message) -> Message:
+        # The assistant writes the unflagged tokens itself, and templates look for them in its past turns.
+        opening = self._special_opening if message.get("role") == "assistant" else self._opening
+
+        def broken(value: Any) -> Any:
+            if isinstance(value, str):
+                return opening.sub(rf"\g<0>{self._marker}", value)
+            if isinstance(value, Mapping):
+                return {broken(key): broken(item) for key, item in value.items()}
+            return [broken(item) for item in value] if isinstance(value, list | tuple) else value
+
+        return {key: broken(value) for key, value in message.items()}
+
+    def arm(self, text: str) -> str:
+        """`text` for the tokenizer: whole spellings as aliases, and broken ones as they were written."""
+        return self._spelling.sub(lambda match: self._aliases[match[0]], text).replace(self._marker, "")
+
+
+def _openings(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of a spelling, so that overlapping ones are all found."""
+    branches = [f"{re.escape(first)}(?={_any_of(rests, _CUT_SHORT)})" for first, rests in _by_first(spellings)]
+    return re.compile("|".join(branches) or "(?!)")
+
+
+def _any_of(words: Iterable[str], *otherwise: str) -> str:
+    """A pattern for the longest of `words`. It is a trie, since a model may have a thousand control tokens."""
+    words = list(words)
+    branches = [re.escape(first) + _any_of(rests, *otherwise) for first, rests in _by_first(words)]
+    branches += [""] if "" in words else otherwise
+    return f"(?:{'|'.join(branches)})" if branches else "(?!)"
+
+
+def _by_first(words: Iterable[str]) -> list[tuple[str, list[str]]]:
+    groups = groupby(sorted(filter(None, words)), key=lambda word: word[0])
+    return [(first, [word[1:] for word in group]) for first, group in groups]

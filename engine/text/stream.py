@@ -1,0 +1,51 @@
+"""Turns a reply's tokens into text as they come, and ends it at a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+from kvgate.engine.text.tokenizer import Tokenizer
+
+_MAX_UNFINISHED_BYTES = 3  # of one UTF-8 character
+
+
+class TextStream:
+    """The pieces that `push` and `flush` return join to the same text however it was split into tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_tokens: Sequence[int], stop: Sequence[str]) -> None:
+        self.stopped = False  # a stop string came; neither it nor anything after it is returned
+        self._token_bytes = tokenizer.token_bytes
+        self._stop = tuple(filter(None, stop))
+        self._held = ""  # could be the start of a stop string
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        # A prompt of token ids may end inside a character, which the reply then finishes.
+        self._utf8.decode(b"".join(map(self._token_bytes, prompt_tokens[-_MAX_UNFINISHED_BYTES:])))
+
+    def push(self, token: int) -> str:
+        """The text that is certain now, which may be none."""
+        return self._release(self._utf8.decode(self._token_bytes(token)))
+
+    def flush(self) -> str:
+        """What was held back. Call it once the reply has ended, for whatever reason."""
+        text = self._release(self._utf8.decode(b"", final=True)) + self._held
+        self._held = ""
+        return text
+
+    def _release(self, fresh: str) -> str:
+        if self.stopped:
+            return ""
+        if not self._stop:
+            return fresh
+        text = self._held + fresh
+        matches = [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]
+        if matches:
+            # The one that ends first, as if the text had come a character at a time.
+            self.stopped, self._held = True, ""
+            return text[: min(matches)[1]]
+        certain = 0
+        while certain < len(text) and not self._could_stop(text[certain:]):
+            certain += 1
+        self._held = text[certain:]
+        return text[:certain]
+
+    def _could_stop(self, tail: str) -> bool:
+        return any(stop.startswith(tail) for stop in self._stop)

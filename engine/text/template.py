@@ -1,0 +1,75 @@
+"""A model's chat template, run in a sandbox with the settings and helpers that transformers gives it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from kvgate.engine.checkpoint import ModelError
+
+Message = Mapping[str, Any]  # `role`, `content` as one string, and any of `name`, `tool_calls`, `tool_call_id`
+
+_MAX_COMPLAINT_CHARS = 300
+
+
+class ChatError(ValueError):
+    """The model cannot read this conversation."""
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals.update(named_tokens, raise_exception=_complain, strftime_now=_format_now)
+        try:
+            self._template = sandbox.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise ModelError(
+                f"The model's chat template does not compile, at line {error.lineno}: {error.message} "
+                "Put a working one in chat_template.jinja."
+            ) from error
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The conversation, up to where the assistant's reply begins."""
+        try:
+            return self._template.render(messages=messages, tools=None, documents=None, add_generation_prompt=True)
+        except ChatError:
+            raise
+        except Exception as error:  # a template is a program, and what it raises may quote a message
+            raise ChatError(f"The model's chat template fails on these messages ({type(error).__name__}).") from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in the output."""
+
+    tags = {"generation"}  # noqa: RUF012 (jinja declares it as an instance attribute)
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _complain(complaint: object) -> NoReturn:
+    raise ChatError(f"The model's chat template refuses these messages: {str(complaint)[:_MAX_COMPLAINT_CHARS]}")
+
+
+def _format_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

@@ -1,0 +1,121 @@
+"""Text and chats to token ids, and token ids to bytes, as a checkpoint's tokenizer.json defines them."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from kvgate.engine.checkpoint import ModelError, read_settings
+from kvgate.engine.text.controls import Controls
+from kvgate.engine.text.template import ChatError, ChatTemplate, Message
+
+_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others as U+0100 onwards.
+_VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)) - set(_VISIBLE_BYTES)))
+}
+
+
+class Tokenizer:
+    """Safe to share between threads. Encoding releases the GIL."""
+
+    def __init__(self, folder: Path) -> None:
+        self._backend = backend = _load(folder / "tokenizer.json")
+        settings = read_settings(folder / "special_tokens_map.json") | read_settings(folder / "tokenizer_config.json")
+        named = {name: _spelling(settings[name]) for name in _TOKEN_NAMES if settings.get(name)}
+        named_ids = {name: backend.token_to_id(spelling) for name, spelling in named.items()}
+        added = backend.get_added_tokens_decoder()
+        backend.add_special_tokens([named[name] for name, i in named_ids.items() if i is not None and i not in added])
+
+        vocabulary = sorted(backend.get_vocab().items())
+        self.fingerprint = hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
+        self.bos_token: int | None = named_ids.get("bos_token")
+        self.stop_tokens = _stop_tokens(folder, named_ids.get("eos_token"))
+        special = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
+
+        source = _template_source(folder, settings)
+        self._template = ChatTemplate(source, named) if source else None
+        self._controls = Controls(backend, source)
+        self._template_only = special - {named_ids.get("unk_token")}
+        self._bytes = dict.fromkeys([*special, *self.stop_tokens, *self._controls.by_alias_id], b"")
+        # Decoders trim the start of a text, so a token is decoded behind this one.
+        self._lead_in = backend.encode("a", add_special_tokens=False).ids
+        self._lead_in_chars = len(backend.decode(self._lead_in, skip_special_tokens=False))
+
+    def encode(self, text: str) -> list[int]:
+        """A raw prompt: control-token text counts as control tokens, and BOS is added if the model wants it."""
+        return self._without_aliases(self._tokenize(text, add_special_tokens=True))
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """A conversation, ready for the assistant's reply. Raises ChatError if the model cannot read it."""
+        if self._template is None:
+            raise ChatError("The model has no chat template. Send a plain prompt, or use an instruct model.")
+        text = self._template.render([self._controls.disarm(message) for message in messages])
+        tokens = self._tokenize(text, add_special_tokens=False)
+        if not self._template_only.isdisjoint(tokens):
+            raise ChatError("A message spells a control token, which this model's tokenizer cannot read as text.")
+        return self._without_aliases(tokens)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, in UTF-8: nothing for a special token, or for an id that the tokenizer lacks."""
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._decode(token)
+        return known
+
+    def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Only the batch calls release the GIL.
+        [encoding] = self._backend.encode_batch_fast([self._controls.arm(text)], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def _without_aliases(self, tokens: list[int]) -> list[int]:
+        return list(map(self._controls.by_alias_id.get, tokens, tokens))
+
+    def _decode(self, token: int) -> bytes:
+        piece = self._backend.id_to_token(token) if 0 <= token < 2**32 else None
+        if piece is None:
+            return b""
+        text: str = self._backend.decode([*self._lead_in, token], skip_special_tokens=False)[self._lead_in_chars :]
+        if "\ufffd" in text:  # part of a character, whose bytes only the vocabulary's spelling tells
+            if fallback := _FALLBACK_BYTE.fullmatch(piece):
+                return bytes.fromhex(fallback[1])
+            if all(letter in _BYTE_OF_LETTER for letter in piece):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        return text.encode()
+
+
+def _load(path: Path) -> tokenizers.Tokenizer:
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(f"Cannot read {path}: {error}. Restore the file, or download it again.") from error
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _spelling(token: str | Mapping[str, str]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _stop_tokens(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
+    """The three places that name an end token often disagree, and the model may use any of them."""
+    stated = [read_settings(folder / name).get("eos_token_id") for name in ("config.json", "generation_config.json")]
+    groups = (ids if isinstance(ids, list) else [ids] for ids in (*stated, tokenizer_eos))
+    return frozenset(token for group in groups for token in group if token is not None)
+
+
+def _template_source(folder: Path, settings: Mapping[str, Any]) -> str:
+    path = folder / "chat_template.jinja"
+    try:
+        source = path.read_text(encoding="utf-8") if path.is_file() else settings.get("chat_template")
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Restore the file, or download it again.") from error
+    if isinstance(source, list):
+        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    return source or ""
