@@ -1,0 +1,91 @@
+"""What the names in a request select, and which of them a tenant may use."""
+
+from collections.abc import Sequence
+
+from kvgate.policies.contract.model import Contract, TrafficClass
+from kvgate.policies.decisions import Reason, RefusedError
+from kvgate.policies.request import Ask, Caller
+from kvgate.policies.wording import listed, quoted, rule_of
+
+
+class Catalog:
+    def __init__(self, contract: Contract) -> None:
+        self._classes = contract.traffic_classes
+        self._backends = tuple(contract.backends)
+        self._refuses_unknown_models = any(spec.model_names for spec in contract.backends.values())
+        # A name can have several backends, since two may run the same model.
+        self._backends_named: dict[str, list[str]] = {}
+        for spec in contract.backends.values():
+            for name in (spec.engine.model, *spec.model_names):
+                self._backends_named.setdefault(name, []).append(spec.name)
+        if contract.model_class is not None:
+            self._backends_named.setdefault(contract.model_class, [self._backends[0]])
+
+    def models(self, caller: Caller) -> list[str]:
+        names = [name for name, backends in self._backends_named.items() if any(may_use(caller, b) for b in backends)]
+        names += [c.name for c in self.classes(caller) if c.backend is None or may_use(caller, c.backend)]
+        return list(dict.fromkeys(names))
+
+    def classes(self, caller: Caller) -> Sequence[TrafficClass]:
+        """In the tenant's order, else the file's."""
+        if caller.terms.classes is None:
+            return list(self._classes.values())
+        return [self._classes[name] for name in caller.terms.classes]
+
+    def stated_class(self, caller: Caller, ask: Ask) -> TrafficClass | None:
+        if ask.traffic_class is not None:
+            name, param = ask.traffic_class, "task_type"
+        elif ask.model is not None and ask.model in self._classes:
+            name, param = ask.model, "model"
+        else:
+            return None
+        if name not in self._classes:
+            raise RefusedError(
+                Reason.UNKNOWN_CLASS,
+                f"No class under `traffic_classes` is named {quoted(name)}. {self._class_advice(caller)}",
+                rule="traffic_classes",
+                param=param,
+            )
+        if caller.terms.classes is not None and name not in caller.terms.classes:
+            rule = rule_of(caller.terms, "classes")
+            raise RefusedError(
+                Reason.CLASS_NOT_ALLOWED,
+                f"Tenant {quoted(caller.tenant)} may not use class {name} ({rule}). {self._class_advice(caller)}",
+                rule=rule,
+                param=param,
+            )
+        return self._classes[name]
+
+    def stated_backend(self, caller: Caller, model: str | None) -> str:
+        """The backend for a class that has none of its own. The tenant may still be barred from it."""
+        backends: Sequence[str] = self._backends
+        if model in self._backends_named:
+            backends = self._backends_named[model]
+        elif model and self._refuses_unknown_models and model not in self._classes:
+            raise RefusedError(
+                Reason.UNKNOWN_MODEL,
+                f"The model {quoted(model)} does not exist under `backends`. {self._model_advice(caller)}",
+                rule="backends",
+                param="model",
+            )
+        return next((backend for backend in backends if may_use(caller, backend)), backends[0])
+
+    def barred(self, caller: Caller, backend: str) -> RefusedError:
+        rule = rule_of(caller.terms, "backends")
+        return RefusedError(
+            Reason.MODEL_NOT_ALLOWED,
+            f"The request would run on backend {backend}, which tenant {quoted(caller.tenant)} may not use ({rule}). "
+            f"{self._model_advice(caller)}",
+            rule=rule,
+            param="model",
+        )
+
+    def _class_advice(self, caller: Caller) -> str:
+        return f"Use one of: {listed([c.name for c in self.classes(caller)])}."
+
+    def _model_advice(self, caller: Caller) -> str:
+        return f"Send as `model` one of: {listed(self.models(caller))}."
+
+
+def may_use(caller: Caller, backend: str) -> bool:
+    return caller.terms.backends is None or backend in caller.terms.backends

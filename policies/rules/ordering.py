@@ -1,0 +1,131 @@
+"""Chooses a request's class and backend, applies the guards, and lists the forms in which it could run."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from kvgate.policies.contract.model import BATCH_LANE, Contract, QueuePolicy, TrafficClass
+from kvgate.policies.decisions import Decision, Reason, Reduction, RefusedError, Ruling
+from kvgate.policies.request import Ask, BackendLimits, Caller, Form, Order, Prompt
+from kvgate.policies.rules.catalog import Catalog, may_use
+from kvgate.policies.rules.fitting import Fitter
+from kvgate.policies.wording import quoted, rule_of
+
+# Another backend may have a larger window or pool. The tenant's limits count, since one is a share of the pool.
+_TOO_LARGE_HERE = (Reason.EXCEEDS_MODEL_CONTEXT, Reason.EXCEEDS_KV_CAPACITY, Reason.EXCEEDS_TENANT_LIMIT)
+
+
+class Rules:
+    """Holds nothing that changes, so any number of threads may share one."""
+
+    def __init__(self, contract: Contract) -> None:
+        self._catalog = Catalog(contract)
+        self._guards = contract.guards
+
+    def models(self, caller: Caller) -> list[str]:
+        """The names that this caller may send as `model`, the model's own id first."""
+        return self._catalog.models(caller)
+
+    def order(self, caller: Caller, ask: Ask, prompt: Prompt, limits: Mapping[str, BackendLimits]) -> Order:
+        """Raises RefusedError."""
+        stated = self._catalog.stated_class(caller, ask)
+        backend = self._catalog.stated_backend(caller, ask.model)
+        fitter = Fitter(caller.terms, prompt, limits)
+        if stated is None:
+            return self._order_in(self._choose_class(caller, backend, fitter), caller, ask, backend, fitter)
+        try:
+            return self._order_in(stated, caller, ask, backend, fitter)
+        except RefusedError as error:
+            too_long = error.ruling.reason is Reason.PROMPT_EXCEEDS_CLASS_BUDGET
+            if not too_long or self._guards.reject_if_prompt_exceeds_class_budget:
+                raise
+        chosen = self._choose_class(caller, backend, fitter)
+        move = Ruling(
+            Decision.ACCEPT,
+            Reason.PROMPT_EXCEEDS_CLASS_BUDGET,
+            "guards.reject_if_prompt_exceeds_class_budget",
+            f"Class {stated.name} takes prompts of up to {stated.max_prompt_tokens} tokens, and this one has "
+            f"{len(fitter.whole(stated.backend or backend).tokens)}, so it was moved to class {chosen.name}.",
+        )
+        return self._order_in(chosen, caller, ask, backend, fitter, (move,))
+
+    def _choose_class(self, caller: Caller, backend: str, fitter: Fitter) -> TrafficClass:
+        """The first that fits; else the largest that may cut the prompt; else the largest, which will refuse it."""
+        allowed = self._catalog.classes(caller)
+        if not allowed:
+            rule = rule_of(caller.terms, "classes")
+            message = f"Tenant {quoted(caller.tenant)} may use no class ({rule}). Ask the operator for access."
+            raise RefusedError(Reason.CLASS_NOT_ALLOWED, message, rule=rule)
+        usable = [candidate for candidate in allowed if may_use(caller, candidate.backend or backend)]
+        if not usable:
+            raise self._catalog.barred(caller, allowed[0].backend or backend)
+        for candidate in usable:
+            if len(fitter.whole(candidate.backend or backend).tokens) <= candidate.max_prompt_tokens:
+                return candidate
+        return max(usable, key=lambda candidate: (candidate.prompt_strategy is not None, candidate.max_prompt_tokens))
+
+    def _order_in(
+        self,
+        traffic_class: TrafficClass,
+        caller: Caller,
+        ask: Ask,
+        stated_backend: str,
+        fitter: Fitter,
+        earlier: tuple[Ruling, ...] = (),
+    ) -> Order:
+        backend = traffic_class.backend or stated_backend
+        if not may_use(caller, backend):
+            raise self._catalog.barred(caller, backend)
+        max_tokens = None if ask.max_tokens is None else min(ask.max_tokens, traffic_class.max_output_tokens)
+
+        misfit: RefusedError | None = None
+        forms: list[Form | None] = []
+        try:
+            forms.append(fitter.fit(traffic_class, backend, max_tokens))
+        except RefusedError as error:
+            if error.ruling.reason not in _TOO_LARGE_HERE:
+                raise
+            misfit = error
+        # After the prompt guard, which may yet move the request to a class with another output limit.
+        earlier += self._guard_output(traffic_class, ask.max_tokens)
+        for target in _targets(traffic_class):
+            if target == BATCH_LANE:
+                forms.append(None)
+            elif target != backend and may_use(caller, target):
+                with suppress(RefusedError):
+                    forms.append(fitter.fit(traffic_class, target, max_tokens))
+        forms = [form and replace(form, rulings=earlier + form.rulings) for form in forms] if earlier else forms
+
+        home = next((form for form in forms if form is not None), None)
+        if home is None:
+            assert misfit is not None
+            raise misfit
+        routes = tuple(form for form in forms if form is not home)
+        if misfit is not None:
+            route = Ruling(
+                Decision.ROUTE,
+                misfit.ruling.reason,
+                f"traffic_classes.{traffic_class.name}.route_to",
+                f"The request can never fit backend {backend} ({misfit.ruling.rule}), "
+                f"so it was routed to {home.backend}.",
+            )
+            home = replace(home, rulings=(*home.rulings, route))
+        priority = traffic_class.priority if ask.priority is None else max(traffic_class.priority, ask.priority)
+        return Order(caller, traffic_class, priority, ask.deadline_ms, home, routes)
+
+    def _guard_output(self, traffic_class: TrafficClass, max_tokens: int | None) -> tuple[Ruling, ...]:
+        limit = traffic_class.max_output_tokens
+        if max_tokens is None or max_tokens <= limit:
+            return ()
+        reason, rule = Reason.OUTPUT_EXCEEDS_CLASS_BUDGET, f"traffic_classes.{traffic_class.name}.max_output_tokens"
+        fact = f"Class {traffic_class.name} gives replies of up to {limit} tokens ({rule})"
+        if self._guards.reject_if_output_exceeds_class_budget:
+            message = f"{fact}, and max_tokens is {max_tokens}. Lower it, or use a class with a larger limit."
+            raise RefusedError(reason, message, rule=rule, param="max_tokens")
+        message = f"{fact}, so max_tokens was lowered from {max_tokens} to {limit}."
+        return (Ruling(Decision.REDUCE, reason, rule, message, reduction=Reduction("max_tokens", max_tokens, limit)),)
+
+
+def _targets(traffic_class: TrafficClass) -> tuple[str, ...]:
+    routes = traffic_class.queue_policy in (QueuePolicy.ROUTE, QueuePolicy.DELAY_OR_ROUTE)
+    return traffic_class.route_to if routes else ()
