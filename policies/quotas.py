@@ -1,0 +1,237 @@
+"""The arithmetic of quotas. Time is an argument, in Unix seconds, and the limits come with each call."""
+
+from collections import OrderedDict
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from math import ceil, floor
+
+from kvgate.policies.contract.model import Quotas
+from kvgate.policies.decisions import Reason, RefusedError
+from kvgate.policies.request import Caller, Order
+from kvgate.policies.wording import quoted, rule_of
+
+MINUTE_S = 60
+DAY_S = 86_400
+# Nothing says when a running request will end, so a caller that waits for one is asked to look again soon.
+_RUNNING_RETRY_S = 1.0
+_CLOCK_GRAIN_S = 1e-6  # a float holds Unix time no finer
+
+
+def utc_day(now_s: float) -> int:
+    return int(now_s // DAY_S)
+
+
+def tokens_to_reserve(order: Order) -> int:
+    """Enough for the request wherever it ends up running."""
+    return max(len(form.prompt.tokens) + form.max_tokens for form in (order.home, *order.routes) if form is not None)
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    limit: int
+    remaining: int
+    reset_s: float | None  # until it is whole again; None if that depends on running requests
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """What one request holds until it is settled."""
+
+    caller: Caller
+    tokens: int
+    taken_s: float
+    settled: bool = False
+
+
+@dataclass(slots=True)
+class _Bucket:
+    """Counts what is spent, not what is left, so that a new limit applies to the same spending."""
+
+    limit: int | None = None
+    spent: float = 0.0
+    full_s: float = 0.0  # when it was last seen with nothing spent
+
+    def advance(self, elapsed_s: float, limit: int | None, now_s: float) -> None:
+        if self.limit is not None:
+            self.spent = max(0.0, self.spent - elapsed_s * self.limit / MINUTE_S)
+        if limit is not None and limit != self.limit:
+            # A lower limit empties the bucket at worst; the old spending could take hours to repay at the new rate.
+            self.limit, self.spent = limit, min(self.spent, limit)
+        if self.spent == 0:
+            self.full_s = now_s
+
+    def wait_s(self, amount: int) -> float:
+        assert self.limit is not None
+        return max(0.0, (self.spent + amount - self.limit) * MINUTE_S / self.limit)
+
+    def correct(self, difference: int, taken_s: float) -> None:
+        # Once the bucket has refilled, a refund would return the same tokens a second time.
+        if difference > 0 or self.full_s <= taken_s:
+            self.spent = max(0.0, self.spent + difference)
+
+    def allowance(self) -> Allowance:
+        assert self.limit is not None
+        return Allowance(self.limit, max(0, floor(self.limit - self.spent)), self.wait_s(self.limit))
+
+
+@dataclass(slots=True)
+class _Account:
+    caller: Caller  # as last seen
+    seen_s: float
+    requests: _Bucket = field(default_factory=_Bucket)
+    tokens: _Bucket = field(default_factory=_Bucket)
+    tokens_today: int = 0  # settled ones
+    restored: bool = False
+    reserved_tokens: int = 0
+    running: int = 0
+
+    def advance(self, quotas: Quotas, now_s: float) -> None:
+        elapsed_s = max(0.0, now_s - self.seen_s)  # a clock that is set back refills nothing
+        self.requests.advance(elapsed_s, quotas.requests_per_minute, now_s)
+        self.tokens.advance(elapsed_s, quotas.tokens_per_minute, now_s)
+        if utc_day(now_s) > utc_day(self.seen_s):
+            self.tokens_today = 0
+        self.seen_s = now_s
+
+    def waits(self, tokens: int) -> Iterator[tuple[float, str]]:
+        """Seconds until each quota has room for one more request, with the quota's key."""
+        quotas = self.caller.terms.quotas
+        if quotas.requests_per_minute is not None:
+            yield self.requests.wait_s(1), "requests_per_minute"
+        if quotas.tokens_per_minute is not None:
+            yield self.tokens.wait_s(tokens), "tokens_per_minute"
+        if quotas.tokens_per_day is not None:
+            if self.tokens_today + tokens > quotas.tokens_per_day:
+                yield self._until_midnight_s(), "tokens_per_day"
+            elif self.tokens_today + self.reserved_tokens + tokens > quotas.tokens_per_day:
+                yield _RUNNING_RETRY_S, "tokens_per_day"
+        if quotas.max_concurrent_requests is not None and self.running >= quotas.max_concurrent_requests:
+            yield _RUNNING_RETRY_S, "max_concurrent_requests"
+
+    def allowances(self) -> dict[str, Allowance]:
+        quotas = self.caller.terms.quotas
+        allowances = {}
+        if quotas.requests_per_minute is not None:
+            allowances["requests_per_minute"] = self.requests.allowance()
+        if quotas.tokens_per_minute is not None:
+            allowances["tokens_per_minute"] = self.tokens.allowance()
+        if (limit := quotas.tokens_per_day) is not None:
+            remaining = max(0, limit - self.tokens_today - self.reserved_tokens)
+            allowances["tokens_per_day"] = Allowance(limit, remaining, self._until_midnight_s())
+        if (limit := quotas.max_concurrent_requests) is not None:
+            allowances["max_concurrent_requests"] = Allowance(limit, max(0, limit - self.running), None)
+        return allowances
+
+    def _until_midnight_s(self) -> float:
+        return DAY_S - self.seen_s % DAY_S
+
+
+class Ledger:
+    """Every tenant's spending. No call waits, so on one thread each is atomic."""
+
+    def __init__(self) -> None:
+        self._accounts: OrderedDict[str, _Account] = OrderedDict()  # the longest unseen first
+
+    def check(self, caller: Caller, tokens: int, now_s: float) -> None:
+        """Raises RefusedError if any quota lacks room, naming the one that will have it last."""
+        quotas = caller.terms.quotas
+        for key, limit in (("tokens_per_minute", quotas.tokens_per_minute), ("tokens_per_day", quotas.tokens_per_day)):
+            if limit is not None and tokens > limit:
+                rule = rule_of(caller.terms, f"quotas.{key}")
+                raise RefusedError(
+                    Reason.EXCEEDS_TENANT_LIMIT,
+                    f"The request needs {tokens} tokens, and the whole allowance is {limit} ({rule}). "
+                    "Shorten the prompt or lower max_tokens.",
+                    rule=rule,
+                )
+        account = self._account(caller, now_s)
+        wait_s, key = max(account.waits(tokens), default=(0.0, ""))
+        if wait_s > _CLOCK_GRAIN_S:
+            raise _refusal(caller, key, account.allowances()[key], tokens, ceil(wait_s * 1000) / 1000)
+
+    def reserve(self, caller: Caller, tokens: int, now_s: float) -> Lease:
+        """Takes from every quota, or raises RefusedError and takes from none."""
+        self.check(caller, tokens, now_s)
+        account, quotas = self._accounts[caller.tenant], caller.terms.quotas
+        if quotas.requests_per_minute is not None:
+            account.requests.spent += 1
+        if quotas.tokens_per_minute is not None:
+            account.tokens.spent += tokens
+        account.reserved_tokens += tokens
+        account.running += 1
+        return Lease(caller, tokens, now_s)
+
+    def settle(self, lease: Lease, used_tokens: int | None, now_s: float) -> int:
+        """Returns the tokens charged to today. None is a refusal, which costs nothing. A repeat does nothing."""
+        if lease.settled:
+            return 0
+        lease.settled = True
+        # The account keeps its latest terms, which a reload may have changed since the lease was taken.
+        account = self._account(self._accounts[lease.caller.tenant].caller, now_s)
+        quotas = lease.caller.terms.quotas
+        account.reserved_tokens -= lease.tokens
+        account.running -= 1
+        if used_tokens is None and quotas.requests_per_minute is not None:
+            account.requests.correct(-1, lease.taken_s)
+        if quotas.tokens_per_minute is not None:
+            account.tokens.correct((used_tokens or 0) - lease.tokens, lease.taken_s)
+        charged = 0 if quotas.tokens_per_day is None else used_tokens or 0
+        account.tokens_today += charged
+        return charged
+
+    def allowances(self, caller: Caller, now_s: float) -> dict[str, Allowance]:
+        """What is left of each quota that the caller has, by its key in the contract."""
+        return self._account(caller, now_s).allowances()
+
+    def callers(self) -> Iterator[Caller]:
+        """Those with an account, the most recently seen first."""
+        return (account.caller for account in reversed(self._accounts.values()))
+
+    def is_restored(self, tenant: str) -> bool:
+        return tenant in self._accounts and self._accounts[tenant].restored
+
+    def restore(self, caller: Caller, tokens_today: int, now_s: float) -> None:
+        """Starts the day's count from a stored figure. Only the first call for an account counts."""
+        account = self._account(caller, now_s)
+        if not account.restored:
+            account.tokens_today, account.restored = tokens_today, True
+
+    def drop_idle(self, now_s: float, keep: Container[str] = ()) -> None:
+        """Forgets tenants unseen for a minute. The count for the day goes too, so the caller must have stored it."""
+        while self._accounts:
+            tenant, account = next(iter(self._accounts.items()))
+            if abs(now_s - account.seen_s) < MINUTE_S:
+                return
+            self._account(account.caller, now_s)
+            if not (account.running or account.requests.spent or account.tokens.spent or tenant in keep):
+                del self._accounts[tenant]
+
+    def _account(self, caller: Caller, now_s: float) -> _Account:
+        account = self._accounts.get(caller.tenant)
+        if account is None:
+            account = self._accounts[caller.tenant] = _Account(caller, now_s)
+        self._accounts.move_to_end(caller.tenant)
+        account.caller = caller
+        account.advance(caller.terms.quotas, now_s)
+        return account
+
+
+def _refusal(caller: Caller, key: str, allowance: Allowance, tokens: int, wait_s: float) -> RefusedError:
+    rule = rule_of(caller.terms, f"quotas.{key}")
+    advice = f"Retry in {wait_s:g} s"
+    if key == "max_concurrent_requests":
+        fact, advice = f"is at its limit of {allowance.limit} requests at once", "Retry when one has ended"
+    elif key == "requests_per_minute":
+        fact = f"has used its {allowance.limit} requests a minute"
+    else:
+        fact = (
+            f"has {allowance.remaining} of its {allowance.limit} tokens a {key.removeprefix('tokens_per_')} left, "
+            f"and this request reserves {tokens} for its prompt and max_tokens"
+        )
+        if key == "tokens_per_day":
+            advice = (
+                "Retry when its running requests have ended" if wait_s <= _RUNNING_RETRY_S else "Retry at 00:00 UTC"
+            )
+        advice += ", or ask for fewer tokens"
+    message = f"Tenant {quoted(caller.tenant)} {fact} ({rule}). {advice}."
+    return RefusedError(Reason.QUOTA_EXCEEDED, message, rule=rule, retry_after_s=wait_s)
