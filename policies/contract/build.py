@@ -1,0 +1,139 @@
+"""Checked data to a `Contract`."""
+
+import hashlib
+import json
+import os.path
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from kvgate.policies.contract.model import (
+    DEFAULT_MODEL,
+    REQUEST_FIELDS,
+    BackendSpec,
+    Contract,
+    EngineSpec,
+    Guards,
+    KeySource,
+    Observability,
+    Priority,
+    PromptStrategy,
+    QueuePolicy,
+    Quotas,
+    Tenant,
+    Terms,
+    TrafficClass,
+)
+
+Data = Mapping[str, Any]
+
+DEFAULT_BACKENDS: Data = {"default": {}}
+
+
+def build_contract(data: Data, path: Path | None) -> Contract:
+    # The digest covers paths as written, so that copies of one file agree wherever they lie.
+    as_written = _contract(data, folder=None)
+    digest = hashlib.sha256(json.dumps(as_written, default=_meaning).encode()).hexdigest()
+    return replace(_contract(data, path.parent if path else Path()), digest=digest, path=path)
+
+
+def identity_of(data: Data) -> Literal["keys", "header"]:
+    has_keys = any("api_keys" in tenant for tenant in data.get("tenants", {}).values())
+    return "keys" if data.get("identity", "keys" if has_keys else "header") == "keys" else "header"
+
+
+def terms_of(data: Data, section: str, name: str) -> Terms:
+    """The terms of one plan or tenant, a tenant's laid over its plan's key by key."""
+    own = data[section][name]
+    plan = own.get("plan")
+    settings: dict[str, Any] = {}
+    quotas: dict[str, Any] = {}
+    rules = {}
+    for origin, layer in ((f"plans.{plan}", data.get("plans", {}).get(plan, {})), (f"{section}.{name}", own)):
+        for key, convert in (("weight", float), ("classes", tuple), ("backends", tuple)):
+            if key in layer:
+                settings[key], rules[key] = convert(layer[key]), f"{origin}.{key}"
+        for key, limit in layer.get("quotas", {}).items():
+            quotas[key], rules[f"quotas.{key}"] = limit, f"{origin}.quotas.{key}"
+    return Terms(**settings, quotas=Quotas(**quotas), rules=rules)
+
+
+def _contract(data: Data, folder: Path | None) -> Contract:
+    guards = dict(data.get("guards", {}))
+    guards["cancel_releases_kv_blocks"] = "cancel_releases_kv_blocks" in guards
+    observability = dict(data.get("observability", {}))
+    emitted = observability.get("emit_per_request", REQUEST_FIELDS)
+    observability["emit_per_request"] = tuple(name for name in REQUEST_FIELDS if name in emitted)
+    state_dir = data.get("state", {}).get("dir")
+    return Contract(
+        service=data["service"],
+        traffic_classes={name: _traffic_class(name, spec) for name, spec in data["traffic_classes"].items()},
+        backends={name: _backend(name, spec, folder) for name, spec in data.get("backends", DEFAULT_BACKENDS).items()},
+        model_class=data.get("model_class"),
+        identity=identity_of(data),
+        identity_is_stated="identity" in data,
+        plans={name: terms_of(data, "plans", name) for name in data.get("plans", {})},
+        tenants={name: _tenant(data, name, folder) for name in data.get("tenants", {})},
+        state_dir=None if state_dir is None else Path(_locate(state_dir, folder)),
+        guards=Guards(**guards),
+        observability=Observability(**observability),
+    )
+
+
+def _backend(name: str, spec: Data, folder: Path | None) -> BackendSpec:
+    engine = spec.get("engine", {})
+    kv_cache = engine.get("kv_cache", {})
+    model = engine.get("model", DEFAULT_MODEL)
+    if model.startswith((".", "~")):  # no Hugging Face id does
+        model = _locate(model, folder)
+    return BackendSpec(
+        name,
+        EngineSpec(
+            model, engine.get("device", "auto"), kv_cache.get("tokens"), kv_cache.get("prefix_sharing", "tenant")
+        ),
+        tuple(spec.get("model_names", ())),
+    )
+
+
+def _traffic_class(name: str, spec: Data) -> TrafficClass:
+    reduce = spec.get("reduce", {})
+    return TrafficClass(
+        name,
+        spec["max_prompt_tokens"],
+        spec["max_output_tokens"],
+        priority=Priority[spec.get("priority", "normal").upper()],
+        p95_ttft_ms=spec.get("p95_ttft_ms"),
+        p95_tpot_ms=spec.get("p95_tpot_ms"),
+        min_output_tokens=reduce.get("output", {}).get("min_tokens"),
+        prompt_strategy=PromptStrategy(reduce["prompt"]) if "prompt" in reduce else None,
+        backend=spec.get("backend"),
+        queue_policy=QueuePolicy(spec.get("queue_policy", "delay")),
+        route_to=tuple(spec.get("route_to", ())),
+        max_queue_ms=spec.get("max_queue_ms"),
+        max_kv_percent=spec.get("max_kv_percent"),
+    )
+
+
+def _tenant(data: Data, name: str, folder: Path | None) -> Tenant:
+    keys = tuple(
+        KeySource(kind, _locate(value, folder) if kind == "file" else value)
+        for key in data["tenants"][name].get("api_keys", ())
+        for kind, value in key.items()
+    )
+    return Tenant(name, terms_of(data, "tenants", name), keys)
+
+
+def _locate(written: str, folder: Path | None) -> str:
+    if folder is None:
+        return written
+    # Path.expanduser raises for a user that exists only on the serving host.
+    return str(folder.absolute() / os.path.expanduser(written))  # noqa: PTH111
+
+
+def _meaning(value: Any) -> Any:
+    """Leaves out defaults, so that a release which adds a key changes no digest."""
+    if isinstance(value, Path):
+        return value.as_posix()
+    settings = ((spec, getattr(value, spec.name)) for spec in fields(value) if spec.compare)
+    return {spec.name: setting for spec, setting in settings if setting != spec.default}

@@ -1,0 +1,192 @@
+"""The checks that span several keys, which a schema cannot make.
+
+They run even when the document has errors, so any key may be absent; those present have the right type.
+"""
+
+from collections.abc import Collection, Iterator
+
+from kvgate.policies.contract.build import DEFAULT_BACKENDS, Data, identity_of, terms_of
+from kvgate.policies.contract.diagnostics import Code, quote, suggest
+from kvgate.policies.contract.document import Document, KeyPath
+from kvgate.policies.contract.model import BATCH_LANE, DEFAULT_MODEL, OTHER_TENANTS, QueuePolicy, Terms
+
+_NOUNS = {"backends": "backend", "traffic_classes": "traffic class", "plans": "plan"}
+
+
+def check_meaning(document: Document) -> None:
+    data = document.data
+    _check_references(document)
+    _check_model_names(document)
+    for name, spec in data.get("traffic_classes", {}).items():
+        _check_queueing(document, ("traffic_classes", name), spec)
+        _check_reduction(document, ("traffic_classes", name), spec)
+    _check_identity(document)
+    _check_shared_keys(document)
+    if not document.has_fault(("traffic_classes",)):
+        for section in ("plans", "tenants"):
+            for name in data.get(section, {}):
+                _check_terms(document, section, name)
+    if "other" in data.get("tenants", {}):
+        message = "metrics will mix this tenant with those past `max_tenant_labels`, which are labelled `other`"
+        document.report(Code.SHARED_LABEL, ("tenants", "other"), message, "rename the tenant", at_key=True)
+
+
+def _references(data: Data) -> Iterator[tuple[KeyPath, str, str]]:
+    """Each use of a name: where, the name, and the section that must define it."""
+    for section, key, target in (
+        ("traffic_classes", "backend", "backends"),
+        ("traffic_classes", "route_to", "backends"),
+        ("plans", "classes", "traffic_classes"),
+        ("plans", "backends", "backends"),
+        ("tenants", "plan", "plans"),
+        ("tenants", "classes", "traffic_classes"),
+        ("tenants", "backends", "backends"),
+    ):
+        for owner, spec in data.get(section, {}).items():
+            value = spec.get(key, [])
+            if isinstance(value, str):
+                yield (section, owner, key), value, target
+            else:
+                yield from (((section, owner, key, index), name, target) for index, name in enumerate(value))
+
+
+def _check_references(document: Document) -> None:
+    for path, name, section in _references(document.data):
+        if not document.data.get(section) and document.has_fault((section,)):
+            continue
+        known: Collection[str] = document.data.get(section, DEFAULT_BACKENDS if section == "backends" else {})
+        if path[2] == "route_to":
+            known = [*known, BATCH_LANE]
+        if name not in known:
+            fix = suggest(name, known) if known else f"define it under `{section}`"
+            document.report(Code.UNKNOWN_NAME, path, f"no {_NOUNS[section]} is named {quote(name)}", fix)
+
+
+def _check_model_names(document: Document) -> None:
+    data = document.data
+    # The implicit backend claims no name: it serves every class, so a class called `default` hides nothing.
+    backends = data.get("backends", {})
+    owners: dict[str, str] = {}
+
+    def claim(name: str, owner: str, path: KeyPath, *, at_key: bool = False) -> None:
+        if owners.setdefault(name, owner) != owner:
+            message = f"as a request's `model`, {quote(name)} would select both {owners[name]} and {owner}"
+            document.report(Code.NAME_CLASH, path, message, "rename one of them", at_key=at_key)
+
+    for name, spec in backends.items():
+        owners.setdefault(spec.get("engine", {}).get("model", DEFAULT_MODEL), f"backend {quote(name)}")
+    for name, spec in backends.items():
+        claim(name, f"backend {quote(name)}", ("backends", name), at_key=True)
+        for index, alias in enumerate(spec.get("model_names", ())):
+            claim(alias, f"backend {quote(name)}", ("backends", name, "model_names", index))
+    if "model_class" in data:
+        claim(data["model_class"], f"backend {quote(next(iter(backends or DEFAULT_BACKENDS)))}", ("model_class",))
+    for name in data.get("traffic_classes", {}):
+        claim(name, f"class {quote(name)}", ("traffic_classes", name), at_key=True)
+    if BATCH_LANE in backends:
+        message = f"`{BATCH_LANE}` is the name of the built-in background lane"
+        document.report(Code.RESERVED_NAME, ("backends", BATCH_LANE), message, "rename the backend", at_key=True)
+
+
+def _check_queueing(document: Document, path: KeyPath, spec: Data) -> None:
+    policy_path, routes_path = (*path, "queue_policy"), (*path, "route_to")
+    for index, target in enumerate(spec.get("route_to", ())):
+        only_backend = list(document.data.get("backends", DEFAULT_BACKENDS)) == [target]
+        if target != BATCH_LANE and (target == spec.get("backend") or only_backend):
+            message = f"this class already runs on {quote(target)}, so it cannot be routed there"
+            document.report(Code.CONTRADICTION, (*routes_path, index), message, "name another backend, or `batch`")
+    if document.has_fault(policy_path):
+        return
+    policy = spec.get("queue_policy", QueuePolicy.DELAY)
+    lacks_routes = "route_to" not in spec and not document.has_fault(routes_path)
+    if policy == QueuePolicy.ROUTE and lacks_routes:
+        fix = "add `route_to`, with backends or `batch`"
+        document.report(Code.MISSING_KEY, policy_path, "`queue_policy: route` needs `route_to`", fix)
+    elif policy == QueuePolicy.DELAY_OR_ROUTE and lacks_routes:
+        message = "with no `route_to`, `delay_or_route` only delays"
+        document.report(Code.NO_ROUTE, policy_path, message, "to route, add `route_to`, with backends or `batch`")
+    for key, verb, users in (
+        ("route_to", "routes", (QueuePolicy.DELAY_OR_ROUTE, QueuePolicy.ROUTE)),
+        ("max_queue_ms", "waits", (QueuePolicy.DELAY_OR_ROUTE, QueuePolicy.DELAY)),
+    ):
+        if key in spec and policy not in users:
+            message = f"`{key}` has no effect, because `queue_policy: {policy}` never {verb}"
+            fix = f"set `queue_policy` to {' or '.join(users)}, or remove `{key}`"
+            document.report(Code.UNUSED_SETTING, (*path, key), message, fix, at_key=True)
+
+
+def _check_reduction(document: Document, path: KeyPath, spec: Data) -> None:
+    least, most = spec.get("reduce", {}).get("output", {}).get("min_tokens"), spec.get("max_output_tokens")
+    if least and most and least > most > 0:
+        message = f"`min_tokens` is {least}, above this class's `max_output_tokens` of {most}"
+        document.report(Code.CONTRADICTION, (*path, "reduce", "output", "min_tokens"), message, f"write {most} or less")
+
+
+def _check_identity(document: Document) -> None:
+    if document.has_fault(("identity",)):
+        return
+    tenants = document.data.get("tenants", {})
+    keyed = {n for n, spec in tenants.items() if "api_keys" in spec or document.has_fault(("tenants", n, "api_keys"))}
+    if identity_of(document.data) == "header":
+        for name in tenants:
+            if "api_keys" in tenants[name]:
+                message = "`identity: header` checks no API key, so any caller can act as this tenant"
+                fix = "write `identity: keys`, or remove the keys"
+                document.report(Code.UNUSED_SETTING, ("tenants", name, "api_keys"), message, fix, at_key=True)
+        return
+    if not keyed and not document.has_fault(("tenants",)):
+        message = "`identity: keys` would refuse every request, because no tenant has a key"
+        document.report(Code.CONTRADICTION, ("identity",), message, "give a tenant `api_keys`, or write `header`")
+    for name in tenants:
+        if name == OTHER_TENANTS:
+            message = '`"*"` stands for unlisted tenants, but callers identified by key are always listed'
+            fix = "remove it, or write `identity: header` and remove the keys"
+            document.report(Code.CONTRADICTION, ("tenants", name), message, fix, at_key=True)
+        elif keyed and name not in keyed:
+            message = f"callers are identified by key and {quote(name)} has none, so nobody can call as it"
+            document.report(Code.UNUSED_SETTING, ("tenants", name), message, "add `api_keys`", at_key=True)
+
+
+def _check_shared_keys(document: Document) -> None:
+    holders: dict[tuple[str, str], str] = {}
+    for name, spec in document.data.get("tenants", {}).items():
+        for index, key in enumerate(spec.get("api_keys", ())):
+            holder = holders.setdefault(next(iter(key.items())), name)
+            if holder != name:
+                line = document.line(("tenants", holder))
+                message = f"{quote(name)} has the same API key as {quote(holder)} on line {line}"
+                fix = "give each tenant its own key"
+                document.report(Code.SHARED_KEY, ("tenants", name, "api_keys", index), message, fix)
+
+
+def _check_terms(document: Document, section: str, name: str) -> None:
+    data, path = document.data, (section, name)
+    plan = data[section][name].get("plan")
+    if document.has_fault(path) or document.has_fault(("plans", plan)):
+        return
+    terms = terms_of(data, section, name)
+    classes = data.get("traffic_classes", {})
+    allowed = {key: classes[key] for key in terms.classes or classes if key in classes}
+    usable = {
+        key: spec
+        for key, spec in allowed.items()
+        if terms.backends is None or "backend" not in spec or spec["backend"] in terms.backends
+    }
+    if allowed and not usable and section == "tenants":
+        message = f"every class that {quote(name)} may use runs on a backend that it may not use"
+        document.report(Code.CONTRADICTION, path, message, "allow that backend, or another class", at_key=True)
+    if usable:
+        _check_token_quotas(document, path, terms, usable)
+
+
+def _check_token_quotas(document: Document, path: tuple[str, str], terms: Terms, classes: Data) -> None:
+    def largest_request(name: str) -> int:
+        prompt = classes[name].get("max_prompt_tokens", 0)
+        return int(min(prompt, terms.quotas.max_prompt_tokens or prompt) + classes[name].get("max_output_tokens", 0))
+
+    widest = max(classes, key=largest_request)
+    for key, quota in document.data[path[0]][path[1]].get("quotas", {}).items():
+        if key in ("tokens_per_minute", "tokens_per_day") and quota < (tokens := largest_request(widest)):
+            message = f"class {quote(widest)} allows requests of {tokens} tokens, but none above {quota} can ever pass"
+            fix = f"raise it to {tokens}, or narrow `classes` or `quotas.max_prompt_tokens`"
+            document.report(Code.QUOTA_TOO_SMALL, (*path, "quotas", key), message, fix)

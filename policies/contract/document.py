@@ -1,0 +1,180 @@
+"""A YAML tree read as the schema directs: plain data of the right types, and where each piece came from."""
+
+import re
+from typing import Any
+
+from kvgate.policies.contract.diagnostics import Code, nearest, quote, suggest
+from kvgate.policies.contract.scalars import ScalarError, read_scalar
+from kvgate.policies.contract.schema import Schema, contract_schema, keys_of
+from kvgate.policies.contract.source import Source, Span
+from kvgate.policies.contract.tree import Node
+
+KeyPath = tuple[str | int, ...]
+
+# Part of the contract format, but not of this release; by the top-level section that holds them.
+_UNSUPPORTED_KEYS = {
+    ("backends", "upstream"): "use `engine`, which runs the model inside kvgate",
+    ("traffic_classes", "expected"): "remove it",
+    ("state", "redis"): "remove it; each gateway keeps its own quotas",
+    ("state", "on_outage"): "remove it; each gateway keeps its own quotas",
+}
+_EXPECTED = {"object": "a mapping", "array": "a list", "string": "text", "boolean": "true or false"}
+_KEY_FORMS = "write {env: NAME}, {file: PATH} or {sha256: DIGEST}"
+_SHORTEST_SECRET_CHARS = 8
+
+
+def dotted(path: KeyPath) -> str:
+    return quote(".".join(part for part in path if isinstance(part, str))) if path else "the contract"
+
+
+class Document:
+    """What could not be read is reported and left out of `data`, so that later checks still run on the rest."""
+
+    def __init__(self, root: Node, source: Source) -> None:
+        self._source = source
+        self._spans: dict[KeyPath, tuple[Span, Span]] = {}  # of the key and of the value
+        self._faulty: set[KeyPath] = set()
+        self._holds_fault: set[KeyPath] = set()
+        self._refuse_later_version(root)
+        self.data: dict[str, Any] = self._read(root, contract_schema(), (), root.span) or {}
+
+    def report(self, code: Code, path: KeyPath, message: str, fix: str, *, at_key: bool = False) -> None:
+        """Says nothing about a value that already has an error."""
+        if path not in self._faulty:
+            self._source.report(code, self._spans[path][0 if at_key else 1], message, fix)
+            if code.severity == "error" and not at_key:
+                self._mark_faulty(path)
+
+    def has_fault(self, path: KeyPath) -> bool:
+        """Whether something at or below `path` was written but is wrong, so that its absence proves nothing."""
+        return path in self._holds_fault
+
+    def line(self, path: KeyPath) -> int:
+        return self._spans[path][0].line
+
+    def _mark_faulty(self, path: KeyPath) -> None:
+        self._faulty.add(path)
+        self._holds_fault.update(path[:length] for length in range(len(path) + 1))
+
+    def _refuse_later_version(self, root: Node) -> None:
+        """A later format may mean anything, so no other complaint about it would help."""
+        _, version = (root.entries or {}).get("version", (None, None))
+        if version and re.fullmatch(r"([2-9]|[1-9][0-9]{1,8})(\.[0-9]+)?", version.text or ""):
+            message = f"this release reads contracts of version 1, not {version.text}"
+            self._source.stop(Code.UNSUPPORTED, version.span, message, "upgrade kvgate")
+
+    def _read(self, node: Node, schema: Schema, path: KeyPath, key_span: Span) -> Any:
+        self._spans[path] = key_span, key_span if node.text is None else node.span
+        if path[2:3] == ("api_keys",):
+            self._source.keep_private(node.span.line, node.last_line)
+            if len(path) == 4:
+                return self._read_key_source(node, schema, path)
+        if schema["type"] == "array":
+            return self._read_list(node, schema, path, key_span)
+        if schema["type"] == "object":
+            if node.entries is not None or node.kind == "nothing":
+                return self._read_mapping(node, schema, path)
+        elif node.text is not None:
+            try:
+                return read_scalar(node.text, next(p for p in reversed(path) if isinstance(p, str)), schema)
+            except ScalarError as error:
+                self.report(error.code, path, error.message, error.fix)
+                return None
+        self._wrong_kind(node, schema, path)
+        return {} if schema["type"] == "object" else None
+
+    def _wrong_kind(self, node: Node, schema: Schema, path: KeyPath) -> None:
+        self._guard_possible_key(node, path)
+        expected = _EXPECTED.get(schema["type"], "a number")
+        if node.kind == "nothing":
+            fix = "give it a value, or remove it"
+        elif schema["type"] != "object":
+            fix = f"write {expected} after the colon, and check the indentation below"
+        elif node.items is not None:
+            fix = "write its entries as `name: value`, without dashes or square brackets"
+        elif path and path[-1] in schema.get("properties", ()):
+            fix = "indent this key under a name"
+        else:
+            fix = f"write lines such as `{next(iter(schema.get('properties', ['name'])))}: ...`"
+            fix += " indented under it" if path else ""
+        self.report(Code.WRONG_TYPE, path, f"{dotted(path)} takes {expected}, but has {node.kind}", fix)
+
+    def _guard_possible_key(self, node: Node, path: KeyPath) -> None:
+        """Whatever is not understood under a tenant may be its key."""
+        is_harmless = node.text is not None and len(node.text) < _SHORTEST_SECRET_CHARS
+        if path[:1] == ("tenants",) and not is_harmless:
+            self._source.keep_private(node.span.line, node.last_line)
+
+    def _read_list(self, node: Node, schema: Schema, path: KeyPath, key_span: Span) -> list[Any] | None:
+        if node.kind == "nothing":
+            self._wrong_kind(node, schema, path)
+            return None
+        values: list[Any] = []
+        seen = set()
+        for item in [node] if node.items is None else node.items:
+            item_path = (*path, len(values))
+            value = self._read(item, schema["items"], item_path, key_span if item is node else item.span)
+            if value is not None and repr(value) in seen:
+                self.report(Code.DUPLICATE_ITEM, item_path, f"{dotted(path)} lists this twice", "remove one")
+            elif value is not None:
+                seen.add(repr(value))
+                values.append(value)
+            self._faulty.discard(item_path)  # the next item takes the place of one left out
+        return values
+
+    def _read_key_source(self, node: Node, schema: Schema, path: KeyPath) -> dict[str, Any] | None:
+        """Nothing written here is ever quoted."""
+        if node.text is not None:
+            fix = f"{_KEY_FORMS}, and replace the key if this file was shared"
+            self.report(Code.LITERAL_KEY, path, "an API key must not be written in the contract", fix)
+            return None
+        names = list(node.entries or ())
+        if len(names) != 1 or names[0] not in schema["properties"]:
+            code = Code.UNKNOWN_KEY if len(names) == 1 else Code.WRONG_TYPE
+            self.report(code, path, "an API key takes exactly one of `env`, `file` and `sha256`", _KEY_FORMS)
+            return None
+        self._faulty.discard((*path, names[0]))
+        return self._read_mapping(node, schema, path) or None
+
+    def _read_mapping(self, node: Node, schema: Schema, path: KeyPath) -> dict[str, Any]:
+        values = {}
+        for key, (key_span, child) in (node.entries or {}).items():
+            child_schema = schema["additionalProperties"] or schema["properties"].get(key)
+            if child_schema is None:
+                meant = self._unknown_key(key, key_span, child, schema, path)
+                if meant is not None and meant not in (node.entries or {}):
+                    self._mark_faulty((*path, meant))  # so that it is not reported as missing too
+            elif (value := self._read(child, child_schema, (*path, key), key_span)) is not None:
+                values[key] = value
+        return values
+
+    def _unknown_key(self, key: str, span: Span, node: Node, schema: Schema, path: KeyPath) -> str | None:
+        """Reports `key`, and returns the key that was probably meant."""
+        self._guard_possible_key(node, path)
+        if len(path) in (1, 2) and (fix := _UNSUPPORTED_KEYS.get((str(path[0]), key))):
+            self._source.report(Code.UNSUPPORTED, span, f"this release does not support `{key}`", fix)
+            return None
+        if node.kind == "nothing" and re.fullmatch("[0-9]+%?", key):
+            message = "a comma inside braces ends the value, so these digits are cut off from their number"
+            self._source.report(Code.AMBIGUOUS_VALUE, span, message, "write it as 2000, 2_000 or 2.5")
+            return None
+        meant = None
+        if homes := _homes(key, path):
+            fix = f"it belongs {' or '.join(homes)}; check the indentation"
+        elif (meant := nearest(key, schema["properties"])) is None and node.anchored:
+            fix = "put the anchor on the first real entry that uses these values"
+        elif re.match(r"\w+:\S", key):
+            fix = "put a space after the colon"
+        else:
+            fix = suggest(key, schema["properties"])
+        bare = node.kind == "nothing" and self._source.is_private(span)  # as a pasted key would be
+        name = "" if bare else f" {quote(key)}"
+        self._source.report(Code.UNKNOWN_KEY, span, f"unknown key{name} in {dotted(path)}", fix)
+        return meant
+
+
+def _homes(key: str, path: KeyPath) -> list[str]:
+    """Where a key of this name is valid, in the same section if there is such a place."""
+    parents = [at.rpartition(".")[0] for at, _ in keys_of(contract_schema()) if at.rpartition(".")[2] == key]
+    nearby = [parent for parent in parents if path and parent.partition(".")[0] == path[0]]
+    return [f"under `{parent}`" if parent else "at the top level" for parent in nearby or parents]
