@@ -1,0 +1,115 @@
+"""A request's prompt as each backend would read it. Tokenizing takes time, so call these in a worker thread."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from kvgate.engine.scheduling.prefix import block_keys
+from kvgate.engine.text.template import ChatError
+from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.gateway.openai.source import Chat, Source
+from kvgate.gateway.prompt_cuts import cut_chat, cut_tokens
+from kvgate.policies.contract.model import PromptStrategy
+from kvgate.policies.decisions import Reason, RefusedError
+from kvgate.policies.request import Encoded
+
+
+@dataclass(frozen=True, slots=True)
+class Reader:
+    """How one backend reads prompts."""
+
+    tokenizer: Tokenizer
+    vocab_size: int  # the model's, which may differ from its tokenizer's
+    weights_id: str
+    prefix_sharing: Literal["tenant", "all", "none"]
+
+
+class RequestPrompt:
+    def __init__(self, source: Source, readers: Mapping[str, Reader], tenant: str, salt: str | None) -> None:
+        self._source = source
+        self._param = "messages" if isinstance(source, Chat) else "prompt"
+        self._readers = readers
+        self._tenant = tenant
+        self._salt = salt
+        self._ids_fingerprint: str | None = None  # whose token ids the source is, if it is token ids
+        self._whole: dict[str, Encoded] = {}
+        self._shortened: dict[tuple[str, PromptStrategy, int], Encoded] = {}
+
+    def encode(self, backend: str) -> Encoded:
+        if backend not in self._whole:
+            with self._template_refusals():
+                self._whole[backend] = self._encoded(backend, self._tokens(backend))
+        return self._whole[backend]
+
+    def shorten(self, backend: str, strategy: PromptStrategy, max_tokens: int) -> Encoded:
+        whole = self.encode(backend)
+        if len(whole.tokens) <= max_tokens:
+            return whole
+        key = (backend, strategy, max_tokens)
+        if key not in self._shortened:
+            tokenizer = self._readers[backend].tokenizer
+            with self._template_refusals():
+                if isinstance(self._source, Chat):
+                    tokens = cut_chat(self._source.messages, whole.tokens, tokenizer.encode_chat, strategy, max_tokens)
+                else:
+                    tokens = cut_tokens(whole.tokens, tokenizer.bos_token, strategy, max_tokens)
+            self._shortened[key] = self._encoded(backend, tokens)
+        return self._shortened[key]
+
+    def cache_scope(self, backend: str) -> bytes | None:
+        """Requests share cached blocks only within a scope. A salt can narrow one, and never reach another's."""
+        reader = self._readers[backend]
+        if reader.prefix_sharing == "none":
+            return None
+        tenant = None if reader.prefix_sharing == "all" else self._tenant
+        digest = hashlib.sha256()
+        for tag, value in ((b"W", reader.weights_id), (b"T", tenant), (b"S", self._salt)):
+            if value is not None:
+                data = value.encode(errors="surrogatepass")
+                digest.update(tag + len(data).to_bytes(8) + data)
+        return digest.digest()
+
+    def _tokens(self, backend: str) -> Sequence[int]:
+        tokenizer = self._readers[backend].tokenizer
+        if isinstance(self._source, Chat):
+            return tokenizer.encode_chat(self._source.messages)
+        if isinstance(self._source, str):
+            return tokenizer.encode(self._source)
+        self._ids_fingerprint = self._ids_fingerprint or tokenizer.fingerprint
+        if tokenizer.fingerprint != self._ids_fingerprint:
+            raise self._refusal(f"holds token ids, which mean other text to backend `{backend}`. Send the text.")
+        return self._source
+
+    def _encoded(self, backend: str, tokens: Sequence[int]) -> Encoded:
+        vocab_size = self._readers[backend].vocab_size
+        if not tokens:
+            raise self._refusal("comes to no tokens, and the model needs at least one.")
+        if min(tokens) < 0 or max(tokens) >= vocab_size:
+            raise self._refusal(f"holds a token outside the model's vocabulary, whose ids are 0 to {vocab_size - 1}.")
+        scope = self.cache_scope(backend)
+        return Encoded(tokens, () if scope is None else block_keys(scope, tokens))
+
+    def _refusal(self, complaint: str) -> RefusedError:
+        return RefusedError(Reason.INVALID_REQUEST, f"`{self._param}` {complaint}", param=self._param)
+
+    @contextmanager
+    def _template_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except ChatError as error:
+            raise self._refusal(f"cannot be read. {error}") from None
+
+
+@dataclass(frozen=True, slots=True)
+class StatedPrompt:
+    """A prompt known only by its length. It is taken to be uncached, and to shorten to any length."""
+
+    tokens: int
+
+    def encode(self, backend: str) -> Encoded:
+        return Encoded(range(self.tokens))
+
+    def shorten(self, backend: str, strategy: PromptStrategy, max_tokens: int) -> Encoded:
+        return Encoded(range(min(self.tokens, max(max_tokens, 1))))
