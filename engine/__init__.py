@@ -1,1 +1,19 @@
 """The paged-KV engine."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvgate.engine.checkpoint import ModelError
+    from kvgate.engine.offline import Completion, Engine
+
+__all__ = ["Completion", "Engine", "ModelError"]
+
+_MODULES = {"Completion": "offline", "Engine": "offline", "ModelError": "checkpoint"}
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use, so that the scheduler imports without torch."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -4,8 +4,65 @@ from itertools import accumulate
 
 import numpy as np
 
-from kvgate.engine.model.decoder import Batch
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Plan, blocks_for
+from kvgate.engine.checkpoint import find_checkpoint
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.decoder import Batch, Decoder
+from kvgate.engine.model.devices import STEP_LIMITS, StepLimits, choose_device, load_decoder
+from kvgate.engine.model.families import read_config
+from kvgate.engine.model.memory import free_bytes, pool_blocks, step_bytes
+from kvgate.engine.model.stored_weights import StoredWeights
+from kvgate.engine.sampler import sample
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, Runner, Sampled, blocks_for
+
+
+def load_runner(model: str, device: str = "auto", kv_tokens: int | None = None) -> Runner:
+    """Load a folder or a hub id. Raises ValueError for a bad argument, and ModelError if the model cannot run here."""
+    if kv_tokens is not None and (not isinstance(kv_tokens, int) or kv_tokens < BLOCK_TOKENS):
+        raise ValueError(f"kv_tokens must be an integer of at least {BLOCK_TOKENS} (one block), not {kv_tokens!r}")
+    target = choose_device(device)
+    folder = find_checkpoint(model, weights=True)
+    config = read_config(folder)
+    weights = StoredWeights(folder, config)
+    decoder = load_decoder(config, weights, target)
+    limits = STEP_LIMITS[target.type]
+    spare_bytes = free_bytes(target) - step_bytes(config, target, limits.tokens, limits.sequences)
+    total_blocks = pool_blocks(kv_tokens, spare_bytes, decoder.kv_bytes_per_token, target)
+    return DecoderRunner(config, decoder, total_blocks, limits, weights_id=weights.id, device=str(target))
+
+
+class DecoderRunner:
+    """A `Runner` over any decoder. It allocates the decoder's pool."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        decoder: Decoder,
+        total_blocks: int,
+        limits: StepLimits = STEP_LIMITS["cpu"],
+        *,
+        weights_id: str = "",
+        device: str = "cpu",
+    ) -> None:
+        decoder.allocate(total_blocks)
+        self._decoder = decoder
+        self.capacity = Capacity(
+            total_blocks=total_blocks,
+            context_tokens=config.context_tokens,
+            vocab_size=config.vocab_size,
+            step_tokens=limits.tokens,
+            step_sequences=limits.sequences,
+            kv_bytes_per_token=decoder.kv_bytes_per_token,
+            weights_id=weights_id,
+            device=device,
+        )
+
+    def run(self, plan: Plan) -> list[Sampled]:
+        batch = build_batch(plan)
+        logits = self._decoder.forward(batch)
+        samplings = [chunk.sampling for chunk in plan if chunk.sampling]
+        tokens = sample(logits, samplings, (batch.positions[batch.logit_rows] + 1).tolist()) if samplings else []
+        results = (None if token is None else (token,) for token in tokens)
+        return [next(results) if chunk.sampling else () for chunk in plan]
 
 
 def build_batch(plan: Plan) -> Batch:

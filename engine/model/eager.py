@@ -46,8 +46,12 @@ class EagerDecoder:
         pool = torch.empty(shape, dtype=self._dtype, device=self._device)
         self._caches = [(keys, values) for keys, values in pool]
 
-    @torch.no_grad()
     def forward(self, batch: Batch) -> Tensor:
+        # Triton launches on the thread's current GPU, wherever the tensors are.
+        with torch.accelerator.device_index(self._device.index):
+            return self._forward(batch)
+
+    def _forward(self, batch: Batch) -> Tensor:
         kernels, eps = self._kernels, self._config.norm_eps
         tokens, positions, slots, logit_rows, starts, context_lengths, block_tables = self._upload(
             batch.tokens,

@@ -1,0 +1,63 @@
+"""Which device runs the model, and with which decoder. A device's kernels are imported only when it is chosen."""
+
+import re
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+
+from kvgate.engine.checkpoint import ModelError
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.decoder import Decoder
+from kvgate.engine.model.eager import EagerDecoder
+from kvgate.engine.model.memory import free_bytes
+from kvgate.engine.model.stored_weights import StoredWeights
+
+LEAST_BYTES_PER_PARAMETER = 2
+FIRST_BF16_GPU = (8, 0)  # earlier ones only emulate it
+
+
+@dataclass(frozen=True, slots=True)
+class StepLimits:
+    tokens: int
+    sequences: int
+
+
+STEP_LIMITS = {"cpu": StepLimits(tokens=512, sequences=128), "cuda": StepLimits(tokens=8192, sequences=256)}
+
+
+def choose_device(name: str) -> torch.device:
+    if not isinstance(name, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", name):
+        raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= (count := torch.cuda.device_count()):
+        raise ModelError(
+            f"There is no device {name}: torch {torch.__version__} sees {count} CUDA devices. "
+            "Check the driver and CUDA_VISIBLE_DEVICES, or set the device to cpu."
+        )
+    if find_spec("triton") is None:
+        raise ModelError(
+            "A GPU needs the triton package, which exists for Linux. Install it, or set the device to cpu."
+        )
+    return torch.device("cuda", index)
+
+
+def load_decoder(config: ModelConfig, weights: StoredWeights, device: torch.device) -> Decoder:
+    # Checked first, because a host that runs out of memory kills the process without a word.
+    needed, free = weights.parameters * LEAST_BYTES_PER_PARAMETER, free_bytes(device)
+    if needed > free:
+        raise ModelError(
+            f"The model's weights need {needed // 2**20} MiB, and {free // 2**20} MiB are free on {device}. "
+            "Free some memory, or use a smaller model."
+        )
+    if device.type == "cpu":
+        from kvgate.engine.kernels.cpu import CpuDecoder
+
+        return CpuDecoder(config, weights)
+
+    from kvgate.engine.kernels.triton import TritonKernels
+
+    dtype = torch.bfloat16 if torch.cuda.get_device_capability(device) >= FIRST_BF16_GPU else torch.float16
+    return EagerDecoder(config, weights, TritonKernels(), device, dtype)

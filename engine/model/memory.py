@@ -1,0 +1,96 @@
+"""How much memory is free, and how large a KV pool to make of it."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import psutil
+import torch
+
+from kvgate.engine.checkpoint import ModelError
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+
+# Limits on a pool whose size is not stated.
+CPU_POOL_SHARE = 0.5  # the gateway and other programs live in the same memory
+CPU_POOL_TOKENS = 65_536  # a CPU cannot decode over more at a useful pace
+GPU_POOL_SHARE = 0.9  # the rest is for the allocator's fragments
+
+RUNTIME_BYTES = {"cpu": 64 * 2**20, "cuda": 2**30}  # compiled kernels and library workspaces, made on first use
+LOGIT_COPIES = 6  # the logits, and what the sampler holds at its peak
+
+# By version: where the tree is mounted, the limit's file, the usage's file, and the statistic of reclaimable cache.
+_CGROUP_V1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+_CGROUP_V2 = ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file")
+
+_log = logging.getLogger(__name__)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return min([psutil.virtual_memory().available, *cgroup_headroom_bytes(Path("/"))])
+
+
+def cgroup_headroom_bytes(root: Path) -> Iterator[int]:
+    """What is left under each memory limit on this process, its ancestors' included."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, name in (line.split(":", 2) for line in memberships):
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit_file, usage_file, cache_key = _CGROUP_V1 if controllers else _CGROUP_V2
+        group = PurePosixPath(name.lstrip("/"))
+        for folder in (root / mount / level for level in (group, *group.parents)):
+            try:
+                headroom = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
+            except (OSError, ValueError):  # this level is hidden from a container, or its limit is "max"
+                continue
+            yield max(0, headroom + _statistic(folder, cache_key))
+
+
+def _statistic(folder: Path, key: str) -> int:
+    try:
+        return int(dict(line.split() for line in (folder / "memory.stat").read_text().splitlines()).get(key, 0))
+    except OSError:  # some sandboxes have limits but no statistics
+        return 0
+
+
+def step_bytes(config: ModelConfig, device: torch.device, step_tokens: int, step_sequences: int) -> int:
+    """A bound on a full step's working memory: all of a layer's activations at once, in float32, and the logits."""
+    attention_width = (3 * config.heads + 3 * config.kv_heads) * config.head_dim
+    row_floats = 3 * config.hidden_size + attention_width + 5 * config.intermediate_size
+    logit_floats = LOGIT_COPIES * step_sequences * config.vocab_size
+    return RUNTIME_BYTES[device.type] + 4 * (step_tokens * row_floats + logit_floats)
+
+
+def pool_blocks(kv_tokens: int | None, spare_bytes: int, kv_bytes_per_token: int, device: torch.device) -> int:
+    """The pool's size. `spare_bytes` is what the weights and a full step leave."""
+    fitting_tokens = max(0, spare_bytes) // kv_bytes_per_token
+    if kv_tokens is None:
+        if device.type == "cuda":
+            tokens = int(fitting_tokens * GPU_POOL_SHARE)
+        else:
+            tokens = min(int(fitting_tokens * CPU_POOL_SHARE), CPU_POOL_TOKENS)
+        if tokens < BLOCK_TOKENS:
+            raise ModelError(f"The model leaves no memory on {device} for a KV pool. Free some, or use a smaller one.")
+        return tokens // BLOCK_TOKENS
+
+    blocks, left_over = divmod(kv_tokens, BLOCK_TOKENS)
+    if blocks * BLOCK_TOKENS > fitting_tokens:
+        raise ModelError(
+            f"A KV pool of {kv_tokens} tokens needs {kv_tokens * kv_bytes_per_token // 2**20} MiB, but the weights and "
+            f"a full step leave {max(0, spare_bytes) // 2**20} MiB on {device}, enough for {fitting_tokens} tokens. "
+            "Lower the size, or leave it out."
+        )
+    if left_over:
+        _log.warning(
+            "The KV pool holds %d tokens: %d, rounded down to blocks of %d.",
+            blocks * BLOCK_TOKENS,
+            kv_tokens,
+            BLOCK_TOKENS,
+        )
+    return blocks
