@@ -1,0 +1,142 @@
+"""Attention for sequences with one new token, which is bound by how fast their pages can be read.
+
+A tile's rows are the query heads of one KV head. Long contexts are cut into splits, so that a small batch still
+occupies the whole GPU, and a second kernel merges them. A context that fits in one split skips the merge.
+"""
+
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
+# ruff: noqa: N803
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvgate.engine.kernels.interface import Pages
+from kvgate.engine.kernels.triton.softmax import (
+    DOUBLE_BUFFERED,
+    MIN_DOT_SIZE,
+    attend_range,
+    empty_softmax,
+    padded_head_dim,
+    score_scale,
+)
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+
+PROGRAMS_PER_MULTIPROCESSOR = 4
+MIN_SPLIT_TOKENS = 256  # a shorter split would not repay its start and its merge
+LONG_SPLIT_TOKENS = 4096  # cut here even in a large batch, or all of it waits for its longest context
+MAX_SPLITS = 64  # the merge holds them all in registers
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "split_tiles"],
+    do_not_specialize_on_alignment=["context_lengths", "block_tables"],
+)
+def _decode(
+    query, key_cache, value_cache, out, split_outs, split_log_totals, context_lengths, block_tables,
+    row_stride, head_stride, table_stride, split_tiles,
+    SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(1).to(tl.int64)
+    split = tl.program_id(2)
+    context = tl.load(context_lengths + row)
+    split_tokens = split_tiles * TILE_KEYS
+    start = split * split_tokens
+    if start >= context:
+        return
+    end = tl.minimum(start + split_tokens, context)
+
+    kv_head = tl.program_id(0) % KV_HEADS
+    member = tl.program_id(0) // KV_HEADS * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    head = (kv_head * GROUP + member).to(tl.int64)
+    dim = tl.arange(0, TILE_DIM)[None, :]
+    inside = (member < GROUP)[:, None] & (dim < HEAD_DIM)
+    queries = tl.load(query + row * row_stride + head[:, None] * head_stride + dim, mask=inside, other=0.0)
+
+    table = block_tables + row * table_stride
+    weighted, peak, total = empty_softmax(TILE_ROWS, TILE_DIM)
+    weighted, peak, total = attend_range(
+        weighted, peak, total, queries, end - 1, key_cache, value_cache, table, kv_head, start, end,
+        SCALE, KV_HEADS, HEAD_DIM, PAGE, TILE_KEYS, MASKED=True,
+    )  # fmt: skip
+    attended = weighted / total[:, None]
+    vector = row * (KV_HEADS * GROUP) + head
+    if context <= split_tokens:
+        tl.store(out + vector[:, None] * HEAD_DIM + dim, attended, mask=inside)
+    else:
+        part = vector * tl.num_programs(2) + split
+        tl.store(split_outs + part[:, None] * HEAD_DIM + dim, attended, mask=inside)
+        tl.store(split_log_totals + part, peak + tl.log2(total), mask=member < GROUP)
+
+
+@triton.jit(do_not_specialize=["splits", "split_tokens"], do_not_specialize_on_alignment=["context_lengths"])
+def _merge_splits(
+    split_outs, split_log_totals, out, context_lengths, splits, split_tokens,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TILE_SPLITS: tl.constexpr, TILE_DIM: tl.constexpr,
+):  # fmt: skip
+    vector = tl.program_id(0).to(tl.int64)
+    context = tl.load(context_lengths + vector // HEADS)
+    if context <= split_tokens:
+        return
+    split = tl.arange(0, TILE_SPLITS)
+    dim = tl.arange(0, TILE_DIM)
+    written = split < tl.cdiv(context, split_tokens)
+    part = vector * splits + split
+    log_totals = tl.load(split_log_totals + part, mask=written, other=float("-inf"))
+    readable = written[:, None] & (dim < HEAD_DIM)[None, :]
+    outs = tl.load(split_outs + part[:, None] * HEAD_DIM + dim[None, :], mask=readable, other=0.0)
+    weights = tl.exp2(log_totals - tl.max(log_totals, axis=0))
+    merged = tl.sum(outs * weights[:, None], axis=0) / tl.sum(weights, axis=0)
+    tl.store(out + vector * HEAD_DIM + dim, merged, mask=dim < HEAD_DIM)
+
+
+@cache
+def _multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 132  # the interpreter divides its work as an H100 does
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def _split_tokens(programs: int, longest_context: int, device: torch.device) -> int:
+    to_fill_device = triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR * _multiprocessors(device), programs)
+    splits = min(MAX_SPLITS, max(to_fill_device, triton.cdiv(longest_context, LONG_SPLIT_TOKENS)))
+    return max(MIN_SPLIT_TOKENS, int(triton.cdiv(longest_context, splits)))
+
+
+def _tile_keys(tile_dim: int, dtype: torch.dtype) -> int:
+    """Sized for the registers, and for the 99 KiB of shared memory on sm_86 and sm_89."""
+    if dtype == torch.float32:
+        return 16
+    return 64 if tile_dim <= 128 else 32
+
+
+def attend_decodes(query: Tensor, key_cache: Tensor, value_cache: Tensor, pages: Pages, out: Tensor) -> None:
+    """Fill the first `pages.decodes` rows of `out`."""
+    _, heads, head_dim = query.shape
+    kv_heads = key_cache.shape[1]
+    group = heads // kv_heads
+    head_tiles = kv_heads * triton.cdiv(group, MIN_DOT_SIZE)
+    tile_dim = padded_head_dim(head_dim)
+    tile_keys = _tile_keys(tile_dim, query.dtype)
+    split_tiles = triton.cdiv(_split_tokens(pages.decodes * head_tiles, pages.longest_context, query.device), tile_keys)
+    split_tokens = split_tiles * tile_keys
+    splits = triton.cdiv(pages.longest_context, split_tokens)
+
+    split_outs = query.new_empty((pages.decodes, heads, splits, head_dim), dtype=torch.float32)
+    split_log_totals = query.new_empty((pages.decodes, heads, splits), dtype=torch.float32)
+    _decode[(head_tiles, pages.decodes, splits)](
+        query, key_cache, value_cache, out, split_outs, split_log_totals, pages.context_lengths, pages.block_tables,
+        query.stride(0), query.stride(1), pages.block_tables.stride(0), split_tiles,
+        SCALE=score_scale(head_dim), KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE=BLOCK_TOKENS,
+        TILE_ROWS=MIN_DOT_SIZE, TILE_KEYS=tile_keys, TILE_DIM=tile_dim,
+        num_warps=4, num_stages=DOUBLE_BUFFERED, enable_fp_fusion=True,
+    )  # fmt: skip
+    if splits > 1:
+        _merge_splits[(pages.decodes * heads,)](
+            split_outs, split_log_totals, out, pages.context_lengths, splits, split_tokens,
+            HEADS=heads, HEAD_DIM=head_dim, TILE_SPLITS=MAX_SPLITS, TILE_DIM=tile_dim, enable_fp_fusion=True,
+        )  # fmt: skip
