@@ -20,7 +20,7 @@ class Urgency:
     rank: int = 0  # lower runs first and is preempted last
     due_s: float = inf  # when the first token is due; orders prefills within a rank
     token_gap_s: float = inf  # the mean gap between tokens to stay under
-    max_step_s: float = inf  # the longest step its prefill may cause, since arrivals wait a step out
+    max_prefill_s: float = inf  # the most prefill in a step that it joins, since arrivals wait a step out
     background: bool = False  # runs on spare time and blocks alone
 
 

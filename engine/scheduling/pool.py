@@ -1,0 +1,106 @@
+"""The KV pool's accounts. A block is held (referenced), cached (unreferenced but keyed) or free."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockLeakError(RuntimeError):
+    """The pool's accounts disagree with the live sequences."""
+
+
+class BlockPool:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.foreground = 0  # held blocks that a foreground sequence uses
+        self._references = [0] * total
+        self._foreground_references = [0] * total
+        self._free = list(reversed(range(total)))  # a stack, so that a light load keeps to few pages of memory
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_by_key: dict[bytes, int] = {}
+        self._key_by_block: dict[int, bytes] = {}
+        self._changes: dict[bytes, bool] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    @property
+    def held(self) -> int:
+        return self.total - self.available
+
+    def lookup(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest published prefix."""
+        blocks = []
+        for key in keys:
+            if (block := self._block_by_key.get(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def count_with(self, references: int, blocks: Iterable[int]) -> int:
+        return sum(self._references[block] == references for block in blocks)
+
+    def share(self, blocks: Iterable[int], background: bool) -> None:
+        for block in blocks:
+            self._cached.pop(block, None)
+            self._references[block] += 1
+            if not background:
+                self.foreground += self._foreground_references[block] == 0
+                self._foreground_references[block] += 1
+
+    def allocate(self, count: int, background: bool) -> list[int]:
+        assert count <= self.available
+        while len(self._free) < count:
+            self.unpublish([next(iter(self._cached))])
+        blocks = [self._free.pop() for _ in range(count)]
+        self.share(blocks, background)
+        return blocks
+
+    def release(self, blocks: Sequence[int], background: bool) -> None:
+        for block in reversed(blocks):  # a tail is evicted before the prefix that it needs
+            if not background:
+                self._foreground_references[block] -= 1
+                self.foreground -= self._foreground_references[block] == 0
+            self._references[block] -= 1
+            if self._references[block] == 0:
+                if block in self._key_by_block:
+                    self._cached[block] = None
+                else:
+                    self._free.append(block)
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Offer a held block whose KV is complete. The first block to claim a key keeps it."""
+        if key not in self._block_by_key:
+            self._block_by_key[key] = block
+            self._key_by_block[block] = key
+            self._changes[key] = True
+
+    def unpublish(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if (key := self._key_by_block.pop(block, None)) is not None:
+                del self._block_by_key[key]
+                self._changes[key] = False
+                if block in self._cached:
+                    del self._cached[block]
+                    self._free.append(block)
+
+    def take_changes(self) -> dict[bytes, bool]:
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def audit(self, block_tables: Iterable[Sequence[int]]) -> None:
+        used = Counter(block for table in block_tables for block in table)
+        if wrong := [block for block, count in used.items() if self._references[block] != count]:
+            raise BlockLeakError(f"blocks {wrong[:8]} have a reference count that no set of sequences explains")
+        if len(used) != self.held or len(used.keys() | self._free | self._cached.keys()) != self.total:
+            raise BlockLeakError(
+                f"sequences use {len(used)} blocks, {self.cached} are cached and {self.free} free, of {self.total}"
+            )

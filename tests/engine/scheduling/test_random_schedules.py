@@ -1,0 +1,96 @@
+import random
+from collections import Counter, deque
+from math import inf
+
+import pytest
+
+from kvgate.costs.step import StepCosts
+from kvgate.engine.scheduling.job import Job, Sampling, Urgency
+from kvgate.engine.scheduling.plan import Chunk
+from kvgate.engine.scheduling.report import Finish
+from kvgate.engine.scheduling.scheduler import Scheduler
+from kvgate.engine.scheduling.sequence import MAX_PREEMPTIONS
+from support.runner import FakeRunner, expected_output
+
+COSTS = StepCosts(0.01, 0.002, 1e-6, 0.002, 1e-6, error=0.05)
+ARRIVAL_STEPS = 150
+
+
+def random_job(rng, job_id, stems, now_s):
+    stem = rng.choice(stems)
+    prompt = stem[: rng.randint(0, len(stem))] + [rng.randrange(90) for _ in range(rng.randint(1, 20))]
+    urgency = Urgency(
+        rank=rng.randrange(3),
+        due_s=now_s + rng.uniform(0, 2),
+        token_gap_s=rng.choice([inf, 0.005, 0.03, 0.1]),
+        max_prefill_s=rng.choice([inf, 0.05]),
+        background=rng.random() < 0.15,
+    )
+    return Job(job_id, prompt, rng.randint(1, 70), cache_scope=rng.choice([None, b"a", b"a", b"b"]), urgency=urgency)
+
+
+def run_schedule(seed):
+    rng = random.Random(seed)
+    runner = FakeRunner(total_blocks=rng.randint(10, 24), step_tokens=rng.choice([3, 17, 64]), step_sequences=8)
+    scheduler = Scheduler(runner.capacity)
+    stems = [[rng.randrange(90) for _ in range(64)] for _ in range(3)]
+    plans_ahead = rng.choice([0, 0, 1])
+    jobs, outputs, live, in_flight, seen = {}, {}, set(), deque(), Counter()
+    preemptions = Counter()
+
+    for step in range(20_000):
+        now_s = step * 0.03
+        if step >= ARRIVAL_STEPS and not scheduler.busy:
+            break
+        if step < ARRIVAL_STEPS and rng.random() < 0.15:
+            jobs[step], outputs[step] = random_job(rng, step, stems, now_s), []
+            live.add(step)
+            scheduler.submit(jobs[step])
+        in_flight.append(scheduler.plan(now_s, COSTS))
+        assert plans_ahead or in_flight[-1] or not live, "a step advanced nothing"
+        if step < ARRIVAL_STEPS and jobs and rng.random() < 0.05:
+            victim = rng.choice(list(jobs))
+            seen["cancels"] += victim in live
+            live.discard(victim)
+            scheduler.cancel(victim)
+        if len(in_flight) > plans_ahead:
+            plan = in_flight.popleft()
+            for progress in scheduler.commit(plan, runner.run(plan), now_s):
+                job = jobs[progress.job_id]
+                if not progress.blocks:
+                    preemptions[job.id] += 1
+                    assert job.urgency.background or preemptions[job.id] <= MAX_PREEMPTIONS
+                    continue
+                assert job.id in live
+                outputs[job.id] += progress.tokens
+                if progress.finish:
+                    assert progress.finish is Finish.LENGTH
+                    assert outputs[job.id] == expected_output(job.prompt, job.max_tokens)
+                    seen["hits"] += progress.cached_tokens > 0
+                    live.remove(job.id)
+        scheduler.audit()
+
+    load = scheduler.load()
+    assert not live
+    assert (load.held_blocks, load.claimed_blocks, load.prefill, load.decode) == (0, 0, 0, 0)
+    assert load.free_blocks + load.cached_blocks == load.total_blocks
+    return seen + Counter(preemptions=scheduler.preemptions)
+
+
+def test_random_arrivals_cancels_and_preemptions_keep_every_block_and_token():
+    seen = Counter()
+    for seed in range(120):
+        try:
+            seen += run_schedule(seed)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    assert min(seen["cancels"], seen["hits"], seen["preemptions"]) > 100, seen
+
+
+def test_the_fake_runner_notices_a_stale_block():
+    runner = FakeRunner()
+    runner.run([Chunk(0, [1] * 32, 0, [0, 1], None)])
+    runner.run([Chunk(1, [2] * 16, 0, [1], None)])
+    with pytest.raises(AssertionError, match="stale block at position 16"):
+        runner.run([Chunk(0, [1], 32, [0, 1, 2], Sampling())])
