@@ -1,0 +1,5 @@
+"""The one error of this package."""
+
+
+class TelemetryError(Exception):
+    """An OTEL_* variable or the request log's path cannot be used. The message says why and what to do."""

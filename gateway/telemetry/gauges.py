@@ -1,0 +1,113 @@
+"""The gauges, and how each is read from the gateway's state."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from opentelemetry.metrics import Observation
+
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+from kvgate.gateway.dispatcher import BackendState
+
+UTILIZATION_WINDOW_S = 10.0
+
+# Name: unit and description.
+GAUGES = {
+    "kvgate.backend.up": ("", "1 while the backend takes requests"),
+    "kvgate.queue.requests": ("{request}", "Requests in the admission, prefill and decode queues"),
+    "kvgate.batch_lane.requests": ("{request}", "Requests waiting or running in the batch lane"),
+    "kvgate.kv.pressure": ("{ratio}", "Share of the pool held by, or promised to, admitted requests"),
+    "kvgate.kv.blocks": ("{block}", "Blocks that are held, cached or free"),
+    "kvgate.kv.per_active_token": ("By", "Bytes of held blocks for each token of a running sequence"),
+    "kvgate.kv.empty_slots": ("{slot}", "Token slots of held blocks that hold no token"),
+    "kvgate.prefix.hit_rate": ("{ratio}", "Share of prompt tokens that the prefix cache supplied, since start"),
+    "kvgate.device.utilization": ("{ratio}", "Share of recent wall time spent inside engine steps"),
+    "kvgate.cost_model.error": ("{ratio}", "Recent mean relative error of predicted step times"),
+    "kvgate.class.attainment": ("{ratio}", "Recent requests served whole and within budget, over those offered"),
+    "kvgate.class.error_budget_left": ("{ratio}", "What recent misses leave of the 5% that a p95 allows"),
+    "kvgate.class.p95": ("s", "Recent p95 of TTFT and TPOT"),
+    "kvgate.class.budget": ("s", "The contract's p95 budgets for TTFT and TPOT"),
+    "kvgate.tenant.attainment": ("{ratio}", "Recent requests served whole and within budget, over those offered"),
+    "kvgate.tenant.error_budget_left": ("{ratio}", "What recent misses leave of the 5% that a p95 allows"),
+}
+
+Readings = Mapping[str, list[Observation]]
+_Reading = tuple[str, float | None, dict[str, str]]  # None: nothing to show
+
+
+@dataclass(slots=True)
+class Activity:
+    """What one backend has done, as far as its state does not tell."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    _steps: deque[tuple[float, float]] = field(default_factory=deque)  # start and end
+
+    def add_step(self, step_s: float, now_s: float) -> None:
+        self._steps.append((now_s - step_s, now_s))
+        while self._steps[0][1] < now_s - UTILIZATION_WINDOW_S:
+            self._steps.popleft()
+
+    def utilization(self, now_s: float) -> float:
+        since_s = now_s - UTILIZATION_WINDOW_S
+        busy_s = sum(end_s - max(start_s, since_s) for start_s, end_s in self._steps if end_s > since_s)
+        return min(1.0, busy_s / UTILIZATION_WINDOW_S)  # reports that arrive in a bunch seem to overlap
+
+
+def read_gauges(
+    backends: Iterable[str],
+    states: Mapping[str, BackendState],
+    activities: Mapping[str, Activity],
+    attainment: Mapping[str, Any],
+    now_s: float,
+) -> Readings:
+    readings: defaultdict[str, list[Observation]] = defaultdict(list)
+
+    def keep(found: Iterable[_Reading], attributes: dict[str, str]) -> None:
+        for name, value, more in found:
+            if value is not None:
+                readings[name].append(Observation(value, attributes | more))
+
+    for backend in dict.fromkeys([*backends, *states]):
+        keep(_of_backend(states.get(backend), activities.get(backend, Activity()), now_s), {"kvgate.backend": backend})
+    for name, score in attainment["classes"].items():
+        keep([*_of_score("class", score), *_of_latency(score)], {"kvgate.class": name})
+    for name, score in attainment["tenants"].items():
+        keep(_of_score("tenant", score), {"kvgate.tenant": name})
+    return dict(readings)
+
+
+def _of_backend(state: BackendState | None, activity: Activity, now_s: float) -> Iterator[_Reading]:
+    yield "kvgate.backend.up", int(state is not None and state.up), {}
+    if state is None:
+        return
+    load = state.load
+    for queue, length in (("admission", state.admission), ("prefill", load.prefill), ("decode", load.decode)):
+        yield "kvgate.queue.requests", length, {"kvgate.queue": queue}
+    yield "kvgate.batch_lane.requests", state.batch_lane, {}
+    yield "kvgate.kv.pressure", state.pressure_percent / 100, {}
+    for kind, blocks in (("held", load.held_blocks), ("cached", load.cached_blocks), ("free", load.free_blocks)):
+        yield "kvgate.kv.blocks", blocks, {"kvgate.state": kind}
+    held_bytes = load.held_blocks * BLOCK_TOKENS * state.capacity.kv_bytes_per_token
+    yield "kvgate.kv.per_active_token", _ratio(held_bytes, load.active_tokens), {}
+    yield "kvgate.kv.empty_slots", load.empty_slots, {}
+    yield "kvgate.prefix.hit_rate", _ratio(activity.cached_tokens, activity.prompt_tokens), {}
+    yield "kvgate.device.utilization", activity.utilization(now_s), {}
+    yield "kvgate.cost_model.error", state.costs.error, {}
+
+
+def _of_score(kind: str, score: Mapping[str, Any]) -> Iterator[_Reading]:
+    for figure in ("attainment", "error_budget_left"):
+        yield f"kvgate.{kind}.{figure}", score["recent"][figure], {}
+
+
+def _of_latency(score: Mapping[str, Any]) -> Iterator[_Reading]:
+    for name, part in (("kvgate.class.p95", "recent"), ("kvgate.class.budget", "budget")):
+        for latency in ("ttft", "tpot"):
+            milliseconds = score[part][f"p95_{latency}_ms"]
+            yield name, None if milliseconds is None else milliseconds / 1000, {"kvgate.latency": latency}
+
+
+def _ratio(part: int, whole: int) -> float:
+    return part / whole if whole else 0.0

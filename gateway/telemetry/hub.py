@@ -1,0 +1,205 @@
+"""The one object that the server tells what happens."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from kvgate.engine.scheduling.report import Report
+from kvgate.gateway.dispatcher import BackendState
+from kvgate.gateway.telemetry.export import exports, resource_for
+from kvgate.gateway.telemetry.facts import backend_of, facts_of, queue_s
+from kvgate.gateway.telemetry.gauges import Activity, read_gauges
+from kvgate.gateway.telemetry.labels import TenantLabels, prompt_size
+from kvgate.gateway.telemetry.metrics import Metrics
+from kvgate.gateway.telemetry.outcome import Outcome, outcome_of, refusal_of
+from kvgate.gateway.telemetry.record import Record
+from kvgate.gateway.telemetry.request_log import RequestLog
+from kvgate.gateway.telemetry.scoreboard import Scoreboard
+from kvgate.gateway.telemetry.spans import Spans
+from kvgate.policies.attainment import tpot_s, ttft_s
+from kvgate.policies.contract.model import Contract
+
+_GAUGE_REFRESH_S = 1.0
+
+
+class Telemetry:
+    """Call it from one thread, the event loop's. `states` is called on that thread alone."""
+
+    def __init__(
+        self,
+        contract: Contract,
+        states: Callable[[], Mapping[str, BackendState]],
+        request_log: Path | None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """Raises TelemetryError."""
+        exports_spans, self._exports_metrics = exports("TRACES"), exports("METRICS")
+        self._contract = self._first_contract = contract
+        self._states = states
+        self._clock = clock
+        self._labels = TenantLabels(contract)
+        self._scoreboard = Scoreboard()
+        self._activities: defaultdict[str, Activity] = defaultdict(Activity)
+        self._refresh: asyncio.TimerHandle | None = None
+        self._closed = False
+        self._log = RequestLog(request_log)
+        resource = resource_for(contract)
+        try:
+            self._metrics = Metrics(contract, resource, lambda: self._log.lost_lines, export=self._exports_metrics)
+        except BaseException:
+            self._log.close()
+            raise
+        self._spans = Spans(resource) if exports_spans else None
+        # A counter that is born at 1 shows no increase, so an alert would miss the first event.
+        for backend in contract.backends:
+            for counter in (self._metrics.preemptions, self._metrics.restarts, self._metrics.leaks):
+                counter.add(0, {"kvgate.backend": backend})
+        for outcome in ("applied", "rejected"):
+            self._metrics.reloads.add(0, {"kvgate.outcome": outcome})
+        self._keep_gauges_fresh()
+
+    def record(self, record: Record) -> None:
+        """Call once for each request, when it has ended, however it ended."""
+        now_s = self._clock()
+        ended_s = now_s if record.ended_s is None else record.ended_s
+        outcome = outcome_of(record, ended_s)
+        tenant = None if record.tenant is None else self._labels.label(record.tenant)
+        self._measure(record, tenant, outcome, ended_s)
+
+        ticket = record.ticket
+        latencies = (ttft_s(ticket), tpot_s(ticket)) if ticket and not ticket.in_batch_lane else (None, None)
+        self._scoreboard.add(record.traffic_class, tenant, outcome, *latencies, now_s)
+
+        emitted = self._contract.observability.emit_per_request
+        facts = facts_of(record, outcome, ended_s, emitted)
+        trace_id = None
+        if self._spans is not None:
+            ours = outcome in (Outcome.REFUSED, Outcome.FAILED) or record.finish_reason == "deadline"
+            trace_id = self._spans.emit(record, facts, emitted, _error_type(record) if ours else None, ended_s)
+        self._log.append({"arrived_at": round(record.arrived_unix_ns / 1e9, 6), **facts, "trace_id": trace_id})
+        self._keep_gauges_fresh()
+
+    def observe_gap(self, traffic_class: str, seconds: float) -> None:
+        self._metrics.token_gap(seconds, {"kvgate.class": traffic_class})
+
+    def observe_report(self, backend: str, report: Report) -> None:
+        if report.step_s > 0:
+            self._activities[backend].add_step(report.step_s, self._clock())
+            self._metrics.busy.add(report.step_s, {"kvgate.backend": backend})
+        if report.preemptions:
+            self._metrics.preemptions.add(report.preemptions, {"kvgate.backend": backend})
+        self._keep_gauges_fresh()
+
+    def count_restart(self, backend: str) -> None:
+        self._metrics.restarts.add(1, {"kvgate.backend": backend})
+
+    def count_leak(self, backend: str) -> None:
+        self._metrics.leaks.add(1, {"kvgate.backend": backend})
+
+    def count_reload(self, outcome: Literal["applied", "rejected"]) -> None:
+        self._metrics.reloads.add(1, {"kvgate.outcome": outcome})
+
+    def reload(self, contract: Contract) -> str | None:
+        """Follows the new contract. Returns a sentence if some of it shows in telemetry only after a restart."""
+        self._contract = contract
+        self._labels.reload(contract)
+        stale = [
+            f"the new `{key}` as a label"
+            for key in ("service", "model_class")
+            if getattr(contract, key) != getattr(self._first_contract, key)
+        ]
+        if budgets_s := self._metrics.budgets_without_a_bound_s(contract):
+            stale.append(f"histogram bucket bounds at {', '.join(f'{1000 * s:g}' for s in budgets_s)} ms")
+        if not stale:
+            return None
+        return f"Telemetry needs a restart for {' and '.join(stale)}; attainment already follows the new contract."
+
+    def prometheus(self) -> tuple[bytes, str]:
+        """The body of /metrics and its content type."""
+        self._read_gauges()
+        return self._metrics.prometheus()
+
+    def attainment(self) -> dict[str, Any]:
+        """The `classes` and `tenants` parts of /kvgate/status."""
+        return self._scoreboard.report(self._contract.traffic_classes.values(), self._clock())
+
+    def close(self) -> None:
+        """Sends and writes what is waiting, which takes seconds if the collector is down. Safe to repeat."""
+        if self._closed:
+            return
+        self._closed = True
+        if self._refresh is not None:
+            self._refresh.cancel()
+        self._log.close()
+        if self._spans is not None:
+            self._spans.close()
+        if self._exports_metrics:
+            self._read_gauges()
+        self._metrics.close()
+
+    def _measure(self, record: Record, tenant: str | None, outcome: Outcome, ended_s: float) -> None:
+        metrics, ticket = self._metrics, record.ticket
+        of_class = _present({"kvgate.class": record.traffic_class})
+        of_caller = of_class | _present({"kvgate.tenant": tenant})
+        metrics.requests.add(1, of_caller | {"kvgate.outcome": outcome.value})
+        for ruling in record.rulings:
+            reason = ruling.reason.value if ruling.reason else None
+            metrics.decisions.add(
+                1, of_caller | _present({"kvgate.decision": ruling.decision.value, "kvgate.reason": reason})
+            )
+
+        gen_ai = of_caller | _present(
+            {
+                "gen_ai.operation.name": record.operation,
+                "gen_ai.provider.name": "kvgate",
+                "gen_ai.request.model": record.model,
+                "kvgate.prompt_size": None if record.prompt_tokens is None else prompt_size(record.prompt_tokens),
+                "kvgate.lane": "batch" if ticket and ticket.in_batch_lane else None,
+            }
+        )
+        error = _error_type(record)
+        metrics.duration(ended_s - record.arrived_s, gen_ai | _present({"error.type": error}))
+        if ticket is None or (backend := backend_of(record)) is None:
+            return
+        metrics.queue_time(queue_s(record, ended_s), of_class)
+        if error is None:
+            for histogram, seconds in ((metrics.ttft, ttft_s(ticket)), (metrics.tpot, tpot_s(ticket))):
+                if seconds is not None:
+                    histogram(seconds, gen_ai)
+        prompt_tokens = len(ticket.form.prompt.tokens) if ticket.generated_tokens else ticket.computed_tokens
+        counts = {"prompt": prompt_tokens, "cached": ticket.cached_tokens, "generated": ticket.generated_tokens}
+        for kind, tokens in counts.items():
+            metrics.tokens.add(tokens, of_caller | {"kvgate.backend": backend, "kvgate.kind": kind})
+        self._activities[backend].prompt_tokens += max(prompt_tokens, ticket.cached_tokens)
+        self._activities[backend].cached_tokens += ticket.cached_tokens
+
+    def _read_gauges(self) -> None:
+        self._metrics.readings = read_gauges(
+            self._contract.backends, self._states(), self._activities, self.attainment(), self._clock()
+        )
+
+    def _keep_gauges_fresh(self) -> None:
+        """The exporter's thread must not touch the gateway's state, so the loop leaves it a copy every second."""
+        if self._exports_metrics and self._refresh is None and not self._closed:
+            with suppress(RuntimeError):  # no loop runs yet, so a later call starts the timer
+                self._refresh = asyncio.get_running_loop().call_later(_GAUGE_REFRESH_S, self._refresh_gauges)
+
+    def _refresh_gauges(self) -> None:
+        self._refresh = None
+        self._keep_gauges_fresh()
+        self._read_gauges()
+
+
+def _error_type(record: Record) -> str | None:
+    if record.finish_reason in ("stop", "length"):
+        return None
+    refusal = refusal_of(record)
+    return refusal.reason.value if refusal and refusal.reason else record.finish_reason or "error"
+
+
+def _present(attributes: Mapping[str, str | None]) -> dict[str, str]:
+    return {name: value for name, value in attributes.items() if value is not None}

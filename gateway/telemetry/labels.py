@@ -1,0 +1,30 @@
+"""Keeps what callers send from multiplying the series of a metric."""
+
+from kvgate.policies.contract.model import OTHER_TENANTS, Contract
+
+OTHER = "other"
+_PROMPT_SIZES = ((256, "0-256"), (1024, "257-1024"), (4096, "1025-4096"), (16384, "4097-16384"))
+
+
+class TenantLabels:
+    """Listed tenants first, then the first seen, up to the contract's cap."""
+
+    def __init__(self, contract: Contract) -> None:
+        self._named: dict[str, None] = {}
+        self.reload(contract)
+
+    def reload(self, contract: Contract) -> None:
+        self._cap = contract.observability.max_tenant_labels
+        names = dict.fromkeys(name for name in (*contract.tenants, *self._named) if name != OTHER_TENANTS)
+        self._named = dict.fromkeys(list(names)[: self._cap])
+
+    def label(self, tenant: str) -> str:
+        if tenant not in self._named:
+            if len(self._named) >= self._cap:
+                return OTHER
+            self._named[tenant] = None
+        return tenant
+
+
+def prompt_size(tokens: int) -> str:
+    return next((label for largest, label in _PROMPT_SIZES if tokens <= largest), "16385+")

@@ -1,0 +1,92 @@
+"""The instruments, in a provider and a Prometheus registry of their own."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.metrics import CallbackOptions, Observation
+from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, Counter, Histogram, MeterProvider
+from opentelemetry.sdk.metrics.export import CardinalityLimits, MetricReader, PeriodicExportingMetricReader
+from opentelemetry.sdk.resources import Resource
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
+
+from kvgate.gateway.telemetry.errors import TelemetryError
+from kvgate.gateway.telemetry.gauges import GAUGES, Readings
+from kvgate.policies.contract.model import Contract
+
+MAX_SERIES = 20_000  # for each metric; the SDK folds any more into one series marked as overflow
+
+# The bounds that the GenAI conventions advise, with more for long prompts.
+_DURATION_BOUNDS_S = [0.01 * 2**doublings for doublings in range(14)]
+_TTFT_BOUNDS_S = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 30, 60]
+_TPOT_BOUNDS_S = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5]
+_CLOSE_WAIT_MS = 5000
+
+
+class Metrics:
+    def __init__(self, contract: Contract, resource: Resource, lost_lines: Callable[[], int], *, export: bool) -> None:
+        # Replaced whole and never changed, because the exporter's thread reads it.
+        self.readings: Readings = {}
+        self._registry = CollectorRegistry()
+        limits: CardinalityLimits = {Counter: MAX_SERIES, Histogram: MAX_SERIES}
+        readers: list[MetricReader] = [
+            PrometheusMetricReader(scope_info_enabled=False, registry=self._registry, cardinality_limits=limits)
+        ]
+        if export:
+            try:
+                readers.append(PeriodicExportingMetricReader(OTLPMetricExporter(), cardinality_limits=limits))
+            except ValueError as error:
+                raise TelemetryError(f"An OTEL_METRIC_EXPORT_* variable cannot be used: {error}") from error
+        self._provider = MeterProvider(readers, resource, AlwaysOffExemplarFilter(), shutdown_on_exit=False)
+        meter = self._provider.get_meter("kvgate")
+
+        ttft_budgets, tpot_budgets = _budgets_s(contract)
+        self._ttft_bounds = sorted({float(bound) for bound in (*_TTFT_BOUNDS_S, *ttft_budgets)})
+        self._tpot_bounds = sorted({float(bound) for bound in (*_TPOT_BOUNDS_S, *tpot_budgets)})
+
+        def seconds(name: str, description: str, bounds: Sequence[float]) -> Callable[..., None]:
+            return meter.create_histogram(name, "s", description, explicit_bucket_boundaries_advisory=bounds).record
+
+        self.duration = seconds("gen_ai.server.request.duration", "From arrival to the end", _DURATION_BOUNDS_S)
+        self.ttft = seconds("gen_ai.server.time_to_first_token", "From arrival to the first token", self._ttft_bounds)
+        self.tpot = seconds("gen_ai.server.time_per_output_token", "A request's mean token gap", self._tpot_bounds)
+        self.token_gap = seconds("kvgate.token_gap", "Each gap between two tokens of a reply", self._tpot_bounds)
+        self.queue_time = seconds("kvgate.queue.time", "From arrival until a backend took it", self._ttft_bounds)
+
+        counter = meter.create_counter
+        self.requests = counter("kvgate.requests", "{request}", "Requests by outcome")
+        self.decisions = counter("kvgate.decisions", "{decision}", "Decisions by reason")
+        self.tokens = counter("kvgate.tokens", "{token}", "Prompt, cached and generated tokens")
+        self.preemptions = counter("kvgate.preemptions", "{preemption}", "Sequences that had to give up their blocks")
+        self.busy = counter("kvgate.device.busy", "s", "Time spent inside engine steps")
+        self.restarts = counter("kvgate.engine.restarts", "{restart}", "Restarts of an embedded engine")
+        self.leaks = counter("kvgate.kv.leaks", "{leak}", "Audits of the pool that found a leak")
+        self.reloads = counter("kvgate.reloads", "{reload}", "Reloads of the contract by outcome")
+        meter.create_observable_counter(
+            "kvgate.request_log.lost", [lambda _: [Observation(lost_lines())]], "{line}", "Log lines never written"
+        )
+        for name, (unit, description) in GAUGES.items():
+            meter.create_observable_gauge(name, [partial(self._observe, name)], unit, description)
+
+    def budgets_without_a_bound_s(self, contract: Contract) -> list[float]:
+        """Bounds are fixed for a histogram's life, so a reload can bring budgets that are not among them."""
+        ttft_budgets, tpot_budgets = _budgets_s(contract)
+        return sorted(ttft_budgets.difference(self._ttft_bounds) | tpot_budgets.difference(self._tpot_bounds))
+
+    def prometheus(self) -> tuple[bytes, str]:
+        return generate_latest(self._registry), CONTENT_TYPE_PLAIN_0_0_4
+
+    def close(self) -> None:
+        self._provider.shutdown(_CLOSE_WAIT_MS)
+
+    def _observe(self, name: str, _: CallbackOptions) -> Iterable[Observation]:
+        return self.readings.get(name, ())
+
+
+def _budgets_s(contract: Contract) -> tuple[set[float], set[float]]:
+    classes = contract.traffic_classes.values()
+    return (
+        {each.p95_ttft_ms / 1000 for each in classes if each.p95_ttft_ms is not None},
+        {each.p95_tpot_ms / 1000 for each in classes if each.p95_tpot_ms is not None},
+    )

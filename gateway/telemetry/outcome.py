@@ -1,0 +1,63 @@
+"""How a request ended, as far as the promise is concerned. Each request has exactly one outcome."""
+
+from enum import StrEnum
+
+from kvgate.gateway.telemetry.record import Record
+from kvgate.policies.attainment import missed_budget, within_budget
+from kvgate.policies.decisions import Decision, Reason, Ruling
+
+_LOAD_REASONS = frozenset(
+    {
+        Reason.KV_PRESSURE,
+        Reason.BUDGET_UNREACHABLE,
+        Reason.DEADLINE_UNREACHABLE,
+        Reason.QUEUE_FULL,
+        Reason.QUEUE_TIMEOUT,
+        Reason.BACKEND_UNAVAILABLE,
+        Reason.SHUTTING_DOWN,
+    }
+)
+
+
+class Outcome(StrEnum):
+    WITHIN_BUDGET = "within_budget"
+    LATE = "late"
+    REDUCED = "reduced"
+    BATCH_LANE = "batch_lane"
+    REFUSED = "refused"
+    FAILED = "failed"
+    REJECTED = "rejected"
+    CANCELLED = "cancelled"
+
+
+# What the caller brought on itself is no test of the promise.
+NOT_OFFERED = frozenset({Outcome.REJECTED, Outcome.CANCELLED})
+
+
+def refusal_of(record: Record) -> Ruling | None:
+    return record.rulings[-1] if record.rulings and record.rulings[-1].decision is Decision.REFUSE else None
+
+
+def outcome_of(record: Record, ended_s: float) -> Outcome:
+    ticket, finish = record.ticket, record.finish_reason
+    if finish is None and (refusal := refusal_of(record)) is not None:
+        return Outcome.REFUSED if refusal.reason in _LOAD_REASONS else Outcome.REJECTED
+    if finish in (None, "error"):
+        return Outcome.FAILED
+    if ticket is not None and ticket.in_batch_lane:
+        return Outcome.BATCH_LANE
+    if finish == "cancelled":
+        # Otherwise callers who time out would hide the very misses that made them leave.
+        return Outcome.LATE if ticket is not None and missed_budget(ticket, ended_s) else Outcome.CANCELLED
+    if finish == "deadline" or ticket is None or not within_budget(ticket):
+        return Outcome.LATE
+    return Outcome.REDUCED if any(_took_something(r, finish) for r in record.rulings) else Outcome.WITHIN_BUDGET
+
+
+def _took_something(ruling: Ruling, finish: str | None) -> bool:
+    if ruling.reduction is None:
+        return False
+    if ruling.reduction.field == "prompt_tokens":
+        return True
+    # The class's own limit is all that was promised, and a cap that the reply never reached cost it nothing.
+    return ruling.reason is not Reason.OUTPUT_EXCEEDS_CLASS_BUDGET and finish == "length"

@@ -1,0 +1,118 @@
+"""Appends JSON lines from a thread of its own, so that a slow disk never holds up the event loop."""
+
+import json
+import logging
+import os
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kvgate.gateway.telemetry.errors import TelemetryError
+
+FORMAT_VERSION = 1
+MAX_WAITING_LINES = 10_000
+_CLOSE_WAIT_S = 5.0
+_STDOUT = 1
+
+_log = logging.getLogger(__name__)
+
+
+class RequestLog:
+    def __init__(self, path: Path | None) -> None:
+        """None is standard output. Raises TelemetryError."""
+        self._path = path
+        self._name = "standard output" if path is None else str(path)
+        try:
+            self._fd = _STDOUT if path is None else _open(path)
+        except OSError as error:
+            raise TelemetryError(
+                f"Cannot append to the request log {path}: {error.strerror}. Choose a file that this user can write."
+            ) from error
+        self.lost_lines = 0
+        self._losing = False
+        self._mid_line = path is not None and _ends_mid_line(path)
+        self._waiting: list[bytes] = []
+        self._writing = 0
+        self._closed = False
+        self._changed = threading.Condition()
+        self._writer = threading.Thread(target=self._write_until_closed, name="kvgate-request-log", daemon=True)
+        self._writer.start()
+
+    def append(self, fields: Mapping[str, Any]) -> None:
+        # ASCII, so that no caller's string can break a line or fail to encode.
+        line = json.dumps({"version": FORMAT_VERSION, **fields}, separators=(",", ":")).encode() + b"\n"
+        with self._changed:
+            if self._closed:
+                self._lose(1, "it is closed")
+            elif len(self._waiting) >= MAX_WAITING_LINES:
+                self._lose(1, f"{MAX_WAITING_LINES} lines are already waiting to be written")
+            else:
+                self._waiting.append(line)
+                self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._writer.join(_CLOSE_WAIT_S)
+        if lost := self.lost_lines + len(self._waiting) + self._writing:
+            _log.warning("The request log on %s lost %d lines in all.", self._name, lost)
+
+    def _write_until_closed(self) -> None:
+        while True:
+            with self._changed:
+                self._writing = 0
+                self._changed.wait_for(lambda: self._waiting or self._closed)
+                lines, self._waiting = self._waiting, []
+                self._writing = len(lines)
+            if not lines:
+                break
+            self._write(lines)
+        if self._path is not None:
+            os.close(self._fd)
+
+    def _write(self, lines: list[bytes]) -> None:
+        lost_before = self.lost_lines
+        rest = b"".join(lines)
+        try:
+            self._follow_rotation()
+            if self._mid_line:  # after a crash or a full disk; the stump must not spoil the next line too
+                os.write(self._fd, b"\n")
+                self._mid_line = False
+            while rest:
+                written = os.write(self._fd, rest)
+                self._mid_line = not rest[:written].endswith(b"\n")
+                rest = rest[written:]
+        except OSError as error:
+            with self._changed:
+                self._lose(rest.count(b"\n"), error.strerror or str(error))
+        with self._changed:
+            if self._losing and self.lost_lines == lost_before:
+                self._losing = False
+                _log.warning("The request log on %s has caught up; %d lines lost so far.", self._name, lost_before)
+
+    def _follow_rotation(self) -> None:
+        if self._path is None or (self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._fd))):
+            return
+        rotated, self._fd = self._fd, _open(self._path)
+        self._mid_line = False
+        os.close(rotated)
+
+    def _lose(self, lines: int, cause: str) -> None:
+        self.lost_lines += lines
+        if not self._losing:
+            self._losing = True
+            _log.warning("The request log on %s is losing lines: %s.", self._name, cause)
+
+
+def _open(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+
+
+def _ends_mid_line(path: Path) -> bool:
+    if not path.is_file() or not os.access(path, os.R_OK) or path.stat().st_size == 0:
+        return False
+    with path.open("rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read() != b"\n"

@@ -1,0 +1,89 @@
+"""One span a request, built after its end from the recorded times."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace import SpanKind, StatusCode, format_trace_id, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from kvgate.gateway.telemetry.record import Record
+
+_INT64_MAX = 2**63 - 1
+_CONVENTIONAL_NAMES = {
+    "id": "gen_ai.response.id",
+    "operation": "gen_ai.operation.name",
+    "model": "gen_ai.response.model",
+    "stream": "gen_ai.request.stream",
+    "max_tokens": "gen_ai.request.max_tokens",
+    "status": "http.response.status_code",
+}
+
+
+class Spans:
+    def __init__(self, resource: Resource) -> None:
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        self._tracer = self._provider.get_tracer("kvgate")
+        self._propagator = TraceContextTextMapPropagator()
+
+    def emit(
+        self, record: Record, facts: Mapping[str, Any], emitted: tuple[str, ...], error: str | None, ended_s: float
+    ) -> str | None:
+        """Returns the trace's id if the span was sampled."""
+
+        def unix_ns(moment_s: float) -> int:
+            return record.arrived_unix_ns + round((moment_s - record.arrived_s) * 1e9)
+
+        span = self._tracer.start_span(
+            f"{record.operation} {record.model}" if record.model else record.operation,
+            self._propagator.extract(record.trace_headers, Context()),
+            SpanKind.SERVER,
+            _attributes(record, facts, emitted),
+            start_time=record.arrived_unix_ns,
+        )
+        if not span.is_recording():
+            return None
+        if error is not None:
+            span.set_attribute("error.type", error)
+            span.set_status(StatusCode.ERROR)
+        parent = set_span_in_context(span, Context())
+        ticket = record.ticket
+        starts = [record.arrived_s, *([ticket.started_s, ticket.first_token_s] if ticket else [])]
+        reached = [start_s for start_s in starts if start_s is not None]
+        for name, start_s, end_s in zip(
+            ("admission", "prefill", "decode"), reached, [*reached[1:], ended_s], strict=False
+        ):
+            self._tracer.start_span(name, parent, start_time=unix_ns(start_s)).end(unix_ns(end_s))
+        span.end(unix_ns(ended_s))
+        return format_trace_id(span.get_span_context().trace_id)
+
+    def close(self) -> None:
+        self._provider.shutdown()
+
+
+def _attributes(record: Record, facts: Mapping[str, Any], emitted: tuple[str, ...]) -> dict[str, Any]:
+    attributes = {
+        name if name in emitted else _CONVENTIONAL_NAMES.get(name, f"kvgate.{name}"): value
+        for name, value in facts.items()
+    }
+    attributes["gen_ai.provider.name"] = "kvgate"
+    attributes["gen_ai.request.model"] = record.model
+    if (ticket := record.ticket) is not None and ticket.started_s is not None:
+        if "prompt_tokens" in emitted:
+            attributes["gen_ai.usage.input_tokens"] = len(ticket.form.prompt.tokens)
+            attributes["gen_ai.usage.cache_read.input_tokens"] = ticket.cached_tokens
+        if "generated_tokens" in emitted:
+            attributes["gen_ai.usage.output_tokens"] = ticket.generated_tokens
+    if "finish_reason" in emitted and record.finish_reason is not None:
+        attributes["gen_ai.response.finish_reasons"] = [record.finish_reason]
+    # A caller's number can be too large for OTLP, where it would spoil the batch for every other span.
+    return {
+        name: str(value) if isinstance(value, int) and abs(value) > _INT64_MAX else value
+        for name, value in attributes.items()
+        if value is not None
+    }
