@@ -1,0 +1,207 @@
+"""Causal attention over pages, read in place.
+
+A key page is [head_dim, BLOCK_TOKENS] and a value page [BLOCK_TOKENS, head_dim], so both products run on the
+register tile. Its rows are queries: the heads that share a KV head, for one token after another.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvgate.engine.kernels.cpu.jit import compiled
+from kvgate.engine.kernels.cpu.matmul import tiled
+from kvgate.engine.kernels.cpu.memory import Floats, Indices, zeros
+from kvgate.engine.kernels.cpu.spans import PRIVATE, SEGMENT_TOKENS, Spans, span_rows
+from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TILE_COLUMNS, TILE_ROWS
+from kvgate.engine.kernels.cpu.threads import Member, claim, claimed
+from kvgate.engine.kernels.cpu.tiles import ATTENTION_STRIDE, score_tile, value_tile
+from kvgate.engine.kernels.cpu.vectors import (
+    LOG2_E,
+    add,
+    at,
+    divide,
+    exp2,
+    fma,
+    lane_maximum,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+    subtract,
+    times,
+)
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+
+MAX_HEAD_DIM = ATTENTION_STRIDE - LINE_FLOATS
+KEYS, VALUES = 0, 1
+_NEXT_KEYS = 2
+_SEGMENT_PAGES = SEGMENT_TOKENS // BLOCK_TOKENS
+# A part is one query's weighted sum of values over one segment, then its highest score and the sum of its weights.
+_PEAK, _MASS = MAX_HEAD_DIM, MAX_HEAD_DIM + 1
+
+
+class Scratch(NamedTuple):
+    queries: Floats  # [threads, queries in a span, ATTENTION_STRIDE]
+    scores: Floats  # [threads, TILE_ROWS, ATTENTION_STRIDE]
+    pages: NDArray[np.int64]  # [threads, 3, pages in a segment] addresses of KEYS, VALUES and _NEXT_KEYS
+    parts: Floats  # [parts, queries in a span, ATTENTION_STRIDE]
+
+
+def new_scratch(config: ModelConfig, threads: int, parts: int) -> Scratch:
+    queries = span_rows(config) * config.heads // config.kv_heads
+    return Scratch(
+        queries=zeros(threads, queries, ATTENTION_STRIDE),
+        scores=zeros(threads, TILE_ROWS, ATTENTION_STRIDE),
+        pages=np.zeros((threads, 3, _SEGMENT_PAGES), np.int64),
+        parts=zeros(parts, queries, ATTENTION_STRIDE),
+    )
+
+
+def new_pool(config: ModelConfig, blocks: int) -> Floats:
+    """[layers, 2, kv_heads, blocks + 1, floats in a page]. A tile may read past a page, so the last is a spare."""
+    return zeros(config.layers, 2, config.kv_heads, blocks + 1, BLOCK_TOKENS * config.head_dim)
+
+
+@compiled
+def attend(
+    member: Member, spans: Spans, qkv: Floats, heads: int, pool: Floats, tables: Indices, out: Floats, scratch: Scratch
+) -> None:
+    """Two phases: attention of the queries in `qkv` over one layer's `pool`, into `out` in tile order."""
+    kv_heads, head_dim = pool.shape[1], pool.shape[3] // BLOCK_TOKENS
+    group = heads // kv_heads
+    queries, scores, pages = scratch.queries[member.rank], scratch.scores[member.rank], scratch.pages[member.rank]
+    parts, pieces, merges = scratch.parts, spans.pieces, spans.merges
+    scale = splat(LOG2_E / math.sqrt(head_dim))  # scores are powers of two
+
+    while claim(member, kv_heads * len(pieces)):
+        task = claimed(member)
+        kv_head, span = task // len(pieces), pieces[task % len(pieces)]
+        for query in range(span.rows * group):
+            row, head = span.row + query // group, kv_head * group + query % group
+            for dim in range(0, head_dim, LANES):
+                store(at(queries, (query, dim)), times(load(at(qkv, (row, head * head_dim + dim))), scale))
+
+        part = member.rank * spans.private_parts if span.part == PRIVATE else _shared_part(span, kv_head)
+        for segment in range(span.first_segment, span.end_segment):
+            _list_pages(pages, KEYS, pool, KEYS, kv_head, tables, span, segment)
+            _list_pages(pages, VALUES, pool, VALUES, kv_head, tables, span, segment)
+            if segment + 1 < span.end_segment:
+                _list_pages(pages, _NEXT_KEYS, pool, KEYS, kv_head, tables, span, segment + 1)
+            else:
+                next_head, next_span = (task + 1) // len(pieces) % kv_heads, pieces[(task + 1) % len(pieces)]
+                _list_pages(pages, _NEXT_KEYS, pool, KEYS, next_head, tables, next_span, next_span.first_segment)
+            visible = span.position + 1 - segment * SEGMENT_TOKENS
+            _attend_segment(queries, span.rows * group, group, head_dim, visible, pages, scores, parts[part + segment])
+        if span.part == PRIVATE:
+            _merge(parts, part, span, kv_head, group, head_dim, out)
+
+    while claim(member, kv_heads * len(merges)):
+        task = claimed(member)
+        kv_head, span = task // len(merges), merges[task % len(merges)]
+        _merge(parts, _shared_part(span, kv_head), span, kv_head, group, head_dim, out)
+
+
+@compiled
+def _shared_part(span: Any, kv_head: int) -> int:
+    part: int = span.part + kv_head * -(-(span.position + span.rows) // SEGMENT_TOKENS)
+    return part
+
+
+@compiled
+def _list_pages(
+    pages: NDArray[np.int64], slot: int, pool: Floats, kind: int, kv_head: int, tables: Indices, span: Any, segment: int
+) -> None:
+    """Past the end of the span's context, its last page stands in."""
+    last = (span.position + span.rows - 1) // BLOCK_TOKENS
+    for page in range(_SEGMENT_PAGES):
+        pages[slot, page] = at(pool, (kind, kv_head, tables[span.sequence, min(segment * _SEGMENT_PAGES + page, last)]))
+
+
+@compiled
+def _attend_segment(
+    queries: Floats,
+    query_count: int,
+    group: int,
+    head_dim: int,
+    visible: int,
+    pages: NDArray[np.int64],
+    scores: Floats,
+    part: Floats,
+) -> None:
+    """The first `group` queries see `visible` of the segment's tokens, and each later group one more."""
+    for first in range(0, query_count, TILE_ROWS):
+        end = min(first + TILE_ROWS, query_count)
+        # Memory stays busy throughout: scoring prefetches the values, and weighing them prefetches the next keys.
+        for left in range(0, min(visible + (end - 1) // group, SEGMENT_TOKENS), TILE_COLUMNS):
+            right = left + LANES
+            left_keys = pages[KEYS, left // BLOCK_TOKENS] + 4 * (left % BLOCK_TOKENS)
+            right_keys = pages[KEYS, right // BLOCK_TOKENS] + 4 * (right % BLOCK_TOKENS)
+            score_tile(
+                at(scores, (0, left)), end - first, at(queries, (first, 0)), left_keys, right_keys, head_dim,
+                pages[VALUES, left // BLOCK_TOKENS], pages[VALUES, right // BLOCK_TOKENS],
+            )  # fmt: skip
+
+        for query in range(first, end):
+            tokens = max(0, min(visible + query // group, SEGMENT_TOKENS))
+            part[query, _PEAK], part[query, _MASS] = _exponentiate(scores, query - first, tokens)
+            for dim in range(0, head_dim, LANES):
+                store(at(part, (query, dim)), splat(0.0))
+
+        # A zero weight would not hide a NaN, so a token's value meets only the queries that can see it.
+        weighed = 0
+        for query in range(first, end):
+            tokens = min(visible + query // group, SEGMENT_TOKENS)
+            if tokens > weighed:
+                for dim in range(0, head_dim, TILE_COLUMNS):
+                    value_tile(
+                        at(part, (query, dim)), end - query, at(scores, (query - first, 0)), weighed, tokens,
+                        at(pages, (VALUES, 0)), at(pages, (_NEXT_KEYS, 0)), dim, head_dim,
+                    )  # fmt: skip
+                weighed = tokens
+
+
+@compiled
+def _exponentiate(scores: Floats, row: int, tokens: int) -> tuple[float, float]:
+    """Turn a row's first `tokens` scores into weights. Returns the highest score and the sum of the weights."""
+    store(at(scores, (row, tokens)), splat(-math.inf))
+    peaks = splat(-math.inf)
+    for token in range(0, tokens, LANES):
+        peaks = maximum(load(at(scores, (row, token))), peaks)
+    peak = lane_maximum(peaks)
+    masses = splat(0.0)
+    for token in range(0, tokens, LANES):
+        weights = exp2(subtract(load(at(scores, (row, token))), splat(peak)))
+        store(at(scores, (row, token)), weights)
+        masses = add(masses, weights)
+    return peak, lane_sum(masses)
+
+
+@compiled
+def _merge(parts: Floats, first: int, span: Any, kv_head: int, group: int, head_dim: int, out: Floats) -> None:
+    """Add up each query's parts in the first of them, and write the result out."""
+    for query in range(span.rows * group):
+        end = first + (span.position + query // group) // SEGMENT_TOKENS + 1
+        peak = parts[first, query, _PEAK]
+        for part in range(first + 1, end):
+            peak = max(peak, parts[part, query, _PEAK])
+        mass = splat(0.0)
+        for part in range(first, end):
+            weight = exp2(splat(parts[part, query, _PEAK] - peak))
+            mass = fma(weight, splat(parts[part, query, _MASS]), mass)
+            for dim in range(0, head_dim, LANES):
+                total = splat(0.0) if part == first else load(at(parts, (first, query, dim)))
+                store(at(parts, (first, query, dim)), fma(weight, load(at(parts, (part, query, dim))), total))
+
+        row, column = span.out_row + query // group, (kv_head * group + query % group) * head_dim
+        for dim in range(0, head_dim, LANES):
+            result = divide(load(at(parts, (first, query, dim))), mass)
+            if head_dim % LANES == 0:
+                store(at(out, tiled(row, column + dim)), result)
+            else:
+                store(at(parts, (first, query, dim)), result)
+                for index in range(dim, min(dim + LANES, head_dim)):
+                    out[tiled(row, column + index)] = parts[first, query, index]

@@ -1,0 +1,113 @@
+"""The Python side of the CPU decoder: it owns the memory, checks a batch and starts the compiled step."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvgate.engine.kernels.cpu.attention import MAX_HEAD_DIM, new_pool, new_scratch
+from kvgate.engine.kernels.cpu.memory import Arena, Indices, round_up, zeros
+from kvgate.engine.kernels.cpu.packing import pack
+from kvgate.engine.kernels.cpu.spans import Rows, cut
+from kvgate.engine.kernels.cpu.step import Step, new_activations, run_step
+from kvgate.engine.kernels.cpu.target import TILE_COLUMNS
+from kvgate.engine.kernels.cpu.threads import Team, usable_cores
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.decoder import Batch
+from kvgate.engine.model.weights import Weights
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+
+
+class CpuDecoder:
+    """Runs a step in float32 on every core that the process may use. A row's logits do not depend on its batch.
+
+    Making one limits torch to a single thread in this process: its idle threads spin, and would take these cores.
+    """
+
+    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+        if config.head_dim > MAX_HEAD_DIM or config.head_dim % 2:
+            raise ValueError(f"the CPU kernels need an even head_dim of at most {MAX_HEAD_DIM}, not {config.head_dim}")
+        torch.set_num_threads(1)
+        self._config = config
+        self._arena = Arena()
+        self._model, self._embedding = pack(config, weights, self._arena)
+        self._frequencies = np.array(config.rope_frequencies, np.float32)
+        self._team = Team(usable_cores())
+        self._activations = new_activations(config, self._team.size, rows=0)
+        self._scratch = new_scratch(config, self._team.size, parts=0)
+        self._logits = zeros(0, round_up(config.vocab_size, TILE_COLUMNS))
+        self.allocate(0)
+
+        # An empty step, so that no request waits for the compiler.
+        nothing = np.empty(0, np.int32)
+        self.forward(Batch(nothing, nothing, nothing, np.zeros(1, np.int32), nothing, nothing.reshape(0, 0), nothing))
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return 2 * self._config.layers * self._config.kv_heads * self._config.head_dim * self._pool.itemsize
+
+    def allocate(self, total_blocks: int) -> None:
+        self._pool = new_pool(self._config, total_blocks)
+        self._total_blocks = total_blocks
+
+    def forward(self, batch: Batch) -> Tensor:
+        self._check(batch)
+        step = self._describe(batch)
+        self._make_room(step)
+        embeddings = self._embedding.rows(batch.tokens)
+        hidden = self._activations.hidden[: len(embeddings)]
+        hidden[:, : embeddings.shape[1]] = embeddings
+        hidden[:, embeddings.shape[1] :] = 0  # an earlier row may have left NaN in the padding
+        self._team.run(run_step, self._model, self._pool, step, self._activations, self._scratch, self._logits)
+        return torch.from_numpy(self._logits[: len(batch.logit_rows), : self._config.vocab_size])
+
+    def _check(self, batch: Batch) -> None:
+        """Compiled code checks no bounds."""
+        rows, chunk_rows = len(batch.tokens), np.diff(batch.starts)
+        if not (len(batch.positions) == len(batch.slots) == batch.starts[-1] == rows and batch.starts[0] == 0):
+            raise ValueError("the batch's tokens, positions, slots and starts disagree on its number of rows")
+        if not len(batch.block_tables) == len(batch.context_lengths) == len(chunk_rows):
+            raise ValueError("the batch's starts, context lengths and block tables disagree on its number of sequences")
+        _require_below("token", batch.tokens, self._config.vocab_size)
+        _require_below("slot", batch.slots, self._total_blocks * BLOCK_TOKENS)
+        _require_below("block", batch.block_tables, self._total_blocks)
+        _require_below("logit row", batch.logit_rows, rows)
+        _require_below("chunk length", chunk_rows, rows + 1)
+        table_tokens = batch.block_tables.shape[1] * BLOCK_TOKENS
+        _require_below("context length", batch.context_lengths, table_tokens + 1)
+        _require_below("first position", batch.context_lengths - chunk_rows, table_tokens)
+
+    def _describe(self, batch: Batch) -> Step:
+        starts, lengths = batch.starts.tolist(), batch.context_lengths.tolist()
+        chunks = [
+            Rows(sequence, start, end - start, length - (end - start), out_row=start)
+            for sequence, (start, end, length) in enumerate(zip(starts, starts[1:], lengths, strict=False))
+        ]
+        owners = (np.searchsorted(batch.starts, batch.logit_rows, side="right") - 1).tolist()
+        logit_chunks = [
+            Rows(owner, row, 1, lengths[owner] - (starts[owner + 1] - row), out_row=index)
+            for index, (owner, row) in enumerate(zip(owners, batch.logit_rows.tolist(), strict=True))
+        ]
+        angles = batch.positions.astype(np.float32)[:, None] * self._frequencies
+        return Step(
+            slots=np.array(batch.slots, np.int32),
+            block_tables=np.array(batch.block_tables, np.int32, order="C"),
+            logit_rows=np.array(batch.logit_rows, np.int32),
+            cos=np.cos(angles),
+            sin=np.sin(angles),
+            spans=cut(chunks, self._config, self._team.size),
+            logit_spans=cut(logit_chunks, self._config, self._team.size),
+        )
+
+    def _make_room(self, step: Step) -> None:
+        """Buffers grow to twice what is needed, which costs nothing until it is used."""
+        if (rows := len(step.slots)) > len(self._activations.hidden):
+            self._activations = new_activations(self._config, self._team.size, 2 * rows)
+        if (parts := max(step.spans.parts, step.logit_spans.parts)) > len(self._scratch.parts):
+            self._scratch = new_scratch(self._config, self._team.size, 2 * parts)
+        if (rows := len(step.logit_rows)) > len(self._logits):
+            self._logits = zeros(2 * rows, self._logits.shape[1])
+
+
+def _require_below(name: str, values: Indices, limit: int) -> None:
+    if (outside := values[(values < 0) | (values >= limit)]).size:
+        raise ValueError(f"{name} {outside[0]} is outside the range 0 to {limit - 1}")

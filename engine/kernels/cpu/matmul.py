@@ -1,0 +1,99 @@
+"""Products of activations with packed weights.
+
+The inputs of a product are kept in tile order: `TILE_ROWS` rows together, a cache line of each in turn. A tile then
+reads them as one stream, through one register. Whatever feeds a product writes them there with `tiled`.
+"""
+
+from enum import IntEnum
+from typing import Any
+
+from kvgate.engine.kernels.cpu.jit import compiled
+from kvgate.engine.kernels.cpu.memory import Floats, Records, round_up, zeros
+from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TILE_COLUMNS, TILE_ROWS
+from kvgate.engine.kernels.cpu.threads import Member, claim, claimed, share_start
+from kvgate.engine.kernels.cpu.tiles import DEPTH_UNROLL, matrix_tile
+from kvgate.engine.kernels.cpu.vectors import add, at, load, silu, store, times
+
+# Rows are taken in bands whose inputs stay in the second-level cache while the panels stream past.
+_BAND_BYTES = 256 << 10
+_LEAST_BAND_TILES = 48 // TILE_ROWS
+# A lone tile is bound by memory, and prefetches this far ahead of itself.
+_STREAM_AHEAD_BYTES = 2048
+
+
+class Finish(IntEnum):
+    """What becomes of a product."""
+
+    STORE = 0
+    ADD = 1  # to the residual stream
+    SWIGLU = 2  # stored in tile order
+
+
+def tiled_zeros(rows: int, columns: int) -> Floats:
+    return zeros(-(-rows // TILE_ROWS), TILE_ROWS * round_up(columns, max(LINE_FLOATS, TILE_COLUMNS)))
+
+
+@compiled
+def tiled(row: int, column: int) -> tuple[int, int]:
+    """The index of an element of a matrix in tile order."""
+    line = column // LINE_FLOATS * TILE_ROWS + row % TILE_ROWS
+    return row // TILE_ROWS, line * LINE_FLOATS + column % LINE_FLOATS
+
+
+@compiled
+def multiply(
+    member: Member, inputs: Floats, rows: int, matrices: Records, index: int, finish: Finish, out: Floats, sums: Floats
+) -> None:
+    """One phase: `inputs` times matrix `index`, into `out`. A task is one panel for one band of rows."""
+    matrix = matrices[index]
+    tiles = -(-rows // TILE_ROWS)
+    bands = _band_count(matrix, tiles)
+    task_count = bands * matrix.panels
+    # The memory bus would idle at the start of the next product, so the last task of a share prefetches for that.
+    last_task = share_start(member, member.rank + 1, task_count) - 1
+    following = matrices[(index + 1) % len(matrices)]
+    first_following = share_start(member, member.rank, _band_count(following, tiles) * following.panels)
+
+    while claim(member, task_count):
+        task = claimed(member)
+        band, panel = task // matrix.panels, task % matrix.panels
+        first_tile, end_tile = tiles * band // bands, tiles * (band + 1) // bands
+        weights = _panel_address(matrix, task)
+        if tiles == 1:
+            ahead = weights + _STREAM_AHEAD_BYTES
+        elif task == last_task:
+            ahead = _panel_address(following, first_following)
+        else:
+            ahead = _panel_address(matrix, task + 1)
+        # Each tile prefetches an equal part of the next panel, so that loading overlaps all of the arithmetic.
+        part_bytes = matrix.panel_bytes // (end_tile - first_tile)
+        stride = -(-part_bytes * DEPTH_UNROLL // matrix.depth)
+
+        for tile in range(first_tile, end_tile):
+            first_row = tile * TILE_ROWS
+            height = min(TILE_ROWS, rows - first_row)
+            source = at(inputs, (tile, 0))
+            matrix_tile(at(sums, (0, 0)), height, source, weights, matrix.format, matrix.depth, ahead, stride)
+            ahead += part_bytes
+            for row in range(first_row, first_row + height):
+                left, right = load(at(sums, (row - first_row, 0))), load(at(sums, (row - first_row, LANES)))
+                if finish == Finish.SWIGLU:
+                    store(at(out, tiled(row, panel * LANES)), times(silu(left), right))
+                    continue
+                left_out, right_out = at(out, (row, panel * TILE_COLUMNS)), at(out, (row, panel * TILE_COLUMNS + LANES))
+                if finish == Finish.ADD:
+                    left, right = add(load(left_out), left), add(load(right_out), right)
+                store(left_out, left)
+                store(right_out, right)
+
+
+@compiled
+def _band_count(matrix: Any, tiles: int) -> int:
+    band_tiles: int = max(_LEAST_BAND_TILES, _BAND_BYTES // (4 * TILE_ROWS * matrix.depth))
+    return -(-tiles // band_tiles)
+
+
+@compiled
+def _panel_address(matrix: Any, task: int) -> int:
+    address: int = matrix.address + task % matrix.panels * matrix.panel_bytes
+    return address

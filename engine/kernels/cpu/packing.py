@@ -1,0 +1,101 @@
+"""A model's weights, rearranged in the order in which the tiles read them."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from kvgate.engine.kernels.cpu.memory import Arena, Floats, Indices, Records, round_up
+from kvgate.engine.kernels.cpu.target import LANES, TARGET, TILE_COLUMNS
+from kvgate.engine.kernels.cpu.tiles import DEPTH_UNROLL, Format
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.weights import Weights
+
+# A matrix as compiled code sees it. The format is data, not a type, so one compiled step serves every checkpoint.
+_MATRIX = np.dtype([(field, np.int64) for field in ("address", "format", "depth", "panels", "panel_bytes")])
+MATRICES_PER_LAYER = 4
+
+_FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16}
+if TARGET.widens_float16:
+    _FORMATS[torch.float16] = Format.FLOAT16
+
+
+class Panels:
+    """An [out, in] matrix cut into panels of `TILE_COLUMNS` outputs, each stored as [in, TILE_COLUMNS]."""
+
+    def __init__(self, matrix: Tensor, arena: Arena) -> None:
+        dtype = matrix.dtype if matrix.dtype in _FORMATS else torch.float32
+        matrix = _padded(matrix, TILE_COLUMNS, DEPTH_UNROLL)
+        panels, depth = len(matrix) // TILE_COLUMNS, matrix.shape[1]
+        memory = arena.take(matrix.numel() * dtype.itemsize)
+        self.record = (memory.ctypes.data, _FORMATS[dtype], depth, panels, len(memory) // panels)
+        stored = torch.from_numpy(memory).view(dtype)
+        if dtype == torch.bfloat16:
+            self._by_output = stored.view(panels, depth, LANES, 2).permute(0, 3, 2, 1)
+        else:
+            self._by_output = stored.view(panels, depth, 2, LANES).permute(0, 2, 3, 1)
+        self._by_output.copy_(matrix.reshape(panels, 2, LANES, depth))
+
+    def rows(self, indices: Indices) -> Floats:
+        """Rows of the matrix, so that a tied embedding is held once."""
+        where = np.unravel_index(indices, self._by_output.shape[:3])
+        return self._by_output[tuple(map(torch.from_numpy, where))].float().numpy()
+
+
+class Model(NamedTuple):
+    matrices: Records  # qkv, attention out, gate and up, down for each layer; then the head
+    norms: Floats  # [2 * layers + 1, padded hidden size], in the order of use
+    qkv_bias: Floats  # [layers, qkv width], or no rows
+    qk_norms: Floats  # [layers, 2, head_dim], or no rows
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+
+
+def pack(config: ModelConfig, weights: Weights, arena: Arena) -> tuple[Model, Panels]:
+    """The model and its embedding. Both point into `arena`."""
+    matrices: list[Panels] = []
+    norms: list[Tensor] = []
+    biases: list[Tensor] = []
+    qk_norms: list[Tensor] = []
+    for index in range(config.layers):
+        layer = weights.layer(index)
+        in_order = (layer.qkv, layer.attention_out, _pair_gate_with_up(layer.gate_up), layer.down)
+        matrices += [Panels(matrix, arena) for matrix in in_order]
+        norms += [layer.attention_norm, layer.mlp_norm]
+        biases += [bias for bias in (layer.qkv_bias,) if bias is not None]
+        qk_norms += [norm for norm in (layer.query_norm, layer.key_norm) if norm is not None]
+    head = Panels(weights.head(), arena)
+    model = Model(
+        matrices=np.array([matrix.record for matrix in (*matrices, head)], _MATRIX),
+        norms=_padded(torch.from_numpy(_stack([*norms, weights.final_norm()])), 1, TILE_COLUMNS).numpy(),
+        qkv_bias=_stack(biases).reshape(-1, (config.heads + 2 * config.kv_heads) * config.head_dim),
+        qk_norms=_stack(qk_norms).reshape(-1, 2, config.head_dim),
+        hidden_size=config.hidden_size,
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        norm_eps=float(config.norm_eps),
+    )
+    return model, head if config.tied_head else Panels(weights.embedding(), arena)
+
+
+def _pair_gate_with_up(gate_up: Tensor) -> Tensor:
+    """Alternate vectors of gate and up outputs, so that one tile holds both factors of SwiGLU."""
+    return torch.stack([_padded(half, LANES, 1).unflatten(0, (-1, LANES)) for half in gate_up.chunk(2)], 1).flatten(
+        0, 2
+    )
+
+
+def _padded(matrix: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
+    rows, columns = matrix.shape
+    padding = (0, round_up(columns, column_multiple) - columns, 0, round_up(rows, row_multiple) - rows)
+    return pad(matrix, padding) if any(padding) else matrix
+
+
+def _stack(vectors: list[Tensor]) -> Floats:
+    return np.array([vector.float().numpy() for vector in vectors], np.float32)

@@ -1,0 +1,142 @@
+"""The forward pass, as one compiled function that every thread runs."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from kvgate.engine.kernels.cpu.attention import KEYS, VALUES, Scratch, attend
+from kvgate.engine.kernels.cpu.jit import compiled, entry_point
+from kvgate.engine.kernels.cpu.matmul import Finish, multiply, tiled, tiled_zeros
+from kvgate.engine.kernels.cpu.memory import Floats, Indices, round_up, zeros
+from kvgate.engine.kernels.cpu.packing import MATRICES_PER_LAYER, Model
+from kvgate.engine.kernels.cpu.spans import Spans
+from kvgate.engine.kernels.cpu.target import LANES, TILE_COLUMNS, TILE_ROWS
+from kvgate.engine.kernels.cpu.threads import Member, claim, claimed
+from kvgate.engine.kernels.cpu.vectors import at, fma, lane_sum, load, splat, store, times
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+
+
+class Step(NamedTuple):
+    slots: Indices
+    block_tables: Indices
+    logit_rows: Indices
+    cos: Floats  # [rows, head_dim / 2]
+    sin: Floats
+    spans: Spans
+    logit_spans: Spans  # for the last layer
+
+
+class Activations(NamedTuple):
+    """Widths are padded to whole tiles with zeros, which meet zero weights."""
+
+    hidden: Floats  # the residual stream
+    qkv: Floats
+    normed: Floats  # this and the next two are in tile order
+    attended: Floats
+    gated: Floats
+    sums: Floats  # [threads, TILE_ROWS, TILE_COLUMNS]
+
+
+def new_activations(config: ModelConfig, threads: int, rows: int) -> Activations:
+    return Activations(
+        hidden=zeros(rows, round_up(config.hidden_size, TILE_COLUMNS)),
+        qkv=zeros(rows, round_up((config.heads + 2 * config.kv_heads) * config.head_dim, TILE_COLUMNS)),
+        normed=tiled_zeros(rows, config.hidden_size),
+        attended=tiled_zeros(rows, config.heads * config.head_dim),
+        gated=tiled_zeros(rows, config.intermediate_size),
+        sums=zeros(threads, TILE_ROWS, TILE_COLUMNS),
+    )
+
+
+@entry_point
+def run_step(
+    member: Member, model: Model, pool: Floats, step: Step, activations: Activations, scratch: Scratch, logits: Floats
+) -> None:
+    """From the embeddings in `activations.hidden` to `logits`."""
+    hidden, qkv, normed, attended, gated, _ = activations
+    matrices, sums = model.matrices, activations.sums[member.rank]
+    rows, spans, layers = len(step.slots), step.spans, len(pool)
+
+    for layer in range(layers):
+        first = layer * MATRICES_PER_LAYER
+        _normalize(member, hidden, rows, model.norms[2 * layer], model.hidden_size, model.norm_eps, normed)
+        multiply(member, normed, rows, matrices, first, Finish.STORE, qkv, sums)
+        _rotate_and_cache(member, model, layer, qkv, step.cos, step.sin, step.slots, pool[layer])
+        if layer == layers - 1:  # with their KV written, the other rows have nothing more to give
+            rows, spans = len(step.logit_rows), step.logit_spans
+            _keep_rows(member, hidden, step.logit_rows)
+        attend(member, spans, qkv, model.heads, pool[layer], step.block_tables, attended, scratch)
+        multiply(member, attended, rows, matrices, first + 1, Finish.ADD, hidden, sums)
+        _normalize(member, hidden, rows, model.norms[2 * layer + 1], model.hidden_size, model.norm_eps, normed)
+        multiply(member, normed, rows, matrices, first + 2, Finish.SWIGLU, gated, sums)
+        multiply(member, gated, rows, matrices, first + 3, Finish.ADD, hidden, sums)
+
+    _normalize(member, hidden, rows, model.norms[2 * layers], model.hidden_size, model.norm_eps, normed)
+    multiply(member, normed, rows, matrices, layers * MATRICES_PER_LAYER, Finish.STORE, logits, sums)
+
+
+@compiled
+def _normalize(member: Member, hidden: Floats, rows: int, weight: Floats, width: int, eps: float, out: Floats) -> None:
+    """One phase: RMS norm, into `out` in tile order."""
+    while claim(member, rows):
+        row = claimed(member)
+        squares = splat(0.0)
+        for column in range(0, width, LANES):
+            vector = load(at(hidden, (row, column)))
+            squares = fma(vector, vector, squares)
+        scale = splat(1 / math.sqrt(lane_sum(squares) / width + eps))
+        for column in range(0, width, LANES):
+            vector = times(load(at(hidden, (row, column))), scale)
+            store(at(out, tiled(row, column)), times(vector, load(at(weight, (column,)))))
+
+
+@compiled
+def _rotate_and_cache(
+    member: Member, model: Model, layer: int, qkv: Floats, cos: Floats, sin: Floats, slots: Indices, pool: Floats
+) -> None:
+    """One phase: bias, norm and rotary embedding in place, and then each row's key and value into its slot."""
+    heads, kv_heads, head_dim, half = model.heads, model.kv_heads, model.head_dim, model.head_dim // 2
+    while claim(member, len(slots)):
+        row = claimed(member)
+        if len(model.qkv_bias):
+            for column in range(model.qkv_bias.shape[1]):
+                qkv[row, column] += model.qkv_bias[layer, column]
+
+        for head in range(heads + kv_heads):
+            vector = qkv[row, head * head_dim :]
+            if len(model.qk_norms):
+                _normalize_head(vector, model.qk_norms[layer, int(head >= heads)], model.norm_eps)
+            upper = vector[half:]
+            for dim in range(half):
+                x, y = vector[dim], upper[dim]
+                vector[dim] = x * cos[row, dim] - y * sin[row, dim]
+                upper[dim] = y * cos[row, dim] + x * sin[row, dim]
+
+        block, offset = slots[row] // BLOCK_TOKENS, slots[row] % BLOCK_TOKENS
+        for head in range(kv_heads):
+            key, value = qkv[row, (heads + head) * head_dim :], qkv[row, (heads + kv_heads + head) * head_dim :]
+            key_slot, value_slot = pool[KEYS, head, block, offset:], pool[VALUES, head, block, offset * head_dim :]
+            for dim in range(head_dim):
+                key_slot[dim * BLOCK_TOKENS] = key[dim]
+                value_slot[dim] = value[dim]
+
+
+@compiled
+def _normalize_head(vector: Floats, weight: Floats, eps: float) -> None:
+    squares = np.float32(0)
+    for dim in range(len(weight)):
+        squares += vector[dim] * vector[dim]
+    scale = np.float32(1 / math.sqrt(squares / len(weight) + eps))
+    for dim in range(len(weight)):
+        vector[dim] = vector[dim] * scale * weight[dim]
+
+
+@compiled
+def _keep_rows(member: Member, hidden: Floats, rows: Indices) -> None:
+    """One phase of one task: move `rows`, which rise, to the top."""
+    while claim(member, 1):
+        for index in range(len(rows)):
+            for column in range(0, hidden.shape[1], LANES):
+                store(at(hidden, (index, column)), load(at(hidden, (rows[index], column))))

@@ -1,0 +1,36 @@
+"""The shape of the register tile on the processor that numba compiles for."""
+
+from dataclasses import dataclass
+
+import numba
+from numba.core.codegen import get_host_cpu_features
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A tile is `tile_rows` by two vectors of sums, and leaves registers for two of weights, an input and a mask."""
+
+    lanes: int
+    tile_rows: int
+    widens_float16: bool
+
+
+def target_for(features: str) -> Target:
+    """`features` is LLVM's list, such as "+avx2,-avx512f"."""
+    present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    if "avx512f" in present:
+        return Target(lanes=16, tile_rows=12, widens_float16=True)
+    if "avx2" in present:
+        return Target(lanes=8, tile_rows=6, widens_float16="f16c" in present)
+    if "neon" in present:  # two of its 32 registers make a vector
+        return Target(lanes=8, tile_rows=6, widens_float16=True)
+    return Target(lanes=4, tile_rows=4, widens_float16=False)
+
+
+FEATURES: str = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+TARGET = target_for(FEATURES)
+LANES = TARGET.lanes
+TILE_ROWS = TARGET.tile_rows
+TILE_COLUMNS = 2 * LANES
+LINE_BYTES = 64
+LINE_FLOATS = LINE_BYTES // 4

@@ -1,0 +1,240 @@
+"""The register tile, in which nearly all of a step's arithmetic happens.
+
+A tile holds up to `TILE_ROWS` by `TILE_COLUMNS` sums. Each pass of its loop loads two vectors of weights, keys or
+values, and adds their products with one input from each row. Every sum is one chain of multiply-adds in a fixed
+order, so its bits do not depend on the tile's height or on the rows beside it.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+
+from kvgate.engine.kernels.cpu.jit import instruction
+from kvgate.engine.kernels.cpu.target import LANES, LINE_BYTES, LINE_FLOATS, TARGET, TILE_COLUMNS, TILE_ROWS
+from kvgate.engine.kernels.cpu.vectors import FLOAT, FLOATS, I32, I64, WORDS, call, constant, emit_fma, emit_splat
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+
+DEPTH_UNROLL = 4
+# Floats between rows of attention's buffers. A constant, so that one register addresses every row;
+# an odd number of cache lines, so that the rows fall in different cache sets.
+ATTENTION_STRIDE = 256 + LINE_FLOATS
+
+_BYTE = ir.IntType(8)
+_VECTOR_BYTES = 4 * LANES
+
+
+class Format(IntEnum):
+    """How a panel stores the `TILE_COLUMNS` weights that multiply one input."""
+
+    FLOAT32 = 0
+    BFLOAT16 = 1  # word i holds columns i and LANES + i, so that a shift and a mask widen them
+    FLOAT16 = 2
+
+
+class _Tile:
+    """Writes the IR of a tile of one height."""
+
+    def __init__(self, builder: ir.IRBuilder, height: int) -> None:
+        self._builder = builder
+        self._sums = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(height)]
+
+    def clear(self) -> None:
+        for pair in self._sums:
+            for total in pair:
+                self._builder.store(constant(0.0), total)
+
+    def read(self, source: ir.Value, stride: int) -> None:
+        for row, pair in enumerate(self._sums):
+            for half, total in enumerate(pair):
+                self._builder.store(_load(self._builder, source, 4 * (row * stride + half * LANES)), total)
+
+    def write(self, target: ir.Value, stride: int) -> None:
+        for row, pair in enumerate(self._sums):
+            for half, total in enumerate(pair):
+                place = _advance(self._builder, target, I64(4 * (row * stride + half * LANES)))
+                self._builder.store(self._builder.load(total), self._builder.bitcast(place, FLOATS.as_pointer()), 4)
+
+    def accumulate(self, inputs: ir.Value, stride: int, vectors: Sequence[ir.Value]) -> None:
+        builder = self._builder
+        for row, pair in enumerate(self._sums):
+            factor = emit_splat(builder, _load(builder, inputs, 4 * row * stride, FLOAT))
+            for total, vector in zip(pair, vectors, strict=True):
+                builder.store(emit_fma(builder, factor, vector, builder.load(total)), total)
+
+
+@instruction(numba.void)
+def matrix_tile(
+    builder: ir.IRBuilder,
+    sums: ir.Value,
+    height: ir.Value,
+    inputs: ir.Value,
+    panel: ir.Value,
+    panel_format: ir.Value,
+    depth: ir.Value,
+    ahead: ir.Value,
+    ahead_stride: ir.Value,
+) -> None:
+    """sums[height, TILE_COLUMNS] = inputs[height, depth] @ panel[depth, TILE_COLUMNS], for inputs in tile order.
+
+    Meanwhile it prefetches from `ahead`, moving on `ahead_stride` bytes for each `DEPTH_UNROLL` inputs.
+    """
+    sums, inputs, panel, ahead = _pointers(builder, sums, inputs, panel, ahead)
+    formats = [stored for stored in Format if stored != Format.FLOAT16 or TARGET.widens_float16]
+    for stored in _cases(builder, panel_format, formats):
+        weight_bytes = TILE_COLUMNS * (4 if stored == Format.FLOAT32 else 2)
+        for tile in _tiles(builder, height):
+            tile.clear()
+            with _loop(builder, I64(0), builder.udiv(depth, I64(DEPTH_UNROLL))) as turn:
+                first = builder.mul(turn, I64(DEPTH_UNROLL))
+                line = builder.mul(builder.and_(first, I64(-LINE_FLOATS)), I64(TILE_ROWS))
+                column = _advance(builder, inputs, builder.add(line, builder.and_(first, I64(LINE_FLOATS - 1))), 4)
+                weights = _advance(builder, panel, first, weight_bytes)
+                _prefetch(
+                    builder, _advance(builder, ahead, builder.mul(turn, ahead_stride)), DEPTH_UNROLL * weight_bytes
+                )
+                for index in range(DEPTH_UNROLL):
+                    vectors = _widen(builder, weights, index * weight_bytes, Format(stored))
+                    tile.accumulate(_advance(builder, column, I64(index), 4), LINE_FLOATS, vectors)
+            tile.write(sums, TILE_COLUMNS)
+
+
+@instruction(numba.void)
+def score_tile(
+    builder: ir.IRBuilder,
+    scores: ir.Value,
+    height: ir.Value,
+    queries: ir.Value,
+    left_keys: ir.Value,
+    right_keys: ir.Value,
+    head_dim: ir.Value,
+    left_ahead: ir.Value,
+    right_ahead: ir.Value,
+) -> None:
+    """scores[height, TILE_COLUMNS] = queries[height, head_dim] @ keys, for two runs of `LANES` tokens.
+
+    Each run lies in a page of [head_dim, BLOCK_TOKENS]. It prefetches the same places from the two `ahead` addresses.
+    """
+    scores, queries = _pointers(builder, scores, queries)
+    keys, aheads = _pointers(builder, left_keys, right_keys), _pointers(builder, left_ahead, right_ahead)
+    for tile in _tiles(builder, height):
+        tile.clear()
+        with _loop(builder, I64(0), builder.udiv(head_dim, I64(2))) as pair:
+            for index in range(2):
+                dim = builder.add(builder.mul(pair, I64(2)), I64(index))
+                for ahead in aheads[: -(-TILE_COLUMNS // BLOCK_TOKENS)]:
+                    _prefetch(builder, _advance(builder, ahead, dim, 4 * BLOCK_TOKENS), LINE_BYTES)
+                vectors = [_load(builder, _advance(builder, run, dim, 4 * BLOCK_TOKENS), 0) for run in keys]
+                tile.accumulate(_advance(builder, queries, dim, 4), ATTENTION_STRIDE, vectors)
+        tile.write(scores, ATTENTION_STRIDE)
+
+
+@instruction(numba.void)
+def value_tile(
+    builder: ir.IRBuilder,
+    sums: ir.Value,
+    height: ir.Value,
+    weights: ir.Value,
+    start: ir.Value,
+    end: ir.Value,
+    pages: ir.Value,
+    aheads: ir.Value,
+    column: ir.Value,
+    head_dim: ir.Value,
+) -> None:
+    """sums[height, TILE_COLUMNS] += weights[height, start:end] @ values[start:end, column:], reading no other token.
+
+    `pages` lists the addresses of pages of [BLOCK_TOKENS, head_dim]. It prefetches from the list `aheads`, in such
+    a way that the calls for all columns cover those pages in order.
+    """
+    sums, weights, pages, aheads = _pointers(builder, sums, weights, pages, aheads)
+    page_count = builder.udiv(builder.add(end, I64(BLOCK_TOKENS - 1)), I64(BLOCK_TOKENS))
+    for tile in _tiles(builder, height):
+        tile.read(sums, ATTENTION_STRIDE)
+        with _loop(builder, builder.udiv(start, I64(BLOCK_TOKENS)), page_count) as page:
+            values, ahead = _pointers(
+                builder, *(_load(builder, _advance(builder, table, page, 8), 0, I64) for table in (pages, aheads))
+            )
+            values, ahead = _advance(builder, values, column, 4), _advance(builder, ahead, column, 4 * BLOCK_TOKENS)
+            before = builder.mul(page, I64(BLOCK_TOKENS))
+            first = call(builder, "llvm.smax.i64", I64, builder.sub(start, before), I64(0))
+            last = call(builder, "llvm.smin.i64", I64, builder.sub(end, before), I64(BLOCK_TOKENS))
+            with _loop(builder, first, last) as token:
+                _prefetch(builder, _advance(builder, ahead, token, 4 * TILE_COLUMNS), 4 * TILE_COLUMNS)
+                value = _advance(builder, values, builder.mul(token, head_dim), 4)
+                inputs = _advance(builder, weights, builder.add(before, token), 4)
+                tile.accumulate(inputs, ATTENTION_STRIDE, _widen(builder, value, 0, Format.FLOAT32))
+        tile.write(sums, ATTENTION_STRIDE)
+
+
+def _widen(builder: ir.IRBuilder, source: ir.Value, offset: int, stored: Format) -> list[ir.Value]:
+    match stored:
+        case Format.FLOAT32:
+            return [_load(builder, source, offset + half * _VECTOR_BYTES) for half in range(2)]
+        case Format.BFLOAT16:
+            words = _load(builder, source, offset, WORDS)
+            halves = builder.shl(words, constant(16, WORDS)), builder.and_(words, constant(-1 << 16, WORDS))
+            return [builder.bitcast(half, FLOATS) for half in halves]
+        case Format.FLOAT16:
+            narrow = ir.VectorType(ir.HalfType(), LANES)
+            return [
+                builder.fpext(_load(builder, source, offset + half * 2 * LANES, narrow), FLOATS) for half in range(2)
+            ]
+
+
+def _tiles(builder: ir.IRBuilder, height: ir.Value) -> Iterator[_Tile]:
+    return (_Tile(builder, rows) for rows in _cases(builder, height, range(1, TILE_ROWS + 1)))
+
+
+def _cases(builder: ir.IRBuilder, value: ir.Value, cases: Sequence[int]) -> Iterator[int]:
+    """A switch: what the caller writes for each case runs when `value` equals it."""
+    after = builder.append_basic_block()
+    switch = builder.switch(value, after)
+    for case in cases:
+        builder.position_at_end(block := builder.append_basic_block())
+        switch.add_case(I64(int(case)), block)
+        yield case
+        builder.branch(after)
+    builder.position_at_end(after)
+
+
+@contextmanager
+def _loop(builder: ir.IRBuilder, start: ir.Value, end: ir.Value) -> Iterator[ir.Value]:
+    """Runs at least once. LLVM must not unroll it, as it would then spill sums to make room for early loads."""
+    before, body = builder.block, builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(I64)
+    index.add_incoming(start, before)
+    yield index
+    following = builder.add(index, I64(1))
+    index.add_incoming(following, builder.block)
+    after = builder.append_basic_block()
+    branch = builder.cbranch(builder.icmp_signed("<", following, end), body, after)
+    module = builder.module
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = (loop, module.add_metadata(["llvm.loop.unroll.disable"]))
+    branch.set_metadata("llvm.loop", loop)
+    builder.position_at_end(after)
+
+
+def _pointers(builder: ir.IRBuilder, *addresses: ir.Value) -> list[ir.Value]:
+    return [builder.inttoptr(address, _BYTE.as_pointer()) for address in addresses]
+
+
+def _advance(builder: ir.IRBuilder, source: ir.Value, count: ir.Value, item_bytes: int = 1) -> ir.Value:
+    return builder.gep(source, [builder.mul(count, I64(item_bytes))])
+
+
+def _load(builder: ir.IRBuilder, source: ir.Value, offset: int, kind: ir.Type = FLOATS) -> ir.Value:
+    return builder.load(builder.bitcast(builder.gep(source, [I64(offset)]), kind.as_pointer()), align=4)
+
+
+def _prefetch(builder: ir.IRBuilder, source: ir.Value, size_bytes: int) -> None:
+    for_reading, into_second_level, data = I32(0), I32(2), I32(1)
+    for offset in range(0, size_bytes, LINE_BYTES):
+        line = builder.gep(source, [I64(offset)])
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_second_level, data)

@@ -1,0 +1,152 @@
+import gc
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from kvgate.engine.kernels.cpu import CpuDecoder
+from kvgate.engine.kernels.cpu.threads import usable_cores
+from kvgate.engine.model.random_weights import RandomWeights
+from kvgate.engine.runner import build_batch
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+from support.cpu_decoder import (
+    POOL_BLOCKS,
+    SHAPES,
+    Sequence,
+    assert_batch_invariant,
+    assert_matches_reference,
+    cpu_decoder,
+    logits,
+    ragged_steps,
+    scattered_blocks,
+    shape,
+)
+
+NAN_TOKEN = 0  # `Sequence` never draws it
+
+
+class PoisonedWeights(RandomWeights):
+    def embedding(self):
+        return super().embedding().index_fill(0, torch.tensor(NAN_TOKEN), torch.nan)
+
+
+@pytest.fixture
+def decoder():
+    return cpu_decoder(shape(), RandomWeights(shape(), torch.bfloat16, seed=1))
+
+
+@pytest.fixture
+def poisonable():
+    config = SHAPES["no size fits a tile"]
+    return cpu_decoder(config, PoisonedWeights(config, torch.bfloat16, seed=1))
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_ragged_steps_match_the_reference(name):
+    assert_matches_reference(SHAPES[name], torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_other_weight_types_lose_nothing(dtype):
+    assert_matches_reference(replace(SHAPES["no size fits a tile"], tied_head=True), dtype)
+
+
+@pytest.mark.parametrize("name", ["groups of three, tied", "no size fits a tile"])
+def test_logits_are_the_same_bits_in_any_batch_and_chunking(name):
+    assert_batch_invariant(SHAPES[name])
+
+
+def test_more_threads_than_cores_give_the_same_bits(monkeypatch):
+    config = SHAPES["groups of three, tied"]
+    results = []
+    for threads in (1, 7):
+        monkeypatch.setattr("os.sched_getaffinity", lambda _, threads=threads: range(threads), raising=False)
+        decoder = cpu_decoder(config, RandomWeights(config, torch.bfloat16, seed=1))
+        results.append(torch.cat([logits(decoder, *step) for step in ragged_steps(config.vocab_size)]))
+    assert torch.equal(*results)
+
+
+def test_nan_left_in_every_slot_changes_nothing(poisonable):
+    steps = ragged_steps(vocab=100)
+    clean = [logits(poisonable, *step) for step in steps]
+
+    flood = Sequence(POOL_BLOCKS * BLOCK_TOKENS, 100, scattered_blocks())
+    flood.tokens = [NAN_TOKEN] * len(flood.tokens)
+    assert logits(poisonable, flood.chunk(0, len(flood.tokens))).isnan().all()
+
+    assert all(torch.equal(logits(poisonable, *step), expected) for step, expected in zip(steps, clean, strict=True))
+
+
+def test_nan_reaches_neither_a_neighbour_nor_its_own_cached_prefix(poisonable):
+    free = scattered_blocks()
+    sick, neighbour = Sequence(20, 100, free), Sequence(9, 100, free)
+    expected_prefix = logits(poisonable, sick.chunk(0, 16))
+    expected_neighbour = logits(poisonable, neighbour.chunk(0, 9))
+
+    sick.tokens[16] = NAN_TOKEN
+    sick_logits, neighbour_logits = logits(poisonable, sick.chunk(0, 20), neighbour.chunk(0, 9))
+
+    assert sick_logits.isnan().all()
+    assert torch.equal(neighbour_logits, expected_neighbour[0])
+    assert torch.equal(logits(poisonable, sick.chunk(15, 16)), expected_prefix)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("tokens", [1, 128], "token 128 is outside"),
+        ("tokens", [-1, 1], "token -1 is outside"),
+        ("slots", [0, POOL_BLOCKS * BLOCK_TOKENS], "slot 2560 is outside"),
+        ("block_tables", [[POOL_BLOCKS]], "block 160 is outside"),
+        ("context_lengths", [17], "context length 17 is outside"),
+        ("context_lengths", [1], "first position -1 is outside"),
+        ("logit_rows", [2], "logit row 2 is outside"),
+        ("starts", [0, 3], "number of rows"),
+        ("context_lengths", [2, 2], "number of sequences"),
+    ],
+)
+def test_a_batch_that_points_outside_memory_is_refused(decoder, field, value, message):
+    batch = build_batch([Sequence(2, 100, [0]).chunk(0, 2)])
+    with pytest.raises(ValueError, match=message):
+        decoder.forward(replace(batch, **{field: np.array(value, np.int32)}))
+
+
+def test_an_oversized_head_is_refused():
+    config = shape(head_dim=512)
+    with pytest.raises(ValueError, match="at most 256, not 512"):
+        CpuDecoder(config, RandomWeights(config, torch.float32, seed=1))
+
+
+def test_a_dropped_decoder_ends_its_threads(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(3), raising=False)
+    before = set(threading.enumerate())
+    decoder = cpu_decoder(shape(), RandomWeights(shape(), torch.bfloat16, seed=1))
+    helpers = set(threading.enumerate()) - before
+    assert len(helpers) == usable_cores() - 1
+
+    del decoder
+    gc.collect()
+    for helper in helpers:
+        helper.join(timeout=30)
+        assert not helper.is_alive()
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/pod/app", {"pod/app/cpu.max": "max 100000"}, 64),
+        ("0::/pod/app", {"pod/app/cpu.max": "800000 100000", "pod/cpu.max": "250000 100000"}, 3),
+        ("0::/hidden/from/the/container", {"cpu.max": "50000 100000"}, 1),
+        ("3:cpu,cpuacct:/app", {"cpu/app/cpu.cfs_quota_us": "400000", "cpu/app/cpu.cfs_period_us": "100000"}, 4),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_a_cgroup_quota_limits_the_cores(monkeypatch, tmp_path, membership, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    tree = {"proc/self/cgroup": membership} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in tree.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert usable_cores(tmp_path) == cores

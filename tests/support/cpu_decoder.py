@@ -1,0 +1,101 @@
+"""Drives the CPU decoder and the torch reference through the same steps."""
+
+import random
+from itertools import pairwise
+
+import torch
+
+from kvgate.engine.kernels.cpu import CpuDecoder
+from kvgate.engine.kernels.reference import ReferenceKernels
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.eager import EagerDecoder
+from kvgate.engine.model.random_weights import RandomWeights
+from kvgate.engine.runner import build_batch
+from kvgate.engine.scheduling.job import Sampling
+from kvgate.engine.scheduling.plan import Chunk, blocks_for
+
+POOL_BLOCKS = 160
+
+
+def shape(hidden=64, intermediate=96, heads=4, kv_heads=2, head_dim=16, vocab=128, layers=2, **options):
+    frequencies = tuple(10_000 ** (-2 * pair / head_dim) for pair in range(head_dim // 2))
+    return ModelConfig(
+        vocab, hidden, intermediate, layers, heads, kv_heads, head_dim, 4096, 1e-5, frequencies, **options
+    )
+
+
+SHAPES = {
+    "groups of three, tied": shape(hidden=96, heads=6, kv_heads=2, head_dim=64, tied_head=True),
+    "no size fits a tile": shape(
+        hidden=37, intermediate=53, heads=3, kv_heads=3, head_dim=10, vocab=101, qkv_bias=True
+    ),
+    "smallest head, one KV head": shape(heads=7, kv_heads=1, head_dim=8, qk_norm=True),
+    "largest head": shape(heads=2, kv_heads=1, head_dim=256, qk_norm=True, qkv_bias=True),
+    "group wider than a span": shape(heads=50, kv_heads=1, head_dim=8),
+    "deep product": shape(intermediate=3000, head_dim=80),
+    "one layer": shape(layers=1),
+}
+
+
+class Sequence:
+    """Random tokens, in blocks taken from `free_blocks`."""
+
+    def __init__(self, length, vocab, free_blocks, seed=0):
+        self.tokens = random.Random(f"{seed}/{length}").choices(range(1, vocab), k=length)
+        self.blocks = [free_blocks.pop() for _ in range(blocks_for(length))]
+
+    def chunk(self, start, end, sample=True):
+        return Chunk(0, self.tokens[start:end], start, self.blocks, Sampling() if sample else None)
+
+
+def scattered_blocks(seed=0):
+    return random.Random(seed).sample(range(POOL_BLOCKS), POOL_BLOCKS)
+
+
+def cpu_decoder(config, weights):
+    decoder = CpuDecoder(config, weights)
+    decoder.allocate(POOL_BLOCKS)
+    return decoder
+
+
+def logits(decoder, *chunks):
+    return decoder.forward(build_batch(chunks)).clone()
+
+
+def ragged_steps(vocab):
+    """Decodes beside chunks that start and end inside pages, on their edges and across attention's segments."""
+    free = scattered_blocks()
+    a, b, c, d = (Sequence(length, vocab, free) for length in (3, 35, 290, 530))
+    return [
+        [a.chunk(0, 1), b.chunk(0, 16), c.chunk(0, 250, sample=False), d.chunk(0, 100, sample=False)],
+        [d.chunk(100, 511, sample=False)],
+        [a.chunk(1, 2), b.chunk(16, 17), c.chunk(250, 263), d.chunk(511, 512)],
+        [d.chunk(512, 513)],
+        [c.chunk(263, 288, sample=False), d.chunk(513, 515), b.chunk(17, 34), a.chunk(2, 3)],
+        [b.chunk(34, 35), c.chunk(288, 289)],
+        *([d.chunk(515, end)] for end in range(516, 530)),
+    ]
+
+
+def assert_matches_reference(config, dtype):
+    weights = RandomWeights(config, dtype, seed=1)
+    reference = EagerDecoder(config, weights, ReferenceKernels(), torch.device("cpu"), torch.float32)
+    reference.allocate(POOL_BLOCKS)
+    decoder = cpu_decoder(config, weights)
+    assert decoder.kv_bytes_per_token == reference.kv_bytes_per_token
+    for step in ragged_steps(config.vocab_size):
+        torch.testing.assert_close(logits(decoder, *step), logits(reference, *step), atol=2e-5, rtol=2e-5)
+
+
+def assert_batch_invariant(config):
+    decoder = cpu_decoder(config, RandomWeights(config, torch.bfloat16, seed=1))
+    free = scattered_blocks()
+    sequence, other = Sequence(600, config.vocab_size, free), Sequence(600, config.vocab_size, free, seed=1)
+    whole = logits(decoder, sequence.chunk(0, 600))[0]
+    for cuts in ([0, 599, 600], [0, 1, 2, 255, 257, 300, 587, 600], range(0, 601, 25)):
+        for start, end in pairwise(cuts):
+            alone = logits(decoder, sequence.chunk(start, end))[0]
+        assert torch.equal(alone, whole)
+        for start, end in pairwise(cuts):
+            beside = logits(decoder, other.chunk(0, 1 + start // 2), sequence.chunk(start, end))[1]
+        assert torch.equal(beside, whole)
