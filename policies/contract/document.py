@@ -102,7 +102,7 @@ class Document:
     def _guard_possible_key(self, node: Node, path: KeyPath) -> None:
         """Whatever is not understood under a tenant may be its key."""
         is_harmless = node.text is not None and len(node.text) < _SHORTEST_SECRET_CHARS
-        if path[:1] == ("tenants",) and not is_harmless:
+        if len(path) > 1 and path[0] == "tenants" and not is_harmless:
             self._source.keep_private(node.span.line, node.last_line)
 
     def _read_list(self, node: Node, schema: Schema, path: KeyPath, key_span: Span) -> list[Any] | None:

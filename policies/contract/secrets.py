@@ -11,6 +11,7 @@ _OPENS_SECRETS = re.compile(rf"{_SECRET_NAME}[\"']? {{0,8}}[:=]|api.?key", re.IG
 _HOLDS_SECRET = re.compile(r"\bsk-|\bhf_|\bBearer |://[^\s/@]{0,256}@")
 _STARTS_ENTRY = re.compile(r"[\"']?[\w.*-]+[\"']?:( |$)")
 _WORD = re.compile(r"[^\s,:\[\]{}\"']+")
+_SETTING = re.compile(r"[a-z_]{1,40}: +[^\s#]")
 _HARMLESS = re.compile(rf"-|env|file|sha256|(?:api.?)?{_SECRET_NAME}", re.IGNORECASE)
 
 
@@ -33,4 +34,10 @@ def lines_near_secrets(lines: Sequence[str]) -> set[int]:
 
 
 def mask(line: str) -> str:
-    return _WORD.sub(lambda word: word[0] if _HARMLESS.fullmatch(word[0]) else "*" * len(word[0]), line)
+    """Stars in place of everything but punctuation and the names of settings."""
+
+    def cover(word: re.Match[str]) -> str:
+        is_shown = _HARMLESS.fullmatch(word[0]) or _SETTING.match(line, word.start())
+        return word[0] if is_shown else "*" * len(word[0])
+
+    return _WORD.sub(cover, line)

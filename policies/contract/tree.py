@@ -57,8 +57,8 @@ class _Parser(yaml.BaseLoader):
     def fetch_flow_collection_start(self, token_class: Any) -> None:
         # The scanner looks ahead through open brackets in quadratic time, before any event comes out.
         if self.flow_level > MAX_DEPTH:
-            raise _TooDeepError(problem_mark=self.get_mark())  # type: ignore[no-untyped-call]
-        super().fetch_flow_collection_start(token_class)  # type: ignore[no-untyped-call]
+            raise _TooDeepError(problem_mark=self.get_mark())
+        super().fetch_flow_collection_start(token_class)
 
 
 def read_tree(text: str, source: Source) -> Node:
