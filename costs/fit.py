@@ -19,6 +19,7 @@ _CALIBRATION_WEIGHT_S = 2.0  # never forgotten, so that costs which the traffic 
 
 _OUTLIER_RATIO = 3.0  # one frozen step must not teach that the machine is a hundred times slower
 _SHORTEST_STEP_S = 1e-7
+_LEAST_COST_S = 1e-15  # nothing is free, so a forecast may divide by any cost
 _KINDS = range(len(StepWork._fields))
 
 
@@ -89,5 +90,6 @@ class _NormalEquations:
         for _ in range(sweeps):
             for kind, row in enumerate(self._rows):
                 if row[kind]:
-                    costs[kind] = max(0.0, costs[kind] + (row[-1] - sum(map(mul, row, costs))) / row[kind])
+                    costs[kind] += (row[-1] - sum(map(mul, row, costs))) / row[kind]
+                costs[kind] = max(costs[kind], _LEAST_COST_S)
         return costs

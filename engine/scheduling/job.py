@@ -26,7 +26,7 @@ class Urgency:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    id: int  # unique, and rising in the order of submission
+    id: int  # unique; among equals, the lower goes first
     prompt: Sequence[int]
     max_tokens: int
     sampling: Sampling = Sampling()

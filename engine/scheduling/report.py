@@ -37,7 +37,11 @@ class Load:
     empty_slots: int  # slots of held blocks that have no token yet
     prefill: int
     decode: int
-    last_job_id: int  # the newest job that these figures include
+    last_job_id: int  # the job submitted last of those that these figures include
+
+    @classmethod
+    def empty(cls, total_blocks: int) -> "Load":
+        return cls(total_blocks, 0, 0, total_blocks, 0, 0, 0, 0, 0, last_job_id=-1)
 
 
 @dataclass(frozen=True, slots=True)

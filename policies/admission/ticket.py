@@ -1,9 +1,18 @@
 """One request's way through admission."""
 
 from dataclasses import dataclass, field
+from math import inf
 
+from kvgate.policies.contract.model import Priority
 from kvgate.policies.decisions import Ruling
 from kvgate.policies.request import Form, Order
+
+TOP_RANK = int(Priority.HIGH)
+LANE_RANK = len(Priority)
+
+DEFAULT_PATIENCE_S = 60.0
+LANE_PATIENCE_S = 600.0  # OpenAI's clients give up then anyway
+PACE_TARGET = 0.9  # of the TPOT budget; the rest absorbs delivery and a last step that runs long
 
 
 @dataclass(slots=True, eq=False)
@@ -21,3 +30,81 @@ class Ticket:
     cached_tokens: int = 0
     generated_tokens: int = 0
     peak_blocks: int = 0
+
+    # Its standing in the queue and in the engine.
+    is_waiting: bool = False
+    has_waited: bool = False
+    favoured: bool = False  # its class is being starved, so it goes ahead of its priority
+    relegated: bool = False  # it will miss its TTFT budget, so it yields to those that will not
+    routes_tried: int = 0
+    due_s: float = inf
+    token_gap_s: float = inf
+    max_prefill_s: float = inf
+
+    # Estimates, refreshed while it waits.
+    kv_tokens: int = 0  # positions that need no prefill: cached, or computed and not since preempted
+    prefill_s: float = 0.0
+    reply_tokens: float = 0.0
+
+    def advance(self, kv_tokens: int, cached_tokens: int, blocks: int, new_tokens: int, now_s: float) -> None:
+        self.kv_tokens = kv_tokens
+        self.peak_blocks = max(self.peak_blocks, blocks)
+        if self.first_token_s is None:
+            self.cached_tokens = cached_tokens
+            self.computed_tokens = max(self.computed_tokens, min(kv_tokens, self.prompt_tokens))
+            self.first_token_s = now_s if new_tokens else None
+        if new_tokens:
+            self.generated_tokens += new_tokens
+            self.last_token_s = now_s
+
+    @property
+    def rank(self) -> int:
+        return LANE_RANK if self.in_batch_lane else TOP_RANK if self.favoured else self.order.priority
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.form.prompt.tokens)
+
+    @property
+    def context_tokens(self) -> int:
+        return len(self.form.prompt.tokens) + self.generated_tokens
+
+    @property
+    def prefilling(self) -> bool:
+        return not self.generated_tokens or self.context_tokens - self.kv_tokens > 1
+
+    @property
+    def deadline_s(self) -> float:
+        return _after(self.arrived_s, self.order.deadline_ms)
+
+    @property
+    def promised_s(self) -> float:
+        """When the contract promises its first token."""
+        if self.relegated or self.in_batch_lane:
+            return inf
+        return _after(self.arrived_s, self.order.traffic_class.p95_ttft_ms)
+
+    @property
+    def has_ttft_promise(self) -> bool:
+        return self.promised_s < inf
+
+    @property
+    def has_promise(self) -> bool:
+        return self.order.deadline_ms is not None or self.has_ttft_promise
+
+    @property
+    def patience_s(self) -> float:
+        """The longest that it may wait."""
+        if self.in_batch_lane:
+            return LANE_PATIENCE_S
+        traffic_class = self.order.traffic_class
+        limit_ms = traffic_class.p95_ttft_ms if traffic_class.max_queue_ms is None else traffic_class.max_queue_ms
+        return DEFAULT_PATIENCE_S if limit_ms is None else limit_ms / 1000
+
+
+def target_gap_s(p95_tpot_ms: float | None) -> float:
+    return inf if p95_tpot_ms is None else PACE_TARGET * p95_tpot_ms / 1000
+
+
+def _after(start_s: float, milliseconds: float | None) -> float:
+    return inf if milliseconds is None else start_s + milliseconds / 1000

@@ -1,0 +1,98 @@
+"""What recent traffic on one backend says about the traffic to come."""
+
+from collections import defaultdict
+from math import expm1, inf, log
+
+from kvgate.policies.admission.ticket import LANE_RANK, Ticket
+
+_ARRIVAL_HALF_LIFE_S = 10.0
+_SERVICE_HALF_LIFE_S = 30.0
+_REPLY_MEMORY = 0.99  # for each reply: about the last hundred count
+_REPLIES_FOR_EVIDENCE = 5
+
+# A class with less than this share of recent work is being starved. Many classes divide the total between them.
+_CLASS_FLOOR = 0.05
+_ALL_FLOORS = 0.25
+
+# While a class is being refused, the replies that it does get shrink, and grow back once the refusals stop.
+_SHRINK_FACTOR = 0.75
+_REGROW_DOUBLING_S = 5.0
+
+
+class _Fading:
+    def __init__(self, half_life_s: float) -> None:
+        self._half_life_s = half_life_s
+        self._value = 0.0
+        self._as_of_s = -inf
+
+    def at(self, now_s: float) -> float:
+        return self._value * float(0.5 ** (max(0.0, now_s - self._as_of_s) / self._half_life_s))
+
+    def per_second(self, now_s: float) -> float:
+        return self.at(now_s) * log(2) / self._half_life_s
+
+    def set(self, value: float, now_s: float) -> None:
+        self._value, self._as_of_s = value, now_s
+
+    def add(self, amount: float, now_s: float) -> None:
+        self.set(self.at(now_s) + amount, now_s)
+
+
+class ClassDemand:
+    def __init__(self) -> None:
+        self.service_s = _Fading(_SERVICE_HALF_LIFE_S)
+        self.peak_blocks = _Fading(_SERVICE_HALF_LIFE_S)
+        self.retries_booked_until_s = -inf
+        self._shrinkage = _Fading(_REGROW_DOUBLING_S)  # one over the cap on replies
+        self._replies = 0
+        self._early_ends = self._reply_tokens = 0.0
+
+    @property
+    def knows_replies(self) -> bool:
+        return self._replies >= _REPLIES_FOR_EVIDENCE
+
+    def tokens_to_come(self, at_most: int) -> float:
+        """Takes each token to be the last with the same chance, so a reply cut off by max_tokens counts properly."""
+        if not (self._early_ends and self.knows_replies):
+            return at_most
+        chance = self._early_ends / self._reply_tokens
+        return max(min(1, at_most), -expm1(-chance * at_most) / chance)
+
+    def observe_reply(self, tokens: int, max_tokens: int) -> None:
+        self._replies += 1
+        self._early_ends = _REPLY_MEMORY * self._early_ends + (tokens < max_tokens)
+        self._reply_tokens = _REPLY_MEMORY * self._reply_tokens + tokens
+
+    def reply_cap(self, now_s: float) -> float:
+        shrinkage = self._shrinkage.at(now_s)
+        return 1 / shrinkage if shrinkage else inf
+
+    def shrink_replies(self, from_tokens: float, floor_tokens: int, now_s: float) -> None:
+        self._shrinkage.set(1 / max(floor_tokens, _SHRINK_FACTOR * min(from_tokens, self.reply_cap(now_s))), now_s)
+
+    def relax(self) -> None:
+        self.retries_booked_until_s = -inf
+        self._shrinkage = _Fading(_REGROW_DOUBLING_S)
+
+
+class Demand:
+    def __init__(self) -> None:
+        self.by_class: defaultdict[str, ClassDemand] = defaultdict(ClassDemand)
+        self._prefill_s = [_Fading(_ARRIVAL_HALF_LIFE_S) for _ in range(LANE_RANK)]
+        self._service_s = _Fading(_SERVICE_HALF_LIFE_S)
+
+    def of(self, ticket: Ticket) -> ClassDemand:
+        return self.by_class[ticket.order.traffic_class.name]
+
+    def observe_start(self, ticket: Ticket, service_s: float, now_s: float) -> None:
+        self._prefill_s[ticket.order.priority].add(ticket.prefill_s, now_s)
+        self._service_s.add(service_s, now_s)
+        self.of(ticket).service_s.add(service_s, now_s)
+
+    def overtaking_share(self, rank: int, now_s: float) -> float:
+        """The share of the backend's time that prefills of a higher priority have been taking."""
+        return sum(prefill_s.per_second(now_s) for prefill_s in self._prefill_s[:rank])
+
+    def is_starved(self, ticket: Ticket, now_s: float) -> bool:
+        floor = min(_CLASS_FLOOR, _ALL_FLOORS / max(1, len(self.by_class)))
+        return self.of(ticket).service_s.at(now_s) < floor * self._service_s.at(now_s)

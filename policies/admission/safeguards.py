@@ -1,0 +1,39 @@
+"""What a contract asks of one backend, compiled once."""
+
+from dataclasses import dataclass
+from math import inf
+
+from kvgate.policies.admission.ticket import target_gap_s
+from kvgate.policies.contract.model import Contract, Priority, TrafficClass
+
+GUARD_RULE = "guards.reject_if_kv_pressure_above_percent"
+
+# An arrival waits out the step in progress, then fills a step of its own, so steps must be short beside its budget.
+_STEPS_IN_TIGHTEST_TTFT = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Safeguards:
+    guard_percent: float | None
+    max_prefill_s: float
+    # By priority: the classes above it that can reach this backend, and their tightest pace.
+    classes_above: tuple[tuple[TrafficClass, ...], ...]
+    gap_above_s: tuple[float, ...]
+
+    @classmethod
+    def compile(cls, contract: Contract, backend: str) -> "Safeguards":
+        classes = [
+            c for c in contract.traffic_classes.values() if c.backend in (None, backend) or backend in c.route_to
+        ]
+        above = tuple(tuple(c for c in classes if c.priority < priority) for priority in Priority)
+        tightest_ttft_ms = min((c.p95_ttft_ms for c in classes if c.p95_ttft_ms is not None), default=inf)
+        return cls(
+            guard_percent=contract.guards.reject_if_kv_pressure_above_percent,
+            max_prefill_s=tightest_ttft_ms / 1000 / _STEPS_IN_TIGHTEST_TTFT,
+            classes_above=above,
+            gap_above_s=tuple(min((target_gap_s(c.p95_tpot_ms) for c in higher), default=inf) for higher in above),
+        )
+
+    @property
+    def guard_rule(self) -> str | None:
+        return None if self.guard_percent is None else GUARD_RULE

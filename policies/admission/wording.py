@@ -1,0 +1,129 @@
+"""Admission's rulings: each gives the rule, the numbers and what to do."""
+
+from dataclasses import replace
+
+from kvgate.policies.admission.room import Obstacle
+from kvgate.policies.admission.safeguards import GUARD_RULE
+from kvgate.policies.admission.ticket import Ticket
+from kvgate.policies.decisions import Decision, Forecast, Reason, Reduction, Ruling
+
+_RETRY = "Retry after the time in Retry-After."
+
+
+def accepted(forecast: Forecast) -> Ruling:
+    return Ruling(
+        Decision.ACCEPT, None, None, f"It starts now; first token in about {forecast.ttft_ms:,.0f} ms.", forecast
+    )
+
+
+def delayed(ticket: Ticket, obstacle: Obstacle, forecast: Forecast) -> Ruling:
+    message = (
+        f"It cannot start now: {obstacle.cause}. It waits about {forecast.queue_ms:,.0f} ms, "
+        f"for a first token in about {forecast.ttft_ms:,.0f} ms."
+    )
+    return Ruling(Decision.DELAY, obstacle.reason, obstacle.rule or _rule(ticket, "queue_policy"), message, forecast)
+
+
+def routed(ticket: Ticket, target: str, instead_of: Ruling, forecast: Forecast | None) -> Ruling:
+    reason = Reason.BACKEND_BUSY if instead_of.reason is Reason.QUEUE_FULL else instead_of.reason
+    message = f"{_grounds(instead_of)} It goes to `{target}` instead."
+    return Ruling(Decision.ROUTE, reason, _rule(ticket, "route_to"), message, forecast or instead_of.forecast)
+
+
+def in_lane(starts_now: bool) -> Ruling:
+    return Ruling(Decision.ACCEPT if starts_now else Decision.DELAY, None, None, "It runs on spare capacity.")
+
+
+def reduced(ticket: Ticket, max_tokens: int, reason: Reason | None) -> Ruling:
+    before = ticket.form.max_tokens
+    message = f"Under load, max_tokens was lowered from {before:,} to {max_tokens:,}."
+    reduction = Reduction("max_tokens", before, max_tokens)
+    return Ruling(Decision.REDUCE, reason, _rule(ticket, "reduce.output"), message, reduction=reduction)
+
+
+def may_not_wait(ticket: Ticket, obstacle: Obstacle, forecast: Forecast) -> Ruling:
+    traffic_class = ticket.order.traffic_class
+    reason = Reason.KV_PRESSURE if obstacle.reason is Reason.KV_PRESSURE else Reason.QUEUE_FULL
+    message = (
+        f"It cannot start for about {forecast.queue_ms:,.0f} ms: {obstacle.cause}. "
+        f"Class `{traffic_class.name}` has queue_policy {traffic_class.queue_policy}, so it does not wait."
+    )
+    return _retry_later(reason, _rule(ticket, "queue_policy"), message, forecast)
+
+
+def budget_unreachable(ticket: Ticket, obstacle: Obstacle | None, forecast: Forecast, cautious_ms: float) -> Ruling:
+    traffic_class = ticket.order.traffic_class
+    message = (
+        f"Class `{traffic_class.name}` promises a first token within {traffic_class.p95_ttft_ms:,.0f} ms, and this one "
+        f"would take {forecast.ttft_ms:,.0f} to {cautious_ms:,.0f} ms: "
+        f"{obstacle.cause if obstacle else 'its prompt is too long for the time that running requests leave'}."
+    )
+    return _retry_later(Reason.BUDGET_UNREACHABLE, _rule(ticket, "p95_ttft_ms"), message, forecast)
+
+
+def wait_too_long(ticket: Ticket, forecast: Forecast) -> Ruling:
+    message = f"It would wait about {forecast.queue_ms:,.0f} ms, and may wait {1000 * ticket.patience_s:,.0f} ms."
+    return _retry_later(Reason.BUDGET_UNREACHABLE, _patience_rule(ticket), message, forecast)
+
+
+def deadline_unreachable(ticket: Ticket, forecast: Forecast) -> Ruling:
+    message = (
+        f"The deadline is {ticket.order.deadline_ms:,.0f} ms. The first token would take about {forecast.ttft_ms:,.0f} "
+        f"ms, and a reply of {ticket.reply_tokens:,.0f} tokens {forecast.total_ms:,.0f} ms. "
+        "Raise deadline_ms, lower max_tokens or retry later."
+    )
+    return Ruling(Decision.REFUSE, Reason.DEADLINE_UNREACHABLE, None, message, forecast, param="deadline_ms")
+
+
+def deadline_passed(ticket: Ticket) -> Ruling:
+    message = (
+        f"The deadline of {ticket.order.deadline_ms:,.0f} ms passed after {ticket.generated_tokens:,} tokens. "
+        "Raise deadline_ms, lower max_tokens or retry later."
+    )
+    return Ruling(Decision.REFUSE, Reason.DEADLINE_UNREACHABLE, None, message, param="deadline_ms")
+
+
+def waited_too_long(ticket: Ticket) -> Ruling:
+    message = f"It waited {1000 * ticket.patience_s:,.0f} ms, the most that it may, and could not start."
+    on_budget = ticket.order.traffic_class.max_queue_ms is None and ticket.has_ttft_promise
+    return _retry_later(
+        Reason.BUDGET_UNREACHABLE if on_budget else Reason.QUEUE_TIMEOUT, _patience_rule(ticket), message
+    )
+
+
+def above_guard(pressure_percent: float, guard_percent: float | None, forecast: Forecast) -> Ruling:
+    message = f"KV pressure is {pressure_percent:.1f}%, above the guard of {guard_percent:g}%."
+    return _retry_later(Reason.KV_PRESSURE, GUARD_RULE, message, forecast)
+
+
+def queue_full(limit: int) -> Ruling:
+    return _retry_later(Reason.QUEUE_FULL, None, f"The queue holds {limit:,} requests with a better claim.")
+
+
+def backend_unavailable(backend: str, cause: str) -> Ruling:
+    return _retry_later(Reason.BACKEND_UNAVAILABLE, f"backends.{backend}", f"Backend `{backend}` {cause}.")
+
+
+def shutting_down() -> Ruling:
+    return replace(_retry_later(Reason.SHUTTING_DOWN, None, "The gateway is shutting down."), retry_after_s=1.0)
+
+
+def _retry_later(reason: Reason, rule: str | None, message: str, forecast: Forecast | None = None) -> Ruling:
+    return Ruling(Decision.REFUSE, reason, rule, f"{message} {_RETRY}", forecast)
+
+
+def _grounds(refusal: Ruling) -> str:
+    return refusal.message.removesuffix(f" {_RETRY}")
+
+
+def _rule(ticket: Ticket, key: str) -> str:
+    return f"traffic_classes.{ticket.order.traffic_class.name}.{key}"
+
+
+def _patience_rule(ticket: Ticket) -> str:
+    traffic_class = ticket.order.traffic_class
+    if ticket.in_batch_lane:
+        return _rule(ticket, "route_to")
+    if traffic_class.max_queue_ms is not None:
+        return _rule(ticket, "max_queue_ms")
+    return _rule(ticket, "queue_policy" if traffic_class.p95_ttft_ms is None else "p95_ttft_ms")
