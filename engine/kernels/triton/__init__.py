@@ -6,38 +6,16 @@ with the batch or the pool are 64-bit, and no wrapper reads a tensor's contents,
 Each launch asks for fused multiply-adds, since Triton 3.9 warns that its default will change.
 """
 
-import torch
-from torch import Tensor
-
-from kvgate.engine.kernels.interface import Pages
-from kvgate.engine.kernels.triton.attention import attention
-from kvgate.engine.kernels.triton.kv_write import write_kv
-from kvgate.engine.kernels.triton.norm import rms_norm
-from kvgate.engine.kernels.triton.rope import rope
-from kvgate.engine.kernels.triton.swiglu import swiglu
+from kvgate.engine.kernels.triton import attention, kv_write, norm, rope, swiglu
 
 __all__ = ["TritonKernels"]
 
 
 class TritonKernels:
-    """Implements `Kernels`. Triton launches on the current device, so each call selects that of its tensors."""
+    """Implements `Kernels`. The caller makes the tensors' GPU the current device, which is where Triton launches."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        with torch.cuda.device_of(x):
-            return rms_norm(x, weight, eps)
-
-    def rope(self, query: Tensor, key: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> None:
-        with torch.cuda.device_of(query):
-            rope(query, key, positions, cos, sin)
-
-    def write_kv(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
-        with torch.cuda.device_of(key):
-            write_kv(key, value, key_cache, value_cache, slots)
-
-    def attention(self, query: Tensor, key_cache: Tensor, value_cache: Tensor, pages: Pages) -> Tensor:
-        with torch.cuda.device_of(query):
-            return attention(query, key_cache, value_cache, pages)
-
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        with torch.cuda.device_of(gate_up):
-            return swiglu(gate_up)
+    rms_norm = staticmethod(norm.rms_norm)
+    rope = staticmethod(rope.rope)
+    write_kv = staticmethod(kv_write.write_kv)
+    attention = staticmethod(attention.attention)
+    swiglu = staticmethod(swiglu.swiglu)

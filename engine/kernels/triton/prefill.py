@@ -49,10 +49,11 @@ def _prefill(
     pair = tile * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     token = pair // GROUP
     row = (first_row + token).to(tl.int64)
-    head = (kv_head * GROUP + pair % GROUP).to(tl.int64)
+    head = kv_head * GROUP + pair % GROUP
     dim = tl.arange(0, TILE_DIM)[None, :]
     inside = (token < tokens) & (dim < HEAD_DIM)
-    queries = tl.load(query + row * row_stride + head * head_stride + dim, mask=inside, other=0.0)
+    queries = tl.load(query + row * row_stride + head.to(tl.int64) * head_stride + dim, mask=inside, other=0.0)
+    vector = (first_row + token) * (KV_HEADS * GROUP) + head  # 32 bits until the store, to spare registers
 
     # Every row sees the keys before `diagonal`, so only those from there on pay for a mask.
     diagonal = (earlier + tile * TILE_ROWS // GROUP + 1) // TILE_KEYS * TILE_KEYS
@@ -67,7 +68,7 @@ def _prefill(
         weighted, peak, total, queries, last_visible, key_cache, value_cache, table, kv_head, diagonal, end,
         SCALE, KV_HEADS, HEAD_DIM, PAGE, TILE_KEYS, MASKED=True,
     )  # fmt: skip
-    tl.store(out + (row * (KV_HEADS * GROUP) + head) * HEAD_DIM + dim, weighted / total[:, None], mask=inside)
+    tl.store(out + vector.to(tl.int64) * HEAD_DIM + dim, weighted / total[:, None], mask=inside)
 
 
 class _Tile(NamedTuple):

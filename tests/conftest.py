@@ -1,0 +1,7 @@
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` imports only the files that have such tests, so a GPU host needs no gateway dependencies."""
+    if config.getoption("markexpr") != "gpu":
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    has_gpu_tests = any(b"mark.gpu" in file.read_bytes() for file in files)
+    return None if has_gpu_tests else True

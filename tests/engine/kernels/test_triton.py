@@ -1,0 +1,276 @@
+"""The Triton kernels against the reference: in the interpreter, and with `-m gpu` on a device."""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate, takewhile
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvgate.engine.core import EngineCore
+from kvgate.engine.kernels.interface import Kernels, Pages
+from kvgate.engine.kernels.reference import ReferenceKernels
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.devices import StepLimits
+from kvgate.engine.model.eager import EagerDecoder
+from kvgate.engine.model.random_weights import RandomWeights
+from kvgate.engine.runner import DecoderRunner
+from kvgate.engine.scheduling.job import Job
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
+from support.interpreter import interpreted_kernels
+
+pytest.importorskip("triton")
+
+from kvgate.engine.kernels.triton import TritonKernels
+
+REFERENCE = ReferenceKernels()
+# That of float32 is too tight for TF32 products to pass.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+
+
+@dataclass
+class Target:
+    kernels: Kernels
+    device: torch.device
+    dtype: torch.dtype
+
+    def normal(self, *shape):
+        return torch.randn(shape).to(self.device, self.dtype)
+
+    def nans(self, *shape):
+        return torch.full(shape, torch.nan, device=self.device, dtype=self.dtype)
+
+    def indices(self, values):
+        return torch.tensor(values, device=self.device, dtype=torch.int32)
+
+    def assert_close(self, actual, expected):
+        torch.testing.assert_close(actual, expected, atol=TOLERANCE[self.dtype], rtol=TOLERANCE[self.dtype])
+
+
+def targets(device, *dtypes):
+    marks = ON_GPU if device == "cuda" else []
+    return [pytest.param((device, dtype), id=f"{device}-{dtype}", marks=marks) for dtype in dtypes]
+
+
+GPU_BFLOAT16 = targets("cuda", "bfloat16")
+# The interpreter's bfloat16 arithmetic is wrong.
+EVERY_TARGET = targets("cpu", "float32", "float16") + targets("cuda", "float32", "float16") + GPU_BFLOAT16
+
+
+@pytest.fixture(scope="module")
+def interpreter():
+    with interpreted_kernels() as kernels:
+        yield kernels
+
+
+@pytest.fixture
+def target(request):
+    device, dtype = request.param
+    torch.manual_seed(0)
+    kernels = TritonKernels() if device == "cuda" else request.getfixturevalue("interpreter")
+    return Target(kernels, torch.device(device), getattr(torch, dtype))
+
+
+def on(params):
+    return pytest.mark.parametrize("target", params, indirect=True)
+
+
+def paged_step(target, chunks, heads, kv_heads, head_dim):
+    """Attention's arguments for (rows, context) chunks. Pages are scattered, and every unwritten slot is NaN."""
+    rows, contexts = zip(*chunks, strict=True)
+    total_blocks = 1 + sum(map(blocks_for, contexts))
+    free = (1 + torch.randperm(total_blocks - 1)).tolist()  # block 0 pads the tables, and stays NaN
+    tables = [[free.pop() for _ in range(blocks_for(context))] for context in contexts]
+    slots = [
+        table[position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS
+        for table, context in zip(tables, contexts, strict=True)
+        for position in range(context)
+    ]
+    caches = target.nans(2, total_blocks, kv_heads, BLOCK_TOKENS, head_dim)
+    REFERENCE.write_kv(*target.normal(2, len(slots), kv_heads, head_dim), *caches, target.indices(slots))
+    pages = Pages(
+        starts=target.indices([0, *accumulate(rows)]),
+        context_lengths=target.indices(contexts),
+        block_tables=target.indices([table + [0] * (blocks_for(max(contexts)) - len(table)) for table in tables]),
+        decodes=len(list(takewhile(lambda count: count == 1, rows))),
+        longest_chunk=max(rows),
+        longest_context=max(contexts),
+    )
+    return target.normal(sum(rows), heads + 2 * kv_heads, head_dim)[:, :heads], *caches, pages
+
+
+@on(EVERY_TARGET)
+@pytest.mark.parametrize("shape", [(0, 64), (5, 100), (3, 4096), (7, 3, 80)], ids=str)
+def test_rms_norm_matches_the_reference(target, shape):
+    x = target.normal(*shape[:-1], shape[-1] + 8)[..., 8:]
+    weight = target.normal(shape[-1])
+    target.assert_close(target.kernels.rms_norm(x, weight, 0.01), REFERENCE.rms_norm(x, weight, 0.01))
+
+
+@on(EVERY_TARGET)
+def test_rms_norm_takes_values_whose_squares_overflow_float16(target):
+    x, weight = 1000 * target.normal(2, 64), target.normal(64)
+    target.assert_close(target.kernels.rms_norm(x, weight, 1e-5), REFERENCE.rms_norm(x, weight, 1e-5))
+
+
+@on(EVERY_TARGET)
+@pytest.mark.parametrize("width", [24, 1536])
+def test_swiglu_matches_the_reference(target, width):
+    gate_up = 4 * target.normal(3, 2 * width + 8)
+    target.assert_close(target.kernels.swiglu(gate_up[:, 8:]), REFERENCE.swiglu(gate_up[:, 8:]))
+
+
+@on(EVERY_TARGET)
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 8), (7, 1, 80), (20, 10, 256)])
+def test_rope_rotates_query_and_key_and_leaves_value_alone(target, heads, kv_heads, head_dim):
+    actual = target.normal(4, heads + 2 * kv_heads, head_dim)
+    expected = actual.clone()
+    angles = 6 * torch.rand(50, head_dim // 2, device=target.device)
+    for kernels, fused in [(target.kernels, actual), (REFERENCE, expected)]:
+        query, key, _ = fused.split([heads, kv_heads, kv_heads], dim=1)
+        kernels.rope(query, key, target.indices([49, 0, 17, 17]), angles.cos(), angles.sin())
+    target.assert_close(actual, expected)
+
+
+@on(EVERY_TARGET)
+@pytest.mark.parametrize(("kv_heads", "head_dim"), [(3, 8), (1, 80), (10, 256)])
+def test_write_kv_fills_its_slots_and_no_others(target, kv_heads, head_dim):
+    key = target.normal(5, kv_heads, head_dim)
+    value = target.normal(5, 3 * kv_heads, head_dim)[:, -kv_heads:]
+    actual, expected = (target.nans(2, 4, kv_heads, BLOCK_TOKENS, head_dim) for _ in range(2))
+    slots = target.indices([63, 0, 15, 16, 37])
+    target.kernels.write_kv(key, value, *actual, slots)
+    REFERENCE.write_kv(key, value, *expected, slots)
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@on(EVERY_TARGET)
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        pytest.param([(2, 2), (16, 16), (75, 75)], id="whole prompts"),
+        pytest.param([(45, 171), (3, 64), (2, 65), (5, 67), (5, 68)], id="later chunks"),
+        pytest.param([(1, 1), (1, 16), (1, 17), (1, 64), (1, 131)], id="decodes"),
+        pytest.param([(1, 513), (1, 256), (1, 3), (1, 257)], id="split decodes"),
+        pytest.param([(1, 40), (1, 270), (20, 90), (1, 64), (4, 4)], id="mixed"),
+    ],
+)
+def test_attention_matches_the_reference_on_ragged_batches(target, chunks):
+    step = paged_step(target, chunks, heads=6, kv_heads=2, head_dim=32)
+    target.assert_close(target.kernels.attention(*step), REFERENCE.attention(*step))
+
+
+@on(EVERY_TARGET)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"), [(2, 2, 8), (7, 1, 80), (4, 1, 128), (2, 1, 256), (36, 2, 20)]
+)
+def test_attention_takes_any_group_and_head_dim(target, heads, kv_heads, head_dim):
+    step = paged_step(target, [(1, 260), (1, 5), (9, 77)], heads, kv_heads, head_dim)
+    target.assert_close(target.kernels.attention(*step), REFERENCE.attention(*step))
+
+
+@on(targets("cpu", "float16") + GPU_BFLOAT16)
+def test_attention_survives_scores_too_large_to_exponentiate(target):
+    query, *rest = paged_step(target, [(1, 300), (4, 140)], heads=6, kv_heads=2, head_dim=32)
+    target.assert_close(target.kernels.attention(100 * query, *rest), REFERENCE.attention(100 * query, *rest))
+
+
+@on(targets("cpu", "float16") + GPU_BFLOAT16)
+def test_a_context_too_long_for_the_shortest_splits_gets_longer_ones(target):
+    query, *rest = paged_step(target, [(1, 16_500)], heads=2, kv_heads=1, head_dim=16)
+    query = 4 * query  # or the mean of so many values would be within the tolerance of zero
+    target.assert_close(target.kernels.attention(query, *rest), REFERENCE.attention(query, *rest))
+
+
+@on(GPU_BFLOAT16)
+def test_attention_matches_the_reference_at_full_size(target):
+    chunks = [(1, 1 + 37 * index) for index in range(100)] + [(1, 20_000), (1000, 1000), (700, 5000)]
+    query, *rest = paged_step(target, chunks, heads=32, kv_heads=8, head_dim=128)
+    target.assert_close(target.kernels.attention(3 * query, *rest), REFERENCE.attention(3 * query, *rest))
+
+
+@on(GPU_BFLOAT16)
+def test_pages_past_the_range_of_int32_offsets_are_written_and_read(target):
+    query, _, _, pages = paged_step(target, [(1, 9), (5, 5)], heads=4, kv_heads=2, head_dim=32)
+    far_block = 2**31 // (2 * BLOCK_TOKENS * 32)
+    pool = torch.empty(far_block + 4, 2, BLOCK_TOKENS, 32, device=target.device, dtype=target.dtype)
+    caches = pool[:-2], pool[2:]  # they overlap to save 4 GiB, but not in the two blocks in use
+    key, value = target.normal(2, 2 * BLOCK_TOKENS, 2, 32)
+    slots = target.indices(range(far_block * BLOCK_TOKENS, (far_block + 2) * BLOCK_TOKENS))
+    target.kernels.write_kv(key, value, *caches, slots)
+    assert torch.equal(caches[0][far_block:].transpose(1, 2).flatten(0, 1), key)
+    pages = replace(pages, block_tables=target.indices([[far_block], [far_block + 1]]))
+    target.assert_close(target.kernels.attention(query, *caches, pages), REFERENCE.attention(query, *caches, pages))
+
+
+@on(GPU_BFLOAT16)
+def test_attention_never_waits_for_the_device(target):
+    step = paged_step(target, [(1, 600), (20, 90)], heads=6, kv_heads=2, head_dim=32)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = target.kernels.attention(*step)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    target.assert_close(actual, REFERENCE.attention(*step))
+
+
+TINY = ModelConfig(
+    vocab_size=200,
+    hidden_size=48,
+    intermediate_size=80,
+    layers=2,
+    heads=3,
+    kv_heads=1,
+    head_dim=24,
+    context_tokens=128,
+    norm_eps=1e-5,
+    rope_frequencies=tuple(0.5**pair for pair in range(12)),
+    qkv_bias=True,
+    qk_norm=True,
+)
+
+
+def tiny_decoder(target, kernels):
+    return EagerDecoder(TINY, RandomWeights(TINY, target.dtype, seed=0), kernels, target.device, target.dtype)
+
+
+def generate(decoder):
+    """Two jobs with a common prefix, longer than a step, that outgrow the pool together."""
+    core = EngineCore(DecoderRunner(TINY, decoder, total_blocks=4, limits=StepLimits(tokens=20, sequences=2)))
+    prefix = list(range(100, 116))
+    core.submit(Job(0, [*prefix, *range(13)], max_tokens=8, cache_scope=b""))
+    core.submit(Job(1, [*prefix, *range(50, 64)], max_tokens=8, cache_scope=b""))
+    tokens, cached_tokens, preemptions = {0: [], 1: []}, 0, 0
+    while core.busy:
+        report = core.step()
+        preemptions += report.preemptions
+        for progress in report.progress:
+            assert progress.error is None
+            tokens[progress.job_id] += progress.tokens
+            cached_tokens = max(cached_tokens, progress.cached_tokens)
+    assert cached_tokens >= len(prefix)
+    assert preemptions > 0
+    assert [len(reply) for reply in tokens.values()] == [8, 8]
+    return tokens
+
+
+@on(targets("cpu", "float32") + targets("cuda", "float32"))
+def test_the_engine_generates_the_same_tokens_as_with_the_reference(target):
+    assert generate(tiny_decoder(target, target.kernels)) == generate(tiny_decoder(target, REFERENCE))
+
+
+@on(targets("cpu", "float16") + targets("cuda", "float16") + GPU_BFLOAT16)
+def test_the_engine_gets_the_reference_logits_in_16_bits_where_near_ties_may_change_a_token(target):
+    ours, reference = tiny_decoder(target, target.kernels), tiny_decoder(target, REFERENCE)
+
+    def allocate(total_blocks):
+        ours.allocate(total_blocks)
+        reference.allocate(total_blocks)
+
+    def forward(batch):
+        logits = ours.forward(batch)
+        torch.testing.assert_close(logits, reference.forward(batch), atol=10 * TOLERANCE[target.dtype], rtol=0)
+        return logits
+
+    generate(SimpleNamespace(kv_bytes_per_token=ours.kv_bytes_per_token, allocate=allocate, forward=forward))
