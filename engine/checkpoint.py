@@ -1,6 +1,7 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or on the hub."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ _TEXT_FILES = (*_CORE_FILES, "generation_config.json", "special_tokens_map.json"
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 _WEIGHT_FILES = ("model*.safetensors", _SHARD_INDEX)
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 
 
 class ModelError(Exception):
@@ -19,11 +20,13 @@ class ModelError(Exception):
 
 def find_checkpoint(model: str, *, weights: bool) -> Path:
     """The folder that holds `model`, a folder or a hub id: its tokenizer and configs, and its weights if asked."""
-    folder = Path(model).expanduser()
-    if not (model and folder.is_dir()):
-        if not _HUB_ID.fullmatch(model) or folder.exists():
-            raise ModelError(f"Model {model!r} is not a folder. Give a checkpoint's folder, or a hub id (org/name).")
+    path = os.path.expanduser(model)  # noqa: PTH111 (pathlib raises on an unknown user, or a name too long)
+    if os.path.isdir(path):  # noqa: PTH112
+        folder = Path(path)
+    elif _HUB_ID.fullmatch(model) and not Path(model).exists():
         folder = _fetch(model, weights)
+    else:
+        raise ModelError(f"Model {model!r} is not a folder. Give a checkpoint's folder, or a hub id (org/name).")
     if missing := _missing_weights(folder) if weights else _missing(folder, "tokenizer.json"):
         raise ModelError(
             f"Model {model!r} has no {', '.join(missing)}. kvgate reads checkpoints in the Hugging Face layout, "

@@ -53,14 +53,15 @@ class _History:
 
         users = [i for i, message in enumerate(messages) if message["role"] == "user"]
         seams = _seams(messages)
-        # The positions where a turn starts, up to the last turn's. What precedes the first user is of the first turn.
-        self.turns = [0, *(i for i in users[1:] if i in seams)]
+        # Where each turn starts. A greeting before the first user message is of that turn, unless it is the last.
+        self.turns = [0, *(i for i in users[1:] or users if i > 0 and i in seams)]
         self.seams = [0, *sorted(i for i in seams if 0 < i <= self.turns[-1] and messages[i]["role"] != "system")]
 
     def without(self, start: int, end: int) -> Tokens:
-        key = (start, end) if start < end else (0, 0)
+        key = (start, end) if self._chars_before[start] < self._chars_before[end] else (0, 0)
         if key not in self._forms:
-            self._forms[key] = self._encode(self._kept(start, end))
+            kept = [*self._messages[:start], *self._system_between(start, end), *self._messages[end:]]
+            self._forms[key] = self._encode(kept)
         return self._forms[key]
 
     def earliest_start(self, head_end: int, starts: Sequence[int], max_tokens: int) -> int:
@@ -90,12 +91,12 @@ class _History:
         message = self._messages[older]
         if older == start or message["role"] == "tool" or message.get("tool_calls"):
             return whole_messages
-        text, before, after = message["content"], self._kept(0, older)[: older - len(self._messages)], older + 1
+        before, text, after = self._system_between(0, older), message["content"], self._messages[older + 1 :]
         forms = {len(text): self.without(0, older), 0: whole_messages}
 
         def ending(chars: int) -> Tokens:
             if chars not in forms:
-                forms[chars] = self._encode([*before, {**message, "content": text[-chars:]}, *self._messages[after:]])
+                forms[chars] = self._encode([*before, {**message, "content": text[-chars:]}, *after])
             return forms[chars]
 
         return ending(_last_fitting(range(len(text) + 1), lambda chars: len(ending(chars)), max_tokens))
@@ -105,8 +106,8 @@ class _History:
         sizes = [self._chars_before[end] for end in options]
         return options[_last_fitting(sizes, lambda i: len(self.without(options[i], tail_start)), max_tokens)]
 
-    def _kept(self, start: int, end: int) -> list[Message]:
-        return [m for i, m in enumerate(self._messages) if not start <= i < end or m["role"] == "system"]
+    def _system_between(self, start: int, end: int) -> list[Message]:
+        return [message for message in self._messages[start:end] if message["role"] == "system"]
 
 
 def _removable_chars(message: Message) -> int:

@@ -29,7 +29,7 @@ class Controls:
             for token_id, token in added.items()
             if token.special or (len(token.content.strip()) > 1 and token.content in template_source)
         }
-        secret = secrets.token_hex(12)
+        secret = secrets.token_urlsafe(9)
         self._aliases = {token.content: f"<{secret}{token_id}>" for token_id, token in controls.items()}
         backend.add_special_tokens([token.content for token in controls.values() if not token.special])
         backend.add_tokens(
@@ -43,7 +43,7 @@ class Controls:
         backend.encode_special_tokens = True
         self.by_alias_id = {backend.token_to_id(self._aliases[token.content]): i for i, token in controls.items()}
 
-        self._marker = secrets.token_hex(6)
+        self._marker = f"1{secrets.randbelow(10**14):014}"  # digits, which no filter of a template changes
         self._spelling = re.compile(_any_of(self._aliases))
         self._opening = _openings(self._aliases)
         self._special_opening = _openings(special)

@@ -23,11 +23,12 @@ class ChatError(ValueError):
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self._source = source
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         sandbox.filters["tojson"] = _to_json
-        sandbox.globals.update(named_tokens, raise_exception=_complain, strftime_now=_format_now)
+        sandbox.globals.update(named_tokens, raise_exception=self._complain, strftime_now=_format_now)
         try:
             self._template = sandbox.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -44,6 +45,13 @@ class ChatTemplate:
             raise
         except Exception as error:  # a template is a program, and what it raises may quote a message
             raise ChatError(f"The model's chat template fails on these messages ({type(error).__name__}).") from error
+
+    def _complain(self, complaint: object) -> NoReturn:
+        """Passes on the template's own words, up to where it begins to quote a message."""
+        words = str(complaint)[:_MAX_COMPLAINT_CHARS]
+        while words not in self._source:
+            words = words[:-1]
+        raise ChatError(f"The model's chat template refuses these messages: {words}".rstrip(": "))
 
 
 class _GenerationTag(Extension):
@@ -65,10 +73,6 @@ def _to_json(
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def _complain(complaint: object) -> NoReturn:
-    raise ChatError(f"The model's chat template refuses these messages: {str(complaint)[:_MAX_COMPLAINT_CHARS]}")
 
 
 def _format_now(pattern: str) -> str:

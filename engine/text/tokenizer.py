@@ -28,7 +28,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._backend = backend = _load(folder / "tokenizer.json")
         settings = read_settings(folder / "special_tokens_map.json") | read_settings(folder / "tokenizer_config.json")
-        named = {name: _spelling(settings[name]) for name in _TOKEN_NAMES if settings.get(name)}
+        named = {name: _spelling(name, settings[name]) for name in _TOKEN_NAMES if settings.get(name)}
         named_ids = {name: backend.token_to_id(spelling) for name, spelling in named.items()}
         added = backend.get_added_tokens_decoder()
         backend.add_special_tokens([named[name] for name, i in named_ids.items() if i is not None and i not in added])
@@ -99,8 +99,11 @@ def _load(path: Path) -> tokenizers.Tokenizer:
     return backend
 
 
-def _spelling(token: str | Mapping[str, str]) -> str:
-    return token if isinstance(token, str) else token["content"]
+def _spelling(name: str, token: object) -> str:
+    spelling = token.get("content") if isinstance(token, dict) else token
+    if not isinstance(spelling, str):
+        raise ModelError(f"`{name}` in the model's tokenizer_config.json must be a token's text, not {token!r}.")
+    return spelling
 
 
 def _stop_tokens(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:

@@ -1,6 +1,6 @@
 """A request's prompt: a chat in the shape that chat templates expect, a text, or token ids."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ MAX_MESSAGES = 4096
 MAX_CONTENT_PARTS = 1024  # in one message
 MAX_TOOL_CALLS = 128  # in one message
 MAX_NAME_CHARS = 256  # of a model, class, tenant, author, function or tool call
+MAX_PROMPT_BYTES = 2 << 20  # of text in UTF-8; the tokenizer may take 300 times as much memory
 MAX_PROMPT_IDS = 2**20
 MAX_TOKEN_ID = 2**31 - 1
 
@@ -35,7 +36,9 @@ def read_chat(body: Fields) -> Chat:
     messages = body.children("messages", MAX_MESSAGES)
     if not messages:
         raise body.invalid("messages", "is required, with at least one message")
-    return Chat(tuple(map(_message, messages)))
+    chat = Chat(tuple(map(_message, messages)))
+    _check_size(body, "messages", (str(value) for message in chat.messages for value in message.values()))
+    return chat
 
 
 def read_prompt(body: Fields) -> str | tuple[int, ...]:
@@ -45,6 +48,7 @@ def read_prompt(body: Fields) -> str | tuple[int, ...]:
             raise body.invalid("prompt", "holds several prompts, which is not supported. Send a request for each")
         [prompt] = prompt
     if isinstance(prompt, str):
+        _check_size(body, "prompt", [prompt])
         return prompt
     if not is_whole_numbers(prompt):
         raise body.invalid("prompt", "is required, as a string or a list of at least one token id")
@@ -53,6 +57,12 @@ def read_prompt(body: Fields) -> str | tuple[int, ...]:
     if min(prompt) < 0 or max(prompt) > MAX_TOKEN_ID:
         raise body.invalid("prompt", "holds a token id outside the model's vocabulary")
     return tuple(prompt)
+
+
+def _check_size(body: Fields, name: str, texts: Iterable[str]) -> None:
+    size = sum(len(text.encode()) for text in texts)
+    if size > MAX_PROMPT_BYTES:
+        raise body.invalid(name, f"must hold at most {MAX_PROMPT_BYTES} bytes of text, not {size}")
 
 
 def _message(fields: Fields) -> dict[str, Any]:

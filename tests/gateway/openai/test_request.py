@@ -1,0 +1,296 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from openai.types import completion_create_params
+from openai.types.chat import ChatCompletionMessage
+from openai.types.chat import completion_create_params as chat_create_params
+
+from kvgate.engine.scheduling.job import Sampling
+from kvgate.gateway.openai.errors import refusal_reply
+from kvgate.gateway.openai.fields import MAX_DEPTH, MAX_VALUES
+from kvgate.gateway.openai.request import UNSUPPORTED_FIELDS, check_request_id, parse_description, parse_request
+from kvgate.gateway.openai.source import MAX_MESSAGES, MAX_PROMPT_BYTES, MAX_PROMPT_IDS, Chat
+from kvgate.policies.contract.model import Priority
+from kvgate.policies.decisions import Reason, RefusedError
+from kvgate.policies.request import Ask
+
+PRIVATE = "a private prompt"
+HELLO = [{"role": "user", "content": PRIVATE}]
+PARTS = [{"role": "user", "content": [{"type": "text", "text": PRIVATE}]}]
+
+
+def chat(headers=None, **fields):
+    return parse_request("chat", json.dumps({"messages": HELLO, **fields}).encode(), headers or {})
+
+
+def completion(**fields):
+    return parse_request("text_completion", json.dumps({"prompt": PRIVATE, **fields}).encode(), {})
+
+
+def describe(headers=None, **fields):
+    return parse_description(json.dumps(fields).encode(), headers or {})
+
+
+def refusal(parse, *args, **fields):
+    with pytest.raises(RefusedError) as raised:
+        parse(*args, **fields)
+    ruling = raised.value.ruling
+    assert ruling.reason is Reason.INVALID_REQUEST
+    assert PRIVATE.encode() not in ruling.message.encode()
+    assert ruling.param is None or ruling.param.encode() in ruling.message.encode()
+    return ruling
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else []
+
+
+def test_a_bare_request_gets_openais_defaults_and_a_seed_of_its_own():
+    request = chat()
+    assert (request.ask, request.source, request.stop) == (Ask(), Chat(tuple(HELLO)), ())
+    assert request.sampling == Sampling(temperature=1.0, top_p=1.0, top_k=0, seed=request.sampling.seed)
+    assert not any((request.stream, request.include_usage, request.ignore_eos))
+    assert request.sampling.seed != chat().sampling.seed
+
+
+def test_stated_values_arrive():
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    request = chat(temperature=0, top_p=0.5, top_k=7.0, seed=0, stop="\n", stream=True, stream_options=options)
+    assert request.sampling == Sampling(0.0, 0.5, 7, 0)
+    assert (request.stop, request.stream, request.include_usage, request.continuous_usage) == (("\n",), *[True] * 3)
+    assert chat(top_k=-1).sampling.top_k == 0
+    assert chat(top_p=0).sampling.top_k == 1
+
+
+def test_of_two_output_caps_the_lower_holds():
+    assert chat(max_tokens=5, max_completion_tokens=9).ask.max_tokens == 5
+    assert chat(max_tokens=9, max_completion_tokens=5).ask.max_tokens == 5
+
+
+def test_a_header_beats_its_body_field_unless_it_is_blank():
+    body = {"model": "m", "task_type": "a", "priority": "low", "deadline_ms": 10, "request_id": "body"}
+    headers = {"x-traffic-class": "b", "x-priority": "High", "x-deadline-ms": "250.5", "x-request-id": "header"}
+    request = chat(headers, **body)
+    assert (request.ask, request.request_id) == (Ask("m", "b", Priority.HIGH, None, 250.5), "header")
+    request = chat(dict.fromkeys(headers, ""), **body)
+    assert (request.ask, request.request_id) == (Ask("m", "a", Priority.LOW, None, 10), "body")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("X-Priority", "urgent"),
+        ("X-Traffic-Class", "c" * 300),
+        ("X-Request-Id", "é"),
+        *(("X-Deadline-Ms", value) for value in ("nan", "inf", "-1", "0", "5s", "9" * 5000, "1_0")),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_a_bad_header_is_named(name, value):
+    assert refusal(chat, {name.lower(): value}).param == name
+
+
+def test_a_request_id_is_safe_in_a_header():
+    assert check_request_id("req 1/a") == "req 1/a"
+    for label in ("", "a\r\nSet-Cookie: x", "a\n", " a", "a\0", "日本", "a" * 129):
+        assert refusal(check_request_id, label).param == "X-Request-Id"
+
+
+def test_every_field_of_the_openai_client_is_known_and_null_is_absent():
+    for parse, params in ((chat, chat_create_params), (completion, completion_create_params)):
+        names = set(params.CompletionCreateParamsBase.__annotations__) - {"messages", "prompt"}
+        assert parse(**dict.fromkeys(names)).ask == Ask()
+        # Unknown fields are looked for first, in the body's order.
+        assert refusal(parse, **dict.fromkeys(names, 1), zebra=1).param == "zebra"
+
+
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+CLIENT_DEFAULTS = {
+    "langchain chat": (chat, {"stream": False, "n": 1, "temperature": 0.7, "max_completion_tokens": 9}),
+    "langchain completions": (
+        completion,
+        {"prompt": [PRIVATE], "top_p": 1, "n": 1, "best_of": 1, "frequency_penalty": 0, "presence_penalty": 0}
+        | {"logit_bias": {}, "logprobs": None, "seed": None, "max_tokens": 9},
+    ),
+    "litellm": (chat, {**STREAMED, "max_tokens": 9, "user": "u", "metadata": {"a": "b"}, "tools": [], "store": False}),
+    "guidellm": (
+        chat,
+        {"messages": PARTS, "stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+        | {"max_completion_tokens": 9, "max_tokens": 9, "stop": None, "ignore_eos": True},
+    ),
+    "vllm bench chat": (chat, {**STREAMED, "messages": PARTS, "temperature": 0.0, "max_completion_tokens": 9}),
+    "vllm bench": (completion, {**STREAMED, "repetition_penalty": 1.0, "logprobs": None, "max_tokens": 9}),
+}
+
+
+@pytest.mark.parametrize(("parse", "fields"), CLIENT_DEFAULTS.values(), ids=CLIENT_DEFAULTS)
+def test_what_clients_send_by_default_passes(parse, fields):
+    request = parse(model="m", **fields)
+    assert request.ask == Ask(model="m", max_tokens=9)
+    assert request.source in (PRIVATE, Chat(tuple(HELLO)))
+
+
+UNSUPPORTED = [
+    *[("n", 2), ("n", 0), ("n", True), ("logprobs", True), ("logprobs", 0), ("top_logprobs", 5), ("echo", True)],
+    *[("tools", [{"type": "function"}]), ("tool_choice", "required"), ("response_format", {"type": "json_object"})],
+    *[("frequency_penalty", 0.5), ("logit_bias", {"999999": 1}), ("stop_token_ids", [999999]), ("min_p", 0.1)],
+]
+OUT_OF_BOUNDS = [
+    *[("max_tokens", value) for value in (0, -1, 2**31, 10**400, 1.5, "5", True)],
+    *[("temperature", value) for value in (-0.1, 2.1, 10**400, "1", float("nan"), float("inf"))],
+    *[("stop", value) for value in ("", ["a"] * 17, "a" * 257, [1], {"a": 1}, [None])],
+    *[("seed", 2**64), ("seed", -(2**63) - 1), ("top_k", -2), ("top_k", 2**31), ("top_p", 1.01), ("stream", "true")],
+    *[("model", "m" * 257), ("tenant_id", 7), ("priority", 0), ("deadline_ms", 0), ("request_id", "a\nb")],
+    *[("cache_salt", "s" * 1025), ("stream_options", []), ("prompt", "on the wrong route")],
+    *[("metadata", value) for value in (nested(MAX_DEPTH), {"a": [float("nan")]}, {"\ud800": 1}, ["\udfff"])],
+]
+
+
+def test_an_unsupported_feature_is_refused_by_name_unless_it_asks_for_nothing():
+    for name, value in UNSUPPORTED:
+        ruling = refusal(chat, **{name: value})
+        assert (ruling.param, "not supported" in ruling.message) == (name, True)
+    assert chat(max_tokens=3, **{name: ok[0] for name, ok in UNSUPPORTED_FIELDS.items() if ok}).ask.max_tokens == 3
+
+
+@pytest.mark.parametrize(("name", "value"), OUT_OF_BOUNDS, ids=lambda value: ascii(value)[:20])
+def test_a_value_out_of_bounds_is_refused_by_name(name, value):
+    assert refusal(chat, **{name: value}).param == name
+
+
+def test_an_unknown_field_gets_the_nearest_name_if_one_is_near():
+    assert "did you mean `max_tokens`?" in refusal(chat, max_tokns=5).message
+    assert "did you mean `include_usage`?" in refusal(chat, stream_options={"includeUsage": True}).message
+    assert "did you mean" not in refusal(chat, zebra=5).message
+    assert len(refusal(chat, **{"\n" + "z" * 9999: 5}).message) < 200
+    assert refusal(chat, **{"\ud800": 5}).param == "\\ud800"
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"prompt": "' + PRIVATE.encode(), "line 1, column 12"),
+        (b"[]", "must be a JSON object"),
+        (b'{"prompt": "\xff"}', "not valid UTF-8"),
+        (b'{"prompt": "\xed\xa0\x80"}', "surrogate"),
+        (b'{"prompt": "a", "top_p": 1e999}', "not finite"),
+        (b'{"seed": ' + b"1" * 5000 + b"}", "too many digits"),
+        (b"[" * 100_000, "nested more than"),
+        (b'{"metadata": [' + b"[]," * MAX_VALUES + b"[]]}", "values"),
+        (b'{"prompt": [' + b"1," * MAX_PROMPT_IDS + b"1]}", "at most"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_malformed_body_says_what_is_wrong(body, complaint):
+    assert complaint in refusal(parse_request, "text_completion", body, {}).message
+
+
+def test_a_prompt_is_one_text_or_one_list_of_ids():
+    assert [completion(prompt=p).source for p in ("a", ["a"], [1, 2], [[1, 2]])] == ["a", "a", (1, 2), (1, 2)]
+    for prompt in (None, [], [[]], ["a", "b"], [[1], [2]], [1, "a"], [True], [1.0], [-1], [2**31], 5, [[[1]]]):
+        assert refusal(completion, prompt=prompt).param == "prompt"
+
+
+def test_more_text_than_is_safe_to_tokenize_is_refused():
+    half = "é" * (MAX_PROMPT_BYTES // 4)
+    assert completion(prompt=half * 2).source == half * 2
+    assert refusal(completion, prompt=half * 2 + "a").param == "prompt"
+    calls = [{"id": "c", "function": {"name": "f", "arguments": half}}]
+    assert refusal(chat, messages=[{"role": "assistant", "content": half, "tool_calls": calls}]).param == "messages"
+
+
+def test_a_history_is_put_in_the_shape_that_templates_expect():
+    def call(arguments):
+        return {"id": "c", "type": "function", "function": {"name": "f", "arguments": arguments}}
+
+    written = [call('{"city": "Oslo"}'), call('{"cut'), call('{"a": "\\ud800"}')]
+    messages = [
+        {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
+        ChatCompletionMessage(role="assistant", tool_calls=written, annotations=[]).model_dump(),
+        {"role": "tool", "tool_call_id": "c", "content": "cold"},
+        {"role": "assistant", "content": "Cold.", "tool_calls": []},
+    ]
+    assert chat(messages=messages).source.messages == (
+        {"role": "system", "content": "a\nb"},
+        {"role": "assistant", "content": "", "tool_calls": [call({"city": "Oslo"}), *written[1:]]},
+        messages[2],
+        {"role": "assistant", "content": "Cold."},
+    )
+
+
+@pytest.mark.parametrize(
+    ("messages", "param"),
+    [
+        *((messages, "messages") for messages in (None, [], PRIVATE, HELLO * (MAX_MESSAGES + 1))),
+        ([{"role": "user", "content": PRIVATE + "\ud800"}], "messages"),
+        ([*HELLO, PRIVATE], "messages[1]"),
+        ([{"role": PRIVATE, "content": ""}], "messages[0].role"),
+        ([{"role": "user"}], "messages[0].content"),
+        ([{"role": "user", "contents": ""}], "messages[0].contents"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "messages[0].content[0].type"),
+        ([{"role": "assistant", "tool_calls": [{"id": "c"}]}], "messages[0].tool_calls[0].function.name"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_fault_in_a_message_is_named_by_its_path(messages, param):
+    assert refusal(chat, messages=messages).param == param
+
+
+def test_a_description_states_a_count_or_carries_a_prompt():
+    described = describe({"x-priority": "low"}, tenant_id="acme", task_type="x", prompt_tokens=18400, stream=True)
+    assert (described.source, described.tenant_id) == (18400, "acme")
+    assert described.ask == Ask(traffic_class="x", priority=Priority.LOW)
+    assert describe(messages=HELLO).source == Chat(tuple(HELLO))
+    assert describe(prompt=[1]).source == (1,)
+    for fields in ({}, {"prompt_tokens": 0}, {"prompt_tokens": 5, "prompt": "a"}):
+        assert refusal(describe, **fields).param == "prompt_tokens"
+    assert refusal(chat, prompt_tokens=5).param == "prompt_tokens"
+
+
+VALID = {
+    "messages": [
+        {"role": "user", "content": [{"type": "text", "text": "a"}], "name": "n"},
+        {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": "{}"}}]},
+        {"role": "tool", "tool_call_id": "c", "content": "a"},
+    ],
+    "stream_options": {"include_usage": True},
+    "stop": ["a"],
+    **dict.fromkeys(["max_tokens", "temperature", "top_p", "top_k", "seed", "n", "deadline_ms"], 1),
+    **dict.fromkeys(["model", "priority", "request_id", "tenant_id", "task_type", "cache_salt"], "low"),
+}
+ODD_TEXT = st.sampled_from(["", "a", "\ud800", "\r\n", "text", "🙂", "[1]", '{"a": NaN}'])
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | ODD_TEXT,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(ODD_TEXT, inner, max_size=2),
+    max_leaves=3,
+)
+
+
+def with_each_value_replaced(value, other):
+    yield other
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from ({**value, key: changed} for changed in with_each_value_replaced(item, other))
+    elif isinstance(value, list):
+        for i, item in enumerate(value):
+            yield from ([*value[:i], changed, *value[i + 1 :]] for changed in with_each_value_replaced(item, other))
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(JSON)
+def test_any_value_in_any_place_is_a_sound_request_or_a_400(value):
+    for body in with_each_value_replaced(VALID, value):
+        try:
+            request = parse_request("chat", json.dumps(body).encode(), {})
+        except RefusedError as error:
+            reply = refusal_reply(error.ruling)
+            assert reply.status == 400
+            assert json.dumps(json.loads(reply.body), ensure_ascii=False).encode()
+        else:
+            assert 0 <= request.sampling.temperature <= 2
+            assert 0 < request.sampling.top_p <= 1
+            texts = [request.source.messages, request.stop, request.tenant_id, request.cache_salt, request.ask.model]
+            assert json.dumps(texts, ensure_ascii=False, allow_nan=False).encode()
