@@ -2,7 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from math import ceil, floor
 
 from kvgate.policies.contract.model import Quotas
@@ -180,8 +181,11 @@ class Ledger:
         return charged
 
     def allowances(self, caller: Caller, now_s: float) -> dict[str, Allowance]:
-        """What is left of each quota that the caller has, by its key in the contract."""
-        return self._account(caller, now_s).allowances()
+        """What is left of each quota that the caller has, by its key in the contract. Changes nothing."""
+        stored = self._accounts.get(caller.tenant) or _Account(caller, now_s)
+        account = replace(stored, caller=caller, requests=copy(stored.requests), tokens=copy(stored.tokens))
+        account.advance(caller.terms.quotas, now_s)
+        return account.allowances()
 
     def callers(self) -> Iterator[Caller]:
         """Those with an account, the most recently seen first."""
