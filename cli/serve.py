@@ -1,0 +1,70 @@
+"""Serve a contract behind the OpenAI API."""
+
+import argparse
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+DEFAULT_PORT = 8000
+_NEEDED_MODULES = ("httptools", "huggingface_hub", "jinja2", "opentelemetry", "starlette", "tokenizers", "torch")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("contract", nargs="?", type=Path, metavar="CONTRACT", help="reloaded on change; default: the packaged one")
+    add("--host", default="127.0.0.1", help="default: %(default)s; beyond loopback, callers must be identified")
+    add("--port", type=_port, default=DEFAULT_PORT, help="default: %(default)s; 0 takes any free port")
+    add("--model", help="a hub id or a folder, in place of the first backend's model")
+    add("--request-log", type=Path, metavar="FILE", help="append one JSON line a request here, not to standard output")
+
+
+def run(args: argparse.Namespace) -> int:
+    if sys.platform == "win32":
+        return _fail("serving needs Linux or macOS. On Windows, run it under WSL", 2)
+    if missing := [name for name in (*_NEEDED_MODULES, "uvicorn", "uvloop") if not find_spec(name)]:
+        return _fail(f"the `serve` extra is not installed (no {', '.join(missing)}). Install 'kvgate[serve]'", 2)
+
+    import uvloop
+
+    from kvgate import contracts
+    from kvgate.gateway.errors import StartError
+    from kvgate.gateway.http.access import is_loopback
+    from kvgate.gateway.http.server import Server, listen
+    from kvgate.gateway.service import Gateway, Options
+    from kvgate.policies import ContractError
+
+    _log_to_stderr()
+    path = args.contract or Path(contracts.__file__).with_name("default.yaml")
+    try:
+        with listen(args.host, args.port) as listener:
+            public = not is_loopback(listener.getsockname()[0])
+            try:
+                gateway = Gateway(path, Options(model=args.model, request_log=args.request_log, public_bind=public))
+            except OSError as error:
+                return _fail(f"cannot read {path}: {error.strerror}", 2)
+            return 0 if uvloop.run(Server(gateway, listener).serve()) else 1
+    except ContractError as error:
+        print(error, file=sys.stderr)
+        return 1
+    except StartError as error:
+        return _fail(str(error), 1)
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**16):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port, which is a number from 0 to 65535")
+    return int(text)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"kvgate serve: {message}", file=sys.stderr)
+    return status
+
+
+def _log_to_stderr() -> None:
+    import logging
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
+    logging.getLogger("kvgate").setLevel(logging.INFO)
+    # That is how the gateway drops a caller who has stopped reading, and it logs so itself.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing response" not in str(record.msg))

@@ -1,0 +1,68 @@
+"""What an engine process and its parent say to each other. Both ends are ours, so a message is a pickle."""
+
+import pickle
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from kvgate.costs.step import StepCosts
+from kvgate.engine.scheduling.job import Job
+from kvgate.engine.scheduling.plan import Capacity, Runner
+from kvgate.engine.scheduling.report import Report
+
+_LENGTH = struct.Struct("!I")
+
+RunnerFactory = Callable[[], Runner]  # picklable, and called in the engine process
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    job_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Auditing:
+    enabled: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    capacity: Capacity
+    costs: StepCosts
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """The last message of a process that cannot go on."""
+
+    cause: str
+    leaked_blocks: bool = False
+
+
+Command = Job | Cancel | Auditing  # after a first message, the RunnerFactory
+Event = Ready | Report | Failed
+
+
+def frame(message: RunnerFactory | Command | Event) -> bytes:
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+class Frames:
+    """Turns a byte stream, cut anywhere, back into messages."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def __iter__(self) -> Iterator[object]:
+        buffer = self._buffer
+        while len(buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            if len(buffer) < end:
+                return
+            payload = buffer[_LENGTH.size : end]
+            del buffer[:end]
+            yield pickle.loads(payload)

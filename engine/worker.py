@@ -1,0 +1,110 @@
+"""The engine's own process: commands come in on a socket, and one report a step goes out."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from typing import NoReturn, cast
+
+from kvgate.engine.channel import Auditing, Cancel, Failed, Frames, Ready, RunnerFactory, frame
+from kvgate.engine.checkpoint import ModelError
+from kvgate.engine.core import EngineCore
+from kvgate.engine.scheduling.job import Job
+from kvgate.engine.scheduling.plan import Runner
+from kvgate.engine.scheduling.pool import BlockLeakError
+
+AUDIT_EVERY_S = 1.0
+_READ_BYTES = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class ModelLoader:
+    """The RunnerFactory for a real model. Only calling it imports torch."""
+
+    model: str
+    device: str
+    kv_tokens: int | None
+
+    def __call__(self) -> Runner:
+        from kvgate.engine.runner import load_runner
+
+        return load_runner(self.model, self.device, self.kv_tokens)
+
+
+def main() -> NoReturn:
+    """The argument is the socket's descriptor. Standard input is a pipe that only the parent holds open."""
+    # A service manager signals every process of the service, and the parent needs this one until it has drained.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, name="lifeline", daemon=True).start()
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel.setblocking(True)
+    failure = _run(channel)
+    try:
+        channel.sendall(frame(failure))
+    finally:
+        os._exit(1)  # the ordinary exit would wait for a download's or a kernel's threads
+
+
+def _exit_with_parent() -> NoReturn:
+    os.read(0, 1)
+    os._exit(0)
+
+
+def _run(channel: socket.socket) -> Failed:
+    frames = Frames()
+    try:
+        while not (first := next(iter(frames), None)):
+            _receive(channel, frames, wait=True)
+        runner = cast(RunnerFactory, first)()
+        core = EngineCore(runner)
+        core.calibrate()
+    except ModelError as error:
+        return Failed(str(error))
+    except Exception as error:
+        return Failed(f"{type(error).__name__}: {error}")
+    try:
+        channel.sendall(frame(Ready(runner.capacity, core.costs)))
+        _serve(core, channel, frames)
+    except BlockLeakError as error:
+        return Failed(f"the KV audit failed: {error}", leaked_blocks=True)
+    except ConnectionError:
+        os._exit(0)
+    except Exception as error:
+        traceback.print_exc()
+        return Failed(f"{type(error).__name__}: {error}")
+
+
+def _serve(core: EngineCore, channel: socket.socket, frames: Frames) -> NoReturn:
+    auditing = False
+    audit_due_s = 0.0
+    while True:
+        _receive(channel, frames, wait=not core.busy)
+        for command in frames:
+            match command:
+                case Job():
+                    core.submit(command)
+                case Cancel(job_id):
+                    core.cancel(job_id)
+                case Auditing(enabled):
+                    auditing = enabled
+        channel.sendall(frame(core.step()))
+        if auditing and (not core.busy or time.monotonic() >= audit_due_s):
+            core.audit()
+            audit_due_s = time.monotonic() + AUDIT_EVERY_S
+
+
+def _receive(channel: socket.socket, frames: Frames, *, wait: bool) -> None:
+    """Take everything that the parent has sent so far."""
+    flags = 0 if wait else socket.MSG_DONTWAIT
+    try:
+        while data := channel.recv(_READ_BYTES, flags):
+            frames.feed(data)
+            flags = socket.MSG_DONTWAIT
+    except BlockingIOError:
+        return
+    os._exit(0)  # the parent hung up

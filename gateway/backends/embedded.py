@@ -1,0 +1,151 @@
+"""Keeps one backend's engine process running: starts it, watches its progress and restarts it."""
+
+import asyncio
+import logging
+import time
+from enum import StrEnum
+from functools import partial
+
+from kvgate.engine.channel import Failed, Ready, RunnerFactory
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+from kvgate.gateway.backends.interface import BackendObserver
+from kvgate.gateway.backends.process import EngineProcess
+from kvgate.gateway.limits import Limits
+from kvgate.gateway.telemetry import Telemetry
+
+log = logging.getLogger(__name__)
+
+_SLOW_STEP_FACTOR = 5
+_WATCH_EVERY_S = 0.25
+
+
+class Phase(StrEnum):
+    LOADING = "loading"
+    UP = "up"
+    RESTARTING = "restarting"
+    FAILED = "failed"
+
+
+class LoadError(Exception):
+    """The engine did not come up; the message says why."""
+
+
+class EmbeddedEngine:
+    def __init__(
+        self,
+        name: str,
+        factory: RunnerFactory,
+        observer: BackendObserver,
+        telemetry: Telemetry,
+        limits: Limits,
+        loading: asyncio.Lock,
+    ) -> None:
+        """Engines that share `loading` load in turn, so each calibrates alone and sizes its pool from what is left."""
+        self.name = name
+        self.phase = Phase.LOADING
+        self.restarts = 0
+        self.last_failure: str | None = None
+        self._factory = factory
+        self._observer = observer
+        self._telemetry = telemetry
+        self._limits = limits
+        self._loading = loading
+        self._auditing = False
+        self._process: EngineProcess | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return None if self._process is None else self._process.pid
+
+    def set_auditing(self, enabled: bool) -> None:
+        self._auditing = enabled
+        if self._process is not None and self.phase is Phase.UP:
+            self._process.set_auditing(enabled)
+
+    async def start(self) -> None:
+        """The first load has no deadline, since it may be a download. Raises LoadError."""
+        await self._load(None)
+
+    async def supervise(self) -> None:
+        """Call after `start`. Returns only when the engine is given up."""
+        tries = 0
+        while True:
+            up_s = time.monotonic()
+            failure = await self._failure()
+            self.phase, self.last_failure = Phase.RESTARTING, failure.cause
+            if failure.leaked_blocks:
+                self._telemetry.count_leak(self.name)
+            log.error("backend %s is down: %s", self.name, failure.cause)
+            self._observer.backend_down(
+                self.name, "its engine stopped"
+            )  # callers read this; the cause is for operators
+            await self.stop()
+            if time.monotonic() - up_s >= self._limits.restart_stable_s:
+                tries = 0
+            while self._process is None:
+                if tries == self._limits.restart_tries:
+                    self.phase = Phase.FAILED
+                    log.error("backend %s stays down after %d restarts; /health is now 503", self.name, tries)
+                    return
+                await self._restart(self._limits.restart_pause_s * 2**tries)
+                tries += 1
+
+    async def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            await process.stop()
+
+    async def _restart(self, pause_s: float) -> None:
+        await asyncio.sleep(pause_s)
+        self.restarts += 1
+        self._telemetry.count_restart(self.name)
+        try:
+            await self._load(self._limits.restart_timeout_s)
+        except LoadError as error:
+            self.last_failure = str(error)
+            log.error("backend %s did not restart: %s", self.name, error)
+        else:
+            log.info("backend %s is up again", self.name)
+
+    async def _load(self, timeout_s: float | None) -> None:
+        async with self._loading:
+            try:
+                process = self._process = EngineProcess(partial(self._observer.backend_reported, self.name))
+                async with asyncio.timeout(timeout_s):
+                    await process.load(self._factory)
+            except TimeoutError:
+                cause = f"the model did not load within {timeout_s:g} s"
+            except OSError as error:
+                cause = f"the engine process could not be started: {error}"
+            else:
+                if process.ready.done():
+                    ready = process.ready.result()
+                    self.phase = Phase.UP
+                    process.set_auditing(self._auditing)
+                    self._observer.backend_up(self.name, process, ready.capacity, ready.costs)
+                    return
+                cause = (await _last_words(process)).cause
+            await self.stop()
+            raise LoadError(cause)
+
+    async def _failure(self) -> Failed:
+        process = self._process
+        assert process is not None
+        timeout_s = self._limits.step_timeout_s + _SLOW_STEP_FACTOR * _slowest_step_s(process.ready.result())
+        while not process.ended.done():
+            since_s = process.waiting_since_s
+            if since_s is not None and time.monotonic() - since_s > timeout_s:
+                return Failed(f"the engine had work but took no step for {timeout_s:.0f} s")
+            await asyncio.wait([process.ended], timeout=_WATCH_EVERY_S)
+        return await _last_words(process)
+
+
+async def _last_words(process: EngineProcess) -> Failed:
+    return process.ended.result() or Failed(await process.exit_cause())
+
+
+def _slowest_step_s(ready: Ready) -> float:
+    """A full step of prefill at the far end of the longest prompt that fits."""
+    capacity, costs = ready.capacity, ready.costs
+    context = min(capacity.context_tokens, capacity.total_blocks * BLOCK_TOKENS)
+    return costs.step_s + capacity.step_tokens * (costs.prefill_token_s + costs.prefill_pair_s * context)

@@ -1,0 +1,95 @@
+"""All of a contract's backends: loads them in turn, and passes what they report to those who need it."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from threading import Thread
+
+from kvgate.costs.step import StepCosts
+from kvgate.engine.channel import RunnerFactory
+from kvgate.engine.checkpoint import ModelError, find_checkpoint
+from kvgate.engine.scheduling.plan import Capacity
+from kvgate.engine.scheduling.report import Report
+from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.worker import ModelLoader
+from kvgate.gateway.backends.embedded import EmbeddedEngine, LoadError
+from kvgate.gateway.backends.interface import Backend, BackendObserver
+from kvgate.gateway.errors import StartError
+from kvgate.gateway.limits import Limits
+from kvgate.gateway.prompt import Reader
+from kvgate.gateway.telemetry import Telemetry
+from kvgate.policies.contract.model import BackendSpec
+
+log = logging.getLogger(__name__)
+
+RunnerChoice = Callable[[BackendSpec], RunnerFactory]
+
+
+def model_loader(spec: BackendSpec) -> RunnerFactory:
+    return ModelLoader(spec.engine.model, spec.engine.device, spec.engine.kv_tokens)
+
+
+class Fleet:
+    def __init__(
+        self,
+        specs: Mapping[str, BackendSpec],
+        runner_for: RunnerChoice,
+        dispatcher: BackendObserver,
+        telemetry: Telemetry,
+        limits: Limits,
+    ) -> None:
+        self.readers: dict[str, Reader] = {}
+        self._specs = specs
+        self._dispatcher = dispatcher
+        self._telemetry = telemetry
+        self._tokenizers: dict[str, Tokenizer] = {}
+        loading = asyncio.Lock()
+        self.engines = {
+            name: EmbeddedEngine(name, runner_for(spec), self, telemetry, limits, loading)
+            for name, spec in specs.items()
+        }
+
+    async def load(self, name: str) -> None:
+        """Raises StartError."""
+        model = self._specs[name].engine.model
+        log.info("loading %s as backend %s", model, name)
+        try:
+            self._tokenizers[name] = await _load_tokenizer(model)
+            await self.engines[name].start()
+        except (ModelError, LoadError) as error:
+            raise StartError(f"backend {name} did not start: {error}") from None
+
+    def set_auditing(self, enabled: bool) -> None:
+        for engine in self.engines.values():
+            engine.set_auditing(enabled)
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(engine.stop() for engine in self.engines.values()))
+
+    def backend_up(self, name: str, backend: Backend, capacity: Capacity, costs: StepCosts) -> None:
+        sharing = self._specs[name].engine.prefix_sharing
+        self.readers[name] = Reader(self._tokenizers[name], capacity.vocab_size, capacity.weights_id, sharing)
+        self._dispatcher.backend_up(name, backend, capacity, costs)
+
+    def backend_reported(self, name: str, report: Report) -> None:
+        self._dispatcher.backend_reported(name, report)
+        self._telemetry.observe_report(name, report)
+
+    def backend_down(self, name: str, cause: str) -> None:
+        self._dispatcher.backend_down(name, cause)
+
+
+async def _load_tokenizer(model: str) -> Tokenizer:
+    """In a daemon thread, so that Ctrl-C does not wait for a download."""
+    result: Future[Tokenizer] = Future()
+    result.set_running_or_notify_cancel()
+
+    def load() -> None:
+        try:
+            result.set_result(Tokenizer(find_checkpoint(model, weights=False)))
+        except Exception as error:
+            result.set_exception(error)
+
+    Thread(target=load, name="kvgate-tokenizer", daemon=True).start()
+    return await asyncio.wrap_future(result)

@@ -1,0 +1,54 @@
+"""The contract's file: read at start, then again when it changes or when asked."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+from kvgate.policies.contract.load import Checked, check_file
+
+_Version = tuple[int, ...] | None  # None: no such file
+
+
+class ContractFile:
+    """It polls, because change events are lost across bind mounts, network disks and swapped links."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._read_version: _Version = None
+        self._asked = asyncio.Event()
+
+    def read(self) -> Checked:
+        """Raises OSError."""
+        self._read_version = self._version()
+        return check_file(self._path)
+
+    def ask_for_reload(self) -> None:
+        self._asked.set()
+
+    async def next_reading(self, every_s: float) -> Checked:
+        """Waits for a change or a request. A file being written is left until it rests. Raises OSError."""
+        while True:
+            await self._change(every_s)
+            checked = await asyncio.to_thread(self.read)
+            if await asyncio.to_thread(self._version) == self._read_version:
+                return checked
+
+    async def _change(self, every_s: float) -> None:
+        seen = self._read_version
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(every_s):
+                    await self._asked.wait()
+                self._asked.clear()
+                return
+            before, seen = seen, await asyncio.to_thread(self._version)
+            if seen == before != self._read_version:
+                return
+
+    def _version(self) -> _Version:
+        """Follows links, so a swapped one is a new version too."""
+        try:
+            stat = self._path.stat()
+        except OSError:
+            return None
+        return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

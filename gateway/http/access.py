@@ -1,0 +1,42 @@
+"""Who may use the operator routes."""
+
+import hmac
+import ipaddress
+import os
+from hashlib import sha256
+
+from starlette.types import Scope
+
+from kvgate.gateway.http.facts import bearer_key, read_headers
+from kvgate.gateway.policy import env_key, key_digest
+from kvgate.policies.decisions import Reason, RefusedError
+
+ADMIN_KEY = "KVGATE_ADMIN_KEY"
+METRICS_KEY = "KVGATE_METRICS_KEY"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+class Operators:
+    def __init__(self, public_bind: bool) -> None:
+        """Raises StartError for a key that is set but unusable."""
+        self._public_bind = public_bind
+        names = [name for name in (ADMIN_KEY, METRICS_KEY) if name in os.environ]
+        self._digests = {name: key_digest(env_key(name), f"the environment variable {name}") for name in names}
+
+    def check(self, scope: Scope, key_names: tuple[str, ...]) -> None:
+        """Raises RefusedError unless the request bears one of the keys, or none is set and it came by loopback."""
+        if required := [name for name in key_names if name in self._digests]:
+            offered = sha256((bearer_key(read_headers(scope)) or "").encode(errors="surrogateescape")).hexdigest()
+            if not any(hmac.compare_digest(offered, self._digests[name]) for name in required):
+                message = f"This is an operator route. Send `Authorization: Bearer` with {' or '.join(required)}."
+                raise RefusedError(Reason.INVALID_API_KEY, message)
+        elif self._public_bind or not is_loopback((scope.get("server") or [""])[0]):
+            message = f"This is an operator route. Off loopback, it is closed until the server has {ADMIN_KEY} set."
+            raise RefusedError(Reason.INVALID_API_KEY, message)

@@ -1,0 +1,115 @@
+"""Every route, and who may call it."""
+
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from starlette.requests import ClientDisconnect
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kvgate.gateway.http.access import ADMIN_KEY, METRICS_KEY, Operators
+from kvgate.gateway.http.decide import decide
+from kvgate.gateway.http.exchange import Exchange
+from kvgate.gateway.http.facts import identify, read_headers, request_label
+from kvgate.gateway.http.intake import Intake
+from kvgate.gateway.http.replies import Whole, json_reply, new_request_id, whole_error
+from kvgate.gateway.openai import request
+from kvgate.gateway.openai.errors import error_reply, refusal_reply
+from kvgate.gateway.service import Gateway
+from kvgate.gateway.status import status_of
+from kvgate.policies.decisions import RefusedError
+
+_GET = ("GET", "HEAD")
+_POST = ("POST",)
+
+
+def build_router(gateway: Gateway) -> Router:
+    """Raises StartError for an operator key that cannot be used."""
+    operators = Operators(gateway.options.public_bind)
+    intake = Intake(gateway.limits)
+    started = int(time.time())
+
+    def generate(route: request.Route) -> ASGIApp:
+        return lambda scope, receive, send: Exchange(gateway, intake, route, receive, send).run(scope)
+
+    async def models(scope: Scope, receive: Receive) -> Whole:
+        policy = gateway.policy
+        names = policy.rules.models(identify(policy, read_headers(scope)))
+        entries = [{"id": name, "object": "model", "created": started, "owned_by": "kvgate"} for name in names]
+        return json_reply({"object": "list", "data": entries})
+
+    async def decision(scope: Scope, receive: Receive) -> Whole:
+        return await decide(gateway, intake, read_headers(scope), receive)
+
+    async def health(scope: Scope, receive: Receive) -> Whole:
+        return json_reply({"state": gateway.state}, 503 if gateway.state == "failed" else 200)
+
+    async def ready(scope: Scope, receive: Receive) -> Whole:
+        return json_reply({"state": gateway.state}, 200 if gateway.state == "ready" else 503)
+
+    async def metrics(scope: Scope, receive: Receive) -> Whole:
+        operators.check(scope, (METRICS_KEY, ADMIN_KEY))
+        text, content_type = gateway.telemetry.prometheus()
+        return Whole(200, text, content_type=content_type)
+
+    async def status(scope: Scope, receive: Receive) -> Whole:
+        operators.check(scope, (ADMIN_KEY,))
+        return json_reply(await status_of(gateway))
+
+    endpoints = {
+        "/v1/chat/completions": _Endpoint(_POST, generate("chat")),
+        "/v1/completions": _Endpoint(_POST, generate("text_completion")),
+        "/v1/models": _Endpoint(_GET, _answering(models)),
+        "/kvgate/decide": _Endpoint(_POST, _answering(decision)),
+        "/health": _Endpoint(_GET, _answering(health)),
+        "/ready": _Endpoint(_GET, _answering(ready)),
+        "/metrics": _Endpoint(_GET, _answering(metrics)),
+        "/kvgate/status": _Endpoint(_GET, _answering(status)),
+    }
+
+    async def unknown(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+            return
+        message = f"There is no such route. A client's base URL ends in /v1, and the routes are {', '.join(endpoints)}."
+        await whole_error(error_reply(404, message, "unknown_url")).send(send, {"x-request-id": new_request_id()})
+
+    @asynccontextmanager
+    async def lifespan(app: object) -> AsyncIterator[None]:
+        async with gateway.running():
+            yield
+
+    routes = [Route(path, endpoint) for path, endpoint in endpoints.items()]
+    return Router(routes, redirect_slashes=False, default=unknown, lifespan=lifespan)
+
+
+@dataclass(frozen=True, slots=True)
+class _Endpoint:
+    """Checks the method itself, so that a 405 is an OpenAI error too."""
+
+    methods: tuple[str, ...]
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] in self.methods:
+            await self.app(scope, receive, send)
+        else:
+            reply = whole_error(error_reply(405, f"This route takes {self.methods[0]}.", "method_not_allowed"))
+            await reply.send(send, {"allow": ", ".join(self.methods), "x-request-id": new_request_id()})
+
+
+def _answering(handler: Callable[[Scope, Receive], Awaitable[Whole]]) -> ASGIApp:
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        label = None
+        try:
+            label = request_label(read_headers(scope))
+            reply = await handler(scope, receive)
+        except RefusedError as error:
+            reply = whole_error(refusal_reply(error.ruling))
+        except ClientDisconnect:
+            return
+        await reply.send(send, {"x-request-id": label or new_request_id()})
+
+    return app

@@ -1,0 +1,110 @@
+"""The gateway under uvicorn, on a socket of its own, with the signals that an operator sends."""
+
+import asyncio
+import errno
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from kvgate.gateway.errors import StartError
+from kvgate.gateway.http.connection import Connection
+from kvgate.gateway.http.routes import build_router
+from kvgate.gateway.service import Gateway
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 2048
+_KEEP_ALIVE_S = 75  # longer than a load balancer's usual 60 s, so that it is never us who close on its request
+_LAST_WRITES_S = 2  # after the drain, for the error events to go out
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Raises StartError."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        both = family == socket.AF_INET6 and address[0] == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+    except (socket.gaierror, UnicodeError):
+        raise StartError(f"--host {host!r} is not an address or a name that resolves") from None
+    except OSError as error:
+        causes = {
+            errno.EADDRINUSE: "the port is in use. Stop what holds it, or choose another with --port",
+            errno.EACCES: "this user may not use the port. Choose one above 1023 with --port",
+            errno.EADDRNOTAVAIL: "the address is not one of this machine's. Check --host",
+        }
+        raise StartError(f"cannot listen on {host} port {port}: {causes.get(error.errno or 0, error)}") from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server:
+    def __init__(self, gateway: Gateway, listener: socket.socket) -> None:
+        """Raises StartError."""
+        self._gateway = gateway
+        self._listener = listener
+        self._stopping = asyncio.Event()
+        config = uvicorn.Config(
+            build_router(gateway),
+            interface="asgi3",
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_LAST_WRITES_S,
+        )
+        self._uvicorn = _Uvicorn(config)
+
+    async def serve(self) -> bool:
+        """Until it is stopped. False if a model did not load, which the log explains. Raises StartError."""
+        gateway = self._gateway
+        if threading.current_thread() is threading.main_thread():
+            self._handle_signals()
+        async with gateway.running(), asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._uvicorn.serve([self._listener]))
+            announcing = tasks.create_task(self._announce())
+            await self._stopping.wait()
+            announcing.cancel()
+            await gateway.drain()
+            self._uvicorn.should_exit = True
+        return gateway.failure is None
+
+    def stop(self) -> None:
+        """The first call drains. A second ends what is left at once."""
+        if self._stopping.is_set():
+            self._gateway.dispatcher.shut_down()
+        self._stopping.set()
+
+    def _handle_signals(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, self.stop)
+        loop.add_signal_handler(signal.SIGTERM, self.stop)
+        if self._gateway.file is not None:
+            loop.add_signal_handler(signal.SIGHUP, self._gateway.file.ask_for_reload)
+
+    async def _announce(self) -> None:
+        await self._gateway.loading_over.wait()
+        if self._gateway.failure is None:
+            log.info("%s is ready at %s/v1", self._gateway.policy.contract.service, url_of(self._listener))
+        else:
+            self.stop()
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """On a signal uvicorn would stop listening at once, but /ready must go on answering through the drain."""
+        yield

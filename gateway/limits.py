@@ -1,0 +1,25 @@
+"""The gateway's bounds on size and time. docs/http.md and docs/serving.md state them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """Not settings: they are a value only so that tests can reach a limit without the wait."""
+
+    body_bytes: int = 8 << 20
+    body_timeout_s: float = 30.0  # for the whole body to arrive
+    small_body_bytes: int = 32 << 10  # larger bodies have a reader thread of their own, and never hold up these
+    small_backlog: int = 1024  # small bodies waiting to be read
+    large_backlog_bytes: int = 128 << 20  # of large bodies, arriving or waiting to be read
+    unsent_bytes: int = 1 << 20  # of one stream, beyond the socket's own buffers
+    stall_timeout_s: float = 30.0  # for a client to take one write
+    drain_s: float = 25.0  # under the 30 s that Kubernetes allows by default
+
+    step_timeout_s: float = 60.0  # added to several times the slowest step that the cost model expects
+    restart_timeout_s: float = 600.0  # for the model to load again
+    restart_pause_s: float = 0.25  # doubles with each try
+    restart_tries: int = 5
+    restart_stable_s: float = 60.0  # an engine that stays up this long has its tries back
+
+    watch_every_s: float = 0.5  # the contract file

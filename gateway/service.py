@@ -1,0 +1,213 @@
+"""The gateway's parts, and their life together: start, reload, drain and stop. No HTTP."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from kvgate.gateway.backends.embedded import Phase
+from kvgate.gateway.backends.fleet import Fleet, RunnerChoice, model_loader
+from kvgate.gateway.contract_file import ContractFile
+from kvgate.gateway.dispatcher import TICK_S, Dispatcher
+from kvgate.gateway.errors import StartError
+from kvgate.gateway.limits import Limits
+from kvgate.gateway.policy import compile_policy, needing_restart
+from kvgate.gateway.quotas import LocalQuotaStore, QuotaStore, StateError
+from kvgate.gateway.telemetry import Telemetry, TelemetryError
+from kvgate.policies.contract.diagnostics import ContractError
+from kvgate.policies.contract.load import Checked
+from kvgate.policies.contract.model import Contract
+from kvgate.policies.decisions import Reason, RefusedError
+from kvgate.policies.rules import oversized_limits
+
+log = logging.getLogger(__name__)
+
+_LOADING_RETRY_S = 5.0
+_DRAINING_RETRY_S = 1.0  # by then a load balancer has another gateway to offer
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    model: str | None = None  # in place of the first backend's
+    request_log: Path | None = None  # None: standard output
+    public_bind: bool = False  # known to listen beyond loopback
+    limits: Limits = field(default_factory=Limits)
+    runner_for: RunnerChoice = model_loader
+
+
+@dataclass(frozen=True, slots=True)
+class Reload:
+    outcome: Literal["applied", "rejected"]
+    at: float  # Unix time
+    message: str | None
+
+
+class Gateway:
+    """`telemetry`, `quotas` and `fleet` exist while it is running."""
+
+    telemetry: Telemetry
+    quotas: QuotaStore
+    fleet: Fleet
+
+    def __init__(self, source: Contract | Path, options: Options) -> None:
+        """Raises ContractError, OSError for a file that cannot be read, and StartError."""
+        self.options = options
+        self.limits = options.limits
+        self.file: ContractFile | None = None
+        if isinstance(source, Path):
+            self.file = ContractFile(source)
+            source = _accept(self.file.read())
+        self.policy = compile_policy(source, model=options.model, public_bind=options.public_bind)
+        self.dispatcher = Dispatcher(self.policy.contract, time.monotonic)
+        self.last_reload: Reload | None = None
+        self.failure: str | None = None  # why it never came up
+        self.loading_over = asyncio.Event()
+        self.draining = False
+        self.in_flight = 0
+        self._idle = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def state(self) -> Literal["loading", "ready", "restarting", "draining", "failed"]:
+        phases = {engine.phase for engine in self.fleet.engines.values()}
+        if self.failure is not None or Phase.FAILED in phases:
+            return "failed"
+        if self.draining:
+            return "draining"
+        if not self.loading_over.is_set():
+            return "loading"
+        return "restarting" if Phase.RESTARTING in phases else "ready"
+
+    def model_of(self, backend: str) -> str:
+        return self.policy.contract.backends[backend].engine.model
+
+    def check_open(self) -> None:
+        """Raises RefusedError. A restart does not close it, since another backend may take the request."""
+        if self.draining:
+            message = "This gateway is shutting down. Retry, and another will answer."
+            raise RefusedError(Reason.SHUTTING_DOWN, message, retry_after_s=_DRAINING_RETRY_S)
+        if self.failure is not None:
+            raise RefusedError(Reason.BACKEND_UNAVAILABLE, "The model did not load. The server's log says why.")
+        if not self.loading_over.is_set():
+            message = f"The model is still loading. Retry in {_LOADING_RETRY_S:g} s, or wait for /ready to answer 200."
+            raise RefusedError(Reason.BACKEND_UNAVAILABLE, message, retry_after_s=_LOADING_RETRY_S)
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        """A drain waits for these."""
+        self.in_flight += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
+            if not self.in_flight:
+                self._idle.set()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Enters at once, while the models load. Raises StartError."""
+        contract = self.policy.contract
+        async with AsyncExitStack() as stack:
+            try:
+                self.telemetry = Telemetry(contract, self.dispatcher.states, self.options.request_log)
+                stack.callback(self.telemetry.close)
+                self.quotas = LocalQuotaStore(contract.state_dir, contract.service)
+                stack.push_async_callback(self.quotas.close)
+                await self.quotas.open(contract)
+            except (TelemetryError, StateError) as error:
+                raise StartError(str(error)) from None
+            self.fleet = Fleet(contract.backends, self.options.runner_for, self.dispatcher, self.telemetry, self.limits)
+            self.fleet.set_auditing(contract.guards.cancel_releases_kv_blocks)
+            stack.push_async_callback(self._stop)
+            self._spawn(self._load())
+            self._spawn(self._tick())
+            if self.file is not None:
+                self._spawn(self._follow(self.file))
+            yield
+
+    async def drain(self) -> None:
+        """Takes no new work, and returns when the rest has ended, by itself or at the deadline."""
+        self.draining = True
+        if self.in_flight:
+            log.info("draining %d requests, for up to %g s", self.in_flight, self.limits.drain_s)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.limits.drain_s):
+                    await self._idle.wait()
+        self.dispatcher.shut_down()
+
+    def _spawn(self, duty: Coroutine[None, None, None]) -> None:
+        async def watched() -> None:
+            try:
+                await duty
+            except Exception as error:  # without the duty it cannot be trusted, so /health must say so
+                self.failure = str(error) if isinstance(error, StartError) else f"internal error: {error!r}"
+                log.error("%s", self.failure, exc_info=not isinstance(error, StartError))
+                self.loading_over.set()
+
+        self._tasks.append(asyncio.create_task(watched()))
+
+    async def _stop(self) -> None:
+        self.draining = True
+        self.dispatcher.shut_down()
+        await asyncio.sleep(0)  # lets the requests just ended leave their records
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+        await self.fleet.stop()
+
+    async def _load(self) -> None:
+        for name, engine in self.fleet.engines.items():
+            await self.fleet.load(name)
+            self._spawn(engine.supervise())
+        self._warn_of_oversized_limits()
+        self.loading_over.set()
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            self.dispatcher.tick()
+
+    async def _follow(self, file: ContractFile) -> None:
+        while True:
+            try:
+                note = await self._switch_to(_accept(await file.next_reading(self.limits.watch_every_s)))
+            except (ContractError, OSError, StartError, StateError) as error:
+                self.last_reload = Reload("rejected", time.time(), str(error))
+                log.error("the contract was not reloaded, and the old one stays in force:\n%s", error)
+            else:
+                self.last_reload = Reload("applied", time.time(), note)
+                log.info(
+                    "reloaded the contract (digest %s)%s", self.policy.contract.digest, f". {note}" if note else ""
+                )
+            self.telemetry.count_reload(self.last_reload.outcome)
+
+    async def _switch_to(self, contract: Contract) -> str | None:
+        options = self.options
+        policy = await asyncio.to_thread(compile_policy, contract, model=options.model, public_bind=options.public_bind)
+        contract = policy.contract
+        if fixed := needing_restart(self.policy.contract, contract):
+            raise StartError(f"a change to {', '.join(fixed)} needs a restart, so nothing in the file was applied")
+        await self.quotas.open(contract)
+        # Nothing below fails or waits, so no request sees half of the change.
+        self.policy = policy
+        self.dispatcher.reload(contract)
+        self.fleet.set_auditing(contract.guards.cancel_releases_kv_blocks)
+        self._warn_of_oversized_limits()
+        return self.telemetry.reload(contract)
+
+    def _warn_of_oversized_limits(self) -> None:
+        for warning in oversized_limits(self.policy.contract, self.dispatcher.limits()):
+            log.warning("%s", warning)
+
+
+def _accept(checked: Checked) -> Contract:
+    contract = checked.unwrap()
+    for diagnostic in checked.diagnostics:
+        if diagnostic.severity == "warning":
+            log.warning("the contract has a warning:\n%s", diagnostic)
+    return contract
