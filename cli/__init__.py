@@ -1,1 +1,60 @@
-"""The kvgate command."""
+"""The kvgate command. Each subcommand is a module with `add_arguments` and `run`, and imports little until it runs."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from kvgate.cli import init, schema, serve, validate
+
+__all__ = ["main"]
+
+_COMMANDS = (validate, serve, init, schema)
+# What a shell reports for a process ended by SIGINT or by SIGPIPE.
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 if all is well, 1 if the contract falls short, and 2 for wrong usage or an unreadable file."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        status = _run(argv)
+        print(end="", flush=True)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    return status
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="kvgate", description="Serve language models under a YAML contract.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="store_true", help="print the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for command in _COMMANDS:
+        name, summary = command.__name__.rpartition(".")[2], (command.__doc__ or "").partition("\n")[0]
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    try:
+        args = parser.parse_args(argv)
+    except SystemExit as stop:  # argparse has printed the help or the mistake
+        return 2 if stop.code else 0
+    if args.version:
+        from importlib.metadata import version
+
+        print(f"kvgate {version('kvgate')}")
+        return 0
+    if "run" not in args:
+        parser.print_help(sys.stderr)
+        return 2
+    status: int = args.run(args)
+    return status

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import islice
 from typing import Literal
 
 Severity = Literal["error", "warning", "note"]
@@ -12,6 +13,7 @@ Severity = Literal["error", "warning", "note"]
 _QUOTED_CHARS = 80
 _SHOWN_CHARS = 160
 _LISTED_NAMES = 16
+_COMPARED_NAMES = 256  # a fuzzy match is slow
 
 
 class Code(StrEnum):
@@ -109,7 +111,7 @@ def quote(text: object) -> str:
 
 
 def nearest(name: str, known: Collection[str]) -> str | None:
-    by_folded = {candidate.lower(): candidate for candidate in known}
+    by_folded = {candidate.lower(): candidate for candidate in islice(known, _COMPARED_NAMES)}
     close = difflib.get_close_matches(name[:_QUOTED_CHARS].lower(), by_folded, n=1, cutoff=0.65)
     return by_folded[close[0]] if close else None
 
@@ -117,4 +119,4 @@ def nearest(name: str, known: Collection[str]) -> str | None:
 def suggest(name: str, known: Collection[str]) -> str:
     if close := nearest(name, known):
         return f"did you mean {quote(close)}?"
-    return f"choose from {', '.join(list(known)[:_LISTED_NAMES])}{', ...' * (len(known) > _LISTED_NAMES)}"
+    return f"choose from {', '.join(islice(known, _LISTED_NAMES))}{', ...' * (len(known) > _LISTED_NAMES)}"

@@ -87,7 +87,7 @@ class Document:
         self._guard_possible_key(node, path)
         expected = _EXPECTED.get(schema["type"], "a number")
         if node.kind == "nothing":
-            fix = "give it a value, or remove it"
+            fix = "give it a value; an optional key can be left out instead"
         elif schema["type"] != "object":
             fix = f"write {expected} after the colon, and check the indentation below"
         elif node.items is not None:

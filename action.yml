@@ -1,0 +1,41 @@
+name: Validate kvgate contracts
+description: Check kvgate contracts, and annotate each problem on its line.
+inputs:
+  files:
+    description: Contracts to check, one path or glob on each line.
+    default: kvgate.yaml
+  strict:
+    description: Fail on warnings too (true or false).
+    default: "false"
+runs:
+  using: composite
+  steps:
+    - id: python
+      uses: actions/setup-python@v5
+      with:
+        python-version: "3.12"
+        update-environment: false
+    # Inputs reach the script as variables, never as script text.
+    - shell: bash
+      env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
+      run: |
+        "$PYTHON" -I -m venv "$RUNNER_TEMP/kvgate"
+        "$RUNNER_TEMP/kvgate/bin/pip" install --quiet --disable-pip-version-check "$GITHUB_ACTION_PATH"
+    - shell: bash
+      env:
+        FILES: ${{ inputs.files }}
+        STRICT: ${{ inputs.strict }}
+      run: |
+        case "$STRICT" in
+          true) options=(--format github --strict) ;;
+          false) options=(--format github) ;;
+          *) echo "::error title=kvgate::strict must be true or false"; exit 2 ;;
+        esac
+        files=()
+        while read -r pattern; do
+          [ -n "$pattern" ] || continue
+          # A pattern that matches nothing is passed on as it is, and fails as an unreadable file.
+          while IFS= read -r file; do files+=("$file"); done < <(compgen -G "$pattern" || printf '%s\n' "$pattern")
+        done <<< "$FILES"
+        "$RUNNER_TEMP/kvgate/bin/kvgate" validate "${options[@]}" -- "${files[@]}"

@@ -1,0 +1,29 @@
+"""Write a starter contract."""
+
+import argparse
+import shlex
+import sys
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", default="kvgate.yaml", metavar="FILE", help="default: %(default)s")
+    parser.add_argument("--force", action="store_true", help="replace FILE if it exists")
+
+
+def run(args: argparse.Namespace) -> int:
+    from importlib.resources import files
+
+    starter = files("kvgate.contracts").joinpath("starter.yaml").read_bytes()
+    path = Path(args.file)
+    try:
+        with path.open("wb" if args.force else "xb") as file:
+            file.write(starter)
+    except OSError as error:
+        cause = error.strerror
+        if isinstance(error, FileExistsError):
+            cause = "it is a folder; name a file in it" if path.is_dir() else "it exists; pass --force to replace it"
+        print(f"kvgate init: cannot write {args.file}: {cause}", file=sys.stderr)
+        return 2
+    print(f"Wrote {args.file}. Run it with: kvgate serve {shlex.quote(args.file)}")
+    return 0

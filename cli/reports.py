@@ -1,0 +1,126 @@
+"""The results of `validate`, for people, programs, GitHub and code scanners."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from kvgate.policies.contract.diagnostics import Diagnostic, printable, tally
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    file: str
+    passed: bool
+    diagnostics: Sequence[Diagnostic] = ()
+    digest: str | None = None
+    read_error: str | None = None
+
+
+def _text(verdicts: Sequence[Verdict]) -> str:
+    lines = []
+    for verdict in verdicts:
+        lines += [f"{diagnostic}\n" for diagnostic in verdict.diagnostics]
+        if not verdict.read_error:
+            lines.append(_summary(verdict))
+    return "\n".join(lines)
+
+
+def _summary(verdict: Verdict) -> str:
+    counts = f" ({tally(verdict.diagnostics)})" if verdict.diagnostics else ""
+    return f"{printable(verdict.file)}: {'ok' if verdict.passed else 'failed'}{counts}"
+
+
+def _json(verdicts: Sequence[Verdict]) -> str:
+    files = [
+        {
+            **asdict(verdict),
+            "diagnostics": [{"severity": found.severity, **asdict(found)} for found in verdict.diagnostics],
+        }
+        for verdict in verdicts
+    ]
+    return json.dumps({"version": 1, "passed": all(verdict.passed for verdict in verdicts), "files": files}, indent=2)
+
+
+def _github(verdicts: Sequence[Verdict]) -> str:
+    lines = []
+    for verdict in verdicts:
+        file = _escape_property(_from_here(verdict.file).as_posix())
+        for found in verdict.diagnostics:
+            level = "notice" if found.severity == "note" else found.severity
+            place = f"file={file},line={found.line},col={found.column},endColumn={found.end_column - 1}"
+            lines.append(f"::{level} {place},title=kvgate {found.code}::{_escape(_with_help(found))}")
+        if verdict.read_error:
+            lines.append(f"::error title=kvgate::{_escape(verdict.read_error)}")
+        else:
+            lines.append(f"kvgate: {_summary(verdict)}")  # the prefix keeps a file's name from being a command
+    return "\n".join(lines)
+
+
+def _escape(text: str) -> str:
+    return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
+
+
+def _escape_property(text: str) -> str:
+    return _escape(text).replace(":", "%3A").replace(",", "%2C")
+
+
+def _sarif(verdicts: Sequence[Verdict]) -> str:
+    from importlib.metadata import version
+
+    diagnostics = [found for verdict in verdicts for found in verdict.diagnostics]
+    rules = [
+        {
+            "id": code,
+            "defaultConfiguration": {"level": code.severity},
+            **{part: {"text": code.summary} for part in ("shortDescription", "fullDescription", "help")},
+        }
+        for code in sorted({found.code for found in diagnostics})
+    ]
+    failures = [{"level": "error", "message": {"text": each.read_error}} for each in verdicts if each.read_error]
+    run = {
+        "tool": {"driver": {"name": "kvgate", "version": version("kvgate"), "rules": rules}},
+        "invocations": [{"executionSuccessful": not failures, "toolExecutionNotifications": failures}],
+        "columnKind": "unicodeCodePoints",
+        "results": [_sarif_result(found) for found in diagnostics],
+    }
+    log = {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
+    return json.dumps(log, indent=2)
+
+
+def _sarif_result(found: Diagnostic) -> dict[str, Any]:
+    path = _from_here(found.file)
+    uri = path.as_uri() if path.is_absolute() else quote(os.fsencode(path.as_posix()))
+    region = {
+        "startLine": found.line,
+        "startColumn": found.column,
+        "endLine": found.line,
+        "endColumn": found.end_column,
+    }
+    return {
+        "ruleId": found.code,
+        "level": found.severity,
+        "message": {"text": _with_help(found)},
+        "locations": [{"physicalLocation": {"artifactLocation": {"uri": uri}, "region": region}}],
+    }
+
+
+def _with_help(found: Diagnostic) -> str:
+    return f"{found.message}\nhelp: {found.help}"
+
+
+def _from_here(file: str) -> Path:
+    """GitHub finds a file only by its path from the repository's root, where CI runs."""
+    path = Path(file)
+    return path.relative_to(Path.cwd()) if path.is_absolute() and path.is_relative_to(Path.cwd()) else path
+
+
+FORMATS: dict[str, Callable[[Sequence[Verdict]], str]] = {
+    "text": _text,
+    "json": _json,
+    "github": _github,
+    "sarif": _sarif,
+}
