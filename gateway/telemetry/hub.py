@@ -13,7 +13,7 @@ from kvgate.gateway.dispatcher import BackendState
 from kvgate.gateway.telemetry.export import exports, resource_for
 from kvgate.gateway.telemetry.facts import backend_of, facts_of, queue_s
 from kvgate.gateway.telemetry.gauges import Activity, read_gauges
-from kvgate.gateway.telemetry.labels import TenantLabels, prompt_size
+from kvgate.gateway.telemetry.labels import OTHER, TenantLabels, prompt_size
 from kvgate.gateway.telemetry.metrics import Metrics
 from kvgate.gateway.telemetry.outcome import Outcome, outcome_of, refusal_of
 from kvgate.gateway.telemetry.record import Record
@@ -107,6 +107,7 @@ class Telemetry:
         """Follows the new contract. Returns a sentence if some of it shows in telemetry only after a restart."""
         self._contract = contract
         self._labels.reload(contract)
+        self._scoreboard.keep_tenants(lambda label: label == OTHER or self._labels.has_own(label))
         stale = [
             f"the new `{key}` as a label"
             for key in ("service", "model_class")

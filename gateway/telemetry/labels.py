@@ -18,6 +18,9 @@ class TenantLabels:
         names = dict.fromkeys(name for name in (*contract.tenants, *self._named) if name != OTHER_TENANTS)
         self._named = dict.fromkeys(list(names)[: self._cap])
 
+    def has_own(self, tenant: str) -> bool:
+        return tenant in self._named
+
     def label(self, tenant: str) -> str:
         if tenant not in self._named:
             if len(self._named) >= self._cap:

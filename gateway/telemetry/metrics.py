@@ -6,7 +6,7 @@ from functools import partial
 from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.metrics import CallbackOptions, Observation
-from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, Counter, Histogram, MeterProvider
+from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, Counter, Histogram, MeterProvider, ObservableGauge
 from opentelemetry.sdk.metrics.export import CardinalityLimits, MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
@@ -29,7 +29,7 @@ class Metrics:
         # Replaced whole and never changed, because the exporter's thread reads it.
         self.readings: Readings = {}
         self._registry = CollectorRegistry()
-        limits: CardinalityLimits = {Counter: MAX_SERIES, Histogram: MAX_SERIES}
+        limits: CardinalityLimits = {Counter: MAX_SERIES, Histogram: MAX_SERIES, ObservableGauge: MAX_SERIES}
         readers: list[MetricReader] = [
             PrometheusMetricReader(scope_info_enabled=False, registry=self._registry, cardinality_limits=limits)
         ]

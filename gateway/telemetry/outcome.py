@@ -45,7 +45,7 @@ def outcome_of(record: Record, ended_s: float) -> Outcome:
     if finish in (None, "error"):
         return Outcome.FAILED
     if ticket is not None and ticket.in_batch_lane:
-        return Outcome.BATCH_LANE
+        return Outcome.CANCELLED if finish == "cancelled" else Outcome.BATCH_LANE
     if finish == "cancelled":
         # Otherwise callers who time out would hide the very misses that made them leave.
         return Outcome.LATE if ticket is not None and missed_budget(ticket, ended_s) else Outcome.CANCELLED

@@ -1,7 +1,7 @@
 """Attainment for each class and tenant label, since start and over a recent window."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import ceil
 from typing import Any
 
@@ -74,6 +74,9 @@ class Scoreboard:
         for scores, name in ((self._classes, traffic_class), (self._tenants, tenant_label)):
             if name is not None:
                 _score(scores, name).add(outcome, ttft_s, tpot_s, now_s)
+
+    def keep_tenants(self, keep: Callable[[str], bool]) -> None:
+        self._tenants = {label: score for label, score in self._tenants.items() if keep(label)}
 
     def report(self, classes: Iterable[TrafficClass], now_s: float) -> dict[str, Any]:
         return {
