@@ -11,14 +11,14 @@ from kvgate.engine.kernels.cpu.jit import compiled
 from kvgate.engine.kernels.cpu.memory import Floats, Records, round_up, zeros
 from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TILE_COLUMNS, TILE_ROWS
 from kvgate.engine.kernels.cpu.threads import Member, claim, claimed, share_start
-from kvgate.engine.kernels.cpu.tiles import DEPTH_UNROLL, matrix_tile
+from kvgate.engine.kernels.cpu.tiles import TURN_DEPTH, matrix_tile
 from kvgate.engine.kernels.cpu.vectors import add, at, load, silu, store, times
 
 # Rows are taken in bands whose inputs stay in the second-level cache while the panels stream past.
 _BAND_BYTES = 256 << 10
 _LEAST_BAND_TILES = 48 // TILE_ROWS
 # A lone tile is bound by memory, and prefetches this far ahead of itself.
-_STREAM_AHEAD_BYTES = 2048
+_STREAM_AHEAD_BYTES = 1024
 
 
 class Finish(IntEnum):
@@ -60,20 +60,31 @@ def multiply(
         first_tile, end_tile = tiles * band // bands, tiles * (band + 1) // bands
         weights = _panel_address(matrix, task)
         if tiles == 1:
-            ahead = weights + _STREAM_AHEAD_BYTES
+            upcoming, ahead = matrix, weights + _STREAM_AHEAD_BYTES
         elif task == last_task:
-            ahead = _panel_address(following, first_following)
+            upcoming, ahead = following, _panel_address(following, first_following)
         else:
-            ahead = _panel_address(matrix, task + 1)
+            upcoming, ahead = matrix, _panel_address(matrix, task + 1)
         # Each tile prefetches an equal part of the next panel, so that loading overlaps all of the arithmetic.
-        part_bytes = matrix.panel_bytes // (end_tile - first_tile)
-        stride = -(-part_bytes * DEPTH_UNROLL // matrix.depth)
+        part_bytes = upcoming.strip_bytes // (end_tile - first_tile)
+        stride = -(-part_bytes * TURN_DEPTH // matrix.depth)
 
         for tile in range(first_tile, end_tile):
             first_row = tile * TILE_ROWS
             height = min(TILE_ROWS, rows - first_row)
             source = at(inputs, (tile, 0))
-            matrix_tile(at(sums, (0, 0)), height, source, weights, matrix.format, matrix.depth, ahead, stride)
+            matrix_tile(
+                at(sums, (0, 0)),
+                height,
+                source,
+                weights,
+                matrix.format,
+                matrix.depth,
+                matrix.plane_bytes,
+                ahead,
+                upcoming.plane_bytes,
+                stride,
+            )
             ahead += part_bytes
             for row in range(first_row, first_row + height):
                 left, right = load(at(sums, (row - first_row, 0))), load(at(sums, (row - first_row, LANES)))
@@ -95,5 +106,5 @@ def _band_count(matrix: Any, tiles: int) -> int:
 
 @compiled
 def _panel_address(matrix: Any, task: int) -> int:
-    address: int = matrix.address + task % matrix.panels * matrix.panel_bytes
+    address: int = matrix.address + task % matrix.panels * matrix.strip_bytes
     return address

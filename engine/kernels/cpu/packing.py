@@ -9,12 +9,14 @@ from torch.nn.functional import pad
 
 from kvgate.engine.kernels.cpu.memory import Arena, Floats, Indices, Records, round_up
 from kvgate.engine.kernels.cpu.target import LANES, TARGET, TILE_COLUMNS
-from kvgate.engine.kernels.cpu.tiles import DEPTH_UNROLL, Format
+from kvgate.engine.kernels.cpu.tiles import RUN_DEPTH, STREAMS, TURN_DEPTH, Format
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.weights import Weights
 
 # A matrix as compiled code sees it. The format is data, not a type, so one compiled step serves every checkpoint.
-_MATRIX = np.dtype([(field, np.int64) for field in ("address", "format", "depth", "panels", "panel_bytes")])
+_MATRIX = np.dtype(
+    [(field, np.int64) for field in ("address", "format", "depth", "panels", "plane_bytes", "strip_bytes")]
+)
 MATRICES_PER_LAYER = 4
 
 _FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16}
@@ -23,25 +25,24 @@ if TARGET.widens_float16:
 
 
 class Panels:
-    """An [out, in] matrix cut into panels of `TILE_COLUMNS` outputs, each stored as [in, TILE_COLUMNS]."""
+    """An [out, in] matrix cut into panels of `TILE_COLUMNS` outputs, each of which has a strip in every plane."""
 
     def __init__(self, matrix: Tensor, arena: Arena) -> None:
         dtype = matrix.dtype if matrix.dtype in _FORMATS else torch.float32
-        matrix = _padded(matrix, TILE_COLUMNS, DEPTH_UNROLL)
+        matrix = _padded(matrix, TILE_COLUMNS, TURN_DEPTH)
         panels, depth = len(matrix) // TILE_COLUMNS, matrix.shape[1]
         memory = arena.take(matrix.numel() * dtype.itemsize)
-        self.record = (memory.ctypes.data, _FORMATS[dtype], depth, panels, len(memory) // panels)
-        stored = torch.from_numpy(memory).view(dtype)
-        if dtype == torch.bfloat16:
-            self._by_output = stored.view(panels, depth, LANES, 2).permute(0, 3, 2, 1)
-        else:
-            self._by_output = stored.view(panels, depth, 2, LANES).permute(0, 2, 3, 1)
-        self._by_output.copy_(matrix.reshape(panels, 2, LANES, depth))
+        plane_bytes = len(memory) // STREAMS
+        self.record = (memory.ctypes.data, _FORMATS[dtype], depth, panels, plane_bytes, plane_bytes // panels)
+        stored = torch.from_numpy(memory).view(dtype).view(STREAMS, panels, depth // TURN_DEPTH, RUN_DEPTH, -1)
+        stored = stored.unflatten(-1, (LANES, 2)).mT if dtype == torch.bfloat16 else stored.unflatten(-1, (2, LANES))
+        self._by_output = stored.permute(1, 4, 5, 2, 0, 3)  # [panel, vector, lane] by [turn, plane, run]
+        self._by_output.copy_(matrix.reshape(self._by_output.shape))
 
     def rows(self, indices: Indices) -> Floats:
         """Rows of the matrix, so that a tied embedding is held once."""
         where = np.unravel_index(indices, self._by_output.shape[:3])
-        return self._by_output[tuple(map(torch.from_numpy, where))].float().numpy()
+        return self._by_output[tuple(map(torch.from_numpy, where))].flatten(1).float().numpy()
 
 
 class Model(NamedTuple):

@@ -18,7 +18,11 @@ from kvgate.engine.kernels.cpu.target import LANES, LINE_BYTES, LINE_FLOATS, TAR
 from kvgate.engine.kernels.cpu.vectors import FLOAT, FLOATS, I32, I64, WORDS, call, constant, emit_fma, emit_splat
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
-DEPTH_UNROLL = 4
+# A core reads memory faster from several places at once. So a matrix is dealt into this many planes, a run of
+# inputs (a cache line of 16-bit weights) to each in rotation, and a turn of the tile's loop takes a run from each.
+STREAMS = 4
+RUN_DEPTH = LINE_BYTES // (2 * TILE_COLUMNS)
+TURN_DEPTH = STREAMS * RUN_DEPTH
 # Floats between rows of attention's buffers. A constant, so that one register addresses every row;
 # an odd number of cache lines, so that the rows fall in different cache sets.
 ATTENTION_STRIDE = 256 + LINE_FLOATS
@@ -75,30 +79,36 @@ def matrix_tile(
     panel: ir.Value,
     panel_format: ir.Value,
     depth: ir.Value,
+    plane_bytes: ir.Value,
     ahead: ir.Value,
+    ahead_plane_bytes: ir.Value,
     ahead_stride: ir.Value,
 ) -> None:
     """sums[height, TILE_COLUMNS] = inputs[height, depth] @ panel[depth, TILE_COLUMNS], for inputs in tile order.
 
-    Meanwhile it prefetches from `ahead`, moving on `ahead_stride` bytes for each `DEPTH_UNROLL` inputs.
+    Meanwhile it prefetches in every plane from `ahead`, moving on `ahead_stride` bytes at each turn.
     """
     sums, inputs, panel, ahead = _pointers(builder, sums, inputs, panel, ahead)
+    high_halves = _opaque(builder, -1 << 16)
     formats = [stored for stored in Format if stored != Format.FLOAT16 or TARGET.widens_float16]
     for stored in _cases(builder, panel_format, formats):
         weight_bytes = TILE_COLUMNS * (4 if stored == Format.FLOAT32 else 2)
         for tile in _tiles(builder, height):
             tile.clear()
-            with _loop(builder, I64(0), builder.udiv(depth, I64(DEPTH_UNROLL))) as turn:
-                first = builder.mul(turn, I64(DEPTH_UNROLL))
+            with _loop(builder, I64(0), builder.udiv(depth, I64(TURN_DEPTH))) as turn:
+                first = builder.mul(turn, I64(TURN_DEPTH))
                 line = builder.mul(builder.and_(first, I64(-LINE_FLOATS)), I64(TILE_ROWS))
                 column = _advance(builder, inputs, builder.add(line, builder.and_(first, I64(LINE_FLOATS - 1))), 4)
-                weights = _advance(builder, panel, first, weight_bytes)
-                _prefetch(
-                    builder, _advance(builder, ahead, builder.mul(turn, ahead_stride)), DEPTH_UNROLL * weight_bytes
-                )
-                for index in range(DEPTH_UNROLL):
-                    vectors = _widen(builder, weights, index * weight_bytes, Format(stored))
-                    tile.accumulate(_advance(builder, column, I64(index), 4), LINE_FLOATS, vectors)
+                weights = _advance(builder, panel, turn, RUN_DEPTH * weight_bytes)
+                upcoming = _advance(builder, ahead, builder.mul(turn, ahead_stride))
+                for plane in range(STREAMS):
+                    _prefetch(builder, _advance(builder, upcoming, ahead_plane_bytes, plane), RUN_DEPTH * weight_bytes)
+                    for index in range(RUN_DEPTH):
+                        source = _advance(
+                            builder, _advance(builder, weights, plane_bytes, plane), I64(index), weight_bytes
+                        )
+                        factors = _advance(builder, column, I64(plane * RUN_DEPTH + index), 4)
+                        tile.accumulate(factors, LINE_FLOATS, _widen(builder, source, Format(stored), high_halves))
             tile.write(sums, TILE_COLUMNS)
 
 
@@ -166,23 +176,30 @@ def value_tile(
                 _prefetch(builder, _advance(builder, ahead, token, 4 * TILE_COLUMNS), 4 * TILE_COLUMNS)
                 value = _advance(builder, values, builder.mul(token, head_dim), 4)
                 inputs = _advance(builder, weights, builder.add(before, token), 4)
-                tile.accumulate(inputs, ATTENTION_STRIDE, _widen(builder, value, 0, Format.FLOAT32))
+                tile.accumulate(inputs, ATTENTION_STRIDE, _load_pair(builder, value))
         tile.write(sums, ATTENTION_STRIDE)
 
 
-def _widen(builder: ir.IRBuilder, source: ir.Value, offset: int, stored: Format) -> list[ir.Value]:
+def _widen(builder: ir.IRBuilder, source: ir.Value, stored: Format, high_halves: ir.Value) -> list[ir.Value]:
     match stored:
         case Format.FLOAT32:
-            return [_load(builder, source, offset + half * _VECTOR_BYTES) for half in range(2)]
+            return _load_pair(builder, source)
         case Format.BFLOAT16:
-            words = _load(builder, source, offset, WORDS)
-            halves = builder.shl(words, constant(16, WORDS)), builder.and_(words, constant(-1 << 16, WORDS))
+            words = _load(builder, source, 0, WORDS)
+            halves = builder.shl(words, constant(16, WORDS)), builder.and_(words, high_halves)
             return [builder.bitcast(half, FLOATS) for half in halves]
         case Format.FLOAT16:
             narrow = ir.VectorType(ir.HalfType(), LANES)
-            return [
-                builder.fpext(_load(builder, source, offset + half * 2 * LANES, narrow), FLOATS) for half in range(2)
-            ]
+            return [builder.fpext(_load(builder, source, half * 2 * LANES, narrow), FLOATS) for half in range(2)]
+
+
+def _opaque(builder: ir.IRBuilder, word: int) -> ir.Value:
+    """Hide a constant from LLVM. It turns a known mask into a blend, which takes a multiply-add's port on AMD."""
+    return emit_splat(builder, builder.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(word)], side_effect=False))
+
+
+def _load_pair(builder: ir.IRBuilder, source: ir.Value) -> list[ir.Value]:
+    return [_load(builder, source, half * _VECTOR_BYTES) for half in range(2)]
 
 
 def _tiles(builder: ir.IRBuilder, height: ir.Value) -> Iterator[_Tile]:

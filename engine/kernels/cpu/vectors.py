@@ -53,7 +53,7 @@ def pointer(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value
 
 
 def emit_splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    single = builder.insert_element(FLOATS(ir.Undefined), value, I32(0))
+    single = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, I32(0))
     return builder.shuffle_vector(single, single, constant(0, WORDS))
 
 
