@@ -120,9 +120,14 @@ class Telemetry:
         return f"Telemetry needs a restart for {' and '.join(stale)}; attainment already follows the new contract."
 
     def prometheus(self) -> tuple[bytes, str]:
-        """The body of /metrics and its content type."""
+        """As `scrape`, but rendered on the calling thread."""
         self._read_gauges()
         return self._metrics.prometheus()
+
+    async def scrape(self) -> tuple[bytes, str]:
+        """The body of /metrics and its content type, rendered in a thread: many series would stall every stream."""
+        self._read_gauges()
+        return await asyncio.to_thread(self._metrics.prometheus)
 
     def attainment(self) -> dict[str, Any]:
         """The `classes` and `tenants` parts of /kvgate/status."""

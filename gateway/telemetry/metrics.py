@@ -1,5 +1,6 @@
 """The instruments, in a provider and a Prometheus registry of their own."""
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -29,6 +30,7 @@ class Metrics:
         # Replaced whole and never changed, because the exporter's thread reads it.
         self.readings: Readings = {}
         self._registry = CollectorRegistry()
+        self._scraping = threading.Lock()  # two scrapes at once would take each other's data from the reader
         limits: CardinalityLimits = {Counter: MAX_SERIES, Histogram: MAX_SERIES, ObservableGauge: MAX_SERIES}
         readers: list[MetricReader] = [
             PrometheusMetricReader(scope_info_enabled=False, registry=self._registry, cardinality_limits=limits)
@@ -75,7 +77,8 @@ class Metrics:
         return sorted(ttft_budgets.difference(self._ttft_bounds) | tpot_budgets.difference(self._tpot_bounds))
 
     def prometheus(self) -> tuple[bytes, str]:
-        return generate_latest(self._registry), CONTENT_TYPE_PLAIN_0_0_4
+        with self._scraping:
+            return generate_latest(self._registry), CONTENT_TYPE_PLAIN_0_0_4
 
     def close(self) -> None:
         self._provider.shutdown(_CLOSE_WAIT_MS)

@@ -1,5 +1,6 @@
 """Finished requests and backend states, for telling telemetry what happened without a server."""
 
+import asyncio
 import json
 from dataclasses import dataclass
 
@@ -106,8 +107,12 @@ def served(*, ttft_s=0.5, tpot_s=0.0625, tokens=9, name="chat", tenant="acme", b
     )
 
 
+def scrape(telemetry):
+    return asyncio.run(telemetry.scrape())
+
+
 def families(telemetry):
-    return list(text_string_to_metric_families(telemetry.prometheus()[0].decode()))
+    return list(text_string_to_metric_families(scrape(telemetry)[0].decode()))
 
 
 def values(telemetry, name, **labels):

@@ -9,7 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from kvgate.gateway.telemetry import TelemetryError
 from kvgate.policies.contract.load import parse_contract
-from support.telemetry import ARRIVED_UNIX_NS, STATE, TEXT, lines, refused, served
+from support.telemetry import ARRIVED_UNIX_NS, STATE, TEXT, lines, refused, scrape, served
 
 TRACE_ID, PARENT_ID = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 ERROR = 2
@@ -183,7 +183,7 @@ def test_a_disabled_sdk_leaves_the_log_and_attainment(receiver, start, monkeypat
     monkeypatch.setenv("OTEL_SDK_DISABLED", "True")
     telemetry = start()
     telemetry.record(served())
-    assert (telemetry.prometheus()[0], telemetry.attainment()["classes"]["chat"]["total"]["offered"]) == (b"", 1)
+    assert (scrape(telemetry)[0], telemetry.attainment()["classes"]["chat"]["total"]["offered"]) == (b"", 1)
     telemetry.close()
     assert (receiver.resources, len(lines(log))) == ([], 1)
 

@@ -1,3 +1,4 @@
+import asyncio
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -6,7 +7,7 @@ import pytest
 
 from kvgate.policies.contract.load import parse_contract
 from kvgate.policies.decisions import Decision, Reason, Ruling
-from support.telemetry import STATE, TEXT, families, refusal, refused, report, served, values
+from support.telemetry import STATE, TEXT, families, refusal, refused, report, scrape, served, values
 
 TTFT = "gen_ai_server_time_to_first_token_seconds"
 TPOT = "gen_ai_server_time_per_output_token_seconds"
@@ -21,7 +22,18 @@ def test_latencies_are_counted_by_class_tenant_and_prompt_size_with_each_budget_
     assert values(telemetry, f"{TPOT}_bucket", le="0.08", **labels) == [1]
     assert values(telemetry, f"{TTFT}_sum", gen_ai_request_model="org/model") == [pytest.approx(1.8)]
     assert values(telemetry, "kvgate_queue_time_seconds_sum") == [0.25]
-    assert telemetry.prometheus()[1].startswith("text/plain; version=0.0.4")
+    assert scrape(telemetry)[1].startswith("text/plain; version=0.0.4")
+
+
+def test_scrapes_at_the_same_time_each_get_everything(start):
+    telemetry = start()
+    for tenant in range(20):
+        telemetry.record(served(tenant=str(tenant)))
+
+    async def together():
+        return await asyncio.gather(*(telemetry.scrape() for _ in range(4)))
+
+    assert asyncio.run(together()) == [scrape(telemetry)] * 4
 
 
 def test_only_successes_have_a_ttft_and_the_rest_carry_an_error_type(start):
