@@ -38,7 +38,7 @@ class CostFit:
 
     @property
     def costs(self) -> StepCosts:
-        return StepCosts(*[self._pace * cost for cost in self._unit_costs], self._error)
+        return StepCosts(*[self._pace * cost for cost in self._unit_costs] + [self._error])
 
     def observe(self, work: StepWork, seconds: float) -> None:
         unpaced_s = self._unpaced(work)

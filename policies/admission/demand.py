@@ -80,6 +80,8 @@ class Demand:
         self.by_class: defaultdict[str, ClassDemand] = defaultdict(ClassDemand)
         self._prefill_s = [_Fading(_ARRIVAL_HALF_LIFE_S) for _ in range(LANE_RANK)]
         self._service_s = _Fading(_SERVICE_HALF_LIFE_S)
+        # By priority, then by TTFT budget.
+        self._refused_s = [defaultdict[float, _Fading](lambda: _Fading(_ARRIVAL_HALF_LIFE_S)) for _ in range(LANE_RANK)]
 
     def of(self, ticket: Ticket) -> ClassDemand:
         return self.by_class[ticket.order.traffic_class.name]
@@ -92,6 +94,16 @@ class Demand:
     def overtaking_share(self, rank: int, now_s: float) -> float:
         """The share of the backend's time that prefills of a higher priority have been taking."""
         return sum(prefill_s.per_second(now_s) for prefill_s in self._prefill_s[:rank])
+
+    def observe_refusal(self, ticket: Ticket, now_s: float) -> None:
+        if (budget_ms := ticket.order.traffic_class.p95_ttft_ms) is not None:
+            self._refused_s[ticket.order.priority][budget_ms].add(ticket.prefill_s, now_s)
+
+    def crowded_out_share(self, ticket: Ticket, now_s: float) -> float:
+        """The share of the backend's time that classes of its priority with tighter budgets wanted and did not get."""
+        own_ms = ticket.order.traffic_class.p95_ttft_ms or 0.0
+        refused = self._refused_s[ticket.order.priority].items()
+        return sum(prefill_s.per_second(now_s) for budget_ms, prefill_s in refused if budget_ms < own_ms)
 
     def is_starved(self, ticket: Ticket, now_s: float) -> bool:
         floor = min(_CLASS_FLOOR, _ALL_FLOORS / max(1, len(self.by_class)))

@@ -146,6 +146,10 @@ class FairQueue:
                 tokens += share * flow.total_tokens
         return Backlog(requests, prefill_s, tokens)
 
+    def is_under_share(self, ticket: Ticket) -> bool:
+        flow = self._flows.get(ticket.order.caller.tenant)
+        return (flow.served_when_empty() if flow else self._served_on_return(ticket)) < self._virtual_time
+
     def last(self) -> Ticket:
         """The last waiter of the tenant furthest over its share."""
         return max(self._flows.values(), key=_Flow.served_when_empty).tickets[-1]

@@ -93,7 +93,8 @@ class Forecaster:
         share = self._step(0.0, inf).prefill_share
         return work_s / share * _stretch(share, self._overtaking[rank])
 
-    def outlook(self, ticket: Ticket, ahead: Backlog, now_s: float) -> Outlook:
+    def outlook(self, ticket: Ticket, ahead: Backlog, now_s: float, yields_share: float = 0.0) -> Outlook:
+        """`yields_share` of the backend's time is left to others in the cautious figure."""
         own_gap_s = target_gap_s(ticket.order.traffic_class.p95_tpot_ms)
         step = self._step(self._costs.of_decodes(1, ticket.prompt_tokens), own_gap_s)
         # Its own pace binds only once it decodes, but that of the waiters ahead is likely the same.
@@ -119,7 +120,7 @@ class Forecaster:
             obstacle=obstacle,
             wait_s=turn_s * _stretch(share, overtaking) if obstacle else 0.0,
             first_token_s=unhindered_s * _stretch(share, overtaking) + rounding_s,
-            cautious_first_token_s=self._margin * unhindered_s * _stretch(share, _ARRIVAL_BURST * overtaking)
+            cautious_first_token_s=self._margin * unhindered_s * _stretch(share, _ARRIVAL_BURST * overtaking + yields_share)
             + rounding_s,
             gap_s=self._expected_gap_s(step, self._work_before[-1] - started_s, ticket.reply_tokens),
             kv_peak_percent=100 * self.room.peak_blocks(ticket) / self._ledger.limits.total_blocks,

@@ -57,7 +57,10 @@ class Gate:
             return wording.backend_unavailable(self.name, "is restarting")
         self.estimate(ticket)
         ahead = self.waiting.ahead_of(ticket).plus(self._favoured_ahead_of(ticket))
-        outlook = self.forecaster(now_s).outlook(ticket, ahead, now_s)
+        # One long prefill costs several short ones their place, so it yields while those are being refused.
+        exempt = ticket.favoured or self.waiting.queue_of(ticket).is_under_share(ticket)
+        yields_share = 0.0 if exempt else self.demand.crowded_out_share(ticket, now_s)
+        outlook = self.forecaster(now_s).outlook(ticket, ahead, now_s, yields_share)
         forecast = _forecast(ticket, outlook, now_s)
         guard_percent = self.safeguards.guard_percent
         if guard_percent is not None and self.ledger.pressure_percent > guard_percent and not ticket.has_waited:

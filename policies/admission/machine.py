@@ -175,6 +175,7 @@ class Admission:
         gate = self.gates[ticket.form.backend]
         if refusal.reason in (Reason.BACKEND_UNAVAILABLE, Reason.DEADLINE_UNREACHABLE) or gate.idle:
             return
+        gate.demand.observe_refusal(ticket, now_s)
         demand, decode_s = gate.demand.of(ticket), gate.decode_s(ticket) * ticket.reply_tokens
         turn_s = gate.forecaster(now_s).time_for(ticket.prefill_s + decode_s, ticket.order.priority)
         demand.retries_booked_until_s = now_s + min(retry_after_s + turn_s, MAX_RETRY_AFTER_S)

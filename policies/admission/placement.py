@@ -50,10 +50,7 @@ def _route(ticket: Ticket, refusal: Ruling, gates: Mapping[str, Gate], now_s: fl
     for tried, form in enumerate(ticket.order.routes[ticket.routes_tried :], ticket.routes_tried + 1):
         ticket.form = form or ticket.order.home
         gate = gates[ticket.form.backend]
-        if form is None:
-            ruling = _lane(ticket, refusal, gate, now_s)
-        else:
-            ruling = gate.judge(ticket, now_s, may_wait=True)
+        ruling = gate.judge(ticket, now_s, may_wait=True) if form else _lane(ticket, refusal, gate, now_s)
         if ruling.decision is not Decision.REFUSE:
             ticket.routes_tried = tried
             # What was cut to fit the last backend no longer applies.

@@ -1,0 +1,95 @@
+"""The real engine core on a virtual clock, with a runner that only takes time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from heapq import heappop, heappush
+from itertools import count
+from random import Random
+
+from kvgate.costs.step import StepCosts
+from kvgate.engine.calibration import work_of
+from kvgate.engine.core import EngineCore
+from kvgate.engine.scheduling.job import Job
+from kvgate.engine.scheduling.plan import Capacity, Plan, Sampled
+from kvgate.gateway.backends.interface import BackendObserver
+
+_PIPE_S = 0.0005  # from the engine's process to the gateway's
+
+
+class VirtualClock:
+    def __init__(self) -> None:
+        self.now_s = 0.0
+        self._events: list[tuple[float, int, Callable[[], object]]] = []
+        self._order = count()
+
+    def __call__(self) -> float:
+        return self.now_s
+
+    def call_at(self, at_s: float, action: Callable[[], object]) -> None:
+        heappush(self._events, (at_s, next(self._order), action))
+
+    def run(self, until_s: float = float("inf")) -> None:
+        while self._events and self._events[0][0] <= until_s:
+            at_s, _, action = heappop(self._events)
+            self.now_s = max(self.now_s, at_s)
+            action()
+        if until_s < float("inf"):
+            self.now_s = max(self.now_s, until_s)
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    costs: StepCosts  # the truth, which the engine has to learn; `error` is the spread of a step's time
+    capacity: Capacity
+
+
+class VirtualBackend:
+    """A sampled token is its own position, so a job with the stop token p ends at position p."""
+
+    def __init__(
+        self, name: str, hardware: Hardware, clock: VirtualClock, observer: BackendObserver, seed: int
+    ) -> None:
+        self.capacity = hardware.capacity
+        self.slowdown = 1.0
+        self.preemptions = 0
+        self._name, self._clock, self._observer = name, clock, observer
+        self._true_costs = hardware.costs
+        self._noise = Random(seed)
+        self._engine_now_s = 0.0  # runs ahead of the clock during a step
+        self._commands: list[Callable[[], None]] = []
+        self._awake = False
+        self.core = EngineCore(self, lambda: self._engine_now_s)
+        self.core.calibrate()
+        observer.backend_up(name, self, self.capacity, self.core.costs)
+
+    def submit(self, job: Job) -> None:
+        self._send(partial(self.core.submit, job))
+
+    def cancel(self, job_id: int) -> None:
+        self._send(partial(self.core.cancel, job_id))
+
+    def run(self, plan: Plan) -> Sequence[Sampled]:
+        noise = self._noise.lognormvariate(0, self._true_costs.error)
+        self._engine_now_s += self._true_costs.of_step(work_of(plan)) * self.slowdown * noise
+        return [(chunk.start + len(chunk.tokens),) if chunk.sampling else () for chunk in plan]
+
+    def _send(self, command: Callable[[], None]) -> None:
+        self._commands.append(command)
+        if not self._awake:
+            self._awake = True
+            self._clock.call_at(self._clock() + _PIPE_S, self._step)
+
+    def _step(self) -> None:
+        commands, self._commands = self._commands, []
+        self._awake = bool(commands) or self.core.busy
+        if not self._awake:
+            return
+        for command in commands:
+            command()
+        self._engine_now_s = self._clock()
+        report = self.core.step()
+        self.preemptions += report.preemptions
+        # As in the server, the next step has begun by the time that the gateway hears of this one.
+        self._clock.call_at(self._engine_now_s, self._step)
+        self._clock.call_at(self._engine_now_s + _PIPE_S, partial(self._observer.backend_reported, self._name, report))
