@@ -1,6 +1,8 @@
 """The one object that the server tells what happens."""
 
 import asyncio
+import logging
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -23,7 +25,10 @@ from kvgate.gateway.telemetry.spans import Spans
 from kvgate.policies.attainment import tpot_s, ttft_s
 from kvgate.policies.contract.model import Contract
 
+CLOSE_WAIT_S = 5.0
 _GAUGE_REFRESH_S = 1.0
+
+_log = logging.getLogger(__name__)
 
 
 class Telemetry:
@@ -46,12 +51,14 @@ class Telemetry:
         self._activities: defaultdict[str, Activity] = defaultdict(Activity)
         self._refresh: asyncio.TimerHandle | None = None
         self._closed = False
-        self._log = RequestLog(request_log)
+        self._request_log = RequestLog(request_log)
         resource = resource_for(contract)
         try:
-            self._metrics = Metrics(contract, resource, lambda: self._log.lost_lines, export=self._exports_metrics)
+            self._metrics = Metrics(
+                contract, resource, lambda: self._request_log.lost_lines, export=self._exports_metrics
+            )
         except BaseException:
-            self._log.close()
+            self._request_log.close(CLOSE_WAIT_S)
             raise
         self._spans = Spans(resource) if exports_spans else None
         # A counter that is born at 1 shows no increase, so an alert would miss the first event.
@@ -80,7 +87,7 @@ class Telemetry:
         if self._spans is not None:
             ours = outcome in (Outcome.REFUSED, Outcome.FAILED) or record.finish_reason == "deadline"
             trace_id = self._spans.emit(record, facts, emitted, _error_type(record) if ours else None, ended_s)
-        self._log.append({"arrived_at": round(record.arrived_unix_ns / 1e9, 6), **facts, "trace_id": trace_id})
+        self._request_log.append({"arrived_at": round(record.arrived_unix_ns / 1e9, 6), **facts, "trace_id": trace_id})
         self._keep_gauges_fresh()
 
     def observe_gap(self, traffic_class: str, seconds: float) -> None:
@@ -134,18 +141,25 @@ class Telemetry:
         return self._scoreboard.report(self._contract.traffic_classes.values(), self._clock())
 
     def close(self) -> None:
-        """Sends and writes what is waiting, which takes seconds if the collector is down. Safe to repeat."""
+        """Sends and writes what is waiting, waiting at most CLOSE_WAIT_S. Safe to repeat."""
         if self._closed:
             return
         self._closed = True
         if self._refresh is not None:
             self._refresh.cancel()
-        self._log.close()
-        if self._spans is not None:
-            self._spans.close()
         if self._exports_metrics:
             self._read_gauges()
-        self._metrics.close()
+        # In threads, because the SDK would wait out each of its timeouts in turn for a collector that hangs.
+        parts = [self._metrics] if self._spans is None else [self._metrics, self._spans]
+        closers = [threading.Thread(target=part.close, name="kvgate-export-close", daemon=True) for part in parts]
+        deadline_s = time.monotonic() + CLOSE_WAIT_S
+        for closer in closers:
+            closer.start()
+        self._request_log.close(CLOSE_WAIT_S)
+        for closer in closers:
+            closer.join(max(0.0, deadline_s - time.monotonic()))
+        if any(closer.is_alive() for closer in closers):
+            _log.warning("The collector did not answer in %g s, so the last spans or metrics are lost.", CLOSE_WAIT_S)
 
     def _measure(self, record: Record, tenant: str | None, outcome: Outcome, ended_s: float) -> None:
         metrics, ticket = self._metrics, record.ticket

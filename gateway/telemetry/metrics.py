@@ -22,7 +22,6 @@ MAX_SERIES = 20_000  # for each metric; the SDK folds any more into one series m
 _DURATION_BOUNDS_S = [0.01 * 2**doublings for doublings in range(14)]
 _TTFT_BOUNDS_S = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 30, 60]
 _TPOT_BOUNDS_S = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5]
-_CLOSE_WAIT_MS = 5000
 
 
 class Metrics:
@@ -81,7 +80,7 @@ class Metrics:
             return generate_latest(self._registry), CONTENT_TYPE_PLAIN_0_0_4
 
     def close(self) -> None:
-        self._provider.shutdown(_CLOSE_WAIT_MS)
+        self._provider.shutdown()
 
     def _observe(self, name: str, _: CallbackOptions) -> Iterable[Observation]:
         return self.readings.get(name, ())

@@ -12,7 +12,6 @@ from kvgate.gateway.telemetry.errors import TelemetryError
 
 FORMAT_VERSION = 1
 MAX_WAITING_LINES = 10_000
-_CLOSE_WAIT_S = 5.0
 _STDOUT = 1
 
 _log = logging.getLogger(__name__)
@@ -51,11 +50,11 @@ class RequestLog:
                 self._waiting.append(line)
                 self._changed.notify()
 
-    def close(self) -> None:
+    def close(self, wait_s: float) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify()
-        self._writer.join(_CLOSE_WAIT_S)
+        self._writer.join(wait_s)
         if lost := self.lost_lines + len(self._waiting) + self._writing:
             _log.warning("The request log on %s lost %d lines in all.", self._name, lost)
 

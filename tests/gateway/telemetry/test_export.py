@@ -20,11 +20,14 @@ class Receiver(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.spans, self.metrics, self.resources, self.tokens = [], {}, [], set()
+        self.answering = threading.Event()
+        self.answering.set()
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.answering.wait()
         self.server.tokens.add(self.headers["X-Token"])
         if self.path == "/v1/traces":
             (batch,) = ExportTraceServiceRequest.FromString(body).resource_spans
@@ -171,6 +174,20 @@ def test_each_signal_is_exported_only_when_asked_for(receiver, start, monkeypatc
     telemetry.record(served())
     telemetry.close()
     assert (bool(receiver.spans), bool(receiver.metrics)) == (spans, metrics)
+
+
+def test_a_collector_that_hangs_does_not_hold_up_the_shutdown(receiver, start, monkeypatch, log, caplog):
+    monkeypatch.setattr("kvgate.gateway.telemetry.hub.CLOSE_WAIT_S", 0.2)
+    receiver.answering.clear()
+    telemetry = start()
+    telemetry.record(served())
+    telemetry.close()
+    assert (receiver.spans, "collector did not answer" in caplog.text) == ([], True)
+    receiver.answering.set()
+    for thread in threading.enumerate():
+        if thread.name == "kvgate-export-close":
+            thread.join()
+    assert len(lines(log)) == 1
 
 
 def test_with_no_variable_no_exporter_runs(start):

@@ -117,7 +117,7 @@ def test_a_stalled_disk_blocks_nobody_and_every_line_is_written_or_counted(log, 
         request_log.append({"index": index})
     assert request_log.lost_lines > 0
     resume.set()
-    request_log.close()
+    request_log.close(wait_s=30)
     reader.join()
     assert len(received) + request_log.lost_lines == 25_000
     assert "already waiting" in caplog.text
