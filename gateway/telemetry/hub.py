@@ -150,8 +150,8 @@ class Telemetry:
         if self._exports_metrics:
             self._read_gauges()
         # In threads, because the SDK would wait out each of its timeouts in turn for a collector that hangs.
-        parts = [self._metrics] if self._spans is None else [self._metrics, self._spans]
-        closers = [threading.Thread(target=part.close, name="kvgate-export-close", daemon=True) for part in parts]
+        closes = [self._metrics.close] if self._spans is None else [self._metrics.close, self._spans.close]
+        closers = [threading.Thread(target=close, name="kvgate-export-close", daemon=True) for close in closes]
         deadline_s = time.monotonic() + CLOSE_WAIT_S
         for closer in closers:
             closer.start()
