@@ -3,10 +3,11 @@
 import itertools
 import math
 import secrets
+import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
+from numbers import Integral
 from os import PathLike, fspath
 
 from kvgate.engine.checkpoint import find_checkpoint
@@ -143,12 +144,8 @@ def _integer(name: str, value: object, least: int, most: float) -> int:
     return int(value)
 
 
-def _real(name: str, value: object, most: float) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not (math.isfinite(value) and 0 <= float(value) <= most)
-    ):
+def _real(name: str, value: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= min(most, sys.float_info.max):
         raise ValueError(f"{name} must be a finite number {_bounds(0, most)}, not {value!r}")
     return float(value)
 

@@ -47,7 +47,7 @@ def _grouped(values: Tensor, filler: float) -> Tensor:
     """[rows, vocab] as [rows, groups, GROUP_TOKENS]."""
     if short := -values.shape[1] % GROUP_TOKENS:
         values = pad(values, (0, short), value=filler)
-    return values.unflatten(1, (-1, GROUP_TOKENS))
+    return values.view(values.shape[0], -1, GROUP_TOKENS)
 
 
 def _members(grouped: Tensor, group: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ from kvgate.engine.model.eager import EagerDecoder
 from kvgate.engine.model.memory import free_bytes
 from kvgate.engine.model.stored_weights import StoredWeights
 
-LEAST_BYTES_PER_PARAMETER = 2
+MAX_HEAD_DIM = 256  # what the kernels of every device handle
+GPU_BYTES_PER_PARAMETER = 2
 FIRST_BF16_GPU = (8, 0)  # earlier ones only emulate it
 
 
@@ -45,9 +46,11 @@ def choose_device(name: str) -> torch.device:
 
 
 def load_decoder(config: ModelConfig, weights: StoredWeights, device: torch.device) -> Decoder:
-    # Checked first, because a host that runs out of memory kills the process without a word.
-    needed, free = weights.parameters * LEAST_BYTES_PER_PARAMETER, free_bytes(device)
-    if needed > free:
+    if config.head_dim > MAX_HEAD_DIM:
+        raise ModelError(f"kvgate does not implement head_dim {config.head_dim}, only up to {MAX_HEAD_DIM}.")
+    # Checked before loading, because a host that runs out of memory kills the process without a word.
+    needed = weights.file_bytes if device.type == "cpu" else weights.parameters * GPU_BYTES_PER_PARAMETER
+    if needed > (free := free_bytes(device)):
         raise ModelError(
             f"The model's weights need {needed // 2**20} MiB, and {free // 2**20} MiB are free on {device}. "
             "Free some memory, or use a smaller model."

@@ -1,6 +1,6 @@
 """The forward pass as a sequence of torch matrix products and kernel calls, on any device."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 import torch
@@ -97,9 +97,9 @@ class EagerDecoder:
         return query, key, value
 
     def _place(self, layer: LayerWeights) -> LayerWeights:
-        tensors = (getattr(layer, field.name) for field in fields(layer))
-        placed = [tensor if tensor is None else tensor.to(self._device, self._dtype) for tensor in tensors]
-        return LayerWeights(*placed)
+        tensors = {field.name: getattr(layer, field.name) for field in fields(layer)}
+        placed = {name: tensor.to(self._device, self._dtype) for name, tensor in tensors.items() if tensor is not None}
+        return replace(layer, **placed)
 
     def _upload(self, *arrays: NDArray[np.int32]) -> list[Tensor]:
         """Move all of a step's indices in one copy."""

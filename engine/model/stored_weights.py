@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -34,6 +35,7 @@ class StoredWeights:
         self.parameters = sum(map(math.prod, expected.values()))
         # Hashing gigabytes would double the time to load, so a file's size and date stand for its contents.
         files = [(path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(set(self._paths.values()))]
+        self.file_bytes = sum(size for size, _ in files)
         self.id = hashlib.sha256(repr((config, files)).encode()).hexdigest()
 
     def embedding(self) -> Tensor:
@@ -126,7 +128,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[safe_open]:
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, framework="pt") as file:
             yield file
