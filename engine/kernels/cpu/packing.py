@@ -29,6 +29,7 @@ class Panels:
 
     def __init__(self, matrix: Tensor, arena: Arena) -> None:
         dtype = matrix.dtype if matrix.dtype in _FORMATS else torch.float32
+        self._columns = matrix.shape[1]
         matrix = _padded(matrix, TILE_COLUMNS, TURN_DEPTH)
         panels, depth = len(matrix) // TILE_COLUMNS, matrix.shape[1]
         memory = arena.take(matrix.numel() * dtype.itemsize)
@@ -42,7 +43,7 @@ class Panels:
     def rows(self, indices: Indices) -> Floats:
         """Rows of the matrix, so that a tied embedding is held once."""
         where = np.unravel_index(indices, self._by_output.shape[:3])
-        return self._by_output[tuple(map(torch.from_numpy, where))].flatten(1).float().numpy()
+        return self._by_output[tuple(map(torch.from_numpy, where))].flatten(1).float().numpy()[:, : self._columns]
 
 
 class Model(NamedTuple):

@@ -22,9 +22,9 @@ def target_for(features: str) -> Target:
         return Target(lanes=16, tile_rows=12, widens_float16=True)
     if "avx2" in present:
         return Target(lanes=8, tile_rows=6, widens_float16="f16c" in present)
-    if "neon" in present:  # two of its 32 registers make a vector
-        return Target(lanes=8, tile_rows=6, widens_float16=True)
-    return Target(lanes=4, tile_rows=4, widens_float16=False)
+    if "neon" in present:  # two of its 32 registers make a vector; LLVM spills taller tiles
+        return Target(lanes=8, tile_rows=4, widens_float16=True)
+    return Target(lanes=4, tile_rows=3, widens_float16=False)
 
 
 FEATURES: str = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
