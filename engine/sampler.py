@@ -27,45 +27,32 @@ _MIXERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 @torch.inference_mode()
 def sample(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
     """A token for each row of float32 logits, or None where they are not finite. `positions` are the new tokens'."""
-    tokens = _most_likely(logits)
+    # On a CPU, numpy's argmax is vectorized and torch's is not.
+    tokens: list[int] = (logits.numpy().argmax(1) if logits.is_cpu else logits.argmax(1)).tolist()
     if rows := [row for row, sampling in enumerate(samplings) if not _is_greedy(sampling)]:
-        drawn = [samplings[row] for row in rows]
-        index = torch.tensor(rows, device=logits.device)
-        keys = torch.tensor([_noise_key(samplings[row].seed, positions[row]) for row in rows], device=logits.device)
-        weights = _weigh(logits.index_select(0, index), [sampling.temperature for sampling in drawn])
-        _keep_top_k(weights, [sampling.top_k for sampling in drawn])
-        tokens[index] = _draw_top_p(_grouped(weights, 0), [sampling.top_p for sampling in drawn], keys)
-    finite = logits.sum(1).isfinite()
-    return [token if token >= 0 else None for token in tokens.where(finite, -1).tolist()]
+        asked = [samplings[row] for row in rows]
+        keys = [_noise_key(samplings[row].seed, positions[row]) for row in rows]
+        weights = _weigh(
+            logits if len(rows) == len(tokens) else logits[rows], [sampling.temperature for sampling in asked]
+        )
+        _keep_top_k(weights, [sampling.top_k for sampling in asked])
+        drawn = _draw_top_p(weights, [sampling.top_p for sampling in asked], torch.tensor(keys, device=logits.device))
+        for row, token in zip(rows, drawn.tolist(), strict=True):
+            tokens[row] = token
+    return [
+        token if math.isfinite(total) else None for token, total in zip(tokens, logits.sum(1).tolist(), strict=True)
+    ]
 
 
 def _is_greedy(sampling: Sampling) -> bool:
     return sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
 
 
-def _grouped(values: Tensor, filler: float) -> Tensor:
-    """[rows, vocab] as [rows, groups, GROUP_TOKENS]."""
-    if short := -values.shape[1] % GROUP_TOKENS:
-        values = pad(values, (0, short), value=filler)
-    return values.view(values.shape[0], -1, GROUP_TOKENS)
-
-
-def _members(grouped: Tensor, group: Tensor) -> Tensor:
-    return grouped.gather(1, group.view(-1, 1, 1).expand(-1, 1, GROUP_TOKENS)).squeeze(1)
-
-
-def _most_likely(logits: Tensor) -> Tensor:
-    # On a CPU `amax` is vectorized and `argmax` is not.
-    grouped = _grouped(logits, -math.inf)
-    group = grouped.amax(2).argmax(1)
-    return group * GROUP_TOKENS + _members(grouped, group).argmax(1)
-
-
 def _weigh(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
-    """In place: probabilities, scaled so that a row's largest is 1."""
+    """Probabilities, scaled so that a row's largest is 1."""
     # Base 2, because a CPU's `exp` is many times slower on results that underflow.
     scales = logits.new_tensor([[math.log2(math.e) / temperature] for temperature in temperatures])
-    return logits.sub_(logits.amax(1, keepdim=True)).mul_(scales).exp2_()
+    return (logits - logits.amax(1, keepdim=True)).mul_(scales).exp2_()
 
 
 def _keep_top_k(weights: Tensor, top_ks: Sequence[int]) -> None:
@@ -82,6 +69,9 @@ def _draw_top_p(weights: Tensor, top_ps: Sequence[float], keys: Tensor) -> Tenso
     This is exact, because the tokens that a rejection removes are all outside the nucleus. It takes at most
     1 / top_p rounds on average, and about log(vocab) however small top_p is.
     """
+    if short := -weights.shape[1] % GROUP_TOKENS:
+        weights = pad(weights, (0, short))
+    weights = weights.view(len(top_ps), -1, GROUP_TOKENS)
     masses = weights.sum(2)
     tokens, drawn_weights = _race(weights, masses, keys)
     if min(top_ps) >= 1:
@@ -91,7 +81,7 @@ def _draw_top_p(weights: Tensor, top_ps: Sequence[float], keys: Tensor) -> Tenso
     rows = torch.arange(len(tokens), device=tokens.device)
     while True:
         # A float result keeps the comparison vectorized.
-        weights.mul_(torch.gt(weights, drawn_weights[:, :, None], out=torch.empty_like(weights)))
+        weights.mul_(torch.gt(weights, drawn_weights, out=torch.empty_like(weights)))
         masses = weights.sum(2)
         rejected = (masses.sum(1) >= limits).nonzero().squeeze(1)
         if len(rejected) == 0:
@@ -104,12 +94,12 @@ def _draw_top_p(weights: Tensor, top_ps: Sequence[float], keys: Tensor) -> Tenso
 
 
 def _race(weights: Tensor, masses: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """A token for each row, with a chance in proportion to its weight; and that weight, as [rows, 1]."""
+    """A token for each row, with a chance in proportion to its weight; and that weight, as [rows, 1, 1]."""
     noise = _exponential_noise(keys, GROUP_TOKENS + masses.shape[1])
     group = (masses / noise[:, GROUP_TOKENS:]).argmax(1)
-    members = _members(weights, group)
-    member = (members / noise[:, :GROUP_TOKENS]).argmax(1)
-    return group * GROUP_TOKENS + member, members.gather(1, member[:, None])
+    members = weights.gather(1, group.view(-1, 1, 1).expand(-1, 1, GROUP_TOKENS))
+    member = (members / noise[:, None, :GROUP_TOKENS]).argmax(2, keepdim=True)
+    return member.view(-1).add(group, alpha=GROUP_TOKENS), members.gather(2, member)
 
 
 def _noise_key(seed: int, position: int) -> int:
