@@ -28,7 +28,7 @@ def assemble(triple, cpu):
     @numba.njit("void(int64[::1])", no_cpython_wrapper=True, no_cfunc_wrapper=True)
     def tiles(a):
         matrix_tile(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9])
-        score_tile(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7])
+        score_tile(a[0], a[1], a[2], a[3], a[4], a[5], a[6])
         value_tile(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8])
 
     llvm.initialize_all_targets()

@@ -136,14 +136,10 @@ def _attend_segment(
     for first in range(0, query_count, TILE_ROWS):
         end = min(first + TILE_ROWS, query_count)
         # Memory stays busy throughout: scoring prefetches the values, and weighing them prefetches the next keys.
-        for left in range(0, min(visible + (end - 1) // group, SEGMENT_TOKENS), TILE_COLUMNS):
-            right = left + LANES
-            left_keys = pages[KEYS, left // BLOCK_TOKENS] + 4 * (left % BLOCK_TOKENS)
-            right_keys = pages[KEYS, right // BLOCK_TOKENS] + 4 * (right % BLOCK_TOKENS)
-            score_tile(
-                at(scores, (0, left)), end - first, at(queries, (first, 0)), left_keys, right_keys, head_dim,
-                pages[VALUES, left // BLOCK_TOKENS], pages[VALUES, right // BLOCK_TOKENS],
-            )  # fmt: skip
+        keys, values = at(pages, (KEYS, 0)), at(pages, (VALUES, 0))
+        after_keys, after_values = (values, at(pages, (_NEXT_KEYS, 0))) if first == 0 else (0, 0)
+        for token in range(0, min(visible + (end - 1) // group, SEGMENT_TOKENS), TILE_COLUMNS):
+            score_tile(at(scores, (0, token)), end - first, at(queries, (first, 0)), token, keys, after_keys, head_dim)
 
         for query in range(first, end):
             tokens = max(0, min(visible + query // group, SEGMENT_TOKENS))
@@ -156,11 +152,10 @@ def _attend_segment(
         for query in range(first, end):
             tokens = min(visible + query // group, SEGMENT_TOKENS)
             if tokens > weighed:
+                weights = at(scores, (query - first, 0))
                 for dim in range(0, head_dim, TILE_COLUMNS):
-                    value_tile(
-                        at(part, (query, dim)), end - query, at(scores, (query - first, 0)), weighed, tokens,
-                        at(pages, (VALUES, 0)), at(pages, (_NEXT_KEYS, 0)), dim, head_dim,
-                    )  # fmt: skip
+                    sums = at(part, (query, dim))
+                    value_tile(sums, end - query, weights, weighed, tokens, dim, values, after_values, head_dim)
                 weighed = tokens
 
 

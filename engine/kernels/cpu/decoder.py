@@ -1,5 +1,8 @@
 """The Python side of the CPU decoder: it owns the memory, checks a batch and starts the compiled step."""
 
+from bisect import bisect_right
+from itertools import pairwise
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -29,7 +32,7 @@ class CpuDecoder:
         torch.set_num_threads(1)
         self._config = config
         self._arena = Arena()
-        self._model, self._embedding = pack(config, weights, self._arena)
+        self._model = pack(config, weights, self._arena)
         self._frequencies = np.array(config.rope_frequencies, np.float32)
         self._team = Team(usable_cores())
         self._activations = new_activations(config, self._team.size, rows=0)
@@ -50,52 +53,41 @@ class CpuDecoder:
         self._total_blocks = total_blocks
 
     def forward(self, batch: Batch) -> Tensor:
-        self._check(batch)
         step = self._describe(batch)
         self._make_room(step)
-        embeddings = self._embedding.rows(batch.tokens)
-        hidden = self._activations.hidden[: len(embeddings)]
-        hidden[:, : embeddings.shape[1]] = embeddings
-        hidden[:, embeddings.shape[1] :] = 0  # an earlier row may have left NaN in the padding
         self._team.run(run_step, self._model, self._pool, step, self._activations, self._scratch, self._logits)
         return torch.from_numpy(self._logits[: len(batch.logit_rows), : self._config.vocab_size])
 
-    def _check(self, batch: Batch) -> None:
-        """Compiled code checks no bounds."""
-        rows, chunk_rows = len(batch.tokens), np.diff(batch.starts)
-        if not (len(batch.positions) == len(batch.slots) == batch.starts[-1] == rows and batch.starts[0] == 0):
-            raise ValueError("the batch's tokens, positions, slots and starts disagree on its number of rows")
-        if not len(batch.block_tables) == len(batch.context_lengths) == len(chunk_rows):
-            raise ValueError("the batch's starts, context lengths and block tables disagree on its number of sequences")
-        _require_below("token", batch.tokens, self._config.vocab_size)
-        _require_below("slot", batch.slots, self._total_blocks * BLOCK_TOKENS)
-        _require_below("block", batch.block_tables, self._total_blocks)
-        _require_below("logit row", batch.logit_rows, rows)
-        _require_below("chunk length", chunk_rows, rows + 1)
-        table_tokens = batch.block_tables.shape[1] * BLOCK_TOKENS
-        _require_below("context length", batch.context_lengths, table_tokens + 1)
-        _require_below("first position", batch.context_lengths - chunk_rows, table_tokens)
-
     def _describe(self, batch: Batch) -> Step:
-        starts, lengths = batch.starts.tolist(), batch.context_lengths.tolist()
-        chunks = [
-            Rows(sequence, start, end - start, length - (end - start), out_row=start)
-            for sequence, (start, end, length) in enumerate(zip(starts, starts[1:], lengths, strict=False))
-        ]
-        owners = (np.searchsorted(batch.starts, batch.logit_rows, side="right") - 1).tolist()
-        logit_chunks = [
-            Rows(owner, row, 1, lengths[owner] - (starts[owner + 1] - row), out_row=index)
-            for index, (owner, row) in enumerate(zip(owners, batch.logit_rows.tolist(), strict=True))
-        ]
+        """Compiled code checks no bounds, so every index is checked here."""
+        rows, starts, lengths = len(batch.tokens), batch.starts.tolist(), batch.context_lengths.tolist()
+        if not (len(batch.positions) == len(batch.slots) == starts[-1] == rows and starts[0] == 0):
+            raise ValueError("the batch's tokens, positions, slots and starts disagree on its number of rows")
+        if not len(batch.block_tables) == len(lengths) == len(starts) - 1:
+            raise ValueError("the batch's starts, context lengths and block tables disagree on its number of sequences")
+        logit_rows = _checked("logit row", batch.logit_rows, rows)
+
+        chunks = []
+        for sequence, ((start, end), length) in enumerate(zip(pairwise(starts), lengths, strict=True)):
+            if not 0 < end - start <= length <= batch.block_tables.shape[1] * BLOCK_TOKENS:
+                raise ValueError(f"a context of {length} tokens does not fit its {end - start} rows or its block table")
+            chunks.append(Rows(sequence, start, end - start, length - (end - start), out_row=start))
+        logit_chunks = []
+        for index, row in enumerate(logit_rows.tolist()):
+            chunk = chunks[bisect_right(starts, row) - 1]
+            logit_chunks.append(Rows(chunk.sequence, row, 1, chunk.position + row - chunk.row, out_row=index))
+
+        spans = cut(chunks, self._config, self._team.size)
         angles = batch.positions.astype(np.float32)[:, None] * self._frequencies
         return Step(
-            slots=np.array(batch.slots, np.int32),
-            block_tables=np.array(batch.block_tables, np.int32, order="C"),
-            logit_rows=np.array(batch.logit_rows, np.int32),
+            tokens=_checked("token", batch.tokens, self._config.vocab_size),
+            slots=_checked("slot", batch.slots, self._total_blocks * BLOCK_TOKENS),
+            block_tables=_checked("block", batch.block_tables, self._total_blocks),
+            logit_rows=logit_rows,
             cos=np.cos(angles),
             sin=np.sin(angles),
-            spans=cut(chunks, self._config, self._team.size),
-            logit_spans=cut(logit_chunks, self._config, self._team.size),
+            spans=spans,
+            logit_spans=spans if logit_chunks == chunks else cut(logit_chunks, self._config, self._team.size),
         )
 
     def _make_room(self, step: Step) -> None:
@@ -108,6 +100,9 @@ class CpuDecoder:
             self._logits = zeros(2 * rows, self._logits.shape[1])
 
 
-def _require_below(name: str, values: Indices, limit: int) -> None:
-    if (outside := values[(values < 0) | (values >= limit)]).size:
-        raise ValueError(f"{name} {outside[0]} is outside the range 0 to {limit - 1}")
+def _checked(name: str, values: Indices, limit: int) -> Indices:
+    values = np.array(values, np.int32, order="C")
+    unsigned = values.view(np.uint32)  # so that a negative value is a large one
+    if values.size and unsigned.flat[worst := unsigned.argmax()] >= limit:
+        raise ValueError(f"{name} {values.flat[worst]} is outside the range 0 to {limit - 1}")
+    return values

@@ -8,10 +8,10 @@ from enum import IntEnum
 from typing import Any
 
 from kvgate.engine.kernels.cpu.jit import compiled
-from kvgate.engine.kernels.cpu.memory import Floats, Records, round_up, zeros
+from kvgate.engine.kernels.cpu.memory import Floats, Indices, Records, round_up, zeros
 from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TILE_COLUMNS, TILE_ROWS
 from kvgate.engine.kernels.cpu.threads import Member, claim, claimed, share_start
-from kvgate.engine.kernels.cpu.tiles import TURN_DEPTH, matrix_tile
+from kvgate.engine.kernels.cpu.tiles import RUN_DEPTH, STREAMS, TURN_DEPTH, matrix_tile, prefetch, unpack
 from kvgate.engine.kernels.cpu.vectors import add, at, load, silu, store, times
 
 # Rows are taken in bands whose inputs stay in the second-level cache while the panels stream past.
@@ -72,6 +72,8 @@ def multiply(
         for tile in range(first_tile, end_tile):
             first_row = tile * TILE_ROWS
             height = min(TILE_ROWS, rows - first_row)
+            for row in range(first_row, first_row + height):
+                prefetch(at(out, tiled(row, panel * LANES) if finish == Finish.SWIGLU else (row, panel * TILE_COLUMNS)))
             source = at(inputs, (tile, 0))
             matrix_tile(
                 at(sums, (0, 0)),
@@ -96,6 +98,21 @@ def multiply(
                     left, right = add(load(left_out), left), add(load(right_out), right)
                 store(left_out, left)
                 store(right_out, right)
+
+
+@compiled
+def look_up(member: Member, tokens: Indices, matrix: Any, out: Floats, sums: Floats) -> None:
+    """One phase: each token's row of `matrix`, read from its panel so that a tied embedding is held once."""
+    input_bytes = STREAMS * matrix.strip_bytes // matrix.depth
+    while claim(member, len(tokens)):
+        row = claimed(member)
+        panel, lane = _panel_address(matrix, tokens[row] // TILE_COLUMNS), tokens[row] % TILE_COLUMNS
+        for column in range(min(matrix.depth, out.shape[1])):
+            plane, place = column // RUN_DEPTH % STREAMS, column // TURN_DEPTH * RUN_DEPTH + column % RUN_DEPTH
+            unpack(at(sums, (0, 0)), panel + plane * matrix.plane_bytes + place * input_bytes, matrix.format)
+            out[row, column] = sums[0, lane]
+        for column in range(matrix.depth, out.shape[1]):
+            out[row, column] = 0  # an earlier row may have left NaN in the padding
 
 
 @compiled

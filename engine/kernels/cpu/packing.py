@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvgate.engine.kernels.cpu.memory import Arena, Floats, Indices, Records, round_up
-from kvgate.engine.kernels.cpu.target import LANES, TARGET, TILE_COLUMNS
-from kvgate.engine.kernels.cpu.tiles import RUN_DEPTH, STREAMS, TURN_DEPTH, Format
+from kvgate.engine.kernels.cpu.memory import Arena, Floats, Records, round_up
+from kvgate.engine.kernels.cpu.target import LANES, TILE_COLUMNS
+from kvgate.engine.kernels.cpu.tiles import FORMATS, RUN_DEPTH, STREAMS, TURN_DEPTH, Format
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.weights import Weights
 
@@ -19,35 +19,12 @@ _MATRIX = np.dtype(
 )
 MATRICES_PER_LAYER = 4
 
-_FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16}
-if TARGET.widens_float16:
-    _FORMATS[torch.float16] = Format.FLOAT16
-
-
-class Panels:
-    """An [out, in] matrix cut into panels of `TILE_COLUMNS` outputs, each of which has a strip in every plane."""
-
-    def __init__(self, matrix: Tensor, arena: Arena) -> None:
-        dtype = matrix.dtype if matrix.dtype in _FORMATS else torch.float32
-        self._columns = matrix.shape[1]
-        matrix = _padded(matrix, TILE_COLUMNS, TURN_DEPTH)
-        panels, depth = len(matrix) // TILE_COLUMNS, matrix.shape[1]
-        memory = arena.take(matrix.numel() * dtype.itemsize)
-        plane_bytes = len(memory) // STREAMS
-        self.record = (memory.ctypes.data, _FORMATS[dtype], depth, panels, plane_bytes, plane_bytes // panels)
-        stored = torch.from_numpy(memory).view(dtype).view(STREAMS, panels, depth // TURN_DEPTH, RUN_DEPTH, -1)
-        stored = stored.unflatten(-1, (LANES, 2)).mT if dtype == torch.bfloat16 else stored.unflatten(-1, (2, LANES))
-        self._by_output = stored.permute(1, 4, 5, 2, 0, 3)  # [panel, vector, lane] by [turn, plane, run]
-        self._by_output.copy_(matrix.reshape(self._by_output.shape))
-
-    def rows(self, indices: Indices) -> Floats:
-        """Rows of the matrix, so that a tied embedding is held once."""
-        where = np.unravel_index(indices, self._by_output.shape[:3])
-        return self._by_output[tuple(map(torch.from_numpy, where))].flatten(1).float().numpy()[:, : self._columns]
+_DTYPES = {Format.FLOAT32: torch.float32, Format.BFLOAT16: torch.bfloat16, Format.FLOAT16: torch.float16}
 
 
 class Model(NamedTuple):
     matrices: Records  # qkv, attention out, gate and up, down for each layer; then the head
+    embedding: Records  # of one
     norms: Floats  # [2 * layers + 1, padded hidden size], in the order of use
     qkv_bias: Floats  # [layers, qkv width], or no rows
     qk_norms: Floats  # [layers, 2, head_dim], or no rows
@@ -58,22 +35,24 @@ class Model(NamedTuple):
     norm_eps: float
 
 
-def pack(config: ModelConfig, weights: Weights, arena: Arena) -> tuple[Model, Panels]:
-    """The model and its embedding. Both point into `arena`."""
-    matrices: list[Panels] = []
+def pack(config: ModelConfig, weights: Weights, arena: Arena) -> Model:
+    """The result points into `arena`."""
+    matrices: list[tuple[int, ...]] = []
     norms: list[Tensor] = []
     biases: list[Tensor] = []
     qk_norms: list[Tensor] = []
     for index in range(config.layers):
         layer = weights.layer(index)
         in_order = (layer.qkv, layer.attention_out, _pair_gate_with_up(layer.gate_up), layer.down)
-        matrices += [Panels(matrix, arena) for matrix in in_order]
+        matrices += [_pack_matrix(matrix, arena) for matrix in in_order]
         norms += [layer.attention_norm, layer.mlp_norm]
         biases += [bias for bias in (layer.qkv_bias,) if bias is not None]
         qk_norms += [norm for norm in (layer.query_norm, layer.key_norm) if norm is not None]
-    head = Panels(weights.head(), arena)
-    model = Model(
-        matrices=np.array([matrix.record for matrix in (*matrices, head)], _MATRIX),
+    head = _pack_matrix(weights.head(), arena)
+    embedding = head if config.tied_head else _pack_matrix(weights.embedding(), arena)
+    return Model(
+        matrices=np.array([*matrices, head], _MATRIX),
+        embedding=np.array([embedding], _MATRIX),
         norms=_padded(torch.from_numpy(_stack([*norms, weights.final_norm()])), 1, TILE_COLUMNS).numpy(),
         qkv_bias=_stack(biases).reshape(-1, (config.heads + 2 * config.kv_heads) * config.head_dim),
         qk_norms=_stack(qk_norms).reshape(-1, 2, config.head_dim),
@@ -83,7 +62,20 @@ def pack(config: ModelConfig, weights: Weights, arena: Arena) -> tuple[Model, Pa
         head_dim=config.head_dim,
         norm_eps=float(config.norm_eps),
     )
-    return model, head if config.tied_head else Panels(weights.embedding(), arena)
+
+
+def _pack_matrix(matrix: Tensor, arena: Arena) -> tuple[int, ...]:
+    """Cut [out, in] into panels of `TILE_COLUMNS` outputs, each of which has a strip in every plane."""
+    stored = next((stored for stored in FORMATS if _DTYPES[stored] == matrix.dtype), Format.FLOAT32)
+    matrix = _padded(matrix, TILE_COLUMNS, TURN_DEPTH)
+    panels, depth = len(matrix) // TILE_COLUMNS, matrix.shape[1]
+    memory = arena.take(matrix.numel() * _DTYPES[stored].itemsize)
+    planes = torch.from_numpy(memory).view(_DTYPES[stored]).view(STREAMS, panels, depth // TURN_DEPTH, RUN_DEPTH, -1)
+    planes = planes.unflatten(-1, (LANES, 2)).mT if stored == Format.BFLOAT16 else planes.unflatten(-1, (2, LANES))
+    by_output = planes.permute(1, 4, 5, 2, 0, 3)  # [panel, vector, lane] by [turn, plane, place in the run]
+    by_output.copy_(matrix.reshape(by_output.shape))
+    plane_bytes = len(memory) // STREAMS
+    return memory.ctypes.data, stored, depth, panels, plane_bytes, plane_bytes // panels
 
 
 def _pair_gate_with_up(gate_up: Tensor) -> Tensor:

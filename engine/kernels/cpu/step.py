@@ -7,7 +7,7 @@ import numpy as np
 
 from kvgate.engine.kernels.cpu.attention import KEYS, VALUES, Scratch, attend
 from kvgate.engine.kernels.cpu.jit import compiled, entry_point
-from kvgate.engine.kernels.cpu.matmul import Finish, multiply, tiled, tiled_zeros
+from kvgate.engine.kernels.cpu.matmul import Finish, look_up, multiply, tiled, tiled_zeros
 from kvgate.engine.kernels.cpu.memory import Floats, Indices, round_up, zeros
 from kvgate.engine.kernels.cpu.packing import MATRICES_PER_LAYER, Model
 from kvgate.engine.kernels.cpu.spans import Spans
@@ -19,6 +19,7 @@ from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
 
 class Step(NamedTuple):
+    tokens: Indices
     slots: Indices
     block_tables: Indices
     logit_rows: Indices
@@ -54,11 +55,11 @@ def new_activations(config: ModelConfig, threads: int, rows: int) -> Activations
 def run_step(
     member: Member, model: Model, pool: Floats, step: Step, activations: Activations, scratch: Scratch, logits: Floats
 ) -> None:
-    """From the embeddings in `activations.hidden` to `logits`."""
     hidden, qkv, normed, attended, gated, _ = activations
     matrices, sums = model.matrices, activations.sums[member.rank]
     rows, spans, layers = len(step.slots), step.spans, len(pool)
 
+    look_up(member, step.tokens, model.embedding[0], hidden, sums)
     for layer in range(layers):
         first = layer * MATRICES_PER_LAYER
         _normalize(member, hidden, rows, model.norms[2 * layer], model.hidden_size, model.norm_eps, normed)

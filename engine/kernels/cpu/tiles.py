@@ -27,6 +27,7 @@ TURN_DEPTH = STREAMS * RUN_DEPTH
 # an odd number of cache lines, so that the rows fall in different cache sets.
 ATTENTION_STRIDE = 256 + LINE_FLOATS
 
+_GROUP_TOKENS = STREAMS * BLOCK_TOKENS
 _BYTE = ir.IntType(8)
 _VECTOR_BYTES = 4 * LANES
 
@@ -37,6 +38,9 @@ class Format(IntEnum):
     FLOAT32 = 0
     BFLOAT16 = 1  # word i holds columns i and LANES + i, so that a shift and a mask widen them
     FLOAT16 = 2
+
+
+FORMATS = [stored for stored in Format if stored != Format.FLOAT16 or TARGET.widens_float16]
 
 
 class _Tile:
@@ -52,15 +56,19 @@ class _Tile:
                 self._builder.store(constant(0.0), total)
 
     def read(self, source: ir.Value, stride: int) -> None:
+        builder = self._builder
         for row, pair in enumerate(self._sums):
-            for half, total in enumerate(pair):
-                self._builder.store(_load(self._builder, source, 4 * (row * stride + half * LANES)), total)
+            for total, vector in zip(
+                pair, _load_pair(builder, _advance(builder, source, I64(row * stride), 4)), strict=True
+            ):
+                builder.store(vector, total)
 
     def write(self, target: ir.Value, stride: int) -> None:
+        builder = self._builder
         for row, pair in enumerate(self._sums):
-            for half, total in enumerate(pair):
-                place = _advance(self._builder, target, I64(4 * (row * stride + half * LANES)))
-                self._builder.store(self._builder.load(total), self._builder.bitcast(place, FLOATS.as_pointer()), 4)
+            _store_pair(
+                builder, _advance(builder, target, I64(row * stride), 4), [builder.load(total) for total in pair]
+            )
 
     def accumulate(self, inputs: ir.Value, stride: int, vectors: Sequence[ir.Value]) -> None:
         builder = self._builder
@@ -90,8 +98,7 @@ def matrix_tile(
     """
     sums, inputs, panel, ahead = _pointers(builder, sums, inputs, panel, ahead)
     high_halves = _opaque(builder, -1 << 16)
-    formats = [stored for stored in Format if stored != Format.FLOAT16 or TARGET.widens_float16]
-    for stored in _cases(builder, panel_format, formats):
+    for stored in _cases(builder, panel_format, FORMATS):
         weight_bytes = TILE_COLUMNS * (4 if stored == Format.FLOAT32 else 2)
         for tile in _tiles(builder, height):
             tile.clear()
@@ -118,25 +125,27 @@ def score_tile(
     scores: ir.Value,
     height: ir.Value,
     queries: ir.Value,
-    left_keys: ir.Value,
-    right_keys: ir.Value,
+    first: ir.Value,
+    pages: ir.Value,
+    aheads: ir.Value,
     head_dim: ir.Value,
-    left_ahead: ir.Value,
-    right_ahead: ir.Value,
 ) -> None:
-    """scores[height, TILE_COLUMNS] = queries[height, head_dim] @ keys, for two runs of `LANES` tokens.
+    """scores[height, TILE_COLUMNS] = queries[height, head_dim] @ the keys of the tokens from `first` on.
 
-    Each run lies in a page of [head_dim, BLOCK_TOKENS]. It prefetches the same places from the two `ahead` addresses.
+    `pages` lists the addresses of pages of [head_dim, BLOCK_TOKENS]. Unless `aheads` is 0, it lists pages to prefetch.
     """
-    scores, queries = _pointers(builder, scores, queries)
-    keys, aheads = _pointers(builder, left_keys, right_keys), _pointers(builder, left_ahead, right_ahead)
+    scores, queries, pages, aheads = _pointers(builder, scores, queries, pages, aheads)
+    keys = []
+    for token in (first, builder.add(first, I64(LANES))):
+        page = _listed(builder, pages, builder.udiv(token, I64(BLOCK_TOKENS)))
+        keys.append(_advance(builder, page, builder.urem(token, I64(BLOCK_TOKENS)), 4))
+    first_piece = builder.mul(builder.udiv(builder.urem(first, I64(_GROUP_TOKENS)), I64(TILE_COLUMNS)), head_dim)
     for tile in _tiles(builder, height):
         tile.clear()
         with _loop(builder, I64(0), builder.udiv(head_dim, I64(2))) as pair:
-            for index in range(2):
-                dim = builder.add(builder.mul(pair, I64(2)), I64(index))
-                for ahead in aheads[: -(-TILE_COLUMNS // BLOCK_TOKENS)]:
-                    _prefetch(builder, _advance(builder, ahead, dim, 4 * BLOCK_TOKENS), LINE_BYTES)
+            dims = [builder.add(builder.mul(pair, I64(2)), I64(index)) for index in range(2)]
+            _prefetch_pieces(builder, aheads, first, [builder.add(first_piece, dim) for dim in dims])
+            for dim in dims:
                 vectors = [_load(builder, _advance(builder, run, dim, 4 * BLOCK_TOKENS), 0) for run in keys]
                 tile.accumulate(_advance(builder, queries, dim, 4), ATTENTION_STRIDE, vectors)
         tile.write(scores, ATTENTION_STRIDE)
@@ -150,34 +159,60 @@ def value_tile(
     weights: ir.Value,
     start: ir.Value,
     end: ir.Value,
+    column: ir.Value,
     pages: ir.Value,
     aheads: ir.Value,
-    column: ir.Value,
     head_dim: ir.Value,
 ) -> None:
     """sums[height, TILE_COLUMNS] += weights[height, start:end] @ values[start:end, column:], reading no other token.
 
-    `pages` lists the addresses of pages of [BLOCK_TOKENS, head_dim]. It prefetches from the list `aheads`, in such
-    a way that the calls for all columns cover those pages in order.
+    `pages` lists the addresses of pages of [BLOCK_TOKENS, head_dim]. Unless `aheads` is 0, it lists pages to prefetch.
     """
     sums, weights, pages, aheads = _pointers(builder, sums, weights, pages, aheads)
     page_count = builder.udiv(builder.add(end, I64(BLOCK_TOKENS - 1)), I64(BLOCK_TOKENS))
+    first_piece = builder.mul(builder.udiv(column, I64(TILE_COLUMNS)), I64(_GROUP_TOKENS))
     for tile in _tiles(builder, height):
         tile.read(sums, ATTENTION_STRIDE)
         with _loop(builder, builder.udiv(start, I64(BLOCK_TOKENS)), page_count) as page:
-            values, ahead = _pointers(
-                builder, *(_load(builder, _advance(builder, table, page, 8), 0, I64) for table in (pages, aheads))
-            )
-            values, ahead = _advance(builder, values, column, 4), _advance(builder, ahead, column, 4 * BLOCK_TOKENS)
+            values = _advance(builder, _listed(builder, pages, page), column, 4)
             before = builder.mul(page, I64(BLOCK_TOKENS))
+            page_piece = builder.add(first_piece, builder.urem(before, I64(_GROUP_TOKENS)))
             first = call(builder, "llvm.smax.i64", I64, builder.sub(start, before), I64(0))
             last = call(builder, "llvm.smin.i64", I64, builder.sub(end, before), I64(BLOCK_TOKENS))
             with _loop(builder, first, last) as token:
-                _prefetch(builder, _advance(builder, ahead, token, 4 * TILE_COLUMNS), 4 * TILE_COLUMNS)
-                value = _advance(builder, values, builder.mul(token, head_dim), 4)
-                inputs = _advance(builder, weights, builder.add(before, token), 4)
-                tile.accumulate(inputs, ATTENTION_STRIDE, _load_pair(builder, value))
+                _prefetch_pieces(builder, aheads, before, [builder.add(page_piece, token)])
+                vectors = _load_pair(builder, _advance(builder, values, builder.mul(token, head_dim), 4))
+                tile.accumulate(_advance(builder, weights, builder.add(before, token), 4), ATTENTION_STRIDE, vectors)
         tile.write(sums, ATTENTION_STRIDE)
+
+
+@instruction(numba.void)
+def unpack(builder: ir.IRBuilder, target: ir.Value, weights: ir.Value, panel_format: ir.Value) -> None:
+    """Write one input's `TILE_COLUMNS` weights as floats."""
+    target, weights = _pointers(builder, target, weights)
+    for stored in _cases(builder, panel_format, FORMATS):
+        _store_pair(builder, target, _widen(builder, weights, Format(stored), constant(-1 << 16, WORDS)))
+
+
+@instruction(numba.void)
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """One row of a tile's output."""
+    _prefetch(builder, _pointers(builder, address)[0], 4 * TILE_COLUMNS)
+
+
+def _prefetch_pieces(builder: ir.IRBuilder, aheads: ir.Value, token: ir.Value, pieces: Sequence[ir.Value]) -> None:
+    """Pages are fetched in groups of `STREAMS`, a piece of `TILE_COLUMNS` floats from each in rotation."""
+    with builder.if_then(cgutils.is_not_null(builder, aheads)):
+        group = _advance(builder, aheads, builder.udiv(token, I64(_GROUP_TOKENS)), 8 * STREAMS)
+        for piece in pieces:
+            page = _listed(builder, group, builder.urem(piece, I64(STREAMS)))
+            _prefetch(
+                builder, _advance(builder, page, builder.udiv(piece, I64(STREAMS)), 4 * TILE_COLUMNS), 4 * TILE_COLUMNS
+            )
+
+
+def _listed(builder: ir.IRBuilder, addresses: ir.Value, index: ir.Value) -> ir.Value:
+    return _pointers(builder, _load(builder, _advance(builder, addresses, index, 8), 0, I64))[0]
 
 
 def _widen(builder: ir.IRBuilder, source: ir.Value, stored: Format, high_halves: ir.Value) -> list[ir.Value]:
@@ -200,6 +235,13 @@ def _opaque(builder: ir.IRBuilder, word: int) -> ir.Value:
 
 def _load_pair(builder: ir.IRBuilder, source: ir.Value) -> list[ir.Value]:
     return [_load(builder, source, half * _VECTOR_BYTES) for half in range(2)]
+
+
+def _store_pair(builder: ir.IRBuilder, target: ir.Value, vectors: Sequence[ir.Value]) -> None:
+    for half, vector in enumerate(vectors):
+        builder.store(
+            vector, builder.bitcast(_advance(builder, target, I64(half), _VECTOR_BYTES), FLOATS.as_pointer()), 4
+        )
 
 
 def _tiles(builder: ir.IRBuilder, height: ir.Value) -> Iterator[_Tile]:
