@@ -1,12 +1,15 @@
 """Serve a contract behind the OpenAI API."""
 
 import argparse
+import gc
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 DEFAULT_PORT = 8000
-_NEEDED_MODULES = ("httptools", "huggingface_hub", "jinja2", "opentelemetry", "starlette", "tokenizers", "torch")
+_OPEN_FILES = 65_536
+_SERVE_MODULES = ("httptools", "jinja2", "opentelemetry", "starlette", "tokenizers", "torch", "uvicorn", "uvloop")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,27 +24,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if sys.platform == "win32":
         return _fail("serving needs Linux or macOS. On Windows, run it under WSL", 2)
-    if missing := [name for name in (*_NEEDED_MODULES, "uvicorn", "uvloop") if not find_spec(name)]:
+    if missing := [name for name in _SERVE_MODULES if not find_spec(name)]:
         return _fail(f"the `serve` extra is not installed (no {', '.join(missing)}). Install 'kvgate[serve]'", 2)
 
     import uvloop
 
     from kvgate import contracts
     from kvgate.gateway.errors import StartError
-    from kvgate.gateway.http.access import is_loopback
-    from kvgate.gateway.http.server import Server, listen
+    from kvgate.gateway.http.bind import is_loopback, listen, resolve
+    from kvgate.gateway.http.server import Server
     from kvgate.gateway.service import Gateway, Options
     from kvgate.policies import ContractError
 
     _log_to_stderr()
+    _allow_many_connections()
     path = args.contract or Path(contracts.__file__).with_name("default.yaml")
     try:
-        with listen(args.host, args.port) as listener:
-            public = not is_loopback(listener.getsockname()[0])
-            try:
-                gateway = Gateway(path, Options(model=args.model, request_log=args.request_log, public_bind=public))
-            except OSError as error:
-                return _fail(f"cannot read {path}: {error.strerror}", 2)
+        address = resolve(args.host)
+        options = Options(model=args.model, request_log=args.request_log, public_bind=not is_loopback(address))
+        try:
+            gateway = Gateway(path, options)
+        except OSError as error:
+            return _fail(f"cannot read {path}: {error.strerror}", 2)
+        with listen(address, args.port) as listener:
+            gc.freeze()  # a full collection would otherwise walk every imported module, and pause every stream
             return 0 if uvloop.run(Server(gateway, listener).serve()) else 1
     except ContractError as error:
         print(error, file=sys.stderr)
@@ -68,3 +74,14 @@ def _log_to_stderr() -> None:
     logging.getLogger("kvgate").setLevel(logging.INFO)
     # That is how the gateway drops a caller who has stopped reading, and it logs so itself.
     logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing response" not in str(record.msg))
+
+
+def _allow_many_connections() -> None:
+    """Every waiting request holds a connection, and the usual soft limit is 1,024 files or fewer."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a ceiling of its own
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

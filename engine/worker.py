@@ -1,5 +1,6 @@
 """The engine's own process: commands come in on a socket, and one report a step goes out."""
 
+import gc
 import os
 import signal
 import socket
@@ -61,6 +62,8 @@ def _run(channel: socket.socket) -> Failed:
         while not (first := next(iter(frames), None)):
             _receive(channel, frames, wait=True)
         runner = cast(RunnerFactory, first)()
+        gc.collect()
+        gc.freeze()  # or a full collection would walk all of torch in the middle of a step
         core = EngineCore(runner)
         core.calibrate()
     except ModelError as error:

@@ -9,9 +9,10 @@ class Limits:
 
     body_bytes: int = 8 << 20
     body_timeout_s: float = 30.0  # for the whole body to arrive
-    small_body_bytes: int = 32 << 10  # larger bodies have a reader thread of their own, and never hold up these
+    small_body_bytes: int = 32 << 10  # these, large bodies and huge ones are each read by threads of their own
+    huge_body_bytes: int = 512 << 10
     small_backlog: int = 1024  # small bodies waiting to be read
-    large_backlog_bytes: int = 128 << 20  # of large bodies, arriving or waiting to be read
+    large_backlog_bytes: int = 128 << 20  # of large and huge bodies, arriving or waiting to be read
     unsent_bytes: int = 1 << 20  # of one stream, beyond the socket's own buffers
     stall_timeout_s: float = 30.0  # for a client to take one write
     drain_s: float = 25.0  # under the 30 s that Kubernetes allows by default

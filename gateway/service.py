@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,6 +37,7 @@ class Options:
     public_bind: bool = False  # known to listen beyond loopback
     limits: Limits = field(default_factory=Limits)
     runner_for: RunnerChoice = model_loader
+    clock: Callable[[], float] = time.monotonic
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,7 @@ class Reload:
 
 
 class Gateway:
-    """`telemetry`, `quotas` and `fleet` exist while it is running."""
+    """`telemetry`, `quotas` and `fleet` exist once it has `started`."""
 
     telemetry: Telemetry
     quotas: QuotaStore
@@ -57,15 +58,17 @@ class Gateway:
         """Raises ContractError, OSError for a file that cannot be read, and StartError."""
         self.options = options
         self.limits = options.limits
+        self.clock = options.clock
         self.file: ContractFile | None = None
         if isinstance(source, Path):
             self.file = ContractFile(source)
             source = _accept(self.file.read())
         self.policy = compile_policy(source, model=options.model, public_bind=options.public_bind)
-        self.dispatcher = Dispatcher(self.policy.contract, time.monotonic)
+        self.dispatcher = Dispatcher(self.policy.contract, self.clock)
         self.last_reload: Reload | None = None
-        self.failure: str | None = None  # why it never came up
+        self.failure: str | None = None  # why it never came up, or cannot go on
         self.loading_over = asyncio.Event()
+        self.started = False
         self.draining = False
         self.in_flight = 0
         self._idle = asyncio.Event()
@@ -90,8 +93,9 @@ class Gateway:
         if self.draining:
             message = "This gateway is shutting down. Retry, and another will answer."
             raise RefusedError(Reason.SHUTTING_DOWN, message, retry_after_s=_DRAINING_RETRY_S)
-        if self.failure is not None:
-            raise RefusedError(Reason.BACKEND_UNAVAILABLE, "The model did not load. The server's log says why.")
+        if self.failure is not None or all(engine.phase is Phase.FAILED for engine in self.fleet.engines.values()):
+            message = "This gateway has failed, and its log says why. Retry when it has been replaced."
+            raise RefusedError(Reason.BACKEND_UNAVAILABLE, message, retry_after_s=_LOADING_RETRY_S)
         if not self.loading_over.is_set():
             message = f"The model is still loading. Retry in {_LOADING_RETRY_S:g} s, or wait for /ready to answer 200."
             raise RefusedError(Reason.BACKEND_UNAVAILABLE, message, retry_after_s=_LOADING_RETRY_S)
@@ -114,20 +118,23 @@ class Gateway:
         contract = self.policy.contract
         async with AsyncExitStack() as stack:
             try:
-                self.telemetry = Telemetry(contract, self.dispatcher.states, self.options.request_log)
+                self.telemetry = Telemetry(contract, self.dispatcher.states, self.options.request_log, self.clock)
                 stack.callback(self.telemetry.close)
                 self.quotas = LocalQuotaStore(contract.state_dir, contract.service)
                 stack.push_async_callback(self.quotas.close)
                 await self.quotas.open(contract)
             except (TelemetryError, StateError) as error:
                 raise StartError(str(error)) from None
-            self.fleet = Fleet(contract.backends, self.options.runner_for, self.dispatcher, self.telemetry, self.limits)
+            self.fleet = Fleet(
+                contract.backends, self.options.runner_for, self.dispatcher, self.telemetry, self.limits, self.clock
+            )
             self.fleet.set_auditing(contract.guards.cancel_releases_kv_blocks)
             stack.push_async_callback(self._stop)
             self._spawn(self._load())
             self._spawn(self._tick())
             if self.file is not None:
                 self._spawn(self._follow(self.file))
+            self.started = True
             yield
 
     async def drain(self) -> None:

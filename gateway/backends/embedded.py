@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import time
+from collections.abc import Callable
 from enum import StrEnum
 from functools import partial
 
@@ -38,6 +38,7 @@ class EmbeddedEngine:
         observer: BackendObserver,
         telemetry: Telemetry,
         limits: Limits,
+        clock: Callable[[], float],
         loading: asyncio.Lock,
     ) -> None:
         """Engines that share `loading` load in turn, so each calibrates alone and sizes its pool from what is left."""
@@ -49,6 +50,7 @@ class EmbeddedEngine:
         self._observer = observer
         self._telemetry = telemetry
         self._limits = limits
+        self._clock = clock
         self._loading = loading
         self._auditing = False
         self._process: EngineProcess | None = None
@@ -70,7 +72,7 @@ class EmbeddedEngine:
         """Call after `start`. Returns only when the engine is given up."""
         tries = 0
         while True:
-            up_s = time.monotonic()
+            up_s = self._clock()
             failure = await self._failure()
             self.phase, self.last_failure = Phase.RESTARTING, failure.cause
             if failure.leaked_blocks:
@@ -80,7 +82,7 @@ class EmbeddedEngine:
                 self.name, "its engine stopped"
             )  # callers read this; the cause is for operators
             await self.stop()
-            if time.monotonic() - up_s >= self._limits.restart_stable_s:
+            if self._clock() - up_s >= self._limits.restart_stable_s:
                 tries = 0
             while self._process is None:
                 if tries == self._limits.restart_tries:
@@ -110,7 +112,9 @@ class EmbeddedEngine:
     async def _load(self, timeout_s: float | None) -> None:
         async with self._loading:
             try:
-                process = self._process = EngineProcess(partial(self._observer.backend_reported, self.name))
+                process = self._process = EngineProcess(
+                    partial(self._observer.backend_reported, self.name), self._clock
+                )
                 async with asyncio.timeout(timeout_s):
                     await process.load(self._factory)
             except TimeoutError:
@@ -134,7 +138,7 @@ class EmbeddedEngine:
         timeout_s = self._limits.step_timeout_s + _SLOW_STEP_FACTOR * _slowest_step_s(process.ready.result())
         while not process.ended.done():
             since_s = process.waiting_since_s
-            if since_s is not None and time.monotonic() - since_s > timeout_s:
+            if since_s is not None and self._clock() - since_s > timeout_s:
                 return Failed(f"the engine had work but took no step for {timeout_s:.0f} s")
             await asyncio.wait([process.ended], timeout=_WATCH_EVERY_S)
         return await _last_words(process)

@@ -38,6 +38,7 @@ class Fleet:
         dispatcher: BackendObserver,
         telemetry: Telemetry,
         limits: Limits,
+        clock: Callable[[], float],
     ) -> None:
         self.readers: dict[str, Reader] = {}
         self._specs = specs
@@ -46,7 +47,7 @@ class Fleet:
         self._tokenizers: dict[str, Tokenizer] = {}
         loading = asyncio.Lock()
         self.engines = {
-            name: EmbeddedEngine(name, runner_for(spec), self, telemetry, limits, loading)
+            name: EmbeddedEngine(name, runner_for(spec), self, telemetry, limits, clock, loading)
             for name, spec in specs.items()
         }
 

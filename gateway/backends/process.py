@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from typing import cast
 
@@ -17,17 +16,19 @@ from kvgate.engine.scheduling.report import Report
 # Not `multiprocessing`, which would import the user's main module again, and not a fork, which CUDA forbids.
 _COMMAND = (sys.executable, "-P", "-c", "from kvgate.engine.worker import main; main()")
 _EXIT_GRACE_S = 2.0
+_STDERR = 2
 
 
 class EngineProcess(asyncio.Protocol):
     """A Backend. `ready` and `ended` resolve at most once each, and neither raises."""
 
-    def __init__(self, on_report: Callable[[Report], None]) -> None:
+    def __init__(self, on_report: Callable[[Report], None], clock: Callable[[], float]) -> None:
         loop = asyncio.get_running_loop()
         self.ready: asyncio.Future[Ready] = loop.create_future()
         self.ended: asyncio.Future[Failed | None] = loop.create_future()  # None: it died without a word
         self.waiting_since_s: float | None = None  # it has had work, and has taken no step, since then
         self._on_report = on_report
+        self._clock = clock
         self._frames = Frames()
         self._transport: asyncio.Transport | None = None
         self._last_job_id = -1
@@ -36,6 +37,7 @@ class EngineProcess(asyncio.Protocol):
             self._child = subprocess.Popen(
                 (*_COMMAND, str(theirs.fileno())),
                 stdin=subprocess.PIPE,  # its lifeline: the pipe closes however this process ends
+                stdout=_STDERR,  # ours may be the request log
                 pass_fds=(theirs.fileno(),),
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
@@ -56,7 +58,7 @@ class EngineProcess(asyncio.Protocol):
     def submit(self, job: Job) -> None:
         self._last_job_id = job.id
         if self.waiting_since_s is None:
-            self.waiting_since_s = time.monotonic()
+            self.waiting_since_s = self._clock()
         self._send(job)
 
     def cancel(self, job_id: int) -> None:
@@ -112,7 +114,7 @@ class EngineProcess(asyncio.Protocol):
         if not (load.prefill or load.decode or load.last_job_id < self._last_job_id):
             self.waiting_since_s = None
         elif report.progress:
-            self.waiting_since_s = time.monotonic()
+            self.waiting_since_s = self._clock()
 
     def _send(self, command: Command) -> None:
         if self._transport is not None and not self._transport.is_closing():

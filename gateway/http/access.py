@@ -1,26 +1,18 @@
 """Who may use the operator routes."""
 
 import hmac
-import ipaddress
 import os
 from hashlib import sha256
 
 from starlette.types import Scope
 
+from kvgate.gateway.http.bind import is_loopback
 from kvgate.gateway.http.facts import bearer_key, read_headers
 from kvgate.gateway.policy import env_key, key_digest
 from kvgate.policies.decisions import Reason, RefusedError
 
 ADMIN_KEY = "KVGATE_ADMIN_KEY"
 METRICS_KEY = "KVGATE_METRICS_KEY"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 class Operators:

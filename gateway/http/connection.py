@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connection, with the bounds that it lacks on a request's line and headers."""
+"""uvicorn's HTTP connection, with the bounds that it lacks on a request's head and on a peer that never reads."""
 
 import asyncio
 
@@ -6,18 +6,21 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 64 << 10
 HEAD_TIMEOUT_S = 30.0
+UNREAD_TIMEOUT_S = 60.0  # closing is not enough: a close waits for what is unsent
 
 
 class Connection(HttpToolsProtocol):
     _head_bytes: int | None = 0  # None while a body is arriving
     _head_timer: asyncio.TimerHandle | None = None
+    _unread_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._expect_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
+        _cancel(self._head_timer)
+        _cancel(self._unread_timer)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -32,18 +35,31 @@ class Connection(HttpToolsProtocol):
         self._expect_head()
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        self._stop_timer()
+        _cancel(self._head_timer)
+        self._head_bytes = self._head_timer = None
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
         super().on_message_complete()
 
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self._head_bytes is None and self.cycle.response_complete:
+            self._expect_head()  # it was refused in mid-body, and the rest may not take for ever
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._unread_timer = self.loop.call_later(UNREAD_TIMEOUT_S, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        _cancel(self._unread_timer)
+        super().resume_writing()
+
     def _expect_head(self) -> None:
         self._head_timer = self._head_timer or self.loop.call_later(HEAD_TIMEOUT_S, self.transport.close)
 
-    def _stop_timer(self) -> None:
-        if self._head_timer is not None:
-            self._head_timer.cancel()
-            self._head_timer = None
+
+def _cancel(timer: asyncio.TimerHandle | None) -> None:
+    if timer is not None:
+        timer.cancel()

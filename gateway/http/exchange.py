@@ -35,7 +35,7 @@ class Exchange:
         self._receive = receive
         self._send = send
         own_id = new_request_id()
-        self._record = Record(own_id, own_id, route, time.monotonic(), time.time_ns())
+        self._record = Record(own_id, own_id, route, gateway.clock(), time.time_ns())
         self._quota_headers: Mapping[str, str] = {}
         self._reservation: Reservation | None = None
         self._output: Output | None = None
@@ -50,7 +50,7 @@ class Exchange:
                     if whole := await self._answer(scope):
                         await self._send_whole(whole)
             except (ClientDisconnect, TimeoutError):
-                pass  # the caller has left or has stopped reading, so there is no one to tell
+                self._record.finish_reason = "cancelled"  # the caller has left, or has stopped reading
             except Exception:
                 log.exception("request %s failed", self._record.id)
                 self._record.finish_reason = "error"
@@ -141,7 +141,7 @@ class Exchange:
 
     def _headers(self) -> dict[str, str]:
         closing = {"connection": "close"} if self._gateway.draining else {}
-        return {**decision_headers(self._record, time.monotonic()), **self._quota_headers, **closing}
+        return {**decision_headers(self._record, self._gateway.clock()), **self._quota_headers, **closing}
 
     async def _watch_for_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
@@ -169,7 +169,7 @@ class Exchange:
         if record.ticket is not None:
             gateway.dispatcher.release(record.ticket)
         self._note_ticket()
-        record.ended_s = time.monotonic()
+        record.ended_s = gateway.clock()
         record.finish_reason = record.finish_reason or self._finish_reason()
         try:
             gateway.telemetry.record(record)

@@ -20,7 +20,7 @@ _BACKLOG_RETRY_S = 1.0
 
 
 class Intake:
-    """Two lanes, so that a small request never waits behind a huge one."""
+    """A lane for each order of size, so that a request never waits behind a far larger one."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -28,6 +28,7 @@ class Intake:
         self.large_bytes = 0
         self.small_lane = ThreadPoolExecutor(_SMALL_THREADS, "kvgate-small")
         self.large_lane = ThreadPoolExecutor(1, "kvgate-large")
+        self.huge_lane = ThreadPoolExecutor(1, "kvgate-huge")
 
     @contextmanager
     def body(self) -> Iterator["Body"]:
@@ -42,7 +43,7 @@ class Body:
     """One request's body, from its first byte until it has been tokenized. Each method raises RefusedError."""
 
     def __init__(self, intake: Intake) -> None:
-        self.counted_bytes = 0  # against the large lane's backlog; none while it is small
+        self.counted_bytes = 0  # against the backlog of large bodies; none while it is small
         self._intake = intake
         self._limits = intake.limits
         self._content = b""
@@ -76,7 +77,8 @@ class Body:
     async def run(self, work: Callable[[], T]) -> T:
         intake, loop = self._intake, asyncio.get_running_loop()
         if self.counted_bytes:
-            return await loop.run_in_executor(intake.large_lane, work)
+            huge = self.counted_bytes > self._limits.huge_body_bytes
+            return await loop.run_in_executor(intake.huge_lane if huge else intake.large_lane, work)
         if intake.small_waiting >= self._limits.small_backlog:
             raise _backlogged(f"{intake.small_waiting} requests")
         intake.small_waiting += 1

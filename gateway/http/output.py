@@ -39,6 +39,7 @@ class Output:
         self._last_token_s: float | None = None
         self._pieces: list[str] = []  # of a reply that is sent whole
         self._unsent = bytearray()
+        self._fault: Exception | None = None
         self._news: asyncio.Future[None] | None = None
 
     @property
@@ -47,9 +48,11 @@ class Output:
 
     async def wait(self) -> None:
         """Until there are bytes to take, or it has ended."""
-        if not (self._unsent or self.ended):
+        if not (self._unsent or self.ended or self._fault):
             self._news = asyncio.get_running_loop().create_future()
             await self._news
+        if self._fault:
+            raise self._fault
 
     def take(self) -> bytes:
         taken = bytes(self._unsent)
@@ -64,6 +67,23 @@ class Output:
         return Job(ticket.id, form.prompt.tokens, form.max_tokens, request.sampling, stop_tokens, scope)
 
     def on_tokens(self, ticket: Ticket, tokens: Sequence[int], finish: Finish | None) -> None:
+        try:
+            self._add(ticket, tokens, finish)
+        except Exception as error:  # raised here, it would cost every other request in this step its tokens
+            self._fault = error
+            self._gateway.dispatcher.release(ticket)
+            self._put(b"")
+
+    def on_refusal(self, ticket: Ticket, ruling: Ruling) -> None:
+        self.refusal = ruling
+        last = b""
+        if self._writer is not None and self._request.stream:
+            stream, reply = self._writer
+            held = stream.flush()
+            last = (reply.chunk(held, self._usage(ticket)) if held else b"") + reply.error(refusal_reply(ruling))
+        self._put(last)
+
+    def _add(self, ticket: Ticket, tokens: Sequence[int], finish: Finish | None) -> None:
         first = self._writer is None
         stream, reply = self._writer = self._writer or self._begin(ticket)
         if self._last_token_s is not None and ticket.last_token_s is not None and not ticket.in_batch_lane:
@@ -93,15 +113,6 @@ class Output:
             self._put(reply.chunk(text, self._usage(ticket)))
             if len(self._unsent) > self._gateway.limits.unsent_bytes:
                 self._on_overflow()
-
-    def on_refusal(self, ticket: Ticket, ruling: Ruling) -> None:
-        self.refusal = ruling
-        last = b""
-        if self._writer is not None and self._request.stream:
-            stream, reply = self._writer
-            held = stream.flush()
-            last = (reply.chunk(held, self._usage(ticket)) if held else b"") + reply.error(refusal_reply(ruling))
-        self._put(last)
 
     def _begin(self, ticket: Ticket) -> tuple[TextStream, Reply]:
         form, request = ticket.form, self._request

@@ -59,14 +59,14 @@ def build_router(gateway: Gateway) -> Router:
         return json_reply(await status_of(gateway))
 
     endpoints = {
-        "/v1/chat/completions": _Endpoint(_POST, generate("chat")),
-        "/v1/completions": _Endpoint(_POST, generate("text_completion")),
-        "/v1/models": _Endpoint(_GET, _answering(models)),
-        "/kvgate/decide": _Endpoint(_POST, _answering(decision)),
-        "/health": _Endpoint(_GET, _answering(health)),
-        "/ready": _Endpoint(_GET, _answering(ready)),
-        "/metrics": _Endpoint(_GET, _answering(metrics)),
-        "/kvgate/status": _Endpoint(_GET, _answering(status)),
+        "/v1/chat/completions": _Endpoint(gateway, _POST, generate("chat")),
+        "/v1/completions": _Endpoint(gateway, _POST, generate("text_completion")),
+        "/v1/models": _Endpoint(gateway, _GET, _answering(models)),
+        "/kvgate/decide": _Endpoint(gateway, _POST, _answering(decision)),
+        "/health": _Endpoint(gateway, _GET, _answering(health)),
+        "/ready": _Endpoint(gateway, _GET, _answering(ready)),
+        "/metrics": _Endpoint(gateway, _GET, _answering(metrics)),
+        "/kvgate/status": _Endpoint(gateway, _GET, _answering(status)),
     }
 
     async def unknown(scope: Scope, receive: Receive, send: Send) -> None:
@@ -89,10 +89,13 @@ def build_router(gateway: Gateway) -> Router:
 class _Endpoint:
     """Checks the method itself, so that a 405 is an OpenAI error too."""
 
+    gateway: Gateway
     methods: tuple[str, ...]
     app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self.gateway.started:
+            raise RuntimeError("kvgate's ASGI lifespan has not run. Turn lifespan on; a mounted app does not get one.")
         if scope["method"] in self.methods:
             await self.app(scope, receive, send)
         else:

@@ -1,7 +1,6 @@
 """The gateway under uvicorn, on a socket of its own, with the signals that an operator sends."""
 
 import asyncio
-import errno
 import logging
 import signal
 import socket
@@ -11,39 +10,15 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from kvgate.gateway.errors import StartError
+from kvgate.gateway.http.bind import BACKLOG, url_of
 from kvgate.gateway.http.connection import Connection
 from kvgate.gateway.http.routes import build_router
 from kvgate.gateway.service import Gateway
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 2048
 _KEEP_ALIVE_S = 75  # longer than a load balancer's usual 60 s, so that it is never us who close on its request
 _LAST_WRITES_S = 2  # after the drain, for the error events to go out
-
-
-def listen(host: str, port: int) -> socket.socket:
-    """Raises StartError."""
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        both = family == socket.AF_INET6 and address[0] == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
-    except (socket.gaierror, UnicodeError):
-        raise StartError(f"--host {host!r} is not an address or a name that resolves") from None
-    except OSError as error:
-        causes = {
-            errno.EADDRINUSE: "the port is in use. Stop what holds it, or choose another with --port",
-            errno.EACCES: "this user may not use the port. Choose one above 1023 with --port",
-            errno.EADDRNOTAVAIL: "the address is not one of this machine's. Check --host",
-        }
-        raise StartError(f"cannot listen on {host} port {port}: {causes.get(error.errno or 0, error)}") from None
-
-
-def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 class Server:
@@ -62,7 +37,7 @@ class Server:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            backlog=_BACKLOG,
+            backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=_LAST_WRITES_S,
         )

@@ -1,0 +1,89 @@
+import http.client
+import socket
+
+import pytest
+
+from kvgate.gateway.http import connection
+from support.gate import until
+from support.server import reply_to, serving, text_of
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("prompt", ["Hello", "long " * 100], ids=["decoding", "mid-prefill"])
+def test_a_hang_up_frees_every_block_within_one_step(server, request, stream, prompt):
+    label = request.node.name
+    server.gate.shut()
+    server.gate.allow()
+    call = server.begin(prompt, stream=stream, max_tokens=500, request_id=label, cache_salt=label)
+    until(lambda: server.backend()["kv"]["held_blocks"])
+    call.hang_up()
+    assert server.record(label)["finish_reason"] == "cancelled"
+    server.gate.allow()
+    server.wait_for_free_blocks()
+    server.gate.open()
+    assert text_of([server.complete(prompt, cache_salt=label).json()]) == reply_to(prompt, 4)
+
+
+def test_a_hang_up_leaves_other_streams_untouched(server):
+    staying = server.occupy(prompt="staying", max_tokens=40)
+    leaving = server.begin_stream("leaving", max_tokens=500, request_id="leaving")
+    server.wait_for_requests(2)
+    server.gate.allow(5)
+    leaving.hang_up()
+    server.record("leaving")
+    server.gate.open()
+    assert text_of([staying.first, *staying.events()]) == reply_to("staying", 40)
+
+
+def test_a_waiter_that_hangs_up_never_runs(tmp_path):
+    with serving(tmp_path, sizes={"step_sequences": 1}) as server:
+        running = server.occupy(max_tokens=5)
+        waiter = server.begin(request_id="waiter")
+        server.wait_for_queued(1)
+        waiter.hang_up()
+        server.wait_for_queued(0)
+        server.gate.open()
+        running.events()
+        record = server.record("waiter")
+        assert (record["finish_reason"], record["status"], record["backend"]) == ("cancelled", None, None)
+
+
+def test_a_hang_up_in_mid_body_leaves_one_record(server):
+    call = server.connect()
+    call.send_head({"Content-Length": "100", "X-Request-Id": "half"}, b'{"prompt":')
+    server.wait_for_requests(1)
+    call.hang_up()
+    assert server.record("half")["finish_reason"] == "cancelled"
+
+
+def deaf_stream(server):
+    """A caller that asks for a long stream and reads none of it."""
+    call = server.connect()
+    call.connection.sock = socket.socket()
+    call.connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    call.connection.sock.connect(("127.0.0.1", server.port))
+    server.gate.shut()
+    call.connection.request("POST", "/v1/completions", '{"prompt": "Hi", "stream": true, "request_id": "deaf"}')
+    server.gate.allow(999)  # one short of the end, so only the gateway can end it
+    return call
+
+
+@pytest.mark.parametrize(
+    ("limits", "complaint"),
+    [({"unsent_bytes": 20_000}, "fell too far behind"), ({"stall_timeout_s": 0.05}, "stopped reading")],
+)
+def test_a_caller_that_stops_reading_is_dropped(tmp_path, caplog, limits, complaint):
+    with serving(tmp_path, limits=limits) as server:
+        call = deaf_stream(server)
+        assert server.record("deaf")["finish_reason"] == "cancelled"
+        assert complaint in caplog.text
+        with pytest.raises(http.client.IncompleteRead):
+            call.response.read()
+
+
+def test_a_connection_that_is_never_read_is_reset(server, monkeypatch):
+    monkeypatch.setattr(connection, "UNREAD_TIMEOUT_S", 0.01)
+    call = deaf_stream(server)
+    assert server.record("deaf")["finish_reason"] == "cancelled"
+    with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+        call.response.read()
