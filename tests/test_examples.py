@@ -1,0 +1,46 @@
+import os
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from kvgate.cli import main
+from support.command import running
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+EXPECTED = {
+    "stream_chat.py": ["Paris"],
+    "read_decisions.py": ["x-kvgate-reduced: max_tokens=4096->512", "x-kvgate-reason: prompt_exceeds_class_budget"],
+    "ask_first.py": ["200 tokens: accept in class chat", "3000 tokens: accept in class long", "18400 tokens: refuse"],
+    "offline.py": ["The capital of France is Paris"],
+}
+FIRST_START_S = 900  # may download the model and compile its kernels
+
+
+@pytest.mark.parametrize("contract", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)
+def test_an_example_contract_has_no_warning(contract):
+    assert main(["validate", "--strict", str(contract)]) == 0
+
+
+@pytest.mark.real_model
+def test_the_examples_run_against_kvgate_serve(tmp_path):
+    kvgate = Path(sys.executable).with_name("kvgate")
+    with running(tmp_path, kvgate, "serve", "--port", "0") as command, closing(command.caller(FIRST_START_S)) as caller:
+        environment = os.environ | {"OPENAI_BASE_URL": f"{caller.url}/v1", "OPENAI_API_KEY": "unused"}
+        for script in sorted(EXAMPLES.glob("*.py")):
+            done = subprocess.run(
+                [sys.executable, script], env=environment, capture_output=True, text=True, timeout=FIRST_START_S
+            )
+            assert done.returncode == 0, done.stderr
+            for expected in EXPECTED[script.name]:
+                assert expected in done.stdout
+        caller.check_idle()
+
+        if psutil.LINUX:
+            pids = command.process.pid, caller.backend()["pid"]
+            assert ["libtorch" in Path(f"/proc/{pid}/maps").read_text() for pid in pids] == [False, True]
+        command.process.terminate()
+        assert command.exit_status() == 0
