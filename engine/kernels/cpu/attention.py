@@ -162,16 +162,19 @@ def _attend_segment(
 @compiled
 def _exponentiate(scores: Floats, row: int, tokens: int) -> tuple[float, float]:
     """Turn a row's first `tokens` scores into weights. Returns the highest score and the sum of the weights."""
-    store(at(scores, (row, tokens)), splat(-math.inf))
+    for token in range(tokens, -(-tokens // TILE_COLUMNS) * TILE_COLUMNS, LANES):
+        store(at(scores, (row, token)), splat(-math.inf))
     peaks = splat(-math.inf)
-    for token in range(0, tokens, LANES):
-        peaks = maximum(load(at(scores, (row, token))), peaks)
+    for token in range(0, tokens, TILE_COLUMNS):
+        peaks = maximum(maximum(load(at(scores, (row, token))), load(at(scores, (row, token + LANES)))), peaks)
     peak = lane_maximum(peaks)
     masses = splat(0.0)
-    for token in range(0, tokens, LANES):
-        weights = exp2(subtract(load(at(scores, (row, token))), splat(peak)))
-        store(at(scores, (row, token)), weights)
-        masses = add(masses, weights)
+    for token in range(0, tokens, TILE_COLUMNS):  # two at a time, as each is one long chain of dependent steps
+        left, right = at(scores, (row, token)), at(scores, (row, token + LANES))
+        left_weights, right_weights = exp2(subtract(load(left), splat(peak))), exp2(subtract(load(right), splat(peak)))
+        store(left, left_weights)
+        store(right, right_weights)
+        masses = add(masses, add(left_weights, right_weights))
     return peak, lane_sum(masses)
 
 

@@ -12,7 +12,7 @@ from kvgate.engine.kernels.cpu.memory import Arena, Indices, round_up, zeros
 from kvgate.engine.kernels.cpu.packing import pack
 from kvgate.engine.kernels.cpu.spans import Rows, cut
 from kvgate.engine.kernels.cpu.step import Step, new_activations, run_step
-from kvgate.engine.kernels.cpu.target import TILE_COLUMNS
+from kvgate.engine.kernels.cpu.target import TASK_COLUMNS
 from kvgate.engine.kernels.cpu.threads import Team, usable_cores
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch
@@ -37,7 +37,7 @@ class CpuDecoder:
         self._team = Team(usable_cores())
         self._activations = new_activations(config, self._team.size, rows=0)
         self._scratch = new_scratch(config, self._team.size, parts=0)
-        self._logits = zeros(0, round_up(config.vocab_size, TILE_COLUMNS))
+        self._logits = zeros(0, round_up(config.vocab_size, TASK_COLUMNS))
         self.allocate(0)
 
         # An empty step, so that no request waits for the compiler.

@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kvgate.engine.kernels.cpu.memory import Arena, Floats, Records, round_up
-from kvgate.engine.kernels.cpu.target import LANES, TILE_COLUMNS
+from kvgate.engine.kernels.cpu.target import LANES, TASK_COLUMNS, TILE_COLUMNS
 from kvgate.engine.kernels.cpu.tiles import FORMATS, RUN_DEPTH, STREAMS, TURN_DEPTH, Format
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.weights import Weights
 
 # A matrix as compiled code sees it. The format is data, not a type, so one compiled step serves every checkpoint.
 _MATRIX = np.dtype(
-    [(field, np.int64) for field in ("address", "format", "depth", "panels", "plane_bytes", "strip_bytes")]
+    [(field, np.int64) for field in ("address", "format", "depth", "strips", "plane_bytes", "strip_bytes")]
 )
 MATRICES_PER_LAYER = 4
 
@@ -65,17 +65,17 @@ def pack(config: ModelConfig, weights: Weights, arena: Arena) -> Model:
 
 
 def _pack_matrix(matrix: Tensor, arena: Arena) -> tuple[int, ...]:
-    """Cut [out, in] into panels of `TILE_COLUMNS` outputs, each of which has a strip in every plane."""
+    """Cut [out, in] into panels of `TILE_COLUMNS` outputs. A strip is one task's panels in one plane."""
     stored = next((stored for stored in FORMATS if _DTYPES[stored] == matrix.dtype), Format.FLOAT32)
-    matrix = _padded(matrix, TILE_COLUMNS, TURN_DEPTH)
+    matrix = _padded(matrix, TASK_COLUMNS, TURN_DEPTH)
     panels, depth = len(matrix) // TILE_COLUMNS, matrix.shape[1]
     memory = arena.take(matrix.numel() * _DTYPES[stored].itemsize)
     planes = torch.from_numpy(memory).view(_DTYPES[stored]).view(STREAMS, panels, depth // TURN_DEPTH, RUN_DEPTH, -1)
     planes = planes.unflatten(-1, (LANES, 2)).mT if stored == Format.BFLOAT16 else planes.unflatten(-1, (2, LANES))
     by_output = planes.permute(1, 4, 5, 2, 0, 3)  # [panel, vector, lane] by [turn, plane, place in the run]
     by_output.copy_(matrix.reshape(by_output.shape))
-    plane_bytes = len(memory) // STREAMS
-    return memory.ctypes.data, stored, depth, panels, plane_bytes, plane_bytes // panels
+    plane_bytes, strips = len(memory) // STREAMS, len(matrix) // TASK_COLUMNS
+    return memory.ctypes.data, stored, depth, strips, plane_bytes, plane_bytes // strips
 
 
 def _pair_gate_with_up(gate_up: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from kvgate.engine.kernels.cpu.matmul import Finish, look_up, multiply, tiled, t
 from kvgate.engine.kernels.cpu.memory import Floats, Indices, round_up, zeros
 from kvgate.engine.kernels.cpu.packing import MATRICES_PER_LAYER, Model
 from kvgate.engine.kernels.cpu.spans import Spans
-from kvgate.engine.kernels.cpu.target import LANES, TILE_COLUMNS, TILE_ROWS
+from kvgate.engine.kernels.cpu.target import LANES, TASK_COLUMNS, TILE_ROWS
 from kvgate.engine.kernels.cpu.threads import Member, claim, claimed
 from kvgate.engine.kernels.cpu.vectors import at, fma, lane_sum, load, splat, store, times
 from kvgate.engine.model.config import ModelConfig
@@ -37,17 +37,17 @@ class Activations(NamedTuple):
     normed: Floats  # this and the next two are in tile order
     attended: Floats
     gated: Floats
-    sums: Floats  # [threads, TILE_ROWS, TILE_COLUMNS]
+    sums: Floats  # [threads, TILE_ROWS, TASK_COLUMNS]
 
 
 def new_activations(config: ModelConfig, threads: int, rows: int) -> Activations:
     return Activations(
-        hidden=zeros(rows, round_up(config.hidden_size, TILE_COLUMNS)),
-        qkv=zeros(rows, round_up((config.heads + 2 * config.kv_heads) * config.head_dim, TILE_COLUMNS)),
+        hidden=zeros(rows, round_up(config.hidden_size, TASK_COLUMNS)),
+        qkv=zeros(rows, round_up((config.heads + 2 * config.kv_heads) * config.head_dim, TASK_COLUMNS)),
         normed=tiled_zeros(rows, config.hidden_size),
         attended=tiled_zeros(rows, config.heads * config.head_dim),
         gated=tiled_zeros(rows, config.intermediate_size),
-        sums=zeros(threads, TILE_ROWS, TILE_COLUMNS),
+        sums=zeros(threads, TILE_ROWS, TASK_COLUMNS),
     )
 
 

@@ -13,6 +13,7 @@ class Target:
     lanes: int
     tile_rows: int
     widens_float16: bool
+    task_panels: int = 1  # two where one row's two sums cannot keep up with memory, as each waits on its last addition
 
 
 def target_for(features: str) -> Target:
@@ -21,7 +22,7 @@ def target_for(features: str) -> Target:
     if "avx512f" in present:
         return Target(lanes=16, tile_rows=12, widens_float16=True)
     if "avx2" in present:
-        return Target(lanes=8, tile_rows=6, widens_float16="f16c" in present)
+        return Target(lanes=8, tile_rows=6, widens_float16="f16c" in present, task_panels=2)
     if "neon" in present:  # two of its 32 registers make a vector; LLVM spills taller tiles
         return Target(lanes=8, tile_rows=4, widens_float16=True)
     return Target(lanes=4, tile_rows=3, widens_float16=False)
@@ -32,5 +33,6 @@ TARGET = target_for(FEATURES)
 LANES = TARGET.lanes
 TILE_ROWS = TARGET.tile_rows
 TILE_COLUMNS = 2 * LANES
+TASK_COLUMNS = TARGET.task_panels * TILE_COLUMNS
 LINE_BYTES = 64
 LINE_FLOATS = LINE_BYTES // 4

@@ -8,13 +8,22 @@ order, so its bits do not depend on the tile's height or on the rows beside it.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
+from itertools import product
 
 import numba
 from llvmlite import ir
 from numba.core import cgutils
 
 from kvgate.engine.kernels.cpu.jit import instruction
-from kvgate.engine.kernels.cpu.target import LANES, LINE_BYTES, LINE_FLOATS, TARGET, TILE_COLUMNS, TILE_ROWS
+from kvgate.engine.kernels.cpu.target import (
+    LANES,
+    LINE_BYTES,
+    LINE_FLOATS,
+    TARGET,
+    TASK_COLUMNS,
+    TILE_COLUMNS,
+    TILE_ROWS,
+)
 from kvgate.engine.kernels.cpu.vectors import FLOAT, FLOATS, I32, I64, WORDS, call, constant, emit_fma, emit_splat
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
@@ -27,6 +36,7 @@ TURN_DEPTH = STREAMS * RUN_DEPTH
 # an odd number of cache lines, so that the rows fall in different cache sets.
 ATTENTION_STRIDE = 256 + LINE_FLOATS
 
+_HEIGHTS = range(1, TILE_ROWS + 1)
 _GROUP_TOKENS = STREAMS * BLOCK_TOKENS
 _BYTE = ir.IntType(8)
 _VECTOR_BYTES = 4 * LANES
@@ -49,11 +59,9 @@ class _Tile:
     def __init__(self, builder: ir.IRBuilder, height: int) -> None:
         self._builder = builder
         self._sums = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(height)]
-
-    def clear(self) -> None:
         for pair in self._sums:
             for total in pair:
-                self._builder.store(constant(0.0), total)
+                builder.store(constant(0.0), total)
 
     def read(self, source: ir.Value, stride: int) -> None:
         builder = self._builder
@@ -84,39 +92,51 @@ def matrix_tile(
     sums: ir.Value,
     height: ir.Value,
     inputs: ir.Value,
-    panel: ir.Value,
-    panel_format: ir.Value,
+    weights: ir.Value,
+    weight_format: ir.Value,
     depth: ir.Value,
     plane_bytes: ir.Value,
     ahead: ir.Value,
     ahead_plane_bytes: ir.Value,
     ahead_stride: ir.Value,
 ) -> None:
-    """sums[height, TILE_COLUMNS] = inputs[height, depth] @ panel[depth, TILE_COLUMNS], for inputs in tile order.
+    """sums[height, TASK_COLUMNS] = inputs[height, depth] @ a task's panels, for inputs in tile order.
 
-    Meanwhile it prefetches in every plane from `ahead`, moving on `ahead_stride` bytes at each turn.
+    Meanwhile it prefetches in every plane from `ahead`, moving on `ahead_stride` bytes for each turn of each panel.
     """
-    sums, inputs, panel, ahead = _pointers(builder, sums, inputs, panel, ahead)
+    sums, inputs, weights, ahead = _pointers(builder, sums, inputs, weights, ahead)
+    turns = builder.udiv(depth, I64(TURN_DEPTH))
     high_halves = _opaque(builder, -1 << 16)
-    for stored in _cases(builder, panel_format, FORMATS):
+
+    def multiply(panels: list[ir.Value], rows: int, stored: Format) -> None:
         weight_bytes = TILE_COLUMNS * (4 if stored == Format.FLOAT32 else 2)
-        for tile in _tiles(builder, height):
-            tile.clear()
-            with _loop(builder, I64(0), builder.udiv(depth, I64(TURN_DEPTH))) as turn:
-                first = builder.mul(turn, I64(TURN_DEPTH))
-                line = builder.mul(builder.and_(first, I64(-LINE_FLOATS)), I64(TILE_ROWS))
-                column = _advance(builder, inputs, builder.add(line, builder.and_(first, I64(LINE_FLOATS - 1))), 4)
-                weights = _advance(builder, panel, turn, RUN_DEPTH * weight_bytes)
-                upcoming = _advance(builder, ahead, builder.mul(turn, ahead_stride))
-                for plane in range(STREAMS):
-                    _prefetch(builder, _advance(builder, upcoming, ahead_plane_bytes, plane), RUN_DEPTH * weight_bytes)
-                    for index in range(RUN_DEPTH):
-                        source = _advance(
-                            builder, _advance(builder, weights, plane_bytes, plane), I64(index), weight_bytes
-                        )
-                        factors = _advance(builder, column, I64(plane * RUN_DEPTH + index), 4)
-                        tile.accumulate(factors, LINE_FLOATS, _widen(builder, source, Format(stored), high_halves))
-            tile.write(sums, TILE_COLUMNS)
+        tiles = [_Tile(builder, rows) for _ in panels]
+        with _loop(builder, I64(0), turns) as turn:
+            first = builder.mul(turn, I64(TURN_DEPTH))
+            line = builder.mul(builder.and_(first, I64(-LINE_FLOATS)), I64(TILE_ROWS))
+            column = _advance(builder, inputs, builder.add(line, builder.and_(first, I64(LINE_FLOATS - 1))), 4)
+            for plane, (tile, panel) in product(range(STREAMS), zip(tiles, panels, strict=True)):
+                run = builder.add(builder.mul(panel, turns), turn)
+                upcoming = _advance(builder, ahead, builder.mul(run, ahead_stride))
+                _prefetch(builder, _advance(builder, upcoming, ahead_plane_bytes, plane), RUN_DEPTH * weight_bytes)
+                source = _advance(
+                    builder, _advance(builder, weights, run, RUN_DEPTH * weight_bytes), plane_bytes, plane
+                )
+                for index in range(RUN_DEPTH):
+                    vectors = _widen(builder, _advance(builder, source, I64(index), weight_bytes), stored, high_halves)
+                    tile.accumulate(_advance(builder, column, I64(plane * RUN_DEPTH + index), 4), LINE_FLOATS, vectors)
+        for tile, panel in zip(tiles, panels, strict=True):
+            tile.write(_advance(builder, sums, panel, 4 * TILE_COLUMNS), TASK_COLUMNS)
+
+    for stored in _cases(builder, weight_format, FORMATS):
+        for rows in _cases(builder, height, _HEIGHTS):
+            if (
+                rows * TARGET.task_panels < TILE_ROWS or TARGET.task_panels == 1
+            ):  # the registers hold every panel's sums
+                multiply([I64(panel) for panel in range(TARGET.task_panels)], rows, Format(stored))
+            else:
+                with _loop(builder, I64(0), I64(TARGET.task_panels)) as panel:
+                    multiply([panel], rows, Format(stored))
 
 
 @instruction(numba.void)
@@ -141,7 +161,6 @@ def score_tile(
         keys.append(_advance(builder, page, builder.urem(token, I64(BLOCK_TOKENS)), 4))
     first_piece = builder.mul(builder.udiv(builder.urem(first, I64(_GROUP_TOKENS)), I64(TILE_COLUMNS)), head_dim)
     for tile in _tiles(builder, height):
-        tile.clear()
         with _loop(builder, I64(0), builder.udiv(head_dim, I64(2))) as pair:
             dims = [builder.add(builder.mul(pair, I64(2)), I64(index)) for index in range(2)]
             _prefetch_pieces(builder, aheads, first, [builder.add(first_piece, dim) for dim in dims])
@@ -196,8 +215,8 @@ def unpack(builder: ir.IRBuilder, target: ir.Value, weights: ir.Value, panel_for
 
 @instruction(numba.void)
 def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    """One row of a tile's output."""
-    _prefetch(builder, _pointers(builder, address)[0], 4 * TILE_COLUMNS)
+    """One row of a task's output."""
+    _prefetch(builder, _pointers(builder, address)[0], 4 * TASK_COLUMNS)
 
 
 def _prefetch_pieces(builder: ir.IRBuilder, aheads: ir.Value, token: ir.Value, pieces: Sequence[ir.Value]) -> None:
@@ -245,7 +264,7 @@ def _store_pair(builder: ir.IRBuilder, target: ir.Value, vectors: Sequence[ir.Va
 
 
 def _tiles(builder: ir.IRBuilder, height: ir.Value) -> Iterator[_Tile]:
-    return (_Tile(builder, rows) for rows in _cases(builder, height, range(1, TILE_ROWS + 1)))
+    return (_Tile(builder, rows) for rows in _cases(builder, height, _HEIGHTS))
 
 
 def _cases(builder: ir.IRBuilder, value: ir.Value, cases: Sequence[int]) -> Iterator[int]:

@@ -51,7 +51,7 @@ def test_another_processors_tiles_stay_in_vector_registers(builds, name):
     target = target_for(features)
     loops = [body for _, body in INNER_LOOP.findall(builds[name].stdout)]
     kinds_of_tile = 4 + target.widens_float16  # scores, values, and each format of weights
-    assert len(loops) == kinds_of_tile * target.tile_rows
+    assert len(loops) >= kinds_of_tile * target.tile_rows
     for loop in loops:
         assert re.search(multiplication, loop), loop
         assert not VECTOR_SPILL.search(loop), loop
