@@ -45,19 +45,6 @@ def new_request_id() -> str:
     return f"req_{secrets.token_hex(12)}"
 
 
-def decisions_of(rulings: Sequence[Ruling]) -> list[str]:
-    """In order, each once. `accept` stands alone: it says that nothing else was decided."""
-    return list(dict.fromkeys(r.decision for r in rulings if r.decision is not Decision.ACCEPT)) or [Decision.ACCEPT]
-
-
-def reductions_of(rulings: Sequence[Ruling]) -> list[Reduction]:
-    """One for each field, from what was asked to what is left."""
-    merged: dict[str, Reduction] = {}
-    for cut in (ruling.reduction for ruling in rulings if ruling.reduction):
-        merged[cut.field] = replace(merged.get(cut.field, cut), after=cut.after)
-    return list(merged.values())
-
-
 def place_of(ticket: Ticket) -> str:
     return BATCH_LANE if ticket.in_batch_lane else ticket.form.backend
 
@@ -68,13 +55,27 @@ def decision_headers(record: Record, now_s: float) -> dict[str, str]:
     reasons = [ruling.reason for ruling in (rulings[-1:] if refused else rulings) if ruling.reason]
     headers = {
         "x-request-id": record.request_id,
-        "x-kvgate-decision": ",".join(decisions_of(rulings)),
+        "x-kvgate-decision": ",".join(_decisions(rulings)),
         "x-kvgate-reason": ",".join(dict.fromkeys(reasons)),
         "x-kvgate-class": record.traffic_class,
-        "x-kvgate-reduced": ",".join(map(str, reductions_of(rulings))),
+        "x-kvgate-reduced": ",".join(map(str, _reductions(rulings))),
     }
     if ticket is not None:
         left_queue_s = now_s if ticket.started_s is None else ticket.started_s
         headers["x-kvgate-backend"] = place_of(ticket)
         headers["x-kvgate-queue-ms"] = str(round((left_queue_s - ticket.arrived_s) * 1000))
     return {name: value for name, value in headers.items() if value}
+
+
+def _decisions(rulings: Sequence[Ruling]) -> list[str]:
+    """In order, each once. `accept` stands alone: it says that nothing else was decided."""
+    taken = list(dict.fromkeys(ruling.decision for ruling in rulings))
+    return [decision for decision in taken if decision is not Decision.ACCEPT or len(taken) == 1]
+
+
+def _reductions(rulings: Sequence[Ruling]) -> list[Reduction]:
+    """One for each field, from what was asked to what is left."""
+    merged: dict[str, Reduction] = {}
+    for cut in (ruling.reduction for ruling in rulings if ruling.reduction):
+        merged[cut.field] = replace(merged.get(cut.field, cut), after=cut.after)
+    return list(merged.values())

@@ -1,5 +1,7 @@
 import http.client
+import random
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -54,6 +56,24 @@ def test_a_hang_up_in_mid_body_leaves_one_record(server):
     server.wait_for_requests(1)
     call.hang_up()
     assert server.record("half")["finish_reason"] == "cancelled"
+
+
+def test_a_crowd_on_a_small_pool_leaks_nothing_and_leaves_one_record_each(tmp_path):
+    def call_and_maybe_leave(seed):
+        chance = random.Random(seed)
+        prompt, stream = "".join(chance.choices("abc", k=chance.randint(1, 120))), chance.random() < 0.5
+        call = server.begin(prompt, {"X-Request-Id": f"crowd-{seed}"}, max_tokens=40, stream=stream)
+        if chance.random() < 0.7:
+            assert text_of(call.events() if stream else [call.json()]) == reply_to(prompt, 40), seed
+        elif stream and chance.random() < 0.5:
+            call.event()
+        call.hang_up()
+
+    with serving(tmp_path, sizes={"total_blocks": 32}) as server:
+        with ThreadPoolExecutor(20) as pool:
+            list(pool.map(call_and_maybe_leave, range(100)))
+        assert {server.record(f"crowd-{seed}")["finish_reason"] for seed in range(100)} == {"length", "cancelled"}
+        assert server.backend()["restarts"] == 0
 
 
 def deaf_stream(server):
