@@ -1,6 +1,7 @@
 """Run as `cpu_targets.py FEATURES TRIPLE CPU`, to try the CPU kernels in the shape that they take on that processor.
 
 It compares them with the reference, compiled for this host, and then prints the tiles' assembly for the other.
+The kernels are imported late, because they take their shape on import.
 """
 
 import sys
@@ -23,7 +24,8 @@ def check():
 
 
 def assemble(triple, cpu):
-    from kvgate.engine.kernels.cpu.tiles import matrix_tile, score_tile, value_tile
+    from kvgate.engine.kernels.cpu.attention_tiles import score_tile, value_tile
+    from kvgate.engine.kernels.cpu.matrix_tiles import matrix_tile
 
     @numba.njit("void(int64[::1])", no_cpython_wrapper=True, no_cfunc_wrapper=True)
     def tiles(a):
@@ -36,7 +38,7 @@ def assemble(triple, cpu):
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=3, codemodel="small")
     module = llvm.parse_assembly(tiles.inspect_llvm(tiles.signatures[0]))
     module.triple, module.data_layout = triple, str(machine.target_data)
-    print(machine.emit_assembly(module))
+    return machine.emit_assembly(module)
 
 
 if __name__ == "__main__":
@@ -44,4 +46,4 @@ if __name__ == "__main__":
     cpu_target.target_context.codegen()  # numba has now chosen its target, so only the kernels see the change
     numba.config.CPU_FEATURES = features
     check()
-    assemble(triple, cpu)
+    print(assemble(triple, cpu))

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kvgate.engine.kernels.cpu.attention_tiles import ATTENTION_STRIDE, score_tile, value_tile
 from kvgate.engine.kernels.cpu.jit import compiled
 from kvgate.engine.kernels.cpu.matmul import tiled
 from kvgate.engine.kernels.cpu.memory import Floats, Indices, zeros
 from kvgate.engine.kernels.cpu.spans import PRIVATE, SEGMENT_TOKENS, Spans, span_rows
 from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TILE_COLUMNS, TILE_ROWS
 from kvgate.engine.kernels.cpu.threads import Member, claim, claimed
-from kvgate.engine.kernels.cpu.tiles import ATTENTION_STRIDE, score_tile, value_tile
 from kvgate.engine.kernels.cpu.vectors import (
     LOG2_E,
     add,

@@ -8,16 +8,16 @@ from enum import IntEnum
 from typing import Any
 
 from kvgate.engine.kernels.cpu.jit import compiled
+from kvgate.engine.kernels.cpu.matrix_tiles import RUN_DEPTH, TURN_DEPTH, matrix_tile, prefetch, unpack
 from kvgate.engine.kernels.cpu.memory import Floats, Indices, Records, round_up, zeros
-from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TASK_COLUMNS, TILE_COLUMNS, TILE_ROWS
+from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TASK_COLUMNS, TASK_PANELS, TILE_COLUMNS, TILE_ROWS
 from kvgate.engine.kernels.cpu.threads import Member, claim, claimed, share_start
-from kvgate.engine.kernels.cpu.tiles import RUN_DEPTH, STREAMS, TURN_DEPTH, matrix_tile, prefetch, unpack
+from kvgate.engine.kernels.cpu.tiles import STREAMS
 from kvgate.engine.kernels.cpu.vectors import add, at, load, silu, store, times
 
 # Rows are taken in bands whose inputs stay in the second-level cache while the panels stream past.
 _BAND_BYTES = 256 << 10
 _LEAST_BAND_TILES = 48 // TILE_ROWS
-_TASK_PANELS = TASK_COLUMNS // TILE_COLUMNS
 
 
 class Finish(IntEnum):
@@ -52,7 +52,7 @@ def multiply(
     first_following = share_start(member, member.rank, _bands(following, tiles)[1]) % following.strips
     # Each tile prefetches an equal part of the next task's weights, so that loading overlaps all of the arithmetic.
     part_bytes = matrix.strip_bytes // band_tiles
-    stride = -(-part_bytes * TURN_DEPTH // (matrix.depth * _TASK_PANELS))
+    stride = -(-part_bytes * TURN_DEPTH // (matrix.depth * TASK_PANELS))
 
     while claim(member, task_count):
         band, strip = divmod(claimed(member), matrix.strips)
@@ -92,7 +92,7 @@ def _finish(finish: Finish, sums: Floats, height: int, out: Floats, first_row: i
 @compiled
 def look_up(member: Member, tokens: Indices, matrix: Any, out: Floats, sums: Floats) -> None:
     """One phase: each token's row of `matrix`, read from its panel so that a tied embedding is held once."""
-    panel_bytes = matrix.strip_bytes // _TASK_PANELS  # in each plane
+    panel_bytes = matrix.strip_bytes // TASK_PANELS  # in each plane
     input_bytes = STREAMS * panel_bytes // matrix.depth
     while claim(member, len(tokens)):
         row = claimed(member)

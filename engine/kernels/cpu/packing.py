@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kvgate.engine.kernels.cpu.matrix_tiles import FORMATS, RUN_DEPTH, TURN_DEPTH, Format
 from kvgate.engine.kernels.cpu.memory import Arena, Floats, Records, round_up
 from kvgate.engine.kernels.cpu.target import LANES, TASK_COLUMNS, TILE_COLUMNS
-from kvgate.engine.kernels.cpu.tiles import FORMATS, RUN_DEPTH, STREAMS, TURN_DEPTH, Format
+from kvgate.engine.kernels.cpu.tiles import STREAMS
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.weights import Weights
 
@@ -70,8 +71,8 @@ def _pack_matrix(matrix: Tensor, arena: Arena) -> tuple[int, ...]:
     matrix = _padded(matrix, TASK_COLUMNS, TURN_DEPTH)
     panels, depth = len(matrix) // TILE_COLUMNS, matrix.shape[1]
     memory = arena.take(matrix.numel() * _DTYPES[stored].itemsize)
-    planes = torch.from_numpy(memory).view(_DTYPES[stored]).view(STREAMS, panels, depth // TURN_DEPTH, RUN_DEPTH, -1)
-    planes = planes.unflatten(-1, (LANES, 2)).mT if stored == Format.BFLOAT16 else planes.unflatten(-1, (2, LANES))
+    planes, runs = torch.from_numpy(memory).view(_DTYPES[stored]), (STREAMS, panels, depth // TURN_DEPTH, RUN_DEPTH)
+    planes = planes.view(*runs, LANES, 2).mT if stored == Format.BFLOAT16 else planes.view(*runs, 2, LANES)
     by_output = planes.permute(1, 4, 5, 2, 0, 3)  # [panel, vector, lane] by [turn, plane, place in the run]
     by_output.copy_(matrix.reshape(by_output.shape))
     plane_bytes, strips = len(memory) // STREAMS, len(matrix) // TASK_COLUMNS
@@ -80,9 +81,8 @@ def _pack_matrix(matrix: Tensor, arena: Arena) -> tuple[int, ...]:
 
 def _pair_gate_with_up(gate_up: Tensor) -> Tensor:
     """Alternate vectors of gate and up outputs, so that one tile holds both factors of SwiGLU."""
-    return torch.stack([_padded(half, LANES, 1).unflatten(0, (-1, LANES)) for half in gate_up.chunk(2)], 1).flatten(
-        0, 2
-    )
+    halves = [_padded(half, LANES, 1).reshape(-1, LANES, half.shape[1]) for half in gate_up.chunk(2)]
+    return torch.stack(halves, 1).flatten(0, 2)
 
 
 def _padded(matrix: Tensor, row_multiple: int, column_multiple: int) -> Tensor:

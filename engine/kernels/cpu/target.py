@@ -24,7 +24,7 @@ def target_for(features: str) -> Target:
     if "avx2" in present:
         return Target(lanes=8, tile_rows=6, widens_float16="f16c" in present, task_panels=2)
     if "neon" in present:  # two of its 32 registers make a vector; LLVM spills taller tiles
-        return Target(lanes=8, tile_rows=4, widens_float16=True)
+        return Target(lanes=8, tile_rows=4, widens_float16=True, task_panels=2)
     return Target(lanes=4, tile_rows=3, widens_float16=False)
 
 
@@ -33,6 +33,7 @@ TARGET = target_for(FEATURES)
 LANES = TARGET.lanes
 TILE_ROWS = TARGET.tile_rows
 TILE_COLUMNS = 2 * LANES
-TASK_COLUMNS = TARGET.task_panels * TILE_COLUMNS
+TASK_PANELS = TARGET.task_panels
+TASK_COLUMNS = TASK_PANELS * TILE_COLUMNS
 LINE_BYTES = 64
 LINE_FLOATS = LINE_BYTES // 4

@@ -13,6 +13,7 @@ import pytest
 import support
 from kvgate.engine.kernels.cpu import jit
 from kvgate.engine.kernels.cpu.target import TARGET, target_for
+from support.cpu_targets import assemble
 
 # name: (features, triple, cpu, a multiplication of whole registers). The host's own shape is tested in test_cpu.py.
 PROCESSORS = {
@@ -22,7 +23,6 @@ PROCESSORS = {
     "plain": ("", "x86_64-linux-gnu", "x86-64", r"mulps.*xmm"),
 }
 OTHERS = [name for name, (features, *_) in PROCESSORS.items() if target_for(features) != TARGET]
-INNER_LOOP = re.compile(r"^(\.LBB\w+):.*\n((?:(?!\.LBB).*\n)*?)\s+\S+\s+(?:\w+, )?\1$", re.MULTILINE)
 VECTOR_SPILL = re.compile(r"mm\d.*\(%rsp|\(%rsp.*mm\d|\b[qd]\d+, \[sp")
 
 
@@ -45,16 +45,15 @@ def test_another_processors_tile_shape_matches_the_reference(builds, name):
     assert builds[name].returncode == 0, builds[name].stderr
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_another_processors_tiles_stay_in_vector_registers(builds, name):
-    features, _, _, multiplication = PROCESSORS[name]
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_every_processors_tiles_stay_in_vector_registers(builds, name):
+    features, triple, cpu, multiplication = PROCESSORS[name]
+    assembly = builds[name].stdout if name in OTHERS else assemble(triple, cpu)
+    inner_loops = [block for block in assembly.split("\n.LBB") if re.search(multiplication, block)]
     target = target_for(features)
-    loops = [body for _, body in INNER_LOOP.findall(builds[name].stdout)]
     kinds_of_tile = 4 + target.widens_float16  # scores, values, and each format of weights
-    assert len(loops) >= kinds_of_tile * target.tile_rows
-    for loop in loops:
-        assert re.search(multiplication, loop), loop
-        assert not VECTOR_SPILL.search(loop), loop
+    assert len(inner_loops) >= kinds_of_tile * target.tile_rows
+    assert [loop for loop in inner_loops if VECTOR_SPILL.search(loop)] == []
 
 
 @pytest.fixture
