@@ -7,7 +7,7 @@ run: install
 	$(BIN)/kvgate serve $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

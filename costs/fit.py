@@ -11,7 +11,7 @@ from operator import mul
 from kvgate.costs.step import StepCosts, StepWork
 
 # All in seconds of stepping: an idle engine forgets nothing.
-_PACE_HALF_LIFE_S = 1.0
+_PACE_HALF_LIFE_S = 0.6
 _ERROR_HALF_LIFE_S = 5.0
 _FIT_HALF_LIFE_S = 30.0
 _REFIT_EVERY_S = 1.0

@@ -53,15 +53,24 @@ class VirtualBackend:
         self.capacity = hardware.capacity
         self.slowdown = 1.0
         self.preemptions = 0
+        self.busy_s = 0.0
         self._name, self._clock, self._observer = name, clock, observer
         self._true_costs = hardware.costs
         self._noise = Random(seed)
         self._engine_now_s = 0.0  # runs ahead of the clock during a step
+        self._life = 0  # a crash ends it, and with it the steps and reports on their way
+        self.start()
+
+    def start(self) -> None:
         self._commands: list[Callable[[], None]] = []
         self._awake = False
         self.core = EngineCore(self, lambda: self._engine_now_s)
         self.core.calibrate()
-        observer.backend_up(name, self, self.capacity, self.core.costs)
+        self._observer.backend_up(self._name, self, self.capacity, self.core.costs)
+
+    def crash(self) -> None:
+        self._life += 1
+        self._observer.backend_down(self._name, "it crashed")
 
     def submit(self, job: Job) -> None:
         self._send(partial(self.core.submit, job))
@@ -78,7 +87,11 @@ class VirtualBackend:
         self._commands.append(command)
         if not self._awake:
             self._awake = True
-            self._clock.call_at(self._clock() + _PIPE_S, self._step)
+            self._call_at(self._clock() + _PIPE_S, self._step)
+
+    def _call_at(self, at_s: float, action: Callable[[], None]) -> None:
+        life = self._life
+        self._clock.call_at(at_s, lambda: action() if self._life == life else None)
 
     def _step(self) -> None:
         commands, self._commands = self._commands, []
@@ -90,6 +103,7 @@ class VirtualBackend:
         self._engine_now_s = self._clock()
         report = self.core.step()
         self.preemptions += report.preemptions
+        self.busy_s += report.step_s
         # As in the server, the next step has begun by the time that the gateway hears of this one.
-        self._clock.call_at(self._engine_now_s, self._step)
-        self._clock.call_at(self._engine_now_s + _PIPE_S, partial(self._observer.backend_reported, self._name, report))
+        self._call_at(self._engine_now_s, self._step)
+        self._call_at(self._engine_now_s + _PIPE_S, partial(self._observer.backend_reported, self._name, report))

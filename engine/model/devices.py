@@ -15,7 +15,7 @@ from kvgate.engine.model.stored_weights import StoredWeights
 
 MAX_HEAD_DIM = 256  # what the kernels of every device handle
 GPU_BYTES_PER_PARAMETER = 2
-FIRST_BF16_GPU = (8, 0)  # earlier ones only emulate it
+OLDEST_GPU = (8, 0)  # earlier ones lack bfloat16, and the shared memory that the attention tiles need
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +42,11 @@ def choose_device(name: str) -> torch.device:
         raise ModelError(
             "A GPU needs the triton package, which exists for Linux. Install it, or set the device to cpu."
         )
+    if torch.cuda.get_device_capability(index) < OLDEST_GPU:
+        raise ModelError(
+            f"{torch.cuda.get_device_name(index)} is older than sm_80 (Ampere), which kvgate's kernels need. "
+            "Use a newer GPU, or set the device to cpu."
+        )
     return torch.device("cuda", index)
 
 
@@ -62,5 +67,4 @@ def load_decoder(config: ModelConfig, weights: StoredWeights, device: torch.devi
 
     from kvgate.engine.kernels.triton import TritonKernels
 
-    dtype = torch.bfloat16 if torch.cuda.get_device_capability(device) >= FIRST_BF16_GPU else torch.float16
-    return EagerDecoder(config, weights, TritonKernels(), device, dtype)
+    return EagerDecoder(config, weights, TritonKernels(), device, torch.bfloat16)

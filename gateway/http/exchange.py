@@ -183,7 +183,7 @@ class Exchange:
             return None if self._record.rulings else "cancelled"
         if output.refusal is None:
             return output.finish or "cancelled"
-        if ticket.started_s is None:
+        if self._was_turned_away():
             return None
         return "deadline" if output.refusal.reason is Reason.DEADLINE_UNREACHABLE else "error"
 
@@ -194,4 +194,13 @@ class Exchange:
             return None
         if output.tokens:
             return len(ticket.form.prompt.tokens) + output.tokens
+        if self._was_turned_away():
+            return None
         return ticket.computed_tokens or (None if output.refusal else 0)
+
+    def _was_turned_away(self) -> bool:
+        """Refused by admission, which may withdraw even a started prefill."""
+        output, ticket = self._output, self._record.ticket
+        if output is None or output.refusal is None or ticket is None:
+            return False
+        return ticket.started_s is None or output.refusal.reason is Reason.BUDGET_UNREACHABLE

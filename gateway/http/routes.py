@@ -51,7 +51,7 @@ def build_router(gateway: Gateway) -> Router:
 
     async def metrics(scope: Scope, receive: Receive) -> Whole:
         operators.check(scope, (METRICS_KEY, ADMIN_KEY))
-        text, content_type = gateway.telemetry.prometheus()
+        text, content_type = await gateway.telemetry.scrape()
         return Whole(200, text, content_type=content_type)
 
     async def status(scope: Scope, receive: Receive) -> Whole:

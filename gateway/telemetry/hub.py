@@ -126,11 +126,6 @@ class Telemetry:
             return None
         return f"Telemetry needs a restart for {' and '.join(stale)}; attainment already follows the new contract."
 
-    def prometheus(self) -> tuple[bytes, str]:
-        """As `scrape`, but rendered on the calling thread."""
-        self._read_gauges()
-        return self._metrics.prometheus()
-
     async def scrape(self) -> tuple[bytes, str]:
         """The body of /metrics and its content type, rendered in a thread: many series would stall every stream."""
         self._read_gauges()

@@ -1,6 +1,7 @@
 """What recent traffic on one backend says about the traffic to come."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from math import expm1, inf, log
 
 from kvgate.policies.admission.ticket import LANE_RANK, Ticket
@@ -53,10 +54,15 @@ class ClassDemand:
 
     def tokens_to_come(self, at_most: int) -> float:
         """Takes each token to be the last with the same chance, so a reply cut off by max_tokens counts properly."""
-        if not (self._early_ends and self.knows_replies):
-            return at_most
-        chance = self._early_ends / self._reply_tokens
-        return max(min(1, at_most), -expm1(-chance * at_most) / chance)
+        chance = self._chance_to_end()
+        return max(1, -expm1(-chance * at_most) / chance) if chance else at_most
+
+    def tokens_to_come_of_each(self, running: Sequence[Ticket]) -> list[float]:
+        """Running replies do not all end at the mean, so they are spread over its distribution, the oldest first."""
+        left: list[float] = [ticket.form.max_tokens - ticket.generated_tokens for ticket in running]
+        if chance := self._chance_to_end():
+            return [min(most, -log(1 - (index + 0.5) / len(left)) / chance) for index, most in enumerate(left)]
+        return left
 
     def observe_reply(self, tokens: int, max_tokens: int) -> None:
         self._replies += 1
@@ -73,6 +79,9 @@ class ClassDemand:
     def relax(self) -> None:
         self.retries_booked_until_s = -inf
         self._shrinkage = _Fading(_REGROW_DOUBLING_S)
+
+    def _chance_to_end(self) -> float:
+        return self._early_ends / self._reply_tokens if self.knows_replies else 0.0
 
 
 class Demand:

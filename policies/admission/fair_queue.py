@@ -54,6 +54,12 @@ class _Flow:
         self.total_prefill_s -= self.prefill_s.pop(place)
         self.total_tokens -= self.tokens.pop(place)
 
+    def refresh(self, ticket: Ticket) -> None:
+        place = self.tickets.index(ticket)
+        self.total_prefill_s += ticket.prefill_s - self.prefill_s[place]
+        self.total_tokens += _tokens(ticket) - self.tokens[place]
+        self.prefill_s[place], self.tokens[place] = ticket.prefill_s, _tokens(ticket)
+
     def served_when_empty(self) -> float:
         return self.served + self.total_tokens / self.weight
 
@@ -69,7 +75,7 @@ class FairQueue:
         return self._count
 
     def __iter__(self) -> Iterator[Ticket]:
-        """In the order in which they would start. The queue must not change meanwhile."""
+        """In the order in which they would start. Nobody may join or leave meanwhile."""
         heads = [(flow.served, flow.keys[0], i, 0, flow) for i, flow in enumerate(self._flows.values())]
         heapify(heads)
         while heads:
@@ -97,12 +103,9 @@ class FairQueue:
         if not flow.tickets:
             self._rest(tenant, self._flows.pop(tenant).served)
 
-    def refresh(self) -> None:
-        """Take in the waiters' new estimates and deadlines."""
-        for tenant, stale in self._flows.items():
-            flow = self._flows[tenant] = _Flow(stale.served)
-            for ticket in stale.tickets:
-                flow.insert(ticket)
+    def refresh(self, ticket: Ticket) -> None:
+        """Take in a waiter's new estimates. It keeps its place, so this is safe while iterating."""
+        self._flows[ticket.order.caller.tenant].refresh(ticket)
 
     def charge_start(self, ticket: Ticket) -> None:
         flow = self._flows.get(ticket.order.caller.tenant)

@@ -5,8 +5,10 @@ engine's own order, less what higher priorities have lately been taking.
 """
 
 from bisect import bisect
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import inf
 from typing import NamedTuple
 
@@ -69,20 +71,7 @@ class Forecaster:
         work = [costs.of_prefill(t.kv_tokens, t.context_tokens - t.kv_tokens) for t in self._prefilling]
         self._work_before = [*accumulate(work, initial=0.0)]
 
-        step = self._step(0.0, inf)
-        prefilled_in_s = {
-            t.id: s / step.prefill_share for t, s in zip(self._prefilling, self._work_before[1:], strict=True)
-        }
-        occupants = []
-        for ticket in running:
-            to_come = demand.of(ticket).tokens_to_come(ticket.form.max_tokens - ticket.generated_tokens)
-            context = ticket.context_tokens
-            ends_in_s = prefilled_in_s.get(ticket.id, 0.0) + to_come * step.decode_s
-            final_blocks = (context + to_come) / ledger.limits.block_tokens + 1
-            occupants.append(
-                Occupant(ticket, to_come, ends_in_s, costs.of_decodes(1, context + to_come / 2), final_blocks)
-            )
-        self.room = Room(ledger, occupants, safeguards, demand)
+        self.room = Room(ledger, list(self._occupants(demand)), safeguards, demand)
 
     @property
     def in_hand_s(self) -> float:
@@ -91,7 +80,17 @@ class Forecaster:
     def time_for(self, work_s: float, rank: int) -> float:
         """How long this much work takes at this rank, with the backend as busy as it is."""
         share = self._step(0.0, inf).prefill_share
-        return work_s / share * _stretch(share, self._overtaking[rank])
+        return self._margin * work_s / share * _stretch(share, self._overtaking[rank])
+
+    def doomed(self, now_s: float) -> list[Ticket]:
+        """Started prefills that would be late even if nothing else arrived, and are not in their last step."""
+        step, doomed, spared_s = self._step(0.0, inf), [], 0.0
+        for ticket, (before_s, after_s) in zip(self._prefilling, pairwise(self._work_before), strict=True):
+            work_s = after_s - spared_s
+            if work_s > step.prefill_s and now_s + work_s / step.prefill_share > ticket.promised_s:
+                doomed.append(ticket)
+                spared_s += after_s - before_s
+        return doomed
 
     def outlook(self, ticket: Ticket, ahead: Backlog, now_s: float, yields_share: float = 0.0) -> Outlook:
         """`yields_share` of the backend's time is left to others in the cautious figure."""
@@ -104,27 +103,43 @@ class Forecaster:
         behind_protected = self._last_protected(ticket, place, ahead.prefill_s + ticket.prefill_s, step, now_s)
         started_s = self._work_before[max(place, behind_protected)]
         room_s, obstacle = self.room.wait(ticket, min(self._gap_s, own_gap_s), ahead, now_s)
-        if behind_protected > place:
-            obstacle = obstacle or _PROTECTED
-        elif ahead.requests or started_s > _STEPS_IN_HAND * before.prefill_s:
-            obstacle = obstacle or _BUSY
-
         share = before.prefill_share
-        turn_s = max((started_s + ahead.prefill_s) / share, room_s + ahead.prefill_s)
+        prefills_done_s = (started_s + ahead.prefill_s) / share
+        turn_s = max(prefills_done_s, room_s + ahead.prefill_s)
+        if ahead.requests and prefills_done_s == turn_s:
+            obstacle = _BUSY
+        elif obstacle is None and behind_protected > place:
+            obstacle = _PROTECTED
+        elif obstacle is None and (ahead.requests or started_s > _STEPS_IN_HAND * before.prefill_s):
+            obstacle = _BUSY
+
         unhindered_s = turn_s + ticket.prefill_s / share
         # It waits for the step in progress, and its last chunk may share a step with others'.
         rounding_s = 1.5 * (before.decode_s + before.prefill_s * bool(self._prefilling or ahead.requests))
         rounding_s *= bool(self._ledger.running or self._ledger.in_lane)
         overtaking = self._overtaking[ticket.rank]
+        cautious_stretch = self._margin * _stretch(share, _ARRIVAL_BURST * overtaking + yields_share)
         return Outlook(
             obstacle=obstacle,
             wait_s=turn_s * _stretch(share, overtaking) if obstacle else 0.0,
             first_token_s=unhindered_s * _stretch(share, overtaking) + rounding_s,
-            cautious_first_token_s=self._margin * unhindered_s * _stretch(share, _ARRIVAL_BURST * overtaking + yields_share)
-            + rounding_s,
+            cautious_first_token_s=unhindered_s * cautious_stretch + rounding_s,
             gap_s=self._expected_gap_s(step, self._work_before[-1] - started_s, ticket.reply_tokens),
             kv_peak_percent=100 * self.room.peak_blocks(ticket) / self._ledger.limits.total_blocks,
         )
+
+    def _occupants(self, demand: Demand) -> Iterator[Occupant]:
+        step, block_tokens = self._step(0.0, inf), self._ledger.limits.block_tokens
+        work_until_s = {ticket.id: s for ticket, s in zip(self._prefilling, self._work_before[1:], strict=True)}
+        by_class = defaultdict[str, list[Ticket]](list)
+        for ticket in self._ledger.running.values():
+            by_class[ticket.order.traffic_class.name].append(ticket)
+        for name, tickets in by_class.items():
+            for ticket, to_come in zip(tickets, demand.by_class[name].tokens_to_come_of_each(tickets), strict=True):
+                context = ticket.context_tokens
+                ends_in_s = work_until_s.get(ticket.id, 0.0) / step.prefill_share + to_come * step.decode_s
+                decode_s = self._costs.of_decodes(1, context + to_come / 2)
+                yield Occupant(ticket, to_come, ends_in_s, decode_s, (context + to_come) / block_tokens + 1)
 
     def _step(self, extra_decode_s: float, gap_s: float) -> _Step:
         decode_s = self._decode_s + extra_decode_s
@@ -136,7 +151,7 @@ class Forecaster:
         """How many started prefills it must let finish. Only a higher priority may cost one its budget."""
         for count in range(len(self._prefilling), place, -1):
             other = self._prefilling[count - 1]
-            if other.has_promise and (ticket.favoured or other.rank == ticket.rank):
+            if other.has_promise and (ticket.favoured or (other.rank == ticket.rank and not ticket.displaces)):
                 stretch = _stretch(step.prefill_share, _ARRIVAL_BURST * self._overtaking[other.rank])
                 needs_s = self._margin * stretch * (self._work_before[count] + work_s) / step.prefill_share
                 if now_s + needs_s + step.decode_s + step.prefill_s > other.due_s:

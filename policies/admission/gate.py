@@ -1,5 +1,6 @@
 """The door of one backend: who may start, who may wait, and who can no longer make it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -18,6 +19,8 @@ from kvgate.policies.decisions import Forecast, Reason, Ruling
 
 # Smaller requests may pass one that waits for blocks: this many at a time, for the first half of its patience.
 _MAX_PASSED = 8
+_FAR_OVER = 3  # times as many running requests for its weight
+_REVIEWS_IN_SLACK = 8  # a waiter with time to spare is looked at less often
 _MAX_LOOKED_AT = 64  # in one step, counting those held by their own ceilings
 
 
@@ -54,7 +57,7 @@ class Gate:
     def judge(self, ticket: Ticket, now_s: float, may_wait: bool) -> Ruling:
         """Accept, delay or refuse one that is neither waiting nor running. Changes nothing but its estimates."""
         if not self.up:
-            return wording.backend_unavailable(self.name, "is restarting")
+            return wording.backend_unavailable(self.name, "is down")
         self.estimate(ticket)
         ahead = self.waiting.ahead_of(ticket).plus(self._favoured_ahead_of(ticket))
         # One long prefill costs several short ones their place, so it yields while those are being refused.
@@ -96,6 +99,19 @@ class Gate:
             return False
         return not any(other.favoured and other.first_token_s is None for other in self.ledger.running.values())
 
+    def may_displace(self, ticket: Ticket) -> bool:
+        """Its tenant is under its share, and every prefill in its way is from one that is far over."""
+        if not self.waiting.queue_of(ticket).is_under_share(ticket):
+            return False
+        peers = [other for other in self.ledger.running.values() if other.rank == ticket.rank]
+        running = Counter(other.order.caller.tenant for other in [*peers, ticket])
+
+        def share(of: Ticket) -> float:
+            return running[of.order.caller.tenant] / of.order.caller.terms.weight
+
+        in_its_way = [o for o in peers if o.prefilling and o.order.caller.tenant != ticket.order.caller.tenant]
+        return bool(in_its_way) and all(share(o) >= _FAR_OVER * share(ticket) and not o.favoured for o in in_its_way)
+
     def next_to_start(self, now_s: float) -> tuple[Ticket, Ruling | None] | None:
         """The waiter whose turn has come, with a refusal if its turn came too late."""
         if not (self.up and self.waiting):
@@ -122,21 +138,26 @@ class Gate:
 
     def review(self, now_s: float) -> list[tuple[Ticket, Ruling]]:
         """Bring the waiters' estimates up to date, and name those that can no longer make it."""
-        lost, ahead = [], Backlog()
+        lost, ahead = [], (0.0, 0.0, 0.0)
         for ticket in self.waiting:
-            self.estimate(ticket)
-            refusal = None
-            if now_s >= ticket.arrived_s + ticket.patience_s:
-                refusal = wording.waited_too_long(ticket)
-            elif ticket.has_promise and not ticket.in_batch_lane:
-                outlook = self.forecaster(now_s).outlook(ticket, ahead.plus(self._favoured_ahead_of(ticket)), now_s)
-                refusal = self._why_hopeless(ticket, outlook, now_s, cautious=False)
-            if refusal:
-                lost.append((ticket, refusal if self.up else wording.backend_unavailable(self.name, "is restarting")))
+            if now_s >= ticket.review_at_s and (refusal := self._review(ticket, Backlog(*ahead), now_s)):
+                lost.append((ticket, refusal if self.up else wording.backend_unavailable(self.name, "is down")))
             elif not ticket.favoured:
-                ahead = ahead.plus(Backlog.of(ticket))
-        self.waiting.refresh()
+                ahead = (
+                    ahead[0] + 1,
+                    ahead[1] + ticket.prefill_s,
+                    ahead[2] + ticket.prompt_tokens + ticket.reply_tokens,
+                )
         return lost
+
+    def withdrawals(self, now_s: float) -> list[Ticket]:
+        """Started requests that have been overtaken beyond hope, while others could use their place."""
+        unanswered = [ticket for ticket in self.ledger.running.values() if ticket.first_token_s is None]
+        if len(unanswered) + self.waiting.foreground < 2 or not any(t.has_ttft_promise for t in unanswered):
+            return []
+        doomed = [ticket for ticket in self.forecaster(now_s).doomed(now_s) if ticket.first_token_s is None]
+        # A class with routes or a max_queue_ms would rather be late than refused.
+        return [t for t in doomed if not t.order.routes and t.order.traffic_class.max_queue_ms is None]
 
     def estimate(self, ticket: Ticket) -> None:
         costs = self.ledger.costs
@@ -146,6 +167,8 @@ class Gate:
         unpromised_s = ticket.arrived_s + max(DEFAULT_PATIENCE_S, ticket.patience_s)
         # A caller's own deadline earns no earlier place than its class's budget gives everyone.
         ticket.due_s = ticket.promised_s if ticket.has_ttft_promise else min(unpromised_s, ticket.deadline_s)
+        if ticket.displaces:
+            ticket.due_s = ticket.arrived_s
 
     def start(self, ticket: Ticket, now_s: float) -> None:
         costs = self.ledger.costs
@@ -181,6 +204,20 @@ class Gate:
             self.waiting.forgive()
             for demand in self.demand.by_class.values():
                 demand.relax()
+
+    def _review(self, ticket: Ticket, ahead: Backlog, now_s: float) -> Ruling | None:
+        gives_up_s = ticket.arrived_s + ticket.patience_s
+        if now_s >= gives_up_s:
+            return wording.waited_too_long(ticket)
+        self.estimate(ticket)
+        self.waiting.refresh(ticket)
+        if not ticket.has_promise or ticket.in_batch_lane:
+            ticket.review_at_s = min(gives_up_s, now_s + ticket.patience_s / _REVIEWS_IN_SLACK)
+            return None
+        outlook = self.forecaster(now_s).outlook(ticket, ahead.plus(self._favoured_ahead_of(ticket)), now_s)
+        slack_s = min(gives_up_s, ticket.promised_s, ticket.deadline_s) - now_s - outlook.first_token_s
+        ticket.review_at_s = now_s + slack_s / _REVIEWS_IN_SLACK
+        return self._why_hopeless(ticket, outlook, now_s, cautious=False)
 
     def _candidates(self, now_s: float) -> Iterator[tuple[Ticket, Outlook]]:
         """In order, up to the first that holds the line."""

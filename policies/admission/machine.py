@@ -19,8 +19,9 @@ from kvgate.policies.request import Order
 MAX_WAITING = 10_000  # for each backend
 MAX_RETRY_AFTER_S = 60.0  # OpenAI's clients ignore a longer one and come back sooner
 _MIN_RETRY_AFTER_S = 0.05
+_MAX_JITTER = 1.1
 _RESTART_RETRY_AFTER_S = 5.0
-_REVIEW_S_PER_WAITER = 0.0005  # spaces reviews so that they take a few percent of the time, however long the queue
+_REVIEW_S_PER_WAITER = 0.0002  # spaces reviews so that they take a few percent of the time, however long the queue
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +87,8 @@ class Admission:
         for ticket in [ticket for ticket in self._with_deadline.values() if now_s >= ticket.deadline_s]:
             self.fail(ticket, wording.deadline_passed(ticket), now_s)
         for name, gate in self.gates.items():
+            for ticket in gate.withdrawals(now_s):
+                self.fail(ticket, wording.overtaken(ticket), now_s)
             if gate.waiting and now_s >= self._next_review_s.get(name, -inf):
                 self._next_review_s[name] = now_s + _REVIEW_S_PER_WAITER * len(gate.waiting)
                 for ticket, refusal in gate.review(now_s):
@@ -144,6 +147,7 @@ class Admission:
 
     def _evict(self, ticket: Ticket, refusal: Ruling, now_s: float) -> None:
         if self.leave(ticket):
+            ticket.displaces = False
             self._enact(ticket, placement.rescue(ticket, refusal, self.gates, now_s), now_s)
 
     def _favour_longest_waiting(self, gate: Gate, now_s: float) -> None:
@@ -158,8 +162,8 @@ class Admission:
         if refusal.retry_after_s is None:
             retry_after_s = self._retry_after_s(ticket, refusal, now_s)
             self._remember_refusal(ticket, refusal, retry_after_s, now_s)
-            retry_after_s = min(retry_after_s, MAX_RETRY_AFTER_S / 1.25) * self._jitter.uniform(1.0, 1.25)
-            refusal = replace(refusal, retry_after_s=retry_after_s)
+            jittered_s = min(retry_after_s, MAX_RETRY_AFTER_S / _MAX_JITTER) * self._jitter.uniform(1, _MAX_JITTER)
+            refusal = replace(refusal, retry_after_s=jittered_s)
         ticket.rulings.append(refusal)
         self._actions.append(End(ticket, refusal))
 

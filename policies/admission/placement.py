@@ -16,7 +16,7 @@ def place(ticket: Ticket, gates: Mapping[str, Gate], now_s: float) -> Ruling:
     floor = ticket.order.traffic_class.min_output_tokens
     if floor is not None and (cap := max(floor, gate.demand.of(ticket).reply_cap(now_s))) < ticket.form.max_tokens:
         _reduce(ticket, int(cap), Reason.BACKEND_BUSY)
-    ruling = gate.judge(ticket, now_s, _may_wait(ticket))
+    ruling = _displace(ticket, gate, now_s) or gate.judge(ticket, now_s, _may_wait(ticket))
     return rescue(ticket, ruling, gates, now_s) if ruling.decision is Decision.REFUSE else ruling
 
 
@@ -25,8 +25,9 @@ def rescue(ticket: Ticket, refusal: Ruling, gates: Mapping[str, Gate], now_s: fl
     if ticket.in_batch_lane:
         return refusal
     gate = gates[ticket.form.backend]
+    too_late = refusal.reason is Reason.BUDGET_UNREACHABLE and not _out_of_patience(ticket, now_s)
     return (
-        (favour(ticket, gate, now_s) if refusal.reason is Reason.BUDGET_UNREACHABLE else None)
+        (_favour(ticket, gate, now_s) if too_late else None)
         or _route(ticket, refusal, gates, now_s)
         or _shorten_reply(ticket, refusal, gate, now_s)
         or _let_run_late(ticket, refusal, gate, now_s)
@@ -34,7 +35,17 @@ def rescue(ticket: Ticket, refusal: Ruling, gates: Mapping[str, Gate], now_s: fl
     )
 
 
-def favour(ticket: Ticket, gate: Gate, now_s: float) -> Ruling | None:
+def _displace(ticket: Ticket, gate: Gate, now_s: float) -> Ruling | None:
+    """A flood keeps the backend's own queue full too, and a tight budget cannot wait even for that."""
+    if not (ticket.has_ttft_promise and gate.may_displace(ticket)):
+        return None
+    ticket.displaces = True
+    ruling = _admitted(ticket, gate, now_s)
+    ticket.displaces = ruling is not None
+    return ruling
+
+
+def _favour(ticket: Ticket, gate: Gate, now_s: float) -> Ruling | None:
     """The minimum share: a starved class's request runs with the top priority, against its own deadline."""
     if not gate.may_favour(ticket, now_s):
         return None

@@ -35,6 +35,7 @@ class Ticket:
     is_waiting: bool = False
     has_waited: bool = False
     favoured: bool = False  # its class is being starved, so it goes ahead of its priority
+    displaces: bool = False  # its tenant is under its share, so it goes ahead of prefills of those over theirs
     relegated: bool = False  # it will miss its TTFT budget, so it yields to those that will not
     routes_tried: int = 0
     due_s: float = inf
@@ -45,6 +46,7 @@ class Ticket:
     kv_tokens: int = 0  # positions that need no prefill: cached, or computed and not since preempted
     prefill_s: float = 0.0
     reply_tokens: float = 0.0
+    review_at_s: float = -inf
 
     def advance(self, kv_tokens: int, cached_tokens: int, blocks: int, new_tokens: int, now_s: float) -> None:
         self.kv_tokens = kv_tokens

@@ -1,6 +1,7 @@
 """Everyone who waits for one backend: by priority, then in fair order."""
 
 from collections.abc import Iterator
+from math import inf
 
 from kvgate.policies.admission.fair_queue import Backlog, FairQueue
 from kvgate.policies.admission.ticket import LANE_RANK, Ticket
@@ -36,6 +37,7 @@ class WaitingRoom:
 
     def add(self, ticket: Ticket) -> None:
         ticket.is_waiting = ticket.has_waited = True
+        ticket.review_at_s = -inf
         if ticket.favoured:
             assert self.favoured is None
             self.favoured = ticket
@@ -62,9 +64,9 @@ class WaitingRoom:
         """The waiter with the weakest claim."""
         return next(queue for queue in reversed(self._queues) if queue).last()
 
-    def refresh(self) -> None:
-        for queue in self._queues:
-            queue.refresh()
+    def refresh(self, ticket: Ticket) -> None:
+        if not ticket.favoured:
+            self.queue_of(ticket).refresh(ticket)
 
     def forgive(self) -> None:
         for queue in self.by_priority():

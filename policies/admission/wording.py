@@ -61,6 +61,15 @@ def budget_unreachable(ticket: Ticket, obstacle: Obstacle | None, forecast: Fore
     return _retry_later(Reason.BUDGET_UNREACHABLE, _rule(ticket, "p95_ttft_ms"), message, forecast)
 
 
+def overtaken(ticket: Ticket) -> Ruling:
+    traffic_class = ticket.order.traffic_class
+    message = (
+        f"Class `{traffic_class.name}` promises a first token within {traffic_class.p95_ttft_ms:,.0f} ms. "
+        "Its prefill had begun, but more urgent work has put that out of reach."
+    )
+    return _retry_later(Reason.BUDGET_UNREACHABLE, _rule(ticket, "p95_ttft_ms"), message)
+
+
 def wait_too_long(ticket: Ticket, forecast: Forecast) -> Ruling:
     message = f"It would wait about {forecast.queue_ms:,.0f} ms, and may wait {1000 * ticket.patience_s:,.0f} ms."
     return _retry_later(Reason.BUDGET_UNREACHABLE, _patience_rule(ticket), message, forecast)

@@ -1,0 +1,86 @@
+"""Requests served whole and within budget, over requests offered, on the real model through HTTP.
+
+Prints one JSON line a run. `overload_report.py` turns the lines into a table and a chart.
+"""
+
+import argparse
+import asyncio
+import json
+import time
+from collections import Counter, defaultdict
+from itertools import groupby
+from random import Random
+
+from overload_cases import CLASSES, cases
+from serving import Timing, complete, get, random_prompt, serve
+from throughput import WORKLOADS, Workload, tokens_per_second
+
+from kvgate.lab.traffic import Arrival
+
+
+async def offer(port: int, arrivals: list[Arrival]) -> list[Timing]:
+    """Open loop: each request is sent at its time, whatever became of the others."""
+    rng, started_s, requests = Random(), time.perf_counter(), []
+    for arrival in arrivals:
+        prompt = random_prompt(rng, arrival.prompt_tokens)
+        headers = {"X-Tenant-Id": arrival.tenant, "X-Traffic-Class": str(arrival.traffic_class)}
+        await asyncio.sleep(started_s + arrival.at_s - time.perf_counter())
+        request = complete(port, prompt, arrival.output_tokens, headers, arrival.leaves_after_s)
+        requests.append(asyncio.create_task(request))
+    return await asyncio.gather(*requests)
+
+
+def verdict(arrival: Arrival, timing: Timing) -> str:
+    if timing.hung_up:
+        return "cancelled"
+    if timing.status in (429, 503):
+        return "refused"
+    served = timing.status, timing.prompt_tokens, timing.output_tokens
+    if timing.first_token_s is None or served != (200, arrival.prompt_tokens, arrival.output_tokens):
+        return "failed"
+    budget = CLASSES[str(arrival.traffic_class)]
+    in_time = 1000 * timing.first_token_s <= budget["p95_ttft_ms"] and 1000 * timing.tpot_s <= budget["p95_tpot_ms"]
+    return "within_budget" if in_time else "late"
+
+
+def tally(arrivals: list[Arrival], timings: list[Timing]) -> dict[str, Counter[str]]:
+    """By tenant where there are several, else by class."""
+    by_tenant = len({arrival.tenant for arrival in arrivals}) > 1
+    groups: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for arrival, timing in zip(arrivals, timings, strict=True):
+        counts, outcome = groups[arrival.tenant if by_tenant else str(arrival.traffic_class)], verdict(arrival, timing)
+        counts[outcome] += 1
+        if outcome == "within_budget":
+            counts["tokens"] += timing.prompt_tokens + timing.output_tokens
+    return groups
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(cases(1))}; default: all")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--fcfs-cap", type=int, default=4, help="the baseline's cap on requests in the house")
+    args = parser.parse_args()
+    known = cases(args.fcfs_cap)
+    if unknown := set(args.cases) - set(known):
+        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+
+    # One prompt at a time, so that no budget or cap refuses it.
+    probe = Workload(1, WORKLOADS["prompts only"].prompt_tokens, 1)
+    for contract, names in groupby(args.cases or known, key=lambda name: known[name].contract):
+        with serve(contract) as port:
+            for name, seed in [(name, seed) for name in names for seed in args.seeds]:
+                speed = asyncio.run(tokens_per_second(port, probe, Random()))
+                arrivals = known[name].traffic(args.seconds, seed, speed)
+                timings = asyncio.run(offer(port, arrivals))
+                refusals_s = sorted(t.ended_s for t in timings if t.status in (429, 503))
+                time.sleep(0.5)  # the last cancel takes a step
+                run = {"case": name, "seed": seed, "seconds": args.seconds, "prefill_tokens_per_second": round(speed)}
+                run["held_blocks_after"] = get(port, "/kvgate/status")["backends"]["default"]["kv"]["held_blocks"]
+                run["median_refusal_ms"] = round(1000 * refusals_s[len(refusals_s) // 2], 1) if refusals_s else None
+                print(json.dumps(run | {"groups": tally(arrivals, timings)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

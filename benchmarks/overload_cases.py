@@ -1,0 +1,82 @@
+"""The overload benchmark's contract and traffic. Rate 1 is about all that 450 prompt tokens a second can serve."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Any
+
+from kvgate.lab.traffic import Arrival, Source, generate
+
+
+def _class(prompt: int, output: int, priority: str, ttft_ms: int, tpot_ms: int) -> dict[str, Any]:
+    limits = {"max_prompt_tokens": prompt, "max_output_tokens": output}
+    return limits | {"priority": priority, "p95_ttft_ms": ttft_ms, "p95_tpot_ms": tpot_ms}
+
+
+CLASSES = {
+    "chat_short": _class(256, 64, "high", 2_000, 200),
+    "structured_extraction": _class(1024, 32, "normal", 8_000, 400),
+    "long_summary": _class(2560, 64, "normal", 20_000, 400),
+}
+CONTRACT = {"service": "overload", "traffic_classes": CLASSES, "guards": {"reject_if_kv_pressure_above_percent": 92}}
+
+CHAT = Source("chat_short", 0.5, (48, 160), (16, 48))
+MIX = (
+    CHAT,
+    Source("structured_extraction", 0.15, (500, 900), (8, 24)),
+    Source("long_summary", 0.1, (1500, 2400), (32, 64)),
+)
+_CHAT_TOKENS = (sum(CHAT.prompt_tokens) + sum(CHAT.output_tokens)) / 2
+_CANCELLING_SHARE = 0.2
+_LONGEST_STAY_S = 4.0
+
+
+@dataclass(frozen=True)
+class Case:
+    contract: dict[str, Any]
+    traffic: Callable[[float, int, float], list[Arrival]]  # from seconds, a seed and the engine's tokens a second
+
+
+def first_come_first_served(cap: int) -> dict[str, Any]:
+    """One priority, no TTFT budget and a fixed cap on requests in the house. Prefills still yield to decodes."""
+    kept = ("max_prompt_tokens", "max_output_tokens", "p95_tpot_ms")
+    classes = {name: {key: limits[key] for key in kept} for name, limits in CLASSES.items()}
+    tenants = {"*": {"quotas": {"max_concurrent_requests": cap}}}
+    return {"service": "overload", "traffic_classes": classes, "tenants": tenants}
+
+
+def mixed(rate: float, contract: dict[str, Any] = CONTRACT) -> Case:
+    return Case(contract, lambda seconds, seed, _: generate(MIX, seconds, seed, rate))
+
+
+def _chats(tenant: str, times_capacity: float, tokens_per_second: float) -> Source:
+    return replace(CHAT, tenant=tenant, per_second=times_capacity * tokens_per_second / _CHAT_TOKENS)
+
+
+def _flood(seconds: float, seed: int, speed: float) -> list[Arrival]:
+    return generate([_chats("flood", 10, speed), replace(CHAT, tenant="modest")], seconds, seed)
+
+
+def _two_saturating(seconds: float, seed: int, speed: float) -> list[Arrival]:
+    return generate([_chats("double", 2, speed), _chats("single", 2, speed)], seconds, seed)
+
+
+def _with_cancels(seconds: float, seed: int, _: float) -> list[Arrival]:
+    arrivals, rng = generate(MIX, seconds, seed), Random(seed)
+    for index in rng.sample(range(len(arrivals)), round(_CANCELLING_SHARE * len(arrivals))):
+        arrivals[index] = replace(arrivals[index], leaves_after_s=rng.uniform(0.05, _LONGEST_STAY_S))
+    return arrivals
+
+
+_TENANTS = CONTRACT | {"tenants": {"double": {"weight": 2}, "*": {"weight": 1}}}
+_SMALL_POOL = CONTRACT | {"backends": {"default": {"engine": {"kv_cache": {"tokens": 3500}}}}}
+
+
+def cases(fcfs_cap: int) -> dict[str, Case]:
+    return {
+        **{f"rate-{rate}": mixed(rate) for rate in (0.5, 1, 2, 3)},
+        **{f"fcfs-{rate}": mixed(rate, first_come_first_served(fcfs_cap)) for rate in (1, 2, 3)},
+        "flood": Case(_TENANTS, _flood),
+        "weights": Case(_TENANTS, _two_saturating),
+        "small-pool": Case(_SMALL_POOL, _with_cancels),
+    }

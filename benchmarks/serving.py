@@ -1,0 +1,109 @@
+"""Starting `kvgate serve` on loopback, and timing streamed requests from the outside."""
+
+import asyncio
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+_START_TIMEOUT_S = 300
+_REPLY_TIMEOUT_S = 120
+
+
+@dataclass
+class Timing:
+    status: int | None = None  # None if no status line came
+    first_token_s: float | None = None
+    ended_s: float = 0.0
+    last_token_s: float = 0.0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    retry_after_s: float | None = None
+    hung_up: bool = False
+
+    @property
+    def tpot_s(self) -> float:
+        return (self.last_token_s - (self.first_token_s or 0.0)) / max(1, self.output_tokens - 1)
+
+
+@contextmanager
+def serve(contract: Mapping[str, Any]) -> Iterator[int]:
+    """Yields the port once the server is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "contract.yaml")
+        path.write_text(json.dumps(contract))
+        flags = ["--port", str(port), "--request-log", str(Path(folder, "requests.jsonl"))]
+        with subprocess.Popen([sys.executable, "-m", "kvgate.cli", "serve", str(path), *flags]) as server:
+            try:
+                _wait_until_ready(server, port)
+                yield port
+            finally:
+                server.terminate()
+
+
+def get(port: int, path: str) -> Any:
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=10) as reply:
+        return json.load(reply)
+
+
+def random_prompt(rng: Random, tokens: int) -> list[int]:
+    return rng.choices(range(500, 32_000), k=tokens)
+
+
+async def complete(
+    port: int, prompt: list[int], max_tokens: int, headers: Mapping[str, str], hang_up_after_s: float | None = None
+) -> Timing:
+    """One greedy request that runs to its max_tokens. Times count from the call."""
+    fields = {"model": "any", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+    body = json.dumps(fields | {"stream": True, "stream_options": {"include_usage": True}}).encode()
+    # HTTP/1.0 spares the client chunked framing: the reply ends when the connection does.
+    lines = ["POST /v1/completions HTTP/1.0", "Content-Type: application/json", f"Content-Length: {len(body)}"]
+    lines += [f"{name}: {value}" for name, value in {"Host": "127.0.0.1", "Connection": "close", **headers}.items()]
+    timing, started_s = Timing(), time.perf_counter()
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    try:
+        writer.write("\r\n".join(lines).encode() + b"\r\n\r\n" + body)
+        async with asyncio.timeout(hang_up_after_s or _REPLY_TIMEOUT_S):
+            async for line in reader:
+                _read_line(timing, line, time.perf_counter() - started_s)
+    except TimeoutError:
+        timing.hung_up = hang_up_after_s is not None
+    finally:
+        writer.close()
+    timing.ended_s = time.perf_counter() - started_s
+    return timing
+
+
+def _read_line(timing: Timing, line: bytes, now_s: float) -> None:
+    if timing.status is None:
+        timing.status = int(line.split()[1])
+    elif line.lower().startswith(b"retry-after-ms:"):
+        timing.retry_after_s = float(line.partition(b":")[2]) / 1000
+    elif line.startswith(b"data: {"):
+        event = json.loads(line.removeprefix(b"data: "))
+        if event.get("choices"):
+            timing.first_token_s = timing.first_token_s or now_s
+            timing.last_token_s = now_s
+        if usage := event.get("usage"):
+            timing.prompt_tokens, timing.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+
+
+def _wait_until_ready(server: subprocess.Popen[bytes], port: int) -> None:
+    give_up_s = time.monotonic() + _START_TIMEOUT_S
+    while server.poll() is None and time.monotonic() < give_up_s:
+        with suppress(OSError):
+            get(port, "/ready")
+            return
+        time.sleep(0.25)
+    raise SystemExit("kvgate did not become ready")
