@@ -62,8 +62,15 @@ def new_scratch(config: ModelConfig, threads: int, parts: int) -> Scratch:
 
 
 def new_pool(config: ModelConfig, blocks: int) -> Floats:
-    """[layers, 2, kv_heads, blocks + 1, floats in a page]. A tile may read past a page, so the last is a spare."""
-    return zeros(config.layers, 2, config.kv_heads, blocks + 1, BLOCK_TOKENS * config.head_dim)
+    """Indexed as [layers, 2, kv_heads, blocks, floats in a page].
+
+    A block's pages lie together, so that the pool becomes resident a little at a time. After them comes a spare page,
+    which spreads one head's pages over the cache sets and lets a tile read past the end of the last.
+    """
+    blocks = max(blocks, 2)  # with fewer the view could be contiguous, which numba would compile for again
+    pages, page_floats = (config.layers, 2, config.kv_heads), BLOCK_TOKENS * config.head_dim
+    memory = zeros(blocks, math.prod(pages) + 1, page_floats)
+    return np.moveaxis(memory[:, :-1].reshape(blocks, *pages, page_floats), 0, 3)
 
 
 @compiled

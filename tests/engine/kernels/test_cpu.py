@@ -1,12 +1,14 @@
 import gc
 import threading
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 
 from kvgate.engine.kernels.cpu import CpuDecoder
+from kvgate.engine.kernels.cpu.step import run_step
 from kvgate.engine.kernels.cpu.threads import usable_cores
 from kvgate.engine.model.random_weights import RandomWeights
 from kvgate.engine.runner import build_batch
@@ -56,6 +58,12 @@ def test_other_weight_types_lose_nothing(dtype):
 @pytest.mark.parametrize("name", ["groups of three, tied", "no size fits a tile"])
 def test_logits_are_the_same_bits_in_any_batch_and_chunking(name):
     assert_batch_invariant(SHAPES[name])
+
+
+def test_one_compiled_step_serves_every_shape_and_weight_type():
+    for config, dtype in product([*SHAPES.values(), shape(kv_heads=1, layers=1)], [torch.bfloat16, torch.float32]):
+        logits(cpu_decoder(config, RandomWeights(config, dtype, seed=1)), Sequence(2, 100, [0]).chunk(0, 2))
+    assert len(run_step.signatures) == 1
 
 
 def test_more_threads_than_cores_give_the_same_bits(monkeypatch):
