@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint install
+.PHONY: run test lint gpu-check install
 
 run: install
 	$(BIN)/kvgate serve $(ARGS)
@@ -14,6 +14,11 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=.src $(BIN)/lint-imports
+
+# For a GPU host that already has torch, triton and pytest: it installs nothing and needs no network.
+gpu-check:
+	PYTHONPATH=.src $(PYTHON) -m pytest -m gpu
+	PYTHONPATH=.src $(PYTHON) benchmarks/gpu.py
 
 install: .venv/.installed
 

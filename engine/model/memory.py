@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import psutil
 import torch
 
+from kvgate.engine.cgroups import cgroup_folders
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
@@ -19,9 +20,11 @@ GPU_POOL_SHARE = 0.9  # the rest is for the allocator's fragments
 RUNTIME_BYTES = {"cpu": 64 * 2**20, "cuda": 2**30}  # compiled kernels and library workspaces, made on first use
 LOGIT_COPIES = 6  # the logits, and what the sampler holds at its peak
 
-# By version: where the tree is mounted, the limit's file, the usage's file, and the statistic of reclaimable cache.
-_CGROUP_V1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-_CGROUP_V2 = ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file")
+# By version: the limit's file, the usage's file, and the statistic of reclaimable cache.
+_CGROUP_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    2: ("memory.max", "memory.current", "inactive_file"),
+}
 
 _log = logging.getLogger(__name__)
 
@@ -35,21 +38,13 @@ def free_bytes(device: torch.device) -> int:
 
 def cgroup_headroom_bytes(root: Path) -> Iterator[int]:
     """What is left under each memory limit on this process, its ancestors' included."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for _, controllers, name in (line.split(":", 2) for line in memberships):
-        if controllers and "memory" not in controllers.split(","):
+    for version, folder in cgroup_folders(root, "memory"):
+        limit_file, usage_file, cache_key = _CGROUP_FILES[version]
+        try:
+            headroom = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
+        except (OSError, ValueError):  # this level is hidden, or its limit is "max"
             continue
-        mount, limit_file, usage_file, cache_key = _CGROUP_V1 if controllers else _CGROUP_V2
-        group = PurePosixPath(name.lstrip("/"))
-        for folder in (root / mount / level for level in (group, *group.parents)):
-            try:
-                headroom = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
-            except (OSError, ValueError):  # this level is hidden from a container, or its limit is "max"
-                continue
-            yield max(0, headroom + _statistic(folder, cache_key))
+        yield max(0, headroom + _statistic(folder, cache_key))
 
 
 def _statistic(folder: Path, key: str) -> int:

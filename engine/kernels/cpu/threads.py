@@ -25,6 +25,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
+from kvgate.engine.cgroups import cgroup_folders
 from kvgate.engine.kernels.cpu.jit import compiled, instruction
 from kvgate.engine.kernels.cpu.vectors import I32, I64, at, call, pointer
 
@@ -153,21 +154,9 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def _quotas(root: Path) -> Iterator[float]:
     """In cores, for each cgroup that holds this process and has a quota."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for membership in memberships:
-        _, controllers, path = membership.split(":", 2)
-        if not controllers:
-            mount, files = "sys/fs/cgroup", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            with suppress(OSError):
-                quota, period = " ".join((root / mount / folder / name).read_text() for name in files).split()
-                if quota not in ("max", "-1"):
-                    yield int(quota) / int(period)
+    for version, folder in cgroup_folders(root, "cpu"):
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if version == 1 else ["cpu.max"]
+        with suppress(OSError):
+            quota, period = " ".join((folder / name).read_text() for name in files).split()
+            if quota not in ("max", "-1"):
+                yield int(quota) / int(period)
