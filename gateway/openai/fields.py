@@ -10,6 +10,7 @@ from kvgate.policies.decisions import Reason, RefusedError
 
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # in one body; a list of whole numbers counts as one
+MAX_PROMPT_IDS = 2**20
 _MAX_QUOTED_CHARS = 64
 
 
@@ -21,7 +22,7 @@ def invalid(param: str | None, complaint: str) -> RefusedError:
 def load_object(document: bytes | str) -> dict[str, Any]:
     """A JSON object of bounded size and depth, whose numbers are all finite and whose strings all encode."""
     try:
-        values = json.loads(document)
+        values = _parse(document)
     except json.JSONDecodeError as error:
         raise invalid(None, f"is not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})") from None
     except UnicodeDecodeError as error:
@@ -34,6 +35,31 @@ def load_object(document: bytes | str) -> dict[str, Any]:
         raise invalid(None, "must be a JSON object")
     _check_values(values)
     return values
+
+
+def is_crowded(text: str) -> bool:
+    """Whether JSON text surely holds too many values, found without building them."""
+    unescaped = text.replace("\\\\", "").replace('\\"', "")
+    if unescaped.count('"') > 4 * MAX_VALUES:  # two for a value and two for its key
+        return True
+    outside_strings = "".join(unescaped.split('"')[::2])
+    containers = outside_strings.count("[") + outside_strings.count("{")
+    return containers > MAX_VALUES + 1 or outside_strings.count(",") > MAX_VALUES + MAX_PROMPT_IDS
+
+
+def _parse(document: bytes | str) -> object:
+    """The parser holds the GIL, so even in a thread a long run of it would stall every stream."""
+    if len(document) <= MAX_VALUES:
+        return json.loads(document)
+    text = document if isinstance(document, str) else document.decode(json.detect_encoding(document), "surrogatepass")
+    if is_crowded(text):
+        raise _too_many_values()
+    # Each call into Python code lets another thread have the GIL.
+    return json.loads(text, parse_int=lambda digits: int(digits), parse_float=lambda digits: float(digits))
+
+
+def _too_many_values() -> RefusedError:
+    return invalid(None, f"holds too many values: at most {MAX_VALUES}, and {MAX_PROMPT_IDS} token ids, are allowed")
 
 
 def _check_values(values: dict[str, Any]) -> None:
@@ -54,7 +80,7 @@ def _check_values(values: dict[str, Any]) -> None:
                 continue
             count += len(value)
             if count > MAX_VALUES:
-                raise invalid(None, f"holds more than {MAX_VALUES} values")
+                raise _too_many_values()
             if isinstance(value, list):
                 pending += [(item, depth + 1, field) for item in value]
             else:

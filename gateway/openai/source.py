@@ -1,10 +1,11 @@
 """A request's prompt: a chat in the shape that chat templates expect, a text, or token ids."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from kvgate.gateway.openai.fields import Fields, is_whole_numbers, load_object
+from kvgate.gateway.openai.fields import MAX_PROMPT_IDS, MAX_VALUES, Fields, is_crowded, is_whole_numbers, load_object
 from kvgate.policies.decisions import RefusedError
 
 MAX_MESSAGES = 4096
@@ -12,7 +13,6 @@ MAX_CONTENT_PARTS = 1024  # in one message
 MAX_TOOL_CALLS = 128  # in one message
 MAX_NAME_CHARS = 256  # of a model, class, tenant, author, function or tool call
 MAX_PROMPT_BYTES = 2 << 20  # of text in UTF-8; the tokenizer may take 300 times as much memory
-MAX_PROMPT_IDS = 2**20
 MAX_TOKEN_ID = 2**31 - 1
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -38,6 +38,7 @@ def read_chat(body: Fields) -> Chat:
         raise body.invalid("messages", "is required, with at least one message")
     chat = Chat(tuple(map(_message, messages)))
     _check_size(body, "messages", (str(value) for message in chat.messages for value in message.values()))
+    _parse_arguments(body, [call["function"] for message in chat.messages for call in message.get("tool_calls", ())])
     return chat
 
 
@@ -63,6 +64,16 @@ def _check_size(body: Fields, name: str, texts: Iterable[str]) -> None:
     size = sum(len(text.encode()) for text in texts)
     if size > MAX_PROMPT_BYTES:
         raise body.invalid(name, f"must hold at most {MAX_PROMPT_BYTES} bytes of text, not {size}")
+
+
+def _parse_arguments(body: Fields, functions: list[dict[str, Any]]) -> None:
+    """In place, since templates expect objects. Together they get the allowance of one body."""
+    # No call's broken quoting may hide another's values, so quotes count for nothing here.
+    if is_crowded("".join(function["arguments"] for function in functions).replace('"', "")):
+        raise body.invalid("messages", f"holds more than {MAX_VALUES} values in the arguments of its tool calls")
+    for function in functions:
+        with suppress(RefusedError):  # a model wrote these, and its mistakes are part of the history
+            function["arguments"] = load_object(function["arguments"])
 
 
 def _message(fields: Fields) -> dict[str, Any]:
@@ -108,12 +119,7 @@ def _tool_call(call: Fields) -> dict[str, Any]:
     if call.text("type") not in (None, "function"):
         raise call.invalid("type", "must be `function`")
     function = call.child("function")
-    written = function.text("arguments") or "{}"
-    arguments: object
-    try:
-        arguments = load_object(written)
-    except RefusedError:
-        arguments = written  # a model wrote these, and its mistakes are part of the history
+    arguments = function.text("arguments") or "{}"
     return {
         "id": call.required_text("id", MAX_NAME_CHARS),
         "type": "function",

@@ -9,9 +9,9 @@ from openai.types.chat import completion_create_params as chat_create_params
 
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.gateway.openai.errors import refusal_reply
-from kvgate.gateway.openai.fields import MAX_DEPTH, MAX_VALUES
+from kvgate.gateway.openai.fields import MAX_DEPTH, MAX_PROMPT_IDS, MAX_VALUES
 from kvgate.gateway.openai.request import UNSUPPORTED_FIELDS, check_request_id, parse_description, parse_request
-from kvgate.gateway.openai.source import MAX_MESSAGES, MAX_PROMPT_BYTES, MAX_PROMPT_IDS, Chat
+from kvgate.gateway.openai.source import MAX_MESSAGES, MAX_PROMPT_BYTES, Chat
 from kvgate.policies.contract.model import Priority
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.request import Ask
@@ -186,6 +186,29 @@ def test_an_unknown_field_gets_the_nearest_name_if_one_is_near():
 )
 def test_a_malformed_body_says_what_is_wrong(body, complaint):
     assert complaint in refusal(parse_request, "text_completion", body, {}).message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("item", ["[]", "{}", '""', "0"])
+def test_a_crowded_body_is_refused_before_it_is_parsed(item, encoding):
+    never_closed = '{"user": "\\\\", "metadata": [' + f"{item}," * (MAX_VALUES + MAX_PROMPT_IDS + 1)
+    assert "too many values" in refusal(parse_request, "text_completion", never_closed.encode(encoding), {}).message
+
+
+def test_json_inside_a_prompt_is_only_text():
+    prompt = '\\"[{,' * (MAX_VALUES + 2)
+    assert completion(prompt=prompt).source == prompt
+
+
+def test_the_longest_list_of_token_ids_is_read():
+    request = completion(prompt=[7] * MAX_PROMPT_IDS, temperature=0.5)
+    assert (request.source, request.sampling.temperature) == ((7,) * MAX_PROMPT_IDS, 0.5)
+
+
+def test_the_arguments_of_all_tool_calls_share_one_allowance_of_values():
+    call = {"id": "1", "function": {"name": "f", "arguments": json.dumps({"rows": [[]] * (MAX_VALUES // 2)})}}
+    assert chat(messages=[{"role": "assistant", "tool_calls": [call]}])
+    assert "tool calls" in refusal(chat, messages=[{"role": "assistant", "tool_calls": [call] * 3}]).message
 
 
 def test_a_prompt_is_one_text_or_one_list_of_ids():
