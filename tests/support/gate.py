@@ -3,12 +3,16 @@
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+from kvgate.engine import worker
 from kvgate.engine.checkpoint import ModelError
+from kvgate.engine.core import EngineCore
 from support.runner import FakeRunner
 
 PATIENCE_S = 60
+STEP_S, TOKEN_S = 0.002, 0.0001  # by the engine's clock
 
 
 def until(condition, what="the condition", patience_s=PATIENCE_S):
@@ -22,7 +26,10 @@ def until(condition, what="the condition", patience_s=PATIENCE_S):
 
 @dataclass
 class Gate:
-    """A RunnerFactory. While the gate is shut, the runner takes only the steps that the test allows."""
+    """A RunnerFactory. While the gate is shut, the runner takes only the steps that the test allows.
+
+    The engine's clock moves only with its steps, so no forecast depends on this machine or on a wait at the gate.
+    """
 
     folder: Path
     sizes: dict = field(default_factory=dict)
@@ -33,7 +40,9 @@ class Gate:
             time.sleep(0.005)
         if (self.folder / "broken").exists():
             raise ModelError("The weights are damaged.")
-        return _GatedRunner(self.folder, FakeRunner(**self.sizes, control=self.folder))
+        runner = _GatedRunner(self.folder, FakeRunner(**self.sizes, control=self.folder))
+        worker.EngineCore = partial(EngineCore, clock=lambda: runner.now_s)  # in the engine's process alone
+        return runner
 
     def set(self, name):
         """`slow_load` and `broken` last until cleared. `crash`, `raise` and `leak` happen once, at the next step."""
@@ -68,6 +77,7 @@ class _GatedRunner:
     folder: Path
     inner: FakeRunner
     permits_used: Counter = field(default_factory=Counter)
+    now_s: float = 0.0
 
     @property
     def capacity(self):
@@ -81,6 +91,7 @@ class _GatedRunner:
         if self._take("raise"):
             raise RuntimeError("the device fell off the bus")
         sampled = self.inner.run(plan)
+        self.now_s += STEP_S + TOKEN_S * sum(len(chunk.tokens) for chunk in plan)
         if self._take("leak"):
             plan[0].blocks.pop()  # the scheduler's own block table, so the block is never given back
         return sampled
