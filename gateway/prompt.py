@@ -58,6 +58,13 @@ class RequestPrompt:
             self._shortened[key] = self._encoded(backend, tokens)
         return self._shortened[key]
 
+    def count(self) -> int | None:
+        """Its tokens by a backend that has read it, else by the first. None if that one cannot read it."""
+        try:
+            return len(self.encode(next(iter(self._whole or self._readers))).tokens)
+        except RefusedError:
+            return None
+
     def cache_scope(self, backend: str) -> bytes | None:
         """Requests share cached blocks only within a scope. A salt can narrow one, and never reach another's."""
         reader = self._readers[backend]

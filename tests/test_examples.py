@@ -6,9 +6,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+import yaml
 
 from kvgate.cli import main
 from support.command import running
+from support.server import serving, user
+from support.tokenizer import write_tokenizer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 EXPECTED = {
@@ -23,6 +26,26 @@ FIRST_START_S = 900  # may download the model and compile its kernels
 @pytest.mark.parametrize("contract", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)
 def test_an_example_contract_has_no_warning(contract):
     assert main(["validate", "--strict", str(contract)]) == 0
+
+
+def test_the_tenants_example_serves_each_key_on_its_own_terms(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACME_KEY", "first-secret")
+    monkeypatch.setenv("TRIAL_KEY", "second-secret")
+    contract = yaml.safe_load((EXAMPLES / "tenants.yaml").read_text())
+    contract["backends"]["small"]["engine"]["model"] = str(write_tokenizer(tmp_path / "small-model"))
+    with serving(tmp_path, **contract) as server:
+        server.headers = {"Authorization": "Bearer first-secret"}
+
+        def chat(key, model):
+            body = {"model": model, "messages": user("[[Hi]]")}
+            reply = server.http.post("/v1/chat/completions", json=body, headers={"Authorization": f"Bearer {key}"})
+            return reply.status_code, reply.headers.get("x-kvgate-backend") or reply.headers["x-kvgate-reason"]
+
+        assert chat("first-secret", "gpt-4o-mini") == (200, "main")
+        assert chat("second-secret", "chat") == (200, "small")
+        assert chat("second-secret", "gpt-4o-mini") == (403, "model_not_allowed")
+        assert chat("second-secret", "summary") == (403, "class_not_allowed")
+        assert chat("no-secret", "chat") == (401, "invalid_api_key")
 
 
 @pytest.mark.real_model

@@ -9,11 +9,12 @@ from typing import Literal
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from kvgate.gateway.http.facts import identify, identify_before_body, named_class, read_headers, request_label
+from kvgate.gateway.http.facts import identify, identify_before_body, read_headers, recordable, request_label
 from kvgate.gateway.http.intake import Intake
 from kvgate.gateway.http.output import Output
 from kvgate.gateway.http.replies import Whole, decision_headers, new_request_id, response_start, whole_error
 from kvgate.gateway.openai.errors import error_reply, refusal_reply
+from kvgate.gateway.openai.reply import new_reply_id
 from kvgate.gateway.openai.request import Generation, Route, parse_request
 from kvgate.gateway.prompt import RequestPrompt
 from kvgate.gateway.quotas import QuotaExceededError, Reservation, tokens_to_reserve
@@ -34,8 +35,7 @@ class Exchange:
         self._intake = intake
         self._receive = receive
         self._send = send
-        own_id = new_request_id()
-        self._record = Record(own_id, own_id, route, gateway.clock(), time.time_ns())
+        self._record = Record(new_reply_id(route), new_request_id(), route, gateway.clock(), time.time_ns())
         self._quota_headers: Mapping[str, str] = {}
         self._reservation: Reservation | None = None
         self._output: Output | None = None
@@ -80,7 +80,7 @@ class Exchange:
         gateway, record, policy = self._gateway, self._record, self._gateway.policy
         headers = read_headers(scope)
         record.trace_headers = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
-        record.request_id = request_label(headers) or record.id
+        record.request_id = request_label(headers) or record.request_id
         if caller := identify_before_body(policy, headers):
             record.tenant = caller.tenant
         gateway.check_open()
@@ -88,14 +88,22 @@ class Exchange:
             await body.receive(headers, self._receive)
             self._watcher = asyncio.create_task(self._watch_for_disconnect())
             request = await body.parse(lambda content: parse_request(record.operation, content, headers))
-            record.request_id = request.request_id or record.id
-            record.stream, record.max_tokens = request.stream, request.ask.max_tokens
-            record.traffic_class = named_class(policy, request.ask)
+            record.request_id = request.request_id or record.request_id
+            record.stream, record.ask = request.stream, recordable(policy, request.ask)
+            record.traffic_class = record.ask.traffic_class
             caller = caller or identify(policy, headers, request.tenant_id)
             record.tenant = caller.tenant
             prompt = RequestPrompt(request.source, gateway.fleet.readers, caller.tenant, request.cache_salt)
             limits = gateway.dispatcher.limits()
-            order = await body.run(lambda: policy.rules.order(caller, request.ask, prompt, limits))
+
+            def apply_rules() -> Order:
+                try:
+                    return policy.rules.order(caller, request.ask, prompt, limits)
+                except RefusedError:
+                    record.prompt_tokens = prompt.count()  # another contract might take it, so a replay needs its size
+                    raise
+
+            order = await body.run(apply_rules)
         record.traffic_class = order.traffic_class.name
         record.prompt_tokens = len(prompt.encode(order.home.backend).tokens)
         return request, prompt, order
@@ -105,7 +113,7 @@ class Exchange:
         self._reservation = await gateway.quotas.reserve(order.caller, tokens_to_reserve(order))
         self._quota_headers = self._reservation.headers
         gateway.check_open()  # a shutdown may have begun while it was being tokenized
-        self._output = Output(gateway, record.operation, request, prompt, self._overflowed)
+        self._output = Output(gateway, record.operation, record.id, request, prompt, self._overflowed)
         record.ticket = gateway.dispatcher.submit(order, record.arrived_s, self._output)
         return self._output
 

@@ -1,6 +1,7 @@
 """What a request's headers say about it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from starlette.types import Scope
 
@@ -52,3 +53,9 @@ def named_class(policy: Policy, ask: Ask) -> str | None:
     """The contract's class that a request names, for the record of a refusal that comes before one is chosen."""
     name = ask.traffic_class or ask.model
     return name if name in policy.contract.traffic_classes else None
+
+
+def recordable(policy: Policy, ask: Ask) -> Ask:
+    """With only the contract's own names, since any other is a caller's free text."""
+    model = ask.model if policy.rules.knows(ask.model) else None
+    return replace(ask, model=model, traffic_class=named_class(policy, ask))

@@ -23,6 +23,7 @@ class Output:
         self,
         gateway: Gateway,
         route: Route,
+        reply_id: str,
         request: Generation,
         prompt: RequestPrompt,
         on_overflow: Callable[[], None],
@@ -32,6 +33,7 @@ class Output:
         self.tokens = 0  # up to the stop
         self._gateway = gateway
         self._route = route
+        self._reply_id = reply_id
         self._request = request
         self._prompt = prompt
         self._on_overflow = on_overflow
@@ -119,7 +121,7 @@ class Output:
         stream = TextStream(self._gateway.fleet.readers[form.backend].tokenizer, form.prompt.tokens, request.stop)
         model = self._gateway.model_of(form.backend)
         options = {"include_usage": request.include_usage, "continuous_usage": request.continuous_usage}
-        return stream, Reply(self._route, model, **options)
+        return stream, Reply(self._route, self._reply_id, model, **options)
 
     def _usage(self, ticket: Ticket) -> Usage:
         return Usage(len(ticket.form.prompt.tokens), self.tokens, ticket.cached_tokens)

@@ -18,6 +18,10 @@ class Usage:
     cached_tokens: int = 0  # among the prompt's
 
 
+def new_reply_id(route: Route) -> str:
+    return f"{'chatcmpl' if route == 'chat' else 'cmpl'}-{secrets.token_hex(12)}"
+
+
 class Reply:
     """Either `whole` once, or `chunk` for each piece of text and then `end` or `error`.
 
@@ -25,11 +29,10 @@ class Reply:
     """
 
     def __init__(
-        self, route: Route, model: str, *, include_usage: bool = False, continuous_usage: bool = False
+        self, route: Route, reply_id: str, model: str, *, include_usage: bool = False, continuous_usage: bool = False
     ) -> None:
         self._chat = route == "chat"
-        self.id = f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}"
-        self._identity = f'"id":"{self.id}","created":{int(time.time())},"model":{json.dumps(model)}'
+        self._identity = f'"id":"{reply_id}","created":{int(time.time())},"model":{json.dumps(model)}'
         self._chunk_kind = "chat.completion.chunk" if self._chat else "text_completion"
         self._include_usage = include_usage
         self._continuous_usage = continuous_usage

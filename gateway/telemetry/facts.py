@@ -23,7 +23,7 @@ def queue_s(record: Record, ended_s: float) -> float | None:
 
 def facts_of(record: Record, outcome: Outcome, ended_s: float, emitted: tuple[str, ...]) -> dict[str, Any]:
     """None stands for a fact that the request never came to have."""
-    ticket, refusal = record.ticket, refusal_of(record)
+    ticket, ask, refusal = record.ticket, record.ask, refusal_of(record)
     optional = {
         "time_to_first_token": _rounded(ttft_s(ticket)) if ticket else None,
         "time_per_output_token": _rounded(tpot_s(ticket)) if ticket else None,
@@ -48,9 +48,11 @@ def facts_of(record: Record, outcome: Outcome, ended_s: float, emitted: tuple[st
         "status": record.status,
         "operation": record.operation,
         "stream": record.stream,
-        "max_tokens": record.max_tokens,
-        "priority": ticket.order.priority.name.lower() if ticket else None,
-        "deadline_ms": ticket.order.deadline_ms if ticket else None,
+        "asked_class": ask.traffic_class,
+        "asked_model": ask.model,
+        "max_tokens": ask.max_tokens,
+        "priority": None if ask.priority is None else ask.priority.name.lower(),
+        "deadline_ms": ask.deadline_ms,
         **{name: optional[name] for name in emitted},
     }
 

@@ -6,14 +6,15 @@ from typing import Literal
 
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.decisions import Ruling
+from kvgate.policies.request import Ask
 
 
 @dataclass(slots=True)
 class Record:
     """Filled in as the request goes, so a refusal leaves the later fields empty. `_s` times are monotonic."""
 
-    id: str  # ours, and unique
-    request_id: str  # the caller's label, else `id`
+    id: str  # ours and unique; the `id` in the reply's body
+    request_id: str  # the caller's label, else ours; the reply's X-Request-Id
     operation: Literal["chat", "text_completion"]
     arrived_s: float
     arrived_unix_ns: int
@@ -23,7 +24,7 @@ class Record:
     traffic_class: str | None = None  # only ever a class of the contract
     model: str | None = None  # the one really used, never the caller's string
     prompt_tokens: int | None = None  # as sent, before any reduction
-    max_tokens: int | None = None  # as asked
+    ask: Ask = field(default_factory=Ask)  # less any name that is not the contract's
     ticket: Ticket | None = None  # None if it never reached admission
     rulings: Sequence[Ruling] = ()  # the last is a refusal if it was refused or failed
     status: int | None = None  # None if the client left before the status line

@@ -26,6 +26,9 @@ class Catalog:
         names += [c.name for c in self.classes(caller) if c.backend is None or may_use(caller, c.backend)]
         return list(dict.fromkeys(names))
 
+    def knows(self, model: str | None) -> bool:
+        return model in self._backends_named or model in self._classes
+
     def classes(self, caller: Caller) -> Sequence[TrafficClass]:
         """In the tenant's order, else the file's."""
         if caller.terms.classes is None:

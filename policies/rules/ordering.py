@@ -26,6 +26,10 @@ class Rules:
         """The names that this caller may send as `model`, the model's own id first."""
         return self._catalog.models(caller)
 
+    def knows(self, model: str | None) -> bool:
+        """Whether the contract has this name for `model`, whoever may use it."""
+        return self._catalog.knows(model)
+
     def order(self, caller: Caller, ask: Ask, prompt: Prompt, limits: Mapping[str, BackendLimits]) -> Order:
         """Raises RefusedError."""
         stated = self._catalog.stated_class(caller, ask)

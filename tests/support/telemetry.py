@@ -13,9 +13,9 @@ from kvgate.gateway.dispatcher import BackendState
 from kvgate.gateway.telemetry import Record
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.contract.load import parse_contract
-from kvgate.policies.contract.model import Terms
+from kvgate.policies.contract.model import Priority, Terms
 from kvgate.policies.decisions import Decision, Reason, Ruling
-from kvgate.policies.request import Caller, Encoded, Form, Order
+from kvgate.policies.request import Ask, Caller, Encoded, Form, Order
 
 TEXT = """
 service: api
@@ -90,7 +90,7 @@ def served(*, ttft_s=0.5, tpot_s=0.0625, tokens=9, name="chat", tenant="acme", b
         "status": 200,
         "finish_reason": "stop",
         "prompt_tokens": 300,
-        "max_tokens": 50,
+        "ask": Ask(traffic_class=name, priority=Priority.HIGH, max_tokens=50, deadline_ms=8000.0),
         **fields,
     }
     return Record(

@@ -7,7 +7,7 @@ import pytest
 
 from kvgate.gateway.http import connection
 from support.gate import until
-from support.server import reply_to, serving, text_of
+from support.server import CHAT, reply_to, serving, text_of
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -48,6 +48,30 @@ def test_a_waiter_that_hangs_up_never_runs(tmp_path):
         running.events()
         record = server.record("waiter")
         assert (record["finish_reason"], record["status"], record["backend"]) == ("cancelled", None, None)
+
+
+def test_a_preempted_request_that_hangs_up_never_resumes(tmp_path):
+    classes = {"chat": CHAT, "bulk": CHAT | {"queue_policy": "route", "route_to": ["batch"]}}
+    with serving(tmp_path, traffic_classes=classes, sizes={"step_sequences": 1}) as server:
+        server.occupy(max_tokens=2)
+        bulk = server.begin_stream("bulk", task_type="bulk", max_tokens=500, request_id="bulk")
+        until(lambda: server.backend()["batch_lane"])
+        server.gate.allow(2)
+        bulk.event()
+        server.gate.wait_for_a_step()
+        chat = server.begin_stream(max_tokens=40)
+        until(lambda: server.backend()["kv"]["pressure_percent"])
+        server.gate.allow(2)
+        first = chat.event()
+        assert server.metric("kvgate_preemptions_total") == server.backend()["queues"]["prefill"] == 1
+
+        bulk.hang_up()
+        record = server.record("bulk")
+        assert (record["finish_reason"], record["generated_tokens"]) == ("cancelled", 2)
+        server.gate.allow(2)
+        until(lambda: not server.backend()["queues"]["prefill"])
+        server.gate.open()
+        assert text_of([first, *chat.events()]) == reply_to("Hello", 40)
 
 
 def test_a_hang_up_in_mid_body_leaves_one_record(server):

@@ -18,7 +18,7 @@ def test_a_chat_is_answered_whole(server):
     assert "x-kvgate-reason" not in raw.headers
     record = server.record(raw.headers["x-request-id"])
     assert (record["status"], record["finish_reason"], record["tenant"]) == (200, "stop", "anonymous")
-    assert record["prompt_tokens"] == reply.usage.prompt_tokens
+    assert (record["id"], record["prompt_tokens"]) == (reply.id, reply.usage.prompt_tokens)
 
 
 def test_a_streamed_chat_joins_to_the_whole_reply_with_its_usage(server):

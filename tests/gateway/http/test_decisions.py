@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import openai
 import pytest
+import yaml
 
 from support.gate import until
 from support.server import CHAT, HOUR_MS, reply_to, serving, text_of, user
@@ -58,10 +61,8 @@ def test_a_higher_priority_leaves_the_queue_first_and_a_caller_can_only_lower_it
         server.wait_for_queued(len(calls))
     server.gate.open()
     labels = [server.record(call.response.headers["x-request-id"])["request_id"] for call in calls]
-    ended = [
-        (record["request_id"], record["priority"]) for record in server.records() if record["request_id"] in labels
-    ]
-    assert ended == [("urgent-None", "high"), ("chat-high", "normal"), ("urgent-low", "low")]
+    ended = [record["request_id"] for record in server.records() if record["request_id"] in labels]
+    assert ended == ["urgent-None", "chat-high", "urgent-low"]
 
 
 def test_a_reduced_request_says_what_was_cut(server):
@@ -118,7 +119,7 @@ def test_a_streamed_waiter_can_still_be_refused_with_a_real_status(server):
 
 
 def test_a_deadline_out_of_reach_is_refused_up_front(tmp_path):
-    with serving(tmp_path, sizes={"step_s": 0.002}) as server:
+    with serving(tmp_path) as server:
         server.gate.shut()
         reply = server.complete(headers={"X-Deadline-Ms": "1"}, max_tokens=900)
         assert (reply.status_code, *decided(reply.headers)) == (503, "refuse", "deadline_unreachable")
@@ -165,6 +166,22 @@ def test_decide_gives_each_decision_without_running_or_recording_anything(server
     assert (never["reason"], never["traffic_class"]) == ("prompt_exceeds_class_budget", "impatient")
     assert never["retry_after_ms"] is None
     assert (server.metric("kvgate_requests_total"), server.backend()["queues"]["admission"]) == (requests, 0)
+
+
+def test_decide_answers_a_described_request_under_the_gpu_contract(tmp_path):
+    contract = yaml.safe_load((Path(__file__).parents[3] / "contracts" / "gpu.yaml").read_text())
+    described = {"request_id": "req_1", "tenant_id": "acme", "prompt_tokens": 18_400, "max_tokens": 700}
+    described |= {"priority": "normal", "stream": True, "deadline_ms": 8000}
+    with serving(tmp_path, sizes={"context_tokens": 32_768, "total_blocks": 4096}, **contract) as server:
+        server.headers = {"X-Tenant-Id": "acme"}
+        refused = ask(server, task_type="structured_extraction", **described)
+        assert (refused["decision"], refused["reason"]) == ("refuse", "prompt_exceeds_class_budget")
+        assert (refused["traffic_class"], refused["forecast"]) == ("structured_extraction", None)
+        assert refused["rule"] == "traffic_classes.structured_extraction.max_prompt_tokens"
+        assert "12000 tokens" in refused["message"]
+        accepted = ask(server, **described)
+        assert (accepted["decision"], accepted["traffic_class"]) == ("accept", "long_summary")
+        assert 0 < accepted["forecast"]["ttft_ms"] < accepted["forecast"]["total_ms"] < 8000
 
 
 def test_arrivals_are_refused_while_kv_pressure_is_above_the_guard(tmp_path):

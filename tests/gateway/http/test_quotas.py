@@ -81,6 +81,28 @@ def test_a_refusal_and_a_question_cost_nothing(server):
     assert used(server, "refused") == 0
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_withdrawn_prefill_is_a_refusal_and_costs_nothing(tmp_path, stream):
+    classes = {"chat": CHAT, "promised": {"max_prompt_tokens": 500, "max_output_tokens": 5, "p95_ttft_ms": 600_000}}
+    tenants = {"*": {"quotas": {"tokens_per_day": DAY}}}
+    with serving(tmp_path, tenants=tenants, traffic_classes=classes, limits={"step_timeout_s": 86_400}) as server:
+        server.gate.shut()
+        server.gate.allow()
+        call = server.begin("x" * 500, task_type="promised", stream=stream, tenant_id="slow", request_id="slow")
+        until(lambda: server.backend()["kv"]["held_blocks"])
+        server.begin(tenant_id="rival", max_tokens=1)
+        server.wait_for_requests(2)
+        server.skip(601)
+
+        headers = call.response.headers
+        assert (call.response.status, headers["x-kvgate-decision"], "retry-after" in headers) == (503, "refuse", True)
+        record = server.record("slow")
+        assert (record["backend"], record["outcome"], record["finish_reason"]) == ("default", "refused", None)
+        assert record["rejection_reason"] == call.json()["error"]["reason"] == "budget_unreachable"
+        score = server.status()["classes"]["promised"]["total"]
+        assert (score["offered"], score["refused"], used(server, "slow")) == (1, 1, 0)
+
+
 def test_a_spent_quota_is_a_429_that_says_when_it_has_room(server):
     request = {"prompt": "Hello", "max_tokens": 4, "tenant_id": "spent"}
     assert server.complete(**request).status_code == 200
@@ -92,6 +114,21 @@ def test_a_spent_quota_is_a_429_that_says_when_it_has_room(server):
     assert int(headers["retry-after"]) > 0
     asked = server.http.post("/kvgate/decide", json={"tenant_id": "spent", "prompt_tokens": 5, "max_tokens": 4})
     assert (asked.status_code, asked.json()["reason"]) == (200, "quota_exceeded")
+
+
+@pytest.mark.parametrize(
+    ("reason", "fields", "named"),
+    [
+        ("prompt_exceeds_class_budget", {"task_type": "impatient", "model": "default"}, ("impatient", "default")),
+        ("unknown_class", {"task_type": "private words", "model": "more of them"}, (None, None)),
+        ("exceeds_tenant_limit", {"tenant_id": "spent", "model": "chat"}, ("chat", "chat")),
+    ],
+)
+def test_the_record_of_an_early_refusal_holds_what_a_replay_needs(server, reason, fields, named):
+    server.complete("x" * 200, {"X-Deadline-Ms": "8000"}, priority="low", max_tokens=7, request_id=reason, **fields)
+    record = server.record(reason)
+    assert (record["rejection_reason"], record["asked_class"], record["asked_model"]) == (reason, *named)
+    assert [record[key] for key in ("prompt_tokens", "max_tokens", "priority", "deadline_ms")] == [200, 7, "low", 8000]
 
 
 def test_daily_usage_survives_a_restart(tmp_path):

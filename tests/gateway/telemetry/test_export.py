@@ -9,6 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from kvgate.gateway.telemetry import TelemetryError
 from kvgate.policies.contract.load import parse_contract
+from kvgate.policies.request import Ask
 from support.telemetry import ARRIVED_UNIX_NS, STATE, TEXT, lines, refused, scrape, served
 
 TRACE_ID, PARENT_ID = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -92,7 +93,7 @@ def test_a_request_is_one_span_with_three_children_inside_the_callers_trace(rece
 def test_a_refusal_has_a_span_too_which_is_an_error_only_if_the_fault_is_ours(receiver, start):
     telemetry = start()
     telemetry.record(refused("queue_full", trace_headers={"traceparent": "junk"}))
-    telemetry.record(refused("output_exceeds_class_budget", max_tokens=10**30))
+    telemetry.record(refused("output_exceeds_class_budget", ask=Ask(max_tokens=10**30)))
     telemetry.close()
     assert [span.name for span in receiver.spans] == ["admission", "chat"] * 2
     assert [(attributes(span)["rejection_reason"], span.status.code == ERROR) for span in receiver.spans[1::2]] == [
