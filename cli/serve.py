@@ -25,7 +25,8 @@ def run(args: argparse.Namespace) -> int:
     if sys.platform == "win32":
         return _fail("serving needs Linux or macOS. On Windows, run it under WSL", 2)
     if missing := [name for name in _SERVE_MODULES if not find_spec(name)]:
-        return _fail(f"the `serve` extra is not installed (no {', '.join(missing)}). Install 'kvgate[serve]'", 2)
+        advice = "Install kvgate again with it: in a clone, pip install '.[serve]'"
+        return _fail(f"the `serve` extra is not installed (no {', '.join(missing)}). {advice}", 2)
 
     import uvloop
 

@@ -12,4 +12,6 @@ client = OpenAI(
 
 for prompt_tokens in (200, 3_000, 18_400):
     answer = client.post("/kvgate/decide", body={"prompt_tokens": prompt_tokens, "max_tokens": 100}, cast_to=object)
-    print(f"{prompt_tokens} tokens: {answer['decision']} in class {answer['traffic_class']}. {answer['message']}")
+    print(
+        f"{prompt_tokens} tokens: {answer['decision']} ({answer['traffic_class'] or 'no class fits'}). {answer['message']}"
+    )

@@ -20,7 +20,7 @@ traffic_classes:
     queue_policy: delay_or_route
     route_to: [small]  # a smaller model's answer is better than none
     reduce:
-      prompt: drop_oldest_turns  # a long conversation loses its oldest turns, not its reply
+      prompt: drop_oldest_turns  # for callers who name this class; others' long prompts go to `summary`
       output: {min_tokens: 64}
   summary:
     max_prompt_tokens: 4096

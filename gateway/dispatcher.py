@@ -10,7 +10,7 @@ from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.engine.scheduling.report import Finish, Load, Progress, Report
 from kvgate.gateway.backends.interface import Backend
 from kvgate.policies.admission import wording
-from kvgate.policies.admission.ledger import Machine, Reading
+from kvgate.policies.admission.forecast.ledger import Machine, Reading
 from kvgate.policies.admission.machine import Admission, End, Start
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.contract.model import Contract
@@ -106,7 +106,7 @@ class Dispatcher:
                 load=self._attached[name].load,
                 costs=gate.ledger.costs,
                 pressure_percent=gate.ledger.pressure_percent,
-                admission=gate.waiting.foreground,
+                admission=len(gate.waiting) - len(gate.waiting.lane),
                 batch_lane=len(gate.waiting.lane) + len(gate.ledger.in_lane),
             )
             for name, gate in self._admission.gates.items()
@@ -139,10 +139,11 @@ class Dispatcher:
     def _deliver(self, name: str, progress: Progress, now_s: float) -> None:
         ticket, client = self._open[progress.job_id]
         if progress.finish is Finish.ERROR:
-            self._admission.fail(ticket, wording.backend_unavailable(name, f"failed it: {progress.error}"), now_s)
+            self._admission.fail(ticket, wording.backend_failed(name, progress.error), now_s)
             return
         ticket.advance(progress.computed_tokens, progress.cached_tokens, progress.blocks, len(progress.tokens), now_s)
         if progress.finish:
+            ticket.ended_by_itself = progress.finish is Finish.STOP
             del self._open[ticket.id]
             self._admission.leave(ticket)
         if progress.tokens:

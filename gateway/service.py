@@ -141,7 +141,7 @@ class Gateway:
         """Takes no new work, and returns when the rest has ended, by itself or at the deadline."""
         self.draining = True
         if self.in_flight:
-            log.info("draining %d requests, for up to %g s", self.in_flight, self.limits.drain_s)
+            log.info("draining for up to %g s; requests in flight: %d", self.limits.drain_s, self.in_flight)
             with suppress(TimeoutError):
                 async with asyncio.timeout(self.limits.drain_s):
                     await self._idle.wait()

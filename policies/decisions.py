@@ -73,6 +73,7 @@ class Ruling:
     reduction: Reduction | None = None
     retry_after_s: float | None = None  # None: a retry cannot succeed
     param: str | None = None  # the request field at fault
+    retry_is_futile: bool = False  # a client should not retry by itself, whatever `retry_after_s` says
 
 
 class RefusedError(Exception):

@@ -1,5 +1,6 @@
 """A plan in the making, and the tokens and time that it has left."""
 
+from collections.abc import Iterable
 from math import inf
 
 from kvgate.costs.step import StepCosts
@@ -12,11 +13,17 @@ class Draft:
         self.chunks: list[Chunk] = []
         self.keys_in_flight: set[bytes] = set()
         self.tokens_left = step_tokens
-        self.decode_s = costs.step_s
-        self.prefill_s = 0.0
-        self.allowed_s = inf  # for the whole step, by the slack of the sequences that decode in it
+        self._decode_s = costs.step_s
+        self._prefill_s = 0.0
+        self._longest_step_s: dict[int, float] = {}  # by the rank of the decoding sequences that set it
         self.may_start = True  # once one sequence has to wait, none behind it may take its blocks
         self._costs = costs
+
+    def keep_pace_of(self, decoding: Iterable[SequenceState], now_s: float) -> None:
+        for sequence in decoding:
+            rank, longest_s = sequence.job.urgency.rank, sequence.longest_step_s(now_s, self._decode_s)
+            if longest_s < self._longest_step_s.get(rank, inf):
+                self._longest_step_s[rank] = longest_s
 
     def has_time_to_decode(self, sequence: SequenceState) -> bool:
         fits = self._costs.of_decodes(1, sequence.computed) <= self._spare_s(sequence)
@@ -30,17 +37,21 @@ class Draft:
         return max(fitting, min(at_least, wanted))
 
     def add_decode(self, sequence: SequenceState) -> None:
-        self.decode_s += self._costs.of_decodes(1, sequence.computed)
+        self._decode_s += self._costs.of_decodes(1, sequence.computed)
         self._add(sequence, 1)
 
     def add_prefill(self, sequence: SequenceState, count: int) -> None:
         start = sequence.computed
-        self.prefill_s += self._costs.of_prefill(start, count)
+        self._prefill_s += self._costs.of_prefill(start, count)
         self.keys_in_flight.update(sequence.keys()[start // BLOCK_TOKENS : (start + count) // BLOCK_TOKENS + 1])
         self._add(sequence, count)
 
     def _spare_s(self, sequence: SequenceState) -> float:
-        return min(self.allowed_s - self.decode_s, sequence.job.urgency.max_prefill_s) - self.prefill_s
+        """A lower rank's pace does not hold a higher one back."""
+        urgency = sequence.job.urgency
+        binding = [s for rank, s in self._longest_step_s.items() if rank <= urgency.rank or urgency.background]
+        allowed_s = min(binding, default=inf) / (1 + 2 * self._costs.error)
+        return min(allowed_s - self._decode_s, urgency.max_prefill_s) - self._prefill_s
 
     def _add(self, sequence: SequenceState, count: int) -> None:
         start, end = sequence.computed, sequence.computed + count

@@ -20,8 +20,8 @@ class Residents:
         hits = len(self._pool.lookup(keys))
         return hits < len(keys) and keys[hits] in keys_in_flight
 
-    def start(self, sequence: SequenceState) -> bool:
-        """Give it blocks for its whole history, or none. Only a lower rank is preempted to make room."""
+    def make_room(self, sequence: SequenceState) -> bool:
+        """Whether its whole history fits, after preempting lower ranks if that is enough."""
         hits = self._pool.lookup(sequence.reusable_keys())
         wanted = sequence.blocks_to_start() - len(hits)
         standing = sequence.preemption_order()[:2]
@@ -34,16 +34,22 @@ class Residents:
 
         if staying >= self._limit:
             return False
-        if shortfall() > sum(self._pool.count_with(1, other.blocks) for other in outranked):
+        if shortfall() > 0 and shortfall() > sum(self._pool.count_with(1, other.blocks) for other in outranked):
             return False
         outranked.sort(key=SequenceState.preemption_order)
         while shortfall() > 0 or len(self.by_id) >= self._limit:
             if not outranked:
                 return False
             self._preempt(outranked.pop())
+        return True
 
+    def start(self, sequence: SequenceState) -> bool:
+        """Give it blocks for its whole history, or none."""
+        if not self.make_room(sequence):
+            return False
+        hits = self._pool.lookup(sequence.reusable_keys())
         self._pool.share(hits, sequence.background)
-        sequence.blocks = hits + self._pool.allocate(wanted, sequence.background)
+        sequence.blocks = hits + self._pool.allocate(sequence.blocks_to_start() - len(hits), sequence.background)
         sequence.published_blocks = len(hits)
         sequence.computed = len(hits) * BLOCK_TOKENS
         if not sequence.preemptions:

@@ -1,14 +1,13 @@
 """Continuous batching that knows the budgets.
 
 Decodes go first. Prefills fill the rest of the step, by rank and then by deadline, in chunks as large as the slack of
-the tightest decoding sequence allows. Background work gets what is left. A plan may be made before the last one is
-committed, provided that plans run in the order in which they were made.
+the tightest decoding sequence of their rank or above allows. Background work gets what is left. A plan may be made
+before the last one is committed, provided that plans run in the order in which they were made.
 """
 
 from bisect import insort
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
-from math import inf
 
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.draft import Draft
@@ -61,14 +60,20 @@ class Scheduler:
     def plan(self, now_s: float, costs: StepCosts) -> Plan:
         self._step += 1
         draft = Draft(self._capacity.step_tokens, costs)
+        # Before the decodes are planned, since a sequence in the plan cannot be preempted.
+        if self._decoding and (arrival := next((s for s in self._prefilling if not s.blocks), None)):
+            self._residents.make_room(arrival)
+
         decoding = sorted(self._decoding.values(), key=SequenceState.preemption_order)
         foreground = [sequence for sequence in decoding if not sequence.background]
         for sequence in foreground:
             self._plan_decode(draft, sequence)
-        draft.allowed_s = (_earliest_due_s(foreground, draft.decode_s) - now_s) / (1 + 2 * costs.error)
+        draft.keep_pace_of([sequence for sequence in foreground if sequence.blocks], now_s)
 
         prefilling = list(takewhile(lambda sequence: not sequence.background, self._prefilling))
-        self._plan_prefills(draft, prefilling, self._starved(prefilling))
+        if starved := self._starved(prefilling):
+            self._plan_prefill(draft, starved, at_least=BLOCK_TOKENS)
+        self._plan_prefills(draft, prefilling)
 
         for sequence in decoding[len(foreground) :]:
             if draft.has_time_to_decode(sequence):
@@ -115,30 +120,38 @@ class Scheduler:
         if sequence.blocks and not sequence.in_flight and self._residents.grow(sequence):
             draft.add_decode(sequence)
 
-    def _plan_prefills(self, draft: Draft, queue: list[SequenceState], starved: SequenceState | None = None) -> None:
-        for sequence in queue if starved is None else [starved, *queue]:
+    def _plan_prefills(self, draft: Draft, queue: list[SequenceState]) -> None:
+        for sequence in queue:
             if sequence.in_flight or not (sequence.blocks or draft.may_start):
                 continue
-            at_least = BLOCK_TOKENS if sequence is starved else 0
-            if not draft.prefill_size(sequence, at_least):
+            if not draft.prefill_size(sequence, at_least=0):
                 draft.may_start = False
                 return
-            if not sequence.blocks:
-                if self._residents.prefix_is_coming(sequence, draft.keys_in_flight):
-                    continue
-                draft.may_start = self._residents.start(sequence)
-            if sequence.blocks and (count := draft.prefill_size(sequence, at_least)):
-                draft.add_prefill(sequence, count)
-                sequence.last_served_step = self._step
-                if sequence is starved:
-                    self._last_floor_step = self._step
+            if not self._plan_prefill(draft, sequence):
+                draft.may_start = False
+
+    def _plan_prefill(self, draft: Draft, sequence: SequenceState, at_least: int = 0) -> bool:
+        """False if it has to wait for blocks."""
+        if not sequence.blocks:
+            if self._residents.prefix_is_coming(sequence, draft.keys_in_flight):
+                return True
+            if not self._residents.start(sequence):
+                return False
+        if count := draft.prefill_size(sequence, at_least):
+            draft.add_prefill(sequence, count)
+            sequence.last_served_step = self._step
+        return True
 
     def _starved(self, queue: list[SequenceState]) -> SequenceState | None:
         cutoff = self._step - STARVATION_STEPS
         if not queue or self._last_floor_step > cutoff:
             return None
         longest_waiting = min(queue, key=lambda sequence: sequence.last_served_step)
-        return longest_waiting if longest_waiting.last_served_step <= cutoff else None
+        if longest_waiting.last_served_step > cutoff or longest_waiting.in_flight:
+            return None
+        # It has had its turn even if it finds no blocks, or it would take the turn of every other.
+        self._last_floor_step = longest_waiting.last_served_step = self._step
+        return longest_waiting
 
     def _advance(self, sequence: SequenceState, sampled: Sequence[int], now_s: float) -> Progress:
         finish, accepted = None, 0
@@ -159,12 +172,6 @@ class Scheduler:
         sequence.last_served_step = self._step
         if self._decoding.pop(sequence.job.id, None):
             insort(self._prefilling, sequence, key=SequenceState.prefill_order)
-
-
-def _earliest_due_s(decoding: Iterable[SequenceState], decode_step_s: float) -> float:
-    """A pace that even a step with no prefill would miss is no reason to hold prefills back."""
-    attainable = (s for s in decoding if s.blocks and s.job.urgency.token_gap_s > decode_step_s)
-    return min(map(SequenceState.next_token_due_s, attainable), default=inf)
 
 
 def _why_impossible(job: Job, capacity: Capacity) -> str | None:

@@ -44,11 +44,13 @@ class SequenceState:
         """The largest is worth least. Someone is already reading a reply that has begun."""
         return self.background, self.job.urgency.rank, self.first_token_s is None, self.job.id
 
-    def next_token_due_s(self) -> float:
-        """The latest time that keeps its mean gap in budget, even if that token turns out to be its last."""
-        if self.first_token_s is None:
+    def longest_step_s(self, now_s: float, decode_step_s: float) -> float:
+        """The step that keeps its mean gap in budget, even if this token turns out to be its last."""
+        gap_s = self.job.urgency.token_gap_s
+        if self.first_token_s is None or gap_s <= decode_step_s:  # holding prefills back would not save it
             return inf
-        return self.first_token_s + self.generated * self.job.urgency.token_gap_s
+        # After a stall it catches up with half of the prefill time, not all of it.
+        return max(self.first_token_s + self.generated * gap_s - now_s, (gap_s + decode_step_s) / 2)
 
     def keys(self) -> list[bytes]:
         if self.job.cache_scope is not None and len(self.tokens) >= (len(self._keys) + 1) * BLOCK_TOKENS:

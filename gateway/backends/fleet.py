@@ -9,7 +9,7 @@ from threading import Thread
 from kvgate.costs.step import StepCosts
 from kvgate.engine.channel import RunnerFactory
 from kvgate.engine.checkpoint import ModelError, find_checkpoint
-from kvgate.engine.scheduling.plan import Capacity
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.engine.scheduling.report import Report
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.worker import ModelLoader
@@ -54,7 +54,7 @@ class Fleet:
     async def load(self, name: str) -> None:
         """Raises StartError."""
         model = self._specs[name].engine.model
-        log.info("loading %s as backend %s", model, name)
+        log.info("loading %s as backend %s; a first start also downloads it and compiles kernels", model, name)
         try:
             self._tokenizers[name] = await _load_tokenizer(model)
             await self.engines[name].start()
@@ -72,6 +72,14 @@ class Fleet:
         sharing = self._specs[name].engine.prefix_sharing
         self.readers[name] = Reader(self._tokenizers[name], capacity.vocab_size, capacity.weights_id, sharing)
         self._dispatcher.backend_up(name, backend, capacity, costs)
+        log.info(
+            "backend %s is up on %s, with KV for %d tokens; it measured %.0f prompt tokens a second, and %.0f for a reply",
+            name,
+            capacity.device,
+            capacity.total_blocks * BLOCK_TOKENS,
+            capacity.step_tokens / (costs.step_s + costs.of_prefill(0, capacity.step_tokens)),
+            1 / (costs.step_s + costs.decode_s),
+        )
 
     def backend_reported(self, name: str, report: Report) -> None:
         self._dispatcher.backend_reported(name, report)

@@ -98,6 +98,7 @@ class Output:
             self.tokens += 1
             text += stream.push(token)
             if stream.stopped:
+                ticket.ended_by_itself = True
                 self._gateway.dispatcher.release(ticket)
                 break
         if finish or stream.stopped:

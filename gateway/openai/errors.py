@@ -70,7 +70,7 @@ def refusal_reply(ruling: Ruling) -> ErrorReply:
         message = f"{message.rstrip('.')}. {_OVERFLOW_PHRASE} {_OVERFLOWS[reason]}"
     code = _OPENAI_CODES.get(reason, reason)
     body = _body(status, message, param=ruling.param, code=code, reason=reason, rule=ruling.rule)
-    return ErrorReply(status, body, _retry_headers(ruling.retry_after_s) if status in (429, 503) else {})
+    return ErrorReply(status, body, _retry_headers(ruling) if status in (429, 503) else {})
 
 
 def error_reply(status: int, message: str, code: str | None = None) -> ErrorReply:
@@ -83,11 +83,11 @@ def _body(status: int, message: str, **details: str | None) -> bytes:
     return json.dumps({"error": {"message": message, "type": kind, **details}}).encode()
 
 
-def _retry_headers(wait_s: float | None) -> dict[str, str]:
-    if wait_s is None:
+def _retry_headers(ruling: Ruling) -> dict[str, str]:
+    if (wait_s := ruling.retry_after_s) is None:
         return {"x-should-retry": "false"}
     wait_ms = max(math.ceil(wait_s * 1000), 1)  # clients take 0 for no advice
     headers = {"retry-after": str(math.ceil(wait_ms / 1000)), "retry-after-ms": str(wait_ms)}
-    if wait_s > MAX_CLIENT_WAIT_S:
+    if wait_s > MAX_CLIENT_WAIT_S or ruling.retry_is_futile:
         headers["x-should-retry"] = "false"
     return headers

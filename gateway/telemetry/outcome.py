@@ -41,7 +41,9 @@ def refusal_of(record: Record) -> Ruling | None:
 def outcome_of(record: Record, ended_s: float) -> Outcome:
     ticket, finish = record.ticket, record.finish_reason
     if finish is None and (refusal := refusal_of(record)) is not None:
-        return Outcome.REFUSED if refusal.reason in _LOAD_REASONS else Outcome.REJECTED
+        # A deadline that even an idle backend could not meet is the caller's own fault.
+        impossible = refusal.retry_is_futile and not (ticket and ticket.has_waited)
+        return Outcome.REFUSED if refusal.reason in _LOAD_REASONS and not impossible else Outcome.REJECTED
     if finish in (None, "error"):
         return Outcome.FAILED
     if ticket is not None and ticket.in_batch_lane:

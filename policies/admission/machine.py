@@ -2,25 +2,25 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from heapq import heapify, heappop, heappush
 from itertools import count
 from math import inf
 from random import Random
 
 from kvgate.costs.step import StepCosts
-from kvgate.policies.admission import placement, wording
+from kvgate.policies.admission import placement, pushback, turns, wording
+from kvgate.policies.admission.forecast.ledger import Machine, Reading
+from kvgate.policies.admission.forecast.retries import MAX_RETRY_AFTER_S
 from kvgate.policies.admission.gate import Gate
-from kvgate.policies.admission.ledger import Machine, Reading
 from kvgate.policies.admission.safeguards import Safeguards
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.contract.model import Contract
-from kvgate.policies.decisions import Decision, Reason, Ruling
+from kvgate.policies.decisions import Decision, Ruling
 from kvgate.policies.request import Order
 
 MAX_WAITING = 10_000  # for each backend
-MAX_RETRY_AFTER_S = 60.0  # OpenAI's clients ignore a longer one and come back sooner
-_MIN_RETRY_AFTER_S = 0.05
 _MAX_JITTER = 1.1
-_RESTART_RETRY_AFTER_S = 5.0
+_MAX_EXPIRED = 100  # in one tick, so that a long queue does not stall the streams
 _REVIEW_S_PER_WAITER = 0.0002  # spaces reviews so that they take a few percent of the time, however long the queue
 
 
@@ -43,6 +43,7 @@ class Admission:
         self._ids = count()
         self._live: dict[int, Ticket] = {}
         self._with_deadline: dict[int, Ticket] = {}
+        self._expiries: list[tuple[float, int]] = []  # a heap of waiters' ids, by when they give up
         self._next_review_s: dict[str, float] = {}
         self._actions: list[Start | End] = []
 
@@ -59,7 +60,8 @@ class Admission:
     def preview(self, ticket: Ticket, now_s: float) -> None:
         ruling = placement.place(ticket, self.gates, now_s)
         if ruling.decision is Decision.REFUSE:
-            ruling = replace(ruling, retry_after_s=min(self._retry_after_s(ticket, ruling, now_s), MAX_RETRY_AFTER_S))
+            gate = self.gates[ticket.form.backend]
+            ruling = replace(ruling, retry_after_s=pushback.retry_after_s(gate, ticket, ruling, now_s))
         _note(ticket, ruling)
 
     def leave(self, ticket: Ticket) -> bool:
@@ -72,7 +74,7 @@ class Admission:
 
     def advance(self, backend: str, now_s: float) -> None:
         gate = self.gates[backend]
-        while turn := gate.next_to_start(now_s):
+        while turn := turns.next_turn(gate, now_s):
             ticket, refusal = turn
             if refusal:
                 self._evict(ticket, refusal, now_s)
@@ -86,14 +88,15 @@ class Admission:
     def tick(self, now_s: float) -> None:
         for ticket in [ticket for ticket in self._with_deadline.values() if now_s >= ticket.deadline_s]:
             self.fail(ticket, wording.deadline_passed(ticket), now_s)
+        self._expire(now_s)
         for name, gate in self.gates.items():
-            for ticket in gate.withdrawals(now_s):
+            for ticket in turns.hopeless_prefills(gate, now_s):
                 self.fail(ticket, wording.overtaken(ticket), now_s)
             if gate.waiting and now_s >= self._next_review_s.get(name, -inf):
                 self._next_review_s[name] = now_s + _REVIEW_S_PER_WAITER * len(gate.waiting)
-                for ticket, refusal in gate.review(now_s):
+                for ticket, refusal in turns.hopeless_waiters(gate, now_s):
                     self._evict(ticket, refusal, now_s)
-                self._favour_longest_waiting(gate, now_s)
+                _favour_longest_waiting(gate, now_s)
                 self.advance(name, now_s)
 
     def fail(self, ticket: Ticket, refusal: Ruling, now_s: float) -> None:
@@ -111,7 +114,7 @@ class Admission:
         gate = self.gates[backend]
         gate.up = False
         started = [*gate.ledger.running.values(), *gate.ledger.in_lane.values()]
-        self._fail_all(started, wording.backend_unavailable(backend, f"failed: {cause}"), now_s)
+        self._fail_all(started, wording.backend_failed(backend, cause), now_s)
 
     def reload(self, contract: Contract) -> None:
         self._contract = contract
@@ -138,7 +141,8 @@ class Admission:
             gate.start(ticket, now_s)
             self._actions.append(Start(ticket))
             return
-        gate.waiting.add(ticket)
+        gate.enqueue(ticket)
+        heappush(self._expiries, (ticket.gives_up_s, ticket.id))
         weakest = gate.waiting.last() if len(gate.waiting) > MAX_WAITING else None
         if weakest is not ticket:
             _note(ticket, ruling)
@@ -147,46 +151,41 @@ class Admission:
 
     def _evict(self, ticket: Ticket, refusal: Ruling, now_s: float) -> None:
         if self.leave(ticket):
-            ticket.displaces = False
+            ticket.displaces = ticket.favoured = False
             self._enact(ticket, placement.rescue(ticket, refusal, self.gates, now_s), now_s)
 
-    def _favour_longest_waiting(self, gate: Gate, now_s: float) -> None:
-        """With no TTFT budget a request is never found hopeless, so its class's minimum share is granted here."""
-        overdue = (t for t in gate.waiting if not t.has_ttft_promise and now_s > t.arrived_s + t.patience_s / 2)
-        if gate.up and (ticket := next((t for t in overdue if gate.may_favour(t, now_s)), None)):
-            gate.waiting.remove(ticket)
-            ticket.favoured = True
-            gate.waiting.add(ticket)
+    def _expire(self, now_s: float) -> None:
+        if len(self._expiries) > 2 * len(self._live) + _MAX_EXPIRED:  # most have long since started
+            self._expiries = [(ticket.gives_up_s, ticket.id) for ticket in self._live.values() if ticket.is_waiting]
+            heapify(self._expiries)
+        expired = 0
+        while self._expiries and self._expiries[0][0] <= now_s and expired < _MAX_EXPIRED:
+            ticket = self._live.get(heappop(self._expiries)[1])
+            if ticket and ticket.is_waiting and now_s >= ticket.gives_up_s:  # the batch lane may have extended it
+                gate, expired = self.gates[ticket.form.backend], expired + 1
+                self._evict(
+                    ticket, wording.waited_too_long(ticket) if gate.up else wording.backend_down(gate.name), now_s
+                )
 
     def _refuse(self, ticket: Ticket, refusal: Ruling, now_s: float) -> None:
         if refusal.retry_after_s is None:
-            retry_after_s = self._retry_after_s(ticket, refusal, now_s)
-            self._remember_refusal(ticket, refusal, retry_after_s, now_s)
-            jittered_s = min(retry_after_s, MAX_RETRY_AFTER_S / _MAX_JITTER) * self._jitter.uniform(1, _MAX_JITTER)
-            refusal = replace(refusal, retry_after_s=jittered_s)
+            gate = self.gates[ticket.form.backend]
+            retry_in_s = pushback.retry_after_s(gate, ticket, refusal, now_s)
+            pushback.remember_refusal(gate, ticket, refusal, retry_in_s, now_s)
+            retry_in_s = min(retry_in_s, MAX_RETRY_AFTER_S / _MAX_JITTER)
+            refusal = replace(refusal, retry_after_s=retry_in_s * self._jitter.uniform(1, _MAX_JITTER))
         ticket.rulings.append(refusal)
         self._actions.append(End(ticket, refusal))
 
-    def _retry_after_s(self, ticket: Ticket, refusal: Ruling, now_s: float) -> float:
-        """When the work now ahead of it is done, and so is that of those refused before it."""
-        if refusal.reason is Reason.BACKEND_UNAVAILABLE:
-            return _RESTART_RETRY_AFTER_S
-        gate = self.gates[ticket.form.backend]
-        booked_s = gate.demand.of(ticket).retries_booked_until_s - now_s
-        return max(_MIN_RETRY_AFTER_S, booked_s, gate.clear_in_s(ticket, now_s))
 
-    def _remember_refusal(self, ticket: Ticket, refusal: Ruling, retry_after_s: float, now_s: float) -> None:
-        gate = self.gates[ticket.form.backend]
-        if refusal.reason in (Reason.BACKEND_UNAVAILABLE, Reason.DEADLINE_UNREACHABLE) or gate.idle:
-            return
-        gate.demand.observe_refusal(ticket, now_s)
-        demand, decode_s = gate.demand.of(ticket), gate.decode_s(ticket) * ticket.reply_tokens
-        turn_s = gate.forecaster(now_s).time_for(ticket.prefill_s + decode_s, ticket.order.priority)
-        demand.retries_booked_until_s = now_s + min(retry_after_s + turn_s, MAX_RETRY_AFTER_S)
-        # Shorter replies help only where replies are a fair part of the cost.
-        floor = ticket.order.traffic_class.min_output_tokens
-        if floor is not None and (3 * decode_s > ticket.prefill_s or refusal.reason is Reason.KV_PRESSURE):
-            demand.shrink_replies(ticket.reply_tokens, floor, now_s)
+def _favour_longest_waiting(gate: Gate, now_s: float) -> None:
+    """With no TTFT budget a request is never found hopeless, so its class's minimum share is granted here."""
+    for ticket in [next(iter(queue)) for queue in gate.waiting.line.queues if queue]:
+        overdue = not ticket.has_ttft_promise and now_s > ticket.arrived_s + ticket.patience_s / 2
+        if overdue and placement.may_favour(ticket, gate, now_s):
+            gate.waiting.remove(ticket)
+            ticket.favoured = True
+            gate.waiting.add(ticket)
 
 
 def _note(ticket: Ticket, ruling: Ruling) -> None:

@@ -1,21 +1,29 @@
 """The five decisions, in the order in which they are tried. Only the ticket changes here, so a preview is safe."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from kvgate.policies.admission import wording
 from kvgate.policies.admission.gate import Gate
 from kvgate.policies.admission.ticket import Ticket
+from kvgate.policies.admission.turns import lane_has_room
 from kvgate.policies.contract.model import BATCH_LANE, QueuePolicy
 from kvgate.policies.decisions import Decision, Reason, Ruling
+
+_FAR_OVER_SHARE = 3  # times as many running requests for its weight
 
 
 def place(ticket: Ticket, gates: Mapping[str, Gate], now_s: float) -> Ruling:
     """Returns ACCEPT, DELAY or REFUSE, having noted any route or reduction on the ticket."""
     gate = gates[ticket.form.backend]
-    floor = ticket.order.traffic_class.min_output_tokens
-    if floor is not None and (cap := max(floor, gate.demand.of(ticket).reply_cap(now_s))) < ticket.form.max_tokens:
-        _reduce(ticket, int(cap), Reason.BACKEND_BUSY)
+    if (floor := ticket.order.traffic_class.min_output_tokens) is not None:
+        gate.estimate(ticket)
+        cap = max(floor, gate.demand.of(ticket).reply_caps[gate.is_under_share(ticket)].at(now_s))
+        if cap < ticket.form.max_tokens:
+            ticket.rulings.append(wording.reduced(ticket, ticket.form.max_tokens, int(cap), Reason.BACKEND_BUSY))
+            ticket.form = replace(ticket.form, max_tokens=int(cap))
     ruling = _displace(ticket, gate, now_s) or gate.judge(ticket, now_s, _may_wait(ticket))
     return rescue(ticket, ruling, gates, now_s) if ruling.decision is Decision.REFUSE else ruling
 
@@ -25,45 +33,68 @@ def rescue(ticket: Ticket, refusal: Ruling, gates: Mapping[str, Gate], now_s: fl
     if ticket.in_batch_lane:
         return refusal
     gate = gates[ticket.form.backend]
-    too_late = refusal.reason is Reason.BUDGET_UNREACHABLE and not _out_of_patience(ticket, now_s)
+    if ticket.has_waited and now_s >= ticket.gives_up_s:
+        return _route(ticket, refusal, gates, now_s) or refusal
     return (
-        (_favour(ticket, gate, now_s) if too_late else None)
+        _favour(ticket, refusal, gate, now_s)
         or _route(ticket, refusal, gates, now_s)
         or _shorten_reply(ticket, refusal, gate, now_s)
         or _let_run_late(ticket, refusal, gate, now_s)
-        or refusal
+        or wording.unrouted(ticket, refusal)
     )
 
 
+def may_favour(ticket: Ticket, gate: Gate, now_s: float) -> bool:
+    """One request at a time, of a class that gets next to nothing."""
+    if gate.waiting.favoured or not gate.demand.is_starved(ticket, now_s):
+        return False
+    return not any(other.favoured and other.first_token_s is None for other in gate.ledger.running.values())
+
+
+def _try(ticket: Ticket, gate: Gate, now_s: float, **changes: Any) -> Ruling | None:
+    """Makes the changes to the ticket only if the gate would then take it."""
+    trial = replace(ticket, **changes)
+    ruling = gate.judge(trial, now_s, _may_wait(trial))
+    if ruling.decision is Decision.REFUSE:
+        return None
+    for name, value in changes.items():
+        setattr(ticket, name, value)
+    gate.estimate(ticket)
+    return ruling
+
+
 def _displace(ticket: Ticket, gate: Gate, now_s: float) -> Ruling | None:
-    """A flood keeps the backend's own queue full too, and a tight budget cannot wait even for that."""
-    if not (ticket.has_ttft_promise and gate.may_displace(ticket)):
+    """A flood keeps the backend's own queue full too, and a modest tenant's tight budget cannot wait even for that."""
+    if not (ticket.has_ttft_promise and gate.is_under_share(ticket)):
         return None
-    ticket.displaces = True
-    ruling = _admitted(ticket, gate, now_s)
-    ticket.displaces = ruling is not None
-    return ruling
+    peers = [other for other in gate.ledger.running.values() if other.rank == ticket.rank]
+    running = Counter(other.order.caller.tenant for other in [*peers, ticket])
+
+    def share(of: Ticket) -> float:
+        return running[of.order.caller.tenant] / of.order.caller.terms.weight
+
+    in_its_way = [
+        other for other in peers if other.prefilling and other.order.caller.tenant != ticket.order.caller.tenant
+    ]
+    if in_its_way and all(share(o) >= _FAR_OVER_SHARE * share(ticket) and not o.favoured for o in in_its_way):
+        return _try(ticket, gate, now_s, displaces=True)
+    return None
 
 
-def _favour(ticket: Ticket, gate: Gate, now_s: float) -> Ruling | None:
+def _favour(ticket: Ticket, refusal: Ruling, gate: Gate, now_s: float) -> Ruling | None:
     """The minimum share: a starved class's request runs with the top priority, against its own deadline."""
-    if not gate.may_favour(ticket, now_s):
-        return None
-    ticket.favoured = True
-    ruling = _admitted(ticket, gate, now_s)
-    ticket.favoured = ruling is not None
-    return ruling
+    if refusal.reason is Reason.BUDGET_UNREACHABLE and may_favour(ticket, gate, now_s) and not gate.held_by(ticket):
+        return _try(ticket, gate, now_s, favoured=True)
+    return None
 
 
 def _route(ticket: Ticket, refusal: Ruling, gates: Mapping[str, Gate], now_s: float) -> Ruling | None:
-    home, favoured = ticket.form, ticket.favoured
-    ticket.favoured = False
     for tried, form in enumerate(ticket.order.routes[ticket.routes_tried :], ticket.routes_tried + 1):
-        ticket.form = form or ticket.order.home
-        gate = gates[ticket.form.backend]
-        ruling = gate.judge(ticket, now_s, may_wait=True) if form else _lane(ticket, refusal, gate, now_s)
-        if ruling.decision is not Decision.REFUSE:
-            ticket.routes_tried = tried
+        if form:
+            ruling = _try(ticket, gates[form.backend], now_s, form=form, routes_tried=tried)
+        else:
+            ruling = _enter_lane(ticket, gates[ticket.order.home.backend], now_s)
+        if ruling:
             # What was cut to fit the last backend no longer applies.
             ticket.rulings = [earlier for earlier in ticket.rulings if earlier.decision is not Decision.REDUCE]
             ticket.rulings.append(
@@ -71,30 +102,27 @@ def _route(ticket: Ticket, refusal: Ruling, gates: Mapping[str, Gate], now_s: fl
             )
             ticket.rulings += [own for own in ticket.form.rulings if own.decision is Decision.REDUCE]
             return ruling
-    ticket.form, ticket.favoured = home, favoured
     return None
 
 
-def _lane(ticket: Ticket, refusal: Ruling, gate: Gate, now_s: float) -> Ruling:
+def _enter_lane(ticket: Ticket, gate: Gate, now_s: float) -> Ruling | None:
     """Spare capacity is no cure for a deadline."""
     if not gate.up or ticket.order.deadline_ms is not None:
-        return refusal
-    ticket.in_batch_lane = True
+        return None
+    ticket.form, ticket.in_batch_lane = ticket.order.home, True
     gate.estimate(ticket)
-    starts_now = not gate.waiting and gate.lane_has_room(ticket, now_s)
-    return wording.in_lane(starts_now)
+    is_next = not (gate.waiting.contenders or gate.waiting.lane)
+    return wording.in_lane(is_next and lane_has_room(gate, ticket, now_s))
 
 
 def _shorten_reply(ticket: Ticket, refusal: Ruling, gate: Gate, now_s: float) -> Ruling | None:
-    floor, whole = ticket.order.traffic_class.min_output_tokens, ticket.form
-    max_tokens = whole.max_tokens
-    while floor is not None and max_tokens > floor and not _out_of_patience(ticket, now_s):
+    floor = ticket.order.traffic_class.min_output_tokens
+    before = max_tokens = ticket.form.max_tokens
+    while floor is not None and max_tokens > floor:
         max_tokens = max(floor, max_tokens // 2)
-        ticket.form = replace(whole, max_tokens=max_tokens)
-        ruling = _admitted(ticket, gate, now_s)
-        ticket.form = whole
-        if ruling:
-            _reduce(ticket, max_tokens, Reason.BACKEND_BUSY if refusal.reason is Reason.QUEUE_FULL else refusal.reason)
+        if ruling := _try(ticket, gate, now_s, form=replace(ticket.form, max_tokens=max_tokens)):
+            reason = Reason.BACKEND_BUSY if refusal.reason is Reason.QUEUE_FULL else refusal.reason
+            ticket.rulings.append(wording.reduced(ticket, before, max_tokens, reason))
             return ruling
     return None
 
@@ -104,31 +132,12 @@ def _let_run_late(ticket: Ticket, refusal: Ruling, gate: Gate, now_s: float) -> 
     traffic_class = ticket.order.traffic_class
     if traffic_class.p95_ttft_ms is not None and traffic_class.max_queue_ms is None:
         return None
-    if _out_of_patience(ticket, now_s):
-        return None
-    if refusal.reason is Reason.BACKEND_UNAVAILABLE and ticket.has_waited:
+    if refusal.reason is Reason.BACKEND_UNAVAILABLE and ticket.has_waited and not ticket.relegated:
         ticket.relegated = True
         return replace(refusal, decision=Decision.DELAY)
-    if refusal.reason is not Reason.BUDGET_UNREACHABLE:
-        return None
-    ticket.relegated, ticket.favoured = True, False
-    return _admitted(ticket, gate, now_s)
-
-
-def _admitted(ticket: Ticket, gate: Gate, now_s: float) -> Ruling | None:
-    ruling = gate.judge(ticket, now_s, _may_wait(ticket))
-    return None if ruling.decision is Decision.REFUSE else ruling
-
-
-def _reduce(ticket: Ticket, max_tokens: int, reason: Reason | None) -> None:
-    ticket.rulings.append(wording.reduced(ticket, max_tokens, reason))
-    ticket.form = replace(ticket.form, max_tokens=max_tokens)
+    return _try(ticket, gate, now_s, relegated=True) if refusal.reason is Reason.BUDGET_UNREACHABLE else None
 
 
 def _may_wait(ticket: Ticket) -> bool:
     waits = ticket.order.traffic_class.queue_policy in (QueuePolicy.DELAY, QueuePolicy.DELAY_OR_ROUTE)
     return waits or ticket.routes_tried > 0
-
-
-def _out_of_patience(ticket: Ticket, now_s: float) -> bool:
-    return ticket.has_waited and now_s >= ticket.arrived_s + ticket.patience_s

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
+from kvgate.costs.step import StepCosts
 from kvgate.policies.admission.ticket import target_gap_s
 from kvgate.policies.contract.model import Contract, Priority, TrafficClass
 
@@ -10,14 +11,16 @@ GUARD_RULE = "guards.reject_if_kv_pressure_above_percent"
 
 # An arrival waits out the step in progress, then fills a step of its own, so steps must be short beside its budget.
 _STEPS_IN_TIGHTEST_TTFT = 10
+_LEAST_PREFILL_TO_OVERHEAD = 4  # but a step that is mostly overhead would waste the backend, whatever the budgets
 
 
 @dataclass(frozen=True, slots=True)
 class Safeguards:
     guard_percent: float | None
-    max_prefill_s: float
-    # By priority: the classes above it that can reach this backend, and their tightest pace.
+    tightest_ttft_s: float
+    # By priority: the classes above it that can reach this backend, how many priorities they have, their tightest pace.
     classes_above: tuple[tuple[TrafficClass, ...], ...]
+    levels_above: tuple[int, ...]
     gap_above_s: tuple[float, ...]
 
     @classmethod
@@ -29,10 +32,14 @@ class Safeguards:
         tightest_ttft_ms = min((c.p95_ttft_ms for c in classes if c.p95_ttft_ms is not None), default=inf)
         return cls(
             guard_percent=contract.guards.reject_if_kv_pressure_above_percent,
-            max_prefill_s=tightest_ttft_ms / 1000 / _STEPS_IN_TIGHTEST_TTFT,
+            tightest_ttft_s=tightest_ttft_ms / 1000,
             classes_above=above,
+            levels_above=tuple(len({c.priority for c in higher}) for higher in above),
             gap_above_s=tuple(min((target_gap_s(c.p95_tpot_ms) for c in higher), default=inf) for higher in above),
         )
+
+    def max_prefill_s(self, costs: StepCosts) -> float:
+        return max(self.tightest_ttft_s / _STEPS_IN_TIGHTEST_TTFT, _LEAST_PREFILL_TO_OVERHEAD * costs.step_s)
 
     @property
     def guard_rule(self) -> str | None:

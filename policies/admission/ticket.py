@@ -7,9 +7,6 @@ from kvgate.policies.contract.model import Priority
 from kvgate.policies.decisions import Ruling
 from kvgate.policies.request import Form, Order
 
-TOP_RANK = int(Priority.HIGH)
-LANE_RANK = len(Priority)
-
 DEFAULT_PATIENCE_S = 60.0
 LANE_PATIENCE_S = 600.0  # OpenAI's clients give up then anyway
 PACE_TARGET = 0.9  # of the TPOT budget; the rest absorbs delivery and a last step that runs long
@@ -30,6 +27,7 @@ class Ticket:
     cached_tokens: int = 0
     generated_tokens: int = 0
     peak_blocks: int = 0
+    ended_by_itself: bool = False  # at an end token or a stop string, rather than by a limit or a cancel
 
     # Its standing in the queue and in the engine.
     is_waiting: bool = False
@@ -46,6 +44,8 @@ class Ticket:
     kv_tokens: int = 0  # positions that need no prefill: cached, or computed and not since preempted
     prefill_s: float = 0.0
     reply_tokens: float = 0.0
+    decode_s: float = 0.0  # its part of each step, on average over its reply
+    queue_key: float = 0.0
     review_at_s: float = -inf
 
     def advance(self, kv_tokens: int, cached_tokens: int, blocks: int, new_tokens: int, now_s: float) -> None:
@@ -60,8 +60,8 @@ class Ticket:
             self.last_token_s = now_s
 
     @property
-    def rank(self) -> int:
-        return LANE_RANK if self.in_batch_lane else TOP_RANK if self.favoured else self.order.priority
+    def rank(self) -> Priority:
+        return Priority.HIGH if self.favoured else self.order.priority
 
     @property
     def prompt_tokens(self) -> int:
@@ -102,6 +102,10 @@ class Ticket:
         traffic_class = self.order.traffic_class
         limit_ms = traffic_class.p95_ttft_ms if traffic_class.max_queue_ms is None else traffic_class.max_queue_ms
         return DEFAULT_PATIENCE_S if limit_ms is None else limit_ms / 1000
+
+    @property
+    def gives_up_s(self) -> float:
+        return self.arrived_s + self.patience_s
 
 
 def target_gap_s(p95_tpot_ms: float | None) -> float:

@@ -2,18 +2,21 @@
 
 from dataclasses import replace
 
-from kvgate.policies.admission.room import Obstacle
+from kvgate.policies.admission.obstacle import Obstacle
 from kvgate.policies.admission.safeguards import GUARD_RULE
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.decisions import Decision, Forecast, Reason, Reduction, Ruling
 
-_RETRY = "Retry after the time in Retry-After."
+_RETRY = "Retry later."
 
 
-def accepted(forecast: Forecast) -> Ruling:
-    return Ruling(
-        Decision.ACCEPT, None, None, f"It starts now; first token in about {forecast.ttft_ms:,.0f} ms.", forecast
-    )
+def accepted(ticket: Ticket, forecast: Forecast) -> Ruling:
+    message = f"It starts now; first token in about {forecast.ttft_ms:,.0f} ms."
+    budget_ms = ticket.order.traffic_class.p95_ttft_ms
+    if budget_ms is None or forecast.ttft_ms <= budget_ms:
+        return Ruling(Decision.ACCEPT, None, None, message, forecast)
+    message += f" That will miss its class's {budget_ms:,.0f} ms, but refusing it would help nobody."
+    return Ruling(Decision.ACCEPT, None, _rule(ticket, "p95_ttft_ms"), message, forecast)
 
 
 def delayed(ticket: Ticket, obstacle: Obstacle, forecast: Forecast) -> Ruling:
@@ -30,13 +33,19 @@ def routed(ticket: Ticket, target: str, instead_of: Ruling, forecast: Forecast |
     return Ruling(Decision.ROUTE, reason, _rule(ticket, "route_to"), message, forecast or instead_of.forecast)
 
 
+def unrouted(ticket: Ticket, refusal: Ruling) -> Ruling:
+    if not (ticket.order.routes and refusal.message.endswith(_RETRY)):
+        return refusal
+    return replace(refusal, message=f"{_grounds(refusal)} No route_to target can take it either. {_RETRY}")
+
+
 def in_lane(starts_now: bool) -> Ruling:
     return Ruling(Decision.ACCEPT if starts_now else Decision.DELAY, None, None, "It runs on spare capacity.")
 
 
-def reduced(ticket: Ticket, max_tokens: int, reason: Reason | None) -> Ruling:
-    before = ticket.form.max_tokens
-    message = f"Under load, max_tokens was lowered from {before:,} to {max_tokens:,}."
+def reduced(ticket: Ticket, before: int, max_tokens: int, reason: Reason | None) -> Ruling:
+    why = "To meet its deadline" if reason is Reason.DEADLINE_UNREACHABLE else "Under load"
+    message = f"{why}, max_tokens was lowered from {before:,} to {max_tokens:,}."
     reduction = Reduction("max_tokens", before, max_tokens)
     return Ruling(Decision.REDUCE, reason, _rule(ticket, "reduce.output"), message, reduction=reduction)
 
@@ -54,8 +63,8 @@ def may_not_wait(ticket: Ticket, obstacle: Obstacle, forecast: Forecast) -> Ruli
 def budget_unreachable(ticket: Ticket, obstacle: Obstacle | None, forecast: Forecast, cautious_ms: float) -> Ruling:
     traffic_class = ticket.order.traffic_class
     message = (
-        f"Class `{traffic_class.name}` promises a first token within {traffic_class.p95_ttft_ms:,.0f} ms, and this one "
-        f"would take {forecast.ttft_ms:,.0f} to {cautious_ms:,.0f} ms: "
+        f"Class `{traffic_class.name}` promises a first token within {traffic_class.p95_ttft_ms:,.0f} ms. This one "
+        f"would take about {forecast.ttft_ms:,.0f} ms, or {cautious_ms:,.0f} ms with a margin for error: "
         f"{obstacle.cause if obstacle else 'its prompt is too long for the time that running requests leave'}."
     )
     return _retry_later(Reason.BUDGET_UNREACHABLE, _rule(ticket, "p95_ttft_ms"), message, forecast)
@@ -75,21 +84,28 @@ def wait_too_long(ticket: Ticket, forecast: Forecast) -> Ruling:
     return _retry_later(Reason.BUDGET_UNREACHABLE, _patience_rule(ticket), message, forecast)
 
 
-def deadline_unreachable(ticket: Ticket, forecast: Forecast) -> Ruling:
+def deadline_unreachable(ticket: Ticket, forecast: Forecast, is_alone: bool) -> Ruling:
     message = (
         f"The deadline is {ticket.order.deadline_ms:,.0f} ms. The first token would take about {forecast.ttft_ms:,.0f} "
         f"ms, and a reply of {ticket.reply_tokens:,.0f} tokens {forecast.total_ms:,.0f} ms. "
-        "Raise deadline_ms, lower max_tokens or retry later."
+        + (
+            "The backend is idle, so raise deadline_ms or ask for less."
+            if is_alone
+            else "Ask for less, or retry later."
+        )
     )
-    return Ruling(Decision.REFUSE, Reason.DEADLINE_UNREACHABLE, None, message, forecast, param="deadline_ms")
+    reason = Reason.DEADLINE_UNREACHABLE
+    return Ruling(Decision.REFUSE, reason, None, message, forecast, param="deadline_ms", retry_is_futile=is_alone)
 
 
 def deadline_passed(ticket: Ticket) -> Ruling:
     message = (
         f"The deadline of {ticket.order.deadline_ms:,.0f} ms passed after {ticket.generated_tokens:,} tokens. "
-        "Raise deadline_ms, lower max_tokens or retry later."
+        "Raise deadline_ms, or lower max_tokens."
     )
-    return Ruling(Decision.REFUSE, Reason.DEADLINE_UNREACHABLE, None, message, param="deadline_ms")
+    return Ruling(
+        Decision.REFUSE, Reason.DEADLINE_UNREACHABLE, None, message, param="deadline_ms", retry_is_futile=True
+    )
 
 
 def waited_too_long(ticket: Ticket) -> Ruling:
@@ -109,12 +125,22 @@ def queue_full(limit: int) -> Ruling:
     return _retry_later(Reason.QUEUE_FULL, None, f"The queue holds {limit:,} requests with a better claim.")
 
 
-def backend_unavailable(backend: str, cause: str) -> Ruling:
-    return _retry_later(Reason.BACKEND_UNAVAILABLE, f"backends.{backend}", f"Backend `{backend}` {cause}.")
+def backend_down(backend: str) -> Ruling:
+    return _retry_later(Reason.BACKEND_UNAVAILABLE, f"backends.{backend}", f"Backend `{backend}` is down.")
+
+
+def backend_failed(backend: str, cause: str | None) -> Ruling:
+    return _retry_later(Reason.BACKEND_UNAVAILABLE, f"backends.{backend}", f"Backend `{backend}` failed: {cause}.")
 
 
 def shutting_down() -> Ruling:
-    return replace(_retry_later(Reason.SHUTTING_DOWN, None, "The gateway is shutting down."), retry_after_s=1.0)
+    return Ruling(
+        Decision.REFUSE,
+        Reason.SHUTTING_DOWN,
+        None,
+        "This gateway is shutting down. Retry, and another will answer.",
+        retry_after_s=1.0,
+    )
 
 
 def _retry_later(reason: Reason, rule: str | None, message: str, forecast: Forecast | None = None) -> Ruling:

@@ -43,7 +43,6 @@ class FakeRunner:
     step_tokens: int = 64
     step_sequences: int = 32
     vocab_size: int = 258
-    step_s: float = 0.0
     control: Path | None = None
     _slots: dict = field(default_factory=dict)
 
@@ -56,8 +55,6 @@ class FakeRunner:
         assert sum(len(chunk.tokens) for chunk in plan) <= self.step_tokens
         assert len(plan) <= self.step_sequences
         self._obey_control()
-        if self.step_s:
-            time.sleep(self.step_s)
         return [self._run_chunk(chunk) for chunk in plan]
 
     def _obey_control(self):

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from math import expm1, inf, log
 
-from kvgate.policies.admission.ticket import LANE_RANK, Ticket
+from kvgate.policies.admission.forecast.retries import RetryBook
+from kvgate.policies.admission.ticket import Ticket
+from kvgate.policies.contract.model import Priority
 
 _ARRIVAL_HALF_LIFE_S = 10.0
 _SERVICE_HALF_LIFE_S = 30.0
@@ -39,12 +41,25 @@ class _Fading:
         self.set(self.at(now_s) + amount, now_s)
 
 
+class ReplyCap:
+    def __init__(self) -> None:
+        self._shrinkage = _Fading(_REGROW_DOUBLING_S)  # one over the cap on replies
+
+    def at(self, now_s: float) -> float:
+        shrinkage = self._shrinkage.at(now_s)
+        return 1 / shrinkage if shrinkage else inf
+
+    def shrink(self, from_tokens: float, floor_tokens: int, now_s: float) -> None:
+        self._shrinkage.set(1 / max(floor_tokens, _SHRINK_FACTOR * min(from_tokens, self.at(now_s))), now_s)
+
+
 class ClassDemand:
     def __init__(self) -> None:
         self.service_s = _Fading(_SERVICE_HALF_LIFE_S)
         self.peak_blocks = _Fading(_SERVICE_HALF_LIFE_S)
-        self.retries_booked_until_s = -inf
-        self._shrinkage = _Fading(_REGROW_DOUBLING_S)  # one over the cap on replies
+        # By whether the tenant is under its share, so that a flood's refusals do not fall on the others.
+        self.reply_caps: defaultdict[bool, ReplyCap] = defaultdict(ReplyCap)
+        self.retries = RetryBook()
         self._replies = 0
         self._early_ends = self._reply_tokens = 0.0
 
@@ -64,21 +79,11 @@ class ClassDemand:
             return [min(most, -log(1 - (index + 0.5) / len(left)) / chance) for index, most in enumerate(left)]
         return left
 
-    def observe_reply(self, tokens: int, max_tokens: int) -> None:
-        self._replies += 1
-        self._early_ends = _REPLY_MEMORY * self._early_ends + (tokens < max_tokens)
-        self._reply_tokens = _REPLY_MEMORY * self._reply_tokens + tokens
-
-    def reply_cap(self, now_s: float) -> float:
-        shrinkage = self._shrinkage.at(now_s)
-        return 1 / shrinkage if shrinkage else inf
-
-    def shrink_replies(self, from_tokens: float, floor_tokens: int, now_s: float) -> None:
-        self._shrinkage.set(1 / max(floor_tokens, _SHRINK_FACTOR * min(from_tokens, self.reply_cap(now_s))), now_s)
-
-    def relax(self) -> None:
-        self.retries_booked_until_s = -inf
-        self._shrinkage = _Fading(_REGROW_DOUBLING_S)
+    def observe_reply(self, tokens: int, ended_by_itself: bool) -> None:
+        if tokens:
+            self._replies += 1
+            self._early_ends = _REPLY_MEMORY * self._early_ends + (1 if ended_by_itself else 0)
+            self._reply_tokens = _REPLY_MEMORY * self._reply_tokens + tokens
 
     def _chance_to_end(self) -> float:
         return self._early_ends / self._reply_tokens if self.knows_replies else 0.0
@@ -87,24 +92,31 @@ class ClassDemand:
 class Demand:
     def __init__(self) -> None:
         self.by_class: defaultdict[str, ClassDemand] = defaultdict(ClassDemand)
-        self._prefill_s = [_Fading(_ARRIVAL_HALF_LIFE_S) for _ in range(LANE_RANK)]
+        self._prefill_s = [_Fading(_ARRIVAL_HALF_LIFE_S) for _ in Priority]
         self._service_s = _Fading(_SERVICE_HALF_LIFE_S)
         # By priority, then by TTFT budget.
-        self._refused_s = [defaultdict[float, _Fading](lambda: _Fading(_ARRIVAL_HALF_LIFE_S)) for _ in range(LANE_RANK)]
+        self._refused_s = [defaultdict[float, _Fading](lambda: _Fading(_ARRIVAL_HALF_LIFE_S)) for _ in Priority]
 
     def of(self, ticket: Ticket) -> ClassDemand:
         return self.by_class[ticket.order.traffic_class.name]
 
-    def observe_start(self, ticket: Ticket, service_s: float, now_s: float) -> None:
+    def observe_start(self, ticket: Ticket, class_blocks: int, now_s: float) -> None:
+        of_class, service_s = self.of(ticket), ticket.prefill_s + ticket.reply_tokens * ticket.decode_s
         self._prefill_s[ticket.order.priority].add(ticket.prefill_s, now_s)
         self._service_s.add(service_s, now_s)
-        self.of(ticket).service_s.add(service_s, now_s)
+        of_class.service_s.add(service_s, now_s)
+        of_class.peak_blocks.set(max(of_class.peak_blocks.at(now_s), class_blocks), now_s)
 
-    def overtaking_share(self, rank: int, now_s: float) -> float:
-        """The share of the backend's time that prefills of a higher priority have been taking."""
-        return sum(prefill_s.per_second(now_s) for prefill_s in self._prefill_s[:rank])
+    def relax(self) -> None:
+        for of_class in self.by_class.values():
+            of_class.reply_caps.clear()
+            of_class.retries = RetryBook()
 
-    def observe_refusal(self, ticket: Ticket, now_s: float) -> None:
+    def prefill_shares(self, now_s: float) -> list[float]:
+        """By priority: the share of the backend's time that its prefills have been taking."""
+        return [prefill_s.per_second(now_s) for prefill_s in self._prefill_s]
+
+    def observe_crowded_out(self, ticket: Ticket, now_s: float) -> None:
         if (budget_ms := ticket.order.traffic_class.p95_ttft_ms) is not None:
             self._refused_s[ticket.order.priority][budget_ms].add(ticket.prefill_s, now_s)
 

@@ -1,6 +1,6 @@
 """The waiters of one priority: the tenant served least for its weight goes first, then its earliest deadline."""
 
-from bisect import bisect
+from bisect import bisect, bisect_left
 from collections.abc import Iterator
 from heapq import heapify, heappop, heapreplace
 from typing import NamedTuple
@@ -41,6 +41,7 @@ class _Flow:
         key, tokens = _key(ticket), _tokens(ticket)
         place = bisect(self.keys, key)
         self.weight = ticket.order.caller.terms.weight
+        ticket.queue_key = key
         self.keys.insert(place, key)
         self.tickets.insert(place, ticket)
         self.prefill_s.insert(place, ticket.prefill_s)
@@ -49,19 +50,22 @@ class _Flow:
         self.total_tokens += tokens
 
     def remove(self, ticket: Ticket) -> None:
-        place = self.tickets.index(ticket)
+        place = self._place_of(ticket)
         del self.keys[place], self.tickets[place]
         self.total_prefill_s -= self.prefill_s.pop(place)
         self.total_tokens -= self.tokens.pop(place)
 
     def refresh(self, ticket: Ticket) -> None:
-        place = self.tickets.index(ticket)
+        place = self._place_of(ticket)
         self.total_prefill_s += ticket.prefill_s - self.prefill_s[place]
         self.total_tokens += _tokens(ticket) - self.tokens[place]
         self.prefill_s[place], self.tokens[place] = ticket.prefill_s, _tokens(ticket)
 
     def served_when_empty(self) -> float:
         return self.served + self.total_tokens / self.weight
+
+    def _place_of(self, ticket: Ticket) -> int:
+        return self.tickets.index(ticket, bisect_left(self.keys, ticket.queue_key))
 
 
 class FairQueue:

@@ -12,16 +12,19 @@ from itertools import accumulate, pairwise
 from math import inf
 from typing import NamedTuple
 
-from kvgate.policies.admission.demand import Demand
-from kvgate.policies.admission.fair_queue import Backlog
-from kvgate.policies.admission.ledger import Ledger
-from kvgate.policies.admission.room import Obstacle, Occupant, Room
+from kvgate.policies.admission.forecast.demand import Demand
+from kvgate.policies.admission.forecast.ledger import Ledger
+from kvgate.policies.admission.forecast.room import Occupant, Room
+from kvgate.policies.admission.obstacle import Ceiling, Obstacle
+from kvgate.policies.admission.queues.fair import Backlog
 from kvgate.policies.admission.safeguards import Safeguards
-from kvgate.policies.admission.ticket import LANE_RANK, Ticket, target_gap_s
-from kvgate.policies.decisions import Reason
+from kvgate.policies.admission.ticket import Ticket
+from kvgate.policies.contract.model import Priority
+from kvgate.policies.decisions import Forecast, Reason
 
 # The backend starts a step before the gateway has heard of the last, so it needs two steps of work in hand.
 _STEPS_IN_HAND = 2
+_STEPS_OF_ROUNDING = 1.5  # an arrival waits for the step in progress, and its last chunk may share a step with others'
 
 _LEAST_PREFILL_SHARE = 1 / 16  # the engine's floor against starvation
 _LEAST_MARGIN = 0.05
@@ -42,6 +45,17 @@ class Outlook:
     gap_s: float
     kv_peak_percent: float
 
+    def forecast(self, ticket: Ticket, now_s: float) -> Forecast:
+        waited_s = now_s - ticket.arrived_s
+        ttft_s = waited_s + self.first_token_s
+        return Forecast(
+            queue_ms=round(1000 * (waited_s + self.wait_s) if self.obstacle else 0.0, 1),
+            ttft_ms=round(1000 * ttft_s, 1),
+            tpot_ms=round(1000 * self.gap_s, 1),
+            total_ms=round(1000 * (ttft_s + (ticket.reply_tokens - 1) * self.gap_s), 1),
+            kv_peak_percent=round(self.kv_peak_percent, 1),
+        )
+
 
 class _Step(NamedTuple):
     decode_s: float  # with no prefill in it
@@ -59,18 +73,17 @@ class Forecaster:
         self._ledger = ledger
         self._costs = costs = ledger.costs
         self._margin = 1 + _LEAST_MARGIN + 2 * costs.error
-        self._overtaking = [demand.overtaking_share(rank, now_s) for rank in range(LANE_RANK + 1)]
-        # A step that is mostly overhead would waste the backend, whatever the budgets.
-        self.max_prefill_s = max(safeguards.max_prefill_s, 4 * costs.step_s)
-        self._full_prefill_s = min(self.max_prefill_s, costs.of_prefill(0, ledger.machine.step_tokens))
+        self._overtaking = [0.0, *accumulate(demand.prefill_shares(now_s))]  # by rank, and last of all ranks
+        self._full_prefill_s = min(safeguards.max_prefill_s(costs), costs.of_prefill(0, ledger.machine.step_tokens))
 
         running = ledger.running.values()
-        self._gap_s = min([ticket.token_gap_s for ticket in running], default=inf)
+        gaps_s = [inf for _ in Priority]
+        for rank, gap_s in {(ticket.rank, ticket.token_gap_s) for ticket in running}:
+            gaps_s[rank] = min(gaps_s[rank], gap_s)
+        self._gap_s = list(accumulate(gaps_s, min))  # by rank: a lower one's pace does not hold a higher one back
         self._decode_s = costs.step_s + costs.of_decodes(len(running), sum([t.context_tokens for t in running]))
-        self._prefilling = sorted([t for t in running if t.prefilling], key=_engine_order)
-        work = [costs.of_prefill(t.kv_tokens, t.context_tokens - t.kv_tokens) for t in self._prefilling]
-        self._work_before = [*accumulate(work, initial=0.0)]
-
+        self._prefilling = sorted([ticket for ticket in running if ticket.prefilling], key=_engine_order)
+        self._work_before = [*accumulate(map(ledger.prefill_left_s, self._prefilling), initial=0.0)]
         self.room = Room(ledger, list(self._occupants(demand)), safeguards, demand)
 
     @property
@@ -79,87 +92,100 @@ class Forecaster:
 
     def time_for(self, work_s: float, rank: int) -> float:
         """How long this much work takes at this rank, with the backend as busy as it is."""
-        share = self._step(0.0, inf).prefill_share
+        share = self._step(rank).prefill_share
         return self._margin * work_s / share * _stretch(share, self._overtaking[rank])
 
     def doomed(self, now_s: float) -> list[Ticket]:
         """Started prefills that would be late even if nothing else arrived, and are not in their last step."""
-        step, doomed, spared_s = self._step(0.0, inf), [], 0.0
+        doomed, spared_s = [], 0.0
         for ticket, (before_s, after_s) in zip(self._prefilling, pairwise(self._work_before), strict=True):
-            work_s = after_s - spared_s
+            step, work_s = self._step(ticket.rank), after_s - spared_s
             if work_s > step.prefill_s and now_s + work_s / step.prefill_share > ticket.promised_s:
                 doomed.append(ticket)
                 spared_s += after_s - before_s
         return doomed
 
-    def outlook(self, ticket: Ticket, ahead: Backlog, now_s: float, yields_share: float = 0.0) -> Outlook:
-        """`yields_share` of the backend's time is left to others in the cautious figure."""
-        own_gap_s = target_gap_s(ticket.order.traffic_class.p95_tpot_ms)
-        step = self._step(self._costs.of_decodes(1, ticket.prompt_tokens), own_gap_s)
+    def outlook(
+        self,
+        ticket: Ticket,
+        ahead: Backlog,
+        now_s: float,
+        held: tuple[Ceiling, Backlog] | None = None,
+        yields_share: float = 0.0,
+    ) -> Outlook:
+        """`held` is a ceiling that it waits under. The cautious figure leaves `yields_share` of the time to others."""
+        rank = ticket.rank
+        with_it = self._step(rank, ticket.decode_s, ticket.token_gap_s)
         # Its own pace binds only once it decodes, but that of the waiters ahead is likely the same.
-        before = step if ahead.requests else self._step(0.0, inf)
+        step = with_it if ahead.requests else self._step(rank)
+        share = step.prefill_share
 
         place = bisect(self._prefilling, _engine_order(ticket), key=_engine_order)
-        behind_protected = self._last_protected(ticket, place, ahead.prefill_s + ticket.prefill_s, step, now_s)
-        started_s = self._work_before[max(place, behind_protected)]
-        room_s, obstacle = self.room.wait(ticket, min(self._gap_s, own_gap_s), ahead, now_s)
-        share = before.prefill_share
+        protected = self._last_protected(ticket, place, ahead.prefill_s + ticket.prefill_s, with_it, now_s)
+        started_s = self._work_before[max(place, protected)]
         prefills_done_s = (started_s + ahead.prefill_s) / share
+        room_s, obstacle = self.room.wait(ticket, min(self._gap_s[rank], ticket.token_gap_s), ahead, now_s)
         turn_s = max(prefills_done_s, room_s + ahead.prefill_s)
-        if ahead.requests and prefills_done_s == turn_s:
+        if held:
+            obstacle, turn_s = held[0].obstacle, max(turn_s, self.room.wait_under(held[0], ticket, held[1]))
+        elif ahead.requests and (obstacle is None or prefills_done_s >= room_s + ahead.prefill_s):
             obstacle = _BUSY
-        elif obstacle is None and behind_protected > place:
+        elif obstacle is None and protected > place:
             obstacle = _PROTECTED
-        elif obstacle is None and (ahead.requests or started_s > _STEPS_IN_HAND * before.prefill_s):
+        elif obstacle is None and started_s > _STEPS_IN_HAND * step.prefill_s:
             obstacle = _BUSY
 
         unhindered_s = turn_s + ticket.prefill_s / share
-        # It waits for the step in progress, and its last chunk may share a step with others'.
-        rounding_s = 1.5 * (before.decode_s + before.prefill_s * bool(self._prefilling or ahead.requests))
-        rounding_s *= bool(self._ledger.running or self._ledger.in_lane)
-        overtaking = self._overtaking[ticket.rank]
-        cautious_stretch = self._margin * _stretch(share, _ARRIVAL_BURST * overtaking + yields_share)
+        rounding_s = self._rounding_s(step, ahead)
+        stretch = _stretch(share, self._overtaking[rank])
+        cautious_stretch = self._margin * _stretch(share, _ARRIVAL_BURST * self._overtaking[rank] + yields_share)
         return Outlook(
             obstacle=obstacle,
-            wait_s=turn_s * _stretch(share, overtaking) if obstacle else 0.0,
-            first_token_s=unhindered_s * _stretch(share, overtaking) + rounding_s,
+            wait_s=turn_s * stretch if obstacle else 0.0,
+            first_token_s=unhindered_s * stretch + rounding_s,
             cautious_first_token_s=unhindered_s * cautious_stretch + rounding_s,
-            gap_s=self._expected_gap_s(step, self._work_before[-1] - started_s, ticket.reply_tokens),
+            gap_s=self._expected_gap_s(with_it, self._work_before[-1] - started_s, ticket.reply_tokens),
             kv_peak_percent=100 * self.room.peak_blocks(ticket) / self._ledger.limits.total_blocks,
         )
 
     def _occupants(self, demand: Demand) -> Iterator[Occupant]:
-        step, block_tokens = self._step(0.0, inf), self._ledger.limits.block_tokens
-        work_until_s = {ticket.id: s for ticket, s in zip(self._prefilling, self._work_before[1:], strict=True)}
+        step, block_tokens = self._step(Priority.LOW), self._ledger.limits.block_tokens
+        work_until_s = zip(self._prefilling, self._work_before[1:], strict=True)
+        prefilled_in_s = {ticket.id: work_s / step.prefill_share for ticket, work_s in work_until_s}
         by_class = defaultdict[str, list[Ticket]](list)
         for ticket in self._ledger.running.values():
             by_class[ticket.order.traffic_class.name].append(ticket)
         for name, tickets in by_class.items():
             for ticket, to_come in zip(tickets, demand.by_class[name].tokens_to_come_of_each(tickets), strict=True):
                 context = ticket.context_tokens
-                ends_in_s = work_until_s.get(ticket.id, 0.0) / step.prefill_share + to_come * step.decode_s
-                decode_s = self._costs.of_decodes(1, context + to_come / 2)
-                yield Occupant(ticket, to_come, ends_in_s, decode_s, (context + to_come) / block_tokens + 1)
+                ends_in_s = prefilled_in_s.get(ticket.id, 0.0) + to_come * step.decode_s
+                blocks, decode_s = (context + to_come) / block_tokens, self._costs.of_decodes(1, context + to_come / 2)
+                yield Occupant(ends_in_s, ticket, ticket.order.priority, to_come, blocks, decode_s)
 
-    def _step(self, extra_decode_s: float, gap_s: float) -> _Step:
+    def _step(self, rank: int, extra_decode_s: float = 0.0, gap_s: float = inf) -> _Step:
         decode_s = self._decode_s + extra_decode_s
-        attainable_s = min([s for s in (self._gap_s, gap_s) if s > decode_s], default=inf)
+        attainable_s = min([s for s in (self._gap_s[rank], gap_s) if s > decode_s], default=inf)
         slack_s = max(attainable_s - decode_s, _LEAST_PREFILL_SHARE * decode_s)
         return _Step(decode_s, min(slack_s, self._full_prefill_s))
+
+    def _rounding_s(self, step: _Step, ahead: Backlog) -> float:
+        if self._prefilling or ahead.requests or self._ledger.in_lane:
+            return _STEPS_OF_ROUNDING * (step.decode_s + step.prefill_s)
+        return _STEPS_OF_ROUNDING * step.decode_s if self._ledger.running else 0.0
 
     def _last_protected(self, ticket: Ticket, place: int, work_s: float, step: _Step, now_s: float) -> int:
         """How many started prefills it must let finish. Only a higher priority may cost one its budget."""
         for count in range(len(self._prefilling), place, -1):
             other = self._prefilling[count - 1]
-            if other.has_promise and (ticket.favoured or (other.rank == ticket.rank and not ticket.displaces)):
+            if other.has_ttft_promise and (ticket.favoured or (other.rank == ticket.rank and not ticket.displaces)):
                 stretch = _stretch(step.prefill_share, _ARRIVAL_BURST * self._overtaking[other.rank])
                 needs_s = self._margin * stretch * (self._work_before[count] + work_s) / step.prefill_share
-                if now_s + needs_s + step.decode_s + step.prefill_s > other.due_s:
+                if now_s + needs_s + step.decode_s + step.prefill_s > other.promised_s:
                     return count
         return 0
 
     def _expected_gap_s(self, step: _Step, prefill_behind_s: float, reply_tokens: float) -> float:
-        prefill_share = min(self._overtaking[LANE_RANK], step.prefill_share)
+        prefill_share = min(self._overtaking[-1], step.prefill_share)
         gap_s = (step.decode_s + prefill_behind_s / reply_tokens) / (1 - prefill_share)
         return min(gap_s, step.decode_s + step.prefill_s)
 

@@ -4,8 +4,10 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import inf
 
 from kvgate.costs.step import StepCosts
+from kvgate.policies.admission.obstacle import Ceiling, Owner, owners_of
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.request import BackendLimits
 
@@ -34,9 +36,7 @@ class Ledger:
         self.costs = costs
         self.running: dict[int, Ticket] = {}
         self.in_lane: dict[int, Ticket] = {}
-        # Ceilings are hard, so these count the worst case.
-        self.blocks_by_class: Counter[str] = Counter()
-        self.blocks_by_tenant: Counter[str] = Counter()
+        self.blocks_by_owner: Counter[Owner] = Counter()  # ceilings are hard, so this counts the worst case
         self._reported_blocks = 0
         self._unreported: dict[int, int] = {}  # prompt blocks by ticket, in the order handed over
         self._cached_keys: set[bytes] = set()
@@ -52,6 +52,14 @@ class Ledger:
 
     def worst_blocks(self, ticket: Ticket) -> int:
         return self.limits.blocks_for(ticket.prompt_tokens + ticket.form.max_tokens)
+
+    def spare_under(self, ceiling: Ceiling) -> float:
+        """An owner with nothing running may always start one, even if a restart has shrunk the pool under it."""
+        held = self.blocks_by_owner[ceiling.owner]
+        return ceiling.blocks - held if held else inf
+
+    def prefill_left_s(self, ticket: Ticket) -> float:
+        return self.costs.of_prefill(ticket.kv_tokens, ticket.context_tokens - ticket.kv_tokens)
 
     def cached_tokens(self, ticket: Ticket) -> int:
         keys = ticket.form.prompt.block_keys
@@ -89,11 +97,7 @@ class Ledger:
             self._count(ticket, -self.worst_blocks(ticket))
 
     def _count(self, ticket: Ticket, blocks: int) -> None:
-        order = ticket.order
-        for counts, name in (
-            (self.blocks_by_class, order.traffic_class.name),
-            (self.blocks_by_tenant, order.caller.tenant),
-        ):
-            counts[name] += blocks
-            if not counts[name]:
-                del counts[name]
+        for owner in owners_of(ticket):
+            self.blocks_by_owner[owner] += blocks
+            if not self.blocks_by_owner[owner]:
+                del self.blocks_by_owner[owner]

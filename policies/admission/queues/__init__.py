@@ -1,0 +1,1 @@
+"""Who waits for a backend, and in which order."""

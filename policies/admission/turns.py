@@ -1,0 +1,121 @@
+"""Whose turn has come at a gate, and who can no longer make it."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from kvgate.policies.admission import wording
+from kvgate.policies.admission.forecast.forecaster import Outlook
+from kvgate.policies.admission.gate import Gate
+from kvgate.policies.admission.obstacle import Owner, ceilings_of
+from kvgate.policies.admission.queues.fair import Backlog
+from kvgate.policies.admission.ticket import Ticket
+from kvgate.policies.decisions import Reason, Ruling
+
+# Smaller requests may pass one that waits for blocks: this many at a time, for the first half of its patience.
+_MAX_PASSED = 8
+_REVIEWS_IN_SLACK = 8  # a waiter with time to spare is looked at less often
+_MAX_REVIEWED = 200  # at once, so that a long queue does not stall the streams
+
+
+class Turn(NamedTuple):
+    ticket: Ticket
+    refusal: Ruling | None  # if its turn came too late
+
+
+def next_turn(gate: Gate, now_s: float) -> Turn | None:
+    if not (gate.up and gate.waiting):
+        return None
+    _park_those_over_a_ceiling(gate)
+    if not gate.waiting.contenders:
+        ticket = next(iter(gate.waiting.lane), None)
+        return Turn(ticket, None) if ticket and lane_has_room(gate, ticket, now_s) else None
+    for ticket, outlook in _candidates(gate, now_s):
+        if outlook.obstacle is None and not _full_ceiling(gate, ticket):
+            return Turn(ticket, gate.why_hopeless(ticket, outlook, now_s, cautious=True))
+    return None
+
+
+def lane_has_room(gate: Gate, ticket: Ticket, now_s: float) -> bool:
+    """Spare blocks and spare prefill time only."""
+    ledger = gate.ledger
+    started = [*ledger.running.values(), *ledger.in_lane.values()]
+    prefill_s = sum(ledger.prefill_left_s(other) for other in started if other.prefilling)
+    blocks = ledger.claimed_blocks + sum(map(ledger.worst_blocks, [*ledger.in_lane.values(), ticket]))
+    return not started or (
+        prefill_s <= gate.forecaster(now_s).in_hand_s
+        and len(started) < ledger.machine.step_sequences
+        and blocks <= ledger.limits.blocks_within(gate.safeguards.guard_percent)
+    )
+
+
+def hopeless_waiters(gate: Gate, now_s: float) -> list[tuple[Ticket, Ruling]]:
+    """Also brings their estimates up to date."""
+    waiting = gate.waiting
+    lines: list[tuple[Owner | None, Iterable[Ticket]]] = [(None, waiting.line), *waiting.parked.items()]
+    if waiting.favoured:
+        lines.insert(0, (None, [waiting.favoured]))
+    lost: list[tuple[Ticket, Ruling]] = []
+    reviewed = 0
+    for owner, line in lines:
+        ahead = Backlog()
+        for ticket in line:
+            if ticket.has_promise and now_s >= ticket.review_at_s:
+                if (reviewed := reviewed + 1) > _MAX_REVIEWED:
+                    return lost
+                if refusal := _review(gate, ticket, owner, ahead, now_s):
+                    lost.append((ticket, refusal))
+                    continue
+            ahead = ahead.plus(Backlog.of(ticket))
+    return lost
+
+
+def hopeless_prefills(gate: Gate, now_s: float) -> list[Ticket]:
+    """Started requests that have been overtaken beyond hope, while others could use their place."""
+    unanswered = [ticket for ticket in gate.ledger.running.values() if ticket.first_token_s is None]
+    if len(unanswered) + gate.waiting.contenders < 2 or not any(ticket.has_ttft_promise for ticket in unanswered):
+        return []
+    doomed = [ticket for ticket in gate.forecaster(now_s).doomed(now_s) if ticket.first_token_s is None]
+    # A class with routes or a max_queue_ms would rather be late than refused.
+    return [t for t in doomed if not t.order.routes and t.order.traffic_class.max_queue_ms is None]
+
+
+def _candidates(gate: Gate, now_s: float) -> Iterator[tuple[Ticket, Outlook]]:
+    """In order, up to the first that holds the line."""
+    forecaster = gate.forecaster(now_s)
+    if favoured := gate.waiting.favoured:
+        yield favoured, forecaster.outlook(favoured, Backlog(), now_s)
+    for ticket in islice(next(filter(None, gate.waiting.line.queues), ()), _MAX_PASSED + 1):
+        if gate.favoured_ahead_of(ticket).requests:
+            return
+        outlook = forecaster.outlook(ticket, Backlog(), now_s)
+        yield ticket, outlook
+        impatient = now_s > ticket.arrived_s + ticket.patience_s / 2
+        if outlook.obstacle and (outlook.obstacle.reason is not Reason.KV_PRESSURE or impatient):
+            return
+
+
+def _park_those_over_a_ceiling(gate: Gate) -> None:
+    waiting = gate.waiting
+    while (ticket := waiting.favoured or next(iter(waiting.line), None)) and (owner := _full_ceiling(gate, ticket)):
+        waiting.remove(ticket)
+        waiting.add(ticket, owner)
+
+
+def _full_ceiling(gate: Gate, ticket: Ticket) -> Owner | None:
+    ledger = gate.ledger
+    ceilings = ceilings_of(ticket, ledger.limits)
+    return next((c.owner for c in ceilings if ledger.spare_under(c) < ledger.worst_blocks(ticket)), None)
+
+
+def _review(gate: Gate, ticket: Ticket, parked_by: Owner | None, ahead: Backlog, now_s: float) -> Ruling | None:
+    gate.estimate(ticket)
+    if not ticket.favoured:
+        gate.waiting.place_of(ticket).refresh(ticket)
+    held = next(((c, ahead) for c in ceilings_of(ticket, gate.ledger.limits) if c.owner == parked_by), None)
+    in_line = Backlog() if held else ahead.plus(gate.favoured_ahead_of(ticket))
+    outlook = gate.forecaster(now_s).outlook(ticket, in_line, now_s, held)
+    slack_s = min(ticket.gives_up_s, ticket.promised_s, ticket.deadline_s) - now_s - outlook.first_token_s
+    ticket.review_at_s = now_s + slack_s / _REVIEWS_IN_SLACK
+    refusal = gate.why_hopeless(ticket, outlook, now_s, cautious=False)
+    return wording.backend_down(gate.name) if refusal and not gate.up else refusal
