@@ -36,8 +36,7 @@ def measure(waiting: int, tenants: int) -> str:
         if state.admission >= waiting:
             seconds.append(time.perf_counter() - started_s)
             dispatcher.release(ticket)
-            # A step between arrivals, so that no decision finds the last one's view of the backend still good.
-            clock.run(clock() + 0.1)
+            clock.run(clock() + 0.1)  # the backend moves on between arrivals
     seconds.sort()
     median_ms, p99_ms = (1000 * seconds[int(len(seconds) * share)] for share in (0.5, 0.99))
     running = state.load.decode + state.load.prefill

@@ -12,6 +12,5 @@ client = OpenAI(
 
 for prompt_tokens in (200, 3_000, 18_400):
     answer = client.post("/kvgate/decide", body={"prompt_tokens": prompt_tokens, "max_tokens": 100}, cast_to=object)
-    print(
-        f"{prompt_tokens} tokens: {answer['decision']} ({answer['traffic_class'] or 'no class fits'}). {answer['message']}"
-    )
+    where = f" in class {answer['traffic_class']}" if answer["traffic_class"] else ""
+    print(f"{prompt_tokens} tokens: {answer['decision']}{where}. {answer['message']}")

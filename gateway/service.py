@@ -22,6 +22,7 @@ from kvgate.policies.contract.diagnostics import ContractError
 from kvgate.policies.contract.load import Checked
 from kvgate.policies.contract.model import Contract
 from kvgate.policies.decisions import Reason, RefusedError
+from kvgate.policies.feasibility import unkeepable_budgets
 from kvgate.policies.rules import oversized_limits
 
 log = logging.getLogger(__name__)
@@ -171,7 +172,7 @@ class Gateway:
         for name, engine in self.fleet.engines.items():
             await self.fleet.load(name)
             self._spawn(engine.supervise())
-        self._warn_of_oversized_limits()
+        self._warn_of_limits()
         self.loading_over.set()
 
     async def _tick(self) -> None:
@@ -204,11 +205,13 @@ class Gateway:
         self.policy = policy
         self.dispatcher.reload(contract)
         self.fleet.set_auditing(contract.guards.cancel_releases_kv_blocks)
-        self._warn_of_oversized_limits()
+        self._warn_of_limits()
         return self.telemetry.reload(contract)
 
-    def _warn_of_oversized_limits(self) -> None:
-        for warning in oversized_limits(self.policy.contract, self.dispatcher.limits()):
+    def _warn_of_limits(self) -> None:
+        contract = self.policy.contract
+        costs = {name: state.costs for name, state in self.dispatcher.states().items()}
+        for warning in (*oversized_limits(contract, self.dispatcher.limits()), *unkeepable_budgets(contract, costs)):
             log.warning("%s", warning)
 
 

@@ -106,8 +106,6 @@ class EmbeddedEngine:
         except LoadError as error:
             self.last_failure = str(error)
             log.error("backend %s did not restart: %s", self.name, error)
-        else:
-            log.info("backend %s is up again", self.name)
 
     async def _load(self, timeout_s: float | None) -> None:
         async with self._loading:

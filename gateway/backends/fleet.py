@@ -73,7 +73,7 @@ class Fleet:
         self.readers[name] = Reader(self._tokenizers[name], capacity.vocab_size, capacity.weights_id, sharing)
         self._dispatcher.backend_up(name, backend, capacity, costs)
         log.info(
-            "backend %s is up on %s, with KV for %d tokens; it measured %.0f prompt tokens a second, and %.0f for a reply",
+            "backend %s is up on %s, with KV for %d tokens; tokens a second: %.0f of prompt, %.0f of one reply",
             name,
             capacity.device,
             capacity.total_blocks * BLOCK_TOKENS,

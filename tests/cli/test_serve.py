@@ -128,4 +128,4 @@ def test_a_port_in_use_is_found_before_anything_loads(tmp_path):
 def test_without_the_serve_extra_it_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setattr(serve, "find_spec", lambda name: name != "torch")
     assert main(["serve"]) == 2
-    assert "(no torch). Install 'kvgate[serve]'" in capsys.readouterr().err
+    assert "(no torch). Install kvgate again with it" in capsys.readouterr().err

@@ -226,3 +226,23 @@ def test_the_audit_finds_a_leak_and_a_block_freed_too_soon():
     for bench in (leaky, hasty):
         with pytest.raises(BlockLeakError):
             bench.scheduler.audit()
+
+
+def test_an_arrival_preempts_a_lower_rank_that_is_decoding():
+    bench = Bench(step_sequences=2)
+    for job_id in (1, 2):
+        bench.submit(job_id, prompt(5, job_id), 100, rank=2)
+    bench.step()
+    bench.submit(3, prompt(20), rank=0)
+    assert bench.step() == {1: 1, 3: 20}
+    bench.finish()
+    assert bench.outputs[2] == expected_output(prompt(5, 2), 100)
+
+
+def test_a_starved_job_that_does_not_fit_does_not_hold_up_a_higher_rank():
+    bench = Bench(total_blocks=20)
+    bench.submit(1, prompt(100), 100, rank=2)
+    bench.submit(2, prompt(300), 1, rank=2)
+    for job_id in range(3, 3 * STARVATION_STEPS):
+        bench.submit(job_id, prompt(5), 1, rank=0)
+        assert job_id in bench.step()

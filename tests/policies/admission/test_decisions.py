@@ -247,7 +247,16 @@ def test_a_deadline_out_of_reach_is_refused_even_by_an_idle_backend():
     arrivals = [request(0, "any", 2000, deadline_ms=1000), request(1, "any", 10, 500, deadline_ms=1000)]
     *refused, fits = simulation_of({"any": traffic_class()}).run([*arrivals, request(2, "any", deadline_ms=1000)])
     assert [decisions(outcome) for outcome in refused] == [[("refuse", "deadline_unreachable")]] * 2
+    assert all(outcome.refusal.retry_is_futile for outcome in refused)
     assert fits.finish
+
+
+def test_a_deadline_that_only_load_puts_out_of_reach_is_worth_a_retry():
+    _, hurried = simulation_of({"any": traffic_class()}).run(
+        [request(0, "any", 3000), request(0, "any", deadline_ms=900)]
+    )
+    assert hurried.refusal.reason == "deadline_unreachable"
+    assert not hurried.refusal.retry_is_futile
 
 
 def test_a_deadline_is_not_judged_on_the_class_limit_before_any_reply_has_been_seen():
