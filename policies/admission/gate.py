@@ -138,6 +138,12 @@ class Gate:
         held = self.held_by(ticket)
         self.waiting.add(ticket, held[0].owner if held else None)
 
+    def park(self, ticket: Ticket, owner: Owner) -> None:
+        self.waiting.remove(ticket)
+        self.waiting.add(ticket, owner)
+        for other in set(owners_of(ticket)) - {owner}:  # it may have been let out under that one in another's place
+            self._unpark(other)
+
     def start(self, ticket: Ticket, now_s: float) -> None:
         if ticket.is_waiting:
             self.waiting.remove(ticket)

@@ -98,8 +98,7 @@ def _candidates(gate: Gate, now_s: float) -> Iterator[tuple[Ticket, Outlook]]:
 def _park_those_over_a_ceiling(gate: Gate) -> None:
     waiting = gate.waiting
     while (ticket := waiting.favoured or next(iter(waiting.line), None)) and (owner := _full_ceiling(gate, ticket)):
-        waiting.remove(ticket)
-        waiting.add(ticket, owner)
+        gate.park(ticket, owner)
 
 
 def _full_ceiling(gate: Gate, ticket: Ticket) -> Owner | None:

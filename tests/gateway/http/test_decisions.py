@@ -143,6 +143,7 @@ def test_a_deadline_that_passes_ends_a_whole_reply_with_a_503(server):
     until(lambda: server.backend()["queues"]["decode"])
     server.skip(HOUR_MS / 1000)
     assert (call.response.status, call.json()["error"]["reason"]) == (503, "deadline_unreachable")
+    assert call.response.getheader("x-should-retry") == "false"
     assert server.record("late-whole")["finish_reason"] == "deadline"
 
 

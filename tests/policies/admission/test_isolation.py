@@ -35,10 +35,19 @@ def test_waiters_held_by_their_own_ceiling_are_in_nobodys_way(priority):
 
 
 def test_tenants_take_turns_under_a_class_ceiling():
-    simulation = simulation_of({"jobs": traffic_class(max_kv_percent=1)})
+    simulation = simulation_of({"jobs": traffic_class(max_kv_percent="1%")})
     flood = [request(0, "jobs", 100, 100, tenant="flood") for _ in range(20)]
     *_, modest = simulation.run([*flood, request(5, "jobs", 100, 100, tenant="modest")])
     assert modest.ticket.started_s < 9
+
+
+def test_a_waiter_held_by_its_tenants_ceiling_passes_its_place_under_the_classs_on():
+    classes = {"jobs": traffic_class(max_kv_percent="1%"), "other": traffic_class()}
+    tenants = {"capped": {"quotas": {"max_kv_percent": 3}}, "*": {"weight": 1}}
+    arrivals = [request(0, "other", 20, 900, tenant="capped")]
+    arrivals += [request(0.1 + i / 10, "jobs", 100, 100, tenant=name) for i, name in enumerate(["a", "capped", "b"])]
+    hog, _, capped, last = simulation_of(classes, tenants=tenants).run(arrivals)
+    assert last.ticket.started_s < hog.ticket.last_token_s <= capped.ticket.started_s
 
 
 def test_lower_priorities_leave_sequence_slots_for_a_higher_one():
