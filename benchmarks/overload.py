@@ -57,10 +57,10 @@ def tally(arrivals: list[Arrival], timings: list[Timing]) -> dict[str, Counter[s
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"of {', '.join(cases(1))}; default: all")
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(cases())}; default: all")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--fcfs-cap", type=int, default=4, help="the baseline's cap on requests in the house")
+    parser.add_argument("--fcfs-cap", type=int, help="try another cap on the baseline's requests in the house")
     args = parser.parse_args()
     known = cases(args.fcfs_cap)
     if unknown := set(args.cases) - set(known):

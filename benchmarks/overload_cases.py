@@ -68,14 +68,15 @@ def _with_cancels(seconds: float, seed: int, _: float) -> list[Arrival]:
     return arrivals
 
 
+_BEST_CAPS = {1: 12, 2: 4, 3: 3}  # by rate, of 1 to 12 in virtual time; at rate 3, caps 3 to 6 tie
 _TENANTS = CONTRACT | {"tenants": {"double": {"weight": 2}, "*": {"weight": 1}}}
 _SMALL_POOL = CONTRACT | {"backends": {"default": {"engine": {"kv_cache": {"tokens": 3500}}}}}
 
 
-def cases(fcfs_cap: int) -> dict[str, Case]:
+def cases(fcfs_cap: int | None = None) -> dict[str, Case]:
     return {
         **{f"rate-{rate}": mixed(rate) for rate in (0.5, 1, 2, 3)},
-        **{f"fcfs-{rate}": mixed(rate, first_come_first_served(fcfs_cap)) for rate in (1, 2, 3)},
+        **{f"fcfs-{rate}": mixed(rate, first_come_first_served(fcfs_cap or cap)) for rate, cap in _BEST_CAPS.items()},
         "flood": Case(_TENANTS, _flood),
         "weights": Case(_TENANTS, _two_saturating),
         "small-pool": Case(_SMALL_POOL, _with_cancels),

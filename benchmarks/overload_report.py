@@ -12,7 +12,7 @@ Run = dict[str, Any]
 
 _OFFERED = ("within_budget", "late", "refused", "failed")
 _RATES = (1, 2, 3)
-_SERIES = {"rate": ("kvgate", "#1a7f64"), "fcfs": ("first come, first served, best fixed cap", "#9aa3ad")}
+_SERIES = {"rate": ("kvgate", "#1a7f64"), "fcfs": ("first come, first served, with a fixed cap", "#9aa3ad")}
 _PANELS = {None: "All requests", "chat_short": "Chats (high priority)"}
 
 

@@ -5,6 +5,7 @@ import csv
 from dataclasses import replace
 from datetime import datetime
 from importlib.resources import files
+from math import inf
 from pathlib import Path
 
 from kvgate.costs.step import StepCosts
@@ -54,6 +55,18 @@ def capacity_tokens_per_second(contract: Contract, trace: list[Arrival]) -> floa
     return sum(o.ticket.context_tokens for o in outcomes if o.ticket) / busy_s
 
 
+def ideal_share(contract: Contract, arrivals: list[Arrival], capacity: float) -> float:
+    """What one queue with perfect knowledge and no priorities would serve in time. Lulls in a trace keep it low."""
+    free_at_s = worked_s = 0.0
+    for arrival in arrivals:
+        limits = next(c for c in contract.traffic_classes.values() if arrival.prompt_tokens <= c.max_prompt_tokens)
+        work_s = (arrival.prompt_tokens + arrival.output_tokens) / capacity
+        done_s = max(free_at_s, arrival.at_s) + work_s
+        if 1000 * (done_s - arrival.at_s) <= (limits.p95_ttft_ms or inf):
+            free_at_s, worked_s = done_s, worked_s + work_s
+    return worked_s / arrivals[-1].at_s
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="a CSV with TIMESTAMP, ContextTokens and GeneratedTokens")
@@ -68,9 +81,10 @@ def main() -> None:
 
     for load in args.loads:
         seconds = sum(arrival.prompt_tokens + arrival.output_tokens for arrival in trace) / capacity / load
-        outcomes, busy_s = simulate(contract, [replace(a, at_s=a.at_s * seconds / trace[-1].at_s) for a in trace])
-        used, busy = tokens_of(outcomes) / seconds / capacity, min(1, busy_s / seconds)
-        print(f"{load:g} times capacity: tokens within budget are {used:.0%} of it; it had work {busy:.0%} of the time")
+        arrivals = [replace(arrival, at_s=arrival.at_s * seconds / trace[-1].at_s) for arrival in trace]
+        outcomes, _ = simulate(contract, arrivals)
+        used, ideal = tokens_of(outcomes) / seconds / capacity, ideal_share(contract, arrivals, capacity)
+        print(f"{load:g} times capacity: tokens within budget are {used:.0%} of it (an ideal queue: {ideal:.0%})")
         for name in classes:
             if offered := [o for o in outcomes if o.ticket and o.ticket.order.traffic_class.name == name]:
                 good, served = sum(o.kept_promise for o in offered), sum(o.finish is not None for o in offered)
