@@ -5,12 +5,13 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from pkgutil import iter_modules
 
-from kvgate.cli import init, schema, serve, validate
+from kvgate.cli import commands
 
 __all__ = ["main"]
 
-_COMMANDS = (validate, serve, init, schema)
 # What a shell reports for a process ended by SIGINT or by SIGPIPE.
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
@@ -38,10 +39,11 @@ def _run(argv: Sequence[str] | None) -> int:
         prog="kvgate", description="Serve language models under a YAML contract.", allow_abbrev=False
     )
     parser.add_argument("--version", action="store_true", help="print the version and exit")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in _COMMANDS:
-        name, summary = command.__name__.rpartition(".")[2], (command.__doc__ or "").partition("\n")[0]
-        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for _, name, _ in iter_modules(commands.__path__):
+        command = import_module(f"{commands.__name__}.{name}")
+        summary = (command.__doc__ or "").partition("\n")[0]
+        subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     try:

@@ -1,0 +1,1 @@
+"""One module a command, found by its presence here."""
