@@ -18,7 +18,7 @@ class Batch:
     starts: NDArray[np.int32]  # [sequences + 1]
     context_lengths: NDArray[np.int32]  # [sequences] this step's rows included
     block_tables: NDArray[np.int32]  # [sequences, longest table], padded with 0
-    logit_rows: NDArray[np.int32]  # [sampled] rising; each is the last row of a sequence; may be empty
+    logit_rows: NDArray[np.int32]  # [sampled] any rising rows, several of one sequence too; may be empty
 
 
 class Decoder(Protocol):
@@ -30,5 +30,9 @@ class Decoder(Protocol):
     def allocate(self, total_blocks: int) -> None:
         """Make the pool, replacing any earlier one. Slots that were never written may hold anything, NaN too."""
 
-    def forward(self, batch: Batch) -> Tensor:
-        """Float32 logits, [len(logit_rows), vocab], valid until the next call."""
+    def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
+        """Float32 logits, [len(logit_rows), vocab], valid until the next call.
+
+        `tokens`, int32 [rows] on the device, replaces `batch.tokens`: the host may not know them yet. On a GPU the
+        call only queues work and never waits, so the step before it may still be running.
+        """
