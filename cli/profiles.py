@@ -1,0 +1,58 @@
+"""The --profile option, which means the same to every command."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvgate.costs.profile import Profile, ProfileError, read_profile
+
+if TYPE_CHECKING:
+    from kvgate.policies import Contract
+
+
+def add_profile_option(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
+    parser.add_argument(
+        "--profile",
+        action="append",
+        default=[],
+        required=required,
+        metavar="[BACKEND=]FILE",
+        help="from `kvgate profile`; repeat it with BACKEND=, and a bare FILE serves every backend not named",
+    )
+
+
+class ProfileOptions:
+    """Every method raises ProfileError, for which a command exits 2."""
+
+    def __init__(self, options: Sequence[str]) -> None:
+        self._by_backend: dict[str | None, Profile] = {}  # None: every other backend
+        for option in options:
+            name, equals, file = option.partition("=")
+            backend, file = (name, file) if equals and not Path(option).exists() else (None, option)
+            if backend in self._by_backend:
+                whom = "every backend; write BACKEND=FILE" if backend is None else f"backend {backend}"
+                raise ProfileError(f"--profile is given twice for {whom}")
+            self._by_backend[backend] = read_profile(file)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_backend)
+
+    def check_names(self, *contracts: "Contract") -> None:
+        """Each backend that an option names must be in at least one of the contracts."""
+        known = dict.fromkeys(name for contract in contracts for name in contract.backends)
+        for name in self._by_backend:
+            if name is not None and name not in known:
+                raise ProfileError(f"--profile names the backend {name!r}, and the backends are {', '.join(known)}")
+
+    def for_contract(self, contract: "Contract", fallback: Profile | None = None) -> dict[str, Profile]:
+        """One for each backend. A pool whose size the contract states has that size, whatever was profiled."""
+        profiles = {}
+        for name, spec in contract.backends.items():
+            profile = self._by_backend.get(name) or self._by_backend.get(None) or fallback
+            if profile is None:
+                raise ProfileError(f"backend {name} has no profile; add --profile {name}=FILE")
+            kv_tokens = spec.engine.kv_tokens or profile.capacity.kv_tokens
+            profiles[name] = replace(profile, capacity=replace(profile.capacity, kv_tokens=kv_tokens))
+        return profiles

@@ -1,0 +1,182 @@
+"""A backend's step costs and capacity as a file, so that planning needs neither the model nor its hardware."""
+
+import json
+import os
+import re
+from dataclasses import asdict, dataclass, fields
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, NoReturn
+
+from kvgate.costs.step import StepCosts
+
+VERSION = 1
+MAX_FILE_BYTES = 1 << 16
+
+_COSTS = ("step_s", "prefill_token_s", "prefill_pair_s", "decode_s", "decode_context_s")
+_LEAST_COST_S, _MOST_COST_S = 1e-18, 1e3  # nothing is free, since forecasts divide by costs
+_LEAST_KV_TOKENS = 16  # one block
+_MOST_TOKENS = 10**8
+_MOST_TEXT_CHARS = 500
+
+
+class Origin(StrEnum):
+    MEASURED = "measured"
+    TABLE = "table"
+    ESTIMATE = "estimate"
+
+
+_ORIGIN_WORDS = {
+    Origin.MEASURED: "measured",
+    Origin.TABLE: "fitted to a table of step times",
+    Origin.ESTIMATE: "an ESTIMATE, not measured",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    kv_tokens: int
+    context_tokens: int
+    step_tokens: int  # most tokens in one step
+    step_sequences: int
+    kv_bytes_per_token: int
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    model: str
+    device: str
+    origin: Origin
+    costs: StepCosts  # `error` is the mean share by which a step's time misses the fit
+    capacity: Sizes
+
+    @property
+    def label(self) -> str:
+        """To show beside every figure that rests on this profile."""
+        return f"{self.model} on {self.device}, {_ORIGIN_WORDS[self.origin]}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "model": self.model,
+            "device": self.device,
+            "origin": self.origin.value,
+            "costs": {key: float(f"{getattr(self.costs, key):.4g}") for key in (*_COSTS, "error")},
+            "capacity": asdict(self.capacity),
+        }
+
+
+class ProfileError(Exception):
+    """A profile cannot be read, made or used. The message says where and why."""
+
+
+def write_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
+    """Raises ProfileError. Never writes what could not be read back."""
+    text = json.dumps(profile.to_json(), indent=2) + "\n"
+    _Reader(text, os.fspath(path)).profile()
+    try:
+        Path(path).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise ProfileError(f"cannot write {path}: {error.strerror}") from None
+
+
+def read_profile(path: str | os.PathLike[str]) -> Profile:
+    """Raises ProfileError."""
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ProfileError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise ProfileError(f"{path}:1: the file is larger than {MAX_FILE_BYTES} bytes, so it is not a profile")
+    encoding = json.detect_encoding(content)
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ProfileError(f"{path}:{line}: this is not {encoding} text; save the file as UTF-8") from None
+    return _Reader(re.sub(r"\r\n?", "\n", text), os.fspath(path)).profile()
+
+
+class _Reader:
+    """No key's name occurs twice in the format, so a search for the name finds its line."""
+
+    def __init__(self, text: str, name: str) -> None:
+        self._text, self._name = text, name
+
+    def profile(self) -> Profile:
+        whole = self._parse()
+        if isinstance(whole, dict) and (version := whole.get("version", VERSION)) != VERSION:
+            self._fail("version", f"this release reads profiles of version {VERSION}, not {_shown(version)}")
+        self._check_keys(whole, "", ("version", "model", "device", "origin", "costs", "capacity"))
+        if whole["origin"] not in list(Origin):
+            self._fail("origin", f"origin must be one of {', '.join(Origin)}, not {_shown(whole['origin'])}")
+        model, device = self._words(whole, "model"), self._words(whole, "device")
+        return Profile(model, device, Origin(whole["origin"]), self._costs(whole), self._sizes(whole))
+
+    def _costs(self, whole: dict[str, Any]) -> StepCosts:
+        self._check_keys(costs := whole["costs"], "costs", (*_COSTS, "error"))
+        seconds = {key: self._number(costs, key, _LEAST_COST_S, _MOST_COST_S) for key in _COSTS}
+        return StepCosts(**seconds, error=self._number(costs, "error", 0, 1))
+
+    def _sizes(self, whole: dict[str, Any]) -> Sizes:
+        self._check_keys(sizes := whole["capacity"], "capacity", tuple(field.name for field in fields(Sizes)))
+        for key in sizes:
+            if self._number(sizes, key, _LEAST_KV_TOKENS if key == "kv_tokens" else 1, _MOST_TOKENS) % 1:
+                self._fail(key, f"{key} must be a whole number, not {sizes[key]}")
+        return Sizes(**{key: int(value) for key, value in sizes.items()})
+
+    def _parse(self) -> Any:
+        if not self._text.strip():
+            self._fail("", "the file is empty; `kvgate profile` writes a profile")
+        try:
+            return json.loads(self._text, object_pairs_hook=self._unique, parse_int=_int)
+        except json.JSONDecodeError as error:
+            raise ProfileError(f"{self._name}:{error.lineno}: not valid JSON: {error.msg}") from None
+        except RecursionError:
+            self._fail("", "the file is nested too deeply to be a profile")
+
+    def _unique(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in values:
+                self._fail(key, f"{_shown(key)} is set twice")
+            values[key] = value
+        return values
+
+    def _check_keys(self, values: Any, under: str, keys: tuple[str, ...]) -> None:
+        name = under or "a profile"
+        if not isinstance(values, dict):
+            self._fail(under, f"{name} must be an object with the keys {', '.join(keys)}")
+        for key in values:
+            if key not in keys:
+                self._fail(key, f"unknown key {_shown(key)}; {name} has the keys {', '.join(keys)}")
+        if missing := [key for key in keys if key not in values]:
+            self._fail(under, f"{name} needs {', '.join(missing)}")
+
+    def _words(self, values: dict[str, Any], key: str) -> str:
+        text = values[key]
+        if not (isinstance(text, str) and text.isprintable() and 0 < len(text) <= _MOST_TEXT_CHARS):
+            self._fail(key, f"{key} must be one line of text, of at most {_MOST_TEXT_CHARS} characters")
+        return text
+
+    def _number(self, values: dict[str, Any], key: str, least: float, most: float) -> float:
+        value = values[key]
+        if type(value) not in (int, float) or not least <= value <= most:
+            self._fail(key, f"{key} must be a number from {least:g} to {most:g}, not {_shown(value)}")
+        return float(value)
+
+    def _fail(self, key: str, cause: str) -> NoReturn:
+        starts = [found.start() for found in re.finditer(rf'"{re.escape(key)}"\s*:', self._text)]
+        line = self._text.count("\n", 0, starts[-1] if starts else 0) + 1
+        raise ProfileError(f"{self._name}:{line}: {cause}")
+
+
+def _int(digits: str) -> float:
+    """Python refuses to read an integer of thousands of digits."""
+    return int(digits) if len(digits) < 20 else float(digits)
+
+
+def _shown(value: object) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 60 else f"{text[:60]}..."
