@@ -12,7 +12,8 @@ from os import PathLike, fspath
 
 from kvgate.engine.checkpoint import find_checkpoint
 from kvgate.engine.core import EngineCore
-from kvgate.engine.runner import load_runner
+from kvgate.engine.loading import load_runner
+from kvgate.engine.options import EngineOptions
 from kvgate.engine.scheduling.job import Job, Sampling
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.report import Finish, Progress
@@ -33,7 +34,7 @@ class Engine:
     """Loads `model`, a checkpoint's folder or a hub id. Raises ModelError if it cannot run here."""
 
     def __init__(self, model: str | PathLike[str], *, device: str = "auto", kv_tokens: int | None = None) -> None:
-        self._runner = load_runner(fspath(model), device, kv_tokens)
+        self._runner = load_runner(EngineOptions(fspath(model), device, kv_tokens))
         self._tokenizer = Tokenizer(find_checkpoint(fspath(model), weights=False))
         self._core: EngineCore | None = None
         self._job_ids = itertools.count()

@@ -4,30 +4,11 @@ from itertools import accumulate
 
 import numpy as np
 
-from kvgate.engine.checkpoint import find_checkpoint
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch, Decoder
-from kvgate.engine.model.devices import STEP_LIMITS, StepLimits, choose_device, load_decoder
-from kvgate.engine.model.families import read_config
-from kvgate.engine.model.memory import free_bytes, pool_blocks, step_bytes
-from kvgate.engine.model.stored_weights import StoredWeights
+from kvgate.engine.model.devices import STEP_LIMITS, StepLimits
 from kvgate.engine.sampler import sample
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, Runner, Sampled, blocks_for
-
-
-def load_runner(model: str, device: str = "auto", kv_tokens: int | None = None) -> Runner:
-    """Load a folder or a hub id. Raises ValueError for a bad argument, and ModelError if the model cannot run here."""
-    if kv_tokens is not None and (not isinstance(kv_tokens, int) or kv_tokens < BLOCK_TOKENS):
-        raise ValueError(f"kv_tokens must be an integer of at least {BLOCK_TOKENS} (one block), not {kv_tokens!r}")
-    target = choose_device(device)
-    folder = find_checkpoint(model, weights=True)
-    config = read_config(folder)
-    weights = StoredWeights(folder, config)
-    decoder = load_decoder(config, weights, target)
-    limits = STEP_LIMITS[target.type]
-    spare_bytes = free_bytes(target) - step_bytes(config, target, limits.tokens, limits.sequences)
-    total_blocks = pool_blocks(kv_tokens, spare_bytes, decoder.kv_bytes_per_token, target)
-    return DecoderRunner(config, decoder, total_blocks, limits, weights_id=weights.id, device=str(target))
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, Sampled, blocks_for
 
 
 class DecoderRunner:

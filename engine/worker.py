@@ -14,6 +14,7 @@ from typing import NoReturn, cast
 from kvgate.engine.channel import Auditing, Cancel, Failed, Frames, Ready, RunnerFactory, frame
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.core import EngineCore
+from kvgate.engine.options import EngineOptions
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import Runner
 from kvgate.engine.scheduling.pool import BlockLeakError
@@ -26,14 +27,12 @@ _READ_BYTES = 1 << 16
 class ModelLoader:
     """The RunnerFactory for a real model. Only calling it imports torch."""
 
-    model: str
-    device: str
-    kv_tokens: int | None
+    options: EngineOptions
 
     def __call__(self) -> Runner:
-        from kvgate.engine.runner import load_runner
+        from kvgate.engine.loading import load_runner
 
-        return load_runner(self.model, self.device, self.kv_tokens)
+        return load_runner(self.options)
 
 
 def main() -> NoReturn:

@@ -1,22 +1,24 @@
-"""A decoder's tensors, fused for inference. Matrices are [out, in], in the checkpoint's own dtype."""
+"""A decoder's tensors, fused for inference. Matrices are [out, in], in the checkpoint's own dtype or quantized."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
+from kvgate.engine.model.quantized import Matrix
+
 
 @dataclass(frozen=True, slots=True)
 class LayerWeights:
     attention_norm: Tensor
-    qkv: Tensor  # rows: all query heads, then key heads, then value heads
+    qkv: Matrix  # rows: all query heads, then key heads, then value heads
     qkv_bias: Tensor | None
     query_norm: Tensor | None  # [head_dim]
     key_norm: Tensor | None
-    attention_out: Tensor
+    attention_out: Matrix
     mlp_norm: Tensor
-    gate_up: Tensor  # rows: gate, then up
-    down: Tensor
+    gate_up: Matrix  # rows: gate, then up
+    down: Matrix
 
 
 class Weights(Protocol):
@@ -28,5 +30,5 @@ class Weights(Protocol):
 
     def final_norm(self) -> Tensor: ...
 
-    def head(self) -> Tensor:
-        """The embedding again when the config ties them."""
+    def head(self) -> Matrix:
+        """The embedding again when the config ties them. A decoder may then look tokens up in it, quantized or not."""

@@ -9,6 +9,7 @@ from threading import Thread
 from kvgate.costs.step import StepCosts
 from kvgate.engine.channel import RunnerFactory
 from kvgate.engine.checkpoint import ModelError, find_checkpoint
+from kvgate.engine.options import EngineOptions
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.engine.scheduling.report import Report
 from kvgate.engine.text.tokenizer import Tokenizer
@@ -27,7 +28,7 @@ RunnerChoice = Callable[[BackendSpec], RunnerFactory]
 
 
 def model_loader(spec: BackendSpec) -> RunnerFactory:
-    return ModelLoader(spec.engine.model, spec.engine.device, spec.engine.kv_tokens)
+    return ModelLoader(EngineOptions(spec.engine.model, spec.engine.device, spec.engine.kv_tokens))
 
 
 class Fleet:

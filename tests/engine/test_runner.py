@@ -2,8 +2,10 @@ import pytest
 import torch
 
 from kvgate.engine import ModelError
+from kvgate.engine.loading import load_runner
 from kvgate.engine.model import devices
-from kvgate.engine.runner import DecoderRunner, build_batch, load_runner
+from kvgate.engine.options import EngineOptions
+from kvgate.engine.runner import DecoderRunner, build_batch
 from kvgate.engine.scheduling.job import Job, Sampling
 from kvgate.engine.scheduling.plan import Chunk
 from support.checkpoints import write_checkpoint
@@ -52,13 +54,13 @@ def test_seeded_replies_do_not_depend_on_the_batch_or_on_preemption(model):
 
 
 def test_a_loaded_runner_states_its_capacity(folder):
-    capacity = load_runner(str(folder), "cpu", kv_tokens=100).capacity
+    capacity = load_runner(EngineOptions(str(folder), "cpu", kv_tokens=100)).capacity
     assert (capacity.total_blocks, capacity.context_tokens, capacity.vocab_size) == (6, 512, 258)
     assert (capacity.step_tokens, capacity.step_sequences, capacity.device) == (512, 128, "cpu")
 
 
 def test_a_small_model_gets_the_largest_default_pool(folder):
-    assert load_runner(str(folder), "cpu").capacity.total_blocks * 16 == 65_536
+    assert load_runner(EngineOptions(str(folder), "cpu")).capacity.total_blocks * 16 == 65_536
 
 
 @pytest.mark.parametrize(
@@ -73,18 +75,18 @@ def test_a_small_model_gets_the_largest_default_pool(folder):
 )
 def test_a_pool_or_a_device_that_cannot_be_had_is_explained(folder, arguments, error, message):
     with pytest.raises(error, match=message):
-        load_runner(str(folder), **arguments)
+        load_runner(EngineOptions(str(folder), **arguments))
 
 
 def test_a_head_wider_than_the_kernels_is_refused(tmp_path):
     with pytest.raises(ModelError, match="head_dim 512"):
-        load_runner(str(write_checkpoint(tmp_path, head_dim=512)))
+        load_runner(EngineOptions(str(write_checkpoint(tmp_path, head_dim=512))))
 
 
 def test_weights_larger_than_the_free_memory_are_refused_before_they_load(folder, monkeypatch):
     monkeypatch.setattr(devices, "free_bytes", lambda device: 1000)
     with pytest.raises(ModelError, match=r"weights need .* are free on cpu"):
-        load_runner(str(folder), "cpu")
+        load_runner(EngineOptions(str(folder), "cpu"))
 
 
 @pytest.mark.gpu
@@ -94,7 +96,7 @@ def test_a_gpu_picks_tokens_that_the_reference_ranks_first_within_rounding(folde
         Chunk(index, list(range(index, 3 * index + 1)), 0, [2 * index, 2 * index + 1], Sampling())
         for index in range(12)
     ]
-    tokens = torch.tensor(load_runner(str(folder), "cuda", kv_tokens=512).run(plan))
+    tokens = torch.tensor(load_runner(EngineOptions(str(folder), "cuda", kv_tokens=512)).run(plan))
     _, reference = load("reference", folder)
     reference.allocate(32)
     logits = reference.forward(build_batch(plan))

@@ -1,0 +1,29 @@
+"""What to load, and how. It imports no torch, so the gateway can make one and send it to the engine's process."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+
+Quantization = Literal["none", "int8", "int4", "fp8"]
+KvDtype = Literal["auto", "float16", "bfloat16", "int8"]  # auto: float32 on a CPU, bfloat16 on a GPU
+
+
+@dataclass(frozen=True, slots=True)
+class EngineOptions:
+    """Raises ValueError for a bad value."""
+
+    model: str  # a folder or a hub id
+    device: str = "auto"
+    kv_tokens: int | None = None
+    quantization: Quantization = "none"
+    kv_dtype: KvDtype = "auto"
+
+    def __post_init__(self) -> None:
+        if self.kv_tokens is not None and (not isinstance(self.kv_tokens, int) or self.kv_tokens < BLOCK_TOKENS):
+            raise ValueError(
+                f"kv_tokens must be an integer of at least {BLOCK_TOKENS} (one block), not {self.kv_tokens!r}"
+            )
+        for name, choices in (("quantization", get_args(Quantization)), ("kv_dtype", get_args(KvDtype))):
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
