@@ -1,20 +1,10 @@
-"""Traffic as sizes and times, with no text."""
+"""Generated traffic."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from random import Random
 
-
-@dataclass(frozen=True, slots=True)
-class Arrival:
-    at_s: float
-    prompt_tokens: int
-    output_tokens: int  # where the reply ends by itself, if max_tokens lets it
-    max_tokens: int | None = None
-    traffic_class: str | None = None
-    tenant: str = "default"
-    deadline_ms: float | None = None
-    leaves_after_s: float | None = None  # the client hangs up
+from kvgate.lab.traffic.arrival import Arrival
 
 
 @dataclass(frozen=True, slots=True)

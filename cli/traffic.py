@@ -1,0 +1,39 @@
+"""The flags of the commands that play traffic."""
+
+import argparse
+import math
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvgate.lab.traffic import Traffic
+
+_MAX_RATE = 1e6
+
+
+def add_traffic_arguments(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+    parser.add_argument(
+        "--trace", required=required, metavar="FILE", help="a request log, a CSV, a Mooncake trace or a YAML mix"
+    )
+    parser.add_argument("--rate", type=rate, default=1.0, help="multiplies the requests a second (default: 1)")
+    parser.add_argument("--seed", type=int, default=0, help="the same seed gives the same traffic (default: 0)")
+
+
+def rate(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 1 / _MAX_RATE <= number <= _MAX_RATE:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from {1 / _MAX_RATE:f} to {_MAX_RATE:.0f}")
+    return number
+
+
+def read_traffic(path: str) -> "Traffic":
+    """Prints the reader's notes on stderr. Raises TrafficError."""
+    from kvgate.lab.traffic import open_traffic
+
+    traffic = open_traffic(path)
+    for note in traffic.notes:
+        print(f"note: {note}", file=sys.stderr)
+    return traffic

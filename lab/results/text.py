@@ -1,0 +1,83 @@
+"""A summary for a terminal."""
+
+from collections.abc import Mapping, Sequence
+
+from kvgate.gateway.telemetry.outcome import Outcome
+from kvgate.lab.results.summary import PROMISED_SHARE, Group, Latency, Summary
+from kvgate.policies.contract.diagnostics import printable
+
+_MAX_TENANT_ROWS = 12
+_ALWAYS_SHOWN = (Outcome.WITHIN_BUDGET, Outcome.LATE, Outcome.REFUSED)
+
+
+def summary_text(summary: Summary) -> str:
+    total = summary.total
+    shown = [outcome for outcome in Outcome if outcome in _ALWAYS_SHOWN or total.outcomes[outcome]]
+    tenants = dict(list(summary.tenants.items())[:_MAX_TENANT_ROWS]) if len(summary.tenants) > 1 else {}
+    heading = ["requests", *(outcome.replace("_", " ") for outcome in shown), "attainment"]
+    heading += ["TTFT ms p50/p95/p99", "TPOT ms p50/p95/p99"]
+    rows: list[Sequence[str]] = []
+    for title, groups in (("class", summary.classes), ("tenant", tenants), ("prompt tokens", summary.prompt_sizes)):
+        if groups:
+            rows += [[title, *heading], *(_row(name, group, shown) for name, group in groups.items()), []]
+    lines = table([*rows, _row("all", total, shown), []])
+    if len(summary.tenants) > _MAX_TENANT_ROWS:
+        lines.append(f"These are the {_MAX_TENANT_ROWS} busiest tenants. --json has the others.")
+    if total.refusals:
+        lines.append(f"Refusals: {counted(total.refusals)}.")
+    if total.retries:
+        lines.append(f"Retries: {total.retries:,} of the requests.")
+    if total.cached_tokens:
+        lines.append(f"Prefix cache: {percent(total.cached_tokens / total.prompt_tokens)} of prompt tokens.")
+    return "\n".join([*lines, printable(verdict(summary))])
+
+
+def verdict(summary: Summary) -> str:
+    """Whether the contract was kept, and if not, by whom and how it was missed."""
+    if summary.kept:
+        rejected = summary.total.outcomes[Outcome.REJECTED]
+        aside = f" That leaves out {rejected:,} rejected by a rule or a quota." if rejected else ""
+        return f"Kept: every class had at least {PROMISED_SHARE:.0%} of its requests served within budget.{aside}"
+    if not summary.missed:
+        return "Missed: no request was served within budget."
+    return f"Missed: {'; '.join(_miss(name, summary.classes[name]) for name in summary.missed)}."
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first column is set left and the others right. An empty row is an empty line."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*filter(None, rows), strict=True)]
+    return [
+        "  ".join(cell.rjust(widths[at]) if at else cell.ljust(widths[at]) for at, cell in enumerate(row))
+        for row in rows
+    ]
+
+
+def percent(share: float | None) -> str:
+    """Rounded down, so that a miss never reads as 95.0% and a refusal never hides in 100.0%."""
+    return "-" if share is None else f"{int(round(share * 1000, 6)) / 10:.1f}%"
+
+
+def milliseconds(value_ms: float | None) -> str:
+    return "-" if value_ms is None else f"{value_ms:,.{1 if value_ms < 10 else 0}f}"
+
+
+def counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {printable(name)}" for name, count in counts.items())
+
+
+def _row(name: str, group: Group, shown: Sequence[Outcome]) -> list[str]:
+    counts = [f"{count:,}" for count in (group.requests, *(group.outcomes[outcome] for outcome in shown))]
+    return [name, *counts, percent(group.attainment), _percentiles(group.ttft), _percentiles(group.tpot)]
+
+
+def _percentiles(latency: Latency | None) -> str:
+    return "/".join(map(milliseconds, (latency.p50_ms, latency.p95_ms, latency.p99_ms))) if latency else "-"
+
+
+def _miss(name: str, group: Group) -> str:
+    if not group.offered:
+        return f"{name} served nobody ({counted(group.refusals)})"
+    misses = (Outcome.LATE, Outcome.REDUCED, Outcome.BATCH_LANE, Outcome.REFUSED, Outcome.FAILED)
+    how = {outcome.replace("batch_lane", "in the batch lane"): group.outcomes[outcome] for outcome in misses}
+    return f"{name} had {percent(group.attainment)} within budget ({counted({k: n for k, n in how.items() if n})})"

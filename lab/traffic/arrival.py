@@ -1,0 +1,62 @@
+"""One request as sizes and times, with no text."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from kvgate.policies.admission.forecast.retries import MAX_RETRY_AFTER_S
+from kvgate.policies.contract.model import Priority
+
+DEFAULT_TENANT = "default"
+_FIRST_BACKOFF_S, _MAX_BACKOFF_S = 0.5, 8.0  # those of OpenAI's clients
+
+
+@dataclass(frozen=True, slots=True)
+class Prefix:
+    """How a prompt begins. Prompts have the same tokens for as long as their parts are equal, and differ after."""
+
+    parts: tuple[int, ...]
+    part_tokens: int  # the prompt may end inside a part, or go on past the last with tokens of its own
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    at_s: float
+    prompt_tokens: int
+    output_tokens: int  # where the reply ends by itself, if max_tokens lets it
+    max_tokens: int | None = None
+    traffic_class: str | None = None
+    tenant: str | None = DEFAULT_TENANT
+    deadline_ms: float | None = None
+    leaves_after_s: float | None = None  # the client hangs up, for good
+    prefix: Prefix | None = None
+    priority: Priority | None = None
+    model: str | None = None
+    timeout_s: float | None = None  # the client hangs up if no token has come by then, and may retry
+    retries: int = 0  # after a timeout, a 429 or a 5xx
+    attempt: int = 0  # how many tries came before this one
+
+    def retry(self, now_s: float, retry_after_s: float | None = None) -> "Arrival | None":
+        """The next try, as OpenAI's clients time it. None if there are no more, or the server asks for too long."""
+        if self.attempt >= self.retries or (retry_after_s or 0) > MAX_RETRY_AFTER_S:
+            return None
+        wait_s = retry_after_s or min(_FIRST_BACKOFF_S * 2**self.attempt, _MAX_BACKOFF_S)
+        return replace(self, at_s=now_s + wait_s, attempt=self.attempt + 1)
+
+
+class TrafficError(Exception):
+    """A trace or mix cannot be used. The text names the file, the line and the cause."""
+
+
+class Traffic(Protocol):
+    """A checked trace or mix, which can be played any number of times."""
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """All that was assumed or left out in reading it."""
+
+    def arrivals(self, rate: float = 1.0, seed: int = 0) -> Iterator[Arrival]:
+        """In order of time, from 0. `rate` times as many a second: a trace plays faster, and a mix is denser."""
+
+    def seconds(self, rate: float = 1.0) -> float:
+        """For how long requests arrive."""
