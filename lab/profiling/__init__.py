@@ -1,0 +1,1 @@
+"""The three ways to make a profile: measure it, fit a table, or estimate it."""

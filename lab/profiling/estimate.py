@@ -1,0 +1,143 @@
+"""Step costs and capacity on paper, from a model's shape and a GPU's data sheet."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from kvgate.costs.profile import Origin, Profile, ProfileError, Sizes
+from kvgate.costs.step import StepCosts
+from kvgate.engine.checkpoint import ModelError, find_checkpoint, read_settings
+
+
+class _DataSheet(NamedTuple):
+    memory_gib: float
+    memory_gb_per_s: float
+    teraflops: float  # dense, 16-bit
+    link_gb_per_s: float  # to another GPU, one way
+
+
+GPUS = {
+    "a10": _DataSheet(22.5, 600, 125, 32),
+    "a100-40gb": _DataSheet(40, 1555, 312, 300),
+    "a100-80gb": _DataSheet(80, 2039, 312, 300),
+    "h100": _DataSheet(80, 3350, 989, 450),
+    "h100-pcie": _DataSheet(80, 2000, 756, 64),
+    "h200": _DataSheet(140, 4800, 989, 450),
+    "l4": _DataSheet(22.5, 300, 121, 32),
+    "l40s": _DataSheet(45, 864, 362, 32),
+}
+
+# The shares of the data sheet's figures that a good engine reaches, and what it spends besides.
+_MEMORY_SHARE, _MATMUL_SHARE, _ATTENTION_SHARE, _LINK_SHARE = 0.8, 0.6, 0.4, 0.25
+_LAYER_S, _ALL_REDUCE_S = 50e-6, 20e-6
+_STEP_SPREAD = 0.1
+_WORKING_BYTES, _POOL_SHARE = 4 * 2**30, 0.9
+_STEP_TOKENS, _STEP_SEQUENCES = 8192, 256
+_VALUE_BYTES = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    name: str
+    layers: int
+    hidden_size: int
+    attention_width: int
+    kv_width: int
+    layer_parameters: int
+    head_parameters: int
+    tied_head: bool
+    context_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """GPUs that share one model by tensor parallelism."""
+
+    gpu: str
+    count: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Node":
+        found = re.fullmatch(r"(?:([1248])x)?(.*)", text.lower(), re.DOTALL)
+        if not found or found[2] not in GPUS:
+            raise ProfileError(f"no GPU is named {text!r}; choose from {', '.join(GPUS)}, after 2x, 4x or 8x for more")
+        return cls(found[2], int(found[1] or 1))
+
+    def __str__(self) -> str:
+        return self.gpu if self.count == 1 else f"{self.count}x{self.gpu}"
+
+
+def read_shape(model: str) -> Shape:
+    """Of a dense decoder with a gated MLP. `model` is a config file, a folder or a hub id."""
+    path = Path(model)
+    try:
+        file = path if path.is_file() else (path if path.is_dir() else _download(model)) / "config.json"
+        config = read_settings(file)
+    except (ModelError, OSError, RecursionError) as error:
+        raise ProfileError(str(error)) from None
+    if experts := [key for key in config if "expert" in key and config[key]]:
+        raise ProfileError(f"{file} has {experts[0]}, and a mixture of experts cannot be estimated; measure it")
+
+    def count(key: str, default: int | None = None) -> int:
+        value = default if config.get(key) is None else config[key]
+        if type(value) is not int or not 0 < value <= 10**8:
+            raise ProfileError(f"{file} needs {key}, as a positive whole number")
+        return value
+
+    hidden, heads, layers = count("hidden_size"), count("num_attention_heads"), count("num_hidden_layers")
+    head_dim = count("head_dim", hidden // heads)
+    width, kv_width = heads * head_dim, count("num_key_value_heads", heads) * head_dim
+    return Shape(
+        name=path.stem if path.is_file() and path.stem != "config" else model,
+        layers=layers,
+        hidden_size=hidden,
+        attention_width=width,
+        kv_width=kv_width,
+        layer_parameters=layers * hidden * (2 * width + 2 * kv_width + 3 * count("intermediate_size")),
+        head_parameters=hidden * count("vocab_size"),
+        tied_head=bool(config.get("tie_word_embeddings")),
+        context_tokens=count("max_position_embeddings"),
+    )
+
+
+def _download(model: str) -> Path:
+    try:
+        return find_checkpoint(model, weights=False)
+    except ImportError:
+        raise ModelError(f"{model!r} is not a file or a folder, and a hub id needs the `serve` extra") from None
+
+
+def estimate_profile(shape: Shape, node: Node) -> Profile:
+    """With 16-bit weights and KV. A step reads the weights once, and every token in it multiplies by them."""
+    sheet, sizes = GPUS[node.gpu], estimate_sizes(shape, node)
+    bytes_per_s = node.count * sheet.memory_gb_per_s * 1e9 * _MEMORY_SHARE
+    flops = node.count * sheet.teraflops * 1e12
+    all_reduces = 2 * shape.layers if node.count > 1 else 0
+    ring_bytes = 2 * (1 - 1 / node.count) * shape.hidden_size * _VALUE_BYTES
+    token_s = 2 * shape.layer_parameters / (flops * _MATMUL_SHARE)
+    token_s += all_reduces * ring_bytes / (sheet.link_gb_per_s * 1e9 * _LINK_SHARE)
+    read_s = (shape.layer_parameters + shape.head_parameters) * _VALUE_BYTES / bytes_per_s
+    costs = StepCosts(
+        step_s=read_s + shape.layers * _LAYER_S + all_reduces * _ALL_REDUCE_S,
+        prefill_token_s=token_s,
+        prefill_pair_s=4 * shape.layers * shape.attention_width / (flops * _ATTENTION_SHARE),
+        decode_s=token_s + 2 * shape.head_parameters / (flops * _MATMUL_SHARE),
+        decode_context_s=sizes.kv_bytes_per_token / bytes_per_s,
+        error=_STEP_SPREAD,
+    )
+    return Profile(shape.name, str(node), Origin.ESTIMATE, costs, sizes)
+
+
+def estimate_sizes(shape: Shape, node: Node) -> Sizes:
+    """The pool takes what the weights and a full step leave."""
+    weight_bytes = (shape.layer_parameters + shape.head_parameters * (1 if shape.tied_head else 2)) * _VALUE_BYTES
+    usable_bytes = node.count * (GPUS[node.gpu].memory_gib * 2**30 - _WORKING_BYTES)
+    kv_bytes_per_token = 2 * shape.layers * shape.kv_width * _VALUE_BYTES
+    kv_tokens = int((usable_bytes - weight_bytes) * _POOL_SHARE / kv_bytes_per_token)
+    if kv_tokens <= 0:
+        raise ProfileError(
+            f"the weights of {shape.name} take {weight_bytes / 2**30:,.0f} GiB, and {node} has "
+            f"{usable_bytes / 2**30:,.0f} GiB for them and the KV pool; name a larger GPU, or more of them"
+        )
+    return Sizes(kv_tokens, shape.context_tokens, _STEP_TOKENS, _STEP_SEQUENCES, kv_bytes_per_token)

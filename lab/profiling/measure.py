@@ -1,0 +1,175 @@
+"""Step costs from the real engine process, with its scheduler planning the steps under the contract's budgets.
+
+A round lets prompts of about one length in, one after another, and keeps every reply running. So it passes through
+prefill alone, prefill in ever smaller chunks beside ever more decodes, and decodes alone at halving batch sizes.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count, cycle
+from math import sqrt
+from random import Random
+
+from kvgate.costs.fit import CostFit
+from kvgate.costs.profile import Origin, Profile, ProfileError, Sizes
+from kvgate.costs.step import StepCosts, StepWork
+from kvgate.engine.channel import Ready, RunnerFactory
+from kvgate.engine.scheduling.job import Job, Urgency
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+from kvgate.engine.scheduling.report import Finish, Report
+from kvgate.gateway.backends.process import EngineProcess
+from kvgate.policies.admission.safeguards import Safeguards
+from kvgate.policies.admission.ticket import target_gap_s
+from kvgate.policies.contract.model import Contract
+
+_ROUNDS = 6  # each length twice, so that a change in the machine's pace is not taken for a cost of that length
+_FILLING_SHARE = 0.7  # of a round
+_SHORT_PROMPT_TOKENS = 48
+_WINDOWS = 100  # steps are summed into this many samples, so the fit is to the sustained pace, stalls included
+_STEP_TIMEOUT_S = 120.0
+
+Step = tuple[StepWork, float]
+
+
+def measure_engine(
+    contract: Contract, backend: str, factory: RunnerFactory, seconds: float, progress: Callable[[float], None]
+) -> Profile:
+    """Raises ProfileError."""
+    ready, steps = asyncio.run(_measure(contract, backend, factory, seconds, progress))
+    capacity = ready.capacity
+    sizes = Sizes(
+        capacity.total_blocks * BLOCK_TOKENS,
+        capacity.context_tokens,
+        capacity.step_tokens,
+        capacity.step_sequences,
+        capacity.kv_bytes_per_token,
+    )
+    return Profile(contract.backends[backend].engine.model, capacity.device, Origin.MEASURED, fit_steps(steps), sizes)
+
+
+def fit_steps(steps: Sequence[Step]) -> StepCosts:
+    """Costs that add up to the time that the steps took."""
+    total_s = sum(seconds for _, seconds in steps)
+    fitted = CostFit(list(_windows(steps, total_s / _WINDOWS))).costs
+    pace = total_s / sum(fitted.of_step(work) for work, _ in steps)
+    error = sum(abs(seconds - pace * fitted.of_step(work)) for work, seconds in steps) / total_s
+    units = fitted.step_s, fitted.prefill_token_s, fitted.prefill_pair_s, fitted.decode_s, fitted.decode_context_s
+    return StepCosts(*(pace * unit for unit in units), error=min(error, 1))
+
+
+def _windows(steps: Sequence[Step], window_s: float) -> Iterator[Step]:
+    start, seconds = 0, 0.0
+    for end, (_, step_s) in enumerate(steps, 1):
+        if (seconds := seconds + step_s) >= window_s:
+            yield StepWork(*map(sum, zip(*(work for work, _ in steps[start:end]), strict=True))), seconds
+            start, seconds = end, 0.0
+
+
+async def _measure(
+    contract: Contract, backend: str, factory: RunnerFactory, seconds: float, progress: Callable[[float], None]
+) -> tuple[Ready, list[Step]]:
+    reports: asyncio.Queue[Report | None] = asyncio.Queue()
+    engine = EngineProcess(reports.put_nowait, time.monotonic)
+    engine.ended.add_done_callback(lambda _: reports.put_nowait(None))
+    try:
+        await engine.load(factory)
+        if not engine.ready.done():
+            raise await _failure(engine)
+        workload = _Workload(engine, reports, contract, backend)
+        started_s = time.monotonic()
+        for tokens in cycle(workload.prompt_lengths(_FILLING_SHARE * seconds / _ROUNDS)):
+            await workload.round(tokens, seconds / _ROUNDS)
+            if (share := (time.monotonic() - started_s) / seconds) >= 1 - 0.5 / _ROUNDS:
+                break
+            progress(share)
+        return engine.ready.result(), workload.steps
+    finally:
+        await engine.stop()
+
+
+async def _failure(engine: EngineProcess) -> ProfileError:
+    failed = engine.ended.result()
+    return ProfileError(f"the engine stopped: {failed.cause if failed else await engine.exit_cause()}")
+
+
+class _Workload:
+    def __init__(
+        self, engine: EngineProcess, reports: asyncio.Queue[Report | None], contract: Contract, backend: str
+    ) -> None:
+        self.steps: list[Step] = []
+        self._engine, self._reports, self._safeguards = engine, reports, Safeguards.compile(contract, backend)
+        self._capacity, self._costs = engine.ready.result().capacity, engine.ready.result().costs
+        served = [each for each in contract.traffic_classes.values() if each.backend in (None, backend)]
+        self._classes = sorted(served or contract.traffic_classes.values(), key=lambda each: each.max_prompt_tokens)
+        self._room_tokens = min(self._capacity.context_tokens, self._capacity.total_blocks * BLOCK_TOKENS)
+        self._random, self._ids = Random(0), count()
+        self._computed: dict[int, int] = {}  # by job
+        self._running: list[int] = []
+        self._prefilling: set[int] = set()
+        self._load_blocks = 0
+
+    def prompt_lengths(self, filling_s: float) -> tuple[int, int, int]:
+        """Short, middling, and as long as the contract allows or two rounds' time does."""
+        allowed = min(self._classes[-1].max_prompt_tokens, self._room_tokens * 3 // 4)
+        longest = max(2, self._costs.prefill_within(2 * filling_s, 0, allowed))
+        shortest = min(_SHORT_PROMPT_TOKENS, longest)
+        return shortest, round(sqrt(shortest * longest)), longest
+
+    async def round(self, prompt_tokens: int, seconds: float) -> None:
+        capacity, full_s = self._capacity, time.monotonic() + _FILLING_SHARE * seconds
+        most_jobs = min(capacity.step_sequences, capacity.step_tokens)
+        while True:
+            self._submit(self._random.randint(max(2, prompt_tokens * 3 // 4), prompt_tokens))
+            while self._prefilling:
+                await self._step()
+            is_full = self._load_blocks + prompt_tokens / BLOCK_TOKENS > capacity.total_blocks / 2
+            if is_full or len(self._running) >= most_jobs or time.monotonic() >= full_s:
+                break
+        stage_s = (1 - _FILLING_SHARE) * seconds / max(1, len(self._running).bit_length())
+        while self._running:
+            until_s = time.monotonic() + stage_s
+            while self._running and time.monotonic() < until_s:
+                await self._step()
+            kept = len(self._running) // 2
+            for job_id in self._running[kept:]:
+                self._engine.cancel(job_id)
+            del self._running[kept:]
+
+    def _submit(self, tokens: int) -> None:
+        promise = next((each for each in self._classes if tokens <= each.max_prompt_tokens), self._classes[-1])
+        gap_s, max_prefill_s = target_gap_s(promise.p95_tpot_ms), self._safeguards.max_prefill_s(self._costs)
+        job = Job(
+            next(self._ids),
+            self._random.choices(range(self._capacity.vocab_size), k=tokens),
+            self._room_tokens - tokens,
+            cache_scope=b"profile",  # nothing will hit, but hashing blocks is part of a step
+            urgency=Urgency(token_gap_s=gap_s, max_prefill_s=max_prefill_s),
+        )
+        self._computed[job.id] = 0
+        self._running.append(job.id)
+        self._prefilling.add(job.id)
+        self._engine.submit(job)
+
+    async def _step(self) -> None:
+        try:
+            report = await asyncio.wait_for(self._reports.get(), _STEP_TIMEOUT_S)
+        except TimeoutError:
+            raise ProfileError(f"the engine took no step for {_STEP_TIMEOUT_S:g} s") from None
+        if report is None:
+            raise await _failure(self._engine)
+        chunks = []
+        for progress in report.progress:
+            if progress.finish is Finish.ERROR:
+                raise ProfileError(f"the engine failed a request: {progress.error}")
+            start, self._computed[progress.job_id] = self._computed[progress.job_id], progress.computed_tokens
+            start = max(start, progress.cached_tokens)
+            if progress.computed_tokens > start:
+                chunks.append((start, progress.computed_tokens - start))
+            if progress.tokens:
+                self._prefilling.discard(progress.job_id)
+            if progress.finish and progress.job_id in self._running:
+                self._running.remove(progress.job_id)
+        self._costs, self._load_blocks = report.costs, report.load.held_blocks
+        if chunks and report.step_s:
+            self.steps.append((StepWork.of(chunks), report.step_s))

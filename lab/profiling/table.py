@@ -1,0 +1,133 @@
+"""Step costs fitted to a CSV table of measured prefill and decode times."""
+
+import csv
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from kvgate.costs.fit import CostFit
+from kvgate.costs.profile import ProfileError
+from kvgate.costs.step import StepCosts, StepWork
+
+MAX_FILE_BYTES = 16 << 20
+
+_SIZES = ("prompt_size", "batch_size")
+_TIMES = ("prompt_time", "token_time")  # milliseconds: to prefill the whole batch, and for one decode step of it
+_REPLY_SIZE = "token_size"
+_SYSTEM_COLUMNS = ("model", "hardware", "tensor_parallel")  # rows that differ in one of these cannot share a fit
+_MOST = 10**7
+
+Row = dict[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Miss:
+    """How far the fit is from the median time of one shape."""
+
+    column: str
+    shape: str
+    share: float
+
+
+@dataclass(frozen=True, slots=True)
+class TableFit:
+    costs: StepCosts
+    rows: int
+    rows_used: int
+    misses: Sequence[Miss]  # the worst first
+
+    def mean_miss(self, column: str) -> float:
+        shares = [abs(miss.share) for miss in self.misses if miss.column == column]
+        return sum(shares) / len(shares)
+
+
+def fit_table(path: Path, conditions: Sequence[str]) -> TableFit:
+    """To the rows that meet every COLUMN=VALUE and COLUMN!=VALUE. Raises ProfileError."""
+    rows = dict(_read_rows(path))
+    chosen = _select(path, rows, conditions)
+    times: dict[tuple[str, str, StepWork], list[float]] = defaultdict(list)
+    shapes = set()
+    for line, row in chosen.items():
+        prompt, batch = (_number(path, line, row, column, whole=True) for column in _SIZES)
+        reply = _number(path, line, row, _REPLY_SIZE, whole=True) if _REPLY_SIZE in row else 0
+        prompt, batch, context = int(prompt), int(batch), int(prompt + reply // 2)
+        shapes.add((prompt, batch))
+        prefill = StepWork(1, batch * prompt, batch * prompt * (prompt - 1) // 2, 0, 0)
+        decode = StepWork(1, 0, 0, batch, batch * context)
+        for column, tokens, work in zip(_TIMES, (prompt, context), (prefill, decode), strict=True):
+            times[column, f"{batch} x {tokens:,} tokens", work].append(_number(path, line, row, column) / 1000)
+    if len({prompt for prompt, _ in shapes}) < 3 or len({batch for _, batch in shapes}) < 2:
+        raise ProfileError(f"{path}:1: a fit needs rows of at least three prompt sizes and two batch sizes")
+
+    medians = {key: median(seconds) for key, seconds in times.items()}
+    costs = CostFit([(work, seconds) for (_, _, work), seconds in medians.items()]).costs
+    misses = [Miss(column, shape, costs.of_step(work) / s - 1) for (column, shape, work), s in medians.items()]
+    return TableFit(costs, len(rows), len(chosen), sorted(misses, key=lambda miss: -abs(miss.share)))
+
+
+def _read_rows(path: Path) -> Iterator[tuple[int, Row]]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ProfileError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise ProfileError(f"{path}:1: the table is larger than {MAX_FILE_BYTES} bytes")
+    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=max(",;\t", key=text.lstrip()[:200].count))
+    try:
+        filled = ([cell.strip() for cell in cells] for cells in reader if "".join(cells).strip())
+        header = [name.lower() for name in next(filled, [])]
+        for column in (*_SIZES, *_TIMES):
+            if header.count(column) != 1:
+                raise ProfileError(f"{path}:{reader.line_num or 1}: the header must name {column}, once")
+        for cells in filled:
+            if len(cells) != len(header):
+                cause = f"this row has {len(cells)} cells, and the header {len(header)}"
+                raise ProfileError(f"{path}:{reader.line_num}: {cause}")
+            yield reader.line_num, dict(zip(header, cells, strict=True))
+    except csv.Error as error:
+        raise ProfileError(f"{path}:{reader.line_num}: not valid CSV: {error}") from None
+
+
+def _select(path: Path, rows: dict[int, Row], conditions: Sequence[str]) -> dict[int, Row]:
+    if not rows:
+        raise ProfileError(f"{path}:1: the table has a header and no rows")
+    columns = next(iter(rows.values())).keys()
+    for condition in conditions:
+        found = re.fullmatch(r"(.*?)(!?=)(.*)", condition)
+        if not found or found[1] not in columns:
+            form = "COLUMN=VALUE or COLUMN!=VALUE"
+            raise ProfileError(f"--where takes {form}, not {condition!r}; the columns are {_some(list(columns))}")
+        column, operator, value = found.groups()
+        kept = {line: row for line, row in rows.items() if (row[column] == value) == (operator == "=")}
+        if not kept:
+            raise ProfileError(f"{path} has no row left with {condition}; {column} is {_some(_values(rows, column))}")
+        rows = kept
+    for column in _SYSTEM_COLUMNS:
+        if column in columns and len(values := _values(rows, column)) > 1:
+            raise ProfileError(f"{path} mixes rows whose {column} is {_some(values)}; add --where {column}=VALUE")
+    return rows
+
+
+def _values(rows: dict[int, Row], column: str) -> list[str]:
+    return list(dict.fromkeys(row[column] for row in rows.values()))
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:12]) + (", ..." if len(names) > 12 else "")
+
+
+def _number(path: Path, line: int, row: Row, column: str, *, whole: bool = False) -> float:
+    try:
+        value = float(row[column])
+    except ValueError:
+        value = 0
+    if not 0 < value <= _MOST or (whole and value % 1):
+        kind = "a whole number" if whole else "milliseconds"
+        raise ProfileError(f"{path}:{line}: {column} must be {kind} above 0, up to {_MOST:,}, not {row[column][:40]!r}")
+    return value
