@@ -23,6 +23,7 @@ async def status_of(gateway: Gateway) -> dict[str, Any]:
         "contract": {
             "service": contract.service,
             "digest": contract.digest,
+            "kv_guard_percent": contract.guards.reject_if_kv_pressure_above_percent,
             "last_reload": gateway.last_reload and asdict(gateway.last_reload),
         },
         "backends": {
@@ -31,6 +32,7 @@ async def status_of(gateway: Gateway) -> dict[str, Any]:
         },
         "classes": scores["classes"],
         "tenants": tenants,
+        "decisions": gateway.telemetry.latest.report(),
     }
 
 

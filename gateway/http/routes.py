@@ -17,12 +17,14 @@ from kvgate.gateway.http.intake import Intake
 from kvgate.gateway.http.replies import Whole, json_reply, new_request_id, whole_error
 from kvgate.gateway.openai import request
 from kvgate.gateway.openai.errors import error_reply, refusal_reply
+from kvgate.gateway.page import live_page
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.status import status_of
 from kvgate.policies.decisions import RefusedError
 
 _GET = ("GET", "HEAD")
 _POST = ("POST",)
+_HTML = "text/html; charset=utf-8"
 
 
 def build_router(gateway: Gateway) -> Router:
@@ -58,6 +60,17 @@ def build_router(gateway: Gateway) -> Router:
         operators.check(scope, (ADMIN_KEY,))
         return json_reply(await status_of(gateway))
 
+    async def page(scope: Scope, receive: Receive) -> Whole:
+        html, headers = live_page()
+        try:
+            operators.check(scope, (ADMIN_KEY,))
+        except RefusedError:
+            if "text/html" not in read_headers(scope).get("accept", ""):
+                raise
+            # A browser cannot send a key when it navigates. The page holds no data, and asks for the key itself.
+            return Whole(401, html, headers | {"www-authenticate": "Bearer"}, _HTML)
+        return Whole(200, html, headers, _HTML)
+
     endpoints = {
         "/v1/chat/completions": _Endpoint(gateway, _POST, generate("chat")),
         "/v1/completions": _Endpoint(gateway, _POST, generate("text_completion")),
@@ -67,6 +80,7 @@ def build_router(gateway: Gateway) -> Router:
         "/ready": _Endpoint(gateway, _GET, _answering(ready)),
         "/metrics": _Endpoint(gateway, _GET, _answering(metrics)),
         "/kvgate/status": _Endpoint(gateway, _GET, _answering(status)),
+        "/kvgate/": _Endpoint(gateway, _GET, _answering(page)),
     }
 
     async def unknown(scope: Scope, receive: Receive, send: Send) -> None:

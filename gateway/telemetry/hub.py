@@ -16,12 +16,14 @@ from kvgate.gateway.telemetry.export import exports, resource_for
 from kvgate.gateway.telemetry.facts import backend_of, facts_of, queue_s
 from kvgate.gateway.telemetry.gauges import Activity, read_gauges
 from kvgate.gateway.telemetry.labels import OTHER, TenantLabels, prompt_size
+from kvgate.gateway.telemetry.latest import LatestDecisions
 from kvgate.gateway.telemetry.metrics import Metrics
 from kvgate.gateway.telemetry.outcome import Outcome, outcome_of, refusal_of
 from kvgate.gateway.telemetry.record import Record
 from kvgate.gateway.telemetry.request_log import RequestLog
 from kvgate.gateway.telemetry.scoreboard import Scoreboard
 from kvgate.gateway.telemetry.spans import Spans
+from kvgate.gateway.telemetry.stages import missed_in
 from kvgate.policies.attainment import tpot_s, ttft_s
 from kvgate.policies.contract.model import Contract
 
@@ -48,6 +50,7 @@ class Telemetry:
         self._clock = clock
         self._labels = TenantLabels(contract)
         self._scoreboard = Scoreboard()
+        self.latest = LatestDecisions()
         self._activities: defaultdict[str, Activity] = defaultdict(Activity)
         self._refresh: asyncio.TimerHandle | None = None
         self._closed = False
@@ -79,7 +82,10 @@ class Telemetry:
 
         ticket = record.ticket
         latencies = (ttft_s(ticket), tpot_s(ticket)) if ticket and not ticket.in_batch_lane else (None, None)
-        self._scoreboard.add(record.traffic_class, tenant, outcome, *latencies, now_s)
+        self._scoreboard.add(
+            record.traffic_class, tenant, outcome, missed_in(record, outcome, ended_s), *latencies, now_s
+        )
+        self.latest.add(record, outcome, ended_s)
 
         emitted = self._contract.observability.emit_per_request
         facts = facts_of(record, outcome, ended_s, emitted)

@@ -6,6 +6,7 @@ from math import ceil
 from typing import Any
 
 from kvgate.gateway.telemetry.outcome import NOT_OFFERED, Outcome
+from kvgate.gateway.telemetry.stages import Stage
 from kvgate.policies.contract.model import TrafficClass
 
 WINDOW_S = 300
@@ -31,19 +32,23 @@ class _Samples:
 
 class _Score:
     def __init__(self) -> None:
-        self._total: Counter[Outcome] = Counter()
-        self._recent: Counter[Outcome] = Counter()  # the sum of the slots
-        self._slots: deque[tuple[int, Counter[Outcome]]] = deque()
+        self._total: Counter[Outcome | Stage] = Counter()
+        self._recent: Counter[Outcome | Stage] = Counter()  # the sum of the slots
+        self._slots: deque[tuple[int, Counter[Outcome | Stage]]] = deque()
         self._ttft = _Samples()
         self._tpot = _Samples()
 
-    def add(self, outcome: Outcome, ttft_s: float | None, tpot_s: float | None, now_s: float) -> None:
+    def add(
+        self, outcome: Outcome, stage: Stage | None, ttft_s: float | None, tpot_s: float | None, now_s: float
+    ) -> None:
         slot = int(now_s // _SLOT_S)
         if not self._slots or self._slots[-1][0] != slot:
             self._expire(now_s)
             self._slots.append((slot, Counter()))
         for counts in (self._total, self._recent, self._slots[-1][1]):
             counts[outcome] += 1
+            if stage is not None:
+                counts[stage] += 1
         self._ttft.add(ttft_s, now_s)
         self._tpot.add(tpot_s, now_s)
 
@@ -67,13 +72,14 @@ class Scoreboard:
         traffic_class: str | None,
         tenant_label: str | None,
         outcome: Outcome,
+        stage: Stage | None,
         ttft_s: float | None,
         tpot_s: float | None,
         now_s: float,
     ) -> None:
         for scores, name in ((self._classes, traffic_class), (self._tenants, tenant_label)):
             if name is not None:
-                _score(scores, name).add(outcome, ttft_s, tpot_s, now_s)
+                _score(scores, name).add(outcome, stage, ttft_s, tpot_s, now_s)
 
     def keep_tenants(self, keep: Callable[[str], bool]) -> None:
         self._tenants = {label: score for label, score in self._tenants.items() if keep(label)}
@@ -97,8 +103,8 @@ def _score(scores: dict[str, _Score], name: str) -> _Score:
     return scores[name]
 
 
-def _summary(counts: Mapping[Outcome, int]) -> dict[str, float | None]:
-    offered = sum(count for outcome, count in counts.items() if outcome not in NOT_OFFERED)
+def _summary(counts: Mapping[Outcome | Stage, int]) -> dict[str, Any]:
+    offered = sum(counts[outcome] for outcome in Outcome if outcome not in NOT_OFFERED)
     attainment = counts[Outcome.WITHIN_BUDGET] / offered if offered else None
     left = None if attainment is None else round(1 - (1 - attainment) / _ALLOWED_MISS_SHARE, 6)
     return {
@@ -106,4 +112,5 @@ def _summary(counts: Mapping[Outcome, int]) -> dict[str, float | None]:
         **{outcome.value: counts[outcome] for outcome in Outcome},
         "attainment": attainment,
         "error_budget_left": left,
+        "missed_in": {stage.value: counts[stage] for stage in Stage},
     }

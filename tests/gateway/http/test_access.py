@@ -43,7 +43,7 @@ def test_each_route_opens_only_to_its_own_keys(keyed):
     assert opened_by(None) == opened_by("wrong") == public
     assert opened_by(BETA) == public | {"/v1/chat/completions", "/v1/completions", "/v1/models", "/kvgate/decide"}
     assert opened_by(SCRAPER) == public | {"/metrics"}
-    assert opened_by(ADMIN) == public | {"/metrics", "/kvgate/status"}
+    assert opened_by(ADMIN) == public | {"/metrics", "/kvgate/status", "/kvgate/"}
 
 
 def test_the_key_alone_chooses_the_tenant_and_its_classes(keyed):
@@ -90,7 +90,7 @@ def test_the_tenant_guard_covers_every_route_that_names_a_tenant(tmp_path):
 def test_with_no_key_operator_routes_are_closed_on_a_public_bind(tmp_path):
     with serving(tmp_path, public_bind=True, identity="header") as server:
         assert server.complete().status_code == 200
-        for path in ("/metrics", "/kvgate/status"):
+        for path in ("/metrics", "/kvgate/status", "/kvgate/"):
             assert "KVGATE_ADMIN_KEY" in server.http.get(path).json()["error"]["message"]
         server.signal_stop()
 
