@@ -7,13 +7,15 @@ from typing import Protocol
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.job import Job, Urgency
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
-from kvgate.engine.scheduling.report import Finish, Load, Progress, Report
+from kvgate.engine.scheduling.report import Finish, Load, Report
+from kvgate.gateway.backend_state import BackendState, state_of
 from kvgate.gateway.backends.interface import Backend
 from kvgate.policies.admission import wording
-from kvgate.policies.admission.forecast.ledger import Machine, Reading
+from kvgate.policies.admission.forecast.ledger import Machine, Outside, PrefillOrder, Reading
 from kvgate.policies.admission.machine import Admission, End, Start
+from kvgate.policies.admission.replicas.replica import Replica
 from kvgate.policies.admission.ticket import Ticket
-from kvgate.policies.contract.model import Contract
+from kvgate.policies.contract.model import Contract, Priority
 from kvgate.policies.decisions import Ruling
 from kvgate.policies.request import BackendLimits, Order
 
@@ -27,21 +29,10 @@ class Client(Protocol):
         """The job for `ticket.form`, with `ticket.id`; the dispatcher sets its urgency."""
 
     def on_tokens(self, ticket: Ticket, tokens: Sequence[int], finish: Finish | None) -> None:
-        """`tokens` is never empty, and `finish` is never ERROR."""
+        """`tokens` is empty only beside an upstream's `finish`, which is never ERROR."""
 
     def on_refusal(self, ticket: Ticket, ruling: Ruling) -> None:
         """Also how a started request ends when its deadline passes or its backend fails it."""
-
-
-@dataclass(frozen=True, slots=True)
-class BackendState:
-    up: bool
-    capacity: Capacity
-    load: Load
-    costs: StepCosts
-    pressure_percent: float
-    admission: int  # waiting at the gateway
-    batch_lane: int  # waiting or running in the batch lane
 
 
 @dataclass(slots=True)
@@ -55,7 +46,7 @@ class Dispatcher:
     def __init__(self, contract: Contract, clock: Callable[[], float]) -> None:
         self._admission = Admission(contract)
         self._clock = clock
-        self._attached: dict[str, _Attached] = {}
+        self._attached: dict[str, dict[str, _Attached]] = {}  # by backend, then replica
         self._open: dict[int, tuple[Ticket, Client]] = {}
 
     def submit(self, order: Order, arrived_s: float, client: Client) -> Ticket:
@@ -95,59 +86,93 @@ class Dispatcher:
 
     def limits(self) -> Mapping[str, BackendLimits]:
         """A snapshot, for each backend that has ever been up."""
-        return {name: gate.ledger.limits for name, gate in self._admission.gates.items()}
+        return {name: gate.pool.limits for name, gate in self._admission.gates.items()}
 
     def states(self) -> Mapping[str, BackendState]:
         """For each backend that has ever been up."""
-        return {
-            name: BackendState(
-                up=gate.up,
-                capacity=self._attached[name].capacity,
-                load=self._attached[name].load,
-                costs=gate.ledger.costs,
-                pressure_percent=gate.ledger.pressure_percent,
-                admission=len(gate.waiting) - len(gate.waiting.lane),
-                batch_lane=len(gate.waiting.lane) + len(gate.ledger.in_lane),
-            )
-            for name, gate in self._admission.gates.items()
-        }
+        states = {}
+        for name, gate in self._admission.gates.items():
+            attached = self._attached[name]
+            loads = {replica: server.load for replica, server in attached.items()}
+            states[name] = state_of(gate, attached[gate.pool.members[0].name].capacity, loads, self._clock())
+        return states
 
-    def backend_up(self, name: str, backend: Backend, capacity: Capacity, costs: StepCosts) -> None:
-        self._attached[name] = _Attached(backend, capacity, Load.empty(capacity.total_blocks))
+    def backend_up(
+        self,
+        name: str,
+        backend: Backend,
+        capacity: Capacity,
+        costs: StepCosts,
+        replica: str = "",
+        prefill_order: PrefillOrder = PrefillOrder.BY_BUDGET,
+    ) -> None:
         limits = BackendLimits(capacity.context_tokens, capacity.total_blocks, BLOCK_TOKENS)
-        machine = Machine(limits, capacity.step_tokens, capacity.step_sequences)
-        self._admission.backend_up(name, machine, costs, self._clock())
+        machine = Machine(limits, capacity.step_tokens, capacity.step_sequences, prefill_order)
+        self._admission.replica_up(name, replica, machine, costs, self._clock())
+        members = self._admission.gates[name].pool.replicas
+        self._attached[name] = {other: kept for other, kept in self._attached.get(name, {}).items() if other in members}
+        self._attached[name][replica] = _Attached(backend, capacity, Load.empty(capacity.total_blocks))
         self._act()
 
-    def backend_reported(self, name: str, report: Report) -> None:
-        now_s, load = self._clock(), report.load
-        self._attached[name].load = load
-        self._admission.read(name, Reading(report.costs, load.claimed_blocks, load.last_job_id, report.cache_changes))
+    def backend_reported(self, name: str, report: Report, replica: str = "") -> None:
+        if (known := self._replica(name, replica)) is None:
+            return
+        now_s, load, opened = self._clock(), report.load, self._open
+        self._attached[name][replica].load = load
         for progress in report.progress:
-            if progress.job_id in self._open:
-                self._deliver(name, progress, now_s)
+            if (entry := opened.get(progress.job_id)) and (ticket := entry[0]).started_s is not None:
+                tokens, finish = progress.tokens, progress.finish
+                if finish is Finish.ERROR:
+                    self._admission.fail(ticket, wording.backend_failed(name, progress.error), now_s)
+                    continue
+                ticket.advance(progress.computed_tokens, progress.cached_tokens, progress.blocks, len(tokens), now_s)
+                if finish:
+                    ticket.ended_by_itself = finish is Finish.STOP
+                    del opened[ticket.id]
+                    self._admission.leave(ticket)
+                if tokens or finish:
+                    entry[1].on_tokens(ticket, tokens, finish)
+        known.ledger.read(Reading(report.costs, load.claimed_blocks, load.last_job_id, report.cache_changes))
         self._admission.advance(name, now_s)
         self._act()
 
-    def backend_down(self, name: str, cause: str) -> None:
-        """Its running requests fail; its waiting ones stay, as long as their budgets allow."""
-        if attached := self._attached.get(name):
+    def backend_down(self, name: str, cause: str, replica: str = "") -> None:
+        if known := self._replica(name, replica):
+            attached = self._attached[name][replica]
             attached.load = Load.empty(attached.capacity.total_blocks)
-            self._admission.backend_down(name, cause, self._clock())
+            self._admission.replica_down(name, known, cause, self._clock())
             self._act()
 
-    def _deliver(self, name: str, progress: Progress, now_s: float) -> None:
-        ticket, client = self._open[progress.job_id]
-        if progress.finish is Finish.ERROR:
-            self._admission.fail(ticket, wording.backend_failed(name, progress.error), now_s)
-            return
-        ticket.advance(progress.computed_tokens, progress.cached_tokens, progress.blocks, len(progress.tokens), now_s)
-        if progress.finish:
-            ticket.ended_by_itself = progress.finish is Finish.STOP
-            del self._open[ticket.id]
-            self._admission.leave(ticket)
-        if progress.tokens:
-            client.on_tokens(ticket, progress.tokens, progress.finish)
+    def replica_retired(self, name: str, replica: str) -> None:
+        if known := self._replica(name, replica):
+            self._admission.gates[name].pool.retire(known)
+
+    def job_returned(self, name: str, replica: str, job_id: int, cause: str | None, busy_for_s: float = 0.0) -> None:
+        now_s, entry = self._clock(), self._open.get(job_id)
+        if known := self._replica(name, replica):
+            known.busy_until_s = max(known.busy_until_s, now_s + busy_for_s)
+        if known and entry and (job_id in known.ledger.running or job_id in known.ledger.in_lane):
+            if cause is None:
+                self._admission.place_again(entry[0], now_s)
+            else:
+                self._admission.take_back(entry[0], cause, now_s)
+            self._act()
+
+    def backend_shared(self, name: str, replica: str, outside: Outside) -> None:
+        if known := self._replica(name, replica):
+            known.ledger.share_with(outside)
+            self._admission.advance(name, self._clock())
+            self._act()
+
+    def served_elsewhere(self, name: str, tenant: str, priority: Priority, weighted_tokens: float) -> None:
+        """Other gateways have started this many tokens for the tenant, over its weight."""
+        if gate := self._admission.gates.get(name):
+            gate.waiting.line.queues[priority].charge_elsewhere(tenant, weighted_tokens)
+
+    def _replica(self, name: str, replica: str) -> Replica | None:
+        """None if it has never been up, or has retired and emptied."""
+        gate = self._admission.gates.get(name)
+        return gate.pool.replicas.get(replica) if gate else None
 
     def _act(self) -> None:
         for action in self._admission.take_actions():
@@ -158,12 +183,17 @@ class Dispatcher:
         ticket, client = self._open[action.ticket.id]
         if isinstance(action, Start):
             urgency = Urgency(ticket.rank, ticket.due_s, ticket.token_gap_s, ticket.max_prefill_s, ticket.in_batch_lane)
-            self._attached[ticket.form.backend].backend.submit(replace(client.job(ticket), urgency=urgency))
+            self._backend_of(ticket).submit(replace(client.job(ticket), urgency=urgency))
         else:
             del self._open[ticket.id]
             self._cancel(ticket)
             client.on_refusal(ticket, action.refusal)
 
     def _cancel(self, ticket: Ticket) -> None:
-        if ticket.started_s is not None and self._admission.gates[ticket.form.backend].up:
-            self._attached[ticket.form.backend].backend.cancel(ticket.id)
+        if ticket.started_s is not None:
+            known = self._replica(ticket.form.backend, ticket.replica)
+            if known is None or known.up:
+                self._backend_of(ticket).cancel(ticket.id)
+
+    def _backend_of(self, ticket: Ticket) -> Backend:
+        return self._attached[ticket.form.backend][ticket.replica].backend

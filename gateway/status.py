@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+from kvgate.gateway.backend_state import BackendState
 from kvgate.gateway.backends.embedded import EmbeddedEngine
-from kvgate.gateway.dispatcher import BackendState
 from kvgate.gateway.service import Gateway
 
 _BLOCK_COUNTS = ("total_blocks", "held_blocks", "cached_blocks", "free_blocks")

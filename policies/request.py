@@ -23,6 +23,7 @@ class Ask:
     priority: Priority | None = None
     max_tokens: int | None = None
     deadline_ms: float | None = None
+    session: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,3 +76,4 @@ class Order:
     home: Form
     # Where the class may route it, in order, less the targets that cannot take it. None is the batch lane.
     routes: tuple[Form | None, ...] = ()
+    session: bytes = b""  # requests that share one prefer the same replica

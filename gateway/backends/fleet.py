@@ -20,6 +20,7 @@ from kvgate.gateway.errors import StartError
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.prompt import Reader
 from kvgate.gateway.telemetry import Telemetry
+from kvgate.policies.admission.forecast.ledger import PrefillOrder
 from kvgate.policies.contract.model import BackendSpec
 
 log = logging.getLogger(__name__)
@@ -69,10 +70,18 @@ class Fleet:
     async def stop(self) -> None:
         await asyncio.gather(*(engine.stop() for engine in self.engines.values()))
 
-    def backend_up(self, name: str, backend: Backend, capacity: Capacity, costs: StepCosts) -> None:
+    def backend_up(
+        self,
+        name: str,
+        backend: Backend,
+        capacity: Capacity,
+        costs: StepCosts,
+        replica: str = "",
+        prefill_order: PrefillOrder = PrefillOrder.BY_BUDGET,
+    ) -> None:
         sharing = self._specs[name].engine.prefix_sharing
         self.readers[name] = Reader(self._tokenizers[name], capacity.vocab_size, capacity.weights_id, sharing)
-        self._dispatcher.backend_up(name, backend, capacity, costs)
+        self._dispatcher.backend_up(name, backend, capacity, costs, replica, prefill_order)
         log.info(
             "backend %s is up on %s, with KV for %d tokens; tokens a second: %.0f of prompt, %.0f of one reply",
             name,
@@ -82,12 +91,12 @@ class Fleet:
             1 / (costs.step_s + costs.decode_s),
         )
 
-    def backend_reported(self, name: str, report: Report) -> None:
-        self._dispatcher.backend_reported(name, report)
+    def backend_reported(self, name: str, report: Report, replica: str = "") -> None:
+        self._dispatcher.backend_reported(name, report, replica)
         self._telemetry.observe_report(name, report)
 
-    def backend_down(self, name: str, cause: str) -> None:
-        self._dispatcher.backend_down(name, cause)
+    def backend_down(self, name: str, cause: str, replica: str = "") -> None:
+        self._dispatcher.backend_down(name, cause, replica)
 
 
 async def _load_tokenizer(model: str) -> Tokenizer:

@@ -6,6 +6,7 @@ from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import Capacity
 from kvgate.engine.scheduling.report import Report
+from kvgate.policies.admission.forecast.ledger import Outside, PrefillOrder
 
 
 class Backend(Protocol):
@@ -18,10 +19,32 @@ class Backend(Protocol):
 
 
 class BackendObserver(Protocol):
-    def backend_up(self, name: str, backend: Backend, capacity: Capacity, costs: StepCosts) -> None:
-        """It is empty and takes jobs, after a start or a restart."""
+    """A backend is one server, or a pool of replicas that each have a name."""
 
-    def backend_reported(self, name: str, report: Report) -> None: ...
+    def backend_up(
+        self,
+        name: str,
+        backend: Backend,
+        capacity: Capacity,
+        costs: StepCosts,
+        replica: str = "",
+        prefill_order: PrefillOrder = PrefillOrder.BY_BUDGET,
+    ) -> None:
+        """It takes jobs. One that was down is empty; one that was up or retired keeps its jobs."""
 
-    def backend_down(self, name: str, cause: str) -> None:
-        """Every job that it held is lost."""
+    def backend_reported(self, name: str, report: Report, replica: str = "") -> None:
+        """The load is that of this gateway's jobs alone."""
+
+    def backend_down(self, name: str, cause: str, replica: str = "") -> None:
+        """Every job that it held is lost, and none is cancelled. Waiters stay as long as their budgets allow."""
+
+
+class PoolObserver(BackendObserver, Protocol):
+    def replica_retired(self, name: str, replica: str) -> None:
+        """It takes no new jobs, and is forgotten when its last has ended."""
+
+    def job_returned(self, name: str, replica: str, job_id: int, cause: str | None, busy_for_s: float = 0.0) -> None:
+        """It ended before its first token. With a cause it is tried once more; with none it was never sent."""
+
+    def backend_shared(self, name: str, replica: str, outside: Outside) -> None:
+        """The replica's load from everyone else, until further notice."""

@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry.metrics import Observation
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
-from kvgate.gateway.dispatcher import BackendState
+from kvgate.gateway.backend_state import BackendState
 
 UTILIZATION_WINDOW_S = 10.0
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kvgate.engine.scheduling.report import Report
-from kvgate.gateway.dispatcher import BackendState
+from kvgate.gateway.backend_state import BackendState
 from kvgate.gateway.telemetry.export import exports, resource_for
 from kvgate.gateway.telemetry.facts import backend_of, facts_of, queue_s
 from kvgate.gateway.telemetry.gauges import Activity, read_gauges

@@ -1,54 +1,52 @@
-"""The door of one backend: its waiters, its ledger, and whether one more request may start or wait."""
+"""The door of one backend: its waiters, its replicas, and whether one more request may start or wait."""
 
 from math import inf
 
-from kvgate.costs.step import StepCosts
 from kvgate.policies.admission import wording
 from kvgate.policies.admission.forecast.demand import Demand
-from kvgate.policies.admission.forecast.forecaster import Forecaster, Outlook
-from kvgate.policies.admission.forecast.ledger import Ledger, Machine, Reading
-from kvgate.policies.admission.forecast.room import can_keep_pace
-from kvgate.policies.admission.obstacle import Ceiling, Owner, ceilings_of, owners_of
+from kvgate.policies.admission.forecast.forecaster import Forecaster
+from kvgate.policies.admission.forecast.room import Setting, can_keep_pace
+from kvgate.policies.admission.obstacle import Ceiling, Obstacle, Owner, owners_of
 from kvgate.policies.admission.queues.fair import Backlog
 from kvgate.policies.admission.queues.waiting import WaitingRoom
+from kvgate.policies.admission.replicas.choice import Option, choose, shortlist
+from kvgate.policies.admission.replicas.pool import Pool
+from kvgate.policies.admission.replicas.replica import Replica
 from kvgate.policies.admission.safeguards import Safeguards
 from kvgate.policies.admission.ticket import DEFAULT_PATIENCE_S, Ticket, target_gap_s
-from kvgate.policies.decisions import Ruling
+from kvgate.policies.decisions import Reason, Ruling
+
+_SAID_BUSY = Obstacle(Reason.BACKEND_BUSY, None, "the server has asked for a pause")
 
 
 class Gate:
-    def __init__(self, name: str, safeguards: Safeguards, machine: Machine, costs: StepCosts) -> None:
+    def __init__(self, name: str, safeguards: Safeguards) -> None:
         self.name = name
         self.safeguards = safeguards
-        self.up = True
-        self.ledger = Ledger(machine, costs)
+        self.pool = Pool()
         self.waiting = WaitingRoom()
         self.demand = Demand()
-        self._forecaster: Forecaster | None = None
+        self._setting = Setting(self.demand, safeguards, 1)
+
+    @property
+    def up(self) -> bool:
+        return self.pool.up
 
     @property
     def idle(self) -> bool:
         """The batch lane does not count: it yields to anyone."""
-        return not (self.ledger.running or self.waiting.contenders)
+        return not (self.pool.running or self.waiting.contenders)
 
-    def restart(self, machine: Machine, costs: StepCosts) -> None:
-        self.up, self.ledger, self._forecaster = True, Ledger(machine, costs), None
+    def forecaster(self, replica: Replica, now_s: float) -> Forecaster:
+        if self._setting.safeguards is not self.safeguards or self._setting.replicas != len(self.pool.members):
+            self._setting = Setting(self.demand, self.safeguards, len(self.pool.members))
+        return replica.forecaster(self._setting, now_s)
 
-    def reload(self, safeguards: Safeguards) -> None:
-        self.safeguards, self._forecaster = safeguards, None
-
-    def read(self, reading: Reading) -> None:
-        self.ledger.read(reading)
-        self._forecaster = None
-
-    def forecaster(self, now_s: float) -> Forecaster:
-        if self._forecaster is None or self.idle:
-            self._forecaster = Forecaster(self.ledger, self.demand, self.safeguards, now_s)
-        return self._forecaster
-
-    def estimate(self, ticket: Ticket) -> None:
-        costs = self.ledger.costs
-        ticket.kv_tokens = self.ledger.cached_tokens(ticket)
+    def estimate(self, ticket: Ticket, replica: Replica | None = None) -> None:
+        """For the given replica, or for any."""
+        ledger = (replica or self.pool.members[0]).ledger
+        costs = ledger.costs
+        ticket.kv_tokens = ledger.cached_tokens(ticket)
         ticket.prefill_s = costs.of_prefill(ticket.kv_tokens, ticket.prompt_tokens - ticket.kv_tokens)
         ticket.reply_tokens = self.demand.of(ticket).tokens_to_come(ticket.form.max_tokens)
         ticket.decode_s = costs.of_decodes(1, ticket.prompt_tokens + ticket.reply_tokens / 2)
@@ -67,13 +65,14 @@ class Gate:
         """Accept, delay or refuse one that is neither waiting nor running. Changes nothing but its estimates."""
         if not self.up:
             return wording.backend_down(self.name)
-        outlook = self.outlook_on_arrival(ticket, now_s)
+        option = self.option_on_arrival(ticket, now_s)
+        outlook = option.outlook
         forecast = outlook.forecast(ticket, now_s)
-        if not ticket.has_waited and self.forecaster(now_s).room.is_above_guard(ticket, now_s):
-            return wording.above_guard(self.ledger.pressure_percent, self.safeguards.guard_percent, forecast)
+        if not ticket.has_waited and self._is_above_guard(ticket, now_s):
+            return wording.above_guard(self.pool.pressure_percent, self.safeguards.guard_percent, forecast)
         if outlook.obstacle and not may_wait:
             return wording.may_not_wait(ticket, outlook.obstacle, forecast)
-        if refusal := self.why_hopeless(ticket, outlook, now_s, cautious=True):
+        if refusal := self.why_hopeless(ticket, option, now_s, cautious=True):
             return refusal
         return (
             wording.delayed(ticket, outlook.obstacle, forecast)
@@ -81,19 +80,47 @@ class Gate:
             else wording.accepted(ticket, forecast)
         )
 
-    def outlook_on_arrival(self, ticket: Ticket, now_s: float) -> Outlook:
+    def option_on_arrival(self, ticket: Ticket, now_s: float) -> Option:
         self.estimate(ticket)
         ahead = Backlog() if ticket.favoured else self.waiting.line.ahead_of(ticket)
         # One long prefill costs several short ones their place, so it yields while those are being refused.
         exempt = ticket.favoured or self.is_under_share(ticket)
         yields_share = 0.0 if exempt else self.demand.crowded_out_share(ticket, now_s)
-        ahead = ahead.plus(self.favoured_ahead_of(ticket))
-        return self.forecaster(now_s).outlook(ticket, ahead, now_s, self.held_by(ticket), yields_share)
+        return self.option(
+            ticket, ahead.plus(self.favoured_ahead_of(ticket)), now_s, self.held_by(ticket), yields_share
+        )
 
-    def why_hopeless(self, ticket: Ticket, outlook: Outlook, now_s: float, cautious: bool) -> Ruling | None:
+    def option(
+        self,
+        ticket: Ticket,
+        ahead: Backlog,
+        now_s: float,
+        held: tuple[Ceiling, Backlog] | None = None,
+        yields_share: float = 0.0,
+    ) -> Option:
+        """Its best replica, for which the ticket is left named and estimated. All replicas work on those ahead."""
+        members = self.pool.members
+        if (count := len(members)) > 1:
+            ahead, held = ahead.shared_by(count), held and (held[0], held[1].shared_by(count))
+        options = []
+        for replica in shortlist(ticket, members, now_s):
+            if count > 1:
+                self.estimate(ticket, replica)
+            outlook = self.forecaster(replica, now_s).outlook(ticket, ahead, now_s, held, yields_share / count)
+            if replica.busy_until_s > now_s:
+                outlook.postpone(replica.busy_until_s - now_s, _SAID_BUSY)
+            options.append(Option(replica, outlook, ticket.prefill_s))
+        best = options[0] if len(options) == 1 else choose(ticket, options, now_s)
+        if best is not options[-1]:
+            self.estimate(ticket, best.replica)
+        ticket.replica = best.replica.name
+        return best
+
+    def why_hopeless(self, ticket: Ticket, option: Option, now_s: float, cautious: bool) -> Ruling | None:
         """Entering needs a margin and staying does not, so that noise in the forecast evicts nobody."""
+        replica, outlook, _ = option
         others_waiting = self.waiting.contenders - (1 if ticket.is_waiting else 0)
-        is_alone = not (self.ledger.running or others_waiting)
+        is_alone = replica.ledger.is_unused and not others_waiting and replica.busy_until_s <= now_s
         if ticket.order.deadline_ms is not None:
             # A class's own limit, which a caller who states none gets, says little of a reply's length.
             unstated = ticket.form.max_tokens >= ticket.order.traffic_class.max_output_tokens
@@ -117,10 +144,10 @@ class Gate:
 
     def held_by(self, ticket: Ticket) -> tuple[Ceiling, Backlog] | None:
         """The ceiling that would hold an arrival back, and the waiters that it holds ahead of it."""
-        for ceiling in ceilings_of(ticket, self.ledger.limits):
+        for ceiling in self.pool.ceilings_of(ticket):
             parked = self.waiting.parked.get(ceiling.owner)
             ahead = parked.ahead_of(ticket) if parked else Backlog()
-            if ahead.requests or self.ledger.spare_under(ceiling) < self.ledger.worst_blocks(ticket):
+            if ahead.requests or self.pool.spare_under(ceiling) < self.pool.worst_blocks(ticket):
                 return ceiling, ahead
         return None
 
@@ -131,7 +158,7 @@ class Gate:
         if ticket.rank >= favoured.order.priority:
             return Backlog.of(favoured)
         # Higher priorities pause for it only when they alone are in its way, and still overtake its prefill.
-        in_its_way = (other.order.priority >= favoured.order.priority for other in self.ledger.running.values())
+        in_its_way = (other.order.priority >= favoured.order.priority for other in self.pool.tickets())
         return Backlog() if any(in_its_way) else Backlog.of(favoured)._replace(prefill_s=0.0)
 
     def enqueue(self, ticket: Ticket) -> None:
@@ -145,26 +172,26 @@ class Gate:
             self._unpark(other)
 
     def start(self, ticket: Ticket, now_s: float) -> None:
+        """On the replica that it names."""
+        replica = self.pool.replicas[ticket.replica]
         if ticket.is_waiting:
             self.waiting.remove(ticket)
-        self.estimate(ticket)
+        self.estimate(ticket, replica)
         if now_s + ticket.prefill_s > ticket.promised_s:
             ticket.relegated = True
-            self.estimate(ticket)
-        ticket.max_prefill_s = self.safeguards.max_prefill_s(self.ledger.costs)
+            self.estimate(ticket, replica)
+        ticket.max_prefill_s = self.safeguards.max_prefill_s(replica.ledger.costs)
         ticket.started_s = now_s
         self.waiting.queue_of(ticket).charge_start(ticket)
-        self.ledger.add(ticket)
-        self._forecaster = None
+        self.pool.add(ticket)
         if not ticket.in_batch_lane:
-            self.demand.observe_start(ticket, self.ledger.blocks_by_owner[owners_of(ticket)[0]], now_s)
+            self.demand.observe_start(ticket, self.pool.blocks_by_owner[owners_of(ticket)[0]], now_s)
 
     def remove(self, ticket: Ticket) -> None:
         if ticket.is_waiting:
             self.waiting.remove(ticket)
         else:
-            self.ledger.remove(ticket)
-            self._forecaster = None
+            self.pool.remove(ticket)
             self.waiting.queue_of(ticket).charge_end(ticket)
             self.demand.of(ticket).observe_reply(ticket.generated_tokens, ticket.ended_by_itself)
         for owner in owners_of(ticket):
@@ -174,14 +201,19 @@ class Gate:
                 queue.forgive()
             self.demand.relax()
 
+    def _is_above_guard(self, ticket: Ticket, now_s: float) -> bool:
+        if self.safeguards.guard_percent is None or self.pool.pressure_percent <= self.safeguards.guard_percent:
+            return False
+        return all(self.forecaster(r, now_s).room.is_above_guard(ticket, now_s) for r in self.pool.members)
+
     def _unpark(self, owner: Owner) -> None:
         """As many as now fit under its ceiling. Any that no longer do when their turn comes are parked again."""
         wanted = 0
         while parked := self.waiting.parked.get(owner):
             ticket = next(iter(parked))
-            [ceiling] = [ceiling for ceiling in ceilings_of(ticket, self.ledger.limits) if ceiling.owner == owner]
-            wanted += self.ledger.worst_blocks(ticket)
-            if wanted > min(self.ledger.spare_under(ceiling), max(ceiling.blocks, self.ledger.worst_blocks(ticket))):
+            [ceiling] = [ceiling for ceiling in self.pool.ceilings_of(ticket) if ceiling.owner == owner]
+            wanted += self.pool.worst_blocks(ticket)
+            if wanted > min(self.pool.spare_under(ceiling), max(ceiling.blocks, self.pool.worst_blocks(ticket))):
                 return
             queue = self.waiting.place_of(ticket)
             self.waiting.remove(ticket)

@@ -1,6 +1,5 @@
 """Admission over all backends. Events and the time go in; what to start and what to end comes out of `take_actions`."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from heapq import heapify, heappop, heappush
 from itertools import count
@@ -9,9 +8,10 @@ from random import Random
 
 from kvgate.costs.step import StepCosts
 from kvgate.policies.admission import placement, pushback, turns, wording
-from kvgate.policies.admission.forecast.ledger import Machine, Reading
+from kvgate.policies.admission.forecast.ledger import Machine
 from kvgate.policies.admission.forecast.retries import MAX_RETRY_AFTER_S
 from kvgate.policies.admission.gate import Gate
+from kvgate.policies.admission.replicas.replica import Replica
 from kvgate.policies.admission.safeguards import Safeguards
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.contract.model import Contract
@@ -20,6 +20,9 @@ from kvgate.policies.request import Order
 
 MAX_WAITING = 10_000  # for each backend
 _MAX_JITTER = 1.1
+# Retries must not multiply the load on a pool that is failing.
+_RETRIES_PER_ARRIVAL = 0.2
+_MAX_RETRIES_SAVED = 256
 _MAX_EXPIRED = 100  # in one tick, so that a long queue does not stall the streams
 _REVIEW_S_PER_WAITER = 0.0002  # spaces reviews so that they take a few percent of the time, however long the queue
 
@@ -41,6 +44,7 @@ class Admission:
         self._contract = contract
         self._jitter = Random(seed)
         self._ids = count()
+        self._retries: float = _MAX_RETRIES_SAVED
         self._live: dict[int, Ticket] = {}
         self._with_deadline: dict[int, Ticket] = {}
         self._expiries: list[tuple[float, int]] = []  # a heap of waiters' ids, by when they give up
@@ -55,7 +59,10 @@ class Admission:
         return Ticket(next(self._ids), order, arrived_s, order.home, list(order.home.rulings))
 
     def arrive(self, ticket: Ticket, now_s: float) -> None:
-        self._enact(ticket, placement.place(ticket, self.gates, now_s), now_s)
+        self._retries = min(self._retries + _RETRIES_PER_ARRIVAL, _MAX_RETRIES_SAVED)
+        ruling = placement.place(ticket, self.gates, now_s)
+        self.gates[ticket.order.home.backend].demand.offered_s.add(ticket.work_s, now_s)
+        self._enact(ticket, ruling, now_s)
 
     def preview(self, ticket: Ticket, now_s: float) -> None:
         ruling = placement.place(ticket, self.gates, now_s)
@@ -82,9 +89,6 @@ class Admission:
                 gate.start(ticket, now_s)
                 self._actions.append(Start(ticket))
 
-    def read(self, backend: str, reading: Reading) -> None:
-        self.gates[backend].read(reading)
-
     def tick(self, now_s: float) -> None:
         for ticket in [ticket for ticket in self._with_deadline.values() if now_s >= ticket.deadline_s]:
             self.fail(ticket, wording.deadline_passed(ticket), now_s)
@@ -103,30 +107,46 @@ class Admission:
         if self.leave(ticket):
             self._refuse(ticket, refusal, now_s)
 
-    def backend_up(self, backend: str, machine: Machine, costs: StepCosts, now_s: float) -> None:
-        if backend in self.gates:
-            self.gates[backend].restart(machine, costs)
+    def take_back(self, ticket: Ticket, cause: str, now_s: float) -> None:
+        """A replica failed it. If it has not answered yet it is placed anew, once, and elsewhere if that can be."""
+        if ticket.first_token_s is not None or ticket.failed_on is not None or self._retries < 1:
+            self.fail(ticket, wording.backend_failed(ticket.form.backend, cause), now_s)
         else:
-            self.gates[backend] = Gate(backend, Safeguards.compile(self._contract, backend), machine, costs)
+            self._retries -= 1
+            ticket.failed_on = ticket.replica
+            self.place_again(ticket, now_s)
+
+    def place_again(self, ticket: Ticket, now_s: float) -> None:
+        if self.leave(ticket):
+            ticket.started_s, ticket.computed_tokens, ticket.displaces, ticket.favoured = None, 0, False, False
+            if ticket.in_batch_lane:
+                self._enact(ticket, wording.in_lane(starts_now=False), now_s)
+            else:
+                self._enact(ticket, placement.place_again(ticket, self.gates, now_s), now_s)
+
+    def replica_up(self, backend: str, replica: str, machine: Machine, costs: StepCosts, now_s: float) -> None:
+        if backend not in self.gates:
+            self.gates[backend] = Gate(backend, Safeguards.compile(self._contract, backend))
+        self.gates[backend].pool.join(replica, machine, costs)
         self.advance(backend, now_s)
 
-    def backend_down(self, backend: str, cause: str, now_s: float) -> None:
-        gate = self.gates[backend]
-        gate.up = False
-        started = [*gate.ledger.running.values(), *gate.ledger.in_lane.values()]
-        self._fail_all(started, wording.backend_failed(backend, cause), now_s)
+    def replica_down(self, backend: str, replica: Replica, cause: str, now_s: float) -> None:
+        pool, ledger = self.gates[backend].pool, replica.ledger
+        pool.lose(replica)
+        for ticket in [*ledger.running.values(), *ledger.in_lane.values()]:
+            if pool.up or ticket.order.routes:
+                self.take_back(ticket, cause, now_s)
+            else:  # it may be what brought the server down
+                self.fail(ticket, wording.backend_failed(backend, cause), now_s)
 
     def reload(self, contract: Contract) -> None:
         self._contract = contract
         for name, gate in self.gates.items():
-            gate.reload(Safeguards.compile(contract, name))
+            gate.safeguards = Safeguards.compile(contract, name)
 
     def shut_down(self, now_s: float) -> None:
-        self._fail_all(list(self._live.values()), wording.shutting_down(), now_s)
-
-    def _fail_all(self, tickets: Iterable[Ticket], refusal: Ruling, now_s: float) -> None:
-        for ticket in tickets:
-            self.fail(ticket, refusal, now_s)
+        for ticket in list(self._live.values()):
+            self.fail(ticket, wording.shutting_down(), now_s)
 
     def _enact(self, ticket: Ticket, ruling: Ruling, now_s: float) -> None:
         if ruling.decision is Decision.REFUSE:
@@ -191,7 +211,9 @@ def _favour_longest_waiting(gate: Gate, now_s: float) -> None:
 def _note(ticket: Ticket, ruling: Ruling) -> None:
     """Starting is no decision of its own after a reduction, a route or a delay, and a wait is said once."""
     said = [earlier.decision for earlier in ticket.rulings]
-    if said and ruling.decision is Decision.ACCEPT:
+    if said == [Decision.ACCEPT] and ticket.rulings[0].reason is None:  # it is being placed again
+        ticket.rulings[0] = ruling
+    elif said and ruling.decision is Decision.ACCEPT:
         last = ticket.rulings[-1]
         ticket.rulings[-1] = replace(last, forecast=last.forecast or ruling.forecast)
     elif not (ruling.decision is Decision.DELAY and (Decision.DELAY in said or ticket.in_batch_lane)):

@@ -8,7 +8,7 @@ from typing import Any
 from kvgate.policies.admission import wording
 from kvgate.policies.admission.gate import Gate
 from kvgate.policies.admission.ticket import Ticket
-from kvgate.policies.admission.turns import lane_has_room
+from kvgate.policies.admission.turns import find_spare_room
 from kvgate.policies.contract.model import BATCH_LANE, QueuePolicy
 from kvgate.policies.decisions import Decision, Reason, Ruling
 
@@ -25,6 +25,13 @@ def place(ticket: Ticket, gates: Mapping[str, Gate], now_s: float) -> Ruling:
             ticket.rulings.append(wording.reduced(ticket, ticket.form.max_tokens, int(cap), Reason.BACKEND_BUSY))
             ticket.form = replace(ticket.form, max_tokens=int(cap))
     ruling = _displace(ticket, gate, now_s) or gate.judge(ticket, now_s, _may_wait(ticket))
+    return rescue(ticket, ruling, gates, now_s) if ruling.decision is Decision.REFUSE else ruling
+
+
+def place_again(ticket: Ticket, gates: Mapping[str, Gate], now_s: float) -> Ruling:
+    """For one that a replica gave back. It was accepted, so it may wait whatever its class's queue_policy."""
+    ticket.has_waited = True
+    ruling = gates[ticket.form.backend].judge(ticket, now_s, may_wait=True)
     return rescue(ticket, ruling, gates, now_s) if ruling.decision is Decision.REFUSE else ruling
 
 
@@ -48,7 +55,7 @@ def may_favour(ticket: Ticket, gate: Gate, now_s: float) -> bool:
     """One request at a time, of a class that gets next to nothing."""
     if gate.waiting.favoured or not gate.demand.is_starved(ticket, now_s):
         return False
-    return not any(other.favoured and other.first_token_s is None for other in gate.ledger.running.values())
+    return not any(other.favoured and other.first_token_s is None for other in gate.pool.tickets())
 
 
 def _try(ticket: Ticket, gate: Gate, now_s: float, **changes: Any) -> Ruling | None:
@@ -59,7 +66,8 @@ def _try(ticket: Ticket, gate: Gate, now_s: float, **changes: Any) -> Ruling | N
         return None
     for name, value in changes.items():
         setattr(ticket, name, value)
-    gate.estimate(ticket)
+    ticket.replica = trial.replica
+    gate.estimate(ticket, gate.pool.replicas[trial.replica])
     return ruling
 
 
@@ -67,7 +75,7 @@ def _displace(ticket: Ticket, gate: Gate, now_s: float) -> Ruling | None:
     """A flood keeps the backend's own queue full too, and a modest tenant's tight budget cannot wait even for that."""
     if not (ticket.has_ttft_promise and gate.is_under_share(ticket)):
         return None
-    peers = [other for other in gate.ledger.running.values() if other.rank == ticket.rank]
+    peers = [other for other in gate.pool.tickets() if other.rank == ticket.rank]
     running = Counter(other.order.caller.tenant for other in [*peers, ticket])
 
     def share(of: Ticket) -> float:
@@ -112,7 +120,7 @@ def _enter_lane(ticket: Ticket, gate: Gate, now_s: float) -> Ruling | None:
     ticket.form, ticket.in_batch_lane = ticket.order.home, True
     gate.estimate(ticket)
     is_next = not (gate.waiting.contenders or gate.waiting.lane)
-    return wording.in_lane(is_next and lane_has_room(gate, ticket, now_s))
+    return wording.in_lane(is_next and find_spare_room(gate, ticket, now_s))
 
 
 def _shorten_reply(ticket: Ticket, refusal: Ruling, gate: Gate, now_s: float) -> Ruling | None:

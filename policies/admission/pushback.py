@@ -18,10 +18,10 @@ def retry_after_s(gate: Gate, ticket: Ticket, refusal: Ruling, now_s: float) -> 
     if ticket.in_batch_lane:
         return MAX_RETRY_AFTER_S
     retry = replace(ticket, arrived_s=now_s, favoured=False, displaces=False, relegated=False, is_waiting=False)
-    outlook = gate.outlook_on_arrival(retry, now_s)
+    replica, outlook, _ = gate.option_on_arrival(retry, now_s)
     clear_in_s = outlook.wait_s
     if now_s + outlook.cautious_first_token_s - outlook.wait_s > retry.promised_s:  # only an idle backend takes it
-        clear_in_s += gate.forecaster(now_s).room.empty_in_s
+        clear_in_s += gate.forecaster(replica, now_s).room.empty_in_s
     retries, tenant = gate.demand.of(ticket).retries, ticket.order.caller.tenant
     return retries.wait_s(tenant, max(clear_in_s, _MIN_RETRY_AFTER_S), _turn_s(gate, retry, now_s), now_s)
 
@@ -43,5 +43,5 @@ def remember_refusal(gate: Gate, ticket: Ticket, refusal: Ruling, retry_in_s: fl
 
 
 def _turn_s(gate: Gate, ticket: Ticket, now_s: float) -> float:
-    work_s = ticket.prefill_s + ticket.decode_s * ticket.reply_tokens
-    return gate.forecaster(now_s).time_for(work_s, ticket.order.priority)
+    members = gate.pool.members
+    return gate.forecaster(members[0], now_s).time_for(ticket.work_s, ticket.order.priority) / len(members)

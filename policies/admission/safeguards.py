@@ -12,12 +12,14 @@ GUARD_RULE = "guards.reject_if_kv_pressure_above_percent"
 # An arrival waits out the step in progress, then fills a step of its own, so steps must be short beside its budget.
 _STEPS_IN_TIGHTEST_TTFT = 10
 _LEAST_PREFILL_TO_OVERHEAD = 4  # but a step that is mostly overhead would waste the backend, whatever the budgets
+_LEAST_USEFUL_SHARE = 0.2  # a pace that no number of replicas could keep must not ask for them all
 
 
 @dataclass(frozen=True, slots=True)
 class Safeguards:
     guard_percent: float | None
     tightest_ttft_s: float
+    tightest_gap_s: float
     # By priority: the classes above it that can reach this backend, how many priorities they have, their tightest pace.
     classes_above: tuple[tuple[TrafficClass, ...], ...]
     levels_above: tuple[int, ...]
@@ -33,6 +35,7 @@ class Safeguards:
         return cls(
             guard_percent=contract.guards.reject_if_kv_pressure_above_percent,
             tightest_ttft_s=tightest_ttft_ms / 1000,
+            tightest_gap_s=min((target_gap_s(c.p95_tpot_ms) for c in classes), default=inf),
             classes_above=above,
             levels_above=tuple(len({c.priority for c in higher}) for higher in above),
             gap_above_s=tuple(min((target_gap_s(c.p95_tpot_ms) for c in higher), default=inf) for higher in above),
@@ -40,6 +43,11 @@ class Safeguards:
 
     def max_prefill_s(self, costs: StepCosts) -> float:
         return max(self.tightest_ttft_s / _STEPS_IN_TIGHTEST_TTFT, _LEAST_PREFILL_TO_OVERHEAD * costs.step_s)
+
+    def useful_share(self, costs: StepCosts) -> float:
+        """Of a busy backend's time, what is left when steps as long as the budgets allow have paid their overhead."""
+        longest_step_s = min(self.tightest_gap_s, costs.step_s + self.max_prefill_s(costs))
+        return max(1 - costs.step_s / longest_step_s, _LEAST_USEFUL_SHARE)
 
     @property
     def guard_rule(self) -> str | None:

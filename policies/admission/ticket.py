@@ -21,6 +21,8 @@ class Ticket:
     rulings: list[Ruling] = field(default_factory=list)  # every decision so far, in order
     in_batch_lane: bool = False
     started_s: float | None = None  # when it left the admission queue for a backend
+    replica: str = ""  # where it started
+    failed_on: str | None = None  # the replica that failed it before its first token
     first_token_s: float | None = None
     last_token_s: float | None = None
     computed_tokens: int = 0  # prompt tokens whose KV is ready, cached ones included
@@ -50,7 +52,8 @@ class Ticket:
 
     def advance(self, kv_tokens: int, cached_tokens: int, blocks: int, new_tokens: int, now_s: float) -> None:
         self.kv_tokens = kv_tokens
-        self.peak_blocks = max(self.peak_blocks, blocks)
+        if blocks > self.peak_blocks:
+            self.peak_blocks = blocks
         if self.first_token_s is None:
             self.cached_tokens = cached_tokens
             self.computed_tokens = max(self.computed_tokens, min(kv_tokens, self.prompt_tokens))
@@ -74,6 +77,10 @@ class Ticket:
     @property
     def prefilling(self) -> bool:
         return not self.generated_tokens or self.context_tokens - self.kv_tokens > 1
+
+    @property
+    def work_s(self) -> float:
+        return self.prefill_s + self.reply_tokens * self.decode_s
 
     @property
     def deadline_s(self) -> float:

@@ -5,10 +5,12 @@ from itertools import islice
 from typing import NamedTuple
 
 from kvgate.policies.admission import wording
-from kvgate.policies.admission.forecast.forecaster import Outlook
+from kvgate.policies.admission.forecast.ledger import PrefillOrder
 from kvgate.policies.admission.gate import Gate
-from kvgate.policies.admission.obstacle import Owner, ceilings_of
+from kvgate.policies.admission.obstacle import Owner
 from kvgate.policies.admission.queues.fair import Backlog
+from kvgate.policies.admission.replicas.choice import Option
+from kvgate.policies.admission.replicas.replica import Replica
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.decisions import Reason, Ruling
 
@@ -29,24 +31,20 @@ def next_turn(gate: Gate, now_s: float) -> Turn | None:
     _park_those_over_a_ceiling(gate)
     if not gate.waiting.contenders:
         ticket = next(iter(gate.waiting.lane), None)
-        return Turn(ticket, None) if ticket and lane_has_room(gate, ticket, now_s) else None
-    for ticket, outlook in _candidates(gate, now_s):
-        if outlook.obstacle is None and not _full_ceiling(gate, ticket):
-            return Turn(ticket, gate.why_hopeless(ticket, outlook, now_s, cautious=True))
+        return Turn(ticket, None) if ticket and find_spare_room(gate, ticket, now_s) else None
+    for ticket, option in _candidates(gate, now_s):
+        if option.outlook.obstacle is None and not _full_ceiling(gate, ticket):
+            return Turn(ticket, gate.why_hopeless(ticket, option, now_s, cautious=True))
     return None
 
 
-def lane_has_room(gate: Gate, ticket: Ticket, now_s: float) -> bool:
-    """Spare blocks and spare prefill time only."""
-    ledger = gate.ledger
-    started = [*ledger.running.values(), *ledger.in_lane.values()]
-    prefill_s = sum(ledger.prefill_left_s(other) for other in started if other.prefilling)
-    blocks = ledger.claimed_blocks + sum(map(ledger.worst_blocks, [*ledger.in_lane.values(), ticket]))
-    return not started or (
-        prefill_s <= gate.forecaster(now_s).in_hand_s
-        and len(started) < ledger.machine.step_sequences
-        and blocks <= ledger.limits.blocks_within(gate.safeguards.guard_percent)
-    )
+def find_spare_room(gate: Gate, ticket: Ticket, now_s: float) -> bool:
+    """For the batch lane. If a replica has spare blocks and spare prefill time, the ticket is left naming it."""
+    for replica in sorted(gate.pool.members, key=lambda replica: len(replica.ledger.in_lane)):
+        if replica.busy_until_s <= now_s and _has_spare_room(gate, replica, ticket, now_s):
+            ticket.replica = replica.name
+            return True
+    return False
 
 
 def hopeless_waiters(gate: Gate, now_s: float) -> list[tuple[Ticket, Ruling]]:
@@ -72,26 +70,42 @@ def hopeless_waiters(gate: Gate, now_s: float) -> list[tuple[Ticket, Ruling]]:
 
 def hopeless_prefills(gate: Gate, now_s: float) -> list[Ticket]:
     """Started requests that have been overtaken beyond hope, while others could use their place."""
-    unanswered = [ticket for ticket in gate.ledger.running.values() if ticket.first_token_s is None]
-    if len(unanswered) + gate.waiting.contenders < 2 or not any(ticket.has_ttft_promise for ticket in unanswered):
-        return []
-    doomed = [ticket for ticket in gate.forecaster(now_s).doomed(now_s) if ticket.first_token_s is None]
+    doomed: list[Ticket] = []
+    for replica in gate.pool.replicas.values():
+        unanswered = [ticket for ticket in replica.ledger.running.values() if ticket.first_token_s is None]
+        if len(unanswered) + gate.waiting.contenders > 1 and any(ticket.has_ttft_promise for ticket in unanswered):
+            doomed += [t for t in gate.forecaster(replica, now_s).doomed(now_s) if t.first_token_s is None]
     # A class with routes or a max_queue_ms would rather be late than refused.
     return [t for t in doomed if not t.order.routes and t.order.traffic_class.max_queue_ms is None]
 
 
-def _candidates(gate: Gate, now_s: float) -> Iterator[tuple[Ticket, Outlook]]:
+def _has_spare_room(gate: Gate, replica: Replica, ticket: Ticket, now_s: float) -> bool:
+    ledger = replica.ledger
+    prefill_s = ledger.backlog_s + sum(ledger.prefill_left_s(t) for t in ledger.in_lane.values() if t.prefilling)
+    blocks = ledger.claimed_blocks + sum(map(ledger.worst_blocks, [*ledger.in_lane.values(), ticket]))
+    if ledger.is_unused and not ledger.in_lane:
+        return True
+    if ledger.machine.prefill_order is not PrefillOrder.BY_BUDGET and (prefill_s or not ledger.is_unused):
+        return False  # such a server would not make it yield
+    return (
+        prefill_s <= gate.forecaster(replica, now_s).in_hand_s
+        and len(ledger.running) + len(ledger.in_lane) < ledger.machine.step_sequences
+        and blocks <= ledger.limits.blocks_within(gate.safeguards.guard_percent)
+    )
+
+
+def _candidates(gate: Gate, now_s: float) -> Iterator[tuple[Ticket, Option]]:
     """In order, up to the first that holds the line."""
-    forecaster = gate.forecaster(now_s)
     if favoured := gate.waiting.favoured:
-        yield favoured, forecaster.outlook(favoured, Backlog(), now_s)
+        yield favoured, gate.option(favoured, Backlog(), now_s)
     for ticket in islice(next(filter(None, gate.waiting.line.queues), ()), _MAX_PASSED + 1):
         if gate.favoured_ahead_of(ticket).requests:
             return
-        outlook = forecaster.outlook(ticket, Backlog(), now_s)
-        yield ticket, outlook
+        option = gate.option(ticket, Backlog(), now_s)
+        yield ticket, option
+        obstacle = option.outlook.obstacle
         impatient = now_s > ticket.arrived_s + ticket.patience_s / 2
-        if outlook.obstacle and (outlook.obstacle.reason is not Reason.KV_PRESSURE or impatient):
+        if obstacle and (obstacle.reason is not Reason.KV_PRESSURE or impatient):
             return
 
 
@@ -102,19 +116,18 @@ def _park_those_over_a_ceiling(gate: Gate) -> None:
 
 
 def _full_ceiling(gate: Gate, ticket: Ticket) -> Owner | None:
-    ledger = gate.ledger
-    ceilings = ceilings_of(ticket, ledger.limits)
-    return next((c.owner for c in ceilings if ledger.spare_under(c) < ledger.worst_blocks(ticket)), None)
+    pool = gate.pool
+    return next((c.owner for c in pool.ceilings_of(ticket) if pool.spare_under(c) < pool.worst_blocks(ticket)), None)
 
 
 def _review(gate: Gate, ticket: Ticket, parked_by: Owner | None, ahead: Backlog, now_s: float) -> Ruling | None:
     gate.estimate(ticket)
+    held = next(((c, ahead) for c in gate.pool.ceilings_of(ticket) if c.owner == parked_by), None)
+    in_line = Backlog() if held else ahead.plus(gate.favoured_ahead_of(ticket))
+    option = gate.option(ticket, in_line, now_s, held)
     if not ticket.favoured:
         gate.waiting.place_of(ticket).refresh(ticket)
-    held = next(((c, ahead) for c in ceilings_of(ticket, gate.ledger.limits) if c.owner == parked_by), None)
-    in_line = Backlog() if held else ahead.plus(gate.favoured_ahead_of(ticket))
-    outlook = gate.forecaster(now_s).outlook(ticket, in_line, now_s, held)
-    slack_s = min(ticket.gives_up_s, ticket.promised_s, ticket.deadline_s) - now_s - outlook.first_token_s
+    slack_s = min(ticket.gives_up_s, ticket.promised_s, ticket.deadline_s) - now_s - option.outlook.first_token_s
     ticket.review_at_s = now_s + slack_s / _REVIEWS_IN_SLACK
-    refusal = gate.why_hopeless(ticket, outlook, now_s, cautious=False)
+    refusal = gate.why_hopeless(ticket, option, now_s, cautious=False)
     return wording.backend_down(gate.name) if refusal and not gate.up else refusal

@@ -115,7 +115,8 @@ class Rules:
             )
             home = replace(home, rulings=(*home.rulings, route))
         priority = traffic_class.priority if ask.priority is None else max(traffic_class.priority, ask.priority)
-        return Order(caller, traffic_class, priority, ask.deadline_ms, home, routes)
+        session = f"{caller.tenant}\0{ask.session}".encode(errors="surrogatepass") if ask.session else b""
+        return Order(caller, traffic_class, priority, ask.deadline_ms, home, routes, session)
 
     def _guard_output(self, traffic_class: TrafficClass, max_tokens: int | None) -> tuple[Ruling, ...]:
         limit = traffic_class.max_output_tokens

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.plan import Capacity
 from kvgate.engine.scheduling.report import Load, Report
-from kvgate.gateway.dispatcher import BackendState
+from kvgate.gateway.backend_state import BackendState
 from kvgate.gateway.telemetry import Record
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.contract.load import parse_contract

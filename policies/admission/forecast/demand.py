@@ -94,6 +94,7 @@ class Demand:
         self.by_class: defaultdict[str, ClassDemand] = defaultdict(ClassDemand)
         self._prefill_s = [_Fading(_ARRIVAL_HALF_LIFE_S) for _ in Priority]
         self._service_s = _Fading(_SERVICE_HALF_LIFE_S)
+        self.offered_s = _Fading(_SERVICE_HALF_LIFE_S)  # the work of all arrivals, refused ones too
         # By priority, then by TTFT budget.
         self._refused_s = [defaultdict[float, _Fading](lambda: _Fading(_ARRIVAL_HALF_LIFE_S)) for _ in Priority]
 
@@ -101,7 +102,7 @@ class Demand:
         return self.by_class[ticket.order.traffic_class.name]
 
     def observe_start(self, ticket: Ticket, class_blocks: int, now_s: float) -> None:
-        of_class, service_s = self.of(ticket), ticket.prefill_s + ticket.reply_tokens * ticket.decode_s
+        of_class, service_s = self.of(ticket), ticket.work_s
         self._prefill_s[ticket.order.priority].add(ticket.prefill_s, now_s)
         self._service_s.add(service_s, now_s)
         of_class.service_s.add(service_s, now_s)

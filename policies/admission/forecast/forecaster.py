@@ -8,16 +8,16 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from math import inf
 from typing import NamedTuple
 
 from kvgate.policies.admission.forecast.demand import Demand
 from kvgate.policies.admission.forecast.ledger import Ledger
-from kvgate.policies.admission.forecast.room import Occupant, Room
+from kvgate.policies.admission.forecast.room import Occupant, Room, Setting
 from kvgate.policies.admission.obstacle import Ceiling, Obstacle
 from kvgate.policies.admission.queues.fair import Backlog
-from kvgate.policies.admission.safeguards import Safeguards
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.contract.model import Priority
 from kvgate.policies.decisions import Forecast, Reason
@@ -28,10 +28,13 @@ _STEPS_OF_ROUNDING = 1.5  # an arrival waits for the step in progress, and its l
 
 _LEAST_PREFILL_SHARE = 1 / 16  # the engine's floor against starvation
 _LEAST_MARGIN = 0.05
-_ARRIVAL_BURST = 1.5  # a cautious forecast expects this many times the recent higher-priority arrivals
+ARRIVAL_BURST = 1.5  # a cautious forecast expects this many times the recent higher-priority arrivals
 
-_BUSY = Obstacle(Reason.BACKEND_BUSY, None, "there is prefill work ahead of it")
-_PROTECTED = Obstacle(Reason.BACKEND_BUSY, None, "it would push a started request past its budget")
+_OUTSIDE_GROUPS = 4
+_OUTSIDE_REPLY_TOKENS = 64
+
+BUSY = Obstacle(Reason.BACKEND_BUSY, None, "there is prefill work ahead of it")
+PROTECTED = Obstacle(Reason.BACKEND_BUSY, None, "it would push a started request past its budget")
 
 
 @dataclass(slots=True)
@@ -45,6 +48,12 @@ class Outlook:
     gap_s: float
     kv_peak_percent: float
 
+    def postpone(self, by_s: float, obstacle: Obstacle) -> None:
+        if (later_s := by_s - self.wait_s) > 0:
+            self.obstacle, self.wait_s = obstacle, by_s
+            self.first_token_s += later_s
+            self.cautious_first_token_s += later_s
+
     def forecast(self, ticket: Ticket, now_s: float) -> Forecast:
         waited_s = now_s - ticket.arrived_s
         ttft_s = waited_s + self.first_token_s
@@ -57,7 +66,7 @@ class Outlook:
         )
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     decode_s: float  # with no prefill in it
     prefill_s: float  # the prefill that the budgets leave room for
 
@@ -66,14 +75,27 @@ class _Step(NamedTuple):
         return self.prefill_s / (self.decode_s + self.prefill_s)
 
 
+class Turn(NamedTuple):
+    """A request's way through prefill, were nothing more to arrive."""
+
+    wait_s: float
+    obstacle: Obstacle | None
+    own_s: float
+    prefill_behind_s: float  # started work that it passes, and then decodes beside
+    overtaken_once_started: bool = True
+
+
 class Forecaster:
     """Good until the ledger next changes."""
 
-    def __init__(self, ledger: Ledger, demand: Demand, safeguards: Safeguards, now_s: float) -> None:
+    def __init__(self, ledger: Ledger, setting: Setting, now_s: float) -> None:
+        self.setting = setting
+        demand, safeguards, replicas = setting
         self._ledger = ledger
         self._costs = costs = ledger.costs
         self._margin = 1 + _LEAST_MARGIN + 2 * costs.error
-        self._overtaking = [0.0, *accumulate(demand.prefill_shares(now_s))]  # by rank, and last of all ranks
+        shares = [share / replicas for share in demand.prefill_shares(now_s)]
+        self._overtaking = [0.0, *accumulate(shares)]  # by rank, and last of all ranks
         self._full_prefill_s = min(safeguards.max_prefill_s(costs), costs.of_prefill(0, ledger.machine.step_tokens))
 
         running = ledger.running.values()
@@ -81,10 +103,14 @@ class Forecaster:
         for rank, gap_s in {(ticket.rank, ticket.token_gap_s) for ticket in running}:
             gaps_s[rank] = min(gaps_s[rank], gap_s)
         self._gap_s = list(accumulate(gaps_s, min))  # by rank: a lower one's pace does not hold a higher one back
-        self._decode_s = costs.step_s + costs.of_decodes(len(running), sum([t.context_tokens for t in running]))
+        self._decode_s = ledger.decode_step_s
         self._prefilling = sorted([ticket for ticket in running if ticket.prefilling], key=_engine_order)
-        self._work_before = [*accumulate(map(ledger.prefill_left_s, self._prefilling), initial=0.0)]
-        self.room = Room(ledger, list(self._occupants(demand)), safeguards, demand)
+        outside_s = costs.of_prefill(0, ledger.outside.prefill_tokens)
+        self._work_before = [*accumulate(map(ledger.prefill_left_s, self._prefilling), initial=outside_s)]
+
+    @cached_property
+    def room(self) -> Room:
+        return Room(self._ledger, [*self._occupants(self.setting.demand), *self._outsiders()], self.setting)
 
     @property
     def in_hand_s(self) -> float:
@@ -93,7 +119,7 @@ class Forecaster:
     def time_for(self, work_s: float, rank: int) -> float:
         """How long this much work takes at this rank, with the backend as busy as it is."""
         share = self._step(rank).prefill_share
-        return self._margin * work_s / share * _stretch(share, self._overtaking[rank])
+        return self._margin * work_s / share * stretch(share, self._overtaking[rank])
 
     def doomed(self, now_s: float) -> list[Ticket]:
         """Started prefills that would be late even if nothing else arrived, and are not in their last step."""
@@ -120,33 +146,37 @@ class Forecaster:
         step = with_it if ahead.requests else self._step(rank)
         share = step.prefill_share
 
-        place = bisect(self._prefilling, _engine_order(ticket), key=_engine_order)
-        protected = self._last_protected(ticket, place, ahead.prefill_s + ticket.prefill_s, with_it, now_s)
-        started_s = self._work_before[max(place, protected)]
-        prefills_done_s = (started_s + ahead.prefill_s) / share
+        turn = self._turn(ticket, ahead, step, with_it, now_s)
         room_s, obstacle = self.room.wait(ticket, min(self._gap_s[rank], ticket.token_gap_s), ahead, now_s)
-        turn_s = max(prefills_done_s, room_s + ahead.prefill_s)
+        turn_s = max(turn.wait_s, room_s + ahead.prefill_s)
         if held:
             obstacle, turn_s = held[0].obstacle, max(turn_s, self.room.wait_under(held[0], ticket, held[1]))
-        elif ahead.requests and (obstacle is None or prefills_done_s >= room_s + ahead.prefill_s):
-            obstacle = _BUSY
-        elif obstacle is None and protected > place:
-            obstacle = _PROTECTED
-        elif obstacle is None and started_s > _STEPS_IN_HAND * step.prefill_s:
-            obstacle = _BUSY
+        elif ahead.requests and (obstacle is None or turn.wait_s >= room_s + ahead.prefill_s):
+            obstacle = BUSY
+        elif obstacle is None:
+            obstacle = turn.obstacle
 
-        unhindered_s = turn_s + ticket.prefill_s / share
-        rounding_s = self._rounding_s(step, ahead)
-        stretch = _stretch(share, self._overtaking[rank])
-        cautious_stretch = self._margin * _stretch(share, _ARRIVAL_BURST * self._overtaking[rank] + yields_share)
+        def first_token_s(overtaking_share: float) -> float:
+            overtaken = stretch(share, overtaking_share)
+            return (turn_s + turn.own_s) * overtaken if turn.overtaken_once_started else turn_s * overtaken + turn.own_s
+
+        rounding_s, overtaking = self._rounding_s(step, ahead), self._overtaking[rank]
         return Outlook(
             obstacle=obstacle,
-            wait_s=turn_s * stretch if obstacle else 0.0,
-            first_token_s=unhindered_s * stretch + rounding_s,
-            cautious_first_token_s=unhindered_s * cautious_stretch + rounding_s,
-            gap_s=self._expected_gap_s(with_it, self._work_before[-1] - started_s, ticket.reply_tokens),
+            wait_s=turn_s * stretch(share, overtaking) if obstacle else 0.0,
+            first_token_s=first_token_s(overtaking) + rounding_s,
+            cautious_first_token_s=self._margin * first_token_s(ARRIVAL_BURST * overtaking + yields_share) + rounding_s,
+            gap_s=self._expected_gap_s(with_it, turn.prefill_behind_s, ticket.reply_tokens),
             kv_peak_percent=100 * self.room.peak_blocks(ticket) / self._ledger.limits.total_blocks,
         )
+
+    def _turn(self, ticket: Ticket, ahead: Backlog, step: Step, with_it: Step, now_s: float) -> Turn:
+        place = bisect(self._prefilling, _engine_order(ticket), key=_engine_order)
+        protected = self._last_protected(ticket, place, ahead.prefill_s + ticket.prefill_s, with_it, now_s)
+        started_s, share = self._work_before[max(place, protected)], step.prefill_share
+        obstacle = PROTECTED if protected > place else BUSY if started_s > _STEPS_IN_HAND * step.prefill_s else None
+        behind_s = self._work_before[-1] - started_s
+        return Turn((started_s + ahead.prefill_s) / share, obstacle, ticket.prefill_s / share, behind_s)
 
     def _occupants(self, demand: Demand) -> Iterator[Occupant]:
         step, block_tokens = self._step(Priority.LOW), self._ledger.limits.block_tokens
@@ -160,31 +190,43 @@ class Forecaster:
                 context = ticket.context_tokens
                 ends_in_s = prefilled_in_s.get(ticket.id, 0.0) + to_come * step.decode_s
                 blocks, decode_s = (context + to_come) / block_tokens, self._costs.of_decodes(1, context + to_come / 2)
-                yield Occupant(ends_in_s, ticket, ticket.order.priority, to_come, blocks, decode_s)
+                yield Occupant(ends_in_s, ticket, ticket.order.priority, context, to_come, blocks, decode_s)
 
-    def _step(self, rank: int, extra_decode_s: float = 0.0, gap_s: float = inf) -> _Step:
+    def _outsiders(self) -> Iterator[Occupant]:
+        """Nothing is known of their replies, so they are taken to end in even groups over a middling one."""
+        outside = self._ledger.outside
+        groups = min(outside.decodes, _OUTSIDE_GROUPS)
+        for group in range(groups):
+            to_come = _OUTSIDE_REPLY_TOKENS * (group + 1) / groups
+            blocks, slots = outside.blocks / groups, outside.decodes / groups
+            decode_s = self._costs.of_decodes(slots, outside.context_tokens / groups)
+            tokens = blocks * self._ledger.limits.block_tokens
+            ends_in_s = self._work_before[0] + to_come * self._decode_s
+            yield Occupant(ends_in_s, None, Priority.HIGH, tokens, to_come, blocks, decode_s, slots)
+
+    def _step(self, rank: int, extra_decode_s: float = 0.0, gap_s: float = inf) -> Step:
         decode_s = self._decode_s + extra_decode_s
         attainable_s = min([s for s in (self._gap_s[rank], gap_s) if s > decode_s], default=inf)
         slack_s = max(attainable_s - decode_s, _LEAST_PREFILL_SHARE * decode_s)
-        return _Step(decode_s, min(slack_s, self._full_prefill_s))
+        return Step(decode_s, min(slack_s, self._full_prefill_s))
 
-    def _rounding_s(self, step: _Step, ahead: Backlog) -> float:
-        if self._prefilling or ahead.requests or self._ledger.in_lane:
-            return _STEPS_OF_ROUNDING * (step.decode_s + step.prefill_s)
-        return _STEPS_OF_ROUNDING * step.decode_s if self._ledger.running else 0.0
+    def _rounding_s(self, step: Step, ahead: Backlog) -> float:
+        if self._work_before[-1] or ahead.requests or self._ledger.in_lane:
+            return _STEPS_OF_ROUNDING * (step.decode_s + min(step.prefill_s, self._full_prefill_s))
+        return 0.0 if self._ledger.is_unused else _STEPS_OF_ROUNDING * step.decode_s
 
-    def _last_protected(self, ticket: Ticket, place: int, work_s: float, step: _Step, now_s: float) -> int:
+    def _last_protected(self, ticket: Ticket, place: int, work_s: float, step: Step, now_s: float) -> int:
         """How many started prefills it must let finish. Only a higher priority may cost one its budget."""
         for count in range(len(self._prefilling), place, -1):
             other = self._prefilling[count - 1]
             if other.has_ttft_promise and (ticket.favoured or (other.rank == ticket.rank and not ticket.displaces)):
-                stretch = _stretch(step.prefill_share, _ARRIVAL_BURST * self._overtaking[other.rank])
-                needs_s = self._margin * stretch * (self._work_before[count] + work_s) / step.prefill_share
+                overtaken = stretch(step.prefill_share, ARRIVAL_BURST * self._overtaking[other.rank])
+                needs_s = self._margin * overtaken * (self._work_before[count] + work_s) / step.prefill_share
                 if now_s + needs_s + step.decode_s + step.prefill_s > other.promised_s:
                     return count
         return 0
 
-    def _expected_gap_s(self, step: _Step, prefill_behind_s: float, reply_tokens: float) -> float:
+    def _expected_gap_s(self, step: Step, prefill_behind_s: float, reply_tokens: float) -> float:
         prefill_share = min(self._overtaking[-1], step.prefill_share)
         gap_s = (step.decode_s + prefill_behind_s / reply_tokens) / (1 - prefill_share)
         return min(gap_s, step.decode_s + step.prefill_s)
@@ -194,5 +236,5 @@ def _engine_order(ticket: Ticket) -> tuple[int, float]:
     return ticket.rank, ticket.due_s
 
 
-def _stretch(prefill_share: float, overtaking_share: float) -> float:
+def stretch(prefill_share: float, overtaking_share: float) -> float:
     return 1 / max(1 - overtaking_share / prefill_share, _LEAST_PREFILL_SHARE)

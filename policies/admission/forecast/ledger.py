@@ -1,15 +1,22 @@
-"""The gateway's own account of one backend, so that a burst cannot outrun the backend's last report."""
+"""The gateway's own account of one replica, so that a burst cannot outrun the replica's last report."""
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import inf
+from enum import StrEnum
+from typing import NamedTuple
 
 from kvgate.costs.step import StepCosts
-from kvgate.policies.admission.obstacle import Ceiling, Owner, owners_of
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.request import BackendLimits
+
+
+class PrefillOrder(StrEnum):
+    """How a server divides a step's prefill among the prompts that it holds."""
+
+    BY_BUDGET = "by_budget"  # kvgate's engine: by rank and deadline, in chunks that the decodes have slack for
+    IN_TURN = "in_turn"  # `step_tokens` a step, first come first served
+    TOGETHER = "together"  # `step_tokens` of each a step, so a short prompt gets past a long one
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,10 +24,19 @@ class Machine:
     limits: BackendLimits
     step_tokens: int
     step_sequences: int
+    prefill_order: PrefillOrder = PrefillOrder.BY_BUDGET
 
 
-@dataclass(frozen=True, slots=True)
-class Reading:
+class Outside(NamedTuple):
+    """A replica's load from other gateways and other clients."""
+
+    prefill_tokens: int = 0  # still to be computed
+    decodes: int = 0  # sequences, prefilling ones included
+    context_tokens: int = 0
+    blocks: int = 0
+
+
+class Reading(NamedTuple):
     """What a backend said of itself after a step."""
 
     costs: StepCosts
@@ -36,7 +52,9 @@ class Ledger:
         self.costs = costs
         self.running: dict[int, Ticket] = {}
         self.in_lane: dict[int, Ticket] = {}
-        self.blocks_by_owner: Counter[Owner] = Counter()  # ceilings are hard, so this counts the worst case
+        self.outside = Outside()
+        self.changes = 0
+        self._totals = (-1, 0.0, 0.0)  # as of which change, then `backlog_s` and `decode_step_s`
         self._reported_blocks = 0
         self._unreported: dict[int, int] = {}  # prompt blocks by ticket, in the order handed over
         self._cached_keys: set[bytes] = set()
@@ -44,7 +62,20 @@ class Ledger:
     @property
     def claimed_blocks(self) -> int:
         """With nothing running, whatever the last report held is on its way back."""
-        return self._reported_blocks + sum(self._unreported.values()) if self.running else 0
+        return self.outside.blocks + (self._reported_blocks + sum(self._unreported.values()) if self.running else 0)
+
+    @property
+    def is_unused(self) -> bool:
+        return not (self.running or self.outside.decodes)
+
+    @property
+    def backlog_s(self) -> float:
+        return self._current_totals()[1]
+
+    @property
+    def decode_step_s(self) -> float:
+        """A step with no prefill in it, were all that it holds decoding."""
+        return self._current_totals()[2]
 
     @property
     def pressure_percent(self) -> float:
@@ -52,11 +83,6 @@ class Ledger:
 
     def worst_blocks(self, ticket: Ticket) -> int:
         return self.limits.blocks_for(ticket.prompt_tokens + ticket.form.max_tokens)
-
-    def spare_under(self, ceiling: Ceiling) -> float:
-        """An owner with nothing running may always start one, even if a restart has shrunk the pool under it."""
-        held = self.blocks_by_owner[ceiling.owner]
-        return ceiling.blocks - held if held else inf
 
     def prefill_left_s(self, ticket: Ticket) -> float:
         return self.costs.of_prefill(ticket.kv_tokens, ticket.context_tokens - ticket.kv_tokens)
@@ -70,7 +96,17 @@ class Ledger:
         hits = bisect_left(keys, True, hi=reusable, key=lambda key: key not in self._cached_keys)
         return hits * self.limits.block_tokens
 
+    def resize(self, machine: Machine, costs: StepCosts) -> None:
+        self.machine, self.limits, self.costs = machine, machine.limits, costs
+        self.changes += 1
+
+    def share_with(self, outside: Outside) -> None:
+        if outside != self.outside:
+            self.outside = outside
+            self.changes += 1
+
     def read(self, reading: Reading) -> None:
+        self.changes += 1
         self.costs = reading.costs
         self._reported_blocks = reading.claimed_blocks
         while reading.last_ticket_id in self._unreported:
@@ -82,22 +118,19 @@ class Ledger:
                 self._cached_keys.discard(key)
 
     def add(self, ticket: Ticket) -> None:
+        self.changes += 1
         self._unreported[ticket.id] = 0 if ticket.in_batch_lane else self.limits.blocks_for(ticket.prompt_tokens)
-        if ticket.in_batch_lane:
-            self.in_lane[ticket.id] = ticket
-        else:
-            self.running[ticket.id] = ticket
-            self._count(ticket, self.worst_blocks(ticket))
+        (self.in_lane if ticket.in_batch_lane else self.running)[ticket.id] = ticket
 
     def remove(self, ticket: Ticket) -> None:
-        if ticket.in_batch_lane:
-            del self.in_lane[ticket.id]
-        else:
-            del self.running[ticket.id]
-            self._count(ticket, -self.worst_blocks(ticket))
+        self.changes += 1
+        del (self.in_lane if ticket.in_batch_lane else self.running)[ticket.id]
 
-    def _count(self, ticket: Ticket, blocks: int) -> None:
-        for owner in owners_of(ticket):
-            self.blocks_by_owner[owner] += blocks
-            if not self.blocks_by_owner[owner]:
-                del self.blocks_by_owner[owner]
+    def _current_totals(self) -> tuple[int, float, float]:
+        if self._totals[0] != self.changes:
+            costs, outside, running = self.costs, self.outside, self.running.values()
+            backlog_s = sum([self.prefill_left_s(ticket) for ticket in running if ticket.prefilling])
+            context = sum([ticket.context_tokens for ticket in running]) + outside.context_tokens
+            step_s = costs.step_s + costs.of_decodes(len(running) + outside.decodes, context)
+            self._totals = self.changes, backlog_s + costs.of_prefill(0, outside.prefill_tokens), step_s
+        return self._totals

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 
 class FuturePeak:
-    def __init__(self, sequences: Iterable[tuple[float, int]], claimed_blocks: int, block_tokens: int) -> None:
+    def __init__(self, sequences: Iterable[tuple[float, float]], claimed_blocks: int, block_tokens: int) -> None:
         """Each sequence is its tokens to come and its tokens so far. `claimed_blocks` counts a shared prefix once."""
         self._block_tokens = block_tokens
         longest_first = sorted(sequences, reverse=True)

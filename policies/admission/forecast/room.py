@@ -33,16 +33,25 @@ def can_keep_pace(gap_s: float, decode_s: float, costs: StepCosts) -> bool:
     return decode_s <= _DECODE_SHARE * (gap_s - costs.step_s)
 
 
+class Setting(NamedTuple):
+    """What the forecasts of one backend's replicas have in common."""
+
+    demand: Demand
+    safeguards: Safeguards
+    replicas: int
+
+
 class Occupant(NamedTuple):
     """A running request, and what it gives back when it ends."""
 
     ends_in_s: float
-    ticket: Ticket
+    ticket: Ticket | None  # None: some of the load from outside
     priority: int
+    tokens: float
     tokens_to_come: float
     blocks: float  # at its end
     decode_s: float  # its part of each step
-    slots: int = 1
+    slots: float = 1
 
 
 class _Limit(NamedTuple):
@@ -56,35 +65,32 @@ class _Limit(NamedTuple):
 class Room:
     """A view of the ledger at one moment."""
 
-    def __init__(self, ledger: Ledger, occupants: Sequence[Occupant], safeguards: Safeguards, demand: Demand) -> None:
+    def __init__(self, ledger: Ledger, occupants: Sequence[Occupant], setting: Setting) -> None:
         self._ledger = ledger
-        self._safeguards = safeguards
-        self._demand = demand
-        self._guard = ledger.limits.blocks_within(safeguards.guard_percent)
-        self._by_end = sorted(occupants, key=attrgetter("ends_in_s"))
+        self._demand, self._safeguards, self._replicas = setting
+        self._guard = ledger.limits.blocks_within(self._safeguards.guard_percent)
+        self.by_end = sorted(occupants, key=attrgetter("ends_in_s"))
         self._totals: dict[Hashable, list[float]] = {}
         self._allowances: dict[int, float] = {}
-        sequences = [(occupant.tokens_to_come, occupant.ticket.context_tokens) for occupant in occupants]
+        sequences = [(occupant.tokens_to_come, occupant.tokens) for occupant in occupants]
         self._peak = FuturePeak(sequences, ledger.claimed_blocks, ledger.limits.block_tokens)
 
     @property
     def empty_in_s(self) -> float:
-        return self._by_end[-1].ends_in_s if self._by_end else 0.0
+        return self.by_end[-1].ends_in_s if self.by_end else 0.0
 
     def peak_blocks(self, ticket: Ticket) -> float:
         return self._peak.with_one_more(ticket.prompt_tokens, ticket.reply_tokens)
 
     def is_above_guard(self, ticket: Ticket, now_s: float) -> bool:
-        guard_percent, ledger = self._safeguards.guard_percent, self._ledger
-        if guard_percent is None or ledger.pressure_percent <= guard_percent:
-            return False
+        """Given that the pressure is."""
         overgrowth = self._overgrowth_below(ticket.rank, now_s)
         return not overgrowth or self._total_from(0, "blocks")[-1] - overgrowth > self._guard
 
     def wait(self, ticket: Ticket, gap_s: float, ahead: Backlog, now_s: float) -> tuple[float, Obstacle | None]:
         """Until there is room for it and for those ahead. A request that is alone always has room."""
         longest_s, obstacle = 0.0, None
-        for limit in self._limits(ticket, gap_s, ahead, now_s) if self._by_end else ():
+        for limit in self._limits(ticket, gap_s, ahead, now_s) if self.by_end else ():
             wait_s = self._wait_s(limit)
             if wait_s is not None and (obstacle is None or wait_s > longest_s):
                 longest_s, obstacle = wait_s, limit.obstacle
@@ -92,16 +98,20 @@ class Room:
 
     def wait_under(self, ceiling: Ceiling, ticket: Ticket, ahead: Backlog) -> float:
         ledger, owner = self._ledger, ceiling.owner
-        freed = self._total(owner, lambda o: ledger.worst_blocks(o.ticket) if owner in owners_of(o.ticket) else 0)
+
+        def held(occupant: Occupant) -> int:
+            return ledger.worst_blocks(other) if (other := occupant.ticket) and owner in owners_of(other) else 0
+
+        freed, blocks = self._total(owner, held), ceiling.blocks / self._replicas
         wanted, wanted_ahead = freed[-1] + ledger.worst_blocks(ticket), ahead.tokens / ledger.limits.block_tokens
-        return self._wait_s(_Limit(ceiling.obstacle, freed, ceiling.blocks, wanted, wanted_ahead)) or 0.0
+        return self._wait_s(_Limit(ceiling.obstacle, freed, blocks, wanted, wanted_ahead)) or 0.0
 
     def _wait_s(self, limit: _Limit) -> float | None:
         excess, held = limit.wanted - limit.capacity, limit.freed[-1]
         if excess + limit.wanted_ahead <= 0 or not held:
             return None
         needed = min(excess, held) + limit.wanted_ahead
-        round_s = self._by_end[bisect_left(limit.freed, min(needed, held)) - 1].ends_in_s
+        round_s = self.by_end[bisect_left(limit.freed, min(needed, held)) - 1].ends_in_s
         # Past those now running, each full load of it is taken to last as long as they do.
         return round_s * (1 + max(0.0, needed - held) / max(limit.capacity, held))
 
@@ -142,7 +152,8 @@ class Room:
             above = self._safeguards.classes_above[rank]
             seen = [self._demand.by_class[c.name] for c in above if c.name in self._demand.by_class]
             largest = max((c.max_prompt_tokens + c.max_output_tokens for c in above), default=0)
-            headroom = self._ledger.limits.blocks_for(largest) + sum(demand.peak_blocks.at(now_s) for demand in seen)
+            lately = sum(demand.peak_blocks.at(now_s) for demand in seen) / self._replicas
+            headroom = self._ledger.limits.blocks_for(largest) + lately
             self._allowances[rank] = self._guard - min(headroom, _MAX_HEADROOM * self._guard)
         return self._allowances[rank]
 
@@ -150,7 +161,9 @@ class Room:
         """Blocks by which lower priorities' replies outgrow their allowance. The engine preempts them for it."""
         if rank == Priority.LOW or not (blocks := self._total_from(rank + 1, "blocks")[-1]):
             return 0.0
-        prompts = self._total(("prompts", rank), lambda o: o.ticket.prompt_tokens if o.priority > rank else 0)
+        prompts = self._total(
+            ("prompts", rank), lambda o: o.ticket.prompt_tokens if o.ticket and o.priority > rank else 0
+        )
         return max(0.0, blocks - max(self._allowance(rank + 1, now_s), prompts[-1] / self._ledger.limits.block_tokens))
 
     def _total_from(self, rank: int, resource: str) -> list[float]:
@@ -159,5 +172,5 @@ class Room:
 
     def _total(self, key: Hashable, amount: Callable[[Occupant], float]) -> list[float]:
         if key not in self._totals:
-            self._totals[key] = list(accumulate(map(amount, self._by_end), initial=0.0))
+            self._totals[key] = list(accumulate(map(amount, self.by_end), initial=0.0))
         return self._totals[key]

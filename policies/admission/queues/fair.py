@@ -18,6 +18,9 @@ class Backlog(NamedTuple):
     def plus(self, other: "Backlog") -> "Backlog":
         return Backlog(self.requests + other.requests, self.prefill_s + other.prefill_s, self.tokens + other.tokens)
 
+    def shared_by(self, replicas: int) -> "Backlog":
+        return Backlog(self.requests / replicas, self.prefill_s / replicas, self.tokens / replicas)
+
     @classmethod
     def of(cls, ticket: Ticket) -> "Backlog":
         return cls(1, ticket.prefill_s, _tokens(ticket))
@@ -115,7 +118,7 @@ class FairQueue:
         flow = self._flows.get(ticket.order.caller.tenant)
         served = flow.served if flow else self._served_on_return(ticket)
         self._virtual_time = max(self._virtual_time, served)
-        self._set_served(ticket, served + _tokens(ticket) / ticket.order.caller.terms.weight)
+        self._set_served(ticket.order.caller.tenant, served + _tokens(ticket) / ticket.order.caller.terms.weight)
 
     def charge_end(self, ticket: Ticket) -> None:
         """Replace the estimate with what it really used."""
@@ -123,7 +126,12 @@ class FairQueue:
         served = self._flows[tenant].served if tenant in self._flows else self._resting.get(tenant)
         if served is not None:
             correction = ticket.computed_tokens + ticket.generated_tokens - _tokens(ticket)
-            self._set_served(ticket, served + correction / ticket.order.caller.terms.weight)
+            self._set_served(tenant, served + correction / ticket.order.caller.terms.weight)
+
+    def charge_elsewhere(self, tenant: str, served: float) -> None:
+        """Tokens over weight that other gateways have started for it."""
+        before = self._flows[tenant].served if tenant in self._flows else self._resting.get(tenant, self._virtual_time)
+        self._set_served(tenant, before + served)
 
     def forgive(self) -> None:
         """Use of a backend that then went idle is no debt."""
@@ -166,11 +174,11 @@ class FairQueue:
         floor = self._virtual_time - 2 * _tokens(ticket) / ticket.order.caller.terms.weight
         return max(self._resting.get(ticket.order.caller.tenant, floor), floor)
 
-    def _set_served(self, ticket: Ticket, served: float) -> None:
-        if flow := self._flows.get(ticket.order.caller.tenant):
+    def _set_served(self, tenant: str, served: float) -> None:
+        if flow := self._flows.get(tenant):
             flow.served = served
         else:
-            self._rest(ticket.order.caller.tenant, served)
+            self._rest(tenant, served)
 
     def _rest(self, tenant: str, served: float) -> None:
         self._resting.pop(tenant, None)

@@ -1,0 +1,55 @@
+"""A backend as the status route and the metrics show it: its replicas, and their sum."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+
+from kvgate.costs.step import StepCosts
+from kvgate.engine.scheduling.plan import Capacity
+from kvgate.engine.scheduling.report import Load
+from kvgate.policies.admission.forecast.ledger import Outside
+from kvgate.policies.admission.gate import Gate
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaState:
+    up: bool
+    retired: bool
+    load: Load
+    outside: Outside
+    costs: StepCosts
+    pressure_percent: float
+
+
+@dataclass(frozen=True, slots=True)
+class BackendState:
+    up: bool
+    capacity: Capacity  # of one replica
+    load: Load  # of all that are up
+    costs: StepCosts
+    pressure_percent: float  # of the least loaded
+    admission: int  # waiting at the gateway
+    batch_lane: int  # waiting or running in the batch lane
+    demand_replicas: float = 0.0  # how many the recent arrivals would keep busy, refused ones included
+    replicas: Mapping[str, ReplicaState] = field(default_factory=dict)
+
+
+def state_of(gate: Gate, capacity: Capacity, loads: Mapping[str, Load], now_s: float) -> BackendState:
+    pool, costs = gate.pool, gate.pool.members[0].ledger.costs
+    counted = [loads[name] for name, replica in pool.replicas.items() if replica.up] or [loads[pool.members[0].name]]
+    sums = {spec.name: sum(getattr(load, spec.name) for load in counted) for spec in fields(Load)}
+    return BackendState(
+        up=gate.up,
+        capacity=capacity,
+        load=replace(counted[0], **sums),
+        costs=costs,
+        pressure_percent=pool.pressure_percent,
+        admission=len(gate.waiting) - len(gate.waiting.lane),
+        batch_lane=len(gate.waiting.lane) + sum(len(replica.ledger.in_lane) for replica in pool.replicas.values()),
+        demand_replicas=gate.demand.offered_s.per_second(now_s) / gate.safeguards.useful_share(costs),
+        replicas={
+            name: ReplicaState(
+                r.up, r.retired, loads[name], r.ledger.outside, r.ledger.costs, r.ledger.pressure_percent
+            )
+            for name, r in pool.replicas.items()
+        },
+    )

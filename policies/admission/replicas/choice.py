@@ -1,0 +1,57 @@
+"""Which replica takes a request: the one that would answer it first, counting what that costs the others there."""
+
+from collections.abc import Sequence
+from heapq import nsmallest
+from typing import NamedTuple
+
+from kvgate.policies.admission.forecast.forecaster import BUSY, Outlook
+from kvgate.policies.admission.replicas.replica import Replica
+from kvgate.policies.admission.ticket import Ticket
+
+_SHORTLIST = 2  # by each measure, so that a full forecast is made for few of a large pool
+_PREFILL_WEIGHT = 2.0  # a prefill delays others too, and pushes their prefixes out of the cache
+_REPLY_TOKENS_WEIGHED = 16  # enough to spread decodes, too few to outweigh a long cached prefix
+_HOME_DISCOUNT = 0.5  # a session leaves its home only for a replica that is twice as good
+
+
+class Option(NamedTuple):
+    replica: Replica
+    outlook: Outlook
+    prefill_s: float
+
+
+def shortlist(ticket: Ticket, members: Sequence[Replica], now_s: float) -> Sequence[Replica]:
+    """The session's home comes first."""
+    if len(members) == 1:
+        return members
+    others = [replica for replica in members if replica.name != ticket.failed_on] or members
+    willing = [replica for replica in others if replica.busy_until_s <= now_s] or others
+    home = [max(willing, key=lambda replica: replica.affinity(ticket.order.session))] if ticket.order.session else []
+    if len(willing) <= 3 * _SHORTLIST:
+        return list(dict.fromkeys([*home, *willing]))
+
+    def first_token_s(replica: Replica) -> float:
+        ledger = replica.ledger
+        cached = ledger.cached_tokens(ticket)
+        own_s = ledger.costs.of_prefill(cached, ticket.prompt_tokens - cached)
+        return ledger.backlog_s + (1 + _PREFILL_WEIGHT) * own_s + _REPLY_TOKENS_WEIGHED * ledger.decode_step_s
+
+    measures = first_token_s, lambda replica: replica.ledger.pressure_percent, lambda replica: replica.ledger.backlog_s
+    return list(dict.fromkeys([*home, *(best for key in measures for best in nsmallest(_SHORTLIST, willing, key))]))
+
+
+def choose(ticket: Ticket, options: Sequence[Option], now_s: float) -> Option:
+    def cost(option: Option) -> tuple[bool, float]:
+        outlook = option.outlook
+        reply_s = min(ticket.reply_tokens, _REPLY_TOKENS_WEIGHED) * outlook.gap_s
+        cost_s = outlook.first_token_s + _PREFILL_WEIGHT * option.prefill_s + reply_s
+        is_home = bool(ticket.order.session) and option is options[0]
+        is_late = now_s + outlook.cautious_first_token_s > ticket.promised_s
+        return is_late, cost_s * (_HOME_DISCOUNT if is_home else 1)
+
+    if all(option.outlook.obstacle for option in options):
+        return min(options, key=cost)
+    # Waiting here for a better replica would leave the free one idle, so it waits in the better one's own queue.
+    best = min((option for option in options if option.outlook.obstacle in (None, BUSY)), key=cost)
+    best.outlook.obstacle, best.outlook.wait_s = None, 0.0
+    return best

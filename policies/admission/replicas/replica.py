@@ -1,0 +1,42 @@
+"""One server of a pool: its ledger, and a forecast that lasts until the ledger changes."""
+
+from hashlib import blake2b
+from math import inf
+
+from kvgate.costs.step import StepCosts
+from kvgate.policies.admission.forecast.forecaster import Forecaster
+from kvgate.policies.admission.forecast.ledger import Ledger, Machine, PrefillOrder
+from kvgate.policies.admission.forecast.opaque import OpaqueForecaster
+from kvgate.policies.admission.forecast.room import Setting
+
+# Past this many running, which only a hosted API takes, a forecast outlives a few changes: making one costs time.
+_EXACT_UP_TO = 512
+_RUNNING_PER_IGNORED_CHANGE = 8
+
+
+class Replica:
+    def __init__(self, name: str, machine: Machine, costs: StepCosts) -> None:
+        self.name = name
+        self.ledger = Ledger(machine, costs)
+        self.up = True
+        self.retired = False  # it finishes what it has, and takes no more
+        self.busy_until_s = -inf  # by its own word
+        self._forecaster: Forecaster | None = None
+        self._forecast_of = 0
+
+    @property
+    def takes_work(self) -> bool:
+        return self.up and not self.retired
+
+    def forecaster(self, setting: Setting, now_s: float) -> Forecaster:
+        ledger, last = self.ledger, self._forecaster
+        tolerated = max(0, len(ledger.running) - _EXACT_UP_TO) // _RUNNING_PER_IGNORED_CHANGE
+        if last and last.setting is setting and ledger.running and ledger.changes - self._forecast_of <= tolerated:
+            return last
+        kind = Forecaster if ledger.machine.prefill_order is PrefillOrder.BY_BUDGET else OpaqueForecaster
+        self._forecaster, self._forecast_of = kind(ledger, setting, now_s), ledger.changes
+        return self._forecaster
+
+    def affinity(self, session: bytes) -> bytes:
+        """A session's home has the highest. Gateways agree without talking, and a new replica moves few sessions."""
+        return blake2b(session + self.name.encode(), digest_size=8).digest()
