@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
 Quantization = Literal["none", "int8", "int4", "fp8"]
-KvDtype = Literal["auto", "float16", "bfloat16", "int8"]  # auto: float32 on a CPU, bfloat16 on a GPU
+KvDtype = Literal["auto", "float32", "float16", "bfloat16", "int8"]  # auto: what the device's kernels do best with
 
 
 @dataclass(frozen=True, slots=True)

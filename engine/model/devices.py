@@ -10,11 +10,10 @@ from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.eager import EagerDecoder
-from kvgate.engine.model.memory import free_bytes
-from kvgate.engine.model.stored_weights import StoredWeights
+from kvgate.engine.model.weights import Weights
+from kvgate.engine.options import KvDtype
 
 MAX_HEAD_DIM = 256  # what the kernels of every device handle
-GPU_BYTES_PER_PARAMETER = 2
 OLDEST_GPU = (8, 0)  # earlier ones lack bfloat16, and the shared memory that the attention tiles need
 
 
@@ -50,16 +49,9 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def load_decoder(config: ModelConfig, weights: StoredWeights, device: torch.device) -> Decoder:
+def load_decoder(config: ModelConfig, weights: Weights, device: torch.device, kv_dtype: KvDtype) -> Decoder:
     if config.head_dim > MAX_HEAD_DIM:
         raise ModelError(f"kvgate does not implement head_dim {config.head_dim}, only up to {MAX_HEAD_DIM}.")
-    # Checked before loading, because a host that runs out of memory kills the process without a word.
-    needed = weights.file_bytes if device.type == "cpu" else weights.parameters * GPU_BYTES_PER_PARAMETER
-    if needed > (free := free_bytes(device)):
-        raise ModelError(
-            f"The model's weights need {needed // 2**20} MiB, and {free // 2**20} MiB are free on {device}. "
-            "Free some memory, or use a smaller model."
-        )
     if device.type == "cpu":
         from kvgate.engine.kernels.cpu import CpuDecoder
 

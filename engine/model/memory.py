@@ -54,6 +54,15 @@ def _statistic(folder: Path, key: str) -> int:
         return 0
 
 
+def require_room_for_weights(needed_bytes: int, device: torch.device) -> None:
+    """For use before loading, because a host that runs out of memory kills the process without a word."""
+    if needed_bytes > (free := free_bytes(device)):
+        raise ModelError(
+            f"The model's weights need {needed_bytes // 2**20} MiB, and {free // 2**20} MiB are free on {device}. "
+            "Free some memory, or use a smaller or a quantized model."
+        )
+
+
 def step_bytes(config: ModelConfig, device: torch.device, step_tokens: int, step_sequences: int) -> int:
     """A bound on a full step's working memory: all of a layer's activations at once, in float32, and the logits."""
     attention_width = (3 * config.heads + 3 * config.kv_heads) * config.head_dim

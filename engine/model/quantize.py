@@ -1,18 +1,29 @@
 """Quantizes weights as they load, with no calibration data."""
 
+import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvgate.engine.model.quantized import Kind, Matrix, Quantized
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.quantized import Kind, Matrix, Quantized, concatenate
+from kvgate.engine.model.shapes import matrix_shapes, other_shapes
 from kvgate.engine.model.weights import LayerWeights, Weights
+from kvgate.engine.options import Quantization
 
 INT4_GROUP = 32
+INT4_REFITS = 3
+SLICE_WEIGHTS = 2**17  # rounded at a time, so that the float32 copies stay in the processor's cache
+
+_LARGEST_CODE = {"int8": 127, "fp8": 448}
+_LEAST_SCALE = 2**-14  # the smallest normal float16
 
 
 class QuantizedWeights:
+    """The output head is int8 whatever the kind: its errors reach the logits with nothing to average them out."""
+
     def __init__(self, source: Weights, kind: Kind) -> None:
         self._source = source
         self._kind = kind
@@ -37,18 +48,50 @@ class QuantizedWeights:
         return quantize(self._source.head(), "int8")
 
 
+def weight_bytes(config: ModelConfig, quantization: Quantization, float_bytes: int) -> int:
+    """What the weights take once a decoder has packed them, less its padding."""
+    vocabulary = config.vocab_size * config.hidden_size
+    in_layers = sum(math.prod(shape) for name, shape in matrix_shapes(config).items() if name != "lm_head")
+    unquantized = sum(map(math.prod, other_shapes(config).values())) - config.tied_head * vocabulary
+    layer_bytes = {"none": float_bytes, "int4": 0.5 + 4 / INT4_GROUP}.get(quantization, 1)
+    head_bytes = float_bytes if quantization == "none" else 1
+    return int(in_layers * layer_bytes) + vocabulary * head_bytes + unquantized * float_bytes
+
+
 def quantize(matrix: Matrix, kind: Kind) -> Quantized:
     if isinstance(matrix, Quantized):
         return matrix
-    values, columns = matrix.float(), matrix.shape[1]
-    if kind == "int4":
-        groups = pad(values, (0, -columns % INT4_GROUP), "replicate").unflatten(1, (-1, INT4_GROUP))
-        low, high = groups.aminmax(dim=2, keepdim=True)
-        scales = ((high - low) / 15).clamp(min=2**-14).half().float()
-        zeros = (-8 - low / scales).half().float()
-        codes = (groups / scales + zeros).round().clamp(-8, 7).flatten(1)[:, :columns].to(torch.int8)
-        return Quantized(kind, codes, scales[..., 0], zeros[..., 0], min(INT4_GROUP, columns))
-    scales = values.abs().amax(1, keepdim=True).clamp(min=1e-20) / (448 if kind == "fp8" else 127)
+    slices = matrix.split(max(1, SLICE_WEIGHTS // matrix.shape[1]))  # type: ignore[no-untyped-call]
+    return concatenate([_by_group(rows.float()) if kind == "int4" else _by_row(rows.float(), kind) for rows in slices])
+
+
+def _by_row(values: Tensor, kind: Kind) -> Quantized:
+    scales = values.abs().amax(1, keepdim=True).clamp_(min=1e-20) / _LARGEST_CODE[kind]
     values = values / scales
-    codes = values.to(torch.float8_e4m3fn) if kind == "fp8" else values.round().to(torch.int8)
-    return Quantized(kind, codes, scales, None, columns)
+    codes = values.to(torch.float8_e4m3fn) if kind == "fp8" else values.round_().to(torch.int8)
+    return Quantized(kind, codes, scales, None, values.shape[1])
+
+
+def _by_group(values: Tensor) -> Quantized:
+    """Start with a grid from each group's least value to its greatest, then refit it to the codes by least squares."""
+    columns = values.shape[1]
+    groups = pad(values, (0, -columns % INT4_GROUP), "replicate").unflatten(1, (-1, INT4_GROUP))
+    low, high, mean = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True), groups.mean(2, keepdim=True)
+    # In a nearly constant group, this floor keeps the zero point within what a float16 holds to a fraction of a code.
+    least_scales = (mean.abs() / 64).clamp_(min=_LEAST_SCALE)
+    scales = ((high - low) / 15).maximum(least_scales)
+    zeros = -8 - low / scales
+    for _ in range(INT4_REFITS):
+        codes = _nearest(groups, scales, zeros)
+        mean_code = codes.mean(2, keepdim=True)
+        codes -= mean_code
+        spread = (codes * codes).sum(2, keepdim=True).clamp_(min=1e-6)
+        scales = (codes.mul_(groups).sum(2, keepdim=True) / spread).maximum(least_scales)
+        zeros = mean_code - mean / scales
+    scales, zeros = scales.half().float(), zeros.half().float()
+    codes = _nearest(groups, scales, zeros).flatten(1)[:, :columns].to(torch.int8)
+    return Quantized("int4", codes, scales[..., 0], zeros[..., 0], min(INT4_GROUP, columns))
+
+
+def _nearest(groups: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    return groups.mul(1 / scales).add_(zeros).round_().clamp_(-8, 7)

@@ -57,11 +57,11 @@ Matrix = Tensor | Quantized
 
 def concatenate(parts: Sequence[Quantized]) -> Quantized:
     """One above another, as a copy. They must agree in kind and group."""
-    assert len({(part.kind, part.group, part.zeros is None) for part in parts}) == 1
-    zeros = [part.zeros for part in parts if part.zeros is not None]
+    assert len({(part.kind, part.group) for part in parts}) == 1
+    zeros = [torch.zeros_like(part.scales) if part.zeros is None else part.zeros for part in parts]
     return replace(
         parts[0],
         codes=torch.cat([part.codes for part in parts]),
         scales=torch.cat([part.scales for part in parts]),
-        zeros=torch.cat(zeros) if zeros else None,
+        zeros=torch.cat(zeros) if any(part.zeros is not None for part in parts) else None,
     )

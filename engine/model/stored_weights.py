@@ -1,9 +1,11 @@
 """A checkpoint's safetensors files as `Weights`: checked against the config up front, and read on demand."""
 
 import hashlib
+import logging
 import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,56 +15,82 @@ from torch import Tensor
 
 from kvgate.engine.checkpoint import ModelError, read_settings
 from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.published.layouts import Header, headers, unpack
+from kvgate.engine.model.published.scheme import read_scheme
+from kvgate.engine.model.quantized import Matrix, Quantized, concatenate
+from kvgate.engine.model.shapes import matrix_shapes, other_shapes
 from kvgate.engine.model.weights import LayerWeights
 
 NAMES_IN_AN_ERROR = 5
 
 _EMBEDDING = "model.embed_tokens.weight"
 _FINAL_NORM = "model.norm.weight"
-_HEAD = "lm_head.weight"
-_DTYPES = ("BF16", "F16", "F32")
+_HEAD = "lm_head"
+_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+_GATE_UP = ("mlp.gate_proj", "mlp.up_proj")
+_CODES = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")  # any of these marks a matrix as quantized
+_ACTIVATION_SCALES = {"input_scale", "input_zero_point", "output_scale", "q_scale", "k_scale", "v_scale", "kv_scale"}
+_ACTIVATION_SCALES |= {"k_zero_point", "v_zero_point"}
 
-Shape = tuple[int, ...]
+_log = logging.getLogger(__name__)
 
 
 class StoredWeights:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self._config = config
+        self.scheme = read_scheme(folder)
         self._paths: dict[str, Path] = {}
-        expected = _expected_shapes(config)
-        if problems := self._index(folder, expected):
+        self._shapes = matrix_shapes(config)
+        self._quantized: dict[str, set[str]] = {}  # by matrix, the last parts of its tensors' names
+        found, repeated = self._index(folder)
+        if problems := self._mismatches(found, repeated):
             raise ModelError(f"The weights in {folder} do not match its config.json. {' '.join(problems)}")
-        self.parameters = sum(map(math.prod, expected.values()))
+        self._check_quantized(folder)
         # Hashing gigabytes would double the time to load, so a file's size and date stand for its contents.
         files = [(path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(set(self._paths.values()))]
         self.file_bytes = sum(size for size, _ in files)
-        self.id = hashlib.sha256(repr((config, files)).encode()).hexdigest()
+        self.float_bytes = 4 if found[_EMBEDDING].dtypes == ("F32",) else 2
+        self.id = hashlib.sha256(repr((config, self.scheme, files)).encode()).hexdigest()
 
     def embedding(self) -> Tensor:
         return self._read(_EMBEDDING)
 
     def layer(self, index: int) -> LayerWeights:
-        def fused(*names: str) -> Tensor:
+        def vector(*names: str) -> Tensor:
             return self._read(*(f"model.layers.{index}.{name}" for name in names))
+
+        def matrix(*names: str) -> Matrix:
+            return self._matrix(*(f"model.layers.{index}.{name}" for name in names))
 
         config = self._config
         return LayerWeights(
-            attention_norm=fused("input_layernorm.weight"),
-            qkv=fused(*(f"self_attn.{part}_proj.weight" for part in "qkv")),
-            qkv_bias=fused(*(f"self_attn.{part}_proj.bias" for part in "qkv")) if config.qkv_bias else None,
-            query_norm=fused("self_attn.q_norm.weight") if config.qk_norm else None,
-            key_norm=fused("self_attn.k_norm.weight") if config.qk_norm else None,
-            attention_out=fused("self_attn.o_proj.weight"),
-            mlp_norm=fused("post_attention_layernorm.weight"),
-            gate_up=fused("mlp.gate_proj.weight", "mlp.up_proj.weight"),
-            down=fused("mlp.down_proj.weight"),
+            attention_norm=vector("input_layernorm.weight"),
+            qkv=matrix(*_QKV),
+            qkv_bias=vector(*(f"{part}.bias" for part in _QKV)) if config.qkv_bias else None,
+            query_norm=vector("self_attn.q_norm.weight") if config.qk_norm else None,
+            key_norm=vector("self_attn.k_norm.weight") if config.qk_norm else None,
+            attention_out=matrix("self_attn.o_proj"),
+            mlp_norm=vector("post_attention_layernorm.weight"),
+            gate_up=matrix(*_GATE_UP),
+            down=matrix("mlp.down_proj"),
         )
 
     def final_norm(self) -> Tensor:
         return self._read(_FINAL_NORM)
 
-    def head(self) -> Tensor:
-        return self._read(_EMBEDDING if self._config.tied_head else _HEAD)
+    def head(self) -> Matrix:
+        return self.embedding() if self._config.tied_head else self._matrix(_HEAD)
+
+    def _matrix(self, *names: str) -> Matrix:
+        if names[0] in self._quantized:
+            return concatenate([self._unpack(name) for name in names])
+        return self._read(*(f"{name}.weight" for name in names))
+
+    def _unpack(self, name: str) -> Quantized:
+        assert self.scheme
+        return unpack(
+            self.scheme, *self._shapes[name], self._quantized[name], lambda part: self._view(f"{name}.{part}")
+        )
 
     def _read(self, *names: str) -> Tensor:
         """Always a copy: a view of the mapped file would change, or fault, when the file is overwritten."""
@@ -73,53 +101,77 @@ class StoredWeights:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
-    def _index(self, folder: Path, expected: dict[str, Shape]) -> list[str]:
-        """Note which file holds each tensor, and return a sentence for each kind of mismatch."""
-        misshapen, wrong_dtype, repeated = [], [], []
+    def _index(self, folder: Path) -> tuple[dict[str, Header], list[str]]:
+        """Note which file holds each tensor. Returns their headers, and the names that came twice."""
+        found, repeated = {}, []
         for path in _weight_files(folder):
             with _opened(path) as file:
                 for name in file.offset_keys():
-                    header = file.get_slice(name)
-                    if name in expected and (shape := header.get_shape()) != list(expected[name]):
-                        misshapen.append(f"{name} is {shape} instead of {list(expected[name])}")
-                    if name in expected and header.get_dtype() not in _DTYPES:
-                        wrong_dtype.append(f"{name} is {header.get_dtype()}")
-                    if name in self._paths:
+                    if name in found:
                         repeated.append(name)
+                    header = file.get_slice(name)
+                    found[name] = Header(tuple(header.get_shape()), (header.get_dtype(),))
                     self._paths[name] = path
+        for matrix in self._shapes if self.scheme else ():
+            if has := {part for part in _CODES if f"{matrix}.{part}" in found}:
+                self._quantized[matrix] = has
+        return found, repeated
 
-        # Older checkpoints store the RoPE frequencies, and some store a tied head a second time.
-        unexpected = {name for name in self._paths.keys() - expected if not name.endswith(".rotary_emb.inv_freq")}
-        if _HEAD in unexpected and _EMBEDDING in self._paths and self._view(_HEAD).equal(self._view(_EMBEDDING)):
-            unexpected.remove(_HEAD)
+    def _mismatches(self, found: dict[str, Header], repeated: list[str]) -> list[str]:
+        """A sentence for each kind of mismatch."""
+        expected = {name: Header(shape) for name, shape in other_shapes(self._config).items()}
+        for matrix, shape in self._shapes.items():
+            parts = {"weight": Header(shape)}
+            if self.scheme and matrix in self._quantized:
+                parts = headers(self.scheme, *shape, self._quantized[matrix])
+            expected |= {f"{matrix}.{part}": header for part, header in parts.items()}
+
+        misshapen, wrong_dtype = [], []
+        for name in expected.keys() & found:
+            (shape, (dtype,)), wanted = found[name], expected[name]
+            if shape != wanted.shape and not math.prod(shape) == math.prod(wanted.shape) == 1:
+                misshapen.append(f"{name} is {list(shape)} instead of {list(wanted.shape)}")
+            if dtype not in wanted.dtypes:
+                wrong_dtype.append(f"{name} is {dtype} instead of {' or '.join(wanted.dtypes)}")
+        unexpected, head = {name for name in found.keys() - expected if not self._is_redundant(name)}, f"{_HEAD}.weight"
         problems = {
-            "Missing": expected.keys() - self._paths,
-            "Unexpected": unexpected - {_HEAD},
-            "Unlike the embedding, although tie_word_embeddings is true": unexpected & {_HEAD},
+            "Missing": expected.keys() - found,
+            "Unexpected": unexpected - {head},
+            "Unlike the embedding, although tie_word_embeddings is true": unexpected & {head},
             "Wrong shape": misshapen,
-            f"Not one of {', '.join(_DTYPES)}": wrong_dtype,
+            "Wrong type": wrong_dtype,
             "In more than one file": repeated,
         }
         return [f"{kind}: {_some(names)}." for kind, names in problems.items() if names]
 
+    def _is_redundant(self, name: str) -> bool:
+        """Checkpoints may store the RoPE frequencies, a tied head a second time, and what a quantizer left behind."""
+        owner, _, part = name.rpartition(".")
+        if name == f"{_HEAD}.weight":
+            return _EMBEDDING in self._paths and self._view(name).equal(self._view(_EMBEDDING))
+        if owner in self._quantized and part in ("bias", "weight_zero_point"):
+            return not self._view(name).float().any()
+        if owner in self._quantized and part in ("g_idx", "weight_g_idx", "weight_shape"):
+            return True
+        return name.endswith(".rotary_emb.inv_freq") or (self.scheme is not None and part in _ACTIVATION_SCALES)
 
-def _expected_shapes(config: ModelConfig) -> dict[str, Shape]:
-    hidden, inner = config.hidden_size, config.intermediate_size
-    widths = {"q": config.heads * config.head_dim} | dict.fromkeys("kv", config.kv_heads * config.head_dim)
-    layer: dict[str, Shape] = {
-        "input_layernorm.weight": (hidden,),
-        **{f"self_attn.{part}_proj.weight": (width, hidden) for part, width in widths.items()},
-        **{f"self_attn.{part}_proj.bias": (width,) for part, width in widths.items() if config.qkv_bias},
-        **{f"self_attn.{part}_norm.weight": (config.head_dim,) for part in "qk" if config.qk_norm},
-        "self_attn.o_proj.weight": (hidden, widths["q"]),
-        "post_attention_layernorm.weight": (hidden,),
-        "mlp.gate_proj.weight": (inner, hidden),
-        "mlp.up_proj.weight": (inner, hidden),
-        "mlp.down_proj.weight": (hidden, inner),
-    }
-    shapes = {f"model.layers.{index}.{name}": shape for index in range(config.layers) for name, shape in layer.items()}
-    shapes |= {_EMBEDDING: (config.vocab_size, hidden), _FINAL_NORM: (hidden,)}
-    return shapes if config.tied_head else shapes | {_HEAD: (config.vocab_size, hidden)}
+    def _check_quantized(self, folder: Path) -> None:
+        if self.scheme is None:
+            return
+        refusal = f"Cannot run the quantized weights in {folder}: kvgate does not implement"
+        for name in self._paths:
+            if name.endswith("g_idx"):
+                groups = self._view(name).flatten()  # all -1 where it was never filled in
+                if (groups >= 0).any() and (groups != torch.arange(len(groups)) // self.scheme.group).any():
+                    raise ModelError(f"{refusal} act-order (desc_act, actorder), and {name} reorders the inputs.")
+        for index, fused in product(range(self._config.layers), (_QKV, _GATE_UP)):
+            names = [f"model.layers.{index}.{part}" for part in fused]
+            if len({name in self._quantized for name in names}) > 1:
+                raise ModelError(f"{refusal} quantizing only some of {', '.join(names)}, which it fuses.")
+        if any(name.rpartition(".")[2] in _ACTIVATION_SCALES for name in self._paths):
+            _log.warning(
+                "The scales for activations and KV in %s are not used: only its weights stay quantized.", folder
+            )
 
 
 def _weight_files(folder: Path) -> list[Path]:

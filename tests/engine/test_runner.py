@@ -3,7 +3,7 @@ import torch
 
 from kvgate.engine import ModelError
 from kvgate.engine.loading import load_runner
-from kvgate.engine.model import devices
+from kvgate.engine.model import memory
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.runner import DecoderRunner, build_batch
 from kvgate.engine.scheduling.job import Job, Sampling
@@ -84,7 +84,7 @@ def test_a_head_wider_than_the_kernels_is_refused(tmp_path):
 
 
 def test_weights_larger_than_the_free_memory_are_refused_before_they_load(folder, monkeypatch):
-    monkeypatch.setattr(devices, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1000)
     with pytest.raises(ModelError, match=r"weights need .* are free on cpu"):
         load_runner(EngineOptions(str(folder), "cpu"))
 
