@@ -7,6 +7,7 @@ from typing import Protocol
 from kvgate.engine.scheduling.job import Sampling
 
 BLOCK_TOKENS = 16
+PENDING = (-1,)  # the tokens of a decode whose one token is still being sampled, by the plan before
 
 
 def blocks_for(tokens: int) -> int:
@@ -22,11 +23,13 @@ class Chunk:
     start: int  # position of the first; the KV of all earlier positions is in `blocks`
     blocks: Sequence[int]  # position p lives in blocks[p // BLOCK_TOKENS]; may run past the chunk's end
     sampling: Sampling | None  # None while the prompt goes on, so no logits are needed
+    guesses: Sequence[int] = ()  # tokens that may come next; they run after `tokens`, and each is sampled from
 
 
 Plan = Sequence[Chunk]
 
-# A chunk's new tokens (none in mid-prompt), or None if its logits were not finite.
+# What was drawn after a chunk's tokens (nothing in mid-prompt), and then after each of its guesses. It stops short at
+# logits that are not finite, and is None if the first were not.
 Sampled = Sequence[int] | None
 
 

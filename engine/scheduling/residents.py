@@ -1,8 +1,8 @@
 """Which sequences hold blocks: starting, growing and preempting them."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container, Iterable
 
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Plan, blocks_for
 from kvgate.engine.scheduling.pool import BlockPool
 from kvgate.engine.scheduling.sequence import SequenceState
 
@@ -13,19 +13,19 @@ class Residents:
         self._limit = limit
         self._on_preempt = on_preempt
         self.by_id: dict[int, SequenceState] = {}
+        self.plan: Plan = ()  # the one being made, whose sequences cannot be preempted
 
-    def prefix_is_coming(self, sequence: SequenceState, keys_in_flight: Container[bytes]) -> bool:
+    def prefix_is_coming(self, sequence: SequenceState, keys_in_flight: Iterable[Container[bytes]]) -> bool:
         """Whether another sequence is computing the very block that this one would start on."""
         keys = sequence.reusable_keys()
         hits = len(self._pool.lookup(keys))
-        return hits < len(keys) and keys[hits] in keys_in_flight
+        return hits < len(keys) and any(keys[hits] in coming for coming in keys_in_flight)
 
     def make_room(self, sequence: SequenceState) -> bool:
         """Whether its whole history fits, after preempting lower ranks if that is enough."""
         hits = self._pool.lookup(sequence.reusable_keys())
         wanted = sequence.blocks_to_start() - len(hits)
-        standing = sequence.preemption_order()[:2]
-        outranked = [other for other in self._preemptible() if other.preemption_order()[:2] > standing]
+        outranked = self._preemptible([other for other in self.by_id.values() if other.standing > sequence.standing])
         # A block for each that stays, or the newcomer would be preempted within a few steps.
         staying = len(self.by_id) - len(outranked)
 
@@ -51,41 +51,45 @@ class Residents:
         self._pool.share(hits, sequence.background)
         sequence.blocks = hits + self._pool.allocate(sequence.blocks_to_start() - len(hits), sequence.background)
         sequence.published_blocks = len(hits)
-        sequence.computed = len(hits) * BLOCK_TOKENS
+        sequence.planned = sequence.computed = len(hits) * BLOCK_TOKENS
         if not sequence.preemptions:
             sequence.cached_tokens = sequence.computed
         self.by_id[sequence.job.id] = sequence
         return True
 
     def grow(self, sequence: SequenceState) -> bool:
-        """Make room for its newest token. False if it was itself the one worth least."""
-        while len(sequence.blocks) * BLOCK_TOKENS < len(sequence.tokens):
-            if self._pool.available:
-                sequence.blocks += self._pool.allocate(1, sequence.background)
-                continue
-            victim = max(self._preemptible(), key=SequenceState.preemption_order)
-            self._preempt(victim)
-            if victim is sequence:
-                return False
-        return True
+        """Give it one more block. False if it has been preempted, or is itself the one worth least."""
+        while sequence.blocks and not self._pool.available:
+            self._preempt(max(self._preemptible(self.by_id.values()), key=SequenceState.preemption_order))
+        if sequence.blocks:
+            sequence.blocks += self._pool.allocate(1, sequence.background)
+        return bool(sequence.blocks)
+
+    def stretch(self, sequence: SequenceState, count: int, may_grow: bool) -> int:
+        """How many of `count` more positions it has slots for. It takes a block only if nobody will miss it."""
+        short = blocks_for(sequence.planned + count) > len(sequence.blocks)
+        if short and may_grow and self._pool.available > len(self.by_id):
+            self.grow(sequence)
+        return min(count, len(sequence.blocks) * BLOCK_TOKENS - sequence.planned)
 
     def publish(self, sequence: SequenceState) -> None:
         full_blocks = sequence.computed // BLOCK_TOKENS
-        if full_blocks > sequence.published_blocks and (keys := sequence.keys()):
+        if keys := sequence.keys():
             for index in range(sequence.published_blocks, full_blocks):
                 self._pool.publish(sequence.blocks[index], keys[index])
-            sequence.published_blocks = full_blocks
+        sequence.published_blocks = full_blocks
 
     def release(self, sequence: SequenceState) -> None:
         self._pool.release(sequence.blocks, sequence.background)
         sequence.blocks = []
         self.by_id.pop(sequence.job.id, None)
 
-    def _preemptible(self) -> list[SequenceState]:
-        return [sequence for sequence in self.by_id.values() if not (sequence.pinned or sequence.in_flight)]
+    def _preemptible(self, sequences: Collection[SequenceState]) -> list[SequenceState]:
+        planned = {chunk.job_id for chunk in self.plan} if sequences else ()
+        return [sequence for sequence in sequences if not (sequence.job.id in planned or sequence.pinned)]
 
     def _preempt(self, sequence: SequenceState) -> None:
         self.release(sequence)
-        sequence.computed = 0
+        sequence.planned = sequence.computed = 0
         sequence.preemptions += 1
         self._on_preempt(sequence)

@@ -1,25 +1,32 @@
 """Continuous batching that knows the budgets.
 
 Decodes go first. Prefills fill the rest of the step, by rank and then by deadline, in chunks as large as the slack of
-the tightest decoding sequence of their rank or above allows. Background work gets what is left. A plan may be made
-before the last one is committed, provided that plans run in the order in which they were made.
+the tightest decoding sequence of their rank or above allows. Background work gets what is left, and a step with no
+prefill offers its slack for guesses.
+
+One plan may be made while the last is in flight, unless that one has guesses. Plans must run, and be committed, in the
+order in which they were made. That order is what lets a block be freed while a plan in flight still writes to it.
 """
 
-from bisect import insort
+from bisect import bisect_left, insort
+from collections import deque
 from collections.abc import Sequence
-from itertools import takewhile
+from operator import attrgetter
 
 from kvgate.costs.step import StepCosts
-from kvgate.engine.scheduling.draft import Draft
+from kvgate.engine.scheduling.builder import PlanBuilder
 from kvgate.engine.scheduling.job import Job
+from kvgate.engine.scheduling.openings import MAX_GUESSES, Guesser, Opening, Openings
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, Sampled
 from kvgate.engine.scheduling.pool import BlockPool
-from kvgate.engine.scheduling.report import Finish, Load, Progress
+from kvgate.engine.scheduling.report import Load, Progress
 from kvgate.engine.scheduling.residents import Residents
 from kvgate.engine.scheduling.sequence import SequenceState
 
 # The floor against starvation: once in this many steps, a prefill passed over for as long goes first.
 STARVATION_STEPS = 16
+
+_is_background = attrgetter("background")
 
 
 class Scheduler:
@@ -27,11 +34,12 @@ class Scheduler:
         self.pool = BlockPool(capacity.total_blocks)
         self.preemptions = 0
         self._capacity = capacity
-        # Every resident must be able to decode in the same step.
-        self._residents = Residents(self.pool, min(capacity.step_sequences, capacity.step_tokens), self._requeue)
+        self._widest = min(capacity.step_sequences, capacity.step_tokens)  # every resident must decode in one step
+        self._residents = Residents(self.pool, self._widest, self._requeue)
         self._sequences: dict[int, SequenceState] = {}
         self._prefilling: list[SequenceState] = []  # in prefill order; new and preempted ones hold no blocks
-        self._decoding: dict[int, SequenceState] = {}
+        self._decoding: list[SequenceState] = []  # in decode order, from when the last of the prompt is planned
+        self._keys_in_flight: deque[set[bytes]] = deque()  # for each plan not yet committed
         self._notices: list[Progress] = []  # what happened to jobs outside a plan
         self._step = 0
         self._last_floor_step = 0
@@ -46,7 +54,7 @@ class Scheduler:
         self._last_job_id = job.id
         sequence = SequenceState(job, self._step)
         if problem := _why_impossible(job, self._capacity):
-            self._notices.append(sequence.progress(finish=Finish.ERROR, error=problem))
+            self._notices.append(sequence.notice(problem))
         else:
             self._sequences[job.id] = sequence
             insort(self._prefilling, sequence, key=SequenceState.prefill_order)
@@ -54,60 +62,74 @@ class Scheduler:
     def cancel(self, job_id: int) -> None:
         if sequence := self._sequences.pop(job_id, None):
             self._residents.release(sequence)
-            if not self._decoding.pop(job_id, None):
-                self._prefilling.remove(sequence)
+            (self._decoding if sequence.decoding else self._prefilling).remove(sequence)
 
-    def plan(self, now_s: float, costs: StepCosts) -> Plan:
+    def plan(self, now_s: float, costs: StepCosts, guesser: Guesser | None = None) -> Plan:
+        """`now_s` is when the plan will start to run."""
         self._step += 1
-        draft = Draft(self._capacity.step_tokens, costs)
+        builder = PlanBuilder(self._capacity.step_tokens, costs)
+        self._residents.plan = builder.chunks
+        self._keys_in_flight.append(builder.keys)
         # Before the decodes are planned, since a sequence in the plan cannot be preempted.
-        if self._decoding and (arrival := next((s for s in self._prefilling if not s.blocks), None)):
-            self._residents.make_room(arrival)
+        if self._prefilling and self._decoding and (new := next((s for s in self._prefilling if not s.blocks), None)):
+            self._residents.make_room(new)
 
-        decoding = sorted(self._decoding.values(), key=SequenceState.preemption_order)
-        foreground = [sequence for sequence in decoding if not sequence.background]
-        for sequence in foreground:
-            self._plan_decode(draft, sequence)
-        draft.keep_pace_of([sequence for sequence in foreground if sequence.blocks], now_s)
+        foreground, background = _split(self._decoding)
+        builder.add_decodes(foreground, self._residents.grow)
+        if not (self._prefilling or background or guesser):
+            return builder.chunks
+        builder.keep_pace_of(foreground, now_s)
 
-        prefilling = list(takewhile(lambda sequence: not sequence.background, self._prefilling))
+        prefilling = _split(self._prefilling)[0]
         if starved := self._starved(prefilling):
-            self._plan_prefill(draft, starved, at_least=BLOCK_TOKENS)
-        self._plan_prefills(draft, prefilling)
+            self._plan_prefill(builder, starved, at_least=BLOCK_TOKENS)
+            if starved.blocks:
+                prefilling.remove(starved)
+        self._plan_prefills(builder, prefilling)
 
-        for sequence in decoding[len(foreground) :]:
-            if draft.has_time_to_decode(sequence):
-                self._plan_decode(draft, sequence)
-        self._plan_prefills(draft, [sequence for sequence in self._prefilling if sequence.background])
-        return draft.chunks
+        for sequence in background:
+            if builder.has_time_to_decode(sequence):
+                builder.add_decodes([sequence], self._residents.grow)
+        self._plan_prefills(builder, _split(self._prefilling)[1])
+
+        if guesser and builder.chunks and not builder.has_prefill:
+            guesser(self._openings(builder))
+        return builder.chunks
 
     def commit(self, plan: Plan, results: Sequence[Sampled], now_s: float) -> list[Progress]:
+        self._keys_in_flight.popleft()
         progress, self._notices = self._notices, []
         for chunk, sampled in zip(plan, results, strict=True):
-            if (sequence := self._sequences.get(chunk.job_id)) is None:
-                continue  # cancelled while the plan ran
-            sequence.in_flight = False
+            sequence = self._sequences.get(chunk.job_id)
+            if sequence is None or sequence.blocks is not chunk.blocks:
+                continue  # it ended, or was preempted, while the plan ran
             if sampled is None:
                 self.pool.unpublish(sequence.blocks)
-                progress.append(sequence.progress(finish=Finish.ERROR, error="the model's output was not finite"))
+                news = sequence.notice("the model's output was not finite")
             else:
-                sequence.computed = chunk.start + len(chunk.tokens)
-                progress.append(self._advance(sequence, sampled, now_s))
-            if progress[-1].finish:
+                news = sequence.advance(chunk, sampled, now_s)
+                if sequence.computed // BLOCK_TOKENS > sequence.published_blocks:
+                    self._residents.publish(sequence)
+            progress.append(news)
+            if news.finish:
                 self.cancel(chunk.job_id)
         return progress
 
     def load(self) -> Load:
-        residents = self._residents.by_id.values()
-        promised = sum(s.blocks_to_start() for s in self._prefilling if not (s.blocks or s.background))
+        active_tokens = empty_slots = 0
+        for sequence in self._residents.by_id.values():
+            active_tokens += (tokens := len(sequence.tokens))
+            if (empty := len(sequence.blocks) * BLOCK_TOKENS - tokens) > 0:
+                empty_slots += empty
+        promised = sum([s.blocks_to_start() for s in self._prefilling if not (s.blocks or s.background)])
         return Load(
             total_blocks=self.pool.total,
             held_blocks=self.pool.held,
             cached_blocks=self.pool.cached,
             free_blocks=self.pool.free,
             claimed_blocks=self.pool.foreground + promised,
-            active_tokens=sum(len(s.tokens) for s in residents),
-            empty_slots=sum(max(0, len(s.blocks) * BLOCK_TOKENS - len(s.tokens)) for s in residents),
+            active_tokens=active_tokens,
+            empty_slots=empty_slots,
             prefill=len(self._prefilling),
             decode=len(self._decoding),
             last_job_id=self._last_job_id,
@@ -116,62 +138,66 @@ class Scheduler:
     def audit(self) -> None:
         self.pool.audit(sequence.blocks for sequence in self._sequences.values())
 
-    def _plan_decode(self, draft: Draft, sequence: SequenceState) -> None:
-        if sequence.blocks and not sequence.in_flight and self._residents.grow(sequence):
-            draft.add_decode(sequence)
-
-    def _plan_prefills(self, draft: Draft, queue: list[SequenceState]) -> None:
+    def _plan_prefills(self, builder: PlanBuilder, queue: list[SequenceState]) -> None:
         for sequence in queue:
-            if sequence.in_flight or not (sequence.blocks or draft.may_start):
+            if not (sequence.blocks or builder.may_start):
                 continue
-            if not draft.prefill_size(sequence, at_least=0):
-                draft.may_start = False
+            if not builder.prefill_size(sequence, at_least=0):
+                builder.may_start = False
                 return
-            if not self._plan_prefill(draft, sequence):
-                draft.may_start = False
+            if not self._plan_prefill(builder, sequence):
+                builder.may_start = False
 
-    def _plan_prefill(self, draft: Draft, sequence: SequenceState, at_least: int = 0) -> bool:
+    def _plan_prefill(self, builder: PlanBuilder, sequence: SequenceState, at_least: int = 0) -> bool:
         """False if it has to wait for blocks."""
         if not sequence.blocks:
-            if self._residents.prefix_is_coming(sequence, draft.keys_in_flight):
+            if self._residents.prefix_is_coming(sequence, self._keys_in_flight):
                 return True
             if not self._residents.start(sequence):
                 return False
-        if count := draft.prefill_size(sequence, at_least):
-            draft.add_prefill(sequence, count)
+        if count := builder.prefill_size(sequence, at_least):
+            builder.add_prefill(sequence, count)
             sequence.last_served_step = self._step
+            if sequence.planned == len(sequence.tokens):
+                sequence.decoding = True
+                self._prefilling.remove(sequence)
+                insort(self._decoding, sequence, key=SequenceState.decode_order)
         return True
 
     def _starved(self, queue: list[SequenceState]) -> SequenceState | None:
         cutoff = self._step - STARVATION_STEPS
         if not queue or self._last_floor_step > cutoff:
             return None
-        longest_waiting = min(queue, key=lambda sequence: sequence.last_served_step)
-        if longest_waiting.last_served_step > cutoff or longest_waiting.in_flight:
+        longest_waiting = min(queue, key=attrgetter("last_served_step"))
+        if longest_waiting.last_served_step > cutoff:
             return None
         # It has had its turn even if it finds no blocks, or it would take the turn of every other.
         self._last_floor_step = longest_waiting.last_served_step = self._step
         return longest_waiting
 
-    def _advance(self, sequence: SequenceState, sampled: Sequence[int], now_s: float) -> Progress:
-        finish, accepted = None, 0
-        while finish is None and accepted < len(sampled):
-            finish = sequence.append(sampled[accepted])
-            accepted += 1
-        self._residents.publish(sequence)
-        if accepted and sequence.job.id not in self._decoding:
-            self._prefilling.remove(sequence)
-            self._decoding[sequence.job.id] = sequence
-            if sequence.first_token_s is None:
-                sequence.first_token_s = now_s
-        return sequence.progress(accepted, finish)
+    def _openings(self, builder: PlanBuilder) -> Openings:
+        decodes = []
+        for chunk in builder.chunks:
+            sequence = self._sequences[chunk.job_id]
+            wanted = min(MAX_GUESSES, sequence.last_position - sequence.planned)
+            decodes.append(Opening(chunk, sequence, self._residents.stretch(sequence, wanted, not self._prefilling)))
+        # Chunks are in order of standing, and every pace binds the last.
+        return Openings(decodes, self._widest - len(decodes), builder.spare_s(decodes[-1].sequence))
 
     def _requeue(self, sequence: SequenceState) -> None:
         self.preemptions += 1
-        self._notices.append(sequence.progress())
+        self._notices.append(sequence.notice())
         sequence.last_served_step = self._step
-        if self._decoding.pop(sequence.job.id, None):
+        if sequence.decoding:
+            sequence.decoding = False
+            self._decoding.remove(sequence)
             insort(self._prefilling, sequence, key=SequenceState.prefill_order)
+
+
+def _split(queue: list[SequenceState]) -> tuple[list[SequenceState], list[SequenceState]]:
+    """Copies of its foreground and its background."""
+    middle = bisect_left(queue, True, key=_is_background)
+    return queue[:middle], queue[middle:]
 
 
 def _why_impossible(job: Job, capacity: Capacity) -> str | None:

@@ -6,7 +6,7 @@ import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, PENDING, Capacity
 
 EOS = 257
 
@@ -45,6 +45,7 @@ class FakeRunner:
     vocab_size: int = 258
     control: Path | None = None
     _slots: dict = field(default_factory=dict)
+    _last_sampled: dict = field(default_factory=dict)
 
     @property
     def capacity(self):
@@ -52,10 +53,12 @@ class FakeRunner:
         return Capacity(*sizes, kv_bytes_per_token=1024, weights_id="fake", device="fake")
 
     def run(self, plan):
-        assert sum(len(chunk.tokens) for chunk in plan) <= self.step_tokens
-        assert len(plan) <= self.step_sequences
+        assert sum(len(chunk.tokens) + len(chunk.guesses) for chunk in plan) <= self.step_tokens
+        assert sum(1 + len(chunk.guesses) for chunk in plan) <= self.step_sequences
         self._obey_control()
-        return [self._run_chunk(chunk) for chunk in plan]
+        results = [self._run_chunk(chunk) for chunk in plan]
+        self._last_sampled = {chunk.job_id: sampled or [0] for chunk, sampled in zip(plan, results, strict=True)}
+        return results
 
     def _obey_control(self):
         while self.control:
@@ -77,18 +80,23 @@ class FakeRunner:
             state = _link(state, token)
             assert stored == state, f"job {chunk.job_id} read a wrong or stale block at position {position}"
             history.append(token)
-        for position, token in enumerate(chunk.tokens, chunk.start):
+        tokens = self._last_sampled[chunk.job_id] if chunk.tokens is PENDING else chunk.tokens
+        sampled = []
+        for row, token in enumerate([*tokens, *chunk.guesses]):
             state = _link(state, token)
-            self._slots[slot(position)] = token, state
+            self._slots[slot(chunk.start + row)] = token, state
             history.append(token)
-        if chunk.sampling is None:
-            return []
+            if chunk.sampling and row >= len(tokens) - 1:
+                sampled.append(_sample(history, state, chunk.sampling))
+        return sampled[: sampled.index(None)] or None if None in sampled else sampled
 
-        text = bytes(token for token in history if token < 256)
-        if b"[nan]" in text:
-            return None
-        script, closed, rest = text.partition(b"[[")[2].partition(b"]]")
-        if closed:
-            said = max(n for n in range(len(script) + 1) if rest.endswith(script[:n]))
-            return [script[said] if said < len(script) else EOS]
-        return [_next_token(state, chunk.sampling.seed if chunk.sampling.temperature else 0)]
+
+def _sample(history, state, sampling):
+    text = bytes(token for token in history if token < 256)
+    if b"[nan]" in text:
+        return None
+    script, closed, rest = text.partition(b"[[")[2].partition(b"]]")
+    if closed:
+        said = max(n for n in range(len(script) + 1) if rest.endswith(script[:n]))
+        return script[said] if said < len(script) else EOS
+    return _next_token(state, sampling.seed if sampling.temperature else 0)

@@ -1,12 +1,13 @@
 import random
 from collections import Counter, deque
+from functools import partial
 from math import inf
 
 import pytest
 
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.job import Job, Sampling, Urgency
-from kvgate.engine.scheduling.plan import Chunk
+from kvgate.engine.scheduling.plan import PENDING, Chunk
 from kvgate.engine.scheduling.report import Finish
 from kvgate.engine.scheduling.scheduler import Scheduler
 from kvgate.engine.scheduling.sequence import MAX_PREEMPTIONS
@@ -29,12 +30,22 @@ def random_job(rng, job_id, stems, now_s):
     return Job(job_id, prompt, rng.randint(1, 70), cache_scope=rng.choice([None, b"a", b"a", b"b"]), urgency=urgency)
 
 
+def guess_at_random(rng, openings):
+    """Right for a while, then perhaps wrong."""
+    rows = openings.rows
+    for opening in openings.decodes:
+        count = rng.randint(0, min(opening.most, rows))
+        truth = expected_output(opening.sequence.tokens, count)
+        opening.chunk.guesses = [token if rng.random() < 0.7 else rng.randrange(90) for token in truth]
+        rows -= count
+
+
 def run_schedule(seed):
     rng = random.Random(seed)
     runner = FakeRunner(total_blocks=rng.randint(10, 24), step_tokens=rng.choice([3, 17, 64]), step_sequences=8)
     scheduler = Scheduler(runner.capacity)
     stems = [[rng.randrange(90) for _ in range(64)] for _ in range(3)]
-    plans_ahead = rng.choice([0, 0, 1])
+    plans_ahead, guesser = rng.choice([(0, None), (0, partial(guess_at_random, rng)), (1, None)])
     jobs, outputs, live, in_flight, seen = {}, {}, set(), deque(), Counter()
     preemptions = Counter()
 
@@ -46,7 +57,7 @@ def run_schedule(seed):
             jobs[step], outputs[step] = random_job(rng, step, stems, now_s), []
             live.add(step)
             scheduler.submit(jobs[step])
-        in_flight.append(scheduler.plan(now_s, COSTS))
+        in_flight.append(scheduler.plan(now_s, COSTS, guesser))
         assert plans_ahead or in_flight[-1] or not live, "a step advanced nothing"
         if step < ARRIVAL_STEPS and jobs and rng.random() < 0.05:
             victim = rng.choice(list(jobs))
@@ -55,6 +66,7 @@ def run_schedule(seed):
             scheduler.cancel(victim)
         if len(in_flight) > plans_ahead:
             plan = in_flight.popleft()
+            seen["pending"] += any(chunk.tokens is PENDING for chunk in plan)
             for progress in scheduler.commit(plan, runner.run(plan), now_s):
                 job = jobs[progress.job_id]
                 if not progress.blocks:
@@ -63,11 +75,14 @@ def run_schedule(seed):
                     continue
                 assert job.id in live
                 outputs[job.id] += progress.tokens
+                seen["confirmed"] += len(progress.tokens) > 1
                 if progress.finish:
                     assert progress.finish is Finish.LENGTH
                     assert outputs[job.id] == expected_output(job.prompt, job.max_tokens)
                     seen["hits"] += progress.cached_tokens > 0
                     live.remove(job.id)
+                    if rng.random() < 0.3:  # so that later prompts reuse the blocks that replies have filled
+                        stems[rng.randrange(3)] = (job.prompt + outputs[job.id])[:64]
         scheduler.audit()
 
     load = scheduler.load()
@@ -77,7 +92,7 @@ def run_schedule(seed):
     return seen + Counter(preemptions=scheduler.preemptions)
 
 
-def test_random_arrivals_cancels_and_preemptions_keep_every_block_and_token():
+def test_random_arrivals_cancels_preemptions_and_guesses_keep_every_block_and_token():
     seen = Counter()
     for seed in range(120):
         try:
@@ -85,7 +100,7 @@ def test_random_arrivals_cancels_and_preemptions_keep_every_block_and_token():
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert min(seen["cancels"], seen["hits"], seen["preemptions"]) > 100, seen
+    assert min(seen["cancels"], seen["hits"], seen["preemptions"], seen["pending"], seen["confirmed"]) > 100, seen
 
 
 def test_the_fake_runner_notices_a_stale_block():
