@@ -7,6 +7,12 @@ inputs:
   strict:
     description: Fail on warnings too (true or false).
     default: "false"
+  profile:
+    description: Profiles to check the promises against, one FILE or BACKEND=FILE on each line.
+    default: ""
+  replicas:
+    description: With a profile, how many replicas of each backend share the expected traffic.
+    default: ""
 runs:
   using: composite
   steps:
@@ -26,12 +32,18 @@ runs:
       env:
         FILES: ${{ inputs.files }}
         STRICT: ${{ inputs.strict }}
+        PROFILE: ${{ inputs.profile }}
+        REPLICAS: ${{ inputs.replicas }}
       run: |
         case "$STRICT" in
           true) options=(--format github --strict) ;;
           false) options=(--format github) ;;
           *) echo "::error title=kvgate::strict must be true or false"; exit 2 ;;
         esac
+        while read -r profile; do
+          [ -z "$profile" ] || options+=("--profile=$profile")
+        done <<< "$PROFILE"
+        [ -z "$REPLICAS" ] || options+=("--replicas=$REPLICAS")
         files=()
         while read -r pattern; do
           [ -n "$pattern" ] || continue

@@ -5,10 +5,13 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from kvgate.policies.contract.diagnostics import Diagnostic, printable, tally
+
+if TYPE_CHECKING:
+    from kvgate.policies.sizing import Sizing
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +21,7 @@ class Verdict:
     diagnostics: Sequence[Diagnostic] = ()
     digest: str | None = None
     read_error: str | None = None
+    capacity: Sequence["Sizing"] = ()
 
 
 def _text(verdicts: Sequence[Verdict]) -> str:

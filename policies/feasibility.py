@@ -1,31 +1,99 @@
-"""Budgets that a backend could not keep even with nothing else to do."""
+"""Promises that a backend could not keep even with nothing else to do."""
 
+from bisect import bisect
 from collections.abc import Iterator, Mapping
+from math import ceil, inf
 
+from kvgate.costs.profile import Profile
 from kvgate.costs.step import StepCosts
+from kvgate.policies.admission.safeguards import Safeguards
+from kvgate.policies.contract.diagnostics import Code, Finding
 from kvgate.policies.contract.model import Contract, TrafficClass
 
 
 def unkeepable_budgets(contract: Contract, costs: Mapping[str, StepCosts]) -> list[str]:
-    """A warning for each, on each backend that the class can run on."""
+    """For a server's log, from the costs that it has measured."""
     return [
-        f"traffic_classes.{traffic_class.name} on backend {backend}: {shortfall}"
-        for traffic_class in contract.traffic_classes.values()
+        f"{finding.message}. Such requests run late on an idle backend, and a busy one may turn them away."
         for backend in costs
-        if traffic_class.backend in (None, backend)
-        for shortfall in _shortfalls(traffic_class, costs[backend])
+        for promise in _classes_on(contract, backend)
+        for finding in _budgets(contract, promise, backend, costs[backend], promise.max_prompt_tokens, inf)
     ]
 
 
-def _shortfalls(promise: TrafficClass, costs: StepCosts) -> Iterator[str]:
-    if promise.p95_ttft_ms is not None:
-        fitting = costs.prefill_within(promise.p95_ttft_ms / 1000 - costs.step_s, 0, promise.max_prompt_tokens)
-        if fitting < promise.max_prompt_tokens:
-            yield (
-                f"p95_ttft_ms {promise.p95_ttft_ms:g} leaves time for about {fitting} uncached prompt tokens, and "
-                f"max_prompt_tokens is {promise.max_prompt_tokens}. Longer prompts run late on an idle backend, and "
-                "a busy one turns them away."
-            )
-    gap_ms = 1000 * (costs.step_s + costs.decode_s)
-    if promise.p95_tpot_ms is not None and gap_ms > promise.p95_tpot_ms:
-        yield f"p95_tpot_ms is {promise.p95_tpot_ms:g}, and a token takes about {gap_ms:.0f} ms. Replies will be late."
+def unkeepable_promises(contract: Contract, profiles: Mapping[str, Profile]) -> Iterator[Finding]:
+    """For each class, on each backend that a request can choose for it."""
+    for backend, profile in profiles.items():
+        for promise in _classes_on(contract, backend):
+            room_tokens, holder = _room(promise, backend, profile)
+            longest = max(1, min(promise.max_prompt_tokens, room_tokens - 1))
+            yield from _budgets(contract, promise, backend, profile.costs, longest, profile.capacity.step_tokens)
+            elsewhere = [_room(promise, name, profiles[name])[0] for name in promise.route_to if name in profiles]
+            needed = promise.max_prompt_tokens + promise.max_output_tokens
+            if needed > max([room_tokens, *elsewhere]) and promise.prompt_strategy is None:
+                yield _too_large(promise, room_tokens, holder)
+
+
+def _classes_on(contract: Contract, backend: str) -> list[TrafficClass]:
+    return [promise for promise in contract.traffic_classes.values() if promise.backend in (None, backend)]
+
+
+def _budgets(
+    contract: Contract, promise: TrafficClass, backend: str, costs: StepCosts, prompt_tokens: int, step_tokens: float
+) -> Iterator[Finding]:
+    path, max_prefill_s = ("traffic_classes", promise.name), Safeguards.compile(contract, backend).max_prefill_s(costs)
+
+    def first_token_ms(tokens: int) -> float:
+        prefill_s = costs.of_prefill(0, tokens)
+        steps = max(1, ceil(tokens / step_tokens), ceil(prefill_s / max_prefill_s))
+        return 1000 * (prefill_s + steps * costs.step_s)
+
+    def gap_ms(tokens: int) -> float:
+        return 1000 * (costs.step_s + costs.of_decodes(1, tokens + promise.max_output_tokens / 2))
+
+    prompts = range(1, prompt_tokens + 1)
+    if (budget_ms := promise.p95_ttft_ms) is not None and (takes_ms := first_token_ms(prompt_tokens)) > budget_ms:
+        fitting = bisect(prompts, budget_ms, key=first_token_ms)
+        message = (
+            f"{promise.name} needs {1000 * prompt_tokens / budget_ms:,.0f} prompt tokens a second for a "
+            f"{prompt_tokens:,}-token prompt; backend {backend} does {1000 * prompt_tokens / takes_ms:,.0f}; "
+            f"{_largest(fitting)}"
+        )
+        yield Finding(Code.TTFT_UNREACHABLE, (*path, "p95_ttft_ms"), message, _remedy("p95_ttft_ms", takes_ms, fitting))
+    if (budget_ms := promise.p95_tpot_ms) is not None and (takes_ms := gap_ms(prompt_tokens)) > budget_ms:
+        fitting = bisect(prompts, budget_ms, key=gap_ms)
+        message = (
+            f"{promise.name} promises a token every {budget_ms:,g} ms; backend {backend} takes {takes_ms:,.1f} ms for "
+            f"one reply alone, after a {prompt_tokens:,}-token prompt; {_largest(fitting)}"
+        )
+        yield Finding(Code.TPOT_UNREACHABLE, (*path, "p95_tpot_ms"), message, _remedy("p95_tpot_ms", takes_ms, fitting))
+
+
+def _largest(fitting_tokens: int) -> str:
+    return f"the largest prompt that fits is {fitting_tokens:,}" if fitting_tokens else "no prompt is short enough"
+
+
+def _remedy(key: str, takes_ms: float, fitting_tokens: int) -> str:
+    lower = f"lower max_prompt_tokens to {fitting_tokens}, " if fitting_tokens else ""
+    return f"raise {key} to at least {ceil(takes_ms)}, {lower}or use a faster backend; more replicas will not help"
+
+
+def _room(promise: TrafficClass, backend: str, profile: Profile) -> tuple[int, str]:
+    """The most tokens that one request can have, and what holds no more."""
+    sizes, percent = profile.capacity, promise.max_kv_percent
+    pool = f"the KV pool of backend {backend}"
+    share = (sizes.kv_tokens, pool)
+    if percent is not None:
+        share = int(sizes.kv_tokens * percent / 100), f"its max_kv_percent of {pool}"
+    return min((sizes.context_tokens, f"the model's window on backend {backend}"), share)
+
+
+def _too_large(promise: TrafficClass, room_tokens: int, holder: str) -> Finding:
+    message = (
+        f"{promise.name} allows {promise.max_prompt_tokens:,} prompt and {promise.max_output_tokens:,} output tokens, "
+        f"and {holder} holds {room_tokens:,} in all; larger requests will be refused"
+    )
+    spare = room_tokens - promise.max_output_tokens
+    lower = f"lower max_prompt_tokens to {spare}" if spare > 0 else "lower both limits"
+    fix = f"{lower}, set reduce.prompt, or give the class more room"
+    return Finding(Code.TOO_LARGE, ("traffic_classes", promise.name, "max_prompt_tokens"), message, fix)

@@ -119,9 +119,10 @@ def _on_paper(args: argparse.Namespace, contract: "Contract", backend: str) -> t
 def _text(path: Path, profile: Profile, fit: dict[str, Any] | None) -> str:
     costs, sizes = profile.costs, profile.capacity
     prompt, replies = min(sizes.step_tokens, sizes.context_tokens), min(16, sizes.step_sequences)
+    prefill_s = costs.step_s + costs.of_prefill(0, prompt)
     lines = [
         f"Wrote {path}: {profile.label}.",
-        f"  prefill  {prompt / (costs.step_s + costs.of_prefill(0, prompt)):,.0f} tokens a second, on {prompt:,} tokens",
+        f"  prefill  {prompt / prefill_s:,.0f} tokens a second, on {prompt:,} tokens",
         f"  decode   {1000 * (costs.step_s + costs.of_decodes(1, 512)):,.1f} ms a token for one reply, and "
         f"{1000 * (costs.step_s + costs.of_decodes(replies, replies * 512)):,.1f} ms for {replies}, after 512 tokens",
         f"  KV pool  {sizes.kv_tokens:,} tokens, with a window of {sizes.context_tokens:,}",
@@ -132,8 +133,8 @@ def _text(path: Path, profile: Profile, fit: dict[str, Any] | None) -> str:
         worst = fit["worst"]
         lines[-1] += "; computed from the GPU's memory, not measured"
         lines += [
-            f"  fit      to {fit['rows_used']:,} of {fit['rows']:,} rows: within {fit['prefill_error']:.0%} for prefill "
-            f"and {fit['decode_error']:.0%} for decode on average",
+            f"  fit      to {fit['rows_used']:,} of {fit['rows']:,} rows: within {fit['prefill_error']:.0%} for "
+            f"prefill and {fit['decode_error']:.0%} for decode on average",
             f"           at worst {worst['error']:+.0%}, for the {worst['column']} of {worst['shape']}",
         ]
         if abs(worst["error"]) > _SUSPECT_MISS:

@@ -14,6 +14,7 @@ from kvgate.policies.contract.model import (
     BackendSpec,
     Contract,
     EngineSpec,
+    Expected,
     Guards,
     KeySource,
     Observability,
@@ -112,6 +113,7 @@ def _traffic_class(name: str, spec: Data) -> TrafficClass:
         route_to=tuple(spec.get("route_to", ())),
         max_queue_ms=spec.get("max_queue_ms"),
         max_kv_percent=spec.get("max_kv_percent"),
+        expected=Expected(**spec["expected"]) if "expected" in spec else None,
     )
 
 

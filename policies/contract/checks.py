@@ -20,6 +20,7 @@ def check_meaning(document: Document) -> None:
     for name, spec in data.get("traffic_classes", {}).items():
         _check_queueing(document, ("traffic_classes", name), spec)
         _check_reduction(document, ("traffic_classes", name), spec)
+        _check_expected(document, ("traffic_classes", name), spec)
     _check_identity(document)
     _check_shared_keys(document)
     if not document.has_fault(("traffic_classes",)):
@@ -120,6 +121,14 @@ def _check_reduction(document: Document, path: KeyPath, spec: Data) -> None:
     if least and most and least > most > 0:
         message = f"`min_tokens` is {least}, above this class's `max_output_tokens` of {most}"
         document.report(Code.CONTRADICTION, (*path, "reduce", "output", "min_tokens"), message, f"write {most} or less")
+
+
+def _check_expected(document: Document, path: KeyPath, spec: Data) -> None:
+    for key in ("prompt_tokens", "output_tokens"):
+        mean, most = spec.get("expected", {}).get(key), spec.get(f"max_{key}")
+        if mean and most and mean > most > 0:
+            message = f"the expected `{key}` is {mean}, above this class's `max_{key}` of {most}"
+            document.report(Code.CONTRADICTION, (*path, "expected", key), message, f"write {most} or less")
 
 
 def _check_identity(document: Document) -> None:

@@ -5,8 +5,7 @@ from typing import Any
 from jsonschema import Draft202012Validator
 
 from kvgate.policies.contract.diagnostics import Code, quote, suggest
-from kvgate.policies.contract.document import Document, KeyPath, dotted
-from kvgate.policies.contract.schema import contract_schema
+from kvgate.policies.contract.document import Document, KeyPath
 
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most"}
 # Keys whose other values belong to the contract format, but not to this release.
@@ -14,13 +13,13 @@ _ONE_VALUE_SO_FAR = ("quantization", "dtype")
 
 
 def check_constraints(document: Document) -> None:
-    for error in Draft202012Validator(contract_schema()).iter_errors(document.data):
+    for error in Draft202012Validator(document.schema).iter_errors(document.data):
         _report(document, tuple(error.absolute_path), error)
 
 
 def _report(document: Document, path: KeyPath, error: Any) -> None:
     """The document has already settled types, unknown keys and repeated items."""
-    name, keyword, limit, value = dotted(path), error.validator, error.validator_value, error.instance
+    name, keyword, limit, value = document.dotted(path), error.validator, error.validator_value, error.instance
     if keyword == "required":
         for key in limit:
             if key not in value and not document.has_fault((*path, key)):

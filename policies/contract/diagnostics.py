@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import islice
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Severity = Literal["error", "warning", "note"]
 
@@ -49,6 +49,21 @@ class Code(StrEnum):
     QUOTA_TOO_SMALL = "quota-too-small", "warning", "A request within its class's limits can never fit a token quota."
     SHARED_LABEL = "shared-label", "warning", "A tenant is named `other`, the metric label of unlabelled tenants."
     NO_ROUTE = "no-route", "note", "`delay_or_route` has no `route_to`, so it only delays."
+    TTFT_UNREACHABLE = "ttft-unreachable", "error", "By the profile, a class's longest prompt is late even alone."
+    TPOT_UNREACHABLE = "tpot-unreachable", "error", "By the profile, a reply is too slow even alone."
+    TOO_LARGE = "too-large", "error", "By the profile, a class's largest request overflows the window or the pool."
+    OVER_CAPACITY = "over-capacity", "error", "By the profile, the `expected` traffic is more than the replicas can do."
+    LITTLE_HEADROOM = "little-headroom", "warning", "By the profile, the `expected` traffic leaves no room for bursts."
+    CAPACITY = "capacity", "note", "The profile that a backend was checked against, and its utilization."
+
+
+class Finding(NamedTuple):
+    """A problem with a valid contract, at a key of it."""
+
+    code: Code
+    path: tuple[str, ...]
+    message: str
+    help: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,6 @@ KeyPath = tuple[str | int, ...]
 # Part of the contract format, but not of this release; by the top-level section that holds them.
 _UNSUPPORTED_KEYS = {
     ("backends", "upstream"): "use `engine`, which runs the model inside kvgate",
-    ("traffic_classes", "expected"): "remove it",
     ("state", "redis"): "remove it; each gateway keeps its own quotas",
     ("state", "on_outage"): "remove it; each gateway keeps its own quotas",
 }
@@ -23,20 +22,19 @@ _KEY_FORMS = "write {env: NAME}, {file: PATH} or {sha256: DIGEST}"
 _SHORTEST_SECRET_CHARS = 8
 
 
-def dotted(path: KeyPath) -> str:
-    return quote(".".join(part for part in path if isinstance(part, str))) if path else "the contract"
-
-
 class Document:
     """What could not be read is reported and left out of `data`, so that later checks still run on the rest."""
 
-    def __init__(self, root: Node, source: Source) -> None:
+    def __init__(self, root: Node, source: Source, schema: Schema | None = None, kind: str = "contract") -> None:
+        """Reads a contract, unless given the schema and the name of another kind of file."""
+        self.schema = schema or contract_schema()
+        self._kind = kind
         self._source = source
         self._spans: dict[KeyPath, tuple[Span, Span]] = {}  # of the key and of the value
         self._faulty: set[KeyPath] = set()
         self._holds_fault: set[KeyPath] = set()
         self._refuse_later_version(root)
-        self.data: dict[str, Any] = self._read(root, contract_schema(), (), root.span) or {}
+        self.data: dict[str, Any] = self._read(root, self.schema, (), root.span) or {}
 
     def report(self, code: Code, path: KeyPath, message: str, fix: str, *, at_key: bool = False) -> None:
         """Says nothing about a value that already has an error."""
@@ -44,6 +42,12 @@ class Document:
             self._source.report(code, self._spans[path][0 if at_key else 1], message, fix)
             if code.severity == "error" and not at_key:
                 self._mark_faulty(path)
+
+    def dotted(self, path: KeyPath) -> str:
+        return quote(".".join(part for part in path if isinstance(part, str))) if path else f"the {self._kind}"
+
+    def has(self, path: KeyPath) -> bool:
+        return path in self._spans
 
     def has_fault(self, path: KeyPath) -> bool:
         """Whether something at or below `path` was written but is wrong, so that its absence proves nothing."""
@@ -60,7 +64,7 @@ class Document:
         """A later format may mean anything, so no other complaint about it would help."""
         _, version = (root.entries or {}).get("version", (None, None))
         if version and re.fullmatch(r"([2-9]|[1-9][0-9]{1,8})(\.[0-9]+)?", version.text or ""):
-            message = f"this release reads contracts of version 1, not {version.text}"
+            message = f"this release reads {self._kind}s of version 1, not {version.text}"
             self._source.stop(Code.UNSUPPORTED, version.span, message, "upgrade kvgate")
 
     def _read(self, node: Node, schema: Schema, path: KeyPath, key_span: Span) -> Any:
@@ -97,7 +101,7 @@ class Document:
         else:
             fix = f"write lines such as `{next(iter(schema.get('properties', ['name'])))}: ...`"
             fix += " indented under it" if path else ""
-        self.report(Code.WRONG_TYPE, path, f"{dotted(path)} takes {expected}, but has {node.kind}", fix)
+        self.report(Code.WRONG_TYPE, path, f"{self.dotted(path)} takes {expected}, but has {node.kind}", fix)
 
     def _guard_possible_key(self, node: Node, path: KeyPath) -> None:
         """Whatever is not understood under a tenant may be its key."""
@@ -115,7 +119,7 @@ class Document:
             item_path = (*path, len(values))
             value = self._read(item, schema["items"], item_path, key_span if item is node else item.span)
             if value is not None and repr(value) in seen:
-                self.report(Code.DUPLICATE_ITEM, item_path, f"{dotted(path)} lists this twice", "remove one")
+                self.report(Code.DUPLICATE_ITEM, item_path, f"{self.dotted(path)} lists this twice", "remove one")
             elif value is not None:
                 seen.add(repr(value))
                 values.append(value)
@@ -159,7 +163,7 @@ class Document:
             self._source.report(Code.AMBIGUOUS_VALUE, span, message, "write it as 2000, 2_000 or 2.5")
             return None
         meant = None
-        if homes := _homes(key, path):
+        if homes := _homes(key, path, self.schema):
             fix = f"it belongs {' or '.join(homes)}; check the indentation"
         elif (meant := nearest(key, schema["properties"])) is None and node.anchored:
             fix = "put the anchor on the first real entry that uses these values"
@@ -169,12 +173,12 @@ class Document:
             fix = suggest(key, schema["properties"])
         bare = node.kind == "nothing" and self._source.is_private(span)  # as a pasted key would be
         name = "" if bare else f" {quote(key)}"
-        self._source.report(Code.UNKNOWN_KEY, span, f"unknown key{name} in {dotted(path)}", fix)
+        self._source.report(Code.UNKNOWN_KEY, span, f"unknown key{name} in {self.dotted(path)}", fix)
         return meant
 
 
-def _homes(key: str, path: KeyPath) -> list[str]:
+def _homes(key: str, path: KeyPath, schema: Schema) -> list[str]:
     """Where a key of this name is valid, in the same section if there is such a place."""
-    parents = [at.rpartition(".")[0] for at, _ in keys_of(contract_schema()) if at.rpartition(".")[2] == key]
+    parents = [at.rpartition(".")[0] for at, _ in keys_of(schema) if at.rpartition(".")[2] == key]
     nearby = [parent for parent in parents if path and parent.partition(".")[0] == path[0]]
     return [f"under `{parent}`" if parent else "at the top level" for parent in nearby or parents]

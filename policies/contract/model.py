@@ -59,6 +59,13 @@ class BackendSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class Expected:
+    requests_per_minute: float
+    prompt_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
 class TrafficClass:
     name: str
     max_prompt_tokens: int
@@ -73,6 +80,7 @@ class TrafficClass:
     route_to: tuple[str, ...] = ()
     max_queue_ms: float | None = None
     max_kv_percent: float | None = None
+    expected: Expected | None = None
 
 
 @dataclass(frozen=True, slots=True)

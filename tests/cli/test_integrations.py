@@ -21,8 +21,14 @@ def action(tmp_path):
     (tmp_path / "kvgate" / "bin").symlink_to(Path(sys.executable).parent)
     main(["init", str(tmp_path / "a b.yaml")])
 
-    def run(files, strict="false"):
-        inputs = {"FILES": files, "STRICT": strict, "RUNNER_TEMP": str(tmp_path)}
+    def run(files, strict="false", profile="", replicas=""):
+        inputs = {
+            "FILES": files,
+            "STRICT": strict,
+            "PROFILE": profile,
+            "REPLICAS": replicas,
+            "RUNNER_TEMP": str(tmp_path),
+        }
         command = ["bash", "-eo", "pipefail", "-c", STEPS[-1]["run"]]
         return subprocess.run(command, cwd=tmp_path, env=os.environ | inputs, capture_output=True, text=True)
 
@@ -35,6 +41,13 @@ def test_the_action_expands_globs_and_annotates_problems(action, tmp_path):
     assert done.returncode == 1
     assert "a b.yaml: ok" in done.stdout
     assert "::warning file=-w.yml," in done.stdout
+
+
+def test_the_action_checks_the_hardware_when_given_a_profile(action, tmp_path):
+    planning = ROOT / "examples" / "planning"
+    contract, profile = str(planning / "contract.yaml"), f"\nmain={planning / 'llama-2-70b-4xh100.json'}\n"
+    assert "title=kvgate over-capacity::" in action(contract, profile=profile).stdout
+    assert action(contract, strict="true", profile=profile, replicas="3").returncode == 0
 
 
 def test_the_action_takes_its_inputs_as_text(action, tmp_path):

@@ -1,16 +1,107 @@
-from kvgate.costs.step import StepCosts
-from kvgate.policies.feasibility import unkeepable_budgets
-from support.virtual import contract_of, traffic_class
+"""What is said on paper of a contract and a profile, checked against the real policy and scheduler."""
 
-COSTS = {"default": StepCosts(0.02, 0.002, 0.0, 0.005, 0.0)}
+import re
+
+import pytest
+
+from kvgate.costs.profile import Origin, Profile, Sizes
+from kvgate.lab.traffic.mix import Source, generate
+from kvgate.policies.feasibility import unkeepable_budgets, unkeepable_promises
+from kvgate.policies.sizing import TARGET_UTILIZATION, size_backend
+from support.virtual import COSTS, contract_of, request, simulation_of, traffic_class
+
+
+def profile_of(blocks=2048, sequences=128):
+    return Profile("m", "cpu", Origin.MEASURED, COSTS, Sizes(16 * blocks, 8192, 512, sequences, 1))
+
+
+def findings(blocks=2048, **keys):
+    return list(unkeepable_promises(contract_of({"chat": traffic_class(**keys)}), {"default": profile_of(blocks)}))
+
+
+def number_after(words, text):
+    return int(re.search(rf"{words} ([\d,]*\d)", text)[1].replace(",", ""))
 
 
 def test_budgets_that_an_idle_backend_could_keep_get_no_warning():
-    contract = contract_of({"chat": traffic_class(p95_ttft_ms=9000, p95_tpot_ms=30), "any": traffic_class()})
-    assert unkeepable_budgets(contract, COSTS) == []
+    contract = contract_of({"chat": traffic_class(p95_ttft_ms=15000, p95_tpot_ms=30), "any": traffic_class()})
+    assert unkeepable_budgets(contract, {"default": COSTS}) == []
 
 
 def test_each_budget_out_of_reach_gets_a_warning_with_the_numbers():
-    first, pace = unkeepable_budgets(contract_of({"chat": traffic_class(p95_ttft_ms=1021, p95_tpot_ms=20)}), COSTS)
-    assert first.startswith("traffic_classes.chat on backend default: p95_ttft_ms 1021 leaves time for about 500 ")
-    assert "about 25 ms" in pace
+    contract = contract_of({"chat": traffic_class(p95_ttft_ms=1000, p95_tpot_ms=10)})
+    first, pace = unkeepable_budgets(contract, {"default": COSTS})
+    assert first.startswith("chat needs 4,000 prompt tokens a second for a 4,000-token prompt; backend default does ")
+    assert "takes 25.7 ms" in pace
+    assert "no prompt is short enough" in pace
+
+
+@pytest.mark.parametrize("budget", [{"p95_ttft_ms": 2000}, {"p95_tpot_ms": 20, "max_output_tokens": 100}])
+def test_the_largest_prompt_said_to_fit_is_where_the_engine_starts_to_be_late(budget):
+    [found] = findings(**budget)
+    fits = number_after("fits is", found.message)
+    arrivals = [request(100 * i, "chat", int(share * fits), 100) for i, share in enumerate((0.85, 1.15))]
+    visits = simulation_of({"chat": traffic_class(**budget)}).run(arrivals)
+    assert [visit.kept_promise for visit in visits] == [True, False]
+    assert findings(**budget, max_prompt_tokens=fits) == []
+    assert len(findings(**budget, max_prompt_tokens=fits + 1)) == 1
+
+
+@pytest.mark.parametrize("key", ["p95_ttft_ms", "p95_tpot_ms"])
+@pytest.mark.parametrize("budget_ms", [10, 20])
+def test_the_budget_that_is_suggested_passes(key, budget_ms):
+    [found] = findings(**{key: budget_ms})
+    assert findings(**{key: number_after("at least", found.help)}) == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "holder"),
+    [
+        ({"max_prompt_tokens": 8000}, "window on backend default holds 8,192"),
+        ({"blocks": 100}, "KV pool of backend default holds 1,600"),
+        ({"max_kv_percent": 10}, "max_kv_percent of the KV pool of backend default holds 3,276"),
+    ],
+)
+def test_a_request_too_large_for_its_backend_is_found_unless_its_prompt_may_be_cut(keys, holder):
+    [found] = findings(**keys)
+    assert (found.code, holder in found.message) == ("too-large", True)
+    assert findings(**keys, reduce={"prompt": "keep_tail"}) == []
+
+
+def test_a_route_to_a_larger_backend_makes_room():
+    classes = {"chat": traffic_class(backend="small", queue_policy="route", route_to=["large"])}
+    contract = contract_of(classes, backends={"small": {}, "large": {}})
+    assert not list(unkeepable_promises(contract, {"small": profile_of(100), "large": profile_of()}))
+
+
+@pytest.mark.parametrize(
+    ("limit", "prompt", "output", "sizes"),
+    [
+        ("prefill", 300, 8, {}),
+        ("decode", 20, 80, {}),
+        ("kv", 90, 30, {"blocks": 12}),
+        ("sequences", 10, 30, {"sequences": 2}),
+    ],
+)
+def test_traffic_at_the_target_utilization_is_served_and_traffic_past_full_is_not(limit, prompt, output, sizes):
+    promise = traffic_class(max_prompt_tokens=prompt, max_output_tokens=output, p95_ttft_ms=3000, p95_tpot_ms=100)
+    expected = {"requests_per_minute": 60, "prompt_tokens": prompt, "output_tokens": output}
+    sizing = size_backend(contract_of({"chat": promise | {"expected": expected}}), "default", profile_of(**sizes), 1)
+    assert sizing.limited_by == limit
+
+    def attainment(utilization):
+        per_s = utilization / sizing.utilization
+        arrivals = generate([Source("chat", per_s, (prompt, prompt), (output, output))], 80 / per_s, seed=1)
+        visits = simulation_of({"chat": promise}, **sizes).run(arrivals)
+        return sum(visit.kept_promise for visit in visits) / len(visits)
+
+    assert attainment(TARGET_UTILIZATION) >= 0.95 > attainment(1.5)
+
+
+def test_expected_traffic_counts_on_its_classs_backend_or_else_the_first():
+    expected = {"requests_per_minute": 30, "prompt_tokens": 300, "output_tokens": 50}
+    classes = {"a": traffic_class(expected=expected), "b": traffic_class(expected=expected, backend="two")}
+    contract = contract_of(classes, backends={"one": {}, "two": {}, "three": {}})
+    one, two, three = (size_backend(contract, name, profile_of(), n) for n, name in enumerate(contract.backends, 1))
+    assert one.utilization == pytest.approx(2 * two.utilization)
+    assert (one.replicas_needed, two.replicas_needed, three.replicas_needed) == (1, 1, None)
