@@ -1,4 +1,4 @@
-"""How long one decision takes, static rules included, with a full backend and many requests waiting."""
+"""How long one decision takes, static rules and quotas included, with a full backend and many requests waiting."""
 
 import argparse
 import time
@@ -6,7 +6,7 @@ from random import Random
 
 from replay import HARDWARE
 
-from kvgate.lab.simulation import Outcome, Simulation
+from kvgate.lab.simulator import Simulation
 from kvgate.lab.traffic import Arrival
 from kvgate.policies.contract.load import parse_contract
 from kvgate.policies.decisions import Decision
@@ -29,8 +29,11 @@ def measure(waiting: int, tenants: int) -> str:
     while len(seconds) < _SAMPLES:
         state = dispatcher.states()["default"]
         arrival = Arrival(clock(), rng.randint(100, 3000), rng.randint(100, 400), tenant=f"t{rng.randrange(tenants)}")
+        visit = simulation.add(arrival)
         started_s = time.perf_counter()
-        ticket = dispatcher.submit(simulation.order(arrival), clock(), Outcome(arrival))
+        clock.run(clock())
+        ticket = visit.ticket
+        assert ticket is not None
         if ticket.rulings[-1].decision is Decision.REFUSE:
             raise SystemExit(f"refused with {state.admission} waiting: {ticket.rulings[-1].message}")
         if state.admission >= waiting:

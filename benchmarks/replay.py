@@ -10,9 +10,8 @@ from pathlib import Path
 
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.plan import Capacity
-from kvgate.lab.simulation import Outcome, Simulation
+from kvgate.lab.simulator import Hardware, Simulation, Visit
 from kvgate.lab.traffic import Arrival
-from kvgate.lab.virtual import Hardware
 from kvgate.policies import Contract, load_contract
 from kvgate.policies.contract.model import Priority, QueuePolicy
 
@@ -34,13 +33,13 @@ def read_trace(path: Path) -> list[Arrival]:
     ]
 
 
-def simulate(contract: Contract, arrivals: list[Arrival]) -> tuple[list[Outcome], float]:
+def simulate(contract: Contract, arrivals: list[Arrival]) -> tuple[list[Visit], float]:
     """The outcomes, and for how long the backend had work."""
     simulation = Simulation(contract, dict.fromkeys(contract.backends, HARDWARE))
     return simulation.run(arrivals), sum(backend.busy_s for backend in simulation.backends.values())
 
 
-def tokens_of(outcomes: list[Outcome]) -> int:
+def tokens_of(outcomes: list[Visit]) -> int:
     return sum(o.ticket.context_tokens for o in outcomes if o.ticket and o.kept_promise)
 
 

@@ -107,16 +107,3 @@ class RequestPrompt:
             yield
         except ChatError as error:
             raise self._refusal(f"cannot be read. {error}") from None
-
-
-@dataclass(frozen=True, slots=True)
-class StatedPrompt:
-    """A prompt known only by its length. It is taken to be uncached, and to shorten to any length."""
-
-    tokens: int
-
-    def encode(self, backend: str) -> Encoded:
-        return Encoded(range(self.tokens))
-
-    def shorten(self, backend: str, strategy: PromptStrategy, max_tokens: int) -> Encoded:
-        return Encoded(range(min(self.tokens, max(max_tokens, 1))))

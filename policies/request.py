@@ -43,6 +43,19 @@ class Prompt(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class StatedPrompt:
+    """A prompt known only by its length. It is taken to be uncached, and to shorten to any length."""
+
+    tokens: int
+
+    def encode(self, backend: str) -> Encoded:
+        return Encoded(range(self.tokens))
+
+    def shorten(self, backend: str, strategy: PromptStrategy, max_tokens: int) -> Encoded:
+        return Encoded(range(min(self.tokens, max(max_tokens, 1))))
+
+
+@dataclass(frozen=True, slots=True)
 class BackendLimits:
     context_tokens: int
     total_blocks: int

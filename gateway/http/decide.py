@@ -11,12 +11,12 @@ from kvgate.gateway.http.facts import Headers, identify, identify_before_body, n
 from kvgate.gateway.http.intake import Intake
 from kvgate.gateway.http.replies import Whole, json_reply, place_of
 from kvgate.gateway.openai.request import parse_description
-from kvgate.gateway.prompt import RequestPrompt, StatedPrompt
+from kvgate.gateway.prompt import RequestPrompt
 from kvgate.gateway.quotas import tokens_to_reserve
 from kvgate.gateway.service import Gateway
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling
-from kvgate.policies.request import Prompt
+from kvgate.policies.request import Prompt, StatedPrompt
 
 # These refuse the question itself; every other refusal is its answer.
 _NOT_ANSWERS = (Reason.INVALID_API_KEY, Reason.INVALID_REQUEST, Reason.BODY_TOO_LARGE)

@@ -9,6 +9,7 @@ from typing import Literal
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from kvgate.gateway.ending import finish_reason_of, tokens_used
 from kvgate.gateway.http.facts import identify, identify_before_body, read_headers, recordable, request_label
 from kvgate.gateway.http.intake import Intake
 from kvgate.gateway.http.output import Output
@@ -20,7 +21,7 @@ from kvgate.gateway.prompt import RequestPrompt
 from kvgate.gateway.quotas import QuotaExceededError, Reservation, tokens_to_reserve
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.telemetry import Record
-from kvgate.policies.decisions import Reason, RefusedError
+from kvgate.policies.decisions import RefusedError
 from kvgate.policies.request import Order
 
 log = logging.getLogger(__name__)
@@ -191,24 +192,8 @@ class Exchange:
             return None if self._record.rulings else "cancelled"
         if output.refusal is None:
             return output.finish or "cancelled"
-        if self._was_turned_away():
-            return None
-        return "deadline" if output.refusal.reason is Reason.DEADLINE_UNREACHABLE else "error"
+        return finish_reason_of(ticket, output.refusal)
 
     def _tokens_used(self) -> int | None:
-        """The work done. None for a refusal, which does not count as a request either."""
         output, ticket = self._output, self._record.ticket
-        if output is None or ticket is None:
-            return None
-        if output.tokens:
-            return len(ticket.form.prompt.tokens) + output.tokens
-        if self._was_turned_away():
-            return None
-        return ticket.computed_tokens or (None if output.refusal else 0)
-
-    def _was_turned_away(self) -> bool:
-        """Refused by admission, which may withdraw even a started prefill."""
-        output, ticket = self._output, self._record.ticket
-        if output is None or output.refusal is None or ticket is None:
-            return False
-        return ticket.started_s is None or output.refusal.reason is Reason.BUDGET_UNREACHABLE
+        return None if output is None or ticket is None else tokens_used(ticket, output.tokens, output.refusal)

@@ -4,9 +4,8 @@ import json
 
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.plan import Capacity
-from kvgate.lab.simulation import Simulation
+from kvgate.lab.simulator import Hardware, Simulation
 from kvgate.lab.traffic import Arrival
-from kvgate.lab.virtual import Hardware
 from kvgate.policies.contract.load import parse_contract
 
 # About 500 prompt tokens a second, and 70 output tokens a second for one stream.

@@ -1,47 +1,42 @@
 """The real engine core on a virtual clock, with a runner that only takes time."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from heapq import heappop, heappush
-from itertools import count
 from random import Random
 
+from kvgate.costs.profile import Profile
 from kvgate.costs.step import StepCosts
 from kvgate.engine.calibration import work_of
 from kvgate.engine.core import EngineCore
 from kvgate.engine.scheduling.job import Job
-from kvgate.engine.scheduling.plan import Capacity, Plan, Sampled
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, Sampled
 from kvgate.gateway.backends.interface import BackendObserver
+from kvgate.lab.simulator.clock import VirtualClock
 
 _PIPE_S = 0.0005  # from the engine's process to the gateway's
-
-
-class VirtualClock:
-    def __init__(self) -> None:
-        self.now_s = 0.0
-        self._events: list[tuple[float, int, Callable[[], object]]] = []
-        self._order = count()
-
-    def __call__(self) -> float:
-        return self.now_s
-
-    def call_at(self, at_s: float, action: Callable[[], object]) -> None:
-        heappush(self._events, (at_s, next(self._order), action))
-
-    def run(self, until_s: float = float("inf")) -> None:
-        while self._events and self._events[0][0] <= until_s:
-            at_s, _, action = heappop(self._events)
-            self.now_s = max(self.now_s, at_s)
-            action()
-        if until_s < float("inf"):
-            self.now_s = max(self.now_s, until_s)
+_VOCAB_SIZE = 1 << 62  # every request and every shared prefix has a token of its own
 
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
     costs: StepCosts  # the truth, which the engine has to learn; `error` is the spread of a step's time
     capacity: Capacity
+
+    @classmethod
+    def of(cls, profile: Profile) -> "Hardware":
+        sizes = profile.capacity
+        capacity = Capacity(
+            total_blocks=sizes.kv_tokens // BLOCK_TOKENS,
+            context_tokens=sizes.context_tokens,
+            vocab_size=_VOCAB_SIZE,
+            step_tokens=sizes.step_tokens,
+            step_sequences=sizes.step_sequences,
+            kv_bytes_per_token=sizes.kv_bytes_per_token,
+            weights_id=profile.model,
+            device=profile.device,
+        )
+        return cls(profile.costs, capacity)
 
 
 class VirtualBackend:
@@ -50,7 +45,7 @@ class VirtualBackend:
     def __init__(
         self, name: str, hardware: Hardware, clock: VirtualClock, observer: BackendObserver, seed: int
     ) -> None:
-        self.capacity = hardware.capacity
+        self.capacity = replace(hardware.capacity, vocab_size=_VOCAB_SIZE)
         self.slowdown = 1.0
         self.preemptions = 0
         self.busy_s = 0.0

@@ -1,0 +1,132 @@
+"""A gateway, its backends and its clients in virtual time."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from hashlib import sha256
+from itertools import count
+
+from kvgate.gateway.dispatcher import TICK_S, Dispatcher
+from kvgate.gateway.ending import tokens_used
+from kvgate.lab.simulator.backend import Hardware, VirtualBackend
+from kvgate.lab.simulator.clock import VirtualClock
+from kvgate.lab.simulator.prompts import VirtualPrompt
+from kvgate.lab.simulator.visit import Visit
+from kvgate.lab.traffic import Arrival
+from kvgate.policies.contract.model import OTHER_TENANTS, Contract
+from kvgate.policies.decisions import RefusedError
+from kvgate.policies.identity import Identity
+from kvgate.policies.quotas import Ledger, tokens_to_reserve
+from kvgate.policies.request import Ask, Order
+from kvgate.policies.rules import Rules
+
+
+class Simulation:
+    def __init__(
+        self,
+        contract: Contract,
+        hardware: Mapping[str, Hardware],
+        seed: int = 0,
+        on_end: Callable[[Visit], None] = lambda _: None,
+    ) -> None:
+        """`on_end` hears of every try, once. Time 0 is 00:00 UTC, with every quota full."""
+        self.clock = VirtualClock()
+        self.dispatcher = Dispatcher(contract, self.clock)
+        self.backends = {
+            name: VirtualBackend(name, hardware[name], self.clock, self.dispatcher, seed) for name in contract.backends
+        }
+        self._contract = contract
+        # A trace holds no API keys, so a listed tenant's name stands for its key.
+        key_owners = {sha256(name.encode()).hexdigest(): name for name in contract.tenants if name != OTHER_TENANTS}
+        self._identity, self._rules, self._quotas = Identity(contract, key_owners), Rules(contract), Ledger()
+        self._on_end = on_end
+        self._serials = count()
+        self._open = 0
+        self._ticking = False
+
+    def play(self, arrivals: Iterable[Arrival]) -> None:
+        """Until every request has ended. They come in order of time, and only those in flight are held."""
+        for arrival in arrivals:
+            self.add(arrival)
+            self.clock.run(arrival.at_s)
+        self.clock.run()
+
+    def run(self, arrivals: Iterable[Arrival]) -> list[Visit]:
+        """Until every request has ended. They come in any order, and their first tries are returned."""
+        visits = [self.add(arrival) for arrival in arrivals]
+        self.clock.run()
+        return visits
+
+    def add(self, arrival: Arrival) -> Visit:
+        visit = Visit(arrival, next(self._serials), self._end)
+        self.clock.call_at(arrival.at_s, partial(self._arrive, visit))
+        return visit
+
+    def order(self, arrival: Arrival) -> Order:
+        """Applies identity and the static rules. Raises RefusedError."""
+        return self._order(Visit(arrival, next(self._serials), self._end))
+
+    def _arrive(self, visit: Visit) -> None:
+        arrival, now_s = visit.arrival, self.clock()
+        self._open += 1
+        try:
+            order = self._order(visit)
+            visit.lease = self._quotas.reserve(order.caller, tokens_to_reserve(order), now_s)
+        except RefusedError as error:
+            visit.refusal = error.ruling
+            self._end(visit)
+            return
+        visit.ticket = self.dispatcher.submit(order, now_s, visit)
+        if visit.ended:
+            return
+        if arrival.leaves_after_s is not None:
+            self.clock.call_at(now_s + arrival.leaves_after_s, partial(self._leave, visit))
+        if arrival.timeout_s is not None:
+            self.clock.call_at(now_s + arrival.timeout_s, partial(self._time_out, visit))
+        if not self._ticking:
+            self._ticking = True
+            self.clock.call_at(now_s + TICK_S, self._tick)
+
+    def _order(self, visit: Visit) -> Order:
+        arrival, limits = visit.arrival, self.dispatcher.limits()
+        if arrival.traffic_class in self._contract.traffic_classes:
+            visit.traffic_class = arrival.traffic_class
+        caller = self._identity.identify(api_key=arrival.tenant, tenant_id=arrival.tenant, plan=None)
+        ask = Ask(arrival.model, arrival.traffic_class, arrival.priority, arrival.max_tokens, arrival.deadline_ms)
+        by_sharing = {"tenant": caller.tenant.encode(), "all": b"", "none": None}
+        scopes = {name: by_sharing[spec.engine.prefix_sharing] for name, spec in self._contract.backends.items()}
+        visit.prompt = VirtualPrompt(arrival, visit.serial, scopes, limits)
+        order = self._rules.order(caller, ask, visit.prompt, limits)
+        visit.traffic_class = order.traffic_class.name
+        return order
+
+    def _leave(self, visit: Visit) -> None:
+        if visit.ticket and not visit.ended:
+            visit.cancelled = True
+            self.dispatcher.release(visit.ticket)
+            self._end(visit)
+
+    def _time_out(self, visit: Visit) -> None:
+        if visit.ticket and not visit.ended and visit.ticket.first_token_s is None:
+            self._leave(visit)
+            self._retry(visit, None)
+
+    def _end(self, visit: Visit) -> None:
+        ticket, refusal = visit.ticket, visit.refusal
+        visit.ended_s, visit.prompt = self.clock(), None
+        self._open -= 1
+        if ticket and visit.lease:
+            self._quotas.settle(visit.lease, tokens_used(ticket, ticket.generated_tokens, refusal), self.clock())
+        self._on_end(visit)
+        has_begun = ticket is not None and ticket.generated_tokens > 0
+        if refusal and refusal.retry_after_s is not None and not (refusal.retry_is_futile or has_begun):
+            self._retry(visit, refusal.retry_after_s)
+
+    def _retry(self, visit: Visit, retry_after_s: float | None) -> None:
+        if again := visit.arrival.retry(self.clock(), retry_after_s):
+            self.clock.call_at(again.at_s, partial(self._arrive, Visit(again, visit.serial, self._end)))
+
+    def _tick(self) -> None:
+        self.dispatcher.tick()
+        self._ticking = self._open > 0
+        if self._ticking:
+            self.clock.call_at(self.clock() + TICK_S, self._tick)

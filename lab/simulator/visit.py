@@ -1,0 +1,93 @@
+"""One try of one request, as its client sees it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from kvgate.engine.scheduling.job import Job
+from kvgate.engine.scheduling.report import Finish
+from kvgate.gateway.ending import finish_reason_of
+from kvgate.gateway.telemetry.outcome import Outcome, outcome_of
+from kvgate.gateway.telemetry.record import Record
+from kvgate.lab.results import Sample
+from kvgate.lab.simulator.prompts import VirtualPrompt
+from kvgate.lab.traffic import Arrival
+from kvgate.policies.admission.ticket import Ticket
+from kvgate.policies.attainment import tpot_s, ttft_s
+from kvgate.policies.decisions import Decision, Ruling
+from kvgate.policies.quotas import Lease
+
+
+@dataclass(slots=True, eq=False)
+class Visit:
+    """It fills in as the clock runs. It is also the dispatcher's client."""
+
+    arrival: Arrival
+    serial: int  # counts first tries; a retry has that of its first
+    on_end: Callable[["Visit"], None]
+    prompt: VirtualPrompt | None = None
+    traffic_class: str | None = None
+    lease: Lease | None = None
+    ticket: Ticket | None = None
+    finish: Finish | None = None
+    refusal: Ruling | None = None
+    cancelled: bool = False
+    ended_s: float | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.ended_s is not None
+
+    @property
+    def kept_promise(self) -> bool:
+        """Served whole and within budget."""
+        return self.ended and self.sample().outcome is Outcome.WITHIN_BUDGET
+
+    def job(self, ticket: Ticket) -> Job:
+        assert self.prompt is not None
+        last_position = ticket.prompt_tokens + self.arrival.output_tokens - 1
+        return Job(
+            ticket.id,
+            self.prompt.tokens(ticket.prompt_tokens),
+            ticket.form.max_tokens,
+            stop_tokens=frozenset([last_position]),
+            cache_scope=self.prompt.scopes[ticket.form.backend],
+        )
+
+    def on_tokens(self, ticket: Ticket, tokens: Sequence[int], finish: Finish | None) -> None:
+        assert self.ended_s is None
+        if finish:
+            self.ticket, self.finish = ticket, finish
+            self.on_end(self)
+
+    def on_refusal(self, ticket: Ticket, ruling: Ruling) -> None:
+        assert self.ended_s is None
+        self.ticket, self.refusal = ticket, ruling
+        self.on_end(self)
+
+    def sample(self) -> Sample:
+        """Judged as the server's own attainment is."""
+        assert self.ended_s is not None
+        ticket, refusal = self.ticket, self.refusal
+        reason = refusal.reason.value if refusal and refusal.reason else None
+        record = Record("", "", "chat", self.arrival.at_s, 0, ticket=ticket)
+        if ticket is None:
+            record.rulings = [refusal] if refusal else []
+            outcome = outcome_of(record, self.ended_s)
+            return Sample(self.arrival, outcome, self.traffic_class, (Decision.REFUSE.value,), reason)
+        record.rulings = ticket.rulings
+        if refusal:
+            record.finish_reason = finish_reason_of(ticket, refusal)
+        else:
+            record.finish_reason = "cancelled" if self.cancelled else "stop" if self.finish is Finish.STOP else "length"
+        return Sample(
+            self.arrival,
+            outcome_of(record, self.ended_s),
+            self.traffic_class,
+            tuple(ruling.decision.value for ruling in ticket.rulings),
+            reason,
+            ttft_s(ticket),
+            tpot_s(ticket),
+            ticket.generated_tokens,
+            ticket.cached_tokens,
+            None if ticket.started_s is None else ticket.form.backend,
+        )
