@@ -2,7 +2,8 @@
 
 from kvgate.lab.simulator.backend import Hardware, VirtualBackend
 from kvgate.lab.simulator.clock import VirtualClock
+from kvgate.lab.simulator.replay import Replay, Result
 from kvgate.lab.simulator.simulation import Simulation
 from kvgate.lab.simulator.visit import Visit
 
-__all__ = ["Hardware", "Simulation", "VirtualBackend", "VirtualClock", "Visit"]
+__all__ = ["Hardware", "Replay", "Result", "Simulation", "VirtualBackend", "VirtualClock", "Visit"]

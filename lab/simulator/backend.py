@@ -22,9 +22,10 @@ _VOCAB_SIZE = 1 << 62  # every request and every shared prefix has a token of it
 class Hardware:
     costs: StepCosts  # the truth, which the engine has to learn; `error` is the spread of a step's time
     capacity: Capacity
+    replicas: int = 1
 
     @classmethod
-    def of(cls, profile: Profile) -> "Hardware":
+    def of(cls, profile: Profile, replicas: int = 1) -> "Hardware":
         sizes = profile.capacity
         capacity = Capacity(
             total_blocks=sizes.kv_tokens // BLOCK_TOKENS,
@@ -36,22 +37,29 @@ class Hardware:
             weights_id=profile.model,
             device=profile.device,
         )
-        return cls(profile.costs, capacity)
+        return cls(profile.costs, capacity, replicas)
 
 
 class VirtualBackend:
     """A sampled token is its own position, so a job with the stop token p ends at position p."""
 
     def __init__(
-        self, name: str, hardware: Hardware, clock: VirtualClock, observer: BackendObserver, seed: int
+        self,
+        name: str,
+        hardware: Hardware,
+        clock: VirtualClock,
+        observer: BackendObserver,
+        seed: int,
+        replica: str = "",
     ) -> None:
         self.capacity = replace(hardware.capacity, vocab_size=_VOCAB_SIZE)
         self.slowdown = 1.0
         self.preemptions = 0
         self.busy_s = 0.0
-        self._name, self._clock, self._observer = name, clock, observer
+        self.peak_blocks = 0
+        self._name, self._replica, self._clock, self._observer = name, replica, clock, observer
         self._true_costs = hardware.costs
-        self._noise = Random(seed)
+        self._noise = Random(f"{seed} {replica}" if replica else seed)
         self._engine_now_s = 0.0  # runs ahead of the clock during a step
         self._life = 0  # a crash ends it, and with it the steps and reports on their way
         self.start()
@@ -61,11 +69,11 @@ class VirtualBackend:
         self._awake = False
         self.core = EngineCore(self, lambda: self._engine_now_s)
         self.core.calibrate()
-        self._observer.backend_up(self._name, self, self.capacity, self.core.costs)
+        self._observer.backend_up(self._name, self, self.capacity, self.core.costs, self._replica)
 
     def crash(self) -> None:
         self._life += 1
-        self._observer.backend_down(self._name, "it crashed")
+        self._observer.backend_down(self._name, "it crashed", self._replica)
 
     def submit(self, job: Job) -> None:
         self._send(partial(self.core.submit, job))
@@ -99,6 +107,9 @@ class VirtualBackend:
         report = self.core.step()
         self.preemptions += report.preemptions
         self.busy_s += report.step_s
+        self.peak_blocks = max(self.peak_blocks, report.load.held_blocks)
         # As in the server, the next step has begun by the time that the gateway hears of this one.
         self._call_at(self._engine_now_s, self._step)
-        self._call_at(self._engine_now_s + _PIPE_S, partial(self._observer.backend_reported, self._name, report))
+        self._call_at(
+            self._engine_now_s + _PIPE_S, partial(self._observer.backend_reported, self._name, report, self._replica)
+        )

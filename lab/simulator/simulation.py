@@ -31,13 +31,19 @@ class Simulation:
         """`on_end` hears of every try, once. Time 0 is 00:00 UTC, with every quota full."""
         self.clock = VirtualClock()
         self.dispatcher = Dispatcher(contract, self.clock)
-        self.backends = {
-            name: VirtualBackend(name, hardware[name], self.clock, self.dispatcher, seed) for name in contract.backends
+        self.replicas = {
+            name: [
+                VirtualBackend(name, hardware[name], self.clock, self.dispatcher, seed, str(index or ""))
+                for index in range(hardware[name].replicas)
+            ]
+            for name in contract.backends
         }
+        self.backends = {name: replicas[0] for name, replicas in self.replicas.items()}
+        self.quotas = Ledger()
         self._contract = contract
         # A trace holds no API keys, so a listed tenant's name stands for its key.
         key_owners = {sha256(name.encode()).hexdigest(): name for name in contract.tenants if name != OTHER_TENANTS}
-        self._identity, self._rules, self._quotas = Identity(contract, key_owners), Rules(contract), Ledger()
+        self._identity, self._rules = Identity(contract, key_owners), Rules(contract)
         self._on_end = on_end
         self._serials = count()
         self._open = 0
@@ -70,7 +76,7 @@ class Simulation:
         self._open += 1
         try:
             order = self._order(visit)
-            visit.lease = self._quotas.reserve(order.caller, tokens_to_reserve(order), now_s)
+            visit.lease = self.quotas.reserve(order.caller, tokens_to_reserve(order), now_s)
         except RefusedError as error:
             visit.refusal = error.ruling
             self._end(visit)
@@ -115,7 +121,7 @@ class Simulation:
         visit.ended_s, visit.prompt = self.clock(), None
         self._open -= 1
         if ticket and visit.lease:
-            self._quotas.settle(visit.lease, tokens_used(ticket, ticket.generated_tokens, refusal), self.clock())
+            self.quotas.settle(visit.lease, tokens_used(ticket, ticket.generated_tokens, refusal), self.clock())
         self._on_end(visit)
         has_begun = ticket is not None and ticket.generated_tokens > 0
         if refusal and refusal.retry_after_s is not None and not (refusal.retry_is_futile or has_begun):

@@ -44,12 +44,14 @@ class Visit:
 
     def job(self, ticket: Ticket) -> Job:
         assert self.prompt is not None
-        last_position = ticket.prompt_tokens + self.arrival.output_tokens - 1
+        output_tokens = self.arrival.output_tokens
+        # Admission learns from how replies end, so one that runs to its max_tokens must not seem to stop by itself.
+        stops = [] if output_tokens == self.arrival.max_tokens else [ticket.prompt_tokens + output_tokens - 1]
         return Job(
             ticket.id,
             self.prompt.tokens(ticket.prompt_tokens),
             ticket.form.max_tokens,
-            stop_tokens=frozenset([last_position]),
+            stop_tokens=frozenset(stops),
             cache_scope=self.prompt.scopes[ticket.form.backend],
         )
 

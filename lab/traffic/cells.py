@@ -15,7 +15,8 @@ MAX_TIME = 1e19  # nanoseconds since 1970 fit
 _NUMBER = re.compile(r"\+?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' \u00a0\u202f\u2019_])\d{3}(?:\1\d{3})*(?:(?!\1)[.,](\d+))?", re.ASCII)
 _DATE_TIME = re.compile(
-    r"(\d{1,4})([-/.])(\d{1,2})\2(\d{1,4}),?[ T]+(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*([ap]m)?(?:\s*(?:utc|gmt|z))?",
+    r"(\d{1,4})([-/.])(\d{1,2})\2(\d{1,4}),?[ T]+"
+    r"(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*([ap]m)?(?:\s*(?:utc|gmt|z))?",
     re.IGNORECASE,
 )
 _ISO = re.compile(r"\d{4}-?\d\d-?\d\d[ T]\d\d:?\d\d:?\d\d")

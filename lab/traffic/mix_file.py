@@ -53,7 +53,9 @@ class _Value:
     def fields(self, known: Collection[str], required: Collection[str] = ()) -> dict[str, "_Value"]:
         entries = self.entries()
         for key in (key for key in entries if key not in known):
-            self._source.stop(Code.UNKNOWN_KEY, entries[key]._key_span, f"unknown key {quote(key)}", suggest(key, known))
+            self._source.stop(
+                Code.UNKNOWN_KEY, entries[key]._key_span, f"unknown key {quote(key)}", suggest(key, known)
+            )
         if missing := [f"`{key}`" for key in required if key not in entries]:
             self.fail(f"{quote(self.key)} needs {' and '.join(missing)}", "add what is missing")
         return entries

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from kvgate.costs.profile import Origin, Profile, Sizes
-from kvgate.lab.traffic.mix import Source, generate
+from kvgate.lab.traffic import Source, generate
 from kvgate.policies.feasibility import unkeepable_budgets, unkeepable_promises
 from kvgate.policies.sizing import TARGET_UTILIZATION, size_backend
 from support.virtual import COSTS, contract_of, request, simulation_of, traffic_class

@@ -1,0 +1,89 @@
+"""Play traffic through a contract in virtual time, and say whether it is kept."""
+
+import argparse
+import json
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from kvgate.cli.failure import fail
+from kvgate.cli.fleet import MAX_REPLICAS, Fleet, add_fleet_arguments, read_fleets
+from kvgate.cli.progress import Progress
+from kvgate.cli.traffic import add_traffic_arguments, read_traffic
+from kvgate.costs.profile import ProfileError
+
+if TYPE_CHECKING:
+    from kvgate.lab.simulator import Result
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("contract", metavar="CONTRACT")
+    add_traffic_arguments(parser)
+    add_fleet_arguments(parser, required=True)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from kvgate.lab.simulator import Replay
+    from kvgate.lab.traffic import TrafficError
+    from kvgate.policies import ContractError, load_contract
+
+    try:
+        contract = load_contract(args.contract)
+        [fleet] = read_fleets(args, contract)
+        traffic = read_traffic(args.trace)
+    except ContractError as error:
+        print(error, file=sys.stderr)
+        return 1
+    except (OSError, ProfileError, TrafficError) as error:
+        return fail("simulate", error)
+
+    tried: dict[int, Result] = {}
+    with Progress("simulating") as progress:
+        replay = Replay(traffic, args.rate, args.seed, progress)
+        if fleet.to_size is None:
+            result = replay.through(contract, fleet.hardware)
+        else:
+            tried = replay.sizing(contract, fleet.hardware, fleet.to_size, MAX_REPLICAS)
+            result = tried[min((count for count in tried if tried[count].summary.kept), default=max(tried))]
+
+    if args.json:
+        given = {"contract": args.contract, "trace": args.trace, "rate": args.rate, "seed": args.seed}
+        profiles = {name: profile.label for name, profile in fleet.profiles.items()}
+        sizing = [
+            {"replicas": count, "kept": each.summary.kept, "attainment": each.summary.total.attainment}
+            for count, each in tried.items()
+        ]
+        facts = {"simulated": True, **given, "profiles": profiles, "notes": list(traffic.notes), "sizing": sizing}
+        print(json.dumps(result.as_json() | facts, indent=2))
+    else:
+        print(_text(_facts(args, fleet, result), result, tried, fleet.to_size))
+    return 0 if result.summary.kept else 1
+
+
+def _facts(args: argparse.Namespace, fleet: Fleet, result: "Result") -> dict[str, str]:
+    total, seconds = result.summary.total, result.summary.seconds
+    traffic = f"{args.trace} at rate {args.rate:g}, seed {args.seed}: {total.requests:,} requests in {seconds:,.0f} s"
+    backends = {
+        f"Backend {name}": f"{use.replicas} x {fleet.profiles[name].label}; busy {use.busy_percent:.0f}%, "
+        f"KV peak {use.peak_kv_percent:.0f}%, {use.preemptions:,} preemptions"
+        for name, use in result.backends.items()
+    }
+    return {"Contract": args.contract, "Traffic": traffic, **backends}
+
+
+def _text(facts: Mapping[str, str], result: "Result", tried: Mapping[int, "Result"], sized: str | None) -> str:
+    from kvgate.lab.results.text import percent, summary_text, table
+    from kvgate.policies.contract.diagnostics import printable
+
+    lines = ["Simulated, not measured.", *(printable(f"{name}: {fact}") for name, fact in facts.items()), ""]
+    if sized is not None:
+        classes = list(result.summary.classes)
+        rows = [["replicas", *classes, "contract"]]
+        for count, each in tried.items():
+            shares = [percent(group.attainment if (group := each.summary.classes.get(n)) else None) for n in classes]
+            rows.append([str(count), *shares, "kept" if each.summary.kept else "missed"])
+        count = result.backends[sized].replicas
+        found = f"It takes {count} to keep" if result.summary.kept else f"Even {count} replicas do not keep"
+        lines += [*table(rows), f"{found} the contract on backend {sized}.", ""]
+    return "\n".join([*lines, summary_text(result.summary)])

@@ -1,0 +1,65 @@
+"""The simulated fleet that --profile and --replicas describe."""
+
+import argparse
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kvgate.cli.profiles import ProfileOptions, add_profile_option
+from kvgate.costs.profile import Profile, ProfileError
+
+if TYPE_CHECKING:
+    from kvgate.lab.simulator import Hardware
+    from kvgate.policies import Contract
+
+MAX_REPLICAS = 1024
+AUTO = "auto"
+
+
+@dataclass(frozen=True, slots=True)
+class Fleet:
+    profiles: Mapping[str, Profile]
+    hardware: Mapping[str, "Hardware"]
+    to_size: str | None  # the backend whose replicas are `auto`
+
+
+def add_fleet_arguments(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    add_profile_option(parser, required=required)
+    parser.add_argument(
+        "--replicas",
+        action="append",
+        default=[],
+        type=_replicas,
+        metavar="[BACKEND=]N",
+        help="servers behind a backend (default: 1); `auto` has `simulate` find the fewest that keep the contract",
+    )
+
+
+def read_fleets(args: argparse.Namespace, *contracts: "Contract") -> list[Fleet]:
+    """One for each contract. Raises ProfileError."""
+    from kvgate.lab.simulator import Hardware
+
+    options, counts = ProfileOptions(args.profile), dict(args.replicas)
+    options.check_names(*contracts)
+    known = dict.fromkeys(name for contract in contracts for name in contract.backends)
+    if len(counts) < len(args.replicas):
+        raise ProfileError("--replicas is given twice for one backend")
+    if unknown := [name for name in counts if name is not None and name not in known]:
+        raise ProfileError(f"--replicas names the backend {unknown[0]!r}, and the backends are {', '.join(known)}")
+    fleets = []
+    for contract in contracts:
+        profiles = options.for_contract(contract)
+        wanted = {name: counts.get(name, counts.get(None, 1)) for name in contract.backends}
+        to_size = [name for name, count in wanted.items() if count == AUTO]
+        if len(to_size) > 1:
+            raise ProfileError(f"--replicas auto sizes one backend at a time; write --replicas {to_size[0]}=auto")
+        hardware = {name: Hardware.of(profiles[name], 1 if name in to_size else wanted[name]) for name in wanted}
+        fleets.append(Fleet(profiles, hardware, next(iter(to_size), None)))
+    return fleets
+
+
+def _replicas(text: str) -> tuple[str | None, int | str]:
+    name, equals, count = text.rpartition("=")
+    if count != AUTO and not (count.isdecimal() and len(count) < 9 and 1 <= int(count) <= MAX_REPLICAS):
+        raise argparse.ArgumentTypeError(f"{count!r} is not `auto` or a whole number from 1 to {MAX_REPLICAS}")
+    return name if equals else None, AUTO if count == AUTO else int(count)

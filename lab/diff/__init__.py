@@ -1,0 +1,6 @@
+"""What a change to a contract means, and what it does to whom."""
+
+from kvgate.lab.diff.effect import Diff, Effect, Shift, effect_of
+from kvgate.lab.diff.meaning import Change, changes_between
+
+__all__ = ["Change", "Diff", "Effect", "Shift", "changes_between", "effect_of"]

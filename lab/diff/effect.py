@@ -1,0 +1,89 @@
+"""The same traffic through two contracts, request by request."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
+
+from kvgate.lab.diff.meaning import Change
+from kvgate.lab.results import Sample, Summary
+from kvgate.lab.simulator import Hardware, Replay
+from kvgate.policies.contract.model import ANONYMOUS, Contract
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Shift:
+    """Requests of one tenant that were treated in one way, and now are in another. Retries are not compared."""
+
+    tenant: str
+    old_class: str | None
+    new_class: str | None
+    old_decision: str  # as in X-Kvgate-Decision, then a refusal's reason in brackets
+    new_decision: str
+    requests: int
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    old: Summary
+    new: Summary
+    requests: int
+    shifts: Sequence[Shift]  # the largest first
+
+    @property
+    def shifted(self) -> int:
+        return sum(shift.requests for shift in self.shifts)
+
+
+@dataclass(frozen=True, slots=True)
+class Diff:
+    changes: Sequence[Change]
+    effect: Effect | None = None  # None without traffic
+
+    def as_json(self) -> dict[str, Any]:
+        effect = self.effect and {
+            "simulated": True,
+            "requests": self.effect.requests,
+            "shifted": self.effect.shifted,
+            "shifts": [asdict(shift) for shift in self.effect.shifts],
+            "old": self.effect.old.as_json(),
+            "new": self.effect.new.as_json(),
+        }
+        return {"version": FORMAT_VERSION, "changes": [asdict(change) for change in self.changes], "effect": effect}
+
+
+class _Treatment(NamedTuple):
+    traffic_class: str | None
+    decision: str
+
+
+def effect_of(
+    replay: Replay, old: tuple[Contract, Mapping[str, Hardware]], new: tuple[Contract, Mapping[str, Hardware]]
+) -> Effect:
+    before: list[_Treatment | None] = []  # by request; equal ones are one object
+    known: dict[_Treatment, _Treatment] = {}
+    shifts: Counter[tuple[str, _Treatment, _Treatment]] = Counter()
+
+    def remember(place: int, sample: Sample) -> None:
+        if not sample.arrival.attempt:
+            before.extend([None] * (place + 1 - len(before)))
+            before[place] = known.setdefault(treatment := _treatment(sample), treatment)
+
+    def compare(place: int, sample: Sample) -> None:
+        if not sample.arrival.attempt and (was := before[place]) and was != (now := _treatment(sample)):
+            shifts[sample.arrival.tenant or ANONYMOUS, was, now] += 1
+
+    first = replace(replay, progress=lambda share: replay.progress(share / 2)).through(*old, remember)
+    second = replace(replay, progress=lambda share: replay.progress((1 + share) / 2)).through(*new, compare)
+    listed = [
+        Shift(tenant, was.traffic_class, now.traffic_class, was.decision, now.decision, requests)
+        for (tenant, was, now), requests in shifts.most_common()
+    ]
+    return Effect(first.summary, second.summary, len(before), listed)
+
+
+def _treatment(sample: Sample) -> _Treatment:
+    decision = ",".join(sample.decisions)
+    return _Treatment(sample.traffic_class, f"{decision} ({sample.reason})" if sample.reason else decision)

@@ -1,0 +1,97 @@
+"""A diff as Markdown, short enough for a pull request comment and aligned enough for a terminal."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from kvgate.lab.diff.effect import Diff, Effect, Shift
+from kvgate.lab.diff.meaning import Change, listed
+from kvgate.lab.results import Group, Outcome
+from kvgate.lab.results.text import milliseconds, percent
+from kvgate.policies.contract.diagnostics import printable
+
+# GitHub takes 65,536 characters in a comment.
+_MAX_ROWS = 40
+_MAX_TABLE_CHARS = 12_000
+_MAX_VALUE_CHARS = 400
+_MAX_PADDED_CHARS = 48
+
+
+def diff_markdown(diff: Diff, facts: Mapping[str, str], notes: Sequence[str]) -> str:
+    lines = ["### Contract changes", ""]
+    if diff.changes:
+        lines += _table(["Key", "Old", "New", "Remark"], list(map(_change_row, diff.changes)))
+    else:
+        lines += ["Nothing changes in meaning.", ""]
+    if diff.effect:
+        lines += ["### Simulated effect", "", *_effect(diff.effect)]
+    lines += [f"- {name}: {_code(fact)}" for name, fact in facts.items()]
+    return "\n".join([*lines, *(f"- Note: {_code(note)}" for note in notes)])
+
+
+def _change_row(change: Change) -> list[str]:
+    absent = "not set" if change.kind == "changed" else "-"
+    values = [absent if value is None else _cell(value) for value in (change.old, change.new)]
+    remarks = [] if change.kind == "changed" else [change.kind]
+    tenants = [f"applies to {_cell(listed(change.tenants))}"] if change.tenants else []
+    return [_cell(change.path), *values, "; ".join([*remarks, *change.remarks, *tenants])]
+
+
+def _effect(effect: Effect) -> list[str]:
+    old, new = effect.old, effect.new
+    missed = f" by {', '.join(map(_code, new.missed))}" if new.missed else ""
+    verdict = "**The new contract is kept**" if new.kept else f"**The new contract is missed**{missed}"
+    lines = [f"{verdict}. The old one is {'kept' if old.kept else 'missed'}.", ""]
+    heading = ["Attainment", "Requests", "Refused", "Rejected", "p95 TTFT ms", "p95 TPOT ms"]
+    classes = [_group_row(_cell(n), old.classes.get(n), new.classes.get(n)) for n in {**new.classes, **old.classes}]
+    lines += _table(["Class", *heading], [_group_row("all", old.total, new.total), *classes])
+    if not effect.shifts:
+        return [*lines, f"None of the {effect.requests:,} requests changes its decision.", ""]
+    moved = [n for n in new.tenants if n in old.tenants and old.tenants[n].outcomes != new.tenants[n].outcomes]
+    if moved and len(new.tenants) > 1:
+        lines += _table(["Tenant", *heading], [_group_row(_cell(n), old.tenants[n], new.tenants[n]) for n in moved])
+    lines += [f"{effect.shifted:,} of {effect.requests:,} requests change their decision or class:", ""]
+    return lines + _table(["Tenant", "Class", "Old", "New", "Requests"], list(map(_shift_row, effect.shifts)))
+
+
+def _group_row(name: str, old: Group | None, new: Group | None) -> list[str]:
+    figures: list[Callable[[Group], str]] = [
+        lambda group: percent(group.attainment),
+        lambda group: f"{group.requests:,}",
+        lambda group: f"{group.outcomes[Outcome.REFUSED]:,}",
+        lambda group: f"{group.outcomes[Outcome.REJECTED]:,}",
+        lambda group: milliseconds(group.ttft.p95_ms if group.ttft else None),
+        lambda group: milliseconds(group.tpot.p95_ms if group.tpot else None),
+    ]
+    return [name, *(_move(*(figure(group) if group else "-" for group in (old, new))) for figure in figures)]
+
+
+def _shift_row(shift: Shift) -> list[str]:
+    classes = _move(*(_cell(name) if name else "none" for name in (shift.old_class, shift.new_class)))
+    return [_cell(shift.tenant), classes, shift.old_decision, shift.new_decision, f"{shift.requests:,}"]
+
+
+def _move(old: str, new: str) -> str:
+    return old if old == new else f"{old} → {new}"
+
+
+def _table(heading: list[str], rows: list[list[str]]) -> list[str]:
+    shown = rows[:_MAX_ROWS]
+    while sum(len(cell) + _MAX_PADDED_CHARS for row in shown for cell in row) > _MAX_TABLE_CHARS:
+        shown.pop()
+    widths = [min(max(map(len, column)), _MAX_PADDED_CHARS) for column in zip(heading, *shown, strict=True)]
+    ruled = [heading, ["-" * width for width in widths], *shown]
+    lines = [f"| {' | '.join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))} |" for row in ruled]
+    rest = [f"And {len(rows) - len(shown):,} more rows, which `--json` lists.", ""] if len(shown) < len(rows) else []
+    return [*lines, "", *rest]
+
+
+def _cell(text: str) -> str:
+    """In a table a bar ends the cell even inside code, and a backslash before it could undo its escape."""
+    return re.sub(r"(\\*)\|", lambda found: f"{found[1] * 2}\\|", _code(text))
+
+
+def _code(text: str) -> str:
+    """Inside code, no link, mention or HTML takes effect."""
+    text = printable(text if len(text) <= _MAX_VALUE_CHARS else f"{text[:_MAX_VALUE_CHARS]}...")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
