@@ -46,7 +46,12 @@ def _of_state(state: BackendState | None) -> dict[str, Any]:
     return {
         "device": state and state.capacity.device,
         "context_tokens": state and state.capacity.context_tokens,
-        "kv": {**blocks, "block_tokens": BLOCK_TOKENS, "pressure_percent": state.pressure_percent if state else 0.0},
+        "kv": {
+            **blocks,
+            "block_tokens": BLOCK_TOKENS,
+            "bytes_per_token": state.capacity.kv_bytes_per_token if state else 0,
+            "pressure_percent": state.pressure_percent if state else 0.0,
+        },
         "queues": {
             "admission": state.admission if state else 0,
             "prefill": state.load.prefill if state else 0,
