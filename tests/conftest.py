@@ -1,3 +1,6 @@
+import pytest
+
+
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` imports only the files that have such tests, so a GPU host needs no gateway dependencies."""
     if config.getoption("markexpr") != "gpu":
@@ -5,3 +8,11 @@ def pytest_ignore_collect(collection_path, config):
     files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
     has_gpu_tests = any(b"mark.gpu" in file.read_bytes() for file in files)
     return None if has_gpu_tests else True
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    from support.browser import chromium
+
+    with chromium(tmp_path_factory.mktemp("chromium")) as started:
+        yield started

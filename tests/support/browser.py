@@ -20,15 +20,31 @@ _FLAGS = [
     "--disable-sync",
     "--disable-dev-shm-usage",
 ]
+# Each text against the nearest background behind it. A canvas turns any way of writing a colour into bytes.
 _CONTRAST = """
+const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+const bytes = (colour) => {
+  canvas.clearRect(0, 0, 1, 1);
+  canvas.fillStyle = colour;
+  canvas.fillRect(0, 0, 1, 1);
+  return [...canvas.getImageData(0, 0, 1, 1).data];
+};
 const luminance = (colour) => {
-  const [r, g, b] = colour.match(/[\\d.]+/g).map((c) => ((c / 255 + 0.055) / 1.055) ** 2.4);
+  const [r, g, b] = colour.map((byte) => (byte <= 10 ? byte / 3294.6 : ((byte / 255 + 0.055) / 1.055) ** 2.4));
   return 0.2126 * r + 0.7152 * g + 0.0722 * b;
 };
-const paper = luminance(getComputedStyle(document.body).backgroundColor);
-const written = [...document.querySelectorAll("body *")].filter((node) => node.innerText && !node.children.length);
-const inks = written.map((node) => luminance(getComputedStyle(node).color));
-return [paper, Math.min(...inks.map((ink) => (Math.max(ink, paper) + 0.05) / (Math.min(ink, paper) + 0.05)))];
+const paperOf = (node) => {
+  const colour = bytes(getComputedStyle(node).backgroundColor);
+  return colour[3] ? luminance(colour) : paperOf(node.parentElement);
+};
+const contrastOf = (node) => {
+  const ink = luminance(bytes(getComputedStyle(node)[node instanceof SVGElement ? "fill" : "color"]));
+  return (Math.max(ink, paperOf(node)) + 0.05) / (Math.min(ink, paperOf(node)) + 0.05);
+};
+const hasText = (node) => [...node.childNodes].some((child) => child.nodeType === 3 && child.data.trim());
+const written = [...document.querySelectorAll("body *")].filter((node) => hasText(node) && node.getClientRects().length);
+const faint = written.filter((node) => contrastOf(node) < 4.5).map((node) => `${contrastOf(node)}: ${node.outerHTML}`);
+return [paperOf(document.body), written.length, faint];
 """
 
 
@@ -54,6 +70,12 @@ class Browser:
     def texts(self, selector):
         return self.run("return [...document.querySelectorAll(arguments[0])].map((n) => n.textContent)", selector)
 
+    def click(self, selector):
+        self.driver.find_element("css selector", selector).click()
+
+    def submit(self, selector, text):
+        self.driver.find_element("css selector", selector).send_keys(f"{text}\n")
+
     def wait_for(self, selector, words):
         return until(lambda: next((t for t in self.texts(selector) if words in t), None), f"{words!r} in {selector}")
 
@@ -65,9 +87,10 @@ class Browser:
         """In both schemes, on a desk and on a phone: WCAG's contrast for text, and no sideways scroll."""
         for width, scheme in ((1280, "light"), (360, "dark")):
             self.look(width, scheme)
-            paper, least_contrast = self.run(_CONTRAST)
+            paper, written, faint = self.run(_CONTRAST)
             assert (paper > 0.5) == (scheme == "light")
-            assert least_contrast >= 4.5
+            assert written
+            assert not faint, f"too faint in {scheme}: {faint}"
             assert self.run("return document.documentElement.scrollWidth") <= width
 
 

@@ -1,0 +1,91 @@
+"""The live page in Chromium, against a real gateway."""
+
+import time
+
+import pytest
+
+from support.server import CHAT, HOUR_MS, serving
+
+MARKUP = "<img src=x onerror=alert(1)>"
+KEY = "a-key-for-operators"
+CLASSES = {"chat": CHAT | {"p95_ttft_ms": HOUR_MS}, "strict": CHAT | {"p95_ttft_ms": 60_000}}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("page"), traffic_classes=CLASSES) as served:
+        yield served
+
+
+def test_it_follows_the_gateway_from_idle_to_a_missed_promise(browser, server):
+    browser.open(f"{server.url}/kvgate/")
+    browser.wait_for("#verdict", "No recent traffic")
+
+    server.complete(headers={"x-tenant-id": "acme"})
+    browser.wait_for("#verdict", "The promise holds1 of 1 requests")
+    assert "100%" in browser.wait_for("#classes article", "chat")
+    assert browser.texts("#tenants td.name") == ["acme"]
+
+    server.gate.shut()
+    late = server.begin(headers={"x-traffic-class": "strict"}, max_tokens=1)
+    server.gate.wait_for_a_step()
+    server.skip(61)
+    server.gate.open()
+    late.json()
+    assert "1 of 1 misses happened in prefill" in browser.wait_for("#verdict", "The promise is missed for strict")
+    assert browser.texts("#queues .at-fault h3") == ["Prefill"]
+    assert browser.complaints() == []
+
+
+def test_it_shows_running_requests_and_their_blocks(browser, server):
+    call = server.occupy(prompt="x" * 40)
+    browser.open(f"{server.url}/kvgate/")
+    browser.wait_for("#backends", "3 held")
+    assert browser.texts("#queues .figure")[:3] == ["0", "0", "1"]
+    call.hang_up()
+    server.gate.open()
+    browser.wait_for("#backends", "0 held")
+
+
+def test_markup_in_names_stays_text_and_long_names_keep_it_readable(browser, server):
+    server.complete(headers={"x-tenant-id": MARKUP, "x-request-id": f"</td>{MARKUP}"})
+    server.complete(headers={"x-tenant-id": "w" * 128, "x-request-id": "r" * 128})
+    server.complete("a secret prompt " * 100)
+    browser.open(f"{server.url}/kvgate/")
+    browser.wait_for("#decisions", f"{MARKUP}</td>{MARKUP}")
+    assert MARKUP in browser.texts("#tenants td.name")
+    assert browser.texts("img") == []
+    assert "prompt_exceeds_class_budget" in browser.texts("#decisions code")
+    assert "secret" not in str(server.status())
+    browser.check_readable()
+    assert browser.complaints() == []
+
+
+def test_pause_holds_the_figures_until_resume(browser, server):
+    browser.open(f"{server.url}/kvgate/")
+    browser.wait_for("#classes", "chat")
+    browser.click("#pause")
+    browser.wait_for("#verdict", "Paused")
+    server.complete(headers={"x-request-id": "while-paused"})
+    time.sleep(1.2)  # longer than a poll
+    assert "while-paused" not in browser.texts("#decisions")[0]
+    browser.click("#pause")
+    browser.wait_for("#decisions", "while-paused")
+
+
+def test_it_asks_for_the_admin_key_and_says_when_the_gateway_has_gone(browser, tmp_path, monkeypatch):
+    monkeypatch.setenv("KVGATE_ADMIN_KEY", KEY)
+    with serving(tmp_path, service="private-service") as server:
+        browser.open(f"{server.url}/kvgate/")
+        browser.wait_for("#verdict", "This page is for operators")
+        browser.submit("#key", "wrong ключ")
+        browser.wait_for("#verdict", "That key was refused")
+        assert "private-service" not in browser.driver.page_source
+
+        browser.submit("#key", KEY)
+        browser.wait_for("h1", "private-service")
+        assert KEY not in browser.driver.current_url + browser.driver.page_source
+
+        server.signal_stop()
+        assert "The figures below are from" in browser.wait_for("#verdict", "The gateway is not answering")
+        assert browser.texts("main.stale #classes h3") == ["chat"]
