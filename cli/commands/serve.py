@@ -3,12 +3,12 @@
 import argparse
 import gc
 import sys
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from kvgate.cli.open_files import allow_many_connections
+
 DEFAULT_PORT = 8000
-_OPEN_FILES = 65_536
 _SERVE_MODULES = ("httptools", "jinja2", "opentelemetry", "starlette", "tokenizers", "torch", "uvicorn", "uvloop")
 
 
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     from kvgate.policies import ContractError
 
     _log_to_stderr()
-    _allow_many_connections()
+    allow_many_connections()
     path = args.contract or Path(contracts.__file__).with_name("default.yaml")
     try:
         address = resolve(args.host)
@@ -75,14 +75,3 @@ def _log_to_stderr() -> None:
     logging.getLogger("kvgate").setLevel(logging.INFO)
     # That is how the gateway drops a caller who has stopped reading, and it logs so itself.
     logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing response" not in str(record.msg))
-
-
-def _allow_many_connections() -> None:
-    """Every waiting request holds a connection, and the usual soft limit is 1,024 files or fewer."""
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):  # macOS has a ceiling of its own
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
