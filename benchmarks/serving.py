@@ -35,25 +35,36 @@ class Timing:
         return (self.last_token_s - (self.first_token_s or 0.0)) / max(1, self.output_tokens - 1)
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def serve_command(contract: Mapping[str, Any], port: int, folder: Path) -> list[str]:
+    """The contract and the request log go in `folder`."""
+    path = folder / "contract.yaml"
+    path.write_text(json.dumps(contract))
+    flags = ["--port", str(port), "--request-log", str(folder / "requests.jsonl")]
+    return [sys.executable, "-m", "kvgate.cli", "serve", str(path), *flags]
+
+
 @contextmanager
 def serve(contract: Mapping[str, Any]) -> Iterator[int]:
     """Yields the port once the server is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "contract.yaml")
-        path.write_text(json.dumps(contract))
-        flags = ["--port", str(port), "--request-log", str(Path(folder, "requests.jsonl"))]
-        with subprocess.Popen([sys.executable, "-m", "kvgate.cli", "serve", str(path), *flags]) as server:
-            try:
-                _wait_until_ready(server, port)
-                yield port
-            finally:
-                server.terminate()
+    port = free_port()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(serve_command(contract, port, Path(folder))) as server,
+    ):
+        try:
+            _wait_until_ready(server, port)
+            yield port
+        finally:
+            server.terminate()
 
 
-def get(port: int, path: str) -> Any:
-    with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=10) as reply:
+def get(port: int, path: str, host: str = "127.0.0.1") -> Any:
+    with urllib.request.urlopen(f"http://{host}:{port}{path}", timeout=10) as reply:
         return json.load(reply)
 
 
@@ -62,16 +73,23 @@ def random_prompt(rng: Random, tokens: int) -> list[int]:
 
 
 async def complete(
-    port: int, prompt: list[int], max_tokens: int, headers: Mapping[str, str], hang_up_after_s: float | None = None
+    port: int,
+    prompt: list[int],
+    max_tokens: int,
+    headers: Mapping[str, str],
+    hang_up_after_s: float | None = None,
+    *,
+    host: str = "127.0.0.1",
+    model: str = "any",
 ) -> Timing:
     """One greedy request that runs to its max_tokens. Times count from the call."""
-    fields = {"model": "any", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+    fields = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
     body = json.dumps(fields | {"stream": True, "stream_options": {"include_usage": True}}).encode()
     # HTTP/1.0 spares the client chunked framing: the reply ends when the connection does.
     lines = ["POST /v1/completions HTTP/1.0", "Content-Type: application/json", f"Content-Length: {len(body)}"]
-    lines += [f"{name}: {value}" for name, value in {"Host": "127.0.0.1", "Connection": "close", **headers}.items()]
+    lines += [f"{name}: {value}" for name, value in {"Host": host, "Connection": "close", **headers}.items()]
     timing, started_s = Timing(), time.perf_counter()
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    reader, writer = await asyncio.open_connection(host, port)
     try:
         writer.write("\r\n".join(lines).encode() + b"\r\n\r\n" + body)
         async with asyncio.timeout(hang_up_after_s or _REPLY_TIMEOUT_S):

@@ -32,7 +32,7 @@ class QuantizedWeights:
         return self._source.embedding()
 
     def layer(self, index: int) -> LayerWeights:
-        layer = self._source.layer(index)
+        layer = _balanced(self._source.layer(index))
         return replace(
             layer,
             qkv=quantize(layer.qkv, self._kind),
@@ -63,6 +63,27 @@ def quantize(matrix: Matrix, kind: Kind) -> Quantized:
         return matrix
     slices = matrix.split(max(1, SLICE_WEIGHTS // matrix.shape[1]))  # type: ignore[no-untyped-call]
     return concatenate([_by_group(rows.float()) if kind == "int4" else _by_row(rows.float(), kind) for rows in slices])
+
+
+def _balanced(layer: LayerWeights) -> LayerWeights:
+    """The same function, with columns of about one size: a large one would coarsen the grid for its neighbours.
+
+    What a column loses goes to the norm, or the row of `up`, that makes its input.
+    """
+    if not (isinstance(layer.qkv, Tensor) and isinstance(layer.gate_up, Tensor) and isinstance(layer.down, Tensor)):
+        return layer
+    (qkv, qkv_sizes), (gate_up, gate_up_sizes), (down, down_sizes) = map(_even, (layer.qkv, layer.gate_up, layer.down))
+    gate_up[len(down_sizes) :] *= down_sizes[:, None]
+    attention_norm, mlp_norm = layer.attention_norm * qkv_sizes, layer.mlp_norm * gate_up_sizes
+    return replace(layer, attention_norm=attention_norm, qkv=qkv, mlp_norm=mlp_norm, gate_up=gate_up, down=down)
+
+
+def _even(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column divided by its size, in float32, and the sizes. Every row has an equal say in them."""
+    values = matrix.to(torch.float32, copy=True)
+    squares = values.square()
+    sizes = ((1 / squares.mean(1).clamp_(min=1e-20)) @ squares / len(values)).sqrt_().clamp_(1 / 16, 16)
+    return values.div_(sizes), sizes
 
 
 def _by_row(values: Tensor, kind: Kind) -> Quantized:

@@ -3,6 +3,7 @@
 import json
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from support.tokenizer import IM_END, VOCAB_SIZE, write_tokenizer
 
@@ -51,3 +52,10 @@ def write_checkpoint(folder, family="llama", *, dtype=torch.float32, sharded=Fal
 def edit_config(folder, **settings):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+def edit_tensors(folder, changes):
+    """None removes a tensor."""
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in (load_file(path) | changes).items() if tensor is not None}
+    save_file(tensors, path)

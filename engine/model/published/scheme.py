@@ -63,7 +63,7 @@ def _compressed_tensors(settings: Settings) -> Scheme:
 def _compressed_weights(weights: Settings, layout: Layout) -> Scheme:
     packed = layout == "packed"
     is_int = _choice(weights, "type", *(("int",) if packed else ("int", "float")), default="int") == "int"
-    bits = _choice(weights, "num_bits", *((4, 8) if is_int else (8,)), default=8)
+    bits = _choice(weights, "num_bits", *((4, 8) if packed else (8,)), default=8)
     symmetric = _choice(weights, "symmetric", *((True, False) if is_int else (True,)), default=True)
     kind: Kind = "fp8" if not is_int else "int4" if bits == 4 else "int8"
     match _choice(weights, "strategy", "tensor", "channel", "group", "block"):

@@ -3,13 +3,12 @@ from dataclasses import astuple
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from kvgate.engine import ModelError
 from kvgate.engine.model.families import read_config
 from kvgate.engine.model.random_weights import RandomWeights
 from kvgate.engine.model.stored_weights import StoredWeights
-from support.checkpoints import edit_config, write_checkpoint
+from support.checkpoints import edit_config, edit_tensors, write_checkpoint
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -21,12 +20,6 @@ def folder(tmp_path):
 
 def open_weights(folder):
     return StoredWeights(folder, read_config(folder))
-
-
-def edit_tensors(folder, changes):
-    path = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in (load_file(path) | changes).items() if tensor is not None}
-    save_file(tensors, path)
 
 
 @pytest.mark.parametrize(
