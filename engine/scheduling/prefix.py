@@ -1,10 +1,12 @@
 """Prefix-cache keys: each names a full block and everything before it."""
 
-from array import array
 from collections.abc import Sequence
 from hashlib import sha256
+from struct import pack
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+
+_BLOCK_BYTES = 8 * BLOCK_TOKENS
 
 
 def block_keys(scope: bytes, tokens: Sequence[int]) -> list[bytes]:
@@ -17,6 +19,8 @@ def extend_block_keys(keys: list[bytes], scope: bytes, tokens: Sequence[int]) ->
     """Add a key for each full block of `tokens` that has none yet."""
     # The tags keep a scope from posing as a block. After the tag, a block's fields have fixed lengths.
     parent = keys[-1] if keys else sha256(b"scope:" + scope).digest()
-    for start in range(len(keys) * BLOCK_TOKENS, len(tokens) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
-        parent = sha256(b"block:" + parent + array("q", tokens[start : start + BLOCK_TOKENS]).tobytes()).digest()
+    rest = tokens[len(keys) * BLOCK_TOKENS :]
+    packed = pack(f"{len(rest)}q", *rest)
+    for end in range(_BLOCK_BYTES, len(packed) + 1, _BLOCK_BYTES):
+        parent = sha256(b"block:" + parent + packed[end - _BLOCK_BYTES : end]).digest()
         keys.append(parent)
