@@ -16,9 +16,12 @@ class StepWork(NamedTuple):
     decode_context: int
 
     @classmethod
-    def of(cls, chunks: Iterable[tuple[int, int]]) -> "StepWork":
-        """From each chunk's first position and length."""
+    def of(cls, chunks: Iterable[tuple[int, int]], guesses: Iterable[tuple[int, int]] = ()) -> "StepWork":
+        """From the first position and the length of each chunk, and of each run of guesses."""
         tokens = pairs = decodes = context = 0
+        for start, count in guesses:
+            decodes += count
+            pairs += _pairs(start, count)
         for start, count in chunks:
             if count == 1:
                 decodes += 1
@@ -45,6 +48,10 @@ class StepCosts:
 
     def of_decodes(self, sequences: float, context_tokens: float) -> float:
         return sequences * self.decode_s + context_tokens * self.decode_context_s
+
+    def of_guesses(self, start: int, count: int) -> float:
+        """A guess needs logits, as a decode does, but shares its sequence's read of the KV, as a prompt token does."""
+        return count * self.decode_s + _pairs(start, count) * self.prefill_pair_s
 
     def of_step(self, work: StepWork) -> float:
         prefill_s = work.prefill_tokens * self.prefill_token_s + work.prefill_pairs * self.prefill_pair_s

@@ -13,7 +13,8 @@ _DECODE_BATCHES = (1, 4, 16)
 
 
 def work_of(plan: Plan) -> StepWork:
-    return StepWork.of((chunk.start, len(chunk.tokens)) for chunk in plan)
+    guesses = [(chunk.start + len(chunk.tokens), len(chunk.guesses)) for chunk in plan if chunk.guesses]
+    return StepWork.of([(chunk.start, len(chunk.tokens)) for chunk in plan], guesses)
 
 
 def time_steps(runner: Runner, clock: Callable[[], float]) -> list[tuple[StepWork, float]]:

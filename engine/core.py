@@ -1,38 +1,58 @@
-"""The engine's step: plan, run, commit."""
+"""The engine's step: plan, run, commit. Where the runner can queue work, the next step is planned while one runs."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from kvgate.costs.fit import CostFit
-from kvgate.costs.step import StepCosts
+from kvgate.costs.step import StepCosts, StepWork
 from kvgate.engine.calibration import time_steps, work_of
 from kvgate.engine.scheduling.job import Job
-from kvgate.engine.scheduling.plan import Runner
+from kvgate.engine.scheduling.plan import Plan, QueuingRunner, Runner, Sampled
 from kvgate.engine.scheduling.report import Report
 from kvgate.engine.scheduling.scheduler import Scheduler
+from kvgate.engine.speculation.speculator import Speculating, Speculator
 
 _UNCALIBRATED = StepCosts(0.0, 0.0, 0.0, 0.0, 0.0)  # enough for jobs with no budgets: chunks fill the step
+
+# An arrival cannot join a step that is already queued. Behind a long step that wait costs more than planning saves.
+_LONGEST_OVERLAPPED_STEP_S = 0.05
+
+
+class _Step(NamedTuple):
+    plan: Plan
+    work: StepWork
+    results: Callable[[], Sequence[Sampled]]  # waits for them
+    guesses: int
+    guessing_s: float
 
 
 class EngineCore:
     def __init__(self, runner: Runner, clock: Callable[[], float] = time.monotonic) -> None:
         self.capacity = runner.capacity
         self.costs = _UNCALIBRATED
-        self._runner = runner
+        self._sources = runner if isinstance(runner, Speculating) else None
+        self._runner = self._sources.target if self._sources else runner
+        self._queue = self._runner.queue if isinstance(self._runner, QueuingRunner) else None
         self._clock = clock
         self._scheduler = Scheduler(runner.capacity)
         self._fit: CostFit | None = None
+        self._speculator: Speculator | None = None
+        self._queued: _Step | None = None
         self._busy_since_s: float | None = None
 
     @property
     def busy(self) -> bool:
-        return self._scheduler.busy
+        return self._scheduler.busy or self._queued is not None
 
     def calibrate(self) -> None:
-        """Takes a few seconds, before the first job. From then on every step refines the costs."""
+        """Takes a few seconds, before the first job. From then on every step refines the costs, and may speculate."""
         assert self._scheduler.pool.free == self.capacity.total_blocks
         self._fit = CostFit(time_steps(self._runner, self._clock))
         self.costs = self._fit.costs
+        if self._sources:
+            self._speculator = Speculator(self._sources, self._clock)
 
     def submit(self, job: Job) -> None:
         """A job that could never run ends with an error in the next report."""
@@ -51,15 +71,16 @@ class EngineCore:
         started_s = now_s if self._busy_since_s is None else self._busy_since_s
         preemptions = self._scheduler.preemptions
 
-        plan = self._scheduler.plan(now_s, self.costs)
-        sampled = self._runner.run(plan) if plan else []
+        step = self._queued or self._begin(now_s)
+        self._queued = self._begin_after(step, started_s) if self._queue else None
+        sampled = step.results()
         now_s = self._clock()
-        progress = self._scheduler.commit(plan, sampled, now_s)
+        progress = self._scheduler.commit(step.plan, sampled, now_s)
 
-        step_s = now_s - started_s if plan else 0.0
+        step_s = now_s - started_s if step.plan else 0.0
         self._busy_since_s = now_s if self.busy else None
-        if plan and self._fit:
-            self._fit.observe(work_of(plan), step_s)
+        if step.plan and self._fit:
+            self._fit.observe(step.work, step_s - step.guessing_s)
             self.costs = self._fit.costs
         return Report(
             progress=progress,
@@ -68,4 +89,24 @@ class EngineCore:
             preemptions=self._scheduler.preemptions - preemptions,
             step_s=step_s,
             costs=self.costs,
+            guessed=step.guesses,
+            confirmed=sum([len(news.tokens[1:]) for news in progress]) if step.guesses else 0,
         )
+
+    def _begin(self, start_s: float) -> _Step:
+        speculator = self._speculator
+        guesser = partial(speculator.guess, self.costs) if speculator and not speculator.resting else None
+        plan = self._scheduler.plan(start_s, self.costs, guesser)
+        guesses, guessing_s = speculator.account_for(plan) if speculator else (0, 0.0)
+        results: Callable[[], Sequence[Sampled]] = list
+        if plan:
+            results = self._queue(plan) if self._queue else partial(self._runner.run, plan)
+        return _Step(plan, work_of(plan), results, guesses, guessing_s)
+
+    def _begin_after(self, running: _Step, started_s: float) -> _Step | None:
+        """A guess needs the token before it, so steps overlap only while the speculator rests."""
+        running_s = self.costs.of_step(running.work)
+        may_guess = self._speculator is not None and not self._speculator.resting
+        if may_guess or not running.plan or running_s > _LONGEST_OVERLAPPED_STEP_S:
+            return None
+        return self._begin(started_s + running_s)

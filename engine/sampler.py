@@ -1,4 +1,4 @@
-"""Logits to tokens, on the logits' device, with no sort and no random state.
+"""Logits to tokens, on the logits' device, with no random state.
 
 A draw is a race: each candidate's weight is divided by its own exponential noise, and the largest wins. Groups of
 tokens race first, then the tokens of the winning group, so a row needs hundreds of random numbers, not a vocabulary
@@ -11,12 +11,14 @@ import math
 import struct
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from kvgate.engine.scheduling.job import GREEDY_BELOW, Sampling
 
+NOT_FINITE = -1
 GROUP_TOKENS = 128
 
 # SplitMix64's constants, as the signed integers that torch computes with.
@@ -25,23 +27,26 @@ _MIXERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
 @torch.inference_mode()
-def sample(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
-    """A token for each row of float32 logits, or None where they are not finite. `positions` are the new tokens'."""
+def sample(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int], *, may_wait: bool) -> Tensor:
+    """An int32 token for each row of float32 logits, or NOT_FINITE. `positions` are the new tokens'.
+
+    With `may_wait` it looks at results to skip work. Without, it only queues work on the device. The tokens are equal.
+    """
     # On a CPU, numpy's argmax is vectorized and torch's is not.
-    tokens: list[int] = (logits.numpy().argmax(1) if logits.is_cpu else logits.argmax(1)).tolist()
+    tokens = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu and may_wait else logits.argmax(1)
     if rows := [row for row, sampling in enumerate(samplings) if not _is_greedy(sampling)]:
-        asked = [samplings[row] for row in rows]
-        keys = [_noise_key(samplings[row].seed, positions[row]) for row in rows]
-        weights = _weigh(
-            logits if len(rows) == len(tokens) else logits[rows], [sampling.temperature for sampling in asked]
-        )
+        asked, index = [samplings[row] for row in rows], _beside(logits, rows, torch.int64)
+        keys = _beside(logits, [_noise_key(samplings[row].seed, positions[row]) for row in rows], torch.int64)
+        chosen = logits if len(rows) == len(samplings) else logits.index_select(0, index)
+        weights = _weigh(chosen, [sampling.temperature for sampling in asked])
         _keep_top_k(weights, [sampling.top_k for sampling in asked])
-        drawn = _draw_top_p(weights, [sampling.top_p for sampling in asked], torch.tensor(keys, device=logits.device))
-        for row, token in zip(rows, drawn.tolist(), strict=True):
-            tokens[row] = token
-    return [
-        token if math.isfinite(total) else None for token, total in zip(tokens, logits.sum(1).tolist(), strict=True)
-    ]
+        tokens.index_copy_(0, index, _draw_top_p(weights, [sampling.top_p for sampling in asked], keys, may_wait))
+    return torch.where(logits.sum(1).isfinite(), tokens, NOT_FINITE).int()
+
+
+def _beside(tensor: Tensor, values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
+    """A copy from memory that is not pinned would wait for the device."""
+    return torch.tensor(values, dtype=dtype, pin_memory=tensor.is_cuda).to(tensor.device, non_blocking=True)
 
 
 def _is_greedy(sampling: Sampling) -> bool:
@@ -51,55 +56,56 @@ def _is_greedy(sampling: Sampling) -> bool:
 def _weigh(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
     """Probabilities, scaled so that a row's largest is 1."""
     # Base 2, because a CPU's `exp` is many times slower on results that underflow.
-    scales = logits.new_tensor([[math.log2(math.e) / temperature] for temperature in temperatures])
-    return (logits - logits.amax(1, keepdim=True)).mul_(scales).exp2_()
+    scales = _beside(logits, [math.log2(math.e) / temperature for temperature in temperatures])
+    return (logits - logits.amax(1, keepdim=True)).mul_(scales[:, None]).exp2_()
 
 
 def _keep_top_k(weights: Tensor, top_ks: Sequence[int]) -> None:
     counts = [top_k if 0 < top_k < weights.shape[1] else 0 for top_k in top_ks]
     if any(counts):
-        kept = torch.tensor(counts, device=weights.device)[:, None]
+        kept = _beside(weights, counts, torch.int64)[:, None]
         floors = pad(weights.topk(max(counts)).values, (1, 0)).gather(1, kept)  # a count of 0 reads the padding
-        weights.mul_(torch.ge(weights, floors, out=torch.empty_like(weights)))
+        weights.mul_(torch.ge(weights, floors, out=torch.empty_like(weights)))  # a float result stays vectorized
 
 
-def _draw_top_p(weights: Tensor, top_ps: Sequence[float], keys: Tensor) -> Tensor:
-    """Draw, and accept unless the likelier tokens alone reach `top_p`; in that case draw again among them.
+def _draw_top_p(weights: Tensor, top_ps: Sequence[float], keys: Tensor, may_wait: bool) -> Tensor:
+    """Draw among all tokens, and if that falls outside the nucleus, draw again inside it.
 
-    This is exact, because the tokens that a rejection removes are all outside the nucleus. It takes at most
-    1 / top_p rounds on average, and about log(vocab) however small top_p is.
+    Either way the token is a fair draw from the nucleus, and only the second draw needs a sort.
     """
     if short := -weights.shape[1] % GROUP_TOKENS:
         weights = pad(weights, (0, short))
-    weights = weights.view(len(top_ps), -1, GROUP_TOKENS)
-    masses = weights.sum(2)
-    tokens, drawn_weights = _race(weights, masses, keys)
+    tokens = _race(weights, keys)
     if min(top_ps) >= 1:
         return tokens
-    shares = weights.new_tensor([top_p if top_p < 1 else math.inf for top_p in top_ps])
-    limits = (shares * masses.sum(1)).clamp_(min=1)  # the likeliest token weighs 1, and is always accepted
-    rows = torch.arange(len(tokens), device=tokens.device)
-    while True:
-        # A float result keeps the comparison vectorized.
-        weights.mul_(torch.gt(weights, drawn_weights, out=torch.empty_like(weights)))
-        masses = weights.sum(2)
-        rejected = (masses.sum(1) >= limits).nonzero().squeeze(1)
-        if len(rejected) == 0:
-            return tokens
-        rows, weights, masses, limits, keys = (
-            tensor.index_select(0, rejected) for tensor in (rows, weights, masses, limits, keys)
-        )
-        keys = _mix(keys)
-        tokens[rows], drawn_weights = _race(weights, masses, keys)
+    shares = _beside(weights, [top_p if top_p < 1 else math.inf for top_p in top_ps])
+    limits = (shares * weights.sum(1)).clamp_(min=1)  # the likeliest token weighs 1, and is always inside
+    likelier = torch.gt(weights, weights.gather(1, tokens[:, None]), out=torch.empty_like(weights))
+    outside = likelier.mul_(weights).sum(1) >= limits
+    if not may_wait:
+        return torch.where(outside, _race(_nucleus(weights, limits, may_wait), _mix(keys)), tokens)
+    if len(rows := outside.nonzero().squeeze(1)):
+        tokens[rows] = _race(_nucleus(weights[rows], limits[rows], may_wait), _mix(keys[rows]))
+    return tokens
 
 
-def _race(weights: Tensor, masses: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """A token for each row, with a chance in proportion to its weight; and that weight, as [rows, 1, 1]."""
-    noise = _exponential_noise(keys, GROUP_TOKENS + masses.shape[1])
-    group = (masses / noise[:, GROUP_TOKENS:]).argmax(1)
-    members = weights.gather(1, group.view(-1, 1, 1).expand(-1, 1, GROUP_TOKENS))
-    member = (members / noise[:, None, :GROUP_TOKENS]).argmax(2, keepdim=True)
-    return member.view(-1).add(group, alpha=GROUP_TOKENS), members.gather(2, member)
+def _nucleus(weights: Tensor, limits: Tensor, may_wait: bool) -> Tensor:
+    """The weights of the likeliest tokens that together reach each row's limit, and 0 for the rest."""
+    if weights.is_cpu and may_wait:  # numpy's sort is vectorized too
+        falling = torch.from_numpy(np.sort(weights.numpy())).flip(1)
+    else:
+        falling = weights.sort(descending=True).values
+    last = (falling.cumsum(1) < limits[:, None]).sum(1, keepdim=True).clamp_(max=weights.shape[1] - 1)
+    return torch.ge(weights, falling.gather(1, last), out=torch.empty_like(weights)).mul_(weights)
+
+
+def _race(weights: Tensor, keys: Tensor) -> Tensor:
+    """A token for each row, with a chance in proportion to its weight."""
+    groups = weights.view(len(keys), -1, GROUP_TOKENS)
+    noise = _exponential_noise(keys, GROUP_TOKENS + groups.shape[1])
+    group = (groups.sum(2) / noise[:, GROUP_TOKENS:]).argmax(1)
+    members = groups.gather(1, group.view(-1, 1, 1).expand(-1, 1, GROUP_TOKENS)).squeeze(1)
+    return (members / noise[:, :GROUP_TOKENS]).argmax(1).add_(group, alpha=GROUP_TOKENS)
 
 
 def _noise_key(seed: int, position: int) -> int:

@@ -1,8 +1,8 @@
 """The seam between the scheduler and whatever runs the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from kvgate.engine.scheduling.job import Sampling
 
@@ -51,3 +51,11 @@ class Runner(Protocol):
 
     def run(self, plan: Plan) -> Sequence[Sampled]:
         """Write each chunk's KV and sample where it asks; one result a chunk."""
+
+
+@runtime_checkable
+class QueuingRunner(Protocol):
+    """A runner whose device works while the host goes on. Only it is given PENDING tokens."""
+
+    def queue(self, plan: Plan) -> Callable[[], Sequence[Sampled]]:
+        """Run it after the plans queued before. Calling what this returns waits for its results."""

@@ -52,3 +52,5 @@ class Report:
     preemptions: int
     step_s: float  # 0 when only submissions or cancels were applied
     costs: StepCosts
+    guessed: int = 0  # tokens that speculation put into the step
+    confirmed: int = 0  # those of them that became part of a reply

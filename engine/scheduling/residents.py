@@ -23,6 +23,8 @@ class Residents:
 
     def make_room(self, sequence: SequenceState) -> bool:
         """Whether its whole history fits, after preempting lower ranks if that is enough."""
+        if len(self.by_id) < self._limit and sequence.blocks_to_start() + len(self.by_id) <= self._pool.available:
+            return True
         hits = self._pool.lookup(sequence.reusable_keys())
         wanted = sequence.blocks_to_start() - len(hits)
         outranked = self._preemptible([other for other in self.by_id.values() if other.standing > sequence.standing])

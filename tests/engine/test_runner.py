@@ -5,7 +5,8 @@ from kvgate.engine import ModelError
 from kvgate.engine.loading import load_runner
 from kvgate.engine.model import memory
 from kvgate.engine.options import EngineOptions
-from kvgate.engine.runner import DecoderRunner, build_batch
+from kvgate.engine.runner import DecoderRunner, build_batch, by_chunk
+from kvgate.engine.sampler import NOT_FINITE
 from kvgate.engine.scheduling.job import Job, Sampling
 from kvgate.engine.scheduling.plan import Chunk
 from support.checkpoints import write_checkpoint
@@ -37,8 +38,22 @@ def test_only_chunks_that_ask_get_a_token(model):
     runner = DecoderRunner(*model, total_blocks=4)
     middle, end = Chunk(0, [1, 2, 3], 0, [0], None), Chunk(1, [4, 5], 0, [1], Sampling())
     [[token]] = runner.run([end])
-    assert runner.run([middle]) == [()]
-    assert runner.run([middle, end]) == [(), (token,)]
+    assert runner.run([middle]) == [[]]
+    assert runner.run([middle, end]) == [[], [token]]
+
+
+def test_a_chunk_with_guesses_draws_what_single_steps_would(model):
+    runner, sampling, tokens = DecoderRunner(*model, total_blocks=4), Sampling(1.0, seed=3), list(range(14))
+    for _ in range(5):
+        tokens += runner.run([Chunk(0, tokens, 0, [0, 1], sampling)])[0]
+    prompt, guessing = Chunk(1, tokens[:13], 0, [3], None), Chunk(1, [13], 13, [3, 2], sampling, tokens[14:18])
+    runner.run([prompt])
+    assert runner.run([Chunk(0, [1, 2], 0, [0], None), guessing]) == [[], tokens[14:]]
+
+
+def test_results_stop_at_the_first_row_that_is_not_finite():
+    plan = [Chunk(0, [1], 0, [0], Sampling(), [2, 3])] * 2
+    assert by_chunk(plan, [2, NOT_FINITE, 4, NOT_FINITE, 3, 4]) == [[2], None]
 
 
 def test_seeded_replies_do_not_depend_on_the_batch_or_on_preemption(model):

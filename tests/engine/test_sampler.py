@@ -5,8 +5,9 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from kvgate.engine.sampler import sample
+from kvgate.engine import sampler
 from kvgate.engine.scheduling.job import GREEDY_BELOW, Sampling
+from support.statistics import fit_chance
 
 VOCAB = 300  # ends in a partial group
 DRAWS = 12_000
@@ -15,6 +16,10 @@ MIXED = [Sampling(), Sampling(1.0), Sampling(1.3, top_p=0.6), Sampling(1.5, top_
 
 def random_logits(rows, vocab=VOCAB, seed=0):
     return 2 * torch.randn(rows, vocab, generator=torch.Generator().manual_seed(seed))
+
+
+def sample(logits, samplings, positions, may_wait=True):
+    return sampler.sample(logits, samplings, positions, may_wait=may_wait).tolist()
 
 
 def draw(row, sampling, count):
@@ -28,13 +33,7 @@ def probabilities(row, sampling):
 
 
 def assert_distributed_as(tokens, chances):
-    """Pearson's chi-squared test, with the rare tokens pooled."""
-    seen, expected = torch.tensor(tokens).bincount(minlength=len(chances)), chances * len(tokens)
-    assert not seen[expected == 0].any()
-    bins = torch.where(expected >= 10, torch.arange(len(chances)), len(chances))
-    seen, expected = bins.bincount(seen.double()), bins.bincount(expected)
-    terms = ((seen - expected) ** 2 / expected)[expected > 0]
-    assert torch.special.gammaincc(torch.tensor((len(terms) - 1) / 2), terms.sum() / 2) > 1e-4
+    assert fit_chance(tokens, chances) > 1e-4
 
 
 @pytest.mark.parametrize("sampling", [*MIXED[1:], Sampling(0.6), Sampling(3.0, top_p=0.1), Sampling(1.0, top_p=0.9)])
@@ -112,5 +111,19 @@ def test_a_huge_temperature_is_uniform():
 def test_a_row_that_is_not_finite_fails_alone(poison, row):
     logits = random_logits(len(MIXED))
     expected = sample(logits, MIXED, range(len(MIXED)))
-    logits[row, 200], expected[row] = poison, None
-    assert sample(logits, MIXED, range(len(MIXED))) == expected
+    logits[row, 200], expected[row] = poison, sampler.NOT_FINITE
+    for may_wait in (True, False):
+        assert sample(logits, MIXED, range(len(MIXED)), may_wait) == expected
+
+
+def test_sampling_that_never_waits_draws_the_same_tokens():
+    logits = random_logits(1000)
+    samplings = [replace(MIXED[row % len(MIXED)], seed=row) for row in range(1000)]
+    assert sample(logits, samplings, range(1000), may_wait=False) == sample(logits, samplings, range(1000))
+
+
+def test_sampling_that_never_waits_reads_no_value():
+    logits = torch.empty(len(MIXED), VOCAB, device="meta")  # which has shapes and no values
+    assert sampler.sample(logits, MIXED, range(len(MIXED)), may_wait=False).shape == (len(MIXED),)
+    with pytest.raises((NotImplementedError, RuntimeError)):
+        sampler.sample(logits, MIXED, range(len(MIXED)), may_wait=True)
