@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 
 from starlette.types import Message, Send
 
+from kvgate.gateway.answer import place_of
 from kvgate.gateway.openai.errors import ErrorReply
 from kvgate.gateway.telemetry import Record
-from kvgate.policies.admission.ticket import Ticket
-from kvgate.policies.contract.model import BATCH_LANE
 from kvgate.policies.decisions import Decision, Reduction, Ruling
 
 
@@ -43,10 +42,6 @@ def response_start(status: int, headers: Mapping[str, str]) -> Message:
 
 def new_request_id() -> str:
     return f"req_{secrets.token_hex(12)}"
-
-
-def place_of(ticket: Ticket) -> str:
-    return BATCH_LANE if ticket.in_batch_lane else ticket.form.backend
 
 
 def decision_headers(record: Record, now_s: float) -> dict[str, str]:

@@ -6,9 +6,9 @@ const QUEUES = {
   decode: ["Decode", "writing replies"],
 };
 const FAULTS = {
-  admission: "in admission: requests are refused, cut or held too long because the backend is full",
-  prefill: "in prefill: requests start, but their prompts take too long to read",
-  decode: "in decode: replies start in time, then come too slowly",
+  admission: "in admission: a limit on waiting or on size turns requests away, or cuts them",
+  prefill: "in prefill: prompts take too long to read, so requests are late or turned away",
+  decode: "in decode: replies come too slowly, or leave no room for more",
   kv: "for want of KV blocks: requests are refused, cut or held too long because the pool is full",
   backend: "because a backend is down or failing",
 };

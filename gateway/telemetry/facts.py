@@ -4,6 +4,7 @@ from typing import Any
 
 from kvgate.gateway.telemetry.outcome import Outcome, refusal_of
 from kvgate.gateway.telemetry.record import Record
+from kvgate.gateway.telemetry.stages import missed_in
 from kvgate.policies.attainment import tpot_s, ttft_s
 from kvgate.policies.decisions import Decision
 
@@ -45,6 +46,7 @@ def facts_of(record: Record, outcome: Outcome, ended_s: float, emitted: tuple[st
         "backend": backend_of(record),
         "model": record.model,
         "outcome": outcome.value,
+        "missed_in": stage.value if (stage := missed_in(record, outcome, ended_s)) else None,
         "status": record.status,
         "operation": record.operation,
         "stream": record.stream,

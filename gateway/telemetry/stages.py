@@ -1,10 +1,10 @@
-"""Where a request was when its promise broke."""
+"""Which queue is at fault for a broken promise. A wait at the gateway is charged to what it was for."""
 
 from enum import StrEnum
 
 from kvgate.gateway.telemetry.outcome import NOT_OFFERED, Outcome
 from kvgate.gateway.telemetry.record import Record
-from kvgate.policies.decisions import Reason
+from kvgate.policies.decisions import Decision, Reason, Ruling
 
 
 class Stage(StrEnum):
@@ -22,7 +22,7 @@ def missed_in(record: Record, outcome: Outcome, ended_s: float) -> Stage | None:
     ticket, reasons = record.ticket, {ruling.reason for ruling in record.rulings}
     if outcome is Outcome.FAILED or Reason.BACKEND_UNAVAILABLE in reasons:
         return Stage.BACKEND
-    held_back = Stage.KV if Reason.KV_PRESSURE in reasons else Stage.ADMISSION
+    held_back = _held_back_by(record)
     if ticket is None or ticket.started_s is None or outcome in (Outcome.REDUCED, Outcome.BATCH_LANE):
         return held_back
     budget_ms, first_s = ticket.order.traffic_class.p95_ttft_ms, ticket.first_token_s
@@ -30,3 +30,23 @@ def missed_in(record: Record, outcome: Outcome, ended_s: float) -> Stage | None:
         return Stage.DECODE
     prefill_s = (ended_s if first_s is None else first_s) - ticket.started_s
     return held_back if ticket.started_s - ticket.arrived_s > prefill_s else Stage.PREFILL
+
+
+def _held_back_by(record: Record) -> Stage:
+    if any(ruling.reason is Reason.KV_PRESSURE for ruling in record.rulings):
+        return Stage.KV
+    if record.ticket is None or any(map(_is_by_rule_alone, record.rulings)):
+        return Stage.ADMISSION
+    if record.ticket.waited_for:
+        return Stage(record.ticket.waited_for)
+    # With nothing in its way, its own prompt was too long for the time left.
+    return Stage.PREFILL if any(r.reason is Reason.BUDGET_UNREACHABLE for r in record.rulings) else Stage.ADMISSION
+
+
+def _is_by_rule_alone(ruling: Ruling) -> bool:
+    """A limit on waiting or on size decided, whatever the latency budgets would have allowed."""
+    if ruling.decision is Decision.ROUTE:
+        return ruling.reason in (Reason.BACKEND_BUSY, Reason.QUEUE_TIMEOUT)
+    if ruling.decision is Decision.REFUSE:
+        return ruling.reason is Reason.QUEUE_FULL or (ruling.rule or "").endswith((".queue_policy", ".max_queue_ms"))
+    return ruling.reduction is not None and ruling.reduction.field == "prompt_tokens"

@@ -114,6 +114,8 @@ class Gate:
         if best is not options[-1]:
             self.estimate(ticket, best.replica)
         ticket.replica = best.replica.name
+        if best.outlook.obstacle:
+            ticket.waited_for = best.outlook.obstacle.scarce
         return best
 
     def why_hopeless(self, ticket: Ticket, option: Option, now_s: float, cautious: bool) -> Ruling | None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvgate.policies.admission.ticket import Ticket
+from kvgate.policies.admission.ticket import Resource, Ticket
 from kvgate.policies.decisions import Reason
 from kvgate.policies.request import BackendLimits
 
@@ -13,6 +13,7 @@ class Obstacle(NamedTuple):
     reason: Reason
     rule: str | None
     cause: str  # completes "It cannot start now: ..."
+    scarce: Resource | None = None
 
 
 class Ceiling(NamedTuple):
@@ -37,7 +38,7 @@ def ceilings_of(ticket: Ticket, limits: BackendLimits) -> list[Ceiling]:
         Ceiling(
             owner,
             limits.blocks_within(percent),
-            Obstacle(Reason.KV_PRESSURE, rule, f"its {owner[0]} holds all the KV blocks that it may"),
+            Obstacle(Reason.KV_PRESSURE, rule, f"its {owner[0]} holds all the KV blocks that it may", "kv"),
         )
         for owner, percent, rule in zip(owners_of(ticket), percents, rules, strict=True)
         if percent is not None

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, field
 from math import inf
+from typing import Literal
 
 from kvgate.policies.contract.model import Priority
 from kvgate.policies.decisions import Ruling
 from kvgate.policies.request import Form, Order
+
+Resource = Literal["prefill", "decode", "kv"]
 
 DEFAULT_PATIENCE_S = 60.0
 LANE_PATIENCE_S = 600.0  # OpenAI's clients give up then anyway
@@ -34,6 +37,7 @@ class Ticket:
     # Its standing in the queue and in the engine.
     is_waiting: bool = False
     has_waited: bool = False
+    waited_for: Resource | None = None  # what last kept it from starting
     favoured: bool = False  # its class is being starved, so it goes ahead of its priority
     displaces: bool = False  # its tenant is under its share, so it goes ahead of prefills of those over theirs
     relegated: bool = False  # it will miss its TTFT budget, so it yields to those that will not

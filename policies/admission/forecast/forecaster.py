@@ -33,8 +33,8 @@ ARRIVAL_BURST = 1.5  # a cautious forecast expects this many times the recent hi
 _OUTSIDE_GROUPS = 4
 _OUTSIDE_REPLY_TOKENS = 64
 
-BUSY = Obstacle(Reason.BACKEND_BUSY, None, "there is prefill work ahead of it")
-PROTECTED = Obstacle(Reason.BACKEND_BUSY, None, "it would push a started request past its budget")
+BUSY = Obstacle(Reason.BACKEND_BUSY, None, "there is prefill work ahead of it", "prefill")
+PROTECTED = Obstacle(Reason.BACKEND_BUSY, None, "it would push a started request past its budget", "prefill")
 
 
 @dataclass(slots=True)

@@ -22,7 +22,7 @@ from kvgate.policies.admission.obstacle import Obstacle
 from kvgate.policies.admission.queues.fair import Backlog
 from kvgate.policies.admission.ticket import Ticket
 
-_STALLS = Obstacle(BUSY.reason, None, "its prefill would slow started replies past a p95_tpot_ms")
+_STALLS = Obstacle(BUSY.reason, None, "its prefill would slow started replies past a p95_tpot_ms", "prefill")
 
 
 class OpaqueForecaster(Forecaster):

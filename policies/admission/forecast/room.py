@@ -24,8 +24,8 @@ _LOWER_PRIORITY_DECODE_SHARE = 0.6
 _SLOTS_KEPT_FOR_EACH_PRIORITY_ABOVE = 0.2
 _MAX_HEADROOM = 0.5  # of the blocks under the guard
 
-_NO_SLOT = Obstacle(Reason.BACKEND_BUSY, None, "the backend runs as many sequences as it may")
-_TOO_SLOW = Obstacle(Reason.BACKEND_BUSY, None, "one more sequence would slow replies past a p95_tpot_ms")
+_NO_SLOT = Obstacle(Reason.BACKEND_BUSY, None, "the backend runs as many sequences as it may", "decode")
+_TOO_SLOW = Obstacle(Reason.BACKEND_BUSY, None, "one more sequence would slow replies past a p95_tpot_ms", "decode")
 
 
 def can_keep_pace(gap_s: float, decode_s: float, costs: StepCosts) -> bool:
@@ -126,7 +126,7 @@ class Room:
             freed = self._total_from(from_rank, of)
             return _Limit(obstacle, freed, capacity, freed[-1] + own, ahead)
 
-        full = Obstacle(Reason.KV_PRESSURE, rule, "the KV pool has no room for it")
+        full = Obstacle(Reason.KV_PRESSURE, rule, "the KV pool has no room for it", "kv")
         peak = self.peak_blocks(ticket) - self._overgrowth_below(rank, now_s)
         yield _Limit(full, self._total_from(0, "blocks"), self._guard, peak, blocks_ahead)
         yield limit(_NO_SLOT, "slots", 0, slots, 1, ahead.requests)
@@ -136,7 +136,7 @@ class Room:
             )
 
         if levels_above := self._safeguards.levels_above[rank]:
-            kept = Obstacle(Reason.KV_PRESSURE, rule, "the KV blocks left are kept for higher priorities")
+            kept = Obstacle(Reason.KV_PRESSURE, rule, "the KV blocks left are kept for higher priorities", "kv")
             blocks = (ticket.prompt_tokens + ticket.reply_tokens) / ledger.limits.block_tokens
             yield limit(kept, "blocks", rank, self._allowance(rank, now_s), blocks, blocks_ahead)
             own_slots = slots * (1 - _SLOTS_KEPT_FOR_EACH_PRIORITY_ABOVE * levels_above)

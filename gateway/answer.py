@@ -1,0 +1,35 @@
+"""A decision as /kvgate/decide and `kvgate explain` both give it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from math import ceil, isfinite
+from typing import Any
+
+from kvgate.policies.admission.ticket import Ticket
+from kvgate.policies.contract.model import BATCH_LANE
+from kvgate.policies.decisions import Decision, Ruling
+
+
+def place_of(ticket: Ticket) -> str:
+    return BATCH_LANE if ticket.in_batch_lane else ticket.form.backend
+
+
+def answer_of(rulings: Sequence[Ruling], traffic_class: str | None, ticket: Ticket | None) -> dict[str, Any]:
+    """Headed by the last ruling that did more than accept."""
+    deciding = next((r for r in reversed(rulings) if r.decision is not Decision.ACCEPT), None) or rulings[0]
+    forecast = next((r.forecast for r in reversed(rulings) if r.forecast), None)
+    runs = ticket if deciding.decision is not Decision.REFUSE else None
+    return {
+        **_grounds(deciding),
+        "traffic_class": traffic_class,
+        "backend": runs and place_of(runs),
+        "prompt_tokens": runs and len(runs.form.prompt.tokens),
+        "max_tokens": runs and runs.form.max_tokens,
+        "retry_after_ms": None if deciding.retry_after_s is None else ceil(deciding.retry_after_s * 1000),
+        "forecast": forecast and {key: round(v, 1) if isfinite(v) else None for key, v in asdict(forecast).items()},
+        "rulings": [_grounds(ruling) for ruling in rulings],
+    }
+
+
+def _grounds(ruling: Ruling) -> dict[str, Any]:
+    return {"decision": ruling.decision, "reason": ruling.reason, "rule": ruling.rule, "message": ruling.message}
