@@ -31,29 +31,40 @@ def add_fleet_arguments(parser: argparse.ArgumentParser, *, required: bool) -> N
         default=[],
         type=_replicas,
         metavar="[BACKEND=]N",
-        help="servers behind a backend (default: 1); `auto` has `simulate` find the fewest that keep the contract",
+        help="servers behind a backend (default: 1); with `auto`, simulate and validate find how many it takes",
     )
 
 
-def read_fleets(args: argparse.Namespace, *contracts: "Contract") -> list[Fleet]:
-    """One for each contract. Raises ProfileError."""
-    from kvgate.lab.simulator import Hardware
-
-    options, counts = ProfileOptions(args.profile), dict(args.replicas)
+def check_fleet_names(args: argparse.Namespace, options: ProfileOptions, *contracts: "Contract") -> None:
+    """Each backend that --profile or --replicas names must be in one of the contracts. Raises ProfileError."""
     options.check_names(*contracts)
-    known = dict.fromkeys(name for contract in contracts for name in contract.backends)
+    counts, known = dict(args.replicas), dict.fromkeys(name for contract in contracts for name in contract.backends)
     if len(counts) < len(args.replicas):
         raise ProfileError("--replicas is given twice for one backend")
     if unknown := [name for name in counts if name is not None and name not in known]:
         raise ProfileError(f"--replicas names the backend {unknown[0]!r}, and the backends are {', '.join(known)}")
+
+
+def replica_counts(args: argparse.Namespace, contract: "Contract") -> dict[str, int | None]:
+    """By backend. None stands for `auto`."""
+    counts = dict(args.replicas)
+    wanted = {name: counts.get(name, counts.get(None, 1)) for name in contract.backends}
+    return {name: None if count == AUTO else count for name, count in wanted.items()}
+
+
+def read_fleets(args: argparse.Namespace, *contracts: "Contract", fallback: Profile | None = None) -> list[Fleet]:
+    """One for each contract. Raises ProfileError."""
+    from kvgate.lab.simulator import Hardware
+
+    options = ProfileOptions(args.profile)
+    check_fleet_names(args, options, *contracts)
     fleets = []
     for contract in contracts:
-        profiles = options.for_contract(contract)
-        wanted = {name: counts.get(name, counts.get(None, 1)) for name in contract.backends}
-        to_size = [name for name, count in wanted.items() if count == AUTO]
+        profiles, wanted = options.for_contract(contract, fallback), replica_counts(args, contract)
+        to_size = [name for name, count in wanted.items() if count is None]
         if len(to_size) > 1:
             raise ProfileError(f"--replicas auto sizes one backend at a time; write --replicas {to_size[0]}=auto")
-        hardware = {name: Hardware.of(profiles[name], 1 if name in to_size else wanted[name]) for name in wanted}
+        hardware = {name: Hardware.of(profiles[name], wanted[name] or 1) for name in wanted}
         fleets.append(Fleet(profiles, hardware, next(iter(to_size), None)))
     return fleets
 

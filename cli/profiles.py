@@ -11,8 +11,6 @@ from kvgate.costs.profile import Profile, ProfileError, read_profile
 if TYPE_CHECKING:
     from kvgate.policies import Contract
 
-MAX_REPLICAS = 100_000
-
 
 def add_profile_option(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
     parser.add_argument(
@@ -23,16 +21,6 @@ def add_profile_option(parser: argparse.ArgumentParser, *, required: bool = Fals
         metavar="[BACKEND=]FILE",
         help="from `kvgate profile`; repeat it with BACKEND=, and a bare FILE serves every backend not named",
     )
-
-
-def add_replicas_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--replicas", type=_replicas, metavar="N", help="of each backend; default: the contract's")
-
-
-def _replicas(text: str) -> int:
-    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_REPLICAS):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_REPLICAS}")
-    return int(text)
 
 
 class ProfileOptions:

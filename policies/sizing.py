@@ -28,10 +28,11 @@ class Sizing:
     limited_by: str | None = None  # prefill, decode, kv or sequences
 
 
-def size_backend(contract: Contract, backend: str, profile: Profile, replicas: int) -> Sizing:
+def size_backend(contract: Contract, backend: str, profile: Profile, replicas: int | None) -> Sizing:
+    """With None for `replicas`, it has as many as it needs."""
     traffic = list(_expected_on(contract, backend).values())
     if not traffic:
-        return Sizing(backend, profile.label, replicas)
+        return Sizing(backend, profile.label, replicas or 1)
     costs, sizes, safeguards = profile.costs, profile.capacity, Safeguards.compile(contract, backend)
     prefill = reply_tokens = context_tokens = 0.0  # each for one second of traffic
     for expected in traffic:
@@ -49,9 +50,9 @@ def size_backend(contract: Contract, backend: str, profile: Profile, replicas: i
         key=lambda pair: pair[0],
     )
     per_minute = sum(expected.requests_per_minute for expected in traffic)
-    return Sizing(
-        backend, profile.label, replicas, per_minute, demand / replicas, ceil(demand / TARGET_UTILIZATION), limit
-    )
+    needed = max(1, ceil(demand / TARGET_UTILIZATION))
+    replicas = replicas or needed
+    return Sizing(backend, profile.label, replicas, per_minute, demand / replicas, needed, limit)
 
 
 def sizing_findings(contract: Contract, sizings: Iterable[Sizing]) -> Iterator[Finding]:

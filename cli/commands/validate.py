@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from kvgate.cli.failure import fail
-from kvgate.cli.profiles import ProfileOptions, add_profile_option, add_replicas_option
+from kvgate.cli.fleet import add_fleet_arguments, check_fleet_names, replica_counts
+from kvgate.cli.profiles import ProfileOptions
 from kvgate.cli.reports import FORMATS, Verdict
 from kvgate.costs.profile import ProfileError
 
@@ -21,18 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=FORMATS, default="text", help="default: %(default)s")
     parser.add_argument("--json", action="store_const", const="json", dest="format", help="short for --format json")
     parser.add_argument("--strict", action="store_true", help="fail on warnings too; notes never fail")
-    add_profile_option(parser)
-    add_replicas_option(parser)
+    add_fleet_arguments(parser, required=False)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.replicas and not args.profile:
         return fail("validate", "--replicas needs a --profile, which says what one replica can do")
     try:
-        hardware = _Hardware(ProfileOptions(args.profile), args.replicas)
+        hardware = _Hardware(args)
         verdicts = [_judge(file, hardware, strict=args.strict) for file in dict.fromkeys(args.files)]
         if all(verdict.digest for verdict in verdicts):  # a contract with errors has no backends to compare
-            hardware.profiles.check_names(*hardware.contracts)
+            check_fleet_names(args, hardware.profiles, *hardware.contracts)
     except ProfileError as error:
         return fail("validate", error)
     for verdict in verdicts:
@@ -46,18 +46,18 @@ def run(args: argparse.Namespace) -> int:
 
 
 class _Hardware:
-    def __init__(self, profiles: ProfileOptions, replicas: int | None) -> None:
-        self.profiles = profiles
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.profiles = ProfileOptions(args.profile)
         self.contracts: list[Contract] = []
-        self._replicas = replicas
+        self._args = args
 
     def review(self, contract: "Contract", sizings: list["Sizing"]) -> Iterator["Finding"]:
         from kvgate.policies.feasibility import unkeepable_promises
         from kvgate.policies.sizing import size_backend, sizing_findings
 
         self.contracts.append(contract)
-        profiles = self.profiles.for_contract(contract)
-        sizings += [size_backend(contract, name, profile, self._replicas or 1) for name, profile in profiles.items()]
+        profiles, replicas = self.profiles.for_contract(contract), replica_counts(self._args, contract)
+        sizings += [size_backend(contract, name, profile, replicas[name]) for name, profile in profiles.items()]
         yield from unkeepable_promises(contract, profiles)
         yield from sizing_findings(contract, sizings)
 

@@ -66,24 +66,33 @@ class Visit:
         self.ticket, self.refusal = ticket, ruling
         self.on_end(self)
 
-    def sample(self) -> Sample:
-        """Judged as the server's own attainment is."""
-        assert self.ended_s is not None
-        ticket, refusal = self.ticket, self.refusal
-        reason = refusal.reason.value if refusal and refusal.reason else None
-        record = Record("", "", "chat", self.arrival.at_s, 0, ticket=ticket)
+    def record(self) -> Record:
+        """What the server's telemetry would be told, once it has ended."""
+        ticket, refusal, arrival = self.ticket, self.refusal, self.arrival
+        record = Record("", "", "chat", arrival.at_s, round(1e9 * arrival.at_s), ticket=ticket, ended_s=self.ended_s)
+        record.tenant, record.traffic_class = arrival.tenant, self.traffic_class
+        record.prompt_tokens = arrival.prompt_tokens
         if ticket is None:
             record.rulings = [refusal] if refusal else []
-            outcome = outcome_of(record, self.ended_s)
-            return Sample(self.arrival, outcome, self.traffic_class, (Decision.REFUSE.value,), reason)
+            return record
         record.rulings = ticket.rulings
         if refusal:
             record.finish_reason = finish_reason_of(ticket, refusal)
         else:
             record.finish_reason = "cancelled" if self.cancelled else "stop" if self.finish is Finish.STOP else "length"
+        return record
+
+    def sample(self) -> Sample:
+        """Judged as the server's own attainment is."""
+        assert self.ended_s is not None
+        ticket, refusal = self.ticket, self.refusal
+        reason = refusal.reason.value if refusal and refusal.reason else None
+        outcome = outcome_of(self.record(), self.ended_s)
+        if ticket is None:
+            return Sample(self.arrival, outcome, self.traffic_class, (Decision.REFUSE.value,), reason)
         return Sample(
             self.arrival,
-            outcome_of(record, self.ended_s),
+            outcome,
             self.traffic_class,
             tuple(ruling.decision.value for ruling in ticket.rulings),
             reason,

@@ -31,6 +31,7 @@ def files(tmp_path, monkeypatch):
         ("good.yaml --profile main=p.json", 1, "it needs 3 replicas"),
         ("busy.yaml --profile p.json --replicas 3", 0, "warning[little-headroom]"),
         ("busy.yaml --profile p.json --replicas 3 --strict", 1, "it needs 4 replicas"),
+        ("busy.yaml --profile p.json --replicas main=auto --strict", 0, "of 4 replicas"),
         ("pool.yaml --profile p.json --replicas 99", 1, "KV pool of backend main holds 20,000"),
         ("wrong.yaml --profile main=p.json", 1, "above this class's `max_prompt_tokens` of 24000"),
         ("good.yaml --profile absent.json", 2, "cannot read absent.json"),
@@ -39,7 +40,7 @@ def files(tmp_path, monkeypatch):
         ("good.yaml --profile p.json --profile mian=p.json", 2, "the backends are main"),
         ("good.yaml --profile p.json --profile p.json", 2, "given twice"),
         ("good.yaml --replicas 2", 2, "needs a --profile"),
-        ("good.yaml --profile p.json --replicas 0", 2, "not a whole number from 1"),
+        ("good.yaml --profile p.json --replicas 0", 2, "a whole number from 1"),
     ],
 )
 def test_the_status_and_the_words_tell_the_outcome(args, status, words, capsys):
