@@ -1,6 +1,7 @@
 """Drives the CPU decoder and the torch reference through the same steps."""
 
 import random
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -9,12 +10,14 @@ from kvgate.engine.kernels.cpu import CpuDecoder
 from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.eager import EagerDecoder
+from kvgate.engine.model.quantized import Quantized
 from kvgate.engine.model.random_weights import RandomWeights
 from kvgate.engine.runner import build_batch
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.scheduling.plan import Chunk, blocks_for
 
 POOL_BLOCKS = 160
+KV_TOLERANCES = {"float16": 3e-3, "bfloat16": 3e-2, "int8": 6e-2}
 
 
 def shape(hidden=64, intermediate=96, heads=4, kv_heads=2, head_dim=16, vocab=128, layers=2, **options):
@@ -52,8 +55,8 @@ def scattered_blocks(seed=0):
     return random.Random(seed).sample(range(POOL_BLOCKS), POOL_BLOCKS)
 
 
-def cpu_decoder(config, weights):
-    decoder = CpuDecoder(config, weights)
+def cpu_decoder(config, weights, kv_dtype="auto"):
+    decoder = CpuDecoder(config, weights, kv_dtype)
     decoder.allocate(POOL_BLOCKS)
     return decoder
 
@@ -77,18 +80,70 @@ def ragged_steps(vocab):
     ]
 
 
-def assert_matches_reference(config, dtype):
-    weights = RandomWeights(config, dtype, seed=1)
+class Converted:
+    """The weights of `source`, with every matrix but an untied embedding put through `convert`."""
+
+    def __init__(self, config, source, convert):
+        self.final_norm, self._tied, self._source, self._convert = source.final_norm, config.tied_head, source, convert
+
+    def embedding(self):
+        return self.head() if self._tied else self._source.embedding()
+
+    def layer(self, index):
+        layer = self._source.layer(index)
+        names = ("qkv", "attention_out", "gate_up", "down")
+        return replace(layer, **{name: self._convert(getattr(layer, name)) for name in names})
+
+    def head(self):
+        return self._convert(self._source.head())
+
+
+def random_codes(kind, group=None, zeros=False):
+    """Makes matrices that use every code, with a scale and perhaps a zero for each `group` or each row."""
+
+    def convert(matrix):
+        (rows, columns), limit = matrix.shape, 128 if kind == "int8" else 8
+        size, generator = min(group or columns, columns), torch.Generator().manual_seed(rows)
+        codes = torch.randint(-limit, limit, matrix.shape, generator=generator, dtype=torch.int8)
+        scales, offsets = torch.rand(2, rows, -(-columns // size), generator=generator)
+        scales = ((scales + 1) / limit / columns**0.5).bfloat16().float()
+        return Quantized(kind, codes, scales, (4 * offsets - 2.5).half().float() if zeros else None, size)
+
+    return convert
+
+
+def reference_decoder(config, weights):
     reference = EagerDecoder(config, weights, ReferenceKernels(), torch.device("cpu"), torch.float32)
     reference.allocate(POOL_BLOCKS)
-    decoder = cpu_decoder(config, weights)
-    assert decoder.kv_bytes_per_token == reference.kv_bytes_per_token
+    return reference
+
+
+def assert_same_logits(config, decoder, reference, tolerance):
     for step in ragged_steps(config.vocab_size):
-        torch.testing.assert_close(logits(decoder, *step), logits(reference, *step), atol=2e-5, rtol=2e-5)
+        torch.testing.assert_close(logits(decoder, *step), logits(reference, *step), atol=tolerance, rtol=tolerance)
 
 
-def assert_batch_invariant(config):
-    decoder = cpu_decoder(config, RandomWeights(config, torch.bfloat16, seed=1))
+def assert_matches_reference(config, dtype):
+    weights = RandomWeights(config, dtype, seed=1)
+    decoder, reference = cpu_decoder(config, weights), reference_decoder(config, weights)
+    assert decoder.kv_bytes_per_token == reference.kv_bytes_per_token
+    assert_same_logits(config, decoder, reference, 2e-5)
+
+
+def assert_matches_dequantized(config, convert):
+    weights = Converted(config, RandomWeights(config, torch.bfloat16, seed=1), convert)
+    reference = reference_decoder(config, Converted(config, weights, Quantized.dequantize))
+    assert_same_logits(config, cpu_decoder(config, weights), reference, 1e-3)
+
+
+def assert_near_a_float32_pool(config, kv_dtype):
+    weights = RandomWeights(config, torch.bfloat16, seed=1)
+    decoder = cpu_decoder(config, weights, kv_dtype)
+    assert_same_logits(config, decoder, cpu_decoder(config, weights), KV_TOLERANCES[kv_dtype])
+
+
+def assert_batch_invariant(config, convert=lambda matrix: matrix, kv_dtype="auto"):
+    decoder = cpu_decoder(config, Converted(config, RandomWeights(config, torch.bfloat16, seed=1), convert), kv_dtype)
     free = scattered_blocks()
     sequence, other = Sequence(600, config.vocab_size, free), Sequence(600, config.vocab_size, free, seed=1)
     whole = logits(decoder, sequence.chunk(0, 600))[0]

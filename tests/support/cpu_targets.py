@@ -4,46 +4,67 @@ It compares them with the reference, compiled for this host, and then prints the
 The kernels are imported late, because they take their shape on import.
 """
 
+import inspect
+import json
 import sys
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 import numba
+from llvmlite import ir
 from numba.core.registry import cpu_target
 
 
 def check():
     import torch
 
-    from support.cpu_decoder import SHAPES, assert_batch_invariant, assert_matches_reference
+    from support import cpu_decoder as checks
 
-    for config in SHAPES.values():
-        assert_matches_reference(config, torch.bfloat16)
+    for config in checks.SHAPES.values():
+        checks.assert_matches_reference(config, torch.bfloat16)
+    awkward = replace(checks.SHAPES["no size fits a tile"], tied_head=True)
     for dtype in (torch.float16, torch.float32):
-        assert_matches_reference(SHAPES["no size fits a tile"], dtype)
-    assert_batch_invariant(SHAPES["groups of three, tied"])
+        checks.assert_matches_reference(awkward, dtype)
+    for kind in ("int8", "int4"):
+        checks.assert_matches_dequantized(awkward, checks.random_codes(kind, 32, zeros=True))
+    for kv_dtype in ("float16", "int8"):
+        checks.assert_near_a_float32_pool(awkward, kv_dtype)
+    checks.assert_batch_invariant(checks.SHAPES["groups of three, tied"])
 
 
 def assemble(triple, cpu):
-    from kvgate.engine.kernels.cpu.attention_tiles import score_tile, value_tile
-    from kvgate.engine.kernels.cpu.matrix_tiles import matrix_tile
+    """The assembly of each kind of tile, by name."""
+    from kvgate.engine.kernels.cpu.attention.tiles import score_tiles, value_tiles
+    from kvgate.engine.kernels.cpu.formats import Format
+    from kvgate.engine.kernels.cpu.matrices.float_tiles import float_tile
+    from kvgate.engine.kernels.cpu.matrices.integer_tiles import integer_tile
 
-    @numba.njit("void(int64[::1])", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-    def tiles(a):
-        matrix_tile(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9])
-        score_tile(a[0], a[1], a[2], a[3], a[4], a[5], a[6])
-        value_tile(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8])
-
+    tiles = [(score_tiles, Format.FLOAT32), (value_tiles, Format.FLOAT32), (float_tile, Format.BFLOAT16)]
+    tiles += [(integer_tile, Format.INT8), (integer_tile, Format.INT4)]
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=3, codemodel="small")
-    module = llvm.parse_assembly(tiles.inspect_llvm(tiles.signatures[0]))
-    module.triple, module.data_layout = triple, str(machine.target_data)
-    return machine.emit_assembly(module)
+    assemblies = {}
+    for emit, stored in tiles:
+        integers = [ir.IntType(64)] * (len(inspect.signature(emit).parameters) - 2)
+        function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), integers), "tile")
+        emit(builder := ir.IRBuilder(function.append_basic_block()), stored, *function.args)
+        builder.ret_void()
+        module = llvm.parse_assembly(str(function.module))
+        module.triple, module.data_layout = triple, str(machine.target_data)
+        passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+        passes.getModulePassManager().run(module, passes)
+        assemblies[f"{emit.__name__} {stored.name}"] = machine.emit_assembly(module)
+    return assemblies
 
 
 if __name__ == "__main__":
     features, triple, cpu = sys.argv[1:]
     cpu_target.target_context.codegen()  # numba has now chosen its target, so only the kernels see the change
     numba.config.CPU_FEATURES = features
+    from kvgate.engine.kernels.cpu import target
+
+    instruction, target.PAIR_PRODUCT = target.PAIR_PRODUCT, ""  # this host may lack it
     check()
-    print(assemble(triple, cpu))
+    target.PAIR_PRODUCT = instruction
+    print(json.dumps(assemble(triple, cpu)))

@@ -1,22 +1,26 @@
 """The Python side of the CPU decoder: it owns the memory, checks a batch and starts the compiled step."""
 
 from bisect import bisect_right
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvgate.engine.kernels.cpu.attention import MAX_HEAD_DIM, new_pool, new_scratch
+from kvgate.engine.kernels.cpu.attention.attend import MAX_HEAD_DIM, new_scratch
+from kvgate.engine.kernels.cpu.attention.pool import new_pool, page_format
+from kvgate.engine.kernels.cpu.attention.spans import Rows, cut
+from kvgate.engine.kernels.cpu.formats import Format
 from kvgate.engine.kernels.cpu.memory import Arena, Indices, round_up, zeros
-from kvgate.engine.kernels.cpu.packing import pack
-from kvgate.engine.kernels.cpu.spans import Rows, cut
+from kvgate.engine.kernels.cpu.model import pack
 from kvgate.engine.kernels.cpu.step import Step, new_activations, run_step
 from kvgate.engine.kernels.cpu.target import TASK_COLUMNS
-from kvgate.engine.kernels.cpu.threads import Team, usable_cores
+from kvgate.engine.kernels.cpu.threads import shared_team
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch
 from kvgate.engine.model.weights import Weights
+from kvgate.engine.options import KvDtype
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
 
@@ -26,15 +30,16 @@ class CpuDecoder:
     Making one limits torch to a single thread in this process: its idle threads spin, and would take these cores.
     """
 
-    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, kv_dtype: KvDtype = "auto") -> None:
         if config.head_dim > MAX_HEAD_DIM or config.head_dim % 2:
             raise ValueError(f"the CPU kernels need an even head_dim of at most {MAX_HEAD_DIM}, not {config.head_dim}")
         torch.set_num_threads(1)
         self._config = config
         self._arena = Arena()
         self._model = pack(config, weights, self._arena)
+        self._form = page_format(config.head_dim, Format.FLOAT32 if kv_dtype == "auto" else Format[kv_dtype.upper()])
         self._frequencies = np.array(config.rope_frequencies, np.float32)
-        self._team = Team(usable_cores())
+        self._team = shared_team()
         self._activations = new_activations(config, self._team.size, rows=0)
         self._scratch = new_scratch(config, self._team.size, parts=0)
         self._logits = zeros(0, round_up(config.vocab_size, TASK_COLUMNS))
@@ -46,16 +51,18 @@ class CpuDecoder:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return 2 * self._config.layers * self._config.kv_heads * self._config.head_dim * self._pool.itemsize
+        return 2 * self._config.layers * self._config.kv_heads * self._form.page_bytes // BLOCK_TOKENS
 
     def allocate(self, total_blocks: int) -> None:
-        self._pool = new_pool(self._config, total_blocks)
+        self._pool = new_pool(self._config, self._form.page_bytes, total_blocks)
         self._total_blocks = total_blocks
 
-    def forward(self, batch: Batch) -> Tensor:
-        step = self._describe(batch)
+    def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
+        step = self._describe(batch if tokens is None else replace(batch, tokens=tokens.numpy()))
         self._make_room(step)
-        self._team.run(run_step, self._model, self._pool, step, self._activations, self._scratch, self._logits)
+        self._team.run(
+            run_step, self._model, self._pool, self._form, step, self._activations, self._scratch, self._logits
+        )
         return torch.from_numpy(self._logits[: len(batch.logit_rows), : self._config.vocab_size])
 
     def _describe(self, batch: Batch) -> Step:

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import logging
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -29,15 +30,22 @@ def compiled(function: Function) -> Function:
 
 def entry_point(function: Function) -> Function:
     """A compiled function that Python calls. It releases the GIL, and is cached with all that it calls."""
-    # numba watches only the file that defines the function. It names cache files after the function,
-    # so a digest in the name keeps every version of the package, on every processor, in files of its own.
-    function.__qualname__ += f"_{_build_digest()}"
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(_versioned(function))
     try:
         dispatcher.enable_caching()
     except RuntimeError:
         logger.warning("no folder is writable, so the CPU kernels compile at every start; set NUMBA_CACHE_DIR")
     return cast(Function, dispatcher)
+
+
+def callback(function: Callable[..., None], signature: Any) -> Any:
+    """A function with C's calling convention and an `address`. It is compiled now, or read from the cache."""
+    function = _versioned(function)
+    compiler = partial(numba.cfunc, signature, _nrt=False, error_model="numpy")
+    try:
+        return compiler(cache=True)(function)
+    except RuntimeError:  # no folder is writable, as `entry_point` has said
+        return compiler()(function)
 
 
 def instruction(result: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -65,8 +73,16 @@ def instruction(result: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
+def _versioned(function: Function) -> Function:
+    # numba watches only the file that defines the function. It names cache files after the function,
+    # so a digest in the name keeps every version of the package, on every processor, in files of its own.
+    function.__qualname__ += f"_{_build_digest()}"
+    return function
+
+
+@cache
 def _build_digest() -> str:
     digest = hashlib.sha256(f"{numba.config.CPU_NAME} {FEATURES} {TARGET} {BLOCK_TOKENS}".encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]

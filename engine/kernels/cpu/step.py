@@ -5,12 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvgate.engine.kernels.cpu.attention import KEYS, VALUES, Scratch, attend
+from kvgate.engine.kernels.cpu.attention.attend import Scratch, attend
+from kvgate.engine.kernels.cpu.attention.pool import KEYS, VALUES, PageFormat, Pages
+from kvgate.engine.kernels.cpu.attention.spans import Spans
 from kvgate.engine.kernels.cpu.jit import compiled, entry_point
-from kvgate.engine.kernels.cpu.matmul import Finish, look_up, multiply, tiled, tiled_zeros
+from kvgate.engine.kernels.cpu.matrices.embedding import look_up
+from kvgate.engine.kernels.cpu.matrices.layout import tiled, tiled_zeros
+from kvgate.engine.kernels.cpu.matrices.products import Finish, multiply
+from kvgate.engine.kernels.cpu.matrices.rounding import Rounded, new_rounded
 from kvgate.engine.kernels.cpu.memory import Floats, Indices, round_up, zeros
-from kvgate.engine.kernels.cpu.packing import MATRICES_PER_LAYER, Model
-from kvgate.engine.kernels.cpu.spans import Spans
+from kvgate.engine.kernels.cpu.model import MATRICES_PER_LAYER, Model
+from kvgate.engine.kernels.cpu.routines import invoke
 from kvgate.engine.kernels.cpu.target import LANES, TASK_COLUMNS, TILE_ROWS
 from kvgate.engine.kernels.cpu.threads import Member, claim, claimed
 from kvgate.engine.kernels.cpu.vectors import at, fma, lane_sum, load, splat, store, times
@@ -38,6 +43,7 @@ class Activations(NamedTuple):
     attended: Floats
     gated: Floats
     sums: Floats  # [threads, TILE_ROWS, TASK_COLUMNS]
+    rounded: Rounded
 
 
 def new_activations(config: ModelConfig, threads: int, rows: int) -> Activations:
@@ -48,34 +54,42 @@ def new_activations(config: ModelConfig, threads: int, rows: int) -> Activations
         attended=tiled_zeros(rows, config.heads * config.head_dim),
         gated=tiled_zeros(rows, config.intermediate_size),
         sums=zeros(threads, TILE_ROWS, TASK_COLUMNS),
+        rounded=new_rounded(rows, max(config.hidden_size, config.heads * config.head_dim, config.intermediate_size)),
     )
 
 
 @entry_point
 def run_step(
-    member: Member, model: Model, pool: Floats, step: Step, activations: Activations, scratch: Scratch, logits: Floats
+    member: Member,
+    model: Model,
+    pool: Pages,
+    form: PageFormat,
+    step: Step,
+    activations: Activations,
+    scratch: Scratch,
+    logits: Floats,
 ) -> None:
-    hidden, qkv, normed, attended, gated, _ = activations
+    hidden, qkv, normed, attended, gated, _, rounded = activations
     matrices, sums = model.matrices, activations.sums[member.rank]
     rows, spans, layers = len(step.slots), step.spans, len(pool)
 
-    look_up(member, step.tokens, model.embedding[0], hidden, sums)
+    look_up(member, step.tokens, model.embedding[0], model.embedding_reader, model.hidden_size, hidden)
     for layer in range(layers):
         first = layer * MATRICES_PER_LAYER
         _normalize(member, hidden, rows, model.norms[2 * layer], model.hidden_size, model.norm_eps, normed)
-        multiply(member, normed, rows, matrices, first, Finish.STORE, qkv, sums)
-        _rotate_and_cache(member, model, layer, qkv, step.cos, step.sin, step.slots, pool[layer])
+        multiply(member, normed, rows, matrices, first, Finish.STORE, qkv, sums, rounded)
+        _rotate_and_cache(member, model, layer, qkv, step.cos, step.sin, step.slots, pool[layer], form)
         if layer == layers - 1:  # with their KV written, the other rows have nothing more to give
             rows, spans = len(step.logit_rows), step.logit_spans
             _keep_rows(member, hidden, step.logit_rows)
-        attend(member, spans, qkv, model.heads, pool[layer], step.block_tables, attended, scratch)
-        multiply(member, attended, rows, matrices, first + 1, Finish.ADD, hidden, sums)
+        attend(member, spans, qkv, model.heads, pool[layer], form, step.block_tables, attended, scratch)
+        multiply(member, attended, rows, matrices, first + 1, Finish.ADD, hidden, sums, rounded)
         _normalize(member, hidden, rows, model.norms[2 * layer + 1], model.hidden_size, model.norm_eps, normed)
-        multiply(member, normed, rows, matrices, first + 2, Finish.SWIGLU, gated, sums)
-        multiply(member, gated, rows, matrices, first + 3, Finish.ADD, hidden, sums)
+        multiply(member, normed, rows, matrices, first + 2, Finish.SWIGLU, gated, sums, rounded)
+        multiply(member, gated, rows, matrices, first + 3, Finish.ADD, hidden, sums, rounded)
 
     _normalize(member, hidden, rows, model.norms[2 * layers], model.hidden_size, model.norm_eps, normed)
-    multiply(member, normed, rows, matrices, layers * MATRICES_PER_LAYER, Finish.STORE, logits, sums)
+    multiply(member, normed, rows, matrices, layers * MATRICES_PER_LAYER, Finish.STORE, logits, sums, rounded)
 
 
 @compiled
@@ -95,7 +109,15 @@ def _normalize(member: Member, hidden: Floats, rows: int, weight: Floats, width:
 
 @compiled
 def _rotate_and_cache(
-    member: Member, model: Model, layer: int, qkv: Floats, cos: Floats, sin: Floats, slots: Indices, pool: Floats
+    member: Member,
+    model: Model,
+    layer: int,
+    qkv: Floats,
+    cos: Floats,
+    sin: Floats,
+    slots: Indices,
+    pool: Pages,
+    form: PageFormat,
 ) -> None:
     """One phase: bias, norm and rotary embedding in place, and then each row's key and value into its slot."""
     heads, kv_heads, head_dim, half = model.heads, model.kv_heads, model.head_dim, model.head_dim // 2
@@ -117,11 +139,9 @@ def _rotate_and_cache(
 
         block, offset = slots[row] // BLOCK_TOKENS, slots[row] % BLOCK_TOKENS
         for head in range(kv_heads):
-            key, value = qkv[row, (heads + head) * head_dim :], qkv[row, (heads + kv_heads + head) * head_dim :]
-            key_slot, value_slot = pool[KEYS, head, block, offset:], pool[VALUES, head, block, offset * head_dim :]
-            for dim in range(head_dim):
-                key_slot[dim * BLOCK_TOKENS] = key[dim]
-                value_slot[dim] = value[dim]
+            key, value = at(qkv, (row, (heads + head) * head_dim)), at(qkv, (row, (heads + kv_heads + head) * head_dim))
+            key_page, value_page = at(pool, (KEYS, head, block)), at(pool, (VALUES, head, block))
+            invoke(form.write, (key, value, key_page, value_page, offset, head_dim))
 
 
 @compiled

@@ -69,6 +69,17 @@ class Team:
         function(Member(board, 0), *arguments)
 
 
+_teams: weakref.WeakValueDictionary[tuple[int, int], Team] = weakref.WeakValueDictionary()
+
+
+def shared_team() -> Team:
+    """One for all the decoders of a process, such as a model and its draft. A forked child has none of its threads."""
+    key = os.getpid(), usable_cores()
+    if (team := _teams.get(key)) is None:
+        team = _teams[key] = Team(key[1])
+    return team
+
+
 def _help(inbox: SimpleQueue[_Job | None]) -> None:
     while job := inbox.get():
         job[0](*job[1])

@@ -11,30 +11,28 @@ from contextlib import contextmanager
 from llvmlite import ir
 from numba.core import cgutils
 
-from kvgate.engine.kernels.cpu.target import LANES, LINE_BYTES, TILE_ROWS
-from kvgate.engine.kernels.cpu.vectors import FLOAT, FLOATS, I32, I64, call, constant, emit_fma, emit_splat
+from kvgate.engine.kernels.cpu.target import LANES, LINE_BYTES, TASK_PANELS, TILE_ROWS
+from kvgate.engine.kernels.cpu.vectors import FLOAT, FLOATS, I8, I32, I64, call, constant, emit_fma, emit_splat
 
 # A core reads memory faster from several places at once, so weights and pages are fetched as this many streams.
 STREAMS = 4
-HEIGHTS = range(1, TILE_ROWS + 1)
 
-_BYTE = ir.IntType(8)
 _VECTOR_BYTES = 4 * LANES
 
 
 class Tile:
     """Writes the IR of a tile of one height."""
 
-    def __init__(self, builder: ir.IRBuilder, height: int) -> None:
+    def __init__(self, builder: ir.IRBuilder, height: int, kind: ir.VectorType = FLOATS) -> None:
         self._builder = builder
-        self._sums = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(height)]
-        for pair in self._sums:
+        self.sums = [[cgutils.alloca_once(builder, kind) for _ in range(2)] for _ in range(height)]
+        for pair in self.sums:
             for total in pair:
-                builder.store(constant(0.0), total)
+                builder.store(constant(0, kind), total)
 
     def read(self, source: ir.Value, stride: int) -> None:
         builder = self._builder
-        for row, pair in enumerate(self._sums):
+        for row, pair in enumerate(self.sums):
             for total, vector in zip(
                 pair, load_pair(builder, advance(builder, source, I64(row * stride), 4)), strict=True
             ):
@@ -42,12 +40,12 @@ class Tile:
 
     def write(self, target: ir.Value, stride: int) -> None:
         builder = self._builder
-        for row, pair in enumerate(self._sums):
+        for row, pair in enumerate(self.sums):
             store_pair(builder, advance(builder, target, I64(row * stride), 4), [builder.load(total) for total in pair])
 
     def accumulate(self, inputs: ir.Value, stride: int, vectors: Sequence[ir.Value]) -> None:
         builder = self._builder
-        for row, pair in enumerate(self._sums):
+        for row, pair in enumerate(self.sums):
             factor = emit_splat(builder, emit_load(builder, inputs, 4 * row * stride, FLOAT))
             for total, vector in zip(pair, vectors, strict=True):
                 builder.store(emit_fma(builder, factor, vector, builder.load(total)), total)
@@ -59,21 +57,29 @@ def load_pair(builder: ir.IRBuilder, source: ir.Value) -> list[ir.Value]:
 
 def store_pair(builder: ir.IRBuilder, target: ir.Value, vectors: Sequence[ir.Value]) -> None:
     for half, vector in enumerate(vectors):
-        builder.store(
-            vector, builder.bitcast(advance(builder, target, I64(half), _VECTOR_BYTES), FLOATS.as_pointer()), 4
-        )
+        emit_store(builder, target, half * _VECTOR_BYTES, vector)
 
 
-def cases(builder: ir.IRBuilder, value: ir.Value, cases: Sequence[int]) -> Iterator[int]:
-    """A switch: what the caller writes for each case runs when `value` equals it."""
+def heights(builder: ir.IRBuilder, height: ir.Value) -> Iterator[int]:
+    """A switch: what the caller writes for each number of rows runs when `height` equals it."""
     after = builder.append_basic_block()
-    switch = builder.switch(value, after)
-    for case in cases:
+    switch = builder.switch(height, after)
+    for rows in range(1, TILE_ROWS + 1):
         builder.position_at_end(block := builder.append_basic_block())
-        switch.add_case(I64(int(case)), block)
-        yield case
+        switch.add_case(I64(rows), block)
+        yield rows
         builder.branch(after)
     builder.position_at_end(after)
+
+
+def passes(builder: ir.IRBuilder, height: ir.Value) -> Iterator[tuple[int, list[ir.Value]]]:
+    """As `heights`, with the panels of a strip to take together: all if the registers hold their sums, else each."""
+    for rows in heights(builder, height):
+        if rows * TASK_PANELS < TILE_ROWS:
+            yield rows, [I64(panel) for panel in range(TASK_PANELS)]
+        else:
+            with loop(builder, I64(0), I64(TASK_PANELS)) as panel:
+                yield rows, [panel]
 
 
 @contextmanager
@@ -97,7 +103,7 @@ def loop(builder: ir.IRBuilder, start: ir.Value, end: ir.Value) -> Iterator[ir.V
 
 
 def pointers(builder: ir.IRBuilder, *addresses: ir.Value) -> list[ir.Value]:
-    return [builder.inttoptr(address, _BYTE.as_pointer()) for address in addresses]
+    return [builder.inttoptr(address, I8.as_pointer()) for address in addresses]
 
 
 def advance(builder: ir.IRBuilder, source: ir.Value, count: ir.Value, item_bytes: int = 1) -> ir.Value:
@@ -105,7 +111,11 @@ def advance(builder: ir.IRBuilder, source: ir.Value, count: ir.Value, item_bytes
 
 
 def emit_load(builder: ir.IRBuilder, source: ir.Value, offset: int, kind: ir.Type = FLOATS) -> ir.Value:
-    return builder.load(builder.bitcast(builder.gep(source, [I64(offset)]), kind.as_pointer()), align=4)
+    return builder.load(builder.bitcast(builder.gep(source, [I64(offset)]), kind.as_pointer()), align=1)
+
+
+def emit_store(builder: ir.IRBuilder, target: ir.Value, offset: int, value: ir.Value) -> None:
+    builder.store(value, builder.bitcast(builder.gep(target, [I64(offset)]), value.type.as_pointer()), align=1)
 
 
 def emit_prefetch(builder: ir.IRBuilder, source: ir.Value, size_bytes: int) -> None:

@@ -14,15 +14,16 @@ from numba.extending import intrinsic, models, register_model
 from kvgate.engine.kernels.cpu.jit import instruction
 from kvgate.engine.kernels.cpu.target import LANES
 
-I32, I64, FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
 
 # 2 ** x on [-0.5, 0.5] to within float32 rounding, highest power first. It is exactly 1 at 0.
 _EXP2_POLYNOMIAL = (1.535336e-4, 1.339887e-3, 9.618437e-3, 5.550332e-2, 2.402265e-1, 6.931472e-1, 1.0)
 # Smaller powers of two become 0, so that no product with one is subnormal: those are slow.
 _EXP2_FLOOR = -80.0
-# Adding this rounds to an integer, and leaves that integer's float32 exponent in the low bits.
-_ROUND_TO_EXPONENT = 1.5 * 2**23 + 127
+# Adding this rounds to an integer, and leaves that integer in the low bits.
+ROUNDER = 1.5 * 2**23
+_ROUND_TO_EXPONENT = ROUNDER + 127
 LOG2_E = 1.4426950408889634
 
 
@@ -59,6 +60,10 @@ def emit_splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, addend: ir.Value) -> ir.Value:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, addend)
+
+
+def emit_magnitude(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, x)
 
 
 def _emit_maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -136,14 +141,14 @@ def divide(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
 
 
 fma = instruction(_VECTOR)(emit_fma)
+magnitude = instruction(_VECTOR)(emit_magnitude)
 maximum = instruction(_VECTOR)(_emit_maximum)
 exp2 = instruction(_VECTOR)(_emit_exp2)
 
 
 @instruction(_VECTOR)
 def silu(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    magnitude = call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, x)
-    decay = _emit_exp2(builder, builder.fmul(magnitude, constant(-LOG2_E)))
+    decay = _emit_exp2(builder, builder.fmul(emit_magnitude(builder, x), constant(-LOG2_E)))
     numerator = builder.select(builder.fcmp_ordered("<", x, constant(0.0)), builder.fmul(x, decay), x)
     return builder.fdiv(numerator, builder.fadd(decay, constant(1.0)))
 

@@ -10,18 +10,25 @@ import torch
 from kvgate.engine.kernels.cpu import CpuDecoder
 from kvgate.engine.kernels.cpu.step import run_step
 from kvgate.engine.kernels.cpu.threads import usable_cores
+from kvgate.engine.model.quantize import QuantizedWeights
+from kvgate.engine.model.quantized import Quantized
 from kvgate.engine.model.random_weights import RandomWeights
 from kvgate.engine.runner import build_batch
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from support.cpu_decoder import (
+    KV_TOLERANCES,
     POOL_BLOCKS,
     SHAPES,
+    Converted,
     Sequence,
     assert_batch_invariant,
+    assert_matches_dequantized,
     assert_matches_reference,
+    assert_near_a_float32_pool,
     cpu_decoder,
     logits,
     ragged_steps,
+    random_codes,
     scattered_blocks,
     shape,
 )
@@ -39,10 +46,13 @@ def decoder():
     return cpu_decoder(shape(), RandomWeights(shape(), torch.bfloat16, seed=1))
 
 
-@pytest.fixture
-def poisonable():
+@pytest.fixture(params=["floats", "int8 weights", *KV_TOLERANCES])
+def poisonable(request):
     config = SHAPES["no size fits a tile"]
-    return cpu_decoder(config, PoisonedWeights(config, torch.bfloat16, seed=1))
+    weights = PoisonedWeights(config, torch.bfloat16, seed=1)
+    if request.param == "int8 weights":
+        weights = QuantizedWeights(weights, "int8")
+    return cpu_decoder(config, weights, request.param if request.param in KV_TOLERANCES else "auto")
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -58,6 +68,58 @@ def test_other_weight_types_lose_nothing(dtype):
 @pytest.mark.parametrize("name", ["groups of three, tied", "no size fits a tile"])
 def test_logits_are_the_same_bits_in_any_batch_and_chunking(name):
     assert_batch_invariant(SHAPES[name])
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize(("group", "zeros"), [(None, False), (32, True), (128, False), (1024, True)])
+@pytest.mark.parametrize("name", ["groups of three, tied", "no size fits a tile", "deep product"])
+def test_packed_integers_match_their_dequantized_weights(name, kind, group, zeros):
+    assert_matches_dequantized(SHAPES[name], random_codes(kind, group, zeros))
+
+
+def test_the_largest_products_do_not_overflow():
+    config = shape(hidden=2048, layers=1, tied_head=True)
+
+    def lowest(matrix):
+        codes = torch.full(matrix.shape, -128, dtype=torch.int8)
+        return Quantized("int8", codes, torch.full((len(matrix), 1), 2.0**-16), None, matrix.shape[1])
+
+    weights = Converted(config, RandomWeights(config, torch.bfloat16, seed=1), lowest)
+    weights.final_norm = lambda: torch.ones(2048)  # so every input of the head is the largest
+    result = logits(cpu_decoder(config, weights), Sequence(1, 100, [0]).chunk(0, 1))
+    torch.testing.assert_close(result.abs(), torch.full_like(result, 2048 * 128 * 2.0**-16), atol=0, rtol=1e-3)
+
+
+def test_fp8_weights_are_refused():
+    with pytest.raises(ValueError, match="not fp8"):
+        CpuDecoder(shape(), QuantizedWeights(RandomWeights(shape(), torch.float32, seed=1), "fp8"))
+
+
+@pytest.mark.parametrize("kv_dtype", KV_TOLERANCES)
+@pytest.mark.parametrize("name", ["groups of three, tied", "no size fits a tile", "largest head"])
+def test_a_narrow_pool_gives_nearly_the_same_logits(name, kv_dtype):
+    assert_near_a_float32_pool(SHAPES[name], kv_dtype)
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "head_bytes"), [("float32", 256), ("float16", 128), ("bfloat16", 128), ("int8", 68)]
+)
+def test_a_narrow_pool_takes_fewer_bytes(kv_dtype, head_bytes):
+    config = shape(head_dim=64, layers=3, kv_heads=1)
+    assert (
+        CpuDecoder(config, RandomWeights(config, torch.bfloat16, seed=1), kv_dtype).kv_bytes_per_token == 6 * head_bytes
+    )
+
+
+@pytest.mark.parametrize(("kind", "kv_dtype"), [("int8", "float16"), ("int4", "int8")])
+def test_quantized_logits_are_the_same_bits_in_any_batch_and_chunking(kind, kv_dtype):
+    assert_batch_invariant(SHAPES["groups of three, tied"], random_codes(kind, 32, zeros=True), kv_dtype)
+
+
+def test_tokens_given_apart_replace_the_batchs_own(decoder):
+    batch = build_batch([Sequence(2, 100, [0]).chunk(0, 2)])
+    expected = decoder.forward(batch).clone()
+    assert torch.equal(decoder.forward(replace(batch, tokens=0 * batch.tokens), torch.tensor(batch.tokens)), expected)
 
 
 def test_one_compiled_step_serves_every_shape_and_weight_type():
@@ -127,14 +189,14 @@ def test_an_oversized_head_is_refused():
         CpuDecoder(config, RandomWeights(config, torch.float32, seed=1))
 
 
-def test_a_dropped_decoder_ends_its_threads(monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(3), raising=False)
+def test_decoders_share_their_threads_which_end_with_the_last(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(5), raising=False)
     before = set(threading.enumerate())
-    decoder = cpu_decoder(shape(), RandomWeights(shape(), torch.bfloat16, seed=1))
+    decoders = [cpu_decoder(shape(), RandomWeights(shape(), torch.bfloat16, seed)) for seed in range(2)]
     helpers = set(threading.enumerate()) - before
     assert len(helpers) == usable_cores() - 1
 
-    del decoder
+    del decoders
     gc.collect()
     for helper in helpers:
         helper.join(timeout=30)

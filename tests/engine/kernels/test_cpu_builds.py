@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import runpy
@@ -17,12 +18,13 @@ from support.cpu_targets import assemble
 
 # name: (features, triple, cpu, a multiplication of whole registers). The host's own shape is tested in test_cpu.py.
 PROCESSORS = {
-    "avx512": ("+avx512f", "x86_64-linux-gnu", "skylake-avx512", r"vfmadd\w+ps.*zmm"),
-    "avx2": ("+avx2,+f16c", "x86_64-linux-gnu", "haswell", r"vfmadd\w+ps.*ymm"),
-    "neon": ("+neon", "aarch64-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s"),
-    "plain": ("", "x86_64-linux-gnu", "x86-64", r"mulps.*xmm"),
+    "avx512": ("+avx512f,+avx512bw", "x86_64-linux-gnu", "skylake-avx512", r"(vfmadd\w+ps|vpmaddwd).*zmm"),
+    "avx2": ("+avx2,+f16c", "x86_64-linux-gnu", "haswell", r"(vfmadd\w+ps|vpmaddwd).*ymm"),
+    "neon": ("+neon", "aarch64-linux-gnu", "neoverse-n1", r"(fmla|smlal2?)\s+v\d+\.4s"),
+    "plain": ("+sse2", "x86_64-linux-gnu", "x86-64", r"(mulps|pmaddwd).*xmm"),
 }
 OTHERS = [name for name, (features, *_) in PROCESSORS.items() if target_for(features) != TARGET]
+INNER_LOOP = re.compile(r"^(\.LBB\w+):.*\n((?:\s.*\n)+?)\s+(?:j\w+|b\.\w+)\s+\1$", re.MULTILINE)
 VECTOR_SPILL = re.compile(r"mm\d.*\(%rsp|\(%rsp.*mm\d|\b[qd]\d+, \[sp")
 
 
@@ -48,12 +50,11 @@ def test_another_processors_tile_shape_matches_the_reference(builds, name):
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_every_processors_tiles_stay_in_vector_registers(builds, name):
     features, triple, cpu, multiplication = PROCESSORS[name]
-    assembly = builds[name].stdout if name in OTHERS else assemble(triple, cpu)
-    inner_loops = [block for block in assembly.split("\n.LBB") if re.search(multiplication, block)]
-    target = target_for(features)
-    kinds_of_tile = 4 + target.widens_float16  # scores, values, and each format of weights
-    assert len(inner_loops) >= kinds_of_tile * target.tile_rows
-    assert [loop for loop in inner_loops if VECTOR_SPILL.search(loop)] == []
+    assemblies = json.loads(builds[name].stdout) if name in OTHERS else assemble(triple, cpu)
+    for tile, assembly in assemblies.items():
+        loops = [match[2] for match in INNER_LOOP.finditer(assembly) if re.search(multiplication, match[2])]
+        assert len(loops) >= target_for(features).tile_rows, tile
+        assert [loop for loop in loops if VECTOR_SPILL.search(loop)] == [], tile
 
 
 @pytest.fixture

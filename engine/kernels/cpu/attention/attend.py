@@ -1,7 +1,6 @@
 """Causal attention over pages, read in place.
 
-A key page is [head_dim, BLOCK_TOKENS] and a value page [BLOCK_TOKENS, head_dim], so both products run on the
-register tile. Its rows are queries: the heads that share a KV head, for one token after another.
+A tile's rows are queries: the heads that share a KV head, for one token after another.
 """
 
 import math
@@ -10,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvgate.engine.kernels.cpu.attention_tiles import ATTENTION_STRIDE, score_tile, value_tile
+from kvgate.engine.kernels.cpu.attention.pool import KEYS, VALUES, PageFormat, Pages
+from kvgate.engine.kernels.cpu.attention.spans import PRIVATE, SEGMENT_TOKENS, Spans, span_rows
+from kvgate.engine.kernels.cpu.attention.tiles import ATTENTION_STRIDE
 from kvgate.engine.kernels.cpu.jit import compiled
-from kvgate.engine.kernels.cpu.matmul import tiled
+from kvgate.engine.kernels.cpu.matrices.layout import tiled
 from kvgate.engine.kernels.cpu.memory import Floats, Indices, zeros
-from kvgate.engine.kernels.cpu.spans import PRIVATE, SEGMENT_TOKENS, Spans, span_rows
+from kvgate.engine.kernels.cpu.routines import invoke
 from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TILE_COLUMNS, TILE_ROWS
 from kvgate.engine.kernels.cpu.threads import Member, claim, claimed
 from kvgate.engine.kernels.cpu.vectors import (
@@ -37,7 +38,6 @@ from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
 MAX_HEAD_DIM = ATTENTION_STRIDE - LINE_FLOATS
-KEYS, VALUES = 0, 1
 _NEXT_KEYS = 2
 _SEGMENT_PAGES = SEGMENT_TOKENS // BLOCK_TOKENS
 # A part is one query's weighted sum of values over one segment, then its highest score and the sum of its weights.
@@ -61,24 +61,20 @@ def new_scratch(config: ModelConfig, threads: int, parts: int) -> Scratch:
     )
 
 
-def new_pool(config: ModelConfig, blocks: int) -> Floats:
-    """Indexed as [layers, 2, kv_heads, blocks, floats in a page].
-
-    A block's pages lie together, so that the pool becomes resident a little at a time. After them comes a spare page,
-    which spreads one head's pages over the cache sets and lets a tile read past the end of the last.
-    """
-    blocks = max(blocks, 2)  # with fewer the view could be contiguous, which numba would compile for again
-    pages, page_floats = (config.layers, 2, config.kv_heads), BLOCK_TOKENS * config.head_dim
-    memory = zeros(blocks, math.prod(pages) + 1, page_floats)
-    return np.moveaxis(memory[:, :-1].reshape(blocks, *pages, page_floats), 0, 3)
-
-
 @compiled
 def attend(
-    member: Member, spans: Spans, qkv: Floats, heads: int, pool: Floats, tables: Indices, out: Floats, scratch: Scratch
+    member: Member,
+    spans: Spans,
+    qkv: Floats,
+    heads: int,
+    pool: Pages,
+    form: PageFormat,
+    tables: Indices,
+    out: Floats,
+    scratch: Scratch,
 ) -> None:
     """Two phases: attention of the queries in `qkv` over one layer's `pool`, into `out` in tile order."""
-    kv_heads, head_dim = pool.shape[1], pool.shape[3] // BLOCK_TOKENS
+    kv_heads, head_dim = pool.shape[1], form.head_dim
     group = heads // kv_heads
     queries, scores, pages = scratch.queries[member.rank], scratch.scores[member.rank], scratch.pages[member.rank]
     parts, pieces, merges = scratch.parts, spans.pieces, spans.merges
@@ -102,7 +98,7 @@ def attend(
                 next_head, next_span = (task + 1) // len(pieces) % kv_heads, pieces[(task + 1) % len(pieces)]
                 _list_pages(pages, _NEXT_KEYS, pool, KEYS, next_head, tables, next_span, next_span.first_segment)
             visible = span.position + 1 - segment * SEGMENT_TOKENS
-            _attend_segment(queries, span.rows * group, group, head_dim, visible, pages, scores, parts[part + segment])
+            _attend_segment(queries, span.rows * group, group, form, visible, pages, scores, parts[part + segment])
         if span.part == PRIVATE:
             _merge(parts, part, span, kv_head, group, head_dim, out)
 
@@ -120,7 +116,7 @@ def _shared_part(span: Any, kv_head: int) -> int:
 
 @compiled
 def _list_pages(
-    pages: NDArray[np.int64], slot: int, pool: Floats, kind: int, kv_head: int, tables: Indices, span: Any, segment: int
+    pages: NDArray[np.int64], slot: int, pool: Pages, kind: int, kv_head: int, tables: Indices, span: Any, segment: int
 ) -> None:
     """Past the end of the span's context, its last page stands in."""
     last = (span.position + span.rows - 1) // BLOCK_TOKENS
@@ -133,24 +129,31 @@ def _attend_segment(
     queries: Floats,
     query_count: int,
     group: int,
-    head_dim: int,
+    form: PageFormat,
     visible: int,
     pages: NDArray[np.int64],
     scores: Floats,
     part: Floats,
 ) -> None:
     """The first `group` queries see `visible` of the segment's tokens, and each later group one more."""
+    head_dim = form.head_dim
     for first in range(0, query_count, TILE_ROWS):
         end = min(first + TILE_ROWS, query_count)
         # Memory stays busy throughout: scoring prefetches the values, and weighing them prefetches the next keys.
         keys, values = at(pages, (KEYS, 0)), at(pages, (VALUES, 0))
         after_keys, after_values = (values, at(pages, (_NEXT_KEYS, 0))) if first == 0 else (0, 0)
-        for token in range(0, min(visible + (end - 1) // group, SEGMENT_TOKENS), TILE_COLUMNS):
-            score_tile(at(scores, (0, token)), end - first, at(queries, (first, 0)), token, keys, after_keys, head_dim)
+        most = min(visible + (end - 1) // group, SEGMENT_TOKENS)
+        if most > 0:
+            rows = at(queries, (first, 0))
+            invoke(form.score, (at(scores, (0, 0)), end - first, rows, most, keys, after_keys, head_dim))
 
         for query in range(first, end):
             tokens = max(0, min(visible + query // group, SEGMENT_TOKENS))
+            if form.scales_offset:
+                _apply_scales(scores, query - first, tokens, pages[KEYS], form.scales_offset)
             part[query, _PEAK], part[query, _MASS] = _exponentiate(scores, query - first, tokens)
+            if form.scales_offset:
+                _apply_scales(scores, query - first, tokens, pages[VALUES], form.scales_offset)
             for dim in range(0, head_dim, LANES):
                 store(at(part, (query, dim)), splat(0.0))
 
@@ -159,11 +162,17 @@ def _attend_segment(
         for query in range(first, end):
             tokens = min(visible + query // group, SEGMENT_TOKENS)
             if tokens > weighed:
-                weights = at(scores, (query - first, 0))
-                for dim in range(0, head_dim, TILE_COLUMNS):
-                    sums = at(part, (query, dim))
-                    value_tile(sums, end - query, weights, weighed, tokens, dim, values, after_values, head_dim)
+                sums, weights = at(part, (query, 0)), at(scores, (query - first, 0))
+                invoke(form.weigh, (sums, end - query, weights, weighed, tokens, values, after_values, head_dim))
                 weighed = tokens
+
+
+@compiled
+def _apply_scales(scores: Floats, row: int, tokens: int, pages: NDArray[np.int64], scales_offset: int) -> None:
+    """The scale of an int8 key belongs in its score, and that of a value in its weight."""
+    for token in range(0, tokens, LANES):
+        place, scales = at(scores, (row, token)), pages[token // BLOCK_TOKENS] + scales_offset
+        store(place, times(load(place), load(scales + 4 * (token % BLOCK_TOKENS))))
 
 
 @compiled

@@ -1,0 +1,1 @@
+"""The KV pool, and attention over its pages."""

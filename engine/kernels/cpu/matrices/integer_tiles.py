@@ -1,0 +1,151 @@
+"""The register tile applied to int8 and int4 weights, in integer arithmetic.
+
+The inputs are rounded to 16 bits, so that one x86 instruction multiplies twice as many as it would floats. A lane
+takes two consecutive inputs at a time. A group's sums are exact, and are then scaled and added in float32.
+
+For a pair of inputs, INT8 stores the two bytes of each column in turn. INT4 stores half as many: column i's code in
+the high four bits, and that of column LANES + i, raised by 8, in the low four.
+"""
+
+from itertools import product
+
+from llvmlite import ir
+
+from kvgate.engine.kernels.cpu import target
+from kvgate.engine.kernels.cpu.formats import BITS, Format, widen
+from kvgate.engine.kernels.cpu.matrices.layout import INTEGER_RUN, TABLE_BYTES
+from kvgate.engine.kernels.cpu.target import LANES, LINE_BYTES, TASK_COLUMNS, TILE_COLUMNS, TILE_ROWS
+from kvgate.engine.kernels.cpu.tiles import (
+    STREAMS,
+    Tile,
+    advance,
+    emit_load,
+    emit_prefetch,
+    emit_store,
+    loop,
+    passes,
+    pointers,
+)
+from kvgate.engine.kernels.cpu.vectors import (
+    FLOAT,
+    FLOATS,
+    I8,
+    I16,
+    I32,
+    I64,
+    WORDS,
+    call,
+    constant,
+    emit_fma,
+    emit_splat,
+)
+
+LOW_CODE_OFFSET = 8
+
+_PAIRS = ir.VectorType(I16, 2 * LANES)
+_TABLES_AHEAD_BYTES = 2048
+
+
+def integer_tile(
+    builder: ir.IRBuilder,
+    stored: Format,
+    sums: ir.Value,
+    height: ir.Value,
+    inputs: ir.Value,
+    weights: ir.Value,
+    turns: ir.Value,
+    plane_bytes: ir.Value,
+    ahead: ir.Value,
+    ahead_plane_bytes: ir.Value,
+    ahead_stride: ir.Value,
+    tables: ir.Value,
+    group_turns: ir.Value,
+) -> None:
+    """As `float_tile`, for a tile of inputs that `round_inputs` wrote."""
+    sums, inputs, weights, ahead, tables = pointers(builder, sums, inputs, weights, ahead, tables)
+    pair_bytes = 2 * TILE_COLUMNS * BITS[stored] // 8
+    run_bytes = INTEGER_RUN // 2 * pair_bytes
+    groups = builder.udiv(turns, group_turns)
+    group_lines = builder.add(builder.mul(group_turns, I64(TILE_ROWS)), I64(1))
+
+    for rows, panels in passes(builder, height):
+        totals = [advance(builder, sums, panel, 4 * TILE_COLUMNS) for panel in panels]
+        for total in totals:
+            Tile(builder, rows).write(total, TASK_COLUMNS)
+        with loop(builder, I64(0), groups) as group:
+            factors = advance(builder, inputs, builder.mul(group, group_lines), LINE_BYTES)
+            tiles = [Tile(builder, rows, WORDS) for _ in panels]
+            with loop(builder, I64(0), group_turns) as step:
+                turn = builder.add(builder.mul(group, group_turns), step)
+                lines = advance(builder, advance(builder, factors, I64(LINE_BYTES)), step, TILE_ROWS * LINE_BYTES)
+                runs = [builder.add(builder.mul(panel, turns), turn) for panel in panels]
+                with loop(builder, I64(0), I64(STREAMS)) as plane:
+                    source = advance(builder, weights, builder.mul(plane, plane_bytes))
+                    upcoming = advance(builder, ahead, builder.mul(plane, ahead_plane_bytes))
+                    for run in runs:
+                        emit_prefetch(builder, advance(builder, upcoming, builder.mul(run, ahead_stride)), run_bytes)
+                    for pair, (tile, run) in product(range(INTEGER_RUN // 2), zip(tiles, runs, strict=True)):
+                        packed = advance(builder, advance(builder, source, run, run_bytes), I64(pair), pair_bytes)
+                        column = advance(builder, advance(builder, lines, plane, 2 * INTEGER_RUN), I64(pair), 4)
+                        _accumulate(builder, tile, column, load_codes(builder, stored, packed))
+            for tile, panel, total in zip(tiles, panels, totals, strict=True):
+                table = advance(builder, tables, builder.add(builder.mul(panel, groups), group), TABLE_BYTES)
+                emit_prefetch(builder, advance(builder, table, I64(_TABLES_AHEAD_BYTES)), TABLE_BYTES)
+                _add_group(builder, stored, tile, table, factors, total)
+
+
+def load_codes(builder: ir.IRBuilder, stored: Format, source: ir.Value) -> list[ir.Value]:
+    """For INT4 the first vector is whole bytes: `separate` takes the second out of it, once for a whole sum."""
+    kind = ir.VectorType(I8, 2 * LANES)
+    first = builder.sext(emit_load(builder, source, 0, kind), _PAIRS)
+    if stored == Format.INT4:
+        return [first, builder.and_(first, _PAIRS([15] * 2 * LANES))]
+    return [first, builder.sext(emit_load(builder, source, 2 * LANES, kind), _PAIRS)]
+
+
+def dequantize(
+    builder: ir.IRBuilder, stored: Format, sums: list[ir.Value], input_sum: ir.Value, table: ir.Value
+) -> list[tuple[ir.Value, ir.Value]]:
+    """From sums of inputs times `load_codes`, the sums with zeros taken off, each with its scale."""
+    if stored == Format.INT4:
+        sums = [builder.ashr(builder.sub(*sums), constant(4, WORDS)), sums[1]]
+    results = []
+    for half, total in enumerate(sums):
+        scales, zeros = (widen(builder, Format.FLOAT16, table, 2 * LANES * (first + half)) for first in (0, 2))
+        if stored == Format.INT4 and half:
+            zeros = builder.fadd(zeros, constant(LOW_CODE_OFFSET))
+        results.append((emit_fma(builder, builder.fneg(zeros), input_sum, builder.sitofp(total, FLOATS)), scales))
+    return results
+
+
+def _accumulate(builder: ir.IRBuilder, tile: Tile, inputs: ir.Value, codes: list[ir.Value]) -> None:
+    for row, pair in enumerate(tile.sums):
+        factors = builder.bitcast(emit_splat(builder, emit_load(builder, inputs, row * LINE_BYTES, I32)), _PAIRS)
+        for total, vector in zip(pair, codes, strict=True):
+            builder.store(_add_products(builder, builder.load(total), vector, factors), total)
+
+
+def _add_products(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Each lane of `total` gains the two products in that lane."""
+    if target.PAIR_PRODUCT:
+        total = builder.add(total, call(builder, target.PAIR_PRODUCT, WORDS, a, b))
+        # Hidden from LLVM, which would regroup a series of these additions and run out of registers.
+        return builder.asm(ir.FunctionType(WORDS, [WORDS]), "", "=v,0", [total], side_effect=False)
+    for parity in range(2):
+        total = builder.add(total, builder.mul(every_other(builder, a, parity), every_other(builder, b, parity)))
+    return total
+
+
+def every_other(builder: ir.IRBuilder, pairs: ir.Value, parity: int) -> ir.Value:
+    return builder.sext(builder.shuffle_vector(pairs, pairs, WORDS(list(range(parity, 2 * LANES, 2)))), WORDS)
+
+
+def _add_group(
+    builder: ir.IRBuilder, stored: Format, tile: Tile, table: ir.Value, input_sums: ir.Value, totals: ir.Value
+) -> None:
+    for row, pair in enumerate(tile.sums):
+        input_sum = emit_splat(builder, emit_load(builder, input_sums, 4 * row, FLOAT))
+        sums = [builder.load(total) for total in pair]
+        for half, (total, scales) in enumerate(dequantize(builder, stored, sums, input_sum, table)):
+            offset = 4 * (row * TASK_COLUMNS + half * LANES)
+            emit_store(builder, totals, offset, emit_fma(builder, total, scales, emit_load(builder, totals, offset)))

@@ -1,0 +1,67 @@
+"""A model's weights, rearranged in the order in which the tiles read them."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvgate.engine.kernels.cpu.formats import Format
+from kvgate.engine.kernels.cpu.matrices.embedding import read_row
+from kvgate.engine.kernels.cpu.matrices.layout import MATRIX
+from kvgate.engine.kernels.cpu.matrices.packing import Packed, pack_matrix, padded
+from kvgate.engine.kernels.cpu.memory import Arena, Floats, Records
+from kvgate.engine.kernels.cpu.routines import routine
+from kvgate.engine.kernels.cpu.target import TILE_COLUMNS
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.weights import Weights
+
+MATRICES_PER_LAYER = 4
+
+
+class Model(NamedTuple):
+    matrices: Records  # qkv, attention out, gate and up, down for each layer; then the head
+    embedding: Records  # of one
+    embedding_reader: int  # a routine
+    norms: Floats  # [2 * layers + 1, padded hidden size], in the order of use
+    qkv_bias: Floats  # [layers, qkv width], or no rows
+    qk_norms: Floats  # [layers, 2, head_dim], or no rows
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+
+
+def pack(config: ModelConfig, weights: Weights, arena: Arena) -> Model:
+    """The result points into `arena`."""
+    matrices: list[Packed] = []
+    norms: list[Tensor] = []
+    biases: list[Tensor] = []
+    qk_norms: list[Tensor] = []
+    for index in range(config.layers):
+        layer = weights.layer(index)
+        in_order = (layer.qkv, layer.attention_out, layer.gate_up, layer.down)
+        matrices += [pack_matrix(matrix, arena, gated=place == 2) for place, matrix in enumerate(in_order)]
+        norms += [layer.attention_norm, layer.mlp_norm]
+        biases += [bias for bias in (layer.qkv_bias,) if bias is not None]
+        qk_norms += [norm for norm in (layer.query_norm, layer.key_norm) if norm is not None]
+    head = pack_matrix(weights.head(), arena)
+    embedding = np.array([head if config.tied_head else pack_matrix(weights.embedding(), arena)], MATRIX)
+    return Model(
+        matrices=np.array([*matrices, head], MATRIX),
+        embedding=embedding,
+        embedding_reader=routine(read_row, Format(embedding["format"][0])),
+        norms=padded(torch.from_numpy(_stack([*norms, weights.final_norm()])), 1, TILE_COLUMNS).numpy(),
+        qkv_bias=_stack(biases).reshape(-1, (config.heads + 2 * config.kv_heads) * config.head_dim),
+        qk_norms=_stack(qk_norms).reshape(-1, 2, config.head_dim),
+        hidden_size=config.hidden_size,
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        norm_eps=float(config.norm_eps),
+    )
+
+
+def _stack(vectors: list[Tensor]) -> Floats:
+    return np.array([vector.float().numpy() for vector in vectors], np.float32)

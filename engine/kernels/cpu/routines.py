@@ -1,0 +1,54 @@
+"""Inner loops that are compiled apart from the step, which calls them by address.
+
+There is one for each format of weights and of pages. So the step is compiled once for all of them, and only the
+formats in use are ever compiled.
+"""
+
+import inspect
+from collections.abc import Callable
+from enum import Enum
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+
+from kvgate.engine.kernels.cpu.jit import callback, instruction
+from kvgate.engine.kernels.cpu.vectors import I64, pointer
+
+Emitter = Callable[..., None]
+
+
+def routine(emit: Emitter, variant: Enum) -> int:
+    """The address of the code that `emit(builder, variant, *integers)` writes."""
+    return int(compile_routine(emit, variant).address)
+
+
+@cache
+def compile_routine(emit: Emitter, variant: Enum) -> Any:
+    @instruction(numba.void)
+    def _body(builder: ir.IRBuilder, arguments: ir.Value) -> None:
+        emit(builder, variant, *cgutils.unpack_tuple(builder, arguments))
+
+    # A closure would not do: numba keys its cache by a closure's contents, which differ in every process.
+    function = FunctionType(_enter.__code__, {"__name__": __name__, "_body": _body})
+    function.__qualname__ = f"{emit.__name__}_{variant.name}"
+    return callback(
+        function, numba.void(numba.types.UniTuple(numba.int64, len(inspect.signature(emit).parameters) - 2))
+    )
+
+
+_body: Emitter
+
+
+def _enter(arguments: tuple[int, ...]) -> None:
+    _body(arguments)  # noqa: F821
+
+
+@instruction(numba.void)
+def invoke(builder: ir.IRBuilder, address: ir.Value, arguments: ir.Value) -> None:
+    """Call a routine with a tuple of 64-bit integers."""
+    assert arguments.type.element == I64
+    builder.call(pointer(builder, address, ir.FunctionType(ir.VoidType(), [arguments.type])), [arguments])
