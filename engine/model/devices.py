@@ -55,7 +55,7 @@ def load_decoder(config: ModelConfig, weights: Weights, device: torch.device, kv
     if device.type == "cpu":
         from kvgate.engine.kernels.cpu import CpuDecoder
 
-        return CpuDecoder(config, weights)
+        return CpuDecoder(config, weights, kv_dtype)
 
     from kvgate.engine.kernels.triton import TritonKernels
 
