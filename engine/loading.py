@@ -1,6 +1,6 @@
 """From options to a runner: find the files, load the weights, and size the pool from the memory that is left."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,6 +16,8 @@ from kvgate.engine.model.weights import Weights
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.runner import DecoderRunner
 from kvgate.engine.scheduling.plan import Runner
+from kvgate.engine.speculation.speculator import Speculating
+from kvgate.engine.text.tokenizer import Tokenizer
 
 OLDEST_FP8_GPU = (8, 9)
 
@@ -30,12 +32,21 @@ class LoadedModel:
 
 def load_runner(options: EngineOptions) -> Runner:
     """Raises ValueError for a bad device name, and ModelError if the model cannot run here."""
-    model = load_model(options)
-    config, decoder, device = model.config, model.decoder, model.device
+    drafts = [] if options.draft_model is None else [_load_draft(options, options.draft_model)]
+    models = [load_model(options), *drafts]
+    device = models[0].device
     limits = STEP_LIMITS[device.type]
-    spare_bytes = free_bytes(device) - step_bytes(config, device, limits.tokens, limits.sequences)
-    total_blocks = pool_blocks(options.kv_tokens, spare_bytes, decoder.kv_bytes_per_token, device)
-    return DecoderRunner(config, decoder, total_blocks, limits, weights_id=model.weights_id, device=str(device))
+    working_bytes = sum(step_bytes(model.config, device, limits.tokens, limits.sequences) for model in models)
+    kv_bytes_per_token = sum(model.decoder.kv_bytes_per_token for model in models)
+    total_blocks = pool_blocks(options.kv_tokens, free_bytes(device) - working_bytes, kv_bytes_per_token, device)
+    target, *draft = (
+        DecoderRunner(
+            model.config, model.decoder, total_blocks, limits, weights_id=model.weights_id, device=str(device)
+        )
+        for model in models
+    )
+    target.capacity = replace(target.capacity, kv_bytes_per_token=kv_bytes_per_token)
+    return Speculating(target, options.ngram_speculation, *draft) if options.ngram_speculation or draft else target
 
 
 def load_model(options: EngineOptions) -> LoadedModel:
@@ -64,6 +75,17 @@ def load_model(options: EngineOptions) -> LoadedModel:
     require_room_for_weights(needed_bytes, device)
     decoder = load_decoder(config, weights, device, options.kv_dtype)
     return LoadedModel(config, decoder, device, f"{stored.id}/{options.quantization}/{options.kv_dtype}")
+
+
+def _load_draft(options: EngineOptions, name: str) -> LoadedModel:
+    main, draft = (find_checkpoint(model, weights=False) for model in (options.model, name))
+    larger = read_config(draft).vocab_size > read_config(main).vocab_size
+    if larger or Tokenizer(draft).fingerprint != Tokenizer(main).fingerprint:
+        raise ModelError(
+            f"The draft model {name!r} has {'a larger' if larger else 'another'} vocabulary than {options.model!r}, so "
+            "it cannot guess that model's tokens. Use a smaller model of the same family, or leave `draft_model` out."
+        )
+    return load_model(replace(options, model=name))
 
 
 def _require_fp8(device: torch.device, subject: str, remedy: str) -> None:

@@ -17,6 +17,7 @@ from kvgate.engine.options import EngineOptions
 from kvgate.engine.scheduling.job import Job, Sampling
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.report import Finish, Progress
+from kvgate.engine.speculation.speculator import Speculating
 from kvgate.engine.text.stream import TextStream
 from kvgate.engine.text.tokenizer import Tokenizer
 
@@ -33,10 +34,25 @@ class Completion:
 class Engine:
     """Loads `model`, a checkpoint's folder or a hub id. Raises ModelError if it cannot run here."""
 
-    def __init__(self, model: str | PathLike[str], *, device: str = "auto", kv_tokens: int | None = None) -> None:
-        self._runner = load_runner(EngineOptions(fspath(model), device, kv_tokens))
+    def __init__(
+        self,
+        model: str | PathLike[str],
+        *,
+        device: str = "auto",
+        kv_tokens: int | None = None,
+        ngram_speculation: bool = False,
+        draft_model: str | PathLike[str] | None = None,
+    ) -> None:
+        options = EngineOptions(
+            fspath(model),
+            device,
+            kv_tokens,
+            ngram_speculation=ngram_speculation,
+            draft_model=None if draft_model is None else fspath(draft_model),
+        )
+        self._runner = load_runner(options)
         self._tokenizer = Tokenizer(find_checkpoint(fspath(model), weights=False))
-        self._core: EngineCore | None = None
+        self._core: EngineCore | None = self._new_core()
         self._job_ids = itertools.count()
         self._lock = threading.Lock()
 
@@ -70,7 +86,7 @@ class Engine:
 
         with self._lock:
             # An interrupt can land inside the scheduler's bookkeeping, so only a core that finished is used again.
-            core, self._core = self._core or EngineCore(self._runner), None
+            core, self._core = self._core or self._new_core(), None
             replies: dict[int, _Reply] = {}
             for prompt in encoded:
                 seeded = replace(sampling, seed=secrets.randbits(64)) if seed is None else sampling
@@ -86,6 +102,12 @@ class Engine:
             core.audit()
             self._core = core
         return [reply.completion() for reply in replies.values()]
+
+    def _new_core(self) -> EngineCore:
+        core = EngineCore(self._runner)
+        if isinstance(self._runner, Speculating):  # with no budgets to keep, nothing else needs the costs
+            core.calibrate()
+        return core
 
     def _encode(self, name: str, prompt: str | Sequence[int], max_tokens: int) -> list[int]:
         capacity = self._runner.capacity

@@ -18,6 +18,8 @@ class EngineOptions:
     kv_tokens: int | None = None
     quantization: Quantization = "none"
     kv_dtype: KvDtype = "auto"
+    ngram_speculation: bool = False
+    draft_model: str | None = None  # a folder or a hub id
 
     def __post_init__(self) -> None:
         if self.kv_tokens is not None and (not isinstance(self.kv_tokens, int) or self.kv_tokens < BLOCK_TOKENS):
@@ -27,3 +29,5 @@ class EngineOptions:
         for name, choices in (("quantization", get_args(Quantization)), ("kv_dtype", get_args(KvDtype))):
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        if not isinstance(self.ngram_speculation, bool):
+            raise ValueError(f"ngram_speculation must be True or False, not {self.ngram_speculation!r}")

@@ -30,6 +30,12 @@ class Speculating:
         return self.target.run(plan)
 
 
+def load_without_speculation(load: Callable[[], Runner]) -> Runner:
+    """The same model and the same size of pool, for measuring plain steps."""
+    runner = load()
+    return runner.target if isinstance(runner, Speculating) else runner
+
+
 class Speculator:
     def __init__(self, sources: Speculating, clock: Callable[[], float]) -> None:
         self._lookup = Lookup() if sources.ngram else None

@@ -29,7 +29,15 @@ RunnerChoice = Callable[[BackendSpec], RunnerFactory]
 
 
 def model_loader(spec: BackendSpec) -> RunnerFactory:
-    return ModelLoader(EngineOptions(spec.engine.model, spec.engine.device, spec.engine.kv_tokens))
+    engine = spec.engine
+    options = EngineOptions(
+        engine.model,
+        engine.device,
+        engine.kv_tokens,
+        ngram_speculation=engine.ngram_speculation,
+        draft_model=engine.draft_model,
+    )
+    return ModelLoader(options)
 
 
 class Fleet:

@@ -66,7 +66,8 @@ class Telemetry:
         self._spans = Spans(resource) if exports_spans else None
         # A counter that is born at 1 shows no increase, so an alert would miss the first event.
         for backend in contract.backends:
-            for counter in (self._metrics.preemptions, self._metrics.restarts, self._metrics.leaks):
+            metrics = self._metrics
+            for counter in (metrics.preemptions, metrics.restarts, metrics.leaks, metrics.guessed, metrics.accepted):
                 counter.add(0, {"kvgate.backend": backend})
         for outcome in ("applied", "rejected"):
             self._metrics.reloads.add(0, {"kvgate.outcome": outcome})
@@ -103,6 +104,9 @@ class Telemetry:
         if report.step_s > 0:
             self._activities[backend].add_step(report.step_s, self._clock())
             self._metrics.busy.add(report.step_s, {"kvgate.backend": backend})
+        if report.guessed:
+            self._metrics.guessed.add(report.guessed, {"kvgate.backend": backend})
+            self._metrics.accepted.add(report.confirmed, {"kvgate.backend": backend})
         if report.preemptions:
             self._metrics.preemptions.add(report.preemptions, {"kvgate.backend": backend})
         self._keep_gauges_fresh()

@@ -60,6 +60,8 @@ class Metrics:
         self.decisions = counter("kvgate.decisions", "{decision}", "Decisions by reason")
         self.tokens = counter("kvgate.tokens", "{token}", "Prompt, cached and generated tokens")
         self.preemptions = counter("kvgate.preemptions", "{preemption}", "Sequences that had to give up their blocks")
+        self.guessed = counter("kvgate.speculation.guessed", "{token}", "Guessed tokens that a step checked")
+        self.accepted = counter("kvgate.speculation.accepted", "{token}", "Guessed tokens that were right")
         self.busy = counter("kvgate.device.busy", "s", "Time spent inside engine steps")
         self.restarts = counter("kvgate.engine.restarts", "{restart}", "Restarts of an embedded engine")
         self.leaks = counter("kvgate.kv.leaks", "{leak}", "Audits of the pool that found a leak")

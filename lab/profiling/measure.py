@@ -7,6 +7,7 @@ prefill alone, prefill in ever smaller chunks beside ever more decodes, and deco
 import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import count, cycle
 from math import sqrt
 from random import Random
@@ -18,6 +19,7 @@ from kvgate.engine.channel import Ready, RunnerFactory
 from kvgate.engine.scheduling.job import Job, Urgency
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.report import Finish, Report
+from kvgate.engine.speculation.speculator import load_without_speculation
 from kvgate.gateway.backends.process import EngineProcess
 from kvgate.policies.admission.safeguards import Safeguards
 from kvgate.policies.admission.ticket import target_gap_s
@@ -73,7 +75,7 @@ async def _measure(
     engine = EngineProcess(reports.put_nowait, time.monotonic)
     engine.ended.add_done_callback(lambda _: reports.put_nowait(None))
     try:
-        await engine.load(factory)
+        await engine.load(partial(load_without_speculation, factory))
         if not engine.ready.done():
             raise await _failure(engine)
         workload = _Workload(engine, reports, contract, backend)

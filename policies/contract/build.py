@@ -85,16 +85,23 @@ def _contract(data: Data, folder: Path | None) -> Contract:
 def _backend(name: str, spec: Data, folder: Path | None) -> BackendSpec:
     engine = spec.get("engine", {})
     kv_cache = engine.get("kv_cache", {})
-    model = engine.get("model", DEFAULT_MODEL)
-    if model.startswith((".", "~")):  # no Hugging Face id does
-        model = _locate(model, folder)
+    speculation = engine.get("speculation", {})
     return BackendSpec(
         name,
         EngineSpec(
-            model, engine.get("device", "auto"), kv_cache.get("tokens"), kv_cache.get("prefix_sharing", "tenant")
+            _model(engine.get("model", DEFAULT_MODEL), folder),
+            engine.get("device", "auto"),
+            kv_cache.get("tokens"),
+            kv_cache.get("prefix_sharing", "tenant"),
+            ngram_speculation=speculation.get("ngram", False),
+            draft_model=_model(speculation["draft_model"], folder) if "draft_model" in speculation else None,
         ),
         tuple(spec.get("model_names", ())),
     )
+
+
+def _model(name: str, folder: Path | None) -> str:
+    return _locate(name, folder) if name.startswith((".", "~")) else name  # no Hugging Face id does
 
 
 def _traffic_class(name: str, spec: Data) -> TrafficClass:

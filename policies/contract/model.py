@@ -49,6 +49,8 @@ class EngineSpec:
     device: str = "auto"
     kv_tokens: int | None = None
     prefix_sharing: Literal["tenant", "all", "none"] = "tenant"
+    ngram_speculation: bool = False
+    draft_model: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

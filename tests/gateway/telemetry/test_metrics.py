@@ -88,6 +88,14 @@ def test_utilization_is_the_share_of_recent_time_inside_steps(start, clock):
     assert values(telemetry, "kvgate_preemptions_total") == [40]
 
 
+def test_guesses_and_their_acceptance_are_counted(start):
+    telemetry = start()
+    for confirmed in (7, 2):
+        telemetry.observe_report("default", replace(report(step_s=0.1), guessed=7, confirmed=confirmed))
+    assert values(telemetry, "kvgate_speculation_guessed_total") == [14]
+    assert values(telemetry, "kvgate_speculation_accepted_total") == [9]
+
+
 def test_rare_events_start_from_zero_and_apps_do_not_share_them(start):
     first, second = start(), start()
     first.count_restart("default")

@@ -1,0 +1,59 @@
+import json
+
+import pytest
+
+from kvgate.engine import Engine, ModelError, loading
+from kvgate.engine.options import EngineOptions
+from kvgate.engine.speculation.odds import Bet
+from kvgate.gateway.backends.fleet import model_loader
+from kvgate.policies.contract.load import load_contract
+from support.checkpoints import write_checkpoint
+from support.tokenizer import VOCAB_SIZE
+
+PROMPTS = ["one two three, one two three, one two", [5, VOCAB_SIZE + 3]]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), vocab_size=VOCAB_SIZE + 6)
+
+
+@pytest.fixture(scope="module")
+def draft(tmp_path_factory):
+    """With less padding in its vocabulary, and a shorter context."""
+    return write_checkpoint(tmp_path_factory.mktemp("draft"), num_hidden_layers=1, max_position_embeddings=64)
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.7, "top_p": 0.8, "seed": 5}])
+def test_replies_are_the_same_with_every_guess_made(folder, draft, settings, monkeypatch):
+    bets = []
+    monkeypatch.setattr(Bet, "saving_s", lambda self, tokens, seconds: bets.append(tokens) or 1 + tokens)
+    plain = Engine(folder, kv_tokens=160).generate(PROMPTS, max_tokens=60, ignore_eos=True, **settings)
+    for source in ({"ngram_speculation": True}, {"draft_model": draft}, {"draft_model": folder}):
+        bets.clear()
+        engine = Engine(folder, kv_tokens=160, **source)
+        assert engine.generate(PROMPTS, max_tokens=60, ignore_eos=True, **settings) == plain
+        assert bets
+
+
+def test_a_contract_turns_it_on_and_the_pool_counts_both_models(folder, draft, tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "free_bytes", lambda device: 2 * 768 * 1600)
+    monkeypatch.setattr(loading, "step_bytes", lambda *shape: 0)
+    (tmp_path / "small").symlink_to(draft)
+    engine = {"model": str(folder), "device": "cpu", "speculation": {"ngram": True, "draft_model": "./small"}}
+    classes = {"any": {"max_prompt_tokens": 50, "max_output_tokens": 50}}
+    path = tmp_path / "contract.yaml"
+    path.write_text(json.dumps({"service": "s", "backends": {"main": {"engine": engine}}, "traffic_classes": classes}))
+    both, alone = model_loader(load_contract(path).backends["main"])(), loading.load_runner(EngineOptions(str(folder)))
+    assert both.ngram
+    assert both.capacity.kv_bytes_per_token == 1.5 * alone.capacity.kv_bytes_per_token
+    assert both.capacity.total_blocks == both.draft.capacity.total_blocks == alone.capacity.total_blocks * 2 // 3
+
+
+def test_a_draft_with_another_vocabulary_is_refused_by_name(folder, draft, tmp_path):
+    other = write_checkpoint(tmp_path)
+    (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace("im_start", "begin"))
+    with pytest.raises(ModelError, match=f"draft model '{other}' has another vocabulary than '{folder}'"):
+        Engine(folder, draft_model=other)
+    with pytest.raises(ModelError, match=f"draft model '{folder}' has a larger vocabulary"):
+        Engine(draft, draft_model=folder)
