@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from kvgate.cli.failure import fail
 from kvgate.cli.fleet import add_fleet_arguments, read_fleets
+from kvgate.cli.html import add_html_argument, check_html_path, write_html
 from kvgate.cli.progress import Progress
 from kvgate.cli.traffic import add_traffic_arguments, read_traffic
 from kvgate.costs.profile import ProfileError
@@ -22,11 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_traffic_arguments(parser, required=False)
     add_fleet_arguments(parser, required=False)
     parser.add_argument("--json", action="store_true", help="print the result as JSON instead of Markdown")
+    add_html_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from kvgate.lab.diff import Diff, changes_between
     from kvgate.lab.diff.markdown import diff_markdown
+    from kvgate.lab.reports.diff import diff_html
     from kvgate.lab.traffic import TrafficError
     from kvgate.policies import ContractError, load_contract
 
@@ -37,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
     facts: dict[str, str] = {"Old": args.old, "New": args.new}
     notes: list[str] = []
     try:
+        check_html_path(args.html, args.old, args.new, args.trace, *args.profile)
         old, new = load_contract(args.old), load_contract(args.new)
         diff = Diff(changes_between(old, new), None if args.trace is None else _play(args, old, new, facts, notes))
     except ContractError as error:
@@ -48,6 +52,8 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(diff.as_json() | {"facts": facts, "notes": notes}, indent=2))
     else:
         print(diff_markdown(diff, facts, notes))
+    if args.html and not write_html("diff", args.html, diff_html(new.service, facts, diff, notes)):
+        return 2
     return 0 if diff.effect is None or diff.effect.new.kept else 1
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from kvgate.cli.failure import fail
 from kvgate.cli.fleet import MAX_REPLICAS, Fleet, add_fleet_arguments, read_fleets
+from kvgate.cli.html import add_html_argument, check_html_path, write_html
 from kvgate.cli.progress import Progress
 from kvgate.cli.traffic import add_traffic_arguments, read_traffic
 from kvgate.costs.profile import ProfileError
@@ -21,14 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_traffic_arguments(parser)
     add_fleet_arguments(parser, required=True)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add_html_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    from kvgate.lab.reports.summary import simulate_html
     from kvgate.lab.simulator import Replay
     from kvgate.lab.traffic import TrafficError
     from kvgate.policies import ContractError, load_contract
 
     try:
+        check_html_path(args.html, args.contract, args.trace, *args.profile)
         contract = load_contract(args.contract)
         [fleet] = read_fleets(args, contract)
         traffic = read_traffic(args.trace)
@@ -58,6 +62,11 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(result.as_json() | facts, indent=2))
     else:
         print(_text(_facts(args, fleet, result), result, tried, fleet.to_size))
+    if args.html:
+        fleets = {count: each.summary for count, each in tried.items()}
+        report = simulate_html(contract.service, _facts(args, fleet, result), result.summary, traffic.notes, fleets)
+        if not write_html("simulate", args.html, report):
+            return 2
     return 0 if result.summary.kept else 1
 
 

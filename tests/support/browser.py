@@ -42,7 +42,8 @@ const contrastOf = (node) => {
   return (Math.max(ink, paperOf(node)) + 0.05) / (Math.min(ink, paperOf(node)) + 0.05);
 };
 const hasText = (node) => [...node.childNodes].some((child) => child.nodeType === 3 && child.data.trim());
-const written = [...document.querySelectorAll("body *")].filter((node) => hasText(node) && node.getClientRects().length);
+const isShown = (node) => node.getClientRects().length > 0;
+const written = [...document.querySelectorAll("body *")].filter(hasText).filter(isShown);
 const faint = written.filter((node) => contrastOf(node) < 4.5).map((node) => `${contrastOf(node)}: ${node.outerHTML}`);
 return [paperOf(document.body), written.length, faint];
 """

@@ -1,0 +1,90 @@
+"""Play traffic against a live OpenAI-compatible server, and find the highest rate at which it keeps a contract."""
+
+import argparse
+import json
+import math
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvgate.cli.failure import fail
+from kvgate.cli.html import add_html_argument, check_html_path, write_html
+from kvgate.cli.traffic import add_traffic_arguments, read_traffic
+
+if TYPE_CHECKING:
+    from kvgate.lab.load.result import Bench, Trial
+    from kvgate.policies import Contract
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("contract", type=Path, metavar="CONTRACT", help="its classes' budgets judge the replies")
+    add("--url", required=True, help="the server's base URL, such as http://127.0.0.1:8000/v1")
+    add_traffic_arguments(parser)
+    add("--search", action="store_true", help="from --rate, search for the stability frontier")
+    add("--seconds", type=_seconds, default=math.inf, help="play only this much of the traffic at each rate")
+    add("--model", metavar="NAME", help="sent as `model`; default: the server's first")
+    add("--key", action="append", default=[], metavar="[TENANT=]VARIABLE", help="the variable that holds an API key")
+    add("--json", action="store_true", help="print the result as JSON")
+    add_html_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not find_spec("aiohttp"):
+        return fail("bench", "the `bench` extra is not installed. In a clone, pip install '.[bench]'")
+
+    from kvgate.lab.load import BenchError
+    from kvgate.lab.load.text import bench_text
+    from kvgate.lab.reports.bench import bench_html
+    from kvgate.lab.traffic import TrafficError
+    from kvgate.policies import ContractError, load_contract
+
+    try:
+        check_html_path(args.html, args.contract, args.trace)
+        contract = load_contract(args.contract)
+        bench = _measure(args, contract)
+    except ContractError as error:
+        print(error, file=sys.stderr)
+        return 1
+    except (OSError, TrafficError, BenchError) as error:
+        return fail("bench", error)
+    print(json.dumps(bench.as_json(), indent=2) if args.json else bench_text(bench))
+    facts = {"Server": bench.url, "Contract": args.contract, "Traffic": f"{args.trace}, seed {args.seed}"}
+    if args.html and not write_html("bench", args.html, bench_html(contract.service, facts, bench)):
+        return 2
+    return 0 if bench.passed else 1
+
+
+def _measure(args: argparse.Namespace, contract: "Contract") -> "Bench":
+    import asyncio
+    import gc
+
+    from kvgate.cli.open_files import allow_many_connections
+    from kvgate.cli.progress import Progress
+    from kvgate.lab.load.client.keys import stated_keys
+    from kvgate.lab.load.client.target import base_url
+    from kvgate.lab.load.run import Plan, run_bench
+    from kvgate.lab.load.text import rate_words, result
+
+    def on_trial(trial: "Trial") -> None:
+        if args.search:
+            print(f"{rate_words(trial)}: {result(trial)}", file=sys.stderr, flush=True)
+
+    url, keys, traffic = base_url(args.url), stated_keys(args.key), read_traffic(args.trace)
+    plan = Plan(contract, traffic, url, args.rate, args.seed, args.seconds, args.search, args.model, keys)
+    allow_many_connections()
+    gc.freeze()  # a full collection would otherwise walk a long trace, and delay every request
+    try:
+        return asyncio.run(run_bench(plan, lambda rate: Progress(f"rate {rate:g}"), on_trial))
+    finally:
+        gc.unfreeze()
+
+
+def _seconds(text: str) -> float:
+    try:
+        if float(text) > 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")

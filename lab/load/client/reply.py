@@ -1,0 +1,159 @@
+"""Sends one request, and times its stream."""
+
+import asyncio
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import aiohttp
+
+_MAX_ERROR_BYTES = 16_384
+_REASON = re.compile(r"[a-z_]{1,64}")
+_TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
+
+
+@dataclass(slots=True)
+class Reply:
+    """What a client saw. Times count from the moment of sending."""
+
+    status: int | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)  # names in lower case
+    first_s: float | None = None
+    last_s: float | None = None
+    ended_s: float = 0.0
+    chunks: int = 0  # those that held a token
+    prompt_tokens: int | None = None  # these three are the server's own counts
+    completion_tokens: int | None = None
+    cached_tokens: int = 0
+    finish_reason: str | None = None
+    error: str | None = None  # a short code: kvgate's reason, the HTTP status, or what happened to the connection
+    message: str = ""
+    hung_up: bool = False  # the client did, as its traffic says
+
+    @property
+    def tokens(self) -> int:
+        return self.completion_tokens or self.chunks
+
+    @property
+    def tpot_s(self) -> float | None:
+        if self.first_s is None or self.last_s is None or self.tokens < 2:
+            return None
+        return (self.last_s - self.first_s) / (self.tokens - 1)
+
+    @property
+    def decisions(self) -> tuple[str, ...]:
+        """Only kvgate gives any."""
+        return tuple(filter(None, self.headers.get("x-kvgate-decision", "").split(",")))
+
+    @property
+    def retry_after_s(self) -> float | None:
+        for name, unit_s in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+            if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", value := self.headers.get(name, "")):
+                return float(value) * unit_s
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class Patience:
+    silence_s: float  # after this long without a token, the server has failed the request
+    first_token_s: float = math.inf  # the client's own timeout
+    whole_s: float = math.inf  # the client leaves
+
+    def hangs_up_s(self, reply: Reply) -> float:
+        return min(self.whole_s, self.first_token_s if reply.first_s is None else math.inf)
+
+
+async def exchange(
+    session: aiohttp.ClientSession, url: str, headers: Mapping[str, str], body: Mapping[str, Any], patience: Patience
+) -> Reply:
+    """Whatever the server does, the result is a Reply."""
+    reply, data = Reply(), json.dumps(body, separators=(",", ":")).encode()
+    sent_s, loop = perf_counter(), asyncio.get_running_loop()
+
+    def give_up_at() -> float:
+        limit_s = min(patience.hangs_up_s(reply), (reply.last_s or 0) + patience.silence_s)
+        return loop.time() + limit_s - (perf_counter() - sent_s)
+
+    try:
+        async with (
+            asyncio.timeout_at(give_up_at()) as timeout,
+            # A redirect would carry the prompt and the tenant to an address that the user never named.
+            session.post(url, data=data, headers=headers, allow_redirects=False) as response,
+        ):
+            reply.status = response.status
+            reply.headers = {name.lower(): value for name, value in response.headers.items()}
+            if response.status != 200:
+                _take_error(reply, await read_at_most(response, _MAX_ERROR_BYTES), f"http_{response.status}")
+            else:
+                async for line in response.content:
+                    if line.startswith(b"data:") and (event := line[5:].strip()) != b"[DONE]":
+                        _take_event(reply, event, perf_counter() - sent_s)
+                        if reply.tokens > 2 * body["max_tokens"] + 16:
+                            reply.error, reply.message = "endless", "The reply went on far past its max_tokens."
+                            break
+                        if not timeout.expired():
+                            timeout.reschedule(give_up_at())
+                if reply.error is None and (reply.finish_reason is None or reply.first_s is None):
+                    reply.error, reply.message = "cut_short", "The reply was not a stream that ends in a finish_reason."
+    except TimeoutError:
+        if timeout.expired() and patience.hangs_up_s(reply) <= (reply.last_s or 0) + patience.silence_s:
+            reply.hung_up = reply.finish_reason is None and reply.error is None
+        elif reply.finish_reason is None:
+            reply.error, reply.message = "no_reply", f"No token came for {patience.silence_s:g} s."
+    except (aiohttp.ClientError, OSError) as error:
+        reply.error, reply.message = "connection_error", str(error) or type(error).__name__
+    except (aiohttp.http.HttpProcessingError, ValueError, TypeError, AttributeError, LookupError, RecursionError):
+        reply.error, reply.message = "bad_stream", "An event of the stream is not one of the OpenAI API."
+    reply.ended_s = perf_counter() - sent_s
+    return reply
+
+
+async def read_at_most(response: aiohttp.ClientResponse, size: int) -> bytes:
+    try:
+        return await response.content.readexactly(size)
+    except asyncio.IncompleteReadError as shorter:
+        return shorter.partial
+
+
+def _take_event(reply: Reply, data: bytes, now_s: float) -> None:
+    event = json.loads(data)
+    if event.get("error"):
+        _take_error(reply, data, "stream_error")
+    for choice in event.get("choices") or ():
+        delta, finish_reason = choice.get("delta"), choice.get("finish_reason")
+        if delta is None:  # a token that ends inside a character has no text yet
+            has_token = bool(choice.get("text")) or not finish_reason
+        else:  # a chat may open with the role alone, before any token exists
+            has_token = any(delta.get(name) for name in _TEXT_FIELDS)
+        if has_token or (finish_reason and not reply.chunks):
+            reply.chunks += 1
+            reply.first_s = reply.first_s or now_s
+        if has_token or finish_reason:
+            reply.last_s = now_s
+        reply.finish_reason = finish_reason or reply.finish_reason
+    if usage := event.get("usage"):
+        reply.prompt_tokens = _count(usage.get("prompt_tokens"))
+        reply.completion_tokens = _count(usage.get("completion_tokens"))
+        reply.cached_tokens = _count((usage.get("prompt_tokens_details") or {}).get("cached_tokens")) or 0
+    if reply.finish_reason in ("abort", "error"):  # how vLLM and SGLang end a request that they gave up
+        reply.error, reply.message = "stream_error", f"The reply ended with finish_reason {reply.finish_reason}."
+
+
+def _count(value: object) -> int | None:
+    return value if isinstance(value, int) and 0 <= value < 2**31 else None
+
+
+def _take_error(reply: Reply, data: bytes, code: str) -> None:
+    reply.error, reply.message = code, data.decode(errors="replace")
+    try:
+        body = json.loads(data)
+        error = body.get("error") or body  # SGLang's is flat
+        reply.message = str(error.get("message") or reply.message)
+        if reply.decisions and _REASON.fullmatch(str(error.get("reason") or "")):
+            reply.error = error["reason"]
+    except (ValueError, AttributeError, RecursionError):
+        pass  # such as a proxy's page, whose text is all there is to show

@@ -1,0 +1,94 @@
+"""Judges a reply from outside, as a gateway judges its own from inside."""
+
+from kvgate.lab.load.client.reply import Reply
+from kvgate.lab.results import Outcome, Sample
+from kvgate.lab.traffic import Arrival
+from kvgate.policies.contract.model import BATCH_LANE, OTHER_TENANTS, Contract, TrafficClass
+from kvgate.policies.decisions import Decision, Reason
+
+_BUSY_STATUSES = (429, 503)
+_WHOLE_PROMPT = 0.9  # of the tokens meant; a prompt of words never has quite that many
+
+
+def class_of(contract: Contract, arrival: Arrival) -> TrafficClass:
+    """The one that it names, else the first of its tenant's that it fits, else their largest."""
+    classes = contract.traffic_classes
+    if named := classes.get(arrival.traffic_class or arrival.model or ""):
+        return named
+    tenant = contract.tenants.get(arrival.tenant or "") or contract.tenants.get(OTHER_TENANTS)
+    allowed = [classes[name] for name in (tenant and tenant.terms.classes) or classes]
+    fitting = (each for each in allowed if arrival.prompt_tokens <= each.max_prompt_tokens)
+    return next(fitting, max(allowed, key=lambda each: each.max_prompt_tokens))
+
+
+def max_tokens_of(arrival: Arrival, traffic_class: TrafficClass) -> int:
+    """No model can be made to stop by itself at a given length, so the length is sent as the limit."""
+    limit = min(arrival.max_tokens or arrival.output_tokens, traffic_class.max_output_tokens)
+    return max(1, min(arrival.output_tokens, limit))
+
+
+def judge(contract: Contract, arrival: Arrival, reply: Reply) -> tuple[Sample, str | None]:
+    """The sample, and the cause if it is a miss."""
+    expected = class_of(contract, arrival)
+    given = contract.traffic_classes.get(reply.headers.get("x-kvgate-class", ""))
+    outcome, cause = _outcome(given or expected, arrival, reply, max_tokens_of(arrival, expected))
+    is_classless = outcome is Outcome.REJECTED and reply.decisions and not given
+    return Sample(
+        arrival,
+        outcome,
+        None if is_classless else (given or expected).name,
+        reply.decisions,
+        reply.error,
+        reply.first_s,
+        reply.tpot_s,
+        reply.tokens,
+        reply.cached_tokens,
+        reply.headers.get("x-kvgate-backend"),
+    ), cause
+
+
+def _outcome(promise: TrafficClass, arrival: Arrival, reply: Reply, max_tokens: int) -> tuple[Outcome, str | None]:
+    if reply.error:
+        outcome = _of_error(promise, arrival, reply)
+        return outcome, None if outcome is Outcome.REJECTED else reply.error
+    if reply.headers.get("x-kvgate-backend") == BATCH_LANE:
+        return (Outcome.CANCELLED, None) if reply.hung_up else (Outcome.BATCH_LANE, "batch_lane")
+    # A client that leaves after a budget has run out is a miss too, or timeouts would hide what caused them.
+    for cause, seconds, budget_ms in (
+        ("ttft", reply.ended_s if reply.first_s is None else reply.first_s, promise.p95_ttft_ms),
+        ("tpot", reply.tpot_s, promise.p95_tpot_ms),
+        ("deadline", reply.last_s or reply.ended_s, arrival.deadline_ms),
+    ):
+        if seconds is not None and budget_ms is not None and 1000 * seconds > budget_ms:
+            return Outcome.LATE, cause
+    if reply.hung_up:
+        return Outcome.CANCELLED, None
+    return (Outcome.REDUCED, "reduced") if _was_cut(arrival, reply, max_tokens) else (Outcome.WITHIN_BUDGET, None)
+
+
+def _of_error(promise: TrafficClass, arrival: Arrival, reply: Reply) -> Outcome:
+    is_client_error = 400 <= (reply.status or 0) < 500
+    if not reply.decisions:
+        # Another server knows none of the contract's quotas, so its 429 is load.
+        if reply.status in _BUSY_STATUSES:
+            return Outcome.REFUSED
+        is_too_long = arrival.prompt_tokens > promise.max_prompt_tokens
+        return Outcome.REJECTED if is_client_error and is_too_long else Outcome.FAILED
+    if is_client_error:
+        return Outcome.REJECTED
+    has_started = reply.status == 200 or Decision.ACCEPT in reply.decisions
+    if reply.error == Reason.DEADLINE_UNREACHABLE:
+        if has_started:
+            return Outcome.LATE
+        if reply.headers.get("x-should-retry") == "false" and Decision.DELAY not in reply.decisions:
+            return Outcome.REJECTED
+    return Outcome.REFUSED if reply.status == 503 else Outcome.FAILED
+
+
+def _was_cut(arrival: Arrival, reply: Reply, max_tokens: int) -> bool:
+    """Whether kvgate says so, or any server's own counts show it."""
+    if "prompt_tokens=" in reply.headers.get("x-kvgate-reduced", ""):
+        return True
+    if reply.prompt_tokens is not None and reply.prompt_tokens + 8 < _WHOLE_PROMPT * arrival.prompt_tokens:
+        return True
+    return reply.finish_reason == "length" and (reply.completion_tokens or max_tokens) < max_tokens

@@ -1,0 +1,121 @@
+"""What one rate gave, and what a search over rates found."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from kvgate.lab.results import Outcome, Summary
+
+FORMAT_VERSION = 1
+MAX_DOUBLINGS = 6
+PRECISION = 1.1  # a search ends when a missed rate is at most this many times a kept one
+
+
+@dataclass(frozen=True, slots=True)
+class Blocks:
+    came_back: bool | None  # None: it could not be told
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """The traffic, played once at one rate."""
+
+    rate: float
+    requests_per_second: float  # first tries, as planned
+    summary: Summary
+    misses: Mapping[str, Mapping[str, int]]  # by class, then by cause, the commonest first
+    blocks: Blocks
+    lag_p99_ms: float  # how late the generator itself was
+    fell_behind: bool
+    warnings: Sequence[str]
+
+    @property
+    def mostly_rejected(self) -> bool:
+        return 2 * self.summary.total.outcomes[Outcome.REJECTED] > self.summary.total.requests
+
+    @property
+    def holds(self) -> bool:
+        """Quotas can keep any promise at any rate by turning callers away, and that is no capacity."""
+        return self.summary.kept and not self.mostly_rejected
+
+    def as_json(self) -> dict[str, Any]:
+        return {**asdict(self), "summary": self.summary.as_json()}
+
+
+@dataclass(frozen=True, slots=True)
+class Break:
+    rate: float
+    traffic_class: str | None  # None: the cause is not one class's
+    cause: str  # ttft, tpot, deadline, reduced, batch_lane, nothing_served, or the reason of a refusal or failure
+
+
+@dataclass(frozen=True, slots=True)
+class Bench:
+    url: str
+    searched: bool
+    trials: Sequence[Trial]  # in the order run
+
+    @property
+    def first_miss(self) -> Trial | None:
+        missed = (trial for trial in self.trials if not trial.holds and not trial.fell_behind)
+        return min(missed, key=lambda trial: trial.rate, default=None)
+
+    @property
+    def frontier(self) -> Trial | None:
+        """The highest rate that held. A rate so low that the breaking class sent nothing shows nothing."""
+        needed = set(self.first_miss.summary.missed if self.first_miss else ())
+        held = (t for t in self.trials if t.holds and not t.fell_behind and needed <= t.summary.classes.keys())
+        return max(held, key=lambda trial: trial.rate, default=None)
+
+    @property
+    def first_break(self) -> Break | None:
+        if (trial := self.first_miss) is None:
+            return None
+        summary = trial.summary
+        name = None if trial.mostly_rejected else next(iter(summary.missed), None)
+        causes = (trial.misses.get(name) or summary.classes[name].refusals) if name else summary.total.refusals
+        return Break(trial.rate, name, next(iter(causes), "nothing_served"))
+
+    @property
+    def leaked(self) -> bool:
+        return any(trial.blocks.came_back is False for trial in self.trials)
+
+    @property
+    def passed(self) -> bool:
+        if self.searched:
+            return self.frontier is not None and not self.leaked
+        return self.trials[0].summary.kept and not (self.leaked or self.trials[0].fell_behind)
+
+    def next_rate(self) -> float | None:
+        """Doubles or halves until one rate holds and another does not, then bisects. None ends the run."""
+        last, frontier, first_miss = self.trials[-1], self.frontier, self.first_miss
+        if not self.searched or self.leaked or (last.holds and not last.fell_behind and last is not frontier):
+            return None
+        # A rate that the generator could not play bounds the search as a missed one does.
+        above = [trial.rate for trial in self.trials if trial.fell_behind or trial is first_miss]
+        if frontier and above:
+            return _rounded((frontier.rate * min(above)) ** 0.5) if min(above) > PRECISION * frontier.rate else None
+        if len(self.trials) > MAX_DOUBLINGS or not last.summary.total.requests:
+            return None
+        return _rounded(last.rate * (2 if frontier else 0.5))
+
+    def as_json(self) -> dict[str, Any]:
+        frontier, first_break = self.frontier, self.first_break
+        search = {
+            "rate": frontier and frontier.rate,
+            "requests_per_second": frontier and frontier.requests_per_second,
+            "breaks_first": first_break and asdict(first_break),
+        }
+        return {
+            "version": FORMAT_VERSION,
+            "url": self.url,
+            "passed": self.passed,
+            "frontier": search if self.searched else None,
+            "trials": [trial.as_json() for trial in self.trials],
+        }
+
+
+def _rounded(rate: float) -> float:
+    """So that the rate which is printed is the one that ran."""
+    return float(f"{rate:.3g}")

@@ -1,0 +1,115 @@
+"""A run's result in words."""
+
+from kvgate.lab.load.result import Bench, Blocks, Trial
+from kvgate.lab.results import Outcome
+from kvgate.lab.results.text import milliseconds, percent, summary_text, table, verdict
+from kvgate.policies.contract.diagnostics import printable
+
+_CAUSES = {
+    "ttft": "first tokens come late",
+    "tpot": "replies come too slowly",
+    "deadline": "replies end after their deadlines",
+    "reduced": "prompts or replies are cut",
+    "batch_lane": "requests go to the batch lane",
+    "nothing_served": "no request is served",
+}
+
+
+def bench_text(bench: Bench) -> str:
+    lines = []
+    for title, trial in notable_trials(bench):
+        lines += [f"{title}: {rate_words(trial)}", "", summary_text(trial.summary), blocks_words(trial.blocks)]
+        lines += [*(f"warning: {printable(warning)}" for warning in trial.warnings), ""]
+    if bench.searched:
+        lines += [*table(trial_rows(bench)), "", *map(printable, conclusion(bench))]
+    return "\n".join(lines).rstrip()
+
+
+def notable_trials(bench: Bench) -> list[tuple[str, Trial]]:
+    named = (("At the frontier", bench.frontier), ("At the first miss", bench.first_miss)) if bench.searched else ()
+    return [(title, trial) for title, trial in named if trial] or [("Measured", bench.trials[-1])]
+
+
+def trial_rows(bench: Bench) -> list[list[str]]:
+    trials = sorted(bench.trials, key=lambda trial: trial.rate)
+    names = [name for name in trials[0].summary.budgets if any(name in trial.summary.classes for trial in trials)]
+    rows = [["rate", "requests/s", "served in budget/s", *names, "result"]]
+    for trial in trials:
+        groups = (trial.summary.classes.get(name) for name in names)
+        shares = [percent(group.attainment if group else None) for group in groups]
+        rows.append(
+            [f"{trial.rate:g}", _pace(trial.requests_per_second), _pace(goodput(trial)), *shares, result(trial)]
+        )
+    return rows
+
+
+def goodput(trial: Trial) -> float:
+    total = trial.summary.total
+    first_tries = total.requests - total.retries
+    return trial.requests_per_second * total.outcomes[Outcome.WITHIN_BUDGET] / first_tries if first_tries else 0.0
+
+
+def result(trial: Trial) -> str:
+    if trial.fell_behind:
+        return "generator behind"
+    if trial.blocks.came_back is False:
+        return "blocks leaked"
+    return "kept" if trial.holds else "mostly rejected" if trial.mostly_rejected else "missed"
+
+
+def rate_words(trial: Trial) -> str:
+    return f"rate {trial.rate:g}, {_pace(trial.requests_per_second)} requests a second"
+
+
+def blocks_words(blocks: Blocks) -> str:
+    opening = {True: "The KV blocks came back", False: "The KV blocks did not come back"}
+    said = "Could not check that the KV blocks came back" if blocks.came_back is None else opening[blocks.came_back]
+    return printable(f"{said}: {blocks.detail}.")
+
+
+def conclusion(bench: Bench) -> list[str]:
+    """The headline first."""
+    last = bench.trials[-1]
+    if not bench.searched:
+        if last.fell_behind:
+            headline = "No verdict: the generator fell behind"
+        else:
+            headline = (
+                "The KV blocks leak"
+                if bench.leaked
+                else f"{'Kept' if bench.passed else 'Missed'} at {rate_words(last)}"
+            )
+        return [headline, verdict(last.summary), blocks_words(last.blocks)]
+    frontier, first_miss = bench.frontier, bench.first_miss
+    if frontier is None:
+        lowest = min(trial.rate for trial in bench.trials)
+        lines = [f"No stability frontier: no rate down to {lowest:g} showed every class keeping its promise"]
+    else:
+        lines = [f"Stability frontier: {'' if first_miss else 'at least '}{rate_words(frontier)}"]
+    if first_miss:
+        lines.append(_first_break(bench, first_miss))
+    if behind := [trial.rate for trial in bench.trials if trial.fell_behind]:
+        lines.append(f"The generator fell behind at rate {min(behind):g}, so that rate says nothing of the server.")
+    if bench.leaked:
+        lines.append(f"The search stopped at rate {last.rate:g}. {blocks_words(last.blocks)}")
+    return lines
+
+
+def _first_break(bench: Bench, trial: Trial) -> str:
+    broken = bench.first_break
+    assert broken is not None
+    opening, cause = f"What breaks first, at rate {trial.rate:g}:", broken.cause
+    what = _CAUSES.get(cause, f"requests end in {cause}")
+    if broken.traffic_class is None:
+        return f"{opening} {f'most requests are rejected, mainly with {cause}' if trial.mostly_rejected else what}."
+    group, budget = trial.summary.classes[broken.traffic_class], trial.summary.budgets[broken.traffic_class]
+    latency, budget_ms = {"ttft": (group.ttft, budget.p95_ttft_ms), "tpot": (group.tpot, budget.p95_tpot_ms)}.get(
+        cause, (None, None)
+    )
+    if latency and budget_ms and latency.p95_ms > budget_ms:
+        what += f" (p95 {cause.upper()} {milliseconds(latency.p95_ms)} ms, budget {milliseconds(budget_ms)} ms)"
+    return f"{opening} in {broken.traffic_class}, {what}, and {percent(group.attainment or 0)} are within budget."
+
+
+def _pace(per_second: float) -> str:
+    return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"

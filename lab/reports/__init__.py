@@ -1,0 +1,1 @@
+"""Results as self-contained HTML pages, with no script and nothing to fetch."""

@@ -1,0 +1,59 @@
+"""The report of `bench`."""
+
+from collections.abc import Mapping
+from xml.etree.ElementTree import Element
+
+from kvgate.lab.load import text
+from kvgate.lab.load.result import Bench
+from kvgate.lab.reports import parts
+from kvgate.lab.reports.charts import Axis, Line, legend, line_chart
+from kvgate.lab.reports.markup import Content, heading, notes, page, pill, table, tag
+from kvgate.lab.reports.summary import sections
+from kvgate.lab.results.summary import PROMISED_SHARE
+from kvgate.lab.results.text import verdict
+
+
+def bench_html(service: str, facts: Mapping[str, object], bench: Bench) -> str:
+    found: list[Content] = _search(bench) if bench.searched else []
+    for title, trial in text.notable_trials(bench):
+        remarks = list(trial.warnings)
+        if bench.searched:
+            found.append(tag("h2", "part", f"{title}: {text.rate_words(trial)}"))
+            remarks = [verdict(trial.summary), text.blocks_words(trial.blocks), *remarks]
+        found += [notes(remarks), *sections(trial.summary)]
+    return page("bench", service, facts, "good" if bench.passed else "bad", text.conclusion(bench), *found)
+
+
+def _search(bench: Bench) -> list[Content]:
+    trials = sorted((trial for trial in bench.trials if not trial.fell_behind), key=lambda trial: trial.rate)
+    titles, *rows = text.trial_rows(bench)
+    listed = table(
+        [*((title, "number") for title in titles[:-1]), (titles[-1], "")],
+        ([*row[:-1], pill("good" if row[-1] == "kept" else "bad", row[-1])] for row in rows),
+    )
+    if not trials:
+        return [heading("Rates"), listed]
+    x = Axis.reaching(max(trial.requests_per_second for trial in trials), lambda pace: f"{parts.number(pace)}/s")
+    offered = Line("cached", [(trial.requests_per_second, trial.requests_per_second) for trial in trials])
+    served = Line("good", [(trial.requests_per_second, text.goodput(trial)) for trial in trials])
+    chart = line_chart("Requests a second, by the rate sent", x, Axis(x.top, x.step, parts.number), [offered, served])
+
+    def class_card(name: str) -> Element:
+        course = {"info": [(trial.requests_per_second, trial.summary.classes.get(name)) for trial in trials]}
+        is_first = bench.first_break is not None and bench.first_break.traffic_class == name
+        return tag(
+            "article",
+            "card",
+            tag("div", "spread", tag("h3", "", name), pill("bad", "breaks first") if is_first else None),
+            parts.share_chart(x, course, PROMISED_SHARE),
+            *parts.latency_charts(x, course, trials[0].summary.budgets[name]),
+        )
+
+    names = [name for name in trials[0].summary.budgets if any(name in trial.summary.classes for trial in trials)]
+    return [
+        heading("Rates"),
+        tag("div", "card", chart, legend([("cached", "sent"), ("good", "served whole and within budget")])),
+        listed,
+        heading("Classes by rate", "all classes' requests a second, left to right"),
+        tag("div", "cards", *map(class_card, names)),
+    ]

@@ -1,0 +1,107 @@
+"""The report of `diff`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from xml.etree.ElementTree import Element
+
+from kvgate.lab.diff import Change, Diff, Effect, Shift
+from kvgate.lab.diff.meaning import listed
+from kvgate.lab.reports import parts
+from kvgate.lab.reports.charts import legend
+from kvgate.lab.reports.markup import Content, heading, notes, page, pill, quiet, table, tag
+from kvgate.lab.results import Group, Outcome
+from kvgate.lab.results.summary import PROMISED_SHARE
+from kvgate.lab.results.text import milliseconds, percent, verdict
+
+_MAX_SHIFTS = 500
+_OLD, _NEW = "cached", "info"  # tones
+_FIGURES: Mapping[str, Callable[[Group], str]] = {
+    "Attainment": lambda group: percent(group.attainment),
+    "Requests": lambda group: f"{group.requests:,}",
+    "Late": lambda group: f"{group.outcomes[Outcome.LATE]:,}",
+    "Refused": lambda group: f"{group.outcomes[Outcome.REFUSED]:,}",
+    "Rejected": lambda group: f"{group.outcomes[Outcome.REJECTED]:,}",
+    "p95 TTFT ms": lambda group: milliseconds(group.ttft.p95_ms if group.ttft else None),
+    "p95 TPOT ms": lambda group: milliseconds(group.tpot.p95_ms if group.tpot else None),
+}
+
+
+def diff_html(service: str, facts: Mapping[str, object], diff: Diff, remarks: Sequence[str]) -> str:
+    count, effect = len(diff.changes), diff.effect
+    changed = f"{count:,} change{'s' * (count != 1)} in meaning" if count else "Nothing changes in meaning"
+    columns = [("Key", "name"), ("Old", "name"), ("New", "name"), ("Remark", "")]
+    found = [notes(remarks), *([heading("Changes"), table(columns, map(_change_row, diff.changes))] if count else [])]
+    if effect is None:
+        return page("diff", service, facts, "info", [changed, "Add --trace to see the effect on traffic."], *found)
+    lines = [
+        f"Simulated: the new contract is {'kept' if effect.new.kept else 'missed'}",
+        f"{changed}. {effect.shifted:,} of {effect.requests:,} requests change their decision or class.",
+        f"Old. {verdict(effect.old)}",
+        f"New. {verdict(effect.new)}",
+    ]
+    return page("diff", service, facts, "good" if effect.new.kept else "bad", lines, *found, *_effect(effect))
+
+
+def _change_row(change: Change) -> list[Content]:
+    absent = "not set" if change.kind == "changed" else "-"
+    values = [quiet(absent) if value is None else tag("code", "", value) for value in (change.old, change.new)]
+    remarks = [*([] if change.kind == "changed" else [change.kind]), *change.remarks]
+    remarks += [f"applies to {listed(change.tenants)}"] if change.tenants else []
+    return [tag("code", "", change.path), *values, "; ".join(remarks)]
+
+
+def _effect(effect: Effect) -> list[Content]:
+    old, new = effect.old, effect.new
+    cards = (_class_card(effect, name) for name in {**new.classes, **old.classes})
+    found: list[Content] = [heading("Classes", "charts are by time of arrival"), tag("div", "cards", *cards)]
+    if effect.shifts:
+        left_out = len(effect.shifts) - _MAX_SHIFTS
+        aside = f"--json has {left_out:,} more rows" if left_out > 0 else "the largest groups first"
+        columns = [("Tenant", "name"), ("Class", "name"), ("Old", ""), ("New", ""), ("Requests", "number")]
+        found += [heading("Whose requests change", aside), table(columns, map(_shift_row, effect.shifts[:_MAX_SHIFTS]))]
+    for title, before, after in (
+        ("Class", old.classes, new.classes),
+        ("Tenant", old.tenants, new.tenants),
+        ("Prompt tokens", old.prompt_sizes, new.prompt_sizes),
+    ):
+        rows = ([name, *_moves(before.get(name), after.get(name))] for name in {**after, **before})
+        columns = [(title, "name"), *((figure, "number") for figure in _FIGURES)]
+        found += [heading(f"By {title.lower()}", "old → new"), table(columns, rows)]
+    return found
+
+
+def _class_card(effect: Effect, name: str) -> Element:
+    sides = {_OLD: effect.old, _NEW: effect.new}
+    old, new = (summary.classes.get(name) for summary in sides.values())
+    x = parts.time_axis(max(sides.values(), key=lambda summary: summary.seconds))
+    courses = {tone: parts.course_over_time(summary, name) for tone, summary in sides.items()}
+    share = tag("span", "figure", _move(*(percent(group.attainment if group else None) for group in (old, new))))
+    budget = (effect.new if new else effect.old).budgets[name]
+    return tag(
+        "article",
+        "card",
+        tag("div", "spread", tag("h3", "", name), parts.kept_pill(new) if new else pill("idle", "no requests now")),
+        tag("div", parts.tone_of(new) if new else "idle", share, " ", quiet("within budget")),
+        *(parts.outcome_bar(group) for group in (old, new) if group),
+        legend((each, parts.words(each)) for each in parts.OFFERED if any(g and g.outcomes[each] for g in (old, new))),
+        parts.share_chart(x, courses, PROMISED_SHARE),
+        *parts.latency_charts(x, courses, budget),
+        legend([(_OLD, "old"), (_NEW, "new")]),
+    )
+
+
+def _shift_row(shift: Shift) -> list[Content]:
+    classes = _move(shift.old_class or "none", shift.new_class or "none")
+    return [shift.tenant, classes, _decision(shift.old_decision), _decision(shift.new_decision), f"{shift.requests:,}"]
+
+
+def _decision(text: str) -> Element:
+    decisions, _, reason = text.partition(" ")
+    return tag("span", "", *(pill(each, each) for each in decisions.split(",") if each), " ", quiet(reason))
+
+
+def _moves(old: Group | None, new: Group | None) -> list[str]:
+    return [_move(*(figure(group) if group else "-" for group in (old, new))) for figure in _FIGURES.values()]
+
+
+def _move(old: str, new: str) -> str:
+    return old if old == new else f"{old} → {new}"

@@ -1,0 +1,126 @@
+"""What became of some traffic: the report of `simulate`, and a part of the others."""
+
+from collections.abc import Mapping, Sequence
+from xml.etree.ElementTree import Element
+
+from kvgate.lab.reports import parts
+from kvgate.lab.reports.charts import Axis, bar, column_chart, legend
+from kvgate.lab.reports.markup import Content, heading, notes, page, pill, quiet, table, tag
+from kvgate.lab.results import Group, Latency, Outcome, Summary
+from kvgate.lab.results.summary import PROMISED_SHARE
+from kvgate.lab.results.text import milliseconds, percent, verdict
+
+_ALWAYS_SHOWN = (Outcome.WITHIN_BUDGET, Outcome.LATE, Outcome.REFUSED)
+
+
+def simulate_html(
+    service: str, facts: Mapping[str, object], summary: Summary, remarks: Sequence[str], fleets: Mapping[int, Summary]
+) -> str:
+    """`fleets` has each number of replicas that was tried, if the fleet was sized."""
+    lines = [f"Simulated: the promise {'holds' if summary.kept else 'is missed'}", verdict(summary)]
+    sizing = [heading("Fleets tried"), _fleets(fleets, list(summary.classes))] if fleets else []
+    tone = "good" if summary.kept else "bad"
+    return page("simulate", service, facts, tone, lines, notes(remarks), *sizing, *sections(summary))
+
+
+def sections(summary: Summary) -> list[Content]:
+    total = summary.total
+    if not total.requests:
+        return []
+    shown = [outcome for outcome in Outcome if outcome in _ALWAYS_SHOWN or total.outcomes[outcome]]
+    found: list[Content] = [
+        heading("Classes", "charts are by time of arrival"),
+        tag("div", "cards", *(_class_card(summary, name) for name in summary.classes)),
+        heading("Outcomes"),
+        _timeline(summary),
+    ]
+    for title, groups in (
+        ("Class", summary.classes),
+        ("Tenant", summary.tenants),
+        ("Prompt tokens", summary.prompt_sizes),
+    ):
+        found += [heading(f"By {title.lower()}", "times in ms: p50 / p95 / p99"), _breakdown(title, groups, shown)]
+    if total.refusals:
+        found += [heading("Refusals and failures", "by reason"), _refusals(summary)]
+    return found
+
+
+def _class_card(summary: Summary, name: str) -> Element:
+    group, budget = summary.classes[name], summary.budgets[name]
+    counts = ((outcome, group.outcomes[outcome]) for outcome in parts.OFFERED)
+    share = tag("span", "figure", percent(group.attainment))
+    return tag(
+        "article",
+        "card",
+        tag("div", "spread", tag("h3", "", name), parts.kept_pill(group)),
+        tag("div", parts.tone_of(group), share, " ", quiet(f"within budget; {PROMISED_SHARE:.0%} is promised")),
+        parts.outcome_bar(group),
+        legend((outcome, f"{count:,} {parts.words(outcome)}") for outcome, count in counts if count),
+        _gauge("p95 first token", group.ttft, budget.p95_ttft_ms),
+        _gauge("p95 per token", group.tpot, budget.p95_tpot_ms),
+        *parts.latency_charts(parts.time_axis(summary), {"info": parts.course_over_time(summary, name)}, budget),
+    )
+
+
+def _gauge(label: str, latency: Latency | None, budget_ms: float | None) -> Element:
+    ms = latency.p95_ms if latency else None
+    tone = "idle" if ms is None or budget_ms is None else "bad" if ms > budget_ms else "good"
+    limit = quiet(", no budget" if budget_ms is None else f" of {parts.duration(budget_ms)}")
+    title = tag("div", "spread", label, tag("span", "", tag("b", "", parts.duration(ms)), limit))
+    drawn = None if budget_ms is None else bar([(tone, ms or 0)], max(1.25 * budget_ms, ms or 0), budget_ms)
+    return tag("div", f"gauge {tone}", title, drawn)
+
+
+def _timeline(summary: Summary) -> Element:
+    slots, total = summary.timeline, summary.total
+    columns = [
+        [(outcome.value, count / slot.seconds) for outcome, count in slot.total.outcomes.items()] for slot in slots
+    ]
+    y = Axis.reaching(max(slot.total.requests / slot.seconds for slot in slots), parts.number)
+    chart = column_chart("Requests a second", parts.time_axis(summary), y, slots[0].seconds, columns)
+    counts = ((outcome, f"{count:,} {parts.words(outcome)}") for outcome, count in total.outcomes.items() if count)
+    asides = [f"{total.retries:,} of the {total.requests:,} requests were retries."] if total.retries else []
+    if total.cached_tokens:
+        asides.append(f"The prefix cache gave {percent(total.cached_tokens / total.prompt_tokens)} of prompt tokens.")
+    return tag("div", "card", chart, legend(counts), tag("p", "quiet", " ".join(asides)) if asides else None)
+
+
+def _breakdown(title: str, groups: Mapping[str, Group], shown: Sequence[Outcome]) -> Element:
+    counted = [(parts.words(name).capitalize(), "number") for name in ("requests", *shown)]
+    columns = [(title, "name"), ("Attainment", "number"), ("", ""), *counted, ("TTFT", "number"), ("TPOT", "number")]
+    rows = (
+        [
+            name,
+            parts.attainment(group),
+            parts.outcome_bar(group),
+            *(f"{count:,}" for count in (group.requests, *(group.outcomes[outcome] for outcome in shown))),
+            *(_percentiles(latency) for latency in (group.ttft, group.tpot)),
+        ]
+        for name, group in groups.items()
+    )
+    return table(columns, rows)
+
+
+def _percentiles(latency: Latency | None) -> str:
+    return " / ".join(map(milliseconds, (latency.p50_ms, latency.p95_ms, latency.p99_ms))) if latency else "-"
+
+
+def _refusals(summary: Summary) -> Element:
+    groups = [summary.total, *summary.classes.values()]
+    rows = (
+        [tag("code", "", reason), *(f"{group.refusals.get(reason, 0):,}" for group in groups)]
+        for reason in summary.total.refusals
+    )
+    return table([("Reason", "name"), *((name, "number") for name in ("All", *summary.classes))], rows)
+
+
+def _fleets(fleets: Mapping[int, Summary], classes: Sequence[str]) -> Element:
+    rows = (
+        [
+            str(replicas),
+            pill("good", "kept") if each.kept else pill("bad", "missed"),
+            *(parts.attainment(each.classes[name]) if name in each.classes else "-" for name in classes),
+        ]
+        for replicas, each in fleets.items()
+    )
+    return table([("Replicas", ""), ("Contract", ""), *((name, "number") for name in classes)], rows)
