@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 
@@ -6,7 +8,7 @@ def pytest_ignore_collect(collection_path, config):
     if config.getoption("markexpr") != "gpu":
         return None
     files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
-    has_gpu_tests = any(b"mark.gpu" in file.read_bytes() for file in files)
+    has_gpu_tests = any(re.search(rb"mark\.gpu|kernel_targets", file.read_bytes()) for file in files)
     return None if has_gpu_tests else True
 
 

@@ -1,9 +1,22 @@
-"""The operations of a decoder layer, beside its matrix products."""
+"""The operations of a decoder layer, beside the matrix products that torch has."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
+
+from kvgate.engine.kernels.packed import PackedMatrix
+
+INT8_PEAK = 127
+
+
+class KvCache(NamedTuple):
+    """One layer's pool. An int8 vector has a scale of its own, which maps its largest magnitude to INT8_PEAK."""
+
+    keys: Tensor  # [blocks, kv_heads, BLOCK_TOKENS, head_dim]
+    values: Tensor
+    key_scales: Tensor | None = None  # float32 [blocks, kv_heads, BLOCK_TOKENS], for int8 alone
+    value_scales: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,11 +29,11 @@ class Pages:
     # Host-side, so that choosing a grid needs no synchronization.
     decodes: int  # this many leading sequences have one row each; the rest have any number
     longest_chunk: int
-    longest_context: int
+    longest_context: int  # or more: a graph states the longest that it may ever be replayed with
 
 
 class Kernels(Protocol):
-    """Caches are [blocks, kv_heads, BLOCK_TOKENS, head_dim]. Inputs may be column slices of a fused product."""
+    """Inputs may be column slices of a fused product."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Over the last dimension of [rows, width] or [rows, heads, head_dim]."""
@@ -31,10 +44,13 @@ class Kernels(Protocol):
         `cos` and `sin` are float32 [context_tokens, head_dim / 2].
         """
 
-    def write_kv(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None: ...
+    def write_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None: ...
 
-    def attention(self, query: Tensor, key_cache: Tensor, value_cache: Tensor, pages: Pages) -> Tensor:
+    def attention(self, query: Tensor, cache: KvCache, pages: Pages) -> Tensor:
         """Causal attention of [rows, heads, head_dim] over KV that `write_kv` has already stored."""
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """[rows, 2 * width] to [rows, width]."""
+
+    def product(self, x: Tensor, matrix: PackedMatrix, addend: Tensor | None = None) -> Tensor:
+        """[rows, inputs] to [rows, outputs], plus `addend`, which is [outputs] or [rows, outputs]."""

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvgate.engine.kernels.interface import Pages
+from kvgate.engine.kernels.interface import INT8_PEAK, KvCache, Pages
+from kvgate.engine.kernels.packed import PackedMatrix
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 
 
@@ -22,12 +23,16 @@ class ReferenceKernels:
             first, second = heads.float().chunk(2, dim=-1)
             heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
 
-    def write_kv(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
+    def write_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None:
         blocks, offsets = slots // BLOCK_TOKENS, slots % BLOCK_TOKENS
-        key_cache[blocks, :, offsets] = key
-        value_cache[blocks, :, offsets] = value
+        for vectors, pool, scales in [(key, cache.keys, cache.key_scales), (value, cache.values, cache.value_scales)]:
+            if scales is not None:
+                scale = vectors.float().abs().amax(2) / INT8_PEAK
+                scales[blocks, :, offsets] = scale
+                vectors = (vectors / scale[..., None]).nan_to_num().round()
+            pool[blocks, :, offsets] = vectors.to(pool.dtype)
 
-    def attention(self, query: Tensor, key_cache: Tensor, value_cache: Tensor, pages: Pages) -> Tensor:
+    def attention(self, query: Tensor, cache: KvCache, pages: Pages) -> Tensor:
         out = query.new_empty(query.shape)
         starts = pages.starts.tolist()
         for sequence, length in enumerate(pages.context_lengths.tolist()):
@@ -38,8 +43,8 @@ class ReferenceKernels:
             visible = context <= context[length - (end - first) :, None]
             out[first:end] = functional.scaled_dot_product_attention(
                 query[None, first:end].transpose(1, 2).float(),
-                _gather(key_cache, table, length)[None],
-                _gather(value_cache, table, length)[None],
+                _gather(cache.keys, cache.key_scales, table, length)[None],
+                _gather(cache.values, cache.value_scales, table, length)[None],
                 attn_mask=visible,
                 enable_gqa=True,
             )[0].transpose(0, 1)
@@ -49,7 +54,13 @@ class ReferenceKernels:
         gate, up = gate_up.float().chunk(2, dim=-1)
         return (functional.silu(gate) * up).to(gate_up.dtype)
 
+    def product(self, x: Tensor, matrix: PackedMatrix, addend: Tensor | None = None) -> Tensor:
+        result = x.float() @ matrix.dequantize().T
+        return (result if addend is None else result + addend).to(x.dtype)
 
-def _gather(cache: Tensor, table: Tensor, length: int) -> Tensor:
+
+def _gather(pool: Tensor, scales: Tensor | None, table: Tensor, length: int) -> Tensor:
     """[kv_heads, length, head_dim]. Unwritten slots are cut off, not masked: a NaN survives a zero weight."""
-    return cache[table[: blocks_for(length)]].transpose(0, 1).flatten(1, 2)[:, :length].float()
+    blocks = table[: blocks_for(length)]
+    pages = pool[blocks].float() if scales is None else pool[blocks] * scales[blocks][..., None]
+    return pages.transpose(0, 1).flatten(1, 2)[:, :length]

@@ -1,12 +1,15 @@
 """Which device runs the model, and with which decoder. A device's kernels are imported only when it is chosen."""
 
+import logging
 import re
+import warnings
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import torch
 
 from kvgate.engine.checkpoint import ModelError
+from kvgate.engine.gpu.graphs import GraphDecoder
+from kvgate.engine.gpu.stack import driver_cuda, installed_stack, try_kernels
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.eager import EagerDecoder
@@ -15,6 +18,8 @@ from kvgate.engine.options import KvDtype
 
 MAX_HEAD_DIM = 256  # what the kernels of every device handle
 OLDEST_GPU = (8, 0)  # earlier ones lack bfloat16, and the shared memory that the attention tiles need
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,24 +34,33 @@ STEP_LIMITS = {"cpu": StepLimits(tokens=512, sequences=128), "cuda": StepLimits(
 def choose_device(name: str) -> torch.device:
     if not isinstance(name, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", name):
         raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
-    if index >= (count := torch.cuda.device_count()):
-        raise ModelError(
-            f"There is no device {name}: torch {torch.__version__} sees {count} CUDA devices. "
-            "Check the driver and CUDA_VISIBLE_DEVICES, or set the device to cpu."
-        )
-    if find_spec("triton") is None:
-        raise ModelError(
-            "A GPU needs the triton package, which exists for Linux. Install it, or set the device to cpu."
-        )
+    # Torch tells why it cannot use a driver only in a warning.
+    with warnings.catch_warnings(record=True, action="always") as complaints:
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "auto" and not count and driver_cuda() is None:
+        return torch.device("cpu")
+    stack, index = installed_stack(), int(name.partition(":")[2] or 0)
+    mismatch = stack.mismatch()
+    if index >= count:
+        said = "".join(f" ({complaint.message})" for complaint in complaints or [] if not mismatch)
+        seen = f"torch sees {count} CUDA devices{said}"
+        remedy = mismatch or "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        if name != "auto":
+            raise ModelError(stack.explain(f"There is no device {name}: {seen}", remedy))
+        _log.warning(stack.explain(f"Using the CPU, because {seen}", remedy))
+        return torch.device("cpu")
+    if mismatch:
+        raise ModelError(stack.explain("The GPU cannot be used", mismatch))
     if torch.cuda.get_device_capability(index) < OLDEST_GPU:
         raise ModelError(
             f"{torch.cuda.get_device_name(index)} is older than sm_80 (Ampere), which kvgate's kernels need. "
             "Use a newer GPU, or set the device to cpu."
         )
-    return torch.device("cuda", index)
+    device = torch.device("cuda", index)
+    try_kernels(stack, device)
+    return device
 
 
 def load_decoder(config: ModelConfig, weights: Weights, device: torch.device, kv_dtype: KvDtype) -> Decoder:
@@ -57,6 +71,7 @@ def load_decoder(config: ModelConfig, weights: Weights, device: torch.device, kv
 
         return CpuDecoder(config, weights, kv_dtype)
 
-    from kvgate.engine.kernels.triton import TritonKernels
+    from kvgate.engine.kernels.triton import Gpu, TritonKernels
 
-    return EagerDecoder(config, weights, TritonKernels(), device, torch.bfloat16)
+    kernels = TritonKernels(Gpu.of(device))
+    return GraphDecoder(EagerDecoder(config, weights, kernels, device, torch.bfloat16, kv_dtype))

@@ -10,17 +10,21 @@ import torch.multiprocessing
 class _InChild:
     """Has the methods of `Kernels`. Torch passes tensors in shared memory, so views and writes in place carry over."""
 
-    def __init__(self, child):
+    def __init__(self, child, capability=90):
         self._child = child
+        self._capability = capability
+
+    def with_tiles_of(self, capability):
+        return _InChild(self._child, capability)
 
     def __getattr__(self, method):
-        return lambda *args: self._child.submit(_call, method, *args).result()
+        return lambda *args: self._child.submit(_call, self._capability, method, *args).result()
 
 
-def _call(method, *args):
-    from kvgate.engine.kernels.triton import TritonKernels
+def _call(capability, method, *args):
+    from kvgate.engine.kernels.triton import Gpu, TritonKernels
 
-    return getattr(TritonKernels(), method)(*args)
+    return getattr(TritonKernels(Gpu(capability, multiprocessors=132)), method)(*args)
 
 
 def _select_interpreter():

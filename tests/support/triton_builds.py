@@ -10,13 +10,15 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
+from kvgate.engine.kernels.triton import Gpu, TritonKernels
+
 # The most that one program may ask for, by compute capability.
-SHARED_MEMORY_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SHARED_MEMORY_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
 
 @contextmanager
 def building_for(capability):
-    """Yields a list that gains a compiled kernel for each launch, and runs none.
+    """Yields its kernels, and a list that gains a build for each launch. None of them runs.
 
     Triton's own launch path binds and specializes the wrapper's arguments, so these are the builds a GPU would get.
     """
@@ -35,7 +37,11 @@ def building_for(capability):
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.JITFunction, "run", build),
     ):
-        yield builds
+        yield TritonKernels(Gpu(capability, multiprocessors=132)), builds
+
+
+def uses_tensor_cores(build):
+    return bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", build.asm["ptx"]))
 
 
 def stack_bytes(build):

@@ -6,9 +6,12 @@ with the batch or the pool are 64-bit, and no wrapper reads a tensor's contents,
 Each launch asks for fused multiply-adds, since Triton 3.9 warns that its default will change.
 """
 
-from kvgate.engine.kernels.triton import attention, kv_write, norm, rope, swiglu
+from functools import partial
 
-__all__ = ["TritonKernels"]
+from kvgate.engine.kernels.triton import attention, kv_write, norm, product, rope, swiglu
+from kvgate.engine.kernels.triton.tiles import Gpu
+
+__all__ = ["Gpu", "TritonKernels"]
 
 
 class TritonKernels:
@@ -17,5 +20,8 @@ class TritonKernels:
     rms_norm = staticmethod(norm.rms_norm)
     rope = staticmethod(rope.rope)
     write_kv = staticmethod(kv_write.write_kv)
-    attention = staticmethod(attention.attention)
     swiglu = staticmethod(swiglu.swiglu)
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.attention = partial(attention.attention, gpu)
+        self.product = partial(product.product, gpu)

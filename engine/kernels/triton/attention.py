@@ -2,29 +2,30 @@
 
 from torch import Tensor
 
-from kvgate.engine.kernels.interface import Pages
-from kvgate.engine.kernels.triton.checks import FLOATS, INDICES, check, check_caches
+from kvgate.engine.kernels.interface import KvCache, Pages
+from kvgate.engine.kernels.triton.checks import FLOATS, INDICES, check, check_cache
 from kvgate.engine.kernels.triton.decode import attend_decodes
 from kvgate.engine.kernels.triton.prefill import attend_chunks
+from kvgate.engine.kernels.triton.tiles import Gpu
 from kvgate.engine.scheduling.plan import blocks_for
 
 MAX_HEAD_DIM = 256  # a wider head's tiles would not fit in shared memory
 
 
-def attention(query: Tensor, key_cache: Tensor, value_cache: Tensor, pages: Pages) -> Tensor:
+def attention(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages) -> Tensor:
     check("query", query, (None, None, None), FLOATS, query.device)
-    check_caches(key_cache, value_cache, like=query)
+    check_cache(cache, like=query)
     _check_pages(pages, query)
     _, heads, head_dim = query.shape
-    if heads % key_cache.shape[1]:
-        raise ValueError(f"{heads} query heads do not divide among {key_cache.shape[1]} KV heads")
+    if heads % cache.keys.shape[1]:
+        raise ValueError(f"{heads} query heads do not divide among {cache.keys.shape[1]} KV heads")
     if head_dim > MAX_HEAD_DIM:
         raise ValueError(f"head_dim is {head_dim}; the Triton kernels take at most {MAX_HEAD_DIM}")
     out = query.new_empty(query.shape)
     if pages.decodes:
-        attend_decodes(query, key_cache, value_cache, pages, out)
+        attend_decodes(gpu, query, cache, pages, out)
     if pages.decodes < pages.context_lengths.shape[0]:
-        attend_chunks(query, key_cache, value_cache, pages, out)
+        attend_chunks(gpu, query, cache, pages, out)
     return out
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kvgate.engine.kernels.interface import KvCache
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -27,9 +28,17 @@ def check(
         raise ValueError(f"{name} has strides {tensor.stride()}; its last dimension must be dense")
 
 
-def check_caches(key_cache: Tensor, value_cache: Tensor, like: Tensor) -> None:
-    """Both are contiguous pools of one shape, with the head_dim, dtype and device of `like`."""
-    check("key_cache", key_cache, (None, None, BLOCK_TOKENS, like.shape[-1]), (like.dtype,), like.device)
-    check("value_cache", value_cache, key_cache.shape, (like.dtype,), like.device)
-    if not (key_cache.is_contiguous() and value_cache.is_contiguous()):
-        raise ValueError(f"the caches have strides {key_cache.stride()} and {value_cache.stride()}; must be contiguous")
+def check_cache(cache: KvCache, like: Tensor) -> None:
+    """Contiguous pools of one shape and dtype, with the head_dim and device of `like`, and scales just for int8."""
+    keys = cache.keys
+    dtypes = (like.dtype, torch.float16, torch.bfloat16) if cache.key_scales is None else (torch.int8,)
+    check("cache.keys", keys, (None, None, BLOCK_TOKENS, like.shape[-1]), dtypes, like.device)
+    check("cache.values", cache.values, keys.shape, (keys.dtype,), like.device)
+    if (cache.key_scales is None) != (cache.value_scales is None):
+        raise ValueError("the cache has scales for its keys or its values; must have both or neither")
+    for scales in (cache.key_scales, cache.value_scales):
+        if scales is not None:
+            check("a table of scales", scales, keys.shape[:3], (torch.float32,), like.device)
+    for pool in cache:
+        if pool is not None and not pool.is_contiguous():
+            raise ValueError(f"a part of the cache has strides {pool.stride()}; must be contiguous")

@@ -1,50 +1,51 @@
 """Attention for sequences with one new token, which is bound by how fast their pages can be read.
 
 A tile's rows are the query heads of one KV head. Long contexts are cut into splits, so that a small batch still
-occupies the whole GPU, and a second kernel merges them. A context that fits in one split skips the merge.
+occupies the whole GPU, and a second kernel merges them. A context that fits in one split skips the merge. Each
+program works out its split from its context's length, so a grid that a graph has fixed suits contexts of any length.
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 # ruff: noqa: N803
-
-from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvgate.engine.kernels.interface import Pages
-from kvgate.engine.kernels.triton.softmax import (
-    DOUBLE_BUFFERED,
-    MIN_DOT_SIZE,
-    attend_range,
-    empty_softmax,
-    padded_head_dim,
-    score_scale,
-)
+from kvgate.engine.kernels.interface import KvCache, Pages
+from kvgate.engine.kernels.triton.softmax import attend_range, empty_softmax, padded_head_dim, score_scale
+from kvgate.engine.kernels.triton.tiles import Gpu
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
-PROGRAMS_PER_MULTIPROCESSOR = 4
+PROGRAMS_PER_MULTIPROCESSOR = 4  # enough to fill it
+MOST_PROGRAMS_PER_MULTIPROCESSOR = 32  # one with nothing to do still takes time to start
 MIN_SPLIT_TOKENS = 256  # a shorter split would not repay its start and its merge
-LONG_SPLIT_TOKENS = 4096  # cut here even in a large batch, or all of it waits for its longest context
+LONG_SPLIT_TOKENS = 2048  # cut here even in a large batch, or all of it waits for its longest context
 MAX_SPLITS = 64  # the merge holds them all in registers
 
 
+@triton.jit
+def _split_tokens(context, least_splits, most_splits, SHORTEST: tl.constexpr, LONG: tl.constexpr, TILE: tl.constexpr):
+    splits = tl.minimum(tl.maximum(tl.cdiv(context, LONG), least_splits), most_splits)
+    return tl.cdiv(tl.maximum(tl.cdiv(context, splits), SHORTEST), TILE) * TILE
+
+
 @triton.jit(
-    do_not_specialize=["table_stride", "split_tiles"],
+    do_not_specialize=["table_stride", "least_splits"],
     do_not_specialize_on_alignment=["context_lengths", "block_tables"],
 )
 def _decode(
-    query, key_cache, value_cache, out, split_outs, split_log_totals, context_lengths, block_tables,
-    row_stride, head_stride, table_stride, split_tiles,
+    query, key_cache, value_cache, key_scales, value_scales, out, split_outs, split_log_totals,
+    context_lengths, block_tables, row_stride, head_stride, table_stride, least_splits,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr,
+    SHORTEST: tl.constexpr, LONG: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(1).to(tl.int64)
     split = tl.program_id(2)
     context = tl.load(context_lengths + row)
-    split_tokens = split_tiles * TILE_KEYS
+    split_tokens = _split_tokens(context, least_splits, tl.num_programs(2), SHORTEST, LONG, TILE_KEYS)
     start = split * split_tokens
     if start >= context:
         return
@@ -60,7 +61,8 @@ def _decode(
     table = block_tables + row * table_stride
     weighted, peak, total = empty_softmax(TILE_ROWS, TILE_DIM)
     weighted, peak, total = attend_range(
-        weighted, peak, total, queries, end - 1, key_cache, value_cache, table, kv_head, start, end,
+        weighted, peak, total, queries, end - 1,
+        key_cache, value_cache, key_scales, value_scales, table, kv_head, start, end,
         SCALE, KV_HEADS, HEAD_DIM, PAGE, TILE_KEYS, MASKED=True,
     )  # fmt: skip
     attended = weighted / total[:, None]
@@ -73,13 +75,15 @@ def _decode(
         tl.store(split_log_totals + part, peak + tl.log2(total), mask=member < GROUP)
 
 
-@triton.jit(do_not_specialize=["splits", "split_tokens"], do_not_specialize_on_alignment=["context_lengths"])
+@triton.jit(do_not_specialize=["splits", "least_splits"], do_not_specialize_on_alignment=["context_lengths"])
 def _merge_splits(
-    split_outs, split_log_totals, out, context_lengths, splits, split_tokens,
-    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TILE_SPLITS: tl.constexpr, TILE_DIM: tl.constexpr,
+    split_outs, split_log_totals, out, context_lengths, splits, least_splits,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TILE_SPLITS: tl.constexpr, TILE_KEYS: tl.constexpr,
+    TILE_DIM: tl.constexpr, SHORTEST: tl.constexpr, LONG: tl.constexpr,
 ):  # fmt: skip
     vector = tl.program_id(0).to(tl.int64)
     context = tl.load(context_lengths + vector // HEADS)
+    split_tokens = _split_tokens(context, least_splits, splits, SHORTEST, LONG, TILE_KEYS)
     if context <= split_tokens:
         return
     split = tl.arange(0, TILE_SPLITS)
@@ -94,49 +98,36 @@ def _merge_splits(
     tl.store(out + vector * HEAD_DIM + dim, merged, mask=dim < HEAD_DIM)
 
 
-@cache
-def _multiprocessors(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 132  # the interpreter divides its work as an H100 does
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+def _split_counts(gpu: Gpu, programs: int, longest_context: int) -> tuple[int, int]:
+    """How many splits of each context would fill the GPU, and how many the longest may have."""
+    to_fill_gpu = triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors, programs)
+    affordable = MOST_PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors // programs
+    wanted = max(to_fill_gpu, min(triton.cdiv(longest_context, LONG_SPLIT_TOKENS), affordable))
+    return to_fill_gpu, min(wanted, triton.cdiv(longest_context, MIN_SPLIT_TOKENS), MAX_SPLITS)
 
 
-def _split_tokens(programs: int, longest_context: int, device: torch.device) -> int:
-    to_fill_device = triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR * _multiprocessors(device), programs)
-    splits = min(MAX_SPLITS, max(to_fill_device, triton.cdiv(longest_context, LONG_SPLIT_TOKENS)))
-    return max(MIN_SPLIT_TOKENS, int(triton.cdiv(longest_context, splits)))
-
-
-def _tile_keys(tile_dim: int, dtype: torch.dtype) -> int:
-    """Sized for the registers, and for the 99 KiB of shared memory on sm_86 and sm_89."""
-    if dtype == torch.float32:
-        return 16
-    return 64 if tile_dim <= 128 else 32
-
-
-def attend_decodes(query: Tensor, key_cache: Tensor, value_cache: Tensor, pages: Pages, out: Tensor) -> None:
+def attend_decodes(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages, out: Tensor) -> None:
     """Fill the first `pages.decodes` rows of `out`."""
     _, heads, head_dim = query.shape
-    kv_heads = key_cache.shape[1]
+    kv_heads = cache.keys.shape[1]
     group = heads // kv_heads
-    head_tiles = kv_heads * triton.cdiv(group, MIN_DOT_SIZE)
     tile_dim = padded_head_dim(head_dim)
-    tile_keys = _tile_keys(tile_dim, query.dtype)
-    split_tiles = triton.cdiv(_split_tokens(pages.decodes * head_tiles, pages.longest_context, query.device), tile_keys)
-    split_tokens = split_tiles * tile_keys
-    splits = triton.cdiv(pages.longest_context, split_tokens)
+    tile = gpu.decode_tile(tile_dim, query.dtype)
+    head_tiles = kv_heads * triton.cdiv(group, tile.rows)
+    least_splits, splits = _split_counts(gpu, pages.decodes * head_tiles, pages.longest_context)
 
     split_outs = query.new_empty((pages.decodes, heads, splits, head_dim), dtype=torch.float32)
     split_log_totals = query.new_empty((pages.decodes, heads, splits), dtype=torch.float32)
     _decode[(head_tiles, pages.decodes, splits)](
-        query, key_cache, value_cache, out, split_outs, split_log_totals, pages.context_lengths, pages.block_tables,
-        query.stride(0), query.stride(1), pages.block_tables.stride(0), split_tiles,
+        query, *cache, out, split_outs, split_log_totals, pages.context_lengths, pages.block_tables,
+        query.stride(0), query.stride(1), pages.block_tables.stride(0), least_splits,
         SCALE=score_scale(head_dim), KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE=BLOCK_TOKENS,
-        TILE_ROWS=MIN_DOT_SIZE, TILE_KEYS=tile_keys, TILE_DIM=tile_dim,
-        num_warps=4, num_stages=DOUBLE_BUFFERED, enable_fp_fusion=True,
+        TILE_ROWS=tile.rows, TILE_KEYS=tile.keys, TILE_DIM=tile_dim, SHORTEST=MIN_SPLIT_TOKENS, LONG=LONG_SPLIT_TOKENS,
+        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
     )  # fmt: skip
     if splits > 1:
         _merge_splits[(pages.decodes * heads,)](
-            split_outs, split_log_totals, out, pages.context_lengths, splits, split_tokens,
-            HEADS=heads, HEAD_DIM=head_dim, TILE_SPLITS=MAX_SPLITS, TILE_DIM=tile_dim, enable_fp_fusion=True,
+            split_outs, split_log_totals, out, pages.context_lengths, splits, least_splits,
+            HEADS=heads, HEAD_DIM=head_dim, TILE_SPLITS=MAX_SPLITS, TILE_KEYS=tile.keys, TILE_DIM=tile_dim,
+            SHORTEST=MIN_SPLIT_TOKENS, LONG=LONG_SPLIT_TOKENS, enable_fp_fusion=True,
         )  # fmt: skip

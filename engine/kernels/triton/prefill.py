@@ -7,21 +7,13 @@ and a group of 3 or 7 wastes no rows.
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 # ruff: noqa: N803
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvgate.engine.kernels.interface import Pages
-from kvgate.engine.kernels.triton.softmax import (
-    DOUBLE_BUFFERED,
-    attend_range,
-    empty_softmax,
-    padded_head_dim,
-    score_scale,
-)
+from kvgate.engine.kernels.interface import KvCache, Pages
+from kvgate.engine.kernels.triton.softmax import attend_range, empty_softmax, padded_head_dim, score_scale
+from kvgate.engine.kernels.triton.tiles import Gpu
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
 
@@ -30,7 +22,7 @@ from kvgate.engine.scheduling.plan import BLOCK_TOKENS
     do_not_specialize_on_alignment=["starts", "context_lengths", "block_tables"],
 )
 def _prefill(
-    query, key_cache, value_cache, out, starts, context_lengths, block_tables,
+    query, key_cache, value_cache, key_scales, value_scales, out, starts, context_lengths, block_tables,
     row_stride, head_stride, table_stride, first_sequence,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr,
@@ -61,42 +53,28 @@ def _prefill(
     last_visible = tl.minimum(earlier + token, end - 1)
     weighted, peak, total = empty_softmax(TILE_ROWS, TILE_DIM)
     weighted, peak, total = attend_range(
-        weighted, peak, total, queries, last_visible, key_cache, value_cache, table, kv_head, 0, diagonal,
+        weighted, peak, total, queries, last_visible,
+        key_cache, value_cache, key_scales, value_scales, table, kv_head, 0, diagonal,
         SCALE, KV_HEADS, HEAD_DIM, PAGE, TILE_KEYS, MASKED=False,
     )  # fmt: skip
     weighted, peak, total = attend_range(
-        weighted, peak, total, queries, last_visible, key_cache, value_cache, table, kv_head, diagonal, end,
+        weighted, peak, total, queries, last_visible,
+        key_cache, value_cache, key_scales, value_scales, table, kv_head, diagonal, end,
         SCALE, KV_HEADS, HEAD_DIM, PAGE, TILE_KEYS, MASKED=True,
     )  # fmt: skip
     tl.store(out + vector.to(tl.int64) * HEAD_DIM + dim, weighted / total[:, None], mask=inside)
 
 
-class _Tile(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-
-
-def _tile(tile_dim: int, dtype: torch.dtype) -> _Tile:
-    """Sized for the registers, and for the 99 KiB of shared memory on sm_86 and sm_89."""
-    if dtype == torch.float32:  # no tensor cores, so the operands sit in registers too
-        return _Tile(rows=32 if tile_dim <= 128 else 16, keys=16, warps=8, stages=2)
-    if tile_dim <= 128:
-        return _Tile(rows=128, keys=64, warps=8, stages=DOUBLE_BUFFERED)
-    return _Tile(rows=64, keys=16, warps=4, stages=DOUBLE_BUFFERED)
-
-
-def attend_chunks(query: Tensor, key_cache: Tensor, value_cache: Tensor, pages: Pages, out: Tensor) -> None:
+def attend_chunks(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages, out: Tensor) -> None:
     """Fill the rows of `out` that belong to the sequences after the decodes."""
     _, heads, head_dim = query.shape
-    kv_heads = key_cache.shape[1]
+    kv_heads = cache.keys.shape[1]
     group = heads // kv_heads
     tile_dim = padded_head_dim(head_dim)
-    tile = _tile(tile_dim, query.dtype)
+    tile = gpu.prefill_tile(tile_dim, query.dtype, cache.keys.dtype)
     chunks = pages.context_lengths.shape[0] - pages.decodes
     _prefill[(triton.cdiv(pages.longest_chunk * group, tile.rows) * kv_heads, chunks)](
-        query, key_cache, value_cache, out, pages.starts, pages.context_lengths, pages.block_tables,
+        query, *cache, out, pages.starts, pages.context_lengths, pages.block_tables,
         query.stride(0), query.stride(1), pages.block_tables.stride(0), pages.decodes,
         SCALE=score_scale(head_dim), KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE=BLOCK_TOKENS,
         TILE_ROWS=tile.rows, TILE_KEYS=tile.keys, TILE_DIM=tile_dim,

@@ -8,9 +8,7 @@ import math
 import triton
 import triton.language as tl
 
-MIN_DOT_SIZE = 16  # of each side of a tensor-core product
-# Triton shares `num_stages` between a load and the load of its address, so two tiles of pages in flight take five.
-DOUBLE_BUFFERED = 5
+from kvgate.engine.kernels.triton.tiles import MIN_DOT_SIZE
 
 
 def padded_head_dim(head_dim: int) -> int:
@@ -33,7 +31,8 @@ def empty_softmax(TILE_ROWS: tl.constexpr, TILE_DIM: tl.constexpr):
 
 @triton.jit
 def attend_range(
-    weighted, peak, total, queries, last_visible, key_cache, value_cache, table, kv_head, start, end,
+    weighted, peak, total, queries, last_visible,
+    key_cache, value_cache, key_scales, value_scales, table, kv_head, start, end,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     TILE_KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
@@ -42,6 +41,8 @@ def attend_range(
     Without MASKED the range is whole tiles that every row sees. With it, a row sees up to `last_visible`, which is
     below `end` and, unless the row has seen a key already, at least `start`.
     """
+    if key_scales is None and queries.dtype != tl.float32:
+        queries = queries.to(key_cache.dtype.element_ty)  # converting once is cheaper than converting every page
     dim = tl.arange(0, queries.shape[1])[None, :]
     for first in range(start, end, TILE_KEYS):
         position = first + tl.arange(0, TILE_KEYS)
@@ -54,17 +55,21 @@ def attend_range(
             readable = dim < HEAD_DIM
         slot = (block.to(tl.int64) * KV_HEADS + kv_head) * PAGE + position % PAGE
         offsets = slot[:, None] * HEAD_DIM + dim
-        keys = tl.load(key_cache + offsets, mask=readable, other=0.0)
-        values = tl.load(value_cache + offsets, mask=readable, other=0.0)
+        keys = tl.load(key_cache + offsets, mask=readable, other=0).to(queries.dtype)
+        values = tl.load(value_cache + offsets, mask=readable, other=0).to(queries.dtype)
 
         # "ieee" keeps float32 from being rounded to TF32; 16-bit products use the tensor cores regardless.
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if key_scales is not None:
+            scores *= tl.load(key_scales + slot, mask=position < end, other=0.0)[None, :]
         if MASKED:
             scores = tl.where(position[None, :] <= last_visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, axis=1)
+        if value_scales is not None:
+            weights *= tl.load(value_scales + slot, mask=position < end, other=0.0)[None, :]
         weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee")
         peak = new_peak
     return weighted, peak, total

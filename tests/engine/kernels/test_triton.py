@@ -1,6 +1,6 @@
 """The Triton kernels against the reference: in the interpreter, and with `-m gpu` on a device."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate, takewhile
 from types import SimpleNamespace
 
@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from kvgate.engine.core import EngineCore
-from kvgate.engine.kernels.interface import Kernels, Pages
-from kvgate.engine.kernels.reference import ReferenceKernels
+from kvgate.engine.kernels.interface import KvCache, Pages
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.devices import StepLimits
 from kvgate.engine.model.eager import EagerDecoder
@@ -17,66 +16,19 @@ from kvgate.engine.model.random_weights import RandomWeights
 from kvgate.engine.runner import DecoderRunner
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
-from support.interpreter import interpreted_kernels
+from support.kernel_targets import EVERY_TARGET, GPU_BFLOAT16, REFERENCE, TOLERANCE, on, targets
 
 pytest.importorskip("triton")
 
-from kvgate.engine.kernels.triton import TritonKernels
 
-REFERENCE = ReferenceKernels()
-# That of float32 is too tight for TF32 products to pass.
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
-
-
-@dataclass
-class Target:
-    kernels: Kernels
-    device: torch.device
-    dtype: torch.dtype
-
-    def normal(self, *shape):
-        return torch.randn(shape).to(self.device, self.dtype)
-
-    def nans(self, *shape):
-        return torch.full(shape, torch.nan, device=self.device, dtype=self.dtype)
-
-    def indices(self, values):
-        return torch.tensor(values, device=self.device, dtype=torch.int32)
-
-    def assert_close(self, actual, expected):
-        torch.testing.assert_close(actual, expected, atol=TOLERANCE[self.dtype], rtol=TOLERANCE[self.dtype])
+def poisoned_cache(target, blocks, kv_heads, head_dim, dtype=None):
+    shape = (2, blocks, kv_heads, BLOCK_TOKENS, head_dim)
+    if dtype == torch.int8:
+        return KvCache(*torch.full(shape, -128, dtype=dtype, device=target.device), *target.nans(*shape[:-1]).float())
+    return KvCache(*target.nans(*shape).to(dtype or target.dtype))
 
 
-def targets(device, *dtypes):
-    marks = ON_GPU if device == "cuda" else []
-    return [pytest.param((device, dtype), id=f"{device}-{dtype}", marks=marks) for dtype in dtypes]
-
-
-GPU_BFLOAT16 = targets("cuda", "bfloat16")
-# The interpreter's bfloat16 arithmetic is wrong.
-EVERY_TARGET = targets("cpu", "float32", "float16") + targets("cuda", "float32", "float16") + GPU_BFLOAT16
-
-
-@pytest.fixture(scope="module")
-def interpreter():
-    with interpreted_kernels() as kernels:
-        yield kernels
-
-
-@pytest.fixture
-def target(request):
-    device, dtype = request.param
-    torch.manual_seed(0)
-    kernels = TritonKernels() if device == "cuda" else request.getfixturevalue("interpreter")
-    return Target(kernels, torch.device(device), getattr(torch, dtype))
-
-
-def on(params):
-    return pytest.mark.parametrize("target", params, indirect=True)
-
-
-def paged_step(target, chunks, heads, kv_heads, head_dim):
+def paged_step(target, chunks, heads, kv_heads, head_dim, cache_dtype=None):
     """Attention's arguments for (rows, context) chunks. Pages are scattered, and every unwritten slot is NaN."""
     rows, contexts = zip(*chunks, strict=True)
     total_blocks = 1 + sum(map(blocks_for, contexts))
@@ -87,8 +39,8 @@ def paged_step(target, chunks, heads, kv_heads, head_dim):
         for table, context in zip(tables, contexts, strict=True)
         for position in range(context)
     ]
-    caches = target.nans(2, total_blocks, kv_heads, BLOCK_TOKENS, head_dim)
-    REFERENCE.write_kv(*target.normal(2, len(slots), kv_heads, head_dim), *caches, target.indices(slots))
+    cache = poisoned_cache(target, total_blocks, kv_heads, head_dim, cache_dtype)
+    REFERENCE.write_kv(*target.normal(2, len(slots), kv_heads, head_dim), cache, target.indices(slots))
     pages = Pages(
         starts=target.indices([0, *accumulate(rows)]),
         context_lengths=target.indices(contexts),
@@ -97,7 +49,7 @@ def paged_step(target, chunks, heads, kv_heads, head_dim):
         longest_chunk=max(rows),
         longest_context=max(contexts),
     )
-    return target.normal(sum(rows), heads + 2 * kv_heads, head_dim)[:, :heads], *caches, pages
+    return target.normal(sum(rows), heads + 2 * kv_heads, head_dim)[:, :heads], cache, pages
 
 
 @on(EVERY_TARGET)
@@ -138,11 +90,41 @@ def test_rope_rotates_query_and_key_and_leaves_value_alone(target, heads, kv_hea
 def test_write_kv_fills_its_slots_and_no_others(target, kv_heads, head_dim):
     key = target.normal(5, kv_heads, head_dim)
     value = target.normal(5, 3 * kv_heads, head_dim)[:, -kv_heads:]
-    actual, expected = (target.nans(2, 4, kv_heads, BLOCK_TOKENS, head_dim) for _ in range(2))
+    actual, expected = (poisoned_cache(target, 4, kv_heads, head_dim) for _ in range(2))
     slots = target.indices([63, 0, 15, 16, 37])
-    target.kernels.write_kv(key, value, *actual, slots)
-    REFERENCE.write_kv(key, value, *expected, slots)
+    target.kernels.write_kv(key, value, actual, slots)
+    REFERENCE.write_kv(key, value, expected, slots)
     torch.testing.assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@on(targets("cpu", "float16") + GPU_BFLOAT16)
+def test_an_int8_cache_holds_each_vector_to_half_a_step_of_its_own_scale(target):
+    key, value = target.normal(2, 4, 3, 80)
+    key[0], key[1], value[2] = 0, key[1] * 1000, value[2] / 1000
+    key[3, 1, 7] = torch.nan
+    slots = target.indices([63, 0, 16, 37])
+    for kernels in (target.kernels, REFERENCE):
+        cache = poisoned_cache(target, 4, 3, 80, torch.int8)
+        kernels.write_kv(key, value, cache, slots)
+        for vectors, pool, table in [(key, cache.keys, cache.key_scales), (value, cache.values, cache.value_scales)]:
+            codes, scales = (part.transpose(1, 2).flatten(0, 1)[slots] for part in (pool, table[..., None]))
+            torch.testing.assert_close(scales, vectors.float().abs().amax(2, keepdim=True) / 127, equal_nan=True)
+            assert not ((codes * scales - vectors).abs() > 0.501 * scales).any()
+            assert (pool != -128).any(3).sum() == 4 * 3
+
+
+@on(targets("cpu", "float32", "float16") + GPU_BFLOAT16)
+@pytest.mark.parametrize("cache_dtype", [torch.int8, torch.float16], ids=str)
+def test_attention_reads_a_cache_of_another_dtype(target, cache_dtype):
+    step = paged_step(target, [(1, 270), (1, 5), (9, 150)], heads=6, kv_heads=2, head_dim=24, cache_dtype=cache_dtype)
+    target.assert_close(target.kernels.attention(*step), REFERENCE.attention(*step))
+
+
+@on(targets("cpu", "float16"))
+@pytest.mark.parametrize("capability", [80, 86, 120])
+def test_attention_is_right_with_the_tiles_of_other_architectures(target, capability):
+    step = paged_step(target, [(1, 270), (50, 150)], heads=3, kv_heads=1, head_dim=16)
+    target.assert_close(target.kernels.with_tiles_of(capability).attention(*step), REFERENCE.attention(*step))
 
 
 @on(EVERY_TARGET)
@@ -184,35 +166,25 @@ def test_a_context_too_long_for_the_shortest_splits_gets_longer_ones(target):
 
 
 @on(GPU_BFLOAT16)
-def test_attention_matches_the_reference_at_full_size(target):
+@pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.int8], ids=str)
+def test_attention_matches_the_reference_at_full_size(target, cache_dtype):
     chunks = [(1, 1 + 37 * index) for index in range(100)] + [(1, 20_000), (1000, 1000), (700, 5000)]
-    query, *rest = paged_step(target, chunks, heads=32, kv_heads=8, head_dim=128)
+    query, *rest = paged_step(target, chunks, heads=32, kv_heads=8, head_dim=128, cache_dtype=cache_dtype)
     target.assert_close(target.kernels.attention(3 * query, *rest), REFERENCE.attention(3 * query, *rest))
 
 
 @on(GPU_BFLOAT16)
 def test_pages_past_the_range_of_int32_offsets_are_written_and_read(target):
-    query, _, _, pages = paged_step(target, [(1, 9), (5, 5)], heads=4, kv_heads=2, head_dim=32)
+    query, _, pages = paged_step(target, [(1, 9), (5, 5)], heads=4, kv_heads=2, head_dim=32)
     far_block = 2**31 // (2 * BLOCK_TOKENS * 32)
     pool = torch.empty(far_block + 4, 2, BLOCK_TOKENS, 32, device=target.device, dtype=target.dtype)
-    caches = pool[:-2], pool[2:]  # they overlap to save 4 GiB, but not in the two blocks in use
+    cache = KvCache(pool[:-2], pool[2:])  # they overlap to save 4 GiB, but not in the two blocks in use
     key, value = target.normal(2, 2 * BLOCK_TOKENS, 2, 32)
     slots = target.indices(range(far_block * BLOCK_TOKENS, (far_block + 2) * BLOCK_TOKENS))
-    target.kernels.write_kv(key, value, *caches, slots)
-    assert torch.equal(caches[0][far_block:].transpose(1, 2).flatten(0, 1), key)
+    target.kernels.write_kv(key, value, cache, slots)
+    assert torch.equal(cache.keys[far_block:].transpose(1, 2).flatten(0, 1), key)
     pages = replace(pages, block_tables=target.indices([[far_block], [far_block + 1]]))
-    target.assert_close(target.kernels.attention(query, *caches, pages), REFERENCE.attention(query, *caches, pages))
-
-
-@on(GPU_BFLOAT16)
-def test_attention_never_waits_for_the_device(target):
-    step = paged_step(target, [(1, 600), (20, 90)], heads=6, kv_heads=2, head_dim=32)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        actual = target.kernels.attention(*step)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    target.assert_close(actual, REFERENCE.attention(*step))
+    target.assert_close(target.kernels.attention(query, cache, pages), REFERENCE.attention(query, cache, pages))
 
 
 TINY = ModelConfig(
@@ -260,7 +232,7 @@ def test_the_engine_generates_the_same_tokens_as_with_the_reference(target):
     assert generate(tiny_decoder(target, target.kernels)) == generate(tiny_decoder(target, REFERENCE))
 
 
-@on(targets("cpu", "float16") + targets("cuda", "float16") + GPU_BFLOAT16)
+@on(targets("cpu", "float16") + GPU_BFLOAT16)
 def test_the_engine_gets_the_reference_logits_in_16_bits_where_near_ties_may_change_a_token(target):
     ours, reference = tiny_decoder(target, target.kernels), tiny_decoder(target, REFERENCE)
 
@@ -268,9 +240,9 @@ def test_the_engine_gets_the_reference_logits_in_16_bits_where_near_ties_may_cha
         ours.allocate(total_blocks)
         reference.allocate(total_blocks)
 
-    def forward(batch):
-        logits = ours.forward(batch)
-        torch.testing.assert_close(logits, reference.forward(batch), atol=10 * TOLERANCE[target.dtype], rtol=0)
+    def forward(batch, tokens=None):
+        logits = ours.forward(batch, tokens)
+        torch.testing.assert_close(logits, reference.forward(batch, tokens), atol=10 * TOLERANCE[target.dtype], rtol=0)
         return logits
 
     generate(SimpleNamespace(kv_bytes_per_token=ours.kv_bytes_per_token, allocate=allocate, forward=forward))

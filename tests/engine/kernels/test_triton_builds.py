@@ -1,19 +1,33 @@
-"""What the interpreter cannot tell: whether the kernels compile for a GPU, and to what. None of this needs one."""
+"""What the interpreter cannot tell: whether the kernels compile for a GPU, and to what. None of this needs one.
+
+Builds are slow, so the usual run makes a few. ALL_TRITON_BUILDS=1 makes those of every architecture and format.
+"""
+
+import os
+import re
+from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 
-from kvgate.engine.kernels.interface import Pages
+from kvgate.engine.kernels.interface import KvCache, Pages
+from kvgate.engine.kernels.packed import pack
+from kvgate.engine.model.quantize import quantize
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 
 pytest.importorskip("triton")
 
-from kvgate.engine.kernels.triton import TritonKernels
-from support.triton_builds import SHARED_MEMORY_BYTES, building_for, stack_bytes
+from kvgate.engine.kernels.triton import Gpu, TritonKernels
+from support.triton_builds import SHARED_MEMORY_BYTES, building_for, stack_bytes, uses_tensor_cores
 
-KERNELS = TritonKernels()
+KERNELS = TritonKernels(Gpu(90, multiprocessors=132))
 HEADS, KV_HEADS, HEAD_DIM, HIDDEN, INTERMEDIATE = 32, 8, 128, 4096, 14336  # Llama-3-8B
 NAMES = {"_rms_norm", "_rope", "_write_kv", "_decode", "_merge_splits", "_prefill", "_swiglu"}
+
+
+def cases(every, usual):
+    return list(every) if os.environ.get("ALL_TRITON_BUILDS") else usual
 
 
 def floats(*shape, dtype=torch.bfloat16):
@@ -30,60 +44,111 @@ def pages_of(decodes, chunk, context, misalign=0):
     return Pages(*(indices(*shape, misalign=misalign) for shape in shapes), decodes, max(1, chunk), context)
 
 
-def launch_layer(decodes=2, chunk=5, context=1000, misalign=0, dtype=torch.bfloat16):
+def launch_layer(kernels, decodes=2, chunk=5, context=1000, misalign=0, dtype=torch.bfloat16, cache_dtype=None):
     rows = decodes + chunk
     query, key, value = floats(rows, HEADS + 2 * KV_HEADS, HEAD_DIM, dtype=dtype).split([HEADS, KV_HEADS, KV_HEADS], 1)
-    caches = floats(2, 4, KV_HEADS, BLOCK_TOKENS, HEAD_DIM, dtype=dtype)
-    KERNELS.rms_norm(floats(rows, HIDDEN, dtype=dtype), floats(HIDDEN, dtype=dtype), 1e-5)
-    KERNELS.rope(query, key, indices(rows, misalign=misalign), *torch.empty(2, 8192, HEAD_DIM // 2))
-    KERNELS.write_kv(key, value, *caches, indices(rows, misalign=misalign))
-    KERNELS.attention(query, *caches, pages_of(decodes, chunk, context, misalign))
-    KERNELS.swiglu(floats(rows, 2 * INTERMEDIATE, dtype=dtype))
+    scales = torch.empty(2, 4, KV_HEADS, BLOCK_TOKENS) if cache_dtype == torch.int8 else []
+    cache = KvCache(*floats(2, 4, KV_HEADS, BLOCK_TOKENS, HEAD_DIM, dtype=cache_dtype or dtype), *scales)
+    kernels.rms_norm(floats(rows, HIDDEN, dtype=dtype), floats(HIDDEN, dtype=dtype), 1e-5)
+    kernels.rope(query, key, indices(rows, misalign=misalign), *torch.empty(2, 8192, HEAD_DIM // 2))
+    kernels.write_kv(key, value, cache, indices(rows, misalign=misalign))
+    kernels.attention(query, cache, pages_of(decodes, chunk, context, misalign))
+    kernels.swiglu(floats(rows, 2 * INTERMEDIATE, dtype=dtype))
 
 
 def layer_builds(capability, **step):
-    with building_for(capability) as builds:
-        launch_layer(**step)
+    with building_for(capability) as (kernels, builds):
+        launch_layer(kernels, **step)
     assert {build.name for build in builds} == NAMES
     return {build.name: build for build in builds}
 
 
-@pytest.mark.parametrize("capability", [80, 86, 90])
-def test_every_kernel_fits_in_shared_memory_and_registers(capability):
-    for name, build in layer_builds(capability).items():
-        assert build.metadata.shared <= SHARED_MEMORY_BYTES[capability], name
-        assert stack_bytes(build) == 0, name
+def assert_fits(build, capability):
+    assert build.metadata.shared <= SHARED_MEMORY_BYTES[capability], build.name
+    assert stack_bytes(build) == 0, build.name
+
+
+@pytest.mark.parametrize(
+    ("capability", "cache_dtype"),
+    cases(
+        product(SHARED_MEMORY_BYTES, ["bfloat16", "float16", "int8"]),
+        usual=[(80, "bfloat16"), (86, "bfloat16"), (90, "bfloat16"), (90, "int8")],
+    ),
+)
+def test_every_kernel_fits_in_shared_memory_and_registers(capability, cache_dtype):
+    for name, build in layer_builds(capability, cache_dtype=getattr(torch, cache_dtype)).items():
+        assert_fits(build, capability)
+        assert uses_tensor_cores(build) == (name in ("_prefill", "_decode")), name
+
+
+def packed(kind, inputs, group=None):
+    """With a group, it has float32 scales as a published checkpoint would."""
+    matrix = quantize(torch.ones(128, inputs), kind)
+    if group:
+        matrix = replace(matrix, scales=torch.full((128, inputs // group), 0.1), zeros=None, group=group)
+    return pack(matrix, torch.device("cpu"))
+
+
+FORMATS = [("int8", None), ("int4", None), ("fp8", None), ("int8", 32), ("int4", 32), ("int4", 128), ("fp8", 128)]
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind", "group", "rows"),
+    cases(
+        (
+            (capability, kind, group, rows)
+            for capability, (kind, group), rows in product(SHARED_MEMORY_BYTES, FORMATS, [1, 64, 256])
+            if kind != "fp8" or capability >= 89
+        ),
+        usual=[(90, "int8", None, 256), (90, "int4", None, 1), (90, "fp8", None, 1), (80, "int4", None, 64)],
+    ),
+)
+def test_a_packed_product_fits_and_runs_on_tensor_cores_with_its_weights_fetched_ahead(capability, kind, group, rows):
+    with building_for(capability) as (kernels, builds):
+        kernels.product(floats(rows, 1024), packed(kind, 1024, group), floats(rows, 128))
+    assert [build.name for build in builds] == ["_product", "_sum_splits"]
+    for build in builds:
+        assert_fits(build, capability)
+    assert uses_tensor_cores(builds[0])
+    fetched_ahead = re.findall(r"async_copy_global_to_local.* -> <\d+x\d+x(\w+)", builds[0].asm["ttgir"])
+    assert {"f8E4M3FN" if kind == "fp8" else "i8", "bf16"} <= set(fetched_ahead)
+
+
+def test_the_matrices_and_batches_of_one_tile_share_a_build():
+    with building_for(90) as (kernels, builds):
+        for rows, inputs in product([1, 2, 16], [128, 1024, 4096]):
+            kernels.product(floats(rows, inputs), packed("int4", inputs), floats(rows, 128))
+    assert len({build.hash for build in builds}) == 2
 
 
 @pytest.mark.parametrize(("capability", "prefill_product"), [(80, "mma.sync"), (90, "wgmma.mma_async")])
 def test_attention_uses_tensor_cores_and_fetches_pages_asynchronously(capability, prefill_product):
     builds = layer_builds(capability)
-    for name, product in [("_prefill", prefill_product), ("_decode", "mma.sync")]:
-        assert product in builds[name].asm["ptx"], name
+    for name, instruction in [("_prefill", prefill_product), ("_decode", "mma.sync")]:
+        assert instruction in builds[name].asm["ptx"], name
         assert "cp.async.cg" in builds[name].asm["ptx"], name  # the 16-byte form
 
 
 def test_float32_attention_keeps_off_the_tensor_cores_which_would_round_it():
     builds = layer_builds(90, dtype=torch.float32)
     for name in ["_prefill", "_decode"]:
-        assert "mma.sync" not in builds[name].asm["ptx"], name
-        assert "wgmma.mma_async" not in builds[name].asm["ptx"], name
+        assert not uses_tensor_cores(builds[name]), name
 
 
 def test_no_batch_makes_a_kernel_compile_again():
-    with building_for(90) as builds:
+    with building_for(90) as (kernels, builds):
         for decodes, chunk in [(1, 0), (16, 0), (0, 16), (1, 2), (16, 16), (3, 4)]:
             for misalign, context in enumerate([16, 256, 300, 1024, 4096, 100_000]):
-                launch_layer(decodes, chunk, context, misalign)
+                launch_layer(kernels, decodes, chunk, context, misalign)
     assert sorted({build.hash: build.name for build in builds}.values()) == sorted(NAMES)
 
 
 def attend(query=(2, 4, 32), cache=(3, 2, BLOCK_TOKENS, 32), cache_dtype=torch.bfloat16, pages=None):
-    KERNELS.attention(floats(*query), *floats(2, *cache, dtype=cache_dtype), pages or pages_of(2, 0, 20))
+    KERNELS.attention(floats(*query), KvCache(*floats(2, *cache, dtype=cache_dtype)), pages or pages_of(2, 0, 20))
 
 
 def write(key, cache, slots):
-    KERNELS.write_kv(key, key, cache, cache, slots)
+    KERNELS.write_kv(key, key, KvCache(cache, cache), slots)
 
 
 KEY, CACHE, ANGLES = floats(2, 2, 32), floats(3, 2, BLOCK_TOKENS, 32), torch.empty(9, 16)
@@ -96,10 +161,12 @@ REFUSALS = {
     "positions has shape": lambda: KERNELS.rope(KEY, KEY, indices(3), ANGLES, ANGLES),
     "head_dim is 31": lambda: KERNELS.rope(KEY[..., 1:], KEY[..., 1:], indices(2), ANGLES, ANGLES),
     "slots is torch.int64": lambda: write(KEY, CACHE, indices(2).long()),
-    "key has 1 heads and the caches have 2": lambda: write(KEY[:, :1], CACHE, indices(2)),
+    "key has 1 heads and the cache has 2": lambda: write(KEY[:, :1], CACHE, indices(2)),
     "must be contiguous": lambda: write(KEY, CACHE[::2], indices(2)),
-    "key_cache has shape": lambda: attend(cache=(3, BLOCK_TOKENS, 2, 32)),
-    "key_cache is torch.float16": lambda: attend(cache_dtype=torch.float16),
+    "cache.keys has shape": lambda: attend(cache=(3, BLOCK_TOKENS, 2, 32)),
+    "cache.keys is torch.int8": lambda: attend(cache_dtype=torch.int8),
+    r"x has shape \[2, 32\]; expected \[any, 64\]": lambda: KERNELS.product(floats(2, 32), packed("int8", 64)),
+    "addend has shape": lambda: KERNELS.product(floats(2, 64), packed("int8", 64), floats(3, 128)),
     "5 query heads do not divide": lambda: attend(query=(2, 5, 32)),
     "at most 256": lambda: attend(query=(2, 4, 512), cache=(3, 2, BLOCK_TOKENS, 512)),
     "3 decodes in a step": lambda: attend(pages=pages_of(3, 0, 20)),

@@ -1,0 +1,176 @@
+"""The graph decoder against the unpadded one. On a CPU it pads in the same way, and calls where a GPU would replay."""
+
+import random
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from kvgate.engine.gpu.graphs import GraphDecoder
+from kvgate.engine.gpu.transfer import upload
+from kvgate.engine.kernels.reference import ReferenceKernels
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.eager import EagerDecoder
+from kvgate.engine.model.quantize import QuantizedWeights
+from kvgate.engine.model.random_weights import RandomWeights
+from kvgate.engine.runner import build_batch
+from kvgate.engine.scheduling.job import Sampling
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Chunk, blocks_for
+from support.no_waits import never_waiting
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+CONFIG = ModelConfig(208, 64, 96, 2, 4, 2, 16, 600, 1e-5, tuple(0.5**pair for pair in range(8)), qkv_bias=True)
+BUCKETS = (1, 4, 16)
+FORMATS = [("none", "auto"), ("int8", "float16"), ("int4", "int8"), ("fp8", "auto")]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+def eager(kernels, device=CPU, dtype=torch.float32, quantization="none", kv_dtype="auto", config=CONFIG):
+    weights = RandomWeights(config, dtype, seed=0)
+    if quantization != "none":
+        weights = QuantizedWeights(weights, quantization)
+    return EagerDecoder(config, weights, kernels, device, dtype, kv_dtype)
+
+
+def schedule(prompts=(1, 15, 30, 290, 7), steps=12, seed=0):
+    """The pool's size, all of which is in use, and batches: the prompts, then changing sets of decodes and guesses."""
+    rng = random.Random(seed)
+    total_blocks = sum(blocks_for(length + 3 * steps) for length in prompts)
+    free = rng.sample(range(total_blocks), total_blocks)
+    tables = [[free.pop() for _ in range(blocks_for(length + 3 * steps))] for length in prompts]
+    lengths = [0] * len(prompts)
+
+    def batch_of(counts):
+        plan = []
+        for index, count in counts:
+            tokens = rng.choices(range(CONFIG.vocab_size), k=count)
+            plan.append(Chunk(index, tokens, lengths[index], tables[index], Sampling()))
+            lengths[index] += count
+        batch = build_batch(plan)
+        rows = sorted(rng.sample(range(len(batch.tokens)), min(len(batch.tokens), rng.randint(1, 9))))
+        return replace(batch, logit_rows=np.array(rows, np.int32))
+
+    batches = [batch_of(enumerate(prompts))]
+    for step in range(steps):
+        chosen = rng.sample(range(len(prompts)), 1 + step % len(prompts))
+        batches.append(batch_of((index, rng.choice([1, 1, 1, 3])) for index in chosen))
+    return total_blocks, batches
+
+
+def run(decoder, total_blocks, batches, guard=nullcontext):
+    """Every other batch has its tokens on the device alone. Nothing is read until all are queued."""
+    decoder.allocate(total_blocks)
+    device = decoder.forward(batches[0]).device
+    logits = []
+    with guard():
+        for step, batch in enumerate(batches):
+            tokens = upload(device, batch.tokens)[0] if step % 2 else None
+            asked = batch if tokens is None else replace(batch, tokens=0 * batch.tokens)
+            logits.append(decoder.forward(asked, tokens).clone())
+    return torch.cat(logits)
+
+
+class Recording(ReferenceKernels):
+    def __init__(self):
+        self.slots, self.launches = [], []
+
+    def write_kv(self, key, value, cache, slots):
+        self.slots.append(slots.tolist())
+        super().write_kv(key, value, cache, slots)
+
+    def attention(self, query, cache, pages):
+        tensors = (cache.keys, pages.starts, pages.context_lengths, pages.block_tables)
+        addresses = [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors]
+        self.launches.append((len(query), *addresses, pages.decodes, pages.longest_chunk, pages.longest_context))
+        return super().attention(query, cache, pages)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_padded_steps_give_the_logits_of_unpadded_ones(seed):
+    steps = schedule(seed=seed)
+    padded = run(GraphDecoder(eager(ReferenceKernels()), BUCKETS), *steps)
+    torch.testing.assert_close(padded, run(eager(ReferenceKernels()), *steps), atol=2e-5, rtol=0)
+
+
+def test_padding_writes_only_past_the_pool_and_a_bucket_always_launches_alike():
+    kernels = Recording()
+    decoder = GraphDecoder(eager(kernels, config=replace(CONFIG, layers=1)), BUCKETS)
+    total_blocks, batches = schedule()
+    decoder.allocate(total_blocks)
+    for batch in batches:
+        decoder.forward(batch)
+    for batch, slots in zip(batches, kernels.slots, strict=True):
+        assert [slot for slot in slots if slot < total_blocks * BLOCK_TOKENS] == batch.slots.tolist()
+    assert sum(map(len, kernels.slots)) > sum(len(batch.slots) for batch in batches)
+    # A replay repeats the addresses and the numbers that its capture saw.
+    assert sorted(rows for rows, *_ in set(kernels.launches[1:])) == list(BUCKETS)
+
+
+def test_a_new_pool_replaces_the_old_one():
+    decoder, steps = GraphDecoder(eager(ReferenceKernels()), BUCKETS), schedule(steps=3)
+    run(decoder, *schedule(prompts=(3, 4), steps=2))
+    torch.testing.assert_close(run(decoder, *steps), run(eager(ReferenceKernels()), *steps), atol=2e-5, rtol=0)
+
+
+def test_padded_steps_run_through_the_triton_kernels_with_packed_weights_and_an_int8_cache(interpreter):
+    steps = schedule(prompts=(3, 18), steps=2)
+    options = {"quantization": "int4", "kv_dtype": "int8", "config": replace(CONFIG, layers=1, tied_head=True)}
+    actual = run(GraphDecoder(eager(interpreter, **options), (4, 8)), *steps)
+    torch.testing.assert_close(actual, run(eager(ReferenceKernels(), **options), *steps), atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("kv_dtype", "vector_bytes"), [("float16", 32), ("bfloat16", 32), ("int8", 20)])
+def test_a_smaller_cache_counts_its_scales_and_changes_logits_little(kv_dtype, vector_bytes):
+    decoder, steps = eager(ReferenceKernels(), kv_dtype=kv_dtype), schedule(steps=2)
+    assert decoder.kv_bytes_per_token == 2 * CONFIG.layers * CONFIG.kv_heads * vector_bytes
+    assert 0 < (run(decoder, *steps) - run(eager(ReferenceKernels()), *steps)).abs().max() < 0.1
+
+
+@pytest.mark.parametrize(("quantization", "kv_dtype"), [("none", "auto"), ("int4", "int8")])
+def test_no_step_reads_a_value_back(monkeypatch, quantization, kv_dtype):
+    triton = pytest.importorskip("triton")
+    from kvgate.engine.kernels.triton import Gpu, TritonKernels
+
+    launched = set()
+    monkeypatch.setattr(triton.JITFunction, "run", lambda kernel, *args, **kwargs: launched.add(kernel.__name__))
+    kernels = TritonKernels(Gpu(90, multiprocessors=132))
+    run(GraphDecoder(eager(kernels, CPU, torch.float32, quantization, kv_dtype), BUCKETS), *schedule(), never_waiting)
+    assert {"_prefill", "_decode", "_merge_splits"} <= launched
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [torch.Tensor.item, torch.Tensor.tolist, torch.nonzero, bool, lambda x: x[x > 0], lambda x: x.new_tensor([1])],
+)
+def test_the_guard_catches_each_way_to_wait(wait):
+    one = torch.ones(1)
+    with pytest.raises(AssertionError, match="would wait"), never_waiting():
+        wait(one)
+
+
+@contextmanager
+def far_behind_the_host():
+    """Keeps the GPU busy, so that a staging buffer which was reused too early would show; and refuses any wait."""
+    torch.cuda._sleep(500_000_000)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize(("quantization", "kv_dtype"), FORMATS)
+def test_graphs_queued_without_waiting_give_the_reference_logits(quantization, kv_dtype):
+    from kvgate.engine.kernels.triton import Gpu, TritonKernels
+
+    if quantization == "fp8" and Gpu.of(GPU).capability < 89:
+        pytest.skip("this GPU has no fp8")
+    options, steps = (GPU, torch.bfloat16, quantization, kv_dtype), schedule()
+    expected = run(eager(ReferenceKernels(), *options), *steps)
+    decoder = GraphDecoder(eager(TritonKernels(Gpu.of(GPU)), *options), BUCKETS)
+    for guard in (nullcontext, far_behind_the_host):  # the second run captures anew, with every kernel compiled
+        torch.testing.assert_close(run(decoder, *steps, guard), expected, atol=0.2, rtol=0)
