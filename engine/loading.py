@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from kvgate.engine.checkpoint import ModelError, find_checkpoint
+from kvgate.engine.gpu.overlap import OverlappingRunner
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.devices import STEP_LIMITS, choose_device, load_decoder
@@ -39,10 +40,9 @@ def load_runner(options: EngineOptions) -> Runner:
     working_bytes = sum(step_bytes(model.config, device, limits.tokens, limits.sequences) for model in models)
     kv_bytes_per_token = sum(model.decoder.kv_bytes_per_token for model in models)
     total_blocks = pool_blocks(options.kv_tokens, free_bytes(device) - working_bytes, kv_bytes_per_token, device)
+    runner_type = DecoderRunner if device.type == "cpu" else OverlappingRunner  # a CPU has no core to spare for it
     target, *draft = (
-        DecoderRunner(
-            model.config, model.decoder, total_blocks, limits, weights_id=model.weights_id, device=str(device)
-        )
+        runner_type(model.config, model.decoder, total_blocks, limits, weights_id=model.weights_id, device=str(device))
         for model in models
     )
     target.capacity = replace(target.capacity, kv_bytes_per_token=kv_bytes_per_token)

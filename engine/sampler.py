@@ -35,18 +35,19 @@ def sample(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[in
     # On a CPU, numpy's argmax is vectorized and torch's is not.
     tokens = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu and may_wait else logits.argmax(1)
     if rows := [row for row, sampling in enumerate(samplings) if not _is_greedy(sampling)]:
-        asked, index = [samplings[row] for row in rows], _beside(logits, rows, torch.int64)
-        keys = _beside(logits, [_noise_key(samplings[row].seed, positions[row]) for row in rows], torch.int64)
+        asked, index = [samplings[row] for row in rows], _beside(logits, rows, np.int64)
+        keys = _beside(logits, [_noise_key(samplings[row].seed, positions[row]) for row in rows], np.int64)
         chosen = logits if len(rows) == len(samplings) else logits.index_select(0, index)
         weights = _weigh(chosen, [sampling.temperature for sampling in asked])
         _keep_top_k(weights, [sampling.top_k for sampling in asked])
         tokens.index_copy_(0, index, _draw_top_p(weights, [sampling.top_p for sampling in asked], keys, may_wait))
-    return torch.where(logits.sum(1).isfinite(), tokens, NOT_FINITE).int()
+    return tokens.int().masked_fill_(~logits.sum(1).isfinite(), NOT_FINITE)
 
 
-def _beside(tensor: Tensor, values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
+def _beside(tensor: Tensor, values: Sequence[float], dtype: type[np.generic] = np.float32) -> Tensor:
     """A copy from memory that is not pinned would wait for the device."""
-    return torch.tensor(values, dtype=dtype, pin_memory=tensor.is_cuda).to(tensor.device, non_blocking=True)
+    on_host = torch.from_numpy(np.array(values, dtype))
+    return (on_host.pin_memory() if tensor.is_cuda else on_host).to(tensor.device, non_blocking=True)
 
 
 def _is_greedy(sampling: Sampling) -> bool:
@@ -63,7 +64,7 @@ def _weigh(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
 def _keep_top_k(weights: Tensor, top_ks: Sequence[int]) -> None:
     counts = [top_k if 0 < top_k < weights.shape[1] else 0 for top_k in top_ks]
     if any(counts):
-        kept = _beside(weights, counts, torch.int64)[:, None]
+        kept = _beside(weights, counts, np.int64)[:, None]
         floors = pad(weights.topk(max(counts)).values, (1, 0)).gather(1, kept)  # a count of 0 reads the padding
         weights.mul_(torch.ge(weights, floors, out=torch.empty_like(weights)))  # a float result stays vectorized
 

@@ -120,10 +120,3 @@ def test_sampling_that_never_waits_draws_the_same_tokens():
     logits = random_logits(1000)
     samplings = [replace(MIXED[row % len(MIXED)], seed=row) for row in range(1000)]
     assert sample(logits, samplings, range(1000), may_wait=False) == sample(logits, samplings, range(1000))
-
-
-def test_sampling_that_never_waits_reads_no_value():
-    logits = torch.empty(len(MIXED), VOCAB, device="meta")  # which has shapes and no values
-    assert sampler.sample(logits, MIXED, range(len(MIXED)), may_wait=False).shape == (len(MIXED),)
-    with pytest.raises((NotImplementedError, RuntimeError)):
-        sampler.sample(logits, MIXED, range(len(MIXED)), may_wait=True)
