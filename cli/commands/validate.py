@@ -73,4 +73,5 @@ def _judge(file: str, hardware: _Hardware, *, strict: bool) -> Verdict:
         return Verdict(file, passed=False, read_error=printable(f"cannot read {file}: {error.strerror}"))
     failing = ("error", "warning") if strict else ("error",)
     passed = not any(diagnostic.severity in failing for diagnostic in checked.diagnostics)
-    return Verdict(file, passed, checked.diagnostics, checked.contract and checked.contract.digest, capacity=sizings)
+    digest = checked.contract.digest if checked.contract else None
+    return Verdict(file, passed, checked.diagnostics, digest, capacity=sizings)

@@ -129,6 +129,12 @@ def estimate_profile(shape: Shape, node: Node) -> Profile:
     return Profile(shape.name, str(node), Origin.ESTIMATE, costs, sizes)
 
 
+def stand_in_profile() -> Profile:
+    """For commands that can do without a profile. It is roomy, so that the contract's own limits decide."""
+    shape = Shape("Llama-3.1-8B", 32, 4096, 4096, 1024, 6_979_321_856, 525_336_576, False, 131_072)
+    return estimate_profile(shape, Node("h100", 1))
+
+
 def estimate_sizes(shape: Shape, node: Node) -> Sizes:
     """The pool takes what the weights and a full step leave."""
     weight_bytes = (shape.layer_parameters + shape.head_parameters * (1 if shape.tied_head else 2)) * _VALUE_BYTES

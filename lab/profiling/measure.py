@@ -7,6 +7,7 @@ prefill alone, prefill in ever smaller chunks beside ever more decodes, and deco
 import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count, cycle
 from math import sqrt
@@ -57,7 +58,7 @@ def fit_steps(steps: Sequence[Step]) -> StepCosts:
     pace = total_s / sum(fitted.of_step(work) for work, _ in steps)
     error = sum(abs(seconds - pace * fitted.of_step(work)) for work, seconds in steps) / total_s
     units = fitted.step_s, fitted.prefill_token_s, fitted.prefill_pair_s, fitted.decode_s, fitted.decode_context_s
-    return StepCosts(*(pace * unit for unit in units), error=min(error, 1))
+    return replace(StepCosts(*(pace * unit for unit in units)), error=min(error, 1))
 
 
 def _windows(steps: Sequence[Step], window_s: float) -> Iterator[Step]:

@@ -1,25 +1,28 @@
 """Step costs fitted to a CSV table of measured prefill and decode times."""
 
 import csv
-import io
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import median
 
 from kvgate.costs.fit import CostFit
 from kvgate.costs.profile import ProfileError
 from kvgate.costs.step import StepCosts, StepWork
+from kvgate.lab.traffic import TrafficError, cells
+from kvgate.lab.traffic.lines import RowError, read_lines
 
-MAX_FILE_BYTES = 16 << 20
+MAX_FILE_CHARS = 16 << 20
 
 _SIZES = ("prompt_size", "batch_size")
 _TIMES = ("prompt_time", "token_time")  # milliseconds: to prefill the whole batch, and for one decode step of it
 _REPLY_SIZE = "token_size"
 _SYSTEM_COLUMNS = ("model", "hardware", "tensor_parallel")  # rows that differ in one of these cannot share a fit
-_MOST = 10**7
+_MOST_MS = 10**7
+_MAX_TITLE_LINES = 20
 
 Row = dict[str, str]
 
@@ -70,28 +73,49 @@ def fit_table(path: Path, conditions: Sequence[str]) -> TableFit:
 
 
 def _read_rows(path: Path) -> Iterator[tuple[int, Row]]:
+    lines = _lines(path)
+    above, delimiter = _find_header(lines)
+    reader = csv.reader(lines[above:], delimiter=delimiter)
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ProfileError(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise ProfileError(f"{path}:1: the table is larger than {MAX_FILE_BYTES} bytes")
-    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=max(",;\t", key=text.lstrip()[:200].count))
-    try:
-        filled = ([cell.strip() for cell in cells] for cells in reader if "".join(cells).strip())
-        header = [name.lower() for name in next(filled, [])]
+        header = [_column(name) for name in next(reader)]
         for column in (*_SIZES, *_TIMES):
             if header.count(column) != 1:
-                raise ProfileError(f"{path}:{reader.line_num or 1}: the header must name {column}, once")
-        for cells in filled:
-            if len(cells) != len(header):
-                cause = f"this row has {len(cells)} cells, and the header {len(header)}"
-                raise ProfileError(f"{path}:{reader.line_num}: {cause}")
-            yield reader.line_num, dict(zip(header, cells, strict=True))
+                raise ProfileError(f"{path}:{above + 1}: the header must name {column}, once")
+        for row in ([cell.strip() for cell in row] for row in reader if "".join(row).strip()):
+            if len(row) != len(header):
+                cause = f"this row has {len(row)} cells, and the header {len(header)}"
+                raise ProfileError(f"{path}:{above + reader.line_num}: {cause}")
+            if [_column(cell) for cell in row] != header:  # files joined end to end repeat it
+                yield above + reader.line_num, dict(zip(header, row, strict=True))
     except csv.Error as error:
-        raise ProfileError(f"{path}:{reader.line_num}: not valid CSV: {error}") from None
+        raise ProfileError(f"{path}:{above + reader.line_num}: not valid CSV: {error}") from None
+
+
+def _lines(path: Path) -> list[str]:
+    lines, chars = [], 0
+    try:
+        for number, text in read_lines(path):
+            if (chars := chars + len(text)) > MAX_FILE_CHARS:
+                raise ProfileError(f"{path}:{number}: the table is longer than {MAX_FILE_CHARS} characters")
+            lines.append(text)
+    except TrafficError as error:
+        raise ProfileError(str(error)) from None
+    if not "".join(lines).strip():
+        raise ProfileError(f"{path}:1: the file is empty")
+    return lines
+
+
+def _find_header(lines: Sequence[str]) -> tuple[int, str]:
+    """How many lines of title are above the likeliest, and its delimiter."""
+
+    def known_columns(candidate: tuple[int, str]) -> int:
+        return len({*_SIZES, *_TIMES} & set(map(_column, lines[candidate[0]].split(candidate[1]))))
+
+    return max(product(range(min(len(lines), _MAX_TITLE_LINES + 1)), ",;\t"), key=known_columns)
+
+
+def _column(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().strip('"').strip().lower())
 
 
 def _select(path: Path, rows: dict[int, Row], conditions: Sequence[str]) -> dict[int, Row]:
@@ -100,11 +124,11 @@ def _select(path: Path, rows: dict[int, Row], conditions: Sequence[str]) -> dict
     columns = next(iter(rows.values())).keys()
     for condition in conditions:
         found = re.fullmatch(r"(.*?)(!?=)(.*)", condition)
-        if not found or found[1] not in columns:
+        if not found or _column(found[1]) not in columns:
             form = "COLUMN=VALUE or COLUMN!=VALUE"
             raise ProfileError(f"--where takes {form}, not {condition!r}; the columns are {_some(list(columns))}")
-        column, operator, value = found.groups()
-        kept = {line: row for line, row in rows.items() if (row[column] == value) == (operator == "=")}
+        column, operator, value = _column(found[1]), found[2], found[3]
+        kept = {line: row for line, row in rows.items() if _same(row[column], value) == (operator == "=")}
         if not kept:
             raise ProfileError(f"{path} has no row left with {condition}; {column} is {_some(_values(rows, column))}")
         rows = kept
@@ -122,12 +146,16 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:12]) + (", ..." if len(names) > 12 else "")
 
 
+def _same(cell: str, value: str) -> bool:
+    """A spreadsheet may have saved 4 as 4.0."""
+    return cell == value or (value.isdecimal() and cell in (f"{value}.0", f"{value},0"))
+
+
 def _number(path: Path, line: int, row: Row, column: str, *, whole: bool = False) -> float:
     try:
-        value = float(row[column])
-    except ValueError:
-        value = 0
-    if not 0 < value <= _MOST or (whole and value % 1):
-        kind = "a whole number" if whole else "milliseconds"
-        raise ProfileError(f"{path}:{line}: {column} must be {kind} above 0, up to {_MOST:,}, not {row[column][:40]!r}")
+        value = cells.tokens(row[column], column) if whole else cells.number(row[column], column, _MOST_MS)
+    except RowError as error:
+        raise ProfileError(f"{path}:{line}: {error}") from None
+    if not value:
+        raise ProfileError(f"{path}:{line}: {column} must be above 0")
     return value

@@ -1,0 +1,50 @@
+"""What both sources can tell. The server has judged every request already, so nothing here needs the contract."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from kvgate.gateway.telemetry.outcome import NOT_OFFERED, Outcome
+from kvgate.gateway.telemetry.stages import Stage
+
+
+class EvidenceError(Exception):
+    """A server or a log cannot be read. The text says where and why."""
+
+
+@dataclass(slots=True)
+class Score:
+    """Of one class or one tenant."""
+
+    outcomes: Counter[Outcome] = field(default_factory=Counter)
+    missed_in: Counter[Stage] = field(default_factory=Counter)
+    p95_ttft_ms: float | None = None
+    p95_tpot_ms: float | None = None
+    ttft_budget_ms: float | None = None  # only a server tells these two
+    tpot_budget_ms: float | None = None
+    prompt_tokens: int = 0  # only a log tells these two; of the requests offered
+    generated_tokens: int = 0
+
+    @property
+    def offered(self) -> int:
+        return sum(count for outcome, count in self.outcomes.items() if outcome not in NOT_OFFERED)
+
+    @property
+    def missed(self) -> int:
+        return self.offered - self.outcomes[Outcome.WITHIN_BUDGET]
+
+    @property
+    def is_short(self) -> bool:
+        """It misses more than the one in twenty that a p95 allows."""
+        return 20 * self.missed > self.offered
+
+
+@dataclass(slots=True)
+class Evidence:
+    window: str  # completes "over ..."
+    classes: dict[str, Score]
+    tenants: dict[str, Score]
+    backends: list[str]  # the busiest first
+    down: dict[str, str] = field(default_factory=dict)  # by backend: its state and the cause
+    now: list[str] = field(default_factory=list)  # each backend's queues and pool
+    notes: list[str] = field(default_factory=list)  # what was left out
+    pooled_tenant: str | None = None  # a label that stands for many

@@ -1,0 +1,80 @@
+"""Evidence from a running server's /kvgate/status."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping
+from http import HTTPStatus
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError, URLError
+from urllib.request import Request, urlopen
+
+from kvgate.gateway.telemetry.labels import OTHER
+from kvgate.gateway.telemetry.outcome import Outcome
+from kvgate.gateway.telemetry.scoreboard import WINDOW_S
+from kvgate.gateway.telemetry.stages import Stage
+from kvgate.lab.diagnosis.evidence import Evidence, EvidenceError, Score
+
+MAX_STATUS_BYTES = 64 << 20
+_TIMEOUT_S = 10
+
+
+def read_server(url: str, admin_key: str | None) -> Evidence:
+    """`url` is the server's root, or the base URL that its clients use. Raises EvidenceError."""
+    url = re.sub(r"(/v1|/kvgate(/status)?)?/*$", "", url, count=1) + "/kvgate/status"
+    if "@" in url.split("/")[2]:
+        raise EvidenceError("the URL holds a user name or a password; put the key in KVGATE_ADMIN_KEY instead")
+    if admin_key and not (admin_key.isascii() and admin_key.isprintable()):
+        raise EvidenceError("KVGATE_ADMIN_KEY should hold one key, on one line, in printable ASCII")
+    try:
+        request = Request(url)
+        if admin_key:
+            request.add_unredirected_header("Authorization", f"Bearer {admin_key}")
+        with urlopen(request, timeout=_TIMEOUT_S) as reply:
+            body = reply.read(MAX_STATUS_BYTES)
+    except HTTPError as error:
+        wants_key = error.code == HTTPStatus.UNAUTHORIZED
+        advice = "set KVGATE_ADMIN_KEY to the server's" if wants_key else "is it a kvgate server?"
+        raise EvidenceError(f"{url} answered {error.code}; {advice}") from None
+    except (OSError, HTTPException, ValueError) as error:
+        raise EvidenceError(f"cannot reach {url}: {error.reason if isinstance(error, URLError) else error}") from None
+    try:
+        return _evidence(json.loads(body))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise EvidenceError(f"{url} did not answer with a kvgate server's status") from None
+
+
+def _evidence(status: Mapping[str, Any]) -> Evidence:
+    backends = status["backends"]
+    return Evidence(
+        window=f"the last {WINDOW_S // 60} minutes",
+        classes={name: _score(each["recent"], each["budget"]) for name, each in status["classes"].items()},
+        tenants={name: _score(each["recent"], {}) for name, each in status["tenants"].items() if "recent" in each},
+        backends=sorted(backends, key=lambda name: -sum(backends[name]["queues"].values())),
+        down={
+            name: each["state"] + (f" ({each['last_failure']})" if each.get("last_failure") else "")
+            for name, each in backends.items()
+            if each["state"] != "up"
+        },
+        now=[
+            f"Backend {name} now has {each['queues']['admission']:,} waiting, {each['queues']['prefill']:,} in prefill "
+            f"and {each['queues']['decode']:,} in decode, at {each['kv']['pressure_percent']:.0f}% KV pressure."
+            for name, each in backends.items()
+        ],
+        pooled_tenant=OTHER,
+    )
+
+
+def _score(recent: Mapping[str, Any], budget: Mapping[str, Any]) -> Score:
+    def milliseconds(value: Any) -> float | None:
+        return None if value is None else float(value)
+
+    return Score(
+        Counter({outcome: int(recent[outcome]) for outcome in Outcome}),
+        Counter({stage: int(recent["missed_in"][stage]) for stage in Stage}),
+        milliseconds(recent["p95_ttft_ms"]),
+        milliseconds(recent["p95_tpot_ms"]),
+        milliseconds(budget.get("p95_ttft_ms")),
+        milliseconds(budget.get("p95_tpot_ms")),
+    )

@@ -1,0 +1,155 @@
+"""Evidence from a request log."""
+
+import json
+from array import array
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
+from math import ceil, inf
+from typing import Any, NamedTuple
+
+from kvgate.gateway.telemetry.outcome import NOT_OFFERED, Outcome
+from kvgate.gateway.telemetry.request_log import FORMAT_VERSION
+from kvgate.gateway.telemetry.stages import Stage
+from kvgate.lab.diagnosis.evidence import Evidence, EvidenceError, Score
+from kvgate.lab.traffic import TrafficError
+from kvgate.lab.traffic.lines import RowError, read_lines
+from kvgate.lab.traffic.records import Record
+from kvgate.policies.contract.diagnostics import quote
+
+_LARGEST = 10**11  # as Unix seconds, the year 5138
+
+
+class _Row(NamedTuple):
+    arrived_at: float
+    traffic_class: str | None
+    tenant: str | None
+    backend: str | None
+    outcome: Outcome
+    missed_in: Stage | None
+    ttft_s: float | None
+    tpot_s: float | None
+    prompt_tokens: float | None
+    generated_tokens: float | None
+
+
+def read_log(file: str, last_minutes: float | None, progress: Callable[[int], None]) -> Evidence:
+    """`progress` is told how many characters have been read. Raises EvidenceError."""
+    notes: list[str] = []
+    rows: Iterable[_Row] = _rows(file, notes, progress)
+    try:
+        evidence = _evidence(rows if last_minutes is None else _latest(rows, 60 * last_minutes))
+    except TrafficError as error:
+        raise EvidenceError(str(error)) from None
+    evidence.notes = notes
+    return evidence
+
+
+def _rows(file: str, notes: list[str], progress: Callable[[int], None]) -> Iterator[_Row]:
+    """A log that was taken in a hurry has the server's own messages in it, or ends in the middle of a line."""
+    read = good = bad = 0
+    first_fault = f"{file}:1: the file is empty"
+    for number, text in read_lines(file):
+        progress(read := read + len(text))
+        if not text.strip():
+            continue
+        try:
+            yield _row(text)
+            good += 1
+        except RowError as error:
+            first_fault = first_fault if bad else f"{file}:{number}: {error}"
+            bad += 1
+    if not good:
+        raise EvidenceError(f"{first_fault}, and no line is a record from `kvgate serve --request-log`")
+    if bad:
+        notes.append(f"{bad:,} of {good + bad:,} lines were left out. The first is {first_fault}.")
+
+
+def _row(text: str) -> _Row:
+    fields = Record(text).fields
+    if missing := [key for key in ("version", "arrived_at", "outcome") if fields.get(key) is None]:
+        raise RowError(f"the line has no `{missing[0]}`")
+    if fields["version"] != FORMAT_VERSION:
+        raise RowError(
+            f"this release reads logs of version {FORMAT_VERSION}, not {quote(json.dumps(fields['version']))}"
+        )
+
+    def field(key: str, what: str, is_valid: Callable[[Any], bool]) -> Any:
+        if (value := fields.get(key)) is not None and not is_valid(value):
+            raise RowError(f"`{key}` must be {what}, not {quote(json.dumps(value))}")
+        return value
+
+    def name(key: str) -> Any:
+        return field(key, "text", lambda value: isinstance(value, str))
+
+    def number(key: str) -> Any:
+        return field(key, "a number, 0 or more", lambda value: type(value) in (int, float) and 0 <= value < _LARGEST)
+
+    outcome = Outcome(field("outcome", "an outcome", _OUTCOMES.__contains__))
+    stage = field("missed_in", "a queue", _STAGES.__contains__)
+    is_miss = outcome is not Outcome.WITHIN_BUDGET and outcome not in NOT_OFFERED
+    if is_miss and stage is None:
+        raise RowError(f"the outcome is {outcome}, and the line has no `missed_in`")
+    return _Row(
+        number("arrived_at"),
+        name("class"),
+        name("tenant"),
+        name("backend"),
+        outcome,
+        Stage(stage) if is_miss else None,
+        number("time_to_first_token"),
+        number("time_per_output_token"),
+        number("prompt_tokens"),
+        number("generated_tokens"),
+    )
+
+
+_OUTCOMES, _STAGES = tuple(Outcome), tuple(Stage)
+
+
+def _latest(rows: Iterable[_Row], seconds: float) -> list[_Row]:
+    """Lines are in the order of ending, so only roughly in that of arrival."""
+    kept: deque[_Row] = deque()
+    since = -inf
+    for row in rows:
+        kept.append(row)
+        since = max(since, row.arrived_at - seconds)
+        while kept[0].arrived_at < since:
+            kept.popleft()
+    return [row for row in kept if row.arrived_at >= since]
+
+
+def _evidence(rows: Iterable[_Row]) -> Evidence:
+    classes, tenants = defaultdict[str, Score](Score), defaultdict[str, Score](Score)
+    latencies = defaultdict[str, tuple["array[float]", ...]](lambda: (array("d"), array("d")))
+    backends = Counter[str]()
+    first, last = inf, -inf
+    for row in rows:
+        first, last = min(first, row.arrived_at), max(last, row.arrived_at)
+        # A gateway that is loading or draining refuses a request before it has a class.
+        name = row.traffic_class or "(none)"
+        _count(classes[name], row)
+        if row.tenant:
+            _count(tenants[row.tenant], row)
+        if row.backend:
+            backends[row.backend] += 1
+        for samples, seconds in zip(latencies[name], (row.ttft_s, row.tpot_s), strict=True):
+            if seconds is not None and row.outcome is not Outcome.BATCH_LANE:
+                samples.append(seconds)
+    for name, score in classes.items():
+        score.p95_ttft_ms, score.p95_tpot_ms = map(_p95_ms, latencies[name])
+    window = " to ".join(f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S}" for at in (first, last)) + " UTC"
+    return Evidence(window, dict(classes), dict(tenants), [name for name, _ in backends.most_common()])
+
+
+def _count(score: Score, row: _Row) -> None:
+    score.outcomes[row.outcome] += 1
+    if row.missed_in:
+        score.missed_in[row.missed_in] += 1
+    if row.outcome not in NOT_OFFERED:
+        score.prompt_tokens += int(row.prompt_tokens or 0)
+        score.generated_tokens += int(row.generated_tokens or 0)
+
+
+def _p95_ms(seconds: "array[float]") -> float | None:
+    return round(1000 * sorted(seconds)[ceil(len(seconds) * 95 / 100) - 1], 3) if seconds else None

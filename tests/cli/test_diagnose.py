@@ -1,0 +1,183 @@
+"""kvgate diagnose. The real policy and scheduler run into each bottleneck, and the real telemetry writes the log."""
+
+import gzip
+import json
+import socket
+from pathlib import Path
+
+import pytest
+
+from kvgate.cli import main
+from kvgate.gateway.telemetry import Telemetry
+from kvgate.lab.simulator import Simulation
+from kvgate.lab.traffic import Source, generate
+from support.server import CHAT, serving
+from support.virtual import contract_of, hardware, traffic_class
+
+BUDGETS = {"p95_ttft_ms": 3000, "p95_tpot_ms": 100}
+
+
+def chats(per_second, prompt, output, tenant="a"):
+    return Source("chat", per_second, (prompt * 3 // 4, prompt), (output, output), tenant)
+
+
+def write_log(path, sources, *, keys=(), seconds=20, blocks=2048, seed=1, **sections):
+    contract = contract_of({"chat": traffic_class(**BUDGETS | dict(keys))}, **sections)
+    telemetry = Telemetry(contract, dict, path)
+    simulation = Simulation(
+        contract, {"default": hardware(blocks)}, seed, lambda visit: telemetry.record(visit.record())
+    )
+    simulation.play(generate(sources, seconds, seed))
+    telemetry.close()
+    return path
+
+
+@pytest.fixture
+def diagnose(capsys):
+    def run(source, *options):
+        status = main(["diagnose", str(source), "--json", *options])
+        found = json.loads(capsys.readouterr().out)
+        assert status == (found["bottleneck"] is not None)
+        return found
+
+    return run
+
+
+# By name: the trouble, the bottleneck, the first key named, and a change to that key.
+TROUBLES = {
+    "no waiting allowed": (
+        {"sources": [chats(1.5, 200, 10)], "keys": {"queue_policy": "refuse"}},
+        ("admission", "traffic_classes.chat.queue_policy"),
+        {"keys": {"queue_policy": "delay"}},
+    ),
+    "too many prompts": (
+        {"sources": [chats(1.5, 800, 5)]},
+        ("prefill", "traffic_classes.chat.max_prompt_tokens"),
+        {"keys": {"max_prompt_tokens": 620}},
+    ),
+    "prompts late even alone": (
+        {"sources": [chats(0.1, 2000, 5)], "seconds": 60},
+        ("prefill", "traffic_classes.chat.max_prompt_tokens"),
+        None,
+    ),
+    "too many replies": (
+        {"sources": [chats(2, 20, 100)], "keys": {"p95_tpot_ms": 20}},
+        ("decode", "traffic_classes.chat.p95_tpot_ms"),
+        {"keys": {"p95_tpot_ms": 100}},
+    ),
+    "replies slow even alone": (
+        {"sources": [chats(0.3, 20, 20)], "keys": {"p95_tpot_ms": 10}},
+        ("decode", "traffic_classes.chat.p95_tpot_ms"),
+        {"keys": {"p95_tpot_ms": 100}},
+    ),
+    "a small pool": (
+        {"sources": [chats(1.5, 100, 80)], "blocks": 16},
+        ("kv", "backends.default.engine.kv_cache.tokens"),
+        {"blocks": 512},
+    ),
+    "a flood": (
+        {"sources": [chats(6, 200, 5, "noisy"), chats(0.4, 200, 5, "a"), chats(0.4, 200, 5, "b")]},
+        ("tenant", "tenants.noisy.quotas.tokens_per_minute"),
+        {"tenants": {"noisy": {"quotas": {"tokens_per_minute": 900}}, "*": {}}},
+    ),
+    "everyone at once": (
+        {"sources": [chats(3, 200, 5, "a"), chats(2, 200, 5, "b"), chats(2, 200, 5, "c")]},
+        ("prefill", "traffic_classes.chat.max_prompt_tokens"),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TROUBLES)
+def test_each_bottleneck_is_named_and_the_change_that_it_suggests_cures_it(name, tmp_path, diagnose):
+    trouble, named, cure = TROUBLES[name]
+    found = diagnose(write_log(tmp_path / "before", **trouble))
+    assert (found["bottleneck"], found["changes"][0]["key"]) == named, found["evidence"]
+    if cure:
+        after = diagnose(write_log(tmp_path / "after", **trouble | cure))
+        assert after["summary"].startswith("All is well"), after["evidence"]
+
+
+def test_the_text_gives_the_verdict_the_evidence_and_the_keys(tmp_path, capsys):
+    assert main(["diagnose", str(write_log(tmp_path / "log", **TROUBLES["a flood"][0]))]) == 1
+    out = capsys.readouterr().out
+    assert out.startswith("Bottleneck: tenant. Tenant 'noisy' sends most of the load")
+    assert "- 'noisy' sent 88% of the requests, 15 times the next tenant's." in out
+    assert "Change one of these:\n  tenants.noisy.quotas.tokens_per_minute: " in out
+
+
+def test_minutes_leave_out_trouble_that_has_passed(tmp_path, diagnose):
+    log = write_log(tmp_path / "log", **TROUBLES["too many prompts"][0])
+    calm = map(json.loads, write_log(tmp_path / "calm", [chats(0.5, 50, 5)]).read_text().splitlines())
+    log.write_text(
+        log.read_text() + "".join(json.dumps(r | {"arrived_at": r["arrived_at"] + 600}) + "\n" for r in calm)
+    )
+    assert diagnose(log)["bottleneck"] == "prefill"
+    assert diagnose(log, "--minutes", "5")["summary"].startswith("All is well: 10 of 10 ")
+
+
+def test_lines_that_are_not_records_are_counted_and_the_first_is_named(tmp_path, diagnose):
+    log = write_log(tmp_path / "log", [chats(0.5, 50, 5)])
+    log.write_bytes(gzip.compress(f'{log.read_text()}INFO draining\n{{"version": 1, "arr'.encode("utf-16")))
+    found = diagnose(log)
+    assert found["classes"]["chat"]["offered"] == 10
+    assert found["notes"][0].startswith(
+        f"2 of 12 lines were left out. The first is {log}:11: not one whole JSON object"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "log:1: the file is empty"),
+        ("time,tokens\n1,2\n", "log:1: not one whole JSON object"),
+        ('{"version": 2, "arrived_at": 1, "outcome": "late"}', "reads logs of version 1, not `2`"),
+        ('{"version": 1, "arrived_at": 1, "outcome": []}', "`outcome` must be an outcome"),
+        ('{"version": 1, "arrived_at": 1, "outcome": "late"}', "has no `missed_in`"),
+        ('{"version": 1, "arrived_at": NaN, "outcome": "rejected"}', "`arrived_at` must be a number"),
+    ],
+)
+def test_a_file_with_no_record_gets_its_line_and_the_cause(text, said, tmp_path, capsys):
+    (tmp_path / "log").write_text(text)
+    assert main(["diagnose", str(tmp_path / "log")]) == 2
+    assert said in capsys.readouterr().err
+
+
+def test_a_live_server_and_its_log_agree(tmp_path, monkeypatch, diagnose, capsys):
+    monkeypatch.setenv("KVGATE_ADMIN_KEY", "secret")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    classes = {"chat": {key: CHAT[key] for key in CHAT if key != "max_queue_ms"} | {"queue_policy": "refuse"}}
+    with serving(tmp_path, traffic_classes=classes, sizes={"step_sequences": 1}) as server:
+        server.operator_headers = {"Authorization": "Bearer secret"}
+        assert diagnose(server.url)["summary"] == "No request has tested the promise."
+        server.complete()
+        assert diagnose(f"{server.url}/v1/")["summary"].startswith("All is well: 1 of 1 ")
+
+        server.occupy(max_tokens=50)
+        assert server.complete(request_id="refused").status_code == 503
+        server.record("refused")
+        live, logged = diagnose(server.url), diagnose(Path(tmp_path, "requests.jsonl"))
+        assert (live["bottleneck"], live["classes"]["chat"]["missed"]) == ("admission", 1)
+        assert [live[key] for key in ("bottleneck", "changes")] == [logged[key] for key in ("bottleneck", "changes")]
+        assert "Backend default now has 0 waiting, 0 in prefill and 1 in decode" in live["evidence"][-1]
+
+        monkeypatch.delenv("KVGATE_ADMIN_KEY")
+        assert [main(["diagnose", url]) for url in (server.url, f"{server.url}/other")] == [2, 2]
+        err = capsys.readouterr().err
+        assert "answered 401; set KVGATE_ADMIN_KEY" in err
+        assert "answered 404; is it a kvgate server?" in err
+
+
+def test_a_backend_that_is_not_up_is_named(tmp_path, diagnose):
+    with serving(tmp_path, ready=False, prepare=lambda gate: (gate.folder / "slow_load").touch()) as server:
+        server.wait_until("loading")
+        found = diagnose(server.url)
+        (server.gate.folder / "slow_load").unlink()
+    assert (found["bottleneck"], found["evidence"][0]) == ("backend", "Backend default is loading.")
+
+
+def test_a_server_that_is_not_there_is_2(capsys):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        assert main(["diagnose", f"http://127.0.0.1:{unused.getsockname()[1]}"]) == 2
+    assert "cannot reach" in capsys.readouterr().err
