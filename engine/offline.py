@@ -13,7 +13,7 @@ from os import PathLike, fspath
 from kvgate.engine.checkpoint import find_checkpoint
 from kvgate.engine.core import EngineCore
 from kvgate.engine.loading import load_runner
-from kvgate.engine.options import EngineOptions
+from kvgate.engine.options import EngineOptions, KvDtype, Quantization
 from kvgate.engine.scheduling.job import Job, Sampling
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.report import Finish, Progress
@@ -40,6 +40,8 @@ class Engine:
         *,
         device: str = "auto",
         kv_tokens: int | None = None,
+        quantization: Quantization = "none",
+        kv_dtype: KvDtype = "auto",
         ngram_speculation: bool = False,
         draft_model: str | PathLike[str] | None = None,
     ) -> None:
@@ -47,6 +49,8 @@ class Engine:
             fspath(model),
             device,
             kv_tokens,
+            quantization,
+            kv_dtype,
             ngram_speculation=ngram_speculation,
             draft_model=None if draft_model is None else fspath(draft_model),
         )

@@ -103,7 +103,9 @@ def _on_paper(args: argparse.Namespace, contract: "Contract", backend: str) -> t
     from kvgate.lab.profiling.table import fit_table
 
     node = Node.parse(args.gpu)
-    profile = estimate_profile(read_shape(contract.backends[backend].engine.model), node)
+    spec = contract.backends[backend]
+    shape = replace(read_shape(spec.engine.model), quantization=spec.engine.quantization, kv_dtype=spec.engine.kv_dtype)
+    profile = estimate_profile(shape, node)
     if not args.table:
         return profile, None
     fit = fit_table(args.table, args.where)

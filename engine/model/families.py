@@ -105,8 +105,6 @@ def _unsupported(settings: Settings, rope: Settings, family: _Family) -> Iterato
         yield f"{_quote(settings, 'architectures')} (only {family.architecture})"
     if settings.get("hidden_act", "silu") not in ("silu", "swish"):
         yield f"{_quote(settings, 'hidden_act')} (only silu)"
-    if settings.get("quantization_config"):
-        yield "quantization_config (use the unquantized checkpoint)"
     if settings.get("is_causal") is False:
         yield _quote(settings, "is_causal")
     yield from (_quote(settings, name) for name in _FEATURES_OFF if settings.get(name))

@@ -34,6 +34,8 @@ def model_loader(spec: BackendSpec) -> RunnerFactory:
         engine.model,
         engine.device,
         engine.kv_tokens,
+        quantization=engine.quantization,
+        kv_dtype=engine.kv_dtype,
         ngram_speculation=engine.ngram_speculation,
         draft_model=engine.draft_model,
     )

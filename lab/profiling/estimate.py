@@ -35,6 +35,8 @@ _STEP_SPREAD = 0.1
 _WORKING_BYTES, _POOL_SHARE = 4 * 2**30, 0.9
 _STEP_TOKENS, _STEP_SEQUENCES = 8192, 256
 _VALUE_BYTES = 2
+_WEIGHT_BYTES = {"none": _VALUE_BYTES, "int8": 1, "fp8": 1, "int4": 0.625}
+_KV_SCALE_BYTES = 4  # for each key and value of a head, in an int8 cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,20 @@ class Shape:
     head_parameters: int
     tied_head: bool
     context_tokens: int
+    kv_heads: int
+    quantization: str = "none"
+    kv_dtype: str = "auto"
+
+    @property
+    def step_weight_bytes(self) -> float:
+        """A quantized head has 8 bits, whatever the layers have."""
+        layer_bytes = _WEIGHT_BYTES[self.quantization]
+        return self.layer_parameters * layer_bytes + self.head_parameters * max(1, layer_bytes)
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        quantized_bytes = self.kv_width + self.kv_heads * _KV_SCALE_BYTES
+        return 2 * self.layers * (quantized_bytes if self.kv_dtype == "int8" else self.kv_width * _VALUE_BYTES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +114,7 @@ def read_shape(model: str) -> Shape:
         head_parameters=hidden * count("vocab_size"),
         tied_head=bool(config.get("tie_word_embeddings")),
         context_tokens=count("max_position_embeddings"),
+        kv_heads=kv_width // head_dim,
     )
 
 
@@ -109,7 +126,7 @@ def _download(model: str) -> Path:
 
 
 def estimate_profile(shape: Shape, node: Node) -> Profile:
-    """With 16-bit weights and KV. A step reads the weights once, and every token in it multiplies by them."""
+    """A step reads the weights once, and every token in it multiplies by them, in 16 bits."""
     sheet, sizes = GPUS[node.gpu], estimate_sizes(shape, node)
     bytes_per_s = node.count * sheet.memory_gb_per_s * 1e9 * _MEMORY_SHARE
     flops = node.count * sheet.teraflops * 1e12
@@ -117,7 +134,7 @@ def estimate_profile(shape: Shape, node: Node) -> Profile:
     ring_bytes = 2 * (1 - 1 / node.count) * shape.hidden_size * _VALUE_BYTES
     token_s = 2 * shape.layer_parameters / (flops * _MATMUL_SHARE)
     token_s += all_reduces * ring_bytes / (sheet.link_gb_per_s * 1e9 * _LINK_SHARE)
-    read_s = (shape.layer_parameters + shape.head_parameters) * _VALUE_BYTES / bytes_per_s
+    read_s = shape.step_weight_bytes / bytes_per_s
     costs = StepCosts(
         step_s=read_s + shape.layers * _LAYER_S + all_reduces * _ALL_REDUCE_S,
         prefill_token_s=token_s,
@@ -137,13 +154,12 @@ def stand_in_profile() -> Profile:
 
 def estimate_sizes(shape: Shape, node: Node) -> Sizes:
     """The pool takes what the weights and a full step leave."""
-    weight_bytes = (shape.layer_parameters + shape.head_parameters * (1 if shape.tied_head else 2)) * _VALUE_BYTES
+    weight_bytes = shape.step_weight_bytes + (0 if shape.tied_head else shape.head_parameters * _VALUE_BYTES)
     usable_bytes = node.count * (GPUS[node.gpu].memory_gib * 2**30 - _WORKING_BYTES)
-    kv_bytes_per_token = 2 * shape.layers * shape.kv_width * _VALUE_BYTES
-    kv_tokens = int((usable_bytes - weight_bytes) * _POOL_SHARE / kv_bytes_per_token)
+    kv_tokens = int((usable_bytes - weight_bytes) * _POOL_SHARE / shape.kv_bytes_per_token)
     if kv_tokens <= 0:
         raise ProfileError(
             f"the weights of {shape.name} take {weight_bytes / 2**30:,.0f} GiB, and {node} has "
             f"{usable_bytes / 2**30:,.0f} GiB for them and the KV pool; name a larger GPU, or more of them"
         )
-    return Sizes(kv_tokens, shape.context_tokens, _STEP_TOKENS, _STEP_SEQUENCES, kv_bytes_per_token)
+    return Sizes(kv_tokens, shape.context_tokens, _STEP_TOKENS, _STEP_SEQUENCES, shape.kv_bytes_per_token)

@@ -93,6 +93,8 @@ def _backend(name: str, spec: Data, folder: Path | None) -> BackendSpec:
             engine.get("device", "auto"),
             kv_cache.get("tokens"),
             kv_cache.get("prefix_sharing", "tenant"),
+            quantization=engine.get("quantization", "none"),
+            kv_dtype=kv_cache.get("dtype", "auto"),
             ngram_speculation=speculation.get("ngram", False),
             draft_model=_model(speculation["draft_model"], folder) if "draft_model" in speculation else None,
         ),

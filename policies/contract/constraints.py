@@ -8,8 +8,6 @@ from kvgate.policies.contract.diagnostics import Code, quote, suggest
 from kvgate.policies.contract.document import Document, KeyPath
 
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most"}
-# Keys whose other values belong to the contract format, but not to this release.
-_ONE_VALUE_SO_FAR = ("quantization", "dtype")
 
 
 def check_constraints(document: Document) -> None:
@@ -31,9 +29,6 @@ def _report(document: Document, path: KeyPath, error: Any) -> None:
         if "quotas" in path[2:] and keyword != "maximum":
             fix = "no request could pass this quota; raise it, or leave the key out for no limit"
         document.report(Code.OUT_OF_RANGE, path, f"{name} must be {_BOUNDS[keyword]} {limit}, not {value}", fix)
-    elif keyword == "enum" and path[-1] in _ONE_VALUE_SO_FAR:
-        message = f"this release does not support {quote(f'{path[-1]}: {value}')}"
-        document.report(Code.UNSUPPORTED, path, message, f"write `{limit[0]}`, or remove the key")
     elif keyword == "enum":
         fix = suggest(str(value), limit) if len(limit) > 1 else f"write `{limit[0]}`, or remove the key"
         document.report(Code.INVALID_VALUE, path, f"{name} cannot be {quote(value)}", fix)

@@ -74,7 +74,6 @@ def test_rope_tables_round_as_in_transformers_at_long_positions(config_of, tmp_p
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"is_causal": False}, "is_causal"),
         ({"attention_bias": True, "mlp_bias": True}, "attention_bias true; mlp_bias true"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"model_type": "mistral"}, "sliding_window 4096"),
         (SLIDING_QWEN, "sliding_window 4096"),
         (SLIDING_QWEN | {"max_window_layers": 32, "layer_types": ["sliding_attention"] * 32}, "sliding_window"),

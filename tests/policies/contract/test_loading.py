@@ -23,8 +23,8 @@ backends:
     engine:
       model: org/big
       device: cuda:1
-      quantization: none
-      kv_cache: {{tokens: 4096, dtype: auto, prefix_sharing: all}}
+      quantization: int4
+      kv_cache: {{tokens: 4096, dtype: int8, prefix_sharing: all}}
   small:
 traffic_classes:
   chat:
@@ -75,7 +75,7 @@ def test_every_key_reaches_its_field():
         service="shop",
         model_class="instruct",
         backends={
-            "big": m.BackendSpec("big", m.EngineSpec("org/big", "cuda:1", 4096, "all"), ("gpt-4o",)),
+            "big": m.BackendSpec("big", m.EngineSpec("org/big", "cuda:1", 4096, "all", "int4", "int8"), ("gpt-4o",)),
             "small": m.BackendSpec("small"),
         },
         traffic_classes={"chat": chat},
