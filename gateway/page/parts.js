@@ -2,6 +2,7 @@
 
 const OFFERED = ["within_budget", "late", "reduced", "batch_lane", "refused", "failed"];
 const HISTORY_MS = 120_000;
+const SHORTEST_HISTORY_MS = 20_000;
 
 function el(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -60,7 +61,8 @@ function gauge(label, ms, budgetMs) {
 function sparkline(points, leastTop) {
   const top = Math.max(leastTop, ...points.map(([, value]) => value));
   const [nowMs] = points.at(-1);
-  const xy = points.map(([atMs, value]) => [100 - (100 * (nowMs - atMs)) / HISTORY_MS, 100 - (100 * value) / top]);
+  const spanMs = Math.max(SHORTEST_HISTORY_MS, nowMs - points[0][0]);
+  const xy = points.map(([atMs, value]) => [100 - (100 * (nowMs - atMs)) / spanMs, 100 - (100 * value) / top]);
   const frame = { class: "history", viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true };
   const area = [[xy[0][0], 100], ...xy, [100, 100]];
   return shape("svg", frame, shape("polygon", { points: area.join(" ") }), shape("polyline", { points: xy.join(" ") }));

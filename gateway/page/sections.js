@@ -104,13 +104,13 @@ function backendTable(status) {
     const replicas = backend.replicas?.length > 1 ? backend.replicas : [];
     return [backendRow(name, "name", backend), ...replicas.map((each) => backendRow(each.name, "name replica", each))];
   });
-  return table({ Backend: "name", State: "", Queues: "number", "KV blocks": "" }, rows, "No backends.");
+  return table({ Backend: "name", State: "", Queues: "number", "KV blocks": "tight" }, rows, "No backends.");
 }
 
 function tightestQuota(quotas = {}) {
   const used = ({ limit, remaining }) => 1 - Math.max(0, remaining) / limit;
   const [tightest] = Object.entries(quotas).sort(([, a], [, b]) => used(b) - used(a));
-  return tightest ? `${Math.round(100 * used(tightest[1]))}% of ${words(tightest[0])}` : null;
+  return tightest ? `${Math.round(100 * used(tightest[1]))}% of ${words(tightest[0].replace("_per_", "/").replace("minute", "min"))}` : null;
 }
 
 function tenantTable(status) {
@@ -126,20 +126,23 @@ function tenantTable(status) {
       count(recent.rejected),
       tightestQuota(quotas),
     ]);
-  const columns = { Tenant: "name", Offered: "number", "In budget": "number", Outcomes: "", Rejected: "number", Quota: "" };
+  const columns = { Tenant: "name", Offered: "number", "In budget": "number", Outcomes: "", Rejected: "number", Quota: "tight" };
   return table(columns, rows, "No tenant has called lately.");
 }
+
+// Cut short by the style alone, so that all of it is copied, found and shown on hovering.
+const label = (text) => Object.assign(el("div", "quiet label", text), { title: text });
 
 function decisionTable(status) {
   const rows = status.decisions.map((each) => [
     timeOfDay(new Date(1000 * each.arrived_at)),
-    el("div", "", each.tenant ?? "–", el("div", "quiet", each.request_id)),
+    el("div", "", each.tenant ?? "–", label(each.request_id)),
     each.class,
     count(each.prompt_tokens),
     each.decision && pill(each.decision, each.decision),
     pill(each.outcome, words(each.outcome)),
     duration(each.ttft_ms),
-    each.reason && el("div", "", el("code", "", each.reason), " ", quiet(each.message ?? each.rule ?? "")),
+    each.reason && el("div", "", el("code", "", each.reason), " ", quiet((each.message ?? each.rule ?? "").replaceAll("`", ""))),
   ]);
   const who = { Arrived: "number", "Tenant and request": "name", Class: "", Prompt: "number" };
   return table({ ...who, Decision: "", Outcome: "", "First token": "number", Why: "why" }, rows, "No request has ended yet.");

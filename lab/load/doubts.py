@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import accumulate
+from statistics import median
 
 from kvgate.lab.load.client.reply import Reply
 from kvgate.lab.load.client.target import Target
@@ -65,6 +66,8 @@ class Doubts:
                 f"Too few requests to trust a p95: {', '.join(few)}. A class needs at least {ENOUGH_REQUESTS}, and "
                 "several hundred for a p99. Play longer traffic."
             )
+        if rising := [name for name in summary.classes if _was_rising(summary, name)]:
+            found.append(f"TTFT was still rising at the end for {', '.join(rising)}. A longer run may well miss.")
         if self._target.dialect.chat:
             found.append("The server refused token ids at /completions, so the prompts were words in a chat.")
         for what, key in (("Prompts", "prompt"), ("Replies", "output")):
@@ -78,6 +81,16 @@ class Doubts:
         if count := counts["unknown class"]:
             found.append(f"{count:,} requests name a class that the contract lacks, and were judged by their size.")
         return [*found, *self._errors.values()]
+
+
+def _was_rising(summary: Summary, name: str) -> bool:
+    """It kept its promise, but from the run's first third to its last, its usual TTFT doubled to half the budget."""
+    groups = (slot.classes.get(name) for slot in summary.timeline)
+    times_ms = [group.ttft.p50_ms for group in groups if group and group.ttft]
+    third, budget_ms = len(times_ms) // 3, summary.budgets[name].p95_ttft_ms
+    if third < 2 or budget_ms is None or not summary.classes[name].kept:
+        return False
+    return median(times_ms[-third:]) > max(2 * median(times_ms[:third]), budget_ms / 2)
 
 
 def _p99(counts: Counter[int]) -> float:

@@ -26,6 +26,7 @@ class Trial:
     summary: Summary
     misses: Mapping[str, Mapping[str, int]]  # by class, then by cause, the commonest first
     blocks: Blocks
+    server_gone: bool  # it no longer answered afterwards
     lag_p99_ms: float  # how late the generator itself was
     fell_behind: bool
     warnings: Sequence[str]
@@ -82,15 +83,20 @@ class Bench:
         return any(trial.blocks.came_back is False for trial in self.trials)
 
     @property
+    def harmed(self) -> bool:
+        """The server is no longer as it was, so no further rate would be a fair test."""
+        return self.leaked or self.trials[-1].server_gone
+
+    @property
     def passed(self) -> bool:
         if self.searched:
-            return self.frontier is not None and not self.leaked
-        return self.trials[0].summary.kept and not (self.leaked or self.trials[0].fell_behind)
+            return self.frontier is not None and not self.harmed
+        return self.trials[0].summary.kept and not (self.harmed or self.trials[0].fell_behind)
 
     def next_rate(self) -> float | None:
         """Doubles or halves until one rate holds and another does not, then bisects. None ends the run."""
         last, frontier, first_miss = self.trials[-1], self.frontier, self.first_miss
-        if not self.searched or self.leaked or (last.holds and not last.fell_behind and last is not frontier):
+        if not self.searched or self.harmed or (last.holds and not last.fell_behind and last is not frontier):
             return None
         # A rate that the generator could not play bounds the search as a missed one does.
         above = [trial.rate for trial in self.trials if trial.fell_behind or trial is first_miss]

@@ -7,11 +7,14 @@ from itertools import takewhile
 
 from kvgate.lab.load import BenchError
 from kvgate.lab.load.client.survey import survey
-from kvgate.lab.load.client.target import MAX_PROMPT_TOKENS, Keys, Target, open_session
+from kvgate.lab.load.client.target import Keys, Target, open_session
 from kvgate.lab.load.result import Bench, Trial
 from kvgate.lab.load.trial import Progress, play
 from kvgate.lab.traffic import Arrival, Traffic
 from kvgate.policies.contract.model import Contract
+
+MAX_PROMPT_TOKENS = 1 << 21
+MAX_PER_SECOND = 20_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,16 +30,22 @@ class Plan:
     keys: Keys = field(repr=False)
 
     def arrivals(self, rate: float) -> Iterator[Arrival]:
-        for arrival in takewhile(lambda each: each.at_s <= self.seconds, self.traffic.arrivals(rate, self.seed)):
+        return takewhile(lambda arrival: arrival.at_s <= self.seconds, self.traffic.arrivals(rate, self.seed))
+
+    def check(self, rate: float) -> None:
+        """Raises BenchError for traffic that no single process could send."""
+        for count, arrival in enumerate(self.arrivals(rate)):
             if arrival.prompt_tokens > MAX_PROMPT_TOKENS:
                 raise BenchError(f"a prompt has {arrival.prompt_tokens:,} tokens; the limit is {MAX_PROMPT_TOKENS:,}")
-            yield arrival
+            if count > MAX_PER_SECOND * (1 + arrival.at_s):
+                raise BenchError(f"rate {rate:g} gives over {MAX_PER_SECOND:,} requests a second; lower --rate")
 
 
 async def run_bench(
     plan: Plan, progress_of: Callable[[float], AbstractContextManager[Progress]], on_trial: Callable[[Trial], None]
 ) -> Bench:
     """`progress_of` takes a rate. Raises BenchError."""
+    plan.check(plan.rate)
     async with open_session() as session:
         target = Target(session, plan.url, plan.contract, plan.keys, plan.model)
         target = await survey(target, plan.arrivals(plan.rate))
@@ -48,5 +57,6 @@ async def run_bench(
                 trial = await play(target, plan.arrivals(rate), rate, seconds, progress)
             on_trial(trial)
             bench = Bench(plan.url, plan.search, (*bench.trials, trial))
-            rate = bench.next_rate()
+            if (rate := bench.next_rate()) is not None:
+                plan.check(rate)
         return bench

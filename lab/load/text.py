@@ -5,6 +5,7 @@ from kvgate.lab.results import Outcome
 from kvgate.lab.results.text import milliseconds, percent, summary_text, table, verdict
 from kvgate.policies.contract.diagnostics import printable
 
+_GONE = "The server stopped answering"
 _CAUSES = {
     "ttft": "first tokens come late",
     "tpot": "replies come too slowly",
@@ -22,6 +23,8 @@ def bench_text(bench: Bench) -> str:
         lines += [*(f"warning: {printable(warning)}" for warning in trial.warnings), ""]
     if bench.searched:
         lines += [*table(trial_rows(bench)), "", *map(printable, conclusion(bench))]
+    else:
+        lines.append(f"{_headline(bench, bench.trials[0])}.")
     return "\n".join(lines).rstrip()
 
 
@@ -50,6 +53,8 @@ def goodput(trial: Trial) -> float:
 
 
 def result(trial: Trial) -> str:
+    if trial.server_gone:
+        return "server gone"
     if trial.fell_behind:
         return "generator behind"
     if trial.blocks.came_back is False:
@@ -71,15 +76,7 @@ def conclusion(bench: Bench) -> list[str]:
     """The headline first."""
     last = bench.trials[-1]
     if not bench.searched:
-        if last.fell_behind:
-            headline = "No verdict: the generator fell behind"
-        else:
-            headline = (
-                "The KV blocks leak"
-                if bench.leaked
-                else f"{'Kept' if bench.passed else 'Missed'} at {rate_words(last)}"
-            )
-        return [headline, verdict(last.summary), blocks_words(last.blocks)]
+        return [_headline(bench, last), verdict(last.summary), blocks_words(last.blocks)]
     frontier, first_miss = bench.frontier, bench.first_miss
     if frontier is None:
         lowest = min(trial.rate for trial in bench.trials)
@@ -90,9 +87,18 @@ def conclusion(bench: Bench) -> list[str]:
         lines.append(_first_break(bench, first_miss))
     if behind := [trial.rate for trial in bench.trials if trial.fell_behind]:
         lines.append(f"The generator fell behind at rate {min(behind):g}, so that rate says nothing of the server.")
-    if bench.leaked:
-        lines.append(f"The search stopped at rate {last.rate:g}. {blocks_words(last.blocks)}")
+    if bench.harmed:
+        cause = f"{_GONE}." if last.server_gone else blocks_words(last.blocks)
+        lines.append(f"The search stopped at rate {last.rate:g}. {cause}")
     return lines
+
+
+def _headline(bench: Bench, trial: Trial) -> str:
+    if bench.harmed:
+        return _GONE if trial.server_gone else "The KV blocks leak"
+    if trial.fell_behind:
+        return "No verdict: the generator fell behind"
+    return f"{'Kept' if bench.passed else 'Missed'} at {rate_words(trial)}"
 
 
 def _first_break(bench: Bench, trial: Trial) -> str:
@@ -112,4 +118,4 @@ def _first_break(bench: Bench, trial: Trial) -> str:
 
 
 def _pace(per_second: float) -> str:
-    return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
+    return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:#.3g}"

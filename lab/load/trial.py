@@ -8,6 +8,7 @@ from time import perf_counter
 
 from kvgate.lab.load.blocks import BlockWatch
 from kvgate.lab.load.client.reply import Reply
+from kvgate.lab.load.client.survey import answers
 from kvgate.lab.load.client.target import Target
 from kvgate.lab.load.doubts import Doubts
 from kvgate.lab.load.judge import judge
@@ -38,6 +39,7 @@ async def play(target: Target, arrivals: Iterable[Arrival], rate: float, seconds
         summary=summary,
         misses={name: dict(causes.most_common()) for name, causes in player.misses.items()},
         blocks=await watch.verdict(),
+        server_gone=not await answers(target),
         lag_p99_ms=doubts.lag_p99_ms,
         fell_behind=doubts.fell_behind(summary),
         warnings=doubts.warnings(summary),
@@ -67,7 +69,7 @@ class _Player:
     async def tick(self, seconds: float, progress: Progress) -> None:
         """A tick that comes late means that tokens were timed late too."""
         while True:
-            progress(self._now_s() / (seconds or 1), f"{self._ended:,} ended, {self._open:,} open")
+            progress(self._now_s() / (seconds or 1), f"({self._ended:,} ended, {self._open:,} open)")
             due_s = self._now_s() + _TICK_S
             await self._wait_until(due_s)
             self.doubts.add_tick(self._now_s() - due_s)

@@ -75,14 +75,15 @@ def _class_card(effect: Effect, name: str) -> Element:
     x = parts.time_axis(max(sides.values(), key=lambda summary: summary.seconds))
     courses = {tone: parts.course_over_time(summary, name) for tone, summary in sides.items()}
     share = tag("span", "figure", _move(*(percent(group.attainment if group else None) for group in (old, new))))
+    counts = {each: [f"{group.outcomes[each] if group else 0:,}" for group in (old, new)] for each in Outcome}
     budget = (effect.new if new else effect.old).budgets[name]
     return tag(
         "article",
         "card",
         tag("div", "spread", tag("h3", "", name), parts.kept_pill(new) if new else pill("idle", "no requests now")),
         tag("div", parts.tone_of(new) if new else "idle", share, " ", quiet("within budget")),
-        *(parts.outcome_bar(group) for group in (old, new) if group),
-        legend((each, parts.words(each)) for each in parts.OFFERED if any(g and g.outcomes[each] for g in (old, new))),
+        *(tag("div", "side", quiet(side), parts.outcome_bar(g)) for side, g in (("old", old), ("new", new)) if g),
+        legend((each, f"{_move(*counts[each])} {parts.words(each)}") for each in Outcome if counts[each] != ["0"] * 2),
         parts.share_chart(x, courses, PROMISED_SHARE),
         *parts.latency_charts(x, courses, budget),
         legend([(_OLD, "old"), (_NEW, "new")]),

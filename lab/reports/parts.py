@@ -60,7 +60,7 @@ def course_over_time(summary: Summary, name: str) -> Course:
 
 def share_chart(x: Axis, courses: Mapping[str, Course], promised: float) -> Element:
     """`courses` are by tone."""
-    lines = [Line(tone, [(at, group and group.attainment) for at, group in course]) for tone, course in courses.items()]
+    lines = [Line(tone, [(at, g.attainment if g else None) for at, g in course]) for tone, course in courses.items()]
     return line_chart(f"Within budget; {promised:.0%} is dashed", x, SHARE_AXIS, lines, promised)
 
 

@@ -1,6 +1,6 @@
 """What became of some traffic: the report of `simulate`, and a part of the others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from xml.etree.ElementTree import Element
 
 from kvgate.lab.reports import parts
@@ -47,7 +47,7 @@ def sections(summary: Summary) -> list[Content]:
 
 def _class_card(summary: Summary, name: str) -> Element:
     group, budget = summary.classes[name], summary.budgets[name]
-    counts = ((outcome, group.outcomes[outcome]) for outcome in parts.OFFERED)
+    counts = ((outcome, group.outcomes[outcome]) for outcome in Outcome)
     share = tag("span", "figure", percent(group.attainment))
     return tag(
         "article",
@@ -67,7 +67,9 @@ def _gauge(label: str, latency: Latency | None, budget_ms: float | None) -> Elem
     tone = "idle" if ms is None or budget_ms is None else "bad" if ms > budget_ms else "good"
     limit = quiet(", no budget" if budget_ms is None else f" of {parts.duration(budget_ms)}")
     title = tag("div", "spread", label, tag("span", "", tag("b", "", parts.duration(ms)), limit))
-    drawn = None if budget_ms is None else bar([(tone, ms or 0)], max(1.25 * budget_ms, ms or 0), budget_ms)
+    drawn = tag("div", "bar")  # so that the cards stay level
+    if budget_ms is not None:
+        drawn = bar([(tone, ms or 0)], max(1.25 * budget_ms, ms or 0), budget_ms)
     return tag("div", f"gauge {tone}", title, drawn)
 
 
@@ -87,8 +89,15 @@ def _timeline(summary: Summary) -> Element:
 
 def _breakdown(title: str, groups: Mapping[str, Group], shown: Sequence[Outcome]) -> Element:
     counted = [(parts.words(name).capitalize(), "number") for name in ("requests", *shown)]
-    columns = [(title, "name"), ("Attainment", "number"), ("", ""), *counted, ("TTFT", "number"), ("TPOT", "number")]
-    rows = (
+    columns = [
+        (title, "name"),
+        ("Attainment", "number"),
+        ("Outcomes", "shares"),
+        *counted,
+        ("TTFT", "number"),
+        ("TPOT", "number"),
+    ]
+    rows: Iterator[list[Content]] = (
         [
             name,
             parts.attainment(group),
@@ -107,7 +116,7 @@ def _percentiles(latency: Latency | None) -> str:
 
 def _refusals(summary: Summary) -> Element:
     groups = [summary.total, *summary.classes.values()]
-    rows = (
+    rows: Iterator[list[Content]] = (
         [tag("code", "", reason), *(f"{group.refusals.get(reason, 0):,}" for group in groups)]
         for reason in summary.total.refusals
     )
@@ -115,7 +124,7 @@ def _refusals(summary: Summary) -> Element:
 
 
 def _fleets(fleets: Mapping[int, Summary], classes: Sequence[str]) -> Element:
-    rows = (
+    rows: Iterator[list[Content]] = (
         [
             str(replicas),
             pill("good", "kept") if each.kept else pill("bad", "missed"),

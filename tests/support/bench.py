@@ -38,7 +38,7 @@ def made_up_trial(rate, outcome=Outcome.WITHIN_BUDGET, cause=None, *, name="chat
     for at_s in range(10):
         collector.add(Sample(Arrival(at_s, 500, 5), Outcome.WITHIN_BUDGET, "long", (), None, 2.0, 0.05))
     misses = {name: {cause: 100}} if cause else {}
-    return Trial(rate, 1.1 * rate, collector.summary(), misses, Blocks(came_back, "made up"), 0, fell_behind, [])
+    return Trial(rate, 1.1 * rate, collector.summary(), misses, Blocks(came_back, "made up"), False, 0, fell_behind, [])
 
 
 def searched(trial_at, rate=1.0):

@@ -57,6 +57,14 @@ async def fetch(session: aiohttp.ClientSession, url: str, headers: Mapping[str, 
         raise BenchError(f"cannot reach {url}: {str(error) or 'it does not answer'}") from None
 
 
+async def answers(target: Target) -> bool:
+    try:
+        await fetch(target.session, f"{target.url}/models", {})
+    except BenchError:
+        return False
+    return True
+
+
 async def _identify(target: Target, tenants: list[str | None]) -> Target:
     headers = bearing(target.key_of(tenants[0]))
     status, page = await fetch(target.session, f"{target.url}/models", headers)

@@ -16,7 +16,6 @@ from kvgate.policies.contract.diagnostics import printable
 from kvgate.policies.contract.model import Contract
 
 SILENCE_S = 120.0  # on top of what the class allows
-MAX_PROMPT_TOKENS = 1 << 21
 _MAX_QUOTED_CHARS = 300
 _IDLE_CONNECTION_S = 2.0  # servers close theirs after 5 s, and a request sent just then would fail
 

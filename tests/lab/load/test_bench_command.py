@@ -67,6 +67,18 @@ def test_the_exit_status_follows_the_contract_that_is_given(server, bench, tmp_p
     assert "Missed: chat had 0.0% within budget (2 refused)" in out
 
 
+def test_a_mix_plays_to_the_end_and_one_too_dense_to_send_is_refused(server, tmp_path, capsys):
+    source = "{per_second: 100, prompt_tokens: 60, output_tokens: 3, shared_prefix: {tokens: 48}, tenants: mixed}"
+    (tmp_path / "mix.yaml").write_text(f"seconds: 0.3\nsources: {{chat: {source}}}")
+    arguments = ["bench", str(server.contract), "--url", server.url, "--trace", str(tmp_path / "mix.yaml"), "--json"]
+    main(arguments)
+    total = json.loads(capsys.readouterr().out)["trials"][0]["summary"]["total"]
+    assert total["requests"] == total["outcomes"]["within_budget"] > 10
+    assert total["cached_tokens"] == 48 * (total["requests"] - 1)
+    assert main([*arguments, "--rate", "10000"]) == 2
+    assert "over 20,000 requests a second" in capsys.readouterr().err
+
+
 def test_blocks_that_stay_held_fail_the_run(server, monkeypatch):
     monkeypatch.setattr(blocks, "WAIT_S", 0.0)
     server.gate.shut()

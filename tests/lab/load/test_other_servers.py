@@ -8,7 +8,10 @@ import pytest
 
 from kvgate.lab.load import blocks, trial
 from kvgate.lab.load.client import target
+from kvgate.lab.load.doubts import Doubts
 from kvgate.lab.load.result import Bench
+from kvgate.lab.load.text import bench_text
+from kvgate.lab.results import Collector, Outcome, Sample
 from kvgate.lab.traffic import Arrival, Prefix
 from support.bench import contract_of, outcomes, play
 from support.gate import PATIENCE_S
@@ -97,16 +100,41 @@ def test_a_refusal_is_retried_with_the_same_prompt_unless_the_server_says_not_to
 
 
 def test_clients_who_give_up_are_misses_once_the_budget_has_passed(monkeypatch):
-    monkeypatch.setattr(target, "SILENCE_S", 0.3)
+    def metrics():  # read after the first, small request, which may take longer
+        monkeypatch.setattr(target, "SILENCE_S", 0.3)
+        return ""
+
     arrivals = [
         Arrival(0, 40, 4, timeout_s=0.05, retries=1),
         Arrival(0, 500, 4, leaves_after_s=0.05, retries=1),
         Arrival(0, 500, 4),
     ]
-    with scripted(lambda body: server.over.wait() and (200, [])) as server:
+    with scripted(lambda body: server.over.wait() and (200, []), metrics) as server:
         result = play(server.url, arrivals, contract_of(p95_ttft_ms=10))
     assert outcomes(result) == {"late": 2, "cancelled": 1, "failed": 1}
     assert result.misses == {"chat": {"ttft": 2}, "long": {"no_reply": 1}}
+
+
+def test_a_server_that_dies_under_load_ends_the_search():
+    def answer(body):
+        server.shutdown()
+        server.socket.close()
+        return 200, [token()]
+
+    with scripted(answer) as server:
+        bench = Bench(server.url, True, [play(server.url, ONE)])
+    assert (bench.next_rate(), bench.passed) == (None, False)
+    assert "The search stopped at rate 1. The server stopped answering." in bench_text(bench)
+
+
+@pytest.mark.parametrize(("ttft_s", "warns"), [(lambda at_s: at_s / 10, True), (lambda at_s: 0.8, False)])
+def test_a_kept_run_whose_queue_is_growing_gets_a_warning(ttft_s, warns):
+    contract = contract_of(p95_ttft_ms=1000)
+    collector = Collector(contract.traffic_classes)
+    for at_s in range(9):
+        collector.add(Sample(Arrival(at_s, 9, 1), Outcome.WITHIN_BUDGET, "chat", ttft_s=ttft_s(at_s)))
+    warnings = Doubts(target.Target(None, "", contract, {})).warnings(collector.summary())
+    assert ("still rising at the end for chat" in str(warnings)) is warns
 
 
 def test_a_key_that_an_error_repeats_is_hidden():
