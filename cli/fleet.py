@@ -48,7 +48,7 @@ def check_fleet_names(args: argparse.Namespace, options: ProfileOptions, *contra
 def replica_counts(args: argparse.Namespace, contract: "Contract") -> dict[str, int | None]:
     """By backend. None stands for `auto`."""
     counts = dict(args.replicas)
-    wanted = {name: counts.get(name, counts.get(None, 1)) for name in contract.backends}
+    wanted = {name: counts.get(name, counts.get(None, spec.replicas)) for name, spec in contract.backends.items()}
     return {name: None if count == AUTO else count for name, count in wanted.items()}
 
 

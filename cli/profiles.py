@@ -53,6 +53,6 @@ class ProfileOptions:
             profile = self._by_backend.get(name) or self._by_backend.get(None) or fallback
             if profile is None:
                 raise ProfileError(f"backend {name} has no profile; add --profile {name}=FILE")
-            kv_tokens = spec.engine.kv_tokens or profile.capacity.kv_tokens
+            kv_tokens = spec.kv_tokens or profile.capacity.kv_tokens
             profiles[name] = replace(profile, capacity=replace(profile.capacity, kv_tokens=kv_tokens))
         return profiles

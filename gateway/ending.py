@@ -5,6 +5,8 @@ from typing import Literal
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.decisions import Reason, Ruling
 
+_TURNED_AWAY_ONCE_STARTED = (Reason.BUDGET_UNREACHABLE, Reason.INVALID_REQUEST, Reason.EXCEEDS_MODEL_CONTEXT)
+
 
 def finish_reason_of(ticket: Ticket, refusal: Ruling) -> Literal["deadline", "error"] | None:
     """None if the refusal turned it away, rather than cut it short."""
@@ -23,5 +25,5 @@ def tokens_used(ticket: Ticket, generated_tokens: int, refusal: Ruling | None) -
 
 
 def _turned_away(ticket: Ticket, refusal: Ruling) -> bool:
-    """Refused by admission, which may withdraw even a started prefill."""
-    return ticket.started_s is None or refusal.reason is Reason.BUDGET_UNREACHABLE
+    """Refused by admission, which may withdraw even a started prefill, or by an upstream."""
+    return ticket.started_s is None or refusal.reason in _TURNED_AWAY_ONCE_STARTED

@@ -23,4 +23,12 @@ class Limits:
     restart_tries: int = 5
     restart_stable_s: float = 60.0  # an engine that stays up this long has its tries back
 
+    upstream_check_every_s: float = 1.0  # a replica's health and load
+    upstream_check_timeout_s: float = 5.0
+    upstream_stale_s: float = 3.0  # an older reading of a replica's load is unknown
+    upstream_probe_s: float = 30.0
+    # These two are added to several times the forecast for the prefills that the replica has.
+    upstream_first_token_s: float = 120.0
+    upstream_idle_s: float = 30.0  # between two tokens
+
     watch_every_s: float = 0.5  # the contract file

@@ -1,16 +1,14 @@
 """A contract made ready to serve: its secrets resolved and its rules compiled. A reload swaps it whole."""
 
-import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from pathlib import Path
 
 from kvgate.gateway.errors import StartError
-from kvgate.policies.contract.model import Contract, KeySource
+from kvgate.gateway.secret import Secret, read_secret
+from kvgate.policies.contract.model import BackendSpec, Contract, KeySource
 from kvgate.policies.identity import Identity
 from kvgate.policies.rules import Rules
-
-MAX_KEY_BYTES = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +16,7 @@ class Policy:
     contract: Contract
     identity: Identity
     rules: Rules
+    upstream_keys: Mapping[str, Secret]  # by backend
 
 
 def compile_policy(contract: Contract, *, model: str | None, public_bind: bool) -> Policy:
@@ -30,9 +29,8 @@ def compile_policy(contract: Contract, *, model: str | None, public_bind: bool) 
         )
     if model is not None:
         first = next(iter(contract.backends.values()))
-        changed = replace(first, engine=replace(first.engine, model=model))
-        contract = replace(contract, backends={**contract.backends, first.name: changed})
-    return Policy(contract, Identity(contract, _key_owners(contract)), Rules(contract))
+        contract = replace(contract, backends={**contract.backends, first.name: first.with_model(model)})
+    return Policy(contract, Identity(contract, _key_owners(contract)), Rules(contract), _upstream_keys(contract))
 
 
 def needing_restart(old: Contract, new: Contract) -> list[str]:
@@ -40,10 +38,14 @@ def needing_restart(old: Contract, new: Contract) -> list[str]:
     changed = {"service": old.service != new.service, "state.dir": old.state_dir != new.state_dir}
     for name in {**old.backends, **new.backends}:
         if name in old.backends and name in new.backends:
-            changed[f"backends.{name}.engine"] = old.backends[name].engine != new.backends[name].engine
+            changed[new.backends[name].path] = _fixed_part(old.backends[name]) != _fixed_part(new.backends[name])
         else:
             changed[f"backends.{name}"] = True
     return [path for path, differs in changed.items() if differs]
+
+
+def _fixed_part(spec: BackendSpec) -> object:
+    return replace(spec.upstream, urls=(), api_key=None) if spec.upstream else spec.engine
 
 
 def _key_owners(contract: Contract) -> dict[str, str]:
@@ -53,7 +55,7 @@ def _key_owners(contract: Contract) -> dict[str, str]:
     for tenant in contract.tenants.values() if contract.identity == "keys" else ():
         for index, source in enumerate(tenant.api_keys):
             try:
-                owner = owners.setdefault(_digest(source), tenant.name)
+                owner = owners.setdefault(key_digest(source), tenant.name)
                 if owner != tenant.name:
                     raise StartError(f"tenant {owner} has the same key")
             except StartError as error:
@@ -63,32 +65,19 @@ def _key_owners(contract: Contract) -> dict[str, str]:
     return owners
 
 
-def _digest(source: KeySource) -> str:
+def key_digest(source: KeySource) -> str:
+    """Raises StartError."""
     if source.kind == "sha256":
         return source.value.lower()
-    if source.kind == "env":
-        return key_digest(env_key(source.value), f"the environment variable {source.value}")
-    try:
-        with Path(source.value).open("rb") as file:
-            key = file.read(MAX_KEY_BYTES + 1)
-    except OSError as error:
-        raise StartError(f"cannot read the file {source.value}: {error.strerror}") from None
-    return key_digest(key.removeprefix(b"\xef\xbb\xbf"), f"the file {source.value}")
+    return sha256(read_secret(source).reveal().encode()).hexdigest()
 
 
-def env_key(name: str) -> bytes:
-    if name not in os.environ:
-        raise StartError(f"the environment variable {name} is not set")
-    return os.fsencode(os.environ[name])
-
-
-def key_digest(key: bytes, origin: str) -> str:
-    """Space around a key is dropped, as it is from an HTTP header. Raises StartError if no client could send it."""
-    if len(key) > MAX_KEY_BYTES:
-        raise StartError(f"{origin} holds more than {MAX_KEY_BYTES} bytes; it should hold one key")
-    key = key.strip()
-    if not key:
-        raise StartError(f"{origin} is empty")
-    if not (key.isascii() and key.decode().isprintable()):
-        raise StartError(f"{origin} should hold one key, on one line, in printable ASCII")
-    return sha256(key).hexdigest()
+def _upstream_keys(contract: Contract) -> dict[str, Secret]:
+    keys = {}
+    for name, spec in contract.backends.items():
+        if spec.upstream and spec.upstream.api_key:
+            try:
+                keys[name] = read_secret(spec.upstream.api_key)
+            except StartError as error:
+                raise StartError(f"{spec.path}.api_key: {error}") from None
+    return keys

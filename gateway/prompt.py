@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kvgate.engine.scheduling.prefix import block_keys
-from kvgate.engine.text.template import ChatError
+from kvgate.engine.text.template import ChatError, Message
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.openai.source import Chat, Source
 from kvgate.gateway.prompt_cuts import cut_chat, cut_tokens
@@ -24,6 +24,7 @@ class Reader:
     vocab_size: int  # the model's, which may differ from its tokenizer's
     weights_id: str
     prefix_sharing: Literal["tenant", "all", "none"]
+    is_hosted: bool = False  # the tokenizer may be only like the model's, and the cache is out of sight
 
 
 class RequestPrompt:
@@ -35,7 +36,7 @@ class RequestPrompt:
         self._salt = salt
         self._ids_fingerprint: str | None = None  # whose token ids the source is, if it is token ids
         self._whole: dict[str, Encoded] = {}
-        self._shortened: dict[tuple[str, PromptStrategy, int], Encoded] = {}
+        self._shortened: dict[tuple[str, PromptStrategy, int], tuple[Encoded, Source]] = {}
 
     def encode(self, backend: str) -> Encoded:
         if backend not in self._whole:
@@ -49,14 +50,14 @@ class RequestPrompt:
             return whole
         key = (backend, strategy, max_tokens)
         if key not in self._shortened:
-            tokenizer = self._readers[backend].tokenizer
             with self._template_refusals():
-                if isinstance(self._source, Chat):
-                    tokens = cut_chat(self._source.messages, whole.tokens, tokenizer.encode_chat, strategy, max_tokens)
-                else:
-                    tokens = cut_tokens(whole.tokens, tokenizer.bos_token, strategy, max_tokens)
-            self._shortened[key] = self._encoded(backend, tokens)
-        return self._shortened[key]
+                tokens, source = self._cut(self._readers[backend], whole.tokens, strategy, max_tokens)
+            self._shortened[key] = self._encoded(backend, tokens), source
+        return self._shortened[key][0]
+
+    def source_of(self, encoded: Encoded) -> Source:
+        """One of its forms, for a server that does its own tokenizing."""
+        return next((source for form, source in self._shortened.values() if form is encoded), self._source)
 
     def count(self) -> int | None:
         """Its tokens by a backend that has read it, else by the first. None if that one cannot read it."""
@@ -78,6 +79,24 @@ class RequestPrompt:
                 digest.update(tag + len(data).to_bytes(8) + data)
         return digest.digest()
 
+    def _cut(
+        self, reader: Reader, whole: Sequence[int], strategy: PromptStrategy, max_tokens: int
+    ) -> tuple[Sequence[int], Source]:
+        tokenizer, source = reader.tokenizer, self._source
+        if not isinstance(source, Chat):
+            tokens = cut_tokens(whole, tokenizer.bos_token, strategy, max_tokens)
+            if reader.is_hosted and isinstance(source, str):
+                return tokens, b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="ignore")
+            return tokens, tuple(tokens)
+        tried = [(whole, source)]
+
+        def encode(messages: Sequence[Message]) -> Sequence[int]:
+            tried.append((tokenizer.encode_chat(messages), Chat(tuple(messages))))
+            return tried[-1][0]
+
+        chosen = cut_chat(source.messages, whole, encode, strategy, max_tokens)
+        return next(form for form in tried if form[0] is chosen)
+
     def _tokens(self, backend: str) -> Sequence[int]:
         tokenizer = self._readers[backend].tokenizer
         if isinstance(self._source, Chat):
@@ -95,7 +114,7 @@ class RequestPrompt:
             raise self._refusal("comes to no tokens, and the model needs at least one.")
         if min(tokens) < 0 or max(tokens) >= vocab_size:
             raise self._refusal(f"holds a token outside the model's vocabulary, whose ids are 0 to {vocab_size - 1}.")
-        scope = self.cache_scope(backend)
+        scope = None if self._readers[backend].is_hosted else self.cache_scope(backend)
         return Encoded(tokens, () if scope is None else block_keys(scope, tokens))
 
     def _refusal(self, complaint: str) -> RefusedError:

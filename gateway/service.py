@@ -11,6 +11,7 @@ from typing import Literal
 
 from kvgate.gateway.backends.embedded import Phase
 from kvgate.gateway.backends.fleet import Fleet, RunnerChoice, model_loader
+from kvgate.gateway.backends.upstream.discovery import Resolver, resolve_by_system
 from kvgate.gateway.contract_file import ContractFile
 from kvgate.gateway.dispatcher import TICK_S, Dispatcher
 from kvgate.gateway.errors import StartError
@@ -38,6 +39,7 @@ class Options:
     public_bind: bool = False  # known to listen beyond loopback
     limits: Limits = field(default_factory=Limits)
     runner_for: RunnerChoice = model_loader
+    resolve: Resolver = resolve_by_system
     clock: Callable[[], float] = time.monotonic
 
 
@@ -87,14 +89,15 @@ class Gateway:
         return "restarting" if Phase.RESTARTING in phases else "ready"
 
     def model_of(self, backend: str) -> str:
-        return self.policy.contract.backends[backend].engine.model
+        return self.policy.contract.backends[backend].model
 
     def check_open(self) -> None:
         """Raises RefusedError. A restart does not close it, since another backend may take the request."""
         if self.draining:
             message = "This gateway is shutting down. Retry, and another will answer."
             raise RefusedError(Reason.SHUTTING_DOWN, message, retry_after_s=_DRAINING_RETRY_S)
-        if self.failure is not None or all(engine.phase is Phase.FAILED for engine in self.fleet.engines.values()):
+        failed = sum(engine.phase is Phase.FAILED for engine in self.fleet.engines.values())
+        if self.failure is not None or failed == len(self.policy.contract.backends):
             message = "This gateway has failed, and its log says why. Retry when it has been replaced."
             raise RefusedError(Reason.BACKEND_UNAVAILABLE, message, retry_after_s=_LOADING_RETRY_S)
         if not self.loading_over.is_set():
@@ -126,10 +129,10 @@ class Gateway:
                 await self.quotas.open(contract)
             except (TelemetryError, StateError) as error:
                 raise StartError(str(error)) from None
+            runner_for, resolve = self.options.runner_for, self.options.resolve
             self.fleet = Fleet(
-                contract.backends, self.options.runner_for, self.dispatcher, self.telemetry, self.limits, self.clock
+                self.policy, runner_for, resolve, self.dispatcher, self.telemetry, self.limits, self.clock
             )
-            self.fleet.set_auditing(contract.guards.cancel_releases_kv_blocks)
             stack.push_async_callback(self._stop)
             self._spawn(self._load())
             self._spawn(self._tick())
@@ -172,6 +175,10 @@ class Gateway:
         for name, engine in self.fleet.engines.items():
             await self.fleet.load(name)
             self._spawn(engine.supervise())
+        for name in [name for name in self.policy.contract.backends if name not in self.fleet.engines]:
+            self._spawn((await self.fleet.load_upstream(name)).run())
+        for pool in self.fleet.upstreams.values():
+            await pool.was_tried.wait()
         self._warn_of_limits()
         self.loading_over.set()
 
@@ -204,13 +211,13 @@ class Gateway:
         # Nothing below fails or waits, so no request sees half of the change.
         self.policy = policy
         self.dispatcher.reload(contract)
-        self.fleet.set_auditing(contract.guards.cancel_releases_kv_blocks)
+        self.fleet.follow(policy)
         self._warn_of_limits()
         return self.telemetry.reload(contract)
 
     def _warn_of_limits(self) -> None:
         contract = self.policy.contract
-        costs = {name: state.costs for name, state in self.dispatcher.states().items()}
+        costs = {name: state.costs for name, state in self.dispatcher.states().items() if state.up}
         for warning in (*oversized_limits(contract, self.dispatcher.limits()), *unkeepable_budgets(contract, costs)):
             log.warning("%s", warning)
 

@@ -1,11 +1,13 @@
 """The live state that /kvgate/status shows."""
 
 from dataclasses import asdict
+from math import isfinite
 from typing import Any
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
-from kvgate.gateway.backend_state import BackendState
-from kvgate.gateway.backends.embedded import EmbeddedEngine
+from kvgate.engine.scheduling.report import Load
+from kvgate.gateway.backend_state import BackendState, ReplicaState
+from kvgate.gateway.backends.upstream.watch import Watch
 from kvgate.gateway.service import Gateway
 
 _BLOCK_COUNTS = ("total_blocks", "held_blocks", "cached_blocks", "free_blocks")
@@ -27,8 +29,12 @@ async def status_of(gateway: Gateway) -> dict[str, Any]:
             "last_reload": gateway.last_reload and asdict(gateway.last_reload),
         },
         "backends": {
-            name: {"model": gateway.model_of(name), **_of_engine(engine), **_of_state(states.get(name))}
-            for name, engine in gateway.fleet.engines.items()
+            name: {
+                "model": gateway.model_of(name),
+                **_of_server(gateway, name, states.get(name)),
+                **_of_state(states.get(name)),
+            }
+            for name in contract.backends
         },
         "classes": scores["classes"],
         "tenants": tenants,
@@ -36,27 +42,63 @@ async def status_of(gateway: Gateway) -> dict[str, Any]:
     }
 
 
-def _of_engine(engine: EmbeddedEngine) -> dict[str, Any]:
-    return {"state": engine.phase, "pid": engine.pid, "restarts": engine.restarts, "last_failure": engine.last_failure}
+def _of_server(gateway: Gateway, name: str, state: BackendState | None) -> dict[str, Any]:
+    if engine := gateway.fleet.engines.get(name):
+        return {
+            "state": engine.phase,
+            "pid": engine.pid,
+            "restarts": engine.restarts,
+            "last_failure": engine.last_failure,
+        }
+    pool = gateway.fleet.upstreams.get(name)
+    if pool is None or state is None:
+        return {"state": "loading", "last_failure": None, "replicas": []}
+    return {
+        "state": "up" if state.up else "down" if pool.was_tried.is_set() else "loading",
+        "last_failure": pool.last_failure,
+        "replicas": [_of_replica(watch, state.replicas.get(watch.name)) for watch in pool.watches.values()],
+    }
+
+
+def _of_replica(watch: Watch, state: ReplicaState | None) -> dict[str, Any]:
+    age_s = watch.load_age_s
+    return {
+        "name": watch.name,
+        "state": watch.state,
+        "last_failure": watch.last_failure,
+        "ejections": watch.ejections,
+        **_of_load(state),
+        "costs": state and asdict(state.costs),
+        "outside": state and state.outside._asdict(),
+        "reading": {
+            "source": watch.load_source,
+            "age_s": round(age_s, 3) if isfinite(age_s) else None,
+            "is_known": watch.outside is not None,
+            "last_failure": watch.load_failure,
+        },
+    }
+
+
+def _of_load(state: BackendState | ReplicaState | None, admission: int = 0, bytes_per_token: int = 0) -> dict[str, Any]:
+    load, pressure_percent = (state.load, state.pressure_percent) if state else (Load.empty(0), 0.0)
+    blocks = {name: getattr(load, name) for name in _BLOCK_COUNTS}
+    return {
+        "kv": {
+            **blocks,
+            "block_tokens": BLOCK_TOKENS,
+            "bytes_per_token": bytes_per_token,
+            "pressure_percent": pressure_percent,
+        },
+        "queues": {"admission": admission, "prefill": load.prefill, "decode": load.decode},
+    }
 
 
 def _of_state(state: BackendState | None) -> dict[str, Any]:
     """A backend that is still loading has the same keys, with nothing in them."""
-    blocks = {name: getattr(state.load, name) if state else 0 for name in _BLOCK_COUNTS}
     return {
         "device": state and state.capacity.device,
         "context_tokens": state and state.capacity.context_tokens,
-        "kv": {
-            **blocks,
-            "block_tokens": BLOCK_TOKENS,
-            "bytes_per_token": state.capacity.kv_bytes_per_token if state else 0,
-            "pressure_percent": state.pressure_percent if state else 0.0,
-        },
-        "queues": {
-            "admission": state.admission if state else 0,
-            "prefill": state.load.prefill if state else 0,
-            "decode": state.load.decode if state else 0,
-        },
+        **(_of_load(state, state.admission, state.capacity.kv_bytes_per_token) if state else _of_load(None)),
         "batch_lane": state.batch_lane if state else 0,
         "costs": state and asdict(state.costs),
     }

@@ -61,6 +61,7 @@ def _play(
     args: argparse.Namespace, old: "Contract", new: "Contract", facts: dict[str, str], notes: list[str]
 ) -> "Effect":
     """Adds to `facts` and `notes` what the result rests on."""
+    from kvgate.gateway.policy import needing_restart
     from kvgate.lab.diff import effect_of
     from kvgate.lab.simulator import Replay
 
@@ -71,7 +72,7 @@ def _play(
     facts["Traffic"] = f"{args.trace} at rate {args.rate:g}, seed {args.seed}"
     for name, profile in after.profiles.items():
         facts[f"Backend {name}"] = f"{after.hardware[name].replicas} x {profile.label}"
-        if name in old.backends and old.backends[name].engine != new.backends[name].engine:
+        if name in old.backends and new.backends[name].path in needing_restart(old, new):
             notes.append(
                 f"backend {name} changes, but has one profile on both sides; its speed is taken to be the same"
             )

@@ -78,13 +78,14 @@ def _contract(args: argparse.Namespace) -> tuple["Contract", str]:
     if name not in contract.backends:
         raise ProfileError(f"no backend is named {name!r}; the contract has {', '.join(contract.backends)}")
     if args.model:
-        spec = contract.backends[name]
-        spec = replace(spec, engine=replace(spec.engine, model=args.model))
+        spec = contract.backends[name].with_model(args.model)
         contract = replace(contract, backends={**contract.backends, name: spec})
     return contract, name
 
 
 def _measured(args: argparse.Namespace, contract: "Contract", backend: str) -> Profile:
+    if contract.backends[backend].upstream:
+        raise ProfileError(f"backend {backend} is an upstream, and only an engine can be measured. Use --gpu")
     if not find_spec("torch"):
         raise ProfileError("measuring needs the `serve` extra: in a clone, pip install '.[serve]'. --gpu does not")
 
@@ -104,7 +105,7 @@ def _on_paper(args: argparse.Namespace, contract: "Contract", backend: str) -> t
 
     node = Node.parse(args.gpu)
     spec = contract.backends[backend]
-    shape = replace(read_shape(spec.engine.model), quantization=spec.engine.quantization, kv_dtype=spec.engine.kv_dtype)
+    shape = replace(read_shape(spec.model), quantization=spec.engine.quantization, kv_dtype=spec.engine.kv_dtype)
     profile = estimate_profile(shape, node)
     if not args.table:
         return profile, None

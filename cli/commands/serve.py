@@ -9,7 +9,7 @@ from pathlib import Path
 from kvgate.cli.open_files import allow_many_connections
 
 DEFAULT_PORT = 8000
-_SERVE_MODULES = ("httptools", "jinja2", "opentelemetry", "starlette", "tokenizers", "torch", "uvicorn", "uvloop")
+_GATEWAY_MODULES = ("aiohttp", "httptools", "jinja2", "opentelemetry", "starlette", "tokenizers", "uvicorn", "uvloop")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if sys.platform == "win32":
         return _fail("serving needs Linux or macOS. On Windows, run it under WSL", 2)
-    if missing := [name for name in _SERVE_MODULES if not find_spec(name)]:
-        advice = "Install kvgate again with it: in a clone, pip install '.[serve]'"
-        return _fail(f"the `serve` extra is not installed (no {', '.join(missing)}). {advice}", 2)
+    if missing := [name for name in _GATEWAY_MODULES if not find_spec(name)]:
+        return _lacking(missing)
 
     import uvloop
 
@@ -47,6 +46,8 @@ def run(args: argparse.Namespace) -> int:
             gateway = Gateway(path, options)
         except OSError as error:
             return _fail(f"cannot read {path}: {error.strerror}", 2)
+        if not (find_spec("torch") or all(spec.upstream for spec in gateway.policy.contract.backends.values())):
+            return _lacking(["torch"])
         with listen(address, args.port) as listener:
             gc.freeze()  # a full collection would otherwise walk every imported module, and pause every stream
             return 0 if uvloop.run(Server(gateway, listener).serve()) else 1
@@ -61,6 +62,11 @@ def _port(text: str) -> int:
     if not (text.isdecimal() and int(text) < 2**16):
         raise argparse.ArgumentTypeError(f"{text!r} is not a port, which is a number from 0 to 65535")
     return int(text)
+
+
+def _lacking(modules: list[str]) -> int:
+    advice = "Install kvgate again with it: in a clone, pip install '.[serve]', or '.[gateway]' for upstreams alone"
+    return _fail(f"the `serve` extra is not installed (no {', '.join(modules)}). {advice}", 2)
 
 
 def _fail(message: str, status: int) -> int:

@@ -35,6 +35,7 @@ class Tokenizer:
 
         vocabulary = sorted(backend.get_vocab().items())
         self.fingerprint = hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
+        self.vocab_size: int = max(token for _, token in vocabulary) + 1
         self.bos_token: int | None = named_ids.get("bos_token")
         self.stop_tokens = _stop_tokens(folder, named_ids.get("eos_token"))
         special = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
@@ -61,6 +62,10 @@ class Tokenizer:
         if not self._template_only.isdisjoint(tokens):
             raise ChatError("A message spells a control token, which this model's tokenizer cannot read as text.")
         return self._without_aliases(tokens)
+
+    def count(self, text: str) -> int:
+        """Of a reply, so with no BOS."""
+        return len(self._tokenize(text, add_special_tokens=False))
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a text, in UTF-8: nothing for a special token, or for an id that the tokenizer lacks."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from threading import Thread
 
@@ -15,13 +15,17 @@ from kvgate.engine.scheduling.report import Report
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.worker import ModelLoader
 from kvgate.gateway.backends.embedded import EmbeddedEngine, LoadError
-from kvgate.gateway.backends.interface import Backend, BackendObserver
+from kvgate.gateway.backends.interface import Backend, PoolObserver
+from kvgate.gateway.backends.upstream.discovery import Resolver
+from kvgate.gateway.backends.upstream.pool import UpstreamPool
+from kvgate.gateway.backends.upstream.watch import Setup
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.limits import Limits
+from kvgate.gateway.policy import Policy
 from kvgate.gateway.prompt import Reader
 from kvgate.gateway.telemetry import Telemetry
 from kvgate.policies.admission.forecast.ledger import PrefillOrder
-from kvgate.policies.contract.model import BackendSpec
+from kvgate.policies.contract.model import BackendSpec, UpstreamKind
 
 log = logging.getLogger(__name__)
 
@@ -45,23 +49,30 @@ def model_loader(spec: BackendSpec) -> RunnerFactory:
 class Fleet:
     def __init__(
         self,
-        specs: Mapping[str, BackendSpec],
+        policy: Policy,
         runner_for: RunnerChoice,
-        dispatcher: BackendObserver,
+        resolve: Resolver,
+        dispatcher: PoolObserver,
         telemetry: Telemetry,
         limits: Limits,
         clock: Callable[[], float],
     ) -> None:
         self.readers: dict[str, Reader] = {}
-        self._specs = specs
+        self.upstreams: dict[str, UpstreamPool] = {}  # each from when its tokenizer is loaded
+        self._specs = policy.contract.backends
+        self._resolve = resolve
+        self._limits = limits
+        self._clock = clock
         self._dispatcher = dispatcher
         self._telemetry = telemetry
         self._tokenizers: dict[str, Tokenizer] = {}
         loading = asyncio.Lock()
         self.engines = {
             name: EmbeddedEngine(name, runner_for(spec), self, telemetry, limits, clock, loading)
-            for name, spec in specs.items()
+            for name, spec in self._specs.items()
+            if spec.upstream is None
         }
+        self.follow(policy)
 
     async def load(self, name: str) -> None:
         """Raises StartError."""
@@ -73,9 +84,30 @@ class Fleet:
         except (ModelError, LoadError) as error:
             raise StartError(f"backend {name} did not start: {error}") from None
 
-    def set_auditing(self, enabled: bool) -> None:
+    async def load_upstream(self, name: str) -> UpstreamPool:
+        """The caller runs it. Raises StartError."""
+        spec = self._specs[name].upstream
+        assert spec is not None
+        try:
+            tokenizer = await _load_tokenizer(spec.tokenizer or spec.model)
+        except ModelError as error:
+            advice = f"Set backends.{name}.upstream.tokenizer to the model's, or to that of one like it"
+            raise StartError(f"backend {name} has no tokenizer to count prompts with. {error} {advice}") from None
+        is_hosted = spec.kind is UpstreamKind.OPENAI
+        self.readers[name] = Reader(tokenizer, tokenizer.vocab_size, spec.model, spec.prefix_sharing, is_hosted)
+        setup = Setup(name, spec, tokenizer.vocab_size, self._dispatcher, self._limits, self._clock)
+        self.upstreams[name] = UpstreamPool(setup, self._resolve)
+        self.follow(self._policy)
+        return self.upstreams[name]
+
+    def follow(self, policy: Policy) -> None:
+        """Takes up what a reload may change."""
+        self._policy = policy
         for engine in self.engines.values():
-            engine.set_auditing(enabled)
+            engine.set_auditing(policy.contract.guards.cancel_releases_kv_blocks)
+        for name, spec in policy.contract.backends.items():
+            if spec.upstream and name in self.upstreams:
+                self.upstreams[name].aim_at(spec.upstream.urls, policy.upstream_keys.get(name))
 
     async def stop(self) -> None:
         await asyncio.gather(*(engine.stop() for engine in self.engines.values()))

@@ -8,7 +8,8 @@ from starlette.types import Scope
 
 from kvgate.gateway.http.bind import is_loopback
 from kvgate.gateway.http.facts import bearer_key, read_headers
-from kvgate.gateway.policy import env_key, key_digest
+from kvgate.gateway.policy import key_digest
+from kvgate.policies.contract.model import KeySource
 from kvgate.policies.decisions import Reason, RefusedError
 
 ADMIN_KEY = "KVGATE_ADMIN_KEY"
@@ -20,7 +21,7 @@ class Operators:
         """Raises StartError for a key that is set but unusable."""
         self._public_bind = public_bind
         names = [name for name in (ADMIN_KEY, METRICS_KEY) if name in os.environ]
-        self._digests = {name: key_digest(env_key(name), f"the environment variable {name}") for name in names}
+        self._digests = {name: key_digest(KeySource("env", name)) for name in names}
 
     def check(self, scope: Scope, key_names: tuple[str, ...]) -> None:
         """Raises RefusedError unless the request bears one of the keys, or none is set and it came by loopback."""

@@ -9,7 +9,7 @@ from typing import Literal
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from kvgate.gateway.ending import finish_reason_of, tokens_used
+from kvgate.gateway.ending import finish_reason_of
 from kvgate.gateway.http.facts import identify, identify_before_body, read_headers, recordable, request_label
 from kvgate.gateway.http.intake import Intake
 from kvgate.gateway.http.output import Output
@@ -114,7 +114,7 @@ class Exchange:
         self._reservation = await gateway.quotas.reserve(order.caller, tokens_to_reserve(order))
         self._quota_headers = self._reservation.headers
         gateway.check_open()  # a shutdown may have begun while it was being tokenized
-        self._output = Output(gateway, record.operation, record.id, request, prompt, self._overflowed)
+        self._output = Output(gateway, record, request, prompt, self._overflowed)
         record.ticket = gateway.dispatcher.submit(order, record.arrived_s, self._output)
         return self._output
 
@@ -177,6 +177,8 @@ class Exchange:
             self._watcher.cancel()
         if record.ticket is not None:
             gateway.dispatcher.release(record.ticket)
+            if self._output is not None:
+                self._output.close(record.ticket)
         self._note_ticket()
         record.ended_s = gateway.clock()
         record.finish_reason = record.finish_reason or self._finish_reason()
@@ -196,4 +198,4 @@ class Exchange:
 
     def _tokens_used(self) -> int | None:
         output, ticket = self._output, self._record.ticket
-        return None if output is None or ticket is None else tokens_used(ticket, output.tokens, output.refusal)
+        return None if output is None or ticket is None else output.tokens_used(ticket)

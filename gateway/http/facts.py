@@ -58,4 +58,4 @@ def named_class(policy: Policy, ask: Ask) -> str | None:
 def recordable(policy: Policy, ask: Ask) -> Ask:
     """With only the contract's own names, since any other is a caller's free text."""
     model = ask.model if policy.rules.knows(ask.model) else None
-    return replace(ask, model=model, traffic_class=named_class(policy, ask))
+    return replace(ask, model=model, traffic_class=named_class(policy, ask), session=None)

@@ -2,18 +2,25 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.report import Finish
 from kvgate.engine.text.stream import TextStream
+from kvgate.gateway.backends.upstream.wire.answer import Answer
+from kvgate.gateway.backends.upstream.wire.call import Call
+from kvgate.gateway.ending import tokens_used
 from kvgate.gateway.openai.errors import refusal_reply
 from kvgate.gateway.openai.reply import Reply, Usage
-from kvgate.gateway.openai.request import Generation, Route
+from kvgate.gateway.openai.request import Generation
 from kvgate.gateway.prompt import RequestPrompt
 from kvgate.gateway.service import Gateway
+from kvgate.gateway.telemetry import Record
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.decisions import Ruling
+
+_MAX_TRACE_CHARS = 512
 
 
 class Output:
@@ -22,8 +29,7 @@ class Output:
     def __init__(
         self,
         gateway: Gateway,
-        route: Route,
-        reply_id: str,
+        record: Record,
         request: Generation,
         prompt: RequestPrompt,
         on_overflow: Callable[[], None],
@@ -32,14 +38,16 @@ class Output:
         self.refusal: Ruling | None = None
         self.tokens = 0  # up to the stop
         self._gateway = gateway
-        self._route = route
-        self._reply_id = reply_id
+        self._record = record
         self._request = request
         self._prompt = prompt
         self._on_overflow = on_overflow
-        self._writer: tuple[TextStream, Reply] | None = None  # from the first token on, when the backend is certain
+        self._answer: Answer | None = None  # an upstream's text; an engine's comes through `_stream`
+        self._stream: TextStream | None = None
+        self._reply: Reply | None = None  # from the first token on, when the backend is certain
         self._last_token_s: float | None = None
         self._pieces: list[str] = []  # of a reply that is sent whole
+        self._reasoning: list[str] = []
         self._unsent = bytearray()
         self._fault: Exception | None = None
         self._news: asyncio.Future[None] | None = None
@@ -62,11 +70,44 @@ class Output:
         return taken
 
     def job(self, ticket: Ticket) -> Job:
-        form, request = ticket.form, self._request
-        tokenizer = self._gateway.fleet.readers[form.backend].tokenizer
-        stop_tokens = frozenset() if request.ignore_eos else tokenizer.stop_tokens
-        scope = self._prompt.cache_scope(form.backend)
-        return Job(ticket.id, form.prompt.tokens, form.max_tokens, request.sampling, stop_tokens, scope)
+        form, request, fleet = ticket.form, self._request, self._gateway.fleet
+        scope, self._answer = self._prompt.cache_scope(form.backend), None
+        if form.backend in fleet.engines:
+            stop_tokens = frozenset() if request.ignore_eos else fleet.readers[form.backend].tokenizer.stop_tokens
+            return Job(ticket.id, form.prompt.tokens, form.max_tokens, request.sampling, stop_tokens, scope)
+        self._answer = Answer(form.max_tokens)
+        traced = {name: value for name, value in self._record.trace_headers.items() if _fits_a_header(value)}
+        return Call(
+            ticket.id,
+            form.prompt.tokens,
+            form.max_tokens,
+            request.sampling,
+            cache_scope=scope,
+            source=self._prompt.source_of(form.prompt),
+            answer=self._answer,
+            on_rejection=partial(self._on_rejection, ticket),
+            block_keys=form.prompt.block_keys,
+            stop=request.stop,
+            ignore_eos=request.ignore_eos,
+            seed=request.sampling.seed if request.is_seeded else None,
+            headers={"x-request-id": self._record.id, **traced},  # ours, since vLLM needs it to be unique
+        )
+
+    def close(self, ticket: Ticket) -> None:
+        """Settles what an upstream's reply came to, however it ended. Safe to repeat."""
+        if self._answer is None:
+            return
+        if self.tokens:
+            tokenizer = self._gateway.fleet.readers[ticket.form.backend].tokenizer
+            self.tokens = max(1, self._answer.recount(tokenizer.count))
+            ticket.generated_tokens, ticket.cached_tokens = self.tokens, self._answer.cached_tokens
+        elif self.refusal is not None:
+            ticket.computed_tokens = 0  # it was a guess
+
+    def tokens_used(self, ticket: Ticket) -> int | None:
+        if self.tokens:
+            return self._usage(ticket).prompt_tokens + self.tokens
+        return tokens_used(ticket, 0, self.refusal)
 
     def on_tokens(self, ticket: Ticket, tokens: Sequence[int], finish: Finish | None) -> None:
         try:
@@ -79,21 +120,54 @@ class Output:
     def on_refusal(self, ticket: Ticket, ruling: Ruling) -> None:
         self.refusal = ruling
         last = b""
-        if self._writer is not None and self._request.stream:
-            stream, reply = self._writer
-            held = stream.flush()
+        if (reply := self._reply) is not None and self._request.stream:
+            held = self._stream.flush() if self._stream else ""
             last = (reply.chunk(held, self._usage(ticket)) if held else b"") + reply.error(refusal_reply(ruling))
         self._put(last)
 
+    def _on_rejection(self, ticket: Ticket, ruling: Ruling) -> None:
+        self._gateway.dispatcher.release(ticket)
+        ticket.rulings.append(ruling)
+        self.on_refusal(ticket, ruling)
+
     def _add(self, ticket: Ticket, tokens: Sequence[int], finish: Finish | None) -> None:
-        first = self._writer is None
-        stream, reply = self._writer = self._writer or self._begin(ticket)
-        if self._last_token_s is not None and ticket.last_token_s is not None and not ticket.in_batch_lane:
+        first = self._reply is None
+        reply = self._reply = self._reply or self._begin(ticket)
+        if tokens and self._last_token_s is not None and ticket.last_token_s is not None and not ticket.in_batch_lane:
             self._gateway.telemetry.observe_gap(
                 ticket.order.traffic_class.name, ticket.last_token_s - self._last_token_s
             )
         self._last_token_s = ticket.last_token_s
-        text = ""
+        if self._answer is None:
+            text, reasoning = self._decode(ticket, tokens, finish), ""
+            finish_reason: str | None = self.finish
+        else:
+            text, reasoning = self._answer.take()
+            self.tokens += len(tokens)
+            finish_reason = finish and self._answer.finish_reason
+            if finish:
+                self.finish = "length" if finish is Finish.LENGTH else "stop"
+                self.close(ticket)
+
+        if not self._request.stream:
+            self._pieces.append(text)
+            self._reasoning.append(reasoning)
+            if finish_reason:
+                text, reasoning = "".join(self._pieces), "".join(self._reasoning)
+                self._put(reply.whole(text, self._usage(ticket), finish_reason, reasoning))
+        elif finish_reason:
+            usage = self._usage(ticket)
+            self._put(reply.chunk(text, usage, finish_reason, reasoning) + reply.end(usage))
+        elif text or reasoning or first:
+            self._put(reply.chunk(text, self._usage(ticket), None, reasoning))
+            if len(self._unsent) > self._gateway.limits.unsent_bytes:
+                self._on_overflow()
+
+    def _decode(self, ticket: Ticket, tokens: Sequence[int], finish: Finish | None) -> str:
+        if self._stream is None:
+            tokenizer = self._gateway.fleet.readers[ticket.form.backend].tokenizer
+            self._stream = TextStream(tokenizer, ticket.form.prompt.tokens, self._request.stop)
+        stream, text = self._stream, ""
         for token in tokens:
             self.tokens += 1
             text += stream.push(token)
@@ -104,30 +178,22 @@ class Output:
         if finish or stream.stopped:
             text += stream.flush()
             self.finish = "length" if finish is Finish.LENGTH and not stream.stopped else "stop"
+        return text
 
-        if not self._request.stream:
-            self._pieces.append(text)
-            if self.finish:
-                self._put(reply.whole("".join(self._pieces), self._usage(ticket), self.finish))
-        elif self.finish:
-            usage = self._usage(ticket)
-            self._put(reply.chunk(text, usage, self.finish) + reply.end(usage))
-        elif text or first:
-            self._put(reply.chunk(text, self._usage(ticket)))
-            if len(self._unsent) > self._gateway.limits.unsent_bytes:
-                self._on_overflow()
-
-    def _begin(self, ticket: Ticket) -> tuple[TextStream, Reply]:
-        form, request = ticket.form, self._request
-        stream = TextStream(self._gateway.fleet.readers[form.backend].tokenizer, form.prompt.tokens, request.stop)
-        model = self._gateway.model_of(form.backend)
+    def _begin(self, ticket: Ticket) -> Reply:
+        request, record = self._request, self._record
         options = {"include_usage": request.include_usage, "continuous_usage": request.continuous_usage}
-        return stream, Reply(self._route, self._reply_id, model, **options)
+        return Reply(record.operation, record.id, self._gateway.model_of(ticket.form.backend), **options)
 
     def _usage(self, ticket: Ticket) -> Usage:
-        return Usage(len(ticket.form.prompt.tokens), self.tokens, ticket.cached_tokens)
+        stated = self._answer and self._answer.prompt_tokens
+        return Usage(stated or ticket.prompt_tokens, self.tokens, ticket.cached_tokens)
 
     def _put(self, data: bytes) -> None:
         self._unsent += data
         if self._news is not None and not self._news.done():
             self._news.set_result(None)
+
+
+def _fits_a_header(value: str) -> bool:
+    return len(value) <= _MAX_TRACE_CHARS and value.isascii() and value.isprintable()

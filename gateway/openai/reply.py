@@ -38,20 +38,20 @@ class Reply:
         self._continuous_usage = continuous_usage
         self._role = '"role":"assistant",'
 
-    def whole(self, text: str, usage: Usage, finish_reason: str) -> bytes:
+    def whole(self, text: str, usage: Usage, finish_reason: str, reasoning: str = "") -> bytes:
         if self._chat:
-            kind, content = "chat.completion", f'"message":{{{self._role}"content":{json.dumps(text)},"refusal":null}}'
+            kind, content = "chat.completion", f'"message":{{{self._role}{_said(text, reasoning)},"refusal":null}}'
         else:
             kind, content = "text_completion", f'"text":{json.dumps(text)}'
         return self._object(kind, _choice(content, finish_reason), _usage(usage)).encode()
 
-    def chunk(self, text: str, usage: Usage, finish_reason: str | None = None) -> bytes:
+    def chunk(self, text: str, usage: Usage, finish_reason: str | None = None, reasoning: str = "") -> bytes:
         """`usage` is the count so far, and the last token's chunk has the `finish_reason`.
 
         The role and the finish ride with tokens, because benchmarks time every chunk that has a choice as a token.
         """
         if self._chat:
-            content = f'"delta":{{{self._role}"content":{json.dumps(text)}}}'
+            content = f'"delta":{{{self._role}{_said(text, reasoning)}}}'
             self._role = ""
         else:
             content = f'"text":{json.dumps(text)}'
@@ -70,6 +70,12 @@ class Reply:
 
     def _object(self, kind: str, choice: str, counts: str) -> str:
         return f'{{{self._identity},"object":"{kind}","choices":[{choice}]{counts}}}'
+
+
+def _said(text: str, reasoning: str) -> str:
+    """Only an upstream tells its reasoning from its text."""
+    content = f'"content":{json.dumps(text)}'
+    return f'"reasoning_content":{json.dumps(reasoning)},{content}' if reasoning else content
 
 
 def _choice(content: str, finish_reason: str | None) -> str:

@@ -64,7 +64,6 @@ BOOKKEEPING_FIELDS = (
     "metadata",
     "parallel_tool_calls",
     "prediction",
-    "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
     "safety_identifier",
@@ -74,7 +73,7 @@ BOOKKEEPING_FIELDS = (
 )
 _FIELDS = {
     *("model", "max_tokens", "max_completion_tokens", "stream", "stream_options", "stop", "ignore_eos"),
-    *("temperature", "top_p", "top_k", "seed", "cache_salt"),
+    *("temperature", "top_p", "top_k", "seed", "cache_salt", "prompt_cache_key"),
     *("tenant_id", "task_type", "priority", "deadline_ms", "request_id"),
     *UNSUPPORTED_FIELDS,
     *BOOKKEEPING_FIELDS,
@@ -92,6 +91,7 @@ class Generation:
     request_id: str | None  # the caller's label, which need not be unique
     source: Source
     sampling: Sampling
+    is_seeded: bool  # by the caller
     stop: tuple[str, ...]
     ignore_eos: bool
     cache_salt: str | None
@@ -154,6 +154,7 @@ def _generation(body: Fields, headers: Mapping[str, str], source: Source) -> Gen
         request_id=_request_id(head, "X-Request-Id") or _request_id(body, "request_id"),
         source=source,
         sampling=_sampling(body),
+        is_seeded="seed" in body,
         stop=_stop(body),
         ignore_eos=body.flag("ignore_eos"),
         cache_salt=body.text("cache_salt", MAX_SALT_CHARS) or None,
@@ -165,7 +166,7 @@ def _generation(body: Fields, headers: Mapping[str, str], source: Source) -> Gen
 
 def _header_fields(headers: Mapping[str, str]) -> Fields:
     """The headers that stand for body fields. A blank one is absent, as proxies send for an unset variable."""
-    names = ("X-Traffic-Class", "X-Priority", "X-Deadline-Ms", "X-Request-Id")
+    names = ("X-Traffic-Class", "X-Priority", "X-Deadline-Ms", "X-Request-Id", "X-Session-Id")
     values: dict[str, object] = {name: headers.get(name.lower(), "").strip() or None for name in names}
     if deadline := _DECIMAL.fullmatch(str(values["X-Deadline-Ms"])):
         values["X-Deadline-Ms"] = float(deadline[0])
@@ -180,6 +181,7 @@ def _ask(body: Fields, head: Fields) -> Ask:
         priority=_priority(head, "X-Priority") if "X-Priority" in head else _priority(body, "priority"),
         max_tokens=min(filter(None, caps), default=None),
         deadline_ms=head.number("X-Deadline-Ms", 1, MAX_DEADLINE_MS) or body.number("deadline_ms", 1, MAX_DEADLINE_MS),
+        session=head.text("X-Session-Id", MAX_SALT_CHARS) or body.text("prompt_cache_key", MAX_SALT_CHARS) or None,
     )
 
 

@@ -99,7 +99,7 @@ class Simulation:
         caller = self._identity.identify(api_key=arrival.tenant, tenant_id=arrival.tenant, plan=None)
         ask = Ask(arrival.model, arrival.traffic_class, arrival.priority, arrival.max_tokens, arrival.deadline_ms)
         by_sharing = {"tenant": caller.tenant.encode(), "all": b"", "none": None}
-        scopes = {name: by_sharing[spec.engine.prefix_sharing] for name, spec in self._contract.backends.items()}
+        scopes = {name: by_sharing[spec.prefix_sharing] for name, spec in self._contract.backends.items()}
         visit.prompt = VirtualPrompt(arrival, visit.serial, scopes, limits)
         order = self._rules.order(caller, ask, visit.prompt, limits)
         visit.traffic_class = order.traffic_class.name

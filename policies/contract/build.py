@@ -25,6 +25,8 @@ from kvgate.policies.contract.model import (
     Tenant,
     Terms,
     TrafficClass,
+    UpstreamKind,
+    UpstreamSpec,
 )
 
 Data = Mapping[str, Any]
@@ -83,6 +85,8 @@ def _contract(data: Data, folder: Path | None) -> Contract:
 
 
 def _backend(name: str, spec: Data, folder: Path | None) -> BackendSpec:
+    if "upstream" in spec:
+        return BackendSpec(name, EngineSpec(), tuple(spec.get("model_names", ())), _upstream(spec["upstream"], folder))
     engine = spec.get("engine", {})
     kv_cache = engine.get("kv_cache", {})
     speculation = engine.get("speculation", {})
@@ -106,6 +110,25 @@ def _model(name: str, folder: Path | None) -> str:
     return _locate(name, folder) if name.startswith((".", "~")) else name  # no Hugging Face id does
 
 
+def _upstream(spec: Data, folder: Path | None) -> UpstreamSpec:
+    kv_cache, tokenizer = spec.get("kv_cache", {}), spec.get("tokenizer")
+    return UpstreamSpec(
+        UpstreamKind(spec["kind"]),
+        tuple(spec["urls"]),
+        spec["model"],
+        api_key=_key_source(spec["api_key"], folder) if "api_key" in spec else None,
+        tokenizer=tokenizer and _model(tokenizer, folder),
+        max_concurrent_requests=spec.get("max_concurrent_requests"),
+        kv_tokens=kv_cache.get("tokens"),
+        prefix_sharing=kv_cache.get("prefix_sharing", "tenant"),
+    )
+
+
+def _key_source(written: Mapping[Any, str], folder: Path | None) -> KeySource:
+    [(kind, value)] = written.items()
+    return KeySource(kind, _locate(value, folder) if kind == "file" else value)
+
+
 def _traffic_class(name: str, spec: Data) -> TrafficClass:
     reduce = spec.get("reduce", {})
     return TrafficClass(
@@ -127,11 +150,7 @@ def _traffic_class(name: str, spec: Data) -> TrafficClass:
 
 
 def _tenant(data: Data, name: str, folder: Path | None) -> Tenant:
-    keys = tuple(
-        KeySource(kind, _locate(value, folder) if kind == "file" else value)
-        for key in data["tenants"][name].get("api_keys", ())
-        for kind, value in key.items()
-    )
+    keys = tuple(_key_source(key, folder) for key in data["tenants"][name].get("api_keys", ()))
     return Tenant(name, terms_of(data, "tenants", name), keys)
 
 

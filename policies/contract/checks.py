@@ -9,6 +9,7 @@ from kvgate.policies.contract.build import DEFAULT_BACKENDS, Data, identity_of, 
 from kvgate.policies.contract.diagnostics import Code, quote, suggest
 from kvgate.policies.contract.document import Document, KeyPath
 from kvgate.policies.contract.model import BATCH_LANE, DEFAULT_MODEL, OTHER_TENANTS, QueuePolicy, Terms
+from kvgate.policies.contract.upstream_checks import check_upstreams
 
 _NOUNS = {"backends": "backend", "traffic_classes": "traffic class", "plans": "plan"}
 
@@ -19,6 +20,7 @@ def check_meaning(document: Document) -> None:
     _check_model_names(document)
     for name, spec in data.get("backends", {}).items():
         _check_device(document, ("backends", name, "engine"), spec.get("engine", {}))
+    check_upstreams(document)
     for name, spec in data.get("traffic_classes", {}).items():
         _check_queueing(document, ("traffic_classes", name), spec)
         _check_reduction(document, ("traffic_classes", name), spec)
@@ -87,7 +89,9 @@ def _check_model_names(document: Document) -> None:
             document.report(Code.NAME_CLASH, path, message, "rename one of them", at_key=at_key)
 
     for name, spec in backends.items():
-        owners.setdefault(spec.get("engine", {}).get("model", DEFAULT_MODEL), f"backend {quote(name)}")
+        owners.setdefault(
+            spec.get("upstream", spec.get("engine", {})).get("model", DEFAULT_MODEL), f"backend {quote(name)}"
+        )
     for name, spec in backends.items():
         claim(name, f"backend {quote(name)}", ("backends", name), at_key=True)
         for index, alias in enumerate(spec.get("model_names", ())):

@@ -5,7 +5,7 @@ from typing import Any
 from jsonschema import Draft202012Validator
 
 from kvgate.policies.contract.diagnostics import Code, quote, suggest
-from kvgate.policies.contract.document import Document, KeyPath
+from kvgate.policies.contract.document import Document, KeyPath, may_hold_secret
 
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most"}
 
@@ -37,7 +37,7 @@ def _report(document: Document, path: KeyPath, error: Any) -> None:
         if error.schema_path[-2] == "propertyNames":
             document.report(Code.INVALID_VALUE, (*path, value), f"{quote(value)} is not a valid name", fix, at_key=True)
         else:
-            shown = "this value" if "api_keys" in path[2:] else quote(value)
+            shown = "this value" if may_hold_secret(path) else quote(value)
             document.report(Code.INVALID_VALUE, path, f"{name} cannot be {shown}", fix)
     elif keyword == "maxProperties":
         message = f"{name} has {len(value)} entries, and the limit is {limit}"

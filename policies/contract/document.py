@@ -13,12 +13,11 @@ KeyPath = tuple[str | int, ...]
 
 # Part of the contract format, but not of this release; by the top-level section that holds them.
 _UNSUPPORTED_KEYS = {
-    ("backends", "upstream"): "use `engine`, which runs the model inside kvgate",
     ("state", "redis"): "remove it; each gateway keeps its own quotas",
     ("state", "on_outage"): "remove it; each gateway keeps its own quotas",
 }
 _EXPECTED = {"object": "a mapping", "array": "a list", "string": "text", "boolean": "true or false"}
-_KEY_FORMS = "write {env: NAME}, {file: PATH} or {sha256: DIGEST}"
+_KEY_FORMS = {"env": "{env: NAME}", "file": "{file: PATH}", "sha256": "{sha256: DIGEST}"}
 _SHORTEST_SECRET_CHARS = 8
 
 
@@ -69,10 +68,10 @@ class Document:
 
     def _read(self, node: Node, schema: Schema, path: KeyPath, key_span: Span) -> Any:
         self._spans[path] = key_span, key_span if node.text is None else node.span
-        if path[2:3] == ("api_keys",):
+        if may_hold_secret(path):
             self._source.keep_private(node.span.line, node.last_line)
-            if len(path) == 4:
-                return self._read_key_source(node, schema, path)
+        if _is_key_source(path):
+            return self._read_key_source(node, schema, path)
         if schema["type"] == "array":
             return self._read_list(node, schema, path, key_span)
         if schema["type"] == "object":
@@ -128,14 +127,16 @@ class Document:
 
     def _read_key_source(self, node: Node, schema: Schema, path: KeyPath) -> dict[str, Any] | None:
         """Nothing written here is ever quoted."""
+        *others, last = schema["properties"]
+        forms = f"write {', '.join(_KEY_FORMS[name] for name in others)} or {_KEY_FORMS[last]}"
         if node.text is not None:
-            fix = f"{_KEY_FORMS}, and replace the key if this file was shared"
+            fix = f"{forms}, and replace the key if this file was shared"
             self.report(Code.LITERAL_KEY, path, "an API key must not be written in the contract", fix)
             return None
         names = list(node.entries or ())
         if len(names) != 1 or names[0] not in schema["properties"]:
             code = Code.UNKNOWN_KEY if len(names) == 1 else Code.WRONG_TYPE
-            self.report(code, path, "an API key takes exactly one of `env`, `file` and `sha256`", _KEY_FORMS)
+            self.report(code, path, f"an API key takes exactly one of `{'`, `'.join(others)}` and `{last}`", forms)
             return None
         self._faulty.discard((*path, names[0]))
         return self._read_mapping(node, schema, path) or None
@@ -175,6 +176,15 @@ class Document:
         name = "" if bare else f" {quote(key)}"
         self._source.report(Code.UNKNOWN_KEY, span, f"unknown key{name} in {self.dotted(path)}", fix)
         return meant
+
+
+def may_hold_secret(path: KeyPath) -> bool:
+    """A URL may have been written with a password or a token in it."""
+    return path[2:3] == ("api_keys",) or path[2:4] in (("upstream", "api_key"), ("upstream", "urls"))
+
+
+def _is_key_source(path: KeyPath) -> bool:
+    return len(path) == 4 and (path[2] == "api_keys" or path[2:] == ("upstream", "api_key"))
 
 
 def _homes(key: str, path: KeyPath, schema: Schema) -> list[str]:

@@ -1,7 +1,7 @@
 """A checked contract. Fields carry the names and units of the file's keys."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum, StrEnum
 from pathlib import Path
 from typing import Literal
@@ -43,6 +43,22 @@ class PromptStrategy(StrEnum):
     KEEP_TAIL = "keep_tail"
 
 
+class UpstreamKind(StrEnum):
+    VLLM = "vllm"
+    SGLANG = "sglang"
+    LLAMA_CPP = "llama.cpp"
+    KVGATE = "kvgate"
+    OPENAI = "openai"
+
+
+@dataclass(frozen=True, slots=True)
+class KeySource:
+    """Where an API key is found, or its digest; never the key itself."""
+
+    kind: Literal["env", "file", "sha256"]
+    value: str
+
+
 @dataclass(frozen=True, slots=True)
 class EngineSpec:
     model: str = DEFAULT_MODEL
@@ -56,10 +72,51 @@ class EngineSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class UpstreamSpec:
+    kind: UpstreamKind
+    urls: tuple[str, ...]
+    model: str
+    api_key: KeySource | None = None
+    tokenizer: str | None = None
+    max_concurrent_requests: int | None = None
+    kv_tokens: int | None = None
+    prefix_sharing: Literal["tenant", "all", "none"] = "tenant"
+
+
+@dataclass(frozen=True, slots=True)
 class BackendSpec:
     name: str
-    engine: EngineSpec = EngineSpec()
+    engine: EngineSpec = EngineSpec()  # means nothing beside an `upstream`
     model_names: tuple[str, ...] = ()
+    upstream: UpstreamSpec | None = None
+
+    @property
+    def path(self) -> str:
+        """Of the keys that describe it."""
+        return f"backends.{self.name}.{'upstream' if self.upstream else 'engine'}"
+
+    @property
+    def model(self) -> str:
+        return (self.upstream or self.engine).model
+
+    @property
+    def kv_tokens(self) -> int | None:
+        """Of one replica."""
+        return (self.upstream or self.engine).kv_tokens
+
+    @property
+    def prefix_sharing(self) -> Literal["tenant", "all", "none"]:
+        return (self.upstream or self.engine).prefix_sharing
+
+    @property
+    def replicas(self) -> int:
+        """As written: a DNS name counts as one."""
+        return len(self.upstream.urls) if self.upstream else 1
+
+    def with_model(self, model: str) -> "BackendSpec":
+        if self.upstream:
+            return replace(self, upstream=replace(self.upstream, model=model))
+        return replace(self, engine=replace(self.engine, model=model))
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,14 +164,6 @@ class Terms:
     quotas: Quotas = Quotas()
     # The contract path that set each key: {"quotas.tokens_per_day": "plans.free.quotas.tokens_per_day"}.
     rules: Mapping[str, str] = field(default_factory=dict, compare=False)
-
-
-@dataclass(frozen=True, slots=True)
-class KeySource:
-    """Where an API key is found, or its digest; never the key itself."""
-
-    kind: Literal["env", "file", "sha256"]
-    value: str
 
 
 @dataclass(frozen=True, slots=True)

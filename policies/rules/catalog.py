@@ -16,7 +16,7 @@ class Catalog:
         # A name can have several backends, since two may run the same model.
         self._backends_named: dict[str, list[str]] = {}
         for spec in contract.backends.values():
-            for name in (spec.engine.model, *spec.model_names, spec.name):
+            for name in (spec.model, *spec.model_names, spec.name):
                 self._backends_named.setdefault(name, []).append(spec.name)
         if contract.model_class is not None:
             self._backends_named.setdefault(contract.model_class, [self._backends[0]])

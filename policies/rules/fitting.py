@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kvgate.policies.contract.model import Contract, Terms, TrafficClass
+from kvgate.policies.contract.model import BackendSpec, Contract, Terms, TrafficClass
 from kvgate.policies.decisions import Decision, Reason, Reduction, RefusedError, Ruling
 from kvgate.policies.request import BackendLimits, Encoded, Form, Prompt
 from kvgate.policies.wording import rule_of
@@ -25,7 +25,10 @@ class _Ceiling:
 class Fitter:
     """Lives for one request, whose prompt it encodes at most once for each backend."""
 
-    def __init__(self, terms: Terms, prompt: Prompt, limits: Mapping[str, BackendLimits]) -> None:
+    def __init__(
+        self, terms: Terms, prompt: Prompt, specs: Mapping[str, BackendSpec], limits: Mapping[str, BackendLimits]
+    ) -> None:
+        self._specs = specs
         self._terms = terms
         self._prompt = prompt
         self._limits = limits
@@ -47,7 +50,7 @@ class Fitter:
         """`max_tokens` is already within the class's limit. Raises RefusedError."""
         prompt = self.whole(backend)
         on_prompt = _prompt_ceilings(traffic_class, self._terms)
-        on_total = _total_ceilings(traffic_class, self._terms, backend, self._limits[backend])
+        on_total = _total_ceilings(traffic_class, self._terms, self._specs[backend].path, self._limits[backend])
         tightest = min(on_total, key=lambda ceiling: ceiling.tokens)
         rulings: list[Ruling] = []
 
@@ -161,18 +164,18 @@ def _prompt_ceilings(traffic_class: TrafficClass, terms: Terms) -> list[_Ceiling
     return ceilings
 
 
-def _total_ceilings(traffic_class: TrafficClass, terms: Terms, backend: str, limits: BackendLimits) -> list[_Ceiling]:
-    """The limits on prompt plus output, the most basic first."""
+def _total_ceilings(traffic_class: TrafficClass, terms: Terms, server: str, limits: BackendLimits) -> list[_Ceiling]:
+    """The limits on prompt plus output, the most basic first. `server` is the backend's contract path."""
 
     def share(percent: float | None) -> int:
         return limits.blocks_within(percent) * limits.block_tokens
 
-    engine, quotas = f"backends.{backend}.engine", terms.quotas
+    quotas = terms.quotas
     # Client libraries recognize an overflow by the wording of the first.
     window, pool = "This model's maximum context length is", "The whole KV pool holds"
     ceilings = [
-        _Ceiling(limits.context_tokens, Reason.EXCEEDS_MODEL_CONTEXT, f"{engine}.model", window),
-        _Ceiling(share(None), Reason.EXCEEDS_KV_CAPACITY, f"{engine}.kv_cache.tokens", pool),
+        _Ceiling(limits.context_tokens, Reason.EXCEEDS_MODEL_CONTEXT, f"{server}.model", window),
+        _Ceiling(share(None), Reason.EXCEEDS_KV_CAPACITY, f"{server}.kv_cache.tokens", pool),
     ]
     if (percent := traffic_class.max_kv_percent) is not None:
         rule = f"traffic_classes.{traffic_class.name}.max_kv_percent"

@@ -21,6 +21,7 @@ class Rules:
     def __init__(self, contract: Contract) -> None:
         self._catalog = Catalog(contract)
         self._guards = contract.guards
+        self._backends = contract.backends
 
     def models(self, caller: Caller) -> list[str]:
         """The names that this caller may send as `model`, the model's own id first."""
@@ -34,7 +35,7 @@ class Rules:
         """Raises RefusedError."""
         stated = self._catalog.stated_class(caller, ask)
         backend = self._catalog.stated_backend(caller, ask.model)
-        fitter = Fitter(caller.terms, prompt, limits)
+        fitter = Fitter(caller.terms, prompt, self._backends, limits)
         if stated is None:
             return self._order_in(self._choose_class(caller, backend, fitter), caller, ask, backend, fitter)
         try:

@@ -8,7 +8,8 @@ from contextlib import closing, contextmanager
 import psutil
 import pytest
 
-from kvgate.cli import main, serve
+from kvgate.cli import main
+from kvgate.cli.commands import serve
 from support.command import has_exited, running
 from support.gate import Gate, until
 from support.server import reply_to, text_of, write_contract

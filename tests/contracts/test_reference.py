@@ -92,6 +92,8 @@ def test_writing_a_stated_default_changes_nothing(path):
         "traffic_classes": {"c": {"max_prompt_tokens": 9, "max_output_tokens": 9}},
         **{section: {section: {}} for section in ("backends", "plans", "tenants")},
     }
+    if ".upstream." in path:
+        data["backends"]["backends"]["upstream"] = {"kind": "vllm", "urls": ["http://127.0.0.1/v1"], "model": "m"}
     without = parse_contract(json.dumps(data))
     *parents, key = path.split(".")
     place = data

@@ -30,7 +30,7 @@ CONTRACT = {
     "tenants": {"*": {"quotas": {"max_concurrent_requests": 500}}},  # so that the idle check sees a lease left open
     "guards": {"cancel_releases_kv_blocks": "required"},
 }
-TEST_LIMITS = {"watch_every_s": 0.02, "restart_pause_s": 0.0}
+TEST_LIMITS = {"watch_every_s": 0.02, "restart_pause_s": 0.0, "upstream_check_every_s": 0.04}
 
 
 def write_contract(path, **sections):
@@ -164,7 +164,7 @@ def text_of(events):
 
 
 class Served(Caller):
-    def __init__(self, folder, *, limits=None, sizes=None, public_bind=False, prepare=None, **sections):
+    def __init__(self, folder, *, limits=None, sizes=None, public_bind=False, prepare=None, resolve=None, **sections):
         """`sizes` are the fake runners', by backend or for all. `prepare` gets the first gate before the load."""
         folder.mkdir(exist_ok=True)
         self.contract = folder / "contract.yaml"
@@ -180,6 +180,7 @@ class Served(Caller):
             public_bind=public_bind,
             limits=Limits(**TEST_LIMITS | (limits or {})),
             runner_for=lambda spec: self.gates[spec.name],
+            resolve=resolve or _no_such_name,
             clock=lambda: time.monotonic() + self._skipped_s,
         )
         gateway = Gateway(self.contract, options)
@@ -257,6 +258,10 @@ def serving(folder, *, ready=True, **settings):
             gate.open()
         if not server.stopped:
             server.check_idle()
+
+
+async def _no_such_name(host):
+    raise socket.gaierror(socket.EAI_NONAME, "tests look no name up")
 
 
 def _is_idle(status):

@@ -1,5 +1,7 @@
 """Bad files: each mistake gets one diagnostic, at its place, that names the cause and a fix."""
 
+import re
+
 import pytest
 
 from kvgate.policies.contract.diagnostics import Code
@@ -10,6 +12,10 @@ from kvgate.policies.contract.source import MAX_ERRORS, MAX_FILE_BYTES
 BASE = "service: s\ntraffic_classes:\n  chat:\n    max_prompt_tokens: 100\n    max_output_tokens: 10\n"
 TWO = "backends: {main: {}, spare: {}}\n"
 KEYED = "tenants:\n  a: {api_keys: [{env: A}]}\n"
+
+
+def upstream(kind="vllm", url="http://h/v1", more=""):
+    return BASE + f"backends:\n a: {{upstream: {{kind: {kind}, model: m,\n  urls: ['{url}']}}{more}}}"
 
 
 def in_class(*lines):
@@ -90,7 +96,9 @@ CASES = [
     (BASE + "plans: {p: {classes: []}}", "out-of-range", "classes", "is empty"),
     (BASE + "tenants:\n", "out-of-range", "tenants", "is empty"),
     ("version: 2\nroutes: {}\n", "unsupported", "2", "upgrade kvgate"),
-    (BASE + "backends: {a: {upstream: {kind: vllm}}}", "unsupported", "upstream", "this release does not"),
+    (upstream(more=", engine: {}"), "contradiction", "upstream", "not both"),
+    (upstream(kind="vlm"), "invalid-value", "vlm", "did you mean `vllm`"),
+    (BASE + "backends: {a: {upstream: {kind: vllm, urls: http://h/v1}}}", "missing-key", "upstream", "needs `model`"),
     (BASE + "backends: {a: {engine: {device: cpu, quantization: fp8}}}", "invalid-value", "fp8", "need a GPU"),
     (BASE + "backends: {a: {engine: {device: cuda, kv_cache: {dtype: float32}}}}", "invalid-value", "float32", "GPU"),
     (BASE + "backends: {a: {engine: {quantization: int-8}}}", "invalid-value", "int-8", "`int8`"),
@@ -163,7 +171,9 @@ def test_a_bad_list_item_does_not_shift_the_places_of_the_next():
     ]
 
 
-@pytest.mark.parametrize("path", [path for path, _ in keys_of(contract_schema()) if "[]" not in path])
+@pytest.mark.parametrize(
+    "path", [path for path, _ in keys_of(contract_schema()) if not re.search(r"\[]|api_key\.", path)]
+)
 def test_a_misspelled_key_at_any_depth_fails_with_its_line_and_the_right_name(path):
     *parents, key = path.split(".")
     lines = [f"{'  ' * depth}{name}:" for depth, name in enumerate([*parents, key + key[-1]])]
@@ -200,6 +210,9 @@ def test_a_flood_of_errors_is_cut_short_and_says_so():
         "x: &k SECRET\ntenants:\n  a:\n    api_keys: [*k]",
         "api_key: SECRET",
         "backends: {a: {upstream: {api_key: SECRET}}}",
+        "backends: {a: {upstream: {api_key: {env: SECRET}}}}",
+        "backends: {a: {upstream: {urls: ['https://me:SECRET@127.0.0.1/v1']}}}",
+        "backends: {a: {upstream: {urls: ['https://127.0.0.1/v1?code=SECRET']}}}",
         "state: {redis: {url: 'redis://:SECRET@cache'}}",
     ],
 )
@@ -207,6 +220,21 @@ def test_a_key_written_in_the_file_is_never_repeated(text):
     checked = check_text(BASE + text.replace("SECRET", "live-Zq81xWv0"))
     assert checked.contract is None
     assert "Zq81" not in repr(checked.diagnostics)
+
+
+@pytest.mark.parametrize(
+    ("url", "advice"),
+    [
+        ("127.0.0.1:8000", "write it as in http://"),
+        ("http://127.0.0.1:99999/v1", "cannot exist"),
+        ("http://a..b/v1", "cannot exist"),
+        ("http://127.0.0.1:8000", "end it with /v1"),
+        ("http://127.0.0.1:8000/v1/chat/completions", "end it with /v1"),
+    ],
+)
+def test_a_url_that_is_no_servers_base_is_an_error(url, advice):
+    [found] = check_text(upstream(url=url)).diagnostics
+    assert advice in str(found)
 
 
 def test_a_report_carries_no_terminal_escapes_and_shows_the_fault_in_a_long_line():

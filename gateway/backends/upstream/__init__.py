@@ -1,0 +1,1 @@
+"""Backends that are other servers: vLLM, SGLang, llama.cpp, another kvgate, or a hosted API."""

@@ -1,0 +1,101 @@
+"""One upstream backend: which replicas it has, as they come and go."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from statistics import fmean
+
+import aiohttp
+
+from kvgate.gateway.backends.upstream.discovery import Discovery, Resolver
+from kvgate.gateway.backends.upstream.shadow.speed import HostedSpeed
+from kvgate.gateway.backends.upstream.watch import Setup, Watch
+from kvgate.gateway.backends.upstream.wire.dialects import DIALECTS
+from kvgate.gateway.backends.upstream.wire.link import Address, Link, open_session
+from kvgate.gateway.backends.upstream.wire.survey import Size
+from kvgate.gateway.secret import Secret
+from kvgate.policies.admission.forecast.ledger import Outside
+
+_ROUNDS_IN_A_CHECK = 4
+_CHECKS_IN_A_LOOKUP = 5
+
+
+class UpstreamPool:
+    def __init__(self, setup: Setup, resolve: Resolver) -> None:
+        self.watches: dict[str, Watch] = {}
+        self.was_tried = asyncio.Event()  # each of the first replicas is up, or has failed a check
+        self._setup = setup
+        self._urls: Sequence[str] = ()
+        self._key: Secret | None = None
+        self._discovery = Discovery(resolve)
+        self._changed = asyncio.Event()
+        self._duties: dict[str, list[asyncio.Task[None]]] = {}
+
+    @property
+    def last_failure(self) -> str | None:
+        failures = [watch.last_failure for watch in self.watches.values() if watch.state == "down"]
+        return next(iter([*self._discovery.failures.values(), *failures]), None)
+
+    def aim_at(self, urls: Sequence[str], key: Secret | None) -> None:
+        self._urls, self._key = urls, key
+        for watch in self.watches.values():
+            watch.replica.link.key = key
+        self._changed.set()
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        async with open_session() as session:
+            self._stand_in(session)
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._keep_order())
+                    while True:
+                        self._changed.clear()
+                        self._follow(await self._discovery.addresses(self._urls), session, tasks)
+                        with suppress(TimeoutError):
+                            async with asyncio.timeout(_CHECKS_IN_A_LOOKUP * self._setup.limits.upstream_check_every_s):
+                                await self._changed.wait()
+            finally:
+                await asyncio.gather(*(watch.replica.close() for watch in self.watches.values()))
+
+    def _stand_in(self, session: aiohttp.ClientSession) -> None:
+        """Admission learns of a backend from a replica. Until one is up, requests must be routed or refused."""
+        setup, speed = self._setup, HostedSpeed()
+        absent = self._watch(Address(""), session)
+        setup.observer.backend_up(
+            setup.backend, absent.replica, setup.capacity(Size(), speed.chunk_tokens), speed.costs
+        )
+        absent.leave()
+
+    def _watch(self, address: Address, session: aiohttp.ClientSession) -> Watch:
+        spec = self._setup.spec
+        return Watch(self._setup, address.url, Link(session, address, spec.model, DIALECTS[spec.kind], self._key))
+
+    def _follow(self, addresses: dict[str, Address], session: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:
+        for name in [name for name in self._duties if name not in addresses]:
+            for duty in self._duties.pop(name):
+                duty.cancel()
+            self.watches[name].leave()
+        for name in [name for name in addresses if name not in self._duties]:
+            watch = self.watches[name] = self.watches.get(name) or self._watch(addresses[name], session)
+            watch.state = "loading"
+            self._duties[name] = [tasks.create_task(watch.keep_checking()), tasks.create_task(watch.keep_reading())]
+        if not self.was_tried.is_set():
+            tasks.create_task(self._await_first_tries(list(self.watches.values())))
+
+    async def _await_first_tries(self, watches: Sequence[Watch]) -> None:
+        for watch in watches:
+            await watch.was_tried.wait()
+        self.was_tried.set()
+
+    async def _keep_order(self) -> None:
+        while True:
+            await asyncio.sleep(self._setup.limits.upstream_check_every_s / _ROUNDS_IN_A_CHECK)
+            # A replica whose load is unknown must look neither idle nor full, so it is taken to be like the others.
+            known = [outside for watch in self.watches.values() if (outside := watch.outside) is not None]
+            usual = Outside(*(round(fmean(figures)) for figures in zip(*known, strict=True)))
+            for name, watch in list(self.watches.items()):
+                watch.end_overdue()
+                watch.share(usual)
+                if watch.state == "leaving" and not watch.replica.tally.flights:
+                    del self.watches[name]

@@ -1,0 +1,179 @@
+"""One upstream server as a backend: sends it jobs, and reports on them as an engine would."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Callable
+from functools import partial
+from random import uniform
+
+from kvgate.engine.scheduling.job import Job
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
+from kvgate.engine.scheduling.report import Finish, Progress, Report
+from kvgate.gateway.backends.interface import PoolObserver
+from kvgate.gateway.backends.upstream.shadow.flight import Flight
+from kvgate.gateway.backends.upstream.shadow.prefixes import Prefixes
+from kvgate.gateway.backends.upstream.shadow.speed import HostedSpeed, Speed
+from kvgate.gateway.backends.upstream.shadow.tally import Tally
+from kvgate.gateway.backends.upstream.wire.call import Call
+from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError
+from kvgate.gateway.backends.upstream.wire.link import Link
+from kvgate.policies.admission.forecast.ledger import Outside
+from kvgate.policies.decisions import Decision, Reason, Ruling
+
+log = logging.getLogger(__name__)
+
+_GUESS_EVERY_S = 0.05
+_PAUSE_AFTER_A_FAILURE_S = 0.05
+_MAX_JITTER = 1.25
+_OVERFLOW = re.compile(r"context.(length|size|window)|maximum model length", re.IGNORECASE)
+
+
+class Replica:
+    def __init__(
+        self,
+        backend: str,
+        name: str,
+        link: Link,
+        observer: PoolObserver,
+        clock: Callable[[], float],
+        on_outcome: Callable[[UpstreamError | None], None],
+    ) -> None:
+        self.link = link
+        self.tally = Tally()
+        self.prefixes = Prefixes(0)
+        self.speed: Speed = HostedSpeed()
+        self.total_blocks = 0
+        self.outside = Outside()
+        self.aborted: list[tuple[float, int]] = []  # when each cancelled request will surely be gone, and its tokens
+        self._backend = backend
+        self._name = name
+        self._observer = observer
+        self._clock = clock
+        self._on_outcome = on_outcome
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._news: dict[Flight, str | None] = {}  # with the cause, if it has failed
+        self._reporting = self._guessing = False
+
+    def submit(self, job: Job) -> None:
+        assert isinstance(job, Call)
+        now_s, prompt_tokens = self._advance(), len(job.prompt)
+        cached = min(self.prefixes.held_blocks(job.block_keys) * BLOCK_TOKENS, prompt_tokens - 1)
+        flight = Flight(job, prompt_tokens, cached, prompt_tokens if self.link.dialect.is_hosted else cached, now_s)
+        self.tally.add(flight)
+        flight.task = self._loop.create_task(self._fly(flight))
+        self._tasks.add(flight.task)
+        flight.task.add_done_callback(self._tasks.discard)
+        self._keep_guessing()
+
+    def cancel(self, job_id: int) -> None:
+        if flight := self.tally.flights.get(job_id):
+            self._land(flight, failed=False)
+            self._news.pop(flight, None)
+            if abort_s := self.link.dialect.abort_s:
+                self.aborted.append((self._clock() + abort_s, flight.context_tokens))
+
+    def fail(self, flight: Flight, error: UpstreamError) -> None:
+        if self.tally.flights.get(flight.call.id) is not flight:
+            return
+        self._land(flight, failed=True)
+        self._on_outcome(error)
+        if flight.tokens:
+            self._news[flight] = error.cause
+            return
+        self._news.pop(flight, None)
+        if error.fault is Fault.REQUEST:
+            flight.call.on_rejection(_rejection(self._backend, error))
+        else:
+            cause = None if error.fault is Fault.UNREACHABLE else error.cause
+            pause_s = (error.pause_s or _PAUSE_AFTER_A_FAILURE_S) * uniform(1, _MAX_JITTER)
+            self._observer.job_returned(self._backend, self._name, flight.call.id, cause, pause_s)
+
+    def report_soon(self) -> None:
+        """All that arrives in one turn of the event loop goes into one report."""
+        if not self._reporting:
+            self._reporting = True
+            self._loop.call_soon(self._report)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _fly(self, flight: Flight) -> None:
+        try:
+            await self.link.generate(flight.call, partial(self._hear, flight))
+        except UpstreamError as error:
+            self._hear(flight)  # what came before the failure is still the caller's
+            self.fail(flight, error)
+        except Exception:
+            log.exception("a request to backend %s failed inside kvgate", self._backend)
+            self.fail(flight, UpstreamError(Fault.BROKEN, "kvgate could not call it"))
+
+    def _hear(self, flight: Flight) -> None:
+        answer, tally = flight.call.answer, self.tally
+        if tally.flights.get(flight.call.id) is not flight:
+            return
+        # An empty reply still took the model a token.
+        if (new_tokens := max(answer.tokens, answer.is_over) - flight.tokens) > 0:
+            flight.heard_s = self._advance()
+            self.speed.hear(flight, new_tokens, tally.decoding)
+            if not flight.tokens:
+                flight.first_token_s = flight.heard_s
+                self.prefixes.add(flight.call.block_keys)
+            tally.grow(flight, new_tokens)
+        if flight.tokens:
+            self._news[flight] = None
+            self.report_soon()
+        if answer.is_over:
+            flight.task = None  # it is left to read the end of the reply, so that the connection can be kept
+            self._land(flight, failed=False)
+            self._on_outcome(None)
+
+    def _land(self, flight: Flight, *, failed: bool) -> None:
+        self._advance()
+        self.speed.end(flight, failed=failed)
+        self.tally.remove(flight)
+        if flight.task is not None:
+            flight.task.cancel()
+            flight.task = None
+        self.report_soon()
+
+    def _advance(self) -> float:
+        now_s, tally = self._clock(), self.tally
+        self.speed.advance(tally.prefilling.values(), tally.decoding, tally.decoding_context, self.outside, now_s)
+        return now_s
+
+    def _keep_guessing(self) -> None:
+        if self.tally.prefilling and not self._guessing:
+            self._guessing = True
+            self._loop.call_later(_GUESS_EVERY_S, self._guess)
+
+    def _guess(self) -> None:
+        self._guessing = False
+        self._advance()
+        self._news |= dict.fromkeys(self.tally.prefilling.values())
+        self.report_soon()
+        self._keep_guessing()
+
+    def _report(self) -> None:
+        news, self._news, self._reporting = self._news, {}, False
+        progress = []
+        for flight, failure in news.items():
+            job_id, answer, blocks = flight.call.id, flight.call.answer, blocks_for(flight.context_tokens)
+            tokens, flight.reported_tokens = range(flight.tokens - flight.reported_tokens), flight.tokens
+            computed = flight.context_tokens - 1 if flight.tokens else int(flight.computed_tokens)
+            finish = None if not answer.is_over else Finish.LENGTH if answer.finish_reason == "length" else Finish.STOP
+            progress.append(Progress(job_id, tokens, computed, 0, blocks, finish))
+            if failure:
+                progress.append(Progress(job_id, (), computed, 0, blocks, Finish.ERROR, failure))
+        load = self.tally.load(self.total_blocks, len(self.prefixes))
+        report = Report(progress, load, self.prefixes.take_changes(), 0, 0.0, self.speed.costs)
+        self._observer.backend_reported(self._backend, report, self._name)
+
+
+def _rejection(backend: str, error: UpstreamError) -> Ruling:
+    reason = Reason.EXCEEDS_MODEL_CONTEXT if _OVERFLOW.search(error.detail) else Reason.INVALID_REQUEST
+    message = f"Backend `{backend}` refused the request: {error.detail or error.cause}"
+    return Ruling(Decision.REFUSE, reason, f"backends.{backend}.upstream", message)

@@ -1,0 +1,197 @@
+"""A few seconds of requests that time a server, so that its first real ones meet a forecast."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from itertools import pairwise
+from math import ceil
+from random import Random
+from statistics import median
+
+from kvgate.costs.step import StepWork
+from kvgate.engine.scheduling.job import Urgency
+from kvgate.gateway.backends.upstream.shadow.speed import Habits
+from kvgate.gateway.backends.upstream.wire.answer import Answer
+from kvgate.gateway.backends.upstream.wire.call import Call
+from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError
+from kvgate.gateway.backends.upstream.wire.link import Link
+from kvgate.policies.admission.forecast.ledger import PrefillOrder
+from kvgate.policies.contract.model import Priority
+
+log = logging.getLogger(__name__)
+
+_SHORT_PROMPT = 8
+_REPLY_TOKENS = 8
+_PACER_TOKENS = 256
+_BATCH = 8
+_LONG_ENOUGH_S = 1.0  # prompts double until one takes this long
+_USUAL_CHUNK_TOKENS = 2048
+_LEAST_STEPS_OF_A_CHUNKED_PROMPT = 2.5
+# A mid-sized model on a GPU, for a server that has let nothing be timed. Its replies correct it.
+_GUESSES = (
+    (StepWork(1, 0, 0, 1, 8), 0.02),
+    (StepWork(1, 0, 0, 8, 64), 0.022),
+    (StepWork(1, 1000, 500_000, 0, 0), 0.12),
+)
+
+
+class _Stream:
+    """When each token of one request came."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.sent_s = time.monotonic()
+        self.times_s: list[float] = []
+        self.news = asyncio.Event()
+
+    def note(self) -> None:
+        self.times_s += [time.monotonic()] * (min(self.call.answer.tokens, self.call.max_tokens) - len(self.times_s))
+        self.news.set()
+
+    @property
+    def first_token_s(self) -> float:
+        return self.times_s[0] - self.sent_s
+
+    @property
+    def gap_s(self) -> float:
+        """In its later half, when the prefills that began beside it are over. Zero if it came all at once."""
+        later = self.times_s[len(self.times_s) // 2 - 1 :]
+        return (later[-1] - later[0]) / max(1, len(later) - 1)
+
+
+class Probe:
+    def __init__(self, link: Link, vocab_size: int, longest_prompt: int, sequences: int, others: int) -> None:
+        """`others` is how many requests the server is running already."""
+        self._link = link
+        self._ids = range(vocab_size // 4, vocab_size // 2)  # control tokens lie at either end
+        self._longest_prompt = longest_prompt
+        self._sequences = sequences
+        self._others = others
+        self._random = Random()  # unseeded, so that no cache has seen the prompts
+        self._prefills: list[tuple[int, float]] = []
+        self._decodes: list[tuple[StepWork, float]] = []
+        self._chunk_tokens: int | None = None
+        self._order = PrefillOrder.IN_TURN
+
+    async def run(self, timeout_s: float) -> Habits:
+        """Raises UpstreamError if the server fails the simplest request. If it refuses or is slow, less is learned."""
+        is_working = False
+        try:
+            async with asyncio.timeout(timeout_s):
+                await self._greet()
+                is_working = True
+                await self._time_prompts()
+                await self._time_a_batch()
+                await self._watch_a_prefill()
+        except TimeoutError:
+            log.info("the probe of model %s was cut short after %g s", self._link.model, timeout_s)
+        except UpstreamError as error:
+            if not is_working and error.fault in (Fault.UNREACHABLE, Fault.BROKEN):
+                raise
+            log.info("the probe of model %s was cut short: %s", self._link.model, error.in_full)
+        return self._habits()
+
+    async def _greet(self) -> None:
+        """Also warms it up. Older vLLM and SGLang refuse a priority unless they were started to use one."""
+        link, dialect = self._link, self._link.dialect
+        try:
+            await self._complete(_SHORT_PROMPT, 2)
+        except UpstreamError as error:
+            if "priority" not in error.detail.lower():
+                raise
+            link.dialect = replace(dialect, priorities=())
+            log.warning("priorities will not be sent for model %s, since %s", link.model, error.in_full)
+            await self._complete(_SHORT_PROMPT, 2)
+
+    async def _time_prompts(self) -> None:
+        tokens = _SHORT_PROMPT
+        while True:
+            stream = await self._complete(tokens, _REPLY_TOKENS)
+            self._prefills.append((tokens, stream.first_token_s))
+            self._add_decodes(1, tokens, stream.gap_s)
+            if tokens >= self._longest_prompt or stream.first_token_s >= _LONG_ENOUGH_S:
+                return
+            tokens = min(tokens * (4 if stream.first_token_s < _LONG_ENOUGH_S / 2 else 2), self._longest_prompt)
+
+    async def _time_a_batch(self) -> None:
+        if (count := min(_BATCH, self._sequences)) > 1:
+            requests = [self._complete(_SHORT_PROMPT, 2 * _REPLY_TOKENS) for _ in range(count)]
+            results = await asyncio.gather(*requests, return_exceptions=True)
+            if streams := [result for result in results if isinstance(result, _Stream)]:
+                self._add_decodes(len(streams), _SHORT_PROMPT, median(stream.gap_s for stream in streams))
+
+    async def _watch_a_prefill(self) -> None:
+        """A decoding stream ticks off a long prompt's steps, and a short prompt tries to pass it."""
+        if self._sequences < 3:
+            return
+        tokens = self._prefills[-1][0]
+        async with self._running(_SHORT_PROMPT, min(_PACER_TOKENS, self._longest_prompt)) as pacer:
+            await _until_it_has(pacer, 2)
+            async with self._running(tokens, 1) as long:
+                await _until_it_has(pacer, len(pacer.times_s) + 2)
+                short = await self._complete(_SHORT_PROMPT, 1)
+                await _until_it_has(long, 1)
+        if not long.times_s:
+            return
+        ticks_s = [at_s for at_s in pacer.times_s if long.sent_s < at_s < long.times_s[0]]
+        gaps_s = [after - before for before, after in pairwise([long.sent_s, *ticks_s, long.times_s[0]])]
+        # Weighted by their length, so that the quick steps before the prompt arrived count for little.
+        steps = sum(gaps_s) ** 2 / sum(gap_s**2 for gap_s in gaps_s)
+        if steps >= _LEAST_STEPS_OF_A_CHUNKED_PROMPT:
+            self._chunk_tokens = max(round(tokens / steps), _SHORT_PROMPT)
+            if sum(at_s > short.times_s[0] for at_s in ticks_s) >= steps / 4:
+                self._order = PrefillOrder.TOGETHER
+
+    def _add_decodes(self, sequences: int, prompt_tokens: int, gap_s: float) -> None:
+        if gap_s > 0:
+            work = StepWork(1, 0, 0, sequences + self._others, sequences * (prompt_tokens + _REPLY_TOKENS))
+            self._decodes.append((work, gap_s))
+
+    def _habits(self) -> Habits:
+        chunk = self._chunk_tokens or max([_USUAL_CHUNK_TOKENS, *(tokens for tokens, _ in self._prefills)])
+        samples = list(self._decodes)
+        for tokens, seconds in self._prefills:
+            steps = ceil(tokens / chunk)
+            samples.append((StepWork(steps, tokens, tokens * (tokens - 1) // 2, steps * self._others, 0), seconds))
+        return Habits(samples or _GUESSES, chunk, self._order)
+
+    def _stream(self, prompt_tokens: int, max_tokens: int) -> _Stream:
+        prompt = tuple(self._random.choices(self._ids, k=prompt_tokens))
+        answer, urgency = Answer(max_tokens), Urgency(Priority.NORMAL)
+        return _Stream(Call(0, prompt, max_tokens, urgency=urgency, source=prompt, answer=answer, ignore_eos=True))
+
+    async def _complete(self, prompt_tokens: int, max_tokens: int) -> _Stream:
+        stream = self._stream(prompt_tokens, max_tokens)
+        await self._link.generate(stream.call, stream.note)
+        stream.times_s = stream.times_s or [time.monotonic()]
+        return stream
+
+    @asynccontextmanager
+    async def _running(self, prompt_tokens: int, max_tokens: int) -> AsyncIterator[_Stream]:
+        stream = self._stream(prompt_tokens, max_tokens)
+
+        async def run() -> None:
+            try:
+                await self._link.generate(stream.call, stream.note)
+            finally:
+                stream.call.answer.is_over = True
+                stream.news.set()
+
+        task = asyncio.create_task(run())
+        try:
+            yield stream
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+            error = None if task.cancelled() else task.exception()
+        if error:
+            raise error
+
+
+async def _until_it_has(stream: _Stream, tokens: int) -> None:
+    while len(stream.times_s) < tokens and not stream.call.answer.is_over:
+        stream.news.clear()
+        await stream.news.wait()

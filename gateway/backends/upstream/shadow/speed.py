@@ -1,0 +1,141 @@
+"""A server's step costs, learned from when its tokens arrive.
+
+Every decoding stream gets one token a step, so the streams count the server's steps. A prefill shows only when it ends,
+so until then its progress is worked out from the costs. The work done over a stretch of time is one sample for the fit.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Protocol
+
+from kvgate.costs.fit import CostFit
+from kvgate.costs.step import StepCosts, StepWork
+from kvgate.gateway.backends.upstream.shadow.flight import Flight
+from kvgate.policies.admission.forecast.ledger import Outside, PrefillOrder
+
+_MOST_GUESSED = 0.95  # of a prefill, until its first token says that it is done
+# A stretch may be cut in mid-step, so it needs many steps, or else a long time.
+_STRETCH_S, _STRETCH_STEPS, _LONG_STRETCH_S = 0.25, 8, 1.5
+
+_HOSTED_GAP_S = 0.02  # until a reply has been timed
+_HOSTED_REPLY_WEIGHT = 0.1
+_HOSTED_TOKEN_S = 1e-12
+_SHORTEST_GAP_S = 1e-5
+
+
+@dataclass(frozen=True, slots=True)
+class Habits:
+    """What a probe found."""
+
+    samples: Sequence[tuple[StepWork, float]]
+    chunk_tokens: int  # of one prompt in one step
+    prefill_order: PrefillOrder
+
+
+class Speed(Protocol):
+    costs: StepCosts
+    chunk_tokens: int
+    prefill_order: PrefillOrder
+
+    def advance(
+        self, prefilling: Collection[Flight], decoding: int, context: int, outside: Outside, now_s: float
+    ) -> None:
+        """The load has been this since the last call."""
+
+    def hear(self, flight: Flight, new_tokens: int, decoding: int) -> None:
+        """Before the flight has them added."""
+
+    def end(self, flight: Flight, *, failed: bool) -> None: ...
+
+
+class SteppedSpeed:
+    def __init__(self, habits: Habits, now_s: float) -> None:
+        self._fit = CostFit(habits.samples)
+        self.costs = self._fit.costs
+        self.chunk_tokens = habits.chunk_tokens
+        self.prefill_order = habits.prefill_order
+        self._at_s = now_s
+        self._is_settled = True  # no part of the stretch's work is still a guess that a first token would correct
+        self._begin_stretch()
+
+    def advance(
+        self, prefilling: Collection[Flight], decoding: int, context: int, outside: Outside, now_s: float
+    ) -> None:
+        if self._is_settled:
+            self._learn(outside)
+        elapsed_s, self._at_s, self._is_settled = now_s - self._at_s, now_s, not prefilling
+        if prefilling or decoding:
+            self._seconds += elapsed_s
+        if not (prefilling and elapsed_s > 0):
+            return
+        costs = self.costs
+        served = prefilling if self.prefill_order is PrefillOrder.TOGETHER else list(islice(prefilling, 1))
+        step_s = costs.step_s + costs.of_decodes(decoding + outside.decodes, context + outside.context_tokens)
+        steps = elapsed_s / (step_s + sum(costs.of_prefill(int(f.computed_tokens), self._chunk(f)) for f in served))
+        taken = 0.0
+        for flight in served:
+            most = flight.cached_tokens + _MOST_GUESSED * (flight.prompt_tokens - flight.cached_tokens)
+            taken = max(taken, self._compute(flight, min(flight.computed_tokens + steps * self._chunk(flight), most)))
+        if not decoding:
+            self._steps += taken
+
+    def hear(self, flight: Flight, new_tokens: int, decoding: int) -> None:
+        if not flight.tokens:
+            steps = self._compute(flight, flight.prompt_tokens)
+            self._steps += 0 if decoding else steps
+            self._is_settled, new_tokens, decoding = True, new_tokens - 1, decoding + 1
+        self._steps += new_tokens / decoding
+        self._decodes += new_tokens
+        self._context += new_tokens * flight.context_tokens
+
+    def end(self, flight: Flight, *, failed: bool) -> None:
+        if failed:
+            self._begin_stretch()
+
+    def _chunk(self, flight: Flight) -> int:
+        return min(self.chunk_tokens, flight.prompt_tokens - flight.cached_tokens)
+
+    def _compute(self, flight: Flight, up_to: float) -> float:
+        """Returns the steps that it takes."""
+        tokens = up_to - flight.computed_tokens
+        self._prefill_tokens += tokens
+        self._prefill_pairs += tokens * (up_to - tokens / 2)
+        flight.computed_tokens = up_to
+        return tokens / self._chunk(flight)
+
+    def _learn(self, outside: Outside) -> None:
+        steps = self._steps
+        if steps >= 1 and self._seconds >= (_STRETCH_S if steps >= _STRETCH_STEPS else _LONG_STRETCH_S):
+            decodes, context = self._decodes + steps * outside.decodes, self._context + steps * outside.context_tokens
+            work = map(round, (steps, self._prefill_tokens, self._prefill_pairs, decodes, context))
+            self._fit.observe(StepWork(*work), self._seconds)
+            self.costs = self._fit.costs
+            self._begin_stretch()
+
+    def _begin_stretch(self) -> None:
+        self._seconds = self._steps = self._prefill_tokens = self._prefill_pairs = self._decodes = self._context = 0.0
+
+
+class HostedSpeed:
+    """Requests to a hosted API do not slow each other, so nothing costs time but a reply's own pace."""
+
+    def __init__(self) -> None:
+        self.costs = StepCosts(_HOSTED_GAP_S, _HOSTED_TOKEN_S, 0.0, _HOSTED_TOKEN_S, 0.0)
+        self.chunk_tokens = 2**30
+        self.prefill_order = PrefillOrder.IN_TURN
+
+    def advance(
+        self, prefilling: Collection[Flight], decoding: int, context: int, outside: Outside, now_s: float
+    ) -> None:
+        pass
+
+    def hear(self, flight: Flight, new_tokens: int, decoding: int) -> None:
+        flight.computed_tokens = flight.prompt_tokens
+
+    def end(self, flight: Flight, *, failed: bool) -> None:
+        if flight.tokens > 1 and not failed:
+            gap_s = max((flight.heard_s - flight.first_token_s) / (flight.tokens - 1), _SHORTEST_GAP_S)
+            self.costs = replace(
+                self.costs, step_s=self.costs.step_s + _HOSTED_REPLY_WEIGHT * (gap_s - self.costs.step_s)
+            )

@@ -1,0 +1,1 @@
+"""What is said to an upstream server, and what it says back."""

@@ -1,0 +1,107 @@
+"""An upstream's event stream, read as it comes."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError, error_of_event
+
+MAX_EVENT_BYTES = 1 << 20
+_MAX_COUNT = 2**31
+_FINISHES = ("stop", "length", "content_filter")
+
+
+class Answer:
+    """The same, at whatever bytes the stream is cut."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self.tokens = 0  # by the server's last count, plus one for each chunk since
+        self.prompt_tokens: int | None = None
+        self.cached_tokens = 0
+        self.finish_reason: str | None = None
+        self.is_over = False
+        self._max_tokens = max_tokens
+        self._text = ""
+        self._reasoning = ""
+        self._uncounted: list[str] = []
+        self._unended = b""
+        self._data = b""
+
+    def feed(self, data: bytes) -> None:
+        """Raises UpstreamError."""
+        *lines, self._unended = (self._unended + data).split(b"\n")
+        for line in lines:
+            if self.is_over:
+                return
+            if line.startswith(b"data:"):
+                self._data += line[5:]
+            elif line.startswith(b"error:"):  # older llama.cpp
+                self._data = b'{"error":%b}' % line[6:]
+            elif self._data and line in (b"", b"\r"):
+                event, self._data = self._data.strip(), b""
+                self._read(event)
+        if len(self._unended) + len(self._data) > MAX_EVENT_BYTES:
+            raise UpstreamError(Fault.BROKEN, f"it sent an event of more than {MAX_EVENT_BYTES} bytes")
+
+    def end(self) -> None:
+        """There is no more. Raises UpstreamError unless the server has said why it finished."""
+        if self.finish_reason is None:
+            raise UpstreamError(Fault.BROKEN, "its reply ended without a finish_reason")
+        self.is_over = True
+
+    def take(self) -> tuple[str, str]:
+        """The text and the reasoning that have come since the last call."""
+        taken, self._text, self._reasoning = (self._text, self._reasoning), "", ""
+        return taken
+
+    def recount(self, count_tokens: Callable[[str], int]) -> int:
+        """The reply's tokens, with whatever the server has not counted put through a tokenizer."""
+        if self._uncounted:
+            text = "".join(self._uncounted).encode(errors="replace").decode()
+            counted = self.tokens - len(self._uncounted) + count_tokens(text)
+            self.tokens, self._uncounted = max(self.tokens, min(counted, self._max_tokens)), []
+        return self.tokens
+
+    def _read(self, event: bytes) -> None:
+        if event == b"[DONE]":
+            self.end()
+        elif event:
+            try:
+                chunk = json.loads(event.decode(errors="replace"))
+                if chunk.get("error") or chunk.get("object") == "error":
+                    raise error_of_event(chunk)
+                if choices := chunk.get("choices"):
+                    self._read_choice(choices[0])
+                if usage := chunk.get("usage"):
+                    self._read_usage(usage)
+            except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
+                raise UpstreamError(Fault.BROKEN, "it sent an event that is not a completion chunk") from None
+
+    def _read_choice(self, choice: dict[str, Any]) -> None:
+        delta = choice.get("delta") or {}
+        text = choice.get("text") or delta.get("content") or delta.get("refusal") or ""
+        reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+        if text or reasoning:
+            if len(self._uncounted) >= self._max_tokens:  # it has ignored max_tokens, so the limit is kept here
+                self.finish_reason, self.is_over = "length", True
+                return
+            self._text += text
+            self._reasoning += reasoning
+            self._uncounted.append(reasoning + text)
+            self.tokens += 1
+        if (reason := choice.get("finish_reason")) in _FINISHES:
+            self.finish_reason = reason
+        elif reason:
+            raise UpstreamError(Fault.BROKEN, "it gave the reply up", f"finish_reason is {reason!r}")
+
+    def _read_usage(self, usage: dict[str, Any]) -> None:
+        if tokens := _count(usage.get("completion_tokens")):
+            self.tokens = tokens
+            self._uncounted.clear()
+        self.prompt_tokens = _count(usage.get("prompt_tokens")) or self.prompt_tokens
+        details = usage.get("prompt_tokens_details") or {}
+        self.cached_tokens = _count(details.get("cached_tokens")) or self.cached_tokens
+
+
+def _count(value: object) -> int:
+    return value if type(value) is int and 0 < value < _MAX_COUNT else 0

@@ -1,0 +1,78 @@
+"""A request as an upstream is asked it. Only what is listed here is sent: nothing of the caller's passes through."""
+
+import json
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvgate.engine.scheduling.job import Job
+from kvgate.gateway.backends.upstream.wire.answer import Answer
+from kvgate.gateway.backends.upstream.wire.dialects import Dialect
+from kvgate.gateway.openai.source import Chat, Source
+from kvgate.policies.decisions import Ruling
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Call(Job):
+    """A server reads and writes text, so `prompt` only counts, and the tokens in its reports only count too."""
+
+    source: Source
+    answer: Answer  # where the text arrives
+    on_rejection: Callable[[Ruling], None] = lambda _: None  # the server finds the request itself at fault
+    block_keys: Sequence[bytes] = ()
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    seed: int | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def path(self) -> str:
+        return "chat/completions" if isinstance(self.source, Chat) else "completions"
+
+
+def body_of(call: Call, model: str, dialect: Dialect) -> bytes:
+    """Always a stream, even for a caller who wants the reply whole, since the first token must be timed."""
+    body: dict[str, Any] = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
+    if isinstance(call.source, Chat):
+        body["messages"] = [_message(message) for message in call.source.messages]
+        body["max_completion_tokens" if dialect.is_hosted else "max_tokens"] = call.max_tokens
+    else:
+        body["prompt"], body["max_tokens"] = call.source, call.max_tokens
+    if call.stop:
+        body["stop"] = call.stop
+    if call.ignore_eos:
+        body["ignore_eos"] = True
+    if call.seed is not None:
+        body["seed"] = call.seed % 2**dialect.seed_bits - (2**64 if call.seed % 2**dialect.seed_bits >= 2**63 else 0)
+    if dialect.counts_as_it_goes:
+        body["stream_options"]["continuous_usage_stats"] = True
+    if dialect.priorities:
+        body["priority"] = dialect.priorities[-1 if call.urgency.background else call.urgency.rank]
+    if dialect.takes_salt:
+        body["cache_salt"] = call.cache_scope.hex() if call.cache_scope else secrets.token_hex(16)
+    elif call.cache_scope is None and not dialect.is_hosted:
+        body["cache_prompt"] = False
+    return json.dumps(body | _sampling(call, dialect), separators=(",", ":")).encode()
+
+
+def _sampling(call: Call, dialect: Dialect) -> dict[str, float]:
+    sampling = call.sampling
+    if sampling.top_k == 1:  # greedy, in words that every server knows
+        return {"temperature": 0}
+    fields = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+    if dialect.is_hosted:  # some hosted models refuse these fields, whatever their values
+        fields = {name: value for name, value in fields.items() if value != 1}
+    return fields | {"top_k": sampling.top_k} if sampling.top_k else fields
+
+
+def _message(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A tool call's arguments were parsed for the chat template, and are text on the wire."""
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        calls.append({**call, "function": {**call["function"], "arguments": text}})
+    return {**message, "tool_calls": calls}

@@ -1,0 +1,27 @@
+"""Where the kinds of server differ."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kvgate.policies.contract.model import UpstreamKind
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    health_path: str  # one that starts with a slash is beside /v1, and any other is under it
+    priorities: tuple[int | str, ...] = ()  # for high, normal, low and the batch lane
+    takes_salt: bool = False
+    counts_as_it_goes: bool = False  # it can put the usage so far in every chunk
+    abort_s: float = 0.0  # how long it may go on with a request whose connection has closed
+    seed_bits: int = 64
+    is_hosted: bool = False  # it may charge for a request, and its capacity is its owner's concern
+
+
+DIALECTS: Mapping[UpstreamKind, Dialect] = {
+    UpstreamKind.VLLM: Dialect("/health", (0, 1, 2, 3), takes_salt=True, counts_as_it_goes=True),
+    # SGLang's /health may generate a token.
+    UpstreamKind.SGLANG: Dialect("models", (3, 2, 1, 0), takes_salt=True, counts_as_it_goes=True, abort_s=2.0),
+    UpstreamKind.LLAMA_CPP: Dialect("/health", abort_s=1.0, seed_bits=31),
+    UpstreamKind.KVGATE: Dialect("/ready", ("high", "normal", "low", "low"), takes_salt=True, counts_as_it_goes=True),
+    UpstreamKind.OPENAI: Dialect("models", is_hosted=True),
+}

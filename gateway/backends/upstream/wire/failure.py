@@ -1,0 +1,84 @@
+"""The ways in which a call to an upstream goes wrong, by whose fault it is."""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from enum import Enum, auto
+
+MAX_PAUSE_S = 60.0
+_DEFAULT_PAUSE_S = 0.5
+_MAX_DETAIL_CHARS = 500
+
+
+class Fault(Enum):
+    UNREACHABLE = auto()  # nothing was sent
+    BROKEN = auto()
+    BUSY = auto()
+    REQUEST = auto()  # the request's own, so it would fail anywhere
+
+
+class UpstreamError(Exception):
+    """`cause` is in our words, and any caller may read it. `detail` is the server's, and may quote the request."""
+
+    def __init__(
+        self, fault: Fault, cause: str, detail: str = "", status: int | None = None, pause_s: float = 0.0
+    ) -> None:
+        super().__init__(cause)
+        self.fault = fault
+        self.cause = cause
+        self.detail = detail
+        self.status = status
+        self.pause_s = pause_s
+
+    @property
+    def in_full(self) -> str:
+        return f"{self.cause}: {self.detail}" if self.detail else self.cause
+
+    def hide(self, secret: str) -> None:
+        """Also makes the detail one short line."""
+        detail = self.detail.replace(secret, "***") if secret else self.detail
+        self.detail = " ".join(detail[:_MAX_DETAIL_CHARS].split())
+
+
+def error_of_reply(status: int, body: bytes, headers: Mapping[str, str]) -> UpstreamError:
+    try:
+        detail = _message(json.loads(body))
+    except (ValueError, RecursionError):
+        detail = body.decode(errors="replace")
+    return _error(status, f"it answered {status}", detail, headers)
+
+
+def error_of_event(event: Mapping[str, object]) -> UpstreamError:
+    """SGLang refuses inside a stream whose status was 200, with the real status as the code."""
+    error = event.get("error") or event
+    code = error.get("code") if isinstance(error, dict) else None
+    return _error(code if isinstance(code, int) else 500, "it sent an error event", _message(event), {})
+
+
+def _error(status: int, cause: str, detail: str, headers: Mapping[str, str]) -> UpstreamError:
+    if status in (400, 413, 422):
+        return UpstreamError(Fault.REQUEST, cause, detail, status)
+    if status in (429, 503):
+        return UpstreamError(Fault.BUSY, f"it is busy ({status})", detail, status, _pause_s(headers))
+    return UpstreamError(Fault.BROKEN, cause, detail, status)
+
+
+def _message(body: object) -> str:
+    error = body.get("error") or body if isinstance(body, dict) else body
+    return str(error.get("message") or error.get("detail") or "" if isinstance(error, dict) else error)
+
+
+def _pause_s(headers: Mapping[str, str]) -> float:
+    asked = headers.get("retry-after", "")
+    readings: tuple[Callable[[], float], ...] = (
+        lambda: float(headers.get("retry-after-ms", "")) / 1000,
+        lambda: float(asked),
+        lambda: parsedate_to_datetime(asked).timestamp() - time.time(),
+    )
+    for read in readings:
+        with suppress(ValueError, OverflowError):
+            if (seconds := read()) > 0:
+                return min(seconds, MAX_PAUSE_S)
+    return _DEFAULT_PAUSE_S

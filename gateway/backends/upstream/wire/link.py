@@ -1,0 +1,124 @@
+"""HTTP to one server. Every way in which it can fail is an UpstreamError, and every exit closes the request."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import aiohttp
+from yarl import URL
+
+from kvgate.gateway.backends.upstream.wire.call import Call, body_of
+from kvgate.gateway.backends.upstream.wire.dialects import Dialect
+from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError, error_of_reply
+from kvgate.gateway.secret import Secret
+
+CONNECT_TIMEOUT_S = 3.0
+_KEEP_ALIVE_S = 3.0  # under the 5 s of uvicorn and llama.cpp, so that it is never they who close on our request
+_TRAILER_TIMEOUT_S = 1.0
+_MAX_ERROR_BYTES = 16 << 10
+_MAX_PAGE_BYTES = 16 << 20
+_NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    url: str  # the base, as an OpenAI client is given it
+    authority: str | None = None  # the name and port behind it, where `url` has one of that name's addresses
+
+
+def open_session() -> aiohttp.ClientSession:
+    """Admission bounds the requests in flight, so the connections need no bound of their own."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+        timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+    )
+
+
+class Link:
+    def __init__(
+        self, session: aiohttp.ClientSession, address: Address, model: str, dialect: Dialect, key: Secret | None
+    ) -> None:
+        self.model = model
+        self.dialect = dialect
+        self.key = key
+        self._session = session
+        self._base = address.url
+        self._urls: dict[str, URL] = {}
+        self._headers = {"User-Agent": "kvgate", "Accept-Encoding": "identity", "Content-Type": "application/json"}
+        self._tls_name = None
+        if address.authority:
+            self._headers["Host"] = address.authority
+            self._tls_name = URL(f"//{address.authority}").host if address.url.startswith("https:") else None
+
+    async def get(self, path: str, timeout_s: float) -> bytes:
+        try:
+            async with asyncio.timeout(timeout_s), await self._send("GET", path, None, {}) as response:
+                return await _read_up_to(response, _MAX_PAGE_BYTES)
+        except (UpstreamError, *_NETWORK_ERRORS) as error:
+            raise self._worded(error) from None
+
+    async def generate(self, call: Call, on_news: Callable[[], None]) -> None:
+        """Fills `call.answer`, and calls `on_news` after each read."""
+        answer, body = call.answer, body_of(call, self.model, self.dialect)
+        try:
+            async with await self._send("POST", call.path, body, dict(call.headers)) as response:
+                content = response.content
+                while not answer.is_over:
+                    try:
+                        data = await content.readany()
+                    except _NETWORK_ERRORS:
+                        if answer.finish_reason is None:
+                            raise
+                        data = b""  # only the usage is lost
+                    answer.feed(data) if data else answer.end()
+                    on_news()
+                if not content.is_eof():  # a connection can be used again only if its reply is read to the end
+                    with suppress(*_NETWORK_ERRORS):
+                        async with asyncio.timeout(_TRAILER_TIMEOUT_S):
+                            await content.readany()
+        except (UpstreamError, *_NETWORK_ERRORS) as error:
+            raise self._worded(error) from None
+
+    async def _send(
+        self, method: str, path: str, body: bytes | None, headers: dict[str, str]
+    ) -> aiohttp.ClientResponse:
+        if path not in self._urls:
+            root = self._base.removesuffix("/v1") if path.startswith("/") else f"{self._base}/"
+            self._urls[path] = URL(root + path)
+        headers |= self._headers
+        if self.key is not None:
+            headers["Authorization"] = f"Bearer {self.key.reveal()}"
+        response = await self._session.request(
+            method, self._urls[path], data=body, headers=headers, allow_redirects=False, server_hostname=self._tls_name
+        )
+        if response.status == 200:
+            return response
+        async with response:
+            raise error_of_reply(response.status, await _read_up_to(response, _MAX_ERROR_BYTES), response.headers)
+
+    def _worded(self, error: Exception) -> UpstreamError:
+        """aiohttp's own errors print a request's headers, the key among them."""
+        if isinstance(error, aiohttp.ClientSSLError):
+            error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", f"TLS failed: {error.os_error}")
+        elif isinstance(error, aiohttp.ClientConnectorError):
+            detail = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error.strerror)
+            error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", detail)
+        elif isinstance(error, aiohttp.ConnectionTimeoutError):
+            error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", f"no answer in {CONNECT_TIMEOUT_S:g} s")
+        elif isinstance(error, TimeoutError):
+            error = UpstreamError(Fault.BROKEN, "it did not answer in time")
+        elif not isinstance(error, UpstreamError):
+            error = UpstreamError(Fault.BROKEN, "its connection broke", type(error).__name__)
+        error.hide(self.key.reveal() if self.key else "")
+        return error
+
+
+async def _read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
+    body = bytearray()
+    while len(body) < limit and (data := await response.content.read(limit - len(body))):
+        body += data
+    return bytes(body)

@@ -1,0 +1,120 @@
+"""What a server says of its own size and load. Each kind has one source for its load."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError
+from kvgate.gateway.backends.upstream.wire.link import Link
+from kvgate.policies.contract.model import UpstreamKind
+
+LOAD_SOURCES: Mapping[UpstreamKind, str] = {
+    UpstreamKind.VLLM: "/metrics",
+    UpstreamKind.SGLANG: "/metrics",
+    UpstreamKind.LLAMA_CPP: "/metrics",
+    UpstreamKind.KVGATE: "/kvgate/status",
+}
+# Running, waiting, and the share of KV in use.
+_GAUGES = {
+    UpstreamKind.VLLM: ("num_requests_running", "num_requests_waiting", "(?:kv|gpu)_cache_usage_perc"),
+    UpstreamKind.SGLANG: ("num_running_reqs", "num_queue_reqs", "token_usage"),
+    UpstreamKind.LLAMA_CPP: ("requests_processing", "requests_deferred"),
+}
+# A whole page of histograms would take a parser milliseconds of the event loop, each second for each replica.
+_SERIES = {
+    kind: re.compile(rf"\n\w+:(?:{'|'.join(f'({name})' for name in names)})(?:\{{.*\}})? +(\S+)")
+    for kind, names in _GAUGES.items()
+}
+_CACHE_CONFIG = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
+_LLAMA_SHARED_SLOTS = 4  # left to choose, llama.cpp makes this many, and they share one window's KV
+_MAX_FIGURE = 10**12
+_MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
+
+@dataclass(slots=True)
+class Size:
+    """None is what the server does not say."""
+
+    context_tokens: int | None = None
+    kv_tokens: int | None = None
+    sequences: int | None = None
+    caches_prefixes: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Gauges:
+    running: int
+    waiting: int
+    kv_share: float | None
+
+
+async def read_size(link: Link, kind: UpstreamKind, timeout_s: float) -> Size:
+    size = Size()
+
+    async def page(path: str) -> Any:
+        return json.loads(await link.get(path, timeout_s))
+
+    if kind in (UpstreamKind.VLLM, UpstreamKind.SGLANG):
+        with suppress(UpstreamError, *_MISSHAPEN):
+            cards = (await page("models"))["data"]
+            size.context_tokens = _size(next((c for c in cards if c["id"] == link.model), cards[0])["max_model_len"])
+    with suppress(UpstreamError, *_MISSHAPEN):
+        if kind is UpstreamKind.VLLM:
+            found = _CACHE_CONFIG.findall((await link.get("/metrics", timeout_s)).decode())
+            engines = [dict(re.findall(r'(\w+)="([^"]*)"', labels)) for labels in found]
+            size.caches_prefixes = all(engine.get("enable_prefix_caching") != "False" for engine in engines)
+            size.kv_tokens = _size(sum(int(e["num_gpu_blocks"]) * int(e["block_size"]) for e in engines))
+        elif kind is UpstreamKind.SGLANG:
+            info = await page("/get_server_info")
+            size.caches_prefixes = not info.get("disable_radix_cache")
+            size.sequences = _size(info.get("max_running_requests"))
+            size.kv_tokens = _size(info["max_total_num_tokens"] * (info.get("dp_size") or 1))
+        elif kind is UpstreamKind.LLAMA_CPP:
+            props = await page("/props")
+            window, slots = props["default_generation_settings"]["n_ctx"], props["total_slots"]
+            size.context_tokens, size.sequences = _size(window), _size(slots)
+            size.kv_tokens = _size(window if slots == _LLAMA_SHARED_SLOTS else window * slots)
+        elif kind is UpstreamKind.KVGATE:
+            backend = _backend_in(await page("/kvgate/status"), link.model)
+            size.context_tokens = _size(backend["context_tokens"])
+            size.kv_tokens = _size(backend["kv"]["total_blocks"] * backend["kv"]["block_tokens"])
+    return size
+
+
+async def read_gauges(link: Link, kind: UpstreamKind, timeout_s: float) -> Gauges:
+    """Raises UpstreamError."""
+    page = await link.get(LOAD_SOURCES[kind], timeout_s)
+    try:
+        if kind is UpstreamKind.KVGATE:
+            backend = _backend_in(json.loads(page), link.model)
+            queues, share = backend["queues"], min(_figure(backend["kv"]["pressure_percent"]) / 100, 1)
+            return Gauges(int(_figure(queues["decode"] + queues["prefill"])), int(_figure(queues["admission"])), share)
+        series = defaultdict(list)  # one for each model, engine or rank
+        for *names, value in _SERIES[kind].findall(f"\n{page.decode()}"):
+            series[next(index for index, name in enumerate(names) if name)].append(_figure(float(value)))
+        if not series[0]:
+            raise LookupError
+        return Gauges(round(sum(series[0])), round(sum(series[1])), min(fmean(series[2]), 1) if series[2] else None)
+    except _MISSHAPEN:
+        raise UpstreamError(Fault.BROKEN, f"it does not have the figures of {kind}") from None
+
+
+def _backend_in(status: Any, model: str) -> Any:
+    backends = status["backends"]
+    named = [each for name, each in backends.items() if model in (name, each["model"])]
+    return (named or list(backends.values()))[0]
+
+
+def _figure(value: float) -> float:
+    if not 0 <= value < _MAX_FIGURE:
+        raise ValueError
+    return value
+
+
+def _size(value: object) -> int | None:
+    return value if isinstance(value, int) and 0 < value < _MAX_FIGURE else None
