@@ -81,10 +81,11 @@ async def complete(
     *,
     host: str = "127.0.0.1",
     model: str = "any",
+    more: Mapping[str, object] | None = None,
 ) -> Timing:
     """One greedy request that runs to its max_tokens. Times count from the call."""
     fields = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-    body = json.dumps(fields | {"stream": True, "stream_options": {"include_usage": True}}).encode()
+    body = json.dumps({**fields, "stream": True, "stream_options": {"include_usage": True}, **(more or {})}).encode()
     # HTTP/1.0 spares the client chunked framing: the reply ends when the connection does.
     lines = ["POST /v1/completions HTTP/1.0", "Content-Type: application/json", f"Content-Length: {len(body)}"]
     lines += [f"{name}: {value}" for name, value in {"Host": host, "Connection": "close", **headers}.items()]
