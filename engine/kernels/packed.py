@@ -19,8 +19,8 @@ class PackedMatrix:
     kind: Kind
     outputs: int
     inputs: int
-    # [steps, padded outputs, STEP]. For int4 the last is STEP / 2 bytes, each with a code of the step's first half,
-    # plus INT4_BIAS, in its low four bits, and its like of the second half in the high ones.
+    # [steps, padded outputs, STEP]. For int4 the last is STEP / 2 bytes, each a pair of codes plus INT4_BIAS, with the
+    # first in its low four bits.
     codes: Tensor
     # [spans, padded outputs, 2]: a scale and a zero for every `span` inputs, in float16 if that loses nothing.
     table: Tensor
@@ -29,7 +29,7 @@ class PackedMatrix:
     def dequantize(self) -> Tensor:
         """Float32 [outputs, inputs]."""
         if self.kind == "int4":
-            values = torch.cat([self.codes & 15, self.codes >> 4], dim=2).float() - INT4_BIAS
+            values = torch.stack([self.codes & 15, self.codes >> 4], dim=3).flatten(2).float() - INT4_BIAS
         else:
             values = self.codes.float()
         spans = values.transpose(0, 1).reshape(values.shape[1], len(self.table), -1)
@@ -44,7 +44,7 @@ def pack(matrix: Quantized, device: torch.device) -> PackedMatrix:
     codes = pad(matrix.codes.to(device).view(torch.int8), (0, -inputs % STEP, 0, extra_outputs))
     codes = codes.unflatten(1, (-1, STEP)).transpose(0, 1).contiguous()
     if matrix.kind == "int4":
-        low, high = (codes + INT4_BIAS).view(torch.uint8).chunk(2, dim=2)
+        low, high = (codes + INT4_BIAS).view(torch.uint8).unflatten(2, (-1, 2)).unbind(3)
         codes = (low | high << 4).contiguous()
     else:
         codes = codes.view(matrix.codes.dtype)

@@ -1,4 +1,4 @@
-"""Products with packed int8, int4 and fp8 weights, which are widened in registers to the activations' type.
+"""Products with packed int8, int4 and fp8 weights, which are widened tile by tile to the activations' type.
 
 A tile is [outputs, rows]: the weights are the left operand, the only one that sm_90 takes from registers, and the one
 whose side must be 64 long. With few rows there are too few tiles to occupy the GPU, so the inputs are cut into
@@ -20,6 +20,7 @@ from kvgate.engine.kernels.triton.tiles import Gpu
 WARPS_PER_MULTIPROCESSOR = 8
 MIN_SPLIT_INPUTS = 512
 SUM_COLUMNS = 512
+MAX_REGISTERS = 255  # all that a thread can have; unless told, ptxas spills a few to fit one more program
 
 
 @triton.jit
@@ -42,22 +43,14 @@ def _scale_and_zero(entries):
 
 
 @triton.jit
-def _dequantize(values, table, padded_outputs, first, SPAN: tl.constexpr, BIAS: tl.constexpr):
-    """`values` are the codes of the inputs from `first` on, plus BIAS."""
+def _dequantize(values, table, padded_outputs, step, SPAN: tl.constexpr, BIAS: tl.constexpr):
+    """`values` are the codes of that step, plus BIAS."""
     column = tl.arange(0, values.shape[1])[None, :]
     weights = values
     for offset in tl.static_range(0, values.shape[1], SPAN):
-        scale, zero = _scale_and_zero(table + (first + offset) // SPAN * padded_outputs)
+        scale, zero = _scale_and_zero(table + (step * values.shape[1] + offset) // SPAN * padded_outputs)
         weights = tl.where(column >= offset, values * scale - (zero + BIAS) * scale, weights)
     return weights
-
-
-@triton.jit
-def _accumulate(total, weights, x_rows, row_inside, first, inputs):
-    """Adds the product with the inputs from `first` on."""
-    column = first + tl.arange(0, weights.shape[1])[None, :]
-    x = tl.load(x_rows + column, mask=row_inside & (column < inputs), other=0.0)
-    return tl.dot(weights.to(x.dtype), tl.trans(x), total, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["rows", "split_steps"])
@@ -77,19 +70,20 @@ def _product(
 
     total = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
     for step in range(split * split_steps, tl.minimum((split + 1) * split_steps, tl.cdiv(inputs, STEP))):
-        packed = tl.load(tile_codes + tl.cast(step, tl.int64) * (padded_outputs * CODE_BYTES))
-        first = step * STEP
-        if SPAN is None:
-            total = _accumulate(total, packed, x_rows, row_inside, first, inputs)
-        elif CODE_BYTES == STEP:
-            weights = _dequantize(packed.to(tl.float32), tile_table, padded_outputs, first, SPAN, 0)
-            total = _accumulate(total, weights, x_rows, row_inside, first, inputs)
-        else:
-            for half in tl.static_range(2):
-                values = _sixteen_plus(packed.to(tl.int32), 19 - 4 * half)
-                half_first = first + half * CODE_BYTES
-                weights = _dequantize(values, tile_table, padded_outputs, half_first, SPAN, 16 + NIBBLE_BIAS)
-                total = _accumulate(total, weights, x_rows, row_inside, half_first, inputs)
+        weights = tl.load(tile_codes + tl.cast(step, tl.int64) * (padded_outputs * CODE_BYTES))
+        if CODE_BYTES < STEP:
+            pairs = weights.to(tl.int32)
+            values = tl.interleave(_sixteen_plus(pairs, 19), _sixteen_plus(pairs, 15))
+            weights = _dequantize(values, tile_table, padded_outputs, step, SPAN, 16 + NIBBLE_BIAS)
+        elif SPAN is not None:
+            weights = _dequantize(weights.to(tl.float32), tile_table, padded_outputs, step, SPAN, 0)
+        column = step * STEP + tl.arange(0, STEP)[None, :]
+        activations = tl.load(x_rows + column, mask=row_inside & (column < inputs), other=0.0)
+        # One product a step: Triton up to 3.8 miscompiles two that share a total, on sm_103.
+        total = tl.dot(weights.to(activations.dtype), tl.trans(activations), total, input_precision="ieee")
+        # Using the total makes Triton wait for it. If a product runs on into the next step, ptxas before 13.3 may
+        # overwrite the registers that hold its weights.
+        total += 0.0
     if SPAN is None:
         scale, _ = _scale_and_zero(tile_table)
         total *= scale
@@ -139,7 +133,7 @@ def product(gpu: Gpu, x: Tensor, matrix: PackedMatrix, addend: Tensor | None = N
         rows, outputs, padded_outputs, matrix.inputs, split_steps,
         STEP=STEP, CODE_BYTES=code_bytes, SPAN=matrix.span, NIBBLE_BIAS=INT4_BIAS,
         TILE_ROWS=tile.rows, TILE_OUTPUTS=tile.outputs,
-        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=MAX_REGISTERS, enable_fp_fusion=True,
     )  # fmt: skip
     if splits > 1:
         _sum_splits[(rows, triton.cdiv(outputs, SUM_COLUMNS))](

@@ -48,7 +48,7 @@ _SM_80 = _Tiles(  # 163 KiB
 _SM_86 = _Tiles(  # 99 KiB, which smaller decode tiles let two programs share
     decode=AttentionTile(MIN_DOT_SIZE, keys=32, warps=4),
     prefill=AttentionTile(128, keys=64, warps=8),
-    products=(ProductTile(16, 64, 4, 4), ProductTile(64, 128, 8, 3)),
+    products=(ProductTile(16, 64, 4, 4), ProductTile(64, 64, 4, 3)),
 )
 _OTHER = _Tiles(  # well within the 99 KiB of the smallest so far
     decode=AttentionTile(MIN_DOT_SIZE, keys=32, warps=4),

@@ -63,9 +63,11 @@ def layer_builds(capability, **step):
     return {build.name: build for build in builds}
 
 
-def assert_fits(build, capability):
+def assert_sound(build, capability):
     assert build.metadata.shared <= SHARED_MEMORY_BYTES[capability], build.name
     assert stack_bytes(build) == 0, build.name
+    # No sm_90 product outlives its step: ptxas before 13.3 may overwrite its operands.
+    assert set(re.findall(r"wgmma\.wait_group\.sync\.aligned (\d+)", build.asm["ptx"])) <= {"0"}, build.name
 
 
 @pytest.mark.parametrize(
@@ -77,7 +79,7 @@ def assert_fits(build, capability):
 )
 def test_every_kernel_fits_in_shared_memory_and_registers(capability, cache_dtype):
     for name, build in layer_builds(capability, cache_dtype=getattr(torch, cache_dtype)).items():
-        assert_fits(build, capability)
+        assert_sound(build, capability)
         assert uses_tensor_cores(build) == (name in ("_prefill", "_decode")), name
 
 
@@ -108,7 +110,7 @@ def test_a_packed_product_fits_and_runs_on_tensor_cores_with_its_weights_fetched
         kernels.product(floats(rows, 1024), packed(kind, 1024, group), floats(rows, 128))
     assert [build.name for build in builds] == ["_product", "_sum_splits"]
     for build in builds:
-        assert_fits(build, capability)
+        assert_sound(build, capability)
     assert uses_tensor_cores(builds[0])
     fetched_ahead = re.findall(r"async_copy_global_to_local.* -> <\d+x\d+x(\w+)", builds[0].asm["ttgir"])
     assert {"f8E4M3FN" if kind == "fp8" else "i8", "bf16"} <= set(fetched_ahead)
