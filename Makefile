@@ -15,10 +15,10 @@ lint: install
 	$(BIN)/mypy
 	PYTHONPATH=.src $(BIN)/lint-imports
 
-# For a GPU host that already has torch, triton and pytest: it installs nothing and needs no network.
+# Installs nothing and needs no network: docs/gpu.md lists what it needs. The benchmark runs even if a test fails.
 gpu-check:
-	PYTHONPATH=.src $(PYTHON) -m pytest -m gpu
-	PYTHONPATH=.src $(PYTHON) benchmarks/gpu.py
+	export PYTHONPATH=.src$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1; \
+	$(PYTHON) -m pytest -m gpu; tests=$$?; $(PYTHON) benchmarks/gpu.py && exit $$tests
 
 install: .venv/.installed
 
