@@ -148,7 +148,7 @@ def estimate_profile(shape: Shape, node: Node) -> Profile:
 
 def stand_in_profile() -> Profile:
     """For commands that can do without a profile. It is roomy, so that the contract's own limits decide."""
-    shape = Shape("Llama-3.1-8B", 32, 4096, 4096, 1024, 6_979_321_856, 525_336_576, False, 131_072)
+    shape = Shape("Llama-3.1-8B", 32, 4096, 4096, 1024, 6_979_321_856, 525_336_576, False, 131_072, kv_heads=8)
     return estimate_profile(shape, Node("h100", 1))
 
 

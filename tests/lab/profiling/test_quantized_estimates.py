@@ -1,6 +1,6 @@
 import json
 
-from kvgate.cli.main import main
+from kvgate.cli import main
 
 SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
 SHAPE |= {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}
