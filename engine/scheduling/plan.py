@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from kvgate.engine.scheduling.job import Sampling
+from kvgate.engine.scheduling.job import Job, Sampling
 
 BLOCK_TOKENS = 16
 PENDING = (-1,)  # the tokens of a decode whose one token is still being sampled, by the plan before
@@ -43,6 +43,18 @@ class Capacity:
     kv_bytes_per_token: int
     weights_id: str  # differs when the weights do
     device: str
+
+    def why_impossible(self, job: Job) -> str | None:
+        if not job.prompt or job.max_tokens < 1:
+            return "a job needs at least one prompt token and one output token"
+        if min(job.prompt) < 0 or max(job.prompt) >= self.vocab_size:
+            return f"the prompt has a token id outside the vocabulary of {self.vocab_size}"
+        tokens = len(job.prompt) + job.max_tokens
+        limits = {"model's context": self.context_tokens, "KV pool": self.total_blocks * BLOCK_TOKENS}
+        for name, limit in limits.items():
+            if tokens > limit:
+                return f"the prompt and max_tokens come to {tokens} tokens, and the {name} holds {limit}"
+        return None
 
 
 class Runner(Protocol):

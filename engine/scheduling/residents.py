@@ -10,7 +10,7 @@ from kvgate.engine.scheduling.sequence import SequenceState
 class Residents:
     def __init__(self, pool: BlockPool, limit: int, on_preempt: Callable[[SequenceState], None]) -> None:
         self._pool = pool
-        self._limit = limit
+        self.limit = limit
         self._on_preempt = on_preempt
         self.by_id: dict[int, SequenceState] = {}
         self.plan: Plan = ()  # the one being made, whose sequences cannot be preempted
@@ -23,7 +23,7 @@ class Residents:
 
     def make_room(self, sequence: SequenceState) -> bool:
         """Whether its whole history fits, after preempting lower ranks if that is enough."""
-        if len(self.by_id) < self._limit and sequence.blocks_to_start() + len(self.by_id) <= self._pool.available:
+        if len(self.by_id) < self.limit and sequence.blocks_to_start() + len(self.by_id) <= self._pool.available:
             return True
         hits = self._pool.lookup(sequence.reusable_keys())
         wanted = sequence.blocks_to_start() - len(hits)
@@ -34,12 +34,12 @@ class Residents:
         def shortfall() -> int:
             return wanted + self._pool.count_with(0, hits) + staying - self._pool.available
 
-        if staying >= self._limit:
+        if staying >= self.limit:
             return False
         if shortfall() > 0 and shortfall() > sum(self._pool.count_with(1, other.blocks) for other in outranked):
             return False
         outranked.sort(key=SequenceState.preemption_order)
-        while shortfall() > 0 or len(self.by_id) >= self._limit:
+        while shortfall() > 0 or len(self.by_id) >= self.limit:
             if not outranked:
                 return False
             self._preempt(outranked.pop())

@@ -16,7 +16,7 @@ from operator import attrgetter
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.builder import PlanBuilder
 from kvgate.engine.scheduling.job import Job
-from kvgate.engine.scheduling.openings import MAX_GUESSES, Guesser, Opening, Openings
+from kvgate.engine.scheduling.openings import Guesser, find_openings
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, Sampled
 from kvgate.engine.scheduling.pool import BlockPool
 from kvgate.engine.scheduling.report import Load, Progress
@@ -34,8 +34,8 @@ class Scheduler:
         self.pool = BlockPool(capacity.total_blocks)
         self.preemptions = 0
         self._capacity = capacity
-        self._widest = min(capacity.step_sequences, capacity.step_tokens)  # every resident must decode in one step
-        self._residents = Residents(self.pool, self._widest, self._requeue)
+        # Every resident must be able to decode in the same step.
+        self._residents = Residents(self.pool, min(capacity.step_sequences, capacity.step_tokens), self._requeue)
         self._sequences: dict[int, SequenceState] = {}
         self._prefilling: list[SequenceState] = []  # in prefill order; new and preempted ones hold no blocks
         self._decoding: list[SequenceState] = []  # in decode order, from when the last of the prompt is planned
@@ -53,7 +53,7 @@ class Scheduler:
         assert job.id not in self._sequences
         self._last_job_id = job.id
         sequence = SequenceState(job, self._step)
-        if problem := _why_impossible(job, self._capacity):
+        if problem := self._capacity.why_impossible(job):
             self._notices.append(sequence.notice(problem))
         else:
             self._sequences[job.id] = sequence
@@ -93,7 +93,7 @@ class Scheduler:
         self._plan_prefills(builder, _split(self._prefilling)[1])
 
         if guesser and builder.chunks and not builder.has_prefill:
-            guesser(self._openings(builder))
+            guesser(find_openings(builder, self._residents, may_grow=not self._prefilling))
         return builder.chunks
 
     def commit(self, plan: Plan, results: Sequence[Sampled], now_s: float) -> list[Progress]:
@@ -175,15 +175,6 @@ class Scheduler:
         self._last_floor_step = longest_waiting.last_served_step = self._step
         return longest_waiting
 
-    def _openings(self, builder: PlanBuilder) -> Openings:
-        decodes = []
-        for chunk in builder.chunks:
-            sequence = self._sequences[chunk.job_id]
-            wanted = min(MAX_GUESSES, sequence.last_position - sequence.planned)
-            decodes.append(Opening(chunk, sequence, self._residents.stretch(sequence, wanted, not self._prefilling)))
-        # Chunks are in order of standing, and every pace binds the last.
-        return Openings(decodes, self._widest - len(decodes), builder.spare_s(decodes[-1].sequence))
-
     def _requeue(self, sequence: SequenceState) -> None:
         self.preemptions += 1
         self._notices.append(sequence.notice())
@@ -198,16 +189,3 @@ def _split(queue: list[SequenceState]) -> tuple[list[SequenceState], list[Sequen
     """Copies of its foreground and its background."""
     middle = bisect_left(queue, True, key=_is_background)
     return queue[:middle], queue[middle:]
-
-
-def _why_impossible(job: Job, capacity: Capacity) -> str | None:
-    if not job.prompt or job.max_tokens < 1:
-        return "a job needs at least one prompt token and one output token"
-    if min(job.prompt) < 0 or max(job.prompt) >= capacity.vocab_size:
-        return f"the prompt has a token id outside the vocabulary of {capacity.vocab_size}"
-    tokens = len(job.prompt) + job.max_tokens
-    limits = {"model's context": capacity.context_tokens, "KV pool": capacity.total_blocks * BLOCK_TOKENS}
-    for name, limit in limits.items():
-        if tokens > limit:
-            return f"the prompt and max_tokens come to {tokens} tokens, and the {name} holds {limit}"
-    return None
