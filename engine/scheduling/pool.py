@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 
 class BlockLeakError(RuntimeError):
@@ -57,11 +58,13 @@ class BlockPool:
                 self._foreground_references[block] += 1
 
     def allocate(self, count: int, background: bool) -> list[int]:
-        assert count <= self.available
-        while len(self._free) < count:
-            self.unpublish([next(iter(self._cached))])
+        if count > len(self._free):
+            self.unpublish(list(islice(self._cached, count - len(self._free))))
         blocks = [self._free.pop() for _ in range(count)]
-        self.share(blocks, background)
+        references = int(not background)
+        for block in blocks:
+            self._references[block], self._foreground_references[block] = 1, references
+        self.foreground += count * references
         return blocks
 
     def release(self, blocks: Sequence[int], background: bool) -> None:
@@ -76,12 +79,13 @@ class BlockPool:
                 else:
                     self._free.append(block)
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Offer a held block whose KV is complete. The first block to claim a key keeps it."""
-        if key not in self._block_by_key:
-            self._block_by_key[key] = block
-            self._key_by_block[block] = key
-            self._changes[key] = True
+    def publish(self, blocks: Sequence[int], keys: Sequence[bytes]) -> None:
+        """Offer held blocks whose KV is complete. The first block to claim a key keeps it."""
+        for block, key in zip(blocks, keys, strict=True):
+            if key not in self._block_by_key:
+                self._block_by_key[key] = block
+                self._key_by_block[block] = key
+                self._changes[key] = True
 
     def unpublish(self, blocks: Iterable[int]) -> None:
         for block in blocks:

@@ -75,11 +75,9 @@ class Residents:
         return min(count, len(sequence.blocks) * BLOCK_TOKENS - sequence.planned)
 
     def publish(self, sequence: SequenceState) -> None:
-        full_blocks = sequence.computed // BLOCK_TOKENS
-        if keys := sequence.keys():
-            for index in range(sequence.published_blocks, full_blocks):
-                self._pool.publish(sequence.blocks[index], keys[index])
-        sequence.published_blocks = full_blocks
+        start, sequence.published_blocks = sequence.published_blocks, sequence.computed // BLOCK_TOKENS
+        if keys := sequence.keys()[start : sequence.published_blocks]:
+            self._pool.publish(sequence.blocks[start : sequence.published_blocks], keys)
 
     def release(self, sequence: SequenceState) -> None:
         self._pool.release(sequence.blocks, sequence.background)
