@@ -1,43 +1,38 @@
-"""The real engine core on a virtual clock, with a runner that only takes time."""
+"""The real engine core on a virtual clock, with a runner that only takes time.
 
+Most steps only add a token to each running reply. A run of them, up to the next submit, cancel or finish, can be taken
+in one leap: the time of all passes, and the scheduler commits their tokens as guesses that all came true. The engine
+ends where single steps would have left it. The gateway hears of those tokens less than a block late.
+"""
+
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
 
-from kvgate.costs.profile import Profile
-from kvgate.costs.step import StepCosts
 from kvgate.engine.calibration import work_of
 from kvgate.engine.core import EngineCore
 from kvgate.engine.scheduling.job import Job
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, Sampled
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Plan, Sampled
+from kvgate.engine.scheduling.report import Report
 from kvgate.gateway.backends.interface import BackendObserver
 from kvgate.lab.simulator.clock import VirtualClock
+from kvgate.lab.simulator.hardware import VOCAB_SIZE, Hardware
 
 _PIPE_S = 0.0005  # from the engine's process to the gateway's
-_VOCAB_SIZE = 1 << 62  # every request and every shared prefix has a token of its own
+_MAX_LEAP_STEPS = BLOCK_TOKENS  # a reply takes its next block after the leap, so it must not fill that one
 
 
 @dataclass(frozen=True, slots=True)
-class Hardware:
-    costs: StepCosts  # the truth, which the engine has to learn; `error` is the spread of a step's time
-    capacity: Capacity
-    replicas: int = 1
+class VirtualJob(Job):
+    leaps_until: int = 0  # the position of its last token, if nobody will look at it before then
 
-    @classmethod
-    def of(cls, profile: Profile, replicas: int = 1) -> "Hardware":
-        sizes = profile.capacity
-        capacity = Capacity(
-            total_blocks=sizes.kv_tokens // BLOCK_TOKENS,
-            context_tokens=sizes.context_tokens,
-            vocab_size=_VOCAB_SIZE,
-            step_tokens=sizes.step_tokens,
-            step_sequences=sizes.step_sequences,
-            kv_bytes_per_token=sizes.kv_bytes_per_token,
-            weights_id=profile.model,
-            device=profile.device,
-        )
-        return cls(profile.costs, capacity, replicas)
+
+class _Core(EngineCore):
+    def resume(self) -> None:
+        """The time since the last step went on other steps, so it says nothing of the next one's cost."""
+        self._busy_since_s = None
 
 
 class VirtualBackend:
@@ -52,7 +47,7 @@ class VirtualBackend:
         seed: int,
         replica: str = "",
     ) -> None:
-        self.capacity = replace(hardware.capacity, vocab_size=_VOCAB_SIZE)
+        self.capacity = replace(hardware.capacity, vocab_size=VOCAB_SIZE)
         self.slowdown = 1.0
         self.preemptions = 0
         self.busy_s = 0.0
@@ -62,12 +57,15 @@ class VirtualBackend:
         self._noise = Random(f"{seed} {replica}" if replica else seed)
         self._engine_now_s = 0.0  # runs ahead of the clock during a step
         self._life = 0  # a crash ends it, and with it the steps and reports on their way
+        self._skipped_steps = 0  # whose tokens the step being run also yields
         self.start()
 
     def start(self) -> None:
         self._commands: list[Callable[[], None]] = []
         self._awake = False
-        self.core = EngineCore(self, lambda: self._engine_now_s)
+        self._leaps_until: dict[int, int] = {}  # by job
+        self._leap_starts_s: list[float] = []  # of each step of the leap under way
+        self.core = _Core(self, lambda: self._engine_now_s)
         self.core.calibrate()
         self._observer.backend_up(self._name, self, self.capacity, self.core.costs, self._replica)
 
@@ -76,40 +74,82 @@ class VirtualBackend:
         self._observer.backend_down(self._name, "it crashed", self._replica)
 
     def submit(self, job: Job) -> None:
+        if isinstance(job, VirtualJob) and not job.urgency.background:
+            self._leaps_until[job.id] = job.leaps_until
         self._send(partial(self.core.submit, job))
 
     def cancel(self, job_id: int) -> None:
+        self._leaps_until.pop(job_id, None)
         self._send(partial(self.core.cancel, job_id))
 
     def run(self, plan: Plan) -> Sequence[Sampled]:
-        noise = self._noise.lognormvariate(0, self._true_costs.error)
+        spread = self._true_costs.error
+        noise = self._noise.lognormvariate(-spread * spread / 2, spread)
         self._engine_now_s += self._true_costs.of_step(work_of(plan)) * self.slowdown * noise
-        return [(chunk.start + len(chunk.tokens),) if chunk.sampling else () for chunk in plan]
+        if not (skipped := self._skipped_steps):
+            return [(chunk.start + len(chunk.tokens),) if chunk.sampling else () for chunk in plan]
+        drawn = [list(range(chunk.start + 1, chunk.start + skipped + 2)) for chunk in plan]
+        for chunk, tokens in zip(plan, drawn, strict=True):
+            chunk.guesses = tokens[:-1]
+        return drawn
 
     def _send(self, command: Callable[[], None]) -> None:
         self._commands.append(command)
-        if not self._awake:
+        if starts_s := self._leap_starts_s:
+            self._land(starts_s, bisect_right(starts_s, self._clock()))
+        elif not self._awake:
             self._awake = True
-            self._call_at(self._clock() + _PIPE_S, self._step)
+            self._call_at(self._clock() + _PIPE_S, self._step, None)
 
-    def _call_at(self, at_s: float, action: Callable[[], None]) -> None:
+    def _call_at(self, at_s: float, action: Callable[..., None], *arguments: object) -> None:
         life = self._life
-        self._clock.call_at(at_s, lambda: action() if self._life == life else None)
+        self._clock.call_at(at_s, lambda: action(*arguments) if self._life == life else None)
 
-    def _step(self) -> None:
+    def _step(self, last: Report | None) -> None:
         commands, self._commands = self._commands, []
         self._awake = bool(commands) or self.core.busy
         if not self._awake:
             return
         for command in commands:
             command()
-        self._engine_now_s = self._clock()
+        if last and not commands and (starts_s := self._quiet_steps(last)):
+            self._leap_starts_s = starts_s
+            self._call_at(starts_s[-1], self._land, starts_s, len(starts_s))
+        else:
+            self._take_step(self._clock())
+
+    def _quiet_steps(self, last: Report) -> list[float]:
+        """When each would start, if there are several. None of them could preempt, and only the last ends a reply."""
+        load, until = last.load, self._leaps_until
+        if load.prefill or load.free_blocks + load.cached_blocks < 2 * load.decode:
+            return []
+        going = [news for news in last.progress if not news.finish]
+        steps = min([_MAX_LEAP_STEPS, *[until.get(news.job_id, 0) - news.computed_tokens for news in going]])
+        if steps < 2 or len(going) != load.decode:
+            return []
+        costs, starts_s = self._true_costs, [self._clock()]
+        first_s = costs.step_s + costs.of_decodes(len(going), sum([news.computed_tokens for news in going]))
+        for step in range(steps - 1):
+            starts_s.append(starts_s[-1] + self.slowdown * (first_s + step * len(going) * costs.decode_context_s))
+        return starts_s
+
+    def _land(self, starts_s: list[float], steps: int) -> None:
+        if starts_s is self._leap_starts_s:  # a command may have cut it short
+            self._leap_starts_s, self._skipped_steps = [], steps - 1
+            self.busy_s += starts_s[steps - 1] - starts_s[0]
+            self.core.resume()
+            self._take_step(starts_s[steps - 1])
+            self._skipped_steps = 0
+
+    def _take_step(self, start_s: float) -> None:
+        self._engine_now_s = start_s
         report = self.core.step()
         self.preemptions += report.preemptions
         self.busy_s += report.step_s
         self.peak_blocks = max(self.peak_blocks, report.load.held_blocks)
+        for news in report.progress:
+            if news.finish:
+                self._leaps_until.pop(news.job_id, None)
         # As in the server, the next step has begun by the time that the gateway hears of this one.
-        self._call_at(self._engine_now_s, self._step)
-        self._call_at(
-            self._engine_now_s + _PIPE_S, partial(self._observer.backend_reported, self._name, report, self._replica)
-        )
+        self._call_at(self._engine_now_s, self._step, report)
+        self._call_at(self._engine_now_s + _PIPE_S, self._observer.backend_reported, self._name, report, self._replica)

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from kvgate.lab.results import Collector, Outcome, Sample, Summary
-from kvgate.lab.simulator.backend import Hardware, VirtualBackend
+from kvgate.lab.simulator.backend import VirtualBackend
+from kvgate.lab.simulator.hardware import Hardware
 from kvgate.lab.simulator.simulation import Simulation
 from kvgate.lab.simulator.visit import Visit
 from kvgate.lab.traffic import Arrival, Traffic
@@ -54,7 +55,7 @@ class Replay:
             collector.add(sample := visit.sample())
             on_sample(visit.serial, sample)
 
-        simulation = Simulation(contract, hardware, self.seed, on_end)
+        simulation = Simulation(contract, hardware, self.seed, on_end, leaps=True)
         simulation.play(self._arrivals())
         uses = {name: _use(replicas, simulation.clock()) for name, replicas in simulation.replicas.items()}
         return Result(collector.summary(), uses)

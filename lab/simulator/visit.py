@@ -9,6 +9,7 @@ from kvgate.gateway.ending import finish_reason_of
 from kvgate.gateway.telemetry.outcome import Outcome, outcome_of
 from kvgate.gateway.telemetry.record import Record
 from kvgate.lab.results import Sample
+from kvgate.lab.simulator.backend import VirtualJob
 from kvgate.lab.simulator.prompts import VirtualPrompt
 from kvgate.lab.traffic import Arrival
 from kvgate.policies.admission.ticket import Ticket
@@ -31,6 +32,7 @@ class Visit:
     finish: Finish | None = None
     refusal: Ruling | None = None
     cancelled: bool = False
+    may_leap: bool = False  # not if it could be ended in mid-reply, when its tokens so far are judged
     ended_s: float | None = None
 
     @property
@@ -47,12 +49,13 @@ class Visit:
         output_tokens = self.arrival.output_tokens
         # Admission learns from how replies end, so one that runs to its max_tokens must not seem to stop by itself.
         stops = [] if output_tokens == self.arrival.max_tokens else [ticket.prompt_tokens + output_tokens - 1]
-        return Job(
+        return VirtualJob(
             ticket.id,
             self.prompt.tokens(ticket.prompt_tokens),
             ticket.form.max_tokens,
             stop_tokens=frozenset(stops),
             cache_scope=self.prompt.scopes[ticket.form.backend],
+            leaps_until=ticket.prompt_tokens + min(output_tokens, ticket.form.max_tokens) - 1 if self.may_leap else 0,
         )
 
     def on_tokens(self, ticket: Ticket, tokens: Sequence[int], finish: Finish | None) -> None:

@@ -22,6 +22,7 @@ _DATE_TIME = re.compile(
 _ISO = re.compile(r"\d{4}-?\d\d-?\d\d[ T]\d\d:?\d\d:?\d\d")
 _WRITE_ISO = "write times as 2023-11-16 18:15:46.680, or as seconds"
 _SPREADSHEET_DAYS = (40_000, 55_000)  # the years 2009 to 2050
+_UNIX_TIMES_FROM_S = 1e9
 _EPOCH_UNITS = ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3))
 
 
@@ -67,6 +68,7 @@ class Times:
     def __init__(self, name: str, unit_s: float | None, decimal_comma: bool) -> None:
         """`unit_s` is that of plain numbers, if the column's name states it."""
         self._name, self._unit_s, self._decimal_comma = name, unit_s, decimal_comma
+        self.assumes_seconds = False
         self._kind: str | None = None
         self._dates: set[tuple[str, str, str]] = set()
         self._ambiguous_date: str | None = None
@@ -89,6 +91,7 @@ class Times:
                 cause = f"{self._name} is {quote(text)}, which could be seconds or a spreadsheet's count of days"
                 raise RowError(f"{cause}; format it as a date and time, or name the column at_s")
             self._unit_s = next((unit_s for least, unit_s in _EPOCH_UNITS if value >= least), 1.0)
+            self.assumes_seconds = value < _UNIX_TIMES_FROM_S
         return value * self._unit_s
 
     def _dated(self, text: str) -> tuple[str, float]:

@@ -16,6 +16,7 @@ from kvgate.policies.contract.model import ANONYMOUS
 
 _REPLIES_REMEMBERED = 500  # for each class
 _UNKNOWN_REPLY_TOKENS = 128
+_LATEST_UNIX_S = 1e11
 _NEEDED = ("prompt_tokens", "generated_tokens")
 
 
@@ -54,7 +55,8 @@ class RequestLogReader:
             raise RowError(f"this release reads request logs of version {FORMAT_VERSION}, and this line has {version}")
         if absent := [key for key in _NEEDED if key not in record.fields]:
             raise RowError(f"a replay needs {' and '.join(absent)}; list both under observability.emit_per_request")
-        at_s = record.number("arrived_at")
+        if (at_s := record.number("arrived_at")) > _LATEST_UNIX_S:
+            raise RowError(f"arrived_at is in Unix seconds, and {at_s:.0f} is too large for that")
         if not record.has("prompt_tokens") or not record.tokens("prompt_tokens", least=0):
             self._notes.add(line, "a request that ended before its prompt was counted is left out")
             return None

@@ -75,6 +75,8 @@ class _Table:
             return ("", field) if place is None else (row[place] if place < len(row) else "", self.names[place])
 
         at_s, prompt = self._times.read(cell("time")[0]), cells.tokens(*cell("prompt"))
+        if self._times.assumes_seconds:
+            self._notes.add(line, "the time is taken to be in seconds; name the column at_ms if it is in milliseconds")
         if not (output := cells.tokens(*cell("output"), least=0)):
             self._notes.add(line, "a reply of no tokens is replayed as one token")
         return Arrival(
