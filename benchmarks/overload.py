@@ -1,6 +1,7 @@
 """Requests served whole and within budget, over requests offered, on the real model through HTTP.
 
-Prints one JSON line a run. `overload_report.py` turns the lines into a table and a chart.
+Prints one JSON line a run. `overload_report.py` turns the lines into a table and a chart, and `accuracy.py` sets
+them beside the simulator.
 """
 
 import argparse
@@ -16,6 +17,9 @@ from serving import Timing, complete, get, random_prompt, serve
 from throughput import WORKLOADS, Workload, tokens_per_second
 
 from kvgate.lab.traffic import Arrival
+
+# Before each run. One prompt at a time, so that no budget or cap refuses it.
+PROBE = Workload(1, WORKLOADS["prompts only"].prompt_tokens, 1)
 
 
 async def offer(port: int, arrivals: list[Arrival]) -> list[Timing]:
@@ -55,6 +59,11 @@ def tally(arrivals: list[Arrival], timings: list[Timing]) -> dict[str, Counter[s
     return groups
 
 
+def row_of(arrival: Arrival, timing: Timing) -> tuple[object, ...]:
+    asked = round(arrival.at_s, 4), arrival.traffic_class, arrival.prompt_tokens, arrival.output_tokens
+    return *asked, verdict(arrival, timing), timing.first_token_s and round(timing.first_token_s, 4)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(cases())}; default: all")
@@ -66,12 +75,10 @@ def main() -> None:
     if unknown := set(args.cases) - set(known):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
 
-    # One prompt at a time, so that no budget or cap refuses it.
-    probe = Workload(1, WORKLOADS["prompts only"].prompt_tokens, 1)
     for contract, names in groupby(args.cases or known, key=lambda name: known[name].contract):
         with serve(contract) as port:
             for name, seed in [(name, seed) for name in names for seed in args.seeds]:
-                speed = asyncio.run(tokens_per_second(port, probe, Random()))
+                speed = asyncio.run(tokens_per_second(port, PROBE, Random()))
                 arrivals = known[name].traffic(args.seconds, seed, speed)
                 timings = asyncio.run(offer(port, arrivals))
                 refusals_s = sorted(t.ended_s for t in timings if t.status in (429, 503))
@@ -79,7 +86,8 @@ def main() -> None:
                 run = {"case": name, "seed": seed, "seconds": args.seconds, "prefill_tokens_per_second": round(speed)}
                 run["held_blocks_after"] = get(port, "/kvgate/status")["backends"]["default"]["kv"]["held_blocks"]
                 run["median_refusal_ms"] = round(1000 * refusals_s[len(refusals_s) // 2], 1) if refusals_s else None
-                print(json.dumps(run | {"groups": tally(arrivals, timings)}), flush=True)
+                run["groups"] = tally(arrivals, timings)
+                print(json.dumps(run | {"requests": list(map(row_of, arrivals, timings))}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
 """Replays an Azure LLM inference trace in virtual time, at multiples of what the backend can serve. All simulated."""
 
 import argparse
-import csv
 from dataclasses import replace
-from datetime import datetime
 from importlib.resources import files
 from math import inf
 from pathlib import Path
@@ -11,7 +9,7 @@ from pathlib import Path
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.plan import Capacity
 from kvgate.lab.simulator import Hardware, Simulation, Visit
-from kvgate.lab.traffic import Arrival
+from kvgate.lab.traffic import Arrival, open_traffic
 from kvgate.policies import Contract, load_contract
 from kvgate.policies.contract.model import Priority, QueuePolicy
 
@@ -23,19 +21,9 @@ HARDWARE = Hardware(
 _CAPACITY_SAMPLE = 2000
 
 
-def read_trace(path: Path) -> list[Arrival]:
-    with path.open(newline="") as file:
-        rows = list(csv.DictReader(file))
-    times = [datetime.fromisoformat(row["TIMESTAMP"]) for row in rows]
-    return [
-        Arrival((time - times[0]).total_seconds(), int(row["ContextTokens"]), int(row["GeneratedTokens"]))
-        for time, row in zip(times, rows, strict=True)
-    ]
-
-
 def simulate(contract: Contract, arrivals: list[Arrival]) -> tuple[list[Visit], float]:
     """The outcomes, and for how long the backend had work."""
-    simulation = Simulation(contract, dict.fromkeys(contract.backends, HARDWARE))
+    simulation = Simulation(contract, dict.fromkeys(contract.backends, HARDWARE), leaps=True)
     return simulation.run(arrivals), sum(backend.busy_s for backend in simulation.backends.values())
 
 
@@ -68,10 +56,11 @@ def ideal_share(contract: Contract, arrivals: list[Arrival], capacity: float) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path, help="a CSV with TIMESTAMP, ContextTokens and GeneratedTokens")
+    parser.add_argument("trace", type=Path, help="anything that `kvgate simulate` reads")
     parser.add_argument("--loads", type=float, nargs="+", default=[1, 2, 4])
     args = parser.parse_args()
-    trace, contract = read_trace(args.trace), load_contract(str(files("kvgate.contracts") / "gpu.yaml"))
+    trace = list(open_traffic(args.trace).arrivals())
+    contract = load_contract(str(files("kvgate.contracts") / "gpu.yaml"))
     # The batch lane makes no promise, so what would go there counts as refused.
     classes = {n: replace(c, queue_policy=QueuePolicy.DELAY) for n, c in contract.traffic_classes.items()}
     contract = replace(contract, traffic_classes=classes)

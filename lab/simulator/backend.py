@@ -65,6 +65,7 @@ class VirtualBackend:
         self._awake = False
         self._leaps_until: dict[int, int] = {}  # by job
         self._leap_starts_s: list[float] = []  # of each step of the leap under way
+        self._leap_growth_s = 0.0  # how much longer each is than the one before
         self.core = _Core(self, lambda: self._engine_now_s)
         self.core.calibrate()
         self._observer.backend_up(self._name, self, self.capacity, self.core.costs, self._replica)
@@ -129,16 +130,19 @@ class VirtualBackend:
             return []
         costs, starts_s = self._true_costs, [self._clock()]
         first_s = costs.step_s + costs.of_decodes(len(going), sum([news.computed_tokens for news in going]))
+        self._leap_growth_s = self.slowdown * costs.of_decodes(0, len(going))
         for step in range(steps - 1):
-            starts_s.append(starts_s[-1] + self.slowdown * (first_s + step * len(going) * costs.decode_context_s))
+            starts_s.append(starts_s[-1] + self.slowdown * first_s + step * self._leap_growth_s)
         return starts_s
 
     def _land(self, starts_s: list[float], steps: int) -> None:
         if starts_s is self._leap_starts_s:  # a command may have cut it short
             self._leap_starts_s, self._skipped_steps = [], steps - 1
-            self.busy_s += starts_s[steps - 1] - starts_s[0]
+            # The last step is timed on the contexts of the first, so what they have grown by is added here.
+            start_s = starts_s[steps - 1] + (steps - 1) * self._leap_growth_s
+            self.busy_s += start_s - starts_s[0]
             self.core.resume()
-            self._take_step(starts_s[steps - 1])
+            self._take_step(start_s)
             self._skipped_steps = 0
 
     def _take_step(self, start_s: float) -> None:

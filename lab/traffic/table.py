@@ -65,7 +65,7 @@ class _Table:
         self._times = cells.Times(names[self._places["time"]], unit_s, decimal_comma=delimiter == ";")
 
     def arrival(self, row: Sequence[str], line: int) -> Arrival:
-        if any("\n" in cell for cell in (row[place] for place in self._places.values() if place < len(row))):
+        if any("\n" in cell for cell in row):  # it would swallow the rows after it
             raise RowError("a quote opens here and is not closed on this line")
         if any(row[len(self.names) :]):
             raise RowError(f"the row has {len(row)} cells and the header {len(self.names)}; quote a cell with a comma")

@@ -1,0 +1,151 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from markdown_it import MarkdownIt
+
+from kvgate.cli import main
+from support.server import serving, user
+
+ROOT = Path(__file__).parents[2]
+PROFILE = str(ROOT / "examples/planning/llama-2-70b-4xh100.json")
+CHAT = {"max_prompt_tokens": 2000, "max_output_tokens": 100, "p95_ttft_ms": 900}
+PLAY = ["--trace", "trace.csv", "--profile", PROFILE]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("old.yaml")
+    rows = [f"{index},{1500 if index % 4 else 300},20,{'big' if index % 4 else 'small'}\n" for index in range(20)]
+    Path("trace.csv").write_text("at_s,prompt_tokens,output_tokens,tenant\n" + "".join(rows))
+
+
+def write(name, chat=None, **keys):
+    Path(name).parent.mkdir(exist_ok=True)
+    contract = {"service": "api", "traffic_classes": {"chat": CHAT | (chat or {})}, **keys}
+    Path(name).write_text(yaml.safe_dump(contract, sort_keys=False))
+    return name
+
+
+def run(capsys, *arguments):
+    status = main([*arguments, "--json"])
+    return status, json.loads(capsys.readouterr().out)
+
+
+def changes(capsys, old, new):
+    status, diff = run(capsys, "diff", old, new)
+    assert status == 0
+    return [tuple(change.values()) for change in diff["changes"]]
+
+
+def test_simulate_exits_1_when_the_contract_is_missed_and_replicas_mend_it(capsys):
+    status, result = run(capsys, "simulate", "old.yaml", *PLAY)
+    assert (status, result["kept"], result["total"]["requests"], list(result["tenants"])) == (
+        0,
+        True,
+        20,
+        ["big", "small"],
+    )
+    assert main(["simulate", "old.yaml", *PLAY, "--rate", "50"]) == 1
+    assert "Missed: chat had" in capsys.readouterr().out
+    status, result = run(capsys, "simulate", "old.yaml", *PLAY, "--rate", "50", "--replicas", "auto")
+    kept = {each["replicas"]: each["kept"] for each in result["sizing"]}
+    count = result["backends"]["default"]["replicas"]
+    assert (status, kept[count - 1], kept[count]) == (0, False, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["simulate", "old.yaml", "--trace", "absent", "--profile", PROFILE], "cannot read absent"),
+        (["simulate", "old.yaml", "--trace", "trace.csv", "--profile", "trace.csv"], "trace.csv:1: not valid JSON"),
+        (["simulate", "old.yaml", "--trace", "old.yaml", "--profile", PROFILE], "old.yaml:1:1: unknown key `service`"),
+        (["simulate", "old.yaml", *PLAY, "--replicas", "0"], "from 1 to"),
+        (["simulate", "old.yaml", *PLAY, "--replicas", "other=2"], "the backends are default"),
+        (["simulate", "old.yaml", *PLAY, "--rate", "nan"], "is not a number"),
+        (["diff", "old.yaml", "old.yaml", "--trace", "trace.csv"], "needs a --profile"),
+        (["diff", "old.yaml", "old.yaml", "--rate", "2"], "need a --trace"),
+        (["diff", "old.yaml", "old.yaml", *PLAY, "--replicas", "auto"], "takes a number"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_wrong_usage_is_explained(capsys, arguments, said):
+    assert main(arguments) == 2
+    assert said in capsys.readouterr().err
+
+
+def test_the_examples_simulate_in_a_plain_install():
+    arguments = ["simulate", "contracts/gpu.yaml", "--trace", "examples/planning/mix.yaml", "--profile", PROFILE]
+    code = f"""
+import sys
+sys.modules.update(dict.fromkeys(["torch", "numpy", "starlette", "opentelemetry", "tokenizers", "aiohttp", "psutil"]))
+from kvgate.cli import main
+sys.exit(main({arguments} + ["--rate", "0.05"]) or main(["diff", "contracts/gpu.yaml", "contracts/default.yaml"]))
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Prefix cache:" in done.stdout
+
+
+def test_a_servers_own_log_replays_with_the_same_decisions(capsys, tmp_path):
+    classes = {"chat": {"max_prompt_tokens": 100, "max_output_tokens": 50}}
+    with serving(tmp_path, traffic_classes=classes) as server:
+        for text in ("[[Hi]]", "long " * 200):
+            server.http.post("/v1/chat/completions", json={"model": "any", "messages": user(text)})
+    [log] = tmp_path.glob("*.jsonl")
+    logged = [json.loads(line) for line in log.read_text().splitlines()]
+    _, result = run(capsys, "simulate", write("c.yaml", traffic_classes=classes), "--trace", str(log), *PLAY[2:])
+    assert result["total"]["refusals"] == {logged[1]["rejection_reason"]: 1}
+    assert result["total"]["generated_tokens"] == sum(line["generated_tokens"] for line in logged) > 0
+
+
+def test_spelling_defaults_and_the_files_folder_change_nothing(capsys):
+    state = {"dir": "./usage"}
+    new = write("moved/new.yaml", {"p95_ttft_ms": "900.0", "priority": "Normal"}, version=1, state=state)
+    assert changes(capsys, write("old.yaml", state=state), new) == []
+
+
+def test_changes_are_listed_by_key_with_what_they_mean(capsys):
+    def terms(limit):
+        tenants = {"a": {"plan": "free"}, "b": {"plan": "free", "quotas": {"tokens_per_day": 9000}}}
+        return {"plans": {"free": {"quotas": {"tokens_per_day": limit}}}, "tenants": tenants}
+
+    classes = {"bulk": {"max_prompt_tokens": 9, "max_output_tokens": 9}}
+    classes["chat"] = CHAT | {"p95_ttft_ms": 500, "reduce": {"prompt": "keep_tail"}}
+    backends = {"default": {"engine": {"kv_cache": {"tokens": 4096}}}}
+    new = write("new.yaml", traffic_classes=classes, backends=backends, **terms(8000))
+    assert [change[1:] for change in changes(capsys, write("old.yaml", **terms(7000)), new)] == [
+        ("traffic_classes.chat.p95_ttft_ms", "900", "500", ["tighter"], []),
+        ("traffic_classes.chat.reduce.prompt", None, "keep_tail", [], []),
+        ("traffic_classes.bulk", None, "{max_prompt_tokens: 9, max_output_tokens: 9}", [], []),
+        ("backends.default.engine.kv_cache.tokens", None, "4096", ["needs a restart"], []),
+        ("plans.free.quotas.tokens_per_day", "7000", "8000", ["looser"], ["a"]),
+        ("traffic_classes", "chat", "bulk, chat", ["a request that names no class gets the first that fits"], []),
+    ]
+
+
+def test_diff_names_whose_requests_change_decision(capsys):
+    status, diff = run(capsys, "diff", "old.yaml", "old.yaml", *PLAY, "--rate", "50")
+    assert (status, diff["effect"]["shifts"]) == (1, [])
+    status, diff = run(capsys, "diff", "old.yaml", write("new.yaml", {"max_prompt_tokens": 1000}), *PLAY)
+    [shift] = diff["effect"]["shifts"]
+    assert (shift["tenant"], shift["requests"], shift["old_decision"]) == ("big", 15, "accept")
+    assert shift["new_decision"] == "refuse (prompt_exceeds_class_budget)"
+    assert (status, diff["effect"]["new"]["total"]["outcomes"]["rejected"]) == (0, 15)
+
+
+def test_a_comment_keeps_users_text_as_text_and_stays_short(capsys):
+    names = [f"`<b>@all|[x](y)\\|{index}{'w' * 100}" for index in range(300)]
+    Path("trace.csv").write_text("at_s,prompt_tokens,output_tokens,tenant\n" + "".join(f"0,9,1,{n}\n" for n in names))
+    main(["diff", "old.yaml", write("new.yaml", {"max_prompt_tokens": 5}), *PLAY])
+    markdown = capsys.readouterr().out
+    html = MarkdownIt().enable("table").render(markdown)
+    assert "<td><code>`&lt;b&gt;@all|[x](y)" in html
+    assert "<b>" not in html
+    assert "<a " not in html
+    assert "more rows, which `--json` lists" in markdown
+    assert len(markdown) < 65_536

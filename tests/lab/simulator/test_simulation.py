@@ -1,0 +1,115 @@
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from kvgate.lab.results import Collector, Outcome, Sample
+from kvgate.lab.simulator import Replay, Simulation
+from kvgate.lab.traffic import Arrival, Prefix, Source, generate
+from kvgate.lab.traffic.trace import Trace
+from support.virtual import COSTS, assert_idle, contract_of, hardware, request, traffic_class
+
+CHAT = {"chat": traffic_class(p95_ttft_ms=2000, p95_tpot_ms=200)}
+
+
+def samples_of(arrivals, classes=CHAT, **keys):
+    samples, contract = [], contract_of(classes, **keys)
+    Replay(Trace(arrivals)).through(contract, {"default": hardware()}, lambda _, sample: samples.append(sample))
+    return sorted(samples, key=lambda sample: sample.arrival.at_s)
+
+
+def steady(per_second, seconds=30):
+    return Trace(generate([Source("chat", per_second, (100, 300), (10, 40))], seconds, seed=0))
+
+
+def test_one_seed_gives_one_result():
+    def play(seed):
+        return Replay(steady(3, 10), seed=seed).through(contract_of(CHAT), {"default": hardware()})
+
+    assert play(1) == play(1) != play(2)
+
+
+def test_a_lone_request_takes_what_the_costs_say():
+    [sample] = samples_of([request(0, "chat", prompt=400, output=200)])
+    assert sample.ttft_s == pytest.approx(COSTS.step_s + COSTS.of_prefill(0, 400), rel=0.2)
+    assert sample.tpot_s == pytest.approx(COSTS.step_s + COSTS.of_decodes(1, 500), rel=0.02)
+    assert (sample.generated_tokens, sample.outcome) == (200, Outcome.WITHIN_BUDGET)
+
+
+@pytest.mark.parametrize("blocks", [2048, 40], ids=["roomy", "preempting"])
+def test_leaps_end_where_single_steps_do(blocks):
+    rng = Random(0)
+    arrivals = [Arrival(rng.uniform(0, 40), rng.randint(5, 60), rng.randint(1, 250), 200) for _ in range(40)]
+    arrivals[::8] = [replace(arrival, leaves_after_s=1) for arrival in arrivals[::8]]
+    noiseless = replace(hardware(blocks), costs=replace(COSTS, error=0))
+
+    def play(leaps):
+        simulation = Simulation(contract_of({"any": traffic_class()}), {"default": noiseless}, leaps=leaps)
+        backend, steps = simulation.backends["default"], []
+        backend.run = lambda plan, run=backend.run: steps.append(plan) or run(plan)
+        samples = [visit.sample() for visit in simulation.run(arrivals)]
+        assert_idle(simulation, "any")
+        return samples, len(steps), backend.busy_s
+
+    (single, steps, busy_s), (leapt, fewer_steps, leapt_busy_s) = play(False), play(True)
+    assert fewer_steps < 0.6 * steps
+    assert leapt_busy_s == pytest.approx(busy_s, rel=0.02)
+    for one, other in zip(single, leapt, strict=True):
+        if blocks == 2048:
+            assert (other.ttft_s, other.tpot_s) == pytest.approx((one.ttft_s, one.tpot_s))
+        if blocks == 2048 or one.arrival.leaves_after_s is None:
+            assert (other.generated_tokens, other.outcome) == (one.generated_tokens, one.outcome)
+
+
+def test_a_quota_rejects_and_the_retry_comes_when_it_has_room():
+    tenants = {"*": {"quotas": {"requests_per_minute": 2}}}
+    *_, rejected, retry = samples_of([request(at_s, "chat", retries=1) for at_s in (0, 1, 2)], tenants=tenants)
+    assert (rejected.outcome, rejected.reason) == (Outcome.REJECTED, "quota_exceeded")
+    assert (retry.outcome, retry.arrival.attempt) == (Outcome.WITHIN_BUDGET, 1)
+    assert retry.arrival.at_s == pytest.approx(30, abs=1)
+
+
+def test_a_client_that_times_out_tries_again_and_finds_its_prompt_cached():
+    first, second = samples_of([request(0, "chat", prompt=1000, timeout_s=1.5, retries=3)])
+    assert (first.generated_tokens, second.generated_tokens, second.arrival.at_s) == (0, 10, 2)
+    assert second.cached_tokens > 0
+
+
+def test_a_tenants_name_stands_for_its_key():
+    tenants = {"acme": {"api_keys": [{"env": "UNSET"}]}}
+    known, unknown = samples_of([request(0, "chat", tenant="acme"), request(1, "chat", tenant="x")], tenants=tenants)
+    assert (known.reason, unknown.reason) == (None, "invalid_api_key")
+
+
+@pytest.mark.parametrize(("sharing", "cached"), [("tenant", [0, 64, 0]), ("all", [0, 64, 64]), ("none", [0, 0, 0])])
+def test_prefixes_are_shared_as_the_contract_says(sharing, cached):
+    arrivals = [request(at_s, "chat", tenant=tenant, prefix=Prefix((1,), 64)) for at_s, tenant in enumerate("aab")]
+    samples = samples_of(arrivals, backends={"default": {"engine": {"kv_cache": {"prefix_sharing": sharing}}}})
+    assert [sample.cached_tokens for sample in samples] == cached
+
+
+def test_sizing_finds_a_fleet_that_keeps_the_contract_where_one_fewer_does_not():
+    tried = Replay(steady(5, 20)).sizing(contract_of(CHAT), {"default": hardware()}, "default", most=64)
+    fewest = min(count for count, result in tried.items() if result.summary.kept)
+    assert fewest > 2
+    assert not tried[fewest - 1].summary.kept
+    assert tried[fewest].backends["default"].replicas == fewest
+
+
+def test_sizing_stops_when_more_replicas_do_not_help():
+    contract = contract_of({"chat": traffic_class(p95_ttft_ms=10)})
+    tried = Replay(steady(0.2)).sizing(contract, {"default": hardware()}, "default", most=64)
+    assert [(count, result.summary.kept) for count, result in tried.items()] == [(1, False), (2, False)]
+
+
+def test_a_summary_counts_refusals_as_misses_and_leaves_out_what_callers_caused():
+    collector = Collector(contract_of(CHAT).traffic_classes)
+    for index in range(1, 101):
+        collector.add(Sample(Arrival(10 * index, 1, 1), Outcome.WITHIN_BUDGET, "chat", ttft_s=index / 1000))
+    for outcome in [Outcome.REJECTED, Outcome.CANCELLED, *[Outcome.REFUSED] * 5]:
+        collector.add(Sample(Arrival(0, 1, 1), outcome, "chat"))
+    summary = collector.summary()
+    assert (summary.kept, summary.total.attainment, summary.total.ttft.p95_ms) == (True, 100 / 105, 95)
+    assert sum(slot.total.requests for slot in summary.timeline) == 107
+    collector.add(Sample(Arrival(0, 1, 1), Outcome.LATE, "chat"))
+    assert collector.summary().missed == ["chat"]
