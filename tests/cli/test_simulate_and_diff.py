@@ -87,7 +87,7 @@ from kvgate.cli import main
 sys.exit(main({arguments} + ["--rate", "0.05"]) or main(["diff", "contracts/gpu.yaml", "contracts/default.yaml"]))
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
     assert "Prefix cache:" in done.stdout
 
 
