@@ -10,7 +10,13 @@ from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.devices import STEP_LIMITS, choose_device, load_decoder
 from kvgate.engine.model.families import read_config
-from kvgate.engine.model.memory import free_bytes, pool_blocks, require_room_for_weights, step_bytes
+from kvgate.engine.model.memory import (
+    free_bytes,
+    pool_blocks,
+    require_room_for_weights,
+    return_freed_memory,
+    step_bytes,
+)
 from kvgate.engine.model.quantize import QuantizedWeights, weight_bytes
 from kvgate.engine.model.stored_weights import StoredWeights
 from kvgate.engine.model.weights import Weights
@@ -74,6 +80,7 @@ def load_model(options: EngineOptions) -> LoadedModel:
         needed_bytes = weight_bytes(config, options.quantization, stored.float_bytes if device.type == "cpu" else 2)
     require_room_for_weights(needed_bytes, device)
     decoder = load_decoder(config, weights, device, options.kv_dtype)
+    return_freed_memory()
     return LoadedModel(config, decoder, device, f"{stored.id}/{options.quantization}/{options.kv_dtype}")
 
 

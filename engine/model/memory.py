@@ -1,6 +1,8 @@
 """How much memory is free, and how large a KV pool to make of it."""
 
+import ctypes
 import logging
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -61,6 +63,12 @@ def require_room_for_weights(needed_bytes: int, device: torch.device) -> None:
             f"The model's weights need {needed_bytes // 2**20} MiB, and {free // 2**20} MiB are free on {device}. "
             "Free some memory, or use a smaller or a quantized model."
         )
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what loading freed between the blocks still in use, where it counts as resident."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def step_bytes(config: ModelConfig, device: torch.device, step_tokens: int, step_sequences: int) -> int:

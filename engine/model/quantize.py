@@ -96,7 +96,7 @@ def _by_row(values: Tensor, kind: Kind) -> Quantized:
 def _by_group(values: Tensor) -> Quantized:
     """Start with a grid from each group's least value to its greatest, then refit it to the codes by least squares."""
     columns = values.shape[1]
-    groups = pad(values, (0, -columns % INT4_GROUP), "replicate").unflatten(1, (-1, INT4_GROUP))
+    groups = pad(values, (0, -columns % INT4_GROUP), "replicate").view(len(values), -1, INT4_GROUP)
     low, high, mean = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True), groups.mean(2, keepdim=True)
     # In a nearly constant group, this floor keeps the zero point within what a float16 holds to a fraction of a code.
     least_scales = (mean.abs() / 64).clamp_(min=_LEAST_SCALE)

@@ -120,10 +120,10 @@ class StoredWeights:
     def _mismatches(self, found: dict[str, Header], repeated: list[str]) -> list[str]:
         """A sentence for each kind of mismatch."""
         expected = {name: Header(shape) for name, shape in other_shapes(self._config).items()}
-        for matrix, shape in self._shapes.items():
-            parts = {"weight": Header(shape)}
+        for matrix, (rows, columns) in self._shapes.items():
+            parts = {"weight": Header((rows, columns))}
             if self.scheme and matrix in self._quantized:
-                parts = headers(self.scheme, *shape, self._quantized[matrix])
+                parts = headers(self.scheme, rows, columns, self._quantized[matrix])
             expected |= {f"{matrix}.{part}": header for part, header in parts.items()}
 
         misshapen, wrong_dtype = [], []

@@ -55,7 +55,7 @@ def unpack(scheme: Scheme, rows: int, columns: int, has: Container[str], read: C
     bits, zeros = _bits(scheme), None
     if scheme.layout == "awq":
         codes, zeros = (
-            _signed(read(name), bits).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T
+            torch.unflatten(_signed(read(name), bits), 1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T
             for name in ("qweight", "qzeros")
         )
         scales = read("scales").T
@@ -87,7 +87,7 @@ def _signed(words: Tensor, bits: int) -> Tensor:
     codes = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
     if bits == 4:
         codes = torch.stack((codes & 15, codes >> 4), dim=2).flatten(1)
-    return (codes - 2 ** (bits - 1)).view(torch.int8)
+    return (codes - (1 << (bits - 1))).view(torch.int8)
 
 
 def _scale_name(has: Container[str]) -> str:
