@@ -79,7 +79,7 @@ def test_a_route_to_a_larger_backend_makes_room():
     [
         ("prefill", 300, 8, {}),
         ("decode", 20, 80, {}),
-        ("kv", 90, 30, {"blocks": 12}),
+        ("kv", 90, 30, {"blocks": 18}),
         ("sequences", 10, 30, {"sequences": 2}),
     ],
 )
