@@ -9,6 +9,7 @@ from pathlib import Path
 from kvgate.engine import worker
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.core import EngineCore
+from kvgate.engine.speculation.speculator import Speculating
 from support.runner import FakeRunner
 
 PATIENCE_S = 60
@@ -42,10 +43,10 @@ class Gate:
             raise ModelError("The weights are damaged.")
         runner = _GatedRunner(self.folder, FakeRunner(**self.sizes, control=self.folder))
         worker.EngineCore = partial(EngineCore, clock=lambda: runner.now_s)  # in the engine's process alone
-        return runner
+        return Speculating(runner, ngram=True) if (self.folder / "speculate").exists() else runner
 
     def set(self, name):
-        """`slow_load` and `broken` last until cleared. `crash`, `raise` and `leak` happen once, at the next step."""
+        """`slow_load`, `broken` and `speculate` last until cleared. `crash`, `raise` and `leak` hit the next step."""
         (self.folder / name).touch()
 
     def clear(self, name):
