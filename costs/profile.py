@@ -12,11 +12,11 @@ from kvgate.costs.step import StepCosts
 
 VERSION = 1
 MAX_FILE_BYTES = 1 << 16
+MAX_TOKENS = 10**8
 
 _COSTS = ("step_s", "prefill_token_s", "prefill_pair_s", "decode_s", "decode_context_s")
 _LEAST_COST_S, _MOST_COST_S = 1e-18, 1e3  # nothing is free, since forecasts divide by costs
-_LEAST_KV_TOKENS = 16  # one block
-_MOST_TOKENS = 10**8
+_LEAST_SIZES = {"kv_tokens": 16, "kv_bytes_per_token": 0}  # one block; and an upstream does not tell
 _MOST_TEXT_CHARS = 500
 
 
@@ -122,7 +122,7 @@ class _Reader:
     def _sizes(self, whole: dict[str, Any]) -> Sizes:
         self._check_keys(sizes := whole["capacity"], "capacity", tuple(field.name for field in fields(Sizes)))
         for key in sizes:
-            if self._number(sizes, key, _LEAST_KV_TOKENS if key == "kv_tokens" else 1, _MOST_TOKENS) % 1:
+            if self._number(sizes, key, _LEAST_SIZES.get(key, 1), MAX_TOKENS) % 1:
                 self._fail(key, f"{key} must be a whole number, not {sizes[key]}")
         return Sizes(**{key: int(value) for key, value in sizes.items()})
 

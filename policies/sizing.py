@@ -43,6 +43,8 @@ def size_backend(contract: Contract, backend: str, profile: Profile, replicas: i
         context_tokens += decoded * (expected.prompt_tokens + expected.output_tokens / 2)
     decode = costs.of_decodes(reply_tokens, context_tokens)
     work, pool_tokens = prefill + decode, sizes.kv_tokens * (safeguards.guard_percent or 100) / 100
+    if reply_tokens:  # only whole requests fit, which strands half of one on average
+        pool_tokens -= min(context_tokens / reply_tokens, pool_tokens) / 2
     demand, limit = max(
         (work / safeguards.useful_share(costs), "prefill" if prefill > decode else "decode"),
         (work + costs.step_s * context_tokens / pool_tokens, "kv"),

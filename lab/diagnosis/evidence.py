@@ -44,6 +44,7 @@ class Evidence:
     classes: dict[str, Score]
     tenants: dict[str, Score]
     backends: list[str]  # the busiest first
+    upstreams: list[str] = field(default_factory=list)  # only a server tells which they are
     down: dict[str, str] = field(default_factory=dict)  # by backend: its state and the cause
     now: list[str] = field(default_factory=list)  # each backend's queues and pool
     notes: list[str] = field(default_factory=list)  # what was left out

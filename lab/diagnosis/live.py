@@ -52,6 +52,7 @@ def _evidence(status: Mapping[str, Any]) -> Evidence:
         classes={name: _score(each["recent"], each["budget"]) for name, each in status["classes"].items()},
         tenants={name: _score(each["recent"], {}) for name, each in status["tenants"].items() if "recent" in each},
         backends=sorted(backends, key=lambda name: -sum(backends[name]["queues"].values())),
+        upstreams=[name for name, each in backends.items() if "replicas" in each and "pid" not in each],
         down={
             name: each["state"] + (f" ({each['last_failure']})" if each.get("last_failure") else "")
             for name, each in backends.items()

@@ -106,7 +106,7 @@ def _changes(stage: Stage, victim: str, seen: Evidence) -> Iterator[Change]:
     def heaviest(tokens: Callable[[Score], int]) -> str:
         return "traffic_classes." + max(seen.classes, key=lambda name: (tokens(seen.classes[name]), name == victim))
 
-    own, backend = f"traffic_classes.{victim}", f"backends.{next(iter([*seen.down, *seen.backends]), 'NAME')}"
+    own, backend = f"traffic_classes.{victim}", next(iter([*seen.down, *seen.backends]), "NAME")
     route = Change(f"{own}.route_to", "with queue_policy delay_or_route, send the excess to another backend or `batch`")
     match stage:
         case Stage.ADMISSION:
@@ -125,9 +125,13 @@ def _changes(stage: Stage, victim: str, seen: Evidence) -> Iterator[Change]:
             shorten = "set it, or lower max_output_tokens, so that replies end sooner under load"
             yield Change(f"{heaviest(lambda score: score.generated_tokens)}.reduce.output", shorten)
         case Stage.KV:
-            yield Change(f"{backend}.engine.kv_cache.tokens", "raise it, if there is memory; this needs a restart")
+            if backend in seen.upstreams:
+                yield Change(f"backends.{backend}.upstream.urls", "add a replica, or give each a larger pool")
+            else:
+                larger = "raise it, if there is memory, and restart; an upstream's pool is set on its own servers"
+                yield Change(f"backends.{backend}.engine.kv_cache.tokens", larger)
             ceiling = "set it, to keep room for other classes; raise it, if this class is held by its own"
             yield Change(f"{heaviest(lambda score: score.prompt_tokens)}.max_kv_percent", ceiling)
         case Stage.BACKEND:
-            yield Change(backend, "the server's own log has the cause")
+            yield Change(f"backends.{backend}", "the server's own log has the cause")
     yield route

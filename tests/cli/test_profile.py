@@ -14,6 +14,8 @@ from kvgate.costs.step import StepCosts, StepWork
 from kvgate.gateway.backends import fleet
 from kvgate.lab.profiling.measure import fit_steps
 from support.gate import STEP_S, TOKEN_S, Gate
+from support.tokenizer import write_tokenizer
+from support.upstream import backend, upstreams
 
 PLANNING = Path(__file__).parents[2] / "examples" / "planning"
 TRUTH = StepCosts(0.02, 1e-4, 5e-9, 3e-4, 2e-7)
@@ -93,6 +95,13 @@ def test_an_estimate_says_that_it_is_one_and_respects_the_data_sheet(capsys):
     assert 0.85 < (2 * weights + profile.capacity.kv_tokens * 327680) / (4 * 80 * 2**30) < 1
 
 
+def test_an_estimate_follows_the_contracts_quantization():
+    text = (PLANNING / "contract.yaml").read_text().replace("./llama-2-70b-32k.json", "./shape.json")
+    Path("c.yaml").write_text(text.replace(".json}", ".json, quantization: int4, kv_cache: {dtype: int8}}"))
+    assert main(["profile", "c.yaml", "--gpu", "h100", "--output", "p.json"]) == 0  # at 16 bits it does not fit
+    assert read_profile("p.json").capacity.kv_bytes_per_token == pytest.approx(327680 / 2, rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("args", "said"),
     [
@@ -135,6 +144,24 @@ def test_an_engine_that_cannot_load_says_why(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(fleet, "model_loader", lambda spec: Gate(tmp_path))
     assert main(["profile", "--output", "p.json"]) == 2
     assert "kvgate profile: the engine stopped: The weights are damaged." in capsys.readouterr().err
+
+
+def test_an_upstream_is_measured_by_the_gateways_probe(tmp_path, capsys):
+    def profile(server, **keys):
+        spec = backend(server, tokenizer=str(write_tokenizer(tmp_path / "model")), **keys)
+        classes = {"chat": {"max_prompt_tokens": 9, "max_output_tokens": 9}}
+        Path("c.yaml").write_text(json.dumps({"service": "s", "backends": {"b": spec}, "traffic_classes": classes}))
+        return main(["profile", "c.yaml", "--output", "p.json"]), capsys.readouterr().err
+
+    with upstreams(1) as [server]:
+        assert profile(server)[0] == 0
+        measured = read_profile("p.json")
+        assert (measured.device, measured.capacity.kv_tokens, measured.capacity.context_tokens) == ("vllm", 16000, 4096)
+        assert server.probes
+        assert "hosted API" in profile(server, kind="openai")[1]
+        assert "ABSENT_KEY is not set" in profile(server, api_key={"env": "ABSENT_KEY"})[1]
+        del server.pages["/health"]
+        assert "could not be measured" in profile(server)[1]
 
 
 def test_measured_costs_add_up_to_the_time_taken_stalls_included():

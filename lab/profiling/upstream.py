@@ -1,0 +1,54 @@
+"""An upstream's step costs, from the probe that a gateway gives each new replica."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+from kvgate.costs.profile import MAX_TOKENS, Origin, Profile, ProfileError, Sizes
+from kvgate.engine.checkpoint import ModelError, find_checkpoint
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.gateway.backend_state import BackendState
+from kvgate.gateway.backends.upstream.discovery import resolve_by_system
+from kvgate.gateway.backends.upstream.pool import UpstreamPool
+from kvgate.gateway.backends.upstream.watch import Setup
+from kvgate.gateway.dispatcher import Dispatcher
+from kvgate.gateway.errors import StartError
+from kvgate.gateway.limits import Limits
+from kvgate.gateway.secret import read_secret
+from kvgate.policies.contract.model import Contract, UpstreamKind, UpstreamSpec
+
+
+def measure_upstream(contract: Contract, backend: str, spec: UpstreamSpec) -> Profile:
+    """Of the server at its first URL. Raises ProfileError."""
+    under = f"backends.{backend}.upstream"
+    if spec.kind is UpstreamKind.OPENAI:
+        raise ProfileError(f"backend {backend} is a hosted API, whose speed does not depend on one caller's load")
+    try:
+        tokenizer = Tokenizer(find_checkpoint(spec.tokenizer or spec.model, weights=False))
+        state = asyncio.run(_probe(contract, backend, spec, tokenizer.vocab_size))
+    except ModelError as error:
+        raise ProfileError(f"{error} Set {under}.tokenizer to the model's") from None
+    except StartError as error:
+        raise ProfileError(f"{under}.api_key: {error}") from None
+    capacity = state.capacity
+    if (kv_tokens := capacity.total_blocks * BLOCK_TOKENS) > MAX_TOKENS:
+        raise ProfileError(f"the server does not tell the size of its KV pool; set {under}.kv_cache.tokens")
+    window = capacity.context_tokens if capacity.context_tokens <= MAX_TOKENS else kv_tokens
+    sizes = Sizes(kv_tokens, window, capacity.step_tokens, capacity.step_sequences, capacity.kv_bytes_per_token)
+    costs = replace(state.costs, error=min(state.costs.error, 1))
+    return Profile(spec.model, spec.kind.value, Origin.MEASURED, costs, sizes)
+
+
+async def _probe(contract: Contract, backend: str, spec: UpstreamSpec, vocab_size: int) -> BackendState:
+    dispatcher = Dispatcher(contract, time.monotonic)
+    pool = UpstreamPool(Setup(backend, spec, vocab_size, dispatcher, Limits(), time.monotonic), resolve_by_system)
+    pool.aim_at(spec.urls[:1], read_secret(spec.api_key) if spec.api_key else None)
+    async with asyncio.TaskGroup() as tasks:
+        running = tasks.create_task(pool.run())
+        await pool.was_tried.wait()
+        state, failure = dispatcher.states()[backend], pool.last_failure
+        running.cancel()
+    if not state.up:
+        raise ProfileError(f"{spec.urls[0]} could not be measured: {failure}")
+    return state
