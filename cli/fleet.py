@@ -1,7 +1,7 @@
 """The simulated fleet that --profile and --replicas describe."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,7 @@ class Fleet:
     profiles: Mapping[str, Profile]
     hardware: Mapping[str, "Hardware"]
     to_size: str | None  # the backend whose replicas are `auto`
+    notes: Sequence[str]  # what the contract asks of its backends that is not simulated
 
 
 def add_fleet_arguments(parser: argparse.ArgumentParser, *, required: bool) -> None:
@@ -31,7 +32,7 @@ def add_fleet_arguments(parser: argparse.ArgumentParser, *, required: bool) -> N
         default=[],
         type=_replicas,
         metavar="[BACKEND=]N",
-        help="servers behind a backend (default: 1); with `auto`, simulate and validate find how many it takes",
+        help="servers behind a backend (default: its urls, or 1); `auto` has simulate and validate find how many",
     )
 
 
@@ -65,8 +66,16 @@ def read_fleets(args: argparse.Namespace, *contracts: "Contract", fallback: Prof
         if len(to_size) > 1:
             raise ProfileError(f"--replicas auto sizes one backend at a time; write --replicas {to_size[0]}=auto")
         hardware = {name: Hardware.of(profiles[name], wanted[name] or 1) for name in wanted}
-        fleets.append(Fleet(profiles, hardware, next(iter(to_size), None)))
+        fleets.append(Fleet(profiles, hardware, next(iter(to_size), None), list(_not_simulated(contract))))
     return fleets
+
+
+def _not_simulated(contract: "Contract") -> Iterator[str]:
+    for name, spec in contract.backends.items():
+        if spec.upstream:
+            yield f"backend {name} is simulated with kvgate's scheduler, not that of {spec.upstream.kind}"
+        elif spec.engine.ngram_speculation or spec.engine.draft_model:
+            yield f"backend {name} is simulated without speculation"
 
 
 def _replicas(text: str) -> tuple[str | None, int | str]:

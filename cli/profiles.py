@@ -47,12 +47,14 @@ class ProfileOptions:
                 raise ProfileError(f"--profile names the backend {name!r}, and the backends are {', '.join(known)}")
 
     def for_contract(self, contract: "Contract", fallback: Profile | None = None) -> dict[str, Profile]:
-        """One for each backend. A pool whose size the contract states has that size, whatever was profiled."""
+        """One for each backend. A pool size or a limit on requests that the contract states replaces the profile's."""
         profiles = {}
         for name, spec in contract.backends.items():
             profile = self._by_backend.get(name) or self._by_backend.get(None) or fallback
             if profile is None:
                 raise ProfileError(f"backend {name} has no profile; add --profile {name}=FILE")
             kv_tokens = spec.kv_tokens or profile.capacity.kv_tokens
-            profiles[name] = replace(profile, capacity=replace(profile.capacity, kv_tokens=kv_tokens))
+            sequences = (spec.upstream and spec.upstream.max_concurrent_requests) or profile.capacity.step_sequences
+            capacity = replace(profile.capacity, kv_tokens=kv_tokens, step_sequences=sequences)
+            profiles[name] = replace(profile, capacity=capacity)
         return profiles

@@ -76,6 +76,6 @@ def _play(
             notes.append(
                 f"backend {name} changes, but has one profile on both sides; its speed is taken to be the same"
             )
-    notes += traffic.notes
+    notes += [*dict.fromkeys([*before.notes, *after.notes]), *traffic.notes]
     with Progress("simulating") as progress:
         return effect_of(Replay(traffic, args.rate, args.seed, progress), (old, before.hardware), (new, after.hardware))

@@ -42,6 +42,9 @@ def run(args: argparse.Namespace) -> int:
     except (OSError, ProfileError, TrafficError) as error:
         return fail("simulate", error)
 
+    notes = [*fleet.notes, *traffic.notes]
+    for note in fleet.notes:
+        print(f"note: {note}", file=sys.stderr)
     tried: dict[int, Result] = {}
     with Progress("simulating") as progress:
         replay = Replay(traffic, args.rate, args.seed, progress)
@@ -58,13 +61,13 @@ def run(args: argparse.Namespace) -> int:
             {"replicas": count, "kept": each.summary.kept, "attainment": each.summary.total.attainment}
             for count, each in tried.items()
         ]
-        facts = {"simulated": True, **given, "profiles": profiles, "notes": list(traffic.notes), "sizing": sizing}
+        facts = {"simulated": True, **given, "profiles": profiles, "notes": notes, "sizing": sizing}
         print(json.dumps(result.as_json() | facts, indent=2))
     else:
         print(_text(_facts(args, fleet, result), result, tried, fleet.to_size))
     if args.html:
         fleets = {count: each.summary for count, each in tried.items()}
-        report = simulate_html(contract.service, _facts(args, fleet, result), result.summary, traffic.notes, fleets)
+        report = simulate_html(contract.service, _facts(args, fleet, result), result.summary, notes, fleets)
         if not write_html("simulate", args.html, report):
             return 2
     return 0 if result.summary.kept else 1

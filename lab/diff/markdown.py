@@ -41,6 +41,8 @@ def _effect(effect: Effect) -> list[str]:
     missed = f" by {', '.join(map(_code, new.missed))}" if new.missed else ""
     verdict = "**The new contract is kept**" if new.kept else f"**The new contract is missed**{missed}"
     lines = [f"{verdict}. The old one is {'kept' if old.kept else 'missed'}.", ""]
+    if (more := new.total.outcomes[Outcome.REJECTED] - old.total.outcomes[Outcome.REJECTED]) > 0:
+        lines[0] += f" **Its rules and quotas reject {more:,} more**, which attainment leaves out."
     heading = ["Attainment", "Requests", "Refused", "Rejected", "p95 TTFT ms", "p95 TPOT ms"]
     classes = [_group_row(_cell(n), old.classes.get(n), new.classes.get(n)) for n in {**new.classes, **old.classes}]
     lines += _table(["Class", *heading], [_group_row("all", old.total, new.total), *classes])

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kvgate.gateway.policy import needing_restart
-from kvgate.policies.contract.model import OTHER_TENANTS, Contract, KeySource, Terms
+from kvgate.policies.contract.model import OTHER_TENANTS, BackendSpec, Contract, KeySource, Terms
 
 KeyPath = tuple[str, ...]
+Kind = Literal["added", "removed", "changed", "reordered"]
 
 # The fields whose names are not their keys.
 _KEYS = {
@@ -18,7 +19,11 @@ _KEYS = {
     "kv_tokens": ("kv_cache", "tokens"),
     "kv_dtype": ("kv_cache", "dtype"),
     "prefix_sharing": ("kv_cache", "prefix_sharing"),
+    "ngram_speculation": ("speculation", "ngram"),
+    "draft_model": ("speculation", "draft_model"),
     "state_dir": ("state", "dir"),
+    "redis_url": ("state", "redis", "url"),
+    "on_outage": ("state", "on_outage"),
     "terms": (),
 }
 _NOT_KEYS = ("name", "digest", "identity_is_stated")
@@ -32,7 +37,7 @@ _DIGEST_CHARS = 8
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    kind: Literal["added", "removed", "changed", "reordered"]
+    kind: Kind
     path: str
     old: str | None  # None: not set, or not there
     new: str | None
@@ -49,10 +54,10 @@ def changes_between(old: Contract, new: Contract) -> list[Change]:
         if shown[0] == shown[1] or _is_inherited(path, old, new):
             continue
         dotted, remarks = ".".join(path), [_direction(path, before, after)]
-        if any(f"{dotted}.".startswith(f"{key}.") or (len(path) == 2 and key == path[0]) for key in restart):
+        if any(f"{dotted}.".startswith(f"{key}.") for key in restart):
             remarks.append("needs a restart")
-        is_entry = is_dataclass(before) or is_dataclass(after)
-        kind: Any = "changed" if not is_entry else "added" if before is None else "removed"
+        is_entry = _parts(before) is not None or _parts(after) is not None
+        kind: Kind = "changed" if not is_entry else "added" if before is None else "removed"
         changes.append(Change(kind, dotted, shown[0], shown[1], tuple(filter(None, remarks)), _followers(path, new)))
     if bool(old.tenants) != bool(new.tenants) and OTHER_TENANTS not in {**old.tenants, **new.tenants}:
         remark = "only these tenants are served" if new.tenants else "any tenant is served, without quotas"
@@ -72,9 +77,11 @@ def _differences(path: KeyPath, old: Any, new: Any) -> Iterator[tuple[KeyPath, A
 def _parts(value: Any) -> dict[KeyPath, Any] | None:
     if isinstance(value, Mapping):
         return {(str(name),): part for name, part in value.items()}
-    if not is_dataclass(value):
+    if not is_dataclass(value) or isinstance(value, KeySource):
         return None
     names = [field.name for field in fields(value) if field.compare and field.name not in _NOT_KEYS]
+    if isinstance(value, BackendSpec):
+        names.remove("engine" if value.upstream else "upstream")
     return {_KEYS.get(name, (name,)): getattr(value, name) for name in names}
 
 

@@ -8,6 +8,9 @@ import yaml
 from markdown_it import MarkdownIt
 
 from kvgate.cli import main
+from kvgate.lab.diff.meaning import _parts
+from kvgate.policies import load_contract
+from kvgate.policies.contract.schema import contract_schema, keys_of
 from support.server import serving, user
 
 ROOT = Path(__file__).parents[2]
@@ -128,6 +131,38 @@ def test_changes_are_listed_by_key_with_what_they_mean(capsys):
     ]
 
 
+def test_a_change_is_named_by_a_key_of_the_schema(capsys):
+    def backends(url, key):
+        return {"default": {"upstream": {"kind": "vllm", "urls": [url], "model": "m", "api_key": {"env": key}}}}
+
+    old = write("up.yaml", backends=backends("http://a/v1", "A"))
+    assert changes(capsys, old, write("new.yaml", backends=backends("http://b/v1", "B"))) == [
+        ("changed", "backends.default.upstream.urls", "[http://a/v1]", "[http://b/v1]", [], []),
+        ("changed", "backends.default.upstream.api_key", "{env: A}", "{env: B}", [], []),
+    ]
+    assert [change[:2] for change in changes(capsys, "old.yaml", old)] == [
+        ("removed", "backends.default.engine"),
+        ("added", "backends.default.upstream"),
+    ]
+
+    def leaves(value, path):
+        parts = _parts(value)
+        return [".".join(path)] if parts is None else [x for k in parts for x in leaves(parts[k], (*path, *k))]
+
+    entries = {"traffic_classes": {"NAME": CHAT}, "plans": {"NAME": {}}, "tenants": {"NAME": {}}}
+    for backend in ({}, backends("http://a/v1", "A")["default"]):
+        contract = load_contract(write("new.yaml", backends={"other": backend}, **entries))
+        paths = {path.replace("other", "NAME") for path in leaves(contract, ())}
+        assert paths - {path for path, _ in keys_of(contract_schema())} == set()
+
+
+def test_an_upstream_has_a_replica_for_each_url_and_its_scheduler_is_said_to_be_ours(capsys):
+    upstream = {"kind": "vllm", "urls": ["http://a/v1", "http://b/v1"], "model": "m"}
+    _, result = run(capsys, "simulate", write("up.yaml", backends={"pool": {"upstream": upstream}}), *PLAY)
+    assert result["backends"]["pool"]["replicas"] == 2
+    assert result["notes"] == ["backend pool is simulated with kvgate's scheduler, not that of vllm"]
+
+
 def test_diff_names_whose_requests_change_decision(capsys):
     status, diff = run(capsys, "diff", "old.yaml", "old.yaml", *PLAY, "--rate", "50")
     assert (status, diff["effect"]["shifts"]) == (1, [])
@@ -146,6 +181,7 @@ def test_a_comment_keeps_users_text_as_text_and_stays_short(capsys):
     html = MarkdownIt().enable("table").render(markdown)
     assert "<td><code>`&lt;b&gt;@all|[x](y)" in html
     assert "<b>" not in html
+    assert "reject 300 more" in html
     assert "<a " not in html
     assert "more rows, which `--json` lists" in markdown
     assert len(markdown) < 65_536
