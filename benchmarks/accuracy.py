@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any, NamedTuple
 
-from overload import PROBE
+from overload import PROBE_TOKENS
 from overload_cases import CLASSES, CONTRACT
 
 from kvgate.costs.profile import read_profile
@@ -44,7 +44,7 @@ def simulated(runs: list[dict[str, Any]], hardware: Hardware, draw: int) -> dict
     simulation = Simulation(parse_contract(json.dumps(CONTRACT)), {"default": hardware}, draw, leaps=True)
     requests = defaultdict(list)
     for run in runs:
-        simulation.run([Arrival(simulation.clock() + _PAUSE_S, PROBE.prompt_tokens, 1, 1, tenant="a")])
+        simulation.run([Arrival(simulation.clock() + _PAUSE_S, PROBE_TOKENS, 1, 1, tenant="a")])
         start_s = simulation.clock()
         arrivals = [
             Arrival(start_s + at_s, prompt, output, output, name) for at_s, name, prompt, output, *_ in run["requests"]
@@ -84,7 +84,7 @@ def compare(runs: list[dict[str, Any]], hardware: Hardware) -> bool:
             ]
             print(f"| {' | '.join(map(str, cells))} |")
     costs = hardware.costs
-    profiled = PROBE.prompt_tokens / (costs.step_s + costs.of_prefill(0, PROBE.prompt_tokens))
+    profiled = PROBE_TOKENS / (costs.step_s + costs.of_prefill(0, PROBE_TOKENS))
     speeds = ", ".join(f"{run['prefill_tokens_per_second'] / profiled:.0%}" for run in runs)
     print(f"\nThe machine's speed before each run, as a share of the profile's: {speeds}")
     return met

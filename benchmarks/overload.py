@@ -14,12 +14,18 @@ from random import Random
 
 from overload_cases import CLASSES, cases
 from serving import Timing, complete, get, random_prompt, serve
-from throughput import WORKLOADS, Workload, tokens_per_second
 
 from kvgate.lab.traffic import Arrival
 
-# Before each run. One prompt at a time, so that no budget or cap refuses it.
-PROBE = Workload(1, WORKLOADS["prompts only"].prompt_tokens, 1)
+PROBE_TOKENS = 1024
+
+
+async def prefill_tokens_per_second(port: int) -> float:
+    """From one prompt alone, so that no budget or cap refuses it."""
+    timing = await complete(port, random_prompt(Random(), PROBE_TOKENS), 1, {"X-Tenant-Id": "a"})
+    if timing.first_token_s is None:
+        raise SystemExit(f"the probe was not served: {timing}")
+    return PROBE_TOKENS / timing.first_token_s
 
 
 async def offer(port: int, arrivals: list[Arrival]) -> list[Timing]:
@@ -78,7 +84,7 @@ def main() -> None:
     for contract, names in groupby(args.cases or known, key=lambda name: known[name].contract):
         with serve(contract) as port:
             for name, seed in [(name, seed) for name in names for seed in args.seeds]:
-                speed = asyncio.run(tokens_per_second(port, PROBE, Random()))
+                speed = asyncio.run(prefill_tokens_per_second(port))
                 arrivals = known[name].traffic(args.seconds, seed, speed)
                 timings = asyncio.run(offer(port, arrivals))
                 refusals_s = sorted(t.ended_s for t in timings if t.status in (429, 503))
