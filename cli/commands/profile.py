@@ -86,13 +86,13 @@ def _contract(args: argparse.Namespace) -> tuple["Contract", str]:
 def _measured(args: argparse.Namespace, contract: "Contract", backend: str) -> Profile:
     if upstream := contract.backends[backend].upstream:
         if args.seconds:
-            raise ProfileError("--seconds is for an engine; an upstream's probe takes at most 30 s")
+            raise ProfileError("--seconds is for an engine; an upstream gets a fixed set of requests")
         if not all(map(find_spec, ("aiohttp", "tokenizers", "jinja2"))):
             raise ProfileError("measuring an upstream needs the `gateway` extra: in a clone, pip install '.[gateway]'")
 
         from kvgate.lab.profiling.upstream import measure_upstream
 
-        print(f"Probing backend {backend} for up to 30 s. Keep other traffic off it.", file=sys.stderr)
+        print(f"Probing backend {backend}, which takes some seconds. Keep other traffic off it.", file=sys.stderr)
         return measure_upstream(contract, backend, upstream)
     if not find_spec("torch"):
         raise ProfileError("measuring needs the `serve` extra: in a clone, pip install '.[serve]'. --gpu does not")

@@ -15,7 +15,7 @@ from kvgate.gateway.backends import fleet
 from kvgate.lab.profiling.measure import fit_steps
 from support.gate import STEP_S, TOKEN_S, Gate
 from support.tokenizer import write_tokenizer
-from support.upstream import backend, upstreams
+from support.upstream import backend, error, honest, upstreams
 
 PLANNING = Path(__file__).parents[2] / "examples" / "planning"
 TRUTH = StepCosts(0.02, 1e-4, 5e-9, 3e-4, 2e-7)
@@ -160,6 +160,9 @@ def test_an_upstream_is_measured_by_the_gateways_probe(tmp_path, capsys):
         assert server.probes
         assert "hosted API" in profile(server, kind="openai")[1]
         assert "ABSENT_KEY is not set" in profile(server, api_key={"env": "ABSENT_KEY"})[1]
+        server.answer_probe = lambda body: honest(body) if body["max_tokens"] == 2 else error(500)
+        assert "its probe was cut short" in profile(server)[1]
+        assert read_profile("p.json") == measured
         del server.pages["/health"]
         assert "could not be measured" in profile(server)[1]
 

@@ -78,7 +78,7 @@ class Probe:
 
     async def run(self, timeout_s: float) -> Habits:
         """Raises UpstreamError if the server fails the simplest request. If it refuses or is slow, less is learned."""
-        is_working = False
+        is_working, cut_short = False, None
         try:
             async with asyncio.timeout(timeout_s):
                 await self._greet()
@@ -87,12 +87,14 @@ class Probe:
                 await self._time_a_batch()
                 await self._watch_a_prefill()
         except TimeoutError:
-            log.info("the probe of model %s was cut short after %g s", self._link.model, timeout_s)
+            cut_short = f"it took more than {timeout_s:g} s"
         except UpstreamError as error:
             if not is_working and error.fault in (Fault.UNREACHABLE, Fault.BROKEN):
                 raise
-            log.info("the probe of model %s was cut short: %s", self._link.model, error.in_full)
-        return self._habits()
+            cut_short = error.in_full
+        if cut_short:
+            log.info("the probe of model %s was cut short: %s", self._link.model, cut_short)
+        return replace(self._habits(), cut_short=cut_short)
 
     async def _greet(self) -> None:
         """Also warms it up. Older vLLM and SGLang refuse a priority unless they were started to use one."""

@@ -31,6 +31,7 @@ class Habits:
     samples: Sequence[tuple[StepWork, float]]
     chunk_tokens: int  # of one prompt in one step
     prefill_order: PrefillOrder
+    cut_short: str | None = None  # why the probe did not finish, in which case the rest may be a guess
 
 
 class Speed(Protocol):
@@ -51,6 +52,7 @@ class Speed(Protocol):
 
 class SteppedSpeed:
     def __init__(self, habits: Habits, now_s: float) -> None:
+        self.probe_cut_short = habits.cut_short
         self._fit = CostFit(habits.samples)
         self.costs = self._fit.costs
         self.chunk_tokens = habits.chunk_tokens

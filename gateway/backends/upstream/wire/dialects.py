@@ -14,6 +14,7 @@ class Dialect:
     counts_as_it_goes: bool = False  # it can put the usage so far in every chunk
     abort_s: float = 0.0  # how long it may go on with a request whose connection has closed
     seed_bits: int = 64
+    hangs_up: bool = False  # after each stream, unannounced, so a request sent at once on that connection is lost
     is_hosted: bool = False  # it may charge for a request, and its capacity is its owner's concern
 
 
@@ -21,7 +22,7 @@ DIALECTS: Mapping[UpstreamKind, Dialect] = {
     UpstreamKind.VLLM: Dialect("/health", (0, 1, 2, 3), takes_salt=True, counts_as_it_goes=True),
     # SGLang's /health may generate a token.
     UpstreamKind.SGLANG: Dialect("models", (3, 2, 1, 0), takes_salt=True, counts_as_it_goes=True, abort_s=2.0),
-    UpstreamKind.LLAMA_CPP: Dialect("/health", abort_s=1.0, seed_bits=31),
+    UpstreamKind.LLAMA_CPP: Dialect("/health", abort_s=1.0, seed_bits=31, hangs_up=True),
     UpstreamKind.KVGATE: Dialect("/ready", ("high", "normal", "low", "low"), takes_salt=True, counts_as_it_goes=True),
     UpstreamKind.OPENAI: Dialect("models", is_hosted=True),
 }

@@ -64,8 +64,9 @@ class Link:
     async def generate(self, call: Call, on_news: Callable[[], None]) -> None:
         """Fills `call.answer`, and calls `on_news` after each read."""
         answer, body = call.answer, body_of(call, self.model, self.dialect)
+        headers = dict(call.headers) | ({"Connection": "close"} if self.dialect.hangs_up else {})
         try:
-            async with await self._send("POST", call.path, body, dict(call.headers)) as response:
+            async with await self._send("POST", call.path, body, headers) as response:
                 content = response.content
                 while not answer.is_over:
                     try:
