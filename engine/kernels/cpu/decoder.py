@@ -73,18 +73,23 @@ class CpuDecoder:
         if not len(batch.block_tables) == len(lengths) == len(starts) - 1:
             raise ValueError("the batch's starts, context lengths and block tables disagree on its number of sequences")
         logit_rows = _checked("logit row", batch.logit_rows, rows)
+        if any(row >= following for row, following in pairwise(logit_rows.tolist())):
+            raise ValueError("the batch's logit rows do not rise")
 
         chunks = []
         for sequence, ((start, end), length) in enumerate(zip(pairwise(starts), lengths, strict=True)):
             if not 0 < end - start <= length <= batch.block_tables.shape[1] * BLOCK_TOKENS:
                 raise ValueError(f"a context of {length} tokens does not fit its {end - start} rows or its block table")
             chunks.append(Rows(sequence, start, end - start, length - (end - start), out_row=start))
-        logit_chunks = []
+        logit_chunks: list[Rows] = []
         for index, row in enumerate(logit_rows.tolist()):
             chunk = chunks[bisect_right(starts, row) - 1]
-            logit_chunks.append(Rows(chunk.sequence, row, 1, chunk.position + row - chunk.row, out_row=index))
+            if logit_chunks and (last := logit_chunks[-1]).sequence == chunk.sequence and last.row + last.rows == row:
+                logit_chunks[-1] = last._replace(rows=last.rows + 1)
+            else:
+                logit_chunks.append(Rows(chunk.sequence, row, 1, chunk.position + row - chunk.row, out_row=index))
 
-        spans = cut(chunks, self._config, self._team.size)
+        spans = cut(chunks, batch.block_tables, self._config, self._team.size)
         angles = batch.positions.astype(np.float32)[:, None] * self._frequencies
         return Step(
             tokens=_checked("token", batch.tokens, self._config.vocab_size),
@@ -94,7 +99,9 @@ class CpuDecoder:
             cos=np.cos(angles),
             sin=np.sin(angles),
             spans=spans,
-            logit_spans=spans if logit_chunks == chunks else cut(logit_chunks, self._config, self._team.size),
+            logit_spans=spans
+            if logit_chunks == chunks
+            else cut(logit_chunks, batch.block_tables, self._config, self._team.size),
         )
 
     def _make_room(self, step: Step) -> None:

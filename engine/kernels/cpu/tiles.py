@@ -75,7 +75,7 @@ def heights(builder: ir.IRBuilder, height: ir.Value) -> Iterator[int]:
 def passes(builder: ir.IRBuilder, height: ir.Value) -> Iterator[tuple[int, list[ir.Value]]]:
     """As `heights`, with the panels of a strip to take together: all if the registers hold their sums, else each."""
     for rows in heights(builder, height):
-        if rows * TASK_PANELS < TILE_ROWS:
+        if rows * TASK_PANELS <= TILE_ROWS:
             yield rows, [I64(panel) for panel in range(TASK_PANELS)]
         else:
             with loop(builder, I64(0), I64(TASK_PANELS)) as panel:
@@ -100,6 +100,17 @@ def loop(builder: ir.IRBuilder, start: ir.Value, end: ir.Value) -> Iterator[ir.V
     loop.operands = (loop, module.add_metadata(["llvm.loop.unroll.disable"]))
     branch.set_metadata("llvm.loop", loop)
     builder.position_at_end(after)
+
+
+def opaque(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """The same integer or pointer, about which LLVM then knows nothing."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
+
+
+def views(builder: ir.IRBuilder, inputs: ir.Value, rows: int, panels: int) -> list[ir.Value]:
+    """A pointer to the inputs for each panel. Where no register is free to keep an input, each must load its own."""
+    crowded = rows * panels == TILE_ROWS
+    return [opaque(builder, inputs) if panel and crowded else inputs for panel in range(panels)]
 
 
 def pointers(builder: ir.IRBuilder, *addresses: ir.Value) -> list[ir.Value]:

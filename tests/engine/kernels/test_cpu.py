@@ -116,6 +116,34 @@ def test_quantized_logits_are_the_same_bits_in_any_batch_and_chunking(kind, kv_d
     assert_batch_invariant(SHAPES["groups of three, tied"], random_codes(kind, 32, zeros=True), kv_dtype)
 
 
+def test_sequences_that_share_pages_get_the_bits_that_they_get_alone():
+    config, free = SHAPES["groups of three, tied"], scattered_blocks()
+    decoder = cpu_decoder(config, RandomWeights(config, torch.bfloat16, seed=1))
+    trunk = Sequence(600, config.vocab_size, free)
+    logits(decoder, trunk.chunk(0, 600))
+    chunks = []
+    for seed, (shared, own, rows) in enumerate([(512, 1, 1), (528, 250, 3), (512, 9, 9), (272, 300, 1), (592, 7, 5)]):
+        branch = Sequence(own, config.vocab_size, free, seed)
+        branch.tokens, branch.blocks = (
+            trunk.tokens[:shared] + branch.tokens,
+            trunk.blocks[: shared // 16] + branch.blocks,
+        )
+        logits(decoder, branch.chunk(shared, shared + own))
+        chunks.append(branch.chunk(shared + own - rows, shared + own))
+    chunks.insert(1, Sequence(20, config.vocab_size, free).chunk(0, 20))
+
+    for batch in (chunks, chunks[:3], chunks[::-1]):
+        assert torch.equal(logits(decoder, *batch), torch.cat([logits(decoder, chunk) for chunk in batch]))
+
+
+def test_several_rows_of_a_sequence_get_the_bits_that_they_get_one_by_one(decoder):
+    sequence, rows = Sequence(262, 100, scattered_blocks()), [250, 254, 255, 256, 257, 261]
+    together = decoder.forward(
+        replace(build_batch([sequence.chunk(0, 262)]), logit_rows=np.array(rows, np.int32))
+    ).clone()
+    assert torch.equal(together, torch.cat([logits(decoder, sequence.chunk(row, row + 1)) for row in rows]))
+
+
 def test_tokens_given_apart_replace_the_batchs_own(decoder):
     batch = build_batch([Sequence(2, 100, [0]).chunk(0, 2)])
     expected = decoder.forward(batch).clone()
@@ -173,6 +201,7 @@ def test_nan_reaches_neither_a_neighbour_nor_its_own_cached_prefix(poisonable):
         ("context_lengths", [17], "context of 17 tokens does not fit"),
         ("context_lengths", [1], "context of 1 tokens does not fit"),
         ("logit_rows", [2], "logit row 2 is outside"),
+        ("logit_rows", [1, 0], "do not rise"),
         ("starts", [0, 3], "number of rows"),
         ("context_lengths", [2, 2], "number of sequences"),
     ],

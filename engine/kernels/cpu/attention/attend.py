@@ -84,11 +84,11 @@ def attend(
         task = claimed(member)
         kv_head, span = task // len(pieces), pieces[task % len(pieces)]
         for query in range(span.rows * group):
-            row, head = span.row + query // group, kv_head * group + query % group
+            row, head = spans.rows[span.row + query // group], kv_head * group + query % group
             for dim in range(0, head_dim, LANES):
                 store(at(queries, (query, dim)), times(load(at(qkv, (row, head * head_dim + dim))), scale))
 
-        part = member.rank * spans.private_parts if span.part == PRIVATE else _shared_part(span, kv_head)
+        part = member.rank * spans.private_parts if span.part == PRIVATE else span.part + kv_head * span.head_parts
         for segment in range(span.first_segment, span.end_segment):
             _list_pages(pages, KEYS, pool, KEYS, kv_head, tables, span, segment)
             _list_pages(pages, VALUES, pool, VALUES, kv_head, tables, span, segment)
@@ -98,20 +98,15 @@ def attend(
                 next_head, next_span = (task + 1) // len(pieces) % kv_heads, pieces[(task + 1) % len(pieces)]
                 _list_pages(pages, _NEXT_KEYS, pool, KEYS, next_head, tables, next_span, next_span.first_segment)
             visible = span.position + 1 - segment * SEGMENT_TOKENS
-            _attend_segment(queries, span.rows * group, group, form, visible, pages, scores, parts[part + segment])
+            own = parts[part + segment, span.part_row * group :]
+            _attend_segment(queries, span.rows * group, group, form, visible, pages, scores, own)
         if span.part == PRIVATE:
             _merge(parts, part, span, kv_head, group, head_dim, out)
 
     while claim(member, kv_heads * len(merges)):
         task = claimed(member)
         kv_head, span = task // len(merges), merges[task % len(merges)]
-        _merge(parts, _shared_part(span, kv_head), span, kv_head, group, head_dim, out)
-
-
-@compiled
-def _shared_part(span: Any, kv_head: int) -> int:
-    part: int = span.part + kv_head * -(-(span.position + span.rows) // SEGMENT_TOKENS)
-    return part
+        _merge(parts, span.part + kv_head * span.head_parts, span, kv_head, group, head_dim, out)
 
 
 @compiled
@@ -141,7 +136,7 @@ def _attend_segment(
         end = min(first + TILE_ROWS, query_count)
         # Memory stays busy throughout: scoring prefetches the values, and weighing them prefetches the next keys.
         keys, values = at(pages, (KEYS, 0)), at(pages, (VALUES, 0))
-        after_keys, after_values = (values, at(pages, (_NEXT_KEYS, 0))) if first == 0 else (0, 0)
+        after_keys, after_values = (values, at(pages, (_NEXT_KEYS, 0))) if first == 0 else (keys, values)
         most = min(visible + (end - 1) // group, SEGMENT_TOKENS)
         if most > 0:
             rows = at(queries, (first, 0))
@@ -197,8 +192,8 @@ def _exponentiate(scores: Floats, row: int, tokens: int) -> tuple[float, float]:
 @compiled
 def _merge(parts: Floats, first: int, span: Any, kv_head: int, group: int, head_dim: int, out: Floats) -> None:
     """Add up each query's parts in the first of them, and write the result out."""
-    for query in range(span.rows * group):
-        end = first + (span.position + query // group) // SEGMENT_TOKENS + 1
+    for index in range(span.rows * group):
+        query, end = span.part_row * group + index, first + (span.position + index // group) // SEGMENT_TOKENS + 1
         peak = parts[first, query, _PEAK]
         for part in range(first + 1, end):
             peak = max(peak, parts[part, query, _PEAK])
@@ -210,12 +205,12 @@ def _merge(parts: Floats, first: int, span: Any, kv_head: int, group: int, head_
                 total = splat(0.0) if part == first else load(at(parts, (first, query, dim)))
                 store(at(parts, (first, query, dim)), fma(weight, load(at(parts, (part, query, dim))), total))
 
-        row, column = span.out_row + query // group, (kv_head * group + query % group) * head_dim
+        row, column = span.out_row + index // group, (kv_head * group + index % group) * head_dim
         for dim in range(0, head_dim, LANES):
             result = divide(load(at(parts, (first, query, dim))), mass)
             if head_dim % LANES == 0:
                 store(at(out, tiled(row, column + dim)), result)
             else:
                 store(at(parts, (first, query, dim)), result)
-                for index in range(dim, min(dim + LANES, head_dim)):
-                    out[tiled(row, column + index)] = parts[first, query, index]
+                for lane in range(dim, min(dim + LANES, head_dim)):
+                    out[tiled(row, column + lane)] = parts[first, query, lane]

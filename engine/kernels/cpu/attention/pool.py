@@ -1,7 +1,8 @@
 """The KV pool.
 
-A key page is [head_dim, BLOCK_TOKENS] and a value page [BLOCK_TOKENS, head_dim], so both of attention's products run
-on the register tile. In INT8, a float32 scale for each token follows.
+A key page is [head_dim, BLOCK_TOKENS]. A value page is a series of panels of [BLOCK_TOKENS, TILE_COLUMNS], of which the
+last may be narrower. So both of attention's products run on the register tile, and read consecutive memory.
+In INT8, a float32 scale for each token follows.
 """
 
 import math
@@ -12,11 +13,11 @@ from llvmlite import ir
 from numba.core import cgutils
 from numpy.typing import NDArray
 
-from kvgate.engine.kernels.cpu.attention.tiles import score_tiles, value_tiles
+from kvgate.engine.kernels.cpu.attention.tiles import PANEL_ITEMS, panel_width, score_tiles, value_tiles
 from kvgate.engine.kernels.cpu.formats import BITS, Format, narrow
 from kvgate.engine.kernels.cpu.memory import reserve
 from kvgate.engine.kernels.cpu.routines import routine
-from kvgate.engine.kernels.cpu.target import LANES
+from kvgate.engine.kernels.cpu.target import LANES, TILE_COLUMNS
 from kvgate.engine.kernels.cpu.tiles import advance, emit_load, emit_store, loop, pointers
 from kvgate.engine.kernels.cpu.vectors import FLOAT, I32, I64, call, emit_splat
 from kvgate.engine.model.config import ModelConfig
@@ -69,29 +70,36 @@ def write_token(
     """Store one head's key and value at `token` in their pages."""
     key, value, key_page, value_page = pointers(builder, key, value, key_page, value_page)
     item_bytes = BITS[stored] // 8
-    layouts = (key, key_page, token, BLOCK_TOKENS), (value, value_page, builder.mul(token, head_dim), 1)
-    for source, page, first, stride in layouts:
+
+    def key_place(dim: ir.Value) -> ir.Value:
+        return builder.add(builder.mul(dim, I64(BLOCK_TOKENS)), token)
+
+    def value_place(dim: ir.Value) -> ir.Value:
+        panel, column = builder.udiv(dim, I64(TILE_COLUMNS)), builder.urem(dim, I64(TILE_COLUMNS))
+        row = builder.mul(token, panel_width(builder, head_dim, panel))
+        return builder.add(builder.mul(panel, I64(PANEL_ITEMS)), builder.add(row, column))
+
+    for source, page, place, stride in (key, key_page, key_place, BLOCK_TOKENS), (value, value_page, value_place, 1):
         factor = FLOAT(1)
         if stored == Format.INT8:
             peak = _peak(builder, source, head_dim)
             scale = advance(builder, advance(builder, page, head_dim, BLOCK_TOKENS), token, 4)
             emit_store(builder, scale, 0, builder.fdiv(peak, FLOAT(_LARGEST_CODE)))
             factor = builder.fdiv(FLOAT(_LARGEST_CODE), peak)
-        target, factors = advance(builder, page, first, item_bytes), emit_splat(builder, factor)
 
         vectors = builder.udiv(head_dim, I64(LANES))
         with cgutils.for_range(builder, vectors) as vector:
-            numbers = emit_load(builder, advance(builder, source, vector.index, 4 * LANES), 0)
-            items = narrow(builder, stored, builder.fmul(numbers, factors))
-            place = advance(builder, target, vector.index, LANES * stride * item_bytes)
+            dim = builder.mul(vector.index, I64(LANES))
+            numbers = emit_load(builder, advance(builder, source, dim, 4), 0)
+            items = narrow(builder, stored, builder.fmul(numbers, emit_splat(builder, factor)))
+            target = advance(builder, page, place(dim), item_bytes)
             for lane in range(LANES):
-                emit_store(builder, place, lane * stride * item_bytes, builder.extract_element(items, I32(lane)))
-        with cgutils.for_range(builder, head_dim, builder.mul(vectors, I64(LANES))) as dim:
-            number = emit_load(builder, advance(builder, source, dim.index, 4), 0, FLOAT)
-            item = builder.extract_element(
-                narrow(builder, stored, emit_splat(builder, builder.fmul(number, factor))), I32(0)
-            )
-            emit_store(builder, advance(builder, target, dim.index, stride * item_bytes), 0, item)
+                emit_store(builder, target, lane * stride * item_bytes, builder.extract_element(items, I32(lane)))
+        with cgutils.for_range(builder, head_dim, builder.mul(vectors, I64(LANES))) as rest:
+            number = emit_load(builder, advance(builder, source, rest.index, 4), 0, FLOAT)
+            items = narrow(builder, stored, emit_splat(builder, builder.fmul(number, factor)))
+            target = advance(builder, page, place(rest.index), item_bytes)
+            emit_store(builder, target, 0, builder.extract_element(items, I32(0)))
 
 
 def _peak(builder: ir.IRBuilder, source: ir.Value, count: ir.Value) -> ir.Value:

@@ -24,7 +24,8 @@ def look_up(member: Member, tokens: Indices, matrix: Any, reader: int, width: in
     while claim(member, len(tokens)):
         row = claimed(member)
         panel, lane = tokens[row] // TILE_COLUMNS, tokens[row] % TILE_COLUMNS
-        weights = matrix.address + panel * (matrix.strip_bytes // TASK_PANELS)
+        run_bytes = matrix.strip_bytes // (matrix.turns * TASK_PANELS)
+        weights = matrix.address + panel // TASK_PANELS * matrix.strip_bytes + panel % TASK_PANELS * run_bytes
         tables = matrix.tables + panel * groups * TABLE_BYTES
         invoke(reader, (at(out, (row, 0)), width, weights, lane, matrix.plane_bytes, tables, matrix.group))
         for column in range(width if matrix.group else 0):
@@ -49,7 +50,8 @@ def read_row(
     with loop(builder, I64(0), width) as column:
         runs = builder.udiv(column, run)
         plane = advance(builder, panel, builder.mul(builder.urem(runs, I64(STREAMS)), plane_bytes))
-        place = builder.add(builder.mul(builder.udiv(runs, I64(STREAMS)), run), builder.urem(column, run))
+        before = builder.mul(builder.udiv(runs, I64(STREAMS)), I64(TASK_PANELS))
+        place = builder.add(builder.mul(before, run), builder.urem(column, run))
         if stored < Format.INT8:
             source = advance(builder, plane, place, input_bytes)
             halves = widen_weights(builder, stored, source, constant(-1 << 16, WORDS))

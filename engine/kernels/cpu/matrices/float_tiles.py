@@ -1,11 +1,12 @@
 """The register tile applied to float weights, which widen to float32 with no loss."""
 
+from collections.abc import Iterator
 from itertools import product
 
 from llvmlite import ir
 
 from kvgate.engine.kernels.cpu.formats import BITS, Format, widen_pair
-from kvgate.engine.kernels.cpu.matrices.layout import FLOAT_RUN, FLOAT_TURN
+from kvgate.engine.kernels.cpu.matrices.layout import FLOAT_RUN, FLOAT_TURN, run_numbers
 from kvgate.engine.kernels.cpu.target import LINE_FLOATS, TASK_COLUMNS, TILE_COLUMNS, TILE_ROWS
 from kvgate.engine.kernels.cpu.tiles import (
     STREAMS,
@@ -14,8 +15,10 @@ from kvgate.engine.kernels.cpu.tiles import (
     emit_load,
     emit_prefetch,
     loop,
+    opaque,
     passes,
     pointers,
+    views,
 )
 from kvgate.engine.kernels.cpu.vectors import FLOATS, I32, I64, WORDS, constant, emit_splat
 
@@ -38,28 +41,39 @@ def float_tile(
     Meanwhile it prefetches in every plane from `ahead`, moving on `ahead_stride` bytes for each turn of each panel.
     """
     sums, inputs, weights, ahead = pointers(builder, sums, inputs, weights, ahead)
-    high_halves = _opaque(builder, -1 << 16)
+    # LLVM turns a known mask into a blend, which takes a multiply-add's port on AMD.
+    high_halves = emit_splat(builder, opaque(builder, I32(-1 << 16)))
     input_bytes = TILE_COLUMNS * BITS[stored] // 8
     run_bytes = FLOAT_RUN * input_bytes
 
     for rows, panels in passes(builder, height):
-        tiles = [Tile(builder, rows) for _ in panels]
+        tiles, sources = [Tile(builder, rows) for _ in panels], views(builder, inputs, rows, len(panels))
         with loop(builder, I64(0), turns) as turn:
             first = builder.mul(turn, I64(FLOAT_TURN))
             line = builder.mul(builder.and_(first, I64(-LINE_FLOATS)), I64(TILE_ROWS))
-            column = advance(builder, inputs, builder.add(line, builder.and_(first, I64(LINE_FLOATS - 1))), 4)
-            runs = [builder.add(builder.mul(panel, turns), turn) for panel in panels]
-            with loop(builder, I64(0), I64(STREAMS)) as plane:
+            place = builder.add(line, builder.and_(first, I64(LINE_FLOATS - 1)))
+            columns = [advance(builder, source, place, 4) for source in sources]
+            runs, passed = run_numbers(builder, panels, turn, turns)
+            for plane in _planes(builder, rows):
                 source = advance(builder, weights, builder.mul(plane, plane_bytes))
                 upcoming = advance(builder, ahead, builder.mul(plane, ahead_plane_bytes))
-                for run in runs:
+                for run in passed:
                     emit_prefetch(builder, advance(builder, upcoming, builder.mul(run, ahead_stride)), run_bytes)
-                for index, (tile, run) in product(range(FLOAT_RUN), zip(tiles, runs, strict=True)):
+                for index, (tile, run, column) in product(range(FLOAT_RUN), zip(tiles, runs, columns, strict=True)):
                     packed = advance(builder, advance(builder, source, run, run_bytes), I64(index), input_bytes)
                     factors = advance(builder, advance(builder, column, plane, 4 * FLOAT_RUN), I64(index), 4)
                     tile.accumulate(factors, LINE_FLOATS, widen_weights(builder, stored, packed, high_halves))
         for tile, panel in zip(tiles, panels, strict=True):
             tile.write(advance(builder, sums, panel, 4 * TILE_COLUMNS), TASK_COLUMNS)
+
+
+def _planes(builder: ir.IRBuilder, rows: int) -> Iterator[ir.Value]:
+    """Unrolled, except for a short tile: that waits for memory anyway, and LLVM would load too early and spill."""
+    if 2 * rows >= TILE_ROWS:
+        yield from map(I64, range(STREAMS))
+    else:
+        with loop(builder, I64(0), I64(STREAMS)) as plane:
+            yield plane
 
 
 def widen_weights(builder: ir.IRBuilder, stored: Format, source: ir.Value, high_halves: ir.Value) -> list[ir.Value]:
@@ -69,8 +83,3 @@ def widen_weights(builder: ir.IRBuilder, stored: Format, source: ir.Value, high_
     words = emit_load(builder, source, 0, WORDS)
     halves = builder.shl(words, constant(16, WORDS)), builder.and_(words, high_halves)
     return [builder.bitcast(half, FLOATS) for half in halves]
-
-
-def _opaque(builder: ir.IRBuilder, word: int) -> ir.Value:
-    """Hide a constant from LLVM. It turns a known mask into a blend, which takes a multiply-add's port on AMD."""
-    return emit_splat(builder, builder.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(word)], side_effect=False))

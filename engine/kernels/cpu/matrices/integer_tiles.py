@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from kvgate.engine.kernels.cpu import target
 from kvgate.engine.kernels.cpu.formats import BITS, Format, widen
-from kvgate.engine.kernels.cpu.matrices.layout import INTEGER_RUN, TABLE_BYTES
+from kvgate.engine.kernels.cpu.matrices.layout import INTEGER_RUN, TABLE_BYTES, run_numbers
 from kvgate.engine.kernels.cpu.target import LANES, LINE_BYTES, TASK_COLUMNS, TILE_COLUMNS, TILE_ROWS
 from kvgate.engine.kernels.cpu.tiles import (
     STREAMS,
@@ -25,6 +25,7 @@ from kvgate.engine.kernels.cpu.tiles import (
     loop,
     passes,
     pointers,
+    views,
 )
 from kvgate.engine.kernels.cpu.vectors import (
     FLOAT,
@@ -78,15 +79,18 @@ def integer_tile(
             with loop(builder, I64(0), group_turns) as step:
                 turn = builder.add(builder.mul(group, group_turns), step)
                 lines = advance(builder, advance(builder, factors, I64(LINE_BYTES)), step, TILE_ROWS * LINE_BYTES)
-                runs = [builder.add(builder.mul(panel, turns), turn) for panel in panels]
+                sources = views(builder, lines, rows, len(panels))
+                runs, passed = run_numbers(builder, panels, turn, turns)
                 with loop(builder, I64(0), I64(STREAMS)) as plane:
                     source = advance(builder, weights, builder.mul(plane, plane_bytes))
                     upcoming = advance(builder, ahead, builder.mul(plane, ahead_plane_bytes))
-                    for run in runs:
+                    for run in passed:
                         emit_prefetch(builder, advance(builder, upcoming, builder.mul(run, ahead_stride)), run_bytes)
-                    for pair, (tile, run) in product(range(INTEGER_RUN // 2), zip(tiles, runs, strict=True)):
+                    for pair, (tile, run, view) in product(
+                        range(INTEGER_RUN // 2), zip(tiles, runs, sources, strict=True)
+                    ):
                         packed = advance(builder, advance(builder, source, run, run_bytes), I64(pair), pair_bytes)
-                        column = advance(builder, advance(builder, lines, plane, 2 * INTEGER_RUN), I64(pair), 4)
+                        column = advance(builder, advance(builder, view, plane, 2 * INTEGER_RUN), I64(pair), 4)
                         _accumulate(builder, tile, column, load_codes(builder, stored, packed))
             for tile, panel, total in zip(tiles, panels, totals, strict=True):
                 table = advance(builder, tables, builder.add(builder.mul(panel, groups), group), TABLE_BYTES)

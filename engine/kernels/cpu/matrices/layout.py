@@ -1,18 +1,21 @@
 """Where the tiles find a matrix and its inputs.
 
 A matrix is cut into panels of `TILE_COLUMNS` outputs, and a task's panels are a strip. A panel's inputs are dealt in
-runs to `STREAMS` planes, in rotation, and each turn of a tile's loop takes a run from every plane.
+runs to `STREAMS` planes, in rotation, and each turn of a tile's loop takes a run from every plane. In a plane the runs
+of a strip's panels alternate, so that a tile which takes them together reads each plane from end to end.
 
 Inputs are kept in tile order: `TILE_ROWS` rows together, a cache line of each in turn. A tile then reads them as one
 stream, through one register. Whatever feeds a product writes them there with `tiled`.
 """
 
 import numpy as np
+from llvmlite import ir
 
 from kvgate.engine.kernels.cpu.jit import compiled
 from kvgate.engine.kernels.cpu.memory import Floats, round_up, zeros
-from kvgate.engine.kernels.cpu.target import LINE_BYTES, LINE_FLOATS, TASK_COLUMNS, TILE_COLUMNS, TILE_ROWS
+from kvgate.engine.kernels.cpu.target import LINE_BYTES, LINE_FLOATS, TASK_COLUMNS, TASK_PANELS, TILE_COLUMNS, TILE_ROWS
 from kvgate.engine.kernels.cpu.tiles import STREAMS
+from kvgate.engine.kernels.cpu.vectors import I64
 
 FLOAT_RUN = max(2, LINE_BYTES // (2 * TILE_COLUMNS))  # inputs in a run: whole cache lines of 16-bit weights
 FLOAT_TURN = STREAMS * FLOAT_RUN
@@ -37,6 +40,14 @@ MATRIX = np.dtype(
         ("scale", np.float64),  # multiplies those in the tables, which keeps them in float16's range
     ]
 )
+
+
+def run_numbers(
+    builder: ir.IRBuilder, panels: list[ir.Value], turn: ir.Value, turns: ir.Value
+) -> tuple[list[ir.Value], list[ir.Value]]:
+    """For each panel that a tile takes in this turn: its run's place in the strip, and the runs read before it."""
+    places = [builder.add(builder.mul(turn, I64(TASK_PANELS)), panel) for panel in panels]
+    return places, places if len(panels) == TASK_PANELS else [builder.add(builder.mul(panels[0], turns), turn)]
 
 
 def tiled_zeros(rows: int, columns: int) -> Floats:

@@ -20,7 +20,7 @@ from kvgate.engine.kernels.cpu.matrices.layout import (
 )
 from kvgate.engine.kernels.cpu.memory import Arena, round_up
 from kvgate.engine.kernels.cpu.routines import routine
-from kvgate.engine.kernels.cpu.target import LANES, TASK_COLUMNS, TILE_COLUMNS
+from kvgate.engine.kernels.cpu.target import LANES, TASK_COLUMNS, TASK_PANELS, TILE_COLUMNS
 from kvgate.engine.kernels.cpu.tiles import STREAMS
 from kvgate.engine.model.quantized import Matrix, Quantized
 
@@ -29,6 +29,7 @@ Packed = tuple[float, ...]  # the fields of `MATRIX`
 _FLOAT_FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
 _INTEGER_FORMATS = {"int8": Format.INT8, "int4": Format.INT4}
 _LARGEST_SCALE_EXPONENT = 15
+_BY_OUTPUT = (1, 3, 5, 6, 2, 0, 4)  # [strip, panel, vector, lane] by [turn, plane, place in the run]
 
 
 def pack_matrix(matrix: Matrix, arena: Arena, *, gated: bool = False) -> Packed:
@@ -38,9 +39,9 @@ def pack_matrix(matrix: Matrix, arena: Arena, *, gated: bool = False) -> Packed:
     stored = _FLOAT_FORMATS[matrix.dtype]
     matrix = _arranged(matrix, FLOAT_TURN, gated)
     planes, fields = _reserve(matrix, stored, routine(float_tile, stored), FLOAT_TURN, arena)
-    planes, runs = planes.view(matrix.dtype), (*planes.shape[:3], FLOAT_RUN)
+    planes, runs = planes.view(matrix.dtype), (*planes.shape[:4], FLOAT_RUN)
     planes = planes.view(*runs, LANES, 2).mT if stored == Format.BFLOAT16 else planes.view(*runs, 2, LANES)
-    by_output = planes.permute(1, 4, 5, 2, 0, 3)  # [panel, vector, lane] by [turn, plane, place in the run]
+    by_output = planes.permute(_BY_OUTPUT)
     by_output.copy_(matrix.reshape(by_output.shape))
     return (*fields, 0, 0, 0)
 
@@ -51,12 +52,12 @@ def _pack_integers(matrix: Quantized, arena: Arena, gated: bool) -> Packed:
     stored = _INTEGER_FORMATS[matrix.kind]
     codes = _arranged(matrix.codes, INTEGER_TURN, gated)
     planes, fields = _reserve(codes, stored, routine(integer_tile, stored), INTEGER_TURN, arena)
-    panels, depth = planes.shape[1], codes.shape[1]
+    panels, depth = len(codes) // TILE_COLUMNS, codes.shape[1]
     codes = codes.reshape(panels, 2, LANES, depth)
     if stored == Format.INT4:
         codes = codes[:, :1] * 16 + (codes[:, 1:] + LOW_CODE_OFFSET)
-    pairs = planes.view(torch.int16).view(*planes.shape[:3], INTEGER_RUN // 2, -1, LANES)
-    by_output = pairs.permute(1, 4, 5, 2, 0, 3)
+    pairs = planes.view(torch.int16).view(*planes.shape[:4], INTEGER_RUN // 2, -1, LANES)
+    by_output = pairs.permute(_BY_OUTPUT)
     by_output.copy_(codes.contiguous().view(torch.int16).view(by_output.shape))
 
     group = max(_group_sizes(matrix, depth))
@@ -77,10 +78,10 @@ def _group_sizes(matrix: Quantized, depth: int) -> Iterator[int]:
 
 
 def _reserve(matrix: Tensor, stored: Format, tile: int, turn_depth: int, arena: Arena) -> tuple[Tensor, Packed]:
-    """Bytes as [plane, panel, turn, run], and the fields that describe them."""
+    """Bytes as [plane, strip, turn, panel, run], and the fields that describe them."""
     (outputs, depth), memory = matrix.shape, arena.take(matrix.numel() * BITS[stored] // 8)
     turns, strips, plane_bytes = depth // turn_depth, outputs // TASK_COLUMNS, len(memory) // STREAMS
-    planes = torch.from_numpy(memory).view(STREAMS, outputs // TILE_COLUMNS, turns, -1)
+    planes = torch.from_numpy(memory).view(STREAMS, strips, turns, TASK_PANELS, -1)
     return planes, (memory.ctypes.data, stored, tile, depth, turns, strips, plane_bytes, plane_bytes // strips)
 
 

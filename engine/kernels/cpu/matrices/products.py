@@ -18,6 +18,7 @@ from kvgate.engine.kernels.cpu.vectors import add, at, load, silu, splat, store,
 
 # Rows are taken in bands whose inputs stay in the second-level cache while the panels stream past.
 _BAND_BYTES = 256 << 10
+_LEAD_BYTES = 576
 _LEAST_BAND_TILES = 48 // TILE_ROWS
 
 
@@ -53,6 +54,9 @@ def multiply(
     # Each tile prefetches an equal part of the next task's weights, so that loading overlaps all of the arithmetic.
     part_bytes = matrix.strip_bytes // band_tiles
     stride = -(-part_bytes // (matrix.turns * TASK_PANELS))
+    # A lone tile waits for memory, which is fastest when asked just ahead of the reads. If it takes a strip's panels
+    # one by one, it reaches the strip's end in the first of them.
+    lead_bytes = _LEAD_BYTES + (0 if rows * TASK_PANELS <= TILE_ROWS else part_bytes - part_bytes // TASK_PANELS)
     groups = matrix.depth // matrix.group if matrix.group else 1
     group_turns = matrix.turns // groups
 
@@ -61,6 +65,8 @@ def multiply(
         weights = _strip_address(matrix, strip)
         if claimed(member) == last_task:
             upcoming, ahead = following, _strip_address(following, first_following)
+        elif tiles == 1:
+            upcoming, ahead = matrix, weights + lead_bytes
         else:
             upcoming, ahead = matrix, _strip_address(matrix, strip + 1 if strip + 1 < matrix.strips else 0)
 
