@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvgate.engine.kernels.cpu.attention.attend import MAX_HEAD_DIM, new_scratch
+from kvgate.engine.kernels.cpu.attention.attend import new_scratch
 from kvgate.engine.kernels.cpu.attention.pool import new_pool, page_format
+from kvgate.engine.kernels.cpu.attention.softmax import MAX_HEAD_DIM
 from kvgate.engine.kernels.cpu.attention.spans import Rows, cut
 from kvgate.engine.kernels.cpu.formats import Format
 from kvgate.engine.kernels.cpu.memory import Arena, Indices, round_up, zeros
@@ -25,7 +26,7 @@ from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
 
 class CpuDecoder:
-    """Runs a step in float32 on every core that the process may use. A row's logits do not depend on its batch.
+    """Runs a step on every core that the process may use. A row's logits do not depend on its batch.
 
     Making one limits torch to a single thread in this process: its idle threads spin, and would take these cores.
     """
@@ -38,7 +39,6 @@ class CpuDecoder:
         self._arena = Arena()
         self._model = pack(config, weights, self._arena)
         self._form = page_format(config.head_dim, Format.FLOAT32 if kv_dtype == "auto" else Format[kv_dtype.upper()])
-        self._frequencies = np.array(config.rope_frequencies, np.float32)
         self._team = shared_team()
         self._activations = new_activations(config, self._team.size, rows=0)
         self._scratch = new_scratch(config, self._team.size, parts=0)
@@ -60,20 +60,23 @@ class CpuDecoder:
     def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
         step = self._describe(batch if tokens is None else replace(batch, tokens=tokens.numpy()))
         self._make_room(step)
-        self._team.run(
-            run_step, self._model, self._pool, self._form, step, self._activations, self._scratch, self._logits
-        )
+        buffers = self._activations, self._scratch, self._logits
+        if not self._team.run(run_step, self._model, self._pool, self._form, step, *buffers):
+            _check("token", step.tokens, self._config.vocab_size)
+            _check("slot", step.slots, self._total_blocks * BLOCK_TOKENS)
+            _check("block", step.block_tables, self._total_blocks)
         return torch.from_numpy(self._logits[: len(batch.logit_rows), : self._config.vocab_size])
 
     def _describe(self, batch: Batch) -> Step:
-        """Compiled code checks no bounds, so every index is checked here."""
+        """Checks all that the compiled step does not. It calls little of numpy, whose code is cold after every step."""
         rows, starts, lengths = len(batch.tokens), batch.starts.tolist(), batch.context_lengths.tolist()
         if not (len(batch.positions) == len(batch.slots) == starts[-1] == rows and starts[0] == 0):
             raise ValueError("the batch's tokens, positions, slots and starts disagree on its number of rows")
         if not len(batch.block_tables) == len(lengths) == len(starts) - 1:
             raise ValueError("the batch's starts, context lengths and block tables disagree on its number of sequences")
-        logit_rows = _checked("logit row", batch.logit_rows, rows)
-        if any(row >= following for row, following in pairwise(logit_rows.tolist())):
+        logit_rows = batch.logit_rows.tolist()
+        if any(row >= following for row, following in pairwise([-1, *logit_rows, rows])):
+            _check("logit row", batch.logit_rows, rows)
             raise ValueError("the batch's logit rows do not rise")
 
         chunks = []
@@ -82,7 +85,7 @@ class CpuDecoder:
                 raise ValueError(f"a context of {length} tokens does not fit its {end - start} rows or its block table")
             chunks.append(Rows(sequence, start, end - start, length - (end - start), out_row=start))
         logit_chunks: list[Rows] = []
-        for index, row in enumerate(logit_rows.tolist()):
+        for index, row in enumerate(logit_rows):
             chunk = chunks[bisect_right(starts, row) - 1]
             if logit_chunks and (last := logit_chunks[-1]).sequence == chunk.sequence and last.row + last.rows == row:
                 logit_chunks[-1] = last._replace(rows=last.rows + 1)
@@ -90,14 +93,15 @@ class CpuDecoder:
                 logit_chunks.append(Rows(chunk.sequence, row, 1, chunk.position + row - chunk.row, out_row=index))
 
         spans = cut(chunks, batch.block_tables, self._config, self._team.size)
-        angles = batch.positions.astype(np.float32)[:, None] * self._frequencies
+        indices = batch.tokens, batch.positions, batch.slots, batch.block_tables, batch.logit_rows
+        tokens, positions, slots, tables, sampled = (np.ascontiguousarray(array, np.int32) for array in indices)
         return Step(
-            tokens=_checked("token", batch.tokens, self._config.vocab_size),
-            slots=_checked("slot", batch.slots, self._total_blocks * BLOCK_TOKENS),
-            block_tables=_checked("block", batch.block_tables, self._total_blocks),
-            logit_rows=logit_rows,
-            cos=np.cos(angles),
-            sin=np.sin(angles),
+            tokens=tokens,
+            positions=positions,
+            slots=slots,
+            block_tables=tables,
+            logit_rows=sampled,
+            total_blocks=self._total_blocks,
             spans=spans,
             logit_spans=spans
             if logit_chunks == chunks
@@ -114,9 +118,6 @@ class CpuDecoder:
             self._logits = zeros(2 * rows, self._logits.shape[1])
 
 
-def _checked(name: str, values: Indices, limit: int) -> Indices:
-    values = np.array(values, np.int32, order="C")
-    unsigned = values.view(np.uint32)  # so that a negative value is a large one
-    if values.size and unsigned.flat[worst := unsigned.argmax()] >= limit:
-        raise ValueError(f"{name} {values.flat[worst]} is outside the range 0 to {limit - 1}")
-    return values
+def _check(name: str, values: Indices, limit: int) -> None:
+    if len(outside := values[(values < 0) | (values >= limit)]):
+        raise ValueError(f"{name} {outside[0]} is outside the range 0 to {limit - 1}")

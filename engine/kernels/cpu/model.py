@@ -26,6 +26,8 @@ class Model(NamedTuple):
     norms: Floats  # [2 * layers + 1, padded hidden size], in the order of use
     qkv_bias: Floats  # [layers, qkv width], or no rows
     qk_norms: Floats  # [layers, 2, head_dim], or no rows
+    frequencies: Floats  # [head_dim / 2]
+    vocab_size: int
     hidden_size: int
     heads: int
     kv_heads: int
@@ -55,6 +57,8 @@ def pack(config: ModelConfig, weights: Weights, arena: Arena) -> Model:
         norms=padded(torch.from_numpy(_stack([*norms, weights.final_norm()])), 1, TILE_COLUMNS).numpy(),
         qkv_bias=_stack(biases).reshape(-1, (config.heads + 2 * config.kv_heads) * config.head_dim),
         qk_norms=_stack(qk_norms).reshape(-1, 2, config.head_dim),
+        frequencies=np.array(config.rope_frequencies, np.float32),
+        vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         heads=config.heads,
         kv_heads=config.kv_heads,

@@ -25,11 +25,11 @@ from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
 class Step(NamedTuple):
     tokens: Indices
+    positions: Indices
     slots: Indices
     block_tables: Indices
     logit_rows: Indices
-    cos: Floats  # [rows, head_dim / 2]
-    sin: Floats
+    total_blocks: int
     spans: Spans
     logit_spans: Spans  # for the last layer
 
@@ -39,6 +39,7 @@ class Activations(NamedTuple):
 
     hidden: Floats  # the residual stream
     qkv: Floats
+    rotations: Floats  # [rows, head_dim]: cosines, then sines
     normed: Floats  # this and the next two are in tile order
     attended: Floats
     gated: Floats
@@ -50,6 +51,7 @@ def new_activations(config: ModelConfig, threads: int, rows: int) -> Activations
     return Activations(
         hidden=zeros(rows, round_up(config.hidden_size, TASK_COLUMNS)),
         qkv=zeros(rows, round_up((config.heads + 2 * config.kv_heads) * config.head_dim, TASK_COLUMNS)),
+        rotations=zeros(rows, config.head_dim),
         normed=tiled_zeros(rows, config.hidden_size),
         attended=tiled_zeros(rows, config.heads * config.head_dim),
         gated=tiled_zeros(rows, config.intermediate_size),
@@ -68,17 +70,22 @@ def run_step(
     activations: Activations,
     scratch: Scratch,
     logits: Floats,
-) -> None:
-    hidden, qkv, normed, attended, gated, _, rounded = activations
+) -> bool:
+    """False, with nothing done, if an index is out of range. Nothing after this checks any."""
+    in_pool = _within(step.slots, step.total_blocks * BLOCK_TOKENS) and _within(step.block_tables, step.total_blocks)
+    if not (in_pool and _within(step.tokens, model.vocab_size)):
+        return False
+    hidden, qkv, rotations, normed, attended, gated, _, rounded = activations
     matrices, sums = model.matrices, activations.sums[member.rank]
     rows, spans, layers = len(step.slots), step.spans, len(pool)
 
     look_up(member, step.tokens, model.embedding[0], model.embedding_reader, model.hidden_size, hidden)
+    _find_rotations(member, step.positions, model.frequencies, rotations)
     for layer in range(layers):
         first = layer * MATRICES_PER_LAYER
         _normalize(member, hidden, rows, model.norms[2 * layer], model.hidden_size, model.norm_eps, normed)
         multiply(member, normed, rows, matrices, first, Finish.STORE, qkv, sums, rounded)
-        _rotate_and_cache(member, model, layer, qkv, step.cos, step.sin, step.slots, pool[layer], form)
+        _rotate_and_cache(member, model, layer, qkv, rotations, step.slots, pool[layer], form)
         if layer == layers - 1:  # with their KV written, the other rows have nothing more to give
             rows, spans = len(step.logit_rows), step.logit_spans
             _keep_rows(member, hidden, step.logit_rows)
@@ -90,6 +97,25 @@ def run_step(
 
     _normalize(member, hidden, rows, model.norms[2 * layers], model.hidden_size, model.norm_eps, normed)
     multiply(member, normed, rows, matrices, layers * MATRICES_PER_LAYER, Finish.STORE, logits, sums, rounded)
+    return True
+
+
+@compiled
+def _within(indices: Indices, limit: int) -> bool:
+    outside = False
+    for index in indices.flat:
+        outside |= (index < 0) | (index >= limit)
+    return not outside
+
+
+@compiled
+def _find_rotations(member: Member, positions: Indices, frequencies: Floats, out: Floats) -> None:
+    """One phase. The angles are float32, as the models were trained with."""
+    while claim(member, len(positions)):
+        row = claimed(member)
+        for pair in range(len(frequencies)):
+            angle = np.float32(positions[row]) * frequencies[pair]
+            out[row, pair], out[row, len(frequencies) + pair] = math.cos(angle), math.sin(angle)
 
 
 @compiled
@@ -113,8 +139,7 @@ def _rotate_and_cache(
     model: Model,
     layer: int,
     qkv: Floats,
-    cos: Floats,
-    sin: Floats,
+    rotations: Floats,
     slots: Indices,
     pool: Pages,
     form: PageFormat,
@@ -131,11 +156,11 @@ def _rotate_and_cache(
             vector = qkv[row, head * head_dim :]
             if len(model.qk_norms):
                 _normalize_head(vector, model.qk_norms[layer, int(head >= heads)], model.norm_eps)
-            upper = vector[half:]
+            upper, cos, sin = vector[half:], rotations[row], rotations[row, half:]
             for dim in range(half):
                 x, y = vector[dim], upper[dim]
-                vector[dim] = x * cos[row, dim] - y * sin[row, dim]
-                upper[dim] = y * cos[row, dim] + x * sin[row, dim]
+                vector[dim] = x * cos[dim] - y * sin[dim]
+                upper[dim] = y * cos[dim] + x * sin[dim]
 
         block, offset = slots[row] // BLOCK_TOKENS, slots[row] % BLOCK_TOKENS
         for head in range(kv_heads):

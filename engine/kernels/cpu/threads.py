@@ -48,7 +48,7 @@ class Member(NamedTuple):
     rank: int
 
 
-_Job = tuple[Callable[..., None], tuple[Any, ...]]
+_Job = tuple[Callable[..., bool], tuple[Any, ...]]
 
 
 class Team:
@@ -61,12 +61,12 @@ class Team:
             threading.Thread(target=_help, args=(inbox,), name="kvgate-cpu", daemon=True).start()
             weakref.finalize(self, inbox.put, None)
 
-    def run(self, function: Callable[..., None], *arguments: Any) -> None:
+    def run(self, function: Callable[..., bool], *arguments: Any) -> bool:
         """Call `function(member, *arguments)` on every thread, and return when its last phase is done."""
         board = np.zeros((self.size, _BOARD_COLUMNS), np.int64)  # new, as a late helper may still read the last one
         for rank, inbox in enumerate(self._inboxes, 1):
             inbox.put((function, (Member(board, rank), *arguments)))
-        function(Member(board, 0), *arguments)
+        return function(Member(board, 0), *arguments)
 
 
 _teams: weakref.WeakValueDictionary[tuple[int, int], Team] = weakref.WeakValueDictionary()

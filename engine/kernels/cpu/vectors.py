@@ -19,7 +19,7 @@ FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
 
 # 2 ** x on [-0.5, 0.5] to within float32 rounding, highest power first. It is exactly 1 at 0.
 _EXP2_POLYNOMIAL = (1.535336e-4, 1.339887e-3, 9.618437e-3, 5.550332e-2, 2.402265e-1, 6.931472e-1, 1.0)
-# Smaller powers of two become 0, so that no product with one is subnormal: those are slow.
+# Smaller powers of two are raised to this, so that no product with one is subnormal: those are slow.
 _EXP2_FLOOR = -80.0
 # Adding this rounds to an integer, and leaves that integer in the low bits.
 ROUNDER = 1.5 * 2**23
@@ -37,7 +37,7 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, kind, FLOATS)
 
 
-_VECTOR = _VectorType("kvgate.vector")
+VECTOR = _VectorType("kvgate.vector")
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
@@ -70,16 +70,21 @@ def _emit_maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-def _emit_exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """For x <= 0. NaN stays NaN."""
-    rounded = builder.fadd(x, constant(_ROUND_TO_EXPONENT))
-    fraction = builder.fsub(x, builder.fsub(rounded, constant(_ROUND_TO_EXPONENT)))
-    power = constant(_EXP2_POLYNOMIAL[0])
+def emit_exp2s(builder: ir.IRBuilder, xs: list[ir.Value]) -> list[ir.Value]:
+    """For x <= 0. NaN stays NaN. Each is a long chain of dependent steps, so several advance together."""
+    xs = [_emit_maximum(builder, constant(_EXP2_FLOOR), x) for x in xs]
+    shifted = [builder.fadd(x, constant(_ROUND_TO_EXPONENT)) for x in xs]
+    wholes = [builder.fsub(x, constant(_ROUND_TO_EXPONENT)) for x in shifted]
+    fractions = list(map(builder.fsub, xs, wholes))
+    powers = [constant(_EXP2_POLYNOMIAL[0])] * len(xs)
     for coefficient in _EXP2_POLYNOMIAL[1:]:
-        power = emit_fma(builder, power, fraction, constant(coefficient))
-    scale = builder.bitcast(builder.shl(builder.bitcast(rounded, WORDS), constant(23, WORDS)), FLOATS)
-    vanishes = builder.fcmp_ordered("<", x, constant(_EXP2_FLOOR))
-    return builder.select(vanishes, constant(0.0), builder.fmul(power, scale))
+        powers = [emit_fma(builder, *factors, constant(coefficient)) for factors in zip(powers, fractions, strict=True)]
+    scales = [builder.bitcast(builder.shl(builder.bitcast(x, WORDS), constant(23, WORDS)), FLOATS) for x in shifted]
+    return list(map(builder.fmul, powers, scales))
+
+
+def _emit_exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return emit_exp2s(builder, [x])[0]
 
 
 def _emit_fold(builder: ir.IRBuilder, vector: ir.Value, combine: Callable[[Any, Any], Any]) -> ir.Value:
@@ -105,7 +110,7 @@ def _address(_context: Any, array: Any, index: Any) -> Any:
 at = intrinsic(_address)  # the address of `array[index]`, where `index` is a tuple
 
 
-@instruction(_VECTOR)
+@instruction(VECTOR)
 def load(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.load(pointer(builder, address, FLOATS), align=4)
 
@@ -115,38 +120,33 @@ def store(builder: ir.IRBuilder, address: ir.Value, vector: ir.Value) -> None:
     builder.store(vector, pointer(builder, address, FLOATS), align=4)
 
 
-@instruction(_VECTOR)
+@instruction(VECTOR)
 def splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return emit_splat(builder, value if value.type == FLOAT else builder.fptrunc(value, FLOAT))
 
 
-@instruction(_VECTOR)
+@instruction(VECTOR)
 def add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.fadd(a, b)
 
 
-@instruction(_VECTOR)
+@instruction(VECTOR)
 def subtract(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.fsub(a, b)
 
 
-@instruction(_VECTOR)
+@instruction(VECTOR)
 def times(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.fmul(a, b)
 
 
-@instruction(_VECTOR)
-def divide(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-    return builder.fdiv(a, b)
+fma = instruction(VECTOR)(emit_fma)
+magnitude = instruction(VECTOR)(emit_magnitude)
+maximum = instruction(VECTOR)(_emit_maximum)
+exp2 = instruction(VECTOR)(_emit_exp2)
 
 
-fma = instruction(_VECTOR)(emit_fma)
-magnitude = instruction(_VECTOR)(emit_magnitude)
-maximum = instruction(_VECTOR)(_emit_maximum)
-exp2 = instruction(_VECTOR)(_emit_exp2)
-
-
-@instruction(_VECTOR)
+@instruction(VECTOR)
 def silu(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     decay = _emit_exp2(builder, builder.fmul(emit_magnitude(builder, x), constant(-LOG2_E)))
     numerator = builder.select(builder.fcmp_ordered("<", x, constant(0.0)), builder.fmul(x, decay), x)

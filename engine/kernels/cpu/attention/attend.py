@@ -10,38 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvgate.engine.kernels.cpu.attention.pool import KEYS, VALUES, PageFormat, Pages
+from kvgate.engine.kernels.cpu.attention.softmax import MASS, PEAK, exponentiate, merge
 from kvgate.engine.kernels.cpu.attention.spans import PRIVATE, SEGMENT_TOKENS, Spans, span_rows
 from kvgate.engine.kernels.cpu.attention.tiles import ATTENTION_STRIDE
 from kvgate.engine.kernels.cpu.jit import compiled
-from kvgate.engine.kernels.cpu.matrices.layout import tiled
 from kvgate.engine.kernels.cpu.memory import Floats, Indices, zeros
 from kvgate.engine.kernels.cpu.routines import invoke
-from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TILE_COLUMNS, TILE_ROWS
+from kvgate.engine.kernels.cpu.target import LANES, TILE_ROWS
 from kvgate.engine.kernels.cpu.threads import Member, claim, claimed
-from kvgate.engine.kernels.cpu.vectors import (
-    LOG2_E,
-    add,
-    at,
-    divide,
-    exp2,
-    fma,
-    lane_maximum,
-    lane_sum,
-    load,
-    maximum,
-    splat,
-    store,
-    subtract,
-    times,
-)
+from kvgate.engine.kernels.cpu.vectors import LOG2_E, at, load, splat, store, times
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
-MAX_HEAD_DIM = ATTENTION_STRIDE - LINE_FLOATS
 _NEXT_KEYS = 2
 _SEGMENT_PAGES = SEGMENT_TOKENS // BLOCK_TOKENS
-# A part is one query's weighted sum of values over one segment, then its highest score and the sum of its weights.
-_PEAK, _MASS = MAX_HEAD_DIM, MAX_HEAD_DIM + 1
 
 
 class Scratch(NamedTuple):
@@ -101,12 +83,12 @@ def attend(
             own = parts[part + segment, span.part_row * group :]
             _attend_segment(queries, span.rows * group, group, form, visible, pages, scores, own)
         if span.part == PRIVATE:
-            _merge(parts, part, span, kv_head, group, head_dim, out)
+            merge(parts, part, span, kv_head, group, head_dim, out)
 
     while claim(member, kv_heads * len(merges)):
         task = claimed(member)
         kv_head, span = task // len(merges), merges[task % len(merges)]
-        _merge(parts, span.part + kv_head * span.head_parts, span, kv_head, group, head_dim, out)
+        merge(parts, span.part + kv_head * span.head_parts, span, kv_head, group, head_dim, out)
 
 
 @compiled
@@ -146,7 +128,7 @@ def _attend_segment(
             tokens = max(0, min(visible + query // group, SEGMENT_TOKENS))
             if form.scales_offset:
                 _apply_scales(scores, query - first, tokens, pages[KEYS], form.scales_offset)
-            part[query, _PEAK], part[query, _MASS] = _exponentiate(scores, query - first, tokens)
+            part[query, PEAK], part[query, MASS] = exponentiate(scores, query - first, tokens)
             if form.scales_offset:
                 _apply_scales(scores, query - first, tokens, pages[VALUES], form.scales_offset)
             for dim in range(0, head_dim, LANES):
@@ -168,49 +150,3 @@ def _apply_scales(scores: Floats, row: int, tokens: int, pages: NDArray[np.int64
     for token in range(0, tokens, LANES):
         place, scales = at(scores, (row, token)), pages[token // BLOCK_TOKENS] + scales_offset
         store(place, times(load(place), load(scales + 4 * (token % BLOCK_TOKENS))))
-
-
-@compiled
-def _exponentiate(scores: Floats, row: int, tokens: int) -> tuple[float, float]:
-    """Turn a row's first `tokens` scores into weights. Returns the highest score and the sum of the weights."""
-    for token in range(tokens, -(-tokens // TILE_COLUMNS) * TILE_COLUMNS, LANES):
-        store(at(scores, (row, token)), splat(-math.inf))
-    peaks = splat(-math.inf)
-    for token in range(0, tokens, TILE_COLUMNS):
-        peaks = maximum(maximum(load(at(scores, (row, token))), load(at(scores, (row, token + LANES)))), peaks)
-    peak = lane_maximum(peaks)
-    masses = splat(0.0)
-    for token in range(0, tokens, TILE_COLUMNS):  # two at a time, as each is one long chain of dependent steps
-        left, right = at(scores, (row, token)), at(scores, (row, token + LANES))
-        left_weights, right_weights = exp2(subtract(load(left), splat(peak))), exp2(subtract(load(right), splat(peak)))
-        store(left, left_weights)
-        store(right, right_weights)
-        masses = add(masses, add(left_weights, right_weights))
-    return peak, lane_sum(masses)
-
-
-@compiled
-def _merge(parts: Floats, first: int, span: Any, kv_head: int, group: int, head_dim: int, out: Floats) -> None:
-    """Add up each query's parts in the first of them, and write the result out."""
-    for index in range(span.rows * group):
-        query, end = span.part_row * group + index, first + (span.position + index // group) // SEGMENT_TOKENS + 1
-        peak = parts[first, query, _PEAK]
-        for part in range(first + 1, end):
-            peak = max(peak, parts[part, query, _PEAK])
-        mass = splat(0.0)
-        for part in range(first, end):
-            weight = exp2(splat(parts[part, query, _PEAK] - peak))
-            mass = fma(weight, splat(parts[part, query, _MASS]), mass)
-            for dim in range(0, head_dim, LANES):
-                total = splat(0.0) if part == first else load(at(parts, (first, query, dim)))
-                store(at(parts, (first, query, dim)), fma(weight, load(at(parts, (part, query, dim))), total))
-
-        row, column = span.out_row + index // group, (kv_head * group + index % group) * head_dim
-        for dim in range(0, head_dim, LANES):
-            result = divide(load(at(parts, (first, query, dim))), mass)
-            if head_dim % LANES == 0:
-                store(at(out, tiled(row, column + dim)), result)
-            else:
-                store(at(parts, (first, query, dim)), result)
-                for lane in range(dim, min(dim + LANES, head_dim)):
-                    out[tiled(row, column + lane)] = parts[first, query, lane]
