@@ -32,7 +32,7 @@ class NoModel:
 
 
 def scheduling_s(sequences: int, steps: int, rng: Random) -> list[float]:
-    """Plan and commit, with prefix caching, budgets and three ranks. A new job replaces each that ends."""
+    """Processor time to plan and commit, with caching, budgets and three ranks. A new job replaces each that ends."""
     scheduler, ids, seconds = Scheduler(CAPACITY), count(), []
     missing = sequences
     for step in range(steps):
@@ -41,14 +41,14 @@ def scheduling_s(sequences: int, steps: int, rng: Random) -> list[float]:
             urgency = Urgency(rng.randrange(3), now_s + 1, token_gap_s=0.05)
             prompt = random_prompt(rng, rng.randint(100, 1500))
             scheduler.submit(Job(next(ids), prompt, rng.randint(100, 600), cache_scope=b"a", urgency=urgency))
-        started_s = time.perf_counter()
+        started_s = time.process_time()
         plan = scheduler.plan(now_s, COSTS)
-        planning_s = time.perf_counter() - started_s
+        planning_s = time.process_time() - started_s
         sampled = NoModel().run(plan)
-        started_s = time.perf_counter()
+        started_s = time.process_time()
         progress = scheduler.commit(plan, sampled, now_s + STEP_S)
         if len(plan) >= 0.95 * sequences:
-            seconds.append(planning_s + time.perf_counter() - started_s)
+            seconds.append(planning_s + time.process_time() - started_s)
         missing = sum(news.finish is not None for news in progress)
         scheduler.pool.take_changes()
     return seconds
