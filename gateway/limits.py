@@ -9,6 +9,7 @@ class Limits:
 
     body_bytes: int = 8 << 20
     body_timeout_s: float = 30.0  # for the whole body to arrive
+    tiny_body_bytes: int = 1 << 10  # it is tokenized in less time than it takes to hand to a thread
     small_body_bytes: int = 32 << 10  # these, large bodies and huge ones are each read by threads of their own
     huge_body_bytes: int = 512 << 10
     small_backlog: int = 1024  # small bodies waiting to be read

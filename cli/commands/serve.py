@@ -9,6 +9,7 @@ from pathlib import Path
 from kvgate.cli.open_files import allow_many_connections
 
 DEFAULT_PORT = 8000
+_YOUNG_OBJECTS = 20_000  # between collections; at the usual 700, most that are walked belong to live requests
 _GATEWAY_MODULES = ("aiohttp", "httptools", "jinja2", "opentelemetry", "starlette", "tokenizers", "uvicorn", "uvloop")
 
 
@@ -50,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
             return _lacking(["torch"])
         with listen(address, args.port) as listener:
             gc.freeze()  # a full collection would otherwise walk every imported module, and pause every stream
+            gc.set_threshold(_YOUNG_OBJECTS)
             return 0 if uvloop.run(Server(gateway, listener).serve()) else 1
     except ContractError as error:
         print(error, file=sys.stderr)

@@ -47,6 +47,7 @@ class Body:
         self._intake = intake
         self._limits = intake.limits
         self._content = b""
+        self._size = 0
 
     async def receive(self, headers: Headers, receive: Receive) -> None:
         """Also raises ClientDisconnect."""
@@ -67,7 +68,7 @@ class Body:
         except TimeoutError:
             complaint = f"The body did not arrive within {self._limits.body_timeout_s:g} s; {size} bytes of it did."
             raise RefusedError(Reason.INVALID_REQUEST, complaint) from None
-        self._content = b"".join(pieces)
+        self._content, self._size = b"".join(pieces), size
 
     async def parse(self, parser: Callable[[bytes], T]) -> T:
         """A small body takes less time to parse than to hand to a thread."""
@@ -75,6 +76,8 @@ class Body:
         return await self.run(lambda: parser(content)) if self.counted_bytes else parser(content)
 
     async def run(self, work: Callable[[], T]) -> T:
+        if self._size <= self._limits.tiny_body_bytes:
+            return work()
         intake, loop = self._intake, asyncio.get_running_loop()
         if self.counted_bytes:
             huge = self.counted_bytes > self._limits.huge_body_bytes

@@ -134,10 +134,10 @@ class Fields:
 
     def allow_only_neutral(self, neutral: Mapping[str, tuple[object, ...]]) -> None:
         """Refuses a feature that kvgate lacks, unless its value asks for nothing."""
-        for name, harmless in neutral.items():
-            value = self.get(name)
+        for name in filter(neutral.__contains__, self._values):
+            value, harmless = self._values[name], neutral[name]
             # In Python False == 0, but `logprobs: 0` asks for something and `logprobs: false` does not.
-            if value is None or any(value == v and isinstance(value, bool) == isinstance(v, bool) for v in harmless):
+            if any(value == v and isinstance(value, bool) == isinstance(v, bool) for v in harmless):
                 continue
             otherwise = f", or send {json.dumps(harmless[0])}" if harmless else ""
             raise self.invalid(name, f"is not supported. Remove it{otherwise}")

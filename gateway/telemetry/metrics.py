@@ -1,13 +1,19 @@
 """The instruments, in a provider and a Prometheus registry of their own."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.metrics import CallbackOptions, Observation
-from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, Counter, Histogram, MeterProvider, ObservableGauge
+from opentelemetry.sdk.metrics import (
+    AlwaysOffExemplarFilter,
+    Histogram,
+    MeterProvider,
+    ObservableCounter,
+    ObservableGauge,
+)
 from opentelemetry.sdk.metrics.export import CardinalityLimits, MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
@@ -24,13 +30,28 @@ _TTFT_BOUNDS_S = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.
 _TPOT_BOUNDS_S = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5]
 
 
+class Sums:
+    """A counter that the SDK reads when it collects, since each call into the SDK costs tens of microseconds."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[tuple[str, str], ...], float] = {}
+
+    def add(self, amount: float, attributes: Mapping[str, str]) -> None:
+        series = tuple(attributes.items())
+        self._sums[series] = self._sums.get(series, 0) + amount
+
+    def observe(self, _: CallbackOptions) -> Iterable[Observation]:
+        """In the reader's thread, so from a copy."""
+        return [Observation(total, dict(series)) for series, total in self._sums.copy().items()]
+
+
 class Metrics:
     def __init__(self, contract: Contract, resource: Resource, lost_lines: Callable[[], int], *, export: bool) -> None:
         # Replaced whole and never changed, because the exporter's thread reads it.
         self.readings: Readings = {}
         self._registry = CollectorRegistry()
         self._scraping = threading.Lock()  # two scrapes at once would take each other's data from the reader
-        limits: CardinalityLimits = {Counter: MAX_SERIES, Histogram: MAX_SERIES, ObservableGauge: MAX_SERIES}
+        limits: CardinalityLimits = dict.fromkeys((ObservableCounter, Histogram, ObservableGauge), MAX_SERIES)
         readers: list[MetricReader] = [
             PrometheusMetricReader(scope_info_enabled=False, registry=self._registry, cardinality_limits=limits)
         ]
@@ -55,7 +76,11 @@ class Metrics:
         self.token_gap = seconds("kvgate.token_gap", "Each gap between two tokens of a reply", self._tpot_bounds)
         self.queue_time = seconds("kvgate.queue.time", "From arrival until a backend took it", self._ttft_bounds)
 
-        counter = meter.create_counter
+        def counter(name: str, unit: str, description: str) -> Sums:
+            sums = Sums()
+            meter.create_observable_counter(name, [sums.observe], unit, description)
+            return sums
+
         self.requests = counter("kvgate.requests", "{request}", "Requests by outcome")
         self.decisions = counter("kvgate.decisions", "{decision}", "Decisions by reason")
         self.tokens = counter("kvgate.tokens", "{token}", "Prompt, cached and generated tokens")

@@ -12,6 +12,7 @@ from kvgate.gateway.telemetry.errors import TelemetryError
 
 FORMAT_VERSION = 1
 MAX_WAITING_LINES = 10_000
+_GATHER_S = 0.02  # each write takes the GIL from the event loop several times, so lines go out together
 _STDOUT = 1
 
 _log = logging.getLogger(__name__)
@@ -48,7 +49,8 @@ class RequestLog:
                 self._lose(1, f"{MAX_WAITING_LINES} lines are already waiting to be written")
             else:
                 self._waiting.append(line)
-                self._changed.notify()
+                if len(self._waiting) == 1:
+                    self._changed.notify()
 
     def close(self, wait_s: float) -> None:
         with self._changed:
@@ -63,6 +65,7 @@ class RequestLog:
             with self._changed:
                 self._writing = 0
                 self._changed.wait_for(lambda: self._waiting or self._closed)
+                self._changed.wait_for(lambda: self._closed, _GATHER_S)
                 lines, self._waiting = self._waiting, []
                 self._writing = len(lines)
             if not lines:

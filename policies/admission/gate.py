@@ -106,7 +106,10 @@ class Gate:
         for replica in shortlist(ticket, members, now_s):
             if count > 1:
                 self.estimate(ticket, replica)
-            outlook = self.forecaster(replica, now_s).outlook(ticket, ahead, now_s, held, yields_share / count)
+            outlook = None if held or ahead.requests else replica.outlook_if_roomy(ticket)
+            outlook = outlook or self.forecaster(replica, now_s).outlook(
+                ticket, ahead, now_s, held, yields_share / count
+            )
             if replica.busy_until_s > now_s:
                 outlook.postpone(replica.busy_until_s - now_s, _SAID_BUSY)
             options.append(Option(replica, outlook, ticket.prefill_s))

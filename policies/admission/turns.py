@@ -72,6 +72,8 @@ def hopeless_prefills(gate: Gate, now_s: float) -> list[Ticket]:
     """Started requests that have been overtaken beyond hope, while others could use their place."""
     doomed: list[Ticket] = []
     for replica in gate.pool.replicas.values():
+        if replica.ledger.machine.prefill_order is not PrefillOrder.BY_BUDGET:
+            continue  # its progress is a guess, and a guess is no reason to take a request back
         unanswered = [ticket for ticket in replica.ledger.running.values() if ticket.first_token_s is None]
         if len(unanswered) + gate.waiting.contenders > 1 and any(ticket.has_ttft_promise for ticket in unanswered):
             doomed += [t for t in gate.forecaster(replica, now_s).doomed(now_s) if t.first_token_s is None]

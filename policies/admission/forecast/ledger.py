@@ -17,6 +17,7 @@ class PrefillOrder(StrEnum):
     BY_BUDGET = "by_budget"  # kvgate's engine: by rank and deadline, in chunks that the decodes have slack for
     IN_TURN = "in_turn"  # `step_tokens` a step, first come first served
     TOGETHER = "together"  # `step_tokens` of each a step, so a short prompt gets past a long one
+    AT_ONCE = "at_once"  # a hosted API: no request waits for another
 
 
 @dataclass(frozen=True, slots=True)

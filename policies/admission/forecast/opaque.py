@@ -26,10 +26,6 @@ _STALLS = Obstacle(BUSY.reason, None, "its prefill would slow started replies pa
 
 
 class OpaqueForecaster(Forecaster):
-    def doomed(self, now_s: float) -> list[Ticket]:
-        """Its progress is a guess, and a guess is no reason to take a request back."""
-        return []
-
     def _step(self, rank: int, extra_decode_s: float = 0.0, gap_s: float = inf) -> Step:
         return Step(self._decode_s + extra_decode_s, self._costs.of_prefill(0, self._ledger.machine.step_tokens))
 

@@ -4,14 +4,16 @@ from hashlib import blake2b
 from math import inf
 
 from kvgate.costs.step import StepCosts
-from kvgate.policies.admission.forecast.forecaster import Forecaster
+from kvgate.policies.admission.forecast.forecaster import Forecaster, Outlook
 from kvgate.policies.admission.forecast.ledger import Ledger, Machine, PrefillOrder
 from kvgate.policies.admission.forecast.opaque import OpaqueForecaster
 from kvgate.policies.admission.forecast.room import Setting
+from kvgate.policies.admission.ticket import Ticket
 
 # Past this many running, which only a hosted API takes, a forecast outlives a few changes: making one costs time.
 _EXACT_UP_TO = 512
 _RUNNING_PER_IGNORED_CHANGE = 8
+_ROOMY_UP_TO = 0.25  # of its slots and of its blocks
 
 
 class Replica:
@@ -36,6 +38,19 @@ class Replica:
         kind = Forecaster if ledger.machine.prefill_order is PrefillOrder.BY_BUDGET else OpaqueForecaster
         self._forecaster, self._forecast_of = kind(ledger, setting, now_s), ledger.changes
         return self._forecaster
+
+    def outlook_if_roomy(self, ticket: Ticket) -> Outlook | None:
+        """Far from its stated limits, a hosted API needs no forecast from all that it runs, which may be thousands."""
+        ledger = self.ledger
+        if ledger.machine.prefill_order is not PrefillOrder.AT_ONCE:
+            return None
+        sequences = len(ledger.running) + ledger.outside.decodes + 1
+        largest = ticket.order.traffic_class.max_prompt_tokens + ticket.order.traffic_class.max_output_tokens
+        blocks = max(ledger.claimed_blocks, sequences * ledger.limits.blocks_for(largest))
+        if max(sequences / ledger.machine.step_sequences, blocks / ledger.limits.total_blocks) > _ROOMY_UP_TO:
+            return None
+        step_s = ledger.costs.step_s
+        return Outlook(None, 0.0, step_s, step_s, step_s, ledger.pressure_percent)
 
     def affinity(self, session: bytes) -> bytes:
         """A session's home has the highest. Gateways agree without talking, and a new replica moves few sessions."""

@@ -193,7 +193,7 @@ def test_a_huge_prompt_holds_up_neither_probes_nor_smaller_requests(tmp_path, sl
 
 def test_the_backlog_of_small_requests_is_bounded(tmp_path, slow_tokenizer):
     started, done = slow_tokenizer
-    with serving(tmp_path, limits={"small_backlog": 1}) as server:
+    with serving(tmp_path, limits={"small_backlog": 1, "tiny_body_bytes": 0}) as server:
         held = server.begin("slow", max_tokens=1)
         until(lambda: started)
         refused = server.complete()

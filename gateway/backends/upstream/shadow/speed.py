@@ -125,7 +125,7 @@ class HostedSpeed:
     def __init__(self) -> None:
         self.costs = StepCosts(_HOSTED_GAP_S, _HOSTED_TOKEN_S, 0.0, _HOSTED_TOKEN_S, 0.0)
         self.chunk_tokens = 2**30
-        self.prefill_order = PrefillOrder.IN_TURN
+        self.prefill_order = PrefillOrder.AT_ONCE
 
     def advance(
         self, prefilling: Collection[Flight], decoding: int, context: int, outside: Outside, now_s: float
