@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from time import monotonic
 
 from kvgate.lab.load import BenchError
-from kvgate.lab.load.client.keys import checked_key
+from kvgate.lab.load.client.keys import read_key
 from kvgate.lab.load.client.survey import fetch
 from kvgate.lab.load.client.target import Target, bearing
 from kvgate.lab.load.result import Blocks
+from kvgate.policies.contract.model import KeySource
 
 WAIT_S = 40.0  # an idle SGLang refreshes its gauges only every 30 s
 _POLL_S = 0.25
@@ -71,7 +72,7 @@ class BlockWatch:
             return None
 
     async def _read_status(self) -> _Reading:
-        key = checked_key(os.environ[_ADMIN_KEY], _ADMIN_KEY) if _ADMIN_KEY in os.environ else None
+        key = read_key(KeySource("env", _ADMIN_KEY)) if _ADMIN_KEY in os.environ else None
         status, page = await fetch(self._target.session, f"{self._root}/kvgate/status", bearing(key))
         try:
             held = sum(int(backend["kv"]["held_blocks"]) for backend in json.loads(page)["backends"].values())

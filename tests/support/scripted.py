@@ -29,6 +29,7 @@ class Scripted(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer, self.metrics = answer, metrics
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.model = {"id": "their-model"}
         self.requests = []  # headers and body
         self.over = threading.Event()
 
@@ -36,7 +37,7 @@ class Scripted(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/v1/models":
-            self._send(200, [b'{"data": [{"id": "their-model"}]}'])
+            self._send(200, [json.dumps({"data": [self.server.model]}).encode()])
         else:
             self._send(200, [self.server.metrics().encode()])
 

@@ -75,7 +75,7 @@ async def _identify(target: Target, tenants: list[str | None]) -> Target:
         keys = contract_keys(target.contract, keyless) if target.contract.identity == "keys" else {}
         return replace(target, is_kvgate=True, keys={**target.keys, **keys})
     if target.model or isinstance(model.get("id"), str):
-        return replace(target, model=target.model or model["id"])
+        return replace(target, model=target.model or model["id"], hangs_up=model.get("owned_by") == "llamacpp")
     advice = "Name the key's variable with --key" if status in (401, 403) else "Check --url, or name one with --model"
     raise BenchError(f"{target.url}/models gave HTTP {status} and no model. {advice}")
 

@@ -56,6 +56,7 @@ class Target:
     keys: Keys = field(repr=False)
     model: str | None = None  # None: each request's own, or none
     is_kvgate: bool = False
+    hangs_up: bool = False  # after each stream, unannounced, so a request sent on that connection would be lost
     dialect: Dialect = field(default_factory=Dialect)
 
     def key_of(self, tenant: str | None) -> str | None:
@@ -74,6 +75,8 @@ class Target:
         }
         headers = {name: printable(value) for name, value in facts.items() if value}
         headers |= {"content-type": "application/json", **bearing(self.key_of(arrival.tenant))}
+        if self.hangs_up:
+            headers["connection"] = "close"
         patience = Patience(
             SILENCE_S + max(traffic_class.p95_ttft_ms or 0, traffic_class.max_queue_ms or 0) / 1000,
             math.inf if arrival.timeout_s is None else arrival.timeout_s,

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from support.server import CHAT, HOUR_MS, serving
+from support.upstream import fronting, wait_for_states
 
 MARKUP = "<img src=x onerror=alert(1)>"
 KEY = "a-key-for-operators"
@@ -59,6 +60,18 @@ def test_markup_in_names_stays_text_and_long_names_keep_it_readable(browser, ser
     assert "secret" not in str(server.status())
     browser.check_readable()
     assert browser.complaints() == []
+
+
+def test_it_shows_each_replica_of_an_upstream(browser, tmp_path):
+    with fronting(tmp_path, 2) as (server, *upstreams):
+        wait_for_states(server, "up", "up")
+        browser.open(f"{server.url}/kvgate/")
+        browser.wait_for("#backends", "main")
+        for shown, upstream in zip(browser.texts("#backends td.replica"), upstreams, strict=True):
+            assert shown in upstream.url
+        assert browser.texts("#backends .pill.good") == ["up"] * 3
+        browser.check_readable()
+        assert browser.complaints() == []
 
 
 def test_pause_holds_the_figures_until_resume(browser, server):

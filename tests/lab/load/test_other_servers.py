@@ -137,6 +137,13 @@ def test_a_kept_run_whose_queue_is_growing_gets_a_warning(ttft_s, warns):
     assert ("still rising at the end for chat" in str(warnings)) is warns
 
 
+def test_no_connection_to_llama_cpp_is_used_twice():
+    with scripted() as server:
+        server.model["owned_by"] = "llamacpp"
+        play(server.url, ONE)
+    assert [headers["connection"] for headers, _ in server.requests] == ["close"] * 2
+
+
 def test_a_key_that_an_error_repeats_is_hidden():
     with scripted(lambda body: (401, [b'{"error": {"message": "sk-marker is wrong\\u001b[2J"}}'])) as server:
         result = play(server.url, ONE, keys={None: "sk-marker"})
