@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from math import ceil
+from math import ceil, inf
 from pathlib import Path
 from statistics import mean, median
 from typing import Any, NamedTuple
@@ -39,11 +39,12 @@ def measured(run: dict[str, Any]) -> list[Request]:
     return [Request(name, verdict == "within_budget", ttft_s) for _, name, _, _, verdict, ttft_s in run["requests"]]
 
 
-def simulated(runs: list[dict[str, Any]], hardware: Hardware, draw: int) -> dict[str, list[Request]]:
+def simulated(runs: list[dict[str, Any]], hardware: Hardware, draw: int, paced: bool) -> dict[str, list[Request]]:
     """By case. As on the server, the runs follow one another, each after a probe, and admission remembers them."""
     simulation = Simulation(parse_contract(json.dumps(CONTRACT)), {"default": hardware}, draw, leaps=True)
     requests = defaultdict(list)
     for run in runs:
+        simulation.backends["default"].slowdown = 1 / pace_of(run, hardware) if paced else 1
         simulation.run([Arrival(simulation.clock() + _PAUSE_S, PROBE_TOKENS, 1, 1, tenant="a")])
         start_s = simulation.clock()
         arrivals = [
@@ -54,39 +55,47 @@ def simulated(runs: list[dict[str, Any]], hardware: Hardware, draw: int) -> dict
     return requests
 
 
-def figures(requests: list[Request], name: str | None) -> tuple[float, float]:
-    """The p95 TTFT of those that got a token, and the share within budget of those offered."""
-    chosen = [request for request in requests if name in (None, request.traffic_class)]
-    times_s = sorted(request.ttft_s for request in chosen if request.ttft_s is not None) or [float("nan")]
-    return times_s[ceil(0.95 * len(times_s)) - 1], mean(request.within_budget for request in chosen)
+def pace_of(run: dict[str, Any], hardware: Hardware) -> float:
+    """The machine's speed on the probe before the run, as a share of the profile's."""
+    costs = hardware.costs
+    return run["prefill_tokens_per_second"] * (costs.step_s + costs.of_prefill(0, PROBE_TOKENS)) / PROBE_TOKENS
 
 
-def compare(runs: list[dict[str, Any]], hardware: Hardware) -> bool:
-    draws, met = [simulated(runs, hardware, draw) for draw in range(_DRAWS)], True
+def p95_ms(requests: list[Request]) -> float:
+    """Of those that got a token; infinite if none did."""
+    times_s = sorted(request.ttft_s for request in requests if request.ttft_s is not None) or [inf]
+    return 1000 * times_s[ceil(0.95 * len(times_s)) - 1]
+
+
+def share(requests: list[Request]) -> float:
+    return mean(request.within_budget for request in requests)
+
+
+def compare(runs: list[dict[str, Any]], hardware: Hardware, paced: bool) -> bool:
+    """The targets are on each class's p95, and on the share of all requests."""
+    draws, met = [simulated(runs, hardware, draw, paced) for draw in range(_DRAWS)], True
     print("| Case | Class | Requests | p95 TTFT ms: measured | Simulated (range) | Error |", end=" ")
     print("Within budget: measured | Simulated | Points |\n" + "| --- " * 9 + "|")
     for case in draws[0]:
-        real = [request for run in runs if run["case"] == case for request in measured(run)]
-        for name in [*(name for name in CLASSES if any(each.traffic_class == name for each in real)), None]:
-            real_s, real_share = figures(real, name)
-            times_s, shares = zip(*(figures(draw[case], name) for draw in draws), strict=True)
-            error, points = median(times_s) / real_s - 1, median(shares) - real_share
-            # The targets are on each class's p95, and on the share of all requests.
+        sides = [[request for run in runs if run["case"] == case for request in measured(run)]]
+        sides += [draw[case] for draw in draws]
+        for name in (*CLASSES, None):
+            real, *virtual = ([each for each in side if name in (None, each.traffic_class)] for side in sides)
+            if not real:
+                continue
+            real_ms, times_ms, virtual_share = p95_ms(real), sorted(map(p95_ms, virtual)), median(map(share, virtual))
+            error = 0 if median(times_ms) == real_ms else median(times_ms) / real_ms - 1
+            points = virtual_share - share(real)
             ok = abs(error) <= _TTFT_TOLERANCE if name else abs(points) <= _SHARE_TOLERANCE
-            met &= ok
-            spread = f"{1000 * median(times_s):,.0f} ({1000 * min(times_s):,.0f} to {1000 * max(times_s):,.0f})"
-            cells = [case, name or "all", sum(name in (None, each.traffic_class) for each in real)]
-            cells += [f"{1000 * real_s:,.0f}", spread, f"{error:+.0%}" + " MISSED" * bool(name and not ok)]
-            cells += [
-                f"{real_share:.1%}",
-                f"{median(shares):.1%}",
-                f"{100 * points:+.1f}" + " MISSED" * (not name and not ok),
-            ]
-            print(f"| {' | '.join(map(str, cells))} |")
-    costs = hardware.costs
-    profiled = PROBE_TOKENS / (costs.step_s + costs.of_prefill(0, PROBE_TOKENS))
-    speeds = ", ".join(f"{run['prefill_tokens_per_second'] / profiled:.0%}" for run in runs)
-    print(f"\nThe machine's speed before each run, as a share of the profile's: {speeds}")
+            met, mark = met and ok, "" if ok else " MISSED"
+            print(
+                f"| {case} | {name or 'all'} | {len(real)} | {real_ms:,.0f} "
+                f"| {median(times_ms):,.0f} ({times_ms[0]:,.0f} to {times_ms[-1]:,.0f}) "
+                f"| {error:+.0%}{mark * bool(name)} "
+                f"| {share(real):.1%} | {virtual_share:.1%} | {100 * points:+.1f}{mark * (not name)} |"
+            )
+    paces = ", ".join(f"{pace_of(run, hardware):.0%}" for run in runs)
+    print(f"\nThe machine's speed before each run, as a share of the profile's: {paces}")
     return met
 
 
@@ -97,6 +106,7 @@ def main() -> None:
     )
     parser.add_argument("--profile", type=Path, help="instead of a new one")
     parser.add_argument("--keep", type=Path, help="a folder for the new profile and runs")
+    parser.add_argument("--paced", action="store_true", help="scale the profile by each run's probe, to take out drift")
     parser.add_argument("--seeds", nargs="+", default=["1", "2", "3"])
     parser.add_argument("--seconds", default="60")
     args = parser.parse_args()
@@ -115,7 +125,7 @@ def main() -> None:
         runs = [json.loads(line) for line in lines.read_text().splitlines() if line.startswith('{"case": "rate-')]
         if not runs:
             parser.error(f"{lines} has no run of a rate case")
-        sys.exit(0 if compare(runs, Hardware.of(read_profile(profile))) else 1)
+        sys.exit(0 if compare(runs, Hardware.of(read_profile(profile)), args.paced) else 1)
 
 
 if __name__ == "__main__":
