@@ -41,7 +41,7 @@ def measured(run: dict[str, Any]) -> list[Request]:
 
 def simulated(runs: list[dict[str, Any]], hardware: Hardware, draw: int, paced: bool) -> dict[str, list[Request]]:
     """By case. As on the server, the runs follow one another, each after a probe, and admission remembers them."""
-    simulation = Simulation(parse_contract(json.dumps(CONTRACT)), {"default": hardware}, draw, leaps=True)
+    simulation = Simulation(parse_contract(json.dumps(CONTRACT)), {"default": hardware}, draw, hurried=True)
     requests = defaultdict(list)
     for run in runs:
         simulation.backends["default"].slowdown = 1 / pace_of(run, hardware) if paced else 1

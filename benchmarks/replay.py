@@ -23,7 +23,7 @@ _CAPACITY_SAMPLE = 2000
 
 def simulate(contract: Contract, arrivals: list[Arrival]) -> tuple[list[Visit], float]:
     """The outcomes, and for how long the backend had work."""
-    simulation = Simulation(contract, dict.fromkeys(contract.backends, HARDWARE), leaps=True)
+    simulation = Simulation(contract, dict.fromkeys(contract.backends, HARDWARE), hurried=True)
     return simulation.run(arrivals), sum(backend.busy_s for backend in simulation.backends.values())
 
 

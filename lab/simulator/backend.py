@@ -27,6 +27,7 @@ _MAX_LEAP_STEPS = BLOCK_TOKENS  # a reply takes its next block after the leap, s
 @dataclass(frozen=True, slots=True)
 class VirtualJob(Job):
     leaps_until: int = 0  # the position of its last token, if nobody will look at it before then
+    is_unique: bool = False  # no other prompt begins as its does
 
 
 class _Core(EngineCore):
@@ -63,6 +64,7 @@ class VirtualBackend:
     def start(self) -> None:
         self._commands: list[Callable[[], None]] = []
         self._awake = False
+        self._caches = False
         self._leaps_until: dict[int, int] = {}  # by job
         self._leap_starts_s: list[float] = []  # of each step of the leap under way
         self._leap_growth_s = 0.0  # how much longer each is than the one before
@@ -77,6 +79,11 @@ class VirtualBackend:
     def submit(self, job: Job) -> None:
         if isinstance(job, VirtualJob) and not job.urgency.background:
             self._leaps_until[job.id] = job.leaps_until
+        # Hashing is slow, and the cache serves a unique prompt only after a preemption. Its blocks would be older than
+        # any that are cached later, so leaving them out changes no eviction.
+        is_crowded = self.preemptions > 0 or 2 * self.peak_blocks > self.capacity.total_blocks
+        self._caches = self._caches or is_crowded or not (isinstance(job, VirtualJob) and job.is_unique)
+        job = job if self._caches else replace(job, cache_scope=None)
         self._send(partial(self.core.submit, job))
 
     def cancel(self, job_id: int) -> None:

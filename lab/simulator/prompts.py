@@ -16,6 +16,7 @@ class VirtualPrompt:
     ) -> None:
         """`serial` makes the rest of the prompt its own; a retry has that of its first try."""
         self.scopes = scopes
+        self.is_unique = not (arrival.prefix or arrival.retries)
         self._arrival = arrival
         self._serial = serial
         self._limits = limits
@@ -40,9 +41,8 @@ class VirtualPrompt:
 
     def _encode(self, backend: str, count: int) -> Encoded:
         # Hashing is slow, and a key is of no use to a prompt that cannot run or that no other will ever match.
-        may_match = self._arrival.prefix or self._arrival.retries
         fits = backend in self._limits and count <= self._limits[backend].context_tokens
-        scope = self.scopes[backend] if may_match and fits else None
+        scope = self.scopes[backend] if fits and not self.is_unique else None
         if (scope, count) not in self._encoded:
             keys = () if scope is None else block_keys(scope, self.tokens(count))
             self._encoded[scope, count] = Encoded(range(count), keys)

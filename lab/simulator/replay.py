@@ -55,7 +55,7 @@ class Replay:
             collector.add(sample := visit.sample())
             on_sample(visit.serial, sample)
 
-        simulation = Simulation(contract, hardware, self.seed, on_end, leaps=True)
+        simulation = Simulation(contract, hardware, self.seed, on_end, hurried=True)
         simulation.play(self._arrivals())
         uses = {name: _use(replicas, simulation.clock()) for name, replicas in simulation.replicas.items()}
         return Result(collector.summary(), uses)

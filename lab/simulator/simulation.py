@@ -28,11 +28,11 @@ class Simulation:
         hardware: Mapping[str, Hardware],
         seed: int = 0,
         on_end: Callable[[Visit], None] = lambda _: None,
-        leaps: bool = False,
+        hurried: bool = False,
     ) -> None:
         """`on_end` hears of every try, once. Time 0 is 00:00 UTC, with every quota full.
 
-        `leaps` saves time where only outcomes matter: the state at a given moment may be a few tokens behind.
+        `hurried` saves time where only outcomes matter: the state at a given moment may be a few tokens behind.
         """
         self.clock = VirtualClock()
         self.dispatcher = Dispatcher(contract, self.clock)
@@ -49,7 +49,7 @@ class Simulation:
         # A trace holds no API keys, so a listed tenant's name stands for its key.
         key_owners = {sha256(name.encode()).hexdigest(): name for name in contract.tenants if name != OTHER_TENANTS}
         self._identity, self._rules = Identity(contract, key_owners), Rules(contract)
-        self._on_end, self._leaps = on_end, leaps
+        self._on_end, self._hurried = on_end, hurried
         self._serials = count()
         self._open = 0
         self._ticking = False
@@ -79,7 +79,7 @@ class Simulation:
     def _arrive(self, visit: Visit) -> None:
         arrival, now_s = visit.arrival, self.clock()
         self._open += 1
-        visit.may_leap = self._leaps and arrival.leaves_after_s is None and arrival.deadline_ms is None
+        visit.hurried = self._hurried
         try:
             order = self._order(visit)
             visit.lease = self.quotas.reserve(order.caller, tokens_to_reserve(order), now_s)

@@ -32,7 +32,7 @@ class Visit:
     finish: Finish | None = None
     refusal: Ruling | None = None
     cancelled: bool = False
-    may_leap: bool = False  # not if it could be ended in mid-reply, when its tokens so far are judged
+    hurried: bool = False  # its backend may take shortcuts
     ended_s: float | None = None
 
     @property
@@ -49,13 +49,16 @@ class Visit:
         output_tokens = self.arrival.output_tokens
         # Admission learns from how replies end, so one that runs to its max_tokens must not seem to stop by itself.
         stops = [] if output_tokens == self.arrival.max_tokens else [ticket.prompt_tokens + output_tokens - 1]
+        # A reply that is ended midway is judged on its tokens so far, so those must be current.
+        may_leap = self.hurried and self.arrival.leaves_after_s is None and self.arrival.deadline_ms is None
         return VirtualJob(
             ticket.id,
             self.prompt.tokens(ticket.prompt_tokens),
             ticket.form.max_tokens,
             stop_tokens=frozenset(stops),
             cache_scope=self.prompt.scopes[ticket.form.backend],
-            leaps_until=ticket.prompt_tokens + min(output_tokens, ticket.form.max_tokens) - 1 if self.may_leap else 0,
+            leaps_until=ticket.prompt_tokens + min(output_tokens, ticket.form.max_tokens) - 1 if may_leap else 0,
+            is_unique=self.hurried and self.prompt.is_unique,
         )
 
     def on_tokens(self, ticket: Ticket, tokens: Sequence[int], finish: Finish | None) -> None:

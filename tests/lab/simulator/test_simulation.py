@@ -43,8 +43,8 @@ def test_leaps_end_where_single_steps_do(blocks):
     arrivals[::8] = [replace(arrival, leaves_after_s=1) for arrival in arrivals[::8]]
     noiseless = replace(hardware(blocks), costs=replace(COSTS, error=0))
 
-    def play(leaps):
-        simulation = Simulation(contract_of({"any": traffic_class()}), {"default": noiseless}, leaps=leaps)
+    def play(hurried):
+        simulation = Simulation(contract_of({"any": traffic_class()}), {"default": noiseless}, hurried=hurried)
         backend, steps = simulation.backends["default"], []
         backend.run = lambda plan, run=backend.run: steps.append(plan) or run(plan)
         samples = [visit.sample() for visit in simulation.run(arrivals)]
