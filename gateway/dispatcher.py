@@ -1,7 +1,7 @@
 """Joins the admission policy to the backends. No I/O of its own, so the server and the simulator share it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from kvgate.costs.step import StepCosts
@@ -11,7 +11,7 @@ from kvgate.engine.scheduling.report import Finish, Load, Report
 from kvgate.gateway.backend_state import BackendState, state_of
 from kvgate.gateway.backends.interface import Backend
 from kvgate.policies.admission import wording
-from kvgate.policies.admission.forecast.ledger import Machine, Outside, PrefillOrder, Reading
+from kvgate.policies.admission.forecast.ledger import Ledger, Machine, Outside, PrefillOrder, Reading
 from kvgate.policies.admission.machine import Admission, End, Start
 from kvgate.policies.admission.replicas.replica import Replica
 from kvgate.policies.admission.ticket import Ticket
@@ -35,15 +35,26 @@ class Client(Protocol):
         """Also how a started request ends when its deadline passes or its backend fails it."""
 
 
+class Peers(Protocol):
+    """The other gateways that send work to the same replicas."""
+
+    def claim(self, ticket: Ticket, ledger: Ledger) -> bool:
+        """True if the ticket must not be sent before `claim_answered`."""
+
+
 @dataclass(slots=True)
 class _Attached:
     backend: Backend
     capacity: Capacity
     load: Load
+    # Two views of the same outside work. The replica's own is late, and the gateways' misses other clients.
+    outside_by_replica: Outside = field(default_factory=Outside)
+    outside_by_peers: Outside = field(default_factory=Outside)
 
 
 class Dispatcher:
     def __init__(self, contract: Contract, clock: Callable[[], float]) -> None:
+        self.peers: Peers | None = None
         self._admission = Admission(contract)
         self._clock = clock
         self._attached: dict[str, dict[str, _Attached]] = {}  # by backend, then replica
@@ -160,9 +171,27 @@ class Dispatcher:
 
     def backend_shared(self, name: str, replica: str, outside: Outside) -> None:
         if known := self._replica(name, replica):
-            known.ledger.share_with(outside)
-            self._admission.advance(name, self._clock())
-            self._act()
+            self._attached[name][replica].outside_by_replica = outside
+            self._share(name, known)
+
+    def upstream_ledgers(self) -> dict[tuple[str, str], Ledger]:
+        """By backend and replica. An embedded engine has no replica name, and is this gateway's alone."""
+        gates = self._admission.gates.items()
+        return {
+            (name, r.name): r.ledger for name, gate in gates for r in gate.pool.replicas.values() if r.name and r.up
+        }
+
+    def peers_reported(self, name: str, replica: str, outside: Outside) -> None:
+        if (known := self._replica(name, replica)) and self._attached[name][replica].outside_by_peers != outside:
+            self._attached[name][replica].outside_by_peers = outside
+            self._share(name, known)
+
+    def claim_answered(self, ticket: Ticket, *, stands: bool) -> None:
+        if ticket.id in self._open and ticket.started_s is not None:
+            if stands:
+                self._hand_over(ticket)
+            else:
+                self.job_returned(ticket.form.backend, ticket.replica, ticket.id, None)
 
     def served_elsewhere(self, name: str, tenant: str, priority: Priority, weighted_tokens: float) -> None:
         """Other gateways have started this many tokens for the tenant, over its weight."""
@@ -174,6 +203,12 @@ class Dispatcher:
         gate = self._admission.gates.get(name)
         return gate.pool.replicas.get(replica) if gate else None
 
+    def _share(self, name: str, replica: Replica) -> None:
+        attached = self._attached[name][replica.name]
+        replica.ledger.share_with(Outside(*map(max, attached.outside_by_replica, attached.outside_by_peers)))
+        self._admission.advance(name, self._clock())
+        self._act()
+
     def _act(self) -> None:
         for action in self._admission.take_actions():
             if action.ticket.id in self._open:  # an earlier callback may have released it
@@ -182,12 +217,17 @@ class Dispatcher:
     def _carry_out(self, action: Start | End) -> None:
         ticket, client = self._open[action.ticket.id]
         if isinstance(action, Start):
-            urgency = Urgency(ticket.rank, ticket.due_s, ticket.token_gap_s, ticket.max_prefill_s, ticket.in_batch_lane)
-            self._backend_of(ticket).submit(replace(client.job(ticket), urgency=urgency))
+            replica = self._replica(ticket.form.backend, ticket.replica)
+            if not (self.peers and replica and self.peers.claim(ticket, replica.ledger)):
+                self._hand_over(ticket)
         else:
             del self._open[ticket.id]
             self._cancel(ticket)
             client.on_refusal(ticket, action.refusal)
+
+    def _hand_over(self, ticket: Ticket) -> None:
+        urgency = Urgency(ticket.rank, ticket.due_s, ticket.token_gap_s, ticket.max_prefill_s, ticket.in_batch_lane)
+        self._backend_of(ticket).submit(replace(self._open[ticket.id][1].job(ticket), urgency=urgency))
 
     def _cancel(self, ticket: Ticket) -> None:
         if ticket.started_s is not None:

@@ -32,4 +32,7 @@ class Limits:
     upstream_first_token_s: float = 120.0
     upstream_idle_s: float = 30.0  # between two tokens
 
+    store_timeout_s: float = 0.5  # for Redis to answer
+    lease_s: float = 10.0  # what a gateway holds in Redis outlives its last sign of life by this long
+
     watch_every_s: float = 0.5  # the contract file

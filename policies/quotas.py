@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
 from math import ceil, floor
+from typing import NamedTuple, Self
 
 from kvgate.policies.contract.model import Quotas
 from kvgate.policies.decisions import Reason, RefusedError
@@ -32,6 +33,16 @@ class Allowance:
     limit: int
     remaining: int
     reset_s: float | None  # until it is whole again; None if that depends on running requests
+
+
+class Spending(NamedTuple):
+    """What a tenant has taken of each quota."""
+
+    requests: float
+    tokens: float
+    tokens_today: int = 0
+    reserved_tokens: int = 0
+    running: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -132,6 +143,15 @@ class Ledger:
 
     def __init__(self) -> None:
         self._accounts: OrderedDict[str, _Account] = OrderedDict()  # the longest unseen first
+
+    @classmethod
+    def of(cls, caller: Caller, spending: Spending, now_s: float) -> Self:
+        """One account, as a store that is kept elsewhere has it now."""
+        ledger = cls()
+        account = ledger._account(caller, now_s)
+        account.requests.spent, account.tokens.spent, account.tokens_today, account.reserved_tokens = spending[:4]
+        account.running = spending.running
+        return ledger
 
     def check(self, caller: Caller, tokens: int, now_s: float) -> None:
         """Raises RefusedError if any quota lacks room, naming the one that will have it last."""

@@ -9,13 +9,19 @@ from itertools import islice
 from pathlib import Path
 
 from kvgate.gateway.quotas.daily import DailyUsage, StateError
-from kvgate.gateway.quotas.store import QuotaExceededError, Reservation, Usage, rate_limit_headers
-from kvgate.policies.contract.model import OTHER_TENANTS, Contract
+from kvgate.gateway.quotas.store import (
+    MAX_UNLISTED_IN_USAGE,
+    Reservation,
+    Usage,
+    check_quotas,
+    listed_callers,
+    rate_limit_headers,
+)
+from kvgate.policies.contract.model import Contract
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.quotas import Ledger, utc_day
 from kvgate.policies.request import Caller
 
-MAX_UNLISTED_IN_USAGE = 100
 _UNREADABLE_RETRY_S = 5.0
 
 _log = logging.getLogger(__name__)
@@ -31,9 +37,8 @@ class LocalQuotaStore:
         self._listed: dict[str, Caller] = {}
 
     async def open(self, contract: Contract) -> None:
-        callers = {name: Caller(name, tenant.terms) for name, tenant in contract.tenants.items()}
-        terms = [*contract.plans.values(), *(caller.terms for caller in callers.values())]
-        callers.pop(OTHER_TENANTS, None)
+        callers = listed_callers(contract)
+        terms = [*contract.plans.values(), *(tenant.terms for tenant in contract.tenants.values())]
         if any(each.quotas.tokens_per_day is not None for each in terms):
             await self._restore([caller for caller in callers.values() if self._needs_restoring(caller)])
         self._listed = callers
@@ -80,13 +85,7 @@ class LocalQuotaStore:
                     retry_after_s=_UNREADABLE_RETRY_S,
                 ) from error
         now_s = self._clock()
-        try:
-            self._ledger.check(caller, tokens, now_s)
-        except RefusedError as error:
-            if error.ruling.reason is not Reason.QUOTA_EXCEEDED:
-                raise
-            headers = rate_limit_headers(self._ledger.allowances(caller, now_s))
-            raise QuotaExceededError(error.ruling, headers) from None
+        check_quotas(self._ledger, caller, tokens, now_s)
         return now_s
 
     def _needs_restoring(self, caller: Caller) -> bool:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Protocol
 
-from kvgate.policies.contract.model import Contract
+from kvgate.policies.contract.model import OTHER_TENANTS, Contract
 from kvgate.policies.decisions import Reason, RefusedError, Ruling
-from kvgate.policies.quotas import Allowance, Lease
+from kvgate.policies.quotas import Allowance, Lease, Ledger
 from kvgate.policies.request import Caller
+
+MAX_UNLISTED_IN_USAGE = 100
 
 # Tenant, then quota key, then `limit`, `remaining` and `reset_s`.
 Usage = dict[str, dict[str, dict[str, float | None]]]
@@ -45,6 +47,20 @@ class QuotaStore(Protocol):
         """What is left to the tenants that have quotas."""
 
     async def close(self) -> None: ...
+
+
+def listed_callers(contract: Contract) -> dict[str, Caller]:
+    return {name: Caller(name, tenant.terms) for name, tenant in contract.tenants.items() if name != OTHER_TENANTS}
+
+
+def check_quotas(ledger: Ledger, caller: Caller, tokens: int, now_s: float) -> None:
+    """Raises RefusedError, and for a 429 QuotaExceededError."""
+    try:
+        ledger.check(caller, tokens, now_s)
+    except RefusedError as error:
+        if error.ruling.reason is not Reason.QUOTA_EXCEEDED:
+            raise
+        raise QuotaExceededError(error.ruling, rate_limit_headers(ledger.allowances(caller, now_s))) from None
 
 
 def rate_limit_headers(allowances: Mapping[str, Allowance]) -> dict[str, str]:

@@ -26,6 +26,7 @@ class Ticket:
     started_s: float | None = None  # when it left the admission queue for a backend
     replica: str = ""  # where it started
     failed_on: str | None = None  # the replica that failed it before its first token
+    choices: int = 0  # of a replica, that other gateways have had the chance to contest
     first_token_s: float | None = None
     last_token_s: float | None = None
     computed_tokens: int = 0  # prompt tokens whose KV is ready, cached ones included

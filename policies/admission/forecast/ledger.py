@@ -126,6 +126,8 @@ class Ledger:
     def remove(self, ticket: Ticket) -> None:
         self.changes += 1
         del (self.in_lane if ticket.in_batch_lane else self.running)[ticket.id]
+        if ticket.id in self._unreported:  # it keeps its place, since a report may yet name it as the last
+            self._unreported[ticket.id] = 0
 
     def _current_totals(self) -> tuple[int, float, float]:
         if self._totals[0] != self.changes:

@@ -1,0 +1,180 @@
+"""One gateway's connection to the store. Commands made while a round trip is under way share the next."""
+
+import asyncio
+import json
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from importlib.resources import files
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import AuthenticationError, RedisError, ResponseError
+
+from kvgate.gateway.limits import Limits
+from kvgate.gateway.quotas import StateError
+
+FORMAT_VERSION = 1  # in every key
+_MAX_BATCH = 256  # the store serves nobody else meanwhile
+_RENEWALS_PER_LEASE = 10
+
+log = logging.getLogger(__name__)
+
+Command = Sequence[Any]  # a function of the Lua scripts, and its arguments
+
+
+class Call(NamedTuple):
+    command: Command
+    # Hears the result, or None in an outage. It is called before any later batch is sent.
+    then: Callable[[Any], None] | None = None
+    # A `charge` that takes the command's place if that was not carried out, however long the outage lasts.
+    otherwise: Command | None = None
+
+
+class Link:
+    def __init__(self, url: str, service: str, limits: Limits, clock: Callable[[], float] | None = None) -> None:
+        """Time is the store's own, unless a test gives a clock. Raises StateError."""
+        self.up = False
+        self.gateways = 0  # that share the store, this one included
+        self.last_failure: str | None = None
+        self.on_join: list[Callable[[], Iterable[Call]]] = []  # each restates what the store must know
+        self._limits = limits
+        self._clock = clock
+        self._id = uuid4().hex
+        self._prefix = f"kvgate:v{FORMAT_VERSION}:{{{service}}}:"
+        self._calls: deque[Call] = deque()
+        self._has_calls = asyncio.Event()
+        self._batches = 0
+        self._in_doubt: list[Command] = []  # the last batch's charges, until it is known to have run
+        try:
+            self._redis = Redis.from_url(url, decode_responses=True, retry=Retry(NoBackoff(), 0))
+        except ValueError:  # its message may quote the password
+            raise StateError("state.redis.url is not a redis://, rediss:// or unix:// URL.") from None
+        self._script = self._redis.register_script(_script())
+
+    def send(self, call: Call) -> None:
+        """Only while `up`."""
+        self._calls.append(call)
+        self._has_calls.set()
+
+    async def ask(self, command: Command, otherwise: Command | None = None) -> Any:
+        """None in an outage."""
+        if not self.up:
+            return None
+        answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self.send(Call(command, lambda result: None if answer.done() else answer.set_result(result), otherwise))
+        return await answer
+
+    async def open(self) -> None:
+        """A store that is away is an outage like any other. Raises StateError for one that turns us down."""
+        try:
+            await self._join()
+            await self._flush()
+        except AuthenticationError:
+            raise StateError("Redis refused the user or password in state.redis.url.") from None
+        except (RedisError, OSError) as error:
+            if isinstance(error, ResponseError) and "NOPERM" in f"{error.status_code} {error}":
+                raise StateError(f"The user in state.redis.url lacks a permission: {error}") from None
+            self._fail(error)
+
+    async def run(self) -> None:
+        clock, renew_s = asyncio.get_running_loop().time, 0.0
+        every_s = self._limits.lease_s / _RENEWALS_PER_LEASE
+        while True:
+            try:
+                if not self.up:
+                    await self._join()
+                if clock() >= renew_s:
+                    renew_s = clock() + every_s
+                    self.send(Call(["renew"], self._count_gateways))
+                await self._send_batch()
+            except (RedisError, OSError) as error:
+                was_up = self.last_failure is None
+                self._fail(error)
+                await asyncio.sleep(0 if was_up else every_s / 2)  # a dropped connection is mended at once
+            if self.up and not self._calls:
+                self._has_calls.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(renew_s):
+                        await self._has_calls.wait()
+
+    async def close(self) -> None:
+        """Call once `run` has been cancelled."""
+        try:
+            await self._join()
+            self.send(Call(["leave"]))
+            await self._flush()
+        except (RedisError, OSError) as error:
+            self._fail(error)
+            log.warning("Redis is away at shutdown, so any usage since it left is not counted against tokens_per_day")
+        await self._redis.aclose()
+
+    async def _join(self) -> None:
+        """Also settles the doubt about the last batch: under its own number, the store runs it only if it has not."""
+        self._give_up_calls()
+        await self._run(self._in_doubt)
+        self._in_doubt, self.up = [], True
+        self._calls.appendleft(Call(["join"]))
+        self._calls.extend(call for restate in self.on_join for call in restate())
+
+    async def _flush(self) -> None:
+        while self._calls:
+            await self._send_batch()
+
+    async def _send_batch(self) -> None:
+        if not (batch := [self._calls.popleft() for _ in range(min(len(self._calls), _MAX_BATCH))]):
+            return
+        self._batches += 1
+        self._in_doubt = [call.otherwise for call in batch if call.otherwise]
+        results: Sequence[Any] = [None] * len(batch)
+        try:
+            results = await self._run([call.command for call in batch])
+            self._in_doubt = []
+        except BaseException:
+            self.up = False
+            raise
+        finally:
+            for call, result in zip(batch, results, strict=True):
+                if call.then:
+                    call.then(result)
+        if self.last_failure:
+            self.last_failure = None
+            log.info("Redis is back")
+
+    async def _run(self, commands: Sequence[Command]) -> Sequence[Any]:
+        now_s = repr(self._clock()) if self._clock else ""
+        arguments = [self._id, str(self._batches), str(self._limits.lease_s), json.dumps(commands), now_s]
+        async with asyncio.timeout(self._limits.store_timeout_s):
+            results: Sequence[Any] = await self._script([self._prefix], arguments)
+        return results
+
+    def _fail(self, error: Exception) -> None:
+        cause = str(error) or f"no answer in {self._limits.store_timeout_s:g} s"
+        if self.last_failure is None:
+            log.error("Redis cannot be used, so state.on_outage applies: %s", cause)
+        self.last_failure, self.gateways = cause, 0
+        self._give_up_calls()
+
+    def _give_up_calls(self) -> None:
+        self.up = False
+        calls, self._calls = (
+            self._calls,
+            deque(Call(c.otherwise, None, c.otherwise) for c in self._calls if c.otherwise),
+        )
+        for call in calls:
+            if call.then:
+                call.then(None)
+
+    def _count_gateways(self, count: int | None) -> None:
+        self.gateways = count or 0
+
+
+def _script() -> str:
+    batch, *parts = (
+        files(__package__).joinpath(f"{name}.lua").read_text() for name in ("batch", "accounts", "replicas")
+    )
+    return batch.replace("-- COMMANDS", "\n".join(parts))
