@@ -1,0 +1,44 @@
+"""Write a Grafana dashboard and Prometheus alerts for a contract."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from kvgate.cli.failure import fail
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("contract", metavar="CONTRACT")
+    parser.add_argument(
+        "--output", type=Path, required=True, metavar="FOLDER", help="gets dashboard.json and alerts.yaml, replacing both"
+    )
+    parser.add_argument("--job", default="kvgate", help="the gateways' job label in Prometheus; default: %(default)s")
+
+
+def run(args: argparse.Namespace) -> int:
+    import yaml
+
+    from kvgate.lab.monitoring.alerts import alert_rules
+    from kvgate.lab.monitoring.dashboard import dashboard
+    from kvgate.policies import ContractError, load_contract
+
+    try:
+        contract = load_contract(args.contract)
+    except ContractError as error:
+        print(error, file=sys.stderr)
+        return 1
+    except OSError as error:
+        return fail("monitoring", error)
+    texts = {
+        args.output / "dashboard.json": json.dumps(dashboard(contract, args.job), indent=2) + "\n",
+        args.output / "alerts.yaml": yaml.safe_dump(alert_rules(contract, args.job), sort_keys=False, width=120),
+    }
+    try:
+        args.output.mkdir(parents=True, exist_ok=True)
+        for path, text in texts.items():
+            path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        return fail("monitoring", f"cannot write {error.filename}: {error.strerror}")
+    print(f"Wrote {' and '.join(map(str, texts))}.")
+    return 0

@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: kvgate, type: file, options: {path: /generated}}
