@@ -11,7 +11,11 @@ from kvgate.cli.failure import fail
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("contract", metavar="CONTRACT")
     parser.add_argument(
-        "--output", type=Path, required=True, metavar="FOLDER", help="gets dashboard.json and alerts.yaml, replacing both"
+        "--output",
+        type=Path,
+        required=True,
+        metavar="FOLDER",
+        help="gets dashboard.json and alerts.yaml, replacing both",
     )
     parser.add_argument("--job", default="kvgate", help="the gateways' job label in Prometheus; default: %(default)s")
 

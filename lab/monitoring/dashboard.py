@@ -54,7 +54,9 @@ def _of_class(traffic_class: TrafficClass, queries: Queries) -> Iterator[_Chart]
         ("TTFT", "gen_ai_server_time_to_first_token_seconds", traffic_class.p95_ttft_ms),
         ("TPOT", "gen_ai_server_time_per_output_token_seconds", traffic_class.p95_tpot_ms),
     ):
-        yield _Chart(f"p95 {latency}", "s", {"p95": queries.p95(histogram, _WINDOW, only)}, budget_ms and budget_ms / 1000)
+        yield _Chart(
+            f"p95 {latency}", "s", {"p95": queries.p95(histogram, _WINDOW, only)}, budget_ms and budget_ms / 1000
+        )
     decisions = queries.rate("kvgate_decisions_total", _WINDOW, only, by="kvgate_decision, kvgate_reason")
     yield _Chart("Decisions", "reqps", {"{{kvgate_decision}} {{kvgate_reason}}": decisions})
 

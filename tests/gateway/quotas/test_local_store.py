@@ -4,43 +4,15 @@ import subprocess
 import sys
 import time
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from kvgate.gateway.quotas import LocalQuotaStore, QuotaExceededError, StateError
-from kvgate.policies.contract.load import parse_contract
 from kvgate.policies.decisions import RefusedError
-from kvgate.policies.request import Caller
+from support.quotas import DAILY, NOON, Clock, caller, contract, left_today, spend
 
 pytestmark = pytest.mark.anyio
-
-NOON = 1_728_043_200.0  # 2024-10-04
-TEXT = """
-service: api
-traffic_classes: {chat: {max_prompt_tokens: 50, max_output_tokens: 50}}
-tenants: {acme: {quotas: {QUOTAS}}, "*": {quotas: {QUOTAS}}}
-"""
-
-
-def contract(quotas):
-    return parse_contract(TEXT.replace("QUOTAS", quotas))
-
-
-def caller(of, name="acme"):
-    return Caller(name, of.tenants.get(name, of.tenants["*"]).terms)
-
-
-DAILY = contract("tokens_per_day: 1000")
-
-
-@dataclass
-class Clock:
-    now_s: float = NOON
-
-    def __call__(self):
-        return self.now_s
 
 
 @pytest.fixture
@@ -56,14 +28,6 @@ async def opened(folder, of=DAILY, clock=None, service="api"):
         yield store
     finally:
         await store.close()
-
-
-async def spend(store, tokens, name="acme"):
-    await store.settle(await store.reserve(caller(DAILY, name), tokens), tokens)
-
-
-async def left_today(store):
-    return (await store.usage())["acme"]["tokens_per_day"]["remaining"]
 
 
 def sql(folder, statement):
@@ -83,18 +47,6 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
-@pytest.mark.parametrize(
-    "quotas", ["requests_per_minute: 3", "tokens_per_minute: 300", "tokens_per_day: 300", "max_concurrent_requests: 3"]
-)
-async def test_with_room_for_three_exactly_three_of_fifty_get_in(tmp_path, quotas):
-    limited = contract(quotas)
-    async with opened(tmp_path, limited) as store:
-        attempts = [store.reserve(caller(limited, "unlisted"), 100) for _ in range(50)]
-        results = await asyncio.gather(*attempts, return_exceptions=True)
-    assert sum(isinstance(result, QuotaExceededError) for result in results) == 47
-    assert sum(not isinstance(result, Exception) for result in results) == 3
-
-
 async def test_settling_never_suspends_so_back_to_back_calls_fit_a_limit_of_one(tmp_path):
     limited = contract("max_concurrent_requests: 1, tokens_per_day: 1000")
     async with opened(tmp_path, limited) as store:
@@ -109,46 +61,6 @@ async def test_settling_never_suspends_so_back_to_back_calls_fit_a_limit_of_one(
                 "max_concurrent_requests": {"limit": 1, "remaining": 1, "reset_s": None},
             }
         }
-
-
-async def test_admissions_and_refusals_both_carry_rate_limit_headers(tmp_path):
-    limited = contract("requests_per_minute: 120, tokens_per_minute: 600, tokens_per_day: 700")
-    clock = Clock()
-    async with opened(tmp_path, limited, clock) as store:
-        reservation = await store.reserve(caller(limited), 600)
-        assert reservation.headers == {
-            "x-ratelimit-limit-requests": "120",
-            "x-ratelimit-remaining-requests": "119",
-            "x-ratelimit-reset-requests": "500ms",
-            "x-ratelimit-limit-tokens": "600",
-            "x-ratelimit-remaining-tokens": "0",
-            "x-ratelimit-reset-tokens": "1m0s",
-        }
-        await store.settle(reservation, 600)
-        clock.now_s += 58.5
-        with pytest.raises(QuotaExceededError) as caught:
-            await store.reserve(caller(limited), 200)
-    assert caught.value.ruling.rule == "tenants.acme.quotas.tokens_per_day"
-    assert caught.value.headers["x-ratelimit-remaining-tokens"] == "100"
-    assert caught.value.headers["x-ratelimit-reset-tokens"] == "11h59m1.5s"
-
-
-async def test_a_check_refuses_like_a_reservation_and_charges_nothing(tmp_path):
-    async with opened(tmp_path) as store:
-        await store.check(caller(DAILY), 1000)
-        await spend(store, 1000)
-        with pytest.raises(QuotaExceededError):
-            await store.check(caller(DAILY), 1)
-
-
-async def test_a_reload_keeps_balances_and_leases(tmp_path):
-    async with opened(tmp_path) as store:
-        await spend(store, 300)
-        running = await store.reserve(caller(DAILY), 200)
-        await store.open(contract("tokens_per_day: 2000, max_concurrent_requests: 5"))
-        assert [quota["remaining"] for quota in (await store.usage())["acme"].values()] == [1500, 4]
-        await store.settle(running, 50)
-        assert [quota["remaining"] for quota in (await store.usage())["acme"].values()] == [1650, 5]
 
 
 async def test_daily_usage_survives_a_restart_for_its_own_service_and_day(tmp_path):

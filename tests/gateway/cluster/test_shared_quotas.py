@@ -1,0 +1,164 @@
+"""Several gateways on one real Redis, and what happens when one of them or the store dies."""
+
+import asyncio
+import signal
+
+import pytest
+
+from kvgate.gateway.quotas import QuotaExceededError, StateError
+from kvgate.policies.contract.load import parse_contract
+from kvgate.policies.decisions import RefusedError
+from support.gate import PATIENCE_S
+from support.programs import free_port, redis_server
+from support.quotas import DAILY, TEXT, Clock, caller, contract, left_today, shared_store, spend
+
+pytestmark = pytest.mark.anyio
+
+TWO_AT_ONCE = contract("max_concurrent_requests: 2, tokens_per_day: 1000")
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def redis(tmp_path):
+    with redis_server(tmp_path) as server:
+        yield server
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE_S):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+async def back(store):
+    await until(lambda: store.link.up and store.link.last_failure is None)
+
+
+async def free_slots(store):
+    return (await store.usage())["acme"]["max_concurrent_requests"]["remaining"]
+
+
+@pytest.mark.parametrize(
+    "quotas", ["requests_per_minute: 3", "tokens_per_minute: 300", "tokens_per_day: 300", "max_concurrent_requests: 3"]
+)
+async def test_two_gateways_admit_no_more_than_one_quota(redis, quotas):
+    limited = contract(quotas)
+    async with shared_store(redis.url, limited) as one, shared_store(redis.url, limited) as other:
+        attempts = [store.reserve(caller(limited), 100) for store in [one, other] * 25]
+        results = await asyncio.gather(*attempts, return_exceptions=True)
+    assert sum(isinstance(result, QuotaExceededError) for result in results) == 47
+    assert sum(not isinstance(result, Exception) for result in results) == 3
+
+
+async def test_a_reservation_is_one_round_trip_and_a_burst_shares_one(redis):
+    async with shared_store(redis.url, lease_s=3600) as store:
+        await store.usage()
+        for count in (1, 50):
+            redis.client.config_resetstat()
+            await asyncio.gather(*[store.reserve(caller(DAILY), 1) for _ in range(count)])
+            assert redis.client.info("commandstats")["cmdstat_evalsha"]["calls"] == 1
+
+
+async def test_services_on_one_store_share_nothing(redis):
+    async with shared_store(redis.url) as one, shared_store(redis.url, service="another") as other:
+        await spend(one, 300)
+        assert (await left_today(one), await left_today(other)) == (700, 1000)
+
+
+async def test_leases_last_as_long_as_their_gateway(redis):
+    clock = Clock()
+    async with shared_store(redis.url, TWO_AT_ONCE, clock, lease_s=1) as survivor:
+        async with shared_store(redis.url, TWO_AT_ONCE, clock, lease_s=1) as doomed:
+            await doomed.reserve(caller(TWO_AT_ONCE), 400)
+            await survivor.reserve(caller(TWO_AT_ONCE), 100)
+            for _ in range(4):
+                clock.now_s += 0.6
+                await doomed.link.ask(["renew"])
+                await survivor.link.ask(["renew"])
+            assert (await free_slots(survivor), await left_today(survivor)) == (0, 500)
+            doomed.task.cancel()
+            clock.now_s += 1.1
+            await until(lambda: survivor.link.gateways == 1)
+            assert (await free_slots(survivor), await left_today(survivor)) == (1, 900)
+
+
+async def test_a_caller_who_leaves_in_mid_reservation_holds_nothing(redis):
+    async with shared_store(redis.url, TWO_AT_ONCE) as store:
+        for turns in range(1, 12):
+            attempt = asyncio.create_task(store.reserve(caller(TWO_AT_ONCE), 100))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            if not attempt.cancel():
+                await store.settle(attempt.result(), None)
+            await asyncio.wait([attempt])
+            await store.usage()
+            assert (await free_slots(store), await left_today(store)) == (2, 1000)
+
+
+async def test_in_an_outage_each_gateway_keeps_the_limits_and_the_store_catches_up_afterwards(redis):
+    async with shared_store(redis.url, TWO_AT_ONCE) as store:
+        before = await store.reserve(caller(TWO_AT_ONCE), 100)
+        redis.kill()
+        await until(lambda: store.link.last_failure)
+        first, _second = [await store.reserve(caller(TWO_AT_ONCE), 100) for _ in range(2)]
+        with pytest.raises(QuotaExceededError):
+            await store.reserve(caller(TWO_AT_ONCE), 100)
+        await store.settle(first, 30)
+        redis.start()
+        await back(store)
+        async with shared_store(redis.url, TWO_AT_ONCE) as other:
+            assert (await free_slots(other), await left_today(other)) == (0, 770)
+            await store.settle(before, 5)
+            assert (await free_slots(other), await left_today(other)) == (1, 865)
+
+
+async def test_a_contract_may_refuse_in_an_outage_but_only_tenants_with_quotas():
+    strict = parse_contract(
+        TEXT.replace("QUOTAS", "tokens_per_day: 1000") + "state: {redis: {url: 'redis://x'}, on_outage: refuse}"
+    )
+    async with shared_store(f"redis://127.0.0.1:{free_port()}", strict) as store:
+        with pytest.raises(RefusedError) as caught:
+            await store.reserve(caller(strict), 1)
+        await store.settle(await store.reserve(caller(contract("")), 1), 1)
+        assert await store.usage() == {}
+    assert (caught.value.ruling.reason, caught.value.ruling.rule) == ("backend_unavailable", "state.on_outage")
+
+
+async def test_a_store_that_hangs_holds_nobody_up_and_what_reached_it_late_counts_once(redis):
+    async with shared_store(redis.url, TWO_AT_ONCE, store_timeout_s=0.3, lease_s=3) as store:
+        await back(store)
+        reservation = await store.reserve(caller(TWO_AT_ONCE), 100)
+        redis.process.send_signal(signal.SIGSTOP)
+        _, during = await asyncio.gather(store.settle(reservation, 70), store.reserve(caller(TWO_AT_ONCE), 200))
+        assert "no answer" in store.link.last_failure
+        await store.settle(during, 5)
+        redis.process.send_signal(signal.SIGCONT)
+        await back(store)
+        async with shared_store(redis.url, TWO_AT_ONCE) as other:
+            assert (await free_slots(other), await left_today(other)) == (2, 925)
+
+
+async def test_an_emptied_store_is_told_what_is_running(redis):
+    async with shared_store(redis.url, TWO_AT_ONCE) as store:
+        await store.reserve(caller(TWO_AT_ONCE), 100)
+        redis.client.flushall()
+        await until(lambda: redis.client.hget("kvgate:v1:{api}:tenant:acme", "running") == "1")
+
+
+async def test_the_first_stored_format_still_opens(redis):
+    redis.client.hset("kvgate:v1:{api}:tenant:acme", mapping={"seen_s": Clock()() - 60, "today": 640})
+    async with shared_store(redis.url) as store:
+        assert await left_today(store) == 360
+
+
+async def test_a_wrong_password_or_scheme_stops_the_start_and_is_not_shown(redis):
+    redis.client.config_set("requirepass", "right")
+    for url, words in ((redis.url.replace("//", "//:SECRET@"), "password"), ("http://:SECRET@x", "redis://")):
+        with pytest.raises(StateError, match=words) as caught:
+            async with shared_store(url):
+                pass
+        assert "SECRET" not in str(caught.value)

@@ -1,0 +1,146 @@
+"""What holds for the embedded store and for Redis alike."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from random import Random
+
+import pytest
+
+from kvgate.gateway.quotas import LocalQuotaStore, QuotaExceededError
+from kvgate.policies.decisions import RefusedError
+from support.programs import redis_server
+from support.quotas import DAILY, NOON, Clock, caller, contract, left_today, shared_store, spend
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="module")
+def redis(tmp_path_factory):
+    with redis_server(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@asynccontextmanager
+async def embedded_store(folder, of, clock):
+    store = LocalQuotaStore(folder, "api", clock)
+    await store.open(of)
+    yield store
+    await store.close()
+
+
+@pytest.fixture(params=["embedded", "redis"])
+def opened(request, tmp_path):
+    if request.param == "embedded":
+        return lambda of=DAILY, clock=None: embedded_store(tmp_path, of, clock or Clock())
+    server = request.getfixturevalue("redis")
+    server.client.flushall()
+    return lambda of=DAILY, clock=None: shared_store(server.url, of, clock)
+
+
+@pytest.mark.parametrize(
+    "quotas", ["requests_per_minute: 3", "tokens_per_minute: 300", "tokens_per_day: 300", "max_concurrent_requests: 3"]
+)
+async def test_with_room_for_three_exactly_three_of_fifty_get_in(opened, quotas):
+    limited = contract(quotas)
+    async with opened(limited) as store:
+        attempts = [store.reserve(caller(limited, "unlisted"), 100) for _ in range(50)]
+        results = await asyncio.gather(*attempts, return_exceptions=True)
+    assert sum(isinstance(result, QuotaExceededError) for result in results) == 47
+    assert sum(not isinstance(result, Exception) for result in results) == 3
+
+
+async def test_admissions_and_refusals_both_carry_rate_limit_headers(opened):
+    limited = contract("requests_per_minute: 120, tokens_per_minute: 600, tokens_per_day: 700")
+    clock = Clock()
+    async with opened(limited, clock) as store:
+        reservation = await store.reserve(caller(limited), 600)
+        assert reservation.headers == {
+            "x-ratelimit-limit-requests": "120",
+            "x-ratelimit-remaining-requests": "119",
+            "x-ratelimit-reset-requests": "500ms",
+            "x-ratelimit-limit-tokens": "600",
+            "x-ratelimit-remaining-tokens": "0",
+            "x-ratelimit-reset-tokens": "1m0s",
+        }
+        await store.settle(reservation, 600)
+        clock.now_s += 58.5
+        with pytest.raises(QuotaExceededError) as caught:
+            await store.reserve(caller(limited), 200)
+    assert caught.value.ruling.rule == "tenants.acme.quotas.tokens_per_day"
+    assert caught.value.headers["x-ratelimit-remaining-tokens"] == "100"
+    assert caught.value.headers["x-ratelimit-reset-tokens"] == "11h59m1.5s"
+
+
+async def test_a_check_refuses_like_a_reservation_and_charges_nothing(opened):
+    async with opened() as store:
+        await store.check(caller(DAILY), 1000)
+        await spend(store, 1000)
+        with pytest.raises(QuotaExceededError):
+            await store.check(caller(DAILY), 1)
+
+
+async def test_a_reload_keeps_balances_and_leases(opened):
+    async with opened() as store:
+        await spend(store, 300)
+        running = await store.reserve(caller(DAILY), 200)
+        await store.open(contract("tokens_per_day: 2000, max_concurrent_requests: 5"))
+        assert [quota["remaining"] for quota in (await store.usage())["acme"].values()] == [1500, 4]
+        await store.settle(running, 50)
+        assert [quota["remaining"] for quota in (await store.usage())["acme"].values()] == [1650, 5]
+
+
+async def test_back_to_back_calls_fit_a_limit_of_one_and_a_second_settlement_does_nothing(opened):
+    limited = contract("max_concurrent_requests: 1, tokens_per_day: 1000")
+    async with opened(limited) as store:
+        for _ in range(5):
+            reservation = await store.reserve(caller(limited), 100)
+            await store.settle(reservation, 10)
+            await store.settle(reservation, 10)
+        assert await left_today(store) == 950
+
+
+async def test_a_day_outlasts_its_gateway_and_ends_at_midnight(opened):
+    async with opened() as store:
+        await spend(store, 300)
+    async with opened() as store:
+        assert await left_today(store) == 700
+    async with opened(clock=Clock(NOON + 43_200)) as store:
+        assert await left_today(store) == 1000
+
+
+async def answer(store, who, tokens):
+    try:
+        reservation = await store.reserve(who, tokens)
+    except RefusedError as error:
+        return None, error.ruling
+    return reservation, reservation.headers
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_both_stores_give_the_same_answers_to_any_calls(redis, tmp_path, seed):
+    redis.client.flushall()
+    rng, clock, running, answers = Random(seed), Clock(NOON + 42_700), [], set()
+    terms = [
+        contract(f"requests_per_minute: {r}, tokens_per_minute: {t}, tokens_per_day: 9000, max_concurrent_requests: 4")
+        for r, t in ((20, 1000), (5, 2500))
+    ]
+    of = terms[0]
+    async with embedded_store(tmp_path, of, clock) as one, shared_store(redis.url, of, clock) as other:
+        for _ in range(400):
+            clock.now_s += rng.choice([0, 0, 0.25, 1, 8])
+            if running and rng.random() < 0.4:
+                used = rng.choice([None, rng.randrange(500)])
+                for store, reservation in zip((one, other), running.pop(rng.randrange(len(running))), strict=True):
+                    await store.settle(reservation, used)
+                continue
+            of, tokens = rng.choice(terms) if rng.random() < 0.03 else of, rng.randrange(1, 400)
+            held, said = zip(*[await answer(store, caller(of), tokens) for store in (one, other)], strict=True)
+            assert said[0] == said[1]
+            answers.add(None if held[0] else said[0].rule)
+            running += [held] if held[0] else []
+    assert len(answers) >= 3

@@ -1,0 +1,63 @@
+"""Short ways to write quotas and to spend them."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from kvgate.gateway.cluster.link import Link
+from kvgate.gateway.cluster.quotas import SharedQuotaStore
+from kvgate.gateway.limits import Limits
+from kvgate.policies.contract.load import parse_contract
+from kvgate.policies.request import Caller
+from support.gate import PATIENCE_S
+
+NOON = 1_728_043_200.0  # 2024-10-04
+TEXT = """
+service: api
+traffic_classes: {chat: {max_prompt_tokens: 50, max_output_tokens: 50}}
+tenants: {acme: {quotas: {QUOTAS}}, "*": {quotas: {QUOTAS}}}
+"""
+
+
+def contract(quotas):
+    return parse_contract(TEXT.replace("QUOTAS", quotas))
+
+
+def caller(of, name="acme"):
+    return Caller(name, of.tenants.get(name, of.tenants["*"]).terms)
+
+
+DAILY = contract("tokens_per_day: 1000")
+
+
+@dataclass
+class Clock:
+    now_s: float = NOON
+
+    def __call__(self):
+        return self.now_s
+
+
+async def spend(store, tokens, name="acme"):
+    await store.settle(await store.reserve(caller(DAILY, name), tokens), tokens)
+
+
+async def left_today(store):
+    return (await store.usage())["acme"]["tokens_per_day"]["remaining"]
+
+
+@asynccontextmanager
+async def shared_store(url, of=DAILY, clock=None, service="api", **limits):
+    """One gateway's store, with its `link` and the `task` that runs it."""
+    clock = clock or Clock()
+    link = Link(url, service, Limits(**{"store_timeout_s": PATIENCE_S, "lease_s": 0.5, **limits}), clock)
+    store = SharedQuotaStore(link, clock)
+    await link.open()
+    await store.open(of)
+    store.link, store.task = link, asyncio.create_task(link.run())
+    try:
+        yield store
+    finally:
+        store.task.cancel()
+        await asyncio.wait([store.task])
+        await link.close()
