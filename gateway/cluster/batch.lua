@@ -31,9 +31,11 @@ local last_batch = prefix .. "batch:" .. gateway
 if number <= (tonumber(redis.call("GET", last_batch)) or 0) then return {} end
 
 local batch = cjson.decode(ARGV[4])
-local first = batch[1] and batch[1][1]
-if first and first ~= "join" and first ~= "charge" and not redis.call("ZSCORE", gateways, gateway) then
-  return redis.error_reply("FORGOTTEN this gateway's leases have expired, or the store was emptied")
+if not redis.call("ZSCORE", gateways, gateway) then
+  for _, command in ipairs(batch) do
+    if command[1] == "join" then break end
+    if command[1] ~= "charge" then return redis.error_reply("ERR it has lost this gateway's leases") end
+  end
 end
 redis.call("SET", last_batch, number, "EX", DAY_S)
 local results = {}

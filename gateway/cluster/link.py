@@ -161,10 +161,8 @@ class Link:
 
     def _give_up_calls(self) -> None:
         self.up = False
-        calls, self._calls = (
-            self._calls,
-            deque(Call(c.otherwise, None, c.otherwise) for c in self._calls if c.otherwise),
-        )
+        calls = self._calls
+        self._calls = deque(Call(call.otherwise, None, call.otherwise) for call in calls if call.otherwise)
         for call in calls:
             if call.then:
                 call.then(None)
@@ -175,6 +173,6 @@ class Link:
 
 def _script() -> str:
     batch, *parts = (
-        files(__package__).joinpath(f"{name}.lua").read_text() for name in ("batch", "accounts", "replicas")
+        files("kvgate.gateway.cluster").joinpath(f"{name}.lua").read_text() for name in ("batch", "accounts", "replicas")
     )
     return batch.replace("-- COMMANDS", "\n".join(parts))
