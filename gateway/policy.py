@@ -36,6 +36,7 @@ def compile_policy(contract: Contract, *, model: str | None, public_bind: bool) 
 def needing_restart(old: Contract, new: Contract) -> list[str]:
     """The contract paths that differ and that a running gateway cannot change."""
     changed = {"service": old.service != new.service, "state.dir": old.state_dir != new.state_dir}
+    changed["state.redis"] = old.redis_url != new.redis_url
     for name in {**old.backends, **new.backends}:
         if name in old.backends and name in new.backends:
             changed[new.backends[name].path] = _fixed_part(old.backends[name]) != _fixed_part(new.backends[name])

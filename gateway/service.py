@@ -12,6 +12,7 @@ from typing import Literal
 from kvgate.gateway.backends.embedded import Phase
 from kvgate.gateway.backends.fleet import Fleet, RunnerChoice, model_loader
 from kvgate.gateway.backends.upstream.discovery import Resolver, resolve_by_system
+from kvgate.gateway.cluster.member import Member
 from kvgate.gateway.contract_file import ContractFile
 from kvgate.gateway.dispatcher import TICK_S, Dispatcher
 from kvgate.gateway.errors import StartError
@@ -68,6 +69,7 @@ class Gateway:
             source = _accept(self.file.read())
         self.policy = compile_policy(source, model=options.model, public_bind=options.public_bind)
         self.dispatcher = Dispatcher(self.policy.contract, self.clock)
+        self.member: Member | None = None  # with `state.redis`
         self.last_reload: Reload | None = None
         self.failure: str | None = None  # why it never came up, or cannot go on
         self.loading_over = asyncio.Event()
@@ -124,7 +126,7 @@ class Gateway:
             try:
                 self.telemetry = Telemetry(contract, self.dispatcher.states, self.options.request_log, self.clock)
                 stack.callback(self.telemetry.close)
-                self.quotas = LocalQuotaStore(contract.state_dir, contract.service)
+                self.quotas = await self._open_store(contract, stack)
                 stack.push_async_callback(self.quotas.close)
                 await self.quotas.open(contract)
             except (TelemetryError, StateError) as error:
@@ -136,6 +138,8 @@ class Gateway:
             stack.push_async_callback(self._stop)
             self._spawn(self._load())
             self._spawn(self._tick())
+            if self.member:
+                self._spawn(self.member.run())
             if self.file is not None:
                 self._spawn(self._follow(self.file))
             self.started = True
@@ -150,6 +154,15 @@ class Gateway:
                 async with asyncio.timeout(self.limits.drain_s):
                     await self._idle.wait()
         self.dispatcher.shut_down()
+
+    async def _open_store(self, contract: Contract, stack: AsyncExitStack) -> QuotaStore:
+        if contract.redis_url is None:
+            return LocalQuotaStore(contract.state_dir, contract.service)
+        member = self.member = Member(contract.redis_url, contract.service, self.dispatcher, self.limits)
+        await member.link.open()
+        stack.push_async_callback(member.link.close)
+        self.telemetry.store_is_up = lambda: member.link.up
+        return member.quotas
 
     def _spawn(self, duty: Coroutine[None, None, None]) -> None:
         async def watched() -> None:

@@ -36,6 +36,7 @@ async def status_of(gateway: Gateway) -> dict[str, Any]:
             }
             for name in contract.backends
         },
+        "store": gateway.member and gateway.member.status(),
         "classes": scores["classes"],
         "tenants": tenants,
         "decisions": gateway.telemetry.latest.report(),

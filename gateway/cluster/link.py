@@ -51,7 +51,8 @@ class Link:
         self._batches = 0
         self._in_doubt: list[Command] = []  # the last batch's charges, until it is known to have run
         try:
-            self._redis = Redis.from_url(url, decode_responses=True, retry=Retry(NoBackoff(), 0))
+            # The client's own timeout can swallow a cancellation, and its retries would outlast ours.
+            self._redis = Redis.from_url(url, decode_responses=True, socket_timeout=None, retry=Retry(NoBackoff(), 0))
         except ValueError:  # its message may quote the password
             raise StateError("state.redis.url is not a redis://, rediss:// or unix:// URL.") from None
         self._script = self._redis.register_script(_script())
@@ -173,6 +174,7 @@ class Link:
 
 def _script() -> str:
     batch, *parts = (
-        files("kvgate.gateway.cluster").joinpath(f"{name}.lua").read_text() for name in ("batch", "accounts", "replicas")
+        files("kvgate.gateway.cluster").joinpath(f"{name}.lua").read_text()
+        for name in ("batch", "accounts", "replicas")
     )
     return batch.replace("-- COMMANDS", "\n".join(parts))

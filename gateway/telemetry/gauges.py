@@ -15,6 +15,9 @@ UTILIZATION_WINDOW_S = 10.0
 # Name: unit and description.
 GAUGES = {
     "kvgate.backend.up": ("", "1 while the backend takes requests"),
+    "kvgate.backend.replicas": ("{replica}", "Replicas that take requests"),
+    "kvgate.demand.replicas": ("{replica}", "Replicas that recent arrivals, refused ones too, would keep busy"),
+    "kvgate.store.up": ("", "0 while Redis is away and state.on_outage applies"),
     "kvgate.queue.requests": ("{request}", "Requests in the admission, prefill and decode queues"),
     "kvgate.batch_lane.requests": ("{request}", "Requests waiting or running in the batch lane"),
     "kvgate.kv.pressure": ("{ratio}", "Share of the pool held by, or promised to, admitted requests"),
@@ -60,6 +63,7 @@ def read_gauges(
     states: Mapping[str, BackendState],
     activities: Mapping[str, Activity],
     attainment: Mapping[str, Any],
+    store_is_up: bool,
     now_s: float,
 ) -> Readings:
     readings: defaultdict[str, list[Observation]] = defaultdict(list)
@@ -69,6 +73,7 @@ def read_gauges(
             if value is not None:
                 readings[name].append(Observation(value, attributes | more))
 
+    keep([("kvgate.store.up", int(store_is_up), {})], {})
     for backend in dict.fromkeys([*backends, *states]):
         keep(_of_backend(states.get(backend), activities.get(backend, Activity()), now_s), {"kvgate.backend": backend})
     for name, score in attainment["classes"].items():
@@ -82,6 +87,8 @@ def _of_backend(state: BackendState | None, activity: Activity, now_s: float) ->
     yield "kvgate.backend.up", int(state is not None and state.up), {}
     if state is None:
         return
+    yield "kvgate.backend.replicas", sum(each.up and not each.retired for each in state.replicas.values()), {}
+    yield "kvgate.demand.replicas", state.demand_replicas, {}
     load = state.load
     for queue, length in (("admission", state.admission), ("prefill", load.prefill), ("decode", load.decode)):
         yield "kvgate.queue.requests", length, {"kvgate.queue": queue}

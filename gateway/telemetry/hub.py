@@ -51,6 +51,7 @@ class Telemetry:
         self._labels = TenantLabels(contract)
         self._scoreboard = Scoreboard()
         self.latest = LatestDecisions()
+        self.store_is_up: Callable[[], bool] = lambda: True  # the embedded store cannot be away
         self._activities: defaultdict[str, Activity] = defaultdict(Activity)
         self._refresh: asyncio.TimerHandle | None = None
         self._closed = False
@@ -204,7 +205,12 @@ class Telemetry:
 
     def _read_gauges(self) -> None:
         self._metrics.readings = read_gauges(
-            self._contract.backends, self._states(), self._activities, self.attainment(), self._clock()
+            self._contract.backends,
+            self._states(),
+            self._activities,
+            self.attainment(),
+            self.store_is_up(),
+            self._clock(),
         )
 
     def _keep_gauges_fresh(self) -> None:

@@ -68,7 +68,8 @@ def _contract(data: Data, folder: Path | None) -> Contract:
     observability = dict(data.get("observability", {}))
     emitted = observability.get("emit_per_request", REQUEST_FIELDS)
     observability["emit_per_request"] = tuple(name for name in REQUEST_FIELDS if name in emitted)
-    state_dir = data.get("state", {}).get("dir")
+    state = data.get("state", {})
+    state_dir, redis_url = state.get("dir"), state.get("redis", {}).get("url")
     return Contract(
         service=data["service"],
         traffic_classes={name: _traffic_class(name, spec) for name, spec in data["traffic_classes"].items()},
@@ -79,6 +80,8 @@ def _contract(data: Data, folder: Path | None) -> Contract:
         plans={name: terms_of(data, "plans", name) for name in data.get("plans", {})},
         tenants={name: _tenant(data, name, folder) for name in data.get("tenants", {})},
         state_dir=None if state_dir is None else Path(_locate(state_dir, folder)),
+        redis_url=_key_source(redis_url, folder) if isinstance(redis_url, dict) else redis_url,
+        on_outage=state.get("on_outage", "local"),
         guards=Guards(**guards),
         observability=Observability(**observability),
     )

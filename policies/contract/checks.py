@@ -31,6 +31,10 @@ def check_meaning(document: Document) -> None:
         for section in ("plans", "tenants"):
             for name in data.get(section, {}):
                 _check_terms(document, section, name)
+    state = data.get("state", {})
+    if "on_outage" in state and "redis" not in state and not document.has_fault(("state",)):
+        message = "`on_outage` has no effect, because there is no `redis` to lose"
+        document.report(Code.UNUSED_SETTING, ("state", "on_outage"), message, "add `redis`, or remove it", at_key=True)
     if "other" in data.get("tenants", {}):
         message = "metrics will mix this tenant with those past `max_tenant_labels`, which are labelled `other`"
         document.report(Code.SHARED_LABEL, ("tenants", "other"), message, "rename the tenant", at_key=True)

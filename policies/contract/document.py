@@ -11,14 +11,10 @@ from kvgate.policies.contract.tree import Node
 
 KeyPath = tuple[str | int, ...]
 
-# Part of the contract format, but not of this release; by the top-level section that holds them.
-_UNSUPPORTED_KEYS = {
-    ("state", "redis"): "remove it; each gateway keeps its own quotas",
-    ("state", "on_outage"): "remove it; each gateway keeps its own quotas",
-}
 _EXPECTED = {"object": "a mapping", "array": "a list", "string": "text", "boolean": "true or false"}
 _KEY_FORMS = {"env": "{env: NAME}", "file": "{file: PATH}", "sha256": "{sha256: DIGEST}"}
 _SHORTEST_SECRET_CHARS = 8
+_REDIS_URL = ("state", "redis", "url")
 
 
 class Document:
@@ -70,7 +66,9 @@ class Document:
         self._spans[path] = key_span, key_span if node.text is None else node.span
         if may_hold_secret(path):
             self._source.keep_private(node.span.line, node.last_line)
-        if _is_key_source(path):
+        if isinstance(schema["type"], list):  # text, or a mapping that says where the text is found
+            schema = schema | {"type": "string" if node.entries is None else "object"}
+        if _is_key_source(path) or (path == _REDIS_URL and node.entries is not None):
             return self._read_key_source(node, schema, path)
         if schema["type"] == "array":
             return self._read_list(node, schema, path, key_span)
@@ -136,7 +134,7 @@ class Document:
         names = list(node.entries or ())
         if len(names) != 1 or names[0] not in schema["properties"]:
             code = Code.UNKNOWN_KEY if len(names) == 1 else Code.WRONG_TYPE
-            self.report(code, path, f"an API key takes exactly one of `{'`, `'.join(others)}` and `{last}`", forms)
+            self.report(code, path, f"a secret takes exactly one of `{'`, `'.join(others)}` and `{last}`", forms)
             return None
         self._faulty.discard((*path, names[0]))
         return self._read_mapping(node, schema, path) or None
@@ -156,9 +154,6 @@ class Document:
     def _unknown_key(self, key: str, span: Span, node: Node, schema: Schema, path: KeyPath) -> str | None:
         """Reports `key`, and returns the key that was probably meant."""
         self._guard_possible_key(node, path)
-        if len(path) in (1, 2) and (fix := _UNSUPPORTED_KEYS.get((str(path[0]), key))):
-            self._source.report(Code.UNSUPPORTED, span, f"this release does not support `{key}`", fix)
-            return None
         if node.kind == "nothing" and re.fullmatch("[0-9]+%?", key):
             message = "a comma inside braces ends the value, so these digits are cut off from their number"
             self._source.report(Code.AMBIGUOUS_VALUE, span, message, "write it as 2000, 2_000 or 2.5")
@@ -180,7 +175,8 @@ class Document:
 
 def may_hold_secret(path: KeyPath) -> bool:
     """A URL may have been written with a password or a token in it."""
-    return path[2:3] == ("api_keys",) or path[2:4] in (("upstream", "api_key"), ("upstream", "urls"))
+    in_upstream = path[2:4] in (("upstream", "api_key"), ("upstream", "urls"))
+    return path[2:3] == ("api_keys",) or in_upstream or path[:3] == _REDIS_URL
 
 
 def _is_key_source(path: KeyPath) -> bool:

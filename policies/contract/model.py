@@ -201,6 +201,8 @@ class Contract:
     plans: Mapping[str, Terms] = field(default_factory=dict)
     tenants: Mapping[str, Tenant] = field(default_factory=dict)  # empty: any tenant id, without quotas
     state_dir: Path | None = None
+    redis_url: KeySource | str | None = None
+    on_outage: Literal["local", "refuse"] = "local"
     guards: Guards = Guards()
     observability: Observability = Observability()
     digest: str = ""  # of the meaning, so comments and spelling do not change it

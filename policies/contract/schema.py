@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, reduce
 from importlib.resources import files
+from operator import getitem
 from typing import Any
 
 Schema = dict[str, Any]
@@ -22,8 +23,8 @@ def contract_schema() -> Schema:
     def expand(part: Any) -> Any:
         if not isinstance(part, dict):
             return part
-        inherited = definitions[part["$ref"].rpartition("/")[2]] if "$ref" in part else {}
-        return {key: expand(value) for key, value in (inherited | part).items() if key != "$ref"}
+        inherited = expand(reduce(getitem, part["$ref"].split("/")[2:], definitions)) if "$ref" in part else {}
+        return inherited | {key: expand(value) for key, value in part.items() if key != "$ref"}
 
     expanded: Schema = expand(whole)
     return expanded

@@ -23,6 +23,8 @@ PACKAGED = {file.name: file for file in files("kvgate.contracts").iterdir() if f
 def takes(key):
     if "enum" in key:
         return ", ".join(f"`{value}`" for value in key["enum"])
+    if isinstance(key["type"], list):
+        return " or ".join(takes({"type": each}) for each in key["type"])
     if key["type"] == "array":
         return f"list of {takes(key['items'])}" if "enum" in key["items"] else "list"
     return {"object": "mapping", "string": "text"}.get(key["type"], key["type"])

@@ -94,7 +94,7 @@ class Demand:
         self.by_class: defaultdict[str, ClassDemand] = defaultdict(ClassDemand)
         self._prefill_s = [_Fading(_ARRIVAL_HALF_LIFE_S) for _ in Priority]
         self._service_s = _Fading(_SERVICE_HALF_LIFE_S)
-        self.offered_s = _Fading(_SERVICE_HALF_LIFE_S)  # the work of all arrivals, refused ones too
+        self.offered_s = _Fading(_ARRIVAL_HALF_LIFE_S)  # the work of all arrivals, refused ones too
         # By priority, then by TTFT budget.
         self._refused_s = [defaultdict[float, _Fading](lambda: _Fading(_ARRIVAL_HALF_LIFE_S)) for _ in Priority]
 

@@ -71,19 +71,21 @@ async def test_services_on_one_store_share_nothing(redis):
 
 async def test_leases_last_as_long_as_their_gateway(redis):
     clock = Clock()
-    async with shared_store(redis.url, TWO_AT_ONCE, clock, lease_s=1) as survivor:
-        async with shared_store(redis.url, TWO_AT_ONCE, clock, lease_s=1) as doomed:
-            await doomed.reserve(caller(TWO_AT_ONCE), 400)
-            await survivor.reserve(caller(TWO_AT_ONCE), 100)
-            for _ in range(4):
-                clock.now_s += 0.6
-                await doomed.link.ask(["renew"])
-                await survivor.link.ask(["renew"])
-            assert (await free_slots(survivor), await left_today(survivor)) == (0, 500)
-            doomed.task.cancel()
-            clock.now_s += 1.1
-            await until(lambda: survivor.link.gateways == 1)
-            assert (await free_slots(survivor), await left_today(survivor)) == (1, 900)
+    async with (
+        shared_store(redis.url, TWO_AT_ONCE, clock, lease_s=1) as survivor,
+        shared_store(redis.url, TWO_AT_ONCE, clock, lease_s=1) as doomed,
+    ):
+        await doomed.reserve(caller(TWO_AT_ONCE), 400)
+        await survivor.reserve(caller(TWO_AT_ONCE), 100)
+        for _ in range(4):
+            clock.now_s += 0.6
+            await doomed.link.ask(["renew"])
+            await survivor.link.ask(["renew"])
+        assert (await free_slots(survivor), await left_today(survivor)) == (0, 500)
+        doomed.task.cancel()
+        clock.now_s += 1.1
+        assert await survivor.link.ask(["renew"]) == 1
+        assert (await free_slots(survivor), await left_today(survivor)) == (1, 900)
 
 
 async def test_a_caller_who_leaves_in_mid_reservation_holds_nothing(redis):

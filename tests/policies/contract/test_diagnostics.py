@@ -103,8 +103,8 @@ CASES = [
     (BASE + "backends: {a: {engine: {device: cuda, kv_cache: {dtype: float32}}}}", "invalid-value", "float32", "GPU"),
     (BASE + "backends: {a: {engine: {quantization: int-8}}}", "invalid-value", "int-8", "`int8`"),
     (BASE + "backends: {a: {engine: {kv_cache: {dtype: fp8}}}}", "invalid-value", "fp8", "cannot be"),
-    (BASE + "state: {redis: {url: x}}", "unsupported", "redis", "this release does not"),
-    (BASE + "state: {on_outage: refuse}", "unsupported", "on_outage", "this release does not"),
+    (BASE + "state: {redis: {}}", "missing-key", "redis", "url"),
+    (BASE + "state: {on_outage: refuse}", "unused-setting", "on_outage", "no `redis`"),
     (in_class("backend: mian") + TWO, "unknown-name", "mian", "did you mean `main`?"),
     (in_class("queue_policy: route", "route_to: [spare, bacth]") + TWO, "unknown-name", "bacth", "`batch`"),
     (BASE + "plans: {free: {}}\ntenants: {a: {plan: fre}}", "unknown-name", "fre", "did you mean `free`?"),
@@ -172,7 +172,7 @@ def test_a_bad_list_item_does_not_shift_the_places_of_the_next():
 
 
 @pytest.mark.parametrize(
-    "path", [path for path, _ in keys_of(contract_schema()) if not re.search(r"\[]|api_key\.", path)]
+    "path", [path for path, _ in keys_of(contract_schema()) if not re.search(r"\[]|(api_key|url)\.", path)]
 )
 def test_a_misspelled_key_at_any_depth_fails_with_its_line_and_the_right_name(path):
     *parents, key = path.split(".")

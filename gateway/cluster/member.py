@@ -1,0 +1,32 @@
+"""One gateway's place among the others: its link to the store, and what it shares over it."""
+
+import asyncio
+from typing import Any
+
+from kvgate.gateway.cluster.link import Link
+from kvgate.gateway.cluster.quotas import SharedQuotaStore
+from kvgate.gateway.cluster.replicas import SharedReplicas
+from kvgate.gateway.dispatcher import Dispatcher
+from kvgate.gateway.errors import StartError
+from kvgate.gateway.limits import Limits
+from kvgate.gateway.secret import read_secret
+from kvgate.policies.contract.model import KeySource
+
+
+class Member:
+    def __init__(self, url: KeySource | str, service: str, dispatcher: Dispatcher, limits: Limits) -> None:
+        """Raises StartError and StateError."""
+        try:
+            self.link = Link(url if isinstance(url, str) else read_secret(url).reveal(), service, limits)
+        except StartError as error:
+            raise StartError(f"state.redis.url: {error}") from None
+        self.quotas = SharedQuotaStore(self.link)
+        self._replicas = dispatcher.peers = SharedReplicas(self.link, dispatcher)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as duties:
+            duties.create_task(self.link.run())
+            duties.create_task(self._replicas.run())
+
+    def status(self) -> dict[str, Any]:
+        return {"up": self.link.up, "gateways": self.link.gateways, "last_failure": self.link.last_failure}
