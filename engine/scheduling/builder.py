@@ -48,9 +48,10 @@ class PlanBuilder:
         chunks = self.chunks
         before, context_tokens = len(chunks), 0
         for sequence in sequences:
-            start, job = sequence.planned, sequence.job
+            start = sequence.planned
             if start < sequence.last_position and (start < len(sequence.blocks) * BLOCK_TOKENS or grow(sequence)):
-                chunks.append(Chunk(job.id, sequence.tokens[start:] or PENDING, start, sequence.blocks, job.sampling))
+                token = sequence.newest if start == sequence.computed else PENDING
+                chunks.append(Chunk(sequence.id, token, start, sequence.blocks, sequence.sampling))
                 sequence.planned = start + 1
                 context_tokens += start
         self.tokens_left -= len(chunks) - before
@@ -58,8 +59,8 @@ class PlanBuilder:
 
     def add_prefill(self, sequence: SequenceState, count: int) -> None:
         start, end = sequence.planned, sequence.planned + count
-        sampling = sequence.job.sampling if end == len(sequence.tokens) else None
-        self.chunks.append(Chunk(sequence.job.id, sequence.tokens[start:end], start, sequence.blocks, sampling))
+        sampling = sequence.sampling if end == len(sequence.tokens) else None
+        self.chunks.append(Chunk(sequence.id, sequence.tokens[start:end], start, sequence.blocks, sampling))
         self.keys.update(sequence.keys()[start // BLOCK_TOKENS : end // BLOCK_TOKENS + 1])
         self.tokens_left -= count
         self.has_prefill = True

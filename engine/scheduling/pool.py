@@ -18,7 +18,7 @@ class BlockPool:
         self._free = list(reversed(range(total)))  # a stack, so that a light load keeps to few pages of memory
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_by_key: dict[bytes, int] = {}
-        self._key_by_block: dict[int, bytes] = {}
+        self._key_by_block: list[bytes | None] = [None] * total
         self._changes: dict[bytes, bool] = {}
 
     @property
@@ -74,7 +74,7 @@ class BlockPool:
                 self.foreground -= self._foreground_references[block] == 0
             self._references[block] -= 1
             if self._references[block] == 0:
-                if block in self._key_by_block:
+                if self._key_by_block[block]:
                     self._cached[block] = None
                 else:
                     self._free.append(block)
@@ -82,17 +82,17 @@ class BlockPool:
     def publish(self, blocks: Sequence[int], keys: Sequence[bytes]) -> None:
         """Offer held blocks whose KV is complete. The first block to claim a key keeps it."""
         for block, key in zip(blocks, keys, strict=True):
-            if key not in self._block_by_key:
-                self._block_by_key[key] = block
+            if self._block_by_key.setdefault(key, block) == block:
                 self._key_by_block[block] = key
                 self._changes[key] = True
 
     def unpublish(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            if (key := self._key_by_block.pop(block, None)) is not None:
+            if key := self._key_by_block[block]:
+                self._key_by_block[block] = None
                 del self._block_by_key[key]
                 self._changes[key] = False
-                if block in self._cached:
+                if not self._references[block]:
                     del self._cached[block]
                     self._free.append(block)
 

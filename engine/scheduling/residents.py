@@ -27,7 +27,8 @@ class Residents:
             return True
         hits = self._pool.lookup(sequence.reusable_keys())
         wanted = sequence.blocks_to_start() - len(hits)
-        outranked = self._preemptible([other for other in self.by_id.values() if other.standing > sequence.standing])
+        standing = sequence.background, sequence.rank
+        outranked = self._preemptible([each for each in self.by_id.values() if (each.background, each.rank) > standing])
         # A block for each that stays, or the newcomer would be preempted within a few steps.
         staying = len(self.by_id) - len(outranked)
 
@@ -52,11 +53,10 @@ class Residents:
         hits = self._pool.lookup(sequence.reusable_keys())
         self._pool.share(hits, sequence.background)
         sequence.blocks = hits + self._pool.allocate(sequence.blocks_to_start() - len(hits), sequence.background)
-        sequence.published_blocks = len(hits)
-        sequence.planned = sequence.computed = len(hits) * BLOCK_TOKENS
+        sequence.planned = sequence.computed = sequence.published_tokens = len(hits) * BLOCK_TOKENS
         if not sequence.preemptions:
             sequence.cached_tokens = sequence.computed
-        self.by_id[sequence.job.id] = sequence
+        self.by_id[sequence.id] = sequence
         return True
 
     def grow(self, sequence: SequenceState) -> bool:
@@ -75,18 +75,19 @@ class Residents:
         return min(count, len(sequence.blocks) * BLOCK_TOKENS - sequence.planned)
 
     def publish(self, sequence: SequenceState) -> None:
-        start, sequence.published_blocks = sequence.published_blocks, sequence.computed // BLOCK_TOKENS
-        if keys := sequence.keys()[start : sequence.published_blocks]:
-            self._pool.publish(sequence.blocks[start : sequence.published_blocks], keys)
+        start, end = sequence.published_tokens // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS
+        if keys := sequence.keys()[start:end]:
+            self._pool.publish(sequence.blocks[start:end], keys)
+        sequence.published_tokens = end * BLOCK_TOKENS
 
     def release(self, sequence: SequenceState) -> None:
         self._pool.release(sequence.blocks, sequence.background)
         sequence.blocks = []
-        self.by_id.pop(sequence.job.id, None)
+        self.by_id.pop(sequence.id, None)
 
     def _preemptible(self, sequences: Collection[SequenceState]) -> list[SequenceState]:
         planned = {chunk.job_id for chunk in self.plan} if sequences else ()
-        return [sequence for sequence in sequences if not (sequence.job.id in planned or sequence.pinned)]
+        return [sequence for sequence in sequences if not (sequence.id in planned or sequence.pinned)]
 
     def _preempt(self, sequence: SequenceState) -> None:
         self.release(sequence)

@@ -52,7 +52,7 @@ class Scheduler:
     def submit(self, job: Job) -> None:
         assert job.id not in self._sequences
         self._last_job_id = job.id
-        sequence = SequenceState(job, self._step)
+        sequence = SequenceState.of(job, self._step)
         if problem := self._capacity.why_impossible(job):
             self._notices.append(sequence.notice(problem))
         else:
@@ -108,7 +108,7 @@ class Scheduler:
                 news = sequence.notice("the model's output was not finite")
             else:
                 news = sequence.advance(chunk, sampled, now_s)
-                if sequence.computed // BLOCK_TOKENS > sequence.published_blocks:
+                if sequence.computed - sequence.published_tokens >= BLOCK_TOKENS:
                     self._residents.publish(sequence)
             progress.append(news)
             if news.finish:

@@ -102,7 +102,7 @@ class Drafter:
         wanted = min(behind, self._runner.capacity.step_tokens)
         count = costs.prefill_within(bet.spare_s - costs.step_s, start, wanted)
         if count >= _NEAR_TOKENS:
-            self._run([Chunk(sequence.job.id, sequence.tokens[start : start + count], start, sequence.blocks, None)])
+            self._run([Chunk(sequence.id, sequence.tokens[start : start + count], start, sequence.blocks, None)])
             bet.spare_s -= costs.step_s + costs.of_prefill(start, count)
             reading.known += count
         return _behind(opening, reading) < _NEAR_TOKENS
@@ -134,4 +134,4 @@ def _behind(opening: Opening, reading: _Reading) -> int:
 def _next_chunk(sequence: SequenceState, reading: _Reading) -> Chunk:
     tokens = reading.guesses[-1:] or sequence.tokens[reading.known :]
     start = len(sequence.tokens) + len(reading.guesses) - len(tokens)
-    return Chunk(sequence.job.id, tokens, start, sequence.blocks, sequence.job.sampling)
+    return Chunk(sequence.id, tokens, start, sequence.blocks, sequence.sampling)
