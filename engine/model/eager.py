@@ -139,7 +139,8 @@ class EagerDecoder:
     def _place_layer(self, weights: Weights, index: int) -> _Layer:
         layer = weights.layer(index)
         parts = {field.name: getattr(layer, field.name) for field in fields(layer)}
-        return _Layer(**parts | {name: self._place(part) for name, part in parts.items() if part is not None})
+        parts.update({name: self._place(part) for name, part in parts.items() if part is not None})
+        return _Layer(**parts)
 
     def _place(self, matrix: Matrix) -> Placed:
         return pack(matrix, self.device) if isinstance(matrix, Quantized) else matrix.to(self.device, self._dtype)
