@@ -104,7 +104,7 @@ def run_step(
 def _within(indices: Indices, limit: int) -> bool:
     outside = False
     for index in indices.flat:
-        outside |= (index < 0) | (index >= limit)
+        outside |= not 0 <= index < limit
     return not outside
 
 

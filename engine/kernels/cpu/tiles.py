@@ -11,11 +11,13 @@ from contextlib import contextmanager
 from llvmlite import ir
 from numba.core import cgutils
 
+from kvgate.engine.kernels.cpu import target
 from kvgate.engine.kernels.cpu.target import LANES, LINE_BYTES, TASK_PANELS, TILE_ROWS
 from kvgate.engine.kernels.cpu.vectors import FLOAT, FLOATS, I8, I32, I64, call, constant, emit_fma, emit_splat
 
 # A core reads memory faster from several places at once, so weights and pages are fetched as this many streams.
 STREAMS = 4
+SHORT_ROWS = 2  # a tile of no more waits for memory, and has registers to spare
 
 _VECTOR_BYTES = 4 * LANES
 
@@ -38,26 +40,36 @@ class Tile:
             ):
                 builder.store(vector, total)
 
-    def write(self, target: ir.Value, stride: int) -> None:
+    def write(self, place: ir.Value, stride: int) -> None:
         builder = self._builder
         for row, pair in enumerate(self.sums):
-            store_pair(builder, advance(builder, target, I64(row * stride), 4), [builder.load(total) for total in pair])
+            store_pair(builder, advance(builder, place, I64(row * stride), 4), [builder.load(total) for total in pair])
 
     def accumulate(self, inputs: ir.Value, stride: int, vectors: Sequence[ir.Value]) -> None:
         builder = self._builder
         for row, pair in enumerate(self.sums):
             factor = emit_splat(builder, emit_load(builder, inputs, 4 * row * stride, FLOAT))
             for total, vector in zip(pair, vectors, strict=True):
-                builder.store(emit_fma(builder, factor, vector, builder.load(total)), total)
+                self.update(total, emit_fma(builder, factor, vector, builder.load(total)))
+
+    def update(self, total: ir.Value, value: ir.Value) -> None:
+        """On x86 it passes through an empty instruction, across which LLVM regroups nothing.
+
+        In a tall tile that also keeps the loads in order. Left alone, LLVM starts them early and spills sums.
+        """
+        if target.PAIR_PRODUCT:
+            kind = ir.FunctionType(value.type, [value.type])
+            value = self._builder.asm(kind, "", "=v,0", [value], side_effect=len(self.sums) > SHORT_ROWS)
+        self._builder.store(value, total)
 
 
 def load_pair(builder: ir.IRBuilder, source: ir.Value) -> list[ir.Value]:
     return [emit_load(builder, source, half * _VECTOR_BYTES) for half in range(2)]
 
 
-def store_pair(builder: ir.IRBuilder, target: ir.Value, vectors: Sequence[ir.Value]) -> None:
+def store_pair(builder: ir.IRBuilder, place: ir.Value, vectors: Sequence[ir.Value]) -> None:
     for half, vector in enumerate(vectors):
-        emit_store(builder, target, half * _VECTOR_BYTES, vector)
+        emit_store(builder, place, half * _VECTOR_BYTES, vector)
 
 
 def heights(builder: ir.IRBuilder, height: ir.Value) -> Iterator[int]:
@@ -102,15 +114,17 @@ def loop(builder: ir.IRBuilder, start: ir.Value, end: ir.Value) -> Iterator[ir.V
     builder.position_at_end(after)
 
 
+def repeat(builder: ir.IRBuilder, count: int, *, unrolled: bool) -> Iterator[ir.Value]:
+    if unrolled:
+        yield from map(I64, range(count))
+    else:
+        with loop(builder, I64(0), I64(count)) as index:
+            yield index
+
+
 def opaque(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """The same integer or pointer, about which LLVM then knows nothing."""
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
-
-
-def views(builder: ir.IRBuilder, inputs: ir.Value, rows: int, panels: int) -> list[ir.Value]:
-    """A pointer to the inputs for each panel. Where no register is free to keep an input, each must load its own."""
-    crowded = rows * panels == TILE_ROWS
-    return [opaque(builder, inputs) if panel and crowded else inputs for panel in range(panels)]
 
 
 def pointers(builder: ir.IRBuilder, *addresses: ir.Value) -> list[ir.Value]:
@@ -125,8 +139,8 @@ def emit_load(builder: ir.IRBuilder, source: ir.Value, offset: int, kind: ir.Typ
     return builder.load(builder.bitcast(builder.gep(source, [I64(offset)]), kind.as_pointer()), align=1)
 
 
-def emit_store(builder: ir.IRBuilder, target: ir.Value, offset: int, value: ir.Value) -> None:
-    builder.store(value, builder.bitcast(builder.gep(target, [I64(offset)]), value.type.as_pointer()), align=1)
+def emit_store(builder: ir.IRBuilder, place: ir.Value, offset: int, value: ir.Value) -> None:
+    builder.store(value, builder.bitcast(builder.gep(place, [I64(offset)]), value.type.as_pointer()), align=1)
 
 
 def emit_prefetch(builder: ir.IRBuilder, source: ir.Value, size_bytes: int) -> None:

@@ -102,3 +102,5 @@ def test_with_nowhere_to_write_the_kernels_still_run(install, tmp_path, caplog):
     (tmp_path / "home").touch()
     assert run(install) == (1, "compiled")
     assert "NUMBA_CACHE_DIR" in caplog.text
+    callback = runpy.run_path(install / "jit.py", run_name="installed_jit")["callback"]
+    assert callback(runpy.run_path(install / "inner.py", run_name=__name__)["answer"], numba.int64()).ctypes() == 1

@@ -1,6 +1,5 @@
 """The register tile applied to float weights, which widen to float32 with no loss."""
 
-from collections.abc import Iterator
 from itertools import product
 
 from llvmlite import ir
@@ -9,6 +8,7 @@ from kvgate.engine.kernels.cpu.formats import BITS, Format, widen_pair
 from kvgate.engine.kernels.cpu.matrices.layout import FLOAT_RUN, FLOAT_TURN, run_numbers
 from kvgate.engine.kernels.cpu.target import LINE_FLOATS, TASK_COLUMNS, TILE_COLUMNS, TILE_ROWS
 from kvgate.engine.kernels.cpu.tiles import (
+    SHORT_ROWS,
     STREAMS,
     Tile,
     advance,
@@ -18,7 +18,7 @@ from kvgate.engine.kernels.cpu.tiles import (
     opaque,
     passes,
     pointers,
-    views,
+    repeat,
 )
 from kvgate.engine.kernels.cpu.vectors import FLOATS, I32, I64, WORDS, constant, emit_splat
 
@@ -47,33 +47,24 @@ def float_tile(
     run_bytes = FLOAT_RUN * input_bytes
 
     for rows, panels in passes(builder, height):
-        tiles, sources = [Tile(builder, rows) for _ in panels], views(builder, inputs, rows, len(panels))
+        tiles = [Tile(builder, rows) for _ in panels]
         with loop(builder, I64(0), turns) as turn:
             first = builder.mul(turn, I64(FLOAT_TURN))
             line = builder.mul(builder.and_(first, I64(-LINE_FLOATS)), I64(TILE_ROWS))
             place = builder.add(line, builder.and_(first, I64(LINE_FLOATS - 1)))
-            columns = [advance(builder, source, place, 4) for source in sources]
+            column = advance(builder, inputs, place, 4)
             runs, passed = run_numbers(builder, panels, turn, turns)
-            for plane in _planes(builder, rows):
+            for plane in repeat(builder, STREAMS, unrolled=rows > SHORT_ROWS):
                 source = advance(builder, weights, builder.mul(plane, plane_bytes))
                 upcoming = advance(builder, ahead, builder.mul(plane, ahead_plane_bytes))
                 for run in passed:
                     emit_prefetch(builder, advance(builder, upcoming, builder.mul(run, ahead_stride)), run_bytes)
-                for index, (tile, run, column) in product(range(FLOAT_RUN), zip(tiles, runs, columns, strict=True)):
+                for index, (tile, run) in product(range(FLOAT_RUN), zip(tiles, runs, strict=True)):
                     packed = advance(builder, advance(builder, source, run, run_bytes), I64(index), input_bytes)
                     factors = advance(builder, advance(builder, column, plane, 4 * FLOAT_RUN), I64(index), 4)
                     tile.accumulate(factors, LINE_FLOATS, widen_weights(builder, stored, packed, high_halves))
         for tile, panel in zip(tiles, panels, strict=True):
             tile.write(advance(builder, sums, panel, 4 * TILE_COLUMNS), TASK_COLUMNS)
-
-
-def _planes(builder: ir.IRBuilder, rows: int) -> Iterator[ir.Value]:
-    """Unrolled, except for a short tile: that waits for memory anyway, and LLVM would load too early and spill."""
-    if 2 * rows >= TILE_ROWS:
-        yield from map(I64, range(STREAMS))
-    else:
-        with loop(builder, I64(0), I64(STREAMS)) as plane:
-            yield plane
 
 
 def widen_weights(builder: ir.IRBuilder, stored: Format, source: ir.Value, high_halves: ir.Value) -> list[ir.Value]:

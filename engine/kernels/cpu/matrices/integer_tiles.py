@@ -7,8 +7,6 @@ For a pair of inputs, INT8 stores the two bytes of each column in turn. INT4 sto
 the high four bits, and that of column LANES + i, raised by 8, in the low four.
 """
 
-from itertools import product
-
 from llvmlite import ir
 
 from kvgate.engine.kernels.cpu import target
@@ -25,7 +23,7 @@ from kvgate.engine.kernels.cpu.tiles import (
     loop,
     passes,
     pointers,
-    views,
+    repeat,
 )
 from kvgate.engine.kernels.cpu.vectors import (
     FLOAT,
@@ -45,6 +43,7 @@ LOW_CODE_OFFSET = 8
 
 _PAIRS = ir.VectorType(I16, 2 * LANES)
 _TABLES_AHEAD_BYTES = 2048
+_TALLEST_UNROLLED = 8  # LLVM spills the sums of taller tiles, and of any without `PAIR_PRODUCT`
 
 
 def integer_tile(
@@ -70,6 +69,7 @@ def integer_tile(
     group_lines = builder.add(builder.mul(group_turns, I64(TILE_ROWS)), I64(1))
 
     for rows, panels in passes(builder, height):
+        unrolled = bool(target.PAIR_PRODUCT) and rows <= _TALLEST_UNROLLED
         totals = [advance(builder, sums, panel, 4 * TILE_COLUMNS) for panel in panels]
         for total in totals:
             Tile(builder, rows).write(total, TASK_COLUMNS)
@@ -79,19 +79,17 @@ def integer_tile(
             with loop(builder, I64(0), group_turns) as step:
                 turn = builder.add(builder.mul(group, group_turns), step)
                 lines = advance(builder, advance(builder, factors, I64(LINE_BYTES)), step, TILE_ROWS * LINE_BYTES)
-                sources = views(builder, lines, rows, len(panels))
                 runs, passed = run_numbers(builder, panels, turn, turns)
                 with loop(builder, I64(0), I64(STREAMS)) as plane:
                     source = advance(builder, weights, builder.mul(plane, plane_bytes))
                     upcoming = advance(builder, ahead, builder.mul(plane, ahead_plane_bytes))
                     for run in passed:
                         emit_prefetch(builder, advance(builder, upcoming, builder.mul(run, ahead_stride)), run_bytes)
-                    for pair, (tile, run, view) in product(
-                        range(INTEGER_RUN // 2), zip(tiles, runs, sources, strict=True)
-                    ):
-                        packed = advance(builder, advance(builder, source, run, run_bytes), I64(pair), pair_bytes)
-                        column = advance(builder, advance(builder, view, plane, 2 * INTEGER_RUN), I64(pair), 4)
-                        _accumulate(builder, tile, column, load_codes(builder, stored, packed))
+                    for pair in repeat(builder, INTEGER_RUN // 2, unrolled=unrolled):
+                        for tile, run in zip(tiles, runs, strict=True):
+                            packed = advance(builder, advance(builder, source, run, run_bytes), pair, pair_bytes)
+                            column = advance(builder, advance(builder, lines, plane, 2 * INTEGER_RUN), pair, 4)
+                            _accumulate(builder, tile, column, load_codes(builder, stored, packed))
             for tile, panel, total in zip(tiles, panels, totals, strict=True):
                 table = advance(builder, tables, builder.add(builder.mul(panel, groups), group), TABLE_BYTES)
                 emit_prefetch(builder, advance(builder, table, I64(_TABLES_AHEAD_BYTES)), TABLE_BYTES)
@@ -126,15 +124,13 @@ def _accumulate(builder: ir.IRBuilder, tile: Tile, inputs: ir.Value, codes: list
     for row, pair in enumerate(tile.sums):
         factors = builder.bitcast(emit_splat(builder, emit_load(builder, inputs, row * LINE_BYTES, I32)), _PAIRS)
         for total, vector in zip(pair, codes, strict=True):
-            builder.store(_add_products(builder, builder.load(total), vector, factors), total)
+            tile.update(total, _add_products(builder, builder.load(total), vector, factors))
 
 
 def _add_products(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
     """Each lane of `total` gains the two products in that lane."""
     if target.PAIR_PRODUCT:
-        total = builder.add(total, call(builder, target.PAIR_PRODUCT, WORDS, a, b))
-        # Hidden from LLVM, which would regroup a series of these additions and run out of registers.
-        return builder.asm(ir.FunctionType(WORDS, [WORDS]), "", "=v,0", [total], side_effect=False)
+        return builder.add(total, call(builder, target.PAIR_PRODUCT, WORDS, a, b))
     for parity in range(2):
         total = builder.add(total, builder.mul(every_other(builder, a, parity), every_other(builder, b, parity)))
     return total
