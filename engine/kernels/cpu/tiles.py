@@ -17,6 +17,8 @@ from kvgate.engine.kernels.cpu.vectors import FLOAT, FLOATS, I8, I32, I64, call,
 
 # A core reads memory faster from several places at once, so weights and pages are fetched as this many streams.
 STREAMS = 4
+# A tile of no more rows takes all of a strip's panels at once. It may fill the registers only where `update` pins them.
+WIDE_ROWS = (TILE_ROWS if target.PAIR_PRODUCT else TILE_ROWS - 1) // TASK_PANELS
 SHORT_ROWS = 2  # a tile of no more waits for memory, and has registers to spare
 
 _VECTOR_BYTES = 4 * LANES
@@ -87,7 +89,7 @@ def heights(builder: ir.IRBuilder, height: ir.Value) -> Iterator[int]:
 def passes(builder: ir.IRBuilder, height: ir.Value) -> Iterator[tuple[int, list[ir.Value]]]:
     """As `heights`, with the panels of a strip to take together: all if the registers hold their sums, else each."""
     for rows in heights(builder, height):
-        if rows * TASK_PANELS <= TILE_ROWS:
+        if rows <= WIDE_ROWS:
             yield rows, [I64(panel) for panel in range(TASK_PANELS)]
         else:
             with loop(builder, I64(0), I64(TASK_PANELS)) as panel:

@@ -13,7 +13,7 @@ from kvgate.engine.kernels.cpu.memory import Floats, Records
 from kvgate.engine.kernels.cpu.routines import invoke
 from kvgate.engine.kernels.cpu.target import LANES, TASK_COLUMNS, TASK_PANELS, TILE_COLUMNS, TILE_ROWS
 from kvgate.engine.kernels.cpu.threads import Member, claim, claimed, share_start
-from kvgate.engine.kernels.cpu.tiles import emit_prefetch, pointers
+from kvgate.engine.kernels.cpu.tiles import WIDE_ROWS, emit_prefetch, pointers
 from kvgate.engine.kernels.cpu.vectors import add, at, load, silu, splat, store, times
 
 # Rows are taken in bands whose inputs stay in the second-level cache while the panels stream past.
@@ -56,7 +56,7 @@ def multiply(
     stride = -(-part_bytes // (matrix.turns * TASK_PANELS))
     # A lone tile waits for memory, which is fastest when asked just ahead of the reads. If it takes a strip's panels
     # one by one, it reaches the strip's end in the first of them.
-    lead_bytes = _LEAD_BYTES + (0 if rows * TASK_PANELS <= TILE_ROWS else part_bytes - part_bytes // TASK_PANELS)
+    lead_bytes = _LEAD_BYTES + (0 if rows <= WIDE_ROWS else part_bytes - part_bytes // TASK_PANELS)
     groups = matrix.depth // matrix.group if matrix.group else 1
     group_turns = matrix.turns // groups
 
