@@ -157,7 +157,7 @@ class Watch:
         if not (link.dialect.is_hosted or isinstance(replica.speed, SteppedSpeed)):
             room = min(capacity.context_tokens, capacity.total_blocks * BLOCK_TOKENS) // 2 - _PROBE_SPARE_TOKENS
             longest, others = max(1, min(room, _PROBE_PROMPT_TOKENS)), gauges.running if gauges else 0
-            probe = Probe(link, setup.vocab_size, longest, capacity.step_sequences, others)
+            probe = Probe(link, setup.vocab_size, longest, capacity.step_sequences, others, setup.clock)
             replica.speed = SteppedSpeed(await probe.run(setup.limits.upstream_probe_s), setup.clock())
         speed = replica.speed
         capacity = setup.capacity(size, speed.chunk_tokens)

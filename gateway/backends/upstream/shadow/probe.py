@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -41,14 +40,15 @@ _GUESSES = (
 class _Stream:
     """When each token of one request came."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, clock: Callable[[], float]) -> None:
         self.call = call
-        self.sent_s = time.monotonic()
+        self._clock = clock
+        self.sent_s = clock()
         self.times_s: list[float] = []
         self.news = asyncio.Event()
 
     def note(self) -> None:
-        self.times_s += [time.monotonic()] * (min(self.call.answer.tokens, self.call.max_tokens) - len(self.times_s))
+        self.times_s += [self._clock()] * (min(self.call.answer.tokens, self.call.max_tokens) - len(self.times_s))
         self.news.set()
 
     @property
@@ -63,13 +63,16 @@ class _Stream:
 
 
 class Probe:
-    def __init__(self, link: Link, vocab_size: int, longest_prompt: int, sequences: int, others: int) -> None:
+    def __init__(
+        self, link: Link, vocab_size: int, longest_prompt: int, sequences: int, others: int, clock: Callable[[], float]
+    ) -> None:
         """`others` is how many requests the server is running already."""
         self._link = link
         self._ids = range(vocab_size // 4, vocab_size // 2)  # control tokens lie at either end
         self._longest_prompt = longest_prompt
         self._sequences = sequences
         self._others = others
+        self._clock = clock
         self._random = Random()  # unseeded, so that no cache has seen the prompts
         self._prefills: list[tuple[int, float]] = []
         self._decodes: list[tuple[StepWork, float]] = []
@@ -163,12 +166,14 @@ class Probe:
     def _stream(self, prompt_tokens: int, max_tokens: int) -> _Stream:
         prompt = tuple(self._random.choices(self._ids, k=prompt_tokens))
         answer, urgency = Answer(max_tokens), Urgency(Priority.NORMAL)
-        return _Stream(Call(0, prompt, max_tokens, urgency=urgency, source=prompt, answer=answer, ignore_eos=True))
+        return _Stream(
+            Call(0, prompt, max_tokens, urgency=urgency, source=prompt, answer=answer, ignore_eos=True), self._clock
+        )
 
     async def _complete(self, prompt_tokens: int, max_tokens: int) -> _Stream:
         stream = self._stream(prompt_tokens, max_tokens)
         await self._link.generate(stream.call, stream.note)
-        stream.times_s = stream.times_s or [time.monotonic()]
+        stream.times_s = stream.times_s or [self._clock()]
         return stream
 
     @asynccontextmanager
