@@ -90,6 +90,12 @@ class Replica:
             pause_s = (error.pause_s or _PAUSE_AFTER_A_FAILURE_S) * uniform(1, _MAX_JITTER)
             self._observer.job_returned(self._backend, self._name, flight.call.id, cause, pause_s)
 
+    def guess(self) -> None:
+        """Reports how far the prefills have probably come."""
+        self._advance()
+        self._news |= dict.fromkeys(self.tally.prefilling.values())
+        self.report_soon()
+
     def report_soon(self) -> None:
         """All that arrives in one turn of the event loop goes into one report."""
         if not self._reporting:
@@ -148,13 +154,11 @@ class Replica:
     def _keep_guessing(self) -> None:
         if self.tally.prefilling and not self._guessing:
             self._guessing = True
-            self._loop.call_later(_GUESS_EVERY_S, self._guess)
+            self._loop.call_later(_GUESS_EVERY_S, self._guess_again)
 
-    def _guess(self) -> None:
+    def _guess_again(self) -> None:
         self._guessing = False
-        self._advance()
-        self._news |= dict.fromkeys(self.tally.prefilling.values())
-        self.report_soon()
+        self.guess()
         self._keep_guessing()
 
     def _report(self) -> None:

@@ -157,13 +157,13 @@ class Forecaster:
             obstacle = turn.obstacle
 
         def first_token_s(overtaking_share: float) -> float:
-            overtaken = stretch(share, overtaking_share)
+            overtaken = self._stretch(share, overtaking_share)
             return (turn_s + turn.own_s) * overtaken if turn.overtaken_once_started else turn_s * overtaken + turn.own_s
 
         rounding_s, overtaking = self._rounding_s(step, ahead), self._overtaking[rank]
         return Outlook(
             obstacle=obstacle,
-            wait_s=turn_s * stretch(share, overtaking) if obstacle else 0.0,
+            wait_s=turn_s * self._stretch(share, overtaking) if obstacle else 0.0,
             first_token_s=first_token_s(overtaking) + rounding_s,
             cautious_first_token_s=self._margin * first_token_s(ARRIVAL_BURST * overtaking + yields_share) + rounding_s,
             gap_s=self._expected_gap_s(with_it, turn.prefill_behind_s, ticket.reply_tokens),
@@ -209,6 +209,9 @@ class Forecaster:
         attainable_s = min([s for s in (self._gap_s[rank], gap_s) if s > decode_s], default=inf)
         slack_s = max(attainable_s - decode_s, _LEAST_PREFILL_SHARE * decode_s)
         return Step(decode_s, min(slack_s, self._full_prefill_s))
+
+    def _stretch(self, prefill_share: float, overtaking_share: float) -> float:
+        return stretch(prefill_share, overtaking_share)
 
     def _rounding_s(self, step: Step, ahead: Backlog) -> float:
         if self._work_before[-1] or ahead.requests or self._ledger.in_lane:

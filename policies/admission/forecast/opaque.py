@@ -29,24 +29,28 @@ class OpaqueForecaster(Forecaster):
     def _step(self, rank: int, extra_decode_s: float = 0.0, gap_s: float = inf) -> Step:
         return Step(self._decode_s + extra_decode_s, self._costs.of_prefill(0, self._ledger.machine.step_tokens))
 
+    def _stretch(self, prefill_share: float, overtaking_share: float) -> float:
+        """A prompt that shares its steps loses none of them to another: they only grow longer."""
+        return stretch(1.0 if self._is_shared else prefill_share, overtaking_share)
+
     def _turn(self, ticket: Ticket, ahead: Backlog, step: Step, with_it: Step, now_s: float) -> Turn:
         own_s, share = ticket.prefill_s, step.prefill_share
-        left = self._left
-        outside_s = self._work_before[0]
         if self._is_shared:
-            in_its_way_s = outside_s + sum(work_s for other, work_s in left if other.rank <= ticket.rank)
-            beside_s = sum(min(work_s, own_s) for other, work_s in left if other.rank > ticket.rank)
+            in_its_way_s, ahead_s = self._work_before[0], ahead.prefill_s
+            beside_s = sum(min(work_s, own_s) for _, work_s in self._left)
         else:
-            in_its_way_s, beside_s = self._work_before[-1], 0.0
+            in_its_way_s, ahead_s, beside_s = self._work_before[-1], ahead.prefill_s / share, 0.0
 
-        wait_s, obstacle = (in_its_way_s + ahead.prefill_s) / share, None
+        wait_s, obstacle = in_its_way_s / share, None
         if (held_s := self._stall_wait_s(ticket, with_it, now_s)) is not None:
-            wait_s, obstacle = max(wait_s, held_s + ahead.prefill_s / share), _STALLS
-        elif self._is_shared and self._costs_a_peer_its_budget(ticket, step, now_s):
-            obstacle = PROTECTED
+            wait_s, obstacle = max(wait_s, held_s), _STALLS
+        elif self._is_shared and (held_s := self._peer_wait_s(ticket, step, now_s)) is not None:
+            wait_s, obstacle = max(wait_s, held_s), PROTECTED
+        elif self._is_shared and (held_s := self._crowding_wait_s(ticket, with_it)) is not None:
+            wait_s, obstacle = max(wait_s, held_s), BUSY
         elif in_its_way_s > self.in_hand_s:
             obstacle = BUSY
-        return Turn(wait_s, obstacle, own_s / share + beside_s, 0.0, overtaken_once_started=self._is_shared)
+        return Turn(wait_s + ahead_s, obstacle, own_s / share + beside_s, 0.0, overtaken_once_started=self._is_shared)
 
     @property
     def _is_shared(self) -> bool:
@@ -56,21 +60,30 @@ class OpaqueForecaster(Forecaster):
     def _left(self) -> list[tuple[Ticket, float]]:
         return [(ticket, self._ledger.prefill_left_s(ticket)) for ticket in self._prefilling]
 
-    def _costs_a_peer_its_budget(self, ticket: Ticket, step: Step, now_s: float) -> bool:
+    def _peer_wait_s(self, ticket: Ticket, step: Step, now_s: float) -> float | None:
+        """Until the last prefill ends whose first token it would make late."""
+        waits_s = []
         for other, left_s in self._left:
             if other.rank <= ticket.rank and other.has_ttft_promise:
-                beside_s = min(ticket.prefill_s, left_s) + sum(min(s, left_s) for o, s in self._left if o is not other)
-                overtaken = stretch(step.prefill_share, ARRIVAL_BURST * self._overtaking[other.rank])
-                if now_s + self._margin * overtaken * (left_s / step.prefill_share + beside_s) > other.promised_s:
-                    return True
-        return False
+                takes_s = left_s / step.prefill_share + sum(min(s, left_s) for o, s in self._left if o is not other)
+                overtaken = self._stretch(step.prefill_share, ARRIVAL_BURST * self._overtaking[other.rank])
+                with_it_s = self._margin * overtaken * (takes_s + min(ticket.prefill_s, left_s))
+                if takes_s <= other.promised_s - now_s < with_it_s:
+                    waits_s.append(takes_s)
+        return max(waits_s, default=None)
+
+    def _crowding_wait_s(self, ticket: Ticket, step: Step) -> float | None:
+        """A started prefill cannot be made to yield, so lower ranks together leave a higher one room in each step."""
+        left_s = [work_s for other, work_s in self._left if other.rank >= ticket.rank]
+        step_s = step.decode_s + (len(left_s) + 2) * step.prefill_s
+        if left_s and self._margin * step_s > self.setting.safeguards.gap_above_s[ticket.rank]:
+            return min(left_s) / step.prefill_share
+        return None
 
     def _stall_wait_s(self, ticket: Ticket, step: Step, now_s: float) -> float | None:
         """Until the last reply ends that its prefill would push past a pace budget. It may do that to lower ranks."""
         if self._gap_s[ticket.rank] == inf:
             return None
-        work_s = self._work_before[-1] + ticket.prefill_s
-        in_a_step_s = step.prefill_s * (len(self._prefilling) + 1 if self._is_shared else 1)
         wait_s = None
         for occupant in self.room.by_end:
             other, steps = occupant.ticket, occupant.tokens_to_come
@@ -78,8 +91,14 @@ class OpaqueForecaster(Forecaster):
                 continue
             spent_s = now_s - (now_s if other.first_token_s is None else other.first_token_s)
             slack_s = (other.generated_tokens + steps - 1) * other.token_gap_s - spent_s - steps * step.decode_s
-            # One that has yet to answer sits through only what follows its own prefill.
-            stall_s = ticket.prefill_s if other.prefilling and not self._is_shared else work_s
-            if 0 < slack_s < self._margin * min(stall_s, steps * in_a_step_s):
+            if 0 < slack_s < self._margin * self._stall_s(other, ticket, steps * step.prefill_s):
                 wait_s = occupant.ends_in_s
         return wait_s
+
+    def _stall_s(self, reply: Ticket, ticket: Ticket, most_s: float) -> float:
+        """The prefill that a reply would sit through, from its first token on. `most_s` is a chunk in each step."""
+        if not self._is_shared:
+            return min(ticket.prefill_s + (0.0 if reply.prefilling else self._work_before[-1]), most_s)
+        before_s = self._ledger.prefill_left_s(reply) if reply.prefilling else 0.0
+        prompts_s = [self._work_before[0], ticket.prefill_s, *(work_s for _, work_s in self._left)]
+        return sum([min(work_s - before_s, most_s) for work_s in prompts_s if work_s > before_s])

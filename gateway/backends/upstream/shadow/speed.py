@@ -17,6 +17,9 @@ from kvgate.policies.admission.forecast.ledger import Outside, PrefillOrder
 _MOST_GUESSED = 0.95  # of a prefill, until its first token says that it is done
 # A stretch may be cut in mid-step, so it needs many steps, or else a long time.
 _STRETCH_S, _STRETCH_STEPS, _LONG_STRETCH_S = 0.25, 8, 1.5
+# It ends where little of its prefill is a guess, unless that takes too long.
+_GUESSED_SHARE, _LONGEST_STRETCH_S = 0.2, 6.0
+_TRUST = 0.25  # the fit is made for exact steps, and at full weight it would chase the guesses in each stretch
 
 _HOSTED_GAP_S = 0.02  # until a reply has been timed
 _HOSTED_REPLY_WEIGHT = 0.1
@@ -58,14 +61,16 @@ class SteppedSpeed:
         self.chunk_tokens = habits.chunk_tokens
         self.prefill_order = habits.prefill_order
         self._at_s = now_s
-        self._is_settled = True  # no part of the stretch's work is still a guess that a first token would correct
+        self._is_settled = True  # a first token has just come, or none is awaited
         self._begin_stretch()
 
     def advance(
         self, prefilling: Collection[Flight], decoding: int, context: int, outside: Outside, now_s: float
     ) -> None:
         if self._is_settled:
-            self._learn(outside)
+            guessed = sum([flight.computed_tokens - flight.cached_tokens for flight in prefilling])
+            if guessed <= _GUESSED_SHARE * self._prefill_tokens or self._seconds >= _LONGEST_STRETCH_S:
+                self._learn(outside)
         elapsed_s, self._at_s, self._is_settled = now_s - self._at_s, now_s, not prefilling
         if prefilling or decoding:
             self._seconds += elapsed_s
@@ -110,8 +115,8 @@ class SteppedSpeed:
         steps = self._steps
         if steps >= 1 and self._seconds >= (_STRETCH_S if steps >= _STRETCH_STEPS else _LONG_STRETCH_S):
             decodes, context = self._decodes + steps * outside.decodes, self._context + steps * outside.context_tokens
-            work = map(round, (steps, self._prefill_tokens, self._prefill_pairs, decodes, context))
-            self._fit.observe(StepWork(*work), self._seconds)
+            work = steps, self._prefill_tokens, self._prefill_pairs, decodes, context
+            self._fit.observe(StepWork._make(_TRUST * amount for amount in work), _TRUST * self._seconds)
             self.costs = self._fit.costs
             self._begin_stretch()
 

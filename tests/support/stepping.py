@@ -1,0 +1,61 @@
+"""A model of a server that knows nothing of budgets, on a virtual clock."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from kvgate.costs.step import StepCosts, StepWork
+from kvgate.gateway.backends.upstream.shadow.probe import Probe
+from kvgate.gateway.backends.upstream.wire.call import Call
+from kvgate.gateway.backends.upstream.wire.dialects import DIALECTS
+from kvgate.policies.contract.model import UpstreamKind
+from support.upstream import DONE, chunk
+
+COSTS = StepCosts(0.03, 0.001, 5e-7, 0.003, 1e-5)
+
+
+@dataclass(eq=False)
+class Running:
+    call: Call
+    computed: int = 0
+    events: asyncio.Queue = field(default_factory=asyncio.Queue)
+
+
+class SteppingServer:
+    """Stands in for a Link. Each step takes `step_tokens` in all, and at most `prompt_tokens` of one prompt."""
+
+    dialect, model = DIALECTS[UpstreamKind.VLLM], "m"
+
+    def __init__(self, step_tokens, prompt_tokens):
+        self.now_s, self.slowness = 0.0, 1.0
+        self._limits = step_tokens, prompt_tokens
+        self._running = []
+
+    async def generate(self, call, on_news):
+        self._running.append(running := Running(call))
+        try:
+            while not call.answer.is_over:
+                call.answer.feed(await running.events.get())
+                on_news()
+        finally:
+            self._running.remove(running)
+
+    async def step_until(self, is_over):
+        while not is_over():
+            (budget, most), plan = self._limits, []
+            for running in self._running:
+                if count := min(max(len(running.call.prompt) - running.computed, 1), most, budget):
+                    plan.append((running, count))
+                    budget -= count
+            self.now_s += self.slowness * COSTS.of_step(StepWork.of((r.computed, count) for r, count in plan))
+            for running, count in plan:
+                running.computed += count
+                if (tokens := running.computed - len(running.call.prompt) + 1) > 0:
+                    is_last = tokens == running.call.max_tokens
+                    running.events.put_nowait(chunk("a", "length") + DONE if is_last else chunk("a"))
+            for _ in range(8):  # for the client to answer
+                await asyncio.sleep(0)
+
+    async def probed(self):
+        probing = asyncio.create_task(Probe(self, 1000, 2000, 32, 0, lambda: self.now_s).run(timeout_s=600))
+        await self.step_until(probing.done)
+        return probing.result()
