@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 from math import inf
 from typing import Literal
 
@@ -25,7 +26,7 @@ FAILURES_TO_EJECT = 5  # of requests, in a row
 MISSED_CHECKS_TO_EJECT = 2
 _UNLIMITED_TOKENS = 2**36
 _USUAL_SEQUENCES, _HOSTED_SEQUENCES = 256, 100_000
-_HOSTED_CHECK_FACTOR = 10
+_TURNS_IN_A_HOSTED_CHECK = 10
 _MAX_EJECTED_CHECKS = 32
 _SLOW_FACTOR = 5
 _PROBE_PROMPT_TOKENS, _PROBE_SPARE_TOKENS = 8192, 16
@@ -78,14 +79,13 @@ class Watch:
         return self._outside if self.load_age_s <= self._setup.limits.upstream_stale_s else None
 
     async def keep_checking(self) -> None:
-        while True:
+        for turn in count():
             if self._checks_to_skip:
                 self._checks_to_skip -= 1
-            else:
+            elif not (self.state == "up" and self.replica.link.dialect.is_hosted and turn % _TURNS_IN_A_HOSTED_CHECK):
                 await self._check()
             self.was_tried.set()
-            can_relax = self.state == "up" and self.replica.link.dialect.is_hosted
-            await asyncio.sleep(self._setup.limits.upstream_check_every_s * (_HOSTED_CHECK_FACTOR if can_relax else 1))
+            await asyncio.sleep(self._setup.limits.upstream_check_every_s)
 
     async def keep_reading(self) -> None:
         """Apart from the checks, since a busy llama.cpp is slow to give its metrics and is healthy all the same."""
@@ -129,7 +129,7 @@ class Watch:
         try:
             await self._ask_for_health(link)
             self._missed_checks = 0
-            if self.state != "up":
+            if self.state != "up" and not self._checks_to_skip:
                 await self._let_in()
         except UpstreamError as error:
             self._missed_checks += 1
@@ -145,8 +145,10 @@ class Watch:
             await link.get(link.dialect.health_path, self._setup.limits.upstream_check_timeout_s)
         except UpstreamError as error:
             # Not every hosted API lists its models, nor lets every key list them, nor as often as it is asked.
-            if not (link.dialect.is_hosted and error.status in (400, 403, 404, 405, 429)):
+            if not (link.dialect.is_hosted and 400 <= (error.status or 0) < 500):
                 raise
+            if self.state == "loading":
+                log.warning("backend %s does not list its models: %s", self._setup.backend, error.in_full)
 
     async def _let_in(self) -> None:
         setup, replica = self._setup, self.replica

@@ -50,6 +50,7 @@ def test_a_server_that_ignores_max_tokens_is_cut_off_at_it():
     [
         chunk("a") + DONE,
         chunk("a", "abort"),
+        (chunk("a" * 1000) + usage(1, 1)) * 100,
         b"data: {broken\n\n",
         b"data: [1]\n\n",
         b"data: " + b"[" * 100_000 + b"\n\n",

@@ -168,6 +168,15 @@ def test_a_server_that_refuses_the_probe_is_used_and_one_that_lacks_the_model_is
             wait_for_states(server, "up")
 
 
+def test_a_hosted_api_that_will_not_list_its_models_is_used_and_a_failed_handshake_is_named(tmp_path):
+    with upstreams(1) as [upstream]:
+        upstream.pages["/v1/models"] = 401
+        hosted = backend(kind="openai", urls=[upstream.url, upstream.url.replace("http:", "https:")])
+        with serving(tmp_path, backends={"main": hosted}) as server:
+            wait_for_states(server, "up", "down")
+            assert "TLS failed: [SSL" in replica(server, 1)["last_failure"]
+
+
 def test_a_server_that_refuses_priorities_gets_none(tmp_path):
     with upstreams(1) as [upstream]:
         upstream.answer_probe = lambda body: (

@@ -8,7 +8,12 @@ from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError, 
 
 MAX_EVENT_BYTES = 1 << 20
 _MAX_COUNT = 2**31
-_FINISHES = ("stop", "length", "content_filter")
+_MAX_TOKEN_CHARS = 256
+_FINISHES = {
+    **dict.fromkeys(("stop", "eos", "eos_token", "stop_sequence", "end_turn"), "stop"),
+    **dict.fromkeys(("length", "max_tokens"), "length"),
+    "content_filter": "content_filter",
+}
 
 
 class Answer:
@@ -21,6 +26,7 @@ class Answer:
         self.finish_reason: str | None = None
         self.is_over = False
         self._max_tokens = max_tokens
+        self._chars_left = max_tokens * _MAX_TOKEN_CHARS
         self._text = ""
         self._reasoning = ""
         self._uncounted: list[str] = []
@@ -85,12 +91,15 @@ class Answer:
             if len(self._uncounted) >= self._max_tokens:  # it has ignored max_tokens, so the limit is kept here
                 self.finish_reason, self.is_over = "length", True
                 return
+            self._chars_left -= len(text) + len(reasoning)
+            if self._chars_left < 0:
+                raise UpstreamError(Fault.BROKEN, "it sent more text than max_tokens can hold")
             self._text += text
             self._reasoning += reasoning
             self._uncounted.append(reasoning + text)
             self.tokens += 1
         if (reason := choice.get("finish_reason")) in _FINISHES:
-            self.finish_reason = reason
+            self.finish_reason = _FINISHES[reason]
         elif reason:
             raise UpstreamError(Fault.BROKEN, "it gave the reply up", f"finish_reason is {reason!r}")
 

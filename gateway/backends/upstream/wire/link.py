@@ -104,7 +104,7 @@ class Link:
     def _worded(self, error: Exception) -> UpstreamError:
         """aiohttp's own errors print a request's headers, the key among them."""
         if isinstance(error, aiohttp.ClientSSLError):
-            error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", f"TLS failed: {error.os_error}")
+            error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", f"TLS failed: {error.__cause__}")
         elif isinstance(error, aiohttp.ClientConnectorError):
             detail = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error.strerror)
             error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", detail)
