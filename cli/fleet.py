@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 MAX_REPLICAS = 1024
 AUTO = "auto"
+_MAX_KV_TOKENS = 600_000_000  # of one backend; the accounts of its blocks then take about 2 GB
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,9 @@ class Fleet:
     hardware: Mapping[str, "Hardware"]
     to_size: str | None  # the backend whose replicas are `auto`
     notes: Sequence[str]  # what the contract asks of its backends that is not simulated
+
+    def most_replicas(self, backend: str) -> int:
+        return min(MAX_REPLICAS, _MAX_KV_TOKENS // self.profiles[backend].capacity.kv_tokens)
 
 
 def add_fleet_arguments(parser: argparse.ArgumentParser, *, required: bool) -> None:
@@ -67,6 +71,9 @@ def read_fleets(args: argparse.Namespace, *contracts: "Contract", fallback: Prof
             raise ProfileError(f"--replicas auto sizes one backend at a time; write --replicas {to_size[0]}=auto")
         hardware = {name: Hardware.of(profiles[name], wanted[name] or 1) for name in wanted}
         fleets.append(Fleet(profiles, hardware, next(iter(to_size), None), list(_not_simulated(contract))))
+        for name, each in hardware.items():
+            if each.replicas > fleets[-1].most_replicas(name):
+                raise ProfileError(f"backend {name} has more than {_MAX_KV_TOKENS:,} KV tokens, too many to simulate")
     return fleets
 
 

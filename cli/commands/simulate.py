@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from kvgate.cli.failure import fail
-from kvgate.cli.fleet import MAX_REPLICAS, Fleet, add_fleet_arguments, read_fleets
+from kvgate.cli.fleet import Fleet, add_fleet_arguments, read_fleets
 from kvgate.cli.html import add_html_argument, check_html_path, write_html
 from kvgate.cli.progress import Progress
 from kvgate.cli.traffic import add_traffic_arguments, read_traffic
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         if fleet.to_size is None:
             result = replay.through(contract, fleet.hardware)
         else:
-            tried = replay.sizing(contract, fleet.hardware, fleet.to_size, MAX_REPLICAS)
+            tried = replay.sizing(contract, fleet.hardware, fleet.to_size, fleet.most_replicas(fleet.to_size))
             result = tried[min((count for count in tried if tried[count].summary.kept), default=max(tried))]
 
     if args.json:

@@ -75,8 +75,8 @@ def effect_of(
         if not sample.arrival.attempt and (was := before[place]) and was != (now := _treatment(sample)):
             shifts[sample.arrival.tenant or ANONYMOUS, was, now] += 1
 
-    first = replace(replay, progress=lambda share: replay.progress(share / 2)).through(*old, remember)
-    second = replace(replay, progress=lambda share: replay.progress((1 + share) / 2)).through(*new, compare)
+    first = replace(replay, progress=lambda share, _: replay.progress(share, "of the old")).through(*old, remember)
+    second = replace(replay, progress=lambda share, _: replay.progress(share, "of the new")).through(*new, compare)
     listed = [
         Shift(tenant, was.traffic_class, now.traffic_class, was.decision, now.decision, requests)
         for (tenant, was, now), requests in shifts.most_common()

@@ -40,7 +40,7 @@ class Replay:
     traffic: Traffic
     rate: float = 1.0
     seed: int = 0
-    progress: Callable[[float], None] = lambda _: None  # hears the share done
+    progress: Callable[[float, str], None] = lambda *_: None  # hears the share done, and of what
 
     def through(
         self,
@@ -68,7 +68,8 @@ class Replay:
 
         def keeps(replicas: int) -> bool:
             fleet = {**hardware, backend: replace(hardware[backend], replicas=replicas)}
-            tried[replicas] = self.through(contract, fleet)
+            labelled = replace(self, progress=lambda share, _: self.progress(share, f"on a fleet of {replicas}"))
+            tried[replicas] = labelled.through(contract, fleet)
             return tried[replicas].summary.kept
 
         too_few, enough = 0, 1
@@ -84,7 +85,7 @@ class Replay:
     def _arrivals(self) -> Iterator[Arrival]:
         seconds = self.traffic.seconds(self.rate)
         for arrival in self.traffic.arrivals(self.rate, self.seed):
-            self.progress(arrival.at_s / seconds if seconds else 0.0)
+            self.progress(arrival.at_s / seconds if seconds else 0.0, "")
             yield arrival
 
 

@@ -81,6 +81,12 @@ def test_wrong_usage_is_explained(capsys, arguments, said):
     assert said in capsys.readouterr().err
 
 
+def test_a_fleet_too_large_to_hold_is_refused(capsys):
+    contract = write("large.yaml", backends={"main": {"engine": {"kv_cache": {"tokens": 1_000_000}}}})
+    assert main(["simulate", contract, *PLAY, "--replicas", "1000"]) == 2
+    assert "too many to simulate" in capsys.readouterr().err
+
+
 def test_the_examples_simulate_in_a_plain_install():
     arguments = ["simulate", "contracts/gpu.yaml", "--trace", "examples/planning/mix.yaml", "--profile", PROFILE]
     code = f"""
