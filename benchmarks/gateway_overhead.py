@@ -1,6 +1,6 @@
 """What one gateway process adds in front of an upstream that answers at once, beside the LiteLLM proxy.
 
-kvgate has keys, every quota, metrics and the request log on, and exports a tenth of its traces. The mock alone, kvgate
+kvgate has keys, every quota, /metrics and the request log on, and exports a tenth of its traces. The mock alone, kvgate
 and LiteLLM take turns, and each figure is the median of the rounds. Then kvgate holds many slow streams open.
 """
 
@@ -193,7 +193,7 @@ def main() -> None:
         mock = [sys.executable, str(Path(__file__).with_name("instant_upstream.py")), str(args.mock_port)]
         stack.enter_context(started(mock, args.mock_port, "/", {}))
         sampling = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.1"}
-        environment = {"KEY": KEY, "OTEL_EXPORTER_OTLP_ENDPOINT": root, **sampling}
+        environment = {"KEY": KEY, "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{root}/v1/traces", **sampling}
         command = serve_command(contract(f"{root}/v1", folder, args.tokenizer), ports["kvgate"], folder)
         gateway = stack.enter_context(started(command, ports["kvgate"], "/ready", environment))
         if args.litellm or args.litellm_url:

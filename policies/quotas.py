@@ -203,6 +203,8 @@ class Ledger:
     def allowances(self, caller: Caller, now_s: float) -> dict[str, Allowance]:
         """What is left of each quota that the caller has, by its key in the contract. Changes nothing."""
         stored = self._accounts.get(caller.tenant) or _Account(caller, now_s)
+        if stored is self._accounts.get(caller.tenant) and stored.caller is caller and stored.seen_s == now_s:
+            return stored.allowances()
         account = replace(stored, caller=caller, requests=copy(stored.requests), tokens=copy(stored.tokens))
         account.advance(caller.terms.quotas, now_s)
         return account.allowances()

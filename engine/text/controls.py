@@ -54,7 +54,7 @@ class Controls:
 
         def broken(value: Any) -> Any:
             if isinstance(value, str):
-                return opening.sub(rf"\g<0>{self._marker}", value)
+                return opening.sub(rf"\g<0>{self._marker}", value) if opening.search(value) else value
             if isinstance(value, Mapping):
                 return {broken(key): broken(item) for key, item in value.items()}
             return [broken(item) for item in value] if isinstance(value, list | tuple) else value

@@ -36,6 +36,7 @@ class ChatTemplate:
                 f"The model's chat template does not compile, at line {error.lineno}: {error.message} "
                 "Put a working one in chat_template.jinja."
             ) from error
+        self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy, as each render does
 
     def render(self, messages: Sequence[Message]) -> str:
         """The conversation, up to where the assistant's reply begins."""

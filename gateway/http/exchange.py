@@ -186,7 +186,7 @@ class Exchange:
             gateway.telemetry.record(record)
         finally:
             if self._reservation is not None:
-                await asyncio.shield(gateway.quotas.settle(self._reservation, self._tokens_used()))
+                await gateway.quotas.settle(self._reservation, self._tokens_used())
 
     def _finish_reason(self) -> Literal["stop", "length", "cancelled", "deadline", "error"] | None:
         output, ticket = self._output, self._record.ticket

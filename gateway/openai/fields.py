@@ -68,7 +68,7 @@ def _check_values(values: dict[str, Any]) -> None:
     while pending:
         value, depth, field = pending.pop()
         if isinstance(value, str):
-            if not _encodes(value):
+            if not (value.isascii() or _encodes(value)):
                 raise invalid(field, "holds half of a surrogate pair, which is not valid Unicode")
         elif isinstance(value, float):
             if not math.isfinite(value):

@@ -41,7 +41,10 @@ class QuotaStore(Protocol):
         """Raises what `reserve` would, and takes nothing."""
 
     async def settle(self, reservation: Reservation, used_tokens: int | None) -> None:
-        """Charges what was used and returns the rest. None is a refusal, which costs nothing. Safe to repeat."""
+        """Charges what was used and returns the rest. None is a refusal, which costs nothing.
+
+        Safe to repeat, and it takes effect even if the caller is cancelled while it waits.
+        """
 
     async def usage(self) -> Usage:
         """What is left to the tenants that have quotas."""

@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 MAX_WAITING_LINES = 10_000
 _GATHER_S = 0.02  # each write takes the GIL from the event loop several times, so lines go out together
 _STDOUT = 1
+_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class RequestLog:
 
     def append(self, fields: Mapping[str, Any]) -> None:
         # ASCII, so that no caller's string can break a line or fail to encode.
-        line = json.dumps({"version": FORMAT_VERSION, **fields}, separators=(",", ":")).encode() + b"\n"
+        line = _JSON.encode({"version": FORMAT_VERSION, **fields}).encode() + b"\n"
         with self._changed:
             if self._closed:
                 self._lose(1, "it is closed")

@@ -41,13 +41,13 @@ class Spans:
 
         span = self._tracer.start_span(
             f"{record.operation} {record.model}" if record.model else record.operation,
-            self._propagator.extract(record.trace_headers, Context()),
+            self._propagator.extract(record.trace_headers, Context()) if record.trace_headers else Context(),
             SpanKind.SERVER,
-            _attributes(record, facts, emitted),
             start_time=record.arrived_unix_ns,
         )
         if not span.is_recording():
             return None
+        span.set_attributes(_attributes(record, facts, emitted))
         if error is not None:
             span.set_attribute("error.type", error)
             span.set_status(StatusCode.ERROR)

@@ -12,6 +12,8 @@ from kvgate.gateway.backends.upstream.wire.dialects import Dialect
 from kvgate.gateway.openai.source import Chat, Source
 from kvgate.policies.decisions import Ruling
 
+_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Call(Job):
@@ -53,7 +55,7 @@ def body_of(call: Call, model: str, dialect: Dialect) -> bytes:
         body["cache_salt"] = call.cache_scope.hex() if call.cache_scope else secrets.token_hex(16)
     elif call.cache_scope is None and not dialect.is_hosted:
         body["cache_prompt"] = False
-    return json.dumps(body | _sampling(call, dialect), separators=(",", ":")).encode()
+    return _JSON.encode(body | _sampling(call, dialect)).encode()
 
 
 def _sampling(call: Call, dialect: Dialect) -> dict[str, float]:
