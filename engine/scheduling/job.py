@@ -33,3 +33,4 @@ class Job:
     stop_tokens: frozenset[int] = frozenset()
     cache_scope: bytes | None = None  # jobs share cached blocks within a scope; None: no caching
     urgency: Urgency = Urgency()
+    block_keys: Sequence[bytes] = ()  # of the prompt in that scope, if the sender has them; else the engine hashes it

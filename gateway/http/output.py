@@ -74,7 +74,8 @@ class Output:
         scope, self._answer = self._prompt.cache_scope(form.backend), None
         if form.backend in fleet.engines:
             stop_tokens = frozenset() if request.ignore_eos else fleet.readers[form.backend].tokenizer.stop_tokens
-            return Job(ticket.id, form.prompt.tokens, form.max_tokens, request.sampling, stop_tokens, scope)
+            tokens, keys = form.prompt.tokens, form.prompt.block_keys
+            return Job(ticket.id, tokens, form.max_tokens, request.sampling, stop_tokens, scope, block_keys=keys)
         self._answer = Answer(form.max_tokens)
         traced = {name: value for name, value in self._record.trace_headers.items() if _fits_a_header(value)}
         return Call(
@@ -174,6 +175,7 @@ class Output:
             if stream.stopped:
                 ticket.ended_by_itself = True
                 self._gateway.dispatcher.release(ticket)
+                ticket.generated_tokens = self.tokens  # a speculative step may have run on past the stop
                 break
         if finish or stream.stopped:
             text += stream.flush()

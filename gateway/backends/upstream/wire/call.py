@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +22,6 @@ class Call(Job):
     source: Source
     answer: Answer  # where the text arrives
     on_rejection: Callable[[Ruling], None] = lambda _: None  # the server finds the request itself at fault
-    block_keys: Sequence[bytes] = ()
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     seed: int | None = None
