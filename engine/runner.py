@@ -3,12 +3,13 @@
 from itertools import accumulate
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch, Decoder
 from kvgate.engine.model.devices import STEP_LIMITS, StepLimits
-from kvgate.engine.sampler import NOT_FINITE, sample
+from kvgate.engine.sampler import NOT_FINITE, sample, warm_up
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, Sampled, blocks_for
 
 
@@ -26,6 +27,8 @@ class DecoderRunner:
         device: str = "cpu",
     ) -> None:
         decoder.allocate(total_blocks)
+        if device != "cpu":
+            warm_up(config.vocab_size, limits.sequences, torch.device(device))
         self._decoder = decoder
         self.capacity = Capacity(
             total_blocks=total_blocks,

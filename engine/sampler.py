@@ -44,6 +44,13 @@ def sample(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[in
     return tokens.int().masked_fill_(~logits.sum(1).isfinite(), NOT_FINITE)
 
 
+def warm_up(vocab_size: int, most_rows: int, device: torch.device) -> None:
+    """On a GPU, torch loads or compiles each kernel at its first use, which would stall every reply in that step."""
+    for rows in (1, min(16, most_rows), most_rows):  # a sort's kernel depends on its rows
+        logits = torch.zeros(rows, vocab_size, device=device)
+        sample(logits, [Sampling(temperature=1, top_p=0.5, top_k=40)] * rows, range(rows), may_wait=False)
+
+
 def _beside(tensor: Tensor, values: Sequence[float], dtype: type[np.generic] = np.float32) -> Tensor:
     """A copy from memory that is not pinned would wait for the device."""
     on_host = torch.from_numpy(np.array(values, dtype))
@@ -83,10 +90,16 @@ def _draw_top_p(weights: Tensor, top_ps: Sequence[float], keys: Tensor, may_wait
     limits = (shares * weights.sum(1)).clamp_(min=1)  # the likeliest token weighs 1, and is always inside
     likelier = torch.gt(weights, weights.gather(1, tokens[:, None]), out=torch.empty_like(weights))
     outside = likelier.mul_(weights).sum(1) >= limits
-    if not may_wait:
-        return torch.where(outside, _race(_nucleus(weights, limits, may_wait), _mix(keys)), tokens)
-    if len(rows := outside.nonzero().squeeze(1)):
-        tokens[rows] = _race(_nucleus(weights[rows], limits[rows], may_wait), _mix(keys[rows]))
+    if may_wait:
+        rows = outside.nonzero().squeeze(1)
+    else:  # all that could be outside
+        rows = _beside(weights, [row for row, top_p in enumerate(top_ps) if top_p < 1], np.int64)
+    if len(rows):
+        weights, limits, keys, outside, first = (
+            each.index_select(0, rows) for each in (weights, limits, keys, outside, tokens)
+        )
+        second = _race(_nucleus(weights, limits, may_wait), _mix(keys))
+        tokens.index_copy_(0, rows, torch.where(outside, second, first))
     return tokens
 
 

@@ -116,6 +116,17 @@ def test_a_row_that_is_not_finite_fails_alone(poison, row):
         assert sample(logits, MIXED, range(len(MIXED)), may_wait) == expected
 
 
+def test_the_warm_up_runs_every_operation_that_a_mixed_batch_needs():
+    def operations(action):
+        with torch.profiler.profile() as profile:
+            action()
+        return {event.name for event in profile.events()}
+
+    logits = random_logits(len(MIXED))
+    warmed = operations(lambda: sampler.warm_up(VOCAB, 4, logits.device))
+    assert operations(lambda: sampler.sample(logits, MIXED, range(len(MIXED)), may_wait=False)) <= warmed
+
+
 def test_sampling_that_never_waits_draws_the_same_tokens():
     logits = random_logits(1000)
     samplings = [replace(MIXED[row % len(MIXED)], seed=row) for row in range(1000)]
