@@ -15,6 +15,7 @@ from kvgate.engine.channel import frame
 from kvgate.engine.core import EngineCore
 from kvgate.engine.scheduling.job import Job, Urgency
 from kvgate.engine.scheduling.plan import Capacity, Plan, Sampled
+from kvgate.engine.scheduling.prefix import block_keys
 from kvgate.engine.scheduling.scheduler import Scheduler
 
 CAPACITY = Capacity(32_768, 8192, 49_152, 8192, 256, kv_bytes_per_token=1, weights_id="none", device="none")
@@ -40,7 +41,9 @@ def scheduling_s(sequences: int, steps: int, rng: Random) -> list[float]:
         for _ in range(missing):
             urgency = Urgency(rng.randrange(3), now_s + 1, token_gap_s=0.05)
             prompt = random_prompt(rng, rng.randint(100, 1500))
-            scheduler.submit(Job(next(ids), prompt, rng.randint(100, 600), cache_scope=b"a", urgency=urgency))
+            keys = block_keys(b"a", prompt)  # the gateway sends those that it made for its forecast
+            max_tokens = rng.randint(100, 600)
+            scheduler.submit(Job(next(ids), prompt, max_tokens, cache_scope=b"a", urgency=urgency, block_keys=keys))
         started_s = time.process_time()
         plan = scheduler.plan(now_s, COSTS)
         planning_s = time.process_time() - started_s

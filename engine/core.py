@@ -26,6 +26,7 @@ class _Step(NamedTuple):
     results: Callable[[], Sequence[Sampled]]  # waits for them
     guesses: int
     guessing_s: float
+    overrun_s: float = 0.0  # how long queueing it went on after the step before should have ended
 
 
 class EngineCore:
@@ -80,7 +81,9 @@ class EngineCore:
         step_s = now_s - started_s if step.plan else 0.0
         self._busy_since_s = now_s if self.busy else None
         if step.plan and self._fit:
-            self._fit.observe(step.work, step_s - step.guessing_s)
+            # A prefill's many launches can outlast the step before it, and are no part of that step's cost.
+            moved_s = step.overrun_s - (self._queued.overrun_s if self._queued else 0.0)
+            self._fit.observe(step.work, step_s - step.guessing_s + moved_s)
             self.costs = self._fit.costs
         return Report(
             progress=progress,
@@ -109,4 +112,5 @@ class EngineCore:
         may_guess = self._speculator is not None and not self._speculator.resting
         if may_guess or not running.plan or running_s > _LONGEST_OVERLAPPED_STEP_S:
             return None
-        return self._begin(started_s + running_s)
+        end_s = max(started_s + running_s, self._clock())
+        return self._begin(end_s)._replace(overrun_s=max(0.0, self._clock() - end_s))

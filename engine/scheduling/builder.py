@@ -1,6 +1,6 @@
 """A plan in the making, and the tokens and time that it has left."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from math import inf
 
 from kvgate.costs.step import StepCosts
@@ -20,14 +20,16 @@ class PlanBuilder:
         self._longest_step_s: dict[int, float] = {}  # by the rank of the decoding sequences that set it
         self._costs = costs
 
-    def keep_pace_of(self, decoding: Iterable[SequenceState], now_s: float) -> None:
+    def keep_pace_of(self, decoding: Sequence[SequenceState], now_s: float) -> None:
         """Find the step that keeps each one's mean gap in budget, even if this token turns out to be its last."""
         decode_s, longest_by_rank = self._decode_s, self._longest_step_s
-        for sequence in decoding:
+        for sequence in reversed(decoding):  # the newest tend to have the least slack, so few others change anything
             gap_s = sequence.token_gap_s
             # If decodes alone miss its pace, holding prefills back would not save it.
-            if decode_s < gap_s < inf and sequence.first_token_s is not None and sequence.blocks:
-                longest_s = sequence.first_token_s + (sequence.planned - sequence.prompt_tokens) * gap_s - now_s
+            if decode_s < gap_s < inf and sequence.blocks:
+                # A first token that is still in flight comes as this step starts.
+                elapsed_s = 0.0 if sequence.first_token_s is None else now_s - sequence.first_token_s
+                longest_s = (sequence.planned - sequence.prompt_tokens) * gap_s - elapsed_s
                 if longest_s < (known_s := longest_by_rank.get(sequence.rank, inf)):
                     # After a stall it catches up with half of the prefill time, not all of it.
                     longest_by_rank[sequence.rank] = min(known_s, max(longest_s, (gap_s + decode_s) / 2))

@@ -2,7 +2,6 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import islice
 
 
 class BlockLeakError(RuntimeError):
@@ -16,7 +15,7 @@ class BlockPool:
         self._references = [0] * total
         self._foreground_references = [0] * total
         self._free = list(reversed(range(total)))  # a stack, so that a light load keeps to few pages of memory
-        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._cached: OrderedDict[int, bytes] = OrderedDict()  # with their keys, least recently used first
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: list[bytes | None] = [None] * total
         self._changes: dict[bytes, bool] = {}
@@ -58,14 +57,20 @@ class BlockPool:
                 self._foreground_references[block] += 1
 
     def allocate(self, count: int, background: bool) -> list[int]:
-        if count > len(self._free):
-            self.unpublish(list(islice(self._cached, count - len(self._free))))
-        blocks = [self._free.pop() for _ in range(count)]
-        references = int(not background)
-        for block in blocks:
-            self._references[block], self._foreground_references[block] = 1, references
-        self.foreground += count * references
-        return blocks
+        return [self.take(background) for _ in range(count)]
+
+    def take(self, background: bool) -> int:
+        """A free block, or else the least recently used of the cache."""
+        if self._free:
+            block = self._free.pop()
+        else:
+            block, key = self._cached.popitem(last=False)
+            self._forget(block, key)
+        self._references[block] = 1
+        if not background:
+            self._foreground_references[block] = 1
+            self.foreground += 1
+        return block
 
     def release(self, blocks: Sequence[int], background: bool) -> None:
         for block in reversed(blocks):  # a tail is evicted before the prefix that it needs
@@ -74,8 +79,8 @@ class BlockPool:
                 self.foreground -= self._foreground_references[block] == 0
             self._references[block] -= 1
             if self._references[block] == 0:
-                if self._key_by_block[block]:
-                    self._cached[block] = None
+                if key := self._key_by_block[block]:
+                    self._cached[block] = key
                 else:
                     self._free.append(block)
 
@@ -89,9 +94,7 @@ class BlockPool:
     def unpublish(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             if key := self._key_by_block[block]:
-                self._key_by_block[block] = None
-                del self._block_by_key[key]
-                self._changes[key] = False
+                self._forget(block, key)
                 if not self._references[block]:
                     del self._cached[block]
                     self._free.append(block)
@@ -108,3 +111,8 @@ class BlockPool:
             raise BlockLeakError(
                 f"sequences use {len(used)} blocks, {self.cached} are cached and {self.free} free, of {self.total}"
             )
+
+    def _forget(self, block: int, key: bytes) -> None:
+        self._key_by_block[block] = None
+        del self._block_by_key[key]
+        self._changes[key] = False

@@ -53,7 +53,8 @@ class Residents:
         hits = self._pool.lookup(sequence.reusable_keys())
         self._pool.share(hits, sequence.background)
         sequence.blocks = hits + self._pool.allocate(sequence.blocks_to_start() - len(hits), sequence.background)
-        sequence.planned = sequence.computed = sequence.published_tokens = len(hits) * BLOCK_TOKENS
+        sequence.planned = sequence.computed = len(hits) * BLOCK_TOKENS
+        sequence.published_blocks = len(hits)
         if not sequence.preemptions:
             sequence.cached_tokens = sequence.computed
         self.by_id[sequence.id] = sequence
@@ -64,7 +65,7 @@ class Residents:
         while sequence.blocks and not self._pool.available:
             self._preempt(max(self._preemptible(self.by_id.values()), key=SequenceState.preemption_order))
         if sequence.blocks:
-            sequence.blocks += self._pool.allocate(1, sequence.background)
+            sequence.blocks.append(self._pool.take(sequence.background))
         return bool(sequence.blocks)
 
     def stretch(self, sequence: SequenceState, count: int, may_grow: bool) -> int:
@@ -75,12 +76,14 @@ class Residents:
         return min(count, len(sequence.blocks) * BLOCK_TOKENS - sequence.planned)
 
     def publish(self, sequence: SequenceState) -> None:
-        start, end = sequence.published_tokens // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS
-        if keys := sequence.keys()[start:end]:
+        start, end = sequence.published_blocks, sequence.computed // BLOCK_TOKENS
+        if start < end and (keys := sequence.keys()[start:end]):
             self._pool.publish(sequence.blocks[start:end], keys)
-        sequence.published_tokens = end * BLOCK_TOKENS
+            sequence.published_blocks = end
 
     def release(self, sequence: SequenceState) -> None:
+        """A reply's blocks are published only now, in one run: no prompt can quote it before it has ended."""
+        self.publish(sequence)
         self._pool.release(sequence.blocks, sequence.background)
         sequence.blocks = []
         self.by_id.pop(sequence.id, None)

@@ -104,13 +104,13 @@ class Scheduler:
             if sequence is None or sequence.blocks is not chunk.blocks:
                 continue  # it ended, or was preempted, while the plan ran
             if sampled is None:
-                self.pool.unpublish(sequence.blocks)
-                news = sequence.notice("the model's output was not finite")
-            else:
-                news = sequence.advance(chunk, sampled, now_s)
-                if sequence.computed - sequence.published_tokens >= BLOCK_TOKENS:
-                    self._residents.publish(sequence)
-            progress.append(news)
+                progress.append(sequence.notice("the model's output was not finite"))
+                self.cancel(chunk.job_id)
+                self.pool.unpublish(chunk.blocks)
+                continue
+            progress.append(news := sequence.advance(chunk, sampled, now_s))
+            if chunk.start < sequence.prompt_tokens:
+                self._residents.publish(sequence)
             if news.finish:
                 self.cancel(chunk.job_id)
         return progress

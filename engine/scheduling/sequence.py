@@ -31,7 +31,7 @@ class SequenceState:
     computed: int = 0
     planned: int = 0  # what `computed` will be once the plans in flight are committed
     decoding: bool = False
-    published_tokens: int = 0  # in whole blocks
+    published_blocks: int = 0
     cached_tokens: int = 0
     first_token_s: float | None = None
     preemptions: int = 0
@@ -51,6 +51,7 @@ class SequenceState:
             last_position=len(job.prompt) + job.max_tokens - 1,
             tokens=list(job.prompt),
             last_served_step=step,
+            _keys=[] if job.cache_scope is None else list(job.block_keys),
         )
 
     @property

@@ -57,6 +57,7 @@ class Visit:
             ticket.form.max_tokens,
             stop_tokens=frozenset(stops),
             cache_scope=self.prompt.scopes[ticket.form.backend],
+            block_keys=ticket.form.prompt.block_keys,
             leaps_until=ticket.prompt_tokens + min(output_tokens, ticket.form.max_tokens) - 1 if may_leap else 0,
             is_unique=self.hurried and self.prompt.is_unique,
         )

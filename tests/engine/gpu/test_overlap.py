@@ -12,7 +12,7 @@ from kvgate.engine.core import EngineCore
 from kvgate.engine.gpu.overlap import OverlappingRunner
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.devices import StepLimits
-from kvgate.engine.scheduling.job import Job, Sampling
+from kvgate.engine.scheduling.job import Job, Sampling, Urgency
 from kvgate.engine.scheduling.plan import PENDING, Chunk
 from kvgate.engine.scheduling.report import Finish
 from kvgate.engine.speculation.speculator import Speculating
@@ -47,6 +47,7 @@ class Device(FakeRunner):
 
     now_s: float = 0.0
     done_s: float = 0.0
+    launch_s: float = 0.0  # the host's extra time for a step with a prompt in it, which no graph replays
     plans: list = field(default_factory=list)
 
     def run(self, plan):
@@ -55,7 +56,10 @@ class Device(FakeRunner):
     def queue(self, plan):
         self.plans.append(plan)
         self.now_s += HOST_S
-        self.done_s = done_s = max(self.done_s, self.now_s) + COSTS.of_step(work_of(plan))
+        work = work_of(plan)
+        done_s = max(self.done_s, self.now_s) + COSTS.of_step(work)
+        self.now_s += self.launch_s * (work.prefill_tokens > 0)
+        self.done_s = done_s = max(done_s, self.now_s)
 
         def results():
             self.now_s = max(self.now_s, done_s)
@@ -125,6 +129,25 @@ def test_nothing_is_queued_behind_a_long_step_so_an_arrival_can_join_the_next():
     core.submit(Job(0, [1] * 200, 5))
     core.step()
     assert len(device.plans) == 1
+
+
+def test_a_reply_s_pace_binds_the_step_that_is_queued_behind_its_first_token():
+    core, times_s = core_on(device := Device(step_tokens=20)), []
+    core.submit(Job(0, [1] * 20, 2, urgency=Urgency(token_gap_s=0.03)))
+    core.submit(Job(1, [2] * 60, 1))
+    while core.busy:
+        times_s += [device.now_s for news in core.step().progress if news.job_id == 0 and news.tokens]
+    assert times_s[1] - times_s[0] <= 0.03
+
+
+def test_the_time_to_launch_a_prefill_is_not_learned_as_the_cost_of_the_step_before():
+    core = core_on(device := Device(launch_s=0.03))
+    core.submit(Job(0, [1], 1500))
+    for step in range(1, 1500):
+        if step % 5 == 0:
+            core.submit(Job(step, [2] * 14, 1))
+        core.step()
+    assert core.costs.of_step(work_of(device.plans[-2])) == pytest.approx(COSTS.step_s + COSTS.decode_s, rel=0.25)
 
 
 def test_steps_overlap_while_speculation_rests_and_it_resumes_when_a_reply_quotes():

@@ -147,6 +147,19 @@ def test_a_prefix_is_reused_within_its_scope_only_and_never_whole():
     assert [bench.ended[job_id].cached_tokens for job_id in range(5)] == [0, 48, 0, 0, 0]
 
 
+@pytest.mark.parametrize("max_tokens", [40, 99])
+def test_a_reply_serves_the_next_turn_whether_it_finished_or_was_cancelled(max_tokens):
+    bench = Bench()
+    bench.submit(1, prompt(20), max_tokens, scope=b"a")
+    for _ in range(40):
+        bench.step()
+    bench.scheduler.cancel(1)
+    history = prompt(20) + bench.outputs[1] + prompt(9)
+    bench.scheduler.submit(Job(2, history, 4, cache_scope=b"a", block_keys=block_keys(b"a", history)))
+    bench.finish()
+    assert (bench.ended[2].cached_tokens, bench.outputs[2]) == (48, expected_output(history, 4))
+
+
 def test_a_prefix_shared_by_simultaneous_jobs_is_computed_once():
     bench = Bench(step_tokens=100)
     for job_id in range(4):
