@@ -9,6 +9,7 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 from kvgate.cli import commands
+from kvgate.policies.contract.diagnostics import ContractError
 
 __all__ = ["main"]
 
@@ -58,5 +59,9 @@ def _run(argv: Sequence[str] | None) -> int:
     if "run" not in args:
         parser.print_help(sys.stderr)
         return 2
-    status: int = args.run(args)
+    try:
+        status: int = args.run(args)
+    except ContractError as error:
+        print(error, file=sys.stderr)
+        return 1
     return status

@@ -21,7 +21,7 @@ def add_deciding_arguments(parser: argparse.ArgumentParser) -> None:
 def with_contract(command: str, args: argparse.Namespace, work: Callable[["Contract", Fleet], int]) -> int:
     from kvgate.lab.cases.load import CaseError
     from kvgate.lab.profiling.estimate import stand_in_profile
-    from kvgate.policies import ContractError, load_contract
+    from kvgate.policies import load_contract
 
     try:
         contract = load_contract(args.contract)
@@ -29,9 +29,6 @@ def with_contract(command: str, args: argparse.Namespace, work: Callable[["Contr
         if fleet.to_size:
             return fail(command, "--replicas auto is for simulate and validate; give a number")
         return work(contract, fleet)
-    except ContractError as error:
-        print(error, file=sys.stderr)
-        return 1
     except CaseError as error:
         print(error, file=sys.stderr)
         return 2
@@ -41,10 +38,9 @@ def with_contract(command: str, args: argparse.Namespace, work: Callable[["Contr
         return fail(command, error)
 
 
-def labels_of(fleet: Fleet) -> dict[str, str]:
-    return {name: f"{fleet.hardware[name].replicas} x {profile.label}" for name, profile in fleet.profiles.items()}
-
-
 def hardware_lines(args: argparse.Namespace, fleet: Fleet) -> list[str]:
-    lines = [f"Backend {name} is simulated as {label}." for name, label in labels_of(fleet).items()]
+    lines = [
+        f"Backend {name} is simulated as {fleet.hardware[name].replicas} x {profile.label}."
+        for name, profile in fleet.profiles.items()
+    ]
     return lines if args.profile else [*lines, "That is a stand-in: pass --profile for your own times and sizes."]

@@ -1,7 +1,7 @@
 """The --profile option, which means the same to every command."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,14 +23,26 @@ def add_profile_option(parser: argparse.ArgumentParser, *, required: bool = Fals
     )
 
 
+def labels_of(profiles: Mapping[str, Profile]) -> dict[str, str]:
+    """The `profiles` of every command's JSON."""
+    return {backend: profile.label for backend, profile in profiles.items()}
+
+
+def profile_files(options: Sequence[str]) -> list[str]:
+    return [file for _, file in map(_backend_and_file, options)]
+
+
+def _backend_and_file(option: str) -> tuple[str | None, str]:
+    name, equals, file = option.partition("=")
+    return (name, file) if equals and not Path(option).exists() else (None, option)
+
+
 class ProfileOptions:
     """Every method raises ProfileError, for which a command exits 2."""
 
     def __init__(self, options: Sequence[str]) -> None:
         self._by_backend: dict[str | None, Profile] = {}  # None: every other backend
-        for option in options:
-            name, equals, file = option.partition("=")
-            backend, file = (name, file) if equals and not Path(option).exists() else (None, option)
+        for backend, file in map(_backend_and_file, options):
             if backend in self._by_backend:
                 whom = "every backend; write BACKEND=FILE" if backend is None else f"backend {backend}"
                 raise ProfileError(f"--profile is given twice for {whom}")

@@ -3,7 +3,11 @@
 import argparse
 import math
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+from kvgate.cli.progress import Progress
+from kvgate.policies.contract.diagnostics import printable
 
 if TYPE_CHECKING:
     from kvgate.lab.traffic import Traffic
@@ -33,7 +37,12 @@ def read_traffic(path: str) -> "Traffic":
     """Prints the reader's notes on stderr. Raises TrafficError."""
     from kvgate.lab.traffic import open_traffic
 
-    traffic = open_traffic(path)
-    for note in traffic.notes:
-        print(f"note: {note}", file=sys.stderr)
+    with Progress("reading") as progress:
+        traffic = open_traffic(path, progress)
+    print_notes(traffic.notes)
     return traffic
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(printable(f"note: {note}"), file=sys.stderr)

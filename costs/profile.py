@@ -132,7 +132,8 @@ class _Reader:
         try:
             return json.loads(self._text, object_pairs_hook=self._unique, parse_int=_int)
         except json.JSONDecodeError as error:
-            raise ProfileError(f"{self._name}:{error.lineno}: not valid JSON: {error.msg}") from None
+            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            raise ProfileError(f"{self._name}:{error.lineno}: not valid JSON: {cause}") from None
         except RecursionError:
             self._fail("", "the file is nested too deeply to be a profile")
 

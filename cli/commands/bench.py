@@ -38,25 +38,24 @@ def run(args: argparse.Namespace) -> int:
     from kvgate.lab.load.text import bench_text
     from kvgate.lab.reports.bench import bench_html
     from kvgate.lab.traffic import TrafficError
-    from kvgate.policies import ContractError, load_contract
+    from kvgate.policies import load_contract
 
     try:
         check_html_path(args.html, args.contract, args.trace)
         contract = load_contract(args.contract)
-        bench = _measure(args, contract)
-    except ContractError as error:
-        print(error, file=sys.stderr)
-        return 1
+        bench, notes = _measure(args, contract)
     except (OSError, TrafficError, BenchError) as error:
         return fail("bench", error)
-    print(json.dumps(bench.as_json(), indent=2) if args.json else bench_text(bench))
+    given = {"contract": str(args.contract), "trace": args.trace, "seed": args.seed, "notes": notes}
+    print(json.dumps(bench.as_json() | given, indent=2) if args.json else bench_text(bench))
     facts = {"Server": bench.url, "Contract": args.contract, "Traffic": f"{args.trace}, seed {args.seed}"}
-    if args.html and not write_html("bench", args.html, bench_html(contract.service, facts, bench)):
+    if args.html and not write_html("bench", args.html, bench_html(contract.service, facts, bench, notes)):
         return 2
     return 0 if bench.passed else 1
 
 
-def _measure(args: argparse.Namespace, contract: "Contract") -> "Bench":
+def _measure(args: argparse.Namespace, contract: "Contract") -> tuple["Bench", list[str]]:
+    """With what was assumed or left out in reading the traffic."""
     import asyncio
     import gc
 
@@ -76,7 +75,7 @@ def _measure(args: argparse.Namespace, contract: "Contract") -> "Bench":
     allow_many_connections()
     gc.freeze()  # a full collection would otherwise walk a long trace, and delay every request
     try:
-        return asyncio.run(run_bench(plan, lambda rate: Progress(f"rate {rate:g}"), on_trial))
+        return asyncio.run(run_bench(plan, lambda rate: Progress(f"rate {rate:g}"), on_trial)), list(traffic.notes)
     finally:
         gc.unfreeze()
 

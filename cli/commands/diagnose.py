@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import re
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvgate.cli.commands.serve import DEFAULT_PORT
@@ -57,23 +56,23 @@ def _evidence(source: str, minutes: float | None) -> "Evidence":
         if minutes is not None:
             raise EvidenceError("--minutes is for a log; a server has its own window")
         return read_server(source, os.environ.get("KVGATE_ADMIN_KEY", "").strip())
-    try:
-        size = Path(source).stat().st_size
-    except OSError as error:
-        advice = "; a server's address starts with http://" if ":" in source else ""
-        raise EvidenceError(f"cannot read {source}: {error.strerror}{advice}") from None
+    if ":" in source and not os.path.lexists(source):
+        raise EvidenceError(f"there is no file {source}, and a server's address starts with http://")
     with Progress("reading") as progress:
-        return read_log(source, minutes, lambda characters: progress(characters / size if size else 0))
+        return read_log(source, minutes, progress)
 
 
 def _json(seen: "Evidence", verdict: "Verdict") -> dict[str, Any]:
+    from kvgate.gateway.telemetry.outcome import Outcome
+    from kvgate.gateway.telemetry.stages import Stage
+
     def scores(by_name: dict[str, "Score"]) -> dict[str, Any]:
         return {
             name: {
                 "offered": score.offered,
-                "missed": score.missed,
-                "outcomes": +score.outcomes,
-                "missed_in": +score.missed_in,
+                "attainment": score.attainment,
+                "outcomes": {outcome: score.outcomes[outcome] for outcome in Outcome},
+                "missed_in": {stage: score.missed_in[stage] for stage in Stage},
                 "p95_ttft_ms": score.p95_ttft_ms,
                 "p95_tpot_ms": score.p95_tpot_ms,
             }
@@ -82,6 +81,7 @@ def _json(seen: "Evidence", verdict: "Verdict") -> dict[str, Any]:
 
     return {
         "version": 1,
+        "passed": verdict.bottleneck is None,
         "bottleneck": verdict.bottleneck,
         "tenant": verdict.tenant,
         "summary": verdict.summary,
@@ -102,9 +102,8 @@ def _text(source: str, seen: "Evidence", verdict: "Verdict") -> str:
 
     rows = [["class", "offered", "within budget", "p95 TTFT ms", "p95 TPOT ms"]]
     for name, score in seen.classes.items():
-        kept = percent(1 - score.missed / score.offered if score.offered else None)
         latencies = against(score.p95_ttft_ms, score.ttft_budget_ms), against(score.p95_tpot_ms, score.tpot_budget_ms)
-        rows.append([name, f"{score.offered:,}", kept, *latencies])
+        rows.append([name, f"{score.offered:,}", percent(score.attainment), *latencies])
     headline = f"Bottleneck: {verdict.bottleneck}. " if verdict.bottleneck else ""
     lines = [headline + verdict.summary, "", f"From {source}, over {seen.window}:", *table(rows)]
     if verdict.evidence or seen.notes:

@@ -2,12 +2,12 @@
 
 import argparse
 import json
-import sys
 from typing import TYPE_CHECKING
 
 from kvgate.cli.failure import fail
-from kvgate.cli.fleet import add_fleet_arguments, read_fleets
+from kvgate.cli.fleet import Fleet, add_fleet_arguments, read_fleets
 from kvgate.cli.html import add_html_argument, check_html_path, write_html
+from kvgate.cli.profiles import labels_of, profile_files
 from kvgate.cli.progress import Progress
 from kvgate.cli.traffic import add_traffic_arguments, read_traffic
 from kvgate.costs.profile import ProfileError
@@ -31,51 +31,57 @@ def run(args: argparse.Namespace) -> int:
     from kvgate.lab.diff.markdown import diff_markdown
     from kvgate.lab.reports.diff import diff_html
     from kvgate.lab.traffic import TrafficError
-    from kvgate.policies import ContractError, load_contract
+    from kvgate.policies import load_contract
 
     if args.trace is None and (args.profile or args.replicas or args.rate != 1 or args.seed):
         return fail("diff", "--profile, --replicas, --rate and --seed need a --trace to play")
     if args.trace is not None and not args.profile:
         return fail("diff", "--trace needs a --profile to play on; `kvgate profile` makes one")
-    facts: dict[str, str] = {"Old": args.old, "New": args.new}
-    notes: list[str] = []
     try:
-        check_html_path(args.html, args.old, args.new, args.trace, *args.profile)
+        check_html_path(args.html, args.old, args.new, args.trace, *profile_files(args.profile))
         old, new = load_contract(args.old), load_contract(args.new)
-        diff = Diff(changes_between(old, new), None if args.trace is None else _play(args, old, new, facts, notes))
-    except ContractError as error:
-        print(error, file=sys.stderr)
-        return 1
+        effect, fleet, notes = (None, None, []) if args.trace is None else _play(args, old, new)
     except (OSError, ProfileError, TrafficError) as error:
         return fail("diff", error)
+    diff, passed = Diff(changes_between(old, new), effect), effect is None or effect.new.kept
+    facts = {"Old": args.old, "New": args.new, **(_facts(args, fleet) if fleet else {})}
     if args.json:
-        print(json.dumps(diff.as_json() | {"facts": facts, "notes": notes}, indent=2))
+        given = {"trace": args.trace, "rate": args.rate, "seed": args.seed}
+        rests_on = {"profiles": labels_of(fleet.profiles if fleet else {}), "notes": notes}
+        print(json.dumps({"passed": passed} | diff.as_json() | given | rests_on, indent=2))
     else:
         print(diff_markdown(diff, facts, notes))
     if args.html and not write_html("diff", args.html, diff_html(new.service, facts, diff, notes)):
         return 2
-    return 0 if diff.effect is None or diff.effect.new.kept else 1
+    return 0 if passed else 1
 
 
-def _play(
-    args: argparse.Namespace, old: "Contract", new: "Contract", facts: dict[str, str], notes: list[str]
-) -> "Effect":
-    """Adds to `facts` and `notes` what the result rests on."""
+def _play(args: argparse.Namespace, old: "Contract", new: "Contract") -> tuple["Effect", Fleet, list[str]]:
+    """With the new contract's fleet, and notes on what the result rests on."""
     from kvgate.gateway.policy import needing_restart
     from kvgate.lab.diff import effect_of
+    from kvgate.lab.results.misfits import misfit_notes
     from kvgate.lab.simulator import Replay
 
     before, after = read_fleets(args, old, new)
     if before.to_size or after.to_size:
         raise ProfileError("two contracts are compared on one fleet, so --replicas takes a number")
     traffic = read_traffic(args.trace)
-    facts["Traffic"] = f"{args.trace} at rate {args.rate:g}, seed {args.seed}"
-    for name, profile in after.profiles.items():
-        facts[f"Backend {name}"] = f"{after.hardware[name].replicas} x {profile.label}"
-        if name in old.backends and new.backends[name].path in needing_restart(old, new):
-            notes.append(
-                f"backend {name} changes, but has one profile on both sides; its speed is taken to be the same"
-            )
-    notes += [*dict.fromkeys([*before.notes, *after.notes]), *traffic.notes]
     with Progress("simulating") as progress:
-        return effect_of(Replay(traffic, args.rate, args.seed, progress), (old, before.hardware), (new, after.hardware))
+        replay = Replay(traffic, args.rate, args.seed, progress)
+        effect = effect_of(replay, (old, before.hardware), (new, after.hardware))
+    notes = [
+        f"backend {name} changes, but has one profile on both sides; its speed is taken to be the same"
+        for name, spec in new.backends.items()
+        if name in old.backends and spec.path in needing_restart(old, new)
+    ]
+    notes += [*dict.fromkeys([*before.notes, *after.notes]), *traffic.notes]
+    return effect, after, [*notes, *misfit_notes(new, traffic.arrivals(args.rate, args.seed), effect.new)]
+
+
+def _facts(args: argparse.Namespace, fleet: Fleet) -> dict[str, str]:
+    backends = {
+        f"Backend {name}": f"{fleet.hardware[name].replicas} x {profile.label}"
+        for name, profile in fleet.profiles.items()
+    }
+    return {"Traffic": f"{args.trace} at rate {args.rate:g}, seed {args.seed}", **backends}

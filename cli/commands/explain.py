@@ -5,8 +5,9 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from kvgate.cli.deciding import add_deciding_arguments, hardware_lines, labels_of, with_contract
+from kvgate.cli.deciding import add_deciding_arguments, hardware_lines, with_contract
 from kvgate.cli.fleet import Fleet
+from kvgate.cli.profiles import labels_of
 from kvgate.cli.progress import Progress
 from kvgate.policies.contract.diagnostics import printable
 
@@ -32,9 +33,12 @@ def run(args: argparse.Namespace) -> int:
         with Progress("building the load") as progress:
             told = explain(contract, fleet.hardware, request, load, progress)
         if args.json:
-            found = {"load": {"earlier": told.earlier, "backends": told.backends}, "profiles": labels_of(fleet)}
-            steps = [asdict(step) for step in told.steps]
-            print(json.dumps({"version": 1, **told.answer, "steps": steps, **found}, indent=2))
+            found = {
+                "steps": [asdict(step) for step in told.steps],
+                "load": {"earlier": told.earlier, "backends": told.backends},
+                "profiles": labels_of(fleet.profiles),
+            }
+            print(json.dumps({"version": 1, "passed": not told.misses_promise, **told.answer, **found}, indent=2))
         else:
             print("\n".join(map(printable, [*hardware_lines(args, fleet), *_lines(told)])))
         return int(told.misses_promise)

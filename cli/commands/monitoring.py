@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 from pathlib import Path
 
 from kvgate.cli.failure import fail
@@ -25,13 +24,10 @@ def run(args: argparse.Namespace) -> int:
 
     from kvgate.lab.monitoring.alerts import alert_rules
     from kvgate.lab.monitoring.dashboard import dashboard
-    from kvgate.policies import ContractError, load_contract
+    from kvgate.policies import load_contract
 
     try:
         contract = load_contract(args.contract)
-    except ContractError as error:
-        print(error, file=sys.stderr)
-        return 1
     except OSError as error:
         return fail("monitoring", error)
     texts = {

@@ -32,16 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kvgate.policies import ContractError
-
     try:
         _check_usage(args)
         contract, backend = _contract(args)
         profile, fit = _on_paper(args, contract, backend) if args.gpu else (_measured(args, contract, backend), None)
         write_profile(profile, args.output)
-    except ContractError as error:
-        print(error, file=sys.stderr)
-        return 1
     except (OSError, ProfileError) as error:
         return fail("profile", error)
     result = {"version": 1, "file": str(args.output), "profile": profile.to_json(), "table": fit}

@@ -35,7 +35,6 @@ def run(args: argparse.Namespace) -> int:
     from kvgate.gateway.http.bind import is_loopback, listen, resolve
     from kvgate.gateway.http.server import Server
     from kvgate.gateway.service import Gateway, Options
-    from kvgate.policies import ContractError
 
     _log_to_stderr()
     allow_many_connections()
@@ -53,9 +52,6 @@ def run(args: argparse.Namespace) -> int:
             gc.freeze()  # a full collection would otherwise walk every imported module, and pause every stream
             gc.set_threshold(_YOUNG_OBJECTS)
             return 0 if uvloop.run(Server(gateway, listener).serve()) else 1
-    except ContractError as error:
-        print(error, file=sys.stderr)
-        return 1
     except StartError as error:
         return _fail(str(error), 1)
 

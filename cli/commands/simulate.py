@@ -2,15 +2,15 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from kvgate.cli.failure import fail
 from kvgate.cli.fleet import Fleet, add_fleet_arguments, read_fleets
 from kvgate.cli.html import add_html_argument, check_html_path, write_html
+from kvgate.cli.profiles import labels_of, profile_files
 from kvgate.cli.progress import Progress
-from kvgate.cli.traffic import add_traffic_arguments, read_traffic
+from kvgate.cli.traffic import add_traffic_arguments, print_notes, read_traffic
 from kvgate.costs.profile import ProfileError
 
 if TYPE_CHECKING:
@@ -27,24 +27,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from kvgate.lab.reports.summary import simulate_html
+    from kvgate.lab.results.misfits import misfit_notes
     from kvgate.lab.simulator import Replay
     from kvgate.lab.traffic import TrafficError
-    from kvgate.policies import ContractError, load_contract
+    from kvgate.policies import load_contract
 
     try:
-        check_html_path(args.html, args.contract, args.trace, *args.profile)
+        check_html_path(args.html, args.contract, args.trace, *profile_files(args.profile))
         contract = load_contract(args.contract)
         [fleet] = read_fleets(args, contract)
         traffic = read_traffic(args.trace)
-    except ContractError as error:
-        print(error, file=sys.stderr)
-        return 1
     except (OSError, ProfileError, TrafficError) as error:
         return fail("simulate", error)
 
-    notes = [*fleet.notes, *traffic.notes]
-    for note in fleet.notes:
-        print(f"note: {note}", file=sys.stderr)
+    print_notes(fleet.notes)
     tried: dict[int, Result] = {}
     with Progress("simulating") as progress:
         replay = Replay(traffic, args.rate, args.seed, progress)
@@ -53,16 +49,18 @@ def run(args: argparse.Namespace) -> int:
         else:
             tried = replay.sizing(contract, fleet.hardware, fleet.to_size, fleet.most_replicas(fleet.to_size))
             result = tried[min((count for count in tried if tried[count].summary.kept), default=max(tried))]
+    misfits = list(misfit_notes(contract, traffic.arrivals(args.rate, args.seed), result.summary))
+    print_notes(misfits)
+    notes = [*fleet.notes, *traffic.notes, *misfits]
 
     if args.json:
         given = {"contract": args.contract, "trace": args.trace, "rate": args.rate, "seed": args.seed}
-        profiles = {name: profile.label for name, profile in fleet.profiles.items()}
         sizing = [
             {"replicas": count, "kept": each.summary.kept, "attainment": each.summary.total.attainment}
             for count, each in tried.items()
         ]
-        facts = {"simulated": True, **given, "profiles": profiles, "notes": notes, "sizing": sizing}
-        print(json.dumps(result.as_json() | facts, indent=2))
+        facts = {"simulated": True, **given, "profiles": labels_of(fleet.profiles), "notes": notes, "sizing": sizing}
+        print(json.dumps({"passed": result.summary.kept} | result.as_json() | facts, indent=2))
     else:
         print(_text(_facts(args, fleet, result), result, tried, fleet.to_size))
     if args.html:

@@ -4,8 +4,9 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
-from kvgate.cli.deciding import add_deciding_arguments, hardware_lines, labels_of, with_contract
+from kvgate.cli.deciding import add_deciding_arguments, hardware_lines, with_contract
 from kvgate.cli.fleet import Fleet
+from kvgate.cli.profiles import labels_of
 from kvgate.cli.progress import Progress
 from kvgate.policies.contract.diagnostics import printable
 
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         unreached = [rule for rule in rules if rule not in reached]
         passed = all(result["passed"] for result in results) and not (args.strict and unreached)
         if args.json:
-            found = {"cases": results, "rules": rules, "unreached": unreached, "profiles": labels_of(fleet)}
+            found = {"cases": results, "rules": rules, "unreached": unreached, "profiles": labels_of(fleet.profiles)}
             print(json.dumps({"version": 1, "passed": passed, **found}, indent=2))
         else:
             lines = [*hardware_lines(args, fleet), "", *_lines(args.cases, results, rules, unreached)]

@@ -67,7 +67,7 @@ def explain(
     identified = Step("identity", PASS, None, f"The tenant is {quoted(request.tenant or ANONYMOUS)}.")
     try:
         order = simulation.order(request)
-        told.steps += [identified, *_selection(order, name), *_sizes(order, simulation)]
+        told.steps += [identified, *_selection(order, name), *_sizes(order, contract, simulation)]
         name, stage = order.traffic_class.name, "quota"
         told.steps += _quotas(order, simulation, load.tokens_today)
     except RefusedError as error:
@@ -103,11 +103,11 @@ def _selection(order: Order, named_class: str | None) -> Iterator[Step]:
     yield Step("selection", PASS, pinned or rules.get("backends"), detail)
 
 
-def _sizes(order: Order, simulation: Simulation) -> Iterator[Step]:
+def _sizes(order: Order, contract: Contract, simulation: Simulation) -> Iterator[Step]:
     form, promise = order.home, order.traffic_class
     yield from (_ruled("size", ruling) for ruling in form.rulings)
     limits, prompt = simulation.dispatcher.limits()[form.backend], len(form.prompt.tokens)
-    on_prompt, on_total = size_limits(promise, order.caller.terms, form.backend, limits)
+    on_prompt, on_total = size_limits(promise, order.caller.terms, contract.backends[form.backend], limits)
     for ceilings, tokens, what in (
         (on_prompt, prompt, "prompt tokens"),
         (

@@ -12,6 +12,7 @@ MAX_EARLIER_S = 600
 
 _TEXT = {"type": "string", "minLength": 1}
 _FLAG = {"type": "boolean"}
+_VERSION = {"type": "integer", "enum": [1]}
 
 
 def _mapping(required: dict[str, str] | None = None, /, **properties: Schema) -> Schema:
@@ -61,7 +62,7 @@ _EXPECT = _mapping(
     max_tokens=_number(1),
 )
 
-LOAD = _mapping(
+_LOAD = _mapping(
     backends={"type": "object", "properties": {}, "additionalProperties": _BUSY},
     earlier={"type": "array", "items": _EARLIER},
     tokens_today=_number(0, 10**15),
@@ -70,11 +71,12 @@ _CASE = _mapping(
     {"name": "What the case shows.", "request": "The request to decide.", "expect": "The decision that it should get."},
     name=_TEXT,
     request=_REQUEST,
-    load=LOAD,
+    load=_LOAD,
     expect=_EXPECT,
 )
+LOAD = _mapping(version=_VERSION, **_LOAD["properties"])
 CASES = _mapping(
     {"cases": "A list of requests, each with its expected decision."},
-    version={"type": "integer", "enum": [1]},
+    version=_VERSION,
     cases={"type": "array", "items": _CASE, "minItems": 1},
 )

@@ -33,6 +33,10 @@ class Score:
         return self.offered - self.outcomes[Outcome.WITHIN_BUDGET]
 
     @property
+    def attainment(self) -> float | None:
+        return self.outcomes[Outcome.WITHIN_BUDGET] / self.offered if self.offered else None
+
+    @property
     def is_short(self) -> bool:
         """It misses more than the one in twenty that a p95 allows."""
         return 20 * self.missed > self.offered

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError, URLError
-from urllib.request import Request, urlopen
+from urllib.request import ProxyHandler, Request, build_opener
 
 from kvgate.gateway.telemetry.labels import OTHER
 from kvgate.gateway.telemetry.outcome import Outcome
@@ -31,7 +31,8 @@ def read_server(url: str, admin_key: str | None) -> Evidence:
         request = Request(url)
         if admin_key:
             request.add_unredirected_header("Authorization", f"Bearer {admin_key}")
-        with urlopen(request, timeout=_TIMEOUT_S) as reply:
+        # A proxy would be shown the key, and would take 127.0.0.1 for itself.
+        with build_opener(ProxyHandler({})).open(request, timeout=_TIMEOUT_S) as reply:
             body = reply.read(MAX_STATUS_BYTES)
     except HTTPError as error:
         wants_key = error.code == HTTPStatus.UNAUTHORIZED

@@ -33,8 +33,8 @@ class _Row(NamedTuple):
     generated_tokens: float | None
 
 
-def read_log(file: str, last_minutes: float | None, progress: Callable[[int], None]) -> Evidence:
-    """`progress` is told how many characters have been read. Raises EvidenceError."""
+def read_log(file: str, last_minutes: float | None, progress: Callable[[float], None]) -> Evidence:
+    """Raises EvidenceError."""
     notes: list[str] = []
     rows: Iterable[_Row] = _rows(file, notes, progress)
     try:
@@ -45,12 +45,11 @@ def read_log(file: str, last_minutes: float | None, progress: Callable[[int], No
     return evidence
 
 
-def _rows(file: str, notes: list[str], progress: Callable[[int], None]) -> Iterator[_Row]:
+def _rows(file: str, notes: list[str], progress: Callable[[float], None]) -> Iterator[_Row]:
     """A log that was taken in a hurry has the server's own messages in it, or ends in the middle of a line."""
-    read = good = bad = 0
+    good = bad = 0
     first_fault = f"{file}:1: the file is empty"
-    for number, text in read_lines(file):
-        progress(read := read + len(text))
+    for number, text in read_lines(file, progress):
         if not text.strip():
             continue
         try:

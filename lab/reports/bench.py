@@ -1,6 +1,6 @@
 """The report of `bench`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element
 
 from kvgate.lab.load import text
@@ -13,8 +13,8 @@ from kvgate.lab.results.summary import PROMISED_SHARE
 from kvgate.lab.results.text import verdict
 
 
-def bench_html(service: str, facts: Mapping[str, object], bench: Bench) -> str:
-    found: list[Content] = _search(bench) if bench.searched else []
+def bench_html(service: str, facts: Mapping[str, object], bench: Bench, assumed: Sequence[str] = ()) -> str:
+    found: list[Content] = [notes(assumed), *(_search(bench) if bench.searched else ())]
     for title, trial in text.notable_trials(bench):
         remarks = list(trial.warnings)
         if bench.searched:

@@ -1,7 +1,7 @@
 """Opens a trace or a mix. What is in the file tells its format, whatever its name."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
@@ -18,9 +18,9 @@ _SNIFFED_LINES = 100
 _MIX_KEY = re.compile(r"""(^|[{,])\s*["']?(sources|seconds)["']?\s*:""")
 
 
-def open_traffic(path: str | Path) -> Traffic:
+def open_traffic(path: str | Path, progress: Callable[[float], None] = lambda _: None) -> Traffic:
     """Checks the whole file. Raises TrafficError."""
-    file, rest = str(path), read_lines(path)
+    file, rest = str(path), read_lines(path, progress)
     head = list(islice(rest, _SNIFFED_LINES))
     lines, written = chain(head, rest), [line.text.strip() for line in head if line.text.strip()]
     if not written:

@@ -4,14 +4,16 @@ import codecs
 import gzip
 import io
 import json
+import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from kvgate.lab.traffic.arrival import TrafficError
 
 MAX_LINE_CHARS = 1 << 20
+_PROGRESS_LINES = 1000
 _GZIP = b"\x1f\x8b"
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _WINDOWS_BYTES = "kvgate-windows-1252"
@@ -35,11 +37,12 @@ def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(_WINDOWS_BYTES, _as_windows_1252)
 
 
-def read_lines(path: str | Path) -> Iterator[Line]:
-    """It may be gzipped, or a pipe. Raises TrafficError."""
+def read_lines(path: str | Path, progress: Callable[[float], None] = lambda _: None) -> Iterator[Line]:
+    """It may be gzipped, or a pipe, of which no share can be told to `progress`. Raises TrafficError."""
     number = 0
     try:
         with Path(path).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size if file.seekable() else 0
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
             head = stream.peek(4)[:4]
             if head in _WORKBOOKS:
@@ -47,6 +50,8 @@ def read_lines(path: str | Path) -> Iterator[Line]:
             with io.TextIOWrapper(stream, json.detect_encoding(head), _WINDOWS_BYTES) as text:
                 while line := text.readline(MAX_LINE_CHARS + 1):
                     number += 1
+                    if size and not number % _PROGRESS_LINES:
+                        progress(file.tell() / size)
                     if len(line) > MAX_LINE_CHARS:
                         raise TrafficError(f"{path}:{number}: the line is longer than {MAX_LINE_CHARS} characters")
                     if "\0" in line:

@@ -24,7 +24,8 @@ class Record:
         try:
             self.fields: dict[str, Any] = json.loads(text, object_pairs_hook=_unique)
         except json.JSONDecodeError as error:
-            raise RowError(f"not one whole JSON object: {error.msg}, at column {error.pos + 1}") from None
+            cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+            raise RowError(f"not one whole JSON object: {cause}") from None
         except (ValueError, RecursionError):
             raise RowError("the JSON is nested too deeply, or holds too long a number") from None
         if not isinstance(self.fields, dict):

@@ -125,7 +125,8 @@ def oversized_limits(contract: Contract, limits: Mapping[str, BackendLimits]) ->
         for backend in [traffic_class.backend] if traffic_class.backend else contract.backends:
             if backend not in limits:
                 continue
-            ceiling = min(_total_ceilings(traffic_class, Terms(), backend, limits[backend]), key=lambda c: c.tokens)
+            ceilings = _total_ceilings(traffic_class, Terms(), contract.backends[backend].path, limits[backend])
+            ceiling = min(ceilings, key=lambda each: each.tokens)
             if largest > ceiling.tokens:
                 warnings.append(
                     f"traffic_classes.{traffic_class.name} allows {traffic_class.max_prompt_tokens} prompt and "
@@ -136,10 +137,11 @@ def oversized_limits(contract: Contract, limits: Mapping[str, BackendLimits]) ->
 
 
 def size_limits(
-    traffic_class: TrafficClass, terms: Terms, backend: str, limits: BackendLimits
+    traffic_class: TrafficClass, terms: Terms, spec: BackendSpec, limits: BackendLimits
 ) -> tuple[dict[str, int], dict[str, int]]:
     """In tokens, by rule: those on the prompt, and those on the prompt and the reply together."""
-    on_prompt, on_total = _prompt_ceilings(traffic_class, terms), _total_ceilings(traffic_class, terms, backend, limits)
+    on_prompt = _prompt_ceilings(traffic_class, terms)
+    on_total = _total_ceilings(traffic_class, terms, spec.path, limits)
     return {each.rule: each.tokens for each in on_prompt}, {each.rule: each.tokens for each in on_total}
 
 

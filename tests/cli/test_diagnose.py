@@ -37,7 +37,7 @@ def diagnose(capsys):
     def run(source, *options):
         status = main(["diagnose", str(source), "--json", *options])
         found = json.loads(capsys.readouterr().out)
-        assert status == (found["bottleneck"] is not None)
+        assert status == (found["bottleneck"] is not None) == (not found["passed"])
         return found
 
     return run
@@ -145,7 +145,6 @@ def test_a_file_with_no_record_gets_its_line_and_the_cause(text, said, tmp_path,
 
 def test_a_live_server_and_its_log_agree(tmp_path, monkeypatch, diagnose, capsys):
     monkeypatch.setenv("KVGATE_ADMIN_KEY", "secret")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     classes = {"chat": {key: CHAT[key] for key in CHAT if key != "max_queue_ms"} | {"queue_policy": "refuse"}}
     with serving(tmp_path, traffic_classes=classes, sizes={"step_sequences": 1}) as server:
         server.operator_headers = {"Authorization": "Bearer secret"}
@@ -157,7 +156,7 @@ def test_a_live_server_and_its_log_agree(tmp_path, monkeypatch, diagnose, capsys
         assert server.complete(request_id="refused").status_code == 503
         server.record("refused")
         live, logged = diagnose(server.url), diagnose(Path(tmp_path, "requests.jsonl"))
-        assert (live["bottleneck"], live["classes"]["chat"]["missed"]) == ("admission", 1)
+        assert (live["bottleneck"], live["classes"]["chat"]["attainment"]) == ("admission", 0.5)
         assert [live[key] for key in ("bottleneck", "changes")] == [logged[key] for key in ("bottleneck", "changes")]
         assert "Backend default now has 0 waiting, 0 in prefill and 1 in decode" in live["evidence"][-1]
 
@@ -174,6 +173,14 @@ def test_a_backend_that_is_not_up_is_named(tmp_path, diagnose):
         found = diagnose(server.url)
         (server.gate.folder / "slow_load").unlink()
     assert (found["bottleneck"], found["evidence"][0]) == ("backend", "Backend default is loading.")
+
+
+def test_a_proxy_in_the_environment_is_not_used(tmp_path, monkeypatch, diagnose):
+    with serving(tmp_path) as server, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        assert diagnose(server.url)["passed"]
 
 
 def test_a_server_that_is_not_there_is_2(capsys):

@@ -28,7 +28,9 @@ def explain(capsys):
         Path("r.json").write_text(json.dumps(request))
         Path("l.yaml").write_text(json.dumps(load or {}))
         status = main(["explain", str(contract), "r.json", "--load", "l.yaml", "--json", *options])
-        return {"status": status, **json.loads(capsys.readouterr().out)}
+        told = json.loads(capsys.readouterr().out)
+        assert told["passed"] == (status == 0)
+        return {"status": status, **told}
 
     return run
 
@@ -36,6 +38,11 @@ def explain(capsys):
 def test_the_example_cases_pass_and_reach_every_rule(capsys):
     assert main(["test", "contract.yaml", "cases.yaml", "--strict", *PROFILE]) == 0
     assert "14 passed, 0 failed; 12 of 12 rules reached." in capsys.readouterr().out
+
+
+def test_a_backends_limits_are_named_by_their_contract_keys(explain):
+    rules = {step["rule"] for step in explain(CHAT_REQUEST, {"version": 1})["steps"]}
+    assert {"backends.main.engine.model", "backends.main.engine.kv_cache.tokens"} <= rules
 
 
 def test_an_edit_that_changes_a_decision_fails_its_case_and_says_how(capsys):

@@ -36,7 +36,9 @@ def write(name, chat=None, **keys):
 
 def run(capsys, *arguments):
     status = main([*arguments, "--json"])
-    return status, json.loads(capsys.readouterr().out)
+    result = json.loads(capsys.readouterr().out)
+    assert result["passed"] == (status == 0)
+    return status, result
 
 
 def changes(capsys, old, new):
@@ -98,6 +100,25 @@ sys.exit(main({arguments} + ["--rate", "0.05"]) or main(["diff", "contracts/gpu.
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert "Prefix cache:" in done.stdout
+
+
+@pytest.mark.parametrize("command", [["simulate"], ["diff", "old.yaml"]])
+def test_a_report_never_replaces_a_backends_profile(capsys, command):
+    Path("p.json").write_text(Path(PROFILE).read_text())
+    assert main([*command, "old.yaml", *PLAY[:3], "default=p.json", "--html", "p.json"]) == 2
+    assert "--html would replace p.json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [["simulate"], ["diff", "old.yaml"]])
+def test_traffic_that_was_not_made_for_the_contract_is_told_why_it_is_rejected(capsys, command):
+    Path("trace.csv").write_text("at_s,prompt_tokens,output_tokens,class\n0,9,1,chat\n1,9,1,\n2,9,1,bulk\n")
+    quotas = {"quotas": {"requests_per_minute": 1}}
+    _, result = run(capsys, *command, write("new.yaml", tenants={"*": quotas}), *PLAY)
+    of_class, of_tenant = result["notes"]
+    assert "such as `bulk`, and the contract has chat" in of_class
+    assert "`default`, which had 2 of 3 requests rejected" in of_tenant
+    assert result["profiles"] == {"default": "llama-2-70b-32k on 4xh100, fitted to a table of step times"}
+    assert run(capsys, *command, write("new.yaml", tenants={"default": quotas}), *PLAY)[1]["notes"] == [of_class]
 
 
 def test_a_servers_own_log_replays_with_the_same_decisions(capsys, tmp_path):

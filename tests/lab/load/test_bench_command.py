@@ -96,13 +96,16 @@ def test_a_search_runs_several_rates_and_writes_its_report(bench, tmp_path):
 
     contract, report = write_contract(tmp_path / "contract.yaml"), tmp_path / "report.html"
     with scripted(answer) as other:  # the row that is refused falls within --seconds from rate 3 on
-        rows = ["0,20,5,a,", "150,20,9,a,"]
+        rows = ["0,20,0,a,", "150,20,9,a,"]
         status, out, err = bench(contract, other.url, rows, "--search", "--seconds", 0.05, "--json", "--html", report)
     frontier = json.loads(out)["frontier"]
     assert (status, frontier["rate"]) == (0, 2.83)
     assert frontier["breaks_first"] == {"rate": 3.08, "traffic_class": "chat", "cause": "http_503"}
     assert "rate 4, " in err
     assert "Stability frontier: rate 2.83" in report.read_text()
+    [note] = json.loads(out)["notes"]
+    assert "a reply of no tokens" in note
+    assert note in report.read_text()
 
 
 def test_keys_come_from_the_contract_or_the_flag_and_words_stand_in_for_token_ids(bench, tmp_path, monkeypatch):

@@ -33,6 +33,15 @@ def read(tmp_path):
     return read
 
 
+def test_reading_a_gzipped_trace_tells_the_share_of_the_file(tmp_path):
+    rows = "".join(f"{index},{index + 1},1\n" for index in range(2500))
+    (tmp_path / "trace").write_bytes(gzip.compress(f"at_s,prompt_tokens,output_tokens\n{rows}".encode()))
+    shares = []
+    open_traffic(tmp_path / "trace", shares.append)
+    assert len(shares) == 2
+    assert 0 < shares[0] <= shares[1] <= 1
+
+
 def lines(base, *changes):
     return "".join(json.dumps(base | change) + "\n" for change in changes)
 
