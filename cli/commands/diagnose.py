@@ -95,6 +95,7 @@ def _json(seen: "Evidence", verdict: "Verdict") -> dict[str, Any]:
 
 
 def _text(source: str, seen: "Evidence", verdict: "Verdict") -> str:
+    from kvgate.lab.diagnosis.evidence import NO_CLASS
     from kvgate.lab.results.text import milliseconds, percent, table
 
     def against(p95_ms: float | None, budget_ms: float | None) -> str:
@@ -102,6 +103,8 @@ def _text(source: str, seen: "Evidence", verdict: "Verdict") -> str:
 
     rows = [["class", "offered", "within budget", "p95 TTFT ms", "p95 TPOT ms"]]
     for name, score in seen.classes.items():
+        if name == NO_CLASS and not score.offered:
+            continue
         latencies = against(score.p95_ttft_ms, score.ttft_budget_ms), against(score.p95_tpot_ms, score.tpot_budget_ms)
         rows.append([name, f"{score.offered:,}", percent(score.attainment), *latencies])
     headline = f"Bottleneck: {verdict.bottleneck}. " if verdict.bottleneck else ""

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from kvgate.gateway.telemetry.outcome import NOT_OFFERED, Outcome
 from kvgate.gateway.telemetry.stages import Stage
 
+NO_CLASS = "(none)"  # of requests that were refused before they had one
+
 
 class EvidenceError(Exception):
     """A server or a log cannot be read. The text says where and why."""

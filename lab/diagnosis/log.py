@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from kvgate.gateway.telemetry.outcome import NOT_OFFERED, Outcome
 from kvgate.gateway.telemetry.request_log import FORMAT_VERSION
 from kvgate.gateway.telemetry.stages import Stage
-from kvgate.lab.diagnosis.evidence import Evidence, EvidenceError, Score
+from kvgate.lab.diagnosis.evidence import NO_CLASS, Evidence, EvidenceError, Score
 from kvgate.lab.traffic import TrafficError
 from kvgate.lab.traffic.lines import RowError, read_lines
 from kvgate.lab.traffic.records import Record
@@ -125,8 +125,7 @@ def _evidence(rows: Iterable[_Row]) -> Evidence:
     first, last = inf, -inf
     for row in rows:
         first, last = min(first, row.arrived_at), max(last, row.arrived_at)
-        # A gateway that is loading or draining refuses a request before it has a class.
-        name = row.traffic_class or "(none)"
+        name = row.traffic_class or NO_CLASS
         _count(classes[name], row)
         if row.tenant:
             _count(tenants[row.tenant], row)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvgate.gateway.telemetry.outcome import Outcome
 from kvgate.gateway.telemetry.stages import Stage
-from kvgate.lab.diagnosis.evidence import Evidence, Score
+from kvgate.lab.diagnosis.evidence import NO_CLASS, Evidence, Score
 
 _TELLING_MISSES = 5
 _FLOOD_SHARE = 2 / 3  # of all that was offered
@@ -134,4 +134,5 @@ def _changes(stage: Stage, victim: str, seen: Evidence) -> Iterator[Change]:
             yield Change(f"{heaviest(lambda score: score.prompt_tokens)}.max_kv_percent", ceiling)
         case Stage.BACKEND:
             yield Change(f"backends.{backend}", "the server's own log has the cause")
-    yield route
+    if victim != NO_CLASS:
+        yield route

@@ -1,5 +1,6 @@
 """A run's result in words."""
 
+from kvgate.lab.load.doubts import ENOUGH_REQUESTS
 from kvgate.lab.load.result import Bench, Blocks, Trial
 from kvgate.lab.results import Outcome
 from kvgate.lab.results.text import milliseconds, percent, summary_text, table, verdict
@@ -85,12 +86,21 @@ def conclusion(bench: Bench) -> list[str]:
         lines = [f"Stability frontier: {'' if first_miss else 'at least '}{rate_words(frontier)}"]
     if first_miss:
         lines.append(_first_break(bench, first_miss))
+    if frontier and (thin := _thin_classes(bench, frontier)):
+        lines.append(f"It is rough: a class needs {ENOUGH_REQUESTS} requests, and at the frontier {thin}.")
     if behind := [trial.rate for trial in bench.trials if trial.fell_behind]:
         lines.append(f"The generator fell behind at rate {min(behind):g}, so that rate says nothing of the server.")
     if bench.harmed:
         cause = f"{_GONE}." if last.server_gone else blocks_words(last.blocks)
         lines.append(f"The search stopped at rate {last.rate:g}. {cause}")
     return lines
+
+
+def _thin_classes(bench: Bench, frontier: Trial) -> str:
+    """Of those that any rate sent, since the frontier's own may have sent none."""
+    offered = {name: 0 for trial in bench.trials for name in trial.summary.classes}
+    offered |= {name: group.offered for name, group in frontier.summary.classes.items()}
+    return ", ".join(f"{name} had {count}" for name, count in offered.items() if count < ENOUGH_REQUESTS)
 
 
 def _headline(bench: Bench, trial: Trial) -> str:

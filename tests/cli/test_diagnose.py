@@ -116,6 +116,11 @@ def test_minutes_leave_out_trouble_that_has_passed(tmp_path, diagnose):
     assert diagnose(log, "--minutes", "5")["summary"].startswith("All is well: 10 of 10 ")
 
 
+def test_requests_refused_before_they_had_a_class_suggest_no_key_of_one(tmp_path, diagnose):
+    (tmp_path / "log").write_text('{"version": 1, "arrived_at": 1, "outcome": "refused", "missed_in": "backend"}')
+    assert [change["key"] for change in diagnose(tmp_path / "log")["changes"]] == ["backends.NAME"]
+
+
 def test_lines_that_are_not_records_are_counted_and_the_first_is_named(tmp_path, diagnose):
     log = write_log(tmp_path / "log", [chats(0.5, 50, 5)])
     log.write_bytes(gzip.compress(f'{log.read_text()}INFO draining\n{{"version": 1, "arr'.encode("utf-16")))

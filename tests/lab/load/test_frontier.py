@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from kvgate.lab.load.result import PRECISION, Break
-from kvgate.lab.load.text import bench_text
+from kvgate.lab.load.text import bench_text, conclusion
 from kvgate.lab.results import Outcome
 from support.bench import made_up_trial, searched
 
@@ -44,6 +44,11 @@ def test_a_rate_at_which_the_breaking_class_sent_nothing_is_no_frontier():
         lambda rate: made_up_trial(rate, Outcome.LATE, "ttft") if rate > 0.3 else made_up_trial(rate, name="x")
     )
     assert bench.frontier is None
+
+
+def test_the_verdict_names_a_class_that_sent_too_little_at_the_frontier():
+    bench = searched(lambda rate: made_up_trial(rate, name="x") if rate == 1 else up_to(3)(rate))
+    assert "at the frontier x had 0" in conclusion(bench)[-1]
 
 
 def test_the_generators_own_limit_is_not_blamed_on_the_server():
