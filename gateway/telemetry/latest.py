@@ -46,8 +46,8 @@ class LatestDecisions:
             "message": last.message if last and last.reason in _OWN_WORDS else None,
             "outcome": outcome,
             "queue_ms": _ms(queue_s(record, ended_s)),
-            "ttft_ms": _ms(ticket and ttft_s(ticket)),
-            "tpot_ms": _ms(ticket and tpot_s(ticket)),
+            "ttft_ms": _ms(ttft_s(ticket)) if ticket else None,
+            "tpot_ms": _ms(tpot_s(ticket)) if ticket else None,
         }
         self._entries.appendleft(entry)
 
