@@ -6,11 +6,12 @@ RUN python -m venv /opt/kvgate && /opt/kvgate/bin/pip install --no-cache-dir "/s
 
 FROM python:3.12-slim
 ARG EXTRA=serve
-# Triton builds its GPU launcher with a C compiler.
+# Triton builds its GPU launcher with a C compiler. A new volume takes the home folder's mode, and Prometheus reads one.
 RUN if [ "$EXTRA" = serve ]; then \
         apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*; \
     fi \
-    && useradd --uid 10001 --create-home --home-dir /var/lib/kvgate kvgate
+    && useradd --uid 10001 --create-home --home-dir /var/lib/kvgate kvgate \
+    && chmod 755 /var/lib/kvgate
 COPY --from=build /opt/kvgate /opt/kvgate
 # Models, compiled kernels and daily usage all land under the home folder, so one volume keeps them.
 ENV PATH=/opt/kvgate/bin:$PATH HOME=/var/lib/kvgate

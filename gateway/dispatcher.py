@@ -12,10 +12,11 @@ from kvgate.gateway.backend_state import BackendState, state_of
 from kvgate.gateway.backends.interface import Backend
 from kvgate.policies.admission import wording
 from kvgate.policies.admission.forecast.ledger import Ledger, Machine, Outside, PrefillOrder, Reading
+from kvgate.policies.admission.gate import Gate
 from kvgate.policies.admission.machine import Admission, End, Start
 from kvgate.policies.admission.replicas.replica import Replica
 from kvgate.policies.admission.ticket import Ticket
-from kvgate.policies.contract.model import Contract, Priority
+from kvgate.policies.contract.model import Contract
 from kvgate.policies.decisions import Ruling
 from kvgate.policies.request import BackendLimits, Order
 
@@ -56,7 +57,7 @@ class Dispatcher:
     def __init__(self, contract: Contract, clock: Callable[[], float]) -> None:
         self.peers: Peers | None = None
         self._admission = Admission(contract)
-        self._clock = clock
+        self.clock = clock
         self._attached: dict[str, dict[str, _Attached]] = {}  # by backend, then replica
         self._open: dict[int, tuple[Ticket, Client]] = {}
 
@@ -64,13 +65,13 @@ class Dispatcher:
         """Start, queue or refuse. The client may be called before this returns."""
         ticket = self._admission.open_ticket(order, arrived_s)
         self._open[ticket.id] = ticket, client
-        self._admission.arrive(ticket, self._clock())
+        self._admission.arrive(ticket, self.clock())
         self._act()
         return ticket
 
     def preview(self, order: Order) -> Ticket:
         """The ticket that `submit` would return now, with nothing run, queued or remembered."""
-        now_s = self._clock()
+        now_s = self.clock()
         ticket = self._admission.open_ticket(order, now_s)
         self._admission.preview(ticket, now_s)
         return ticket
@@ -83,7 +84,7 @@ class Dispatcher:
 
     def tick(self) -> None:
         """Call every TICK_S: deadlines pass even while no backend reports."""
-        self._admission.tick(self._clock())
+        self._admission.tick(self.clock())
         self._act()
 
     def reload(self, contract: Contract) -> None:
@@ -92,7 +93,7 @@ class Dispatcher:
 
     def shut_down(self) -> None:
         """End every waiting and running request with `shutting_down`."""
-        self._admission.shut_down(self._clock())
+        self._admission.shut_down(self.clock())
         self._act()
 
     def limits(self) -> Mapping[str, BackendLimits]:
@@ -105,7 +106,7 @@ class Dispatcher:
         for name, gate in self._admission.gates.items():
             attached = self._attached[name]
             loads = {replica: server.load for replica, server in attached.items()}
-            states[name] = state_of(gate, attached[gate.pool.members[0].name].capacity, loads, self._clock())
+            states[name] = state_of(gate, attached[gate.pool.members[0].name].capacity, loads, self.clock())
         return states
 
     def backend_up(
@@ -119,7 +120,7 @@ class Dispatcher:
     ) -> None:
         limits = BackendLimits(capacity.context_tokens, capacity.total_blocks, BLOCK_TOKENS)
         machine = Machine(limits, capacity.step_tokens, capacity.step_sequences, prefill_order)
-        self._admission.replica_up(name, replica, machine, costs, self._clock())
+        self._admission.replica_up(name, replica, machine, costs, self.clock())
         members = self._admission.gates[name].pool.replicas
         self._attached[name] = {other: kept for other, kept in self._attached.get(name, {}).items() if other in members}
         self._attached[name][replica] = _Attached(backend, capacity, Load.empty(capacity.total_blocks))
@@ -128,7 +129,7 @@ class Dispatcher:
     def backend_reported(self, name: str, report: Report, replica: str = "") -> None:
         if (known := self._replica(name, replica)) is None:
             return
-        now_s, load, opened = self._clock(), report.load, self._open
+        now_s, load, opened = self.clock(), report.load, self._open
         self._attached[name][replica].load = load
         for progress in report.progress:
             if (entry := opened.get(progress.job_id)) and (ticket := entry[0]).started_s is not None:
@@ -151,7 +152,7 @@ class Dispatcher:
         if known := self._replica(name, replica):
             attached = self._attached[name][replica]
             attached.load = Load.empty(attached.capacity.total_blocks)
-            self._admission.replica_down(name, known, cause, self._clock())
+            self._admission.replica_down(name, known, cause, self.clock())
             self._act()
 
     def replica_retired(self, name: str, replica: str) -> None:
@@ -159,7 +160,7 @@ class Dispatcher:
             self._admission.gates[name].pool.retire(known)
 
     def job_returned(self, name: str, replica: str, job_id: int, cause: str | None, busy_for_s: float = 0.0) -> None:
-        now_s, entry = self._clock(), self._open.get(job_id)
+        now_s, entry = self.clock(), self._open.get(job_id)
         if known := self._replica(name, replica):
             known.busy_until_s = max(known.busy_until_s, now_s + busy_for_s)
         if known and entry and (job_id in known.ledger.running or job_id in known.ledger.in_lane):
@@ -174,12 +175,9 @@ class Dispatcher:
             self._attached[name][replica].outside_by_replica = outside
             self._share(name, known)
 
-    def upstream_ledgers(self) -> dict[tuple[str, str], Ledger]:
-        """By backend and replica. An embedded engine has no replica name, and is this gateway's alone."""
-        gates = self._admission.gates.items()
-        return {
-            (name, r.name): r.ledger for name, gate in gates for r in gate.pool.replicas.values() if r.name and r.up
-        }
+    def upstream_gates(self) -> dict[str, Gate]:
+        """An embedded engine has no replica name, and is this gateway's alone."""
+        return {name: gate for name, gate in self._admission.gates.items() if "" not in gate.pool.replicas}
 
     def peers_reported(self, name: str, replica: str, outside: Outside) -> None:
         if (known := self._replica(name, replica)) and self._attached[name][replica].outside_by_peers != outside:
@@ -193,11 +191,6 @@ class Dispatcher:
             else:
                 self.job_returned(ticket.form.backend, ticket.replica, ticket.id, None)
 
-    def served_elsewhere(self, name: str, tenant: str, priority: Priority, weighted_tokens: float) -> None:
-        """Other gateways have started this many tokens for the tenant, over its weight."""
-        if gate := self._admission.gates.get(name):
-            gate.waiting.line.queues[priority].charge_elsewhere(tenant, weighted_tokens)
-
     def _replica(self, name: str, replica: str) -> Replica | None:
         """None if it has never been up, or has retired and emptied."""
         gate = self._admission.gates.get(name)
@@ -206,7 +199,7 @@ class Dispatcher:
     def _share(self, name: str, replica: Replica) -> None:
         attached = self._attached[name][replica.name]
         replica.ledger.share_with(Outside(*map(max, attached.outside_by_replica, attached.outside_by_peers)))
-        self._admission.advance(name, self._clock())
+        self._admission.advance(name, self.clock())
         self._act()
 
     def _act(self) -> None:

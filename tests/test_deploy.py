@@ -30,6 +30,8 @@ def test_compose_has_every_file_and_key_that_its_services_need():
     assert [path for path in mounted if not Path(path).exists()] == []
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {"127.0.0.1"}
     assert Path(services["kvgate"]["build"]["context"], "Dockerfile").is_file()
+    built = [service.get("image", name) for name, service in services.items() if "build" in service]
+    assert len(built) == len(set(built))
     checked = check_text((DEPLOY / "compose/kvgate/contract.yaml").read_text())
     assert checked.diagnostics == ()
     assert checked.contract.tenants["product"].api_keys[0].value in services["kvgate"]["environment"]

@@ -1,8 +1,7 @@
 # One gateway with its embedded engine, Redis, an OpenTelemetry collector, Prometheus and Grafana, all on loopback.
 name: kvgate
 
-x-kvgate: &kvgate
-  image: kvgate
+x-kvgate: &kvgate  # no `image`: two builds that export one name at once can fail
   build: ../..
   pull_policy: build
 
@@ -22,7 +21,7 @@ services:
     restart: unless-stopped
     depends_on: [redis, collector]
 
-  # Writes the dashboard and the alerts from the contract, at each `up`.
+  # Writes the dashboard and the alerts from the contract, at each `up`. Prometheus reads the alerts when it starts.
   monitoring:
     <<: *kvgate
     command: [monitoring, /etc/kvgate/contract.yaml, --output, /var/lib/kvgate]
@@ -32,6 +31,7 @@ services:
     image: redis:7.4
     command: [redis-server, --appendonly, "yes"]
     volumes: ["redis:/data"]
+    restart: unless-stopped
 
   collector:
     image: otel/opentelemetry-collector:0.128.0

@@ -30,4 +30,5 @@ spec:
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
         query: sum(avg_over_time(kvgate_demand_replicas{job="kvgate", kvgate_backend="main"}[1m]))
+        ignoreNullValues: "false"  # no figure is an error, not a reason to scale down
         threshold: "0.7"  # of each replica, which leaves room for bursts

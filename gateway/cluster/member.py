@@ -6,10 +6,12 @@ from typing import Any
 from kvgate.gateway.cluster.link import Link
 from kvgate.gateway.cluster.quotas import SharedQuotaStore
 from kvgate.gateway.cluster.replicas import SharedReplicas
+from kvgate.gateway.cluster.shares import SharedTurns
 from kvgate.gateway.dispatcher import Dispatcher
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.secret import read_secret
+from kvgate.policies.admission.replicas.rivals import NEWS_S
 from kvgate.policies.contract.model import KeySource
 
 
@@ -22,11 +24,20 @@ class Member:
             raise StartError(f"state.redis.url: {error}") from None
         self.quotas = SharedQuotaStore(self.link)
         self._replicas = dispatcher.peers = SharedReplicas(self.link, dispatcher)
+        self._turns = SharedTurns(self.link, limits.store_timeout_s)
+        self._dispatcher = dispatcher
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as duties:
             duties.create_task(self.link.run())
-            duties.create_task(self._replicas.run())
+            duties.create_task(self._keep_exchanging())
 
     def status(self) -> dict[str, Any]:
         return {"up": self.link.up, "gateways": self.link.gateways, "last_failure": self.link.last_failure}
+
+    async def _keep_exchanging(self) -> None:
+        while True:
+            gates = self._dispatcher.upstream_gates()
+            self._replicas.exchange(gates)
+            await self._turns.exchange(gates, self._dispatcher.clock())
+            await asyncio.sleep(NEWS_S)

@@ -1,4 +1,4 @@
--- The load that each gateway has put on each replica, and the tokens that each has started for each tenant.
+-- The load that each gateway has put on each replica, what each has served each tenant, and who waits first at each.
 
 local SERVED_KEPT = 2000
 
@@ -17,16 +17,41 @@ local function others_on(key)
   return sum
 end
 
--- Records the gateway's load, unless the others have sent more than `most_sent` tokens: then it chose on old news.
-function commands.load(replica, own, most_sent)
+-- Records the gateway's load, unless it chose on old news: the others have taken the last of the `slots`, or have sent
+-- more than `most_sent` tokens.
+function commands.load(replica, own, slots, most_sent)
   local key = prefix .. "replica:" .. replica
   local others = others_on(key)
-  local is_current = not most_sent or others[5] <= most_sent
+  local is_current = (not slots or others[2] == 0 or others[2] + own[2] <= slots)
+    and (not most_sent or others[5] <= most_sent)
   if is_current then
     redis.call("HSET", key, gateway, cjson.encode(own))
     redis.call("EXPIRE", key, 2 * MINUTE_S)
   end
   return { is_current and 1 or 0, others }
+end
+
+function commands.unload(replica) redis.call("HDEL", prefix .. "replica:" .. replica, gateway) end
+
+-- Publishes the gateway's first waiter, or none, and returns the others'. Each counts for `stale_s`.
+function commands.waiting(backend, own, stale_s)
+  local key, rivals = prefix .. "waiting:" .. backend, {}
+  if own == "" then
+    redis.call("HDEL", key, gateway)
+  else
+    redis.call("HSET", key, gateway, cjson.encode({ now_s + stale_s, own }))
+    redis.call("EXPIRE", key, 2 * MINUTE_S)
+  end
+  local entries = redis.call("HGETALL", key)
+  for index = 1, #entries, 2 do
+    local until_s, rival = unpack(cjson.decode(entries[index + 1]))
+    if until_s < now_s then
+      redis.call("HDEL", key, entries[index])
+    elseif entries[index] ~= gateway then
+      rivals[#rivals + 1] = rival
+    end
+  end
+  return rivals
 end
 
 -- Publishes `own`, and returns the newest id with what the others have published since the id `after`.

@@ -1,9 +1,6 @@
 """The ledger of upstream replicas across gateways, so that they neither overfill one nor herd on it."""
 
-import asyncio
-import json
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,10 +8,9 @@ from typing import Any
 from kvgate.gateway.cluster.link import Call, Link
 from kvgate.gateway.dispatcher import Dispatcher
 from kvgate.policies.admission.forecast.ledger import Ledger, Outside
+from kvgate.policies.admission.gate import Gate
 from kvgate.policies.admission.ticket import Ticket
-from kvgate.policies.contract.model import Priority
 
-_EXCHANGE_EVERY_S = 0.1
 # A choice stands if what other gateways have sent there unseen is under both of these.
 _UNSEEN_PREFILL_S = 0.05
 _UNSEEN_POOL_SHARE = 0.02
@@ -36,9 +32,6 @@ class SharedReplicas:
         self._link = link
         self._dispatcher = dispatcher
         self._sent: dict[tuple[str, str], _Sent] = {}
-        self._served: defaultdict[tuple[str, str, int], float] = defaultdict(float)  # by backend, tenant and priority
-        self._heard_until = ""
-        link.on_join.append(self._restate)
 
     def claim(self, ticket: Ticket, ledger: Ledger) -> bool:
         ticket.choices += 1
@@ -50,26 +43,28 @@ class SharedReplicas:
         pool_tokens = ledger.limits.total_blocks * ledger.limits.block_tokens
         unseen = min(_UNSEEN_PREFILL_S / max(ledger.costs.of_prefill(0, 1), 1e-9), _UNSEEN_POOL_SHARE * pool_tokens)
         most_sent = [sent.others + int(unseen)] if ticket.choices < _MAX_CHOICES else []
-        command = ["load", " ".join(place), [*_own_load(ledger), sent.own], *most_sent]
+        command = ["load", " ".join(place), [*_own_load(ledger), sent.own], ledger.machine.step_sequences, *most_sent]
         self._link.send(Call(command, partial(self._claimed, ticket, place, ticket.choices)))
         return True
 
-    async def run(self) -> None:
-        while True:
-            ledgers = self._dispatcher.upstream_ledgers()
-            self._sent = {place: self._sent.get(place) or _Sent() for place in ledgers}
-            if ledgers and self._link.up:
-                for place, ledger in ledgers.items():
-                    load = [*_own_load(ledger), self._sent[place].own]
-                    self._link.send(Call(["load", " ".join(place), load], partial(self._hear_load, place)))
-                own = json.dumps([[*key, tokens] for key, tokens in self._served.items()]) if self._served else ""
-                self._served.clear()
-                if news := await self._link.ask(["served", self._heard_until, own]):
-                    self._hear_served(*news)
+    def exchange(self, gates: Mapping[str, Gate]) -> None:
+        ledgers = {
+            (name, r.name): r.ledger for name, gate in gates.items() for r in gate.pool.replicas.values() if r.up
+        }
+        for place, ledger in ledgers.items():
+            sent = self._sent.setdefault(place, _Sent())
+            if self._link.up:
+                load = [*_own_load(ledger), sent.own]
+                self._link.send(Call(["load", " ".join(place), load], partial(self._hear_load, place)))
             else:
-                for place in ledgers:
-                    self._hear_load(place, None)
-            await asyncio.sleep(_EXCHANGE_EVERY_S)
+                self._hear_load(place, None)
+        if self._link.up:  # the others may still use a replica that this gateway has lost
+            for place in self._sent.keys() - ledgers.keys():
+                self._link.send(Call(["unload", " ".join(place)], partial(self._unloaded, place)))
+
+    def _unloaded(self, place: tuple[str, str], result: int | None) -> None:
+        if result is not None:
+            self._sent.pop(place, None)
 
     def _claimed(self, ticket: Ticket, place: tuple[str, str], choice: int, result: Sequence[Any] | None) -> None:
         stands = result is None or bool(result[0])
@@ -77,9 +72,6 @@ class SharedReplicas:
             self._sent[place].own -= ticket.prompt_tokens
         self._hear_load(place, result)
         if ticket.choices == choice:  # else it has moved on
-            if stands and result:
-                caller, tokens = ticket.order.caller, ticket.prompt_tokens + ticket.reply_tokens
-                self._served[place[0], caller.tenant, ticket.order.priority] += tokens / caller.terms.weight
             self._dispatcher.claim_answered(ticket, stands=stands)
 
     def _hear_load(self, place: tuple[str, str], result: Sequence[Any] | None) -> None:
@@ -87,16 +79,6 @@ class SharedReplicas:
         if result and place in self._sent:
             self._sent[place].others = sent
         self._dispatcher.peers_reported(*place, Outside(*load))
-
-    def _hear_served(self, newest: str, news: Sequence[str]) -> None:
-        self._heard_until = newest
-        for entry in news:
-            for backend, tenant, priority, tokens in json.loads(entry):
-                self._dispatcher.served_elsewhere(backend, tenant, Priority(priority), tokens)
-
-    def _restate(self) -> Iterator[Call]:
-        self._heard_until = ""  # old shares are no debt, and a new store may have an earlier clock
-        return iter(())
 
 
 def _own_load(ledger: Ledger) -> Outside:

@@ -12,11 +12,13 @@ from kvgate.policies.admission.queues.waiting import WaitingRoom
 from kvgate.policies.admission.replicas.choice import Option, choose, shortlist
 from kvgate.policies.admission.replicas.pool import Pool
 from kvgate.policies.admission.replicas.replica import Replica
+from kvgate.policies.admission.replicas.rivals import NEWS_S, Rival, must_yield
 from kvgate.policies.admission.safeguards import Safeguards
 from kvgate.policies.admission.ticket import DEFAULT_PATIENCE_S, Ticket, target_gap_s
 from kvgate.policies.decisions import Reason, Ruling
 
 _SAID_BUSY = Obstacle(Reason.BACKEND_BUSY, None, "the server has asked for a pause")
+_OTHERS_TURN = Obstacle(Reason.BACKEND_BUSY, None, "a request at another gateway is ahead of it")
 
 
 class Gate:
@@ -26,6 +28,7 @@ class Gate:
         self.pool = Pool()
         self.waiting = WaitingRoom()
         self.demand = Demand()
+        self.rivals: list[Rival] = []
         self._setting = Setting(self.demand, safeguards, 1)
 
     @property
@@ -102,7 +105,7 @@ class Gate:
         members = self.pool.members
         if (count := len(members)) > 1:
             ahead, held = ahead.shared_by(count), held and (held[0], held[1].shared_by(count))
-        options = []
+        options, yields = [], bool(self.rivals) and self._yields(ticket, now_s)
         for replica in shortlist(ticket, members, now_s):
             if count > 1:
                 self.estimate(ticket, replica)
@@ -112,6 +115,8 @@ class Gate:
             )
             if replica.busy_until_s > now_s:
                 outlook.postpone(replica.busy_until_s - now_s, _SAID_BUSY)
+            if yields:
+                outlook.postpone(NEWS_S, _OTHERS_TURN)
             options.append(Option(replica, outlook, ticket.prefill_s))
         best = options[0] if len(options) == 1 else choose(ticket, options, now_s)
         if best is not options[-1]:
@@ -142,6 +147,13 @@ class Gate:
             return wording.budget_unreachable(ticket, outlook.obstacle, outlook.forecast(ticket, now_s), cautious_ms)
         if outlook.obstacle and now_s + outlook.wait_s > ticket.gives_up_s:
             return wording.wait_too_long(ticket, outlook.forecast(ticket, now_s))
+        return None
+
+    def first_waiter(self, now_s: float) -> Rival | None:
+        """For the other gateways to make way for."""
+        ticket, replicas = self.waiting.favoured or next(iter(self.waiting.line), None), self._usable(now_s)
+        if ticket and replicas and now_s >= ticket.arrived_s + NEWS_S:
+            return Rival.of(ticket, self.waiting.queue_of(ticket), replicas, now_s)
         return None
 
     def is_under_share(self, ticket: Ticket) -> bool:
@@ -205,6 +217,13 @@ class Gate:
             for queue in self.waiting.line.queues:
                 queue.forgive()
             self.demand.relax()
+
+    def _usable(self, now_s: float) -> int:
+        return sum(replica.takes_work and replica.busy_until_s <= now_s for replica in self.pool.members)
+
+    def _yields(self, ticket: Ticket, now_s: float) -> bool:
+        queue = self.waiting.queue_of(ticket)
+        return not ticket.favoured and must_yield(ticket, queue, self.rivals, self._usable(now_s), now_s)
 
     def _is_above_guard(self, ticket: Ticket, now_s: float) -> bool:
         if self.safeguards.guard_percent is None or self.pool.pressure_percent <= self.safeguards.guard_percent:

@@ -77,6 +77,7 @@ class FairQueue:
         self._resting: dict[str, float] = {}  # what the others have been served, the least recent first
         self._virtual_time = 0.0  # how far the tenant that started last had been served
         self._count = 0
+        self._charges: dict[str, float] | None = None  # kept once somebody takes them
 
     def __len__(self) -> int:
         return self._count
@@ -115,23 +116,34 @@ class FairQueue:
         self._flows[ticket.order.caller.tenant].refresh(ticket)
 
     def charge_start(self, ticket: Ticket) -> None:
-        flow = self._flows.get(ticket.order.caller.tenant)
-        served = flow.served if flow else self._served_on_return(ticket)
+        tenant, served = ticket.order.caller.tenant, self._served(ticket)
         self._virtual_time = max(self._virtual_time, served)
-        self._set_served(ticket.order.caller.tenant, served + _tokens(ticket) / ticket.order.caller.terms.weight)
+        self._charge(tenant, served, _tokens(ticket) / ticket.order.caller.terms.weight)
 
     def charge_end(self, ticket: Ticket) -> None:
         """Replace the estimate with what it really used."""
         tenant = ticket.order.caller.tenant
-        served = self._flows[tenant].served if tenant in self._flows else self._resting.get(tenant)
-        if served is not None:
-            correction = ticket.computed_tokens + ticket.generated_tokens - _tokens(ticket)
-            self._set_served(tenant, served + correction / ticket.order.caller.terms.weight)
+        correction = ticket.computed_tokens + ticket.generated_tokens - _tokens(ticket)
+        self._charge(tenant, self._remembered(tenant), correction / ticket.order.caller.terms.weight)
 
-    def charge_elsewhere(self, tenant: str, served: float) -> None:
-        """Tokens over weight that other gateways have started for it."""
-        before = self._flows[tenant].served if tenant in self._flows else self._resting.get(tenant, self._virtual_time)
-        self._set_served(tenant, before + served)
+    def take_charges(self) -> dict[str, float]:
+        """Tokens over weight by tenant, since the last call, for other gateways' `charge_elsewhere`."""
+        charges, self._charges = self._charges, {}
+        return charges or {}
+
+    def charge_elsewhere(self, tenant: str, amount: float) -> None:
+        """As a start or an end here would, so that using spare capacity elsewhere runs up no debt either."""
+        served = self._remembered(tenant)
+        if amount > 0 and tenant not in self._flows:
+            served = self._virtual_time if served is None else max(served, self._virtual_time - 2 * amount)
+        if served is not None:
+            if amount > 0:
+                self._virtual_time = max(self._virtual_time, served)
+            self._set_served(tenant, served + amount)
+
+    def lead_of(self, ticket: Ticket) -> float:
+        """How far its tenant is over its share, in tokens over weight."""
+        return self._served(ticket) - self._virtual_time
 
     def forgive(self) -> None:
         """Use of a backend that then went idle is no debt."""
@@ -168,6 +180,19 @@ class FairQueue:
     def last(self) -> Ticket:
         """The last waiter of the tenant furthest over its share."""
         return max(self._flows.values(), key=_Flow.served_when_empty).tickets[-1]
+
+    def _remembered(self, tenant: str) -> float | None:
+        return self._flows[tenant].served if tenant in self._flows else self._resting.get(tenant)
+
+    def _served(self, ticket: Ticket) -> float:
+        flow = self._flows.get(ticket.order.caller.tenant)
+        return flow.served if flow else self._served_on_return(ticket)
+
+    def _charge(self, tenant: str, served: float | None, amount: float) -> None:
+        if served is not None:
+            self._set_served(tenant, served + amount)
+        if self._charges is not None:
+            self._charges[tenant] = self._charges.get(tenant, 0.0) + amount
 
     def _served_on_return(self, ticket: Ticket) -> float:
         """Staying away earns the head of the queue for a request or two, and no more."""

@@ -1,0 +1,48 @@
+"""Fair shares and priorities across gateways: what each has served, and who is first in line at each."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from kvgate.gateway.cluster.link import Call, Link
+from kvgate.policies.admission.gate import Gate
+from kvgate.policies.admission.replicas.rivals import Rival
+
+
+class SharedTurns:
+    def __init__(self, link: Link, stale_s: float) -> None:
+        """A waiter holds others back for only `stale_s` after its gateway's last word."""
+        self._link = link
+        self._stale_s = stale_s
+        self._heard_until = ""
+        link.on_join.append(self._restate)
+
+    async def exchange(self, gates: Mapping[str, Gate], now_s: float) -> None:
+        served = [
+            [name, tenant, priority, tokens]
+            for name, gate in gates.items()
+            for priority, queue in enumerate(gate.waiting.line.queues)
+            for tenant, tokens in queue.take_charges().items()
+        ]
+        for name, gate in gates.items():
+            if self._link.up:
+                first = gate.first_waiter(now_s)
+                command = ["waiting", name, json.dumps(first) if first else "", self._stale_s]
+                self._link.send(Call(command, partial(_hear_rivals, gate)))
+            else:
+                _hear_rivals(gate, None)
+        if answer := gates and await self._link.ask(
+            ["served", self._heard_until, json.dumps(served) if served else ""]
+        ):
+            self._heard_until, news = answer
+            for name, tenant, priority, tokens in (charge for entry in news for charge in json.loads(entry)):
+                if name in gates:
+                    gates[name].waiting.line.queues[priority].charge_elsewhere(tenant, tokens)
+
+    def _restate(self) -> Iterator[Call]:
+        self._heard_until = ""  # old shares are no debt, and a new store may have an earlier clock
+        return iter(())
+
+
+def _hear_rivals(gate: Gate, entries: Sequence[str] | None) -> None:
+    gate.rivals = [Rival(*json.loads(entry)) for entry in entries or ()]
