@@ -14,6 +14,8 @@ from kvgate.gateway.secret import read_secret
 from kvgate.policies.admission.replicas.rivals import NEWS_S
 from kvgate.policies.contract.model import KeySource
 
+_LEAST_PAUSE_S, _PAUSE_PER_REPLICA_S = 0.02, 0.002
+
 
 class Member:
     def __init__(self, url: KeySource | str, service: str, dispatcher: Dispatcher, limits: Limits) -> None:
@@ -40,4 +42,8 @@ class Member:
             gates = self._dispatcher.upstream_gates()
             self._replicas.exchange(gates)
             await self._turns.exchange(gates, self._dispatcher.clock())
-            await asyncio.sleep(NEWS_S)
+            # A place that one gateway leaves to another stands empty until that one hears of it.
+            contested = any(gate.rivals or gate.waiting.contenders for gate in gates.values())
+            replicas = sum(len(gate.pool.replicas) for gate in gates.values())
+            hurried_s = max(_LEAST_PAUSE_S, _PAUSE_PER_REPLICA_S * replicas)
+            await asyncio.sleep(min(NEWS_S, hurried_s) if contested and self.link.gateways > 1 else NEWS_S)

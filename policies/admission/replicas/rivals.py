@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kvgate.policies.admission.queues.fair import FairQueue
 from kvgate.policies.admission.ticket import Ticket
 
-# News of a waiter takes about this long to cross, so a shorter wait would be over before anyone could make way.
+# News of a waiter may take this long to cross, so a shorter wait would be over before anyone could make way.
 NEWS_S = 0.1
 _CLEARLY_EARLIER_S = 0.5
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from kvgate.policies.admission.replicas.rivals import NEWS_S
 from support.gate import PATIENCE_S, until
 from support.programs import redis_server
 from support.server import CHAT, Caller, serving, write_contract
@@ -71,6 +72,8 @@ def order_of_service(redis, mock, waiters, count):
         gateway.begin(label, headers, max_tokens=2)
         queued[gateway] += 1
         gateway.wait_for_queued(queued[gateway])
+    for gateway in queued:
+        gateway.skip(NEWS_S)
     for index in range(count):
         let_news_cross(redis)
         assert len(ends) == index + 1
