@@ -35,6 +35,7 @@ from kvgate.policies.contract.model import DEFAULT_MODEL
 KEY = os.environ.get("LITELLM_MASTER_KEY") or f"sk-{secrets.token_hex(16)}"
 _START_TIMEOUT_S = 300
 _PLENTY = 10**12
+_OPENING_AT_ONCE = 32
 _numbers = count()
 
 
@@ -97,8 +98,8 @@ async def hold(port: int, streams: int, seconds: float, gateway: psutil.Process)
     for _ in range(streams):
         clients.append(client := await connect(port))
         client.send(stream=True, question=SLOWLY)
-        await asyncio.sleep(0.002)
-    await asyncio.sleep(2)
+        while not clients[max(0, len(clients) - _OPENING_AT_ONCE)].reply:  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
     before, peak_bytes = [len(client.reply) for client in clients], 0
     for _ in range(max(2, round(seconds))):
         await asyncio.sleep(1)
