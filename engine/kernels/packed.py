@@ -44,7 +44,7 @@ def pack(matrix: Quantized, device: torch.device) -> PackedMatrix:
     codes = pad(matrix.codes.to(device).view(torch.int8), (0, -inputs % STEP, 0, extra_outputs))
     codes = codes.reshape(len(codes), -1, STEP).transpose(0, 1).contiguous()
     if matrix.kind == "int4":
-        low, high = (codes + INT4_BIAS).view(torch.uint8).unflatten(2, (-1, 2)).unbind(3)
+        low, high = torch.unflatten((codes + INT4_BIAS).view(torch.uint8), 2, (-1, 2)).unbind(3)
         codes = (low | high << 4).contiguous()
     else:
         codes = codes.view(matrix.codes.dtype)

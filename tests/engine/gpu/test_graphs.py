@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from kvgate.engine.gpu.graphs import GraphDecoder
+from kvgate.engine.gpu.overlap import OverlappingRunner
 from kvgate.engine.gpu.transfer import upload
 from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.model.config import ModelConfig
@@ -17,7 +18,7 @@ from kvgate.engine.model.quantize import QuantizedWeights
 from kvgate.engine.model.random_weights import RandomWeights
 from kvgate.engine.runner import build_batch
 from kvgate.engine.scheduling.job import Sampling
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Chunk, blocks_for
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, PENDING, Chunk, blocks_for
 from support.no_waits import never_waiting
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -174,3 +175,26 @@ def test_graphs_queued_without_waiting_give_the_reference_logits(quantization, k
     decoder = GraphDecoder(eager(TritonKernels(Gpu.of(GPU)), *options), BUCKETS)
     for guard in (nullcontext, far_behind_the_host):  # the second run captures anew, with every kernel compiled
         torch.testing.assert_close(run(decoder, *steps, guard), expected, atol=0.2, rtol=0)
+
+
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=[pytest.mark.gpu, needs_gpu])], ids=str)
+def test_steps_queued_far_ahead_draw_the_tokens_of_steps_run_one_by_one(device):
+    if device == GPU:
+        from kvgate.engine.kernels.triton import Gpu, TritonKernels
+
+        decoder, guard = eager(TritonKernels(Gpu.of(GPU)), GPU, torch.bfloat16), far_behind_the_host
+    else:
+        decoder, guard = eager(ReferenceKernels()), nullcontext
+    runner = OverlappingRunner(CONFIG, GraphDecoder(decoder, BUCKETS), 6, device=str(device))
+    samplings = [Sampling(), Sampling(1.0, seed=1), Sampling(1.5, 0.5, 30, seed=2)]
+
+    def plan(start, inputs):
+        return [Chunk(job, inputs[job], start, [job, job + 3], samplings[job]) for job in range(3)]
+
+    prefill, starts = plan(0, [range(job, job + 12) for job in range(3)]), range(12, 20)
+    expected = [runner.run(prefill)]
+    for start in starts:
+        expected.append(runner.run(plan(start, expected[-1])))
+    with guard():
+        queued = [runner.queue(prefill), *(runner.queue(plan(start, [PENDING] * 3)) for start in starts)]
+    assert [results() for results in queued] == expected
