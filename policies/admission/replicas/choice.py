@@ -9,7 +9,7 @@ from kvgate.policies.admission.replicas.replica import Replica
 from kvgate.policies.admission.ticket import Ticket
 
 _SHORTLIST = 2  # by each measure, so that a full forecast is made for few of a large pool
-_PREFILL_WEIGHT = 2.0  # a prefill delays others too, and pushes their prefixes out of the cache
+_PREFILL_WEIGHT = 6.0  # a prefill delays others too, and pushes their prefixes out of the cache
 _REPLY_TOKENS_WEIGHED = 16  # enough to spread decodes, too few to outweigh a long cached prefix
 _HOME_DISCOUNT = 0.5  # a session leaves its home only for a replica that is twice as good
 
