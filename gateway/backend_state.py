@@ -4,10 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 
 from kvgate.costs.step import StepCosts
-from kvgate.engine.scheduling.plan import Capacity
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.engine.scheduling.report import Load
 from kvgate.policies.admission.forecast.ledger import Outside
 from kvgate.policies.admission.gate import Gate
+
+UNLIMITED_TOKENS = 2**36  # what admission is told of a size that an upstream does not give
+
+
+def is_sized(load: Load) -> bool:
+    return load.total_blocks * BLOCK_TOKENS < UNLIMITED_TOKENS
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.report import Load
-from kvgate.gateway.backend_state import BackendState, ReplicaState
+from kvgate.gateway.backend_state import UNLIMITED_TOKENS, BackendState, ReplicaState, is_sized
 from kvgate.gateway.backends.upstream.watch import Watch
 from kvgate.gateway.service import Gateway
 
@@ -83,6 +83,8 @@ def _of_replica(watch: Watch, state: ReplicaState | None) -> dict[str, Any]:
 def _of_load(state: BackendState | ReplicaState | None, admission: int = 0, bytes_per_token: int = 0) -> dict[str, Any]:
     load, pressure_percent = (state.load, state.pressure_percent) if state else (Load.empty(0), 0.0)
     blocks = {name: getattr(load, name) for name in _BLOCK_COUNTS}
+    if not is_sized(load):
+        blocks["total_blocks"] = blocks["free_blocks"] = None
     return {
         "kv": {
             **blocks,
@@ -96,9 +98,10 @@ def _of_load(state: BackendState | ReplicaState | None, admission: int = 0, byte
 
 def _of_state(state: BackendState | None) -> dict[str, Any]:
     """A backend that is still loading has the same keys, with nothing in them."""
+    context_tokens = state.capacity.context_tokens if state else UNLIMITED_TOKENS
     return {
         "device": state and state.capacity.device,
-        "context_tokens": state and state.capacity.context_tokens,
+        "context_tokens": context_tokens if context_tokens < UNLIMITED_TOKENS else None,
         **(_of_load(state, state.admission, state.capacity.kv_bytes_per_token) if state else _of_load(None)),
         "batch_lane": state.batch_lane if state else 0,
         "costs": state and asdict(state.costs),

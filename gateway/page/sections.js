@@ -89,8 +89,10 @@ function tiles(status, history) {
 function backendRow(name, className, { model, state, last_failure, queues, kv }) {
   const isUp = state === "ready" || state === "up";
   const note = isUp ? model : (last_failure ?? model);
-  const blocks = `${count(kv.held_blocks)} held, ${count(kv.cached_blocks)} cached, ${count(kv.free_blocks)} free`;
-  const pool = bar([["info", kv.held_blocks], ["cached", kv.cached_blocks]], kv.total_blocks);
+  const isSized = kv.total_blocks !== null;
+  const room = isSized ? `${count(kv.free_blocks)} free` : "size unknown";
+  const blocks = `${count(kv.held_blocks)} held, ${count(kv.cached_blocks)} cached, ${room}`;
+  const pool = isSized ? bar([["info", kv.held_blocks], ["cached", kv.cached_blocks]], kv.total_blocks) : null;
   return [
     el("td", className, name, note ? el("div", "quiet", note) : null),
     pill(isUp ? "good" : state === "loading" ? "warn" : "bad", state),

@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry.metrics import Observation
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
-from kvgate.gateway.backend_state import BackendState
+from kvgate.gateway.backend_state import BackendState, is_sized
 
 UTILIZATION_WINDOW_S = 10.0
 
@@ -95,7 +95,8 @@ def _of_backend(state: BackendState | None, activity: Activity, now_s: float) ->
     yield "kvgate.batch_lane.requests", state.batch_lane, {}
     yield "kvgate.kv.pressure", state.pressure_percent / 100, {}
     for kind, blocks in (("held", load.held_blocks), ("cached", load.cached_blocks), ("free", load.free_blocks)):
-        yield "kvgate.kv.blocks", blocks, {"kvgate.state": kind}
+        if kind != "free" or is_sized(load):
+            yield "kvgate.kv.blocks", blocks, {"kvgate.state": kind}
     held_bytes = load.held_blocks * BLOCK_TOKENS * state.capacity.kv_bytes_per_token
     yield "kvgate.kv.per_active_token", _ratio(held_bytes, load.active_tokens), {}
     yield "kvgate.kv.empty_slots", load.empty_slots, {}

@@ -269,6 +269,6 @@ def _is_idle(status):
         kv = backend["kv"]
         if kv["held_blocks"] or kv["pressure_percent"] or backend["batch_lane"] or any(backend["queues"].values()):
             return False
-        assert kv["free_blocks"] + kv["cached_blocks"] == kv["total_blocks"]
+        assert kv["total_blocks"] is None or kv["free_blocks"] + kv["cached_blocks"] == kv["total_blocks"]
     leases = (tenant.get("quotas", {}).get("max_concurrent_requests") for tenant in status["tenants"].values())
     return not status["requests_in_flight"] and all(lease["remaining"] == lease["limit"] for lease in leases if lease)

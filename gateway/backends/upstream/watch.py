@@ -9,6 +9,7 @@ from math import inf
 from typing import Literal
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, blocks_for
+from kvgate.gateway.backend_state import UNLIMITED_TOKENS
 from kvgate.gateway.backends.interface import PoolObserver
 from kvgate.gateway.backends.upstream.replica import Replica
 from kvgate.gateway.backends.upstream.shadow.probe import Probe
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 
 FAILURES_TO_EJECT = 5  # of requests, in a row
 MISSED_CHECKS_TO_EJECT = 2
-_UNLIMITED_TOKENS = 2**36
 _USUAL_SEQUENCES, _HOSTED_SEQUENCES = 256, 100_000
 _TURNS_IN_A_HOSTED_CHECK = 10
 _MAX_EJECTED_CHECKS = 32
@@ -45,10 +45,10 @@ class Setup:
 
     def capacity(self, size: Size, chunk_tokens: int) -> Capacity:
         spec = self.spec
-        blocks = max(1, (spec.kv_tokens or size.kv_tokens or _UNLIMITED_TOKENS) // BLOCK_TOKENS)
+        blocks = max(1, (spec.kv_tokens or size.kv_tokens or UNLIMITED_TOKENS) // BLOCK_TOKENS)
         usual = _HOSTED_SEQUENCES if spec.kind is UpstreamKind.OPENAI else _USUAL_SEQUENCES
         sequences = spec.max_concurrent_requests or size.sequences or usual
-        context_tokens = size.context_tokens or _UNLIMITED_TOKENS
+        context_tokens = size.context_tokens or UNLIMITED_TOKENS
         return Capacity(blocks, context_tokens, self.vocab_size, chunk_tokens, sequences, 0, spec.model, spec.kind)
 
 
@@ -176,7 +176,7 @@ class Watch:
             return ""
         speed, costs = self.replica.speed, self.replica.speed.costs
         tokens = capacity.total_blocks * BLOCK_TOKENS
-        kv = f"KV for {tokens} tokens" if tokens < _UNLIMITED_TOKENS else "KV of unknown size (set kv_cache.tokens)"
+        kv = f"KV for {tokens} tokens" if tokens < UNLIMITED_TOKENS else "KV of unknown size (set kv_cache.tokens)"
         return (
             f", with {kv}; it prefills {speed.prefill_order.replace('_', ' ')}, {speed.chunk_tokens} tokens a step; "
             f"tokens a second: {speed.chunk_tokens / (costs.step_s + costs.of_prefill(0, speed.chunk_tokens)):.0f} "

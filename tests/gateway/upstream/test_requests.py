@@ -2,6 +2,8 @@
 
 import json
 import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -103,6 +105,30 @@ def test_an_upstream_takes_what_the_embedded_engine_cannot_hold(tmp_path):
             small, large = server.complete(), server.complete("x" * 500)
             assert [reply.headers["x-kvgate-backend"] for reply in (small, large)] == ["own", "far"]
             assert (large.headers["x-kvgate-decision"], large.json()["model"]) == ("route", "m")
+
+
+def test_a_key_that_a_reload_replaces_in_mid_request_stays_hidden(tmp_path):
+    (tmp_path / "key").write_text("marker-Zq81")
+    with fronting(tmp_path, keys={"api_key": {"file": "key"}}) as (server, upstream):
+        rotated = threading.Event()
+        upstream.script.append([rotated, event({"error": {"message": "bad marker-Zq81", "code": 400}})])
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(server.complete)
+            upstream.wait_for_open(1)
+            (tmp_path / "key").write_text("rotated")
+            server.reload(lambda: server.contract.write_text(server.contract.read_text() + "#"))
+            rotated.set()
+        assert "bad ***" in reply.result().text
+
+
+def test_a_size_that_the_upstream_does_not_give_shows_as_unknown(tmp_path):
+    with fronting(tmp_path, keys={"kind": "openai"}) as (server, _):
+        found = server.backend()
+        assert found["context_tokens"] is None
+        for kv in (found["kv"], found["replicas"][0]["kv"]):
+            assert (kv["total_blocks"], kv["free_blocks"], kv["held_blocks"]) == (None, None, 0)
+        assert 'kvgate_state="held"' in server.metrics()
+        assert 'kvgate_state="free"' not in server.metrics()
 
 
 def test_the_upstreams_key_shows_nowhere_even_if_the_server_repeats_it(tmp_path, caplog):

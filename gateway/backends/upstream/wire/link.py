@@ -55,18 +55,20 @@ class Link:
             self._tls_name = URL(f"//{address.authority}").host if address.url.startswith("https:") else None
 
     async def get(self, path: str, timeout_s: float) -> bytes:
+        key = self.key  # a reload may replace it before the server has quoted it back
         try:
-            async with asyncio.timeout(timeout_s), await self._send("GET", path, None, {}) as response:
+            async with asyncio.timeout(timeout_s), await self._send("GET", path, None, {}, key) as response:
                 return await _read_up_to(response, _MAX_PAGE_BYTES)
         except (UpstreamError, *_NETWORK_ERRORS) as error:
-            raise self._worded(error) from None
+            raise _worded(error, key) from None
 
     async def generate(self, call: Call, on_news: Callable[[], None]) -> None:
         """Fills `call.answer`, and calls `on_news` after each read."""
-        answer, body = call.answer, body_of(call, self.model, self.dialect)
+        answer, key = call.answer, self.key
+        body = aiohttp.BytesPayload(body_of(call, self.model, self.dialect), content_type="application/json")
         headers = dict(call.headers) | ({"Connection": "close"} if self.dialect.hangs_up else {})
         try:
-            async with await self._send("POST", call.path, body, headers) as response:
+            async with await self._send("POST", call.path, body, headers, key) as response:
                 content = response.content
                 while not answer.is_over:
                     try:
@@ -82,17 +84,17 @@ class Link:
                         async with asyncio.timeout(_TRAILER_TIMEOUT_S):
                             await content.readany()
         except (UpstreamError, *_NETWORK_ERRORS) as error:
-            raise self._worded(error) from None
+            raise _worded(error, key) from None
 
     async def _send(
-        self, method: str, path: str, body: bytes | None, headers: dict[str, str]
+        self, method: str, path: str, body: aiohttp.Payload | None, headers: dict[str, str], key: Secret | None
     ) -> aiohttp.ClientResponse:
         if path not in self._urls:
             root = self._base.removesuffix("/v1") if path.startswith("/") else f"{self._base}/"
             self._urls[path] = URL(root + path)
         headers |= self._headers
-        if self.key is not None:
-            headers["Authorization"] = f"Bearer {self.key.reveal()}"
+        if key is not None:
+            headers["Authorization"] = f"Bearer {key.reveal()}"
         response = await self._session.request(
             method, self._urls[path], data=body, headers=headers, allow_redirects=False, server_hostname=self._tls_name
         )
@@ -101,21 +103,22 @@ class Link:
         async with response:
             raise error_of_reply(response.status, await _read_up_to(response, _MAX_ERROR_BYTES), response.headers)
 
-    def _worded(self, error: Exception) -> UpstreamError:
-        """aiohttp's own errors print a request's headers, the key among them."""
-        if isinstance(error, aiohttp.ClientSSLError):
-            error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", f"TLS failed: {error.__cause__}")
-        elif isinstance(error, aiohttp.ClientConnectorError):
-            detail = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error.strerror)
-            error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", detail)
-        elif isinstance(error, aiohttp.ConnectionTimeoutError):
-            error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", f"no answer in {CONNECT_TIMEOUT_S:g} s")
-        elif isinstance(error, TimeoutError):
-            error = UpstreamError(Fault.BROKEN, "it did not answer in time")
-        elif not isinstance(error, UpstreamError):
-            error = UpstreamError(Fault.BROKEN, "its connection broke", type(error).__name__)
-        error.hide(self.key.reveal() if self.key else "")
-        return error
+
+def _worded(error: Exception, key: Secret | None) -> UpstreamError:
+    """aiohttp's own errors print a request's headers, the key among them."""
+    if isinstance(error, aiohttp.ClientSSLError):
+        error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", f"TLS failed: {error.__cause__}")
+    elif isinstance(error, aiohttp.ClientConnectorError):
+        detail = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error.strerror)
+        error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", detail)
+    elif isinstance(error, aiohttp.ConnectionTimeoutError):
+        error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", f"no answer in {CONNECT_TIMEOUT_S:g} s")
+    elif isinstance(error, TimeoutError):
+        error = UpstreamError(Fault.BROKEN, "it did not answer in time")
+    elif not isinstance(error, UpstreamError):
+        error = UpstreamError(Fault.BROKEN, "its connection broke", type(error).__name__)
+    error.hide(key.reveal() if key else "")
+    return error
 
 
 async def _read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
