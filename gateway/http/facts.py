@@ -58,4 +58,7 @@ def named_class(policy: Policy, ask: Ask) -> str | None:
 def recordable(policy: Policy, ask: Ask) -> Ask:
     """With only the contract's own names, since any other is a caller's free text."""
     model = ask.model if policy.rules.knows(ask.model) else None
-    return replace(ask, model=model, traffic_class=named_class(policy, ask), session=None)
+    traffic_class = named_class(policy, ask)
+    if (model, traffic_class, None) == (ask.model, ask.traffic_class, ask.session):
+        return ask
+    return replace(ask, model=model, traffic_class=traffic_class, session=None)

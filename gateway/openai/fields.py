@@ -63,28 +63,34 @@ def _too_many_values() -> RefusedError:
 
 
 def _check_values(values: dict[str, Any]) -> None:
-    pending: list[tuple[Any, int, str | None]] = [(values, 0, None)]
-    count = 0
-    while pending:
-        value, depth, field = pending.pop()
-        if isinstance(value, str):
-            if not (value.isascii() or _encodes(value)):
-                raise invalid(field, "holds half of a surrogate pair, which is not valid Unicode")
-        elif isinstance(value, float):
-            if not math.isfinite(value):
-                raise invalid(field, "holds a number that is not finite")
-        elif isinstance(value, dict | list):
-            if depth >= MAX_DEPTH:
-                raise invalid(field, f"is nested more than {MAX_DEPTH} deep")
-            if is_whole_numbers(value):
-                continue
-            count += len(value)
-            if count > MAX_VALUES:
-                raise _too_many_values()
-            if isinstance(value, list):
-                pending += [(item, depth + 1, field) for item in value]
-            else:
-                pending += [(part, depth + 1, field or _quoted(pair[0])) for pair in value.items() for part in pair]
+    count = len(values)
+    if count > MAX_VALUES:
+        raise _too_many_values()
+    for field, whole in values.items():
+        level: list[Any] = [field, whole]
+        depth = 1
+        while level:
+            inner: list[Any] = []
+            for value in level:
+                kind = type(value)
+                if kind is str:
+                    if not (value.isascii() or _encodes(value)):
+                        raise invalid(_quoted(field), "holds half of a surrogate pair, which is not valid Unicode")
+                elif kind is float:
+                    if not math.isfinite(value):
+                        raise invalid(_quoted(field), "holds a number that is not finite")
+                elif kind is dict or kind is list:
+                    if depth >= MAX_DEPTH:
+                        raise invalid(_quoted(field), f"is nested more than {MAX_DEPTH} deep")
+                    if is_whole_numbers(value):
+                        continue
+                    count += len(value)
+                    if count > MAX_VALUES:
+                        raise _too_many_values()
+                    inner += value
+                    if kind is dict:
+                        inner += value.values()
+            level, depth = inner, depth + 1
 
 
 def is_whole_numbers(value: object) -> bool:

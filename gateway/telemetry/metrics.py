@@ -18,7 +18,9 @@ from opentelemetry.sdk.metrics.export import CardinalityLimits, MetricReader, Pe
 from opentelemetry.sdk.resources import Resource
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 
+from kvgate.gateway.telemetry.buckets import Buckets
 from kvgate.gateway.telemetry.errors import TelemetryError
+from kvgate.gateway.telemetry.export import sdk_disabled
 from kvgate.gateway.telemetry.gauges import GAUGES, Readings
 from kvgate.policies.contract.model import Contract
 
@@ -68,7 +70,10 @@ class Metrics:
         self._tpot_bounds = sorted({float(bound) for bound in (*_TPOT_BOUNDS_S, *tpot_budgets)})
 
         def seconds(name: str, description: str, bounds: Sequence[float]) -> Callable[..., None]:
-            return meter.create_histogram(name, "s", description, explicit_bucket_boundaries_advisory=bounds).record
+            if export or sdk_disabled():  # OTEL_* variables choose an exported histogram's form, and the SDK reads them
+                return meter.create_histogram(name, "s", description, explicit_bucket_boundaries_advisory=bounds).record
+            self._registry.register(buckets := Buckets(name, description, bounds, MAX_SERIES))
+            return buckets.record
 
         self.duration = seconds("gen_ai.server.request.duration", "From arrival to the end", _DURATION_BOUNDS_S)
         self.ttft = seconds("gen_ai.server.time_to_first_token", "From arrival to the first token", self._ttft_bounds)
