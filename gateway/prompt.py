@@ -100,7 +100,7 @@ class RequestPrompt:
     def _tokens(self, backend: str) -> Sequence[int]:
         tokenizer = self._readers[backend].tokenizer
         if isinstance(self._source, Chat):
-            return tokenizer.encode_chat(self._source.messages)
+            return tokenizer.encode_chat(self._source.messages, self.cache_scope(backend))
         if isinstance(self._source, str):
             return tokenizer.encode(self._source)
         self._ids_fingerprint = self._ids_fingerprint or tokenizer.fingerprint

@@ -42,6 +42,10 @@ class Controls:
         )
         backend.encode_special_tokens = True
         self.by_alias_id = {backend.token_to_id(self._aliases[token.content]): i for i, token in controls.items()}
+        # One that strips the spaces before it reaches back into the text that it follows.
+        openers = {self._aliases[token.content] for token in controls.values() if not token.lstrip}
+        self.opener_ids = frozenset(i for i in self.by_alias_id if i is not None and backend.id_to_token(i) in openers)
+        self._opener = re.compile(f"({_any_of(openers)})")
 
         self._marker = f"1{secrets.randbelow(10**14):014}"  # digits, which no filter of a template changes
         self._spelling = re.compile(_any_of(self._aliases))
@@ -64,6 +68,11 @@ class Controls:
     def arm(self, text: str) -> str:
         """`text` for the tokenizer: whole spellings as aliases, and broken ones as they were written."""
         return self._spelling.sub(lambda match: self._aliases[match[0]], text).replace(self._marker, "")
+
+    def split(self, armed: str) -> list[str]:
+        """Before each of `opener_ids`. The parts have the same tokens apart as together."""
+        first, *rest = self._opener.split(armed)
+        return [first, *map(str.__add__, rest[::2], rest[1::2])]
 
 
 def _openings(spellings: Iterable[str]) -> re.Pattern[str]:

@@ -12,6 +12,7 @@ import tokenizers
 from kvgate.engine.checkpoint import ModelError, read_settings
 from kvgate.engine.text.controls import Controls
 from kvgate.engine.text.template import ChatError, ChatTemplate, Message
+from kvgate.engine.text.turns import Turns
 
 _TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -43,6 +44,7 @@ class Tokenizer:
         source = _template_source(folder, settings)
         self._template = ChatTemplate(source, named) if source else None
         self._controls = Controls(backend, source)
+        self._turns = Turns(self._tokenize, self._controls.opener_ids)
         self._template_only = special - {named_ids.get("unk_token")}
         self._bytes = dict.fromkeys([*special, *self.stop_tokens, *self._controls.by_alias_id], b"")
         # Decoders trim the start of a text, so a token is decoded behind this one.
@@ -51,21 +53,24 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt: control-token text counts as control tokens, and BOS is added if the model wants it."""
-        return self._without_aliases(self._tokenize(text, add_special_tokens=True))
+        return self._without_aliases(self._tokenize(self._controls.arm(text), add_special_tokens=True))
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """A conversation, ready for the assistant's reply. Raises ChatError if the model cannot read it."""
+    def encode_chat(self, messages: Sequence[Message], scope: bytes | None = None) -> list[int]:
+        """A conversation, ready for the assistant's reply. Raises ChatError if the model cannot read it.
+
+        A turn that was lately read in the same cache `scope` is not tokenized again.
+        """
         if self._template is None:
             raise ChatError("The model has no chat template. Send a plain prompt, or use an instruct model.")
-        text = self._template.render([self._controls.disarm(message) for message in messages])
-        tokens = self._tokenize(text, add_special_tokens=False)
+        text = self._controls.arm(self._template.render([self._controls.disarm(message) for message in messages]))
+        tokens = self._tokenize(text) if scope is None else self._turns.encode(self._controls.split(text), scope)
         if not self._template_only.isdisjoint(tokens):
             raise ChatError("A message spells a control token, which this model's tokenizer cannot read as text.")
         return self._without_aliases(tokens)
 
     def count(self, text: str) -> int:
         """Of a reply, so with no BOS."""
-        return len(self._tokenize(text, add_special_tokens=False))
+        return len(self._tokenize(self._controls.arm(text)))
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a text, in UTF-8: nothing for a special token, or for an id that the tokenizer lacks."""
@@ -73,9 +78,9 @@ class Tokenizer:
             known = self._bytes[token] = self._decode(token)
         return known
 
-    def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def _tokenize(self, armed: str, *, add_special_tokens: bool = False) -> list[int]:
         # Only the batch calls release the GIL.
-        [encoding] = self._backend.encode_batch_fast([self._controls.arm(text)], add_special_tokens=add_special_tokens)
+        [encoding] = self._backend.encode_batch_fast([armed], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
     def _without_aliases(self, tokens: list[int]) -> list[int]:

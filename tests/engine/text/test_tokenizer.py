@@ -91,6 +91,21 @@ def test_a_chat_has_the_ids_that_transformers_gives(pair, messages):
     assert ours.encode_chat(messages) == reference_chat(reference, messages)
 
 
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(chats)
+def test_remembered_turns_change_no_id(pair, messages):
+    ours, _ = pair
+    for chat in (messages[:1], messages, [user("and then?"), *reversed(messages)], messages):
+        assert ours.encode_chat(chat, b"scope") == ours.encode_chat(chat)
+
+
+def test_remembered_turns_change_no_id_where_control_tokens_strip_the_spaces_before_them(tmp_path):
+    specials = [tokenizers.AddedToken("<|im_start|>"), tokenizers.AddedToken("<|im_end|>", lstrip=True)]
+    ours = Tokenizer(write_trained_tokenizer(tmp_path, "byte_level", CHATML, specials))
+    for chat in ([user("the  ")], [user("the  "), user("Hello \n")], [user("Hello \n")]):
+        assert ours.encode_chat(chat, b"scope") == ours.encode_chat(chat)
+
+
 def test_a_raw_prompt_has_the_ids_that_transformers_gives(pair):
     ours, reference = pair
     controls = [str(token) for token in reference.added_tokens_decoder.values()]

@@ -62,6 +62,13 @@ def test_markup_in_names_stays_text_and_long_names_keep_it_readable(browser, ser
     assert browser.complaints() == []
 
 
+def test_it_says_so_when_an_upstreams_size_is_unknown(browser, tmp_path):
+    with fronting(tmp_path, keys={"kind": "openai"}) as (server, _):
+        browser.open(f"{server.url}/kvgate/")
+        browser.wait_for("#backends", "0 held, 0 cached, size unknown")
+        assert browser.complaints() == []
+
+
 def test_it_shows_each_replica_of_an_upstream(browser, tmp_path):
     with fronting(tmp_path, 2) as (server, *upstreams):
         wait_for_states(server, "up", "up")
