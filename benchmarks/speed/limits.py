@@ -14,7 +14,7 @@ from speed.workloads import Workload
 
 _PRODUCT_SIDE = 1536
 _READ_FLOATS = 2**27  # far more than a cache holds
-_TRIES = 4
+_TRY_FOR_S = 0.8  # a peer's threads spin for a while after its turn
 
 
 class Machine(NamedTuple):
@@ -29,7 +29,7 @@ class Model(NamedTuple):
 
 
 def measure_machine() -> Machine:
-    """The best of a few tries, on all cores."""
+    """The best of many tries, on all cores."""
     torch.set_num_threads(usable_cores())
     square, product = torch.rand(2, _PRODUCT_SIDE, _PRODUCT_SIDE)
     large = torch.ones(_READ_FLOATS).view(-1, 4096)
@@ -39,9 +39,8 @@ def measure_machine() -> Machine:
 
 
 def _least_seconds(work: Callable[[], object]) -> float:
-    least_s = math.inf
-    for _ in range(_TRIES):
-        started_s = time.perf_counter()
+    least_s, until_s = math.inf, time.perf_counter() + _TRY_FOR_S
+    while (started_s := time.perf_counter()) < until_s:
         work()
         least_s = min(least_s, time.perf_counter() - started_s)
     return least_s
