@@ -105,6 +105,8 @@ def deaf_stream(server):
     call = server.connect()
     call.connection.sock = socket.socket()
     call.connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    # With loopback's large segments so small a window is never announced, and reading it later takes a minute.
+    call.connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 256)
     call.connection.sock.connect(("127.0.0.1", server.port))
     server.gate.shut()
     call.connection.request("POST", "/v1/completions", '{"prompt": "Hi", "stream": true, "request_id": "deaf"}')
