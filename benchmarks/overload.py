@@ -76,8 +76,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--fcfs-cap", type=int, help="try another cap on the baseline's requests in the house")
+    parser.add_argument("--scale", type=float, default=1, help="of rate-* and fcfs-*: the engine's prefill over 450")
     args = parser.parse_args()
-    known = cases(args.fcfs_cap)
+    known = cases(args.fcfs_cap, args.scale)
     if unknown := set(args.cases) - set(known):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
 

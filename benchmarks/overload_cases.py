@@ -73,10 +73,11 @@ _TENANTS = CONTRACT | {"tenants": {"double": {"weight": 2}, "*": {"weight": 1}}}
 _SMALL_POOL = CONTRACT | {"backends": {"default": {"engine": {"kv_cache": {"tokens": 3500}}}}}
 
 
-def cases(fcfs_cap: int | None = None) -> dict[str, Case]:
+def cases(fcfs_cap: int | None = None, scale: float = 1) -> dict[str, Case]:
+    baselines = {rate: first_come_first_served(fcfs_cap or cap) for rate, cap in _BEST_CAPS.items()}
     return {
-        **{f"rate-{rate}": mixed(rate) for rate in (0.5, 1, 2, 3)},
-        **{f"fcfs-{rate}": mixed(rate, first_come_first_served(fcfs_cap or cap)) for rate, cap in _BEST_CAPS.items()},
+        **{f"rate-{rate}": mixed(scale * rate) for rate in (0.5, 1, 2, 3)},
+        **{f"fcfs-{rate}": mixed(scale * rate, contract) for rate, contract in baselines.items()},
         "flood": Case(_TENANTS, _flood),
         "weights": Case(_TENANTS, _two_saturating),
         "small-pool": Case(_SMALL_POOL, _with_cancels),
