@@ -15,8 +15,8 @@ _GROUPS = {None: "all", "chat_short": "chats", "structured_extraction": "extract
 _COLOURS = "#1a7f64", "#9aa3ad"
 # By title: each case, with its legend.
 _PANELS = {
-    "kvgate's engine, at rate 3": {"rate-3": "kvgate", "fcfs-3": "first come, first served"},
-    "vLLM, at rate 2": {"kvgate-2": "behind kvgate", "alone-2": "alone, tuned"},
+    "kvgate's engine, at about 3 times its capacity": {"rate-3": "kvgate", "fcfs-3": "first come, first served"},
+    "vLLM, at about twice its capacity": {"kvgate-2": "behind kvgate", "alone-2": "alone, tuned"},
 }
 
 
