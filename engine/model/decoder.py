@@ -1,11 +1,14 @@
 """One forward pass over a flat batch of chunks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
+
+from kvgate.engine.model.weights import LayerAdapter
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +22,7 @@ class Batch:
     context_lengths: NDArray[np.int32]  # [sequences] this step's rows included
     block_tables: NDArray[np.int32]  # [sequences, longest table], padded with 0
     logit_rows: NDArray[np.int32]  # [sampled] any rising rows, several of one sequence too; may be empty
+    adapter_slots: NDArray[np.int32] | None = None  # [sequences] each one's slot, or -1; None if none has an adapter
 
 
 class Decoder(Protocol):
@@ -29,6 +33,12 @@ class Decoder(Protocol):
 
     def allocate(self, total_blocks: int) -> None:
         """Make the pool, replacing any earlier one. Slots that were never written may hold anything, NaN too."""
+
+    def allocate_adapters(self, slots: int, rank: int) -> None:
+        """Make room for adapters of up to this rank. Call it before `allocate`, or not at all."""
+
+    def set_adapter(self, slot: int, layers: Sequence[LayerAdapter]) -> None:
+        """Replace what the slot holds, for the steps that are queued after this call."""
 
     def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
         """Float32 logits, [len(logit_rows), vocab], valid until the next call.

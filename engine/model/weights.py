@@ -1,7 +1,7 @@
 """A decoder's tensors, fused for inference. Matrices are [out, in], in the checkpoint's own dtype or quantized."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -19,6 +19,23 @@ class LayerWeights:
     mlp_norm: Tensor
     gate_up: Matrix  # rows: gate, then up
     down: Matrix
+
+
+class LowRank(NamedTuple):
+    """Adds `x @ down.T @ up.T` to a product. The adapter's scale is folded into `up`."""
+
+    down: Tensor  # float32 [rank, in]
+    up: Tensor  # float32 [out, rank]
+
+
+@dataclass(frozen=True, slots=True)
+class LayerAdapter:
+    """One entry for each part of a fused matrix, in its order. None where the adapter leaves that part alone."""
+
+    qkv: tuple[LowRank | None, LowRank | None, LowRank | None]
+    attention_out: tuple[LowRank | None]
+    gate_up: tuple[LowRank | None, LowRank | None]
+    down: tuple[LowRank | None]
 
 
 class Weights(Protocol):

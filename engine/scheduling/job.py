@@ -13,6 +13,20 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0  # 0: no filter
     seed: int = 0  # any 64-bit integer, signed or not; with the position, it keys the noise
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # these two count the reply's tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt's too
+    logit_bias: tuple[tuple[int, float], ...] = ()  # token, and what is added to its logit
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each one drawn; None: no report
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter, known by what it holds and not by its name."""
+
+    folder: str
+    digest: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,3 +48,6 @@ class Job:
     cache_scope: bytes | None = None  # jobs share cached blocks within a scope; None: no caching
     urgency: Urgency = Urgency()
     block_keys: Sequence[bytes] = ()  # of the prompt in that scope, if the sender has them; else the engine hashes it
+    grammar: str | None = None  # in llguidance's form; the reply is a text that it accepts, or the start of one
+    scores_prompt: bool = False  # report the prompt's log-probabilities too, as `sampling.logprobs` asks
+    adapter: Adapter | None = None  # `cache_scope` must tell adapters apart

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from kvgate.engine.scheduling.job import Job, Sampling
+from kvgate.engine.scheduling.job import Adapter, Job, Sampling
 
 BLOCK_TOKENS = 16
 PENDING = (-1,)  # the tokens of a decode whose one token is still being sampled, by the plan before
@@ -24,6 +24,7 @@ class Chunk:
     blocks: Sequence[int]  # position p lives in blocks[p // BLOCK_TOKENS]; may run past the chunk's end
     sampling: Sampling | None  # None while the prompt goes on, so no logits are needed
     guesses: Sequence[int] = ()  # tokens that may come next; they run after `tokens`, and each is sampled from
+    adapter: Adapter | None = None
 
 
 Plan = Sequence[Chunk]
@@ -43,6 +44,7 @@ class Capacity:
     kv_bytes_per_token: int
     weights_id: str  # differs when the weights do
     device: str
+    adapter_slots: int = 0  # most different adapters in one plan
 
     def why_impossible(self, job: Job) -> str | None:
         if not job.prompt or job.max_tokens < 1:

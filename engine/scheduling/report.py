@@ -13,6 +13,14 @@ class Finish(StrEnum):
     ERROR = "error"
 
 
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Natural logarithms of the model's own probabilities, before any temperature, penalty, bias or grammar."""
+
+    logprob: float  # of the token that stands at this position
+    top: Sequence[tuple[int, float]] = ()  # the likeliest tokens there, likeliest first
+
+
 @dataclass(slots=True)
 class Progress:
     job_id: int
@@ -22,6 +30,8 @@ class Progress:
     blocks: int
     finish: Finish | None = None
     error: str | None = None
+    scores: Sequence[Score] = ()  # one for each of `tokens`, if the job asks for logprobs
+    prompt_scores: Sequence[Score] = ()  # with the first token: one for each of the prompt's but its first
 
 
 @dataclass(frozen=True, slots=True)
