@@ -70,6 +70,12 @@ class Body:
             raise RefusedError(Reason.INVALID_REQUEST, complaint) from None
         self._content, self._size = b"".join(pieces), size
 
+    def hold(self, content: bytes) -> None:
+        """In place of `receive`, for a body that is here already."""
+        self._check_size(len(content))
+        self._count(len(content))
+        self._content, self._size = content, len(content)
+
     async def parse(self, parser: Callable[[bytes], T]) -> T:
         """A small body takes less time to parse than to hand to a thread."""
         content, self._content = self._content, b""
