@@ -3,9 +3,10 @@
 import hashlib
 import json
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
@@ -13,6 +14,9 @@ from kvgate.engine.checkpoint import ModelError, read_settings
 from kvgate.engine.text.controls import Controls
 from kvgate.engine.text.template import ChatError, ChatTemplate, Message
 from kvgate.engine.text.turns import Turns
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 _TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -50,6 +54,8 @@ class Tokenizer:
         # Decoders trim the start of a text, so a token is decoded behind this one.
         self._lead_in = backend.encode("a", add_special_tokens=False).ids
         self._lead_in_chars = len(backend.decode(self._lead_in, skip_special_tokens=False))
+        self._guides: dict[int, LLTokenizer] = {}
+        self._guides_lock = threading.Lock()
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt: control-token text counts as control tokens, and BOS is added if the model wants it."""
@@ -77,6 +83,19 @@ class Tokenizer:
         if (known := self._bytes.get(token)) is None:
             known = self._bytes[token] = self._decode(token)
         return known
+
+    def for_grammars(self, width: int) -> "LLTokenizer":
+        """For llguidance, over logits of this width. The first call takes about a second."""
+        from kvgate.engine.text.grammar.vocabulary import guide_vocabulary
+
+        with self._guides_lock:
+            if width not in self._guides:
+                spellings = [self._bytes[t] if t in self._bytes else self._decode(t) for t in range(width)]
+                self._guides[width] = guide_vocabulary(spellings, self.stop_tokens, self._tokenize_reply)
+            return self._guides[width]
+
+    def _tokenize_reply(self, text: str) -> list[int]:
+        return self._without_aliases(self._backend.encode(self._controls.arm(text), add_special_tokens=False).ids)
 
     def _tokenize(self, armed: str, *, add_special_tokens: bool = False) -> list[int]:
         # Only the batch calls release the GIL.

@@ -1,0 +1,1 @@
+"""Constrains a reply to a schema, a pattern or a grammar, through llguidance."""
