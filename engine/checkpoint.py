@@ -1,10 +1,14 @@
-"""Finds a model's files: in a folder, in the Hugging Face cache, or on the hub."""
+"""Finds a model's or an adapter's files: in a folder, in the Hugging Face cache, or on the hub."""
 
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+ADAPTER_SETTINGS = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _CORE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _TEXT_FILES = (*_CORE_FILES, "generation_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -20,17 +24,27 @@ class ModelError(Exception):
 
 def find_checkpoint(model: str, *, weights: bool) -> Path:
     """The folder that holds `model`, a folder or a hub id: its tokenizer and configs, and its weights if asked."""
-    path = os.path.expanduser(model)  # noqa: PTH111 (pathlib raises on an unknown user, or a name too long)
-    if os.path.isdir(path):  # noqa: PTH112
-        folder = Path(path)
-    elif _HUB_ID.fullmatch(model) and not Path(model).exists():
-        folder = _fetch(model, weights)
-    else:
-        raise ModelError(f"Model {model!r} is not a folder. Give a checkpoint's folder, or a hub id (org/name).")
+    folder = Path(model).expanduser() if _is_folder(f"Model {model!r}", model) else _fetch_model(model, weights)
     if missing := _missing_weights(folder) if weights else _missing(folder, "tokenizer.json"):
         raise ModelError(
             f"Model {model!r} has no {', '.join(missing)}. kvgate reads checkpoints in the Hugging Face layout, "
             "with safetensors weights and a tokenizer.json; `save_pretrained` in transformers writes both."
+        )
+    return folder
+
+
+def find_adapter_folder(source: str) -> Path:
+    """The folder that holds `source`, a folder or a hub id."""
+    subject, files = f"Adapter {source!r}", (ADAPTER_SETTINGS, ADAPTER_WEIGHTS)
+    if _is_folder(subject, source):
+        folder = Path(source).expanduser()
+    else:
+        cached = _cached(source, files)
+        folder = cached if cached and not _missing(cached, *files) else _download(subject, source, cached, files)
+    if missing := _missing(folder, *files):
+        raise ModelError(
+            f"{subject} has no {', '.join(missing)}. kvgate reads what `save_pretrained` in PEFT writes, "
+            "with safetensors weights: a .bin file is a pickle, which can run code."
         )
     return folder
 
@@ -41,7 +55,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         settings = json.loads(path.read_bytes())
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ModelError(f"Cannot read {path}: {error}. Restore the file, or download it again.") from error
     if not isinstance(settings, dict):
         raise ModelError(f"{path} must hold a JSON object. Restore the file, or download it again.")
@@ -57,33 +71,50 @@ def _missing_weights(folder: Path) -> list[str]:
     return _missing(folder, "config.json", *sorted(shards or {_SINGLE_FILE}))
 
 
-def _fetch(model: str, weights: bool) -> Path:
+def _is_folder(subject: str, source: str) -> bool:
+    """False for a hub id."""
+    if os.path.isdir(os.path.expanduser(source)):  # noqa: PTH111, PTH112 (pathlib raises on a bad user or a long name)
+        return True
+    if _HUB_ID.fullmatch(source) and not Path(source).exists():
+        return False
+    raise ModelError(f"{subject} is not a folder. Give a checkpoint's folder, or a hub id (org/name).")
+
+
+def _fetch_model(model: str, weights: bool) -> Path:
+    cached = _cached(model, _TEXT_FILES)
+    if cached and not _missing(cached, *_CORE_FILES) and not (weights and _missing_weights(cached)):
+        return cached
+    return _download(f"Model {model!r}", model, cached, [*_TEXT_FILES, *(_WEIGHT_FILES if weights else ())])
+
+
+def _cached(hub_id: str, patterns: Sequence[str]) -> Path | None:
     # Imported here: a model in a folder needs no HTTP client.
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(hub_id, allow_patterns=list(patterns), local_files_only=True))
+    except (OSError, ValueError):
+        return None
+
+
+def _download(subject: str, hub_id: str, cached: Path | None, patterns: Sequence[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        cached = Path(snapshot_download(model, allow_patterns=list(_TEXT_FILES), local_files_only=True))
-    except (OSError, ValueError):
-        cached = None
-    if cached and not _missing(cached, *_CORE_FILES) and not (weights and _missing_weights(cached)):
-        return cached
-    try:
         # The cached commit, if any, so that the weights belong to the tokenizer already in use.
-        revision = cached.name if cached else None
-        patterns = [*_TEXT_FILES, *(_WEIGHT_FILES if weights else ())]
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(hub_id, revision=cached.name if cached else None, allow_patterns=list(patterns)))
     except errors.GatedRepoError as error:
         raise ModelError(
-            f"Model {model!r} is gated. Accept its terms on its Hugging Face page, then set HF_TOKEN."
+            f"{subject} is gated. Accept its terms on its Hugging Face page, then set HF_TOKEN."
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise ModelError(
-            f"Model {model!r} is neither a folder nor a model on the Hugging Face hub. "
+            f"{subject} is neither a folder nor a model on the Hugging Face hub. "
             "Check the spelling; a private model needs HF_TOKEN."
         ) from error
     except Exception as error:  # the hub client lets its transport's own exceptions through
         raise ModelError(
-            f"Model {model!r} is not a folder, is not fully cached, and could not be downloaded "
+            f"{subject} is not a folder, is not fully cached, and could not be downloaded "
             f"({type(error.__cause__ or error).__name__}: {error.__cause__ or error}). "
             "Check the network, the disk and HF_HUB_OFFLINE, or give the path of a local copy."
         ) from error

@@ -8,6 +8,9 @@ from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 Quantization = Literal["none", "int8", "int4", "fp8"]
 KvDtype = Literal["auto", "float32", "float16", "bfloat16", "int8"]  # auto: what the device's kernels do best with
 
+MOST_RESIDENT_ADAPTERS = 64
+HIGHEST_ADAPTER_RANK = 512
+
 
 @dataclass(frozen=True, slots=True)
 class EngineOptions:
@@ -20,6 +23,8 @@ class EngineOptions:
     kv_dtype: KvDtype = "auto"
     ngram_speculation: bool = False
     draft_model: str | None = None  # a folder or a hub id
+    max_resident_adapters: int = 8  # LoRA adapters that can run together
+    max_adapter_rank: int = 64
 
     def __post_init__(self) -> None:
         if self.kv_tokens is not None and (not isinstance(self.kv_tokens, int) or self.kv_tokens < BLOCK_TOKENS):
@@ -29,5 +34,11 @@ class EngineOptions:
         for name, choices in (("quantization", get_args(Quantization)), ("kv_dtype", get_args(KvDtype))):
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        for name, most in (
+            ("max_resident_adapters", MOST_RESIDENT_ADAPTERS),
+            ("max_adapter_rank", HIGHEST_ADAPTER_RANK),
+        ):
+            if type(value := getattr(self, name)) is not int or not 1 <= value <= most:
+                raise ValueError(f"{name} must be an integer from 1 to {most}, not {value!r}")
         if not isinstance(self.ngram_speculation, bool):
             raise ValueError(f"ngram_speculation must be True or False, not {self.ngram_speculation!r}")

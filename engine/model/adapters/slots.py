@@ -1,0 +1,76 @@
+"""Brings adapters from disk to host memory, off the engine's loop, and from there into the decoder's slots."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvgate.engine.model.adapters.folder import read_adapter
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.decoder import Decoder
+from kvgate.engine.model.weights import LayerAdapter, LowRank
+from kvgate.engine.scheduling.job import Adapter
+
+Fetched = Future[list[LayerAdapter]]
+
+
+class AdapterSlots:
+    """Make it before the decoder's pool, and call it from one thread."""
+
+    def __init__(self, config: ModelConfig, decoder: Decoder, slots: int, max_rank: int) -> None:
+        decoder.allocate_adapters(slots, max_rank)
+        self._config = config
+        self._decoder = decoder
+        self._slots = slots
+        self._max_rank = max_rank
+        self._reader = ThreadPoolExecutor(1, "kvgate-adapters")  # its thread starts with the first read
+        self._fetched: WeakValueDictionary[Adapter, Fetched] = WeakValueDictionary()
+        self._resident: dict[Adapter, tuple[int, Fetched]] = {}  # least recently used first
+
+    def fetch(self, adapter: Adapter) -> Fetched:
+        """Never waits. The weights stay in host memory while the result is kept. It may end in a ModelError."""
+        fetched = self._fetched.get(adapter)
+        if fetched is None or (fetched.done() and fetched.exception()):
+            fetched = self._fetched[adapter] = self._reader.submit(load_adapter, adapter, self._config, self._max_rank)
+        return fetched
+
+    def assign(self, adapters: Sequence[Adapter | None]) -> NDArray[np.int32] | None:
+        """A plan's `Batch.adapter_slots`. It waits for any adapter that was not fetched, and may raise ModelError."""
+        if not any(adapters):
+            return None
+        wanted = dict.fromkeys(filter(None, adapters))
+        if len(wanted) > self._slots:
+            raise ValueError(f"a plan has {len(wanted)} adapters, and there are {self._slots} slots")
+        resident = self._resident
+        for adapter in wanted:
+            if adapter in resident:
+                resident[adapter] = resident.pop(adapter)
+        for adapter in wanted:
+            if adapter not in resident:
+                self._bring_in(adapter)
+        return np.array([resident[adapter][0] if adapter else -1 for adapter in adapters], np.int32)
+
+    def _bring_in(self, adapter: Adapter) -> None:
+        fetched, resident = self.fetch(adapter), self._resident
+        layers = fetched.result()
+        slot = len(resident) if len(resident) < self._slots else resident.pop(next(iter(resident)))[0]
+        self._decoder.set_adapter(slot, layers)
+        resident[adapter] = slot, fetched
+
+
+def load_adapter(adapter: Adapter, config: ModelConfig, max_rank: int) -> list[LayerAdapter]:
+    """Raises ModelError."""
+    found = {
+        module: LowRank(torch.from_numpy(down), torch.from_numpy(up))
+        for module, down, up in read_adapter(adapter, config, max_rank)
+    }
+
+    def layer(index: int) -> LayerAdapter:
+        q, k, v, out = (found.get(f"model.layers.{index}.self_attn.{part}_proj") for part in "qkvo")
+        gate, up, down = (found.get(f"model.layers.{index}.mlp.{part}_proj") for part in ("gate", "up", "down"))
+        return LayerAdapter((q, k, v), (out,), (gate, up), (down,))
+
+    return [layer(index) for index in range(config.layers)]
