@@ -1,6 +1,7 @@
 """The Python side of the CPU decoder: it owns the memory, checks a batch and starts the compiled step."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvgate.engine.kernels.cpu.adapters.store import AdapterStore
 from kvgate.engine.kernels.cpu.attention.attend import new_scratch
 from kvgate.engine.kernels.cpu.attention.pool import new_pool, page_format
 from kvgate.engine.kernels.cpu.attention.softmax import MAX_HEAD_DIM
@@ -20,7 +22,7 @@ from kvgate.engine.kernels.cpu.target import TASK_COLUMNS
 from kvgate.engine.kernels.cpu.threads import shared_team
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch
-from kvgate.engine.model.weights import Weights
+from kvgate.engine.model.weights import LayerAdapter, Weights
 from kvgate.engine.options import KvDtype
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
@@ -43,6 +45,7 @@ class CpuDecoder:
         self._activations = new_activations(config, self._team.size, rows=0)
         self._scratch = new_scratch(config, self._team.size, parts=0)
         self._logits = zeros(0, round_up(config.vocab_size, TASK_COLUMNS))
+        self.allocate_adapters(0, 0)
         self.allocate(0)
 
         # An empty step, so that no request waits for the compiler.
@@ -56,6 +59,12 @@ class CpuDecoder:
     def allocate(self, total_blocks: int) -> None:
         self._pool = new_pool(self._config, self._form.page_bytes, total_blocks)
         self._total_blocks = total_blocks
+
+    def allocate_adapters(self, slots: int, rank: int) -> None:
+        self._adapters = AdapterStore(self._config, slots)
+
+    def set_adapter(self, slot: int, layers: Sequence[LayerAdapter]) -> None:
+        self._adapters.set(slot, layers)
 
     def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
         step = self._describe(batch if tokens is None else replace(batch, tokens=tokens.numpy()))
@@ -95,6 +104,7 @@ class CpuDecoder:
         spans = cut(chunks, batch.block_tables, self._config, self._team.size)
         indices = batch.tokens, batch.positions, batch.slots, batch.block_tables, batch.logit_rows
         tokens, positions, slots, tables, sampled = (np.ascontiguousarray(array, np.int32) for array in indices)
+        mix, logit_mix = self._adapters.mixes(batch)
         return Step(
             tokens=tokens,
             positions=positions,
@@ -106,6 +116,8 @@ class CpuDecoder:
             logit_spans=spans
             if logit_chunks == chunks
             else cut(logit_chunks, batch.block_tables, self._config, self._team.size),
+            mix=mix,
+            logit_mix=logit_mix,
         )
 
     def _make_room(self, step: Step) -> None:

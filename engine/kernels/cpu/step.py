@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvgate.engine.kernels.cpu.adapters.products import Mix
 from kvgate.engine.kernels.cpu.attention.attend import Scratch, attend
 from kvgate.engine.kernels.cpu.attention.pool import KEYS, VALUES, PageFormat, Pages
 from kvgate.engine.kernels.cpu.attention.spans import Spans
@@ -32,6 +33,8 @@ class Step(NamedTuple):
     total_blocks: int
     spans: Spans
     logit_spans: Spans  # for the last layer
+    mix: Mix
+    logit_mix: Mix
 
 
 class Activations(NamedTuple):
@@ -77,26 +80,26 @@ def run_step(
         return False
     hidden, qkv, rotations, normed, attended, gated, _, rounded = activations
     matrices, sums = model.matrices, activations.sums[member.rank]
-    rows, spans, layers = len(step.slots), step.spans, len(pool)
+    rows, spans, mix, layers = len(step.slots), step.spans, step.mix, len(pool)
 
     look_up(member, step.tokens, model.embedding[0], model.embedding_reader, model.hidden_size, hidden)
     _find_rotations(member, step.positions, model.frequencies, rotations)
     for layer in range(layers):
         first = layer * MATRICES_PER_LAYER
         _normalize(member, hidden, rows, model.norms[2 * layer], model.hidden_size, model.norm_eps, normed)
-        multiply(member, normed, rows, matrices, first, Finish.STORE, qkv, sums, rounded)
+        multiply(member, normed, rows, matrices, first, Finish.STORE, qkv, sums, rounded, mix)
         _rotate_and_cache(member, model, layer, qkv, rotations, step.slots, pool[layer], form)
         if layer == layers - 1:  # with their KV written, the other rows have nothing more to give
-            rows, spans = len(step.logit_rows), step.logit_spans
+            rows, spans, mix = len(step.logit_rows), step.logit_spans, step.logit_mix
             _keep_rows(member, hidden, step.logit_rows)
         attend(member, spans, qkv, model.heads, pool[layer], form, step.block_tables, attended, scratch)
-        multiply(member, attended, rows, matrices, first + 1, Finish.ADD, hidden, sums, rounded)
+        multiply(member, attended, rows, matrices, first + 1, Finish.ADD, hidden, sums, rounded, mix)
         _normalize(member, hidden, rows, model.norms[2 * layer + 1], model.hidden_size, model.norm_eps, normed)
-        multiply(member, normed, rows, matrices, first + 2, Finish.SWIGLU, gated, sums, rounded)
-        multiply(member, gated, rows, matrices, first + 3, Finish.ADD, hidden, sums, rounded)
+        multiply(member, normed, rows, matrices, first + 2, Finish.SWIGLU, gated, sums, rounded, mix)
+        multiply(member, gated, rows, matrices, first + 3, Finish.ADD, hidden, sums, rounded, mix)
 
     _normalize(member, hidden, rows, model.norms[2 * layers], model.hidden_size, model.norm_eps, normed)
-    multiply(member, normed, rows, matrices, layers * MATRICES_PER_LAYER, Finish.STORE, logits, sums, rounded)
+    multiply(member, normed, rows, matrices, layers * MATRICES_PER_LAYER, Finish.STORE, logits, sums, rounded, mix)
     return True
 
 

@@ -87,7 +87,7 @@ def _emit_exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return emit_exp2s(builder, [x])[0]
 
 
-def _emit_fold(builder: ir.IRBuilder, vector: ir.Value, combine: Callable[[Any, Any], Any]) -> ir.Value:
+def emit_fold(builder: ir.IRBuilder, vector: ir.Value, combine: Callable[[Any, Any], Any]) -> ir.Value:
     """Leaves the result in every lane. The order is fixed, so that the rounding is."""
     distance = LANES
     while distance := distance // 2:
@@ -155,9 +155,9 @@ def silu(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 @instruction(numba.float32)
 def lane_sum(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-    return builder.extract_element(_emit_fold(builder, vector, builder.fadd), I32(0))
+    return builder.extract_element(emit_fold(builder, vector, builder.fadd), I32(0))
 
 
 @instruction(numba.float32)
 def lane_maximum(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-    return builder.extract_element(_emit_fold(builder, vector, lambda a, b: _emit_maximum(builder, a, b)), I32(0))
+    return builder.extract_element(emit_fold(builder, vector, lambda a, b: _emit_maximum(builder, a, b)), I32(0))

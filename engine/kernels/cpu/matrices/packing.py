@@ -26,7 +26,7 @@ from kvgate.engine.model.quantized import Matrix, Quantized
 
 Packed = tuple[float, ...]  # the fields of `MATRIX`
 
-_FLOAT_FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
+FLOAT_FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
 _INTEGER_FORMATS = {"int8": Format.INT8, "int4": Format.INT4}
 _LARGEST_SCALE_EXPONENT = 15
 _BY_OUTPUT = (1, 3, 5, 6, 2, 0, 4)  # [strip, panel, vector, lane] by [turn, plane, place in the run]
@@ -36,8 +36,8 @@ def pack_matrix(matrix: Matrix, arena: Arena, *, gated: bool = False) -> Packed:
     """`matrix` is [out, in]. If `gated`, its halves are the two factors of SwiGLU. The result points into `arena`."""
     if isinstance(matrix, Quantized):
         return _pack_integers(matrix, arena, gated)
-    stored = _FLOAT_FORMATS[matrix.dtype]
-    matrix = _arranged(matrix, FLOAT_TURN, gated)
+    stored = FLOAT_FORMATS[matrix.dtype]
+    matrix = arranged(matrix, FLOAT_TURN, gated)
     planes, fields = _reserve(matrix, stored, routine(float_tile, stored), FLOAT_TURN, arena)
     planes, runs = planes.view(matrix.dtype), (*planes.shape[:4], FLOAT_RUN)
     planes = planes.view(*runs, LANES, 2).mT if stored == Format.BFLOAT16 else planes.view(*runs, 2, LANES)
@@ -50,7 +50,7 @@ def _pack_integers(matrix: Quantized, arena: Arena, gated: bool) -> Packed:
     if matrix.kind not in _INTEGER_FORMATS:
         raise ValueError(f"the CPU kernels take int8 and int4 weights, not {matrix.kind}")
     stored = _INTEGER_FORMATS[matrix.kind]
-    codes = _arranged(matrix.codes, INTEGER_TURN, gated)
+    codes = arranged(matrix.codes, INTEGER_TURN, gated)
     planes, fields = _reserve(codes, stored, routine(integer_tile, stored), INTEGER_TURN, arena)
     panels, depth = len(codes) // TILE_COLUMNS, codes.shape[1]
     codes = codes.reshape(panels, 2, LANES, depth)
@@ -67,7 +67,7 @@ def _pack_integers(matrix: Quantized, arena: Arena, gated: bool) -> Packed:
     tables = torch.from_numpy(memory).view(torch.float16).view(panels, len(sources), 2, TILE_COLUMNS)
     for slot, table in enumerate((matrix.scales / scale, matrix.zeros)):
         if table is not None:
-            tables[:, :, slot] = _arranged(table[:, sources], 1, gated).view(panels, TILE_COLUMNS, -1).mT
+            tables[:, :, slot] = arranged(table[:, sources], 1, gated).view(panels, TILE_COLUMNS, -1).mT
     return (*fields, group, memory.ctypes.data, scale)
 
 
@@ -85,7 +85,7 @@ def _reserve(matrix: Tensor, stored: Format, tile: int, turn_depth: int, arena: 
     return planes, (memory.ctypes.data, stored, tile, depth, turns, strips, plane_bytes, plane_bytes // strips)
 
 
-def _arranged(matrix: Tensor, column_multiple: int, gated: bool) -> Tensor:
+def arranged(matrix: Tensor, column_multiple: int, gated: bool) -> Tensor:
     """Padded to whole strips. Vectors of gate and up outputs alternate, so that one tile holds both."""
     if gated:
         halves = [padded(half, LANES, 1).reshape(-1, LANES, half.shape[1]) for half in matrix.chunk(2)]

@@ -6,6 +6,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 
+from kvgate.engine.kernels.cpu.adapters.products import Mix, expand, shrink
 from kvgate.engine.kernels.cpu.jit import compiled, instruction
 from kvgate.engine.kernels.cpu.matrices.layout import TABLE_BYTES, tiled
 from kvgate.engine.kernels.cpu.matrices.rounding import Rounded, round_inputs
@@ -41,11 +42,13 @@ def multiply(
     out: Floats,
     sums: Floats,
     rounded: Rounded,
+    mix: Mix,
 ) -> None:
     """`inputs` times matrix `index`, into `out`. A task is `TASK_COLUMNS` outputs for one band of rows."""
     matrix, following = matrices[index], matrices[(index + 1) % len(matrices)]
     if matrix.group:
         round_inputs(member, inputs, rows, matrix, rounded)
+    adapted = shrink(member, inputs, index, mix)
     tiles = -(-rows // TILE_ROWS)
     band_tiles, task_count = _bands(matrix, tiles)
     # The memory bus would idle at the start of the next product, so the last task of a share prefetches for that.
@@ -90,6 +93,8 @@ def multiply(
                         store(place, times(load(place), splat(rounded.scales[tile, row])))
             else:
                 invoke(matrix.tile, arguments)
+            if adapted:
+                expand(sums, first_row, height, strip, index, mix)
             ahead += part_bytes
             _finish(finish, sums, height, out, first_row, column)
 
