@@ -7,7 +7,7 @@ from typing import Protocol
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.job import Job, Urgency
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
-from kvgate.engine.scheduling.report import Finish, Load, Report
+from kvgate.engine.scheduling.report import Finish, Load, Report, Score
 from kvgate.gateway.backend_state import BackendState, state_of
 from kvgate.gateway.backends.interface import Backend
 from kvgate.policies.admission import wording
@@ -24,10 +24,16 @@ TICK_S = 0.05
 
 
 class Client(Protocol):
-    """One request's owner. After a finish or a refusal it hears nothing more. It may release from any call."""
+    """One request's owner. After a finish or a refusal it hears nothing more. It may release from any call.
+
+    If the request has several sequences, every call but `on_refusal` is about one of its ticket's `parts`.
+    """
 
     def job(self, ticket: Ticket) -> Job:
         """The job for `ticket.form`, with `ticket.id`; the dispatcher sets its urgency."""
+
+    def on_scores(self, ticket: Ticket, scores: Sequence[Score], prompt_scores: Sequence[Score]) -> None:
+        """Just before `on_tokens`, if the job asked for any."""
 
     def on_tokens(self, ticket: Ticket, tokens: Sequence[int], finish: Finish | None) -> None:
         """`tokens` is empty only beside an upstream's `finish`, which is never ERROR."""
@@ -59,7 +65,7 @@ class Dispatcher:
         self._admission = Admission(contract)
         self.clock = clock
         self._attached: dict[str, dict[str, _Attached]] = {}  # by backend, then replica
-        self._open: dict[int, tuple[Ticket, Client]] = {}
+        self._open: dict[int, tuple[Ticket, Client]] = {}  # requests, and the parts that have been handed over
 
     def submit(self, order: Order, arrived_s: float, client: Client) -> Ticket:
         """Start, queue or refuse. The client may be called before this returns."""
@@ -77,10 +83,14 @@ class Dispatcher:
         return ticket
 
     def release(self, ticket: Ticket) -> None:
-        """Give back its queue slot and its blocks. Safe at any time, and safe to repeat."""
-        if self._open.pop(ticket.id, None):
-            self._admission.leave(ticket)
+        """Give back its queue slot and its blocks. Safe at any time, and safe to repeat.
+
+        A part's siblings go on.
+        """
+        if ticket.id in self._open:
+            self._close(ticket)
             self._cancel(ticket)
+        ticket.gather()
 
     def tick(self) -> None:
         """Call every TICK_S: deadlines pass even while no backend reports."""
@@ -140,8 +150,9 @@ class Dispatcher:
                 ticket.advance(progress.computed_tokens, progress.cached_tokens, progress.blocks, len(tokens), now_s)
                 if finish:
                     ticket.ended_by_itself = finish is Finish.STOP
-                    del opened[ticket.id]
-                    self._admission.leave(ticket)
+                    self._close(ticket)
+                if progress.scores or progress.prompt_scores:
+                    entry[1].on_scores(ticket, progress.scores, progress.prompt_scores)
                 if tokens or finish:
                     entry[1].on_tokens(ticket, tokens, finish)
         known.ledger.read(Reading(report.costs, load.claimed_blocks, load.last_job_id, report.cache_changes))
@@ -152,6 +163,9 @@ class Dispatcher:
         if known := self._replica(name, replica):
             attached = self._attached[name][replica]
             attached.load = Load.empty(attached.capacity.total_blocks)
+            for ticket in known.ledger.requests():
+                for part in ticket.parts:
+                    self._open.pop(part.id, None)
             self._admission.replica_down(name, known, cause, self.clock())
             self._act()
 
@@ -163,11 +177,13 @@ class Dispatcher:
         now_s, entry = self.clock(), self._open.get(job_id)
         if known := self._replica(name, replica):
             known.busy_until_s = max(known.busy_until_s, now_s + busy_for_s)
-        if known and entry and (job_id in known.ledger.running or job_id in known.ledger.in_lane):
-            if cause is None:
-                self._admission.place_again(entry[0], now_s)
+        if known and entry and known.ledger.holds(entry[0].sequences[0]):
+            ticket = entry[0].request
+            self._cancel_parts(ticket)
+            if cause is None and not ticket.has_answered:
+                self._admission.place_again(ticket, now_s)
             else:
-                self._admission.take_back(entry[0], cause, now_s)
+                self._admission.take_back(ticket, cause or "it took only some of the request's sequences", now_s)
             self._act()
 
     def backend_shared(self, name: str, replica: str, outside: Outside) -> None:
@@ -220,10 +236,27 @@ class Dispatcher:
 
     def _hand_over(self, ticket: Ticket) -> None:
         urgency = Urgency(ticket.rank, ticket.due_s, ticket.token_gap_s, ticket.max_prefill_s, ticket.in_batch_lane)
-        self._backend_of(ticket).submit(replace(self._open[ticket.id][1].job(ticket), urgency=urgency))
+        backend, client = self._backend_of(ticket), self._open[ticket.id][1]
+        for part in ticket.parts:
+            self._open[part.id] = part, client
+        for each in ticket.sequences:
+            backend.submit(replace(client.job(each), urgency=urgency))
+
+    def _close(self, ticket: Ticket) -> None:
+        del self._open[ticket.id]
+        self._admission.leave(ticket)
+        if (whole := ticket.whole) and not any(part.id in self._open for part in reversed(whole.parts)):
+            del self._open[whole.id]
+
+    def _cancel_parts(self, ticket: Ticket) -> None:
+        for part in ticket.parts:
+            if self._open.pop(part.id, None):
+                self._cancel(part)
 
     def _cancel(self, ticket: Ticket) -> None:
-        if ticket.started_s is not None:
+        if ticket.parts:
+            self._cancel_parts(ticket)
+        elif ticket.started_s is not None:
             known = self._replica(ticket.form.backend, ticket.replica)
             if known is None or known.up:
                 self._backend_of(ticket).cancel(ticket.id)

@@ -9,7 +9,9 @@ def ttft_s(ticket: Ticket) -> float | None:
 
 
 def tpot_s(ticket: Ticket) -> float | None:
-    """The mean gap between its tokens. None until there are two."""
+    """The mean gap between its tokens. None until there are two. Of several sequences, the slowest counts."""
+    if ticket.parts:
+        return max((gap_s for part in ticket.parts if (gap_s := tpot_s(part)) is not None), default=None)
     if ticket.first_token_s is None or ticket.last_token_s is None or ticket.generated_tokens < 2:
         return None
     return (ticket.last_token_s - ticket.first_token_s) / (ticket.generated_tokens - 1)

@@ -16,6 +16,7 @@ MINUTE_S = 60
 DAY_S = 86_400
 # Nothing says when a running request will end, so a caller that waits for one is asked to look again soon.
 _RUNNING_RETRY_S = 1.0
+_KEPT_FROM_LANE = 0.5  # of each minute's allowance, so that a batch job leaves its tenant's other requests room
 _CLOCK_GRAIN_S = 1e-6  # a float holds Unix time no finer
 
 
@@ -25,7 +26,7 @@ def utc_day(now_s: float) -> int:
 
 def tokens_to_reserve(order: Order) -> int:
     """Enough for the request wherever it ends up running."""
-    return max(len(form.prompt.tokens) + form.max_tokens for form in (order.home, *order.routes) if form is not None)
+    return max(form.most_tokens for form in (order.home, *order.routes) if form is not None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,7 @@ class Lease:
     caller: Caller
     tokens: int
     taken_s: float
+    in_lane: bool = False  # a batch job's line, which does not count as running
     settled: bool = False
 
 
@@ -72,9 +74,10 @@ class _Bucket:
         if self.spent == 0:
             self.full_s = now_s
 
-    def wait_s(self, amount: int) -> float:
+    def wait_s(self, amount: int, in_lane: bool = False) -> float:
         assert self.limit is not None
-        return max(0.0, (self.spent + amount - self.limit) * MINUTE_S / self.limit)
+        needed = min(amount + _KEPT_FROM_LANE * self.limit, self.limit) if in_lane else amount
+        return max(0.0, (self.spent + needed - self.limit) * MINUTE_S / self.limit)
 
     def correct(self, difference: int, taken_s: float) -> None:
         # Once the bucket has refilled, a refund would return the same tokens a second time.
@@ -105,19 +108,19 @@ class _Account:
             self.tokens_today = 0
         self.seen_s = now_s
 
-    def waits(self, tokens: int) -> Iterator[tuple[float, str]]:
+    def waits(self, tokens: int, in_lane: bool) -> Iterator[tuple[float, str]]:
         """Seconds until each quota has room for one more request, with the quota's key."""
         quotas = self.caller.terms.quotas
         if quotas.requests_per_minute is not None:
-            yield self.requests.wait_s(1), "requests_per_minute"
+            yield self.requests.wait_s(1, in_lane), "requests_per_minute"
         if quotas.tokens_per_minute is not None:
-            yield self.tokens.wait_s(tokens), "tokens_per_minute"
+            yield self.tokens.wait_s(tokens, in_lane), "tokens_per_minute"
         if quotas.tokens_per_day is not None:
             if self.tokens_today + tokens > quotas.tokens_per_day:
                 yield self._until_midnight_s(), "tokens_per_day"
             elif self.tokens_today + self.reserved_tokens + tokens > quotas.tokens_per_day:
                 yield _RUNNING_RETRY_S, "tokens_per_day"
-        if quotas.max_concurrent_requests is not None and self.running >= quotas.max_concurrent_requests:
+        if (limit := quotas.max_concurrent_requests) is not None and self.running >= limit and not in_lane:
             yield _RUNNING_RETRY_S, "max_concurrent_requests"
 
     def allowances(self) -> dict[str, Allowance]:
@@ -153,7 +156,7 @@ class Ledger:
         account.running = spending.running
         return ledger
 
-    def check(self, caller: Caller, tokens: int, now_s: float) -> None:
+    def check(self, caller: Caller, tokens: int, now_s: float, in_lane: bool = False) -> None:
         """Raises RefusedError if any quota lacks room, naming the one that will have it last."""
         quotas = caller.terms.quotas
         for key, limit in (("tokens_per_minute", quotas.tokens_per_minute), ("tokens_per_day", quotas.tokens_per_day)):
@@ -166,21 +169,21 @@ class Ledger:
                     rule=rule,
                 )
         account = self._account(caller, now_s)
-        wait_s, key = max(account.waits(tokens), default=(0.0, ""))
+        wait_s, key = max(account.waits(tokens, in_lane), default=(0.0, ""))
         if wait_s > _CLOCK_GRAIN_S:
             raise _refusal(caller, key, account.allowances()[key], tokens, ceil(wait_s * 1000) / 1000)
 
-    def reserve(self, caller: Caller, tokens: int, now_s: float) -> Lease:
+    def reserve(self, caller: Caller, tokens: int, now_s: float, in_lane: bool = False) -> Lease:
         """Takes from every quota, or raises RefusedError and takes from none."""
-        self.check(caller, tokens, now_s)
+        self.check(caller, tokens, now_s, in_lane)
         account, quotas = self._accounts[caller.tenant], caller.terms.quotas
         if quotas.requests_per_minute is not None:
             account.requests.spent += 1
         if quotas.tokens_per_minute is not None:
             account.tokens.spent += tokens
         account.reserved_tokens += tokens
-        account.running += 1
-        return Lease(caller, tokens, now_s)
+        account.running += not in_lane
+        return Lease(caller, tokens, now_s, in_lane)
 
     def settle(self, lease: Lease, used_tokens: int | None, now_s: float) -> int:
         """Returns the tokens charged to today. None is a refusal, which costs nothing. A repeat does nothing."""
@@ -191,7 +194,7 @@ class Ledger:
         account = self._account(self._accounts[lease.caller.tenant].caller, now_s)
         quotas = lease.caller.terms.quotas
         account.reserved_tokens -= lease.tokens
-        account.running -= 1
+        account.running -= not lease.in_lane
         if used_tokens is None and quotas.requests_per_minute is not None:
             account.requests.correct(-1, lease.taken_s)
         if quotas.tokens_per_minute is not None:
@@ -229,7 +232,8 @@ class Ledger:
             if abs(now_s - account.seen_s) < MINUTE_S:
                 return
             self._account(account.caller, now_s)
-            if not (account.running or account.requests.spent or account.tokens.spent or tenant in keep):
+            holds_leases = account.running or account.reserved_tokens
+            if not (holds_leases or account.requests.spent or account.tokens.spent or tenant in keep):
                 del self._accounts[tenant]
 
     def _account(self, caller: Caller, now_s: float) -> _Account:

@@ -24,6 +24,9 @@ class Ask:
     max_tokens: int | None = None
     deadline_ms: float | None = None
     session: str | None = None
+    n: int = 1  # replies to each prompt
+    structured: bool = False  # it has a format or a forced tool
+    batch: bool = False  # it is a line of a batch job
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +67,17 @@ class BackendLimits:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)
 
+    def shared_blocks(self, prompt_tokens: int) -> int:
+        """Those that all replies to one prompt have in common. Each computes the last token for itself."""
+        return (prompt_tokens - 1) // self.block_tokens
+
+    def blocks_of(self, form: "Form", reply_tokens: int) -> int:
+        """With every reply that long."""
+        if not form.prompts:
+            return self.blocks_for(len(form.prompt.tokens) + reply_tokens)
+        sizes = (len(prompt.tokens) for prompt in form.prompts)
+        return sum(form.n * self.blocks_for(s + reply_tokens) - (form.n - 1) * self.shared_blocks(s) for s in sizes)
+
     def blocks_within(self, percent: float | None) -> int:
         return self.total_blocks if percent is None else int(self.total_blocks * percent / 100)
 
@@ -73,9 +87,25 @@ class Form:
     """The request cut to fit one backend's window and pool, its class and its tenant."""
 
     backend: str
-    prompt: Encoded
-    max_tokens: int
+    prompt: Encoded  # the longest, if there are several
+    max_tokens: int  # of each reply
     rulings: tuple[Ruling, ...] = ()  # what made it so: reductions, a move to another class, a forced route
+    adapter: str | None = None
+    prompts: tuple[Encoded, ...] = ()  # all of them, if it has more than one sequence
+    n: int = 1  # replies to each
+
+    @property
+    def sequences(self) -> int:
+        return self.n * len(self.prompts) or 1
+
+    @property
+    def prompt_tokens(self) -> int:
+        """Every prompt once."""
+        return sum([len(prompt.tokens) for prompt in self.prompts]) if self.prompts else len(self.prompt.tokens)
+
+    @property
+    def most_tokens(self) -> int:
+        return self.prompt_tokens + self.sequences * self.max_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,3 +120,4 @@ class Order:
     # Where the class may route it, in order, less the targets that cannot take it. None is the batch lane.
     routes: tuple[Form | None, ...] = ()
     session: bytes = b""  # requests that share one prefer the same replica
+    batch: bool = False  # it belongs in the batch lane, and waits there for as long as it takes

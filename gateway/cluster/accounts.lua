@@ -1,6 +1,6 @@
 -- Tenants' quotas: the arithmetic of policies/quotas.py, which a test holds it to. A limit of 0 is none.
 
-local MINUTE_S, DAY_S, CLOCK_GRAIN_S = 60, 86400, 1e-6
+local MINUTE_S, DAY_S, CLOCK_GRAIN_S, KEPT_FROM_LANE = 60, 86400, 1e-6, 0.5
 local FIELDS = {
   "seen_s", "today", "reserved", "running",
   "requests", "requests_limit", "requests_full_s", "tokens", "tokens_limit", "tokens_full_s",
@@ -32,7 +32,8 @@ local function save(tenant, account)
   local key, entries = prefix .. "tenant:" .. tenant, {}
   for index, field in ipairs(FIELDS) do entries[2 * index - 1], entries[2 * index] = field, account[field] end
   redis.call("HSET", key, unpack(entries))
-  redis.call("EXPIRE", key, (account.today > 0 or account.running > 0) and 2 * DAY_S or 2 * MINUTE_S)
+  local lasts = account.today > 0 or account.running > 0 or account.reserved > 0
+  redis.call("EXPIRE", key, lasts and 2 * DAY_S or 2 * MINUTE_S)
 end
 
 -- Each gateway's part of the totals is noted beside them, so that it can be taken out when the gateway dies.
@@ -40,7 +41,7 @@ local function hold(tenant, account, running, reserved)
   account.running, account.reserved = math.max(0, account.running + running), math.max(0, account.reserved + reserved)
   local key = prefix .. "held:" .. gateway
   local held = cjson.decode(redis.call("HGET", key, tenant) or "[0,0]")
-  if held[1] + running > 0 then
+  if held[1] + running > 0 or held[2] + reserved > 0 then
     redis.call("HSET", key, tenant, cjson.encode({ held[1] + running, held[2] + reserved }))
   else
     redis.call("HDEL", key, tenant)
@@ -57,7 +58,8 @@ local function release_leases_of(holder)
   redis.call("DEL", prefix .. "held:" .. holder)
 end
 
-local function has_room(spent, amount, limit)
+local function has_room(spent, amount, limit, in_lane)
+  if in_lane and amount <= limit then amount = math.min(amount + KEPT_FROM_LANE * limit, limit) end
   return limit == 0 or (spent + amount - limit) * MINUTE_S / limit <= CLOCK_GRAIN_S
 end
 
@@ -71,24 +73,24 @@ function commands.look(tenant, requests_limit, tokens_limit)
   return shown(false, load(tenant, requests_limit, tokens_limit))
 end
 
-function commands.reserve(tenant, requests_limit, tokens_limit, day_limit, running_limit, tokens)
+function commands.reserve(tenant, requests_limit, tokens_limit, day_limit, running_limit, tokens, in_lane)
   local account = load(tenant, requests_limit, tokens_limit)
-  local fits = has_room(account.requests, 1, requests_limit)
-    and has_room(account.tokens, tokens, tokens_limit)
+  local fits = has_room(account.requests, 1, requests_limit, in_lane)
+    and has_room(account.tokens, tokens, tokens_limit, in_lane)
     and (day_limit == 0 or account.today + account.reserved + tokens <= day_limit)
-    and (running_limit == 0 or account.running < running_limit)
+    and (in_lane or running_limit == 0 or account.running < running_limit)
   if fits then
     if requests_limit > 0 then account.requests = account.requests + 1 end
     if tokens_limit > 0 then account.tokens = account.tokens + tokens end
-    hold(tenant, account, 1, tokens)
+    hold(tenant, account, in_lane and 0 or 1, tokens)
   end
   save(tenant, account)
   return shown(fits, account)
 end
 
-function commands.settle(tenant, reserved, charged, taken_s, requests, tokens)
+function commands.settle(tenant, reserved, charged, taken_s, requests, tokens, in_lane)
   local account = load(tenant)
-  hold(tenant, account, -1, -reserved)
+  hold(tenant, account, in_lane and 0 or -1, -reserved)
   account.today = account.today + charged
   for bucket, difference in pairs({ requests = requests, tokens = tokens }) do
     -- Once the bucket has refilled, a refund would return the same tokens a second time.

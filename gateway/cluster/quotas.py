@@ -41,28 +41,28 @@ class SharedQuotaStore:
     async def open(self, contract: Contract) -> None:
         self._listed, self._refuses_in_outage = listed_callers(contract), contract.on_outage == "refuse"
 
-    async def reserve(self, caller: Caller, tokens: int) -> Reservation:
+    async def reserve(self, caller: Caller, tokens: int, in_lane: bool = False) -> Reservation:
         if not any(limits := _limits(caller)):
-            return Reservation(Lease(caller, tokens, self._clock()), {})
+            return Reservation(Lease(caller, tokens, self._clock(), in_lane), {})
         if caller.tenant not in self._listed:
             self._unlisted[caller.tenant] = caller
             self._unlisted.move_to_end(caller.tenant)
             if len(self._unlisted) > MAX_UNLISTED_IN_USAGE:
                 self._unlisted.popitem(last=False)
         if not self._link.up:
-            return self._grant(caller, tokens, None)
+            return self._grant(caller, tokens, in_lane, None)
         granted: asyncio.Future[Reservation] = asyncio.get_running_loop().create_future()
 
         def then(result: Sequence[str] | None) -> None:
             try:
-                reservation = self._grant(caller, tokens, result)
+                reservation = self._grant(caller, tokens, in_lane, result)
             except RefusedError as error:
                 if not granted.cancelled():
                     granted.set_exception(error)
             else:
                 self._give_back(reservation) if granted.cancelled() else granted.set_result(reservation)
 
-        self._link.send(Call(["reserve", caller.tenant, *limits, tokens], then))
+        self._link.send(Call(["reserve", caller.tenant, *limits, tokens, in_lane], then))
         try:
             return await granted
         except asyncio.CancelledError:  # the caller may have left just as it was granted
@@ -94,14 +94,14 @@ class SharedQuotaStore:
     async def close(self) -> None:
         """The link, which it does not own, sends what is left."""
 
-    def _grant(self, caller: Caller, tokens: int, result: Sequence[str] | None) -> Reservation:
+    def _grant(self, caller: Caller, tokens: int, in_lane: bool, result: Sequence[str] | None) -> Reservation:
         ledger, now_s = self._ledger(caller, result)
         if result and result[0] == "1":
-            lease = Lease(caller, tokens, now_s)
+            lease = Lease(caller, tokens, now_s, in_lane)
         else:
-            check_quotas(ledger, caller, tokens, now_s)
+            check_quotas(ledger, caller, tokens, now_s, in_lane)
             assert result is None, "the store and the ledger disagree"
-            lease = ledger.reserve(caller, tokens, now_s)
+            lease = ledger.reserve(caller, tokens, now_s, in_lane)
         self._leases[lease] = result is not None
         return Reservation(lease, rate_limit_headers(ledger.allowances(caller, now_s)))
 
@@ -137,13 +137,13 @@ class SharedQuotaStore:
             return None
         requests = -1 if was_granted and used_tokens is None and quotas.requests_per_minute else 0
         tokens = (used_tokens or 0) - lease.tokens if was_granted and quotas.tokens_per_minute else 0
-        settle = ["settle", tenant, lease.tokens, charged, lease.taken_s, requests, tokens]
+        settle = ["settle", tenant, lease.tokens, charged, lease.taken_s, requests, tokens, lease.in_lane]
         return settle, ["charge", tenant, utc_day(now_s), charged] if charged else None
 
     def _restate(self) -> Iterator[Call]:
         running, reserved = Counter[str](), Counter[str]()
         for lease in self._leases:
-            running[lease.caller.tenant] += 1
+            running[lease.caller.tenant] += not lease.in_lane
             reserved[lease.caller.tenant] += lease.tokens
         yield from (Call(["hold", tenant, count, reserved[tenant]]) for tenant, count in running.items())
         charges = [["charge", tenant, day, tokens] for (tenant, day), tokens in self._owed.items()]

@@ -43,9 +43,9 @@ class LocalQuotaStore:
             await self._restore([caller for caller in callers.values() if self._needs_restoring(caller)])
         self._listed = callers
 
-    async def reserve(self, caller: Caller, tokens: int) -> Reservation:
-        now_s = await self._check(caller, tokens)
-        lease = self._ledger.reserve(caller, tokens, now_s)
+    async def reserve(self, caller: Caller, tokens: int, in_lane: bool = False) -> Reservation:
+        now_s = await self._check(caller, tokens, in_lane)
+        lease = self._ledger.reserve(caller, tokens, now_s, in_lane)
         return Reservation(lease, rate_limit_headers(self._ledger.allowances(caller, now_s)))
 
     async def check(self, caller: Caller, tokens: int) -> None:
@@ -69,7 +69,7 @@ class LocalQuotaStore:
     async def close(self) -> None:
         await asyncio.to_thread(self._daily.close)
 
-    async def _check(self, caller: Caller, tokens: int) -> float:
+    async def _check(self, caller: Caller, tokens: int, in_lane: bool = False) -> float:
         """Returns the time at which the request fits. Nothing suspends after the check."""
         self._ledger.drop_idle(self._clock(), keep=self._listed)
         if self._needs_restoring(caller):
@@ -85,7 +85,7 @@ class LocalQuotaStore:
                     retry_after_s=_UNREADABLE_RETRY_S,
                 ) from error
         now_s = self._clock()
-        check_quotas(self._ledger, caller, tokens, now_s)
+        check_quotas(self._ledger, caller, tokens, now_s, in_lane)
         return now_s
 
     def _needs_restoring(self, caller: Caller) -> bool:

@@ -34,8 +34,11 @@ class QuotaStore(Protocol):
     async def open(self, contract: Contract) -> None:
         """Call at start, and before a reload takes effect. Raises StateError if the contract cannot be served."""
 
-    async def reserve(self, caller: Caller, tokens: int) -> Reservation:
-        """Checks and takes from every quota in one step. Raises RefusedError, for a 429 QuotaExceededError."""
+    async def reserve(self, caller: Caller, tokens: int, in_lane: bool = False) -> Reservation:
+        """Checks and takes from every quota in one step. Raises RefusedError, for a 429 QuotaExceededError.
+
+        `in_lane` is for a batch job's line. It takes no concurrent request, and leaves half of each minute's allowance.
+        """
 
     async def check(self, caller: Caller, tokens: int) -> None:
         """Raises what `reserve` would, and takes nothing."""
@@ -56,10 +59,10 @@ def listed_callers(contract: Contract) -> dict[str, Caller]:
     return {name: Caller(name, tenant.terms) for name, tenant in contract.tenants.items() if name != OTHER_TENANTS}
 
 
-def check_quotas(ledger: Ledger, caller: Caller, tokens: int, now_s: float) -> None:
+def check_quotas(ledger: Ledger, caller: Caller, tokens: int, now_s: float, in_lane: bool = False) -> None:
     """Raises RefusedError, and for a 429 QuotaExceededError."""
     try:
-        ledger.check(caller, tokens, now_s)
+        ledger.check(caller, tokens, now_s, in_lane)
     except RefusedError as error:
         if error.ruling.reason is not Reason.QUOTA_EXCEEDED:
             raise

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kvgate.engine.scheduling.job import Job
-from kvgate.engine.scheduling.report import Finish
+from kvgate.engine.scheduling.report import Finish, Score
 from kvgate.gateway.ending import finish_reason_of
 from kvgate.gateway.telemetry.outcome import Outcome, outcome_of
 from kvgate.gateway.telemetry.record import Record
@@ -61,6 +61,9 @@ class Visit:
             leaps_until=ticket.prompt_tokens + min(output_tokens, ticket.form.max_tokens) - 1 if may_leap else 0,
             is_unique=self.hurried and self.prompt.is_unique,
         )
+
+    def on_scores(self, ticket: Ticket, scores: Sequence[Score], prompt_scores: Sequence[Score]) -> None:
+        """Its jobs ask for none."""
 
     def on_tokens(self, ticket: Ticket, tokens: Sequence[int], finish: Finish | None) -> None:
         assert self.ended_s is None

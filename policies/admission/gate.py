@@ -1,5 +1,6 @@
 """The door of one backend: its waiters, its replicas, and whether one more request may start or wait."""
 
+from collections.abc import Iterator
 from math import inf
 
 from kvgate.policies.admission import wording
@@ -14,7 +15,7 @@ from kvgate.policies.admission.replicas.pool import Pool
 from kvgate.policies.admission.replicas.replica import Replica
 from kvgate.policies.admission.replicas.rivals import NEWS_S, Rival, must_yield
 from kvgate.policies.admission.safeguards import Safeguards
-from kvgate.policies.admission.ticket import DEFAULT_PATIENCE_S, Ticket, target_gap_s
+from kvgate.policies.admission.ticket import DEFAULT_PATIENCE_S, LANE_PATIENCE_S, Ticket, target_gap_s
 from kvgate.policies.decisions import Reason, Ruling
 
 _SAID_BUSY = Obstacle(Reason.BACKEND_BUSY, None, "the server has asked for a pause")
@@ -49,10 +50,8 @@ class Gate:
         """For the given replica, or for any."""
         ledger = (replica or self.pool.members[0]).ledger
         costs = ledger.costs
-        ticket.kv_tokens = ledger.cached_tokens(ticket)
-        ticket.prefill_s = costs.of_prefill(ticket.kv_tokens, ticket.prompt_tokens - ticket.kv_tokens)
         ticket.reply_tokens = self.demand.of(ticket).tokens_to_come(ticket.form.max_tokens)
-        ticket.decode_s = costs.of_decodes(1, ticket.prompt_tokens + ticket.reply_tokens / 2)
+        ledger.estimate(ticket)
         # Holding others back for a pace that it would miss even alone helps nobody.
         gap_s = target_gap_s(ticket.order.traffic_class.p95_tpot_ms)
         keepable = can_keep_pace(gap_s, ticket.decode_s, costs) and not ticket.in_batch_lane
@@ -61,6 +60,8 @@ class Gate:
             ticket.due_s = ticket.arrived_s
         elif ticket.has_ttft_promise:
             ticket.due_s = ticket.promised_s
+        elif ticket.in_batch_lane:
+            ticket.due_s = ticket.arrived_s + LANE_PATIENCE_S
         else:  # a caller's own deadline buys no earlier place
             ticket.due_s = ticket.arrived_s + max(DEFAULT_PATIENCE_S, ticket.patience_s)
 
@@ -188,8 +189,8 @@ class Gate:
         for other in set(owners_of(ticket)) - {owner}:  # it may have been let out under that one in another's place
             self._unpark(other)
 
-    def start(self, ticket: Ticket, now_s: float) -> None:
-        """On the replica that it names."""
+    def start(self, ticket: Ticket, now_s: float, ids: Iterator[int]) -> None:
+        """On the replica that it names. Its parts, if it needs any, take the next `ids`."""
         replica = self.pool.replicas[ticket.replica]
         if ticket.is_waiting:
             self.waiting.remove(ticket)
@@ -199,6 +200,10 @@ class Gate:
             self.estimate(ticket, replica)
         ticket.max_prefill_s = self.safeguards.max_prefill_s(replica.ledger.costs)
         ticket.started_s = now_s
+        if ticket.form.prompts:
+            ticket.split(ids, replica.ledger.limits)
+            for part in ticket.parts:
+                replica.ledger.estimate(part)
         self.waiting.queue_of(ticket).charge_start(ticket)
         self.pool.add(ticket)
         if not ticket.in_batch_lane:
@@ -209,8 +214,10 @@ class Gate:
             self.waiting.remove(ticket)
         else:
             self.pool.remove(ticket)
+            ticket.gather()
             self.waiting.queue_of(ticket).charge_end(ticket)
-            self.demand.of(ticket).observe_reply(ticket.generated_tokens, ticket.ended_by_itself)
+            for each in () if ticket.order.batch else ticket.sequences:  # a job's replies say nothing of the class's
+                self.demand.of(ticket).observe_reply(each.generated_tokens, each.ended_by_itself)
         for owner in owners_of(ticket):
             self._unpark(owner)
         if self.idle:

@@ -56,12 +56,13 @@ class Admission:
         return actions
 
     def open_ticket(self, order: Order, arrived_s: float) -> Ticket:
-        return Ticket(next(self._ids), order, arrived_s, order.home, list(order.home.rulings))
+        return Ticket(next(self._ids), order, arrived_s, order.home, list(order.home.rulings), order.batch)
 
     def arrive(self, ticket: Ticket, now_s: float) -> None:
         self._retries = min(self._retries + _RETRIES_PER_ARRIVAL, _MAX_RETRIES_SAVED)
         ruling = placement.place(ticket, self.gates, now_s)
-        self.gates[ticket.order.home.backend].demand.offered_s.add(ticket.work_s, now_s)
+        if not ticket.order.batch:  # a job takes what is spare, so it asks for no more replicas
+            self.gates[ticket.order.home.backend].demand.offered_s.add(ticket.work_s, now_s)
         self._enact(ticket, ruling, now_s)
 
     def preview(self, ticket: Ticket, now_s: float) -> None:
@@ -73,6 +74,8 @@ class Admission:
 
     def leave(self, ticket: Ticket) -> bool:
         """False if it had already left. A waiter takes its place at the backend's next report."""
+        if ticket.whole is not None:
+            return self._leave_part(ticket, ticket.whole)
         if self._live.pop(ticket.id, None) is None:
             return False
         self._with_deadline.pop(ticket.id, None)
@@ -86,7 +89,7 @@ class Admission:
             if refusal:
                 self._evict(ticket, refusal, now_s)
             else:
-                gate.start(ticket, now_s)
+                gate.start(ticket, now_s, self._ids)
                 self._actions.append(Start(ticket))
 
     def tick(self, now_s: float) -> None:
@@ -104,12 +107,13 @@ class Admission:
                 self.advance(name, now_s)
 
     def fail(self, ticket: Ticket, refusal: Ruling, now_s: float) -> None:
-        if self.leave(ticket):
-            self._refuse(ticket, refusal, now_s)
+        """A part takes its whole request with it."""
+        if self.leave(ticket.request):
+            self._refuse(ticket.request, refusal, now_s)
 
     def take_back(self, ticket: Ticket, cause: str, now_s: float) -> None:
         """A replica failed it. If it has not answered yet it is placed anew, once, and elsewhere if that can be."""
-        if ticket.first_token_s is not None or ticket.failed_on is not None or self._retries < 1:
+        if ticket.has_answered or ticket.failed_on is not None or self._retries < 1:
             self.fail(ticket, wording.backend_failed(ticket.form.backend, cause), now_s)
         else:
             self._retries -= 1
@@ -119,6 +123,7 @@ class Admission:
     def place_again(self, ticket: Ticket, now_s: float) -> None:
         if self.leave(ticket):
             ticket.started_s, ticket.computed_tokens, ticket.displaces, ticket.favoured = None, 0, False, False
+            ticket.parts = ()
             if ticket.in_batch_lane:
                 self._enact(ticket, wording.in_lane(starts_now=False), now_s)
             else:
@@ -133,7 +138,7 @@ class Admission:
     def replica_down(self, backend: str, replica: Replica, cause: str, now_s: float) -> None:
         pool, ledger = self.gates[backend].pool, replica.ledger
         pool.lose(replica)
-        for ticket in [*ledger.running.values(), *ledger.in_lane.values()]:
+        for ticket in ledger.requests():
             if pool.up or ticket.order.routes:
                 self.take_back(ticket, cause, now_s)
             else:  # it may be what brought the server down
@@ -148,6 +153,16 @@ class Admission:
         for ticket in list(self._live.values()):
             self.fail(ticket, wording.shutting_down(), now_s)
 
+    def _leave_part(self, part: Ticket, whole: Ticket) -> bool:
+        """The last to leave takes the request out."""
+        replica = self.gates[part.form.backend].pool.replicas.get(part.replica)
+        if replica is None or not replica.ledger.holds(part):
+            return False
+        replica.ledger.remove(part)
+        if not any(map(replica.ledger.holds, reversed(whole.parts))):
+            self.leave(whole)
+        return True
+
     def _enact(self, ticket: Ticket, ruling: Ruling, now_s: float) -> None:
         if ruling.decision is Decision.REFUSE:
             self._refuse(ticket, ruling, now_s)
@@ -158,7 +173,7 @@ class Admission:
             self._with_deadline[ticket.id] = ticket
         if ruling.decision is Decision.ACCEPT:
             _note(ticket, ruling)
-            gate.start(ticket, now_s)
+            gate.start(ticket, now_s, self._ids)
             self._actions.append(Start(ticket))
             return
         gate.enqueue(ticket)

@@ -18,6 +18,8 @@ _FAR_OVER_SHARE = 3  # times as many running requests for its weight
 def place(ticket: Ticket, gates: Mapping[str, Gate], now_s: float) -> Ruling:
     """Returns ACCEPT, DELAY or REFUSE, having noted any route or reduction on the ticket."""
     gate = gates[ticket.form.backend]
+    if ticket.order.batch:
+        return _join_lane(ticket, gate, now_s)
     if (floor := ticket.order.traffic_class.min_output_tokens) is not None:
         gate.estimate(ticket)
         cap = max(floor, gate.demand.of(ticket).reply_caps[gate.is_under_share(ticket)].at(now_s))
@@ -118,8 +120,12 @@ def _enter_lane(ticket: Ticket, gate: Gate, now_s: float) -> Ruling | None:
     if not gate.up or ticket.order.deadline_ms is not None:
         return None
     ticket.form, ticket.in_batch_lane = ticket.order.home, True
+    return _join_lane(ticket, gate, now_s)
+
+
+def _join_lane(ticket: Ticket, gate: Gate, now_s: float) -> Ruling:
     gate.estimate(ticket)
-    is_next = not (gate.waiting.contenders or gate.waiting.lane)
+    is_next = gate.up and not (gate.waiting.contenders or gate.waiting.lane)
     return wording.in_lane(is_next and find_spare_room(gate, ticket, now_s))
 
 

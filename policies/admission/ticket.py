@@ -1,12 +1,17 @@
-"""One request's way through admission."""
+"""One request's way through admission.
 
-from dataclasses import dataclass, field
+A request with several sequences waits, is judged and is charged as one ticket. When it starts, it splits into parts,
+which are ordinary tickets of one sequence each: a replica's ledger and its forecast see only those.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Literal
 
 from kvgate.policies.contract.model import Priority
 from kvgate.policies.decisions import Ruling
-from kvgate.policies.request import Form, Order
+from kvgate.policies.request import BackendLimits, Form, Order
 
 Resource = Literal["prefill", "decode", "kv"]
 
@@ -35,6 +40,11 @@ class Ticket:
     peak_blocks: int = 0
     ended_by_itself: bool = False  # at an end token or a stop string, rather than by a limit or a cancel
 
+    parts: Sequence["Ticket"] = ()  # prompt by prompt
+    whole: "Ticket | None" = field(default=None, repr=False)  # of a part
+    index: int = 0  # among the parts
+    shared_blocks: int = 0  # of its prompt, which an earlier part computes and is counted for
+
     # Its standing in the queue and in the engine.
     is_waiting: bool = False
     has_waited: bool = False
@@ -50,7 +60,7 @@ class Ticket:
     # Estimates, refreshed while it waits.
     kv_tokens: int = 0  # positions that need no prefill: cached, or computed and not since preempted
     prefill_s: float = 0.0
-    reply_tokens: float = 0.0
+    reply_tokens: float = 0.0  # of each sequence
     decode_s: float = 0.0  # its part of each step, on average over its reply
     queue_key: float = 0.0
     review_at_s: float = -inf
@@ -67,13 +77,56 @@ class Ticket:
             self.generated_tokens += new_tokens
             self.last_token_s = now_s
 
+    def split(self, ids: Iterator[int], limits: BackendLimits) -> None:
+        """Gives it new parts, with its standing. Their estimates are still those of the whole."""
+        form = self.form
+        self.parts = parts = []
+        for prompt in form.prompts:
+            own = Form(form.backend, prompt, form.max_tokens, adapter=form.adapter)
+            for choice in range(form.n):
+                shared = limits.shared_blocks(len(prompt.tokens)) if choice else 0
+                parts.append(
+                    replace(self, id=next(ids), form=own, parts=(), whole=self, index=len(parts), shared_blocks=shared)
+                )
+
+    def gather(self) -> None:
+        """Brings its counts up to date with its parts'. A prompt counts once, by its first reply."""
+        if not (parts := self.parts):
+            return
+        firsts = parts[:: self.form.n]
+        self.computed_tokens = sum(part.computed_tokens for part in firsts)
+        self.cached_tokens = sum(part.cached_tokens for part in firsts)
+        self.generated_tokens = sum(part.generated_tokens for part in parts)
+        self.peak_blocks = sum(max(0, part.peak_blocks - part.shared_blocks) for part in parts)
+        self.first_token_s = min((p.first_token_s for p in parts if p.first_token_s is not None), default=None)
+        self.last_token_s = max((p.last_token_s for p in parts if p.last_token_s is not None), default=None)
+
+    @property
+    def request(self) -> "Ticket":
+        return self.whole or self
+
+    @property
+    def sequences(self) -> Sequence["Ticket"]:
+        """Once it has started."""
+        return self.parts or (self,)
+
+    @property
+    def has_answered(self) -> bool:
+        """Whether any sequence of its request has a token."""
+        return any(each.first_token_s is not None for each in self.request.sequences)
+
     @property
     def rank(self) -> Priority:
         return Priority.HIGH if self.favoured else self.order.priority
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self.form.prompt.tokens)
+        form = self.form
+        return form.prompt_tokens if form.prompts else len(form.prompt.tokens)
+
+    @property
+    def expected_tokens(self) -> float:
+        return self.prompt_tokens + self.form.sequences * self.reply_tokens
 
     @property
     def context_tokens(self) -> int:
@@ -110,7 +163,7 @@ class Ticket:
     def patience_s(self) -> float:
         """The longest that it may wait."""
         if self.in_batch_lane:
-            return LANE_PATIENCE_S
+            return inf if self.order.batch else LANE_PATIENCE_S
         traffic_class = self.order.traffic_class
         limit_ms = traffic_class.p95_ttft_ms if traffic_class.max_queue_ms is None else traffic_class.max_queue_ms
         return DEFAULT_PATIENCE_S if limit_ms is None else limit_ms / 1000

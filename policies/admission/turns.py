@@ -76,9 +76,11 @@ def hopeless_prefills(gate: Gate, now_s: float) -> list[Ticket]:
             continue  # its progress is a guess, and a guess is no reason to take a request back
         unanswered = [ticket for ticket in replica.ledger.running.values() if ticket.first_token_s is None]
         if len(unanswered) + gate.waiting.contenders > 1 and any(ticket.has_ttft_promise for ticket in unanswered):
-            doomed += [t for t in gate.forecaster(replica, now_s).doomed(now_s) if t.first_token_s is None]
+            doomed += [t for t in gate.forecaster(replica, now_s).doomed(now_s) if not t.has_answered]
     # A class with routes or a max_queue_ms would rather be late than refused.
-    return [t for t in doomed if not t.order.routes and t.order.traffic_class.max_queue_ms is None]
+    doomed = [t for t in doomed if not t.order.routes and t.order.traffic_class.max_queue_ms is None]
+    # A request's first token is its first part's.
+    return [ticket.request for ticket in doomed if ticket.index == 0]
 
 
 def _has_spare_room(gate: Gate, replica: Replica, ticket: Ticket, now_s: float) -> bool:
@@ -91,7 +93,7 @@ def _has_spare_room(gate: Gate, replica: Replica, ticket: Ticket, now_s: float) 
         return False  # such a server would not make it yield
     return (
         prefill_s <= gate.forecaster(replica, now_s).in_hand_s
-        and len(ledger.running) + len(ledger.in_lane) < ledger.machine.step_sequences
+        and len(ledger.running) + len(ledger.in_lane) + ticket.form.sequences <= ledger.machine.step_sequences
         and blocks <= ledger.limits.blocks_within(gate.safeguards.guard_percent)
     )
 

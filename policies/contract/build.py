@@ -54,7 +54,7 @@ def terms_of(data: Data, section: str, name: str) -> Terms:
     quotas: dict[str, Any] = {}
     rules = {}
     for origin, layer in ((f"plans.{plan}", data.get("plans", {}).get(plan, {})), (f"{section}.{name}", own)):
-        for key, convert in (("weight", float), ("classes", tuple), ("backends", tuple)):
+        for key, convert in (("weight", float), ("classes", tuple), ("backends", tuple), ("adapters", tuple)):
             if key in layer:
                 settings[key], rules[key] = convert(layer[key]), f"{origin}.{key}"
         for key, limit in layer.get("quotas", {}).items():
@@ -88,8 +88,10 @@ def _contract(data: Data, folder: Path | None) -> Contract:
 
 
 def _backend(name: str, spec: Data, folder: Path | None) -> BackendSpec:
+    model_names = tuple(spec.get("model_names", ()))
     if "upstream" in spec:
-        return BackendSpec(name, EngineSpec(), tuple(spec.get("model_names", ())), _upstream(spec["upstream"], folder))
+        adapters = {adapter: adapter for adapter in spec["upstream"].get("adapters", ())}
+        return BackendSpec(name, EngineSpec(), model_names, _upstream(spec["upstream"], folder), adapters)
     engine = spec.get("engine", {})
     kv_cache = engine.get("kv_cache", {})
     speculation = engine.get("speculation", {})
@@ -104,8 +106,10 @@ def _backend(name: str, spec: Data, folder: Path | None) -> BackendSpec:
             kv_dtype=kv_cache.get("dtype", "auto"),
             ngram_speculation=speculation.get("ngram", False),
             draft_model=_model(speculation["draft_model"], folder) if "draft_model" in speculation else None,
+            **{key: engine[key] for key in ("max_resident_adapters", "max_adapter_rank") if key in engine},
         ),
-        tuple(spec.get("model_names", ())),
+        model_names,
+        adapters={adapter: _model(place, folder) for adapter, place in engine.get("adapters", {}).items()},
     )
 
 
@@ -149,6 +153,7 @@ def _traffic_class(name: str, spec: Data) -> TrafficClass:
         max_queue_ms=spec.get("max_queue_ms"),
         max_kv_percent=spec.get("max_kv_percent"),
         expected=Expected(**spec["expected"]) if "expected" in spec else None,
+        require_structured_output=spec.get("require_structured_output", False),
     )
 
 
@@ -169,4 +174,4 @@ def _meaning(value: Any) -> Any:
     if isinstance(value, Path):
         return value.as_posix()
     settings = ((spec, getattr(value, spec.name)) for spec in fields(value) if spec.compare)
-    return {spec.name: setting for spec, setting in settings if setting != spec.default}
+    return {spec.name: setting for spec, setting in settings if setting != spec.metadata.get("default", spec.default)}

@@ -5,6 +5,7 @@ They run even when the document has errors, so any key may be absent; those pres
 
 from collections.abc import Collection, Iterator
 
+from kvgate.policies.contract.adapter_checks import adapters_of, check_adapters
 from kvgate.policies.contract.build import DEFAULT_BACKENDS, Data, identity_of, terms_of
 from kvgate.policies.contract.diagnostics import Code, quote, suggest
 from kvgate.policies.contract.document import Document, KeyPath
@@ -21,6 +22,7 @@ def check_meaning(document: Document) -> None:
     for name, spec in data.get("backends", {}).items():
         _check_device(document, ("backends", name, "engine"), spec.get("engine", {}))
     check_upstreams(document)
+    check_adapters(document)
     for name, spec in data.get("traffic_classes", {}).items():
         _check_queueing(document, ("traffic_classes", name), spec)
         _check_reduction(document, ("traffic_classes", name), spec)
@@ -104,6 +106,9 @@ def _check_model_names(document: Document) -> None:
         claim(data["model_class"], f"backend {quote(next(iter(backends or DEFAULT_BACKENDS)))}", ("model_class",))
     for name in data.get("traffic_classes", {}):
         claim(name, f"class {quote(name)}", ("traffic_classes", name), at_key=True)
+    for name, spec in backends.items():  # several backends may have one adapter, as they may run one model
+        for adapter, path in adapters_of(name, spec):
+            claim(adapter, f"adapter {quote(adapter)}", path, at_key="engine" in path[2:3])
     if BATCH_LANE in backends:
         message = f"`{BATCH_LANE}` is the name of the built-in background lane"
         document.report(Code.RESERVED_NAME, ("backends", BATCH_LANE), message, "rename the backend", at_key=True)

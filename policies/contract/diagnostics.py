@@ -39,7 +39,7 @@ class Code(StrEnum):
     AMBIGUOUS_VALUE = "ambiguous-value", "error", "A number can be read in two ways."
     OUT_OF_RANGE = "out-of-range", "error", "A number, list or mapping is too small or too large."
     UNSUPPORTED = "unsupported", "error", "This release does not support the key, value or version."
-    UNKNOWN_NAME = "unknown-name", "error", "A name refers to no backend, class or plan."
+    UNKNOWN_NAME = "unknown-name", "error", "A name refers to no backend, adapter, class or plan."
     NAME_CLASH = "name-clash", "error", "One name stands for two things that a request's `model` can select."
     RESERVED_NAME = "reserved-name", "error", "A backend is named `batch`."
     CONTRADICTION = "contradiction", "error", "Two settings cannot both hold."

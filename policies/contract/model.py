@@ -69,6 +69,8 @@ class EngineSpec:
     kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
     ngram_speculation: bool = False
     draft_model: str | None = None
+    max_resident_adapters: int = 8
+    max_adapter_rank: int = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +91,8 @@ class BackendSpec:
     engine: EngineSpec = EngineSpec()  # means nothing beside an `upstream`
     model_names: tuple[str, ...] = ()
     upstream: UpstreamSpec | None = None
+    # By name: an engine's folder, or the name again for an upstream. Kept apart from both, as a reload may change them.
+    adapters: Mapping[str, str] = field(default_factory=dict, metadata={"default": {}})
 
     @property
     def path(self) -> str:
@@ -142,6 +146,7 @@ class TrafficClass:
     max_queue_ms: float | None = None
     max_kv_percent: float | None = None
     expected: Expected | None = None
+    require_structured_output: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +169,7 @@ class Terms:
     quotas: Quotas = Quotas()
     # The contract path that set each key: {"quotas.tokens_per_day": "plans.free.quotas.tokens_per_day"}.
     rules: Mapping[str, str] = field(default_factory=dict, compare=False)
+    adapters: tuple[str, ...] | None = None  # None: all
 
 
 @dataclass(frozen=True, slots=True)

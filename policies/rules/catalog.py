@@ -12,7 +12,7 @@ class Catalog:
     def __init__(self, contract: Contract) -> None:
         self._classes = contract.traffic_classes
         self._backends = tuple(contract.backends)
-        self._refuses_unknown_models = any(spec.model_names for spec in contract.backends.values())
+        self._refuses_unknown_models = any(spec.model_names or spec.adapters for spec in contract.backends.values())
         # A name can have several backends, since two may run the same model.
         self._backends_named: dict[str, list[str]] = {}
         for spec in contract.backends.values():
@@ -20,14 +20,27 @@ class Catalog:
                 self._backends_named.setdefault(name, []).append(spec.name)
         if contract.model_class is not None:
             self._backends_named.setdefault(contract.model_class, [self._backends[0]])
+        self._backends_with: dict[str, list[str]] = {}  # by adapter
+        for spec in contract.backends.values():
+            for name in spec.adapters:
+                self._backends_with.setdefault(name, []).append(spec.name)
+        self._backends_named |= self._backends_with
 
     def models(self, caller: Caller) -> list[str]:
         names = [name for name, backends in self._backends_named.items() if any(may_use(caller, b) for b in backends)]
+        names = [name for name in names if name not in self._backends_with or _may_use_adapter(caller, name)]
         names += [c.name for c in self.classes(caller) if c.backend is None or may_use(caller, c.backend)]
         return list(dict.fromkeys(names))
 
     def knows(self, model: str | None) -> bool:
         return model in self._backends_named or model in self._classes
+
+    def adapter(self, model: str | None) -> str | None:
+        return model if model in self._backends_with else None
+
+    def can_serve(self, backend: str, model: str | None) -> bool:
+        """Any backend can stand in for another's model, but not for an adapter that it lacks."""
+        return model not in self._backends_with or backend in self._backends_with[model]
 
     def classes(self, caller: Caller) -> Sequence[TrafficClass]:
         """In the tenant's order, else the file's."""
@@ -64,6 +77,11 @@ class Catalog:
         backends: Sequence[str] = self._backends
         if model in self._backends_named:
             backends = self._backends_named[model]
+            if model in self._backends_with and not _may_use_adapter(caller, model):
+                rule = rule_of(caller.terms, "adapters")
+                message = f"Tenant {quoted(caller.tenant)} may not use adapter {model} ({rule})."
+                message += f" {self._model_advice(caller)}"
+                raise RefusedError(Reason.MODEL_NOT_ALLOWED, message, rule=rule, param="model")
         elif model and self._refuses_unknown_models and model not in self._classes:
             raise RefusedError(
                 Reason.UNKNOWN_MODEL,
@@ -83,6 +101,16 @@ class Catalog:
             param="model",
         )
 
+    def lacks_adapter(self, traffic_class: TrafficClass, adapter: str | None) -> RefusedError:
+        rule = f"traffic_classes.{traffic_class.name}.backend"
+        return RefusedError(
+            Reason.INVALID_REQUEST,
+            f"Class {traffic_class.name} runs on backend {traffic_class.backend} ({rule}), which does not have "
+            f"adapter {adapter}. Use another class or another `model`.",
+            rule=rule,
+            param="model",
+        )
+
     def _class_advice(self, caller: Caller) -> str:
         return f"Use one of: {listed([c.name for c in self.classes(caller)])}."
 
@@ -92,3 +120,7 @@ class Catalog:
 
 def may_use(caller: Caller, backend: str) -> bool:
     return caller.terms.backends is None or backend in caller.terms.backends
+
+
+def _may_use_adapter(caller: Caller, adapter: str) -> bool:
+    return caller.terms.adapters is None or adapter in caller.terms.adapters

@@ -1,25 +1,13 @@
 """Cuts a request to one backend, or says why it can never run there."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from kvgate.policies.contract.model import BackendSpec, Contract, Terms, TrafficClass
 from kvgate.policies.decisions import Decision, Reason, Reduction, RefusedError, Ruling
 from kvgate.policies.request import BackendLimits, Encoded, Form, Prompt
-from kvgate.policies.wording import rule_of
+from kvgate.policies.rules.ceilings import Ceiling, prompt_ceilings, total_ceilings
 
 _LOADING_RETRY_S = 5.0
-
-
-@dataclass(frozen=True, slots=True)
-class _Ceiling:
-    tokens: int
-    reason: Reason
-    rule: str
-    statement: str  # opens a sentence, and the number of tokens completes it
-
-    def __str__(self) -> str:
-        return f"{self.statement} {self.tokens} tokens ({self.rule})"
 
 
 class Fitter:
@@ -49,8 +37,8 @@ class Fitter:
     def fit(self, traffic_class: TrafficClass, backend: str, max_tokens: int | None) -> Form:
         """`max_tokens` is already within the class's limit. Raises RefusedError."""
         prompt = self.whole(backend)
-        on_prompt = _prompt_ceilings(traffic_class, self._terms)
-        on_total = _total_ceilings(traffic_class, self._terms, self._specs[backend].path, self._limits[backend])
+        on_prompt = prompt_ceilings(traffic_class, self._terms)
+        on_total = total_ceilings(traffic_class, self._terms, self._specs[backend].path, self._limits[backend])
         tightest = min(on_total, key=lambda ceiling: ceiling.tokens)
         rulings: list[Ruling] = []
 
@@ -87,8 +75,8 @@ class Fitter:
         traffic_class: TrafficClass,
         backend: str,
         max_tokens: int | None,
-        on_prompt: list[_Ceiling],
-        total: _Ceiling,
+        on_prompt: list[Ceiling],
+        total: Ceiling,
     ) -> tuple[Encoded, Ruling] | None:
         strategy = traffic_class.prompt_strategy
         if strategy is None:
@@ -125,7 +113,7 @@ def oversized_limits(contract: Contract, limits: Mapping[str, BackendLimits]) ->
         for backend in [traffic_class.backend] if traffic_class.backend else contract.backends:
             if backend not in limits:
                 continue
-            ceilings = _total_ceilings(traffic_class, Terms(), contract.backends[backend].path, limits[backend])
+            ceilings = total_ceilings(traffic_class, Terms(), contract.backends[backend].path, limits[backend])
             ceiling = min(ceilings, key=lambda each: each.tokens)
             if largest > ceiling.tokens:
                 warnings.append(
@@ -140,8 +128,8 @@ def size_limits(
     traffic_class: TrafficClass, terms: Terms, spec: BackendSpec, limits: BackendLimits
 ) -> tuple[dict[str, int], dict[str, int]]:
     """In tokens, by rule: those on the prompt, and those on the prompt and the reply together."""
-    on_prompt = _prompt_ceilings(traffic_class, terms)
-    on_total = _total_ceilings(traffic_class, terms, spec.path, limits)
+    on_prompt = prompt_ceilings(traffic_class, terms)
+    on_total = total_ceilings(traffic_class, terms, spec.path, limits)
     return {each.rule: each.tokens for each in on_prompt}, {each.rule: each.tokens for each in on_total}
 
 
@@ -155,47 +143,7 @@ def _reply_room(traffic_class: TrafficClass, max_tokens: int | None, total_token
     return min(max_tokens, max(traffic_class.min_output_tokens, half))
 
 
-def _prompt_ceilings(traffic_class: TrafficClass, terms: Terms) -> list[_Ceiling]:
-    name = traffic_class.name
-    rule = f"traffic_classes.{name}.max_prompt_tokens"
-    statement = f"Class {name} takes prompts of up to"
-    ceilings = [_Ceiling(traffic_class.max_prompt_tokens, Reason.PROMPT_EXCEEDS_CLASS_BUDGET, rule, statement)]
-    if (tokens := terms.quotas.max_prompt_tokens) is not None:
-        rule = rule_of(terms, "quotas.max_prompt_tokens")
-        ceilings.append(_Ceiling(tokens, Reason.EXCEEDS_TENANT_LIMIT, rule, "The tenant may send prompts of up to"))
-    return ceilings
-
-
-def _total_ceilings(traffic_class: TrafficClass, terms: Terms, server: str, limits: BackendLimits) -> list[_Ceiling]:
-    """The limits on prompt plus output, the most basic first. `server` is the backend's contract path."""
-
-    def share(percent: float | None) -> int:
-        return limits.blocks_within(percent) * limits.block_tokens
-
-    quotas = terms.quotas
-    # Client libraries recognize an overflow by the wording of the first.
-    window, pool = "This model's maximum context length is", "The whole KV pool holds"
-    ceilings = [
-        _Ceiling(limits.context_tokens, Reason.EXCEEDS_MODEL_CONTEXT, f"{server}.model", window),
-        _Ceiling(share(None), Reason.EXCEEDS_KV_CAPACITY, f"{server}.kv_cache.tokens", pool),
-    ]
-    if (percent := traffic_class.max_kv_percent) is not None:
-        rule = f"traffic_classes.{traffic_class.name}.max_kv_percent"
-        statement = f"The class's {percent:g}% of the KV pool holds"
-        ceilings.append(_Ceiling(share(percent), Reason.EXCEEDS_KV_CAPACITY, rule, statement))
-    if (percent := quotas.max_kv_percent) is not None:
-        rule = rule_of(terms, "quotas.max_kv_percent")
-        statement = f"The tenant's {percent:g}% of the KV pool holds"
-        ceilings.append(_Ceiling(share(percent), Reason.EXCEEDS_TENANT_LIMIT, rule, statement))
-    for period, tokens in (("minute", quotas.tokens_per_minute), ("day", quotas.tokens_per_day)):
-        if tokens is not None:
-            rule = rule_of(terms, f"quotas.tokens_per_{period}")
-            statement = f"The tenant's whole allowance for a {period} is"
-            ceilings.append(_Ceiling(tokens, Reason.EXCEEDS_TENANT_LIMIT, rule, statement))
-    return ceilings
-
-
-def _prompt_refusal(ceiling: _Ceiling, prompt_tokens: int, traffic_class: TrafficClass) -> RefusedError:
+def _prompt_refusal(ceiling: Ceiling, prompt_tokens: int, traffic_class: TrafficClass) -> RefusedError:
     despite = f" even after {traffic_class.prompt_strategy}" if traffic_class.prompt_strategy else ""
     or_else = ", or use a class with a larger limit" if ceiling.reason is Reason.PROMPT_EXCEEDS_CLASS_BUDGET else ""
     return RefusedError(
@@ -207,7 +155,7 @@ def _prompt_refusal(ceiling: _Ceiling, prompt_tokens: int, traffic_class: Traffi
 
 
 def _total_refusal(
-    ceilings: list[_Ceiling], tightest: _Ceiling, prompt_tokens: int, max_tokens: int | None
+    ceilings: list[Ceiling], tightest: Ceiling, prompt_tokens: int, max_tokens: int | None
 ) -> RefusedError:
     """Names the most basic limit that is broken, and advises by the tightest, so that one change is enough."""
     needed = prompt_tokens + (max_tokens or 1)

@@ -9,6 +9,7 @@ from kvgate.policies.decisions import Decision, Reason, Reduction, RefusedError,
 from kvgate.policies.request import Ask, BackendLimits, Caller, Form, Order, Prompt
 from kvgate.policies.rules.catalog import Catalog, may_use
 from kvgate.policies.rules.fitting import Fitter
+from kvgate.policies.rules.several import SeveralFitter
 from kvgate.policies.wording import quoted, rule_of
 
 # Another backend may have a larger window or pool. The tenant's limits count, since one is a share of the pool.
@@ -31,20 +32,31 @@ class Rules:
         """Whether the contract has this name for `model`, whoever may use it."""
         return self._catalog.knows(model)
 
-    def order(self, caller: Caller, ask: Ask, prompt: Prompt, limits: Mapping[str, BackendLimits]) -> Order:
+    def adapter(self, model: str | None) -> str | None:
+        """`model` itself if it names an adapter."""
+        return self._catalog.adapter(model)
+
+    def order(
+        self, caller: Caller, ask: Ask, prompt: Prompt | tuple[Prompt, ...], limits: Mapping[str, BackendLimits]
+    ) -> Order:
         """Raises RefusedError."""
         stated = self._catalog.stated_class(caller, ask)
         backend = self._catalog.stated_backend(caller, ask.model)
-        fitter = Fitter(caller.terms, prompt, self._backends, limits)
+        prompts = prompt if isinstance(prompt, tuple) else (prompt,)
+        fitter: Fitter | SeveralFitter
+        if len(prompts) == ask.n == 1:
+            fitter = Fitter(caller.terms, prompts[0], self._backends, limits)
+        else:
+            fitter = SeveralFitter(caller.terms, prompts, ask.n, self._backends, limits)
         if stated is None:
-            return self._order_in(self._choose_class(caller, backend, fitter), caller, ask, backend, fitter)
+            return self._order_in(self._choose_class(caller, ask, backend, fitter), caller, ask, backend, fitter)
         try:
             return self._order_in(stated, caller, ask, backend, fitter)
         except RefusedError as error:
             too_long = error.ruling.reason is Reason.PROMPT_EXCEEDS_CLASS_BUDGET
             if not too_long or self._guards.reject_if_prompt_exceeds_class_budget:
                 raise
-        chosen = self._choose_class(caller, backend, fitter)
+        chosen = self._choose_class(caller, ask, backend, fitter)
         move = Ruling(
             Decision.ACCEPT,
             Reason.PROMPT_EXCEEDS_CLASS_BUDGET,
@@ -54,7 +66,7 @@ class Rules:
         )
         return self._order_in(chosen, caller, ask, backend, fitter, (move,))
 
-    def _choose_class(self, caller: Caller, backend: str, fitter: Fitter) -> TrafficClass:
+    def _choose_class(self, caller: Caller, ask: Ask, backend: str, fitter: Fitter | SeveralFitter) -> TrafficClass:
         """The first that fits; else the largest that may cut the prompt; else the largest, which will refuse it."""
         allowed = self._catalog.classes(caller)
         if not allowed:
@@ -64,10 +76,15 @@ class Rules:
         usable = [candidate for candidate in allowed if may_use(caller, candidate.backend or backend)]
         if not usable:
             raise self._catalog.barred(caller, allowed[0].backend or backend)
+        usable = [candidate for candidate in usable if self._suits(candidate, ask, backend)] or usable
         for candidate in usable:
             if len(fitter.whole(candidate.backend or backend).tokens) <= candidate.max_prompt_tokens:
                 return candidate
         return max(usable, key=lambda candidate: (candidate.prompt_strategy is not None, candidate.max_prompt_tokens))
+
+    def _suits(self, traffic_class: TrafficClass, ask: Ask, backend: str) -> bool:
+        has_format = ask.structured or not traffic_class.require_structured_output
+        return has_format and self._catalog.can_serve(traffic_class.backend or backend, ask.model)
 
     def _order_in(
         self,
@@ -75,12 +92,16 @@ class Rules:
         caller: Caller,
         ask: Ask,
         stated_backend: str,
-        fitter: Fitter,
+        fitter: Fitter | SeveralFitter,
         earlier: tuple[Ruling, ...] = (),
     ) -> Order:
         backend = traffic_class.backend or stated_backend
         if not may_use(caller, backend):
             raise self._catalog.barred(caller, backend)
+        if not self._catalog.can_serve(backend, ask.model):
+            raise self._catalog.lacks_adapter(traffic_class, ask.model)
+        if traffic_class.require_structured_output and not ask.structured:
+            raise _lacks_format(traffic_class)
         max_tokens = None if ask.max_tokens is None else min(ask.max_tokens, traffic_class.max_output_tokens)
 
         misfit: RefusedError | None = None
@@ -93,13 +114,15 @@ class Rules:
             misfit = error
         # After the prompt guard, which may yet move the request to a class with another output limit.
         earlier += self._guard_output(traffic_class, ask.max_tokens)
-        for target in _targets(traffic_class):
+        for target in () if ask.batch else _targets(traffic_class):
             if target == BATCH_LANE:
                 forms.append(None)
-            elif target != backend and may_use(caller, target):
+            elif target != backend and may_use(caller, target) and self._catalog.can_serve(target, ask.model):
                 with suppress(RefusedError):
                     forms.append(fitter.fit(traffic_class, target, max_tokens))
         forms = [form and replace(form, rulings=earlier + form.rulings) for form in forms] if earlier else forms
+        if adapter := self._catalog.adapter(ask.model):
+            forms = [form and replace(form, adapter=adapter) for form in forms]
 
         home = next((form for form in forms if form is not None), None)
         if home is None:
@@ -117,7 +140,8 @@ class Rules:
             home = replace(home, rulings=(*home.rulings, route))
         priority = traffic_class.priority if ask.priority is None else max(traffic_class.priority, ask.priority)
         session = f"{caller.tenant}\0{ask.session}".encode(errors="surrogatepass") if ask.session else b""
-        return Order(caller, traffic_class, priority, ask.deadline_ms, home, routes, session)
+        deadline_ms = None if ask.batch else ask.deadline_ms
+        return Order(caller, traffic_class, priority, deadline_ms, home, routes, session, ask.batch)
 
     def _guard_output(self, traffic_class: TrafficClass, max_tokens: int | None) -> tuple[Ruling, ...]:
         limit = traffic_class.max_output_tokens
@@ -130,6 +154,17 @@ class Rules:
             raise RefusedError(reason, message, rule=rule, param="max_tokens")
         message = f"{fact}, so max_tokens was lowered from {max_tokens} to {limit}."
         return (Ruling(Decision.REDUCE, reason, rule, message, reduction=Reduction("max_tokens", max_tokens, limit)),)
+
+
+def _lacks_format(traffic_class: TrafficClass) -> RefusedError:
+    rule = f"traffic_classes.{traffic_class.name}.require_structured_output"
+    return RefusedError(
+        Reason.INVALID_REQUEST,
+        f"Class {traffic_class.name} requires structured output ({rule}). Send a `response_format` of type "
+        "json_schema or json_object, or `structured_outputs`, or force a tool with `tool_choice`.",
+        rule=rule,
+        param="response_format",
+    )
 
 
 def _targets(traffic_class: TrafficClass) -> tuple[str, ...]:

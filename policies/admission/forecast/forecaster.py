@@ -189,7 +189,8 @@ class Forecaster:
             for ticket, to_come in zip(tickets, demand.by_class[name].tokens_to_come_of_each(tickets), strict=True):
                 context = ticket.context_tokens
                 ends_in_s = prefilled_in_s.get(ticket.id, 0.0) + to_come * step.decode_s
-                blocks, decode_s = (context + to_come) / block_tokens, self._costs.of_decodes(1, context + to_come / 2)
+                blocks = (context + to_come) / block_tokens - ticket.shared_blocks
+                decode_s = self._costs.of_decodes(1, context + to_come / 2)
                 yield Occupant(ends_in_s, ticket, ticket.order.priority, context, to_come, blocks, decode_s)
 
     def _outsiders(self) -> Iterator[Occupant]:

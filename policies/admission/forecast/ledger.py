@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvgate.costs.step import StepCosts
 from kvgate.policies.admission.ticket import Ticket
-from kvgate.policies.request import BackendLimits
+from kvgate.policies.request import BackendLimits, Encoded
 
 
 class PrefillOrder(StrEnum):
@@ -83,19 +83,37 @@ class Ledger:
         return 100 * self.claimed_blocks / self.limits.total_blocks
 
     def worst_blocks(self, ticket: Ticket) -> int:
-        return self.limits.blocks_for(ticket.prompt_tokens + ticket.form.max_tokens)
+        return self.limits.blocks_of(ticket.form, ticket.form.max_tokens) - ticket.shared_blocks
 
     def prefill_left_s(self, ticket: Ticket) -> float:
         return self.costs.of_prefill(ticket.kv_tokens, ticket.context_tokens - ticket.kv_tokens)
 
-    def cached_tokens(self, ticket: Ticket) -> int:
-        keys = ticket.form.prompt.block_keys
-        if not keys or keys[0] not in self._cached_keys:
-            return 0
-        # Tails are evicted first, so what is cached of a prompt is a prefix of it.
-        reusable = min(len(keys), (ticket.prompt_tokens - 1) // self.limits.block_tokens)
-        hits = bisect_left(keys, True, hi=reusable, key=lambda key: key not in self._cached_keys)
-        return hits * self.limits.block_tokens
+    def requests(self) -> list[Ticket]:
+        """Each once, however many sequences it has here."""
+        return list(dict.fromkeys(ticket.request for ticket in (*self.running.values(), *self.in_lane.values())))
+
+    def holds(self, ticket: Ticket) -> bool:
+        return ticket.id in self.running or ticket.id in self.in_lane
+
+    def estimate(self, ticket: Ticket) -> None:
+        """Sets what it would cost here, given its `reply_tokens`."""
+        form, costs = ticket.form, self.costs
+        ticket.kv_tokens, ticket.prefill_s = self.prefill_of(ticket)
+        context_tokens = form.n * ticket.prompt_tokens + form.sequences * ticket.reply_tokens / 2
+        ticket.decode_s = costs.of_decodes(form.sequences, context_tokens)
+
+    def prefill_of(self, ticket: Ticket) -> tuple[int, float]:
+        """For one that has not begun: the prompt tokens that it need not compute, and the time for the rest."""
+        form, costs, block_tokens = ticket.form, self.costs, self.limits.block_tokens
+        all_cached, prefill_s = 0, 0.0
+        for prompt in form.prompts or (form.prompt,):
+            tokens, cached = len(prompt.tokens), ticket.shared_blocks * block_tokens or self._cached_tokens(prompt)
+            all_cached += cached
+            prefill_s += costs.of_prefill(cached, tokens - cached)
+            if form.n > 1:
+                shared = self.limits.shared_blocks(tokens) * block_tokens
+                prefill_s += (form.n - 1) * costs.of_prefill(shared, tokens - shared)
+        return all_cached, prefill_s
 
     def resize(self, machine: Machine, costs: StepCosts) -> None:
         self.machine, self.limits, self.costs = machine, machine.limits, costs
@@ -120,7 +138,8 @@ class Ledger:
 
     def add(self, ticket: Ticket) -> None:
         self.changes += 1
-        self._unreported[ticket.id] = 0 if ticket.in_batch_lane else self.limits.blocks_for(ticket.prompt_tokens)
+        blocks = self.limits.blocks_for(ticket.prompt_tokens) - ticket.shared_blocks
+        self._unreported[ticket.id] = 0 if ticket.in_batch_lane else blocks
         (self.in_lane if ticket.in_batch_lane else self.running)[ticket.id] = ticket
 
     def remove(self, ticket: Ticket) -> None:
@@ -128,6 +147,15 @@ class Ledger:
         del (self.in_lane if ticket.in_batch_lane else self.running)[ticket.id]
         if ticket.id in self._unreported:  # it keeps its place, since a report may yet name it as the last
             self._unreported[ticket.id] = 0
+
+    def _cached_tokens(self, prompt: Encoded) -> int:
+        keys = prompt.block_keys
+        if not keys or keys[0] not in self._cached_keys:
+            return 0
+        # Tails are evicted first, so what is cached of a prompt is a prefix of it.
+        reusable = min(len(keys), self.limits.shared_blocks(len(prompt.tokens)))
+        hits = bisect_left(keys, True, hi=reusable, key=lambda key: key not in self._cached_keys)
+        return hits * self.limits.block_tokens
 
     def _current_totals(self) -> tuple[int, float, float]:
         if self._totals[0] != self.changes:

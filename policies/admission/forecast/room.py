@@ -1,4 +1,4 @@
-"""Whether a backend has room for one more sequence, and when it will: blocks, slots and decode time."""
+"""Whether a backend has room for one more request, and when it will: blocks, slots and decode time."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -80,7 +80,7 @@ class Room:
         return self.by_end[-1].ends_in_s if self.by_end else 0.0
 
     def peak_blocks(self, ticket: Ticket) -> float:
-        return self._peak.with_one_more(ticket.prompt_tokens, ticket.reply_tokens)
+        return self._peak.with_more(self._tokens_at_start(ticket), ticket.reply_tokens, ticket.form.sequences)
 
     def is_above_guard(self, ticket: Ticket, now_s: float) -> bool:
         """Given that the pressure is."""
@@ -106,6 +106,14 @@ class Room:
         wanted, wanted_ahead = freed[-1] + ledger.worst_blocks(ticket), ahead.tokens / ledger.limits.block_tokens
         return self._wait_s(_Limit(ceiling.obstacle, freed, blocks, wanted, wanted_ahead)) or 0.0
 
+    def _tokens_at_start(self, ticket: Ticket) -> int:
+        """Every prompt once, and for each further reply its own copy of the last block."""
+        form, limits = ticket.form, self._ledger.limits
+        if form.n == 1:
+            return ticket.prompt_tokens
+        shared = sum(limits.shared_blocks(len(prompt.tokens)) for prompt in form.prompts) * limits.block_tokens
+        return shared + form.n * (ticket.prompt_tokens - shared)
+
     def _wait_s(self, limit: _Limit) -> float | None:
         excess, held = limit.wanted - limit.capacity, limit.freed[-1]
         if excess + limit.wanted_ahead <= 0 or not held:
@@ -120,7 +128,7 @@ class Room:
         ledger, costs, rank, rule = self._ledger, self._ledger.costs, ticket.rank, self._safeguards.guard_rule
         blocks_ahead = ahead.tokens / ledger.limits.block_tokens
         decode_ahead_s = costs.of_decodes(ahead.requests, ahead.tokens)
-        slots = min(ledger.machine.step_sequences, ledger.machine.step_tokens)
+        slots, sequences = min(ledger.machine.step_sequences, ledger.machine.step_tokens), ticket.form.sequences
 
         def limit(obstacle: Obstacle, of: str, from_rank: int, capacity: float, own: float, ahead: float) -> _Limit:
             freed = self._total_from(from_rank, of)
@@ -129,7 +137,7 @@ class Room:
         full = Obstacle(Reason.KV_PRESSURE, rule, "the KV pool has no room for it", "kv")
         peak = self.peak_blocks(ticket) - self._overgrowth_below(rank, now_s)
         yield _Limit(full, self._total_from(0, "blocks"), self._guard, peak, blocks_ahead)
-        yield limit(_NO_SLOT, "slots", 0, slots, 1, ahead.requests)
+        yield limit(_NO_SLOT, "slots", 0, slots, sequences, ahead.requests)
         if gap_s < inf:
             yield limit(
                 _TOO_SLOW, "decode_s", 0, _DECODE_SHARE * (gap_s - costs.step_s), ticket.decode_s, decode_ahead_s
@@ -137,10 +145,10 @@ class Room:
 
         if levels_above := self._safeguards.levels_above[rank]:
             kept = Obstacle(Reason.KV_PRESSURE, rule, "the KV blocks left are kept for higher priorities", "kv")
-            blocks = (ticket.prompt_tokens + ticket.reply_tokens) / ledger.limits.block_tokens
+            blocks = (self._tokens_at_start(ticket) + sequences * ticket.reply_tokens) / ledger.limits.block_tokens
             yield limit(kept, "blocks", rank, self._allowance(rank, now_s), blocks, blocks_ahead)
             own_slots = slots * (1 - _SLOTS_KEPT_FOR_EACH_PRIORITY_ABOVE * levels_above)
-            yield limit(_NO_SLOT, "slots", rank, own_slots, 1, ahead.requests)
+            yield limit(_NO_SLOT, "slots", rank, own_slots, sequences, ahead.requests)
             pace_s = self._safeguards.gap_above_s[rank]
             if pace_s < inf and can_keep_pace(pace_s, costs.decode_s, costs):
                 spare_s = _LOWER_PRIORITY_DECODE_SHARE * (pace_s - costs.step_s)
@@ -161,10 +169,14 @@ class Room:
         """Blocks by which lower priorities' replies outgrow their allowance. The engine preempts them for it."""
         if rank == Priority.LOW or not (blocks := self._total_from(rank + 1, "blocks")[-1]):
             return 0.0
-        prompts = self._total(
-            ("prompts", rank), lambda o: o.ticket.prompt_tokens if o.ticket and o.priority > rank else 0
-        )
-        return max(0.0, blocks - max(self._allowance(rank + 1, now_s), prompts[-1] / self._ledger.limits.block_tokens))
+        block_tokens = self._ledger.limits.block_tokens
+
+        def prompt_blocks(of: Occupant) -> float:
+            ticket = of.ticket
+            return ticket.prompt_tokens / block_tokens - ticket.shared_blocks if ticket and of.priority > rank else 0
+
+        prompts = self._total(("prompts", rank), prompt_blocks)[-1]
+        return max(0.0, blocks - max(self._allowance(rank + 1, now_s), prompts))
 
     def _total_from(self, rank: int, resource: str) -> list[float]:
         amount = attrgetter(resource)

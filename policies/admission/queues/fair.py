@@ -23,7 +23,7 @@ class Backlog(NamedTuple):
 
     @classmethod
     def of(cls, ticket: Ticket) -> "Backlog":
-        return cls(1, ticket.prefill_s, _tokens(ticket))
+        return cls(ticket.form.sequences, ticket.prefill_s, ticket.expected_tokens)
 
 
 class _Flow:
@@ -41,7 +41,7 @@ class _Flow:
         self.total_prefill_s = self.total_tokens = 0.0
 
     def insert(self, ticket: Ticket) -> None:
-        key, tokens = _key(ticket), _tokens(ticket)
+        key, tokens = _key(ticket), ticket.expected_tokens
         place = bisect(self.keys, key)
         self.weight = ticket.order.caller.terms.weight
         ticket.queue_key = key
@@ -61,8 +61,8 @@ class _Flow:
     def refresh(self, ticket: Ticket) -> None:
         place = self._place_of(ticket)
         self.total_prefill_s += ticket.prefill_s - self.prefill_s[place]
-        self.total_tokens += _tokens(ticket) - self.tokens[place]
-        self.prefill_s[place], self.tokens[place] = ticket.prefill_s, _tokens(ticket)
+        self.total_tokens += ticket.expected_tokens - self.tokens[place]
+        self.prefill_s[place], self.tokens[place] = ticket.prefill_s, ticket.expected_tokens
 
     def served_when_empty(self) -> float:
         return self.served + self.total_tokens / self.weight
@@ -118,12 +118,12 @@ class FairQueue:
     def charge_start(self, ticket: Ticket) -> None:
         tenant, served = ticket.order.caller.tenant, self._served(ticket)
         self._virtual_time = max(self._virtual_time, served)
-        self._charge(tenant, served, _tokens(ticket) / ticket.order.caller.terms.weight)
+        self._charge(tenant, served, ticket.expected_tokens / ticket.order.caller.terms.weight)
 
     def charge_end(self, ticket: Ticket) -> None:
         """Replace the estimate with what it really used."""
         tenant = ticket.order.caller.tenant
-        correction = ticket.computed_tokens + ticket.generated_tokens - _tokens(ticket)
+        correction = ticket.computed_tokens + ticket.generated_tokens - ticket.expected_tokens
         self._charge(tenant, self._remembered(tenant), correction / ticket.order.caller.terms.weight)
 
     def take_charges(self) -> dict[str, float]:
@@ -196,7 +196,7 @@ class FairQueue:
 
     def _served_on_return(self, ticket: Ticket) -> float:
         """Staying away earns the head of the queue for a request or two, and no more."""
-        floor = self._virtual_time - 2 * _tokens(ticket) / ticket.order.caller.terms.weight
+        floor = self._virtual_time - 2 * ticket.expected_tokens / ticket.order.caller.terms.weight
         return max(self._resting.get(ticket.order.caller.tenant, floor), floor)
 
     def _set_served(self, tenant: str, served: float) -> None:
@@ -210,10 +210,6 @@ class FairQueue:
         self._resting[tenant] = served
         if len(self._resting) > 2 * _MIN_TENANTS_KEPT:
             self._resting = dict(list(self._resting.items())[-_MIN_TENANTS_KEPT:])
-
-
-def _tokens(ticket: Ticket) -> float:
-    return ticket.prompt_tokens + ticket.reply_tokens
 
 
 def _key(ticket: Ticket) -> float:

@@ -32,8 +32,7 @@ def shortlist(ticket: Ticket, members: Sequence[Replica], now_s: float) -> Seque
 
     def first_token_s(replica: Replica) -> float:
         ledger = replica.ledger
-        cached = ledger.cached_tokens(ticket)
-        own_s = ledger.costs.of_prefill(cached, ticket.prompt_tokens - cached)
+        _, own_s = ledger.prefill_of(ticket)
         return ledger.backlog_s + (1 + _PREFILL_WEIGHT) * own_s + _REPLY_TOKENS_WEIGHED * ledger.decode_step_s
 
     measures = first_token_s, lambda replica: replica.ledger.pressure_percent, lambda replica: replica.ledger.backlog_s

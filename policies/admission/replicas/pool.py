@@ -22,7 +22,7 @@ class Pool:
         self.replicas: dict[str, Replica] = {}
         self.members: list[Replica] = []  # those that take work; while none does, all
         self.up = False
-        self.running = 0  # outside the batch lane
+        self.running = 0  # requests, outside the batch lane
         self.blocks_by_owner: Counter[Owner] = Counter()  # ceilings are hard, so this counts the worst case
 
     @property
@@ -30,7 +30,7 @@ class Pool:
         return min(replica.ledger.pressure_percent for replica in self.members)
 
     def tickets(self) -> Iterator[Ticket]:
-        """Running outside the batch lane."""
+        """The sequences that run outside the batch lane."""
         for replica in self.replicas.values():
             yield from replica.ledger.running.values()
 
@@ -51,12 +51,14 @@ class Pool:
         self._survey()
 
     def add(self, ticket: Ticket) -> None:
-        self.replicas[ticket.replica].ledger.add(ticket)
+        for each in ticket.sequences:
+            self.replicas[ticket.replica].ledger.add(each)
         self._count(ticket, 1)
 
     def remove(self, ticket: Ticket) -> None:
         replica = self.replicas[ticket.replica]
-        replica.ledger.remove(ticket)
+        for each in filter(replica.ledger.holds, ticket.sequences):
+            replica.ledger.remove(each)
         self._count(ticket, -1)
         if replica.retired and _is_empty(replica.ledger):
             self._survey()

@@ -44,7 +44,7 @@ class Replica:
         ledger = self.ledger
         if ledger.machine.prefill_order is not PrefillOrder.AT_ONCE:
             return None
-        sequences = len(ledger.running) + ledger.outside.decodes + 1
+        sequences = len(ledger.running) + ledger.outside.decodes + ticket.form.sequences
         largest = ticket.order.traffic_class.max_prompt_tokens + ticket.order.traffic_class.max_output_tokens
         blocks = max(ledger.claimed_blocks, sequences * ledger.limits.blocks_for(largest))
         if max(sequences / ledger.machine.step_sequences, blocks / ledger.limits.total_blocks) > _ROOMY_UP_TO:

@@ -27,7 +27,7 @@ class Rival(NamedTuple):
     @classmethod
     def of(cls, ticket: Ticket, queue: FairQueue, replicas: int, now_s: float) -> "Rival":
         caller = ticket.order.caller
-        lead = queue.lead_of(ticket) + (ticket.prompt_tokens + ticket.reply_tokens) / caller.terms.weight
+        lead = queue.lead_of(ticket) + ticket.expected_tokens / caller.terms.weight
         return cls(ticket.order.priority, caller.tenant, lead, ticket.due_s - now_s, replicas)
 
 
