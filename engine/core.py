@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from kvgate.costs.fit import CostFit
 from kvgate.costs.step import StepCosts, StepWork
 from kvgate.engine.calibration import time_steps, work_of
 from kvgate.engine.scheduling.job import Job
-from kvgate.engine.scheduling.plan import Plan, QueuingRunner, Runner, Sampled
+from kvgate.engine.scheduling.plan import Plan, QueuingRunner, Runner, Sampled, SupplyingRunner
 from kvgate.engine.scheduling.report import Report
 from kvgate.engine.scheduling.scheduler import Scheduler
 from kvgate.engine.speculation.speculator import Speculating, Speculator
@@ -18,6 +19,7 @@ _UNCALIBRATED = StepCosts(0.0, 0.0, 0.0, 0.0, 0.0)  # enough for jobs with no bu
 
 # An arrival cannot join a step that is already queued. Behind a long step that wait costs more than planning saves.
 _LONGEST_OVERLAPPED_STEP_S = 0.05
+_SUPPLY_POLL_S = 0.005  # the longest that an engine with nothing to run, and jobs awaiting supplies, ignores arrivals
 
 
 class _Step(NamedTuple):
@@ -36,6 +38,7 @@ class EngineCore:
         self._sources = runner if isinstance(runner, Speculating) else None
         self._runner = self._sources.target if self._sources else runner
         self._queue = self._runner.queue if isinstance(self._runner, QueuingRunner) else None
+        self._supply = self._runner.supply if isinstance(self._runner, SupplyingRunner) else None
         self._clock = clock
         self._scheduler = Scheduler(runner.capacity)
         self._fit: CostFit | None = None
@@ -57,7 +60,8 @@ class EngineCore:
 
     def submit(self, job: Job) -> None:
         """A job that could never run ends with an error in the next report."""
-        self._scheduler.submit(job)
+        needs_supplies = job.adapter is not None or job.grammar is not None
+        self._scheduler.submit(job, self._supply(job) if needs_supplies and self._supply else None)
 
     def cancel(self, job_id: int) -> None:
         self._scheduler.cancel(job_id)
@@ -80,6 +84,9 @@ class EngineCore:
 
         step_s = now_s - started_s if step.plan else 0.0
         self._busy_since_s = now_s if self.busy else None
+        if not (step.plan or progress) and (awaited := self._scheduler.awaited):
+            wait(awaited, _SUPPLY_POLL_S, FIRST_COMPLETED)
+            self._busy_since_s = None
         if step.plan and self._fit:
             # A prefill's many launches can outlast the step before it, and are no part of that step's cost.
             moved_s = step.overrun_s - (self._queued.overrun_s if self._queued else 0.0)

@@ -1,11 +1,14 @@
 """From options to a runner: find the files, load the weights, and size the pool from the memory that is left."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 import torch
 
 from kvgate.engine.checkpoint import ModelError, find_checkpoint
 from kvgate.engine.gpu.overlap import OverlappingRunner
+from kvgate.engine.model.adapters.slots import AdapterSlots
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.devices import STEP_LIMITS, choose_device, load_decoder
@@ -24,6 +27,7 @@ from kvgate.engine.options import EngineOptions
 from kvgate.engine.runner import DecoderRunner
 from kvgate.engine.scheduling.plan import Runner
 from kvgate.engine.speculation.speculator import Speculating
+from kvgate.engine.steering.grammars import Grammars
 from kvgate.engine.text.tokenizer import Tokenizer
 
 OLDEST_FP8_GPU = (8, 9)
@@ -35,22 +39,24 @@ class LoadedModel:
     decoder: Decoder  # with no pool yet
     device: torch.device
     weights_id: str  # differs whenever the KV of the same tokens would
+    folder: Path
 
 
 def load_runner(options: EngineOptions) -> Runner:
     """Raises ValueError for a bad device name, and ModelError if the model cannot run here."""
     drafts = [] if options.draft_model is None else [_load_draft(options, options.draft_model)]
     models = [load_model(options), *drafts]
-    device = models[0].device
+    main, device = models[0], models[0].device
+    adapters = AdapterSlots(main.config, main.decoder, options.adapter_slots, options.max_adapter_rank)
+    grammars = Grammars(lambda: Tokenizer(main.folder).for_grammars(main.config.vocab_size))
     limits = STEP_LIMITS[device.type]
     working_bytes = sum(step_bytes(model.config, device, limits.tokens, limits.sequences) for model in models)
     kv_bytes_per_token = sum(model.decoder.kv_bytes_per_token for model in models)
     total_blocks = pool_blocks(options.kv_tokens, free_bytes(device) - working_bytes, kv_bytes_per_token, device)
     runner_type = DecoderRunner if device.type == "cpu" else OverlappingRunner  # a CPU has no core to spare for it
-    target, *draft = (
-        runner_type(model.config, model.decoder, total_blocks, limits, weights_id=model.weights_id, device=str(device))
-        for model in models
-    )
+    new_runner = partial(runner_type, total_blocks=total_blocks, limits=limits, device=str(device))
+    target = new_runner(main.config, main.decoder, weights_id=main.weights_id, adapters=adapters, grammars=grammars)
+    draft = [new_runner(model.config, model.decoder, weights_id=model.weights_id) for model in drafts]
     target.capacity = replace(target.capacity, kv_bytes_per_token=kv_bytes_per_token)
     return Speculating(target, options.ngram_speculation, *draft) if options.ngram_speculation or draft else target
 
@@ -81,7 +87,7 @@ def load_model(options: EngineOptions) -> LoadedModel:
     require_room_for_weights(needed_bytes, device)
     decoder = load_decoder(config, weights, device, options.kv_dtype)
     return_freed_memory()
-    return LoadedModel(config, decoder, device, f"{stored.id}/{options.quantization}/{options.kv_dtype}")
+    return LoadedModel(config, decoder, device, f"{stored.id}/{options.quantization}/{options.kv_dtype}", folder)
 
 
 def _load_draft(options: EngineOptions, name: str) -> LoadedModel:

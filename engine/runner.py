@@ -4,13 +4,18 @@ from itertools import accumulate
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from kvgate.engine.model.adapters.slots import AdapterSlots
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch, Decoder
 from kvgate.engine.model.devices import STEP_LIMITS, StepLimits
-from kvgate.engine.sampler import NOT_FINITE, sample, warm_up
+from kvgate.engine.sampler import warm_up
+from kvgate.engine.scheduling.extras import Supplies
+from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, Sampled, blocks_for
+from kvgate.engine.steering.draw import draw
+from kvgate.engine.steering.grammars import Grammars
+from kvgate.engine.steering.logits import Steering
 
 
 class DecoderRunner:
@@ -25,11 +30,16 @@ class DecoderRunner:
         *,
         weights_id: str = "",
         device: str = "cpu",
+        adapters: AdapterSlots | None = None,
+        grammars: Grammars | None = None,
     ) -> None:
         decoder.allocate(total_blocks)
         if device != "cpu":
             warm_up(config.vocab_size, limits.sequences, torch.device(device))
         self._decoder = decoder
+        self._adapters = adapters
+        self._grammars = grammars
+        self._steering = Steering()
         self.capacity = Capacity(
             total_blocks=total_blocks,
             context_tokens=config.context_tokens,
@@ -39,30 +49,22 @@ class DecoderRunner:
             kv_bytes_per_token=decoder.kv_bytes_per_token,
             weights_id=weights_id,
             device=device,
+            adapter_slots=adapters.slots if adapters else 0,
+        )
+
+    def supply(self, job: Job) -> Supplies:
+        return Supplies(
+            self._adapters.fetch(job.adapter) if self._adapters and job.adapter else None,
+            self._grammars.compile(job.grammar) if self._grammars and job.grammar is not None else None,
         )
 
     def run(self, plan: Plan) -> list[Sampled]:
-        batch = build_batch(plan)
-        logits = self._decoder.forward(batch)
-        return by_chunk(plan, draw(plan, batch, logits, may_wait=logits.is_cpu).tolist())
+        logits = self._decoder.forward(build_batch(plan, self._adapters))
+        drawn = draw(plan, logits, self._steering, may_wait=logits.is_cpu)
+        return drawn.results(drawn.tokens.tolist())
 
 
-def draw(plan: Plan, batch: Batch, logits: Tensor, *, may_wait: bool) -> Tensor:
-    samplings = [chunk.sampling for chunk in plan if chunk.sampling for _ in range(1 + len(chunk.guesses))]
-    return sample(logits, samplings, (batch.positions[batch.logit_rows] + 1).tolist(), may_wait=may_wait)
-
-
-def by_chunk(plan: Plan, tokens: list[int]) -> list[Sampled]:
-    results: list[Sampled] = []
-    end = 0
-    for chunk in plan:
-        start, end = end, end + (1 + len(chunk.guesses) if chunk.sampling else 0)
-        drawn = tokens[start:end]
-        results.append(drawn[: drawn.index(NOT_FINITE)] or None if NOT_FINITE in drawn else drawn)
-    return results
-
-
-def build_batch(plan: Plan) -> Batch:
+def build_batch(plan: Plan, adapters: AdapterSlots | None = None) -> Batch:
     """Lay the chunks end to end, in the plan's order."""
     tokens: list[int] = []
     positions: list[int] = []
@@ -71,6 +73,8 @@ def build_batch(plan: Plan) -> Batch:
     context_lengths = [chunk.start + rows for chunk, rows in zip(plan, chunk_rows, strict=True)]
     block_tables = np.zeros((len(plan), blocks_for(max(context_lengths))), np.int32)
     for chunk, length, table in zip(plan, context_lengths, block_tables, strict=True):
+        if chunk.scored:
+            logit_rows += range(len(tokens), len(tokens) + chunk.scored)
         tokens += chunk.tokens
         if chunk.sampling:
             logit_rows += range(len(tokens) - 1, len(tokens) + len(chunk.guesses))
@@ -89,4 +93,5 @@ def build_batch(plan: Plan) -> Batch:
         context_lengths=np.array(context_lengths, np.int32),
         block_tables=block_tables,
         logit_rows=np.array(logit_rows, np.int32),
+        adapter_slots=adapters.assign([chunk.adapter for chunk in plan]) if adapters else None,
     )

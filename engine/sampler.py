@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -35,10 +36,11 @@ def sample(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[in
     # On a CPU, numpy's argmax is vectorized and torch's is not.
     tokens = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu and may_wait else logits.argmax(1)
     if rows := [row for row, sampling in enumerate(samplings) if not _is_greedy(sampling)]:
-        asked, index = [samplings[row] for row in rows], _beside(logits, rows, np.int64)
-        keys = _beside(logits, [_noise_key(samplings[row].seed, positions[row]) for row in rows], np.int64)
+        asked, index = [samplings[row] for row in rows], beside(logits, rows, np.int64)
+        keys = beside(logits, [_noise_key(samplings[row].seed, positions[row]) for row in rows], np.int64)
         chosen = logits if len(rows) == len(samplings) else logits.index_select(0, index)
         weights = _weigh(chosen, [sampling.temperature for sampling in asked])
+        _keep_min_p(weights, [sampling.min_p for sampling in asked])
         _keep_top_k(weights, [sampling.top_k for sampling in asked])
         tokens.index_copy_(0, index, _draw_top_p(weights, [sampling.top_p for sampling in asked], keys, may_wait))
     return tokens.int().masked_fill_(~logits.sum(1).isfinite(), NOT_FINITE)
@@ -48,10 +50,10 @@ def warm_up(vocab_size: int, most_rows: int, device: torch.device) -> None:
     """On a GPU, torch loads or compiles each kernel at its first use, which would stall every reply in that step."""
     for rows in (1, min(16, most_rows), most_rows):  # a sort's kernel depends on its rows
         logits = torch.zeros(rows, vocab_size, device=device)
-        sample(logits, [Sampling(temperature=1, top_p=0.5, top_k=40)] * rows, range(rows), may_wait=False)
+        sample(logits, [Sampling(temperature=1, top_p=0.5, top_k=40, min_p=0.1)] * rows, range(rows), may_wait=False)
 
 
-def _beside(tensor: Tensor, values: Sequence[float], dtype: type[np.generic] = np.float32) -> Tensor:
+def beside(tensor: Tensor, values: ArrayLike, dtype: type[np.generic] = np.float32) -> Tensor:
     """A copy from memory that is not pinned would wait for the device."""
     on_host = torch.from_numpy(np.array(values, dtype))
     return (on_host.pin_memory() if tensor.is_cuda else on_host).to(tensor.device, non_blocking=True)
@@ -64,14 +66,19 @@ def _is_greedy(sampling: Sampling) -> bool:
 def _weigh(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
     """Probabilities, scaled so that a row's largest is 1."""
     # Base 2, because a CPU's `exp` is many times slower on results that underflow.
-    scales = _beside(logits, [math.log2(math.e) / temperature for temperature in temperatures])
+    scales = beside(logits, [math.log2(math.e) / temperature for temperature in temperatures])
     return (logits - logits.amax(1, keepdim=True)).mul_(scales[:, None]).exp2_()
+
+
+def _keep_min_p(weights: Tensor, min_ps: Sequence[float]) -> None:
+    if any(min_ps):
+        weights.mul_(torch.ge(weights, beside(weights, min_ps)[:, None], out=torch.empty_like(weights)))
 
 
 def _keep_top_k(weights: Tensor, top_ks: Sequence[int]) -> None:
     counts = [top_k if 0 < top_k < weights.shape[1] else 0 for top_k in top_ks]
     if any(counts):
-        kept = _beside(weights, counts, np.int64)[:, None]
+        kept = beside(weights, counts, np.int64)[:, None]
         floors = pad(weights.topk(max(counts)).values, (1, 0)).gather(1, kept)  # a count of 0 reads the padding
         weights.mul_(torch.ge(weights, floors, out=torch.empty_like(weights)))  # a float result stays vectorized
 
@@ -86,14 +93,14 @@ def _draw_top_p(weights: Tensor, top_ps: Sequence[float], keys: Tensor, may_wait
     tokens = _race(weights, keys)
     if min(top_ps) >= 1:
         return tokens
-    shares = _beside(weights, [top_p if top_p < 1 else math.inf for top_p in top_ps])
+    shares = beside(weights, [top_p if top_p < 1 else math.inf for top_p in top_ps])
     limits = (shares * weights.sum(1)).clamp_(min=1)  # the likeliest token weighs 1, and is always inside
     likelier = torch.gt(weights, weights.gather(1, tokens[:, None]), out=torch.empty_like(weights))
     outside = likelier.mul_(weights).sum(1) >= limits
     if may_wait:
         rows = outside.nonzero().squeeze(1)
     else:  # all that could be outside
-        rows = _beside(weights, [row for row, top_p in enumerate(top_ps) if top_p < 1], np.int64)
+        rows = beside(weights, [row for row, top_p in enumerate(top_ps) if top_p < 1], np.int64)
     if len(rows):
         weights, limits, keys, outside, first = (
             each.index_select(0, rows) for each in (weights, limits, keys, outside, tokens)

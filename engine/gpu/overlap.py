@@ -8,32 +8,42 @@ from torch import Tensor
 
 from kvgate.engine.gpu.transfer import upload
 from kvgate.engine.model.decoder import Batch
-from kvgate.engine.runner import DecoderRunner, build_batch, by_chunk, draw
+from kvgate.engine.runner import DecoderRunner, build_batch
 from kvgate.engine.scheduling.plan import PENDING, Plan, Sampled
+from kvgate.engine.steering.draw import draw
 
 
 class OverlappingRunner(DecoderRunner):
     """A `QueuingRunner`. The tokens that one step draws reach the next without leaving the device."""
 
     _drawn: Tensor  # by the last plan
+    _read_drawn: Callable[[], list[int]]  # waits for them
     _row_by_job: Mapping[int, int]  # in `_drawn`; no plan is queued behind one with guesses
 
     def queue(self, plan: Plan) -> Callable[[], list[Sampled]]:
-        batch = build_batch(plan)
+        batch = build_batch(plan, self._adapters)
         logits = self._decoder.forward(batch, self._fill_pending(plan, batch))
-        self._drawn = draw(plan, batch, logits, may_wait=False)
-        self._row_by_job = {chunk.job_id: row for row, chunk in enumerate([each for each in plan if each.sampling])}
+        # The model's pass is queued by now, so the device stays busy while the host waits for a token and masks.
+        drawn = draw(plan, logits, self._steering, may_wait=False, pending=self._wait_for_pending)
 
-        on_host = self._drawn.to("cpu", non_blocking=True)
+        on_host = drawn.tokens.to("cpu", non_blocking=True)
         # Waiting for the whole stream would wait for the next step too.
         copied = torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None
+        tokens: list[int] = []
 
-        def results() -> list[Sampled]:
-            if copied is not None:
-                copied.synchronize()
-            return by_chunk(plan, on_host.tolist())
+        def read() -> list[int]:
+            if not tokens:
+                if copied is not None:
+                    copied.synchronize()
+                tokens.extend(on_host.tolist())
+            return tokens
 
-        return results
+        self._drawn, self._read_drawn = drawn.tokens, read
+        self._row_by_job = {chunk.job_id: row for row, chunk in enumerate([each for each in plan if each.sampling])}
+        return lambda: drawn.results(read())
+
+    def _wait_for_pending(self, job_id: int) -> int:
+        return self._read_drawn()[self._row_by_job[job_id]]
 
     def _fill_pending(self, plan: Plan, batch: Batch) -> Tensor | None:
         sources = [self._row_by_job[chunk.job_id] for chunk in plan if chunk.tokens is PENDING]

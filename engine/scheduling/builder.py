@@ -9,10 +9,11 @@ from kvgate.engine.scheduling.sequence import SequenceState
 
 
 class PlanBuilder:
-    def __init__(self, step_tokens: int, costs: StepCosts) -> None:
+    def __init__(self, step_tokens: int, scored_tokens: int, costs: StepCosts) -> None:
         self.chunks: list[Chunk] = []
         self.keys: set[bytes] = set()  # of the blocks that its prefills compute
         self.tokens_left = step_tokens
+        self.scored_left = scored_tokens  # each takes a row of logits, as wide as the vocabulary
         self.may_start = True  # once one sequence has to wait, none behind it may take its blocks
         self.has_prefill = False
         self._decode_s = costs.step_s
@@ -42,6 +43,8 @@ class PlanBuilder:
         if not self.chunks:
             at_least = BLOCK_TOKENS  # a step always advances something
         wanted = min(len(sequence.tokens) - sequence.planned, self.tokens_left)
+        if sequence.prompt_scores is not None:
+            wanted = min(wanted, self.scored_left)
         fitting = self._costs.prefill_within(self.spare_s(sequence), sequence.planned, wanted)
         return max(fitting, min(at_least, wanted))
 
@@ -53,7 +56,8 @@ class PlanBuilder:
             start = sequence.planned
             if start < sequence.last_position and (start < len(sequence.blocks) * BLOCK_TOKENS or grow(sequence)):
                 token = sequence.newest if start == sequence.computed else PENDING
-                chunks.append(Chunk(sequence.id, token, start, sequence.blocks, sequence.sampling))
+                adapter, extras = sequence.adapter, sequence.extras
+                chunks.append(Chunk(sequence.id, token, start, sequence.blocks, sequence.sampling, (), adapter, extras))
                 sequence.planned = start + 1
                 context_tokens += start
         self.tokens_left -= len(chunks) - before
@@ -62,7 +66,10 @@ class PlanBuilder:
     def add_prefill(self, sequence: SequenceState, count: int) -> None:
         start, end = sequence.planned, sequence.planned + count
         sampling = sequence.sampling if end == len(sequence.tokens) else None
-        self.chunks.append(Chunk(sequence.id, sequence.tokens[start:end], start, sequence.blocks, sampling))
+        scored = 0 if sequence.prompt_scores is None else count - (sampling is not None)
+        tokens, adapter, extras = sequence.tokens[start:end], sequence.adapter, sequence.extras
+        self.chunks.append(Chunk(sequence.id, tokens, start, sequence.blocks, sampling, (), adapter, extras, scored))
+        self.scored_left -= scored
         self.keys.update(sequence.keys()[start // BLOCK_TOKENS : end // BLOCK_TOKENS + 1])
         self.tokens_left -= count
         self.has_prefill = True

@@ -20,6 +20,10 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()  # token, and what is added to its logit
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each one drawn; None: no report
 
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty) or self.repetition_penalty != 1
+
 
 @dataclass(frozen=True, slots=True)
 class Adapter:

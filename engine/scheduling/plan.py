@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+from kvgate.engine.scheduling.extras import Extras, Supplies
 from kvgate.engine.scheduling.job import Adapter, Job, Sampling
 
 BLOCK_TOKENS = 16
@@ -25,12 +26,14 @@ class Chunk:
     sampling: Sampling | None  # None while the prompt goes on, so no logits are needed
     guesses: Sequence[int] = ()  # tokens that may come next; they run after `tokens`, and each is sampled from
     adapter: Adapter | None = None
+    extras: Extras | None = None
+    scored: int = 0  # how many of its first rows score the prompt's token after them
 
 
 Plan = Sequence[Chunk]
 
 # What was drawn after a chunk's tokens (nothing in mid-prompt), and then after each of its guesses. It stops short at
-# logits that are not finite, and is None if the first were not.
+# logits that are not finite, and is None if the first were not. It is a `Scored` if the job reports scores.
 Sampled = Sequence[int] | None
 
 
@@ -51,6 +54,12 @@ class Capacity:
             return "a job needs at least one prompt token and one output token"
         if min(job.prompt) < 0 or max(job.prompt) >= self.vocab_size:
             return f"the prompt has a token id outside the vocabulary of {self.vocab_size}"
+        if job.sampling.logit_bias and not all(0 <= token < self.vocab_size for token, _ in job.sampling.logit_bias):
+            return f"logit_bias has a token id outside the vocabulary of {self.vocab_size}"
+        if not 0 <= (job.sampling.logprobs or 0) <= self.vocab_size:
+            return f"logprobs asks for {job.sampling.logprobs} tokens, and the vocabulary has {self.vocab_size}"
+        if job.adapter and not self.adapter_slots:
+            return "the job names an adapter, and this engine has no slot for one"
         tokens = len(job.prompt) + job.max_tokens
         limits = {"model's context": self.context_tokens, "KV pool": self.total_blocks * BLOCK_TOKENS}
         for name, limit in limits.items():
@@ -65,6 +74,12 @@ class Runner(Protocol):
 
     def run(self, plan: Plan) -> Sequence[Sampled]:
         """Write each chunk's KV and sample where it asks; one result a chunk."""
+
+
+@runtime_checkable
+class SupplyingRunner(Protocol):
+    def supply(self, job: Job) -> Supplies:
+        """Start to load its adapter and to compile its grammar, and return at once."""
 
 
 @runtime_checkable

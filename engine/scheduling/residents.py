@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Collection, Container, Iterable
 
+from kvgate.engine.scheduling.adapters import AdapterTurns
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Plan, blocks_for
 from kvgate.engine.scheduling.pool import BlockPool
 from kvgate.engine.scheduling.sequence import SequenceState
 
 
 class Residents:
-    def __init__(self, pool: BlockPool, limit: int, on_preempt: Callable[[SequenceState], None]) -> None:
+    def __init__(self, pool: BlockPool, limit: int, slots: int, on_preempt: Callable[[SequenceState], None]) -> None:
         self._pool = pool
         self.limit = limit
+        self._adapters = AdapterTurns(slots)
         self._on_preempt = on_preempt
         self.by_id: dict[int, SequenceState] = {}
         self.plan: Plan = ()  # the one being made, whose sequences cannot be preempted
@@ -21,14 +23,37 @@ class Residents:
         hits = len(self._pool.lookup(keys))
         return hits < len(keys) and any(keys[hits] in coming for coming in keys_in_flight)
 
+    def leader_of(self, sequence: SequenceState) -> SequenceState | None:
+        """A resident that is just as urgent, and has yet to compute the block that this one would start on."""
+        if not (reusable := sequence.reusable_blocks()):
+            return None
+        keys, urgency = sequence.keys(), sequence.job.urgency
+        for other in self.by_id.values():
+            if not other.decoding and other.job.urgency == urgency:
+                block, others = other.computed // BLOCK_TOKENS, other.keys()
+                if block < min(reusable, len(others)) and others[block] == keys[block]:
+                    return other if len(self._pool.lookup(keys[:reusable])) == block else None
+        return None
+
+    def find_slot(self, sequence: SequenceState) -> bool:
+        """Whether its adapter, if it has one, may be resident now, after preempting lower ranks if that is enough."""
+        if sequence.adapter is None or self._adapters.admits(sequence):
+            return True
+        slots = [users for users in self._adapters.outranked_by(sequence) if len(self._preemptible(users)) == len(users)]
+        if slots:
+            cheapest = max(slots, key=lambda users: min(map(SequenceState.preemption_order, users)))
+            for user in sorted(cheapest, key=SequenceState.preemption_order):
+                self._preempt(user)
+        return bool(slots)
+
     def make_room(self, sequence: SequenceState) -> bool:
         """Whether its whole history fits, after preempting lower ranks if that is enough."""
         if len(self.by_id) < self.limit and sequence.blocks_to_start() + len(self.by_id) <= self._pool.available:
             return True
         hits = self._pool.lookup(sequence.reusable_keys())
         wanted = sequence.blocks_to_start() - len(hits)
-        standing = sequence.background, sequence.rank
-        outranked = self._preemptible([each for each in self.by_id.values() if (each.background, each.rank) > standing])
+        standing = sequence.standing
+        outranked = self._preemptible([each for each in self.by_id.values() if each.standing > standing])
         # A block for each that stays, or the newcomer would be preempted within a few steps.
         staying = len(self.by_id) - len(outranked)
 
@@ -58,6 +83,8 @@ class Residents:
         if not sequence.preemptions:
             sequence.cached_tokens = sequence.computed
         self.by_id[sequence.id] = sequence
+        if sequence.adapter:
+            self._adapters.join(sequence, sequence.adapter)
         return True
 
     def grow(self, sequence: SequenceState) -> bool:
@@ -87,6 +114,8 @@ class Residents:
         self._pool.release(sequence.blocks, sequence.background)
         sequence.blocks = []
         self.by_id.pop(sequence.id, None)
+        if sequence.adapter:
+            self._adapters.leave(sequence, sequence.adapter)
 
     def _preemptible(self, sequences: Collection[SequenceState]) -> list[SequenceState]:
         planned = {chunk.job_id for chunk in self.plan} if sequences else ()

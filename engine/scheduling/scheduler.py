@@ -11,10 +11,13 @@ order in which they were made. That order is what lets a block be freed while a 
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future
 from operator import attrgetter
+from typing import Any
 
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.builder import PlanBuilder
+from kvgate.engine.scheduling.extras import Supplies
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.openings import Guesser, find_openings
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, Sampled
@@ -35,8 +38,10 @@ class Scheduler:
         self.preemptions = 0
         self._capacity = capacity
         # Every resident must be able to decode in the same step.
-        self._residents = Residents(self.pool, min(capacity.step_sequences, capacity.step_tokens), self._requeue)
+        most_residents = min(capacity.step_sequences, capacity.step_tokens)
+        self._residents = Residents(self.pool, most_residents, capacity.adapter_slots, self._requeue)
         self._sequences: dict[int, SequenceState] = {}
+        self._unsupplied: dict[SequenceState, Supplies] = {}  # in no queue yet
         self._prefilling: list[SequenceState] = []  # in prefill order; new and preempted ones hold no blocks
         self._decoding: list[SequenceState] = []  # in decode order, from when the last of the prompt is planned
         self._keys_in_flight: deque[set[bytes]] = deque()  # for each plan not yet committed
@@ -49,29 +54,41 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._sequences or self._notices)
 
-    def submit(self, job: Job) -> None:
+    @property
+    def awaited(self) -> list[Future[Any]]:
+        """The supplies that jobs are waiting for."""
+        return [future for supplies in self._unsupplied.values() for future in supplies.futures if not future.done()]
+
+    def submit(self, job: Job, supplies: Supplies | None = None) -> None:
         assert job.id not in self._sequences
         self._last_job_id = job.id
         sequence = SequenceState.of(job, self._step)
         if problem := self._capacity.why_impossible(job):
             self._notices.append(sequence.notice(problem))
+        elif job.grammar is not None and not (supplies and supplies.grammar):
+            self._notices.append(sequence.notice("this engine cannot follow a grammar"))
+        elif supplies:
+            self._sequences[job.id] = sequence
+            self._unsupplied[sequence] = supplies
         else:
             self._sequences[job.id] = sequence
             insort(self._prefilling, sequence, key=SequenceState.prefill_order)
 
     def cancel(self, job_id: int) -> None:
-        if sequence := self._sequences.pop(job_id, None):
+        if (sequence := self._sequences.pop(job_id, None)) and not self._unsupplied.pop(sequence, None):
             self._residents.release(sequence)
             (self._decoding if sequence.decoding else self._prefilling).remove(sequence)
 
     def plan(self, now_s: float, costs: StepCosts, guesser: Guesser | None = None) -> Plan:
         """`now_s` is when the plan will start to run."""
         self._step += 1
-        builder = PlanBuilder(self._capacity.step_tokens, costs)
+        if self._unsupplied:
+            self._queue_supplied()
+        builder = PlanBuilder(self._capacity.step_tokens, self._capacity.step_sequences, costs)
         self._residents.plan = builder.chunks
         self._keys_in_flight.append(builder.keys)
         # Before the decodes are planned, since a sequence in the plan cannot be preempted.
-        if self._prefilling and self._decoding and (new := next((s for s in self._prefilling if not s.blocks), None)):
+        if self._prefilling and self._decoding and (new := next(filter(self._is_next, self._prefilling), None)):
             self._residents.make_room(new)
 
         foreground, background = _split(self._decoding)
@@ -108,7 +125,10 @@ class Scheduler:
                 self.cancel(chunk.job_id)
                 self.pool.unpublish(chunk.blocks)
                 continue
-            progress.append(news := sequence.advance(chunk, sampled, now_s))
+            if sequence.extras is None:
+                progress.append(news := sequence.advance(chunk, sampled, now_s))
+            else:
+                progress.append(news := sequence.advance_with_extras(chunk, sampled, now_s))
             if chunk.start < sequence.prompt_tokens:
                 self._residents.publish(sequence)
             if news.finish:
@@ -116,21 +136,21 @@ class Scheduler:
         return progress
 
     def load(self) -> Load:
+        prefilling = [*self._prefilling, *self._unsupplied]
         active_tokens = empty_slots = 0
         for sequence in self._residents.by_id.values():
             active_tokens += (tokens := len(sequence.tokens))
             if (empty := len(sequence.blocks) * BLOCK_TOKENS - tokens) > 0:
                 empty_slots += empty
-        promised = sum([s.blocks_to_start() for s in self._prefilling if not (s.blocks or s.background)])
         return Load(
             total_blocks=self.pool.total,
             held_blocks=self.pool.held,
             cached_blocks=self.pool.cached,
             free_blocks=self.pool.free,
-            claimed_blocks=self.pool.foreground + promised,
+            claimed_blocks=self.pool.foreground + (_promised(prefilling) if prefilling else 0),
             active_tokens=active_tokens,
             empty_slots=empty_slots,
-            prefill=len(self._prefilling),
+            prefill=len(prefilling),
             decode=len(self._decoding),
             last_job_id=self._last_job_id,
         )
@@ -138,9 +158,28 @@ class Scheduler:
     def audit(self) -> None:
         self.pool.audit(sequence.blocks for sequence in self._sequences.values())
 
+    def _queue_supplied(self) -> None:
+        for sequence, supplies in list(self._unsupplied.items()):
+            if not all(future.done() for future in supplies.futures):
+                continue
+            if errors := [error for future in supplies.futures if (error := future.exception())]:
+                self._notices.append(sequence.notice(str(errors[0]) or repr(errors[0])))
+                self.cancel(sequence.id)
+                continue
+            sequence.supplies, sequence.last_served_step = self._unsupplied.pop(sequence), self._step
+            if supplies.grammar and sequence.extras:
+                sequence.extras.guide = supplies.grammar.result().guide()
+            insort(self._prefilling, sequence, key=SequenceState.prefill_order)
+
+    def _is_next(self, sequence: SequenceState) -> bool:
+        """Whether it waits for nothing but blocks."""
+        return not (sequence.blocks or self._residents.leader_of(sequence)) and self._residents.find_slot(sequence)
+
     def _plan_prefills(self, builder: PlanBuilder, queue: list[SequenceState]) -> None:
         for sequence in queue:
             if not (sequence.blocks or builder.may_start):
+                continue
+            if sequence.prompt_scores is not None and not builder.scored_left:
                 continue
             if not builder.prefill_size(sequence, at_least=0):
                 builder.may_start = False
@@ -151,7 +190,7 @@ class Scheduler:
     def _plan_prefill(self, builder: PlanBuilder, sequence: SequenceState, at_least: int = 0) -> bool:
         """False if it has to wait for blocks."""
         if not sequence.blocks:
-            if self._residents.prefix_is_coming(sequence, self._keys_in_flight):
+            if self._residents.prefix_is_coming(sequence, self._keys_in_flight) or not self._is_next(sequence):
                 return True
             if not self._residents.start(sequence):
                 return False
@@ -173,7 +212,7 @@ class Scheduler:
             return None
         # It has had its turn even if it finds no blocks, or it would take the turn of every other.
         self._last_floor_step = longest_waiting.last_served_step = self._step
-        return longest_waiting
+        return longest_waiting if longest_waiting.blocks else self._residents.leader_of(longest_waiting) or longest_waiting
 
     def _requeue(self, sequence: SequenceState) -> None:
         self.preemptions += 1
@@ -183,6 +222,19 @@ class Scheduler:
             sequence.decoding = False
             self._decoding.remove(sequence)
             insort(self._prefilling, sequence, key=SequenceState.prefill_order)
+
+
+def _promised(prefilling: list[SequenceState]) -> int:
+    """The blocks that foreground jobs are waiting for. Those with one prompt will hold one copy of it."""
+    blocks, prompts = 0, set()
+    for sequence in sorted(prefilling, key=lambda each: not each.blocks):
+        if not sequence.background:
+            shared = sequence.reusable_blocks()
+            prompt = sequence.keys()[shared - 1] if shared else None
+            if not sequence.blocks:
+                blocks += sequence.blocks_to_start() - (shared if prompt in prompts else 0)
+            prompts.add(prompt)
+    return blocks
 
 
 def _split(queue: list[SequenceState]) -> tuple[list[SequenceState], list[SequenceState]]:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvgate.engine.scheduling.job import Job, Sampling
+from kvgate.engine.scheduling.extras import Extras, Guide, Scored, Supplies
+from kvgate.engine.scheduling.job import Adapter, Job, Sampling
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Chunk, blocks_for
 from kvgate.engine.scheduling.prefix import extend_block_keys
-from kvgate.engine.scheduling.report import Finish, Progress
+from kvgate.engine.scheduling.report import Finish, Progress, Score
 
 MAX_PREEMPTIONS = 2
 
@@ -26,6 +27,10 @@ class SequenceState:
     last_position: int  # of its last token, which needs no KV
     tokens: list[int]
     last_served_step: int
+    adapter: Adapter | None
+    extras: Extras | None = None
+    supplies: Supplies | None = None
+    prompt_scores: list[Score] | None = None  # so far; None if none are wanted, or once they have been reported
     newest: Sequence[int] = ()  # its last token, as the next decode's input
     blocks: list[int] = field(default_factory=list)  # empty until it starts; a new list when it is preempted
     computed: int = 0
@@ -39,18 +44,25 @@ class SequenceState:
 
     @classmethod
     def of(cls, job: Job, step: int) -> "SequenceState":
+        sampling, tokens, extras = job.sampling, list(job.prompt), None
+        top_scores = (sampling.logprobs or 0) if job.scores_prompt else sampling.logprobs
+        if top_scores is not None or sampling.logit_bias or sampling.penalizes or job.grammar is not None:
+            extras = Extras(tokens, len(tokens), top_scores)
         return cls(
             job=job,
             id=job.id,
-            sampling=job.sampling,
+            sampling=sampling,
             stop_tokens=job.stop_tokens,
             background=job.urgency.background,
             rank=job.urgency.rank,
             token_gap_s=job.urgency.token_gap_s,
             prompt_tokens=len(job.prompt),
             last_position=len(job.prompt) + job.max_tokens - 1,
-            tokens=list(job.prompt),
+            tokens=tokens,
             last_served_step=step,
+            adapter=job.adapter,
+            extras=extras,
+            prompt_scores=[] if job.scores_prompt else None,
             _keys=[] if job.cache_scope is None else list(job.block_keys),
         )
 
@@ -58,6 +70,11 @@ class SequenceState:
     def pinned(self) -> bool:
         """Preempted too often: it resumes with room for its whole reply and is not preempted again."""
         return self.preemptions >= MAX_PREEMPTIONS and not self.background
+
+    @property
+    def standing(self) -> tuple[bool, int]:
+        """The smaller may preempt the larger."""
+        return self.background, self.rank
 
     def blocks_to_start(self) -> int:
         return blocks_for(self.last_position + 1 if self.pinned else len(self.tokens))
@@ -78,8 +95,12 @@ class SequenceState:
         return self._keys
 
     def reusable_keys(self) -> list[bytes]:
-        """The last token is always computed, since its logits are needed."""
-        return self.keys()[: (len(self.tokens) - 1) // BLOCK_TOKENS]
+        return self.keys()[: self.reusable_blocks()]
+
+    def reusable_blocks(self) -> int:
+        """A position whose logits are needed has to be computed: the last, and any that is still to be scored."""
+        reusable_tokens = len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
+        return min(len(self.keys()), reusable_tokens // BLOCK_TOKENS)
 
     def advance(self, chunk: Chunk, sampled: Sequence[int], now_s: float) -> Progress:
         finish = None
@@ -100,10 +121,35 @@ class SequenceState:
                 finish = Finish.LENGTH
         return Progress(self.id, sampled, computed, self.cached_tokens, len(self.blocks), finish)
 
+    def advance_with_extras(self, chunk: Chunk, drawn: Sequence[int], now_s: float) -> Progress:
+        guide = self.extras.guide if self.extras else None
+        sampled, stops = self._follow(guide, chunk.guesses, drawn) if guide else (drawn, False)
+        if guide and guide.error:
+            return self.notice(guide.error)
+        news = self.advance(chunk, list(sampled), now_s)
+        if guide and sampled:  # which alone says when the reply is whole
+            news.finish = Finish.STOP if stops else Finish.LENGTH if self.computed >= self.last_position else None
+        if isinstance(drawn, Scored):
+            news.scores = drawn.scores[: len(news.tokens)]
+            if self.prompt_scores is not None:
+                self.prompt_scores[chunk.start :] = drawn.prompt_scores
+                if sampled:
+                    news.prompt_scores, self.prompt_scores = self.prompt_scores, None
+        return news
+
     def notice(self, error: str | None = None) -> Progress:
         """Its state with no new token. An error ends it."""
         finish = Finish.ERROR if error else None
         return Progress(self.id, (), self.computed, self.cached_tokens, len(self.blocks), finish, error)
+
+    def _follow(self, guide: Guide, guesses: Sequence[int], drawn: Sequence[int]) -> tuple[Sequence[int], bool]:
+        """The tokens that stand, and whether they end the reply. Until it could end, a stop token is only text."""
+        standing = drawn[: self._count_confirmed(guesses, drawn) + 1]
+        for index, token in enumerate(standing):
+            guide.read(len(self.tokens) - self.prompt_tokens + index, token)
+            if guide.complete or (token in self.stop_tokens and guide.accepting):
+                return standing[: index + 1], True
+        return standing, False
 
     def _count_confirmed(self, guesses: Sequence[int], sampled: Sequence[int]) -> int:
         """A guess stands only if the model drew that very token, so guessing cannot change a reply."""

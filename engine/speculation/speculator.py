@@ -54,6 +54,9 @@ class Speculator:
             self._lookup.guess(openings.decodes, bet, self._drafter.chance if self._drafter else 0.0)
         if self._drafter:
             self._drafter.guess(openings.decodes, bet)
+        for opening in openings.decodes:
+            if (chunk := opening.chunk).guesses and chunk.extras and chunk.extras.guide:
+                chunk.guesses = chunk.guesses[: chunk.extras.guide.count_allowed(chunk.guesses)]
         self._guessing_s = self._clock() - started_s
 
     def account_for(self, plan: Plan) -> tuple[int, float]:

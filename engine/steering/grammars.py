@@ -1,0 +1,103 @@
+"""Grammars, compiled by llguidance on other threads. It is imported with the first, and neither torch nor numpy is."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from threading import Lock
+from typing import TYPE_CHECKING
+
+from kvgate.engine.scheduling.extras import Grammar
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+CACHED_GRAMMARS = 64
+CACHED_CHARACTERS = 2**20  # of their sources, which is the only measure of their size that there is
+_THREADS = 2  # so that one slow grammar holds up no other
+
+
+class Grammars:
+    def __init__(self, load_vocabulary: Callable[[], "LLTokenizer"]) -> None:
+        self._load_vocabulary = load_vocabulary
+        self._vocabulary: LLTokenizer | None = None
+        self._loading = Lock()
+        self._threads = ThreadPoolExecutor(_THREADS, "grammar")
+        self._cache: OrderedDict[str, Future[Grammar]] = OrderedDict()  # least recently used first
+
+    def compile(self, source: str) -> Future[Grammar]:
+        cache = self._cache
+        cache[source] = compiled = cache.pop(source, None) or self._threads.submit(self._compile, source)
+        while len(cache) > CACHED_GRAMMARS or sum(map(len, cache)) > CACHED_CHARACTERS:
+            cache.popitem(last=False)
+        return compiled
+
+    def _compile(self, source: str) -> Grammar:
+        try:
+            from llguidance import LLMatcher, LLParserLimits
+        except ImportError:
+            raise ValueError("structured output needs the llguidance package, which is not installed") from None
+        with self._loading:
+            vocabulary = self._vocabulary = self._vocabulary or self._load_vocabulary()
+        matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if matcher.is_error():
+            raise ValueError(f"the grammar does not compile: {_cause(matcher)}")
+        return _Compiled(matcher)
+
+
+@dataclass(frozen=True, slots=True)
+class _Compiled:
+    start: "LLMatcher"
+
+    def guide(self) -> "_Guide":
+        return _Guide(self.start)
+
+
+class _Guide:
+    def __init__(self, start: "LLMatcher") -> None:
+        self.complete = False
+        self._start = start
+        self._matcher = start.deep_copy()
+        self._tokens: list[int] = []
+        self._takes_guesses = True
+
+    @property
+    def error(self) -> str | None:
+        if self._matcher.is_error():
+            return f"the grammar could not be followed after {len(self._tokens)} tokens: {_cause(self._matcher)}"
+        if self.complete and not self.accepting:
+            return f"the grammar allows no way to go on after {len(self._tokens)} tokens"
+        return None
+
+    @property
+    def accepting(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def read(self, index: int, token: int) -> None:
+        if index == len(self._tokens) and self._matcher.consume_token(token):
+            self._tokens.append(token)
+            self.complete = self._matcher.is_stopped()
+
+    def count_allowed(self, guesses: Sequence[int]) -> int:
+        return self._matcher.validate_tokens(list(guesses)) if self._takes_guesses else 0
+
+    def masks(self, guesses: Sequence[int]) -> list[bytes]:
+        matcher = self._matcher
+        masks = [matcher.compute_bitmask()]
+        if not guesses or matcher.is_error():
+            return masks
+        for guess in guesses:
+            if not masks[-1][guess // 8] >> guess % 8 & 1 or matcher.is_stopped():
+                break
+            matcher.consume_token(guess)
+            masks.append(matcher.compute_bitmask())
+        if len(masks) > 1 and not matcher.rollback(len(masks) - 1):
+            # Some grammars cannot go back, and a guess can reach a limit that the reply never will.
+            self._matcher, self._takes_guesses = self._start.deep_copy(), False
+            self._matcher.consume_tokens(self._tokens)
+        return masks
+
+
+def _cause(matcher: "LLMatcher") -> str:
+    """Later lines may quote the grammar or the reply, which no log should hold."""
+    return matcher.get_error().strip().partition("\n")[0]
