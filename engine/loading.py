@@ -47,7 +47,7 @@ def load_runner(options: EngineOptions) -> Runner:
     drafts = [] if options.draft_model is None else [_load_draft(options, options.draft_model)]
     models = [load_model(options), *drafts]
     main, device = models[0], models[0].device
-    adapters = AdapterSlots(main.config, main.decoder, options.adapter_slots, options.max_adapter_rank)
+    adapters = AdapterSlots(main.config, main.decoder, options.max_resident_adapters, options.max_adapter_rank)
     grammars = Grammars(lambda: Tokenizer(main.folder).for_grammars(main.config.vocab_size))
     limits = STEP_LIMITS[device.type]
     working_bytes = sum(step_bytes(model.config, device, limits.tokens, limits.sequences) for model in models)

@@ -84,6 +84,9 @@ class _GatedRunner:
     def capacity(self):
         return self.inner.capacity
 
+    def supply(self, job):
+        return self.inner.supply(job)
+
     def run(self, plan):
         while (self.folder / "shut").exists() and not self._use_permit():
             (self.folder / "waiting").touch()

@@ -1,14 +1,20 @@
 """A model with no tensors whose output depends on every KV slot that it reads."""
 
 import os
+import tempfile
 import time
 import zlib
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
+from kvgate.engine.scheduling.extras import Scored, Supplies
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, PENDING, Capacity
+from kvgate.engine.scheduling.report import Score
+from kvgate.engine.steering.grammars import Grammars
 
 EOS = 257
+_FALLBACKS = (EOS, *b'"}]', *range(ord("0"), 256), *reversed(range(ord("0"))))
 
 
 def _link(state, token):
@@ -17,6 +23,23 @@ def _link(state, token):
 
 def _next_token(state, seed=0):
     return ord("a") + (state + seed) % 26
+
+
+def expected_score(token, top):
+    """Whatever comes before it. The likeliest tokens are always `a`, `b` and so on."""
+    return Score(-1 - token / 1000, tuple((ord("a") + rank, -1 - (ord("a") + rank) / 1000) for rank in range(top)))
+
+
+@cache
+def byte_grammars(vocab_size):
+    def load_vocabulary():
+        from kvgate.engine.text.tokenizer import Tokenizer
+        from support.tokenizer import write_tokenizer
+
+        with tempfile.TemporaryDirectory() as folder:
+            return Tokenizer(write_tokenizer(folder)).for_grammars(vocab_size)
+
+    return Grammars(load_vocabulary)
 
 
 def expected_output(prompt, count):
@@ -35,6 +58,8 @@ class FakeRunner:
     """Token ids 0-255 are bytes. It writes letters for ever, unless the prompt says otherwise:
 
     `[[text]]`: it replies with that text, then EOS. `[nan]`: its logits are not finite.
+    Where a grammar forbids its token, it takes the first allowed of EOS, `"}]`, digits, letters and the other bytes.
+    It ignores adapters, biases and penalties, and reports `expected_score`.
     In the `control` folder, a file `hold` stops it before a step (it then creates `held`), and `crash` ends it once.
     """
 
@@ -44,17 +69,23 @@ class FakeRunner:
     step_sequences: int = 32
     vocab_size: int = 258
     control: Path | None = None
+    adapter_slots: int = 8
     _slots: dict = field(default_factory=dict)
     _last_sampled: dict = field(default_factory=dict)
 
     @property
     def capacity(self):
         sizes = self.total_blocks, self.context_tokens, self.vocab_size, self.step_tokens, self.step_sequences
-        return Capacity(*sizes, kv_bytes_per_token=1024, weights_id="fake", device="fake")
+        return Capacity(*sizes, 1024, weights_id="fake", device="fake", adapter_slots=self.adapter_slots)
+
+    def supply(self, job):
+        return Supplies(grammar=None if job.grammar is None else byte_grammars(self.vocab_size).compile(job.grammar))
 
     def run(self, plan):
         assert sum(len(chunk.tokens) + len(chunk.guesses) for chunk in plan) <= self.step_tokens
         assert sum(1 + len(chunk.guesses) for chunk in plan) <= self.step_sequences
+        assert sum(chunk.scored for chunk in plan) <= self.step_sequences
+        assert len({chunk.adapter for chunk in plan} - {None}) <= self.adapter_slots
         self._obey_control()
         results = [self._run_chunk(chunk) for chunk in plan]
         self._last_sampled = {chunk.job_id: sampled or [0] for chunk, sampled in zip(plan, results, strict=True)}
@@ -88,7 +119,24 @@ class FakeRunner:
             history.append(token)
             if chunk.sampling and row >= len(tokens) - 1:
                 sampled.append(_sample(history, state, chunk.sampling))
-        return sampled[: sampled.index(None)] or None if None in sampled else sampled
+        sampled = sampled[: sampled.index(None)] or None if None in sampled else sampled
+        return _with_extras(chunk, tokens, sampled) if chunk.extras and sampled is not None else sampled
+
+
+def _with_extras(chunk, tokens, sampled):
+    extras = chunk.extras
+    if extras.guide and sampled:
+        if chunk.tokens is PENDING:
+            extras.guide.read(chunk.start - extras.prompt_tokens, tokens[0])
+        sampled = [
+            next((each for each in (token, *_FALLBACKS) if mask[each // 8] >> each % 8 & 1), EOS)
+            for token, mask in zip(sampled, extras.guide.masks(chunk.guesses), strict=False)
+        ]
+    if extras.top_scores is not None:
+        sampled, prompt = Scored(sampled), extras.tokens[chunk.start + 1 :][: chunk.scored]
+        sampled.scores = [expected_score(token, extras.top_scores) for token in sampled]
+        sampled.prompt_scores = [expected_score(token, extras.top_scores) for token in prompt]
+    return sampled
 
 
 def _sample(history, state, sampling):
