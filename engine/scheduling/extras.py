@@ -28,7 +28,7 @@ class Guide(Protocol):
     def count_allowed(self, guesses: Sequence[int]) -> int: ...
 
     def masks(self, guesses: Sequence[int]) -> list[bytes]:
-        """A bit for each token that may come next, and then after each guess, for as long as the guesses are allowed."""
+        """A bit for each token that may come next, and then after each guess, as long as guesses are allowed."""
 
 
 class Grammar(Protocol):

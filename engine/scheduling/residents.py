@@ -39,7 +39,9 @@ class Residents:
         """Whether its adapter, if it has one, may be resident now, after preempting lower ranks if that is enough."""
         if sequence.adapter is None or self._adapters.admits(sequence):
             return True
-        slots = [users for users in self._adapters.outranked_by(sequence) if len(self._preemptible(users)) == len(users)]
+        slots = [
+            users for users in self._adapters.outranked_by(sequence) if len(self._preemptible(users)) == len(users)
+        ]
         if slots:
             cheapest = max(slots, key=lambda users: min(map(SequenceState.preemption_order, users)))
             for user in sorted(cheapest, key=SequenceState.preemption_order):

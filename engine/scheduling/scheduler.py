@@ -212,7 +212,9 @@ class Scheduler:
             return None
         # It has had its turn even if it finds no blocks, or it would take the turn of every other.
         self._last_floor_step = longest_waiting.last_served_step = self._step
-        return longest_waiting if longest_waiting.blocks else self._residents.leader_of(longest_waiting) or longest_waiting
+        return (
+            longest_waiting if longest_waiting.blocks else self._residents.leader_of(longest_waiting) or longest_waiting
+        )
 
     def _requeue(self, sequence: SequenceState) -> None:
         self.preemptions += 1

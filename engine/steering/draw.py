@@ -38,7 +38,7 @@ class Drawn:
 
 def draw(plan: Plan, logits: Tensor, steering: Steering, *, may_wait: bool, pending: Pending | None = None) -> Drawn:
     """It waits for the step before only if a penalty or a grammar has to know a `pending` token."""
-    if not any([chunk.extras for chunk in plan]):
+    if not any(chunk.extras for chunk in plan):
         return Drawn(plan, _sample(plan, logits, may_wait))
     with torch.inference_mode():
         prompt_scores = None

@@ -6,10 +6,10 @@ from kvgate.engine.loading import load_runner
 from kvgate.engine.model import memory
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.runner import DecoderRunner, build_batch
-from kvgate.engine.steering.draw import by_chunk
 from kvgate.engine.sampler import NOT_FINITE
 from kvgate.engine.scheduling.job import Job, Sampling
 from kvgate.engine.scheduling.plan import Chunk
+from kvgate.engine.steering.draw import by_chunk
 from support.checkpoints import write_checkpoint
 from support.decoders import DECODERS, fresh_core, load, run_jobs
 
