@@ -30,14 +30,15 @@ class DecoderRunner:
         *,
         weights_id: str = "",
         device: str = "cpu",
-        adapters: AdapterSlots | None = None,
+        adapter_slots: int = 0,
+        adapter_rank: int = 0,
         grammars: Grammars | None = None,
     ) -> None:
+        self._adapters = AdapterSlots(config, decoder, adapter_slots, adapter_rank) if adapter_slots else None
         decoder.allocate(total_blocks)
         if device != "cpu":
             warm_up(config.vocab_size, limits.sequences, torch.device(device))
         self._decoder = decoder
-        self._adapters = adapters
         self._grammars = grammars
         self._steering = Steering()
         self.capacity = Capacity(
@@ -49,7 +50,7 @@ class DecoderRunner:
             kv_bytes_per_token=decoder.kv_bytes_per_token,
             weights_id=weights_id,
             device=device,
-            adapter_slots=adapters.slots if adapters else 0,
+            adapter_slots=adapter_slots,
         )
 
     def supply(self, job: Job) -> Supplies:
