@@ -53,17 +53,17 @@ class Controls:
         self._special_opening = _openings(special)
 
     def disarm(self, message: Message) -> Message:
+        """Takes a tool's definition too."""
         # The assistant writes the unflagged tokens itself, and templates look for them in its past turns.
         opening = self._special_opening if message.get("role") == "assistant" else self._opening
+        return {key: self._broken(v, self._opening if key == "tool_calls" else opening) for key, v in message.items()}
 
-        def broken(value: Any) -> Any:
-            if isinstance(value, str):
-                return opening.sub(rf"\g<0>{self._marker}", value) if opening.search(value) else value
-            if isinstance(value, Mapping):
-                return {broken(key): broken(item) for key, item in value.items()}
-            return [broken(item) for item in value] if isinstance(value, list | tuple) else value
-
-        return {key: broken(value) for key, value in message.items()}
+    def _broken(self, value: Any, opening: re.Pattern[str]) -> Any:
+        if isinstance(value, str):
+            return opening.sub(rf"\g<0>{self._marker}", value) if opening.search(value) else value
+        if isinstance(value, Mapping):
+            return {self._broken(key, opening): self._broken(item, opening) for key, item in value.items()}
+        return [self._broken(item, opening) for item in value] if isinstance(value, list | tuple) else value
 
     def arm(self, text: str) -> str:
         """`text` for the tokenizer: whole spellings as aliases, and broken ones as they were written."""

@@ -38,10 +38,10 @@ class ChatTemplate:
             ) from error
         self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy, as each render does
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
         """The conversation, up to where the assistant's reply begins."""
         try:
-            return self._template.render(messages=messages, tools=None, documents=None, add_generation_prompt=True)
+            return self._template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=True)
         except ChatError:
             raise
         except Exception as error:  # a template is a program, and what it raises may quote a message

@@ -13,6 +13,9 @@ import tokenizers
 from kvgate.engine.checkpoint import ModelError, read_settings
 from kvgate.engine.text.controls import Controls
 from kvgate.engine.text.template import ChatError, ChatTemplate, Message
+from kvgate.engine.text.tools.formats import HERMES, CallFormat
+from kvgate.engine.text.tools.offer import Tools
+from kvgate.engine.text.tools.prompting import TAGS, ToolTemplate
 from kvgate.engine.text.turns import Turns
 
 if TYPE_CHECKING:
@@ -46,29 +49,40 @@ class Tokenizer:
         special = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
 
         source = _template_source(folder, settings)
-        self._template = ChatTemplate(source, named) if source else None
-        self._controls = Controls(backend, source)
+        self._template = ToolTemplate(ChatTemplate(source, named)) if source else None
+        self._controls = Controls(backend, " ".join([source, *TAGS]))
         self._turns = Turns(self._tokenize, self._controls.opener_ids)
         self._template_only = special - {named_ids.get("unk_token")}
-        self._bytes = dict.fromkeys([*special, *self.stop_tokens, *self._controls.by_alias_id], b"")
+        unspoken = special - {
+            backend.token_to_id(tag) for tag in (HERMES.tag, HERMES.end_tag)
+        }  # calls are read as text
+        self._bytes = dict.fromkeys([*unspoken, *self.stop_tokens, *self._controls.by_alias_id], b"")
         # Decoders trim the start of a text, so a token is decoded behind this one.
         self._lead_in = backend.encode("a", add_special_tokens=False).ids
         self._lead_in_chars = len(backend.decode(self._lead_in, skip_special_tokens=False))
         self._guides: dict[int, LLTokenizer] = {}
         self._guides_lock = threading.Lock()
 
+    @property
+    def call_format(self) -> CallFormat:
+        return self._template.call_format if self._template else HERMES
+
     def encode(self, text: str) -> list[int]:
         """A raw prompt: control-token text counts as control tokens, and BOS is added if the model wants it."""
         return self._without_aliases(self._tokenize(self._controls.arm(text), add_special_tokens=True))
 
-    def encode_chat(self, messages: Sequence[Message], scope: bytes | None = None) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Message], scope: bytes | None = None, tools: Tools | None = None
+    ) -> list[int]:
         """A conversation, ready for the assistant's reply. Raises ChatError if the model cannot read it.
 
         A turn that was lately read in the same cache `scope` is not tokenized again.
         """
         if self._template is None:
             raise ChatError("The model has no chat template. Send a plain prompt, or use an instruct model.")
-        text = self._controls.arm(self._template.render([self._controls.disarm(message) for message in messages]))
+        disarm = self._controls.disarm
+        definitions = [disarm(tool) for tool in tools.definitions] if tools and tools.may_call else None
+        text = self._controls.arm(self._template.render([disarm(message) for message in messages], definitions))
         tokens = self._tokenize(text) if scope is None else self._turns.encode(self._controls.split(text), scope)
         if not self._template_only.isdisjoint(tokens):
             raise ChatError("A message spells a control token, which this model's tokenizer cannot read as text.")
@@ -83,6 +97,10 @@ class Tokenizer:
         if (known := self._bytes.get(token)) is None:
             known = self._bytes[token] = self._decode(token)
         return known
+
+    def token_name(self, token: int) -> str:
+        """Its spelling in the vocabulary, which is all that tells one special token from another."""
+        return self._backend.id_to_token(token) or f"token_id:{token}"
 
     def for_grammars(self, width: int) -> "LLTokenizer":
         """For llguidance, over logits of this width. The first call takes about a second."""

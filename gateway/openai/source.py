@@ -5,7 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from kvgate.engine.text.tools.offer import Tools
 from kvgate.gateway.openai.fields import MAX_PROMPT_IDS, MAX_VALUES, Fields, is_crowded, is_whole_numbers, load_object
+from kvgate.gateway.openai.tools import read_tools
 from kvgate.policies.decisions import RefusedError
 
 MAX_MESSAGES = 4096
@@ -27,6 +29,7 @@ _MESSAGE_FIELDS = {
 @dataclass(frozen=True, slots=True)
 class Chat:
     messages: tuple[Mapping[str, Any], ...]
+    tools: Tools | None = None
 
 
 Source = Chat | str | tuple[int, ...]
@@ -36,8 +39,11 @@ def read_chat(body: Fields) -> Chat:
     messages = body.children("messages", MAX_MESSAGES)
     if not messages:
         raise body.invalid("messages", "is required, with at least one message")
-    chat = Chat(tuple(map(_message, messages)))
-    _check_size(body, "messages", (str(value) for message in chat.messages for value in message.values()))
+    chat = Chat(tuple(map(_message, messages)), read_tools(body))
+    texts = [str(value) for message in chat.messages for value in message.values()]
+    _check_size(body, "messages", texts)
+    if chat.tools:
+        _check_size(body, "tools", [*texts, str(chat.tools.definitions)], "of text together with `messages`")
     _parse_arguments(body, [call["function"] for message in chat.messages for call in message.get("tool_calls", ())])
     return chat
 
@@ -60,10 +66,10 @@ def read_prompt(body: Fields) -> str | tuple[int, ...]:
     return tuple(prompt)
 
 
-def _check_size(body: Fields, name: str, texts: Iterable[str]) -> None:
+def _check_size(body: Fields, name: str, texts: Iterable[str], what: str = "of text") -> None:
     size = sum(len(text.encode()) for text in texts)
     if size > MAX_PROMPT_BYTES:
-        raise body.invalid(name, f"must hold at most {MAX_PROMPT_BYTES} bytes of text, not {size}")
+        raise body.invalid(name, f"must hold at most {MAX_PROMPT_BYTES} bytes {what}, not {size}")
 
 
 def _parse_arguments(body: Fields, functions: list[dict[str, Any]]) -> None:

@@ -88,6 +88,8 @@ def pair(request, tmp_path_factory):
 def test_a_chat_has_the_ids_that_transformers_gives(pair, messages):
     ours, reference = pair
     messages = [*messages, calling({"zone": "<北>", "at": [1]}), user("and then?")]
+    if "tool_calls" not in reference.chat_template:  # it would drop the calls, so they are put into words
+        messages = [message for message in messages if message["role"] != "tool" and "tool_calls" not in message]
     assert ours.encode_chat(messages) == reference_chat(reference, messages)
 
 

@@ -1,0 +1,108 @@
+"""From a constraint to the grammar that a job carries."""
+
+import json
+import re
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from kvgate.engine.text.grammar.constraint import Constraint, GrammarError
+from kvgate.engine.text.grammar.schema import enforceable
+from kvgate.engine.text.tools.formats import FORMATS, CallFormat
+
+_BYTES = LLTokenizer("byte")
+_LIMITS = LLParserLimits(verbose_errors=False)
+_MAX_COMPLAINT_CHARS = 400
+# These hide or take back tokens, or change the sampling.
+_UNSUPPORTED_OPTION = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\b(stop|max_tokens|temperature)\s*=", re.MULTILINE)
+
+
+def compile_grammar(constraint: Constraint) -> str:
+    """Raises GrammarError. Nothing here bounds the time or the memory, so a server calls it through `Compiler`."""
+    text = constraint.text
+    match constraint.kind:
+        case "json":
+            return _checked(f"start: {_json_rule(_load(text))}")
+        case "regex":
+            return _checked(f"start: /{regex_to_lark(text, 'dw')}/" if text else 'start: ""')
+        case "choice":
+            return _checked(f"start: {' | '.join(map(_literal, _load(text)))}")
+        case "grammar":
+            return _checked(_as_lark(text))
+        case "calls":
+            return _calls_grammar(**_load(text))
+
+
+def _load(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise GrammarError(f"It is not valid JSON: {error}.") from None
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _json_rule(schema: object) -> str:
+    return f"%json {json.dumps(enforceable(schema))}"
+
+
+def _as_lark(text: str) -> str:
+    try:
+        lark = any_to_lark(text)
+    except Exception as error:  # the converter raises nothing narrower
+        raise GrammarError(f"It has no Lark rule `start:`, and is not valid GBNF: {_brief(str(error))}") from None
+    if option := _UNSUPPORTED_OPTION.search(lark):
+        raise GrammarError(f"The rule option `{option[1]}` is not supported.")
+    return lark
+
+
+def _calls_grammar(form: str, schemas: dict[str, Any], forced: bool, several: bool, answer: object) -> str:
+    """`answer` is the schema of a reply that calls nothing, if that may not be free text."""
+    style = FORMATS[form]
+    rules = [_start_rule(style, forced, several and style.writes_several, answer)]
+    rules.append(f"call: ({' | '.join(f'tool_{i}' for i in range(len(schemas)))}) {_literal(style.tail)}")
+    for index, (name, schema) in enumerate(schemas.items()):
+        try:
+            arguments = _json_rule(schema)
+            _checked(f"start: {arguments}")
+        except GrammarError as error:
+            raise GrammarError(f"In the parameters of `{name}`: {error}") from None
+        rules.append(f"tool_{index}: {_literal(style.head(name).removeprefix(style.opening))} {arguments}")
+    return _checked("\n".join(rules))
+
+
+def _start_rule(style: CallFormat, forced: bool, several: bool, answer: object) -> str:
+    opening = _literal(style.opening)
+    more = f' ("\\n" {opening} call)*' if several else ""
+    if forced:
+        return f"start: {opening} call{more}"
+    if answer is not None:
+        return f"start: {opening} call{more} | answer\nanswer: {_json_rule(answer)}"
+    if style.follows_text:
+        return f"start: TEXT | opened call{more}\nopened[lazy]: TEXT {opening}\nTEXT: /(?s:.*)/"
+    return f"start: TEXT | {opening} call\nTEXT: /(?s:.*)/ & ~/\\s*\\{{(?s:.*)/"
+
+
+def _checked(lark: str) -> str:
+    grammar = LLMatcher.grammar_from_lark(lark)
+    _, complaints = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
+    if complaints:  # a warning is of something that would be ignored
+        is_about_tokens = complaints[0].startswith("no tokenizer")
+        raise GrammarError("A grammar may not name tokens." if is_about_tokens else _brief(complaints[0]))
+    matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        error = matcher.get_error()
+        raise GrammarError("No text matches it." if error.startswith("NoExtension") else _brief(error))
+    return grammar
+
+
+def _brief(complaint: str) -> str:
+    """Without the lines of Lark that llguidance quotes, which for a schema or a regex are not the caller's."""
+    lines = [line for line in complaint.splitlines() if not re.match(r"\s*(\d+ )?\||\s*\^+\s*$", line)]
+    words = re.sub(r"^at \d+\(\d+\): (?=failed|invalid regex)", "", " ".join(" ".join(lines).split()))
+    half = _MAX_COMPLAINT_CHARS // 2
+    return words if len(words) <= _MAX_COMPLAINT_CHARS else f"{words[:half]} ... {words[-half:]}"

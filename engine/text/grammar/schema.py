@@ -1,0 +1,68 @@
+"""Makes a JSON Schema ready for llguidance, and refuses what it would pass over or enforce wrongly."""
+
+from typing import Any
+
+from kvgate.engine.text.grammar.constraint import GrammarError
+
+MAX_WHITESPACE = 20  # characters in a row, since a model that may write any number can do so until max_tokens
+_OPTIONS = {
+    "whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{MAX_WHITESPACE}}}",
+    # With \u, an additional key could spell a declared one and escape its schema.
+    "json_allowed_escapes": 'nrbtf\\"',
+}
+_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf"}
+_VALUES = {"const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_RULES = {
+    *("type", "required", "pattern", "format", "$ref", "$id", "$anchor"),
+    *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
+}
+# None of these can make a value invalid.
+_NOTES = {
+    *("$schema", "$comment", "title", "description", "default", "example", "examples", "deprecated"),
+    *("readOnly", "writeOnly", "contentEncoding", "contentMediaType", "discriminator", "nullable"),
+}
+
+
+def enforceable(schema: object) -> dict[str, Any]:
+    """Raises GrammarError."""
+    if not isinstance(schema, dict):
+        raise GrammarError("A schema must be a JSON object.")
+    _check(schema, "#")
+    # Under an older draft's name, llguidance skips the keywords that came later.
+    return {key: value for key, value in schema.items() if key != "$schema"} | {"x-guidance": _OPTIONS}
+
+
+def _check(schema: object, path: str) -> None:
+    if isinstance(schema, list):
+        for index, item in enumerate(schema):
+            _check(item, f"{path}/{index}")
+    elif isinstance(schema, dict):
+        for keyword, value in schema.items():
+            if keyword in _NAMED_SCHEMAS and isinstance(value, dict):
+                for name, inner in value.items():
+                    _check(inner, f"{path}/{keyword}/{name}")
+            elif keyword in _SCHEMAS:
+                _check(value, f"{path}/{keyword}")
+            elif complaint := _complaint(keyword, value, schema):
+                raise GrammarError(f"The keyword `{keyword}` at {path} {complaint}.")
+
+
+def _complaint(keyword: str, value: object, schema: dict[str, Any]) -> str | None:
+    if keyword in _VALUES:
+        return None if _is_exact(value) else "holds a whole number that a 64-bit float cannot hold exactly"
+    if keyword == "minProperties" and isinstance(value, int) and schema.get("additionalProperties") is not False:
+        required = schema.get("required")
+        if value > max(1, len(required) if isinstance(required, list) else 0):  # a repeated key would count twice
+            return "is supported up to 1 or the number of required keys, unless `additionalProperties` is false"
+    if keyword in _NAMED_SCHEMAS:
+        return "must be an object"
+    if keyword in _RULES or keyword in _NOTES or (keyword.startswith("x-") and keyword != "x-guidance"):
+        return None
+    return "is not supported"
+
+
+def _is_exact(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_is_exact, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, int) or (abs(value) < 2**63 and float(value) == value)
