@@ -1,9 +1,11 @@
-"""A contract made ready to serve: its secrets resolved and its rules compiled. A reload swaps it whole."""
+"""A contract made ready to serve: secrets resolved, rules compiled and adapters checked. A reload swaps it whole."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
+from kvgate.engine.checkpoint import ModelError, find_checkpoint
+from kvgate.engine.scheduling.job import Adapter
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.secret import Secret, read_secret
 from kvgate.policies.contract.model import BackendSpec, Contract, KeySource
@@ -17,10 +19,11 @@ class Policy:
     identity: Identity
     rules: Rules
     upstream_keys: Mapping[str, Secret]  # by backend
+    adapters: Mapping[tuple[str, str], Adapter]  # by backend and name; an upstream keeps its own
 
 
 def compile_policy(contract: Contract, *, model: str | None, public_bind: bool) -> Policy:
-    """`model` replaces the first backend's. Raises StartError."""
+    """`model` replaces the first backend's. It reads every adapter, so keep it off a running event loop. Raises StartError."""
     if public_bind and contract.identity == "header" and not contract.identity_is_stated:
         raise StartError(
             "the contract has no API keys, so anyone who can reach this address could use it as any tenant. "
@@ -30,7 +33,8 @@ def compile_policy(contract: Contract, *, model: str | None, public_bind: bool) 
     if model is not None:
         first = next(iter(contract.backends.values()))
         contract = replace(contract, backends={**contract.backends, first.name: first.with_model(model)})
-    return Policy(contract, Identity(contract, _key_owners(contract)), Rules(contract), _upstream_keys(contract))
+    identity = Identity(contract, _key_owners(contract))
+    return Policy(contract, identity, Rules(contract), _upstream_keys(contract), _adapters(contract))
 
 
 def needing_restart(old: Contract, new: Contract) -> list[str]:
@@ -82,3 +86,29 @@ def _upstream_keys(contract: Contract) -> dict[str, Secret]:
             except StartError as error:
                 raise StartError(f"{spec.path}.api_key: {error}") from None
     return keys
+
+
+def _adapters(contract: Contract) -> dict[tuple[str, str], Adapter]:
+    specs = [spec for spec in contract.backends.values() if spec.adapters and not spec.upstream]
+    if not specs:
+        return {}
+    try:  # a gateway that only fronts upstreams is installed without numpy
+        from kvgate.engine.model.adapters.folder import find_adapter
+        from kvgate.engine.model.families import read_config
+    except ModuleNotFoundError as error:
+        raise StartError(f"adapters need {error.name}. Install it with: pip install 'kvgate[serve]'") from None
+
+    adapters, problems = {}, []
+    for spec in specs:
+        try:
+            config = read_config(find_checkpoint(spec.model, weights=False))
+        except ModelError as error:
+            raise StartError(f"{spec.path}.model: {error}") from None
+        for name, source in spec.adapters.items():
+            try:
+                adapters[spec.name, name] = find_adapter(source, config, spec.engine.max_adapter_rank)
+            except ModelError as error:
+                problems.append(f"{spec.path}.adapters.{name}: {error}")
+    if problems:
+        raise StartError("\n".join(problems))
+    return adapters

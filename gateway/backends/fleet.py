@@ -42,6 +42,8 @@ def model_loader(spec: BackendSpec) -> RunnerFactory:
         kv_dtype=engine.kv_dtype,
         ngram_speculation=engine.ngram_speculation,
         draft_model=engine.draft_model,
+        max_resident_adapters=engine.max_resident_adapters,
+        max_adapter_rank=engine.max_adapter_rank,
     )
     return ModelLoader(options)
 
