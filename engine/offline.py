@@ -3,32 +3,39 @@
 import itertools
 import math
 import secrets
-import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 from os import PathLike, fspath
+from typing import Any
 
+from kvgate.engine import arguments
 from kvgate.engine.checkpoint import find_checkpoint
 from kvgate.engine.core import EngineCore
 from kvgate.engine.loading import load_runner
+from kvgate.engine.model.adapters.folder import find_adapter
+from kvgate.engine.model.families import read_config
 from kvgate.engine.options import EngineOptions, KvDtype, Quantization
-from kvgate.engine.scheduling.job import Job, Sampling
+from kvgate.engine.scheduling.job import Adapter, Job, Sampling
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
-from kvgate.engine.scheduling.report import Finish, Progress
+from kvgate.engine.scheduling.report import Finish, Progress, Score
 from kvgate.engine.speculation.speculator import Speculating
 from kvgate.engine.text.stream import TextStream
 from kvgate.engine.text.tokenizer import Tokenizer
 
 _CACHE_SCOPE = b"offline"
 
+_Folder = str | PathLike[str]
+
 
 @dataclass(frozen=True, slots=True)
 class Completion:
     text: str  # without the stop string or the end token
     tokens: list[int]  # every token generated, the one that stopped the reply included
-    finish_reason: str  # "stop", "length", or "error" if the model's logits were not finite
+    finish_reason: str  # "stop", "length" or "error"
+    logprobs: list[Score] | None = None  # one for each of `tokens`, if asked for
+    prompt_logprobs: list[Score] | None = None  # one for each of the prompt's tokens but its first, if asked for
+    error: str | None = field(default=None, compare=False)
 
 
 class Engine:
@@ -44,6 +51,8 @@ class Engine:
         kv_dtype: KvDtype = "auto",
         ngram_speculation: bool = False,
         draft_model: str | PathLike[str] | None = None,
+        max_resident_adapters: int = 8,
+        max_adapter_rank: int = 64,
     ) -> None:
         options = EngineOptions(
             fspath(model),
@@ -53,9 +62,14 @@ class Engine:
             kv_dtype,
             ngram_speculation=ngram_speculation,
             draft_model=None if draft_model is None else fspath(draft_model),
+            max_resident_adapters=max_resident_adapters,
+            max_adapter_rank=max_adapter_rank,
         )
         self._runner = load_runner(options)
-        self._tokenizer = Tokenizer(find_checkpoint(fspath(model), weights=False))
+        folder = find_checkpoint(fspath(model), weights=False)
+        self._tokenizer = Tokenizer(folder)
+        self._config = read_config(folder)
+        self._max_adapter_rank = max_adapter_rank
         self._core: EngineCore | None = self._new_core()
         self._job_ids = itertools.count()
         self._lock = threading.Lock()
@@ -71,31 +85,68 @@ class Engine:
         seed: int | None = None,
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
+        min_p: float = 0.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        repetition_penalty: float = 1.0,
+        logit_bias: Mapping[int, float] | None = None,
+        stop_token_ids: Sequence[int] = (),
+        logprobs: int | None = None,
+        prompt_logprobs: bool = False,
+        structured_outputs: Mapping[str, Any] | None = None,
+        adapter: _Folder | Sequence[_Folder | None] | None = None,
     ) -> list[Completion]:
-        """Continue each prompt, a text or a list of token ids, in one batch. Raises ValueError for a bad argument."""
-        max_tokens = _integer("max_tokens", max_tokens, 1, math.inf)
+        """Continue each prompt, a text or a list of token ids, in one batch.
+
+        Raises ValueError for a bad argument, and ModelError for an adapter that cannot be used.
+        """
+        vocab_size = self._runner.capacity.vocab_size
+        max_tokens = arguments.integer("max_tokens", max_tokens, 1, math.inf)
         sampling = Sampling(
-            temperature=_real("temperature", temperature, math.inf),
-            top_p=_real("top_p", top_p, 1),
-            top_k=_integer("top_k", top_k, 0, math.inf),
-            seed=0 if seed is None else _integer("seed", seed, -(2**63), 2**64 - 1),
+            temperature=arguments.real("temperature", temperature, 0, math.inf),
+            top_p=arguments.real("top_p", top_p, 0, 1),
+            top_k=arguments.integer("top_k", top_k, 0, math.inf),
+            seed=0 if seed is None else arguments.integer("seed", seed, -(2**63), 2**64 - 1),
+            min_p=arguments.real("min_p", min_p, 0, 1),
+            presence_penalty=arguments.real("presence_penalty", presence_penalty, -2, 2),
+            frequency_penalty=arguments.real("frequency_penalty", frequency_penalty, -2, 2),
+            repetition_penalty=arguments.real("repetition_penalty", repetition_penalty, 0.01, 100),
+            logit_bias=arguments.biases(logit_bias, vocab_size),
+            logprobs=None if logprobs is None else arguments.integer("logprobs", logprobs, 0, arguments.MOST_LOGPROBS),
         )
-        stop = _stop_strings(stop)
-        if not isinstance(ignore_eos, bool):
-            raise ValueError(f"ignore_eos must be True or False, not {ignore_eos!r}")
-        if not _is_list(prompts):
+        if arguments.flag("prompt_logprobs", prompt_logprobs) and logprobs is None:
+            sampling = replace(sampling, logprobs=0)
+        stop = arguments.stop_strings(stop)
+        stop_tokens = frozenset(arguments.token_ids("stop_token_ids", stop_token_ids, vocab_size))
+        if structured_outputs is not None and (stop or stop_tokens or ignore_eos):
+            raise ValueError(
+                "structured_outputs says when a reply ends, so leave out stop, stop_token_ids and ignore_eos"
+            )
+        if not arguments.flag("ignore_eos", ignore_eos):
+            stop_tokens |= self._tokenizer.stop_tokens
+        if not arguments.is_list(prompts):
             raise ValueError("prompts must be a list of texts or of token-id lists; for one prompt, pass [prompt]")
         encoded = [self._encode(f"prompts[{index}]", prompt, max_tokens) for index, prompt in enumerate(prompts)]
-        stop_tokens = frozenset() if ignore_eos else self._tokenizer.stop_tokens
+        grammar = None if structured_outputs is None else arguments.grammar_of(structured_outputs)
+        adapters = self._find_adapters(adapter, len(encoded))
 
         with self._lock:
             # An interrupt can land inside the scheduler's bookkeeping, so only a core that finished is used again.
             core, self._core = self._core or self._new_core(), None
             replies: dict[int, _Reply] = {}
-            for prompt in encoded:
-                seeded = replace(sampling, seed=secrets.randbits(64)) if seed is None else sampling
-                job = Job(next(self._job_ids), prompt, max_tokens, seeded, stop_tokens, _CACHE_SCOPE)
-                replies[job.id] = _Reply(TextStream(self._tokenizer, prompt, stop))
+            for prompt, found in zip(encoded, adapters, strict=True):
+                job = Job(
+                    next(self._job_ids),
+                    prompt,
+                    max_tokens,
+                    replace(sampling, seed=secrets.randbits(64)) if seed is None else sampling,
+                    stop_tokens,
+                    _CACHE_SCOPE + (found.digest.encode() if found else b""),
+                    grammar=grammar,
+                    scores_prompt=prompt_logprobs,
+                    adapter=found,
+                )
+                replies[job.id] = _Reply(job, TextStream(self._tokenizer, prompt, stop))
                 core.submit(job)
             while core.busy:
                 for progress in core.step().progress:
@@ -113,6 +164,14 @@ class Engine:
             core.calibrate()
         return core
 
+    def _find_adapters(self, adapter: object, prompts: int) -> list[Adapter | None]:
+        """They are read at every call, so a folder that has been trained further is never taken for its old self."""
+        given = adapter if isinstance(adapter, list | tuple) else [adapter] * prompts
+        if len(given) != prompts or not all(each is None or isinstance(each, str | PathLike) for each in given):
+            raise ValueError("adapter must be a folder, or a list with a folder or None for each prompt")
+        found = {each: find_adapter(fspath(each), self._config, self._max_adapter_rank) for each in set(given) - {None}}
+        return [found.get(each) for each in given]
+
     def _encode(self, name: str, prompt: str | Sequence[int], max_tokens: int) -> list[int]:
         capacity = self._runner.capacity
         if isinstance(prompt, str):
@@ -121,9 +180,9 @@ class Engine:
             except UnicodeEncodeError as error:
                 raise ValueError(f"{name} has a lone surrogate at character {error.start}") from None
             prompt = self._tokenizer.encode(prompt)
-        elif not _is_list(prompt):
+        elif not arguments.is_list(prompt):
             raise ValueError(f"{name} must be a text or a list of token ids, not {type(prompt).__name__}")
-        tokens = [_integer(f"a token of {name}", token, 0, capacity.vocab_size - 1) for token in prompt]
+        tokens = arguments.token_ids(name, prompt, capacity.vocab_size)
         if not tokens:
             raise ValueError(f"{name} has no tokens")
         limits = {"the model's context": capacity.context_tokens, "the KV pool": capacity.total_blocks * BLOCK_TOKENS}
@@ -137,45 +196,32 @@ class Engine:
 
 @dataclass(slots=True)
 class _Reply:
+    job: Job
     stream: TextStream
     tokens: list[int] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)
     finish: Finish | None = None
+    error: str | None = None
 
     def advance(self, progress: Progress) -> None:
         for token in progress.tokens:
             if not self.stream.stopped:
                 self.tokens.append(token)
                 self.pieces.append(self.stream.push(token))
+        self.scores += progress.scores
+        self.prompt_scores += progress.prompt_scores
+        self.error = progress.error
         self.finish = Finish.STOP if self.stream.stopped else progress.finish
 
     def completion(self) -> Completion:
         assert self.finish is not None
-        return Completion("".join(self.pieces) + self.stream.flush(), self.tokens, self.finish.value)
-
-
-def _is_list(value: object) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
-
-
-def _stop_strings(stop: str | Sequence[str]) -> Sequence[str]:
-    strings = stop if _is_list(stop) else [stop]
-    if not all(isinstance(string, str) and string for string in strings):
-        raise ValueError(f"stop must be a non-empty string or a list of them, not {stop!r}")
-    return list(map(str, strings))
-
-
-def _integer(name: str, value: object, least: int, most: float) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise ValueError(f"{name} must be an integer {_bounds(least, most)}, not {value!r}")
-    return int(value)
-
-
-def _real(name: str, value: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= min(most, sys.float_info.max):
-        raise ValueError(f"{name} must be a finite number {_bounds(0, most)}, not {value!r}")
-    return float(value)
-
-
-def _bounds(least: int, most: float) -> str:
-    return f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+        return Completion(
+            "".join(self.pieces) + self.stream.flush(),
+            self.tokens,
+            self.finish.value,
+            None if self.job.sampling.logprobs is None else self.scores[: len(self.tokens)],
+            self.prompt_scores if self.job.scores_prompt else None,
+            self.error,
+        )
