@@ -86,7 +86,7 @@ SCHEMAS: dict[str, Schema] = {
     "a box of eggs": record(eggs=between(6, 60) | {"multipleOf": 6}),
     "a winter's day": record(celsius=between(-40, -1), wind=between(0.5, 30.5, "number")),
     "a place on a map": record(latitude=between(-90, 90, "number"), longitude=between(-180, 180, "number")),
-    "a greeting": record(**{"língua": one_of("日本語", "русский", "ελληνικά"), "符号": one_of("👋", "🙂")}),
+    "a greeting": record(língua=one_of("日本語", "русский", "ελληνικά"), 符号=one_of("👋", "🙂")),
     "awkward keys": record(**{'say "hi"': TEXT, "back\\slash": FLAG, "": WHOLE}),
     "a deep setting": record(a=record(b=record(c=record(d=record(e=record(on=FLAG)))))),
     "a week's opening hours": record(
