@@ -28,6 +28,7 @@ def _keys(promise: TrafficClass) -> list[str]:
     in_force = {
         "max_prompt_tokens": True,
         "max_output_tokens": True,
+        "require_structured_output": promise.require_structured_output,
         "p95_ttft_ms": promise.p95_ttft_ms and waits,
         "reduce.prompt": promise.prompt_strategy,
         "reduce.output": promise.min_output_tokens,

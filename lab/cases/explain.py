@@ -14,7 +14,7 @@ from kvgate.policies.contract.model import ANONYMOUS, Contract
 from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling
 from kvgate.policies.quotas import tokens_to_reserve
 from kvgate.policies.request import Order
-from kvgate.policies.rules.fitting import size_limits
+from kvgate.policies.rules.ceilings import prompt_ceilings, total_ceilings
 from kvgate.policies.wording import quoted, rule_of
 
 PASS, OVER = "pass", "over"
@@ -71,8 +71,7 @@ def explain(
         name, stage = order.traffic_class.name, "quota"
         told.steps += _quotas(order, simulation, load.tokens_today)
     except RefusedError as error:
-        reason = error.ruling.reason
-        stage = stage or ("identity" if reason in _OF_IDENTITY else "selection" if reason in _OF_SELECTION else "size")
+        stage = stage or _stage_of(error.ruling)
         if stage != "identity" and not told.steps:
             told.steps.append(identified)
         if stage == "size" and name:
@@ -88,6 +87,12 @@ def explain(
     return told
 
 
+def _stage_of(refusal: Ruling) -> str:
+    if refusal.reason in _OF_SELECTION or refusal.param in ("model", "response_format"):
+        return "selection"
+    return "identity" if refusal.reason in _OF_IDENTITY else "size"
+
+
 def _ruled(stage: str, ruling: Ruling) -> Step:
     return Step(stage, ruling.decision.value, ruling.rule, ruling.message)
 
@@ -101,23 +106,26 @@ def _selection(order: Order, named_class: str | None) -> Iterator[Step]:
     routes = ", then ".join(form.backend if form else "the batch lane" for form in order.routes)
     detail = f"The backend is {order.home.backend}" + (f"; it may be routed to {routes}." if routes else ".")
     yield Step("selection", PASS, pinned or rules.get("backends"), detail)
+    if order.home.adapter:
+        yield Step("selection", PASS, rules.get("adapters"), f"The adapter is {order.home.adapter}.")
+    if promise.require_structured_output:
+        rule = f"traffic_classes.{promise.name}.require_structured_output"
+        yield Step("selection", PASS, rule, "The request asks for structured output.")
 
 
 def _sizes(order: Order, contract: Contract, simulation: Simulation) -> Iterator[Step]:
     form, promise = order.home, order.traffic_class
     yield from (_ruled("size", ruling) for ruling in form.rulings)
-    limits, prompt = simulation.dispatcher.limits()[form.backend], len(form.prompt.tokens)
-    on_prompt, on_total = size_limits(promise, order.caller.terms, contract.backends[form.backend], limits)
-    for ceilings, tokens, what in (
-        (on_prompt, prompt, "prompt tokens"),
-        (
-            {f"traffic_classes.{promise.name}.max_output_tokens": promise.max_output_tokens},
-            form.max_tokens,
-            "reply tokens",
-        ),
-        (on_total, prompt + form.max_tokens, "tokens in all"),
+    limits, terms = simulation.dispatcher.limits()[form.backend], order.caller.terms
+    prompt = len(form.prompt.tokens)
+    on_total = total_ceilings(promise, terms, contract.backends[form.backend].path, limits)
+    output_rule = f"traffic_classes.{promise.name}.max_output_tokens"
+    for rule, tokens, most, what in (
+        *((each.rule, prompt, each.tokens, "prompt tokens") for each in prompt_ceilings(promise, terms)),
+        (output_rule, form.max_tokens, promise.max_output_tokens, "reply tokens"),
+        *((each.rule, each.need(form, form.max_tokens, limits), each.tokens, "tokens in all") for each in on_total),
     ):
-        yield from (Step("size", PASS, rule, f"{tokens:,} of {most:,} {what}.") for rule, most in ceilings.items())
+        yield Step("size", PASS, rule, f"{tokens:,} of {most:,} {what}.")
 
 
 def _quotas(order: Order, simulation: Simulation, tokens_today: int | None) -> list[Step]:

@@ -48,7 +48,9 @@ def read_request(file: str) -> Arrival:
         raise CaseError(f"{file}: no tokenizer is loaded here, so give `prompt_tokens` in place of the prompt")
     ask = asked.ask
     request = Arrival(0.0, asked.source, MAX_COUNT, ask.max_tokens, ask.traffic_class, asked.tenant_id)
-    return replace(request, deadline_ms=ask.deadline_ms, priority=ask.priority, model=ask.model)
+    return replace(
+        request, deadline_ms=ask.deadline_ms, priority=ask.priority, model=ask.model, n=ask.n, structured=ask.structured
+    )
 
 
 def read_load(file: str, contract: Contract) -> Load:
@@ -112,4 +114,6 @@ def _request(data: _Data) -> Arrival:
         deadline_ms=data.get("deadline_ms"),
         priority=Priority[data["priority"].upper()] if "priority" in data else None,
         model=data.get("model"),
+        n=data.get("n", 1),
+        structured=data.get("structured", False),
     )

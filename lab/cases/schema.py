@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvgate.gateway.openai.request import MAX_COUNT, MAX_DEADLINE_MS
+from kvgate.lab.traffic.cells import MAX_SEQUENCES
 from kvgate.policies.contract.model import Priority
 from kvgate.policies.contract.schema import Schema
 from kvgate.policies.decisions import Decision, Reason
@@ -39,6 +40,8 @@ _REQUEST = _mapping(
     model=_TEXT,
     priority=_choice(priority.name.lower() for priority in Priority),
     deadline_ms=_number(1, MAX_DEADLINE_MS, "number"),
+    n=_number(1, MAX_SEQUENCES),
+    structured=_FLAG,
     request_id=_TEXT,  # these two decide nothing, but a request for `explain` may have them
     stream=_FLAG,
 )

@@ -27,7 +27,7 @@ _KEYS = {
     "terms": (),
 }
 _NOT_KEYS = ("name", "digest", "identity_is_stated")
-_UNORDERED = ("api_keys", "model_names", "backends", "urls")
+_UNORDERED = ("api_keys", "model_names", "backends", "urls", "adapters")
 _ORDER_MATTERS = {
     "traffic_classes": "a request that names no class gets the first that fits",
     "backends": "a request that names no model goes to the first",
@@ -54,9 +54,10 @@ def changes_between(old: Contract, new: Contract) -> list[Change]:
         if shown[0] == shown[1] or _is_inherited(path, old, new):
             continue
         dotted, remarks = ".".join(path), [_direction(path, before, after)]
-        if any(f"{dotted}.".startswith(f"{key}.") for key in restart):
+        if path[3:4] != ("adapters",) and any(f"{dotted}.".startswith(f"{key}.") for key in restart):
             remarks.append("needs a restart")
         is_entry = _parts(before) is not None or _parts(after) is not None
+        is_entry = is_entry or (path[2:4] == ("engine", "adapters") and None in (before, after))
         kind: Kind = "changed" if not is_entry else "added" if before is None else "removed"
         changes.append(Change(kind, dotted, shown[0], shown[1], tuple(filter(None, remarks)), _followers(path, new)))
     if bool(old.tenants) != bool(new.tenants) and OTHER_TENANTS not in {**old.tenants, **new.tenants}:
@@ -80,9 +81,14 @@ def _parts(value: Any) -> dict[KeyPath, Any] | None:
     if not is_dataclass(value) or isinstance(value, KeySource):
         return None
     names = [field.name for field in fields(value) if field.compare and field.name not in _NOT_KEYS]
+    parts = {_KEYS.get(name, (name,)): getattr(value, name) for name in names}
     if isinstance(value, BackendSpec):
-        names.remove("engine" if value.upstream else "upstream")
-    return {_KEYS.get(name, (name,)): getattr(value, name) for name in names}
+        del parts["engine" if value.upstream else "upstream",], parts["adapters",]
+        if not value.upstream:
+            parts |= {("engine", "adapters", name): folder for name, folder in value.adapters.items()}
+        elif value.adapters:
+            parts["upstream", "adapters"] = tuple(value.adapters)
+    return parts
 
 
 def _shown(value: Any, contract: Contract, path: KeyPath) -> str | None:

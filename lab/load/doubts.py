@@ -40,9 +40,9 @@ class Doubts:
             counts["unknown class"] += 1
         if sample.outcome in (Outcome.WITHIN_BUDGET, Outcome.LATE) and reply.finish_reason:
             counts["without usage"] += reply.completion_tokens is None
-            counts["prompt meant"] += arrival.prompt_tokens
-            counts["prompt got"] += reply.prompt_tokens or arrival.prompt_tokens
-            counts["output meant"] += max_tokens_of(arrival, class_of(contract, arrival))
+            counts["prompt meant"] += arrival.prompts * arrival.prompt_tokens
+            counts["prompt got"] += reply.prompt_tokens or arrival.prompts * arrival.prompt_tokens
+            counts["output meant"] += arrival.sequences * max_tokens_of(arrival, class_of(contract, arrival))
             counts["output got"] += reply.tokens
 
     @property

@@ -17,6 +17,7 @@ def class_of(contract: Contract, arrival: Arrival) -> TrafficClass:
         return named
     tenant = contract.tenants.get(arrival.tenant or "") or contract.tenants.get(OTHER_TENANTS)
     allowed = [classes[name] for name in (tenant and tenant.terms.classes) or classes]
+    allowed = [each for each in allowed if arrival.structured or not each.require_structured_output] or allowed
     fitting = (each for each in allowed if arrival.prompt_tokens <= each.max_prompt_tokens)
     return next(fitting, max(allowed, key=lambda each: each.max_prompt_tokens))
 
@@ -91,4 +92,5 @@ def _was_cut(arrival: Arrival, reply: Reply, max_tokens: int) -> bool:
         return True
     if reply.prompt_tokens is not None and reply.prompt_tokens + 8 < _WHOLE_PROMPT * arrival.prompt_tokens:
         return True
-    return reply.finish_reason == "length" and (reply.completion_tokens or max_tokens) < max_tokens
+    most = reply.sequences * max_tokens
+    return reply.finish_reason == "length" and (reply.completion_tokens or most) < most

@@ -35,8 +35,10 @@ class Plan:
     def check(self, rate: float) -> None:
         """Raises BenchError for traffic that no single process could send."""
         for count, arrival in enumerate(self.arrivals(rate)):
-            if arrival.prompt_tokens > MAX_PROMPT_TOKENS:
-                raise BenchError(f"a prompt has {arrival.prompt_tokens:,} tokens; the limit is {MAX_PROMPT_TOKENS:,}")
+            if (tokens := arrival.prompts * arrival.prompt_tokens) > MAX_PROMPT_TOKENS:
+                raise BenchError(f"a prompt has {tokens:,} tokens; the limit is {MAX_PROMPT_TOKENS:,}")
+            if arrival.batch:
+                raise BenchError("the traffic has lines of batch jobs, which bench cannot send; take them out of it")
             if count > MAX_PER_SECOND * (1 + arrival.at_s):
                 raise BenchError(f"rate {rate:g} gives over {MAX_PER_SECOND:,} requests a second; lower --rate")
 

@@ -53,7 +53,7 @@ class Tally:
         if sample.reason is not None:
             self._refusals[sample.reason] += 1
         if sample.generated_tokens:
-            self._sums["prompt"] += sample.arrival.prompt_tokens
+            self._sums["prompt"] += sample.arrival.prompts * sample.arrival.prompt_tokens
             self._sums["cached"] += sample.cached_tokens
             self._sums["generated"] += sample.generated_tokens
         if sample.outcome is not Outcome.BATCH_LANE:

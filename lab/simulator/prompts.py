@@ -16,7 +16,7 @@ class VirtualPrompt:
     ) -> None:
         """`serial` makes the rest of the prompt its own; a retry has that of its first try."""
         self.scopes = scopes
-        self.is_unique = not (arrival.prefix or arrival.retries)
+        self.is_unique = not (arrival.prefix or arrival.retries or arrival.n > 1)
         self._arrival = arrival
         self._serial = serial
         self._limits = limits

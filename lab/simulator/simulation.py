@@ -1,5 +1,6 @@
 """A gateway, its backends and its clients in virtual time."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from hashlib import sha256
@@ -17,8 +18,11 @@ from kvgate.policies.contract.model import OTHER_TENANTS, Contract
 from kvgate.policies.decisions import RefusedError
 from kvgate.policies.identity import Identity
 from kvgate.policies.quotas import Ledger, tokens_to_reserve
-from kvgate.policies.request import Ask, Order
+from kvgate.policies.request import Order
 from kvgate.policies.rules import Rules
+
+_SERIALS = 1 << 40  # more than any traffic has requests
+_MOST_QUOTA_WAIT_S = 1.0
 
 
 class Simulation:
@@ -51,8 +55,9 @@ class Simulation:
         self._identity, self._rules = Identity(contract, key_owners), Rules(contract)
         self._on_end, self._hurried = on_end, hurried
         self._serials = count()
-        self._open = 0
+        self._open = 0  # requests that the dispatcher has
         self._ticking = False
+        self._awaiting_quota: dict[str, deque[tuple[Visit, Order]]] = {}  # batch lines, by tenant
 
     def play(self, arrivals: Iterable[Arrival]) -> None:
         """Until every request has ended. They come in order of time, and only those in flight are held."""
@@ -77,16 +82,40 @@ class Simulation:
         return self._order(Visit(arrival, next(self._serials), self._end))
 
     def _arrive(self, visit: Visit) -> None:
-        arrival, now_s = visit.arrival, self.clock()
-        self._open += 1
         visit.hurried = self._hurried
         try:
             order = self._order(visit)
-            visit.lease = self.quotas.reserve(order.caller, tokens_to_reserve(order), now_s)
+            if not order.batch:
+                visit.lease = self.quotas.reserve(order.caller, tokens_to_reserve(order), self.clock())
         except RefusedError as error:
             visit.refusal = error.ruling
             self._end(visit)
             return
+        if not order.batch:
+            self._submit(visit, order)
+        elif lines := self._awaiting_quota.get(order.caller.tenant):
+            lines.append((visit, order))
+        else:
+            self._awaiting_quota[order.caller.tenant] = lines = deque([(visit, order)])
+            self._feed(lines)
+
+    def _feed(self, lines: deque[tuple[Visit, Order]]) -> None:
+        """Submits one tenant's batch lines in turn, as its quotas allow."""
+        while lines:
+            visit, order = lines[0]
+            try:
+                visit.lease = self.quotas.reserve(order.caller, tokens_to_reserve(order), self.clock(), in_lane=True)
+            except RefusedError as error:
+                wait_s = error.ruling.retry_after_s or 0.0  # the rules have refused what can never fit
+                if self._open:  # a request that ends can make room sooner
+                    wait_s = min(wait_s, _MOST_QUOTA_WAIT_S)
+                self.clock.call_at(self.clock() + wait_s, partial(self._feed, lines))
+                return
+            self._submit(*lines.popleft())
+
+    def _submit(self, visit: Visit, order: Order) -> None:
+        arrival, now_s = visit.arrival, self.clock()
+        self._open += 1
         visit.ticket = self.dispatcher.submit(order, now_s, visit)
         if visit.ended:
             return
@@ -103,11 +132,14 @@ class Simulation:
         if arrival.traffic_class in self._contract.traffic_classes:
             visit.traffic_class = arrival.traffic_class
         caller = self._identity.identify(api_key=arrival.tenant, tenant_id=arrival.tenant, plan=None)
-        ask = Ask(arrival.model, arrival.traffic_class, arrival.priority, arrival.max_tokens, arrival.deadline_ms)
-        by_sharing = {"tenant": caller.tenant.encode(), "all": b"", "none": None}
+        adapter = self._rules.adapter(arrival.model)
+        shared = f"\0{adapter}".encode() if adapter else b""
+        own = f"\0\0{visit.serial}".encode() if arrival.n > 1 else None  # its replies still share their prompt
+        by_sharing = {"tenant": caller.tenant.encode() + shared, "all": shared, "none": own}
         scopes = {name: by_sharing[spec.prefix_sharing] for name, spec in self._contract.backends.items()}
-        visit.prompt = VirtualPrompt(arrival, visit.serial, scopes, limits)
-        order = self._rules.order(caller, ask, visit.prompt, limits)
+        serials = range(visit.serial, arrival.prompts * _SERIALS, _SERIALS)
+        visit.prompts = tuple([VirtualPrompt(arrival, serial, scopes, limits) for serial in serials])
+        order = self._rules.order(caller, arrival.ask, visit.prompts, limits)
         visit.traffic_class = order.traffic_class.name
         return order
 
@@ -124,9 +156,9 @@ class Simulation:
 
     def _end(self, visit: Visit) -> None:
         ticket, refusal = visit.ticket, visit.refusal
-        visit.ended_s, visit.prompt = self.clock(), None
-        self._open -= 1
+        visit.ended_s, visit.prompts = self.clock(), ()
         if ticket and visit.lease:
+            self._open -= 1
             self.quotas.settle(visit.lease, tokens_used(ticket, ticket.generated_tokens, refusal), self.clock())
         self._on_end(visit)
         has_begun = ticket is not None and ticket.generated_tokens > 0

@@ -25,12 +25,13 @@ class Visit:
     arrival: Arrival
     serial: int  # counts first tries; a retry has that of its first
     on_end: Callable[["Visit"], None]
-    prompt: VirtualPrompt | None = None
+    prompts: tuple[VirtualPrompt, ...] = ()
     traffic_class: str | None = None
     lease: Lease | None = None
     ticket: Ticket | None = None
     finish: Finish | None = None
     refusal: Ruling | None = None
+    finished_sequences: int = 0
     cancelled: bool = False
     hurried: bool = False  # its backend may take shortcuts
     ended_s: float | None = None
@@ -45,21 +46,20 @@ class Visit:
         return self.ended and self.sample().outcome is Outcome.WITHIN_BUDGET
 
     def job(self, ticket: Ticket) -> Job:
-        assert self.prompt is not None
-        output_tokens = self.arrival.output_tokens
+        prompt, output_tokens = self.prompts[ticket.index // self.arrival.n], self.arrival.output_tokens
         # Admission learns from how replies end, so one that runs to its max_tokens must not seem to stop by itself.
         stops = [] if output_tokens == self.arrival.max_tokens else [ticket.prompt_tokens + output_tokens - 1]
         # A reply that is ended midway is judged on its tokens so far, so those must be current.
         may_leap = self.hurried and self.arrival.leaves_after_s is None and self.arrival.deadline_ms is None
         return VirtualJob(
             ticket.id,
-            self.prompt.tokens(ticket.prompt_tokens),
+            prompt.tokens(ticket.prompt_tokens),
             ticket.form.max_tokens,
             stop_tokens=frozenset(stops),
-            cache_scope=self.prompt.scopes[ticket.form.backend],
+            cache_scope=prompt.scopes[ticket.form.backend],
             block_keys=ticket.form.prompt.block_keys,
             leaps_until=ticket.prompt_tokens + min(output_tokens, ticket.form.max_tokens) - 1 if may_leap else 0,
-            is_unique=self.hurried and self.prompt.is_unique,
+            is_unique=self.hurried and prompt.is_unique,
         )
 
     def on_scores(self, ticket: Ticket, scores: Sequence[Score], prompt_scores: Sequence[Score]) -> None:
@@ -67,8 +67,9 @@ class Visit:
 
     def on_tokens(self, ticket: Ticket, tokens: Sequence[int], finish: Finish | None) -> None:
         assert self.ended_s is None
-        if finish:
-            self.ticket, self.finish = ticket, finish
+        self.finished_sequences += finish is not None
+        if self.finished_sequences == self.arrival.sequences:
+            self.ticket, self.finish = ticket.request, finish
             self.on_end(self)
 
     def on_refusal(self, ticket: Ticket, ruling: Ruling) -> None:
@@ -81,7 +82,7 @@ class Visit:
         ticket, refusal, arrival = self.ticket, self.refusal, self.arrival
         record = Record("", "", "chat", arrival.at_s, round(1e9 * arrival.at_s), ticket=ticket, ended_s=self.ended_s)
         record.tenant, record.traffic_class = arrival.tenant, self.traffic_class
-        record.prompt_tokens = arrival.prompt_tokens
+        record.prompt_tokens = arrival.prompts * arrival.prompt_tokens
         if ticket is None:
             record.rulings = [refusal] if refusal else []
             return record

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from kvgate.policies.admission.forecast.retries import MAX_RETRY_AFTER_S
 from kvgate.policies.contract.model import Priority
+from kvgate.policies.request import Ask
 
 DEFAULT_TENANT = "default"
 _FIRST_BACKOFF_S, _MAX_BACKOFF_S = 0.5, 8.0  # those of OpenAI's clients
@@ -35,6 +36,19 @@ class Arrival:
     timeout_s: float | None = None  # the client hangs up if no token has come by then, and may retry
     retries: int = 0  # after a timeout, a 429 or a 5xx
     attempt: int = 0  # how many tries came before this one
+    prompts: int = 1  # each of `prompt_tokens`
+    n: int = 1  # replies to each prompt, each of `output_tokens`
+    structured: bool = False
+    batch: bool = False  # a line of a batch job: it is load, and is promised nothing
+
+    @property
+    def sequences(self) -> int:
+        return self.prompts * self.n
+
+    @property
+    def ask(self) -> Ask:
+        stated = self.model, self.traffic_class, self.priority, self.max_tokens, self.deadline_ms
+        return Ask(*stated, n=self.n, structured=self.structured, batch=self.batch)
 
     def retry(self, now_s: float, retry_after_s: float | None = None) -> "Arrival | None":
         """The next try, as OpenAI's clients time it. None if there are no more, or the server asks for too long."""

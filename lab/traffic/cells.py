@@ -9,6 +9,7 @@ from kvgate.policies.contract.diagnostics import quote
 from kvgate.policies.contract.model import Priority
 
 MAX_TOKENS = 10_000_000
+MAX_SEQUENCES = 1024  # of one request
 MAX_NAME_CHARS = 256
 MAX_TIME = 1e19  # nanoseconds since 1970 fit
 
@@ -48,6 +49,20 @@ def tokens(text: str, name: str, least: int = 1) -> int:
     if value % 1 or value < least:
         raise RowError(f"{name} must be a whole number, {least} or more, not {quote(text)}")
     return int(value)
+
+
+def counts(prompts: str, n: str) -> tuple[int, int]:
+    """A request's prompts and its replies to each. An empty one is 1."""
+    counted = tokens(prompts or "1", "prompts"), tokens(n or "1", "n")
+    if (sequences := counted[0] * counted[1]) > MAX_SEQUENCES:
+        raise RowError(f"n and prompts come to {sequences:,} replies, and the limit is {MAX_SEQUENCES:,}")
+    return counted
+
+
+def flag(text: str, name: str) -> bool:
+    if (word := text.lower()) not in ("", "0", "false", "no", "1", "true", "yes"):
+        raise RowError(f"{name} must be true or false, not {quote(text)}")
+    return word in ("1", "true", "yes")
 
 
 def label(text: str, name: str) -> str | None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from kvgate.lab.traffic.arrival import DEFAULT_TENANT, Arrival, TrafficError
-from kvgate.lab.traffic.cells import MAX_NAME_CHARS, MAX_TOKENS
+from kvgate.lab.traffic.cells import MAX_NAME_CHARS, MAX_SEQUENCES, MAX_TOKENS
 from kvgate.lab.traffic.lines import Line
 from kvgate.lab.traffic.mix import MAX_VARIANTS, Bursts, Lengths, Mix, Stream
 from kvgate.policies.contract.diagnostics import Code, quote, suggest
@@ -17,7 +17,7 @@ from kvgate.policies.contract.tree import Node, read_tree
 VERSION = 1
 SOURCE_KEYS = (
     *("per_second", "prompt_tokens", "output_tokens", "max_tokens", "class", "model", "priority", "deadline_ms"),
-    *("tenants", "bursts", "cancel", "timeout_ms", "retries", "shared_prefix"),
+    *("tenants", "bursts", "cancel", "timeout_ms", "retries", "shared_prefix", "n", "prompts", "structured", "batch"),
 )
 _MAX_SECONDS = 31 * 86_400
 _MAX_PER_SECOND = 100_000
@@ -72,6 +72,9 @@ class _Value:
     def seconds(self) -> float:
         return self.number(1000.0 * _MAX_SECONDS) / 1000
 
+    def flag(self) -> bool:
+        return bool(self._scalar("boolean", self.key))
+
     def name(self) -> str:
         if len(text := str(self._scalar("string", self.key))) > MAX_NAME_CHARS:
             self.fail(f"{quote(self.key)} is too long", f"use at most {MAX_NAME_CHARS} characters")
@@ -100,6 +103,7 @@ def _stream(source: _Value) -> Stream:
     prefix = keys["shared_prefix"].fields(("tokens", "variants"), ["tokens"]) if "shared_prefix" in keys else {}
     if prefix and prefix["tokens"].count() > prompt.most:
         prefix["tokens"].fail("the prefix is longer than any prompt", "`prompt_tokens` includes it, so raise that")
+    prompts = keys["prompts"].count(MAX_SEQUENCES) if "prompts" in keys else 1
     template = Arrival(
         0.0,
         0,
@@ -111,6 +115,10 @@ def _stream(source: _Value) -> Stream:
         model=keys["model"].name() if "model" in keys else None,
         timeout_s=keys["timeout_ms"].seconds() if "timeout_ms" in keys else None,
         retries=keys["retries"].count(_MAX_RETRIES, least=0) if "retries" in keys else 0,
+        prompts=prompts,
+        n=keys["n"].count(MAX_SEQUENCES // prompts) if "n" in keys else 1,
+        structured="structured" in keys and keys["structured"].flag(),
+        batch="batch" in keys and keys["batch"].flag(),
     )
     return Stream(
         source.key,

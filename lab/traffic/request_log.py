@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from math import ceil
 from random import Random
 
 from kvgate.gateway.telemetry.request_log import FORMAT_VERSION
@@ -63,6 +64,8 @@ class RequestLogReader:
         asked_class = cells.label(record.text("asked_class"), "asked_class")
         max_tokens = record.tokens("max_tokens") if record.has("max_tokens") else None
         generated, tenant = record.tokens("generated_tokens", least=0), cells.label(record.text("tenant"), "tenant")
+        prompts, n = cells.counts(record.text("prompts"), record.text("n"))
+        generated = ceil(generated / (prompts * n))  # the log has totals
         finish = record.text("finish_reason") if "finish_reason" in record.fields else "stop"
         if is_whole := generated > 0 and (finish == "stop" or generated == max_tokens):
             self._whole[asked_class].append(generated)
@@ -70,7 +73,7 @@ class RequestLogReader:
             self._notes.add(line, "a reply that was refused or cut short is given the length of a whole one")
         return Arrival(
             at_s,
-            record.tokens("prompt_tokens"),
+            ceil(record.tokens("prompt_tokens") / prompts),
             generated if is_whole else -generated,
             max_tokens,
             asked_class,
@@ -79,6 +82,10 @@ class RequestLogReader:
             leaves_after_s=self._stay_s(record, generated, line) if finish == "cancelled" else None,
             priority=cells.priority(record.text("priority"), "priority"),
             model=cells.label(record.text("asked_model"), "asked_model"),
+            prompts=prompts,
+            n=n,
+            structured=cells.flag(record.text("structured"), "structured"),
+            batch=cells.flag(record.text("batch"), "batch"),
         )
 
     def _stay_s(self, record: Record, generated: int, line: int) -> float | None:

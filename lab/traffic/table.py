@@ -23,6 +23,8 @@ COLUMNS = {
     "priority": ("priority",),
     "model": ("model",),
     "deadline": ("deadline_ms",),
+    "n": ("n_choices",),
+    "structured": ("structured_output",),
 }  # fmt: skip
 _REQUIRED = ("time", "prompt", "output")
 _DELIMITERS = ",;\t|"
@@ -89,6 +91,8 @@ class _Table:
             deadline_ms=cells.tokens(*cell("deadline")) if cell("deadline")[0] else None,
             priority=cells.priority(*cell("priority")),
             model=cells.label(*cell("model")),
+            n=cells.counts("", cell("n")[0])[1],
+            structured=cells.flag(*cell("structured")),
         )
 
 

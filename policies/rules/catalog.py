@@ -91,22 +91,28 @@ class Catalog:
             )
         return next((backend for backend in backends if may_use(caller, backend)), backends[0])
 
+    def home(self, caller: Caller, model: str | None, traffic_class: TrafficClass | None, stated_backend: str) -> str:
+        """The class's own backend, else the stated one. Raises RefusedError."""
+        backend = (traffic_class and traffic_class.backend) or stated_backend
+        if not may_use(caller, backend):
+            raise self.barred(caller, backend)
+        if traffic_class and not self.can_serve(backend, model):
+            rule = f"traffic_classes.{traffic_class.name}.backend"
+            raise RefusedError(
+                Reason.INVALID_REQUEST,
+                f"Class {traffic_class.name} runs on backend {backend} ({rule}), which does not have adapter {model}. "
+                "Use another class or another `model`.",
+                rule=rule,
+                param="model",
+            )
+        return backend
+
     def barred(self, caller: Caller, backend: str) -> RefusedError:
         rule = rule_of(caller.terms, "backends")
         return RefusedError(
             Reason.MODEL_NOT_ALLOWED,
             f"The request would run on backend {backend}, which tenant {quoted(caller.tenant)} may not use ({rule}). "
             f"{self._model_advice(caller)}",
-            rule=rule,
-            param="model",
-        )
-
-    def lacks_adapter(self, traffic_class: TrafficClass, adapter: str | None) -> RefusedError:
-        rule = f"traffic_classes.{traffic_class.name}.backend"
-        return RefusedError(
-            Reason.INVALID_REQUEST,
-            f"Class {traffic_class.name} runs on backend {traffic_class.backend} ({rule}), which does not have "
-            f"adapter {adapter}. Use another class or another `model`.",
             rule=rule,
             param="model",
         )

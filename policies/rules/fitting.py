@@ -124,15 +124,6 @@ def oversized_limits(contract: Contract, limits: Mapping[str, BackendLimits]) ->
     return warnings
 
 
-def size_limits(
-    traffic_class: TrafficClass, terms: Terms, spec: BackendSpec, limits: BackendLimits
-) -> tuple[dict[str, int], dict[str, int]]:
-    """In tokens, by rule: those on the prompt, and those on the prompt and the reply together."""
-    on_prompt = prompt_ceilings(traffic_class, terms)
-    on_total = total_ceilings(traffic_class, terms, spec.path, limits)
-    return {each.rule: each.tokens for each in on_prompt}, {each.rule: each.tokens for each in on_total}
-
-
 def _reply_room(traffic_class: TrafficClass, max_tokens: int | None, total_tokens: int) -> int:
     """What a cut prompt leaves for the reply. A reply that may be shortened too takes no more than half."""
     half = max(1, total_tokens // 2)

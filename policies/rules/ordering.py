@@ -36,6 +36,11 @@ class Rules:
         """`model` itself if it names an adapter."""
         return self._catalog.adapter(model)
 
+    def backend(self, caller: Caller, ask: Ask) -> str:
+        """The one that a request names, whatever its size. Raises RefusedError."""
+        stated, backend = self._catalog.stated_class(caller, ask), self._catalog.stated_backend(caller, ask.model)
+        return self._catalog.home(caller, ask.model, stated, backend)
+
     def order(
         self, caller: Caller, ask: Ask, prompt: Prompt | tuple[Prompt, ...], limits: Mapping[str, BackendLimits]
     ) -> Order:
@@ -95,11 +100,7 @@ class Rules:
         fitter: Fitter | SeveralFitter,
         earlier: tuple[Ruling, ...] = (),
     ) -> Order:
-        backend = traffic_class.backend or stated_backend
-        if not may_use(caller, backend):
-            raise self._catalog.barred(caller, backend)
-        if not self._catalog.can_serve(backend, ask.model):
-            raise self._catalog.lacks_adapter(traffic_class, ask.model)
+        backend = self._catalog.home(caller, ask.model, traffic_class, stated_backend)
         if traffic_class.require_structured_output and not ask.structured:
             raise _lacks_format(traffic_class)
         max_tokens = None if ask.max_tokens is None else min(ask.max_tokens, traffic_class.max_output_tokens)

@@ -12,6 +12,10 @@ _T = TypeVar("_T")
 _TOKEN_IDS = range(1000, 20_000)
 # Each is one token in the usual vocabularies, and they are equally long, so any tokenizer counts them about alike.
 _WORDS = "the and for you not are all can was one out day get has her his how new now old see two way who".split()  # noqa: SIM905
+# A value so long that max_tokens ends the reply, as it ends the others.
+_LIST = {"type": "array", "items": {"type": "integer"}, "minItems": 1000}
+_SCHEMA = {"type": "object", "properties": {"list": _LIST}, "required": ["list"], "additionalProperties": False}
+_FORMAT = {"type": "json_schema", "json_schema": {"name": "list", "schema": _SCHEMA}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,14 +34,21 @@ class Dialect:
     def body(self, arrival: Arrival, max_tokens: int, salt: str, serial: int) -> dict[str, Any]:
         """Prompts with different salts share nothing. `serial` makes a prompt its own past its prefix."""
         body = {"max_tokens": max_tokens, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-        if self.ignore_eos:
+        if arrival.structured:
+            body["response_format"] = _FORMAT
+        elif self.ignore_eos:
             body["ignore_eos"] = True
+        if arrival.n > 1:
+            body["n"] = arrival.n
         if self.chat:
             content = " ".join(self._draw(_WORDS, arrival, salt, serial))
             return body | {"messages": [{"role": "user", "content": content}]}
+        if arrival.prompts > 1:
+            serials = (f"{serial} {index}" for index in range(arrival.prompts))
+            return body | {"prompt": [self._draw(_TOKEN_IDS, arrival, salt, each) for each in serials]}
         return body | {"prompt": self._draw(_TOKEN_IDS, arrival, salt, serial)}
 
-    def _draw(self, pieces: Sequence[_T], arrival: Arrival, salt: str, serial: int) -> list[_T]:
+    def _draw(self, pieces: Sequence[_T], arrival: Arrival, salt: str, serial: int | str) -> list[_T]:
         count = max(1, int((arrival.prompt_tokens - self.template_tokens) / self.tokens_per_word))
         drawn: list[_T] = []
         if prefix := arrival.prefix:

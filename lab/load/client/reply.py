@@ -20,6 +20,7 @@ _TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 class Reply:
     """What a client saw. Times count from the moment of sending."""
 
+    sequences: int = 1
     status: int | None = None
     headers: Mapping[str, str] = field(default_factory=dict)  # names in lower case
     first_s: float | None = None
@@ -40,9 +41,10 @@ class Reply:
 
     @property
     def tpot_s(self) -> float | None:
-        if self.first_s is None or self.last_s is None or self.tokens < 2:
+        """Several sequences are taken to run side by side."""
+        if self.first_s is None or self.last_s is None or self.tokens < 2 * self.sequences:
             return None
-        return (self.last_s - self.first_s) / (self.tokens - 1)
+        return (self.last_s - self.first_s) / (self.tokens / self.sequences - 1)
 
     @property
     def decisions(self) -> tuple[str, ...]:
@@ -68,10 +70,15 @@ class Patience:
 
 
 async def exchange(
-    session: aiohttp.ClientSession, url: str, headers: Mapping[str, str], body: Mapping[str, Any], patience: Patience
+    session: aiohttp.ClientSession,
+    url: str,
+    headers: Mapping[str, str],
+    body: Mapping[str, Any],
+    patience: Patience,
+    sequences: int = 1,
 ) -> Reply:
     """Whatever the server does, the result is a Reply."""
-    reply, data = Reply(), json.dumps(body, separators=(",", ":")).encode()
+    reply, data = Reply(sequences), json.dumps(body, separators=(",", ":")).encode()
     sent_s, loop = perf_counter(), asyncio.get_running_loop()
 
     def give_up_at() -> float:
@@ -92,7 +99,7 @@ async def exchange(
                 async for line in response.content:
                     if line.startswith(b"data:") and (event := line[5:].strip()) != b"[DONE]":
                         _take_event(reply, event, perf_counter() - sent_s)
-                        if reply.tokens > 2 * body["max_tokens"] + 16:
+                        if reply.tokens > sequences * (2 * body["max_tokens"] + 16):
                             reply.error, reply.message = "endless", "The reply went on far past its max_tokens."
                             break
                         if not timeout.expired():

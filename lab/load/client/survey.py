@@ -25,14 +25,14 @@ _PAGE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 async def survey(target: Target, arrivals: Iterable[Arrival]) -> Target:
     """The target with its keys, model and dialect filled in. Raises BenchError."""
-    callers = dict.fromkeys((arrival.tenant, arrival.traffic_class) for arrival in arrivals)
+    callers = dict.fromkeys((arrival.tenant, arrival.traffic_class, arrival.structured) for arrival in arrivals)
     if not callers:
         raise BenchError("the traffic has no request at this --rate and within these --seconds")
-    target = await _identify(target, list(dict.fromkeys(tenant for tenant, _ in callers)))
+    target = await _identify(target, list(dict.fromkeys(tenant for tenant, *_ in callers)))
     errors = []
     # Several, since a recorded trace may open with a caller whom the contract rejects.
-    for tenant, traffic_class in list(callers)[:_MAX_CALLERS_TRIED]:
-        probe = Arrival(0, _SHORT, 1, traffic_class=traffic_class, tenant=tenant)
+    for tenant, traffic_class, structured in list(callers)[:_MAX_CALLERS_TRIED]:
+        probe = Arrival(0, _SHORT, 1, traffic_class=traffic_class, tenant=tenant, structured=structured)
         for dialect in _DIALECTS:
             candidate = replace(target, dialect=dialect)
             reply = await candidate.send(probe, secrets.token_hex(8), 0)

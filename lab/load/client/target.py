@@ -82,7 +82,8 @@ class Target:
             math.inf if arrival.timeout_s is None else arrival.timeout_s,
             math.inf if arrival.leaves_after_s is None else arrival.leaves_after_s,
         )
-        return await exchange(self.session, f"{self.url}/{self.dialect.route}", headers, body, patience)
+        sequences = arrival.n if self.dialect.chat else arrival.sequences  # a chat has one prompt
+        return await exchange(self.session, f"{self.url}/{self.dialect.route}", headers, body, patience, sequences)
 
     def quote(self, reply: Reply) -> str:
         """An error in the server's words, which may well repeat the key that it was sent."""
