@@ -1,5 +1,6 @@
 """Makes a JSON Schema ready for llguidance, and refuses what it would pass over or enforce wrongly."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from kvgate.engine.text.grammar.constraint import GrammarError
@@ -28,24 +29,27 @@ def enforceable(schema: object) -> dict[str, Any]:
     """Raises GrammarError."""
     if not isinstance(schema, dict):
         raise GrammarError("A schema must be a JSON object.")
-    _check(schema, "#")
+    for path, part in subschemas(schema):
+        for keyword, value in part.items():
+            if complaint := _complaint(keyword, value, part):
+                raise GrammarError(f"The keyword `{keyword}` at {path} {complaint}.")
     # Under an older draft's name, llguidance skips the keywords that came later.
     return {key: value for key, value in schema.items() if key != "$schema"} | {"x-guidance": _OPTIONS}
 
 
-def _check(schema: object, path: str) -> None:
+def subschemas(schema: object, path: str = "#") -> Iterator[tuple[str, dict[str, Any]]]:
+    """A schema and all those within it, each with its path."""
     if isinstance(schema, list):
         for index, item in enumerate(schema):
-            _check(item, f"{path}/{index}")
+            yield from subschemas(item, f"{path}/{index}")
     elif isinstance(schema, dict):
+        yield path, schema
         for keyword, value in schema.items():
             if keyword in _NAMED_SCHEMAS and isinstance(value, dict):
                 for name, inner in value.items():
-                    _check(inner, f"{path}/{keyword}/{name}")
+                    yield from subschemas(inner, f"{path}/{keyword}/{name}")
             elif keyword in _SCHEMAS:
-                _check(value, f"{path}/{keyword}")
-            elif complaint := _complaint(keyword, value, schema):
-                raise GrammarError(f"The keyword `{keyword}` at {path} {complaint}.")
+                yield from subschemas(value, f"{path}/{keyword}")
 
 
 def _complaint(keyword: str, value: object, schema: dict[str, Any]) -> str | None:
@@ -56,8 +60,8 @@ def _complaint(keyword: str, value: object, schema: dict[str, Any]) -> str | Non
         if value > max(1, len(required) if isinstance(required, list) else 0):  # a repeated key would count twice
             return "is supported up to 1 or the number of required keys, unless `additionalProperties` is false"
     if keyword in _NAMED_SCHEMAS:
-        return "must be an object"
-    if keyword in _RULES or keyword in _NOTES or (keyword.startswith("x-") and keyword != "x-guidance"):
+        return None if isinstance(value, dict) else "must be an object"
+    if keyword in _SCHEMAS | _RULES | _NOTES or (keyword.startswith("x-") and keyword != "x-guidance"):
         return None
     return "is not supported"
 

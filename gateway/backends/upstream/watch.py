@@ -154,6 +154,7 @@ class Watch:
         setup, replica = self._setup, self.replica
         link, timeout_s = replica.link, setup.limits.upstream_check_timeout_s
         size = self._size = await read_size(link, setup.spec.kind, timeout_s)
+        link.shows_tools = size.shows_tools
         capacity = setup.capacity(size, 0)
         gauges = await self._read_load() if self.load_source else None
         if not (link.dialect.is_hosted or isinstance(replica.speed, SteppedSpeed)):

@@ -4,14 +4,20 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from kvgate.engine.text.tools.delta import CallDelta
+from kvgate.gateway.backends.upstream.wire.expected import Expected
+from kvgate.gateway.backends.upstream.wire.extras import Calls, read_scores
+from kvgate.gateway.backends.upstream.wire.extras import TokenScore as TokenScore
 from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError, error_of_event
 
 MAX_EVENT_BYTES = 1 << 20
 _MAX_COUNT = 2**31
 _parse_start = json.JSONDecoder().raw_decode  # half the time of json.loads, and it runs for every token
 _MAX_TOKEN_CHARS = 256
+_MAX_SCORE_BYTES = 2048  # of one token's, in JSON
+_SPARE_SCORES = 16  # the server's tokens for a prompt may not be quite ours
 _FINISHES = {
-    **dict.fromkeys(("stop", "eos", "eos_token", "stop_sequence", "end_turn"), "stop"),
+    **dict.fromkeys(("stop", "eos", "eos_token", "stop_sequence", "end_turn", "tool_calls"), "stop"),
     **dict.fromkeys(("length", "max_tokens"), "length"),
     "content_filter": "content_filter",
 }
@@ -20,14 +26,24 @@ _FINISHES = {
 class Answer:
     """The same, at whatever bytes the stream is cut."""
 
-    def __init__(self, max_tokens: int) -> None:
+    def __init__(self, max_tokens: int, echoed_tokens: int = 0) -> None:
+        self.top_logprobs: int | None = None  # None: no log-probabilities were asked for
+        self.expected: Expected | None = None
         self.tokens = 0  # by the server's last count, plus one for each chunk since
         self.prompt_tokens: int | None = None
         self.cached_tokens = 0
         self.finish_reason: str | None = None
         self.is_over = False
         self._max_tokens = max_tokens
-        self._chars_left = max_tokens * _MAX_TOKEN_CHARS
+        self._max_chunks = max_tokens + bool(echoed_tokens)
+        self._max_event_bytes = MAX_EVENT_BYTES + echoed_tokens * _MAX_SCORE_BYTES
+        self._chars_left = (max_tokens + echoed_tokens) * _MAX_TOKEN_CHARS
+        self._scores_left = max_tokens + echoed_tokens + _SPARE_SCORES
+        self._echoes = bool(echoed_tokens)
+        self._calls = Calls()
+        self._deltas: list[CallDelta] = []
+        self._scores: list[TokenScore] = []
+        self._whole_text: list[str] = []  # kept only if something is expected of it
         self._text = ""
         self._reasoning = ""
         self._uncounted: list[str] = []
@@ -47,8 +63,8 @@ class Answer:
             elif self._data and line in (b"", b"\r"):
                 event, self._data = self._data.strip(), b""
                 self._read(event)
-        if len(self._unended) + len(self._data) > MAX_EVENT_BYTES:
-            raise UpstreamError(Fault.BROKEN, f"it sent an event of more than {MAX_EVENT_BYTES} bytes")
+        if len(self._unended) + len(self._data) > self._max_event_bytes:
+            raise UpstreamError(Fault.BROKEN, f"it sent an event of more than {self._max_event_bytes} bytes")
 
     def end(self) -> None:
         """There is no more. Raises UpstreamError unless the server has said why it finished."""
@@ -59,6 +75,14 @@ class Answer:
     def take(self) -> tuple[str, str]:
         """The text and the reasoning that have come since the last call."""
         taken, self._text, self._reasoning = (self._text, self._reasoning), "", ""
+        return taken
+
+    def take_calls(self) -> list[CallDelta]:
+        taken, self._deltas = self._deltas, []
+        return taken
+
+    def take_logprobs(self) -> list[TokenScore]:
+        taken, self._scores = self._scores, []
         return taken
 
     def recount(self, count_tokens: Callable[[str], int]) -> int:
@@ -83,28 +107,52 @@ class Answer:
                     self._read_choice(choices[0])
                 if usage := chunk.get("usage"):
                     self._read_usage(usage)
-            except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
+            except (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError):
                 raise UpstreamError(Fault.BROKEN, "it sent an event that is not a completion chunk") from None
 
     def _read_choice(self, choice: dict[str, Any]) -> None:
         delta = choice.get("delta") or {}
         text = choice.get("text") or delta.get("content") or delta.get("refusal") or ""
         reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
-        if text or reasoning:
-            if len(self._uncounted) >= self._max_tokens:  # it has ignored max_tokens, so the limit is kept here
+        written = reasoning + text
+        if pieces := delta.get("tool_calls"):
+            pieces = [self._calls.read(piece) for piece in pieces]
+            written += "".join(f"{piece.name or ''}{piece.arguments}" for piece in pieces)
+        if written:
+            if len(self._uncounted) >= self._max_chunks:  # it has ignored max_tokens, so the limit is kept here
                 self.finish_reason, self.is_over = "length", True
                 return
-            self._chars_left -= len(text) + len(reasoning)
+            self._chars_left -= len(written)
             if self._chars_left < 0:
                 raise UpstreamError(Fault.BROKEN, "it sent more text than max_tokens can hold")
             self._text += text
             self._reasoning += reasoning
-            self._uncounted.append(reasoning + text)
+            self._uncounted.append(written)
             self.tokens += 1
+            if pieces:
+                self._deltas += pieces
+            if self.expected:
+                self._whole_text.append(text)
+        if self.top_logprobs is not None and (logprobs := choice.get("logprobs")):
+            self._read_scores(list(read_scores(logprobs, self.top_logprobs)))
         if (reason := choice.get("finish_reason")) in _FINISHES:
-            self.finish_reason = _FINISHES[reason]
+            self._finish(_FINISHES[reason])
         elif reason:
             raise UpstreamError(Fault.BROKEN, "it gave the reply up", f"finish_reason is {reason!r}")
+
+    def _read_scores(self, scores: list[TokenScore]) -> None:
+        self._scores_left -= len(scores)
+        if self._scores_left < 0:
+            raise UpstreamError(Fault.BROKEN, "it sent more log-probabilities than max_tokens can hold")
+        self._scores += scores
+
+    def _finish(self, reason: str) -> None:
+        if reason == "stop" and self._calls.count:
+            reason = "tool_calls"
+        elif reason == "stop" and self.expected and not self._echoes:
+            if param := self.expected.broken_by("".join(self._whole_text)):
+                raise UpstreamError(Fault.REQUEST, f"its reply does not keep to `{param}`")
+        self.finish_reason = reason
 
     def _read_usage(self, usage: dict[str, Any]) -> None:
         if tokens := _count(usage.get("completion_tokens")):

@@ -9,7 +9,10 @@ from typing import Any
 from kvgate.engine.scheduling.job import Job
 from kvgate.gateway.backends.upstream.wire.answer import Answer
 from kvgate.gateway.backends.upstream.wire.dialects import Dialect
+from kvgate.gateway.backends.upstream.wire.expected import Expected
+from kvgate.gateway.backends.upstream.wire.features import logprob_fields, penalty_fields, structure_fields, tool_fields
 from kvgate.gateway.openai.source import Chat, Source
+from kvgate.gateway.openai.structure import Structure, offered_tools
 from kvgate.policies.decisions import Ruling
 
 _JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
@@ -26,6 +29,16 @@ class Call(Job):
     ignore_eos: bool = False
     seed: int | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
+    model: str | None = None  # an adapter's name, in place of the backend's model
+    structure: Structure | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    echo: bool = False
+
+    def __post_init__(self) -> None:
+        self.answer.top_logprobs = self.sampling.logprobs
+        tools = offered_tools(self.source)
+        if (requires_call := tools is not None and tools.is_forced) or self.structure:
+            self.answer.expected = Expected(self.structure, requires_call)
 
     @property
     def path(self) -> str:
@@ -34,7 +47,7 @@ class Call(Job):
 
 def body_of(call: Call, model: str, dialect: Dialect) -> bytes:
     """Always a stream, even for a caller who wants the reply whole, since the first token must be timed."""
-    body: dict[str, Any] = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
+    body: dict[str, Any] = {"model": call.model or model, "stream": True, "stream_options": {"include_usage": True}}
     if isinstance(call.source, Chat):
         body["messages"] = [_message(message) for message in call.source.messages]
         body["max_completion_tokens" if dialect.is_hosted else "max_tokens"] = call.max_tokens
@@ -54,7 +67,22 @@ def body_of(call: Call, model: str, dialect: Dialect) -> bytes:
         body["cache_salt"] = call.cache_scope.hex() if call.cache_scope else secrets.token_hex(16)
     elif call.cache_scope is None and not dialect.is_hosted:
         body["cache_prompt"] = False
-    return _JSON.encode(body | _sampling(call, dialect)).encode()
+    return _JSON.encode(body | _sampling(call, dialect) | _features(call, dialect)).encode()
+
+
+def _features(call: Call, dialect: Dialect) -> dict[str, Any]:
+    fields = penalty_fields(call.sampling, dialect, len(call.prompt) + call.max_tokens)
+    if call.structure:
+        fields |= structure_fields(call.structure, dialect)
+    if tools := offered_tools(call.source):
+        fields |= tool_fields(tools, dialect)
+    if call.sampling.logprobs is not None:
+        fields |= logprob_fields(call.sampling.logprobs, is_chat=isinstance(call.source, Chat))
+    if call.stop_token_ids:
+        fields["stop_token_ids"] = list(call.stop_token_ids)
+    if call.echo:
+        fields["echo"] = True
+    return fields
 
 
 def _sampling(call: Call, dialect: Dialect) -> dict[str, float]:

@@ -16,13 +16,36 @@ class Dialect:
     seed_bits: int = 64
     hangs_up: bool = False  # after each stream, unannounced, so a request sent at once on that connection is lost
     is_hosted: bool = False  # it may charge for a request, and its capacity is its owner's concern
+    is_llama_cpp: bool = False  # it has its own words for schemas, named tools and the repetition penalty
+    gbnf_field: str | None = None  # where it takes a grammar, in GBNF alone, if it has no `structured_outputs`
+    calls_or_answers: bool = False  # a response format leaves it free to call a tool
+    lacks: tuple[str, ...] = ()  # parameters; `echo` stands for the prompt's log-probabilities
 
+
+_NOT_JSON = ("structured_outputs.regex", "structured_outputs.choice", "structured_outputs.grammar")
 
 DIALECTS: Mapping[UpstreamKind, Dialect] = {
     UpstreamKind.VLLM: Dialect("/health", (0, 1, 2, 3), takes_salt=True, counts_as_it_goes=True),
     # SGLang's /health may generate a token.
-    UpstreamKind.SGLANG: Dialect("models", (3, 2, 1, 0), takes_salt=True, counts_as_it_goes=True, abort_s=2.0),
-    UpstreamKind.LLAMA_CPP: Dialect("/health", abort_s=1.0, seed_bits=31, hangs_up=True),
-    UpstreamKind.KVGATE: Dialect("/ready", ("high", "normal", "low", "low"), takes_salt=True, counts_as_it_goes=True),
-    UpstreamKind.OPENAI: Dialect("models", is_hosted=True),
+    UpstreamKind.SGLANG: Dialect(
+        "models", (3, 2, 1, 0), takes_salt=True, counts_as_it_goes=True, abort_s=2.0, gbnf_field="ebnf"
+    ),
+    UpstreamKind.LLAMA_CPP: Dialect(
+        "/health",
+        abort_s=1.0,
+        seed_bits=31,
+        hangs_up=True,
+        is_llama_cpp=True,
+        gbnf_field="grammar",
+        lacks=("stop_token_ids", "echo", "structured_outputs.regex"),
+    ),
+    UpstreamKind.KVGATE: Dialect(
+        "/ready", ("high", "normal", "low", "low"), takes_salt=True, counts_as_it_goes=True, calls_or_answers=True
+    ),
+    UpstreamKind.OPENAI: Dialect(
+        "models",
+        is_hosted=True,
+        calls_or_answers=True,
+        lacks=("min_p", "repetition_penalty", "stop_token_ids", "echo", *_NOT_JSON),
+    ),
 }

@@ -54,6 +54,8 @@ def error_of_event(event: Mapping[str, object]) -> UpstreamError:
     """SGLang refuses inside a stream whose status was 200, with the real status as the code."""
     error = event.get("error") or event
     code = error.get("code") if isinstance(error, dict) else None
+    if _message(event).startswith("Failed to parse input"):  # llama.cpp, of what the model wrote: the server is well
+        return UpstreamError(Fault.REQUEST, "it could not read its model's reply", _message(event))
     return _error(code if isinstance(code, int) else 500, "it sent an error event", _message(event), {})
 
 

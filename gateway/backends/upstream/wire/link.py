@@ -12,6 +12,7 @@ from yarl import URL
 from kvgate.gateway.backends.upstream.wire.call import Call, body_of
 from kvgate.gateway.backends.upstream.wire.dialects import Dialect
 from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError, error_of_reply
+from kvgate.gateway.openai.structure import offered_tools
 from kvgate.gateway.secret import Secret
 
 CONNECT_TIMEOUT_S = 3.0
@@ -45,6 +46,7 @@ class Link:
         self.model = model
         self.dialect = dialect
         self.key = key
+        self.shows_tools = True
         self._session = session
         self._base = address.url
         self._urls: dict[str, URL] = {}
@@ -64,6 +66,8 @@ class Link:
 
     async def generate(self, call: Call, on_news: Callable[[], None]) -> None:
         """Fills `call.answer`, and calls `on_news` after each read."""
+        if not self.shows_tools and offered_tools(call.source):
+            raise UpstreamError(Fault.REQUEST, "its chat template does not show `tools` to the model")
         answer, key = call.answer, self.key
         body = aiohttp.BytesPayload(body_of(call, self.model, self.dialect), content_type="application/json")
         headers = dict(call.headers) | ({"Connection": "close"} if self.dialect.hangs_up else {})

@@ -44,6 +44,7 @@ class Size:
     kv_tokens: int | None = None
     sequences: int | None = None
     caches_prefixes: bool = True
+    shows_tools: bool = True  # to its model
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +80,7 @@ async def read_size(link: Link, kind: UpstreamKind, timeout_s: float) -> Size:
             window, slots = props["default_generation_settings"]["n_ctx"], props["total_slots"]
             size.context_tokens, size.sequences = _size(window), _size(slots)
             size.kv_tokens = _size(window if slots == _LLAMA_SHARED_SLOTS else window * slots)
+            size.shows_tools = props["chat_template_caps"]["supports_tools"] is not False
         elif kind is UpstreamKind.KVGATE:
             backend = _backend_in(await page("/kvgate/status"), link.model)
             size.context_tokens = _size(backend["context_tokens"])
