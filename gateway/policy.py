@@ -23,7 +23,7 @@ class Policy:
 
 
 def compile_policy(contract: Contract, *, model: str | None, public_bind: bool) -> Policy:
-    """`model` replaces the first backend's. It reads every adapter, so keep it off a running event loop. Raises StartError."""
+    """`model` replaces the first backend's. It reads every adapter, so keep it off the event loop. Raises StartError."""
     if public_bind and contract.identity == "header" and not contract.identity_is_stated:
         raise StartError(
             "the contract has no API keys, so anyone who can reach this address could use it as any tenant. "

@@ -20,7 +20,7 @@ CPU_POOL_TOKENS = 65_536  # a CPU cannot decode over more at a useful pace
 GPU_POOL_SHARE = 0.9  # the rest is for the allocator's fragments
 
 RUNTIME_BYTES = {"cpu": 64 * 2**20, "cuda": 2**30}  # compiled kernels and library workspaces, made on first use
-LOGIT_COPIES = 6  # the logits, and what the sampler holds at its peak
+LOGIT_COPIES = 9  # the logits, a scored prompt's, their logarithms, and what the sampler holds at its peak
 
 # By version: the limit's file, the usage's file, and the statistic of reclaimable cache.
 _CGROUP_FILES = {
