@@ -155,7 +155,9 @@ class Dispatcher:
                     entry[1].on_scores(ticket, progress.scores, progress.prompt_scores)
                 if tokens or finish:
                     entry[1].on_tokens(ticket, tokens, finish)
-        known.ledger.read(Reading(report.costs, load.claimed_blocks, load.last_job_id, report.cache_changes))
+        known.ledger.read(
+            Reading(report.costs, load.claimed_blocks, load.held_blocks, load.last_job_id, report.cache_changes)
+        )
         self._admission.advance(name, now_s)
         self._act()
 

@@ -71,6 +71,13 @@ class BackendLimits:
         """Those that all replies to one prompt have in common. Each computes the last token for itself."""
         return (prompt_tokens - 1) // self.block_tokens
 
+    def tokens_at_start(self, form: "Form") -> int:
+        """Every prompt once, and for each further reply its own copy of the last block."""
+        if form.n == 1:
+            return form.prompt_tokens
+        shared = sum(self.shared_blocks(len(prompt.tokens)) for prompt in form.prompts) * self.block_tokens
+        return shared + form.n * (form.prompt_tokens - shared)
+
     def blocks_of(self, form: "Form", reply_tokens: int) -> int:
         """With every reply that long."""
         if not form.prompts:

@@ -216,7 +216,7 @@ class Gate:
             self.pool.remove(ticket)
             ticket.gather()
             self.waiting.queue_of(ticket).charge_end(ticket)
-            for each in () if ticket.order.batch else ticket.sequences:  # a job's replies say nothing of the class's
+            for each in ticket.sequences:
                 self.demand.of(ticket).observe_reply(each.generated_tokens, each.ended_by_itself)
         for owner in owners_of(ticket):
             self._unpark(owner)

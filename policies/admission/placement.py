@@ -7,8 +7,8 @@ from typing import Any
 
 from kvgate.policies.admission import wording
 from kvgate.policies.admission.gate import Gate
+from kvgate.policies.admission.lane import find_spare_room
 from kvgate.policies.admission.ticket import Ticket
-from kvgate.policies.admission.turns import find_spare_room
 from kvgate.policies.contract.model import BATCH_LANE, QueuePolicy
 from kvgate.policies.decisions import Decision, Reason, Ruling
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from kvgate.policies.admission import wording
 from kvgate.policies.admission.forecast.ledger import PrefillOrder
 from kvgate.policies.admission.gate import Gate
+from kvgate.policies.admission.lane import find_spare_room
 from kvgate.policies.admission.obstacle import Owner
 from kvgate.policies.admission.queues.fair import Backlog
 from kvgate.policies.admission.replicas.choice import Option
-from kvgate.policies.admission.replicas.replica import Replica
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.decisions import Reason, Ruling
 
@@ -36,15 +36,6 @@ def next_turn(gate: Gate, now_s: float) -> Turn | None:
         if option.outlook.obstacle is None and not _full_ceiling(gate, ticket):
             return Turn(ticket, gate.why_hopeless(ticket, option, now_s, cautious=True))
     return None
-
-
-def find_spare_room(gate: Gate, ticket: Ticket, now_s: float) -> bool:
-    """For the batch lane. If a replica has spare blocks and spare prefill time, the ticket is left naming it."""
-    for replica in sorted(gate.pool.members, key=lambda replica: len(replica.ledger.in_lane)):
-        if replica.busy_until_s <= now_s and _has_spare_room(gate, replica, ticket, now_s):
-            ticket.replica = replica.name
-            return True
-    return False
 
 
 def hopeless_waiters(gate: Gate, now_s: float) -> list[tuple[Ticket, Ruling]]:
@@ -81,21 +72,6 @@ def hopeless_prefills(gate: Gate, now_s: float) -> list[Ticket]:
     doomed = [t for t in doomed if not t.order.routes and t.order.traffic_class.max_queue_ms is None]
     # A request's first token is its first part's.
     return [ticket.request for ticket in doomed if ticket.index == 0]
-
-
-def _has_spare_room(gate: Gate, replica: Replica, ticket: Ticket, now_s: float) -> bool:
-    ledger = replica.ledger
-    prefill_s = ledger.backlog_s + sum(ledger.prefill_left_s(t) for t in ledger.in_lane.values() if t.prefilling)
-    blocks = ledger.claimed_blocks + sum(map(ledger.worst_blocks, [*ledger.in_lane.values(), ticket]))
-    if ledger.is_unused and not ledger.in_lane:
-        return True
-    if ledger.machine.prefill_order is not PrefillOrder.BY_BUDGET and (prefill_s or not ledger.is_unused):
-        return False  # such a server would not make it yield
-    return (
-        prefill_s <= gate.forecaster(replica, now_s).in_hand_s
-        and len(ledger.running) + len(ledger.in_lane) + ticket.form.sequences <= ledger.machine.step_sequences
-        and blocks <= ledger.limits.blocks_within(gate.safeguards.guard_percent)
-    )
 
 
 def _candidates(gate: Gate, now_s: float) -> Iterator[tuple[Ticket, Option]]:

@@ -1,7 +1,7 @@
 """What recent traffic on one backend says about the traffic to come."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import expm1, inf, log
 
 from kvgate.policies.admission.forecast.retries import RetryBook
@@ -92,6 +92,7 @@ class ClassDemand:
 class Demand:
     def __init__(self) -> None:
         self.by_class: defaultdict[str, ClassDemand] = defaultdict(ClassDemand)
+        self._of_jobs: defaultdict[str, ClassDemand] = defaultdict(ClassDemand)  # their replies are unlike the class's
         self._prefill_s = [_Fading(_ARRIVAL_HALF_LIFE_S) for _ in Priority]
         self._service_s = _Fading(_SERVICE_HALF_LIFE_S)
         self.offered_s = _Fading(_ARRIVAL_HALF_LIFE_S)  # the work of all arrivals, refused ones too
@@ -99,7 +100,13 @@ class Demand:
         self._refused_s = [defaultdict[float, _Fading](lambda: _Fading(_ARRIVAL_HALF_LIFE_S)) for _ in Priority]
 
     def of(self, ticket: Ticket) -> ClassDemand:
-        return self.by_class[ticket.order.traffic_class.name]
+        return (self._of_jobs if ticket.order.batch else self.by_class)[ticket.order.traffic_class.name]
+
+    def grouped(self, tickets: Iterable[Ticket]) -> Iterable[tuple[ClassDemand, list[Ticket]]]:
+        groups = defaultdict[ClassDemand, list[Ticket]](list)
+        for ticket in tickets:
+            groups[self.of(ticket)].append(ticket)
+        return groups.items()
 
     def observe_start(self, ticket: Ticket, class_blocks: int, now_s: float) -> None:
         of_class, service_s = self.of(ticket), ticket.work_s

@@ -5,7 +5,6 @@ engine's own order, less what higher priorities have lately been taking.
 """
 
 from bisect import bisect
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -182,11 +181,8 @@ class Forecaster:
         step, block_tokens = self._step(Priority.LOW), self._ledger.limits.block_tokens
         work_until_s = zip(self._prefilling, self._work_before[1:], strict=True)
         prefilled_in_s = {ticket.id: work_s / step.prefill_share for ticket, work_s in work_until_s}
-        by_class = defaultdict[str, list[Ticket]](list)
-        for ticket in self._ledger.running.values():
-            by_class[ticket.order.traffic_class.name].append(ticket)
-        for name, tickets in by_class.items():
-            for ticket, to_come in zip(tickets, demand.by_class[name].tokens_to_come_of_each(tickets), strict=True):
+        for of_class, tickets in demand.grouped(self._ledger.running.values()):
+            for ticket, to_come in zip(tickets, of_class.tokens_to_come_of_each(tickets), strict=True):
                 context = ticket.context_tokens
                 ends_in_s = prefilled_in_s.get(ticket.id, 0.0) + to_come * step.decode_s
                 blocks = (context + to_come) / block_tokens - ticket.shared_blocks

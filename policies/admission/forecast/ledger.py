@@ -42,6 +42,7 @@ class Reading(NamedTuple):
 
     costs: StepCosts
     claimed_blocks: int
+    held_blocks: int  # the batch lane's too
     last_ticket_id: int | None  # the last that it had been handed by then
     cache_changes: Mapping[bytes, bool]
 
@@ -56,7 +57,7 @@ class Ledger:
         self.outside = Outside()
         self.changes = 0
         self._totals = (-1, 0.0, 0.0)  # as of which change, then `backlog_s` and `decode_step_s`
-        self._reported_blocks = 0
+        self._reported_blocks = self._reported_lane_blocks = 0
         self._unreported: dict[int, int] = {}  # prompt blocks by ticket, in the order handed over
         self._cached_keys: set[bytes] = set()
 
@@ -64,6 +65,14 @@ class Ledger:
     def claimed_blocks(self) -> int:
         """With nothing running, whatever the last report held is on its way back."""
         return self.outside.blocks + (self._reported_blocks + sum(self._unreported.values()) if self.running else 0)
+
+    @property
+    def lane_blocks(self) -> int:
+        """Held by the batch lane, a shared prefix once, or needed by those in it that have none yet."""
+        waiting = [t for t in self.in_lane.values() if not (t.peak_blocks and t.kv_tokens)]
+        return self._reported_lane_blocks + sum(
+            [self.limits.blocks_for(t.context_tokens - t.kv_tokens) for t in waiting]
+        )
 
     @property
     def is_unused(self) -> bool:
@@ -128,6 +137,7 @@ class Ledger:
         self.changes += 1
         self.costs = reading.costs
         self._reported_blocks = reading.claimed_blocks
+        self._reported_lane_blocks = max(0, reading.held_blocks - reading.claimed_blocks)
         while reading.last_ticket_id in self._unreported:
             del self._unreported[next(iter(self._unreported))]
         for key, cached in reading.cache_changes.items():

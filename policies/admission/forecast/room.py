@@ -80,7 +80,8 @@ class Room:
         return self.by_end[-1].ends_in_s if self.by_end else 0.0
 
     def peak_blocks(self, ticket: Ticket) -> float:
-        return self._peak.with_more(self._tokens_at_start(ticket), ticket.reply_tokens, ticket.form.sequences)
+        tokens = self._ledger.limits.tokens_at_start(ticket.form)
+        return self._peak.with_more(tokens, ticket.reply_tokens, ticket.form.sequences)
 
     def is_above_guard(self, ticket: Ticket, now_s: float) -> bool:
         """Given that the pressure is."""
@@ -105,14 +106,6 @@ class Room:
         freed, blocks = self._total(owner, held), ceiling.blocks / self._replicas
         wanted, wanted_ahead = freed[-1] + ledger.worst_blocks(ticket), ahead.tokens / ledger.limits.block_tokens
         return self._wait_s(_Limit(ceiling.obstacle, freed, blocks, wanted, wanted_ahead)) or 0.0
-
-    def _tokens_at_start(self, ticket: Ticket) -> int:
-        """Every prompt once, and for each further reply its own copy of the last block."""
-        form, limits = ticket.form, self._ledger.limits
-        if form.n == 1:
-            return ticket.prompt_tokens
-        shared = sum(limits.shared_blocks(len(prompt.tokens)) for prompt in form.prompts) * limits.block_tokens
-        return shared + form.n * (ticket.prompt_tokens - shared)
 
     def _wait_s(self, limit: _Limit) -> float | None:
         excess, held = limit.wanted - limit.capacity, limit.freed[-1]
@@ -145,7 +138,9 @@ class Room:
 
         if levels_above := self._safeguards.levels_above[rank]:
             kept = Obstacle(Reason.KV_PRESSURE, rule, "the KV blocks left are kept for higher priorities", "kv")
-            blocks = (self._tokens_at_start(ticket) + sequences * ticket.reply_tokens) / ledger.limits.block_tokens
+            blocks = (
+                ledger.limits.tokens_at_start(ticket.form) + sequences * ticket.reply_tokens
+            ) / ledger.limits.block_tokens
             yield limit(kept, "blocks", rank, self._allowance(rank, now_s), blocks, blocks_ahead)
             own_slots = slots * (1 - _SLOTS_KEPT_FOR_EACH_PRIORITY_ABOVE * levels_above)
             yield limit(_NO_SLOT, "slots", rank, own_slots, sequences, ahead.requests)
