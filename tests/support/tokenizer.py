@@ -70,3 +70,40 @@ def write_trained_tokenizer(folder, kind, chat_template, specials, unflagged=())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
     return folder
+
+
+# Written after the templates of Qwen 2.5 and of Llama 3.1, in fewer words.
+HERMES_TEMPLATE = r"""
+{%- if tools %}
+    {{- '<|im_start|>system\n<tools>' }}
+    {%- for tool in tools %}{{ '\n' + tool | tojson }}{% endfor %}
+    {{- '\n</tools>\nPut each call between <tool_call> and </tool_call>.<|im_end|>\n' }}
+{%- endif %}
+{%- for m in messages %}
+    {%- if m.role == 'tool' %}
+        {{- '<|im_start|>user\n<tool_response>\n' + m.content + '\n</tool_response>' }}
+    {%- else %}
+        {{- '<|im_start|>' + m.role + '\n' + m.content }}
+        {%- for call in m.tool_calls %}
+            {{- '\n<tool_call>\n{"name": "' + call.function.name + '", "arguments": ' }}
+            {{- call.function.arguments | tojson + '}\n</tool_call>' }}
+        {%- endfor %}
+    {%- endif %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\n' }}"""
+LLAMA_TEMPLATE = r"""
+{%- if tools %}{{ '<|im_start|>system\n' + tools | tojson(indent=1) + '<|im_end|>' }}{% endif %}
+{%- for m in messages %}
+    {{- '<|im_start|>' + m.role | replace('tool', 'ipython') + '\n' }}
+    {%- if 'tool_calls' not in m %}
+        {{- m.content }}
+    {%- elif m.tool_calls | length > 1 %}
+        {{- raise_exception('One call at a time.') }}
+    {%- else %}
+        {%- set function = m.tool_calls[0].function %}
+        {{- '{"name": "' + function.name + '", "parameters": ' + function.arguments | tojson + '}' }}
+    {%- endif %}
+    {{- '<|im_end|>' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\n' }}"""

@@ -62,16 +62,31 @@ def _as_lark(text: str) -> str:
 def _calls_grammar(form: str, schemas: dict[str, Any], forced: bool, several: bool, answer: object) -> str:
     """`answer` is the schema of a reply that calls nothing, if that may not be free text."""
     style = FORMATS[form]
-    rules = [_start_rule(style, forced, several and style.writes_several, answer)]
-    rules.append(f"call: ({' | '.join(f'tool_{i}' for i in range(len(schemas)))}) {_literal(style.tail)}")
-    for index, (name, schema) in enumerate(schemas.items()):
+    for name, schema in schemas.items():
         try:
-            arguments = _json_rule(schema)
-            _checked(f"start: {arguments}")
+            _checked(f"start: {_json_rule(schema)}")
         except GrammarError as error:
             raise GrammarError(f"In the parameters of `{name}`: {error}") from None
-        rules.append(f"tool_{index}: {_literal(style.head(name).removeprefix(style.opening))} {arguments}")
-    return _checked("\n".join(rules))
+    if answer is not None and not forced and not style.tag:
+        return _checked(f"start: {_json_rule(_call_or_answer(style, schemas, answer))}")
+    calls = [f"{_literal(style.head(name).removeprefix(style.opening))} {_json_rule(s)}" for name, s in schemas.items()]
+    start = _start_rule(style, forced, several and style.writes_several, answer)
+    return _checked(f"{start}\ncall: ({' | '.join(calls)}) {_literal(style.tail)}")
+
+
+def _call_or_answer(style: CallFormat, schemas: dict[str, Any], answer: Any) -> dict[str, Any]:
+    """One schema, since both begin with a brace and the lexer cannot keep two grammars open."""
+
+    def inner(schema: dict[str, Any], label: str) -> dict[str, Any]:
+        """With an id of its own, so that its references still start from it."""
+        return {"$id": f"json-schema:///{label}"} | {key: value for key, value in schema.items() if key != "$schema"}
+
+    calls = [
+        {"name": {"const": name}, style.arguments_key: inner(schema, f"tool{index}")}
+        for index, (name, schema) in enumerate(schemas.items())
+    ]
+    closed = [{"type": "object", "properties": c, "required": [*c], "additionalProperties": False} for c in calls]
+    return {"anyOf": [*closed, inner(answer, "answer")]}
 
 
 def _start_rule(style: CallFormat, forced: bool, several: bool, answer: object) -> str:

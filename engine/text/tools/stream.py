@@ -25,7 +25,8 @@ class CallStream:
         self.calls = 0
         self._style = style
         self._names = [function["name"] for function in tools.functions]
-        self._read_call = self._sure_call if tools.needs_grammar else self._held_call
+        is_sure = tools.needs_grammar if style.tag else tools.is_forced  # with no tag, it could be an answer in JSON
+        self._read_call = self._sure_call if is_sure else self._held_call
         self._text = ""  # what may still have to be read again, and what has not been read
         self._at = 0
         self._ended = False

@@ -62,7 +62,7 @@ def test_nothing_of_the_callers_passes_through_but_the_trace(tmp_path, monkeypat
 
 
 def test_a_chat_arrives_as_messages_with_only_the_turns_that_fit(tmp_path):
-    classes = {"chat": CHAT | {"max_prompt_tokens": 100, "reduce": {"prompt": "drop_oldest_turns"}}}
+    classes = {"chat": CHAT | {"max_prompt_tokens": 250, "reduce": {"prompt": "drop_oldest_turns"}}}
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
     kept = [*user("Hi"), {"role": "assistant", "content": "", "tool_calls": [call]}]
     kept.append({"role": "tool", "content": "2", "tool_call_id": "1"})

@@ -149,9 +149,9 @@ class Answer:
     def _finish(self, reason: str) -> None:
         if reason == "stop" and self._calls.count:
             reason = "tool_calls"
-        elif reason == "stop" and self.expected and not self._echoes:
-            if param := self.expected.broken_by("".join(self._whole_text)):
-                raise UpstreamError(Fault.REQUEST, f"its reply does not keep to `{param}`")
+        expected = self.expected if reason == "stop" and not self._echoes else None
+        if expected and (param := expected.broken_by("".join(self._whole_text))):
+            raise UpstreamError(Fault.REQUEST, f"its reply does not keep to `{param}`")
         self.finish_reason = reason
 
     def _read_usage(self, usage: dict[str, Any]) -> None:

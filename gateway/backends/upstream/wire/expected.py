@@ -22,7 +22,7 @@ class Expected:
 
 def _fits(structure: Structure, text: str) -> bool:
     if structure.constraint.kind == "choice":
-        return text in json.loads(structure.constraint.text)
+        return text.strip() in map(str.strip, json.loads(structure.constraint.text))  # space may follow its reasoning
     if structure.constraint.kind == "json":
         try:
             json.loads(text, parse_int=str)

@@ -1,0 +1,191 @@
+"""Whatever a grammar lets a model write keeps to the constraint. The model here picks any token that is allowed."""
+
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+from llguidance import LLMatcher
+
+from kvgate.engine.text.grammar.compile import compile_grammar
+from kvgate.engine.text.grammar.constraint import Constraint, GrammarError
+from kvgate.engine.text.grammar.schema import MAX_WHITESPACE
+from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.text.tools.delta import whole_calls
+from kvgate.engine.text.tools.formats import HERMES, LLAMA3
+from kvgate.engine.text.tools.offer import Tools
+from kvgate.engine.text.tools.stream import CallStream
+from support.tokenizer import CHATML, write_trained_tokenizer
+from support.tools import CLOCK, PLACE, WEATHER, closed, tool
+
+INTEGER = {"type": "integer"}
+SCHEMAS = [
+    PLACE,
+    {"type": "object"},
+    {"type": "object", "additionalProperties": {"type": "null"}, "minProperties": 1},
+    {
+        "type": "array",
+        "items": {"type": "number", "exclusiveMinimum": -1.5, "maximum": 2},
+        "minItems": 1,
+        "maxItems": 3,
+    },
+    {"type": "array", "prefixItems": [{"const": "é\n"}, {"type": ["boolean", "null"]}], "items": False},
+    {"type": "string", "pattern": r"^[A-Z]{2}-\d+$", "maxLength": 6},
+    {"type": "string", "minLength": 2, "maxLength": 3, "x-note": 1, "title": "not"},
+    {"oneOf": [closed(kind={"const": "a"}), closed(kind={"const": "b"}, size={"type": "integer", "multipleOf": 7})]},
+    {"$defs": {"n": closed(next={"type": "array", "items": {"$ref": "#/$defs/n"}})}, "$ref": "#/$defs/n"},
+    {"$schema": "http://json-schema.org/draft-04/schema#", "const": 1},
+    closed(**{"not": INTEGER, "x-guidance": INTEGER}),
+]
+
+
+@pytest.fixture(scope="module", params=["byte_level", "metaspace"])
+def tokenizer(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    specials = ["<|im_start|>", "<|im_end|>", "<tool_call>"]
+    return Tokenizer(write_trained_tokenizer(folder, request.param, CHATML, specials, ["</tool_call>"]))
+
+
+def replies(tokenizer, constraint, count=12):
+    """Those that finish. It likes the tokens that close something, so that most do."""
+    vocabulary, grammar = tokenizer.for_grammars(tokenizer.vocab_size + 7), compile_grammar(constraint)
+    favourites = {b'"', b"}", b"]", b"", b"<tool_call>", b"{"}
+    weights = [200 if tokenizer.token_bytes(t) in favourites else 1 for t in range(vocabulary.vocab_size)]
+    finished = []
+    for seed in range(count):
+        rng, matcher, text = random.Random(seed), LLMatcher(vocabulary, grammar), b""
+        for _ in range(300):
+            mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
+            [token] = rng.choices(allowed, [weights[t] for t in allowed])
+            assert matcher.consume_token(token), matcher.get_error()
+            if token in tokenizer.stop_tokens:
+                finished.append(text.decode())
+                break
+            assert tokenizer.token_bytes(token)
+            text += tokenizer.token_bytes(token)
+    assert len(finished) > count // 2
+    return finished
+
+
+def accepts(tokenizer, constraint, text):
+    vocabulary = tokenizer.for_grammars(tokenizer.vocab_size + 7)
+    matcher, tokens = LLMatcher(vocabulary, compile_grammar(constraint)), vocabulary.tokenize_str(text)
+    assert vocabulary.decode_str(tokens) == text
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+def read(style, tools, text):
+    stream = CallStream(style, tools)
+    (start, deltas), (end, last) = stream.push(text), stream.flush()
+    return start + end, [call["function"] for call in whole_calls(deltas + last)]
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: json.dumps(schema)[:40])
+def test_every_finished_reply_validates(tokenizer, schema):
+    for text in replies(tokenizer, Constraint.of_schema(schema)):
+        jsonschema.Draft202012Validator(schema).validate(json.loads(text))
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        (Constraint("regex", r"\d{2}/\w (the|<\|im_end\|>)"), r"[0-9]{2}/[0-9A-Za-z_] (the|<\|im_end\|>)"),
+        (Constraint.of_choices(["the", 'a "b"\n', "🙂\x7f"]), 'the|a "b"\n|🙂\x7f'),
+        (Constraint("grammar", 'root ::= "(" root ")" | "x"'), r"\(*x\)*"),
+        (Constraint("grammar", 'start: "a" /[b-c]/'), "a[bc]"),
+    ],
+)
+def test_a_regex_a_choice_and_a_grammar_give_only_their_texts(tokenizer, constraint, pattern):
+    texts = set(replies(tokenizer, constraint))
+    assert len(texts) > 1
+    assert all(re.fullmatch(pattern, text) for text in texts), texts
+
+
+def test_whitespace_is_bounded(tokenizer):
+    anything = Constraint.of_schema({"type": "object"})
+    assert accepts(tokenizer, anything, "{" + " " * MAX_WHITESPACE + "}")
+    assert not accepts(tokenizer, anything, "{" + " " * (MAX_WHITESPACE + 1) + "}")
+
+
+def test_a_key_cannot_escape_its_schema_by_another_spelling(tokenizer):
+    constraint = Constraint.of_schema({"type": "object", "properties": {"a": INTEGER}})
+    assert accepts(tokenizer, constraint, '{"b":"x"}')
+    assert not accepts(tokenizer, constraint, r'{"\u0061":"x"}')
+
+
+@pytest.mark.parametrize(
+    ("constraint", "words"),
+    [
+        (Constraint.of_schema(closed(a={"uniqueItems": True})), "`uniqueItems` at #/properties/a is not"),
+        (Constraint.of_schema({"anyOf": [{"maxlength": 3}]}), "`maxlength` at #/anyOf/0 is not"),
+        (Constraint.of_schema({"x-guidance": {"lenient": True}}), "`x-guidance`"),
+        (Constraint.of_schema({"minProperties": 2}), "`minProperties`"),
+        (Constraint.of_schema({"enum": [[2**53 + 1]]}), "cannot hold exactly"),
+        (Constraint.of_schema({"oneOf": [INTEGER, {"type": "number"}]}), "oneOf"),
+        (Constraint.of_schema({"type": "string", "format": "colour"}), "colour"),
+        (Constraint.of_schema({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
+        (Constraint.of_schema({"$ref": "other.json"}), "other.json"),
+        (Constraint.of_schema({"$ref": "#"}), "No text matches"),
+        (Constraint("regex", "(?=a)"), "look-around"),
+        (Constraint("regex", "(a"), "unclosed"),
+        (Constraint("grammar", "nonsense"), "not valid GBNF"),
+        (Constraint("grammar", "start: <[3]>"), "may not name tokens"),
+        (Constraint("grammar", 'start: a "x"\na[stop="y"]: /.*/'), "`stop`"),
+        (Tools((tool("f", closed(a={"not": {}})),), "required").constraint(HERMES, None), "of `f`: The keyword `not`"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_enforced_is_refused_with_its_cause(constraint, words):
+    with pytest.raises(GrammarError, match=re.escape(words)):
+        compile_grammar(constraint)
+
+
+@pytest.mark.parametrize("style", [HERMES, LLAMA3], ids=lambda style: style.name)
+@pytest.mark.parametrize(
+    ("tools", "names", "most"),
+    [
+        (Tools((WEATHER, CLOCK), "required"), {"weather", "clock"}, 99),
+        (Tools((WEATHER, CLOCK), "required", parallel=False), {"weather", "clock"}, 1),
+        (Tools((WEATHER, CLOCK), "required", "weather"), {"weather"}, 1),
+        (Tools((tool("weather", PLACE, strict=True),)), {"weather", None}, 99),
+    ],
+    ids=["required", "single", "named", "strict"],
+)
+def test_a_constrained_call_is_read_as_one_that_fits_its_tool(tokenizer, style, tools, names, most):
+    seen = set()
+    for text in replies(tokenizer, tools.constraint(style, None), count=20):
+        content, calls = read(style, tools, text)
+        assert len(calls) <= most
+        assert not content or not tools.is_forced
+        assert "<tool_call>" not in content or style is LLAMA3
+        seen |= {call["name"] for call in calls} or {None}
+        for call in calls:
+            jsonschema.validate(json.loads(call["arguments"]), PLACE if call["name"] == "weather" else {"const": {}})
+    assert seen == names
+
+
+@pytest.mark.parametrize("style", [HERMES, LLAMA3], ids=lambda style: style.name)
+def test_with_a_response_format_the_model_either_calls_or_answers_in_it(tokenizer, style):
+    answer = Constraint.of_schema(closed(name=INTEGER, note={"$ref": "#/$defs/a"}) | {"$defs": {"a": {"const": None}}})
+    strict = tool("weather", closed(a={"$ref": "#/$defs/a"}) | {"$defs": {"a": INTEGER}}, strict=True)
+    constraint = Tools((strict,)).constraint(style, answer)
+    call = f'{style.head("weather")}{{"a": 1}}{style.tail}'
+    assert accepts(tokenizer, constraint, call)
+    assert not accepts(tokenizer, constraint, call.replace("1}", "null}"))
+    assert read(style, Tools((strict,)), call) == ("", [{"name": "weather", "arguments": '{"a": 1}'}])
+    assert accepts(tokenizer, constraint, '{"name": 1, "note": null}')
+    assert not accepts(tokenizer, constraint, "Hello")
+
+
+def test_a_forced_call_has_only_the_arguments_that_its_tool_lists_unless_the_schema_allows_more(tokenizer):
+    def takes_another(schema):
+        constraint = Tools((tool("f", schema),), "required").constraint(HERMES, None)
+        return accepts(tokenizer, constraint, f'{HERMES.head("f")}{{"b": 1}}{HERMES.tail}')
+
+    schema = {"properties": {"a": INTEGER}}
+    assert not takes_another(schema)
+    assert takes_another(schema | {"additionalProperties": True})
+    assert takes_another(schema | {"required": ["b"]})
