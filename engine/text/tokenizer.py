@@ -109,11 +109,8 @@ class Tokenizer:
         with self._guides_lock:
             if width not in self._guides:
                 spellings = [self._bytes[t] if t in self._bytes else self._decode(t) for t in range(width)]
-                self._guides[width] = guide_vocabulary(spellings, self.stop_tokens, self._tokenize_reply)
+                self._guides[width] = guide_vocabulary(spellings, self.stop_tokens)
             return self._guides[width]
-
-    def _tokenize_reply(self, text: str) -> list[int]:
-        return self._without_aliases(self._backend.encode(self._controls.arm(text), add_special_tokens=False).ids)
 
     def _tokenize(self, armed: str, *, add_special_tokens: bool = False) -> list[int]:
         # Only the batch calls release the GIL.

@@ -14,6 +14,8 @@ from kvgate.engine.text.tools.formats import FORMATS, CallFormat
 _BYTES = LLTokenizer("byte")
 _LIMITS = LLParserLimits(verbose_errors=False)
 _MAX_COMPLAINT_CHARS = 400
+# Else each mask first works out all the text that must follow, and a long one holds up the engine's step for seconds.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 # These hide or take back tokens, or change the sampling.
 _UNSUPPORTED_OPTION = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\b(stop|max_tokens|temperature)\s*=", re.MULTILINE)
 
@@ -25,9 +27,12 @@ def compile_grammar(constraint: Constraint) -> str:
         case "json":
             return _checked(f"start: {_json_rule(_load(text))}")
         case "regex":
+            if (len(text) - len(text.rstrip("\\"))) % 2:  # llguidance would drop it
+                raise GrammarError("It ends in a lone backslash.")
             return _checked(f"start: /{regex_to_lark(text, 'dw')}/" if text else 'start: ""')
         case "choice":
-            return _checked(f"start: {' | '.join(map(_literal, _load(text)))}")
+            # One terminal, since a rule may have only 2,000 alternatives.
+            return _checked(f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, _load(text)))}")
         case "grammar":
             return _checked(_as_lark(text))
         case "calls":
@@ -102,7 +107,7 @@ def _start_rule(style: CallFormat, forced: bool, several: bool, answer: object) 
 
 
 def _checked(lark: str) -> str:
-    grammar = LLMatcher.grammar_from_lark(lark)
+    grammar = LLMatcher.grammar_from_lark(f"{lark}\n{_NO_FORCING}")
     _, complaints = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
     if complaints:  # a warning is of something that would be ignored
         is_about_tokens = complaints[0].startswith("no tokenizer")

@@ -104,6 +104,18 @@ def test_a_regex_a_choice_and_a_grammar_give_only_their_texts(tokenizer, constra
     assert all(re.fullmatch(pattern, text) for text in texts), texts
 
 
+def test_thousands_of_choices_can_be_told_apart(tokenizer):
+    choices = Constraint.of_choices([f"w{number}" for number in range(4096)])
+    assert [accepts(tokenizer, choices, text) for text in ("w4095", "w4", "w4096")] == [True, True, False]
+
+
+def test_a_long_text_that_must_follow_is_not_worked_out_ahead(tokenizer):
+    grammar = compile_grammar(Constraint("regex", "((a{1000}){1000}){1000}"))
+    matcher = LLMatcher(tokenizer.for_grammars(tokenizer.vocab_size + 7), grammar)
+    assert any(matcher.compute_bitmask())
+    assert (matcher.compute_ff_bytes(), matcher.get_error()) == (b"", "")
+
+
 def test_whitespace_is_bounded(tokenizer):
     anything = Constraint.of_schema({"type": "object"})
     assert accepts(tokenizer, anything, "{" + " " * MAX_WHITESPACE + "}")
@@ -131,6 +143,7 @@ def test_a_key_cannot_escape_its_schema_by_another_spelling(tokenizer):
         (Constraint.of_schema({"$ref": "#"}), "No text matches"),
         (Constraint("regex", "(?=a)"), "look-around"),
         (Constraint("regex", "(a"), "unclosed"),
+        (Constraint("regex", "a\\"), "lone backslash"),
         (Constraint("grammar", "nonsense"), "not valid GBNF"),
         (Constraint("grammar", "start: <[3]>"), "may not name tokens"),
         (Constraint("grammar", 'start: a "x"\na[stop="y"]: /.*/'), "`stop`"),
