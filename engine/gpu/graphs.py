@@ -3,11 +3,12 @@
 A graph has a fixed number of rows and reads fixed buffers. Every row counts as a sequence of its own, whose context
 ends at its position, so the few rows that verify a guess replay like so many decodes. A step is padded up to the next
 bucket with rows that write to and read from a spare block, which lies past the pool that the scheduler knows.
+Steps with adapters have graphs of their own, which are captured when the first adapter comes.
 """
 
 import gc
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -16,8 +17,10 @@ from torch import Tensor
 
 from kvgate.engine.gpu.transfer import upload
 from kvgate.engine.kernels.interface import Pages
+from kvgate.engine.kernels.low_rank import most_tiles, row_tiles
 from kvgate.engine.model.decoder import Batch
 from kvgate.engine.model.eager import EagerDecoder
+from kvgate.engine.model.weights import LayerAdapter
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 
 BUCKETS = (1, 2, 4, 8, *range(16, 257, 16))
@@ -34,28 +37,39 @@ class GraphDecoder:
         self._device = eager.device
         self._buckets = buckets
         self._steps: dict[int, Step] = {}
+        self._adapted_steps: dict[int, Step] = {}
+        self._has_adapters = False
 
     @property
     def kv_bytes_per_token(self) -> int:
         return self._eager.kv_bytes_per_token
 
     def allocate(self, total_blocks: int) -> None:
-        self._steps = {}  # they hold the old pool's address
+        self._steps, self._adapted_steps = {}, {}  # they hold the old pool's address
         self._eager.allocate(total_blocks + 1)
         widest, table_blocks = self._buckets[-1], min(total_blocks, blocks_for(self._eager.config.context_tokens))
         self._spare_block = total_blocks
         # The token, position, slot and context length of each row.
         self._padding = np.array([[0], [0], [total_blocks * BLOCK_TOKENS], [1]], np.int32)
-        self._rows, self._tables, self._starts = upload(
+        self._rows, self._tables, self._starts, self._tiles = upload(
             self._device,
             self._padding.repeat(widest, axis=1),
             np.full((widest, table_blocks), self._spare_block, np.int32),
             np.arange(widest + 1, dtype=np.int32),
+            row_tiles(np.empty(0, np.int32), self._tile_count(widest)),
         )
-        with torch.accelerator.device_index(self._device.index):
-            # The widest comes first, so that the others fit in the memory that it frees.
-            steps = {bucket: self._step(bucket) for bucket in reversed(self._buckets)}
-            self._steps = self._capture(steps) if self._device.type == "cuda" else steps
+        self._steps = self._prepare(adapted=False)
+        if self._has_adapters:
+            self._adapted_steps = self._prepare(adapted=True)
+
+    def allocate_adapters(self, slots: int, rank: int) -> None:
+        self._eager.allocate_adapters(slots, rank)
+
+    def set_adapter(self, slot: int, layers: Sequence[LayerAdapter]) -> None:
+        self._eager.set_adapter(slot, layers)
+        self._has_adapters = True
+        if self._steps and not self._adapted_steps:
+            self._adapted_steps = self._prepare(adapted=True)
 
     def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
         rows, chunk_rows = len(batch.tokens), np.diff(batch.starts)
@@ -75,9 +89,25 @@ class GraphDecoder:
             self._tables[:bucket, :used_blocks] = new_tables
             if tokens is not None:
                 self._rows[0, :rows] = tokens
-            return self._eager.logits(self._steps[bucket](), logit_rows)
+            if batch.adapter_slots is None:
+                return self._eager.logits(self._steps[bucket](), logit_rows)
+            [tiles] = upload(self._device, row_tiles(batch.adapter_slots.repeat(chunk_rows), self._tile_count(bucket)))
+            self._tiles[: len(tiles)] = tiles
+            return self._eager.logits(self._adapted_steps[bucket](), logit_rows)
 
-    def _step(self, bucket: int) -> Step:
+    def _tile_count(self, bucket: int) -> int:
+        return most_tiles(bucket, self._eager.adapter_slots)
+
+    def _prepare(self, *, adapted: bool) -> dict[int, Step]:
+        with torch.accelerator.device_index(self._device.index):
+            # A capture runs the step, and the last step's rows may point at blocks that now belong to others.
+            self._rows[:] = upload(self._device, self._padding)[0]
+            self._tables[:, 0] = self._spare_block
+            # The widest comes first, so that the others fit in the memory that it frees.
+            steps = {bucket: self._step(bucket, adapted) for bucket in reversed(self._buckets)}
+            return self._capture(steps) if self._device.type == "cuda" else steps
+
+    def _step(self, bucket: int, adapted: bool) -> Step:
         tokens, positions, slots, context_lengths = self._rows[:, :bucket]
         pages = Pages(
             self._starts[: bucket + 1],
@@ -87,7 +117,8 @@ class GraphDecoder:
             longest_chunk=1,
             longest_context=self._tables.shape[1] * BLOCK_TOKENS,
         )
-        return partial(self._eager.run_layers, tokens, positions, slots, pages)
+        tiles = self._tiles[: self._tile_count(bucket)] if adapted else None
+        return partial(self._eager.run_layers, tokens, positions, slots, pages, tiles)
 
     def _capture(self, steps: dict[int, Step]) -> dict[int, Step]:
         """The graphs share their memory, so the result of one lasts until any is replayed."""

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from kvgate.engine.kernels.low_rank import AdapterStack
 from kvgate.engine.kernels.packed import PackedMatrix
 
 INT8_PEAK = 127
@@ -54,3 +55,6 @@ class Kernels(Protocol):
 
     def product(self, x: Tensor, matrix: PackedMatrix, addend: Tensor | None = None) -> Tensor:
         """[rows, inputs] to [rows, outputs], plus `addend`, which is [outputs] or [rows, outputs]."""
+
+    def add_low_rank(self, out: Tensor, x: Tensor, stack: AdapterStack, tiles: Tensor) -> None:
+        """Add to `out`, the base model's product of `x`, what each row's adapter does. `tiles` is from `row_tiles`."""

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvgate.engine.kernels.interface import INT8_PEAK, KvCache, Pages
+from kvgate.engine.kernels.low_rank import NO_ROW, AdapterStack
 from kvgate.engine.kernels.packed import PackedMatrix
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 
@@ -57,6 +58,16 @@ class ReferenceKernels:
     def product(self, x: Tensor, matrix: PackedMatrix, addend: Tensor | None = None) -> Tensor:
         result = x.float() @ matrix.dequantize().T
         return (result if addend is None else result + addend).to(x.dtype)
+
+    def add_low_rank(self, out: Tensor, x: Tensor, stack: AdapterStack, tiles: Tensor) -> None:
+        for slot, *padded_rows in tiles.tolist():
+            rows = [row for row in padded_rows if row != NO_ROW]
+            parts = zip(stack.down[slot], stack.up[slot].split_with_sizes(stack.widths, 1), strict=True)
+            added = [
+                x[rows].float() @ down[:rank].float().T @ up[:rank].float()
+                for (down, up), rank in zip(parts, stack.ranks[slot].tolist(), strict=True)
+            ]
+            out[rows] = (out[rows] + torch.cat(added, dim=1)).to(out.dtype)
 
 
 def _gather(pool: Tensor, scales: Tensor | None, table: Tensor, length: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The forward pass as a sequence of torch matrix products and kernel calls, on any device."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -9,12 +10,13 @@ from torch.nn.functional import embedding, linear
 
 from kvgate.engine.gpu.transfer import upload
 from kvgate.engine.kernels.interface import Kernels, KvCache, Pages
+from kvgate.engine.kernels.low_rank import AdapterStack, row_tiles
 from kvgate.engine.kernels.packed import PackedMatrix, pack
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch
 from kvgate.engine.model.quantized import Matrix, Quantized
 from kvgate.engine.model.rope import rope_tables
-from kvgate.engine.model.weights import Weights
+from kvgate.engine.model.weights import LayerAdapter, Weights
 from kvgate.engine.options import KvDtype
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
@@ -60,6 +62,8 @@ class EagerDecoder:
         self._head = self._embedding if config.tied_head and isinstance(head, Tensor) else self._place(head)
         self._cos, self._sin = (table.to(device) for table in rope_tables(config))
         self._caches: list[KvCache] = []
+        self.adapter_slots = self._adapter_rank = 0
+        self._stacks: list[Mapping[str, AdapterStack]] = []  # by layer and matrix, from the first adapter on
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -75,6 +79,15 @@ class EagerDecoder:
         if self._kv_dtype == torch.int8:
             pools.append(torch.empty(vectors, dtype=torch.float32, device=self.device))
         self._caches = [KvCache(*(part for pool in pools for part in pool[layer])) for layer in range(config.layers)]
+
+    def allocate_adapters(self, slots: int, rank: int) -> None:
+        self.adapter_slots, self._adapter_rank, self._stacks = slots, rank, []
+
+    def set_adapter(self, slot: int, layers: Sequence[LayerAdapter]) -> None:
+        self._stacks = self._stacks or [self._empty_stacks() for _ in self._layers]
+        for stacks, layer in zip(self._stacks, layers, strict=True):
+            for name, stack in stacks.items():
+                stack.store(slot, getattr(layer, name))
 
     def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
         chunk_rows = np.diff(batch.starts)
@@ -98,20 +111,33 @@ class EagerDecoder:
                 longest_chunk=int(chunk_rows.max()),
                 longest_context=int(batch.context_lengths.max()),
             )
-            hidden = self.run_layers(known_tokens if tokens is None else tokens, positions, slots, pages)
+            adapted = None
+            if batch.adapter_slots is not None:
+                [adapted] = upload(self.device, row_tiles(batch.adapter_slots.repeat(chunk_rows)))
+            hidden = self.run_layers(known_tokens if tokens is None else tokens, positions, slots, pages, adapted)
             return self.logits(hidden, logit_rows)
 
-    def run_layers(self, tokens: Tensor, positions: Tensor, slots: Tensor, pages: Pages) -> Tensor:
-        """Write each row's KV, and return its last hidden state."""
+    def run_layers(
+        self, tokens: Tensor, positions: Tensor, slots: Tensor, pages: Pages, adapted: Tensor | None = None
+    ) -> Tensor:
+        """Write each row's KV, and return its last hidden state. `adapted` holds the tiles of rows with adapters."""
         kernels, eps = self._kernels, self.config.norm_eps
+
+        def product(index: int, name: str, x: Tensor, addend: Tensor | None = None) -> Tensor:
+            out = self._product(x, getattr(self._layers[index], name), addend)
+            if adapted is not None:
+                kernels.add_low_rank(out, x, self._stacks[index][name], adapted)
+            return out
+
         hidden = embedding(tokens, self._embedding)
-        for layer, cache in zip(self._layers, self._caches, strict=True):
-            query, key, value = self._project(layer, kernels.rms_norm(hidden, layer.attention_norm, eps))
+        for index, (layer, cache) in enumerate(zip(self._layers, self._caches, strict=True)):
+            qkv = product(index, "qkv", kernels.rms_norm(hidden, layer.attention_norm, eps), layer.qkv_bias)
+            query, key, value = self._split_heads(layer, qkv)
             kernels.rope(query, key, positions, self._cos, self._sin)
             kernels.write_kv(key, value, cache, slots)
-            hidden = self._add_product(hidden, kernels.attention(query, cache, pages).flatten(1), layer.attention_out)
-            gate_up = self._product(kernels.rms_norm(hidden, layer.mlp_norm, eps), layer.gate_up)
-            hidden = self._add_product(hidden, kernels.swiglu(gate_up), layer.down)
+            hidden = product(index, "attention_out", kernels.attention(query, cache, pages).flatten(1), hidden)
+            gate_up = product(index, "gate_up", kernels.rms_norm(hidden, layer.mlp_norm, eps))
+            hidden = product(index, "down", kernels.swiglu(gate_up), hidden)
         return hidden
 
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
@@ -120,21 +146,35 @@ class EagerDecoder:
         normed = self._kernels.rms_norm(hidden.index_select(0, rows), self._final_norm, self.config.norm_eps)
         return self._product(normed, self._head).float()
 
-    def _project(self, layer: _Layer, normed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _split_heads(self, layer: _Layer, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Query, key and value, each [rows, its heads, head_dim]."""
         config = self.config
-        heads = self._product(normed, layer.qkv, layer.qkv_bias).view(len(normed), -1, config.head_dim)
+        heads = qkv.view(len(qkv), -1, config.head_dim)
         query, key, value = heads.split_with_sizes([config.heads, config.kv_heads, config.kv_heads], dim=1)
         if layer.query_norm is not None and layer.key_norm is not None:
             query = self._kernels.rms_norm(query, layer.query_norm, config.norm_eps)
             key = self._kernels.rms_norm(key, layer.key_norm, config.norm_eps)
         return query, key, value
 
-    def _product(self, x: Tensor, matrix: Placed, bias: Tensor | None = None) -> Tensor:
-        return linear(x, matrix, bias) if isinstance(matrix, Tensor) else self._kernels.product(x, matrix, bias)
+    def _product(self, x: Tensor, matrix: Placed, addend: Tensor | None = None) -> Tensor:
+        """`addend` is a bias, or a whole result, which may be overwritten."""
+        if not isinstance(matrix, Tensor):
+            return self._kernels.product(x, matrix, addend)
+        return linear(x, matrix, addend) if addend is None or addend.ndim == 1 else addend.addmm_(x, matrix.T)
 
-    def _add_product(self, hidden: Tensor, x: Tensor, matrix: Placed) -> Tensor:
-        return hidden.addmm_(x, matrix.T) if isinstance(matrix, Tensor) else self._kernels.product(x, matrix, hidden)
+    def _empty_stacks(self) -> dict[str, AdapterStack]:
+        config = self.config
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        shapes = {
+            "qkv": (config.hidden_size, (queries, keys, keys)),
+            "attention_out": (queries, (config.hidden_size,)),
+            "gate_up": (config.hidden_size, (config.intermediate_size,) * 2),
+            "down": (config.intermediate_size, (config.hidden_size,)),
+        }
+        return {
+            name: AdapterStack.empty(self.adapter_slots, self._adapter_rank, inputs, widths, like=self._final_norm)
+            for name, (inputs, widths) in shapes.items()
+        }
 
     def _place_layer(self, weights: Weights, index: int) -> _Layer:
         layer = weights.layer(index)

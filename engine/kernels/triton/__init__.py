@@ -8,7 +8,7 @@ Each launch asks for fused multiply-adds, since Triton 3.9 warns that its defaul
 
 from functools import partial
 
-from kvgate.engine.kernels.triton import attention, kv_write, norm, product, rope, swiglu
+from kvgate.engine.kernels.triton import attention, kv_write, low_rank, norm, product, rope, swiglu
 from kvgate.engine.kernels.triton.tiles import Gpu
 
 __all__ = ["Gpu", "TritonKernels"]
@@ -21,6 +21,7 @@ class TritonKernels:
     rope = staticmethod(rope.rope)
     write_kv = staticmethod(kv_write.write_kv)
     swiglu = staticmethod(swiglu.swiglu)
+    add_low_rank = staticmethod(low_rank.add_low_rank)
 
     def __init__(self, gpu: Gpu) -> None:
         self.attention = partial(attention.attention, gpu)

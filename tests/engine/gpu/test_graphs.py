@@ -19,6 +19,7 @@ from kvgate.engine.model.random_weights import RandomWeights
 from kvgate.engine.runner import build_batch
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, PENDING, Chunk, blocks_for
+from support.cpu_adapters import Merged, random_adapter
 from support.no_waits import never_waiting
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -198,3 +199,37 @@ def test_steps_queued_far_ahead_draw_the_tokens_of_steps_run_one_by_one(device):
     with guard():
         queued = [runner.queue(prefill), *(runner.queue(plan(start, [PENDING] * 3)) for start in starts)]
     assert [results() for results in queued] == expected
+
+
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=[pytest.mark.gpu, needs_gpu])], ids=str)
+def test_adapters_that_come_in_mid_reply_give_the_logits_of_merged_weights(device):
+    kernels, dtype, tolerance = ReferenceKernels(), torch.float32, 5e-5
+    if device == GPU:
+        from kvgate.engine.kernels.triton import Gpu, TritonKernels
+
+        kernels, dtype, tolerance = TritonKernels(Gpu.of(GPU)), torch.bfloat16, 0.2
+    decoder = GraphDecoder(eager(kernels, device, dtype), BUCKETS)
+    decoder.allocate_adapters(2, 20)
+    decoder.allocate(6)
+    adapters = [random_adapter(CONFIG, [8] * 7), random_adapter(CONFIG, [3, 0, 20, 0, 0, 1, 0])]
+    base = RandomWeights(CONFIG, dtype, seed=0)
+    models = [*(Merged(CONFIG, base, adapter) for adapter in adapters), base]
+    references = [EagerDecoder(CONFIG, weights, ReferenceKernels(), CPU, torch.float32) for weights in models]
+    for reference in references:
+        reference.allocate(6)
+
+    def check(*steps):
+        plan = [Chunk(0, range(*span), span[0], [slot + 1, slot + 4], Sampling()) for slot, span in steps]
+        slots = np.array([slot for slot, _ in steps], np.int32)
+        actual = decoder.forward(replace(build_batch(plan), adapter_slots=slots if slots.max() >= 0 else None))
+        expected = [references[slot].forward(build_batch([chunk])) for slot, chunk in zip(slots, plan, strict=True)]
+        torch.testing.assert_close(actual.cpu(), torch.cat(expected), atol=tolerance, rtol=0)
+
+    check((-1, (0, 1)))
+    check((-1, (1, 20)))
+    for slot, adapter in enumerate(adapters):
+        decoder.set_adapter(slot, adapter)
+    check((-1, (20, 21)), (0, (0, 18)), (1, (0, 5)))
+    check((1, (5, 8)), (-1, (21, 22)), (0, (18, 19)))
+    check((0, (19, 20)))
+    check((-1, (22, 23)))

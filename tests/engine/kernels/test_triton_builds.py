@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from kvgate.engine.kernels.interface import KvCache, Pages
+from kvgate.engine.kernels.low_rank import TILE_ROWS, AdapterStack
 from kvgate.engine.kernels.packed import pack
 from kvgate.engine.model.quantize import quantize
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
@@ -114,6 +115,18 @@ def test_a_packed_product_fits_and_runs_on_tensor_cores_with_its_weights_fetched
     assert uses_tensor_cores(builds[0])
     fetched_ahead = re.findall(r"async_copy_global_to_local.* -> <\d+x\d+x(\w+)", builds[0].asm["ttgir"])
     assert {"f8E4M3FN" if kind == "fp8" else "i8", "bf16"} <= set(fetched_ahead)
+
+
+@pytest.mark.parametrize("capability", cases(SHARED_MEMORY_BYTES, usual=[90]))
+def test_the_adapters_kernels_fit_and_run_on_tensor_cores_in_one_build_for_any_batch(capability):
+    stack = AdapterStack.empty(2, 64, HIDDEN, (HIDDEN, 1024, 1024), like=floats(1))
+    with building_for(capability) as (kernels, builds):
+        for rows in (1, 16, 35):
+            kernels.add_low_rank(floats(rows, 6144), floats(rows, HIDDEN), stack, indices(rows, 1 + TILE_ROWS))
+    assert sorted({build.hash: build.name for build in builds}.values()) == ["_expand", "_shrink"]
+    for build in builds[:2]:
+        assert_sound(build, capability)
+        assert uses_tensor_cores(build)
 
 
 def test_the_matrices_and_batches_of_one_tile_share_a_build():
