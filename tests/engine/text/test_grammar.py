@@ -112,8 +112,7 @@ def test_thousands_of_choices_can_be_told_apart(tokenizer):
 def test_a_long_text_that_must_follow_is_not_worked_out_ahead(tokenizer):
     grammar = compile_grammar(Constraint("regex", "((a{1000}){1000}){1000}"))
     matcher = LLMatcher(tokenizer.for_grammars(tokenizer.vocab_size + 7), grammar)
-    assert any(matcher.compute_bitmask())
-    assert (matcher.compute_ff_bytes(), matcher.get_error()) == (b"", "")
+    assert (matcher.compute_ff_tokens(), any(matcher.compute_bitmask()), matcher.get_error()) == ([], True, "")
 
 
 def test_whitespace_is_bounded(tokenizer):
