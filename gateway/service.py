@@ -16,6 +16,7 @@ from kvgate.gateway.cluster.member import Member
 from kvgate.gateway.contract_file import ContractFile
 from kvgate.gateway.dispatcher import TICK_S, Dispatcher
 from kvgate.gateway.errors import StartError
+from kvgate.gateway.grammars import Grammars
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.policy import compile_policy, needing_restart
 from kvgate.gateway.quotas import LocalQuotaStore, QuotaStore, StateError
@@ -69,6 +70,7 @@ class Gateway:
             source = _accept(self.file.read())
         self.policy = compile_policy(source, model=options.model, public_bind=options.public_bind)
         self.dispatcher = Dispatcher(self.policy.contract, self.clock)
+        self.grammars = Grammars()
         self.member: Member | None = None  # with `state.redis`
         self.last_reload: Reload | None = None
         self.failure: str | None = None  # why it never came up, or cannot go on
@@ -123,6 +125,7 @@ class Gateway:
         """Enters at once, while the models load. Raises StartError."""
         contract = self.policy.contract
         async with AsyncExitStack() as stack:
+            stack.callback(self.grammars.close)
             try:
                 self.telemetry = Telemetry(contract, self.dispatcher.states, self.options.request_log, self.clock)
                 stack.callback(self.telemetry.close)
