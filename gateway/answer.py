@@ -23,7 +23,7 @@ def answer_of(rulings: Sequence[Ruling], traffic_class: str | None, ticket: Tick
         **_grounds(deciding),
         "traffic_class": traffic_class,
         "backend": runs and place_of(runs),
-        "prompt_tokens": runs and len(runs.form.prompt.tokens),
+        "prompt_tokens": runs and runs.form.prompt_tokens,
         "max_tokens": runs and runs.form.max_tokens,
         "retry_after_ms": None if deciding.retry_after_s is None else ceil(deciding.retry_after_s * 1000),
         "forecast": forecast and {key: round(v, 1) if isfinite(v) else None for key, v in asdict(forecast).items()},

@@ -1,9 +1,10 @@
 """A request's prompt as each backend would read it. Tokenizing takes time, so call these in a worker thread."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from kvgate.engine.scheduling.prefix import block_keys
@@ -28,18 +29,35 @@ class Reader:
 
 
 class RequestPrompt:
-    def __init__(self, source: Source, readers: Mapping[str, Reader], tenant: str, salt: str | None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        readers: Mapping[str, Reader],
+        tenant: str,
+        salt: str | None,
+        *,
+        adapter_on: Callable[[str], str | None] = lambda backend: None,
+        check: Callable[[str], None] = lambda backend: None,
+        is_forked: bool = False,
+        is_scored: bool = False,
+    ) -> None:
+        """`adapter_on` identifies the request's adapter on a backend, and `check` refuses one that cannot serve it."""
         self._source = source
         self._param = "messages" if isinstance(source, Chat) else "prompt"
         self._readers = readers
         self._tenant = tenant
         self._salt = salt
+        self._adapter_on = adapter_on
+        self._check = check
+        self._own_scope = secrets.token_bytes(32) if is_forked else None  # where only its own choices may share it
+        self._is_scored = is_scored
         self._ids_fingerprint: str | None = None  # whose token ids the source is, if it is token ids
         self._whole: dict[str, Encoded] = {}
         self._shortened: dict[tuple[str, PromptStrategy, int], tuple[Encoded, Source]] = {}
 
     def encode(self, backend: str) -> Encoded:
         if backend not in self._whole:
+            self._check(backend)
             with self._template_refusals():
                 self._whole[backend] = self._encoded(backend, self._tokens(backend))
         return self._whole[backend]
@@ -59,10 +77,10 @@ class RequestPrompt:
         """One of its forms, for a server that does its own tokenizing."""
         return next((source for form, source in self._shortened.values() if form is encoded), self._source)
 
-    def count(self) -> int | None:
-        """Its tokens by a backend that has read it, else by the first. None if that one cannot read it."""
+    def count(self, backend: str | None = None) -> int | None:
+        """Its tokens by this backend, else one that has read it, else the first. None if that one cannot read it."""
         try:
-            return len(self.encode(next(iter(self._whole or self._readers))).tokens)
+            return len(self.encode(backend or next(iter(self._whole or self._readers))).tokens)
         except RefusedError:
             return None
 
@@ -70,10 +88,11 @@ class RequestPrompt:
         """Requests share cached blocks only within a scope. A salt can narrow one, and never reach another's."""
         reader = self._readers[backend]
         if reader.prefix_sharing == "none":
-            return None
+            return self._own_scope
         tenant = None if reader.prefix_sharing == "all" else self._tenant
         digest = hashlib.sha256()
-        for tag, value in ((b"W", reader.weights_id), (b"T", tenant), (b"S", self._salt)):
+        fields = (b"W", reader.weights_id), (b"A", self._adapter_on(backend)), (b"T", tenant), (b"S", self._salt)
+        for tag, value in fields:
             if value is not None:
                 data = value.encode(errors="surrogatepass")
                 digest.update(tag + len(data).to_bytes(8) + data)
@@ -91,8 +110,9 @@ class RequestPrompt:
         tried = [(whole, source)]
 
         def encode(messages: Sequence[Message]) -> Sequence[int]:
-            tried.append((tokenizer.encode_chat(messages), Chat(tuple(messages))))
-            return tried[-1][0]
+            tokens = tokenizer.encode_chat(messages, None, source.tools)
+            tried.append((tokens, replace(source, messages=tuple(messages))))
+            return tokens
 
         chosen = cut_chat(source.messages, whole, encode, strategy, max_tokens)
         return next(form for form in tried if form[0] is chosen)
@@ -100,7 +120,8 @@ class RequestPrompt:
     def _tokens(self, backend: str) -> Sequence[int]:
         tokenizer = self._readers[backend].tokenizer
         if isinstance(self._source, Chat):
-            return tokenizer.encode_chat(self._source.messages, self.cache_scope(backend))
+            scope = None if self._readers[backend].prefix_sharing == "none" else self.cache_scope(backend)
+            return tokenizer.encode_chat(self._source.messages, scope, self._source.tools)
         if isinstance(self._source, str):
             return tokenizer.encode(self._source)
         self._ids_fingerprint = self._ids_fingerprint or tokenizer.fingerprint
@@ -114,7 +135,8 @@ class RequestPrompt:
             raise self._refusal("comes to no tokens, and the model needs at least one.")
         if min(tokens) < 0 or max(tokens) >= vocab_size:
             raise self._refusal(f"holds a token outside the model's vocabulary, whose ids are 0 to {vocab_size - 1}.")
-        scope = None if self._readers[backend].is_hosted else self.cache_scope(backend)
+        # A prompt is computed in full to be scored, so admission must not count on the cache.
+        scope = None if self._readers[backend].is_hosted or self._is_scored else self.cache_scope(backend)
         return Encoded(tokens, () if scope is None else block_keys(scope, tokens))
 
     def _refusal(self, complaint: str) -> RefusedError:

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from starlette.types import Receive
 
 from kvgate.gateway.answer import answer_of
+from kvgate.gateway.generation.work import Work
 from kvgate.gateway.http.facts import Headers, identify, identify_before_body, named_class
 from kvgate.gateway.http.intake import Intake
 from kvgate.gateway.http.replies import Whole, json_reply
 from kvgate.gateway.openai.request import parse_description
-from kvgate.gateway.prompt import RequestPrompt
 from kvgate.gateway.quotas import tokens_to_reserve
 from kvgate.gateway.service import Gateway
 from kvgate.policies.decisions import Reason, RefusedError, Ruling
-from kvgate.policies.request import Prompt, StatedPrompt
 
 # These refuse the question itself; every other refusal is its answer.
 _NOT_ANSWERS = (Reason.INVALID_API_KEY, Reason.INVALID_REQUEST, Reason.BODY_TOO_LARGE)
@@ -31,13 +30,9 @@ async def decide(gateway: Gateway, intake: Intake, headers: Headers, receive: Re
             traffic_class, label = named_class(policy, asked.ask), asked.request_id
             caller = caller or identify(policy, headers, asked.tenant_id)
             gateway.check_open()
-            prompt: Prompt
-            if isinstance(asked.source, int):
-                prompt = StatedPrompt(asked.source)
-            else:
-                prompt = RequestPrompt(asked.source, gateway.fleet.readers, caller.tenant, asked.cache_salt)
-            limits = gateway.dispatcher.limits()
-            order = await body.run(lambda: policy.rules.order(caller, asked.ask, prompt, limits))
+            work, limits = Work(asked, caller, policy, gateway.fleet.readers), gateway.dispatcher.limits()
+            order = await body.run(lambda: work.order(limits))
+            await work.compile(gateway.grammars)
         traffic_class = order.traffic_class.name
         await gateway.quotas.check(caller, tokens_to_reserve(order))
         ticket = gateway.dispatcher.preview(order)

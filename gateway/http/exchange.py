@@ -6,9 +6,9 @@ import logging
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from kvgate.gateway.generation.output import Output
 from kvgate.gateway.http.facts import identify_before_body, read_headers, request_label
 from kvgate.gateway.http.intake import Intake
-from kvgate.gateway.http.output import Output
 from kvgate.gateway.http.passage import Passage, whole_of
 from kvgate.gateway.http.replies import Whole, decision_headers, response_start
 from kvgate.gateway.openai.request import Route
@@ -51,11 +51,11 @@ class Exchange:
         """Streams the reply, or returns one to be sent whole."""
         try:
             await self._read(scope)
-            output = await self._passage.admit(self._overflowed)
+            output = await self._passage.admit(self._gateway.quotas.reserve, self._overflowed)
         except RefusedError as error:
             return self._passage.refused(error)
         await output.wait()
-        if self._record.stream and output.tokens:
+        if self._record.stream and output.begun:
             await self._stream(output)
             return None
         return whole_of(output)

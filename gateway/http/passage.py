@@ -2,38 +2,41 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Literal
 
 from kvgate.gateway.ending import finish_reason_of
+from kvgate.gateway.generation.output import Output
+from kvgate.gateway.generation.work import Work
 from kvgate.gateway.http.facts import Headers, identify, recordable
 from kvgate.gateway.http.intake import Body
-from kvgate.gateway.http.output import Output
 from kvgate.gateway.http.replies import Whole, new_request_id, whole_error
 from kvgate.gateway.openai.errors import error_reply, refusal_reply
 from kvgate.gateway.openai.fields import invalid
 from kvgate.gateway.openai.reply import new_reply_id
-from kvgate.gateway.openai.request import Generation, Route, parse_request
-from kvgate.gateway.prompt import RequestPrompt
+from kvgate.gateway.openai.request import Route, parse_request
 from kvgate.gateway.quotas import QuotaExceededError, Reservation, tokens_to_reserve
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.telemetry import Record
 from kvgate.policies.decisions import RefusedError
-from kvgate.policies.request import Caller, Order
+from kvgate.policies.request import Ask, Caller, Order
 
 log = logging.getLogger(__name__)
+
+Reserve = Callable[[Caller, int], Awaitable[Reservation]]
 
 
 class Passage:
     """Call `read`, then `admit`, and `close` on every exit."""
 
-    _request: Generation
-    _prompt: RequestPrompt
+    _work: Work
     _order: Order
 
     def __init__(self, gateway: Gateway, route: Route, *, in_lane: bool = False) -> None:
         self.record = Record(new_reply_id(route), new_request_id(), route, gateway.clock(), time.time_ns())
+        if in_lane:
+            self.record.ask = Ask(batch=True)  # even if its body cannot be read
         self.quota_headers: Mapping[str, str] = {}
         self._gateway = gateway
         self._in_lane = in_lane
@@ -44,36 +47,38 @@ class Passage:
     async def read(self, body: Body, headers: Headers, caller: Caller | None) -> None:
         """With no `caller`, the body names it. Raises RefusedError."""
         gateway, record, policy = self._gateway, self.record, self._gateway.policy
-        request = self._request = await body.parse(lambda content: parse_request(record.operation, content, headers))
-        record.request_id = request.request_id or record.request_id
+        request = await body.parse(lambda content: parse_request(record.operation, content, headers))
+        if self._in_lane:
+            request = replace(request, ask=replace(request.ask, batch=True))
+        record.request_id, record.prompts = request.request_id or record.request_id, len(request.sources)
         record.stream, record.ask = request.stream, recordable(policy, request.ask)
         record.traffic_class = record.ask.traffic_class
         if self._in_lane and request.stream:
             raise invalid("stream", "must be false in a batch, whose replies are written to a file")
         caller = caller or identify(policy, headers, request.tenant_id)
         record.tenant = caller.tenant
-        prompt = self._prompt = RequestPrompt(request.source, gateway.fleet.readers, caller.tenant, request.cache_salt)
+        work = self._work = Work(request, caller, policy, gateway.fleet.readers)
         limits = gateway.dispatcher.limits()
-        ask = replace(request.ask) if self._in_lane else request.ask
 
         def apply_rules() -> Order:
             try:
-                return policy.rules.order(caller, ask, prompt, limits)
+                return work.order(limits)
             except RefusedError:
-                record.prompt_tokens = prompt.count()  # another contract might take it, so a replay needs its size
+                record.prompt_tokens = work.count()  # another contract might take it, so a replay needs its size
                 raise
 
         order = self._order = await body.run(apply_rules)
         record.traffic_class = order.traffic_class.name
-        record.prompt_tokens = len(prompt.encode(order.home.backend).tokens)
+        record.prompt_tokens = work.count(order.home.backend)
+        await work.compile(gateway.grammars)
 
-    async def admit(self, on_overflow: Callable[[], None] = lambda: None) -> Output:
+    async def admit(self, reserve: Reserve, on_overflow: Callable[[], None] = lambda: None) -> Output:
         """Raises RefusedError. Only a stream can overflow."""
         gateway, record, order = self._gateway, self.record, self._order
-        self._reservation = await gateway.quotas.reserve(order.caller, tokens_to_reserve(order))
+        self._reservation = await reserve(order.caller, tokens_to_reserve(order))
         self.quota_headers = self._reservation.headers
         gateway.check_open()  # a shutdown may have begun while it was being tokenized
-        self._output = Output(gateway, record, self._request, self._prompt, on_overflow)
+        self._output = Output(gateway, record, self._work, on_overflow)
         record.ticket = gateway.dispatcher.submit(order, record.arrived_s, self._output)
         return self._output
 
@@ -93,7 +98,8 @@ class Passage:
     def note_ticket(self) -> None:
         """A waiting request can still be routed or reduced, so this is read late."""
         if (ticket := self.record.ticket) is not None:
-            self.record.rulings, self.record.model = ticket.rulings, self._gateway.model_of(ticket.form.backend)
+            self.record.rulings = ticket.rulings
+            self.record.model = ticket.form.adapter or self._gateway.model_of(ticket.form.backend)
 
     def release(self) -> None:
         if self.record.ticket is not None:

@@ -15,6 +15,7 @@ from kvgate.gateway.http.exchange import Exchange
 from kvgate.gateway.http.facts import identify, read_headers, request_label
 from kvgate.gateway.http.intake import Intake
 from kvgate.gateway.http.replies import Whole, json_reply, new_request_id, whole_error
+from kvgate.gateway.http.tokenize import tokenize
 from kvgate.gateway.openai import request
 from kvgate.gateway.openai.errors import error_reply, refusal_reply
 from kvgate.gateway.page import live_page
@@ -44,6 +45,9 @@ def build_router(gateway: Gateway) -> Router:
 
     async def decision(scope: Scope, receive: Receive) -> Whole:
         return await decide(gateway, intake, read_headers(scope), receive)
+
+    async def tokens(scope: Scope, receive: Receive) -> Whole:
+        return await tokenize(gateway, intake, read_headers(scope), receive)
 
     async def health(scope: Scope, receive: Receive) -> Whole:
         return json_reply({"state": gateway.state}, 503 if gateway.state == "failed" else 200)
@@ -76,6 +80,7 @@ def build_router(gateway: Gateway) -> Router:
         "/v1/completions": _Endpoint(gateway, _POST, generate("text_completion")),
         "/v1/models": _Endpoint(gateway, _GET, _answering(models)),
         "/kvgate/decide": _Endpoint(gateway, _POST, _answering(decision)),
+        "/tokenize": _Endpoint(gateway, _POST, _answering(tokens)),
         "/health": _Endpoint(gateway, _GET, _answering(health)),
         "/ready": _Endpoint(gateway, _GET, _answering(ready)),
         "/metrics": _Endpoint(gateway, _GET, _answering(metrics)),

@@ -3,12 +3,28 @@
 import json
 import secrets
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kvgate.engine.text.tools.delta import CallDelta, whole_calls
 from kvgate.gateway.openai.errors import ErrorReply
+from kvgate.gateway.openai.logprobs import Row, logprobs_json
 from kvgate.gateway.openai.request import Route
 
 _DONE = b"data: [DONE]\n\n"
+_ROLE = '"role":"assistant",'
+
+
+@dataclass(slots=True)
+class Said:
+    """One choice, or a piece of it."""
+
+    index: int
+    text: str | None  # None where tool calls take its place
+    finish_reason: str | None = None
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
+    logprobs: Sequence[Row] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,40 +39,32 @@ def new_reply_id(route: Route) -> str:
 
 
 class Reply:
-    """Either `whole` once, or `chunk` for each piece of text and then `end` or `error`.
+    """Either `whole` once, or `chunk` for each piece of each choice and then `end` or `error`.
 
     The JSON is all ASCII, since some clients split an event stream at Unicode's line separators too.
     """
 
-    def __init__(
-        self, route: Route, reply_id: str, model: str, *, include_usage: bool = False, continuous_usage: bool = False
-    ) -> None:
+    def __init__(self, route: Route, reply_id: str, model: str, *, include_usage: bool = False) -> None:
         self._chat = route == "chat"
         self._identity = f'"id":"{reply_id}","created":{int(time.time())},"model":{json.dumps(model)}'
         self._chunk_kind = "chat.completion.chunk" if self._chat else "text_completion"
         self._include_usage = include_usage
-        self._continuous_usage = continuous_usage
-        self._role = '"role":"assistant",'
+        self._begun: set[int] = set()  # the choices that have had a chunk
 
-    def whole(self, text: str, usage: Usage, finish_reason: str, reasoning: str = "") -> bytes:
-        if self._chat:
-            kind, content = "chat.completion", f'"message":{{{self._role}{_said(text, reasoning)},"refusal":null}}'
-        else:
-            kind, content = "text_completion", f'"text":{json.dumps(text)}'
-        return self._object(kind, _choice(content, finish_reason), _usage(usage)).encode()
+    def whole(self, choices: Sequence[Said], usage: Usage) -> bytes:
+        kind = "chat.completion" if self._chat else "text_completion"
+        written = (self._choice(said, _message(said) if self._chat else _text(said)) for said in choices)
+        return self._object(kind, ",".join(written), _usage(usage)).encode()
 
-    def chunk(self, text: str, usage: Usage, finish_reason: str | None = None, reasoning: str = "") -> bytes:
-        """`usage` is the count so far, and the last token's chunk has the `finish_reason`.
+    def chunk(self, said: Said, usage: Usage | None = None) -> bytes:
+        """`usage` is the count so far, for a caller who wants it on every chunk.
 
         The role and the finish ride with tokens, because benchmarks time every chunk that has a choice as a token.
         """
-        if self._chat:
-            content = f'"delta":{{{self._role}{_said(text, reasoning)}}}'
-            self._role = ""
-        else:
-            content = f'"text":{json.dumps(text)}'
-        counts = _usage(usage) if self._continuous_usage else ',"usage":null' if self._include_usage else ""
-        return self._event(_choice(content, finish_reason), counts)
+        content = _delta(said, said.index not in self._begun) if self._chat else _text(said)
+        self._begun.add(said.index)
+        counts = _usage(usage) if usage else ',"usage":null' if self._include_usage else ""
+        return self._event(self._choice(said, content), counts)
 
     def end(self, usage: Usage) -> bytes:
         return self._event("", _usage(usage)) + _DONE if self._include_usage else _DONE
@@ -71,16 +79,30 @@ class Reply:
     def _object(self, kind: str, choice: str, counts: str) -> str:
         return f'{{{self._identity},"object":"{kind}","choices":[{choice}]{counts}}}'
 
+    def _choice(self, said: Said, content: str) -> str:
+        finish = f'"{said.finish_reason}"' if said.finish_reason else "null"
+        logprobs = "null" if said.logprobs is None else logprobs_json(said.logprobs, is_chat=self._chat)
+        return f'{{"index":{said.index},{content},"logprobs":{logprobs},"finish_reason":{finish}}}'
 
-def _said(text: str, reasoning: str) -> str:
+
+def _text(said: Said) -> str:
+    return f'"text":{json.dumps(said.text)}'
+
+
+def _message(said: Said) -> str:
+    calls = f',"tool_calls":{json.dumps(whole_calls(said.calls))}' if said.calls else ""
+    return f'"message":{{{_ROLE}{_content(said)},"refusal":null{calls}}}'
+
+
+def _delta(said: Said, is_first: bool) -> str:
+    calls = f',"tool_calls":{json.dumps([call.as_json() for call in said.calls])}' if said.calls else ""
+    return f'"delta":{{{_ROLE if is_first else ""}{_content(said)}{calls}}}'
+
+
+def _content(said: Said) -> str:
     """Only an upstream tells its reasoning from its text."""
-    content = f'"content":{json.dumps(text)}'
-    return f'"reasoning_content":{json.dumps(reasoning)},{content}' if reasoning else content
-
-
-def _choice(content: str, finish_reason: str | None) -> str:
-    finish = f'"{finish_reason}"' if finish_reason else "null"
-    return f'{{"index":0,{content},"logprobs":null,"finish_reason":{finish}}}'
+    content = f'"content":{json.dumps(said.text)}'
+    return f'"reasoning_content":{json.dumps(said.reasoning)},{content}' if said.reasoning else content
 
 
 def _usage(usage: Usage) -> str:

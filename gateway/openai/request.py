@@ -1,24 +1,23 @@
 """From a request's body and headers to checked values."""
 
 import re
-import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from kvgate.engine.scheduling.job import Sampling
-from kvgate.gateway.openai.fields import Fields, invalid, load_object
-from kvgate.gateway.openai.source import MAX_NAME_CHARS, Source, read_chat, read_prompt
+from kvgate.engine.text.tools.offer import Tools
+from kvgate.gateway.openai.fields import MAX_PROMPT_IDS, Fields, invalid, load_object
+from kvgate.gateway.openai.sampling import SAMPLING_FIELDS, read_sampling, read_stop, read_stop_tokens
+from kvgate.gateway.openai.source import MAX_NAME_CHARS, MAX_PROMPT_BYTES, Chat, Source, read_chat, read_prompt
+from kvgate.gateway.openai.structure import STRUCTURE_FIELDS, Structure, is_structured, read_structure
 from kvgate.policies.contract.model import Priority
 from kvgate.policies.request import Ask
 
 Route = Literal["chat", "text_completion"]
 
-MAX_COUNT = 2**31 - 1  # of max_tokens, prompt_tokens and top_k
-MAX_TEMPERATURE = 2
-MIN_SEED, MAX_SEED = -(2**63), 2**64 - 1
-MAX_STOP_STRINGS = 16
-MAX_STOP_CHARS = 256
+MAX_COUNT = 2**31 - 1  # of max_tokens and prompt_tokens
+MAX_CHOICES = 128  # `n` times the prompts
 MAX_SALT_CHARS = 1024
 MAX_REQUEST_ID_CHARS = 128
 MAX_DEADLINE_MS = 24 * 60 * 60 * 1000
@@ -30,31 +29,17 @@ UNSUPPORTED_FIELDS: Mapping[str, tuple[object, ...]] = {
     "best_of": (1,),
     "chat_template_kwargs": ({},),
     "continue_final_message": (False,),
-    "echo": (False,),
-    "frequency_penalty": (0,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "min_p": (0,),
     "min_tokens": (0,),
     "modalities": (["text"],),
     "moderation": (),
-    "n": (1,),
-    "presence_penalty": (0,),
     "prompt_logprobs": (),
     "reasoning_effort": ("none",),
-    "repetition_penalty": (1,),
-    "response_format": ({"type": "text"},),
     "skip_special_tokens": (True,),
-    "stop_token_ids": ([],),
-    "structured_outputs": (),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_logprobs": (0,),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "web_search_options": (),
@@ -62,7 +47,6 @@ UNSUPPORTED_FIELDS: Mapping[str, tuple[object, ...]] = {
 # Accepted with any value, since none of them can change a reply's text.
 BOOKKEEPING_FIELDS = (
     "metadata",
-    "parallel_tool_calls",
     "prediction",
     "prompt_cache_options",
     "prompt_cache_retention",
@@ -72,11 +56,17 @@ BOOKKEEPING_FIELDS = (
     "user",
 )
 _FIELDS = {
-    *("model", "max_tokens", "max_completion_tokens", "stream", "stream_options", "stop", "ignore_eos"),
-    *("temperature", "top_p", "top_k", "seed", "cache_salt", "prompt_cache_key"),
-    *("tenant_id", "task_type", "priority", "deadline_ms", "request_id"),
+    *("model", "max_tokens", "max_completion_tokens", "stream", "stream_options", "n", "echo", "ignore_eos"),
+    *("tenant_id", "task_type", "priority", "deadline_ms", "request_id", "cache_salt", "prompt_cache_key"),
+    *SAMPLING_FIELDS,
+    *STRUCTURE_FIELDS,
     *UNSUPPORTED_FIELDS,
     *BOOKKEEPING_FIELDS,
+}
+_TOKENIZING_FIELDS = {
+    *("model", "prompt", "messages", "tools", "tool_choice", "parallel_tool_calls", "tenant_id", "task_type"),
+    *("add_special_tokens", "add_generation_prompt", "continue_final_message", "chat_template_kwargs"),
+    "return_token_strs",
 }
 _STREAM_OPTIONS = ("include_usage", "continuous_usage_stats", "include_obfuscation")
 _PRIORITIES = {priority.name.lower(): priority for priority in Priority}
@@ -89,26 +79,28 @@ class Generation:
     ask: Ask
     tenant_id: str | None  # the body's; whether it counts is for the identity rules to say
     request_id: str | None  # the caller's label, which need not be unique
-    source: Source
+    sources: tuple[Source, ...]  # a chat, or one for each prompt
+    stated_tokens: int | None  # in a description, the length of a prompt that it leaves out
     sampling: Sampling
     is_seeded: bool  # by the caller
+    structure: Structure | None
     stop: tuple[str, ...]
+    stop_tokens: frozenset[int]
     ignore_eos: bool
+    echo: bool
+    only_echoes: bool  # `max_tokens: 0`; a token is still drawn, and left out
     cache_salt: str | None
     stream: bool
     include_usage: bool
     continuous_usage: bool
 
+    @property
+    def tools(self) -> Tools | None:
+        return source.tools if isinstance(source := self.sources[0], Chat) else None
 
-@dataclass(frozen=True, slots=True)
-class Description:
-    """A request to decide on without running it."""
-
-    ask: Ask
-    tenant_id: str | None
-    request_id: str | None
-    source: Source | int  # a number is a stated count of prompt tokens
-    cache_salt: str | None
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.sampling.logprobs is not None
 
 
 def parse_request(route: Route, body: bytes, headers: Mapping[str, str]) -> Generation:
@@ -118,20 +110,36 @@ def parse_request(route: Route, body: bytes, headers: Mapping[str, str]) -> Gene
     if other in fields:
         raise fields.invalid(other, f"is not a field of this route, which takes `{own}`")
     fields.allow({*_FIELDS, own})
-    return _generation(fields, headers, read_chat(fields) if route == "chat" else read_prompt(fields))
+    return _generation(fields, headers, (read_chat(fields),) if route == "chat" else _prompts(fields))
 
 
-def parse_description(body: bytes, headers: Mapping[str, str]) -> Description:
+def parse_description(body: bytes, headers: Mapping[str, str]) -> Generation:
     """Takes either route's body, or one with `prompt_tokens` in place of the prompt. Raises RefusedError."""
-    fields = Fields(load_object(body))
+    values = load_object(body)
+    fields = Fields(values)
     forms = ("prompt_tokens", "messages", "prompt")
     fields.allow({*_FIELDS, *forms})
     if sum(form in fields for form in forms) != 1:
         raise fields.invalid("prompt_tokens", "or `messages` or `prompt` is required, and only one of them")
-    count = fields.integer("prompt_tokens", 1, MAX_COUNT)
-    source = () if count else read_chat(fields) if "messages" in fields else read_prompt(fields)
-    request = _generation(fields, headers, source)
-    return Description(request.ask, request.tenant_id, request.request_id, count or source, request.cache_salt)
+    if count := fields.integer("prompt_tokens", 1, MAX_COUNT):  # a blank of the kind that its fields call for
+        is_raw = fields.flag("echo") or type(fields.get("logprobs")) is int
+        fields = Fields(values | ({"prompt": ""} if is_raw else {"messages": [{"role": "user", "content": ""}]}))
+    return _generation(fields, headers, (read_chat(fields),) if "messages" in fields else _prompts(fields), count)
+
+
+def parse_tokenizing(body: bytes, headers: Mapping[str, str]) -> Generation:
+    """A body for /tokenize. Raises RefusedError."""
+    fields = Fields(load_object(body))
+    fields.allow(_TOKENIZING_FIELDS)
+    if ("messages" in fields) == ("prompt" in fields):
+        raise fields.invalid("prompt", "or `messages` is required, and only one of them")
+    is_chat = "messages" in fields
+    # A chat's template writes the special tokens itself.
+    fields.allow_only_neutral({"add_special_tokens": (not is_chat,), "return_token_strs": (False,)})
+    sources = (read_chat(fields),) if is_chat else _prompts(fields)
+    if len(sources) > 1:
+        raise fields.invalid("prompt", "must be one prompt on this route")
+    return _generation(fields, headers, sources)
 
 
 def check_request_id(label: str, param: str = "X-Request-Id") -> str:
@@ -143,20 +151,50 @@ def check_request_id(label: str, param: str = "X-Request-Id") -> str:
     return label
 
 
-def _generation(body: Fields, headers: Mapping[str, str], source: Source) -> Generation:
+def _prompts(body: Fields) -> tuple[Source, ...]:
+    listed = body.get("prompt")
+    if not (isinstance(listed, list) and len(listed) > 1 and isinstance(listed[0], str | list)):
+        return (read_prompt(body),)
+    if len(listed) > MAX_CHOICES:
+        raise body.invalid("prompt", f"must hold at most {MAX_CHOICES} prompts, not {len(listed)}")
+    if set(map(type, listed)) != {type(listed[0])}:
+        raise body.invalid("prompt", "must hold only strings, or only lists of token ids")
+    if isinstance(listed[0], str):
+        size, limit, unit = sum(len(text.encode()) for text in listed), MAX_PROMPT_BYTES, "bytes of text"
+    else:
+        size, limit, unit = sum(map(len, listed)), MAX_PROMPT_IDS, "token ids"
+    if size > limit:
+        raise body.invalid("prompt", f"must hold at most {limit} {unit} in all, not {size}")
+    return tuple(read_prompt(Fields({"prompt": [prompt]})) for prompt in listed)
+
+
+def _generation(
+    body: Fields, headers: Mapping[str, str], sources: tuple[Source, ...], stated_tokens: int | None = None
+) -> Generation:
     body.allow_only_neutral(UNSUPPORTED_FIELDS)
     options = body.child("stream_options")
     options.allow(_STREAM_OPTIONS)
     head = _header_fields(headers)
+    is_chat, echo = isinstance(sources[0], Chat), body.flag("echo")
+    if echo and is_chat:
+        raise body.invalid("echo", "is not supported in a chat. Remove it, or use /v1/completions")
+    caps = [body.integer(name, 0 if echo else 1, MAX_COUNT) for name in ("max_tokens", "max_completion_tokens")]
+    max_tokens = 1 if 0 in caps else min(filter(None, caps), default=None)
+    structure = read_structure(body, sources[0])
     return Generation(
-        ask=_ask(body, head),
+        ask=_ask(body, head, max_tokens, _n(body, len(sources)), is_structured(structure, sources[0])),
         tenant_id=body.text("tenant_id", MAX_NAME_CHARS) or None,
         request_id=_request_id(head, "X-Request-Id") or _request_id(body, "request_id"),
-        source=source,
-        sampling=_sampling(body),
+        sources=sources,
+        stated_tokens=stated_tokens,
+        sampling=read_sampling(body, is_chat=is_chat),
         is_seeded="seed" in body,
-        stop=_stop(body),
+        structure=structure,
+        stop=read_stop(body),
+        stop_tokens=read_stop_tokens(body),
         ignore_eos=body.flag("ignore_eos"),
+        echo=echo,
+        only_echoes=0 in caps,
         cache_salt=body.text("cache_salt", MAX_SALT_CHARS) or None,
         stream=body.flag("stream"),
         include_usage=options.flag("include_usage"),
@@ -173,15 +211,23 @@ def _header_fields(headers: Mapping[str, str]) -> Fields:
     return Fields(values)
 
 
-def _ask(body: Fields, head: Fields) -> Ask:
-    caps = [body.integer(name, 1, MAX_COUNT) for name in ("max_tokens", "max_completion_tokens")]
+def _n(body: Fields, prompts: int) -> int:
+    n = body.integer("n", 1, MAX_CHOICES) or 1
+    if n * prompts > MAX_CHOICES:
+        raise body.invalid("n", f"for each of {prompts} prompts makes {n * prompts} choices, over {MAX_CHOICES}")
+    return n
+
+
+def _ask(body: Fields, head: Fields, max_tokens: int | None, n: int, structured: bool) -> Ask:
     return Ask(
         model=body.text("model", MAX_NAME_CHARS) or None,
         traffic_class=head.text("X-Traffic-Class", MAX_NAME_CHARS) or body.text("task_type", MAX_NAME_CHARS) or None,
         priority=_priority(head, "X-Priority") if "X-Priority" in head else _priority(body, "priority"),
-        max_tokens=min(filter(None, caps), default=None),
+        max_tokens=max_tokens,
         deadline_ms=head.number("X-Deadline-Ms", 1, MAX_DEADLINE_MS) or body.number("deadline_ms", 1, MAX_DEADLINE_MS),
         session=head.text("X-Session-Id", MAX_SALT_CHARS) or body.text("prompt_cache_key", MAX_SALT_CHARS) or None,
+        n=n,
+        structured=structured,
     )
 
 
@@ -197,26 +243,3 @@ def _priority(fields: Fields, name: str) -> Priority | None:
     if not isinstance(value, str) or value.lower() not in _PRIORITIES:
         raise fields.invalid(name, f"must be one of {', '.join(_PRIORITIES)}")
     return _PRIORITIES[value.lower()]
-
-
-def _sampling(body: Fields) -> Sampling:
-    temperature = body.number("temperature", 0, MAX_TEMPERATURE)
-    top_p = body.number("top_p", 0, 1)
-    top_k = max(body.integer("top_k", -1, MAX_COUNT) or 0, 0)  # vLLM's clients send -1 for no filter
-    seed = body.integer("seed", MIN_SEED, MAX_SEED)
-    return Sampling(
-        temperature=1.0 if temperature is None else temperature,
-        top_p=top_p or 1.0,
-        top_k=1 if top_p == 0 else top_k,  # the smallest nucleus is the likeliest token
-        seed=secrets.randbits(63) if seed is None else seed,
-    )
-
-
-def _stop(body: Fields) -> tuple[str, ...]:
-    stop = body.get("stop")
-    strings = [] if stop is None else stop if isinstance(stop, list) else [stop]
-    if len(strings) > MAX_STOP_STRINGS or not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_CHARS for s in strings):
-        raise body.invalid(
-            "stop", f"must be a string of 1 to {MAX_STOP_CHARS} characters, or a list of up to {MAX_STOP_STRINGS}"
-        )
-    return tuple(strings)

@@ -35,6 +35,7 @@ def facts_of(record: Record, outcome: Outcome, ended_s: float, emitted: tuple[st
         "finish_reason": record.finish_reason,
         "rejection_reason": refusal.reason.value if refusal and refusal.reason else None,
     }
+    counts, flags = {"n": ask.n, "prompts": record.prompts}, {"structured": ask.structured, "batch": ask.batch}
     reasons = [r.reason.value for r in record.rulings if r.reason and r.decision is not Decision.REFUSE]
     return {
         "id": record.id,
@@ -55,6 +56,8 @@ def facts_of(record: Record, outcome: Outcome, ended_s: float, emitted: tuple[st
         "max_tokens": ask.max_tokens,
         "priority": None if ask.priority is None else ask.priority.name.lower(),
         "deadline_ms": ask.deadline_ms,
+        **{name: value for name, value in counts.items() if value > 1},
+        **{name: True for name, value in flags.items() if value},
         **{name: optional[name] for name in emitted},
     }
 

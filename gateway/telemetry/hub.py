@@ -93,7 +93,7 @@ class Telemetry:
         facts = facts_of(record, outcome, ended_s, emitted)
         trace_id = None
         if self._spans is not None:
-            ours = outcome in (Outcome.REFUSED, Outcome.FAILED) or record.finish_reason == "deadline"
+            ours = outcome in (Outcome.REFUSED, Outcome.FAILED) or record.finish_reason in ("deadline", "error")
             trace_id = self._spans.emit(record, facts, emitted, _error_type(record) if ours else None, ended_s)
         self._request_log.append({"arrived_at": round(record.arrived_unix_ns / 1e9, 6), **facts, "trace_id": trace_id})
         self._keep_gauges_fresh()
@@ -196,7 +196,7 @@ class Telemetry:
             for histogram, seconds in ((metrics.ttft, ttft_s(ticket)), (metrics.tpot, tpot_s(ticket))):
                 if seconds is not None:
                     histogram(seconds, gen_ai)
-        prompt_tokens = len(ticket.form.prompt.tokens) if ticket.generated_tokens else ticket.computed_tokens
+        prompt_tokens = ticket.prompt_tokens if ticket.generated_tokens else ticket.computed_tokens
         counts = {"prompt": prompt_tokens, "cached": ticket.cached_tokens, "generated": ticket.generated_tokens}
         for kind, tokens in counts.items():
             metrics.tokens.add(tokens, of_caller | {"kvgate.backend": backend, "kvgate.kind": kind})

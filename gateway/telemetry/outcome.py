@@ -28,10 +28,11 @@ class Outcome(StrEnum):
     FAILED = "failed"
     REJECTED = "rejected"
     CANCELLED = "cancelled"
+    BATCH_JOB = "batch_job"
 
 
-# What the caller brought on itself is no test of the promise.
-NOT_OFFERED = frozenset({Outcome.REJECTED, Outcome.CANCELLED})
+# What the caller brought on itself is no test of the promise, and a batch job was promised nothing.
+NOT_OFFERED = frozenset({Outcome.REJECTED, Outcome.CANCELLED, Outcome.BATCH_JOB})
 
 
 def refusal_of(record: Record) -> Ruling | None:
@@ -39,6 +40,8 @@ def refusal_of(record: Record) -> Ruling | None:
 
 
 def outcome_of(record: Record, ended_s: float) -> Outcome:
+    if record.ask.batch:
+        return Outcome.BATCH_JOB
     ticket, finish = record.ticket, record.finish_reason
     if finish is None and (refusal := refusal_of(record)) is not None:
         # A deadline that even an idle backend could not meet is the caller's own fault.

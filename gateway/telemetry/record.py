@@ -24,6 +24,7 @@ class Record:
     traffic_class: str | None = None  # only ever a class of the contract
     model: str | None = None  # the one really used, never the caller's string
     prompt_tokens: int | None = None  # as sent, before any reduction
+    prompts: int = 1
     ask: Ask = field(default_factory=Ask)  # less any name that is not the contract's
     ticket: Ticket | None = None  # None if it never reached admission
     rulings: Sequence[Ruling] = ()  # the last is a refusal if it was refused or failed

@@ -20,6 +20,7 @@ _CONVENTIONAL_NAMES = {
     "model": "gen_ai.response.model",
     "stream": "gen_ai.request.stream",
     "max_tokens": "gen_ai.request.max_tokens",
+    "n": "gen_ai.request.choice.count",
     "status": "http.response.status_code",
 }
 
@@ -75,7 +76,7 @@ def _attributes(record: Record, facts: Mapping[str, Any], emitted: tuple[str, ..
     attributes["gen_ai.request.model"] = record.model
     if (ticket := record.ticket) is not None and ticket.started_s is not None:
         if "prompt_tokens" in emitted:
-            attributes["gen_ai.usage.input_tokens"] = len(ticket.form.prompt.tokens)
+            attributes["gen_ai.usage.input_tokens"] = ticket.prompt_tokens
             attributes["gen_ai.usage.cache_read.input_tokens"] = ticket.cached_tokens
         if "generated_tokens" in emitted:
             attributes["gen_ai.usage.output_tokens"] = ticket.generated_tokens

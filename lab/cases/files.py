@@ -44,10 +44,10 @@ def read_request(file: str) -> Arrival:
         raise CaseError(f"{file}: this is not Unicode text; save it as UTF-8") from None
     except RefusedError as error:
         raise CaseError(printable(f"{file}: {error}")) from None
-    if not isinstance(asked.source, int):
+    if asked.stated_tokens is None:
         raise CaseError(f"{file}: no tokenizer is loaded here, so give `prompt_tokens` in place of the prompt")
     ask = asked.ask
-    request = Arrival(0.0, asked.source, MAX_COUNT, ask.max_tokens, ask.traffic_class, asked.tenant_id)
+    request = Arrival(0.0, asked.stated_tokens, MAX_COUNT, ask.max_tokens, ask.traffic_class, asked.tenant_id)
     return replace(
         request, deadline_ms=ask.deadline_ms, priority=ask.priority, model=ask.model, n=ask.n, structured=ask.structured
     )

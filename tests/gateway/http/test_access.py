@@ -41,7 +41,13 @@ def test_each_route_opens_only_to_its_own_keys(keyed):
 
     public = {"/health", "/ready"}
     assert opened_by(None) == opened_by("wrong") == public
-    assert opened_by(BETA) == public | {"/v1/chat/completions", "/v1/completions", "/v1/models", "/kvgate/decide"}
+    assert opened_by(BETA) == public | {
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/v1/models",
+        "/kvgate/decide",
+        "/tokenize",
+    }
     assert opened_by(SCRAPER) == public | {"/metrics"}
     assert opened_by(ADMIN) == public | {"/metrics", "/kvgate/status", "/kvgate/"}
 

@@ -2,9 +2,10 @@ import re
 from pathlib import Path
 
 from kvgate.gateway import create_app
+from kvgate.gateway.generation.work import MAX_LOGPROBS
 from kvgate.gateway.http import connection
 from kvgate.gateway.limits import Limits
-from kvgate.gateway.openai import fields, request, source
+from kvgate.gateway.openai import fields, request, sampling, source
 from kvgate.gateway.openai.errors import STATUS_OF_REASON
 from kvgate.policies.admission.machine import MAX_WAITING
 from kvgate.policies.decisions import Reason
@@ -27,6 +28,11 @@ def test_every_route_is_listed(tmp_path):
     assert re.findall(r"^\| `\w+ (\S+)`", section("Routes"), re.MULTILINE) == [route.path for route in routes]
 
 
+def test_every_field_that_is_refused_or_unused_is_listed_as_a_difference():
+    listed = set(re.findall(r"`(\w+)`", (DOCS / "compatibility.md").read_text()))
+    assert {*request.UNSUPPORTED_FIELDS, *request.BOOKKEEPING_FIELDS} <= listed
+
+
 def test_the_stated_limits_are_the_real_ones():
     limits = Limits()
     for stated in (
@@ -36,10 +42,13 @@ def test_the_stated_limits_are_the_real_ones():
         f"{fields.MAX_DEPTH} levels; {fields.MAX_VALUES:,} values",
         f"{source.MAX_PROMPT_BYTES >> 20} MiB of text, or {source.MAX_PROMPT_IDS:,} token ids",
         f"{source.MAX_MESSAGES:,} messages, each with up to {source.MAX_CONTENT_PARTS:,} parts",
-        f"{request.MAX_STOP_STRINGS} strings of {request.MAX_STOP_CHARS} characters",
+        f"{sampling.MAX_STOP_STRINGS} strings of {sampling.MAX_STOP_CHARS} characters",
         f"{limits.small_backlog:,} bodies of up to {limits.small_body_bytes >> 10} KiB",
         f"{limits.large_backlog_bytes >> 20} MiB of larger ones",
         f"{MAX_WAITING:,} requests",
+        f"times the prompts | {request.MAX_CHOICES} |",
+        f"{sampling.MAX_BIASED_TOKENS:,}; {sampling.MAX_STOP_TOKENS} token ids",
+        f"{MAX_LOGPROBS:,} entries",
         f"{limits.unsent_bytes >> 20} MiB unsent, or one write blocked for {limits.stall_timeout_s:g} s",
     ):
         assert stated in section("Limits")

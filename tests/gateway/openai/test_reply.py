@@ -7,7 +7,7 @@ from openai.types import Completion, ErrorObject
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from kvgate.gateway.openai.errors import error_reply, refusal_reply
-from kvgate.gateway.openai.reply import Reply, Usage
+from kvgate.gateway.openai.reply import Reply, Said, Usage
 from kvgate.policies.decisions import Decision, Reason, Ruling
 
 MODEL = 'org/"odd" name'
@@ -22,9 +22,12 @@ COUNTS = {
 HELLO = {"model": "m", "messages": [{"role": "user", "content": "hello"}]}
 
 
-def streamed(route, **options):
+def streamed(route, continuous_usage=False, **options):
     reply = Reply(route, "id-1", MODEL, **options)
-    chunks = [reply.chunk(text, Usage(40, n, 32), "length" if n == 3 else None) for n, text in enumerate(PIECES, 1)]
+    chunks = [
+        reply.chunk(Said(0, text, "length" if n == 3 else None), Usage(40, n, 32) if continuous_usage else None)
+        for n, text in enumerate(PIECES, 1)
+    ]
     return b"".join([*chunks, reply.end(USAGE)])
 
 
@@ -52,7 +55,7 @@ def refused(reason, **details):
 
 
 def test_a_whole_chat_reply_is_a_chat_completion():
-    body = Reply("chat", "id-1", MODEL).whole("".join(PIECES), USAGE, "stop")
+    body = Reply("chat", "id-1", MODEL).whole([Said(0, "".join(PIECES), "stop")], USAGE)
     reply = ChatCompletion.model_validate_json(body, strict=True)
     [choice] = reply.choices
     assert (reply.model, choice.message.content, choice.finish_reason) == (MODEL, "".join(PIECES), "stop")
@@ -60,7 +63,7 @@ def test_a_whole_chat_reply_is_a_chat_completion():
 
 
 def test_a_whole_text_reply_is_a_completion():
-    body = Reply("text_completion", "id-1", MODEL).whole("".join(PIECES), USAGE, "length")
+    body = Reply("text_completion", "id-1", MODEL).whole([Said(0, "".join(PIECES), "length")], USAGE)
     reply = Completion.model_validate_json(body, strict=True)
     assert [(choice.text, choice.finish_reason) for choice in reply.choices] == [("".join(PIECES), "length")]
     assert reply.usage.to_dict() == COUNTS
@@ -98,7 +101,7 @@ def test_the_official_client_reads_both_streams():
 
 def test_an_error_in_mid_stream_raises_in_the_client():
     reply = Reply("chat", "id-1", MODEL)
-    body = reply.chunk("a", USAGE) + reply.error(refused(Reason.BACKEND_UNAVAILABLE))
+    body = reply.chunk(Said(0, "a")) + reply.error(refused(Reason.BACKEND_UNAVAILABLE))
     assert len(events(body)) == 2
     stream = client_given(body)[0].chat.completions.create(**HELLO, stream=True)
     assert next(stream).choices[0].delta.content == "a"

@@ -49,7 +49,7 @@ def nested(depth):
 
 def test_a_bare_request_gets_openais_defaults_and_a_seed_of_its_own():
     request = chat()
-    assert (request.ask, request.source, request.stop) == (Ask(), Chat(tuple(HELLO)), ())
+    assert (request.ask, request.sources, request.stop) == (Ask(), (Chat(tuple(HELLO)),), ())
     assert request.sampling == Sampling(temperature=1.0, top_p=1.0, top_k=0, seed=request.sampling.seed)
     assert not any((request.stream, request.include_usage, request.ignore_eos))
     assert request.sampling.seed != chat().sampling.seed
@@ -60,6 +60,9 @@ def test_stated_values_arrive():
     request = chat(temperature=0, top_p=0.5, top_k=7.0, seed=0, stop="\n", stream=True, stream_options=options)
     assert request.sampling == Sampling(0.0, 0.5, 7, 0)
     assert (request.stop, request.stream, request.include_usage, request.continuous_usage) == (("\n",), *[True] * 3)
+    shaping = {"min_p": 0.1, "presence_penalty": -1, "frequency_penalty": 0.5, "repetition_penalty": 1.2}
+    shaping["temperature"] = 0.7
+    assert chat(seed=0, logit_bias={"7": -100}, **shaping).sampling == Sampling(logit_bias=((7, -100),), **shaping)
     assert chat(top_k=-1).sampling.top_k == 0
     assert chat(top_p=0).sampling.top_k == 1
 
@@ -129,15 +132,20 @@ CLIENT_DEFAULTS = {
 def test_what_clients_send_by_default_passes(parse, fields):
     request = parse(model="m", **fields)
     assert request.ask == Ask(model="m", max_tokens=9)
-    assert request.source in (PRIVATE, Chat(tuple(HELLO)))
+    assert request.sources[0] in (PRIVATE, Chat(tuple(HELLO)))
 
 
 UNSUPPORTED = [
-    *[("n", 2), ("n", 0), ("n", True), ("logprobs", True), ("logprobs", 0), ("top_logprobs", 5), ("echo", True)],
-    *[("tools", [{"type": "function"}]), ("tool_choice", "required"), ("response_format", {"type": "json_object"})],
-    *[("frequency_penalty", 0.5), ("logit_bias", {"999999": 1}), ("stop_token_ids", [999999]), ("min_p", 0.1)],
+    *[("best_of", 2), ("best_of", True), ("echo", True), ("suffix", "end"), ("min_tokens", 5), ("prompt_logprobs", 0)],
+    *[("functions", [{"name": "f"}]), ("modalities", ["audio"]), ("use_beam_search", True)],
 ]
 OUT_OF_BOUNDS = [
+    *[("n", value) for value in (0, 129, 10**400, True, 1.5)],
+    *[("logprobs", 0), ("top_logprobs", 21), ("top_logprobs", 1), ("min_p", 1.1), ("min_p", -0.1)],
+    *[("presence_penalty", 2.1), ("frequency_penalty", -2.1), ("repetition_penalty", 0), ("repetition_penalty", 1e-40)],
+    *[("logit_bias", value) for value in ([], {"a": 1}, {"-1": 1}, {"01": 1}, {"1": 101}, {"1": None}, {"1": True})],
+    *[("logit_bias", {"9" * 5000: 1}), ("logit_bias", dict.fromkeys(range(1025), 1))],
+    *[("stop_token_ids", value) for value in (1, [-1], [2**31], [1.0], ["1"], [1] * 257)],
     *[("max_tokens", value) for value in (0, -1, 2**31, 10**400, 1.5, "5", True)],
     *[("temperature", value) for value in (-0.1, 2.1, 10**400, "1", float("nan"), float("inf"))],
     *[("stop", value) for value in ("", ["a"] * 17, "a" * 257, [1], {"a": 1}, [None])],
@@ -197,12 +205,12 @@ def test_a_crowded_body_is_refused_before_it_is_parsed(item, encoding):
 
 def test_json_inside_a_prompt_is_only_text():
     prompt = '\\"[{,' * (MAX_VALUES + 2)
-    assert completion(prompt=prompt).source == prompt
+    assert completion(prompt=prompt).sources == (prompt,)
 
 
 def test_the_longest_list_of_token_ids_is_read():
     request = completion(prompt=[7] * MAX_PROMPT_IDS, temperature=0.5)
-    assert (request.source, request.sampling.temperature) == ((7,) * MAX_PROMPT_IDS, 0.5)
+    assert (*request.sources, request.sampling.temperature) == ((7,) * MAX_PROMPT_IDS, 0.5)
 
 
 def test_the_arguments_of_all_tool_calls_share_one_allowance_of_values():
@@ -211,15 +219,34 @@ def test_the_arguments_of_all_tool_calls_share_one_allowance_of_values():
     assert "tool calls" in refusal(chat, messages=[{"role": "assistant", "tool_calls": [call] * 3}]).message
 
 
-def test_a_prompt_is_one_text_or_one_list_of_ids():
-    assert [completion(prompt=p).source for p in ("a", ["a"], [1, 2], [[1, 2]])] == ["a", "a", (1, 2), (1, 2)]
-    for prompt in (None, [], [[]], ["a", "b"], [[1], [2]], [1, "a"], [True], [1.0], [-1], [2**31], 5, [[[1]]]):
+def test_a_prompt_is_a_text_or_a_list_of_ids_or_several_of_one_kind():
+    assert [completion(prompt=p).sources[0] for p in ("a", ["a"], [1, 2], [[1, 2]])] == ["a", "a", (1, 2), (1, 2)]
+    assert [completion(prompt=p).sources for p in (["a", "b"], [[1], [2, 3]])] == [("a", "b"), ((1,), (2, 3))]
+    for prompt in (None, [], [[]], ["a", [1]], [[1], []], [1, "a"], [True], [1.0], [-1], [2**31], 5, [[[1]]]):
         assert refusal(completion, prompt=prompt).param == "prompt"
+    assert refusal(completion, prompt=[["a"], ["b"]]).param == "prompt"
+
+
+def test_the_prompts_of_a_list_share_the_limits_of_one_request():
+    assert completion(prompt=["a"] * 64, n=2).ask.n == 2
+    assert refusal(completion, prompt=["a"] * 65, n=2).param == "n"
+    for prompt in (["a"] * 129, ["a" * MAX_PROMPT_BYTES, "a"], [[1] * MAX_PROMPT_IDS, [1]]):
+        assert refusal(completion, prompt=prompt).param == "prompt"
+
+
+def test_each_route_asks_for_logprobs_in_its_own_way():
+    asked = [chat(logprobs=True), chat(logprobs=True, top_logprobs=3), completion(logprobs=0), completion(logprobs=3)]
+    assert [request.sampling.logprobs for request in asked] == [0, 3, 0, 3]
+    assert (
+        chat(logprobs=False, top_logprobs=0).sampling.logprobs is completion(logprobs=False).sampling.logprobs is None
+    )
+    for name, value in (("logprobs", True), ("logprobs", 21), ("top_logprobs", 2)):
+        assert refusal(completion, **{name: value}).param == name
 
 
 def test_more_text_than_is_safe_to_tokenize_is_refused():
     half = "é" * (MAX_PROMPT_BYTES // 4)
-    assert completion(prompt=half * 2).source == half * 2
+    assert completion(prompt=half * 2).sources == (half * 2,)
     assert refusal(completion, prompt=half * 2 + "a").param == "prompt"
     calls = [{"id": "c", "function": {"name": "f", "arguments": half}}]
     assert refusal(chat, messages=[{"role": "assistant", "content": half, "tool_calls": calls}]).param == "messages"
@@ -236,7 +263,7 @@ def test_a_history_is_put_in_the_shape_that_templates_expect():
         {"role": "tool", "tool_call_id": "c", "content": "cold"},
         {"role": "assistant", "content": "Cold.", "tool_calls": []},
     ]
-    assert chat(messages=messages).source.messages == (
+    assert chat(messages=messages).sources[0].messages == (
         {"role": "system", "content": "a\nb"},
         {"role": "assistant", "content": "", "tool_calls": [call({"city": "Oslo"}), *written[1:]]},
         messages[2],
@@ -264,10 +291,10 @@ def test_a_fault_in_a_message_is_named_by_its_path(messages, param):
 
 def test_a_description_states_a_count_or_carries_a_prompt():
     described = describe({"x-priority": "low"}, tenant_id="acme", task_type="x", prompt_tokens=18400, stream=True)
-    assert (described.source, described.tenant_id) == (18400, "acme")
+    assert (described.stated_tokens, described.tenant_id) == (18400, "acme")
     assert described.ask == Ask(traffic_class="x", priority=Priority.LOW)
-    assert describe(messages=HELLO).source == Chat(tuple(HELLO))
-    assert describe(prompt=[1]).source == (1,)
+    assert describe(messages=HELLO).sources == (Chat(tuple(HELLO)),)
+    assert describe(prompt=[1]).sources == ((1,),)
     for fields in ({}, {"prompt_tokens": 0}, {"prompt_tokens": 5, "prompt": "a"}):
         assert refusal(describe, **fields).param == "prompt_tokens"
     assert refusal(chat, prompt_tokens=5).param == "prompt_tokens"
@@ -281,6 +308,10 @@ VALID = {
     ],
     "stream_options": {"include_usage": True},
     "stop": ["a"],
+    "stop_token_ids": [1],
+    "logit_bias": {"1": 1},
+    "logprobs": True,
+    **dict.fromkeys(["top_logprobs", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"], 1),
     **dict.fromkeys(["max_tokens", "temperature", "top_p", "top_k", "seed", "n", "deadline_ms"], 1),
     **dict.fromkeys(["model", "priority", "request_id", "tenant_id", "task_type", "cache_salt"], "low"),
 }
@@ -315,5 +346,11 @@ def test_any_value_in_any_place_is_a_sound_request_or_a_400(value):
         else:
             assert 0 <= request.sampling.temperature <= 2
             assert 0 < request.sampling.top_p <= 1
-            texts = [request.source.messages, request.stop, request.tenant_id, request.cache_salt, request.ask.model]
+            texts = [
+                request.sources[0].messages,
+                request.stop,
+                request.tenant_id,
+                request.cache_salt,
+                request.ask.model,
+            ]
             assert json.dumps(texts, ensure_ascii=False, allow_nan=False).encode()

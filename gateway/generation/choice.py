@@ -1,0 +1,175 @@
+"""One choice of a reply: an engine's tokens or an upstream's text, gathered until it is taken to be sent."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from kvgate.engine.scheduling.job import Job
+from kvgate.engine.scheduling.report import Finish
+from kvgate.engine.text.stream import TextStream
+from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.text.tools.delta import CallDelta
+from kvgate.engine.text.tools.stream import CallStream
+from kvgate.gateway.backends.upstream.wire.answer import Answer
+from kvgate.gateway.backends.upstream.wire.extras import TokenScore
+from kvgate.gateway.generation.scores import Cursor, Echo, ReplyScores
+from kvgate.gateway.openai.logprobs import Logprob, Row, Token, rows_of
+from kvgate.gateway.openai.reply import Said
+from kvgate.gateway.openai.request import Generation
+from kvgate.gateway.openai.source import Chat
+from kvgate.policies.admission.ticket import Ticket
+
+
+class Choice(ABC):
+    def __init__(self, ticket: Ticket, request: Generation, tokenizer: Tokenizer, echo: Echo | None) -> None:
+        self.ticket = ticket
+        self.echo = echo  # until it has been taken
+        self.tokens = 0  # up to the stop
+        self.finish_reason: str | None = None
+        self.last_token_s: float | None = None
+        self._request = request
+        self._tokenizer = tokenizer
+        self._is_chat = isinstance(request.sources[0], Chat)
+        self._may_call = request.tools is not None and request.tools.may_call
+        self._is_new = True
+        self._pieces: list[str] = []
+        self._reasoning = ""
+        self._calls: list[CallDelta] = []
+        self._rows: list[Row] | None = None if request.sampling.logprobs is None else []
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.ticket.prompt_tokens
+
+    @property
+    def has_news(self) -> bool:
+        """The first token is news even if its text is held back, since it starts the caller's clock."""
+        if self.echo is not None and self.echo.rows is None:
+            return False  # another choice of its prompt has yet to bring the scores
+        return bool(
+            self._pieces
+            or self.finish_reason
+            or self._calls
+            or self._reasoning
+            or self._rows
+            or (self._is_new and self.tokens)
+        )
+
+    def take(self) -> Said:
+        """What has come since the last call."""
+        text, rows = "".join(self._pieces), self._rows
+        if (echo := self.echo) is not None:
+            text, rows, self.echo = echo.text + text, None if rows is None else [*(echo.rows or ()), *rows], None
+        said = Said(self.ticket.index, text, self.finish_reason, self._reasoning, self._calls, rows)
+        if self._may_call and not text and (self._calls or self.finish_reason in (None, "tool_calls")):
+            said.text = None
+        self._is_new, self._pieces, self._reasoning, self._calls = False, [], "", []
+        self._rows = None if rows is None else []
+        return said
+
+    @abstractmethod
+    def add(self, tokens: Sequence[int], finish: Finish | None) -> None:
+        """It may set `finish_reason` with no `finish`, and the caller must then stop the job."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """It is over, for whatever reason. Safe to repeat."""
+
+    def _log(self, entries: Sequence[Logprob]) -> None:
+        assert self._rows is not None
+        self._rows += rows_of(entries, is_chat=self._is_chat)
+
+
+class EngineChoice(Choice):
+    def __init__(self, ticket: Ticket, request: Generation, tokenizer: Tokenizer, echo: Echo | None, job: Job) -> None:
+        super().__init__(ticket, request, tokenizer, echo)
+        self.scores = None if self._rows is None else ReplyScores(tokenizer, job.prompt, len(echo.text) if echo else 0)
+        self._stop_tokens = job.stop_tokens
+        self._stream = TextStream(tokenizer, job.prompt, request.stop)
+        self._parser = CallStream(tokenizer.call_format, request.tools) if request.tools and self._may_call else None
+        self._is_closed = False
+
+    def add(self, tokens: Sequence[int], finish: Finish | None) -> None:
+        if self._request.only_echoes:
+            self.tokens, self.finish_reason = len(tokens), "length"
+            return
+        stream, scores, text = self._stream, self.scores, ""
+        for token in tokens:
+            self.tokens += 1
+            if token not in self._stop_tokens:
+                text += stream.push(token)
+                if scores is not None:
+                    scores.push(token)
+                if stream.stopped:
+                    break
+            elif scores is not None and not self._is_chat:  # evaluation tools count on an entry for each token drawn
+                scores.push(token, adds_text=False)
+        self._say(text)
+        if finish or stream.stopped:
+            self.close()
+            if finish is Finish.LENGTH and not stream.stopped:
+                self.finish_reason = "length"
+            else:
+                self.finish_reason = "tool_calls" if self._parser and self._parser.calls else "stop"
+
+    def close(self) -> None:
+        if self._is_closed or self._request.only_echoes:
+            return
+        self._is_closed = True
+        self._say(self._stream.flush())
+        if self.scores is not None:
+            self._log(self.scores.flush(at_stop_string=self._stream.stopped))
+        if self._parser is not None:
+            self._keep(*self._parser.flush())
+
+    def _say(self, text: str) -> None:
+        if not text:
+            return
+        if self.scores is not None:
+            self._log(self.scores.release(len(text)))
+        if self._parser is None:
+            self._pieces.append(text)
+        else:
+            self._keep(*self._parser.push(text))
+
+    def _keep(self, text: str, calls: Sequence[CallDelta]) -> None:
+        self._calls += calls
+        if text:
+            self._pieces.append(text)
+
+
+class UpstreamChoice(Choice):
+    def __init__(
+        self, ticket: Ticket, request: Generation, tokenizer: Tokenizer, echo: Echo | None, answer: Answer
+    ) -> None:
+        super().__init__(ticket, request, tokenizer, echo)
+        self._answer = answer
+        self._cursor = None if self._rows is None else Cursor()
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._answer.prompt_tokens or self.ticket.prompt_tokens
+
+    def add(self, tokens: Sequence[int], finish: Finish | None) -> None:
+        answer = self._answer
+        text, reasoning = answer.take()
+        self.tokens += len(tokens)
+        self._reasoning += reasoning
+        if text:
+            self._pieces.append(text)
+        self._calls += answer.take_calls()
+        if (cursor := self._cursor) is not None:
+            self._log([_entry(score, cursor.advance(score.utf8)) for score in answer.take_logprobs()])
+        if finish:
+            self.finish_reason = answer.finish_reason
+            self.close()
+
+    def close(self) -> None:
+        """Settles what the reply came to."""
+        if self.tokens:
+            self.tokens = max(1, self._answer.recount(self._tokenizer.count))
+            self.ticket.generated_tokens, self.ticket.cached_tokens = self.tokens, self._answer.cached_tokens
+
+
+def _entry(score: TokenScore, offset: int) -> Logprob:
+    top = [(Token(text, utf8), logprob) for text, utf8, logprob in score.top]
+    return Logprob(Token(score.text, score.utf8), score.logprob, top, offset)

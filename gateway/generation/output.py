@@ -1,0 +1,215 @@
+"""One request's tokens, turned into the bytes of its reply as they come. The engine never waits for the caller."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
+
+from kvgate.engine.scheduling.job import Job
+from kvgate.engine.scheduling.report import Finish, Score
+from kvgate.gateway.ending import tokens_used
+from kvgate.gateway.generation.choice import Choice, EngineChoice, UpstreamChoice
+from kvgate.gateway.generation.scores import Echo
+from kvgate.gateway.generation.work import Work
+from kvgate.gateway.openai.errors import refusal_reply
+from kvgate.gateway.openai.reply import Reply, Usage
+from kvgate.gateway.service import Gateway
+from kvgate.gateway.telemetry import Record
+from kvgate.policies.admission.ticket import Ticket
+from kvgate.policies.decisions import Ruling
+
+_MAX_TRACE_CHARS = 512
+
+
+class Output:
+    """The dispatcher's Client. It ends with a `finish`, once every choice has, or with a `refusal`."""
+
+    def __init__(self, gateway: Gateway, record: Record, work: Work, on_overflow: Callable[[], None]) -> None:
+        self.finish: Literal["stop", "length"] | None = None
+        self.refusal: Ruling | None = None
+        self._gateway = gateway
+        self._record = record
+        self._work = work
+        self._request = work.request
+        self._on_overflow = on_overflow
+        self._choices: dict[int, Choice] = {}  # by index
+        self._unfinished = work.request.ask.n * len(work.prompts)
+        self._reply: Reply | None = None  # from the first token on, when the backend is certain
+        self._unsent = bytearray()
+        self._echo_bytes = 0  # among the unsent; they come at once, however fast the caller reads
+        self._fault: Exception | None = None
+        self._news: asyncio.Future[None] | None = None
+
+    @property
+    def begun(self) -> bool:
+        return self._reply is not None
+
+    @property
+    def ended(self) -> bool:
+        return self.finish is not None or self.refusal is not None
+
+    async def wait(self) -> None:
+        """Until there are bytes to take, or it has ended."""
+        if not (self._unsent or self.ended or self._fault):
+            self._news = asyncio.get_running_loop().create_future()
+            await self._news
+        if self._fault:
+            raise self._fault
+
+    def take(self) -> bytes:
+        taken = bytes(self._unsent)
+        self._unsent.clear()
+        self._echo_bytes = 0
+        return taken
+
+    def job(self, ticket: Ticket) -> Job:
+        work, request, backend = self._work, self._request, ticket.form.backend
+        tokenizer = work.readers[backend].tokenizer
+        if backend in self._gateway.fleet.engines:
+            job = work.engine_job(ticket)
+            self._choices[ticket.index] = EngineChoice(ticket, request, tokenizer, self._echo(ticket), job)
+            return job
+        call = work.upstream_call(ticket, self._upstream_headers(ticket), partial(self._on_rejection, ticket.request))
+        echo = None if call.echo else self._echo(ticket)
+        self._choices[ticket.index] = UpstreamChoice(ticket, request, tokenizer, echo, call.answer)
+        return call
+
+    def close(self, ticket: Ticket) -> None:
+        """Settles what an upstream's reply came to, however it ended. Safe to repeat."""
+        for choice in self._choices.values():
+            if isinstance(choice, UpstreamChoice):
+                choice.close()
+                if self.refusal is not None and not choice.tokens:
+                    choice.ticket.computed_tokens = 0  # it was a guess
+        ticket.gather()
+
+    def tokens_used(self, ticket: Ticket) -> int | None:
+        if not (generated := sum(choice.tokens for choice in self._choices.values())):
+            return tokens_used(ticket, 0, self.refusal)
+        firsts = self._foremost()
+        return generated + sum(c.prompt_tokens if c.tokens else c.ticket.computed_tokens for c in firsts)
+
+    def on_scores(self, ticket: Ticket, scores: Sequence[Score], prompt_scores: Sequence[Score]) -> None:
+        choice = self._choices[ticket.index]
+        try:
+            assert isinstance(choice, EngineChoice)
+            assert choice.scores is not None
+            choice.scores.coming += scores
+            if choice.echo is not None and choice.echo.rows is None and ticket.index % self._request.ask.n == 0:
+                choice.echo.score(prompt_scores)
+        except Exception as error:
+            self._fail(ticket, error)
+
+    def on_tokens(self, ticket: Ticket, tokens: Sequence[int], finish: Finish | None) -> None:
+        try:
+            self._add(self._choices[ticket.index], tokens, finish)
+        except Exception as error:
+            self._fail(ticket, error)
+
+    def on_refusal(self, ticket: Ticket, ruling: Ruling) -> None:
+        self.refusal = ruling
+        if self._reply is not None and self._request.stream:
+            for choice in self._choices.values():
+                if choice.tokens and not choice.finish_reason:
+                    choice.close()
+                    self._send(self._reply, choice)
+            self._unsent += self._reply.error(refusal_reply(ruling))
+        self._wake()
+
+    def _on_rejection(self, ticket: Ticket, ruling: Ruling) -> None:
+        if not self.ended:
+            self._gateway.dispatcher.release(ticket)
+            ticket.rulings.append(ruling)
+            self.on_refusal(ticket, ruling)
+
+    def _fail(self, ticket: Ticket, error: Exception) -> None:
+        """Raised in the dispatcher, it would cost every other request in this step its tokens."""
+        self._fault = self._fault or error
+        self._gateway.dispatcher.release(ticket.request)
+        self._wake()
+
+    def _add(self, choice: Choice, tokens: Sequence[int], finish: Finish | None) -> None:
+        ticket, request = choice.ticket, self._request
+        reply = self._reply = self._reply or self._begin(ticket)
+        if tokens and choice.last_token_s is not None and ticket.last_token_s is not None and not ticket.in_batch_lane:
+            gap_s = ticket.last_token_s - choice.last_token_s
+            self._gateway.telemetry.observe_gap(ticket.order.traffic_class.name, gap_s)
+        choice.last_token_s = ticket.last_token_s
+        choice.add(tokens, finish)
+        if choice.finish_reason:
+            self._unfinished -= 1
+            if choice.finish_reason != "length":
+                ticket.ended_by_itself = True
+                self._gateway.dispatcher.release(ticket)
+                ticket.generated_tokens = choice.tokens  # a speculative step may have run on past a stop string
+        if request.stream:
+            if choice.echo is None:
+                self._send(reply, choice)
+            else:
+                self._send_echoes(reply)
+        if not self._unfinished:
+            self._end(reply)
+        elif len(self._unsent) - self._echo_bytes > self._gateway.limits.unsent_bytes:
+            self._on_overflow()
+
+    def _send(self, reply: Reply, choice: Choice) -> None:
+        if choice.has_news:
+            self._unsent += reply.chunk(choice.take(), self._usage() if self._request.continuous_usage else None)
+            self._wake()
+
+    def _send_echoes(self, reply: Reply) -> None:
+        """Of every choice, since some may have waited for their prompt's scores."""
+        before = len(self._unsent)
+        for choice in self._choices.values():
+            if choice.echo is not None:
+                self._send(reply, choice)
+        self._echo_bytes += len(self._unsent) - before
+
+    def _end(self, reply: Reply) -> None:
+        choices = [self._choices[index] for index in sorted(self._choices)]
+        self.finish = "length" if any(choice.finish_reason == "length" for choice in choices) else "stop"
+        if self._request.stream:
+            self._unsent += reply.end(self._usage())
+        else:
+            self._unsent += reply.whole([choice.take() for choice in choices], self._usage())
+        self._wake()
+
+    def _begin(self, ticket: Ticket) -> Reply:
+        record, model = self._record, ticket.form.adapter or self._gateway.model_of(ticket.form.backend)
+        return Reply(record.operation, record.id, model, include_usage=self._request.include_usage)
+
+    def _echo(self, ticket: Ticket) -> Echo | None:
+        if not self._request.echo:
+            return None
+        if place := ticket.index % self._request.ask.n:
+            return self._choices[ticket.index - place].echo
+        form = ticket.form
+        source = self._work.prompt_of(ticket).source_of(form.prompt)
+        text, tokenizer = source if isinstance(source, str) else None, self._work.readers[form.backend].tokenizer
+        return Echo(tokenizer, form.prompt.tokens, text, is_scored=self._request.scores_prompt)
+
+    def _upstream_headers(self, ticket: Ticket) -> dict[str, str]:
+        record = self._record
+        traced = {name: value for name, value in record.trace_headers.items() if _fits_a_header(value)}
+        # Ours, since vLLM needs it to be unique.
+        return {"x-request-id": f"{record.id}-{ticket.index}" if ticket.index else record.id, **traced}
+
+    def _usage(self) -> Usage:
+        """Each prompt counts once, and what its choices share with each other does not count as cached."""
+        firsts = self._foremost()
+        generated = 0 if self._request.only_echoes else sum(choice.tokens for choice in self._choices.values())
+        return Usage(sum(c.prompt_tokens for c in firsts), generated, sum(c.ticket.cached_tokens for c in firsts))
+
+    def _foremost(self) -> list[Choice]:
+        """For each prompt, the choice that computed it."""
+        n, choices = self._request.ask.n, self._choices
+        groups = ([choices[first + i] for i in range(n)] for first in range(0, len(choices), n))
+        return [min(group, key=lambda choice: (not choice.tokens, choice.ticket.cached_tokens)) for group in groups]
+
+    def _wake(self) -> None:
+        if self._news is not None and not self._news.done():
+            self._news.set_result(None)
+
+
+def _fits_a_header(value: str) -> bool:
+    return len(value) <= _MAX_TRACE_CHARS and value.isascii() and value.isprintable()

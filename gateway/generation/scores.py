@@ -1,0 +1,93 @@
+"""Ties each token's log-probability to its place in the text: a reply's, or an echoed prompt's."""
+
+import codecs
+from collections import deque
+from collections.abc import Sequence
+
+from kvgate.engine.scheduling.report import Score
+from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.gateway.openai.logprobs import Logprob, Row, Token, rows_of, token_of
+
+_MAX_UNFINISHED_BYTES = 3  # of one UTF-8 character
+
+
+class Cursor:
+    """Counts a text's characters as its bytes come."""
+
+    def __init__(self, chars: int = 0, before: bytes = b"") -> None:
+        self.chars = chars
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._utf8.decode(before)
+
+    def advance(self, data: bytes) -> int:
+        """Returns where `data` starts."""
+        start = self.chars
+        self.chars += len(self._utf8.decode(data))
+        return start
+
+
+class ReplyScores:
+    """Holds each token's entry back for as long as its text is."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_tokens: Sequence[int], start: int) -> None:
+        self.coming: deque[Score] = deque()  # of the tokens about to be pushed
+        self._tokenizer = tokenizer
+        self._cursor = Cursor(start, b"".join(map(tokenizer.token_bytes, prompt_tokens[-_MAX_UNFINISHED_BYTES:])))
+        self._released = start
+        self._held: deque[tuple[Logprob, int]] = deque()  # with where its text ends
+
+    def push(self, token: int, *, adds_text: bool = True) -> None:
+        offset = self._cursor.advance(self._tokenizer.token_bytes(token) if adds_text else b"")
+        self._held.append((_entry(self._tokenizer, token, self.coming.popleft(), offset), self._cursor.chars))
+
+    def release(self, chars: int) -> list[Logprob]:
+        """Those whose text is all out, now that `chars` more are."""
+        self._released += chars
+        entries = []
+        while self._held and self._held[0][0].offset < self._released >= self._held[0][1]:
+            entries.append(self._held.popleft()[0])
+        return entries
+
+    def flush(self, *, at_stop_string: bool) -> list[Logprob]:
+        """The rest, less the tokens that spell only the stop string."""
+        return [entry for entry, _ in self._held if not at_stop_string or entry.offset < self._released]
+
+
+class Echo:
+    """A prompt, to be put in front of each of its choices."""
+
+    def __init__(self, tokenizer: Tokenizer, tokens: Sequence[int], text: str | None, *, is_scored: bool) -> None:
+        """`text` is what was sent, unless that was token ids."""
+        self.rows: list[Row] | None = None if is_scored else []  # None until it has been scored
+        self._tokenizer = tokenizer
+        self._tokens = tokens
+        self._data = b"".join(map(tokenizer.token_bytes, tokens)) if text is None else text.encode()
+        # A last character that is not whole is left for the reply to finish.
+        self.text = codecs.getincrementaldecoder("utf-8")(errors="replace").decode(self._data)
+
+    def score(self, scores: Sequence[Score]) -> None:
+        """One for each token but the first."""
+        entries, cursor, at = [], Cursor(), 0
+        for token, score in zip(self._tokens, (None, *scores), strict=True):
+            end = at + self._length(token, at)
+            entries.append(_entry(self._tokenizer, token, score, cursor.advance(self._data[at:end])))
+            at = end
+        self.rows = rows_of(entries, is_chat=False)
+
+    def _length(self, token: int, at: int) -> int:
+        """In the text, which may spell a special token out, and lacks a BOS or a space that the tokenizer added."""
+        data = self._tokenizer.token_bytes(token)
+        spellings = (data, data.removeprefix(b" ")) if data else (self._tokenizer.token_name(token).encode(),)
+        return next((len(spelling) for spelling in spellings if self._data.startswith(spelling, at)), len(data))
+
+
+def _entry(tokenizer: Tokenizer, token: int, score: Score | None, offset: int) -> Logprob:
+    if score is None:
+        return Logprob(_token(tokenizer, token), None, (), offset)
+    top = [(_token(tokenizer, other), logprob) for other, logprob in score.top]
+    return Logprob(_token(tokenizer, token), score.logprob, top, offset)
+
+
+def _token(tokenizer: Tokenizer, token: int) -> Token:
+    data = tokenizer.token_bytes(token)
+    return token_of(data) if data else Token(tokenizer.token_name(token), None)

@@ -1,0 +1,150 @@
+"""What one request asks of the backends: its prompts, whether each backend can honour it, and its jobs."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from kvgate.engine.scheduling.job import Adapter, Job, Sampling
+from kvgate.gateway.backends.upstream.wire.abilities import unsupported
+from kvgate.gateway.backends.upstream.wire.answer import Answer
+from kvgate.gateway.backends.upstream.wire.call import Call
+from kvgate.gateway.backends.upstream.wire.dialects import DIALECTS
+from kvgate.gateway.grammars import Grammars, Guide
+from kvgate.gateway.openai.fields import invalid
+from kvgate.gateway.openai.request import Generation
+from kvgate.gateway.policy import Policy
+from kvgate.gateway.prompt import Reader, RequestPrompt
+from kvgate.policies.admission.ticket import Ticket
+from kvgate.policies.decisions import Ruling
+from kvgate.policies.request import BackendLimits, Caller, Order, StatedPrompt
+
+MAX_LOGPROBS = 1 << 19  # in one reply, each of the likeliest tokens counted too
+
+
+class Work:
+    def __init__(self, request: Generation, caller: Caller, policy: Policy, readers: Mapping[str, Reader]) -> None:
+        self.request = request
+        self.readers = readers
+        self._caller = caller
+        self._policy = policy
+        self._adapter_name = policy.rules.adapter(request.ask.model)
+        self._guide: Guide | None = None
+        self.prompts = tuple(
+            RequestPrompt(
+                source,
+                readers,
+                caller.tenant,
+                request.cache_salt,
+                adapter_on=self._adapter_id,
+                check=self._check,
+                is_forked=request.ask.n > 1,
+                is_scored=request.scores_prompt,
+            )
+            for source in request.sources
+        )
+
+    def order(self, limits: Mapping[str, BackendLimits]) -> Order:
+        """Tokenizes, so call it in a worker thread. Raises RefusedError."""
+        stated = self.request.stated_tokens
+        prompt = StatedPrompt(stated) if stated else self.prompts if len(self.prompts) > 1 else self.prompts[0]
+        order = self._policy.rules.order(self._caller, self.request.ask, prompt, limits)
+        if stated:
+            self._check(order.home.backend)
+        if (top := self.request.sampling.logprobs) is not None:
+            self._check_logprobs(order, top)
+        return order
+
+    def count(self, backend: str | None = None) -> int | None:
+        """The prompts' tokens as they were sent. None if one cannot be read."""
+        counts = [prompt.count(backend) for prompt in self.prompts]
+        return None if None in counts else sum(filter(None, counts))
+
+    async def compile(self, grammars: Grammars) -> None:
+        """Call before `engine_job`. Raises RefusedError."""
+        request = self.request
+        if request.structure or request.tools:
+            self._guide = await grammars.prepare(request.structure, request.sources[0], self._caller.tenant)
+
+    def prompt_of(self, ticket: Ticket) -> RequestPrompt:
+        return self.prompts[ticket.index // self.request.ask.n]
+
+    def engine_job(self, ticket: Ticket) -> Job:
+        form, request = ticket.form, self.request
+        tokenizer = self.readers[form.backend].tokenizer
+        return Job(
+            ticket.id,
+            form.prompt.tokens,
+            form.max_tokens,
+            self._sampling(ticket.index),
+            request.stop_tokens if request.ignore_eos else request.stop_tokens | tokenizer.stop_tokens,
+            self.prompt_of(ticket).cache_scope(form.backend),
+            block_keys=form.prompt.block_keys,
+            grammar=self._guide.grammar_for(tokenizer) if self._guide else None,
+            scores_prompt=request.scores_prompt and ticket.index % request.ask.n == 0,
+            adapter=self._adapter(form.backend),
+        )
+
+    def upstream_call(self, ticket: Ticket, headers: Mapping[str, str], on_rejection: Callable[[Ruling], None]) -> Call:
+        form, request, prompt = ticket.form, self.request, self.prompt_of(ticket)
+        sampling, scope = self._sampling(ticket.index), prompt.cache_scope(form.backend)
+        upstream = self._policy.contract.backends[form.backend].upstream
+        if upstream and upstream.prefix_sharing == "none" and not DIALECTS[upstream.kind].takes_salt:
+            scope = None  # it cannot keep a request's own scope apart from the others
+        return Call(
+            ticket.id,
+            form.prompt.tokens,
+            form.max_tokens,
+            sampling,
+            cache_scope=scope,
+            source=prompt.source_of(form.prompt),
+            answer=Answer(form.max_tokens, echoed_tokens=len(form.prompt.tokens) if request.scores_prompt else 0),
+            on_rejection=on_rejection,
+            block_keys=form.prompt.block_keys,
+            stop=request.stop,
+            ignore_eos=request.ignore_eos,
+            seed=sampling.seed if request.is_seeded else None,
+            headers=headers,
+            structure=request.structure,
+            stop_token_ids=tuple(sorted(request.stop_tokens)),
+            echo=request.scores_prompt,
+            model=form.adapter,
+        )
+
+    def _sampling(self, index: int) -> Sampling:
+        """The first choice is the reply that the request would get alone. Neighbouring seeds share no choice."""
+        sampling = self.request.sampling
+        if not index:
+            return sampling
+        digest = hashlib.blake2b(f"{sampling.seed % 2**64} {index}".encode(), digest_size=8).digest()
+        return replace(sampling, seed=int.from_bytes(digest) >> 1)
+
+    def _adapter(self, backend: str) -> Adapter | None:
+        return self._policy.adapters.get((backend, self._adapter_name)) if self._adapter_name else None
+
+    def _adapter_id(self, backend: str) -> str | None:
+        """Of an upstream's adapter, only the name is known."""
+        return adapter.digest if (adapter := self._adapter(backend)) else self._adapter_name
+
+    def _check(self, backend: str) -> None:
+        request, vocab_size = self.request, self.readers[backend].vocab_size
+        if (upstream := self._policy.contract.backends[backend].upstream) is not None:
+            asked = request.sources[0], request.sampling, request.structure
+            stop_ids = tuple(request.stop_tokens)
+            if name := unsupported(upstream.kind, *asked, stop_token_ids=stop_ids, echo=request.scores_prompt):
+                raise invalid(name, f"is not supported by backend `{backend}`, whose kind is {upstream.kind.value}")
+            if request.only_echoes:
+                raise invalid("max_tokens", f"must be at least 1 on backend `{backend}`, which is an upstream")
+        for name, ids in (("logit_bias", dict(request.sampling.logit_bias)), ("stop_token_ids", request.stop_tokens)):
+            if ids and max(ids) >= vocab_size:
+                raise invalid(name, f"holds {max(ids)}, and the model's token ids are 0 to {vocab_size - 1}")
+
+    def _check_logprobs(self, order: Order, top: int) -> None:
+        request = self.request
+        tokens = max(
+            form.sequences * form.max_tokens + request.echo * request.ask.n * form.prompt_tokens
+            for form in (order.home, *order.routes)
+            if form is not None
+        )
+        if (asked := tokens * (1 + top)) > MAX_LOGPROBS:
+            advice = "Lower it, `max_tokens` or the number of choices"
+            raise invalid("logprobs", f"could come to {asked} entries, and a reply holds {MAX_LOGPROBS}. {advice}")
