@@ -17,7 +17,7 @@ SLOTS = 3
 _WIDTH, _HEADS = 32, 2
 
 
-def write_gguf(folder):
+def write_gguf(folder, chat_template=CHATML):
     """It has the tokenizer of `write_tokenizer`."""
     tokenizer = Tokenizer.from_file(str(write_tokenizer(folder) / "tokenizer.json"))
     writer = gguf.GGUFWriter(path := folder / "tiny.gguf", "llama")
@@ -36,7 +36,7 @@ def write_gguf(folder):
     writer.add_bos_token_id(IM_START)
     writer.add_eos_token_id(IM_END)
     writer.add_add_bos_token(False)
-    writer.add_chat_template(CHATML)
+    writer.add_chat_template(chat_template)
 
     rng = np.random.default_rng(0)
 

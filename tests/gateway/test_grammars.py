@@ -1,0 +1,82 @@
+"""The gateway's grammar compilers: their cache, their queue, and what happens when one dies."""
+
+import asyncio
+from contextlib import closing
+
+import psutil
+import pytest
+
+from kvgate.engine.text.grammar.constraint import Constraint
+from kvgate.gateway import grammars as module
+from kvgate.gateway.grammars import Grammars
+from kvgate.gateway.openai.structure import Structure
+from kvgate.policies.decisions import RefusedError
+from support.gate import until
+
+
+OTHER_TESTS_CHILDREN = set()
+
+
+@pytest.fixture
+def grammars():
+    OTHER_TESTS_CHILDREN.update(psutil.Process().children())
+    with closing(Grammars()) as grammars:
+        yield grammars
+    assert not compilers()
+
+
+def compilers():
+    return [child for child in set(psutil.Process().children()) - OTHER_TESTS_CHILDREN if not has_ended(child)]
+
+
+def has_ended(child):
+    return child.status() == psutil.STATUS_ZOMBIE and child.num_threads() == 1
+
+
+def kill_compilers():
+    for child in compilers():
+        child.kill()
+    until(lambda: not compilers(), "the compilers to end")
+
+
+def prepare(grammars, regex, tenant="acme"):
+    return grammars.prepare(Structure("regex", Constraint("regex", regex), None), "prompt", tenant)
+
+
+def compiles(grammars, regex, tenant="acme"):
+    """Whether it needs a compiler, which then has to be started again."""
+    kill_compilers()
+    assert asyncio.run(prepare(grammars, regex, tenant))
+    return bool(compilers())
+
+
+def test_a_tenant_compiles_a_grammar_once_until_newer_ones_push_it_out(grammars, monkeypatch):
+    monkeypatch.setattr(module, "MAX_CACHED_BYTES", 1000)  # two of these
+    asked = [("a", "acme"), ("a", "acme"), ("a", "other"), ("a", "acme"), ("b", "acme"), ("a", "acme"), ("a", "other")]
+    assert [compiles(grammars, *each) for each in asked] == [True, False, True, False, True, False, True]
+
+
+def test_one_tenants_grammars_neither_fill_the_queue_nor_hold_up_anothers(grammars, monkeypatch):
+    monkeypatch.setattr(module, "MAX_WAITING", 6)
+
+    async def scenario():
+        await prepare(grammars, "warm")
+        [first] = compilers()
+        first.suspend()
+        flood = [asyncio.create_task(prepare(grammars, f"a{number}")) for number in range(5)]
+        refused = await asyncio.gather(*flood[3:], return_exceptions=True)
+        assert [error.ruling.reason for error in refused] == ["queue_full"] * 2
+        assert await prepare(grammars, "b", "other")
+        assert not any(task.done() for task in flood[:3])
+        first.resume()
+        assert all(await asyncio.gather(*flood[:3]))
+
+    asyncio.run(scenario())
+
+
+def test_a_request_does_not_wait_for_ever_on_a_compiler_that_is_stuck(grammars, monkeypatch):
+    asyncio.run(prepare(grammars, "warm"))
+    compilers()[0].suspend()
+    monkeypatch.setattr(module, "MAX_WAIT_S", 0.05)
+    with pytest.raises(RefusedError, match="waited"):
+        asyncio.run(prepare(grammars, "a"))
