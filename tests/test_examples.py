@@ -18,6 +18,7 @@ EXPECTED = {
     "stream_chat.py": ["Paris"],
     "read_decisions.py": ["x-kvgate-reduced: max_tokens=4096->512", "x-kvgate-reason: prompt_exceeds_class_budget"],
     "ask_first.py": ["200 tokens: accept in class chat", "3000 tokens: accept in class long", "18400 tokens: refuse"],
+    "extract_and_call.py": ["Ada", "get_weather"],
     "offline.py": ["The capital of France is Paris"],
 }
 FIRST_START_S = 900  # may download the model and compile its kernels

@@ -51,7 +51,7 @@ def compiles(grammars, regex, tenant="acme"):
 
 
 def test_a_tenant_compiles_a_grammar_once_until_newer_ones_push_it_out(grammars, monkeypatch):
-    monkeypatch.setattr(module, "MAX_CACHED_BYTES", 1000)  # two of these
+    monkeypatch.setattr(module, "MAX_CACHED_BYTES", 700)  # two of these
     asked = [("a", "acme"), ("a", "acme"), ("a", "other"), ("a", "acme"), ("b", "acme"), ("a", "acme"), ("a", "other")]
     assert [compiles(grammars, *each) for each in asked] == [True, False, True, False, True, False, True]
 

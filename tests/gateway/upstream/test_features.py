@@ -7,7 +7,7 @@ import pytest
 
 from support.llama import llama_server, write_gguf
 from support.server import serving, user
-from support.tokenizer import HERMES_TEMPLATE
+from support.tokenizer import LLAMA_TEMPLATE, write_tokenizer
 from support.tools import CLOCK, PLACE, WEATHER, closed, named, schema_format, tool
 from support.upstream import DONE, backend, chunk, event, fronting, upstreams
 
@@ -36,8 +36,12 @@ def calls_chunk(*pieces):
 
 @pytest.fixture(scope="module")
 def every_kind(tmp_path_factory):
+    model = str(write_tokenizer(tmp_path_factory.mktemp("model")))
     with upstreams(1) as [upstream]:
-        backends = {kind.replace(".", ""): backend(upstream, kind=kind, model=f"{kind} model") for kind in KINDS}
+        backends = {
+            kind.replace(".", ""): backend(upstream, kind=kind, model=f"{kind} model", tokenizer=model)
+            for kind in KINDS
+        }
         with serving(tmp_path_factory.mktemp("kinds"), backends=backends) as server:
             yield server, upstream
 
@@ -145,7 +149,7 @@ def test_a_kvgate_upstream_gives_what_it_gives_alone(tmp_path):
 
 
 def test_llama_server_keeps_to_schemas_choices_biases_and_forced_calls(tmp_path):
-    with llama_server(write_gguf(tmp_path / "gguf", HERMES_TEMPLATE)) as llama:
+    with llama_server(write_gguf(tmp_path / "gguf", LLAMA_TEMPLATE)) as llama:
         with serving(tmp_path, backends={"main": backend(llama, kind="llama.cpp")}) as server:
 
             def choice(**fields):
@@ -166,7 +170,8 @@ def test_llama_server_keeps_to_schemas_choices_biases_and_forced_calls(tmp_path)
             assert "".join(entry["token"] for entry in scored["logprobs"]["content"]) == scored["message"]["content"]
             assert [len(entry["top_logprobs"]) for entry in scored["logprobs"]["content"]] == [2] * 3
 
-            [call] = choice(**FORCED)["message"]["tool_calls"]
+            # It lets a model talk before a required call, which this one would do for ever.
+            [call] = choice(**FORCED, logit_bias={str(ord("{")): 100})["message"]["tool_calls"]
             jsonschema.validate(json.loads(call["function"]["arguments"]), PLACE)
 
 
