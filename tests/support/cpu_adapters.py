@@ -16,12 +16,12 @@ def _projection_shapes(config):
     return list(matrix_shapes(config).values())[:7]
 
 
-def random_adapter(config, ranks, dtype=torch.float32):
+def random_adapter(config, ranks):
     """A rank for each of the seven projections, where 0 leaves one alone."""
     generator = torch.Generator().manual_seed(sum(ranks))
 
     def factor(rows, columns):
-        return (torch.randn(rows, columns, generator=generator) * 0.5 * columns**-0.5).to(dtype).float()
+        return torch.randn(rows, columns, generator=generator) * 0.5 * columns**-0.5
 
     def layer():
         sizes = zip(ranks, _projection_shapes(config), strict=True)
@@ -61,8 +61,8 @@ def adapted_logits(decoder, chunks, slots):
 def assert_matches_merged(config, weights, float_weights, tolerance):
     adapters = [
         random_adapter(config, [16] * 7),
-        random_adapter(config, [3, 0, 7, 0, 0, 1, 0], torch.bfloat16),
-        random_adapter(config, [0, 64, 2, 5, 9, 4, 33], torch.float16),
+        random_adapter(config, [3, 0, 7, 0, 0, 1, 0]),
+        random_adapter(config, [0, 64, 2, 5, 9, 4, 33]),
     ]
     decoder, free = with_adapters(config, weights, adapters), scattered_blocks()
     references = [reference_decoder(config, Merged(config, float_weights, adapter)) for adapter in adapters]

@@ -18,6 +18,7 @@ from numba.core.registry import cpu_target
 def check():
     import torch
 
+    from support import cpu_adapters
     from support import cpu_decoder as checks
 
     for config in checks.SHAPES.values():
@@ -29,6 +30,9 @@ def check():
         checks.assert_matches_dequantized(awkward, checks.random_codes(kind, 32, zeros=True))
     for kv_dtype in ("float16", "int8"):
         checks.assert_near_a_float32_pool(awkward, kv_dtype)
+    for config in (awkward, checks.shape()):
+        weights = checks.RandomWeights(config, torch.bfloat16, seed=1)
+        cpu_adapters.assert_matches_merged(config, weights, weights, 3e-4)
     checks.assert_batch_invariant(checks.SHAPES["groups of three, tied"])
 
 

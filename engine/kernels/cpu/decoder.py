@@ -61,7 +61,7 @@ class CpuDecoder:
         self._total_blocks = total_blocks
 
     def allocate_adapters(self, slots: int, rank: int) -> None:
-        self._adapters = AdapterStore(self._config, slots)
+        self._adapters = AdapterStore(self._config, slots, Format(self._model.matrices["format"][0]))
 
     def set_adapter(self, slot: int, layers: Sequence[LayerAdapter]) -> None:
         self._adapters.set(slot, layers)

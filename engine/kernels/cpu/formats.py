@@ -15,9 +15,10 @@ class Format(IntEnum):
     FLOAT16 = 2
     INT8 = 3
     INT4 = 4
+    INT16 = 5
 
 
-BITS = {Format.FLOAT32: 32, Format.BFLOAT16: 16, Format.FLOAT16: 16, Format.INT8: 8, Format.INT4: 4}
+BITS = {Format.FLOAT32: 32, Format.BFLOAT16: 16, Format.FLOAT16: 16, Format.INT8: 8, Format.INT4: 4, Format.INT16: 16}
 SHORTS, BYTES = ir.VectorType(I16, LANES), ir.VectorType(I8, LANES)
 
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
@@ -45,8 +46,8 @@ def widen(builder: ir.IRBuilder, stored: Format, source: ir.Value, offset: int) 
             finite = builder.icmp_signed("!=", builder.and_(words, _words(_HALF_INFINITY)), _words(_HALF_INFINITY))
             return builder.fmul(moved, builder.select(finite, constant(_HALF_BIAS), constant(float("inf"))))
         case _:
-            assert stored == Format.INT8
-            return builder.sitofp(builder.sext(emit_load(builder, source, offset, BYTES), WORDS), FLOATS)
+            kind = {Format.INT8: BYTES, Format.INT16: SHORTS}[stored]
+            return builder.sitofp(builder.sext(emit_load(builder, source, offset, kind), WORDS), FLOATS)
 
 
 def narrow(builder: ir.IRBuilder, stored: Format, vector: ir.Value) -> ir.Value:

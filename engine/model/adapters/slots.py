@@ -1,5 +1,6 @@
 """Brings adapters from disk to host memory, off the engine's loop, and from there into the decoder's slots."""
 
+import logging
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from weakref import WeakValueDictionary
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.model.adapters.folder import read_adapter
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
@@ -15,6 +17,8 @@ from kvgate.engine.model.weights import LayerAdapter, LowRank
 from kvgate.engine.scheduling.job import Adapter
 
 Fetched = Future[list[LayerAdapter]]
+
+_log = logging.getLogger(__name__)
 
 
 class AdapterSlots:
@@ -34,7 +38,7 @@ class AdapterSlots:
         """Never waits. The weights stay in host memory while the result is kept. It may end in a ModelError."""
         fetched = self._fetched.get(adapter)
         if fetched is None or (fetched.done() and fetched.exception()):
-            fetched = self._fetched[adapter] = self._reader.submit(load_adapter, adapter, self._config, self._max_rank)
+            fetched = self._fetched[adapter] = self._reader.submit(self._read, adapter)
         return fetched
 
     def assign(self, adapters: Sequence[Adapter | None]) -> NDArray[np.int32] | None:
@@ -52,6 +56,13 @@ class AdapterSlots:
             if adapter not in resident:
                 self._bring_in(adapter)
         return np.array([resident[adapter][0] if adapter else -1 for adapter in adapters], np.int32)
+
+    def _read(self, adapter: Adapter) -> list[LayerAdapter]:
+        try:
+            return load_adapter(adapter, self._config, self._max_rank)
+        except ModelError as error:
+            _log.error("%s", error)  # it names the server's paths, and a job's error goes to the caller
+            raise ModelError("the adapter's files have changed or gone since they were checked") from None
 
     def _bring_in(self, adapter: Adapter) -> None:
         fetched, resident = self.fetch(adapter), self._resident

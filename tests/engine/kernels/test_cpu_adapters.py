@@ -14,9 +14,10 @@ CONFIG = SHAPES["groups of three, tied"]
 
 
 @pytest.mark.parametrize("name", ["groups of three, tied", "no size fits a tile", "smallest head, one KV head"])
-def test_a_mixed_batch_matches_each_adapter_merged_into_the_weights(name):
-    weights = RandomWeights(SHAPES[name], torch.float32, seed=1)
-    assert_matches_merged(SHAPES[name], weights, weights, 1e-4)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 3e-4)])
+def test_a_mixed_batch_matches_each_adapter_merged_into_the_weights(name, dtype, tolerance):
+    weights = RandomWeights(SHAPES[name], dtype, seed=1)
+    assert_matches_merged(SHAPES[name], weights, weights, tolerance)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
@@ -37,6 +38,16 @@ def test_a_rows_logits_do_not_depend_on_its_batch_or_its_slot():
     beside = adapted_logits(decoder, [b.chunk(7, 9), a.chunk(69, 70), c.chunk(0, 30)], [0, 1, -1])
     assert torch.equal(beside[1], whole)
     assert torch.equal(beside[2], logits(cpu_decoder(CONFIG, weights), c.chunk(0, 30))[0])
+
+
+def test_an_adapter_that_was_never_trained_changes_nothing():
+    adapter = random_adapter(CONFIG, [4] * 7)
+    for layer in adapter:
+        for part in (*layer.qkv, *layer.attention_out, *layer.gate_up, *layer.down):
+            part.up.zero_()
+    decoder = with_adapters(CONFIG, RandomWeights(CONFIG, torch.bfloat16, seed=1), [adapter])
+    chunk = Sequence(20, CONFIG.vocab_size, scattered_blocks()).chunk(0, 20)
+    assert torch.equal(adapted_logits(decoder, [chunk], [0]), logits(decoder, chunk))
 
 
 def test_a_slot_with_no_adapter_and_an_adapter_of_another_shape_are_refused():

@@ -1,41 +1,57 @@
-"""Rearranges an adapter in the order in which its tiles read it."""
+"""Rearranges an adapter in the order in which its tiles read it.
 
+A decode step waits for these bytes, and eight float32 adapters can be half the size of a small model. So beside base
+weights of 16 bits or fewer, each rank is rounded to 16-bit integers with a scale: far finer than the base itself.
+"""
+
+import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvgate.engine.kernels.cpu.adapters.products import FACTORS
-from kvgate.engine.kernels.cpu.adapters.tiles import BLOCK_RANKS, STRIP_VECTORS, expand_tile, shrink_tile
-from kvgate.engine.kernels.cpu.matrices.packing import FLOAT_FORMATS, arranged, padded
-from kvgate.engine.kernels.cpu.memory import Arena, Records
+from kvgate.engine.kernels.cpu.adapters.tiles import BLOCK_RANKS, expand_tile, shrink_tile
+from kvgate.engine.kernels.cpu.formats import Format
+from kvgate.engine.kernels.cpu.matrices.packing import arranged
+from kvgate.engine.kernels.cpu.memory import Arena, Records, round_up
 from kvgate.engine.kernels.cpu.routines import routine
-from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS
+from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TASK_COLUMNS
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.weights import LayerAdapter, LowRank
 
 _NOTHING = (0,) * len(FACTORS)
+_LARGEST = 32767
+_LEAST_SCALE = 1e-30  # so that a rank of zeros can be divided
 
 
-def pack_adapter(config: ModelConfig, layers: Sequence[LayerAdapter], arena: Arena) -> Records:
+def pack_adapter(config: ModelConfig, layers: Sequence[LayerAdapter], stored: Format, arena: Arena) -> Records:
     """`FACTORS` for each of the model's matrices, the head too. They point into `arena`."""
     hidden, inner = config.hidden_size, config.intermediate_size
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    pack = partial(_pack, stored=stored, arena=arena)
     packed = []
     for layer in layers:
         packed += [
-            _pack(layer.qkv, (queries, keys, keys), hidden, arena),
-            _pack(layer.attention_out, (hidden,), queries, arena),
-            _pack(layer.gate_up, (inner, inner), hidden, arena, gated=True),
-            _pack(layer.down, (hidden,), inner, arena),
+            pack(layer.qkv, (queries, keys, keys), hidden),
+            pack(layer.attention_out, (hidden,), queries),
+            pack(layer.gate_up, (inner, inner), hidden, gated=True),
+            pack(layer.down, (hidden,), inner),
         ]
     return np.array([*packed, _NOTHING], FACTORS)
 
 
 def _pack(
-    parts: Sequence[LowRank | None], widths: tuple[int, ...], inputs: int, arena: Arena, *, gated: bool = False
+    parts: Sequence[LowRank | None],
+    widths: tuple[int, ...],
+    inputs: int,
+    *,
+    stored: Format,
+    arena: Arena,
+    gated: bool = False,
 ) -> tuple[int, ...]:
     ranks = tuple(len(part.down) if part else 0 for part in parts)
     for part, width, rank in zip(parts, widths, ranks, strict=True):
@@ -43,15 +59,20 @@ def _pack(
             raise ValueError(f"an adapter's factors do not fit a matrix of {width} by {inputs}")
     if not any(ranks):
         return _NOTHING
-    down = padded(torch.cat([part.down for part in parts if part]), BLOCK_RANKS, LINE_FLOATS)
-    down = _keep(_narrowest(down), arena)
-
     first_ranks, depth, places = _layout(widths, ranks, gated)
-    up = torch.zeros(len(first_ranks) * LANES, depth)
-    for part, (outputs, offset) in zip(parts, places, strict=True):
+    dtype = torch.int16 if stored == Format.INT16 else torch.float32
+    down = _take(arena, dtype, round_up(sum(ranks), BLOCK_RANKS), round_up(inputs, LINE_FLOATS))
+    scales = _take(arena, torch.float32, len(down))
+    by_output = torch.zeros(len(first_ranks) * LANES, depth, dtype=dtype)
+    for part, (outputs, offset), end in zip(parts, places, accumulate(ranks), strict=True):
         if part:
-            up[:, offset : offset + len(part.down)].index_copy_(0, outputs, part.up)
-    up = _keep(_narrowest(up).view(-1, STRIP_VECTORS * LANES, depth).mT, arena)
+            own = slice(end - len(part.down), end)
+            down[own, :inputs], down_scales = _codes(part.down, stored, 1)
+            codes, up_scales = _codes(part.up, stored, 0)
+            by_output[:, offset : offset + len(part.down)].index_copy_(0, outputs, codes)
+            scales[own] = down_scales * up_scales
+    up = _take(arena, dtype, len(by_output) // TASK_COLUMNS, depth, TASK_COLUMNS)
+    up.copy_(by_output.view(-1, TASK_COLUMNS, depth).mT)
     return (
         len(down) // BLOCK_RANKS,
         down[:BLOCK_RANKS].nbytes,
@@ -60,9 +81,10 @@ def _pack(
         up[0].nbytes,
         down.data_ptr(),
         up.data_ptr(),
-        _keep(first_ranks, arena).data_ptr(),
-        routine(shrink_tile, FLOAT_FORMATS[down.dtype]),
-        routine(expand_tile, FLOAT_FORMATS[up.dtype]),
+        scales.data_ptr(),
+        _take(arena, torch.int16, len(first_ranks)).copy_(first_ranks).data_ptr(),
+        routine(shrink_tile, stored),
+        routine(expand_tile, stored),
     )
 
 
@@ -89,13 +111,14 @@ def _layout(
     return first_ranks, depth, [(own, start - first) for own, start, first in zip(outputs, starts, firsts, strict=True)]
 
 
-def _narrowest(matrix: Tensor) -> Tensor:
-    """In 16 bits if that changes no number, since a decode step waits for these bytes."""
-    for dtype in (torch.bfloat16, torch.float16):
-        if all(rows.to(dtype).float().equal(rows) for rows in (matrix[:1], matrix)):
-            return matrix.to(dtype)
-    return matrix
+def _codes(factor: Tensor, stored: Format, along: int) -> tuple[Tensor, Tensor]:
+    """The numbers to store, and a scale for each rank."""
+    if stored == Format.FLOAT32:
+        return factor, torch.ones(1)
+    scales = factor.abs().amax(along, keepdim=True) / _LARGEST
+    return (factor / scales.clamp(min=_LEAST_SCALE)).round_().to(torch.int16), scales.flatten()
 
 
-def _keep(values: Tensor, arena: Arena) -> Tensor:
-    return torch.from_numpy(arena.take(values.nbytes)).view(values.dtype).view(values.shape).copy_(values)
+def _take(arena: Arena, dtype: torch.dtype, *shape: int) -> Tensor:
+    """Zeros."""
+    return torch.from_numpy(arena.take(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)

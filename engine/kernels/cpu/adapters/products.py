@@ -21,6 +21,7 @@ FACTORS = np.dtype(
         ("strip_bytes", np.int64),
         ("down", np.int64),  # the address of [ranks, inputs]
         ("up", np.int64),  # of [strips, depth, TASK_COLUMNS]
+        ("scales", np.int64),  # of float32 [ranks], for both factors
         ("first_ranks", np.int64),  # of int16 [strips, STRIP_VECTORS]
         ("shrink", np.int64),  # routines
         ("expand", np.int64),
@@ -54,6 +55,7 @@ def shrink(member: Member, inputs: Floats, index: int, mix: Mix) -> bool:
             arguments = (
                 at(shrunk, (0, block * BLOCK_RANKS)), shrunk.strides[0], at(inputs, (0, 0)), inputs.strides[0],
                 at(rows, (start,)), groups[group, 2] - start, own.down + block * own.block_bytes, own.lines,
+                own.scales + 4 * BLOCK_RANKS * block,
             )  # fmt: skip
             invoke(own.shrink, arguments)
     return True

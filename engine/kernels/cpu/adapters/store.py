@@ -7,6 +7,7 @@ import numpy as np
 from kvgate.engine.kernels.cpu.adapters.packing import pack_adapter
 from kvgate.engine.kernels.cpu.adapters.products import FACTORS, Mix
 from kvgate.engine.kernels.cpu.adapters.tiles import BLOCK_RANKS
+from kvgate.engine.kernels.cpu.formats import Format
 from kvgate.engine.kernels.cpu.memory import Arena, Indices, round_up, zeros
 from kvgate.engine.kernels.cpu.model import MATRICES_PER_LAYER
 from kvgate.engine.kernels.cpu.target import LINE_FLOATS
@@ -20,7 +21,8 @@ _GROUP_ROWS = 24  # their inputs stay in the second-level cache from one block o
 class AdapterStore:
     """A slot takes memory only when it is set, and only as much as its adapter needs."""
 
-    def __init__(self, config: ModelConfig, slots: int) -> None:
+    def __init__(self, config: ModelConfig, slots: int, base: Format) -> None:
+        self._stored = Format.FLOAT32 if base == Format.FLOAT32 else Format.INT16
         self._config = config
         self._factors = np.zeros((config.layers * MATRICES_PER_LAYER + 1, slots), FACTORS)
         self._arenas: dict[int, Arena] = {}
@@ -33,7 +35,7 @@ class AdapterStore:
         if not 0 <= slot < self._factors.shape[1]:
             raise ValueError(f"there is no adapter slot {slot}")
         factors, arena = self._factors.copy(), Arena()
-        factors[:, slot] = pack_adapter(self._config, layers, arena)
+        factors[:, slot] = pack_adapter(self._config, layers, self._stored, arena)
         self._factors, self._arenas[slot] = factors, arena
         self._ranks = round_up(int(factors["blocks"].max()) * BLOCK_RANKS, LINE_FLOATS)
 

@@ -28,12 +28,13 @@ def shrink_tile(
     count: ir.Value,
     weights: ir.Value,
     lines: ir.Value,
+    scales: ir.Value,
 ) -> None:
-    """out[row, :BLOCK_RANKS] = inputs[row] @ weights.T for `count` int32 `rows`. Strides are in bytes.
+    """out[row, :BLOCK_RANKS] = inputs[row] @ weights.T * scales for `count` int32 `rows`. Strides are in bytes.
 
     The inputs are in tile order, and the weights [BLOCK_RANKS, lines * LINE_FLOATS].
     """
-    out, inputs, rows, weights = pointers(builder, out, inputs, rows, weights)
+    out, inputs, rows, weights, scales = pointers(builder, out, inputs, rows, weights, scales)
     line_bytes = LINE_FLOATS * BITS[stored] // 8
     rank_bytes = builder.mul(lines, I64(line_bytes))
     for first, height in _row_blocks(builder, count):
@@ -52,6 +53,7 @@ def shrink_tile(
                         _accumulate(builder, totals[rank], emit_load(builder, place, 4 * lane), vector)
         for (row, totals), rank in product(zip(numbers, sums, strict=True), range(BLOCK_RANKS)):
             total = builder.extract_element(emit_fold(builder, builder.load(totals[rank]), builder.fadd), I32(0))
+            total = builder.fmul(total, emit_load(builder, scales, 4 * rank, FLOAT))
             emit_store(builder, advance(builder, out, builder.mul(row, out_stride)), 4 * rank, total)
 
 

@@ -26,7 +26,7 @@ from kvgate.engine.model.quantized import Matrix, Quantized
 
 Packed = tuple[float, ...]  # the fields of `MATRIX`
 
-FLOAT_FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
+_FLOAT_FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
 _INTEGER_FORMATS = {"int8": Format.INT8, "int4": Format.INT4}
 _LARGEST_SCALE_EXPONENT = 15
 _BY_OUTPUT = (1, 3, 5, 6, 2, 0, 4)  # [strip, panel, vector, lane] by [turn, plane, place in the run]
@@ -36,7 +36,7 @@ def pack_matrix(matrix: Matrix, arena: Arena, *, gated: bool = False) -> Packed:
     """`matrix` is [out, in]. If `gated`, its halves are the two factors of SwiGLU. The result points into `arena`."""
     if isinstance(matrix, Quantized):
         return _pack_integers(matrix, arena, gated)
-    stored = FLOAT_FORMATS[matrix.dtype]
+    stored = _FLOAT_FORMATS[matrix.dtype]
     matrix = arranged(matrix, FLOAT_TURN, gated)
     planes, fields = _reserve(matrix, stored, routine(float_tile, stored), FLOAT_TURN, arena)
     planes, runs = planes.view(matrix.dtype), (*planes.shape[:4], FLOAT_RUN)
