@@ -29,7 +29,7 @@ class Choice(ABC):
         self._request = request
         self._tokenizer = tokenizer
         self._is_chat = isinstance(request.sources[0], Chat)
-        self._may_call = request.tools is not None and request.tools.may_call
+        self._may_call = request.may_call
         self._is_new = True
         self._pieces: list[str] = []
         self._reasoning = ""

@@ -135,6 +135,7 @@ class Output:
             gap_s = ticket.last_token_s - choice.last_token_s
             self._gateway.telemetry.observe_gap(ticket.order.traffic_class.name, gap_s)
         choice.last_token_s = ticket.last_token_s
+        echoes = request.echo and (choice.echo is not None or not choice.tokens)
         choice.add(tokens, finish)
         if choice.finish_reason:
             self._unfinished -= 1
@@ -143,10 +144,10 @@ class Output:
                 self._gateway.dispatcher.release(ticket)
                 ticket.generated_tokens = choice.tokens  # a speculative step may have run on past a stop string
         if request.stream:
-            if choice.echo is None:
-                self._send(reply, choice)
+            if echoes:
+                self._send_echoes(reply, choice)
             else:
-                self._send_echoes(reply)
+                self._send(reply, choice)
         if not self._unfinished:
             self._end(reply)
         elif len(self._unsent) - self._echo_bytes > self._gateway.limits.unsent_bytes:
@@ -157,11 +158,11 @@ class Output:
             self._unsent += reply.chunk(choice.take(), self._usage() if self._request.continuous_usage else None)
             self._wake()
 
-    def _send_echoes(self, reply: Reply) -> None:
-        """Of every choice, since some may have waited for their prompt's scores."""
+    def _send_echoes(self, reply: Reply, latest: Choice) -> None:
+        """With those of any choices that have waited for their prompt's scores."""
         before = len(self._unsent)
         for choice in self._choices.values():
-            if choice.echo is not None:
+            if choice is latest or choice.echo is not None:
                 self._send(reply, choice)
         self._echo_bytes += len(self._unsent) - before
 
@@ -176,7 +177,11 @@ class Output:
 
     def _begin(self, ticket: Ticket) -> Reply:
         record, model = self._record, ticket.form.adapter or self._gateway.model_of(ticket.form.backend)
-        return Reply(record.operation, record.id, model, include_usage=self._request.include_usage)
+        request = self._request
+        reply = Reply(record.operation, record.id, model, include_usage=request.include_usage)
+        if request.stream and (request.ask.n > 1 or request.sampling.logprobs is not None):
+            self._unsent += reply.open(request.ask.n, None if request.may_call else "")
+        return reply
 
     def _echo(self, ticket: Ticket) -> Echo | None:
         if not self._request.echo:

@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from kvgate.engine.text.tools.delta import CallDelta, whole_calls
@@ -56,6 +56,13 @@ class Reply:
         written = (self._choice(said, _message(said) if self._chat else _text(said)) for said in choices)
         return self._object(kind, ",".join(written), _usage(usage)).encode()
 
+    def open(self, choices: int, blank: str | None) -> bytes:
+        """A chunk with only the role, for each choice of a chat.
+
+        OpenAI's stream helpers need choices to appear in order, and count the logprobs of a first chunk twice.
+        """
+        return b"".join(self.chunk(Said(index, blank)) for index in range(choices)) if self._chat else b""
+
     def chunk(self, said: Said, usage: Usage | None = None) -> bytes:
         """`usage` is the count so far, for a caller who wants it on every chunk.
 
@@ -95,8 +102,17 @@ def _message(said: Said) -> str:
 
 
 def _delta(said: Said, is_first: bool) -> str:
-    calls = f',"tool_calls":{json.dumps([call.as_json() for call in said.calls])}' if said.calls else ""
+    calls = f',"tool_calls":{json.dumps([call.as_json() for call in _merged(said.calls)])}' if said.calls else ""
     return f'"delta":{{{_ROLE if is_first else ""}{_content(said)}{calls}}}'
+
+
+def _merged(deltas: Sequence[CallDelta]) -> Iterable[CallDelta]:
+    """Older clients take two pieces of one call in a chunk for two calls."""
+    calls: dict[int, CallDelta] = {}
+    for delta in deltas:
+        first = calls.get(delta.position)
+        calls[delta.position] = first._replace(arguments=first.arguments + delta.arguments) if first else delta
+    return calls.values()
 
 
 def _content(said: Said) -> str:

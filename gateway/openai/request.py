@@ -99,6 +99,10 @@ class Generation:
         return source.tools if isinstance(source := self.sources[0], Chat) else None
 
     @property
+    def may_call(self) -> bool:
+        return self.tools is not None and self.tools.may_call
+
+    @property
     def scores_prompt(self) -> bool:
         return self.echo and self.sampling.logprobs is not None
 

@@ -1,10 +1,12 @@
 """`n` and lists of prompts: several sequences that are one request."""
 
+import threading
+
 import pytest
 
 from support.gate import until
 from support.server import CHAT, reply_to, serving, user
-from support.upstream import DIE, HANG, chunk, error, fronting
+from support.upstream import DIE, DONE, HANG, chunk, error, fronting
 
 
 def texts_of(events):
@@ -99,6 +101,19 @@ def test_an_upstream_gets_a_call_for_each_choice_and_one_failure_ends_the_rest(t
         upstream.wait_for_open(0)
         upstream.script += [[chunk("a"), HANG], [chunk("b"), 0.05, DIE]]
         assert "error" in server.begin_stream(n=2).events()[-1]
+
+
+def test_the_clients_stream_helper_follows_choices_that_begin_out_of_order(tmp_path):
+    with fronting(tmp_path) as (server, upstream):
+        first_may_begin = threading.Event()
+
+        def answer(body):
+            return [first_may_begin, chunk("a", "stop"), DONE] if body["seed"] == 7 else [chunk("b", "stop"), DONE]
+
+        upstream.otherwise = answer
+        with server.openai.chat.completions.stream(model="", messages=user("Hi"), n=2, seed=7) as stream:
+            first_may_begin.set()
+            assert [choice.message.content for choice in stream.get_final_completion().choices] == ["a", "b"]
 
 
 def test_asking_first_counts_every_choice(tmp_path):

@@ -1,4 +1,4 @@
-"""Log-probabilities and echo."""
+"""Log-probabilities, echo, and the fields that only some backends have."""
 
 import json
 
@@ -10,7 +10,7 @@ from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.generation.scores import Echo
 from kvgate.gateway.openai.logprobs import Logprob, logprobs_json, rows_of, token_of
 from support.runner import EOS, expected_score
-from support.server import serving, user
+from support.server import CHAT, serving, user
 from support.tokenizer import CHATML, write_trained_tokenizer
 from support.upstream import DONE, backend, event, upstreams
 
@@ -34,6 +34,12 @@ def test_a_chats_entries_spell_its_content_byte_for_byte(server):
     assert [(t.token, t.logprob) for t in entries[0].top_logprobs] == [("a", logprob_of(97)), ("b", logprob_of(98))]
     with server.openai.chat.completions.stream(**asked) as stream:
         assert stream.get_final_completion().choices[0].logprobs.content == entries
+
+
+def test_the_clients_stream_helper_gets_each_entry_of_each_choice_once(server):
+    with server.openai.chat.completions.stream(model="", messages=user("[[Hi]]"), logprobs=True, n=2) as stream:
+        choices = stream.get_final_completion().choices
+    assert [[entry.token for entry in choice.logprobs.content] for choice in choices] == [["H", "i"]] * 2
 
 
 @pytest.mark.parametrize(
@@ -95,6 +101,17 @@ def test_a_reply_that_could_hold_too_many_entries_is_refused(tmp_path):
         # An echo comes all at once, which is not a reader falling behind.
         events = server.begin_stream("x" * 900, echo=True, logprobs=20, max_tokens=2).events()
         assert len(joined(events)["tokens"]) == 902
+
+
+def test_a_route_target_that_cannot_honour_a_field_is_skipped(tmp_path):
+    classes = {"chat": CHAT | {"queue_policy": "route", "route_to": ["hosted"]}}
+    with upstreams(1) as [hosted]:
+        backends = {"main": {"engine": {"model": "m"}}}
+        backends["hosted"] = backend(hosted, kind="openai", model=str(tmp_path / "model"))
+        with serving(tmp_path, backends=backends, traffic_classes=classes, sizes={"step_sequences": 1}) as server:
+            server.occupy(max_tokens=3)
+            assert server.complete().headers["x-kvgate-backend"] == "hosted"
+            assert (server.complete(min_p=0.5).status_code, len(hosted.requests)) == (503, 1)
 
 
 def test_an_upstreams_logprobs_reach_the_caller_and_a_kind_that_lacks_a_field_refuses_it(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 from openai.types import Completion, ErrorObject
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from kvgate.engine.text.tools.delta import CallDelta
 from kvgate.gateway.openai.errors import error_reply, refusal_reply
 from kvgate.gateway.openai.reply import Reply, Said, Usage
 from kvgate.policies.decisions import Decision, Reason, Ruling
@@ -97,6 +98,14 @@ def test_the_official_client_reads_both_streams():
     assert (whole.choices[0].message.content, whole.usage.total_tokens) == ("".join(PIECES), 43)
     client, _ = client_given(streamed("text_completion"))
     assert [chunk.choices[0].text for chunk in client.completions.create(model="m", prompt="", stream=True)] == PIECES
+
+
+def test_the_pieces_of_a_call_that_share_a_chunk_are_one_piece():
+    pieces = [CallDelta(0, "a", "f", "{"), CallDelta(1, "b", "g", "{}"), CallDelta(0, None, None, "}")]
+    reply = Reply("chat", "id-1", MODEL)
+    [event] = events(reply.chunk(Said(0, None, calls=pieces)) + reply.end(USAGE))
+    calls = ChatCompletionChunk.model_validate(event, strict=True).choices[0].delta.tool_calls
+    assert [(call.index, call.id, call.function.arguments) for call in calls] == [(0, "a", "{}"), (1, "b", "{}")]
 
 
 def test_an_error_in_mid_stream_raises_in_the_client():

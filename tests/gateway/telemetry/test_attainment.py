@@ -4,9 +4,11 @@ import pytest
 
 from kvgate.policies.contract.load import parse_contract
 from kvgate.policies.decisions import Decision, Reason, Reduction, Ruling
+from kvgate.policies.request import Ask
 from support.telemetry import ACCEPT, TEXT, refusal, refused, served, values
 
 OUTCOMES = ["within_budget", "late", "reduced", "batch_lane", "refused", "failed", "rejected", "cancelled"]
+OUTCOMES += ["batch_job"]
 
 
 def reduced(reason, field):
@@ -32,6 +34,8 @@ def reduced(reason, field):
         (served(finish_reason="cancelled"), "cancelled"),
         (served(batch=True, ttft_s=99), "batch_lane"),
         (served(batch=True, ttft_s=99, finish_reason="cancelled"), "cancelled"),
+        (served(batch=True, ttft_s=99, ask=Ask(batch=True)), "batch_job"),
+        (refused("queue_full", tenant="acme", traffic_class="chat", ask=Ask(batch=True)), "batch_job"),
         (served(finish_reason="error", rulings=[ACCEPT, refusal("backend_unavailable")]), "failed"),
         (refused("budget_unreachable", tenant="acme", traffic_class="chat"), "refused"),
         (refused("quota_exceeded", tenant="acme", traffic_class="chat"), "rejected"),
@@ -44,7 +48,7 @@ def test_each_request_has_exactly_one_outcome(start, record, outcome):
     status = telemetry.attainment()
     for score in (status["classes"][record.traffic_class], status["tenants"]["acme"]):
         assert {name: score["total"][name] for name in OUTCOMES} == {name: int(name == outcome) for name in OUTCOMES}
-        assert score["total"]["offered"] == int(outcome not in ("rejected", "cancelled"))
+        assert score["total"]["offered"] == int(outcome not in ("rejected", "cancelled", "batch_job"))
     assert values(telemetry, "kvgate_requests_total", kvgate_outcome=outcome) == [1]
 
 
