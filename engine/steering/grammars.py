@@ -1,20 +1,26 @@
-"""Grammars, compiled by llguidance on other threads. It is imported with the first, and neither torch nor numpy is."""
+"""Grammars, compiled by llguidance on other threads. It is imported only when the first is needed."""
 
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from threading import Lock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
-from kvgate.engine.scheduling.extras import Grammar
+import numpy as np
+
+from kvgate.engine.scheduling.extras import Grammar, Guide
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 CACHED_GRAMMARS = 64
 CACHED_CHARACTERS = 2**20  # of their sources, which is the only measure of their size that there is
 _THREADS = 2  # so that one slow grammar holds up no other
+_LEAST_SHARED_OUT = 8  # fewer masks are done before other threads would wake
+_MOST_MASK_THREADS = 8
 
 
 class Grammars:
@@ -26,10 +32,10 @@ class Grammars:
         self._cache: OrderedDict[str, Future[Grammar]] = OrderedDict()  # least recently used first
 
     def compile(self, source: str) -> Future[Grammar]:
-        cache = self._cache
-        cache[source] = compiled = cache.pop(source, None) or self._threads.submit(self._compile, source)
-        while len(cache) > CACHED_GRAMMARS or sum(map(len, cache)) > CACHED_CHARACTERS:
-            cache.popitem(last=False)
+        known = self._cache
+        known[source] = compiled = known.pop(source, None) or self._threads.submit(self._compile, source)
+        while len(known) > CACHED_GRAMMARS or sum(map(len, known)) > CACHED_CHARACTERS:
+            known.popitem(last=False)
         return compiled
 
     def _compile(self, source: str) -> Grammar:
@@ -45,6 +51,23 @@ class Grammars:
         return _Compiled(matcher)
 
 
+def next_masks(guides: Sequence[Guide], vocab_size: int) -> list[bytes]:
+    """The first of each one's `masks`, from several cores if there are many."""
+    if len(guides) < _LEAST_SHARED_OUT:
+        return [guide.masks(())[0] for guide in guides]
+    masks = np.empty((len(guides), -(-vocab_size // 32)), np.int32)
+    matchers = [(cast(_Guide, guide).matcher, row) for row, guide in enumerate(guides)]
+    _executor().unsafe_compute_mask_ptr(matchers, masks.ctypes.data, masks[0].nbytes, len(masks))
+    return [mask.tobytes() for mask in masks]
+
+
+@cache
+def _executor() -> "LLExecutor":
+    from llguidance import LLExecutor
+
+    return LLExecutor(min(os.cpu_count() or 1, _MOST_MASK_THREADS))
+
+
 @dataclass(frozen=True, slots=True)
 class _Compiled:
     start: "LLMatcher"
@@ -57,32 +80,32 @@ class _Guide:
     def __init__(self, start: "LLMatcher") -> None:
         self.complete = False
         self._start = start
-        self._matcher = start.deep_copy()
+        self.matcher = start.deep_copy()
         self._tokens: list[int] = []
         self._takes_guesses = True
 
     @property
     def error(self) -> str | None:
-        if self._matcher.is_error():
-            return f"the grammar could not be followed after {len(self._tokens)} tokens: {_cause(self._matcher)}"
+        if self.matcher.is_error():
+            return f"the grammar could not be followed after {len(self._tokens)} tokens: {_cause(self.matcher)}"
         if self.complete and not self.accepting:
             return f"the grammar allows no way to go on after {len(self._tokens)} tokens"
         return None
 
     @property
     def accepting(self) -> bool:
-        return self._matcher.is_accepting()
+        return self.matcher.is_accepting()
 
     def read(self, index: int, token: int) -> None:
-        if index == len(self._tokens) and self._matcher.consume_token(token):
+        if index == len(self._tokens) and self.matcher.consume_token(token):
             self._tokens.append(token)
-            self.complete = self._matcher.is_stopped()
+            self.complete = self.matcher.is_stopped()
 
     def count_allowed(self, guesses: Sequence[int]) -> int:
-        return self._matcher.validate_tokens(list(guesses)) if self._takes_guesses else 0
+        return self.matcher.validate_tokens(list(guesses)) if self._takes_guesses else 0
 
     def masks(self, guesses: Sequence[int]) -> list[bytes]:
-        matcher = self._matcher
+        matcher = self.matcher
         masks = [matcher.compute_bitmask()]
         if not guesses or matcher.is_error():
             return masks
@@ -93,8 +116,8 @@ class _Guide:
             masks.append(matcher.compute_bitmask())
         if len(masks) > 1 and not matcher.rollback(len(masks) - 1):
             # Some grammars cannot go back, and a guess can reach a limit that the reply never will.
-            self._matcher, self._takes_guesses = self._start.deep_copy(), False
-            self._matcher.consume_tokens(self._tokens)
+            self.matcher, self._takes_guesses = self._start.deep_copy(), False
+            self.matcher.consume_tokens(self._tokens)
         return masks
 
 

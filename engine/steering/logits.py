@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -12,11 +13,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvgate.engine.sampler import beside
-from kvgate.engine.scheduling.extras import Extras
+from kvgate.engine.scheduling.extras import Extras, Guide
 from kvgate.engine.scheduling.job import Sampling
-from kvgate.engine.scheduling.plan import PENDING, Chunk, Plan
+from kvgate.engine.scheduling.plan import PENDING, Plan
+from kvgate.engine.steering.grammars import next_masks
 
-FORBIDDEN = -1e30  # finite, and so is a vocabulary of them, so a row's sum still tells whether the model's were
+_FORBIDDEN = -1e30  # finite, and so is a vocabulary of them, so a row's sum still tells whether the model's were
+# For each byte of a mask, what to add to its eight tokens.
+_ADDITIONS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, _FORBIDDEN).astype(np.float32)
 
 Pending = Callable[[int], int]  # waits for the token that the plan before drew for a job; negative if it failed
 
@@ -27,85 +31,81 @@ class _Edit(NamedTuple):
     values: NDArray[np.float32]
 
 
-class _History:
-    """What a job's edits need, brought up to date with its new tokens alone."""
+@dataclass(slots=True)
+class _Edits:
+    biases: list[_Edit] = field(default_factory=list)
+    repeats: list[_Edit] = field(default_factory=list)
+    counts: list[_Edit] = field(default_factory=list)
+
+
+class _Tally:
+    """One job's bias and penalties, brought up to date with its new tokens alone."""
 
     def __init__(self, extras: Extras, sampling: Sampling) -> None:
         bias = dict(sampling.logit_bias)
-        self.bias = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
-        self.prompt = np.unique(extras.tokens[: extras.prompt_tokens]) if sampling.repetition_penalty != 1 else None
-        self.reply: Counter[int] = Counter()
-        self.length = extras.prompt_tokens
+        self._sampling = sampling
+        self._bias = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
+        self._prompt = np.unique(extras.tokens[: extras.prompt_tokens]) if sampling.repetition_penalty != 1 else None
+        self._reply: Counter[int] = Counter()
+        self._length = extras.prompt_tokens
+
+    def add_row(self, edits: _Edits, row: int, committed: Sequence[int], unsure: Sequence[int]) -> None:
+        """For the token after `committed` and `unsure`."""
+        sampling = self._sampling
+        if sampling.logit_bias:
+            edits.biases.append(_Edit(row, *self._bias))
+        if not sampling.penalizes:
+            return
+        self._reply.update(committed[self._length :])
+        self._length = len(committed)
+        reply = self._reply.copy()
+        reply.update(unsure)
+        tokens = np.fromiter(reply, np.int64, len(reply))
+        if self._prompt is not None:  # a token that is in both gets the same value twice
+            seen = np.concatenate([self._prompt, tokens])
+            edits.repeats.append(_Edit(row, seen, np.full(len(seen), sampling.repetition_penalty, np.float32)))
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            times = np.fromiter(reply.values(), np.float32, len(reply))
+            edits.counts.append(_Edit(row, tokens, times * sampling.frequency_penalty + sampling.presence_penalty))
 
 
 class Steering:
     def __init__(self) -> None:
-        self._histories: WeakKeyDictionary[Extras, _History] = WeakKeyDictionary()
+        self._tallies: WeakKeyDictionary[Extras, _Tally] = WeakKeyDictionary()
 
     def apply(self, logits: Tensor, plan: Plan, pending: Pending | None) -> None:
         """`logits` has the rows that the plan samples from."""
-        biases: list[_Edit] = []
-        repeats: list[_Edit] = []
-        counts: list[_Edit] = []
+        edits, end = _Edits(), 0
         masks: dict[int, bytes] = {}
-        end = 0
+        guides: dict[int, Guide] = {}  # of the chunks with no guesses
         for chunk in plan:
             if not (sampling := chunk.sampling):
                 continue
-            rows = range(end, end := end + 1 + len(chunk.guesses))
+            start, end = end, end + 1 + len(chunk.guesses)
             if not (extras := chunk.extras):
                 continue
-            if sampling.logit_bias:
-                biases += [_Edit(row, *self._history(extras, sampling).bias) for row in rows]
-            if not (sampling.penalizes or extras.guide):
-                continue
-            newest = []
-            if pending and chunk.tokens is PENDING:
+            guide, newest = extras.guide, []
+            if pending and chunk.tokens is PENDING and (guide or sampling.penalizes):
                 if (token := pending(chunk.job_id)) < 0:
                     continue
                 newest = [token]
-            if sampling.penalizes:
-                self._penalize(chunk, self._history(extras, sampling), extras, newest, rows, repeats, counts)
-            if guide := extras.guide:
-                for token in newest:
+                if guide:
                     guide.read(chunk.start - extras.prompt_tokens, token)
-                masks.update(zip(rows, guide.masks(chunk.guesses), strict=False))
+            if sampling.logit_bias or sampling.penalizes:
+                tally = self._tallies.get(extras) or self._tallies.setdefault(extras, _Tally(extras, sampling))
+                for row in range(start, end):
+                    tally.add_row(edits, row, extras.tokens, [*newest, *chunk.guesses[: row - start]])
+            if guide and chunk.guesses:
+                masks.update(enumerate(guide.masks(chunk.guesses), start))
+            elif guide:
+                guides[start] = guide
 
-        _edit(logits, biases, torch.add)
-        _edit(logits, repeats, lambda old, penalty: torch.where(old > 0, old / penalty, old * penalty))
-        _edit(logits, counts, torch.sub)
+        _edit(logits, edits.biases, torch.add)
+        _edit(logits, edits.repeats, lambda old, penalty: torch.where(old > 0, old / penalty, old * penalty))
+        _edit(logits, edits.counts, torch.sub)
+        masks.update(zip(guides, next_masks(list(guides.values()), logits.shape[1]), strict=True))
         if masks:
             _forbid(logits, masks)
-
-    def _history(self, extras: Extras, sampling: Sampling) -> _History:
-        if (history := self._histories.get(extras)) is None:
-            history = self._histories[extras] = _History(extras, sampling)
-        return history
-
-    @staticmethod
-    def _penalize(
-        chunk: Chunk,
-        history: _History,
-        extras: Extras,
-        newest: list[int],
-        rows: range,
-        repeats: list[_Edit],
-        counts: list[_Edit],
-    ) -> None:
-        sampling = chunk.sampling
-        assert sampling
-        history.reply.update(extras.tokens[history.length :])
-        history.length = len(extras.tokens)
-        reply = history.reply.copy()
-        for row, unconfirmed in zip(rows, [newest, *([guess] for guess in chunk.guesses)], strict=True):
-            reply.update(unconfirmed)
-            tokens = np.fromiter(reply, np.int64, len(reply))
-            if history.prompt is not None:  # a token that is in both gets the same value twice
-                seen = np.concatenate([history.prompt, tokens])
-                repeats.append(_Edit(row, seen, np.full(len(seen), sampling.repetition_penalty, np.float32)))
-            if sampling.presence_penalty or sampling.frequency_penalty:
-                times = np.fromiter(reply.values(), np.float32, len(reply))
-                counts.append(_Edit(row, tokens, times * sampling.frequency_penalty + sampling.presence_penalty))
 
 
 def _edit(logits: Tensor, edits: Sequence[_Edit], combine: Callable[[Tensor, Tensor], Tensor]) -> None:
@@ -116,14 +116,17 @@ def _edit(logits: Tensor, edits: Sequence[_Edit], combine: Callable[[Tensor, Ten
 
 
 def _forbid(logits: Tensor, masks: dict[int, bytes]) -> None:
-    """Each byte of a mask looks up what to add to its eight tokens."""
-    table, width = _additions(logits.device), logits.shape[1]
-    bits = np.frombuffer(b"".join(masks.values()), np.uint8).reshape(len(masks), -1)
-    additions = table.index_select(0, beside(logits, bits, np.uint8).int().flatten()).view(len(masks), -1)
-    logits.index_add_(0, beside(logits, list(masks), np.int64), additions[:, :width])
+    width = logits.shape[1]
+    if logits.is_cpu:  # numpy's lookup is several times as fast as torch's, and one row stays in the cache
+        rows = logits.numpy()
+        for row, mask in masks.items():
+            rows[row] += _ADDITIONS.take(np.frombuffer(mask, np.uint8), 0, mode="clip").ravel()[:width]
+    else:
+        bits = beside(logits, np.frombuffer(b"".join(masks.values()), np.uint8), np.uint8)
+        additions = _additions_on(logits.device).index_select(0, bits.int()).view(len(masks), -1)
+        logits.index_add_(0, beside(logits, list(masks), np.int64), additions[:, :width])
 
 
 @cache
-def _additions(device: torch.device) -> Tensor:
-    allowed = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-    return beside(torch.empty(0, device=device), np.where(allowed, 0, FORBIDDEN))
+def _additions_on(device: torch.device) -> Tensor:
+    return beside(torch.empty(0, device=device), _ADDITIONS)
