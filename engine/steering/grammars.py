@@ -1,5 +1,6 @@
 """Grammars, compiled by llguidance on other threads. It is imported only when the first is needed."""
 
+import math
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
 CACHED_GRAMMARS = 64
 CACHED_CHARACTERS = 2**20  # of their sources, which is the only measure of their size that there is
 _THREADS = 2  # so that one slow grammar holds up no other
-_LEAST_SHARED_OUT = 8  # fewer masks are done before other threads would wake
-_MOST_MASK_THREADS = 8
+# Fewer masks are done before other threads would wake, and a small host has no core to spare.
+LEAST_SHARED_OUT = 8 if (os.cpu_count() or 1) >= 4 else math.inf
 
 
 class Grammars:
@@ -53,7 +54,7 @@ class Grammars:
 
 def next_masks(guides: Sequence[Guide], vocab_size: int) -> list[bytes]:
     """The first of each one's `masks`, from several cores if there are many."""
-    if len(guides) < _LEAST_SHARED_OUT:
+    if len(guides) < LEAST_SHARED_OUT:
         return [guide.masks(())[0] for guide in guides]
     masks = np.empty((len(guides), -(-vocab_size // 32)), np.int32)
     matchers = [(cast(_Guide, guide).matcher, row) for row, guide in enumerate(guides)]
@@ -65,7 +66,7 @@ def next_masks(guides: Sequence[Guide], vocab_size: int) -> list[bytes]:
 def _executor() -> "LLExecutor":
     from llguidance import LLExecutor
 
-    return LLExecutor(min(os.cpu_count() or 1, _MOST_MASK_THREADS))
+    return LLExecutor()
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,12 +34,17 @@ def fresh_core(config, decoder, total_blocks=64, step_tokens=512):
 @dataclass
 class Outcome:
     tokens: dict = field(default_factory=lambda: defaultdict(list))  # by job id
+    scores: dict = field(default_factory=lambda: defaultdict(list))
+    prompt_scores: dict = field(default_factory=lambda: defaultdict(list))
+    finishes: dict = field(default_factory=dict)
+    errors: dict = field(default_factory=dict)
     cached_tokens: dict = field(default_factory=dict)
+    confirmed: int = 0
     preemptions: int = 0
     mixed_steps: int = 0  # in which one job decoded while another was in mid-prompt
 
 
-def run_jobs(core, jobs):
+def run_jobs(core, jobs, may_fail=False):
     outcome = Outcome()
     for job in jobs:
         core.submit(job)
@@ -50,8 +55,14 @@ def run_jobs(core, jobs):
         prefilled = any(progress.blocks and not progress.tokens for progress in report.progress)
         outcome.mixed_steps += decoded and prefilled
         outcome.preemptions += report.preemptions
+        outcome.confirmed += report.confirmed
         for progress in report.progress:
-            assert progress.error is None
+            assert may_fail or progress.error is None
+            if progress.error:
+                outcome.errors[progress.job_id] = progress.error
+            outcome.finishes[progress.job_id] = progress.finish
+            outcome.scores[progress.job_id] += progress.scores
+            outcome.prompt_scores[progress.job_id] += progress.prompt_scores
             outcome.tokens[progress.job_id] += progress.tokens
             outcome.cached_tokens[progress.job_id] = progress.cached_tokens
     return outcome

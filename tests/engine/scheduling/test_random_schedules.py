@@ -1,20 +1,22 @@
 import random
 from collections import Counter, deque
+from dataclasses import replace
 from functools import partial
 from math import inf
 
 import pytest
 
 from kvgate.costs.step import StepCosts
-from kvgate.engine.scheduling.job import Job, Sampling, Urgency
+from kvgate.engine.scheduling.job import Adapter, Job, Sampling, Urgency
 from kvgate.engine.scheduling.plan import PENDING, Chunk
 from kvgate.engine.scheduling.report import Finish
 from kvgate.engine.scheduling.scheduler import Scheduler
 from kvgate.engine.scheduling.sequence import MAX_PREEMPTIONS
-from support.runner import FakeRunner, expected_output
+from support.runner import FakeRunner, expected_output, expected_score
 
 COSTS = StepCosts(0.01, 0.002, 1e-6, 0.002, 1e-6, error=0.05)
 ARRIVAL_STEPS = 150
+ADAPTERS = [None] * 4 + [Adapter(name, name) for name in "abcd"]
 
 
 def random_job(rng, job_id, stems, now_s):
@@ -27,7 +29,8 @@ def random_job(rng, job_id, stems, now_s):
         max_prefill_s=rng.choice([inf, 0.05]),
         background=rng.random() < 0.15,
     )
-    return Job(job_id, prompt, rng.randint(1, 70), cache_scope=rng.choice([None, b"a", b"a", b"b"]), urgency=urgency)
+    job = Job(job_id, prompt, rng.randint(1, 70), cache_scope=rng.choice([None, b"a", b"a", b"b"]), urgency=urgency)
+    return replace(job, adapter=rng.choice(ADAPTERS), scores_prompt=rng.random() < 0.1)
 
 
 def guess_at_random(rng, openings):
@@ -43,6 +46,7 @@ def guess_at_random(rng, openings):
 def run_schedule(seed):
     rng = random.Random(seed)
     runner = FakeRunner(total_blocks=rng.randint(10, 24), step_tokens=rng.choice([3, 17, 64]), step_sequences=8)
+    runner.adapter_slots = rng.randint(1, 3)
     scheduler = Scheduler(runner.capacity)
     stems = [[rng.randrange(90) for _ in range(64)] for _ in range(3)]
     plans_ahead, guesser = rng.choice([(0, None), (0, partial(guess_at_random, rng)), (1, None)])
@@ -74,6 +78,10 @@ def run_schedule(seed):
                     assert job.urgency.background or preemptions[job.id] <= MAX_PREEMPTIONS
                     continue
                 assert job.id in live
+                if job.scores_prompt and progress.tokens and not outputs[job.id]:
+                    assert progress.prompt_scores == [expected_score(token, 0) for token in job.prompt[1:]]
+                else:
+                    assert not progress.prompt_scores
                 outputs[job.id] += progress.tokens
                 seen["confirmed"] += len(progress.tokens) > 1
                 if progress.finish:

@@ -1,55 +1,12 @@
-from collections import defaultdict
-
 import pytest
 
-from kvgate.costs.step import StepCosts
-from kvgate.engine.calibration import work_of
-from kvgate.engine.scheduling.job import Job, Urgency
+from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.pool import BlockLeakError
 from kvgate.engine.scheduling.prefix import block_keys
 from kvgate.engine.scheduling.report import Finish
-from kvgate.engine.scheduling.scheduler import STARVATION_STEPS, Scheduler
-from support.runner import EOS, FakeRunner, expected_output
-
-COSTS = StepCosts(0.01, 0.001, 0.0, 0.002, 0.0)
-
-
-def prompt(length, salt=0):
-    return [(salt + 7 * position) % 89 for position in range(length)]
-
-
-class Bench:
-    """A scheduler whose steps take just what COSTS says."""
-
-    def __init__(self, **runner_settings):
-        self.runner = FakeRunner(**runner_settings)
-        self.scheduler = Scheduler(self.runner.capacity)
-        self.now_s = 0.0
-        self.outputs, self.times, self.ended, self.preempted = defaultdict(list), defaultdict(list), {}, []
-
-    def submit(self, job_id, tokens, max_tokens=4, scope=None, **urgency):
-        self.scheduler.submit(Job(job_id, tokens, max_tokens, cache_scope=scope, urgency=Urgency(**urgency)))
-
-    def step(self):
-        plan = self.scheduler.plan(self.now_s, COSTS)
-        self.now_s += COSTS.of_step(work_of(plan))
-        for progress in self.scheduler.commit(plan, self.runner.run(plan), self.now_s):
-            self.outputs[progress.job_id] += progress.tokens
-            self.times[progress.job_id] += [self.now_s] * len(progress.tokens)
-            if progress.finish:
-                self.ended[progress.job_id] = progress
-            elif not progress.blocks:
-                self.preempted.append(progress.job_id)
-        self.scheduler.audit()
-        return {chunk.job_id: len(chunk.tokens) for chunk in plan}
-
-    def finish(self):
-        plans = []
-        while self.scheduler.busy:
-            plans.append(self.step())
-            assert len(plans) < 5000
-        assert self.scheduler.load().held_blocks == 0
-        return plans
+from kvgate.engine.scheduling.scheduler import STARVATION_STEPS
+from support.runner import EOS, expected_output
+from support.scheduling import Bench, prompt
 
 
 def test_a_step_mixes_decodes_with_a_prefill_chunk_under_one_token_budget():

@@ -1,0 +1,69 @@
+"""One tiny model, run in each of the ways that must not change a reply."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from unittest import mock
+
+from kvgate.engine.core import EngineCore
+from kvgate.engine.gpu.overlap import OverlappingRunner
+from kvgate.engine.model.devices import StepLimits
+from kvgate.engine.runner import DecoderRunner
+from kvgate.engine.speculation.lookup import Lookup
+from kvgate.engine.speculation.speculator import Speculating
+from kvgate.engine.steering.grammars import Grammars
+from kvgate.engine.text.tokenizer import Tokenizer
+from support.decoders import Outcome, load, run_jobs
+
+WAYS = ("batched", "chunked and preempted", "overlapped", "speculating")
+
+
+@dataclass
+class TinyModel:
+    folder: Path
+
+    @cached_property
+    def loaded(self):
+        return load("cpu", self.folder)
+
+    def runner(self, runner_type=DecoderRunner, blocks=128, step_tokens=512, step_sequences=128):
+        config, decoder = self.loaded
+        grammars = Grammars(lambda: Tokenizer(self.folder).for_grammars(config.vocab_size))
+        return runner_type(config, decoder, blocks, StepLimits(step_tokens, step_sequences), grammars=grammars)
+
+    def run(self, jobs, may_fail=False):
+        return run_jobs(EngineCore(self.runner()), jobs, may_fail)
+
+    def run_alone(self, jobs):
+        whole = Outcome()
+        for job in jobs:
+            outcome = self.run([job])
+            for name in ("tokens", "scores", "prompt_scores", "finishes"):
+                getattr(whole, name).update(getattr(outcome, name))
+        return whole
+
+    def run_another_way(self, way, jobs, replies):
+        """`replies` are what it guesses from."""
+        if way == "batched":
+            return self.run(jobs)
+        if way == "speculating":
+            return self._run_guessing(jobs, replies)
+        runner = self.runner(OverlappingRunner if way == "overlapped" else DecoderRunner, 9, 11, 8)
+        outcome = run_jobs(EngineCore(runner), jobs)
+        assert outcome.preemptions
+        return outcome
+
+    def _run_guessing(self, jobs, replies):
+        def guess(_, openings, *__):
+            """Right, but for every fifth position."""
+            for opening in openings:
+                start = len(opening.sequence.tokens) - opening.sequence.prompt_tokens
+                truth = list(enumerate([*replies[opening.sequence.id], *b"past the end"]))[start : start + opening.most]
+                opening.chunk.guesses = [token if index % 5 < 4 else (token + 1) % 256 for index, token in truth]
+
+        core = EngineCore(Speculating(self.runner(), ngram=True))
+        core.calibrate()
+        with mock.patch.object(Lookup, "guess", guess):
+            outcome = run_jobs(core, jobs)
+        assert outcome.confirmed > 2 * len(jobs)
+        return outcome
