@@ -1,4 +1,4 @@
-"""Fifty JSON schemas, each with a request that calls for it. Between them they use every kind of keyword."""
+"""Fifty varied JSON schemas, model-written, each under the thing that its prompt asks for."""
 
 from typing import Any
 

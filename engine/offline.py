@@ -166,7 +166,7 @@ class Engine:
 
     def _find_adapters(self, adapter: object, prompts: int) -> list[Adapter | None]:
         """They are read at every call, so a folder that has been trained further is never taken for its old self."""
-        given = adapter if isinstance(adapter, list | tuple) else [adapter] * prompts
+        given: Sequence[Any] = adapter if isinstance(adapter, list | tuple) else [adapter] * prompts
         if len(given) != prompts or not all(each is None or isinstance(each, str | PathLike) for each in given):
             raise ValueError("adapter must be a folder, or a list with a folder or None for each prompt")
         found = {each: find_adapter(fspath(each), self._config, self._max_adapter_rank) for each in set(given) - {None}}

@@ -47,7 +47,7 @@ def draw(plan: Plan, logits: Tensor, steering: Steering, *, may_wait: bool, pend
         extras = [chunk.extras for chunk in plan if chunk.sampling for _ in range(1 + len(chunk.guesses))]
         counts = {row: each.top_scores for row, each in enumerate(extras) if each and each.top_scores is not None}
         scores = Scores(logits, counts) if counts else None
-        steering.apply(logits, plan, pending)
+        steering.apply(logits, plan, pending, may_wait=may_wait)
         tokens = _sample(plan, logits, may_wait)
         if scores:
             scores.choose_among(tokens)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 CACHED_GRAMMARS = 64
 CACHED_CHARACTERS = 2**20  # of their sources, which is the only measure of their size that there is
+_DEAD_END = "it allows no token here, and is not complete"
 _THREADS = 2  # so that one slow grammar holds up no other
 # Fewer masks are done before other threads would wake, and a small host has no core to spare.
 LEAST_SHARED_OUT = 8 if (os.cpu_count() or 1) >= 4 else math.inf
@@ -87,11 +88,11 @@ class _Guide:
 
     @property
     def error(self) -> str | None:
-        if self.matcher.is_error():
-            return f"the grammar could not be followed after {len(self._tokens)} tokens: {_cause(self.matcher)}"
-        if self.complete and not self.accepting:
-            return f"the grammar allows no way to go on after {len(self._tokens)} tokens"
-        return None
+        if not self.matcher.is_error() and (not self.complete or self.accepting):
+            return None
+        return (
+            f"the grammar could not be followed after {len(self._tokens)} tokens: {_cause(self.matcher) or _DEAD_END}"
+        )
 
     @property
     def accepting(self) -> bool:
@@ -124,4 +125,5 @@ class _Guide:
 
 def _cause(matcher: "LLMatcher") -> str:
     """Later lines may quote the grammar or the reply, which no log should hold."""
-    return matcher.get_error().strip().partition("\n")[0]
+    cause = matcher.get_error().strip().partition("\n")[0]
+    return _DEAD_END if cause.startswith("NoExtension") else cause

@@ -73,7 +73,7 @@ class Steering:
     def __init__(self) -> None:
         self._tallies: WeakKeyDictionary[Extras, _Tally] = WeakKeyDictionary()
 
-    def apply(self, logits: Tensor, plan: Plan, pending: Pending | None) -> None:
+    def apply(self, logits: Tensor, plan: Plan, pending: Pending | None, *, may_wait: bool) -> None:
         """`logits` has the rows that the plan samples from."""
         edits, end = _Edits(), 0
         masks: dict[int, bytes] = {}
@@ -105,7 +105,7 @@ class Steering:
         _edit(logits, edits.counts, torch.sub)
         masks.update(zip(guides, next_masks(list(guides.values()), logits.shape[1]), strict=True))
         if masks:
-            _forbid(logits, masks)
+            _forbid(logits, masks, may_wait)
 
 
 def _edit(logits: Tensor, edits: Sequence[_Edit], combine: Callable[[Tensor, Tensor], Tensor]) -> None:
@@ -115,9 +115,9 @@ def _edit(logits: Tensor, edits: Sequence[_Edit], combine: Callable[[Tensor, Ten
         logits.index_put_(places, combine(logits[places], beside(logits, np.concatenate(values))))
 
 
-def _forbid(logits: Tensor, masks: dict[int, bytes]) -> None:
+def _forbid(logits: Tensor, masks: dict[int, bytes], may_wait: bool) -> None:
     width = logits.shape[1]
-    if logits.is_cpu:  # numpy's lookup is several times as fast as torch's, and one row stays in the cache
+    if logits.is_cpu and may_wait:  # numpy's lookup is several times as fast as torch's, and one row stays in the cache
         rows = logits.numpy()
         for row, mask in masks.items():
             rows[row] += _ADDITIONS.take(np.frombuffer(mask, np.uint8), 0, mode="clip").ravel()[:width]

@@ -1,4 +1,5 @@
 import math
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from kvgate.engine import Completion, Engine, ModelError
 from kvgate.engine.runner import DecoderRunner
+from support.adapters import peft_logits, write_adapter
 from support.checkpoints import edit_config, write_checkpoint
 
 PROMPTS = ["Once upon a time, in a land far away", "Hi"]
@@ -78,6 +80,54 @@ def test_top_k_and_top_p_reach_the_sampler(engine, narrow):
     assert engine.generate(["Hi"], max_tokens=8, temperature=2, **narrow) == engine.generate(["Hi"], max_tokens=8)
 
 
+def test_penalties_biases_min_p_and_stop_token_ids_reach_the_engine(engine):
+    def reply(**options):
+        return engine.generate(["Hi"], max_tokens=12, **options)[0]
+
+    assert reply(temperature=2, min_p=1) == reply()
+    assert reply(logit_bias={97: 100}).text == "a" * 12
+    stopped = reply(logit_bias={97: 100}, stop_token_ids=[97])
+    assert (stopped.tokens, stopped.finish_reason) == ([97], "stop")
+    bias = dict.fromkeys(b"abc", 5)
+    for penalty in ("presence_penalty", "frequency_penalty", "repetition_penalty"):
+        assert len(set(reply(logit_bias=bias, **{penalty: 2}).tokens)) > len(set(reply(logit_bias=bias).tokens))
+
+
+def test_a_reply_s_logprobs_are_those_that_it_gets_as_a_prompt(engine):
+    [reply] = engine.generate(["Hi"], max_tokens=20, temperature=1, logprobs=2, ignore_eos=True)
+    [echo] = engine.generate([[*b"Hi", *reply.tokens]], max_tokens=1, logprobs=2, prompt_logprobs=True)
+    assert (len(reply.logprobs), reply.prompt_logprobs) == (20, None)
+    assert echo.prompt_logprobs[1:] == reply.logprobs
+
+
+@pytest.mark.parametrize(
+    ("asked", "pattern"),
+    [
+        ({"json": {"enum": [[1], "é"]}}, r'\[\s*1\s*\]|"é"'),
+        ({"regex": "[0-9]{3}x"}, "[0-9]{3}x"),
+        ({"choice": ["yes", "no"]}, "yes|no"),
+        ({"grammar": 'start: "<" ("a" | "b") ">"'}, "<[ab]>"),
+    ],
+)
+def test_structured_outputs_shape_every_reply(engine, asked, pattern):
+    for reply in engine.generate(PROMPTS, max_tokens=60, temperature=1, seed=0, structured_outputs=asked):
+        assert (bool(re.fullmatch(pattern, reply.text)), reply.finish_reason) == (True, "stop")
+
+
+def test_each_prompt_may_have_its_own_adapter_with_more_of_them_than_slots(folder, tmp_path):
+    engine, prompt = Engine(folder, device="cpu", kv_tokens=512, max_resident_adapters=1), PROMPTS[0]
+    adapters = [None, *(write_adapter(tmp_path / str(seed), folder, seed=seed) for seed in range(2))]
+    replies = engine.generate([prompt] * 6, max_tokens=8, ignore_eos=True, adapter=adapters * 2)
+    assert replies[:3] == replies[3:]
+    assert len({tuple(reply.tokens) for reply in replies}) == 3
+    for adapter, reply in zip(adapters, replies, strict=False):
+        assert peft_logits(folder, adapter, [*prompt.encode(), *reply.tokens])[-9:-1].argmax(1).tolist() == reply.tokens
+    write_adapter(adapters[1], folder, seed=1)
+    assert engine.generate([prompt], max_tokens=8, ignore_eos=True, adapter=adapters[1]) == [replies[2]]
+    with pytest.raises(ModelError):
+        engine.generate([prompt], adapter=tmp_path)
+
+
 def test_a_reply_whose_logits_are_not_finite_fails_alone(engine, tmp_path):
     path = write_checkpoint(tmp_path) / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
@@ -116,6 +166,18 @@ def test_a_reply_whose_logits_are_not_finite_fails_alone(engine, tmp_path):
         ({"stop": [""]}, "stop"),
         ({"stop": [7]}, "stop"),
         ({"ignore_eos": "no"}, "ignore_eos"),
+        ({"min_p": 1.5}, "min_p"),
+        ({"presence_penalty": -3}, "presence_penalty"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"logit_bias": {258: 1}}, "a token of logit_bias must be an integer from 0 to 257"),
+        ({"logit_bias": {1: math.nan}}, "a value of logit_bias"),
+        ({"stop_token_ids": 5}, "stop_token_ids must be a list"),
+        ({"logprobs": True}, "logprobs"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs .* one key"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs cannot be used"),
+        ({"structured_outputs": {"json": {"enum": {1}}}}, "structured_outputs cannot be used"),
+        ({"structured_outputs": {"regex": "a"}, "stop": "a"}, "leave out stop"),
+        ({"adapter": [None, None]}, "for each prompt"),
     ],
 )
 def test_a_bad_argument_is_named(engine, arguments, message):

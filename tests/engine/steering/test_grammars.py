@@ -78,7 +78,7 @@ def test_a_stop_token_ends_a_reply_only_where_the_grammar_could(tiny):
     ("grammar", "message"),
     [
         ("start: missing", "does not compile"),
-        ('start: "ab" loop\nloop: "c" loop2\nloop2: loop2 "d"', "after 2 tokens|after 3 tokens"),
+        ('start: "ab" loop\nloop: "c" loop2\nloop2: loop2 "d"', "allows no token here"),
     ],
 )
 def test_a_grammar_that_fails_ends_its_job_alone(tiny, grammar, message):
