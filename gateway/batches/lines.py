@@ -1,0 +1,136 @@
+"""Reads an input file's lines. What is inside a line's `body` is judged later, as any request is."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from kvgate.gateway.openai.fields import Fields, is_crowded
+from kvgate.gateway.batches.objects import Line, Problem
+from kvgate.policies.decisions import RefusedError
+
+MAX_CUSTOM_ID_CHARS = 512
+_PAGE_LINES = 500
+_PAGE_BYTES = 1 << 20
+_UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+class BadFileError(Exception):
+    """No line of the file is run."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.problem = Problem(code, message)
+
+
+class Place(NamedTuple):
+    offset: int = 0
+    lines_before: int = 0  # blank ones too, so that a number is the one that an editor shows
+
+
+class Page(NamedTuple):
+    lines: list[tuple[Line, Problem | None]]
+    next: Place | None
+
+
+class _BadLineError(Exception):
+    def __init__(self, code: str, complaint: str, param: str | None = None) -> None:
+        self.code, self.complaint, self.param = code, complaint, param
+
+
+def check_page(path: Path, place: Place, endpoint: str, max_line_bytes: int) -> Page:
+    """The next few lines that are not blank. Raises BadFileError."""
+    lines: list[tuple[Line, Problem | None]] = []
+    start, number = place
+    with path.open("rb") as file:
+        if file.read(2) in _UTF_16_MARKS:
+            raise BadFileError("invalid_encoding", "The file is in UTF-16 or UTF-32. Save it as UTF-8.")
+        file.seek(start)
+        while len(lines) < _PAGE_LINES and start < place.offset + _PAGE_BYTES:
+            if not (raw := file.readline(max_line_bytes + len(b"\r\n"))):
+                return Page(lines, None)
+            number += 1
+            if len(raw.rstrip(b"\r\n")) > max_line_bytes:
+                _skip_rest(file, raw)
+                message = f"Line {number} is over the limit of {max_line_bytes} bytes."
+                lines.append((Line(number, start, 0, None), Problem("line_too_long", message, None, number)))
+            elif raw.removeprefix(codecs.BOM_UTF8).strip():
+                custom_id, problem = _check(raw, number, endpoint)
+                lines.append((Line(number, start, len(raw), custom_id), problem))
+            start = file.tell()
+    return Page(lines, Place(start, number))
+
+
+def read_body(path: Path, line: Line, traffic_class: str | None) -> bytes:
+    """Of a line that `check_page` passed. As a header would, `traffic_class` beats the body's own."""
+    with path.open("rb") as file:
+        file.seek(line.start)
+        body = _load(file.read(line.length)).get("body")
+    return _dump(body | {"task_type": traffic_class} if traffic_class else body)
+
+
+def _skip_rest(file: BinaryIO, piece: bytes) -> None:
+    while piece and not piece.endswith(b"\n"):
+        piece = file.readline(_PAGE_BYTES)
+
+
+def _check(raw: bytes, number: int, endpoint: str) -> tuple[str | None, Problem | None]:
+    custom_id = None
+    try:
+        fields = _load(raw)
+        custom_id = _custom_id(fields)
+        _check_request(fields, endpoint)
+    except _BadLineError as error:
+        return custom_id, Problem(error.code, f"Line {number} {error.complaint}.", error.param, number)
+    except RefusedError as error:
+        return custom_id, Problem("invalid_request", f"Line {number}: {error}", error.ruling.param, number)
+    return custom_id, None
+
+
+def _load(raw: bytes) -> Fields:
+    try:
+        text = raw.decode("utf-8-sig")  # files that were joined have a mark on a later line too
+        if is_crowded(text):
+            raise _BadLineError("invalid_json_line", "holds too many values")
+        values = json.loads(text.rstrip("\r\n"))
+    except UnicodeDecodeError as error:
+        raise _BadLineError("invalid_encoding", f"is not valid UTF-8, at byte {error.start + 1}") from None
+    except json.JSONDecodeError as error:
+        complaint = f"is not valid JSON: {error.msg} (column {error.pos + 1}). Write one whole object on each line"
+        raise _BadLineError("invalid_json_line", complaint) from None
+    except (ValueError, RecursionError):
+        raise _BadLineError("invalid_json_line", "is nested too deep, or holds too long a number") from None
+    if not isinstance(values, dict):
+        raise _BadLineError("invalid_json_line", "must be one JSON object")
+    return Fields(values)
+
+
+def _dump(body: object) -> bytes:
+    """Half of a surrogate pair stays the escape that it was, and is refused with the body's other faults."""
+    return json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+
+
+def _custom_id(fields: Fields) -> str:
+    if not (custom_id := fields.text("custom_id", MAX_CUSTOM_ID_CHARS)):
+        raise _BadLineError("missing_custom_id", "has no `custom_id`", "custom_id")
+    try:
+        custom_id.encode()
+    except UnicodeEncodeError:
+        raise fields.invalid("custom_id", "holds half of a surrogate pair, which is not valid Unicode") from None
+    return custom_id
+
+
+def _check_request(fields: Fields, endpoint: str) -> None:
+    fields.allow(("custom_id", "method", "url", "body"))
+    if fields.get("method") != "POST":
+        raise _BadLineError("invalid_method", 'must have `"method": "POST"`', "method")
+    if fields.get("url") != endpoint:
+        raise _BadLineError("mismatched_url", f'must have `"url": "{endpoint}"`, the batch\'s endpoint', "url")
+    if "body" not in fields:
+        raise fields.invalid("body", "is required")
+    if (body := fields.child("body")).flag("stream"):
+        raise body.invalid("stream", "must be false in a batch, whose replies are written to a file")
+    try:
+        _dump(fields.get("body"))
+    except RecursionError:
+        raise fields.invalid("body", "is nested too deep") from None

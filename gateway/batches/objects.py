@@ -1,0 +1,137 @@
+"""Files, jobs and results, as they are stored and as OpenAI's clients read them."""
+
+import json
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from kvgate.gateway.openai.request import Route
+
+WINDOW = "24h"
+WINDOW_S = 24 * 3600
+KEEP_S = 30 * 24 * 3600  # a finished job, and a file that names no shorter time
+SHORTEST_KEEP_S = 3600
+MAX_LISTED_ERRORS = 100
+ROUTES: dict[str, Route] = {"/v1/chat/completions": "chat", "/v1/completions": "text_completion"}
+
+Ending = Literal["completed", "failed", "expired", "cancelled"]
+Status = Literal["validating", "in_progress", "finalizing", "cancelling"] | Ending
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by age, so a list can go on after one that has been deleted."""
+    return f"{prefix}{time.time_ns():016x}{secrets.token_hex(6)}"
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    id: str
+    tenant: str
+    filename: str
+    purpose: Literal["batch", "batch_output"]
+    bytes: int
+    created_at: int
+    expires_at: int
+
+    def public(self) -> dict[str, Any]:
+        shown = ("id", "bytes", "created_at", "expires_at", "filename", "purpose")
+        return {"object": "file", **{name: getattr(self, name) for name in shown}, "status": "processed"}
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    id: str
+    tenant: str
+    plan: str | None  # the `X-Tenant-Plan` that it came with
+    traffic_class: str | None  # the `X-Traffic-Class`
+    endpoint: str
+    input_file_id: str
+    metadata: str  # JSON
+    keep_output_s: int
+    created_at: int
+    expires_at: int
+    gateway: str | None = None  # the one that runs it; None once it has ended
+    status: Status = "validating"
+    ending: Ending | None = None  # decided before the result files are written
+    errors: str = "[]"  # JSON
+    model: str | None = None
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+    bytes: int = 0  # of its lines and results, until they become files
+    total: int = 0
+    completed: int = 0
+    failed: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    in_progress_at: int | None = None
+    finalizing_at: int | None = None
+    cancelling_at: int | None = None
+    ended_at: int | None = None
+
+    @property
+    def request_counts(self) -> dict[str, int]:
+        return {"total": self.total, "completed": self.completed, "failed": self.failed}
+
+    def public(self) -> dict[str, Any]:
+        shown = ("id", "endpoint", "model", "status", "input_file_id", "output_file_id", "error_file_id")
+        times = ("created_at", "expires_at", "in_progress_at", "finalizing_at", "cancelling_at")
+        endings = ("completed", "failed", "expired", "cancelled")
+        errors = json.loads(self.errors)
+        return {
+            "object": "batch",
+            **{name: getattr(self, name) for name in (*shown, *times)},
+            **{f"{ending}_at": self.ended_at if self.status == ending else None for ending in endings},
+            "completion_window": WINDOW,
+            "errors": {"object": "list", "data": errors} if errors else None,
+            "request_counts": self.request_counts,
+            "usage": {
+                "input_tokens": self.input_tokens,
+                "input_tokens_details": {"cached_tokens": self.cached_tokens},
+                "output_tokens": self.output_tokens,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": self.input_tokens + self.output_tokens,
+            },
+            "metadata": json.loads(self.metadata),
+        }
+
+
+class Problem(NamedTuple):
+    """Why a line, or with no `line` the whole job, was not run."""
+
+    code: str
+    message: str
+    param: str | None = None
+    line: int | None = None
+
+
+class Line(NamedTuple):
+    """Where a request is in the input file."""
+
+    number: int
+    start: int
+    length: int
+    custom_id: str | None
+
+
+class Answer(NamedTuple):
+    """The reply that a line would have had over HTTP."""
+
+    line: Line
+    status: int
+    request_id: str
+    body: bytes  # JSON, on one line
+
+    def encode(self) -> bytes:
+        response = {"status_code": self.status, "request_id": self.request_id}
+        head = _result(self.line.number, self.line.custom_id, error=None, response=response)
+        return b'%s, "body": %s}}\n' % (head.removesuffix(b"}}"), self.body)
+
+
+def encode_problem(custom_id: str | None, problem: Problem) -> bytes:
+    return _result(problem.line, custom_id, response=None, error=problem._asdict()) + b"\n"
+
+
+def _result(number: int | None, custom_id: str | None, **outcome: object) -> bytes:
+    return json.dumps({"id": new_id("batch_req_"), "custom_id": custom_id, "line": number, **outcome}).encode()

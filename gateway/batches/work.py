@@ -1,0 +1,64 @@
+"""One unfinished job on this gateway: what it runs with, and what holds it up."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from kvgate.gateway.batches.errors import BatchError
+from kvgate.gateway.batches.objects import Batch
+from kvgate.gateway.batches.storage.folder import Folder
+from kvgate.gateway.batches.storage.room import Holder
+from kvgate.gateway.batches.window import Window
+from kvgate.gateway.http.lane import Lane
+from kvgate.gateway.policy import Policy
+from kvgate.gateway.service import Gateway
+from kvgate.policies.decisions import RefusedError
+from kvgate.policies.request import Caller
+
+
+@dataclass(slots=True)
+class Work:
+    gateway: Gateway
+    folder: Folder
+    lane: Lane
+    window: Window
+    batch: Batch  # as the last tick found it
+    is_over: bool = False  # cancelled or expired
+    has_turn: bool = False  # among its tenant's jobs
+    no_room: str | None = None  # the limit that its results have reached
+    fault: str | None = None  # of the disk
+    changed: asyncio.Event = field(default_factory=asyncio.Event)  # set on every tick too
+
+    @property
+    def tick_s(self) -> float:
+        return self.gateway.limits.batch_tick_s
+
+    @property
+    def held_by(self) -> str | None:
+        if self._identify() is None:
+            return "unknown_tenant"
+        return self.fault or self.no_room or (None if self.has_turn else "earlier_jobs")
+
+    def caller(self) -> Caller | None:
+        """The tenant on today's terms. None while no line may start."""
+        return self._identify() if self.gateway.loading_over.is_set() and not self.gateway.draining else None
+
+    def engine_is_up(self, backend: str) -> bool:
+        return backend in self.gateway.fleet.engines and self.gateway.dispatcher.states()[backend].up
+
+    async def pause(self, error: BatchError) -> None:
+        self.fault = error.code
+        await asyncio.sleep(self.tick_s)
+        self.fault = None
+
+    def _identify(self) -> Caller | None:
+        policy, tenant = self.gateway.policy, self.batch.tenant
+        if listed := policy.contract.tenants.get(tenant):
+            return Caller(tenant, listed.terms)
+        try:
+            return policy.identity.identify(api_key=None, tenant_id=tenant, plan=self.batch.plan)
+        except RefusedError:
+            return None
+
+
+def holder_of(policy: Policy, tenant: str) -> Holder:
+    return Holder(tenant, tenant in policy.contract.tenants)
