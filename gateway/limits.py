@@ -1,4 +1,4 @@
-"""The gateway's bounds on size and time. docs/http.md and docs/serving.md state them."""
+"""The gateway's bounds on size and time. docs/http.md, docs/serving.md and docs/batches.md state them."""
 
 from dataclasses import dataclass
 
@@ -34,5 +34,17 @@ class Limits:
 
     store_timeout_s: float = 0.5  # for Redis to answer
     lease_s: float = 10.0  # what a gateway holds in Redis outlives its last sign of life by this long
+
+    file_bytes: int = 200 << 20
+    upload_timeout_s: float = 900.0
+    batch_lines: int = 50_000
+    tenant_stored_bytes: int = 2 << 30  # of files, and of the results of unfinished jobs
+    stored_bytes: int = 20 << 30
+    tenant_stored_objects: int = 5_000  # files, and as many jobs
+    stored_objects: int = 100_000
+    tenant_unfinished_batches: int = 100
+    unfinished_batches: int = 1_000
+    disk_spare_bytes: int = 256 << 20  # left free, so that usage can be saved and files deleted
+    batch_tick_s: float = 1.0  # jobs are looked over this often, and their pauses count in these
 
     watch_every_s: float = 0.5  # the contract file

@@ -78,6 +78,9 @@ class Gateway:
         self.started = False
         self.draining = False
         self.in_flight = 0
+        self.duties: list[
+            Callable[[], Coroutine[None, None, None]]
+        ] = []  # of the parts built on it; cancelled at the end
         self._idle = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -145,6 +148,8 @@ class Gateway:
                 self._spawn(self.member.run())
             if self.file is not None:
                 self._spawn(self._follow(self.file))
+            for duty in self.duties:
+                self._spawn(duty())
             self.started = True
             yield
 

@@ -8,12 +8,13 @@ from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.report import Load
 from kvgate.gateway.backend_state import UNLIMITED_TOKENS, BackendState, ReplicaState, is_sized
 from kvgate.gateway.backends.upstream.watch import Watch
+from kvgate.gateway.batches.runner import Runner
 from kvgate.gateway.service import Gateway
 
 _BLOCK_COUNTS = ("total_blocks", "held_blocks", "cached_blocks", "free_blocks")
 
 
-async def status_of(gateway: Gateway) -> dict[str, Any]:
+async def status_of(gateway: Gateway, batches: Runner) -> dict[str, Any]:
     usage = await gateway.quotas.usage()
     contract, states, scores = gateway.policy.contract, gateway.dispatcher.states(), gateway.telemetry.attainment()
     tenants = scores["tenants"]
@@ -39,6 +40,7 @@ async def status_of(gateway: Gateway) -> dict[str, Any]:
         "store": gateway.member and gateway.member.status(),
         "classes": scores["classes"],
         "tenants": tenants,
+        "batches": batches.status(),
         "decisions": gateway.telemetry.latest.report(),
     }
 

@@ -13,7 +13,6 @@ from kvgate.gateway.batches.window import Seat
 from kvgate.gateway.batches.work import Work
 from kvgate.gateway.http.lane import Result
 from kvgate.policies.decisions import Reason
-from kvgate.policies.request import Caller
 
 MAX_STRIKES = 5
 _LONGEST_PAUSE = 30  # in ticks, for a line that no backend started
@@ -56,7 +55,7 @@ class Flight:
             except StorageError as error:  # the answers stay in memory, and no more lines start
                 await work.pause(error)
                 continue
-            while ahead and (caller := work.caller()) and not work.no_room and self._has_room(caller):
+            while ahead and work.may_start_lines and not work.no_room and self._has_room():
                 self._start(ahead.popleft())
             if ahead or (is_read and self._tasks):
                 await work.changed.wait()
@@ -66,8 +65,8 @@ class Flight:
             await self._work.folder.call(results.save, self._work.batch, answers)
             del self._unsaved[: len(answers)]
 
-    def _has_room(self, caller: Caller) -> bool:
-        self._seat.weight = caller.terms.weight
+    def _has_room(self) -> bool:
+        self._seat.weight = self._work.require_caller().terms.weight
         return self._work.window.has_room(self._seat)
 
     def _start(self, line: Line) -> None:
@@ -87,8 +86,8 @@ class Flight:
         body = await work.folder.work(read_body, self._path, line, work.batch.traffic_class)
         strikes, pause, successes = 0, 1, self._successes
         while True:
-            if caller := work.caller():
-                result = await self._try(caller, body)
+            if work.may_start_lines:
+                result = await self._try(body)
                 if not _may_succeed_later(result):
                     break
                 if result.backend is not None:
@@ -102,7 +101,7 @@ class Flight:
         self._successes += result.status == 200
         self._unsaved.append(Answer(line, result.status, result.request_id, result.body))
 
-    async def _try(self, caller: Caller, body: bytes) -> Result:
+    async def _try(self, body: bytes) -> Result:
         seat, work = self._seat, self._work
         admitted = 0
 
@@ -114,12 +113,12 @@ class Flight:
             work.changed.set()
 
         try:
-            return await work.lane.run(caller, ROUTES[work.batch.endpoint], body, on_admitted)
+            return await work.lane.run(work.require_caller, ROUTES[work.batch.endpoint], body, on_admitted)
         finally:
             seat.approaching += admitted
             seat.admitted -= admitted
 
 
 def _may_succeed_later(result: Result) -> bool:
-    missed_own_deadline = result.refusal is not None and result.refusal.reason is Reason.DEADLINE_UNREACHABLE
-    return result.status in (429, 503) and not missed_own_deadline
+    reason = result.refusal and result.refusal.reason
+    return result.status in (429, 503) or reason is Reason.UNKNOWN_TENANT

@@ -11,7 +11,7 @@ from kvgate.gateway.batches.window import Window
 from kvgate.gateway.http.lane import Lane
 from kvgate.gateway.policy import Policy
 from kvgate.gateway.service import Gateway
-from kvgate.policies.decisions import RefusedError
+from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.request import Caller
 
 
@@ -34,13 +34,29 @@ class Work:
 
     @property
     def held_by(self) -> str | None:
-        if self._identify() is None:
-            return "unknown_tenant"
+        if self.caller is None:
+            return Reason.UNKNOWN_TENANT
         return self.fault or self.no_room or (None if self.has_turn else "earlier_jobs")
 
+    @property
     def caller(self) -> Caller | None:
-        """The tenant on today's terms. None while no line may start."""
-        return self._identify() if self.gateway.loading_over.is_set() and not self.gateway.draining else None
+        """The tenant on today's terms, or None if the contract no longer knows it."""
+        policy, tenant = self.gateway.policy, self.batch.tenant
+        if listed := policy.contract.tenants.get(tenant):
+            return Caller(tenant, listed.terms)
+        try:
+            return policy.identity.identify(api_key=None, tenant_id=tenant, plan=self.batch.plan)
+        except RefusedError:
+            return None
+
+    @property
+    def may_start_lines(self) -> bool:
+        return self.gateway.loading_over.is_set() and not self.gateway.draining and self.caller is not None
+
+    def require_caller(self) -> Caller:
+        if (caller := self.caller) is None:
+            raise RefusedError(Reason.UNKNOWN_TENANT, "The batch's tenant has left the contract.", rule="tenants")
+        return caller
 
     def engine_is_up(self, backend: str) -> bool:
         return backend in self.gateway.fleet.engines and self.gateway.dispatcher.states()[backend].up
@@ -49,15 +65,6 @@ class Work:
         self.fault = error.code
         await asyncio.sleep(self.tick_s)
         self.fault = None
-
-    def _identify(self) -> Caller | None:
-        policy, tenant = self.gateway.policy, self.batch.tenant
-        if listed := policy.contract.tenants.get(tenant):
-            return Caller(tenant, listed.terms)
-        try:
-            return policy.identity.identify(api_key=None, tenant_id=tenant, plan=self.batch.plan)
-        except RefusedError:
-            return None
 
 
 def holder_of(policy: Policy, tenant: str) -> Holder:

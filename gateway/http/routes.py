@@ -1,7 +1,7 @@
 """Every route, and who may call it."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kvgate.gateway.batches.http.handlers import Handler, Handlers
+from kvgate.gateway.batches.runner import Runner
 from kvgate.gateway.http.access import ADMIN_KEY, METRICS_KEY, Operators
 from kvgate.gateway.http.decide import decide
 from kvgate.gateway.http.exchange import Exchange
@@ -32,6 +34,8 @@ def build_router(gateway: Gateway) -> Router:
     """Raises StartError for an operator key that cannot be used."""
     operators = Operators(gateway.options.public_bind)
     intake = Intake(gateway.limits)
+    batches = Runner(gateway)
+    gateway.duties.append(batches.run)
     started = int(time.time())
 
     def generate(route: request.Route) -> ASGIApp:
@@ -62,7 +66,7 @@ def build_router(gateway: Gateway) -> Router:
 
     async def status(scope: Scope, receive: Receive) -> Whole:
         operators.check(scope, (ADMIN_KEY,))
-        return json_reply(await status_of(gateway))
+        return json_reply(await status_of(gateway, batches))
 
     async def page(scope: Scope, receive: Receive) -> Whole:
         html, headers = live_page()
@@ -79,6 +83,7 @@ def build_router(gateway: Gateway) -> Router:
         "/v1/chat/completions": _Endpoint(gateway, _POST, generate("chat")),
         "/v1/completions": _Endpoint(gateway, _POST, generate("text_completion")),
         "/v1/models": _Endpoint(gateway, _GET, _answering(models)),
+        **{path: _by_method(gateway, each) for path, each in Handlers(gateway, intake, batches).by_path().items()},
         "/kvgate/decide": _Endpoint(gateway, _POST, _answering(decision)),
         "/tokenize": _Endpoint(gateway, _POST, _answering(tokens)),
         "/health": _Endpoint(gateway, _GET, _answering(health)),
@@ -118,11 +123,19 @@ class _Endpoint:
         if scope["method"] in self.methods:
             await self.app(scope, receive, send)
         else:
-            reply = whole_error(error_reply(405, f"This route takes {self.methods[0]}.", "method_not_allowed"))
+            methods = " or ".join(method for method in self.methods if method != "HEAD")
+            reply = whole_error(error_reply(405, f"This route takes {methods}.", "method_not_allowed"))
             await reply.send(send, {"allow": ", ".join(self.methods), "x-request-id": new_request_id()})
 
 
-def _answering(handler: Callable[[Scope, Receive], Awaitable[Whole]]) -> ASGIApp:
+def _by_method(gateway: Gateway, handlers: Mapping[str, Handler]) -> _Endpoint:
+    apps = {method: _answering(handler) for method, handler in handlers.items()}
+    if "GET" in apps:
+        apps["HEAD"] = apps["GET"]
+    return _Endpoint(gateway, tuple(apps), lambda scope, receive, send: apps[scope["method"]](scope, receive, send))
+
+
+def _answering(handler: Handler) -> ASGIApp:
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         label = None
         try:

@@ -33,6 +33,9 @@ function show(status) {
   byId("queues").replaceChildren(...tiles(status, loads));
   byId("backends").replaceChildren(backendTable(status));
   byId("tenants").replaceChildren(tenantTable(status));
+  byId("batch-jobs").hidden = !status.batches.unfinished;
+  byId("stored").textContent = `${count(status.batches.unfinished)} unfinished, ${count(Math.ceil(status.batches.stored_bytes / 2 ** 20))} MiB stored`;
+  byId("batches").replaceChildren(batchTable(status));
   byId("decisions").replaceChildren(decisionTable(status));
   main.hidden = byId("pause").hidden = false;
   main.classList.remove("stale");

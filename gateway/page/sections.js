@@ -132,6 +132,16 @@ function tenantTable(status) {
   return table(columns, rows, "No tenant has called lately.");
 }
 
+function batchTable(status) {
+  const rows = status.batches.jobs.map(({ id, tenant, status, held_by, request_counts: { total, completed, failed } }) => [
+    el("div", "", tenant, label(id)),
+    pill(held_by ? "warn" : "info", held_by ? `held: ${words(held_by)}` : words(status)),
+    el("div", "", bar([["good", completed], ["bad", failed]], total || 1), quiet(`${count(completed + failed)} of ${count(total)} lines`)),
+    count(failed),
+  ]);
+  return table({ "Tenant and job": "name", Status: "", Progress: "", Failed: "number" }, rows, "No job is running.");
+}
+
 // Cut short by the style alone, so that all of it is copied, found and shown on hovering.
 const label = (text) => Object.assign(el("div", "quiet label", text), { title: text });
 

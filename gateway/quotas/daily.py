@@ -113,17 +113,17 @@ class DailyUsage:
                 self._failing = False
 
     def _path(self) -> Path:
-        return (self._state_dir or _user_state_dir()) / FILE_NAME
+        return (self._state_dir or user_state_dir()) / FILE_NAME
 
 
-def _user_state_dir() -> Path:
+def user_state_dir() -> Path:
     stated = Path(os.environ.get("XDG_STATE_HOME", ""))
     if stated.is_absolute():  # XDG says to ignore a relative one
         return stated / "kvgate"
     try:
         return Path.home() / ".local" / "state" / "kvgate"
     except RuntimeError as error:
-        raise StateError("This user has no home folder to keep daily usage in. Set `state.dir`.") from error
+        raise StateError("This user has no home folder to keep state in. Set `state.dir`.") from error
 
 
 def _iso(day: int) -> str:

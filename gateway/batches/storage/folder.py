@@ -1,8 +1,8 @@
 """One service's folder, which gateways on one host may share, and the threads that touch it.
 
-    jobs.sqlite3     files, jobs, and the lines and results of unfinished jobs
-    files/ID         contents, put there only inside the transaction that adds the file's row
-    gateways/NAME/   a gateway's half-written files. It holds a lock on this folder for as long as it lives.
+jobs.sqlite3     files, jobs, and the lines and results of unfinished jobs
+files/ID         contents, put there only inside the transaction that adds the file's row
+gateways/NAME/   a gateway's half-written files. It holds a lock on this folder for as long as it lives.
 """
 
 import asyncio

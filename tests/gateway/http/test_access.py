@@ -35,13 +35,15 @@ def test_each_route_opens_only_to_its_own_keys(keyed):
         return {
             route.path
             for route in create_app(keyed.contract).routes
-            for method in ("GET", "POST")
+            for method in ("GET", "POST", "DELETE")
             if keyed.http.request(method, route.path, headers=key and bearer(key)).status_code not in (401, 405)
         }
 
     public = {"/health", "/ready"}
     assert opened_by(None) == opened_by("wrong") == public
-    assert opened_by(BETA) == public | {
+    files = {"/v1/files", "/v1/files/{id}", "/v1/files/{id}/content"}
+    batches = {"/v1/batches", "/v1/batches/{id}", "/v1/batches/{id}/cancel"}
+    assert opened_by(BETA) == public | files | batches | {
         "/v1/chat/completions",
         "/v1/completions",
         "/v1/models",
