@@ -9,15 +9,19 @@ import asyncio
 import json
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from random import Random
 
+from batch_jobs import client_of, requests, start_job
 from overload_cases import CLASSES, cases
 from serving import Timing, complete, get, random_prompt, serve
 
 from kvgate.lab.traffic import Arrival
 
 PROBE_TOKENS = 1024
+JOB_PROMPT_TOKENS, JOB_OUTPUT_TOKENS = (48, 900), (8, 32)
 
 
 async def prefill_tokens_per_second(port: int) -> float:
@@ -30,14 +34,32 @@ async def prefill_tokens_per_second(port: int) -> float:
 
 async def offer(port: int, arrivals: list[Arrival]) -> list[Timing]:
     """Open loop: each request is sent at its time, whatever became of the others."""
-    rng, started_s, requests = Random(), time.perf_counter(), []
+    rng, started_s, sent = Random(), time.perf_counter(), []
     for arrival in arrivals:
         prompt = random_prompt(rng, arrival.prompt_tokens)
         headers = {"X-Tenant-Id": arrival.tenant, "X-Traffic-Class": str(arrival.traffic_class)}
         await asyncio.sleep(started_s + arrival.at_s - time.perf_counter())
         request = complete(port, prompt, arrival.output_tokens, headers, arrival.leaves_after_s)
-        requests.append(asyncio.create_task(request))
-    return await asyncio.gather(*requests)
+        sent.append(asyncio.create_task(request))
+    return await asyncio.gather(*sent)
+
+
+@contextmanager
+def batch_job(port: int, lines: int) -> Iterator[dict[str, object]]:
+    """Enters once the job has its first results. What it yields is filled in at the end."""
+    done: dict[str, object] = {}
+    if not lines:
+        yield done
+        return
+    client = client_of(port)
+    batch_id = start_job(client, requests(lines, JOB_PROMPT_TOKENS, JOB_OUTPUT_TOKENS))
+    while not (first := client.batches.retrieve(batch_id)).request_counts.completed:
+        if first.status not in ("validating", "in_progress"):
+            raise SystemExit(f"the job did not run: {first}")
+        time.sleep(0.5)
+    yield done
+    last = client.batches.cancel(batch_id)
+    done["job"] = {"tokens": last.usage.total_tokens - first.usage.total_tokens, "failed": last.request_counts.failed}
 
 
 def verdict(arrival: Arrival, timing: Timing) -> str:
@@ -76,7 +98,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--fcfs-cap", type=int, help="try another cap on the baseline's requests in the house")
-    parser.add_argument("--scale", type=float, default=1, help="of rate-* and fcfs-*: the engine's prefill over 450")
+    parser.add_argument("--scale", type=float, default=1, help="of rate-*, fcfs-* and batch-*: prefill speed over 450")
     args = parser.parse_args()
     known = cases(args.fcfs_cap, args.scale)
     if unknown := set(args.cases) - set(known):
@@ -87,14 +109,15 @@ def main() -> None:
             for name, seed in [(name, seed) for name in names for seed in args.seeds]:
                 speed = asyncio.run(prefill_tokens_per_second(port))
                 arrivals = known[name].traffic(args.seconds, seed, speed)
-                timings = asyncio.run(offer(port, arrivals))
+                with batch_job(port, known[name].job_lines) as job:
+                    timings = asyncio.run(offer(port, arrivals))
                 refusals_s = sorted(t.ended_s for t in timings if t.status in (429, 503))
                 time.sleep(0.5)  # the last cancel takes a step
                 run = {"case": name, "seed": seed, "seconds": args.seconds, "prefill_tokens_per_second": round(speed)}
                 run["held_blocks_after"] = get(port, "/kvgate/status")["backends"]["default"]["kv"]["held_blocks"]
                 run["median_refusal_ms"] = round(1000 * refusals_s[len(refusals_s) // 2], 1) if refusals_s else None
                 run["groups"] = tally(arrivals, timings)
-                print(json.dumps(run | {"requests": list(map(row_of, arrivals, timings))}), flush=True)
+                print(json.dumps(run | job | {"requests": list(map(row_of, arrivals, timings))}), flush=True)
 
 
 if __name__ == "__main__":

@@ -29,12 +29,14 @@ MIX = (
 _CHAT_TOKENS = (sum(CHAT.prompt_tokens) + sum(CHAT.output_tokens)) / 2
 _CANCELLING_SHARE = 0.2
 _LONGEST_STAY_S = 4.0
+_JOB_LINES = 10_000
 
 
 @dataclass(frozen=True)
 class Case:
     contract: dict[str, Any]
     traffic: Callable[[float, int, float], list[Arrival]]  # from seconds, a seed and the engine's tokens a second
+    job_lines: int = 0  # of a batch job that runs all the while
 
 
 def first_come_first_served(cap: int) -> dict[str, Any]:
@@ -78,6 +80,7 @@ def cases(fcfs_cap: int | None = None, scale: float = 1) -> dict[str, Case]:
     return {
         **{f"rate-{rate}": mixed(scale * rate) for rate in (0.5, 1, 2, 3)},
         **{f"fcfs-{rate}": mixed(scale * rate, contract) for rate, contract in baselines.items()},
+        **{f"batch-{rate}": replace(mixed(scale * rate), job_lines=_JOB_LINES) for rate in (0.5, 1, 2)},
         "flood": Case(_TENANTS, _flood),
         "weights": Case(_TENANTS, _two_saturating),
         "small-pool": Case(_SMALL_POOL, _with_cancels),

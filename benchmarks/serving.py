@@ -41,9 +41,9 @@ def free_port() -> int:
 
 
 def serve_command(contract: Mapping[str, Any], port: int, folder: Path) -> list[str]:
-    """The contract and the request log go in `folder`."""
+    """The contract, the state and the request log go in `folder`."""
     path = folder / "contract.yaml"
-    path.write_text(json.dumps(contract))
+    path.write_text(json.dumps({"state": {"dir": str(folder)}, **contract}))
     flags = ["--port", str(port), "--request-log", str(folder / "requests.jsonl")]
     return [sys.executable, "-m", "kvgate.cli", "serve", str(path), *flags]
 

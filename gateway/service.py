@@ -80,7 +80,7 @@ class Gateway:
         self.in_flight = 0
         self.duties: list[
             Callable[[], Coroutine[None, None, None]]
-        ] = []  # of the parts built on it; cancelled at the end
+        ] = []  # of parts built on it, until it stops
         self._idle = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 

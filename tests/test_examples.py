@@ -19,6 +19,7 @@ EXPECTED = {
     "read_decisions.py": ["x-kvgate-reduced: max_tokens=4096->512", "x-kvgate-reason: prompt_exceeds_class_budget"],
     "ask_first.py": ["200 tokens: accept in class chat", "3000 tokens: accept in class long", "18400 tokens: refuse"],
     "extract_and_call.py": ["Ada", "get_weather"],
+    "batch_job.py": ["completed: 3 of 4", "France: The capital of France is Paris", "Line 4 is not valid JSON"],
     "offline.py": ["The capital of France is Paris"],
 }
 FIRST_START_S = 900  # may download the model and compile its kernels

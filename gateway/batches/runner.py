@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import cached_property
 from math import inf
 from typing import Any
 
@@ -33,7 +34,6 @@ class Runner:
         contract = gateway.policy.contract
         self.folder = Folder(contract.state_dir, contract.service, gateway.limits, self.now)
         self._gateway = gateway
-        self._lane = Lane(gateway)
         self._width = 1
         self._window = Window(lambda: self._width)
         self._running: dict[str, tuple[Work, asyncio.Task[None]]] = {}
@@ -78,6 +78,10 @@ class Runner:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             await self.folder.close()
+
+    @cached_property
+    def _lane(self) -> Lane:
+        return Lane(self._gateway)
 
     async def _tick(self, was_roused: bool) -> None:
         self._running = {name: entry for name, entry in self._running.items() if not entry[1].done()}

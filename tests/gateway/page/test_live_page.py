@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from support.batches import as_tenant, ended, lines, start
 from support.server import CHAT, HOUR_MS, serving
 from support.upstream import fronting, wait_for_states
 
@@ -46,6 +47,18 @@ def test_it_shows_running_requests_and_their_blocks(browser, server):
     call.hang_up()
     server.gate.open()
     browser.wait_for("#backends", "0 held")
+
+
+def test_it_shows_a_batch_job_until_it_ends(browser, tmp_path):
+    with serving(tmp_path) as server:
+        client = as_tenant(server, "acme")
+        server.gate.shut()
+        batch = start(client, lines(3) + b"\nnot JSON")
+        browser.open(f"{server.url}/kvgate/")
+        assert f"acme{batch.id}in progress" in browser.wait_for("#batches", "1 of 4 lines")
+        server.gate.open()
+        ended(client, batch)
+        browser.wait_for("#batch-jobs[hidden]", "0 unfinished")
 
 
 def test_markup_in_names_stays_text_and_long_names_keep_it_readable(browser, server):

@@ -1,0 +1,194 @@
+"""Whatever stops a job, each of its lines has exactly one result in the end."""
+
+import shutil
+import signal
+import sqlite3
+import sys
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from kvgate.gateway.batches.flight import MAX_STRIKES
+from support.batches import QUICK, as_tenant, ended, held_by, line, lines, results, start, texts, upload, wait_for
+from support.command import running
+from support.gate import Gate, until
+from support.server import reply_to, serving, write_contract
+from support.tokenizer import write_tokenizer
+from support.upstream import DIE, chunk, error, fronting, honest, wait_for_states
+
+COUNT = 200
+EXPECTED = [(f"id-{index}", reply_to(f"Prompt {index}", 4)) for index in range(COUNT)]
+SAMPLE = Path(__file__).with_name("version-1")
+
+# With a file `die`, it is killed when a result file is in its place and the database does not know yet.
+MAIN = """
+import os, signal, sys
+from pathlib import Path
+from kvgate.cli import main
+from kvgate.gateway.backends import fleet
+from kvgate.gateway.batches.storage import files
+from support.gate import Gate
+
+fleet.ModelLoader = lambda *spec, **more: Gate(Path.cwd())
+if Path("die").exists():
+    files.sync = lambda path: os.kill(os.getpid(), signal.SIGKILL)
+sys.exit(main(["serve", "contract.yaml", "--port", "0", "--model", "model", "--request-log", os.devnull]))
+"""
+
+
+@contextmanager
+def process(folder):
+    if not (folder / "main.py").exists():
+        write_tokenizer(folder / "model")
+        write_contract(folder / "contract.yaml")
+        (folder / "main.py").write_text(MAIN)
+    with running(folder, sys.executable, "main.py") as command:
+        yield command
+
+
+def run_part(gate, client):
+    """Leaves the gate shut on a job that has some of its results."""
+    gate.shut()
+    batch = start(client, lines(COUNT))
+    gate.allow(10)
+    batch = wait_for(client, batch, lambda now: now.request_counts.completed)
+    assert batch.request_counts.completed < COUNT
+    return batch
+
+
+def check_whole(client, batch):
+    batch = ended(client, batch)
+    assert (batch.status, batch.error_file_id) == ("completed", None)
+    assert batch.request_counts.to_dict() == {"total": COUNT, "completed": COUNT, "failed": 0}
+    assert batch.usage.output_tokens == 4 * COUNT
+    assert texts(client, batch) == EXPECTED
+    return batch
+
+
+def test_a_job_survives_kill_9_in_mid_run_and_again_while_finalizing(tmp_path):
+    gate, stored = Gate(tmp_path), tmp_path / "state" / "batches" / "test"
+    with process(tmp_path) as command, closing(command.caller()) as caller:
+        batch = run_part(gate, caller.openai)
+        command.process.kill()
+    gate.open()
+    gate.set("die")
+    with process(tmp_path) as command:
+        assert command.exit_status() == -signal.SIGKILL
+    assert len(list(stored.glob("files/*"))) == 2
+    gate.clear("die")
+    with process(tmp_path) as command, closing(command.caller()) as caller:
+        batch = check_whole(caller.openai, batch)
+        assert {path.name for path in stored.glob("files/*")} == {batch.input_file_id, batch.output_file_id}
+        assert not list(stored.glob("gateways/*/*"))
+        caller.check_idle()
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="sets another process's limit on the size of a file")
+def test_a_disk_that_takes_no_more_is_reported_and_loses_nothing(tmp_path):
+    gate = Gate(tmp_path)
+    with process(tmp_path) as command, closing(command.caller()) as caller:
+        client, gateway = caller.openai, psutil.Process(command.process.pid)
+        batch = run_part(gate, client)
+        usual = gateway.rlimit(psutil.RLIMIT_FSIZE)
+        gateway.rlimit(psutil.RLIMIT_FSIZE, (20_000, usual[1]))
+        gate.open()
+        with pytest.raises(openai.InternalServerError, match="disk is full") as refused:
+            upload(client, b"x" * 30_000)
+        assert refused.value.status_code == 507
+        until(lambda: held_by(caller) in (["disk_full"], ["storage_unavailable"]))
+        assert client.batches.retrieve(batch.id).status == "in_progress"
+        assert caller.complete().status_code == 200
+        assert "cannot keep batch files and jobs in" in command.stderr
+
+        gateway.rlimit(psutil.RLIMIT_FSIZE, usual)
+        check_whole(client, batch)
+        assert len(client.files.list().data) == 2
+        caller.check_idle()
+
+
+def test_one_gateway_on_a_folder_runs_a_job_and_another_goes_on_when_it_stops(tmp_path):
+    settings = {"limits": QUICK, "state": {"dir": str(tmp_path / "state")}}
+    with serving(tmp_path / "second", **settings) as second:
+        with serving(tmp_path / "first", **settings) as first:
+            batch = run_part(first.gate, first.openai)
+            ended(second.openai, start(second.openai, line("its own")))
+            assert second.openai.batches.retrieve(batch.id).status == "in_progress"
+            assert len(until(second.records)) == 1
+            first.signal_stop()
+            until(lambda: any(record["finish_reason"] != "length" for record in first.records()))
+        check_whole(second.openai, batch)
+    answered = [record for record in first.records() + second.records() if record["finish_reason"] == "length"]
+    assert len(answered) == COUNT + 2  # with its own job's line and the idle check: none was run twice
+
+
+def test_an_engine_restart_fails_no_line_but_one_that_always_breaks_gets_an_error(tmp_path):
+    with serving(tmp_path, limits=QUICK) as server:
+        client = server.openai
+        batch = run_part(server.gate, client)
+        server.gate.set("crash")
+        server.gate.open()
+        check_whole(client, batch)
+        assert server.backend()["restarts"] == 1
+
+        batch = ended(client, start(client, line("a") + b"\n" + line("broken", "[nan]", request_id="broken")))
+        [row] = results(client, batch.error_file_id)
+        assert (row["custom_id"], row["response"]["status_code"], batch.request_counts.completed) == ("broken", 503, 1)
+        until(lambda: sum(record["request_id"] == "broken" for record in server.records()) == MAX_STRIKES)
+
+
+def test_an_upstream_outage_fails_no_line(tmp_path):
+    with fronting(tmp_path, limits=QUICK) as (server, upstream):
+        client = server.openai
+        upstream.script.extend([[chunk("a"), DIE], error(429, retry_after="0"), error(503)])
+        upstream.otherwise = lambda body: honest(body) if len(upstream.requests) < 10 else error(500)
+        batch = start(client, lines(30))
+        until(lambda: server.backend()["replicas"][0]["ejections"])
+        upstream.stop()
+        until(lambda: server.backend()["state"] == "down")
+        upstream.otherwise = None
+        upstream.start()
+        server.skip(600)
+        wait_for_states(server, "up")
+        assert ended(client, batch).request_counts.to_dict() == {"total": 30, "completed": 30, "failed": 0}
+
+
+def restore_sample(folder):
+    stored = folder / "state" / "batches" / "test"
+    shutil.copytree(SAMPLE / "files", stored / "files")
+    with closing(sqlite3.connect(stored / "jobs.sqlite3")) as db:
+        db.executescript((SAMPLE / "jobs.sql").read_text())
+    return stored
+
+
+def test_a_version_1_folder_opens_and_its_job_goes_on(tmp_path):
+    restore_sample(tmp_path)
+    with serving(tmp_path, limits=QUICK) as server:
+        client = as_tenant(server, "acme")
+        [batch] = client.batches.list().data
+        batch = ended(client, batch)
+        assert (batch.metadata, batch.errors.data[0].line) == ({"team": "search"}, 3)
+        assert texts(client, batch) == [("first", "kept"), ("second", reply_to("Hello", 4))]
+        assert client.files.retrieve(batch.input_file_id).filename == "input.jsonl"
+
+
+def test_a_lost_input_file_fails_its_job_and_keeps_the_results(tmp_path):
+    shutil.rmtree(restore_sample(tmp_path) / "files")
+    with serving(tmp_path, limits=QUICK) as server:
+        client = as_tenant(server, "acme")
+        batch = ended(client, client.batches.list().data[0])
+        assert (batch.status, batch.errors.data[0].code) == ("failed", "input_file_lost")
+        assert texts(client, batch) == [("first", "kept")]
+
+
+def test_a_folder_of_a_later_version_is_left_alone_and_the_rest_is_served(tmp_path, caplog):
+    database = restore_sample(tmp_path) / "jobs.sqlite3"
+    with closing(sqlite3.connect(database)) as db:
+        db.execute("PRAGMA user_version = 2")
+    before = database.read_bytes()
+    with serving(tmp_path, limits=QUICK) as server, pytest.raises(openai.InternalServerError, match="storage_unavail"):
+        server.openai.batches.list()
+    assert caplog.text.count("format version 2, and this kvgate reads up to 1") == 1
+    assert database.read_bytes() == before
