@@ -1,11 +1,15 @@
-"""Runs a file of requests as a batch job, which uses only the capacity that live traffic leaves."""
+"""Run a file of requests as a batch job, on the capacity that live traffic leaves. Start `kvgate serve` first."""
 
 import json
+import os
 import time
 
 from openai import OpenAI
 
-client = OpenAI()
+client = OpenAI(
+    base_url=os.environ.get("OPENAI_BASE_URL", "http://127.0.0.1:8000/v1"),
+    api_key=os.environ.get("OPENAI_API_KEY", "unused"),  # the default contract has no keys
+)
 
 lines = []
 for country in ("France", "Japan", "Kenya"):
