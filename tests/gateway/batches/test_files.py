@@ -86,7 +86,7 @@ def test_another_tenant_finds_nothing(server, client):
         (HEAD + PURPOSE.replace(b"purpose", b"purpos") + END, "did you mean `purpose`"),
         (HEAD + PURPOSE + b"x" * 20_000 + END, "bytes beside the file"),
         (HEAD.replace(b'"a"', b'"%s"' % (b"a" * 256)) + PURPOSE + END, "at most 255 characters"),
-        (b"{}", "not a valid multipart form"),
+        (b"--edge\r\nno header\r\n", "not a valid multipart form"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
