@@ -21,6 +21,7 @@ from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.wording import quoted
 
 Handler = Callable[[Scope, Receive], Awaitable[Whole | Download]]
+_Action = Callable[[str, Scope, Receive], Awaitable[Whole | Download]]  # for a tenant
 
 _MAX_FILES_LISTED = 10_000
 _MAX_BATCHES_LISTED, _USUAL_BATCHES_LISTED = 100, 20
@@ -35,7 +36,7 @@ class Handlers:
         self._uploads = Uploads(runner.folder, gateway.limits)
 
     def by_path(self) -> dict[str, dict[str, Handler]]:
-        routes = {
+        routes: dict[str, dict[str, _Action]] = {
             "/v1/files": {"POST": self._upload, "GET": self._list_files},
             "/v1/files/{id}": {"GET": self._get_file, "DELETE": self._delete_file},
             "/v1/files/{id}/content": {"GET": self._download},
@@ -45,7 +46,7 @@ class Handlers:
         }
         return {path: {method: self._for_tenant(act) for method, act in acts.items()} for path, acts in routes.items()}
 
-    def _for_tenant(self, act: Callable[[str, Scope, Receive], Awaitable[Whole | Download]]) -> Handler:
+    def _for_tenant(self, act: _Action) -> Handler:
         async def handler(scope: Scope, receive: Receive) -> Whole | Download:
             tenant = identify(self._gateway.policy, read_headers(scope)).tenant
             try:
