@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import deque
+from collections.abc import Coroutine
 from pathlib import Path
 
 from kvgate.gateway.batches.errors import StorageError
@@ -25,6 +26,7 @@ class Flight:
         self._path = path
         self._seat = seat
         self._tasks: set[asyncio.Task[None]] = set()
+        self._failure: BaseException | None = None
         self._unsaved: list[Answer] = []
         self._successes = 0
 
@@ -39,86 +41,98 @@ class Flight:
             await self._save()
 
     async def _feed(self) -> None:
-        work = self._work
+        work, seat = self._work, self._seat
         ahead: deque[Line] = deque()
         last, is_read = 0, False
-        while not work.is_over and (self._tasks or self._unsaved or not is_read):
+        while not work.is_over and self._failure is None and (self._tasks or not is_read):
             work.changed.clear()
-            for task in [task for task in self._tasks if task.done()]:
-                self._tasks.remove(task)
-                task.result()
+            if not ahead and not is_read:
+                ahead.extend(await work.folder.call(results.unanswered, work.batch, last))
+                last, is_read = (ahead[-1].number, False) if ahead else (last, True)
+                continue
+            seat.wants_more = bool(ahead) and work.may_start_lines and not (work.no_room or work.fault)
+            if seat.wants_more:
+                seat.weight = work.require_caller().terms.weight
+                while ahead and len(self._unsaved) <= work.window.width and work.window.has_room(seat):
+                    self._start(ahead.popleft())
+            if ahead or is_read:
+                await work.changed.wait()
+        if self._failure is not None:
+            raise self._failure
+
+    def _spawn(self, duty: Coroutine[None, None, None]) -> None:
+        def on_done(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            if not task.cancelled():
+                self._failure = task.exception() or self._failure
+            self._work.changed.set()
+
+        self._tasks.add(task := asyncio.create_task(duty))
+        task.add_done_callback(on_done)
+
+    def _start(self, line: Line) -> None:
+        self._seat.lines += 1
+        self._seat.bytes += line.length
+        self._seat.approaching[line.number] = self._work.gateway.clock()
+        self._spawn(self._see_through(line))
+
+    async def _see_through(self, line: Line) -> None:
+        result = await self._answer(line)
+        self._seat.lines -= 1
+        self._seat.bytes -= line.length
+        del self._seat.approaching[line.number]
+        self._successes += result.status == 200
+        self._unsaved.append(Answer(line, result.status, result.request_id, result.body))
+        if len(self._unsaved) == 1:
+            self._spawn(self._keep_saving())
+
+    async def _answer(self, line: Line) -> Result:
+        work = self._work
+        body = await work.folder.work(read_body, self._path, line, work.batch.traffic_class)
+        strikes, pause, successes = 0, 1, self._successes
+        while True:
+            if work.may_start_lines:
+                result = await self._try(line, body)
+                if not _may_succeed_later(result):
+                    return result
+                if result.backend is not None:
+                    # Only while the backend serves others is a failure held against the line.
+                    strikes += self._successes > successes or work.engine_is_up(result.backend)
+                    successes = self._successes
+                    if strikes == MAX_STRIKES:
+                        return result
+                pause = min(2 * pause, _LONGEST_PAUSE_AFTER_FAILURE if result.backend else _LONGEST_PAUSE)
+            await asyncio.sleep(work.tick_s * pause * random.uniform(0.25, 0.75))
+
+    async def _try(self, line: Line, body: bytes) -> Result:
+        work, approaching = self._work, self._seat.approaching
+
+        def on_admitted() -> None:
+            del approaching[line.number]
+            work.changed.set()
+
+        result = await work.lane.run(work.require_caller, ROUTES[work.batch.endpoint], body, on_admitted)
+        approaching.setdefault(line.number, work.gateway.clock())
+        return result
+
+    async def _keep_saving(self) -> None:
+        """Answers that come during one write go together in the next. While the disk fails, they stay in memory."""
+        while self._unsaved:
             try:
                 await self._save()
-                if not ahead and not is_read:
-                    ahead.extend(await work.folder.call(results.unanswered, work.batch, last))
-                    last, is_read = (ahead[-1].number, False) if ahead else (last, True)
-            except StorageError as error:  # the answers stay in memory, and no more lines start
-                await work.pause(error)
-                continue
-            while ahead and work.may_start_lines and not work.no_room and self._has_room():
-                self._start(ahead.popleft())
-            if ahead or (is_read and self._tasks):
-                await work.changed.wait()
+            except StorageError as error:
+                self._work.fault = error.code
+                await asyncio.sleep(self._work.tick_s)
+            else:
+                self._work.fault = None
+                self._work.changed.set()
 
     async def _save(self) -> None:
         if answers := self._unsaved[:]:
             await self._work.folder.call(results.save, self._work.batch, answers)
             del self._unsaved[: len(answers)]
 
-    def _has_room(self) -> bool:
-        self._seat.weight = self._work.require_caller().terms.weight
-        return self._work.window.has_room(self._seat)
-
-    def _start(self, line: Line) -> None:
-        self._seat.approaching += 1
-        self._seat.bytes += line.length
-        task = asyncio.create_task(self._answer(line))
-        task.add_done_callback(lambda _: self._leave(line))
-        self._tasks.add(task)
-
-    def _leave(self, line: Line) -> None:
-        self._seat.approaching -= 1
-        self._seat.bytes -= line.length
-        self._work.changed.set()
-
-    async def _answer(self, line: Line) -> None:
-        work = self._work
-        body = await work.folder.work(read_body, self._path, line, work.batch.traffic_class)
-        strikes, pause, successes = 0, 1, self._successes
-        while True:
-            if work.may_start_lines:
-                result = await self._try(body)
-                if not _may_succeed_later(result):
-                    break
-                if result.backend is not None:
-                    # Only while the backend serves others is a failure held against the line.
-                    strikes += self._successes > successes or work.engine_is_up(result.backend)
-                    successes = self._successes
-                    if strikes == MAX_STRIKES:
-                        break
-                pause = min(2 * pause, _LONGEST_PAUSE_AFTER_FAILURE if result.backend else _LONGEST_PAUSE)
-            await asyncio.sleep(work.tick_s * pause * random.uniform(0.25, 0.75))
-        self._successes += result.status == 200
-        self._unsaved.append(Answer(line, result.status, result.request_id, result.body))
-
-    async def _try(self, body: bytes) -> Result:
-        seat, work = self._seat, self._work
-        admitted = 0
-
-        def on_admitted() -> None:
-            nonlocal admitted
-            admitted = 1
-            seat.approaching -= 1
-            seat.admitted += 1
-            work.changed.set()
-
-        try:
-            return await work.lane.run(work.require_caller, ROUTES[work.batch.endpoint], body, on_admitted)
-        finally:
-            seat.approaching += admitted
-            seat.admitted -= admitted
-
 
 def _may_succeed_later(result: Result) -> bool:
-    reason = result.refusal and result.refusal.reason
+    reason = result.refusal.reason if result.refusal else None
     return result.status in (429, 503) or reason is Reason.UNKNOWN_TENANT

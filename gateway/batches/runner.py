@@ -34,8 +34,7 @@ class Runner:
         contract = gateway.policy.contract
         self.folder = Folder(contract.state_dir, contract.service, gateway.limits, self.now)
         self._gateway = gateway
-        self._width = 1
-        self._window = Window(lambda: self._width)
+        self._window = Window(gateway.clock)
         self._running: dict[str, tuple[Work, asyncio.Task[None]]] = {}
         self._stored_bytes = 0
         self._swept_at = -inf
@@ -100,7 +99,8 @@ class Runner:
     def _follow(self, batches: list[Batch], no_room: dict[str, str]) -> None:
         states = self._gateway.dispatcher.states().values()
         # Twice what the backends can run, so that the next line is ready whenever one ends.
-        self._width = min(MAX_WIDTH, 2 * sum(state.capacity.step_sequences * len(state.replicas) for state in states))
+        sequences = sum(state.capacity.step_sequences * len(state.replicas) for state in states)
+        self._window.width = min(MAX_WIDTH, 2 * sequences)
         turns: Counter[str] = Counter()
         for batch in batches:
             if batch.id not in self._running:

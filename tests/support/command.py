@@ -40,7 +40,8 @@ class Command:
 
 @contextmanager
 def running(folder, *arguments):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "XDG_STATE_HOME": str(folder)}
+    paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "XDG_STATE_HOME": str(folder)}
     with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
         process = subprocess.Popen(
             arguments, cwd=folder, env=environment, stdout=stdout, stderr=stderr, start_new_session=True

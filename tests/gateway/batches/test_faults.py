@@ -188,7 +188,7 @@ def test_a_folder_of_a_later_version_is_left_alone_and_the_rest_is_served(tmp_pa
     with closing(sqlite3.connect(database)) as db:
         db.execute("PRAGMA user_version = 2")
     before = database.read_bytes()
-    with serving(tmp_path, limits=QUICK) as server, pytest.raises(openai.InternalServerError, match="storage_unavail"):
+    with serving(tmp_path, limits=QUICK) as server, pytest.raises(openai.InternalServerError, match="cannot use its"):
         server.openai.batches.list()
     assert caplog.text.count("format version 2, and this kvgate reads up to 1") == 1
     assert database.read_bytes() == before

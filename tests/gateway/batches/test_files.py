@@ -124,7 +124,7 @@ def test_what_tenants_store_is_bounded_and_swept(tmp_path):
         with pytest.raises(openai.BadRequestError, match="may keep 10000 bytes, and you have 10000"):
             upload(first, b"x")
         upload(second, b"x" * 10_000)
-        with pytest.raises(openai.InternalServerError, match="storage_full"):
+        with pytest.raises(openai.InternalServerError, match="no room for more bytes"):
             upload(third, b"x")
         batch = ended(acme, start(acme, lines(1)))  # unlisted tenants have left room for it
         upload(acme, b"x")

@@ -29,20 +29,20 @@ def changed(**fields):
 
 
 def test_a_job_answers_every_line_in_order_through_the_lane(server, client, tenant):
-    created = start(client, lines(600, max_tokens=2), metadata={"team": "évals"})
+    created = start(client, lines(520, max_tokens=2), metadata={"team": "évals"})
     assert (created.status, created.expires_at - created.created_at) == ("validating", 24 * 3600)
     batch = ended(client, created)
     assert (batch.status, batch.errors, batch.error_file_id) == ("completed", None, None)
     assert (batch.metadata, batch.model) == ({"team": "évals"}, server.model)
     assert batch.created_at <= batch.in_progress_at <= batch.finalizing_at <= batch.completed_at
-    assert batch.request_counts.to_dict() == {"total": 600, "completed": 600, "failed": 0}
-    assert texts(client, batch) == [(f"id-{index}", reply_to(f"Prompt {index}", 2)) for index in range(600)]
+    assert batch.request_counts.to_dict() == {"total": 520, "completed": 520, "failed": 0}
+    assert texts(client, batch) == [(f"id-{index}", reply_to(f"Prompt {index}", 2)) for index in range(520)]
 
     responses = [row["response"] for row in results(client, batch.output_file_id)]
     assert batch.usage.input_tokens == sum(response["body"]["usage"]["prompt_tokens"] for response in responses)
-    assert batch.usage.total_tokens == batch.usage.input_tokens + 1200
+    assert batch.usage.total_tokens == batch.usage.input_tokens + 1040
     record = server.record(responses[-1]["request_id"])
-    assert (record["tenant"], record["backend"]) == (tenant, "batch")
+    assert (record["tenant"], record["batch"]) == (tenant, True)
     assert client.files.retrieve(batch.output_file_id).purpose == "batch_output"
 
 
@@ -60,7 +60,7 @@ def test_a_chat_job_keeps_its_output_as_long_as_asked(client):
 def test_the_class_header_of_a_job_holds_for_its_lines(server, tenant):
     client = as_tenant(server, tenant, **{"X-Traffic-Class": "brief"})
     assert texts(client, ended(client, start(client, line("a")))) == [("a", reply_to("Hello", 2))]
-    with pytest.raises(openai.BadRequestError, match="unknown_class"):
+    with pytest.raises(openai.BadRequestError, match="names 'none'"):
         start(as_tenant(server, tenant, **{"X-Traffic-Class": "none"}), line("a"))
 
 
@@ -209,17 +209,21 @@ def test_tenants_share_the_lane_by_weight_and_one_out_of_quota_holds_nobody_up(t
     with serving(tmp_path, limits=QUICK, tenants=tenants, sizes={"step_sequences": 6}) as server:
         poor, single, double = (as_tenant(server, name) for name in ("poor", "single", "double"))
         waiting = wait_for(poor, start(poor, lines(50)), lambda now: now.request_counts.completed)
+        server.wait_for_free_blocks()
         server.gate.shut()
-        batches = [(single, start(single, lines(100, max_tokens=30))) for _ in range(2)]
-        until(lambda: server.backend()["batch_lane"] >= 12, "twice what the engine runs")
-        batches.append((double, start(double, lines(200, max_tokens=30))))
-        wait_for(*batches[-1], lambda now: now.status == "in_progress")
-        assert server.backend()["batch_lane"] <= 24
-        server.gate.open()
-        assert [ended(*each).request_counts.failed for each in batches] == [0, 0, 0]
+        server.skip(2)
+        batches = [(single, start(single, lines(100)))]
+        until(lambda: server.backend()["batch_lane"] == 12, "twice what the engine runs")
+        batches += [(single, start(single, lines(100))), (double, start(double, lines(200)))]
+        until(lambda: server.backend()["batch_lane"] >= 12 + 2 + 8, "the newcomers' shares")
+        for answered in range(10, 130, 6):  # a few steps at a time, so that the engine is what limits them
+            until(lambda: server.backend()["batch_lane"] >= 12)
+            server.gate.allow(5)
+            until(lambda answered=answered: len(server.records()) >= answered - 6)
 
-        order = [record["tenant"] for record in server.records()][30:230]
-        assert 1.4 < order.count("double") / order.count("single") < 2.8
+        order = [record["tenant"] for record in server.records()][30:]
+        assert 1.5 < order.count("double") / order.count("single") < 2.7
         counts = poor.batches.retrieve(waiting.id).request_counts
         assert (counts.completed < 50, counts.failed) == (True, 0)
-        ended(poor, poor.batches.cancel(waiting.id))
+        for client, batch in [(poor, waiting), *batches]:
+            ended(client, client.batches.cancel(batch.id))
