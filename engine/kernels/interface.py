@@ -47,14 +47,24 @@ class Kernels(Protocol):
 
     def write_kv(self, key: Tensor, value: Tensor, cache: KvCache, slots: Tensor) -> None: ...
 
-    def attention(self, query: Tensor, cache: KvCache, pages: Pages) -> Tensor:
-        """Causal attention of [rows, heads, head_dim] over KV that `write_kv` has already stored."""
+    def attention(self, query: Tensor, cache: KvCache, pages: Pages, window: int | None = None) -> Tensor:
+        """Causal attention of [rows, heads, head_dim] over KV that `write_kv` has already stored.
+
+        With a `window`, a row sees at most that many positions, its own included.
+        """
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """[rows, 2 * width] to [rows, width]."""
 
     def product(self, x: Tensor, matrix: PackedMatrix, addend: Tensor | None = None) -> Tensor:
         """[rows, inputs] to [rows, outputs], plus `addend`, which is [outputs] or [rows, outputs]."""
+
+    def experts(self, x: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
+        """For each row of `x`, its chosen experts' SwiGLU MLPs, each times its share, summed.
+
+        The matrices are [experts, out, in]. `choices` (int32) and `shares` (float32) are [rows, experts for each]. A
+        choice outside these experts adds nothing.
+        """
 
     def add_low_rank(self, out: Tensor, x: Tensor, stack: AdapterStack, tiles: Tensor) -> None:
         """Add to `out`, the base model's product of `x`, what each row's adapter does. `tiles` is from `row_tiles`."""

@@ -33,7 +33,7 @@ class ReferenceKernels:
                 vectors = (vectors / scale[..., None]).nan_to_num().round()
             pool[blocks, :, offsets] = vectors.to(pool.dtype)
 
-    def attention(self, query: Tensor, cache: KvCache, pages: Pages) -> Tensor:
+    def attention(self, query: Tensor, cache: KvCache, pages: Pages, window: int | None = None) -> Tensor:
         out = query.new_empty(query.shape)
         starts = pages.starts.tolist()
         for sequence, length in enumerate(pages.context_lengths.tolist()):
@@ -41,7 +41,8 @@ class ReferenceKernels:
             table = pages.block_tables[sequence]
             # The rows are the end of the context, whereas `is_causal` would align them with its start.
             context = torch.arange(length, device=query.device)
-            visible = context <= context[length - (end - first) :, None]
+            age = context[length - (end - first) :, None] - context
+            visible = (age >= 0) & (age < (window or length))
             out[first:end] = functional.scaled_dot_product_attention(
                 query[None, first:end].transpose(1, 2).float(),
                 _gather(cache.keys, cache.key_scales, table, length)[None],
@@ -58,6 +59,14 @@ class ReferenceKernels:
     def product(self, x: Tensor, matrix: PackedMatrix, addend: Tensor | None = None) -> Tensor:
         result = x.float() @ matrix.dequantize().T
         return (result if addend is None else result + addend).to(x.dtype)
+
+    def experts(self, x: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
+        total = x.new_zeros(x.shape, dtype=torch.float32)
+        for expert in choices[(choices >= 0) & (choices < len(down))].unique().tolist():
+            rows, places = (choices == expert).nonzero(as_tuple=True)
+            activated = self.swiglu(x[rows].float() @ gate_up[expert].float().T)
+            total.index_add_(0, rows, activated @ down[expert].float().T * shares[rows, places, None])
+        return total.to(x.dtype)
 
     def add_low_rank(self, out: Tensor, x: Tensor, stack: AdapterStack, tiles: Tensor) -> None:
         for slot, *padded_rows in tiles.tolist():

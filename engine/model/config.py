@@ -4,6 +4,15 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
+class Mixture:
+    experts: int
+    chosen: int  # for each token
+    inner_size: int  # of one expert's MLP
+    normalized: bool  # the shares of the chosen add up to 1
+    dense_layers: frozenset[int] = frozenset()  # these have the plain MLP
+
+
+@dataclass(frozen=True, slots=True)
 class ModelConfig:
     vocab_size: int
     hidden_size: int
@@ -18,3 +27,9 @@ class ModelConfig:
     qkv_bias: bool = False  # Qwen2
     qk_norm: bool = False  # Qwen3
     tied_head: bool = False
+    rope_gain: float = 1.0  # on the cosines and sines, as YaRN has
+    windows: tuple[int | None, ...] = ()  # for each layer, if any slides: the most positions that a token sees
+    mixture: Mixture | None = None
+
+    def window(self, layer: int) -> int | None:
+        return self.windows[layer] if self.windows else None

@@ -36,6 +36,7 @@ class _Layer:
     mlp_norm: Tensor
     gate_up: Placed
     down: Placed
+    router: Tensor | None
 
 
 class EagerDecoder:
@@ -135,9 +136,13 @@ class EagerDecoder:
             query, key, value = self._split_heads(layer, qkv)
             kernels.rope(query, key, positions, self._cos, self._sin)
             kernels.write_kv(key, value, cache, slots)
-            hidden = product(index, "attention_out", kernels.attention(query, cache, pages).flatten(1), hidden)
-            gate_up = product(index, "gate_up", kernels.rms_norm(hidden, layer.mlp_norm, eps))
-            hidden = product(index, "down", kernels.swiglu(gate_up), hidden)
+            attended = kernels.attention(query, cache, pages, self.config.window(index))
+            hidden = product(index, "attention_out", attended.flatten(1), hidden)
+            normed = kernels.rms_norm(hidden, layer.mlp_norm, eps)
+            if layer.router is None:
+                hidden = product(index, "down", kernels.swiglu(product(index, "gate_up", normed)), hidden)
+            else:
+                hidden += self._mix_experts(layer, layer.router, normed)
         return hidden
 
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
@@ -155,6 +160,16 @@ class EagerDecoder:
             query = self._kernels.rms_norm(query, layer.query_norm, config.norm_eps)
             key = self._kernels.rms_norm(key, layer.key_norm, config.norm_eps)
         return query, key, value
+
+    def _mix_experts(self, layer: _Layer, router: Tensor, normed: Tensor) -> Tensor:
+        mixture, gate_up, down = self.config.mixture, layer.gate_up, layer.down
+        assert mixture
+        assert isinstance(gate_up, Tensor)
+        assert isinstance(down, Tensor)
+        shares, choices = linear(normed, router).softmax(1, torch.float32).topk(mixture.chosen)
+        if mixture.normalized:
+            shares /= shares.sum(1, keepdim=True)
+        return self._kernels.experts(normed, gate_up, down, choices.int(), shares)
 
     def _product(self, x: Tensor, matrix: Placed, addend: Tensor | None = None) -> Tensor:
         """`addend` is a bias, or a whole result, which may be overwritten."""

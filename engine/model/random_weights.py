@@ -1,6 +1,7 @@
 """Weights for a model of any shape, with no files: for tests, and for measuring hardware before a download."""
 
 import random
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ class RandomWeights:
     def layer(self, index: int) -> LayerWeights:
         config, hidden = self._config, self._config.hidden_size
         qkv_rows = (config.heads + 2 * config.kv_heads) * config.head_dim
-        return LayerWeights(
+        layer = LayerWeights(
             attention_norm=self._norm(f"{index}.attention_norm", hidden),
             qkv=self._matrix(f"{index}.qkv", qkv_rows, hidden),
             qkv_bias=self._normal(f"{index}.qkv_bias", (qkv_rows,), 0, 0.2) if config.qkv_bias else None,
@@ -33,6 +34,15 @@ class RandomWeights:
             mlp_norm=self._norm(f"{index}.mlp_norm", hidden),
             gate_up=self._matrix(f"{index}.gate_up", 2 * config.intermediate_size, hidden),
             down=self._matrix(f"{index}.down", hidden, config.intermediate_size),
+        )
+        if config.mixture is None or index in config.mixture.dense_layers:
+            return layer
+        experts, inner = config.mixture.experts, config.mixture.inner_size
+        return replace(
+            layer,
+            gate_up=self._matrix(f"{index}.gate_up", experts * 2 * inner, hidden).view(experts, -1, hidden),
+            down=self._matrix(f"{index}.down", experts * hidden, inner).view(experts, -1, inner),
+            router=self._matrix(f"{index}.router", experts, hidden),
         )
 
     def final_norm(self) -> Tensor:

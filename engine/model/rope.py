@@ -28,4 +28,4 @@ def rope_tables(config: ModelConfig) -> tuple[Tensor, Tensor]:
     """Cosines and sines, float32 [context_tokens, head_dim / 2]."""
     positions = torch.arange(config.context_tokens, dtype=torch.float32)
     angles = torch.outer(positions, torch.tensor(config.rope_frequencies, dtype=torch.float32))
-    return angles.cos(), angles.sin()
+    return angles.cos() * config.rope_gain, angles.sin() * config.rope_gain

@@ -19,6 +19,7 @@ class LayerWeights:
     mlp_norm: Tensor
     gate_up: Matrix  # rows: gate, then up
     down: Matrix
+    router: Tensor | None = None  # [experts, hidden]. With it, `gate_up` and `down` are [experts, out, in].
 
 
 class LowRank(NamedTuple):

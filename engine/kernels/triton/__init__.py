@@ -8,7 +8,7 @@ Each launch asks for fused multiply-adds, since Triton 3.9 warns that its defaul
 
 from functools import partial
 
-from kvgate.engine.kernels.triton import attention, kv_write, low_rank, norm, product, rope, swiglu
+from kvgate.engine.kernels.triton import attention, experts, kv_write, low_rank, norm, product, rope, swiglu
 from kvgate.engine.kernels.triton.tiles import Gpu
 
 __all__ = ["Gpu", "TritonKernels"]
@@ -26,3 +26,4 @@ class TritonKernels:
     def __init__(self, gpu: Gpu) -> None:
         self.attention = partial(attention.attention, gpu)
         self.product = partial(product.product, gpu)
+        self.experts = partial(experts.experts, gpu)

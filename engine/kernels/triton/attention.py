@@ -12,7 +12,7 @@ from kvgate.engine.scheduling.plan import blocks_for
 MAX_HEAD_DIM = 256  # a wider head's tiles would not fit in shared memory
 
 
-def attention(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages) -> Tensor:
+def attention(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages, window: int | None = None) -> Tensor:
     check("query", query, (None, None, None), FLOATS, query.device)
     check_cache(cache, like=query)
     _check_pages(pages, query)
@@ -23,9 +23,9 @@ def attention(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages) -> Tensor:
         raise ValueError(f"head_dim is {head_dim}; the Triton kernels take at most {MAX_HEAD_DIM}")
     out = query.new_empty(query.shape)
     if pages.decodes:
-        attend_decodes(gpu, query, cache, pages, out)
+        attend_decodes(gpu, query, cache, pages, out, window)
     if pages.decodes < pages.context_lengths.shape[0]:
-        attend_chunks(gpu, query, cache, pages, out)
+        attend_chunks(gpu, query, cache, pages, out, window)
     return out
 
 

@@ -26,6 +26,13 @@ MAX_SPLITS = 64  # the merge holds them all in registers
 
 
 @triton.jit
+def _visible(length, WINDOW: tl.constexpr):
+    if WINDOW is not None:
+        length = tl.minimum(length, WINDOW)
+    return length
+
+
+@triton.jit
 def _split_tokens(context, least_splits, most_splits, SHORTEST: tl.constexpr, LONG: tl.constexpr, TILE: tl.constexpr):
     splits = tl.minimum(tl.maximum(tl.cdiv(context, LONG), least_splits), most_splits)
     return tl.cdiv(tl.maximum(tl.cdiv(context, splits), SHORTEST), TILE) * TILE
@@ -40,16 +47,17 @@ def _decode(
     context_lengths, block_tables, row_stride, head_stride, table_stride, least_splits,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr,
-    SHORTEST: tl.constexpr, LONG: tl.constexpr,
+    SHORTEST: tl.constexpr, LONG: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(1).to(tl.int64)
     split = tl.program_id(2)
-    context = tl.load(context_lengths + row)
+    length = tl.load(context_lengths + row)
+    context = _visible(length, WINDOW)
     split_tokens = _split_tokens(context, least_splits, tl.num_programs(2), SHORTEST, LONG, TILE_KEYS)
-    start = split * split_tokens
-    if start >= context:
+    start = length - context + split * split_tokens
+    if start >= length:
         return
-    end = tl.minimum(start + split_tokens, context)
+    end = tl.minimum(start + split_tokens, length)
 
     kv_head = tl.program_id(0) % KV_HEADS
     member = tl.program_id(0) // KV_HEADS * TILE_ROWS + tl.arange(0, TILE_ROWS)
@@ -61,7 +69,7 @@ def _decode(
     table = block_tables + row * table_stride
     weighted, peak, total = empty_softmax(TILE_ROWS, TILE_DIM)
     weighted, peak, total = attend_range(
-        weighted, peak, total, queries, end - 1,
+        weighted, peak, total, queries, end - 1, None,
         key_cache, value_cache, key_scales, value_scales, table, kv_head, start, end,
         SCALE, KV_HEADS, HEAD_DIM, PAGE, TILE_KEYS, MASKED=True,
     )  # fmt: skip
@@ -79,10 +87,10 @@ def _decode(
 def _merge_splits(
     split_outs, split_log_totals, out, context_lengths, splits, least_splits,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TILE_SPLITS: tl.constexpr, TILE_KEYS: tl.constexpr,
-    TILE_DIM: tl.constexpr, SHORTEST: tl.constexpr, LONG: tl.constexpr,
+    TILE_DIM: tl.constexpr, SHORTEST: tl.constexpr, LONG: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
     vector = tl.program_id(0).to(tl.int64)
-    context = tl.load(context_lengths + vector // HEADS)
+    context = _visible(tl.load(context_lengths + vector // HEADS), WINDOW)
     split_tokens = _split_tokens(context, least_splits, splits, SHORTEST, LONG, TILE_KEYS)
     if context <= split_tokens:
         return
@@ -106,7 +114,7 @@ def _split_counts(gpu: Gpu, programs: int, longest_context: int) -> tuple[int, i
     return to_fill_gpu, min(wanted, triton.cdiv(longest_context, MIN_SPLIT_TOKENS), MAX_SPLITS)
 
 
-def attend_decodes(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages, out: Tensor) -> None:
+def attend_decodes(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages, out: Tensor, window: int | None) -> None:
     """Fill the first `pages.decodes` rows of `out`."""
     _, heads, head_dim = query.shape
     kv_heads = cache.keys.shape[1]
@@ -114,7 +122,8 @@ def attend_decodes(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages, out: T
     tile_dim = padded_head_dim(head_dim)
     tile = gpu.decode_tile(tile_dim, query.dtype)
     head_tiles = kv_heads * triton.cdiv(group, tile.rows)
-    least_splits, splits = _split_counts(gpu, pages.decodes * head_tiles, pages.longest_context)
+    longest_context = min(pages.longest_context, window or pages.longest_context)
+    least_splits, splits = _split_counts(gpu, pages.decodes * head_tiles, longest_context)
 
     split_outs = query.new_empty((pages.decodes, heads, splits, head_dim), dtype=torch.float32)
     split_log_totals = query.new_empty((pages.decodes, heads, splits), dtype=torch.float32)
@@ -123,11 +132,11 @@ def attend_decodes(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages, out: T
         query.stride(0), query.stride(1), pages.block_tables.stride(0), least_splits,
         SCALE=score_scale(head_dim), KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE=BLOCK_TOKENS,
         TILE_ROWS=tile.rows, TILE_KEYS=tile.keys, TILE_DIM=tile_dim, SHORTEST=MIN_SPLIT_TOKENS, LONG=LONG_SPLIT_TOKENS,
-        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
+        WINDOW=window, num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
     )  # fmt: skip
     if splits > 1:
         _merge_splits[(pages.decodes * heads,)](
             split_outs, split_log_totals, out, pages.context_lengths, splits, least_splits,
             HEADS=heads, HEAD_DIM=head_dim, TILE_SPLITS=MAX_SPLITS, TILE_KEYS=tile.keys, TILE_DIM=tile_dim,
-            SHORTEST=MIN_SPLIT_TOKENS, LONG=LONG_SPLIT_TOKENS, enable_fp_fusion=True,
+            SHORTEST=MIN_SPLIT_TOKENS, LONG=LONG_SPLIT_TOKENS, WINDOW=window, enable_fp_fusion=True,
         )  # fmt: skip

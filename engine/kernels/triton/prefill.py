@@ -25,7 +25,7 @@ def _prefill(
     query, key_cache, value_cache, key_scales, value_scales, out, starts, context_lengths, block_tables,
     row_stride, head_stride, table_stride, first_sequence,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
     kv_head = tl.program_id(0) % KV_HEADS
     sequence = first_sequence + tl.program_id(1)
@@ -52,31 +52,40 @@ def _prefill(
     end = earlier + tl.minimum(tl.cdiv((tile + 1) * TILE_ROWS, GROUP), tokens)
     last_visible = tl.minimum(earlier + token, end - 1)
     weighted, peak, total = empty_softmax(TILE_ROWS, TILE_DIM)
+    shared = 0
+    if WINDOW is not None:  # its far edge slants as the diagonal does
+        oldest = tl.maximum(earlier + tile * TILE_ROWS // GROUP + 1 - WINDOW, 0) // TILE_KEYS * TILE_KEYS
+        shared = tl.minimum(tl.cdiv(tl.maximum(end - WINDOW, 0), TILE_KEYS) * TILE_KEYS, diagonal)
+        weighted, peak, total = attend_range(
+            weighted, peak, total, queries, last_visible, WINDOW,
+            key_cache, value_cache, key_scales, value_scales, table, kv_head, oldest, shared,
+            SCALE, KV_HEADS, HEAD_DIM, PAGE, TILE_KEYS, MASKED=True,
+        )  # fmt: skip
     weighted, peak, total = attend_range(
-        weighted, peak, total, queries, last_visible,
-        key_cache, value_cache, key_scales, value_scales, table, kv_head, 0, diagonal,
+        weighted, peak, total, queries, last_visible, WINDOW,
+        key_cache, value_cache, key_scales, value_scales, table, kv_head, shared, diagonal,
         SCALE, KV_HEADS, HEAD_DIM, PAGE, TILE_KEYS, MASKED=False,
     )  # fmt: skip
     weighted, peak, total = attend_range(
-        weighted, peak, total, queries, last_visible,
+        weighted, peak, total, queries, last_visible, WINDOW,
         key_cache, value_cache, key_scales, value_scales, table, kv_head, diagonal, end,
         SCALE, KV_HEADS, HEAD_DIM, PAGE, TILE_KEYS, MASKED=True,
     )  # fmt: skip
     tl.store(out + vector.to(tl.int64) * HEAD_DIM + dim, weighted / total[:, None], mask=inside)
 
 
-def attend_chunks(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages, out: Tensor) -> None:
+def attend_chunks(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages, out: Tensor, window: int | None) -> None:
     """Fill the rows of `out` that belong to the sequences after the decodes."""
     _, heads, head_dim = query.shape
     kv_heads = cache.keys.shape[1]
     group = heads // kv_heads
     tile_dim = padded_head_dim(head_dim)
-    tile = gpu.prefill_tile(tile_dim, query.dtype, cache.keys.dtype)
+    tile = gpu.prefill_tile(tile_dim, query.dtype, cache.keys.dtype, window is not None)
     chunks = pages.context_lengths.shape[0] - pages.decodes
     _prefill[(triton.cdiv(pages.longest_chunk * group, tile.rows) * kv_heads, chunks)](
         query, *cache, out, pages.starts, pages.context_lengths, pages.block_tables,
         query.stride(0), query.stride(1), pages.block_tables.stride(0), pages.decodes,
         SCALE=score_scale(head_dim), KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE=BLOCK_TOKENS,
-        TILE_ROWS=tile.rows, TILE_KEYS=tile.keys, TILE_DIM=tile_dim,
+        TILE_ROWS=tile.rows, TILE_KEYS=tile.keys, TILE_DIM=tile_dim, WINDOW=window,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
     )  # fmt: skip

@@ -24,14 +24,14 @@ def score_scale(head_dim: int) -> float:
 def empty_softmax(TILE_ROWS: tl.constexpr, TILE_DIM: tl.constexpr):
     """For each row: the weighted sum of values, the highest score, and the sum of weights relative to that score."""
     weighted = tl.zeros((TILE_ROWS, TILE_DIM), tl.float32)
-    peak = tl.full((TILE_ROWS,), float("-inf"), tl.float32)
+    peak = tl.full((TILE_ROWS,), -1e30, tl.float32)  # finite, for a row whose first tile is all masked
     total = tl.zeros((TILE_ROWS,), tl.float32)
     return weighted, peak, total
 
 
 @triton.jit
 def attend_range(
-    weighted, peak, total, queries, last_visible,
+    weighted, peak, total, queries, last_visible, window,
     key_cache, value_cache, key_scales, value_scales, table, kv_head, start, end,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     TILE_KEYS: tl.constexpr, MASKED: tl.constexpr,
@@ -39,7 +39,7 @@ def attend_range(
     """Fold positions start:end into the running softmax.
 
     Without MASKED the range is whole tiles that every row sees. With it, a row sees up to `last_visible`, which is
-    below `end` and, unless the row has seen a key already, at least `start`.
+    below `end`, and no more keys than `window` unless that is None.
     """
     if key_scales is None and queries.dtype != tl.float32:
         queries = queries.to(key_cache.dtype.element_ty)  # converting once is cheaper than converting every page
@@ -64,6 +64,8 @@ def attend_range(
             scores *= tl.load(key_scales + slot, mask=position < end, other=0.0)[None, :]
         if MASKED:
             scores = tl.where(position[None, :] <= last_visible, scores, float("-inf"))
+            if window is not None:
+                scores = tl.where(position[None, :] > last_visible - window, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)

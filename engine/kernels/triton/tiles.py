@@ -27,18 +27,31 @@ class ProductTile(NamedTuple):
     stages: int
 
 
+class ExpertTile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+_SMALL_EXPERTS = (ExpertTile(16, 64, 128, 4, 3), ExpertTile(64, 128, 64, 4, 3))
+
+
 class _Tiles(NamedTuple):
     """For 16-bit numbers and heads of up to 128."""
 
     decode: AttentionTile
     prefill: AttentionTile
     products: tuple[ProductTile, ...]  # by rising rows
+    experts: tuple[ExpertTile, ...] = _SMALL_EXPERTS
 
 
 _SM_90 = _Tiles(  # 227 KiB of shared memory for a program, and products that take 64 rows for each 4 warps
     decode=AttentionTile(MIN_DOT_SIZE, keys=64, warps=4),
     prefill=AttentionTile(128, keys=128, warps=8),
     products=(ProductTile(16, 64, 4, 5), ProductTile(64, 128, 8, 4), ProductTile(128, 128, 8, 4)),
+    experts=(*_SMALL_EXPERTS, ExpertTile(128, 256, 64, 8, 4)),
 )
 _SM_80 = _Tiles(  # 163 KiB
     decode=AttentionTile(MIN_DOT_SIZE, keys=64, warps=4),
@@ -73,20 +86,26 @@ class Gpu:
             return AttentionTile(MIN_DOT_SIZE, keys=16, warps=4)
         return self._tiles.decode if tile_dim <= 128 else AttentionTile(MIN_DOT_SIZE, keys=32, warps=4)
 
-    def prefill_tile(self, tile_dim: int, dtype: torch.dtype, cache_dtype: torch.dtype) -> AttentionTile:
+    def prefill_tile(self, tile_dim: int, dtype: torch.dtype, cache_dtype: torch.dtype, slides: bool) -> AttentionTile:
         if dtype == torch.float32:  # no tensor cores, so the operands sit in registers too
             return AttentionTile(32 if tile_dim <= 128 else 16, keys=16, warps=8, stages=2)
         if tile_dim > 128:
             return AttentionTile(64, keys=16, warps=4)
         tile = self._tiles.prefill
-        # Codes pass through registers on their way to 16 bits.
-        return tile._replace(keys=tile.keys // 2) if cache_dtype == torch.int8 else tile
+        # Codes pass through registers on their way to 16 bits, and a window takes registers for its own mask.
+        return tile._replace(keys=tile.keys // 2) if cache_dtype == torch.int8 or slides else tile
 
     def product_tile(self, rows: int, dtype: torch.dtype) -> ProductTile:
         if dtype == torch.float32:
             return ProductTile(16, 32, 4, 2)
         tiles = self._tiles.products
         return next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
+
+    def expert_tile(self, rows_each: int, dtype: torch.dtype) -> ExpertTile:
+        if dtype == torch.float32:
+            return ExpertTile(16, 32, 32, 4, 2)
+        tiles = self._tiles.experts
+        return next((tile for tile in tiles if rows_each <= tile.rows), tiles[-1])
 
     @property
     def _tiles(self) -> _Tiles:

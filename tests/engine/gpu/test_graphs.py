@@ -12,7 +12,7 @@ from kvgate.engine.gpu.graphs import GraphDecoder
 from kvgate.engine.gpu.overlap import OverlappingRunner
 from kvgate.engine.gpu.transfer import upload
 from kvgate.engine.kernels.reference import ReferenceKernels
-from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.config import Mixture, ModelConfig
 from kvgate.engine.model.eager import EagerDecoder
 from kvgate.engine.model.quantize import QuantizedWeights
 from kvgate.engine.model.random_weights import RandomWeights
@@ -82,11 +82,11 @@ class Recording(ReferenceKernels):
         self.slots.append(slots.tolist())
         super().write_kv(key, value, cache, slots)
 
-    def attention(self, query, cache, pages):
+    def attention(self, query, cache, pages, window):
         tensors = (cache.keys, pages.starts, pages.context_lengths, pages.block_tables)
         addresses = [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors]
         self.launches.append((len(query), *addresses, pages.decodes, pages.longest_chunk, pages.longest_context))
-        return super().attention(query, cache, pages)
+        return super().attention(query, cache, pages, window)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -176,6 +176,19 @@ def test_graphs_queued_without_waiting_give_the_reference_logits(quantization, k
     decoder = GraphDecoder(eager(TritonKernels(Gpu.of(GPU)), *options), BUCKETS)
     for guard in (nullcontext, far_behind_the_host):  # the second run captures anew, with every kernel compiled
         torch.testing.assert_close(run(decoder, *steps, guard), expected, atol=0.2, rtol=0)
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_experts_and_windows_replay_in_graphs():
+    from kvgate.engine.kernels.triton import Gpu, TritonKernels
+
+    # In float32, since rounding could otherwise choose another expert.
+    config, steps = replace(CONFIG, windows=(20, None), mixture=Mixture(6, 2, 48, normalized=True)), schedule()
+    expected = run(eager(ReferenceKernels(), GPU, config=config), *steps)
+    decoder = GraphDecoder(eager(TritonKernels(Gpu.of(GPU)), GPU, config=config), BUCKETS)
+    for guard in (nullcontext, far_behind_the_host):
+        torch.testing.assert_close(run(decoder, *steps, guard), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=[pytest.mark.gpu, needs_gpu])], ids=str)

@@ -143,6 +143,15 @@ def test_attention_matches_the_reference_on_ragged_batches(target, chunks):
     target.assert_close(target.kernels.attention(*step), REFERENCE.attention(*step))
 
 
+@on(targets("cpu", "float16") + targets("cuda", "float32") + GPU_BFLOAT16)
+@pytest.mark.parametrize("window", [1, 24, 300])
+def test_attention_sees_only_its_window(target, window):
+    chunks = [(1, 700), (1, 301), (1, 5), (140, 140), (70, 650)]
+    query, *rest = paged_step(target, chunks, heads=2, kv_heads=1, head_dim=16)
+    query = 3 * query  # so that one key more or less would show
+    target.assert_close(target.kernels.attention(query, *rest, window), REFERENCE.attention(query, *rest, window))
+
+
 @on(EVERY_TARGET)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim"), [(2, 2, 8), (7, 1, 80), (4, 1, 128), (2, 1, 256), (36, 2, 20)]

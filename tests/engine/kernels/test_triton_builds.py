@@ -64,10 +64,14 @@ def layer_builds(capability, **step):
     return {build.name: build for build in builds}
 
 
-def assert_sound(build, capability):
+def assert_fits(build, capability):
     assert build.metadata.shared <= SHARED_MEMORY_BYTES[capability], build.name
     assert stack_bytes(build) == 0, build.name
-    # No sm_90 product outlives its step: ptxas before 13.3 may overwrite its operands.
+
+
+def assert_sound(build, capability):
+    assert_fits(build, capability)
+    # No sm_90 product outlives its step: ptxas before 13.3 may overwrite operands that are in registers.
     assert set(re.findall(r"wgmma\.wait_group\.sync\.aligned (\d+)", build.asm["ptx"])) <= {"0"}, build.name
 
 
@@ -127,6 +131,29 @@ def test_the_adapters_kernels_fit_and_run_on_tensor_cores_in_one_build_for_any_b
     for build in builds[:2]:
         assert_sound(build, capability)
         assert uses_tensor_cores(build)
+
+
+@pytest.mark.parametrize(
+    ("capability", "rows"), cases(product(SHARED_MEMORY_BYTES, [1, 128, 1024]), usual=[(90, 1), (90, 1024)])
+)
+def test_the_experts_kernel_fits_and_runs_on_tensor_cores(capability, rows):
+    x, matrices = floats(rows, 512), (floats(8, 2 * 768, 512), floats(8, 512, 768))
+    with building_for(capability) as (kernels, builds):
+        kernels.experts(x, *matrices, indices(rows, 2), torch.empty(rows, 2))
+    assert len(builds) == 2
+    for build in builds:
+        assert_fits(build, capability)
+        assert uses_tensor_cores(build)
+
+
+@pytest.mark.parametrize("capability", cases(SHARED_MEMORY_BYTES, usual=[90]))
+def test_attention_with_a_window_fits(capability):
+    cache = KvCache(*floats(2, 4, KV_HEADS, BLOCK_TOKENS, HEAD_DIM))
+    with building_for(capability) as (kernels, builds):
+        kernels.attention(floats(7, HEADS, HEAD_DIM), cache, pages_of(2, 5, 5000), 4096)
+    assert len(builds) == 3
+    for build in builds:
+        assert_sound(build, capability)
 
 
 def test_the_matrices_and_batches_of_one_tile_share_a_build():
