@@ -25,6 +25,7 @@ class EngineOptions:
     draft_model: str | None = None  # a folder or a hub id
     max_resident_adapters: int = 8  # LoRA adapters that can run together
     max_adapter_rank: int = 64
+    expects_adapters: bool = False  # take a GPU's memory for them before sizing the pool, not at the first use
 
     def __post_init__(self) -> None:
         if self.kv_tokens is not None and (not isinstance(self.kv_tokens, int) or self.kv_tokens < BLOCK_TOKENS):

@@ -44,6 +44,7 @@ def model_loader(spec: BackendSpec) -> RunnerFactory:
         draft_model=engine.draft_model,
         max_resident_adapters=engine.max_resident_adapters,
         max_adapter_rank=engine.max_adapter_rank,
+        expects_adapters=bool(spec.adapters),
     )
     return ModelLoader(options)
 

@@ -18,6 +18,7 @@ from kvgate.engine.scheduling.job import Adapter
 
 Fetched = Future[list[LayerAdapter]]
 
+_UNTOUCHED = LayerAdapter((None, None, None), (None,), (None, None), (None,))
 _log = logging.getLogger(__name__)
 
 
@@ -28,14 +29,35 @@ class AdapterSlots:
         decoder.allocate_adapters(slots, max_rank)
         self._config = config
         self._decoder = decoder
-        self._slots = slots
+        self.count = slots
         self._max_rank = max_rank
+        self._has_memory = False
         self._reader = ThreadPoolExecutor(1, "kvgate-adapters")  # its thread starts with the first read
         self._fetched: WeakValueDictionary[Adapter, Fetched] = WeakValueDictionary()
         self._resident: dict[Adapter, tuple[int, Fetched]] = {}  # least recently used first
 
+    def take_memory(self) -> None:
+        """A GPU's decoder takes it for all the slots at its first adapter. Raises ModelError."""
+        if self._has_memory:
+            return
+        try:
+            self._decoder.set_adapter(0, [_UNTOUCHED] * self._config.layers)
+        except torch.OutOfMemoryError:
+            raise ModelError(
+                "The device has no memory left for adapters. Lower max_resident_adapters or max_adapter_rank. "
+                "If they were added by a reload, restart, so that the KV pool leaves room for them."
+            ) from None
+        self._has_memory = True
+
     def fetch(self, adapter: Adapter) -> Fetched:
-        """Never waits. The weights stay in host memory while the result is kept. It may end in a ModelError."""
+        """Never waits for the disk. The weights stay in host memory while the result is kept. Errors: ModelError."""
+        try:
+            self.take_memory()  # here, and not in a step, so that a failure ends only the job that asks
+        except ModelError as error:
+            _log.error("%s", error)
+            refused = Fetched()
+            refused.set_exception(ModelError("the device has no memory left for adapters"))
+            return refused
         fetched = self._fetched.get(adapter)
         if fetched is None or (fetched.done() and fetched.exception()):
             fetched = self._fetched[adapter] = self._reader.submit(self._read, adapter)
@@ -46,8 +68,8 @@ class AdapterSlots:
         if not any(adapters):
             return None
         wanted = dict.fromkeys(filter(None, adapters))
-        if len(wanted) > self._slots:
-            raise ValueError(f"a plan has {len(wanted)} adapters, and there are {self._slots} slots")
+        if len(wanted) > self.count:
+            raise ValueError(f"a plan has {len(wanted)} adapters, and there are {self.count} slots")
         resident = self._resident
         for adapter in wanted:
             if adapter in resident:
@@ -67,7 +89,7 @@ class AdapterSlots:
     def _bring_in(self, adapter: Adapter) -> None:
         fetched, resident = self.fetch(adapter), self._resident
         layers = fetched.result()
-        slot = len(resident) if len(resident) < self._slots else resident.pop(next(iter(resident)))[0]
+        slot = len(resident) if len(resident) < self.count else resident.pop(next(iter(resident)))[0]
         self._decoder.set_adapter(slot, layers)
         resident[adapter] = slot, fetched
 

@@ -161,3 +161,14 @@ def test_files_that_change_after_the_check_are_not_run_until_they_are_put_back(b
     assert (str(folder) in caplog.text, str(folder) in str(failed.exception())) == (True, False)
     edit_adapter(folder, {"lora_alpha": 8})
     assert slots.fetch(adapter).exception() is None
+
+
+def test_a_device_with_no_room_for_adapters_fails_the_fetch_and_not_a_step(base, folder, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    (decoder, slots), adapter = slotted(base, 2), find(base, folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(decoder, "set_adapter", out_of_memory)
+        assert "no memory left" in str(slots.fetch(adapter).exception())
+    assert slots.fetch(adapter).exception() is None
