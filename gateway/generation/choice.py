@@ -44,7 +44,7 @@ class Choice(ABC):
     def has_news(self) -> bool:
         """The first token is news even if its text is held back, since it starts the caller's clock."""
         if self.echo is not None and self.echo.rows is None:
-            return False  # another choice of its prompt has yet to bring the scores
+            return False  # its prompt's scores are still to come
         return bool(
             self._pieces
             or self.finish_reason

@@ -33,7 +33,8 @@ class Output:
         self._request = work.request
         self._on_overflow = on_overflow
         self._choices: dict[int, Choice] = {}  # by index
-        self._unfinished = work.request.ask.n * len(work.prompts)
+        self._unfinished = work.request.ask.n * len(work.prompts)  # choices, and prompts whose scores are being written
+        self._scoring: list[asyncio.Task[None]] = []
         self._reply: Reply | None = None  # from the first token on, when the backend is certain
         self._unsent = bytearray()
         self._echo_bytes = 0  # among the unsent; they come at once, however fast the caller reads
@@ -76,6 +77,8 @@ class Output:
 
     def close(self, ticket: Ticket) -> None:
         """Settles what an upstream's reply came to, however it ended. Safe to repeat."""
+        for task in self._scoring:
+            task.cancel()
         for choice in self._choices.values():
             if isinstance(choice, UpstreamChoice):
                 choice.close()
@@ -95,8 +98,9 @@ class Output:
             assert isinstance(choice, EngineChoice)
             assert choice.scores is not None
             choice.scores.coming += scores
-            if choice.echo is not None and choice.echo.rows is None and ticket.index % self._request.ask.n == 0:
-                choice.echo.score(prompt_scores)
+            if self._request.scores_prompt and not choice.tokens and ticket.index % self._request.ask.n == 0:
+                self._unfinished += 1
+                self._scoring.append(asyncio.create_task(self._score(choice, prompt_scores)))
         except Exception as error:
             self._fail(ticket, error)
 
@@ -128,6 +132,16 @@ class Output:
         self._gateway.dispatcher.release(ticket.request)
         self._wake()
 
+    async def _score(self, choice: Choice, scores: Sequence[Score]) -> None:
+        try:
+            assert choice.echo is not None
+            await choice.echo.score(scores)
+            self._unfinished -= 1
+            if self._reply is not None and not self.ended:
+                self._pass_on(self._reply, choice, echoes=True)
+        except Exception as error:
+            self._fail(choice.ticket, error)
+
     def _add(self, choice: Choice, tokens: Sequence[int], finish: Finish | None) -> None:
         ticket, request = choice.ticket, self._request
         reply = self._reply = self._reply or self._begin(ticket)
@@ -143,7 +157,10 @@ class Output:
                 ticket.ended_by_itself = True
                 self._gateway.dispatcher.release(ticket)
                 ticket.generated_tokens = choice.tokens  # a speculative step may have run on past a stop string
-        if request.stream:
+        self._pass_on(reply, choice, echoes=echoes)
+
+    def _pass_on(self, reply: Reply, choice: Choice, *, echoes: bool) -> None:
+        if self._request.stream:
             if echoes:
                 self._send_echoes(reply, choice)
             else:

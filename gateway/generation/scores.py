@@ -1,5 +1,6 @@
 """Ties each token's log-probability to its place in the text: a reply's, or an echoed prompt's."""
 
+import asyncio
 import codecs
 from collections import deque
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.openai.logprobs import Logprob, Row, Token, rows_of, token_of
 
 _MAX_UNFINISHED_BYTES = 3  # of one UTF-8 character
+_ENTRIES_AT_ONCE = 512  # a few milliseconds of the event loop
 
 
 class Cursor:
@@ -65,14 +67,19 @@ class Echo:
         # A last character that is not whole is left for the reply to finish.
         self.text = codecs.getincrementaldecoder("utf-8")(errors="replace").decode(self._data)
 
-    def score(self, scores: Sequence[Score]) -> None:
+    async def score(self, scores: Sequence[Score]) -> None:
         """One for each token but the first."""
-        entries, cursor, at = [], Cursor(), 0
+        rows: list[Row] = []
+        cursor, at, written = Cursor(), 0, 0
         for token, score in zip(self._tokens, (None, *scores), strict=True):
             end = at + self._length(token, at)
-            entries.append(_entry(self._tokenizer, token, score, cursor.advance(self._data[at:end])))
-            at = end
-        self.rows = rows_of(entries, is_chat=False)
+            entry = _entry(self._tokenizer, token, score, cursor.advance(self._data[at:end]))
+            rows += rows_of([entry], is_chat=False)
+            at, written = end, written + 1 + len(entry.top)
+            if written >= _ENTRIES_AT_ONCE:
+                written = 0
+                await asyncio.sleep(0)
+        self.rows = rows
 
     def _length(self, token: int, at: int) -> int:
         """In the text, which may spell a special token out, and lacks a BOS or a space that the tokenizer added."""

@@ -1,5 +1,6 @@
 """Log-probabilities, echo, and the fields that only some backends have."""
 
+import asyncio
 import json
 
 import pytest
@@ -11,7 +12,7 @@ from kvgate.gateway.generation.scores import Echo
 from kvgate.gateway.openai.logprobs import Logprob, logprobs_json, rows_of, token_of
 from support.runner import EOS, expected_score
 from support.server import CHAT, serving, user
-from support.tokenizer import CHATML, write_trained_tokenizer
+from support.tokenizer import CHATML, write_tokenizer, write_trained_tokenizer
 from support.upstream import DONE, backend, event, upstreams
 
 
@@ -82,10 +83,24 @@ def test_offsets_allow_for_what_a_tokenizer_puts_in_front(tmp_path):
     tokenizer = Tokenizer(write_trained_tokenizer(tmp_path, "metaspace", CHATML, ["<s>", "</s>"]))
     text = "The weather is cold"
     echo = Echo(tokenizer, tokens := tokenizer.encode(text), text, is_scored=True)
-    echo.score([Score(-1.0)] * (len(tokens) - 1))
+    asyncio.run(echo.score([Score(-1.0)] * (len(tokens) - 1)))
     scored = json.loads(logprobs_json(echo.rows, is_chat=False))
     assert scored["tokens"] == ["<s>", " The", " weather", " is", " cold"]
     assert scored["text_offset"] == [0, 0, 3, 11, 14]
+
+
+def test_writing_a_long_prompts_scores_lets_other_work_run(tmp_path):
+    echo = Echo(Tokenizer(write_tokenizer(tmp_path)), [97] * 1001, None, is_scored=True)
+
+    async def turns_taken():
+        scoring, turns = asyncio.create_task(echo.score([expected_score(97, 20)] * 1000)), 0
+        while not scoring.done():
+            turns += 1
+            await asyncio.sleep(0)
+        return turns
+
+    assert asyncio.run(turns_taken()) > 20
+    assert len(echo.rows) == 1001
 
 
 def test_an_impossible_token_still_has_a_finite_number():
