@@ -7,7 +7,7 @@ import pytest
 
 from support.llama import llama_server, write_gguf
 from support.server import serving, user
-from support.tokenizer import LLAMA_TEMPLATE, write_tokenizer
+from support.tokenizer import LLAMA_TEMPLATE
 from support.tools import CLOCK, PLACE, WEATHER, closed, named, schema_format, tool
 from support.upstream import DONE, backend, chunk, event, fronting, upstreams
 
@@ -36,11 +36,9 @@ def calls_chunk(*pieces):
 
 @pytest.fixture(scope="module")
 def every_kind(tmp_path_factory):
-    model = str(write_tokenizer(tmp_path_factory.mktemp("model")))
     with upstreams(1) as [upstream]:
         backends = {
-            kind.replace(".", ""): backend(upstream, kind=kind, model=f"{kind} model", tokenizer=model)
-            for kind in KINDS
+            kind.replace(".", ""): backend(upstream, kind=kind) | {"model_names": [f"{kind}-model"]} for kind in KINDS
         }
         with serving(tmp_path_factory.mktemp("kinds"), backends=backends) as server:
             yield server, upstream
@@ -70,9 +68,8 @@ def every_kind(tmp_path_factory):
 def test_each_kind_is_asked_in_its_own_words(every_kind, kinds, asked, sent):
     server, upstream = every_kind
     for kind in kinds:
-        assert ask(server, model=f"{kind} model", **asked).status_code == 200
+        assert ask(server, model=f"{kind}-model", **asked).headers["x-kvgate-backend"] == kind.replace(".", "")
         request = upstream.requests.pop()
-        assert request["model"] == f"{kind} model"
         assert {k: v for k, v in request.items() if k not in ALWAYS_SENT} == (asked if sent is None else sent)
 
 
@@ -93,7 +90,7 @@ def test_each_kind_is_asked_in_its_own_words(every_kind, kinds, asked, sent):
 )
 def test_what_a_kind_would_ignore_is_refused_by_name_and_never_sent(every_kind, kind, asked, param):
     server, upstream = every_kind
-    reply = ask(server, model=f"{kind} model", **asked)
+    reply = ask(server, model=f"{kind}-model", **asked)
     assert (reply.status_code, reply.json()["error"]["param"], upstream.requests) == (400, param, [])
 
 
