@@ -13,7 +13,7 @@ import tokenizers
 from kvgate.engine.checkpoint import ModelError, read_settings
 from kvgate.engine.text.controls import Controls
 from kvgate.engine.text.template import ChatError, ChatTemplate, Message
-from kvgate.engine.text.tools.formats import HERMES, CallFormat
+from kvgate.engine.text.tools.formats import HERMES, PROMPTED, CallFormat
 from kvgate.engine.text.tools.offer import Tools
 from kvgate.engine.text.tools.prompting import TAGS, ToolTemplate
 from kvgate.engine.text.turns import Turns
@@ -65,7 +65,7 @@ class Tokenizer:
 
     @property
     def call_format(self) -> CallFormat:
-        return self._template.call_format if self._template else HERMES
+        return self._template.call_format if self._template else PROMPTED
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt: control-token text counts as control tokens, and BOS is added if the model wants it."""

@@ -21,7 +21,8 @@ def read_tools(body: Fields) -> Tools | None:
         if function["name"] in definitions:
             raise tool.invalid("function.name", f"repeats `{function['name']}`. Give each tool its own name")
         definitions[function["name"]] = {"type": "function", "function": function}
-    choice, named = body.get("tool_choice") if "tool_choice" in body else "auto", None
+    choice: Any = body.get("tool_choice") if "tool_choice" in body else "auto"
+    named = None
     if isinstance(choice, dict):
         choice, named = "required", _named(body.child("tool_choice"))
         if named not in definitions:

@@ -13,7 +13,6 @@ from kvgate.gateway.openai.structure import Structure
 from kvgate.policies.decisions import RefusedError
 from support.gate import until
 
-
 OTHER_TESTS_CHILDREN = set()
 
 

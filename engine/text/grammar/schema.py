@@ -5,9 +5,10 @@ from typing import Any
 
 from kvgate.engine.text.grammar.constraint import GrammarError
 
-MAX_WHITESPACE = 20  # characters in a row, since a model that may write any number can do so until max_tokens
+MAX_INDENT = 20
 _OPTIONS = {
-    "whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{MAX_WHITESPACE}}}",
+    # One space, or one new line. A model that may write more can do so until max_tokens.
+    "whitespace_pattern": rf"(\x20|\x0A\x20{{0,{MAX_INDENT}}})",
     # With \u, an additional key could spell a declared one and escape its schema.
     "json_allowed_escapes": 'nrbtf\\"',
 }

@@ -1,6 +1,6 @@
 """The ways in which models write a call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,4 +28,6 @@ class CallFormat:
 HERMES = CallFormat("hermes", "<tool_call>", "</tool_call>", "arguments", follows_text=True, writes_several=True)
 # Its <|python_tag|> is a special token, so it never reaches the text.
 LLAMA3 = CallFormat("llama3", "", "", "parameters", follows_text=False, writes_several=False)
-FORMATS = {style.name: style for style in (HERMES, LLAMA3)}
+# For a model that was taught neither. Allowed several calls, it repeats its first until max_tokens.
+PROMPTED = replace(HERMES, name="prompted", writes_several=False)
+FORMATS = {style.name: style for style in (HERMES, LLAMA3, PROMPTED)}

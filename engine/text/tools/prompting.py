@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from kvgate.engine.text.template import ChatError, ChatTemplate, Message
-from kvgate.engine.text.tools.formats import FORMATS, HERMES, CallFormat
+from kvgate.engine.text.tools.formats import HERMES, LLAMA3, PROMPTED, CallFormat
 
 Definitions = Sequence[Mapping[str, Any]]
 
@@ -38,7 +38,7 @@ class ToolTemplate:
 
     @property
     def call_format(self) -> CallFormat:
-        return self._own_format or HERMES
+        return self._own_format or PROMPTED
 
     def render(self, messages: Sequence[Message], tools: Definitions | None) -> str:
         if not tools and not any(message["role"] == "tool" or "tool_calls" in message for message in messages):
@@ -54,7 +54,7 @@ class ToolTemplate:
         text = "".join(self._try(_PROBE_CHAT, [_PROBE_TOOL]).split())
         if "probe_tool" not in text or "probe_result" not in text:
             return None
-        return next((style for style in FORMATS.values() if "".join(style.head("probe_call").split()) in text), None)
+        return next((style for style in (HERMES, LLAMA3) if "".join(style.head("probe_call").split()) in text), None)
 
     @cached_property
     def _shows_history(self) -> bool:

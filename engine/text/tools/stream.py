@@ -27,6 +27,7 @@ class CallStream:
         self._names = [function["name"] for function in tools.functions]
         is_sure = tools.needs_grammar if style.tag else tools.is_forced  # with no tag, it could be an answer in JSON
         self._read_call = self._sure_call if is_sure else self._held_call
+        self._only_calls = tools.is_forced
         self._text = ""  # what may still have to be read again, and what has not been read
         self._at = 0
         self._ended = False
@@ -54,6 +55,8 @@ class CallStream:
             if (self._style.follows_text or not has_spoken) and (yield from self._read_call()):
                 after_call = True
                 continue
+            if self._only_calls and self._ended:  # cut off before the call's name
+                return
             self._at = len(gap)
             char = yield from self._next()
             self._content.append(char if after_call and not (has_spoken and char) else gap + char)

@@ -11,10 +11,10 @@ from llguidance import LLMatcher
 
 from kvgate.engine.text.grammar.compile import compile_grammar
 from kvgate.engine.text.grammar.constraint import Constraint, GrammarError
-from kvgate.engine.text.grammar.schema import MAX_WHITESPACE
+from kvgate.engine.text.grammar.schema import MAX_INDENT
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tools.delta import whole_calls
-from kvgate.engine.text.tools.formats import HERMES, LLAMA3
+from kvgate.engine.text.tools.formats import HERMES, LLAMA3, PROMPTED
 from kvgate.engine.text.tools.offer import Tools
 from kvgate.engine.text.tools.stream import CallStream
 from support.tokenizer import CHATML, write_trained_tokenizer
@@ -117,8 +117,8 @@ def test_a_long_text_that_must_follow_is_not_worked_out_ahead(tokenizer):
 
 def test_whitespace_is_bounded(tokenizer):
     anything = Constraint.of_schema({"type": "object"})
-    assert accepts(tokenizer, anything, "{" + " " * MAX_WHITESPACE + "}")
-    assert not accepts(tokenizer, anything, "{" + " " * (MAX_WHITESPACE + 1) + "}")
+    gaps = {" ": True, "\n" + " " * MAX_INDENT: True, "\n" + " " * (MAX_INDENT + 1): False, "\n\n": False, "\t": False}
+    assert {gap: accepts(tokenizer, anything, f"{{{gap}}}") for gap in gaps} == gaps
 
 
 def test_a_key_cannot_escape_its_schema_by_another_spelling(tokenizer):
@@ -190,6 +190,12 @@ def test_with_a_response_format_the_model_either_calls_or_answers_in_it(tokenize
     assert read(style, Tools((strict,)), call) == ("", [{"name": "weather", "arguments": '{"a": 1}'}])
     assert accepts(tokenizer, constraint, '{"name": 1, "note": null}')
     assert not accepts(tokenizer, constraint, "Hello")
+
+
+def test_only_a_model_that_was_taught_to_may_be_forced_into_several_calls(tokenizer):
+    call, tools = f"{HERMES.head('clock')}{{}}{HERMES.tail}", Tools((CLOCK,), "required")
+    assert accepts(tokenizer, tools.constraint(HERMES, None), f"{call}\n{call}")
+    assert not accepts(tokenizer, tools.constraint(PROMPTED, None), f"{call}\n{call}")
 
 
 def test_a_forced_call_has_only_the_arguments_that_its_tool_lists_unless_the_schema_allows_more(tokenizer):

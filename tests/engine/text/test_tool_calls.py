@@ -47,6 +47,7 @@ def read_at_every_split(style, tools, text):
         (HERMES, AUTO, f'<tool_call>{{"name":\n{CALL}', '<tool_call>{"name":', [ASKED]),
         (HERMES, FORCED, f"{CALL}\n{CALL}", "", [ASKED, ASKED]),
         (HERMES, FORCED, CALL[: CALL.index("京")], "", [("weather", '{"city": "東')]),
+        (HERMES, FORCED, f"{CALL}\n{CALL[:25]}", "", [ASKED]),
         (LLAMA3, AUTO, f" {LLAMA_CALL}; {LLAMA_CALL}", "", [ASKED, ASKED]),
         (LLAMA3, AUTO, '{"type": "function", "name": "clock", "parameters": {}}', "", [("clock", "{}")]),
         (LLAMA3, FORCED, LLAMA_CALL, "", [ASKED]),

@@ -7,7 +7,7 @@ import pytest
 
 from support.llama import llama_server, write_gguf
 from support.server import serving, user
-from support.tokenizer import LLAMA_TEMPLATE
+from support.tokenizer import LLAMA_TEMPLATE, write_tokenizer
 from support.tools import CLOCK, PLACE, WEATHER, closed, named, schema_format, tool
 from support.upstream import DONE, backend, chunk, event, fronting, upstreams
 
@@ -36,9 +36,11 @@ def calls_chunk(*pieces):
 
 @pytest.fixture(scope="module")
 def every_kind(tmp_path_factory):
+    model = str(write_tokenizer(tmp_path_factory.mktemp("model")))
     with upstreams(1) as [upstream]:
         backends = {
-            kind.replace(".", ""): backend(upstream, kind=kind) | {"model_names": [f"{kind}-model"]} for kind in KINDS
+            kind.replace(".", ""): backend(upstream, kind=kind, tokenizer=model) | {"model_names": [f"{kind}-model"]}
+            for kind in KINDS
         }
         with serving(tmp_path_factory.mktemp("kinds"), backends=backends) as server:
             yield server, upstream
@@ -116,6 +118,9 @@ def test_a_reply_that_has_ignored_its_constraint_is_an_error_and_ejects_no_repli
         for param, fields in [*cases.items()] * 2:
             assert f"does not keep to `{param}`" in ask(server, **fields).json()["error"]["message"]
         assert server.backend()["replicas"][0]["state"] == "up"
+
+        upstream.script.append([event({"choices": [{"delta": {"refusal": "No."}, "finish_reason": "stop"}]}), DONE])
+        assert ask(server, **FORMAT).json()["choices"][0]["message"]["content"] == "No."
 
 
 def test_logprobs_in_the_older_form_are_cut_to_the_number_asked_for(tmp_path):

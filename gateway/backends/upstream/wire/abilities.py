@@ -14,7 +14,7 @@ from kvgate.policies.contract.model import UpstreamKind
 
 _GBNF = re.compile(r"^\s*root\s*::=", re.MULTILINE)
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
-_LLAMA_SKIPS = {"multipleOf", "patternProperties", "minProperties", "maxProperties"}
+_LLAMA_SKIPS = {"multipleOf", "patternProperties", "minProperties", "maxProperties", "prefixItems"}
 _LLAMA_FORMATS = (None, "date", "time", "date-time", "uuid")
 _LLAMA_PATTERN = re.compile(r"\^(?:[^\\(]|\\[^A-Za-z0-9]|\((?!\?))*\$")  # anchored, with no \d and no (?:
 
@@ -70,6 +70,8 @@ def _llama_enforces_keywords(schema: Mapping[str, Any]) -> bool:
     if not _LLAMA_SKIPS.isdisjoint(schema) or (schema.get("type") != "integer" and not _BOUNDS.isdisjoint(schema)):
         return False
     if schema.get("type") not in ("integer", "number") and schema.get("format") not in _LLAMA_FORMATS:
+        return False
+    if "properties" in schema and ("anyOf" in schema or "oneOf" in schema):
         return False
     if "pattern" in schema and not _LLAMA_PATTERN.fullmatch(str(schema["pattern"])):
         return False

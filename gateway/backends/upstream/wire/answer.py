@@ -131,7 +131,9 @@ class Answer:
             self.tokens += 1
             if pieces:
                 self._deltas += pieces
-            if self.expected:
+            if self.expected and delta.get("refusal"):  # the model declines, in words
+                self.expected = None
+            elif self.expected:
                 self._whole_text.append(text)
         if self.top_logprobs is not None and (logprobs := choice.get("logprobs")):
             self._read_scores(list(read_scores(logprobs, self.top_logprobs)))
