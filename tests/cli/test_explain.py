@@ -45,6 +45,26 @@ def test_a_backends_limits_are_named_by_their_contract_keys(explain):
     assert {"backends.main.engine.model", "backends.main.engine.kv_cache.tokens"} <= rules
 
 
+def test_cases_cover_adapters_formats_and_n(capsys):
+    Path("c.yaml").write_text("""
+service: s
+backends: {main: {engine: {adapters: {sql: ./sql}}}}
+traffic_classes: {extract: {max_prompt_tokens: 99, max_output_tokens: 99, require_structured_output: true}}
+tenants: {acme: {quotas: {tokens_per_day: 200}}, guest: {adapters: []}}
+""")
+    Path("t.yaml").write_text("""
+cases:
+  - {name: a, request: &a {tenant_id: acme, prompt_tokens: 20, model: sql, structured: true}, expect: {decision: accept}}
+  - {name: b, request: {<<: *a, n: 4}, expect: {decision: accept, max_tokens: 45}}
+  - {name: c, request: {<<: *a, tenant_id: guest}, expect: {decision: refuse, rule: tenants.guest.adapters}}
+  - {name: d, request: {<<: *a, structured: false}, expect: {decision: refuse, reason: invalid_request}}
+""")
+    assert main(["test", "c.yaml", "t.yaml", "--json", *PROFILE]) == 0
+    told = json.loads(capsys.readouterr().out)
+    reached = {"tenants.guest.adapters", "traffic_classes.extract.require_structured_output"}
+    assert set(told["rules"]) - set(told["unreached"]) == reached
+
+
 def test_an_edit_that_changes_a_decision_fails_its_case_and_says_how(capsys):
     Path("contract.yaml").write_text(Path("contract.yaml").read_text().replace("tokens: 2000", "tokens: 3000"))
     assert main(["test", "contract.yaml", "cases.yaml", *PROFILE]) == 1

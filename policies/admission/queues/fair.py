@@ -1,13 +1,18 @@
 """The waiters of one priority: the tenant served least for its weight goes first, then its earliest deadline."""
 
-from bisect import bisect, bisect_left
-from collections.abc import Iterator
-from heapq import heapify, heappop, heapreplace
+from bisect import bisect, bisect_left, insort
+from collections.abc import Callable, Iterator
+from heapq import heappop, heappush, heapreplace
+from itertools import count
+from math import ceil
+from operator import attrgetter
 from typing import NamedTuple
 
+from kvgate.policies.admission.queues.flow import Flow, key_of
 from kvgate.policies.admission.ticket import Ticket
 
 _MIN_TENANTS_KEPT = 1024
+_MOST_TENANTS_COUNTED = 128  # of those ahead of an arrival; an even sample of this many stands for more
 
 
 class Backlog(NamedTuple):
@@ -26,54 +31,15 @@ class Backlog(NamedTuple):
         return cls(ticket.form.sequences, ticket.prefill_s, ticket.expected_tokens)
 
 
-class _Flow:
-    """One tenant's waiters. Parallel lists, so that the work ahead of a place is a sum at C speed."""
-
-    __slots__ = ("keys", "prefill_s", "served", "tickets", "tokens", "total_prefill_s", "total_tokens", "weight")
-
-    def __init__(self, served: float) -> None:
-        self.served = served  # tokens over weight
-        self.weight = 1.0
-        self.keys: list[float] = []
-        self.tickets: list[Ticket] = []
-        self.prefill_s: list[float] = []
-        self.tokens: list[float] = []
-        self.total_prefill_s = self.total_tokens = 0.0
-
-    def insert(self, ticket: Ticket) -> None:
-        key, tokens = _key(ticket), ticket.expected_tokens
-        place = bisect(self.keys, key)
-        self.weight = ticket.order.caller.terms.weight
-        ticket.queue_key = key
-        self.keys.insert(place, key)
-        self.tickets.insert(place, ticket)
-        self.prefill_s.insert(place, ticket.prefill_s)
-        self.tokens.insert(place, tokens)
-        self.total_prefill_s += ticket.prefill_s
-        self.total_tokens += tokens
-
-    def remove(self, ticket: Ticket) -> None:
-        place = self._place_of(ticket)
-        del self.keys[place], self.tickets[place]
-        self.total_prefill_s -= self.prefill_s.pop(place)
-        self.total_tokens -= self.tokens.pop(place)
-
-    def refresh(self, ticket: Ticket) -> None:
-        place = self._place_of(ticket)
-        self.total_prefill_s += ticket.prefill_s - self.prefill_s[place]
-        self.total_tokens += ticket.expected_tokens - self.tokens[place]
-        self.prefill_s[place], self.tokens[place] = ticket.prefill_s, ticket.expected_tokens
-
-    def served_when_empty(self) -> float:
-        return self.served + self.total_tokens / self.weight
-
-    def _place_of(self, ticket: Ticket) -> int:
-        return self.tickets.index(ticket, bisect_left(self.keys, ticket.queue_key))
+_served_of, _standing = attrgetter("served"), attrgetter("served", "serial")
 
 
 class FairQueue:
     def __init__(self) -> None:
-        self._flows: dict[str, _Flow] = {}  # tenants with waiters
+        self._flows: dict[str, Flow] = {}  # tenants with waiters
+        self._least_served: list[Flow] = []  # the same, in order
+        self._serials = count()
+        self._prefill_s = self._tokens = 0.0  # of all waiters
         self._resting: dict[str, float] = {}  # what the others have been served, the least recent first
         self._virtual_time = 0.0  # how far the tenant that started last had been served
         self._count = 0
@@ -84,9 +50,13 @@ class FairQueue:
 
     def __iter__(self) -> Iterator[Ticket]:
         """In the order in which they would start. Nobody may join or leave meanwhile."""
-        heads = [(flow.served, flow.keys[0], i, 0, flow) for i, flow in enumerate(self._flows.values())]
-        heapify(heads)
-        while heads:
+        heads: list[tuple[float, float, int, int, Flow]] = []
+        unseen = iter(self._least_served)
+        coming = next(unseen, None)
+        while heads or coming:
+            while coming and not (heads and heads[0][0] < coming.served):
+                heappush(heads, (coming.served, coming.keys[0], coming.serial, 0, coming))
+                coming = next(unseen, None)
             served, _, tiebreak, place, flow = heads[0]
             yield flow.tickets[place]
             if place + 1 < len(flow.tickets):
@@ -98,22 +68,26 @@ class FairQueue:
     def add(self, ticket: Ticket) -> None:
         tenant = ticket.order.caller.tenant
         if tenant not in self._flows:
-            self._flows[tenant] = _Flow(self._served_on_return(ticket))
+            self._flows[tenant] = Flow(self._served_on_return(ticket), next(self._serials))
+            insort(self._least_served, self._flows[tenant], key=_standing)
             self._resting.pop(tenant, None)
-        self._flows[tenant].insert(ticket)
+        self._change(self._flows[tenant], Flow.insert, ticket)
         self._count += 1
 
     def remove(self, ticket: Ticket) -> None:
         tenant = ticket.order.caller.tenant
         flow = self._flows[tenant]
-        flow.remove(ticket)
+        self._change(flow, Flow.remove, ticket)
         self._count -= 1
         if not flow.tickets:
+            self._unlist(flow)
             self._rest(tenant, self._flows.pop(tenant).served)
+        if not self._count:
+            self._prefill_s = self._tokens = 0.0  # so that rounding never adds up
 
     def refresh(self, ticket: Ticket) -> None:
         """Take in a waiter's new estimates. It keeps its place, so this is safe while iterating."""
-        self._flows[ticket.order.caller.tenant].refresh(ticket)
+        self._change(self._flows[ticket.order.caller.tenant], Flow.refresh, ticket)
 
     def charge_start(self, ticket: Ticket) -> None:
         tenant, served = ticket.order.caller.tenant, self._served(ticket)
@@ -150,25 +124,26 @@ class FairQueue:
         self._resting.clear()
 
     def total(self) -> Backlog:
-        flows = self._flows.values()
-        return Backlog(self._count, sum([f.total_prefill_s for f in flows]), sum([f.total_tokens for f in flows]))
+        return Backlog(self._count, self._prefill_s, self._tokens)
 
     def ahead_of(self, ticket: Ticket) -> Backlog:
         """For an arrival. Other tenants' waiters count as their average, to keep this off the queue's length."""
         requests = prefill_s = tokens = 0.0
         if own := self._flows.get(ticket.order.caller.tenant):
-            requests = place = bisect(own.keys, _key(ticket))
+            requests = place = bisect(own.keys, key_of(ticket))
             prefill_s, tokens = sum(own.prefill_s[:place]), sum(own.tokens[:place])
             turn = own.served + tokens / own.weight
         else:
             turn = self._served_on_return(ticket)
-        for flow in self._flows.values():
-            if flow.served <= turn and flow is not own:
-                count = len(flow.tickets)
-                share = 1.0
-                if count > 1 and flow.served_when_empty() > turn:
-                    share = (int((turn - flow.served) * flow.weight / flow.total_tokens * count) + 1) / count
-                requests += share * count
+        tenants = bisect(self._least_served, turn, key=_served_of)
+        sample = self._least_served[: tenants : ceil(tenants / _MOST_TENANTS_COUNTED) or 1]
+        stands_for = tenants / (len(sample) or 1)
+        for flow in sample:
+            if flow is not own:
+                waiters, share = len(flow.tickets), stands_for
+                if waiters > 1 and flow.served_when_empty() > turn:
+                    share *= (int((turn - flow.served) * flow.weight / flow.total_tokens * waiters) + 1) / waiters
+                requests += share * waiters
                 prefill_s += share * flow.total_prefill_s
                 tokens += share * flow.total_tokens
         return Backlog(requests, prefill_s, tokens)
@@ -179,7 +154,16 @@ class FairQueue:
 
     def last(self) -> Ticket:
         """The last waiter of the tenant furthest over its share."""
-        return max(self._flows.values(), key=_Flow.served_when_empty).tickets[-1]
+        return max(self._flows.values(), key=Flow.served_when_empty).tickets[-1]
+
+    def _change(self, flow: Flow, change: Callable[[Flow, Ticket], None], ticket: Ticket) -> None:
+        prefill_s, tokens = flow.total_prefill_s, flow.total_tokens
+        change(flow, ticket)
+        self._prefill_s += flow.total_prefill_s - prefill_s
+        self._tokens += flow.total_tokens - tokens
+
+    def _unlist(self, flow: Flow) -> None:
+        del self._least_served[bisect_left(self._least_served, _standing(flow), key=_standing)]
 
     def _remembered(self, tenant: str) -> float | None:
         return self._flows[tenant].served if tenant in self._flows else self._resting.get(tenant)
@@ -201,7 +185,9 @@ class FairQueue:
 
     def _set_served(self, tenant: str, served: float) -> None:
         if flow := self._flows.get(tenant):
+            self._unlist(flow)
             flow.served = served
+            insort(self._least_served, flow, key=_standing)
         else:
             self._rest(tenant, served)
 
@@ -210,8 +196,3 @@ class FairQueue:
         self._resting[tenant] = served
         if len(self._resting) > 2 * _MIN_TENANTS_KEPT:
             self._resting = dict(list(self._resting.items())[-_MIN_TENANTS_KEPT:])
-
-
-def _key(ticket: Ticket) -> float:
-    """Of two with nearly the same deadline, the shorter prefill goes first."""
-    return ticket.due_s + ticket.prefill_s

@@ -69,19 +69,20 @@ async def test_services_on_one_store_share_nothing(redis):
         assert (await left_today(one), await left_today(other)) == (700, 1000)
 
 
-async def test_leases_last_as_long_as_their_gateway(redis):
+@pytest.mark.parametrize("in_lane", [False, True])
+async def test_leases_last_as_long_as_their_gateway(redis, in_lane):
     clock = Clock()
     async with (
         shared_store(redis.url, TWO_AT_ONCE, clock, lease_s=1) as survivor,
         shared_store(redis.url, TWO_AT_ONCE, clock, lease_s=1) as doomed,
     ):
-        await doomed.reserve(caller(TWO_AT_ONCE), 400)
+        await doomed.reserve(caller(TWO_AT_ONCE), 400, in_lane)
         await survivor.reserve(caller(TWO_AT_ONCE), 100)
         for _ in range(4):
             clock.now_s += 0.6
             await doomed.link.ask(["renew"])
             await survivor.link.ask(["renew"])
-        assert (await free_slots(survivor), await left_today(survivor)) == (0, 500)
+        assert (await free_slots(survivor), await left_today(survivor)) == (in_lane, 500)
         doomed.task.cancel()
         clock.now_s += 1.1
         assert await survivor.link.ask(["renew"]) == 1

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from kvgate.gateway.quotas import LocalQuotaStore, QuotaExceededError
+from kvgate.gateway.quotas import LaneQuotas, LocalQuotaStore, QuotaExceededError
 from kvgate.policies.decisions import RefusedError
 from support.programs import redis_server
 from support.quotas import DAILY, NOON, Clock, caller, contract, left_today, shared_store, spend
@@ -113,9 +113,56 @@ async def test_a_day_outlasts_its_gateway_and_ends_at_midnight(opened):
         assert await left_today(store) == 1000
 
 
-async def answer(store, who, tokens):
+def lane_of(store, clock, naps):
+    async def sleep(seconds):
+        naps.append(seconds)
+        clock.now_s += seconds
+        await asyncio.sleep(0)
+
+    return LaneQuotas(store, sleep)
+
+
+async def test_lines_wait_in_turn_for_a_quota_and_only_the_first_keeps_asking(opened):
+    limited, clock, naps, granted = contract("tokens_per_minute: 600"), Clock(), [], []
+    async with opened(limited, clock) as store:
+        lane = lane_of(store, clock, naps)
+
+        async def line(tokens):
+            await lane.reserve(lambda: caller(limited), tokens)
+            granted.append((tokens, round(clock.now_s - NOON)))
+
+        await asyncio.gather(*map(line, [100, 600, *[10] * 20]))
+    # The large one needs a full bucket. The rest wait until it is half full again.
+    assert granted[:4] == [(100, 0), (600, 10), (10, 41), (10, 42)]
+    assert len(naps) <= 61
+
+
+async def test_lines_take_no_concurrent_request_but_do_hold_their_tokens(opened):
+    limited = contract("max_concurrent_requests: 1, tokens_per_day: 1000")
+    async with opened(limited) as store:
+        lines = [await LaneQuotas(store).reserve(lambda: caller(limited), 100) for _ in range(3)]
+        await store.reserve(caller(limited), 100)
+        lines.append(await LaneQuotas(store).reserve(lambda: caller(limited), 100))
+        assert await left_today(store) == 500
+        for line in lines:
+            await store.settle(line, 10)
+        assert [quota["remaining"] for quota in (await store.usage())["acme"].values()] == [860, 0]
+
+
+async def test_a_waiting_line_follows_a_reload_and_never_waits_for_what_cannot_fit(opened):
+    clock, naps = Clock(), []
+    async with opened(DAILY, clock) as store:
+        lane = lane_of(store, clock, naps)
+        await spend(store, 900)
+        await lane.reserve(lambda: caller(DAILY if len(naps) < 5 else contract("tokens_per_day: 2000")), 500)
+        with pytest.raises(RefusedError, match="whole allowance is 1000"):
+            await lane.reserve(lambda: caller(DAILY), 1001)
+    assert naps == [1] * 5
+
+
+async def answer(store, who, tokens, in_lane):
     try:
-        reservation = await store.reserve(who, tokens)
+        reservation = await store.reserve(who, tokens, in_lane)
     except RefusedError as error:
         return None, error.ruling
     return reservation, reservation.headers
@@ -139,7 +186,8 @@ async def test_both_stores_give_the_same_answers_to_any_calls(redis, tmp_path, s
                     await store.settle(reservation, used)
                 continue
             of, tokens = rng.choice(terms) if rng.random() < 0.03 else of, rng.randrange(1, 400)
-            held, said = zip(*[await answer(store, caller(of), tokens) for store in (one, other)], strict=True)
+            asked = caller(of), tokens, rng.random() < 0.3
+            held, said = zip(*[await answer(store, *asked) for store in (one, other)], strict=True)
             assert said[0] == said[1]
             answers.add(None if held[0] else said[0].rule)
             running += [held] if held[0] else []
