@@ -73,7 +73,7 @@ def _score(recent: Mapping[str, Any], budget: Mapping[str, Any]) -> Score:
         return None if value is None else float(value)
 
     return Score(
-        Counter({outcome: int(recent[outcome]) for outcome in Outcome}),
+        Counter({outcome: int(recent.get(outcome, 0)) for outcome in Outcome}),
         Counter({stage: int(recent["missed_in"][stage]) for stage in Stage}),
         milliseconds(recent["p95_ttft_ms"]),
         milliseconds(recent["p95_tpot_ms"]),

@@ -132,7 +132,7 @@ def _evidence(rows: Iterable[_Row]) -> Evidence:
         if row.backend:
             backends[row.backend] += 1
         for samples, seconds in zip(latencies[name], (row.ttft_s, row.tpot_s), strict=True):
-            if seconds is not None and row.outcome is not Outcome.BATCH_LANE:
+            if seconds is not None and row.outcome not in (Outcome.BATCH_LANE, Outcome.BATCH_JOB):
                 samples.append(seconds)
     for name, score in classes.items():
         score.p95_ttft_ms, score.p95_tpot_ms = map(_p95_ms, latencies[name])

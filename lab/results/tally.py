@@ -56,7 +56,7 @@ class Tally:
             self._sums["prompt"] += sample.arrival.prompts * sample.arrival.prompt_tokens
             self._sums["cached"] += sample.cached_tokens
             self._sums["generated"] += sample.generated_tokens
-        if sample.outcome is not Outcome.BATCH_LANE:
+        if sample.outcome not in (Outcome.BATCH_LANE, Outcome.BATCH_JOB):
             if sample.ttft_s is not None:
                 self._ttft.add(sample.ttft_s)
             if sample.tpot_s is not None:

@@ -48,15 +48,10 @@ class Replay:
         hardware: Mapping[str, Hardware],
         on_sample: Callable[[int, Sample], None] = lambda *_: None,
     ) -> Result:
-        """`on_sample` hears of each try as it ends, with the place of its request in the traffic.
-
-        A batch job's lines are load, and are not judged.
-        """
+        """`on_sample` hears of each try as it ends, with the place of its request in the traffic."""
         collector = Collector(contract.traffic_classes)
 
         def on_end(visit: Visit) -> None:
-            if visit.arrival.batch:
-                return
             collector.add(sample := visit.sample())
             on_sample(visit.serial, sample)
 

@@ -81,7 +81,7 @@ class Visit:
         """What the server's telemetry would be told, once it has ended."""
         ticket, refusal, arrival = self.ticket, self.refusal, self.arrival
         record = Record("", "", "chat", arrival.at_s, round(1e9 * arrival.at_s), ticket=ticket, ended_s=self.ended_s)
-        record.tenant, record.traffic_class = arrival.tenant, self.traffic_class
+        record.tenant, record.traffic_class, record.ask = arrival.tenant, self.traffic_class, arrival.ask
         record.prompt_tokens = arrival.prompts * arrival.prompt_tokens
         if ticket is None:
             record.rulings = [refusal] if refusal else []

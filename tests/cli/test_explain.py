@@ -54,7 +54,7 @@ tenants: {acme: {quotas: {tokens_per_day: 200}}, guest: {adapters: []}}
 """)
     Path("t.yaml").write_text("""
 cases:
-  - {name: a, request: &a {tenant_id: acme, prompt_tokens: 20, model: sql, structured: true}, expect: {decision: accept}}
+  - {name: a, request: &a {tenant_id: acme, prompt_tokens: 20, model: sql, structured: yes}, expect: {decision: accept}}
   - {name: b, request: {<<: *a, n: 4}, expect: {decision: accept, max_tokens: 45}}
   - {name: c, request: {<<: *a, tenant_id: guest}, expect: {decision: refuse, rule: tenants.guest.adapters}}
   - {name: d, request: {<<: *a, structured: false}, expect: {decision: refuse, reason: invalid_request}}

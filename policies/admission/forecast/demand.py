@@ -104,8 +104,9 @@ class Demand:
 
     def grouped(self, tickets: Iterable[Ticket]) -> Iterable[tuple[ClassDemand, list[Ticket]]]:
         groups = defaultdict[ClassDemand, list[Ticket]](list)
-        for ticket in tickets:
-            groups[self.of(ticket)].append(ticket)
+        for ticket in tickets:  # `of`, spelled out: this runs for every sequence in every forecast
+            order = ticket.order
+            groups[(self._of_jobs if order.batch else self.by_class)[order.traffic_class.name]].append(ticket)
         return groups.items()
 
     def observe_start(self, ticket: Ticket, class_blocks: int, now_s: float) -> None:

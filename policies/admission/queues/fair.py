@@ -42,6 +42,7 @@ class FairQueue:
         self._prefill_s = self._tokens = 0.0  # of all waiters
         self._resting: dict[str, float] = {}  # what the others have been served, the least recent first
         self._virtual_time = 0.0  # how far the tenant that started last had been served
+        self._started_last: str | None = None
         self._count = 0
         self._charges: dict[str, float] | None = None  # kept once somebody takes them
 
@@ -91,7 +92,7 @@ class FairQueue:
 
     def charge_start(self, ticket: Ticket) -> None:
         tenant, served = ticket.order.caller.tenant, self._served(ticket)
-        self._virtual_time = max(self._virtual_time, served)
+        self._virtual_time, self._started_last = max(self._virtual_time, served), tenant
         self._charge(tenant, served, ticket.expected_tokens / ticket.order.caller.terms.weight)
 
     def charge_end(self, ticket: Ticket) -> None:
@@ -99,6 +100,9 @@ class FairQueue:
         tenant = ticket.order.caller.tenant
         correction = ticket.computed_tokens + ticket.generated_tokens - ticket.expected_tokens
         self._charge(tenant, self._remembered(tenant), correction / ticket.order.caller.terms.weight)
+        # Estimates that were far too high must not leave a level at which a newcomer would wait behind this tenant.
+        if tenant == self._started_last and (flow := self._flows.get(tenant)):
+            self._virtual_time = min(self._virtual_time, flow.served)
 
     def take_charges(self) -> dict[str, float]:
         """Tokens over weight by tenant, since the last call, for other gateways' `charge_elsewhere`."""

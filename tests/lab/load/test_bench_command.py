@@ -9,7 +9,7 @@ import pytest
 
 from kvgate.cli import main
 from kvgate.lab.load import blocks
-from kvgate.lab.traffic import Arrival
+from kvgate.lab.traffic import Arrival, open_traffic
 from kvgate.policies import load_contract
 from support.bench import outcomes, play
 from support.gate import until
@@ -65,6 +65,22 @@ def test_the_exit_status_follows_the_contract_that_is_given(server, bench, tmp_p
         status, out, _ = bench(strict, busy.url, rows[:2])
     assert status == 1
     assert "Missed: chat had 0.0% within budget (2 refused)" in out
+
+
+def test_it_sends_choices_lists_and_formats_and_the_log_replays_them(tmp_path, capsys):
+    classes = {"extract": CHAT | {"require_structured_output": True}, "chat": CHAT}
+    sizes = "per_second: 30, prompt_tokens: 40, output_tokens: 6"
+    sources = f"x: {{{sizes}, class: extract, structured: true}}, c: {{{sizes}, n: 2, prompts: 3}}"
+    (tmp_path / "mix.yaml").write_text(f"seconds: 0.2\nsources: {{{sources}}}")
+    with serving(tmp_path, sizes={"vocab_size": 32_000}, traffic_classes=classes) as served:
+        main(["bench", str(served.contract), "--url", served.url, "--trace", str(tmp_path / "mix.yaml"), "--json"])
+        summary = json.loads(capsys.readouterr().out)["trials"][0]["summary"]
+        _probe, *logged = until(lambda: len(found := served.records()) > summary["total"]["requests"] and found)
+    assert summary["total"]["outcomes"]["within_budget"] == len(logged)
+    assert summary["classes"]["chat"]["generated_tokens"] == 36 * summary["classes"]["chat"]["requests"] > 0
+    (tmp_path / "log").write_text("".join(json.dumps(line) + "\n" for line in logged))
+    replayed = {(a.prompt_tokens, a.prompts, a.n, a.structured) for a in open_traffic(tmp_path / "log").arrivals()}
+    assert replayed == {(40, 1, 1, True), (40, 3, 2, False)}
 
 
 def test_a_mix_plays_to_the_end_and_one_too_dense_to_send_is_refused(server, tmp_path, capsys):

@@ -162,14 +162,14 @@ def test_a_request_log_is_replayed_as_asked_and_in_order_of_arrival(read):
 def test_several_sequences_formats_and_batch_lines_are_replayed(read):
     logged = {"prompts": 3, "n": 2, "generated_tokens": 60, "structured": True, "batch": True}
     expected = Arrival(0, 100, 10, tenant="acme", prompts=3, n=2, structured=True, batch=True)
-    assert list(read(lines(LOGGED | logged)).arrivals()) == [expected]
+    assert list(read(lines(LOGGED, logged)).arrivals()) == [expected]
     table = read("at_s,prompt_tokens,output_tokens,n_choices,structured_output\n0,100,10,4,TRUE\n0,100,10,,\n")
     assert [(arrival.n, arrival.structured) for arrival in table.arrivals()] == [(4, True), (1, False)]
     source = "{per_second: 9, prompt_tokens: 5, output_tokens: 5, n: 2, prompts: 3, structured: yes, batch: no}"
     mix = read(f"seconds: 9\nsources:\n  one: {source}\n")
     assert {(arrival.sequences, arrival.structured, arrival.batch) for arrival in mix.arrivals()} == {(6, True, False)}
     with pytest.raises(TrafficError, match="come to 2,000 replies, and the limit is 1,024"):
-        read(lines(LOGGED | {"prompts": 1000, "n": 2}))
+        read(lines(LOGGED, {"prompts": 1000, "n": 2}))
 
 
 def test_a_trace_in_any_order_plays_sorted_and_twice_at_once():

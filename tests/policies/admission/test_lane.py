@@ -52,8 +52,10 @@ def test_chats_keep_their_budget_beside_a_job_that_would_fill_the_pool():
 def test_a_later_job_shares_the_lane_by_its_tenants_weight():
     simulation = simulation_of(CLASSES, sequences=8, tenants={"first": {}, "heavy": {"weight": 2}})
     later = [replace(line, at_s=10) for line in lines(150, tenant="heavy")]
-    visits = [visit for visit in simulation.run(lines(150, tenant="first") + later) if 13 < visit.ended_s < 30]
-    first, heavy = (sum(visit.arrival.tenant == name for visit in visits) for name in ("first", "heavy"))
+    visits = simulation.run(lines(150, tenant="first") + later)
+    assert min(visit.ticket.started_s for visit in visits[150:]) < 11
+    ended = [visit.arrival.tenant for visit in visits if 25 < visit.ended_s < 55]
+    first, heavy = map(ended.count, ("first", "heavy"))
     assert heavy / first == pytest.approx(2, rel=0.2)
 
 
