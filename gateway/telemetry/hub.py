@@ -87,7 +87,8 @@ class Telemetry:
         self._scoreboard.add(
             record.traffic_class, tenant, outcome, missed_in(record, outcome, ended_s), *latencies, now_s
         )
-        self.latest.add(record, outcome, ended_s)
+        if outcome is not Outcome.BATCH_JOB:  # a job's lines would crowd out every caller
+            self.latest.add(record, outcome, ended_s)
 
         emitted = self._contract.observability.emit_per_request
         facts = facts_of(record, outcome, ended_s, emitted)
