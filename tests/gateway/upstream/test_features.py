@@ -138,47 +138,49 @@ def test_a_kvgate_upstream_gives_what_it_gives_alone(tmp_path):
             del call["id"]
         return choice, reply.json()["usage"]["completion_tokens"]
 
-    with serving(tmp_path / "inner") as inner:
-        with serving(tmp_path / "outer", backends={"main": backend(kind="kvgate", urls=[f"{inner.url}/v1"])}) as outer:
-            for fields in [
-                FORMAT | {"max_tokens": 200},
-                FORCED | {"max_tokens": 200},
-                outputs(regex="[0-9]{3}") | {"logprobs": True, "top_logprobs": 2},
-                {"prompt": "Hello", "echo": True, "logprobs": 1, "max_tokens": 1},
-                {"prompt": "[[abc]]", "stop_token_ids": [ord("b")], "echo": True},
-            ]:
-                assert said(ask(outer, temperature=0, **fields)) == said(ask(inner, temperature=0, **fields))
+    with (
+        serving(tmp_path / "inner") as inner,
+        serving(tmp_path / "outer", backends={"main": backend(kind="kvgate", urls=[f"{inner.url}/v1"])}) as outer,
+    ):
+        for fields in [
+            FORMAT | {"max_tokens": 200},
+            FORCED | {"max_tokens": 200},
+            outputs(regex="[0-9]{3}") | {"logprobs": True, "top_logprobs": 2},
+            {"prompt": "Hello", "echo": True, "logprobs": 1, "max_tokens": 1},
+            {"prompt": "[[abc]]", "stop_token_ids": [ord("b")], "echo": True},
+        ]:
+            assert said(ask(outer, temperature=0, **fields)) == said(ask(inner, temperature=0, **fields))
 
 
 def test_llama_server_keeps_to_schemas_choices_biases_and_forced_calls(tmp_path):
-    with llama_server(write_gguf(tmp_path / "gguf", LLAMA_TEMPLATE)) as llama:
-        with serving(tmp_path, backends={"main": backend(llama, kind="llama.cpp")}) as server:
+    with (
+        llama_server(write_gguf(tmp_path / "gguf", LLAMA_TEMPLATE)) as llama,
+        serving(tmp_path, backends={"main": backend(llama, kind="llama.cpp")}) as server,
+    ):
 
-            def choice(**fields):
-                return (
-                    ask(server, **{"temperature": 0, "max_tokens": 200} | fields)
-                    .raise_for_status()
-                    .json()["choices"][0]
-                )
+        def choice(**fields):
+            return ask(server, **{"temperature": 0, "max_tokens": 200} | fields).raise_for_status().json()["choices"][0]
 
-            jsonschema.validate(json.loads(choice(**FORMAT)["message"]["content"]), PLACE)
-            jsonschema.validate(json.loads(choice(prompt="Hi", **FORMAT)["text"]), PLACE)
-            assert choice(response_format={"type": "json_object"}, max_tokens=1)["message"]["content"] == "{"
-            assert choice(**outputs(choice=['"é"\n']))["message"]["content"] == '"é"\n'
-            assert choice(prompt="Hi", logit_bias={"65": 100}, max_tokens=3)["text"] == "AAA"
-            assert choice(prompt="Hi", repetition_penalty=2, max_tokens=30) != choice(prompt="Hi", max_tokens=30)
+        jsonschema.validate(json.loads(choice(**FORMAT)["message"]["content"]), PLACE)
+        jsonschema.validate(json.loads(choice(prompt="Hi", **FORMAT)["text"]), PLACE)
+        assert choice(response_format={"type": "json_object"}, max_tokens=1)["message"]["content"] == "{"
+        assert choice(**outputs(choice=['"é"\n']))["message"]["content"] == '"é"\n'
+        assert choice(prompt="Hi", logit_bias={"65": 100}, max_tokens=3)["text"] == "AAA"
+        assert choice(prompt="Hi", repetition_penalty=2, max_tokens=30) != choice(prompt="Hi", max_tokens=30)
 
-            scored = choice(logprobs=True, top_logprobs=2, max_tokens=3)
-            assert "".join(entry["token"] for entry in scored["logprobs"]["content"]) == scored["message"]["content"]
-            assert [len(entry["top_logprobs"]) for entry in scored["logprobs"]["content"]] == [2] * 3
+        scored = choice(logprobs=True, top_logprobs=2, max_tokens=3)
+        assert "".join(entry["token"] for entry in scored["logprobs"]["content"]) == scored["message"]["content"]
+        assert [len(entry["top_logprobs"]) for entry in scored["logprobs"]["content"]] == [2] * 3
 
-            # It lets a model talk before a required call, which this one would do for ever.
-            [call] = choice(**FORCED, logit_bias={str(ord("{")): 100})["message"]["tool_calls"]
-            jsonschema.validate(json.loads(call["function"]["arguments"]), PLACE)
+        # It lets a model talk before a required call, which this one would do for ever.
+        [call] = choice(**FORCED, logit_bias={str(ord("{")): 100})["message"]["tool_calls"]
+        jsonschema.validate(json.loads(call["function"]["arguments"]), PLACE)
 
 
 def test_tools_are_refused_where_llama_server_says_that_its_template_drops_them(tmp_path):
-    with llama_server(write_gguf(tmp_path / "gguf")) as llama:
-        with serving(tmp_path, backends={"main": backend(llama, kind="llama.cpp")}) as server:
-            reply = ask(server, tools=[CLOCK])
-            assert (reply.status_code, "`tools`" in reply.json()["error"]["message"]) == (400, True)
+    with (
+        llama_server(write_gguf(tmp_path / "gguf")) as llama,
+        serving(tmp_path, backends={"main": backend(llama, kind="llama.cpp")}) as server,
+    ):
+        reply = ask(server, tools=[CLOCK])
+        assert (reply.status_code, "`tools`" in reply.json()["error"]["message"]) == (400, True)
