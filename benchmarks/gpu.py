@@ -12,8 +12,12 @@ import statistics
 import sys
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from itertools import cycle
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
+from adapters import ADAPTERS, ALL_SEVEN, random_adapter
 from gpu_engines import OurEngine, Request, Transformers
 from gpu_kernels import KernelBench
 
@@ -99,6 +103,12 @@ def measure_engines(sizes: Sizes, kernels: Kernels, device: torch.device, dtype:
     rate = sizes.requests * sizes.even_tokens / ours.seconds(even)
     name = f"{sizes.requests} requests, {sizes.even_tokens} tokens in and {sizes.even_tokens} out"
     show(name, f"{rate:,.0f} output tokens/s, prefill included", "over 8,000", rate > 8000)
+    with TemporaryDirectory() as folder:
+        adapters = [random_adapter(Path(folder, str(index)), config, 16, ALL_SEVEN) for index in range(ADAPTERS)]
+        adapted = [replace(each, adapter=adapter) for each, adapter in zip(even, cycle(adapters))]
+        ours.seconds([replace(each, output_tokens=2) for each in adapted])  # loads them
+        share = sizes.requests * sizes.even_tokens / ours.seconds(adapted) / rate
+    show(f"  with {ADAPTERS} adapters of rank 16", f"{share:.1%} of that", "80%", share >= 0.8)
     show("1 such request", f"{sizes.even_tokens / ours.seconds(even[:1]):,.0f} output tokens/s")
     ttft_ms = 1e3 * statistics.median(ours.seconds(lone) for _ in range(5))
     show(f"TTFT for {sizes.ttft_tokens:,} tokens", f"{ttft_ms:,.1f} ms", "under 100", ttft_ms < 100)

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 import torch
+from adapters import ADAPTERS
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvgate.engine.core import EngineCore
@@ -16,13 +17,14 @@ from kvgate.engine.model.devices import STEP_LIMITS
 from kvgate.engine.model.eager import EagerDecoder
 from kvgate.engine.model.random_weights import RandomWeights
 from kvgate.engine.model.weights import LayerWeights
-from kvgate.engine.scheduling.job import Job
+from kvgate.engine.scheduling.job import Adapter, Job
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
     output_tokens: int
+    adapter: Adapter | None = None
 
 
 class _RepeatedLayer(RandomWeights):
@@ -42,7 +44,9 @@ class OurEngine:
         self, config: ModelConfig, kernels: Kernels, device: torch.device, dtype: torch.dtype, total_blocks: int
     ) -> None:
         decoder = GraphDecoder(EagerDecoder(config, _RepeatedLayer(config, dtype, seed=0), kernels, device, dtype))
-        self._core = EngineCore(OverlappingRunner(config, decoder, total_blocks, STEP_LIMITS[device.type]))
+        limits = STEP_LIMITS[device.type]
+        runner = OverlappingRunner(config, decoder, total_blocks, limits, adapter_slots=ADAPTERS, adapter_rank=64)
+        self._core = EngineCore(runner)
         self._core.calibrate()
         self._ids = itertools.count()
 
@@ -50,7 +54,7 @@ class OurEngine:
         """From their arrival, all at once, to the last token."""
         started_s, tokens = time.perf_counter(), 0
         for request in requests:
-            self._core.submit(Job(next(self._ids), request.prompt, request.output_tokens))
+            self._core.submit(Job(next(self._ids), request.prompt, request.output_tokens, adapter=request.adapter))
         while self._core.busy:
             for progress in self._core.step().progress:
                 if progress.error:

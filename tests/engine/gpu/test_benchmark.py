@@ -35,7 +35,7 @@ def test_it_prints_a_result_beside_every_target(gpu, capsys):
     gpu.measure_kernels(sizes, gpu.KernelBench(sizes.config, *parts), ["int8", "int4", "fp8"])
     gpu.measure_engines(sizes, *parts)
     targets = re.findall(r"  \d.* target (.*): (?:met|MISSED)$", capsys.readouterr().out, re.MULTILINE)
-    assert targets == ["80%", "80%", "over 8,000", "under 100", "10 times"]
+    assert targets == ["80%", "80%", "over 8,000", "80%", "under 100", "10 times"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would run")
