@@ -64,7 +64,7 @@ def grammar_of(structured_outputs: Mapping[str, Any]) -> str:
             case [("json", Mapping() as schema)]:
                 constraint = Constraint.of_schema(schema)
             case [("json" | "regex" | "grammar" as kind, str(text))]:
-                constraint = Constraint(kind, text)  # type: ignore[arg-type]
+                constraint = Constraint(kind, text)
             case [("choice", [*choices])] if choices and all(isinstance(choice, str) for choice in choices):
                 constraint = Constraint.of_choices(choices)
             case _:

@@ -8,6 +8,7 @@ import torch
 
 from kvgate.engine.checkpoint import ModelError, find_checkpoint
 from kvgate.engine.gpu.overlap import OverlappingRunner
+from kvgate.engine.model.adapters.slots import AdapterSlots
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.devices import STEP_LIMITS, choose_device, load_decoder
@@ -47,20 +48,16 @@ def load_runner(options: EngineOptions) -> Runner:
     models = [load_model(options), *drafts]
     main, device = models[0], models[0].device
     grammars = Grammars(lambda: Tokenizer(main.folder).for_grammars(main.config.vocab_size))
+    adapters = AdapterSlots(main.config, main.decoder, options.max_resident_adapters, options.max_adapter_rank)
+    if options.expects_adapters:
+        adapters.take_memory()
     limits = STEP_LIMITS[device.type]
     working_bytes = sum(step_bytes(model.config, device, limits.tokens, limits.sequences) for model in models)
     kv_bytes_per_token = sum(model.decoder.kv_bytes_per_token for model in models)
     total_blocks = pool_blocks(options.kv_tokens, free_bytes(device) - working_bytes, kv_bytes_per_token, device)
     runner_type = DecoderRunner if device.type == "cpu" else OverlappingRunner  # a CPU has no core to spare for it
     new_runner = partial(runner_type, total_blocks=total_blocks, limits=limits, device=str(device))
-    target = new_runner(
-        main.config,
-        main.decoder,
-        weights_id=main.weights_id,
-        adapter_slots=options.max_resident_adapters,
-        adapter_rank=options.max_adapter_rank,
-        grammars=grammars,
-    )
+    target = new_runner(main.config, main.decoder, weights_id=main.weights_id, adapters=adapters, grammars=grammars)
     draft = [new_runner(model.config, model.decoder, weights_id=model.weights_id) for model in drafts]
     target.capacity = replace(target.capacity, kv_bytes_per_token=kv_bytes_per_token)
     return Speculating(target, options.ngram_speculation, *draft) if options.ngram_speculation or draft else target

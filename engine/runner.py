@@ -30,11 +30,10 @@ class DecoderRunner:
         *,
         weights_id: str = "",
         device: str = "cpu",
-        adapter_slots: int = 0,
-        adapter_rank: int = 0,
+        adapters: AdapterSlots | None = None,
         grammars: Grammars | None = None,
     ) -> None:
-        self._adapters = AdapterSlots(config, decoder, adapter_slots, adapter_rank) if adapter_slots else None
+        self._adapters = adapters
         decoder.allocate(total_blocks)
         if device != "cpu":
             warm_up(config.vocab_size, limits.sequences, torch.device(device))
@@ -50,7 +49,7 @@ class DecoderRunner:
             kv_bytes_per_token=decoder.kv_bytes_per_token,
             weights_id=weights_id,
             device=device,
-            adapter_slots=adapter_slots,
+            adapter_slots=adapters.count if adapters else 0,
         )
 
     def supply(self, job: Job) -> Supplies:
