@@ -218,13 +218,17 @@ class Output:
 
     def _usage(self) -> Usage:
         """Each prompt counts once, and what its choices share with each other does not count as cached."""
-        firsts = self._foremost()
+        prompt = cached = 0
+        for choice in self._foremost():
+            prompt, cached = prompt + choice.prompt_tokens, cached + choice.ticket.cached_tokens
         generated = 0 if self._request.only_echoes else sum(choice.tokens for choice in self._choices.values())
-        return Usage(sum(c.prompt_tokens for c in firsts), generated, sum(c.ticket.cached_tokens for c in firsts))
+        return Usage(prompt, generated, cached)
 
     def _foremost(self) -> list[Choice]:
         """For each prompt, the choice that computed it."""
         n, choices = self._request.ask.n, self._choices
+        if n == 1:
+            return list(choices.values())
         groups = ([choices[first + i] for i in range(n)] for first in range(0, len(choices), n))
         return [min(group, key=lambda choice: (not choice.tokens, choice.ticket.cached_tokens)) for group in groups]
 
