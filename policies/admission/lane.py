@@ -36,7 +36,7 @@ def _has_spare_room(gate: Gate, replica: Replica, ticket: Ticket, now_s: float) 
 def _expected_peak_blocks(gate: Gate, ledger: Ledger, ticket: Ticket) -> float:
     """The worst case would leave most of the pool empty: replies end before max_tokens, and lines share prefixes."""
     lane, limits = list(ledger.in_lane.values()), ledger.limits
-    sequences = []
+    sequences: list[tuple[float, int]] = []
     for demand, tickets in gate.demand.grouped(lane):
         sequences += zip(demand.tokens_to_come_of_each(tickets), [t.context_tokens for t in tickets], strict=True)
     reply_tokens = gate.demand.of(ticket).tokens_to_come(ticket.form.max_tokens)  # its estimate may be hours old

@@ -231,5 +231,5 @@ def _note(ticket: Ticket, ruling: Ruling) -> None:
     elif said and ruling.decision is Decision.ACCEPT:
         last = ticket.rulings[-1]
         ticket.rulings[-1] = replace(last, forecast=last.forecast or ruling.forecast)
-    elif not (ruling.decision is Decision.DELAY and (Decision.DELAY in said or ticket.in_batch_lane)):
+    elif not (ruling.decision is Decision.DELAY and (Decision.DELAY in said or (ticket.in_batch_lane and said))):
         ticket.rulings.append(ruling)

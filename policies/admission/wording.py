@@ -40,7 +40,8 @@ def unrouted(ticket: Ticket, refusal: Ruling) -> Ruling:
 
 
 def in_lane(starts_now: bool) -> Ruling:
-    return Ruling(Decision.ACCEPT if starts_now else Decision.DELAY, None, None, "It runs on spare capacity.")
+    decision, reason = (Decision.ACCEPT, None) if starts_now else (Decision.DELAY, Reason.BACKEND_BUSY)
+    return Ruling(decision, reason, None, "It runs on spare capacity.")
 
 
 def reduced(ticket: Ticket, before: int, max_tokens: int, reason: Reason | None) -> Ruling:

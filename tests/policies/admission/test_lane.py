@@ -8,7 +8,7 @@ import pytest
 from kvgate.costs.step import StepCosts
 from kvgate.lab.simulator import Simulation
 from kvgate.lab.traffic import Arrival, Prefix, Source, generate
-from support.virtual import assert_idle, contract_of, hardware, request, simulation_of, traffic_class
+from support.virtual import assert_idle, contract_of, decisions, hardware, request, simulation_of, traffic_class
 
 CLASSES = {
     "any": traffic_class(max_queue_ms=86_400_000),
@@ -66,6 +66,7 @@ def test_a_line_has_no_deadline_or_route_and_outwaits_a_backend_that_is_down():
     simulation.clock.call_at(700, simulation.backends["main"].start)
     line, too_long = simulation.run([request(1, "chat", size, deadline_ms=5, batch=True) for size in (256, 257)])
     assert (line.finish, line.ticket.form.backend, line.ticket.started_s) == ("length", "main", 700)
+    assert decisions(line) == [("delay", "backend_busy")]
     assert too_long.refusal.reason == "prompt_exceeds_class_budget"
     assert_idle(simulation, "chat")
 
