@@ -73,8 +73,8 @@ class BackendLimits:
 
     def tokens_at_start(self, form: "Form") -> int:
         """Every prompt once, and for each further reply its own copy of the last block."""
-        if form.n == 1:
-            return form.prompt_tokens
+        if not form.prompts:
+            return len(form.prompt.tokens)
         shared = sum(self.shared_blocks(len(prompt.tokens)) for prompt in form.prompts) * self.block_tokens
         return shared + form.n * (form.prompt_tokens - shared)
 
@@ -99,11 +99,12 @@ class Form:
     rulings: tuple[Ruling, ...] = ()  # what made it so: reductions, a move to another class, a forced route
     adapter: str | None = None
     prompts: tuple[Encoded, ...] = ()  # all of them, if it has more than one sequence
-    n: int = 1  # replies to each
+    sequences: int = 1
 
     @property
-    def sequences(self) -> int:
-        return self.n * len(self.prompts) or 1
+    def n(self) -> int:
+        """Replies to each prompt."""
+        return self.sequences // (len(self.prompts) or 1)
 
     @property
     def prompt_tokens(self) -> int:

@@ -80,7 +80,7 @@ class Ticket:
     def split(self, ids: Iterator[int], limits: BackendLimits) -> None:
         """Gives it new parts, with its standing. Their estimates are still those of the whole."""
         form = self.form
-        self.parts = parts = []
+        parts: list[Ticket] = []
         for prompt in form.prompts:
             own = Form(form.backend, prompt, form.max_tokens, adapter=form.adapter)
             for choice in range(form.n):
@@ -88,6 +88,7 @@ class Ticket:
                 parts.append(
                     replace(self, id=next(ids), form=own, parts=(), whole=self, index=len(parts), shared_blocks=shared)
                 )
+        self.parts = parts
 
     def gather(self) -> None:
         """Brings its counts up to date with its parts'. A prompt counts once, by its first reply."""

@@ -37,7 +37,8 @@ class SeveralFitter:
         alone = [fitter.fit(traffic_class, backend, max_tokens) for fitter in self._fitters]
         prompts = tuple(form.prompt for form in alone)
         wanted = max_tokens or traffic_class.max_output_tokens
-        form = Form(backend, max(prompts, key=_length), wanted, _deepest_cut(alone), prompts=prompts, n=self._n)
+        longest, sequences = max(prompts, key=_length), self._n * len(prompts)
+        form = Form(backend, longest, wanted, _deepest_cut(alone), prompts=prompts, sequences=sequences)
 
         limits = self._limits[backend]
         ceilings = total_ceilings(traffic_class, self._terms, self._specs[backend].path, limits)

@@ -119,7 +119,7 @@ class Ledger:
             tokens, cached = len(prompt.tokens), ticket.shared_blocks * block_tokens or self._cached_tokens(prompt)
             all_cached += cached
             prefill_s += costs.of_prefill(cached, tokens - cached)
-            if form.n > 1:
+            if form.prompts:
                 shared = self.limits.shared_blocks(tokens) * block_tokens
                 prefill_s += (form.n - 1) * costs.of_prefill(shared, tokens - shared)
         return all_cached, prefill_s
