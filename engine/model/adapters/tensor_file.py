@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from kvgate.engine.checkpoint import ModelError
 
 _LONGEST_HEADER_BYTES = 4 << 20
-_DTYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _DAMAGED = "its safetensors file is damaged or cut short. Restore it, or download it again"
 
 

@@ -23,7 +23,7 @@ from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TASK_COLUMNS
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.weights import LayerAdapter, LowRank
 
-_NOTHING = (0,) * len(FACTORS)
+_NOTHING = (0,) * len(FACTORS.descr)
 _LARGEST = 32767
 _LEAST_SCALE = 1e-30  # so that a rank of zeros can be divided
 
