@@ -122,8 +122,9 @@ def _forbid(logits: Tensor, masks: dict[int, bytes], may_wait: bool) -> None:
         for row, mask in masks.items():
             rows[row] += _ADDITIONS.take(np.frombuffer(mask, np.uint8), 0, mode="clip").ravel()[:width]
     else:
-        bits = beside(logits, np.frombuffer(b"".join(masks.values()), np.uint8), np.uint8)
-        additions = _additions_on(logits.device).index_select(0, bits.int()).view(len(masks), -1)
+        # Some masks run past the vocabulary, and some do not.
+        bits = beside(logits, [np.frombuffer(mask, np.uint8, -(-width // 8)) for mask in masks.values()], np.uint8)
+        additions = _additions_on(logits.device).index_select(0, bits.int().flatten()).view(len(masks), -1)
         logits.index_add_(0, beside(logits, list(masks), np.int64), additions[:, :width])
 
 

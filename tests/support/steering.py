@@ -15,7 +15,7 @@ from kvgate.engine.steering.grammars import Grammars
 from kvgate.engine.text.tokenizer import Tokenizer
 from support.decoders import Outcome, load, run_jobs
 
-WAYS = ("batched", "chunked and preempted", "overlapped", "speculating")
+WAYS = ("batched", "chunked and preempted", "overlapped", "speculating", "speculating as on a GPU")
 
 
 @dataclass
@@ -46,22 +46,23 @@ class TinyModel:
         """`replies` are what it guesses from."""
         if way == "batched":
             return self.run(jobs)
-        if way == "speculating":
-            return self._run_guessing(jobs, replies)
-        runner = self.runner(OverlappingRunner if way == "overlapped" else DecoderRunner, 9, 11, 8)
+        runner_type = OverlappingRunner if way in ("overlapped", "speculating as on a GPU") else DecoderRunner
+        if way.startswith("speculating"):
+            return self._run_guessing(self.runner(runner_type), jobs, replies)
+        runner = self.runner(runner_type, 9, 11, 8)
         outcome = run_jobs(EngineCore(runner), jobs)
         assert outcome.preemptions
         return outcome
 
-    def _run_guessing(self, jobs, replies):
+    def _run_guessing(self, runner, jobs, replies):
         def guess(_, openings, *__):
-            """Right, but for every fifth position."""
-            for opening in openings:
+            """Right, but for every fifth position. Some jobs get none."""
+            for opening in (each for each in openings if each.sequence.id % 3 != 2):
                 start = len(opening.sequence.tokens) - opening.sequence.prompt_tokens
                 truth = list(enumerate([*replies[opening.sequence.id], *b"past the end"]))[start : start + opening.most]
                 opening.chunk.guesses = [token if index % 5 < 4 else (token + 1) % 256 for index, token in truth]
 
-        core = EngineCore(Speculating(self.runner(), ngram=True))
+        core = EngineCore(Speculating(runner, ngram=True))
         core.calibrate()
         with mock.patch.object(Lookup, "guess", guess):
             outcome = run_jobs(core, jobs)

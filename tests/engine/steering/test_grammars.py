@@ -37,7 +37,7 @@ def text_of(tokens):
     return bytes(token for token in tokens if token != EOS).decode()
 
 
-@pytest.mark.parametrize("way", [*WAYS, "on several cores"])
+@pytest.mark.parametrize("way", WAYS)
 def test_replies_fit_their_grammars_and_are_the_same_however_they_are_run(tiny, way, monkeypatch):
     jobs = [job_for(index, pattern) for index, pattern in enumerate([*PATTERNS, None, *PATTERNS])]
     jobs[4] = replace(jobs[4], sampling=Sampling(logprobs=2, frequency_penalty=1.0, logit_bias=((ord("z"), 100.0),)))
@@ -47,9 +47,8 @@ def test_replies_fit_their_grammars_and_are_the_same_however_they_are_run(tiny, 
         assert pattern is None or re.fullmatch(pattern, text_of(alone.tokens[job_id]))
     jsonschema.validate(json.loads(text_of(alone.tokens[7])), SCHEMA)
 
-    if way not in WAYS:
-        monkeypatch.setattr(grammars, "LEAST_SHARED_OUT", 2)
-    outcome = tiny.run_another_way(way if way in WAYS else "batched", jobs, alone.tokens)
+    monkeypatch.setattr(grammars, "LEAST_SHARED_OUT", 2)
+    outcome = tiny.run_another_way(way, jobs, alone.tokens)
     assert (outcome.tokens, outcome.finishes, outcome.scores) == (alone.tokens, alone.finishes, alone.scores)
 
 

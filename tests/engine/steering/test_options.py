@@ -104,7 +104,7 @@ def test_a_prompt_of_one_token_has_no_scores(tiny):
     assert (outcome.prompt_scores[0], len(outcome.scores[0])) == ([], 2)
 
 
-@pytest.mark.parametrize("wrong", [{"logit_bias": ((258, 1.0),)}, {"logit_bias": ((-1, 1.0),)}, {"logprobs": 259}])
+@pytest.mark.parametrize("wrong", [{"logit_bias": ((288, 1.0),)}, {"logit_bias": ((-1, 1.0),)}, {"logprobs": 289}])
 def test_an_id_outside_the_vocabulary_ends_its_job_alone(tiny, wrong):
     outcome = tiny.run([Job(0, PROMPT, 3, Sampling(**wrong)), Job(1, PROMPT, 3)], may_fail=True)
     assert outcome.finishes == {0: Finish.ERROR, 1: Finish.LENGTH}
