@@ -23,7 +23,7 @@ class Policy:
 
 
 def compile_policy(contract: Contract, *, model: str | None, public_bind: bool) -> Policy:
-    """`model` replaces the first backend's. It reads every adapter, so keep it off the event loop. Raises StartError."""
+    """`model` replaces the first backend's. It reads every adapter, so keep it off the loop. Raises StartError."""
     if public_bind and contract.identity == "header" and not contract.identity_is_stated:
         raise StartError(
             "the contract has no API keys, so anyone who can reach this address could use it as any tenant. "
@@ -101,7 +101,7 @@ def _adapters(contract: Contract) -> dict[tuple[str, str], Adapter]:
     adapters, problems = {}, []
     for spec in specs:
         try:
-            config = read_config(find_checkpoint(spec.model, weights=False))
+            config = read_config(find_checkpoint(spec.model, weights=False), sizes_only=True)
         except ModelError as error:
             raise StartError(f"{spec.path}.model: {error}") from None
         for name, source in spec.adapters.items():

@@ -12,7 +12,6 @@ from typing import Any
 
 from kvgate.engine.checkpoint import ModelError, read_settings
 from kvgate.engine.model.config import ModelConfig
-from kvgate.engine.model.rope import llama3_frequencies, plain_frequencies
 
 Settings = Mapping[str, Any]
 
@@ -58,16 +57,17 @@ _ROPE_TYPES = ("default", "linear", "llama3")
 _FEATURES_OFF = ("attention_bias", "mlp_bias", "rope_interleaved", "use_mrope", "per_layer_config")
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path, *, sizes_only: bool = False) -> ModelConfig:
+    """With `sizes_only` it leaves the rotary frequencies out, and so does not import torch."""
     path = folder / "config.json"
     stated = read_settings(path)
     try:
-        return _parse(stated)
+        return _parse(stated, sizes_only)
     except ModelError as error:
         raise ModelError(f"Cannot run the model that {path} describes: {error}.") from None
 
 
-def _parse(stated: Settings) -> ModelConfig:
+def _parse(stated: Settings, sizes_only: bool) -> ModelConfig:
     family = _FAMILIES.get(str(stated.get("model_type")))
     if family is None:
         raise ModelError(f"kvgate does not implement {_quote(stated, 'model_type')}, only {', '.join(_FAMILIES)}")
@@ -93,7 +93,7 @@ def _parse(stated: Settings) -> ModelConfig:
         head_dim=head_dim,
         context_tokens=_count(settings, "max_position_embeddings"),
         norm_eps=_number(settings, "rms_norm_eps"),
-        rope_frequencies=_rope_frequencies(rope, head_dim),
+        rope_frequencies=() if sizes_only else _rope_frequencies(rope, head_dim),
         qkv_bias=family.qkv_bias,
         qk_norm=family.qk_norm,
         tied_head=bool(settings.get("tie_word_embeddings")),
@@ -149,6 +149,8 @@ def _rope_settings(settings: Settings) -> Settings:
 
 
 def _rope_frequencies(rope: Settings, head_dim: int) -> tuple[float, ...]:
+    from kvgate.engine.model.rope import llama3_frequencies, plain_frequencies
+
     frequencies = plain_frequencies(head_dim, _number(rope, "rope_theta"))
     if rope["rope_type"] == "linear":
         frequencies /= _number(rope, "factor")

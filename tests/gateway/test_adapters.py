@@ -6,6 +6,7 @@ import signal
 import sys
 from contextlib import closing
 
+import psutil
 import pytest
 
 from kvgate.engine import Engine
@@ -86,6 +87,7 @@ def test_the_cache_never_hits_across_adapters_or_reloaded_weights(folder):
         assert (rejected["outcome"], "use_dora" in rejected["message"]) == ("rejected", True)
         assert ask("legal") == (cold["retrained"], CACHED)
         assert caller.backend()["pid"] == pid
+        assert not any("libtorch" in mapped.path for mapped in psutil.Process(command.process.pid).memory_maps())
 
         write_checkpoint(folder / "model", seed=1)
         os.kill(pid, signal.SIGKILL)
