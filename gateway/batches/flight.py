@@ -87,22 +87,26 @@ class Flight:
             self._spawn(self._keep_saving())
 
     async def _answer(self, line: Line) -> Result:
-        work = self._work
+        work, gateway = self._work, self._work.gateway
         body = await work.folder.work(read_body, self._path, line, work.batch.traffic_class)
         strikes, pause, successes = 0, 1, self._successes
         while True:
+            least_s = 0.0
             if work.may_start_lines:
                 result = await self._try(line, body)
                 if not _may_succeed_later(result):
                     return result
-                if result.backend is not None:
-                    # Only while the backend serves others is a failure held against the line.
-                    strikes += self._successes > successes or work.engine_is_up(result.backend)
+                if result.backend is not None and not gateway.draining:
+                    is_engine = result.backend in gateway.fleet.engines
+                    # An upstream may fail everything for a while, so it must have served another line meanwhile.
+                    strikes += is_engine or self._successes > successes
                     successes = self._successes
                     if strikes == MAX_STRIKES:
                         return result
+                    if is_engine and strikes > 1 and not gateway.dispatcher.states()[result.backend].up:
+                        least_s = 2 * gateway.limits.restart_stable_s  # or it could use up the engine's restarts
                 pause = min(2 * pause, _LONGEST_PAUSE_AFTER_FAILURE if result.backend else _LONGEST_PAUSE)
-            await asyncio.sleep(work.tick_s * pause * random.uniform(0.25, 0.75))
+            await asyncio.sleep(max(least_s, work.tick_s * pause / 2) * random.uniform(0.75, 1.25))
 
     async def _try(self, line: Line, body: bytes) -> Result:
         work, approaching = self._work, self._seat.approaching

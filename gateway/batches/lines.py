@@ -39,14 +39,14 @@ class _BadLineError(Exception):
 
 
 def check_page(path: Path, place: Place, endpoint: str, max_line_bytes: int) -> Page:
-    """The next few lines that are not blank. Raises BadFileError."""
+    """The next few lines, less the blank ones. Raises BadFileError."""
     lines: list[tuple[Line, Problem | None]] = []
     start, number = place
     with path.open("rb") as file:
         if file.read(2) in _UTF_16_MARKS:
             raise BadFileError("invalid_encoding", "The file is in UTF-16 or UTF-32. Save it as UTF-8.")
         file.seek(start)
-        while len(lines) < _PAGE_LINES and start < place.offset + _PAGE_BYTES:
+        while number < place.lines_before + _PAGE_LINES and start < place.offset + _PAGE_BYTES:
             if not (raw := file.readline(max_line_bytes + len(b"\r\n"))):
                 return Page(lines, None)
             number += 1

@@ -13,6 +13,8 @@ from kvgate.gateway.batches.work import Work, holder_of
 
 log = logging.getLogger(__name__)
 
+MAX_BLANK_LINES = 200_000
+
 
 async def carry_out(work: Work) -> None:
     while True:
@@ -60,6 +62,10 @@ async def _validate(work: Work, batch: Batch, path: Path) -> Batch:
         lines, place = await folder.work(check_page, path, place, batch.endpoint, limits.body_bytes)
         if (count := count + len(lines)) > limits.batch_lines:
             raise BadFileError("too_many_lines", f"The file has over {limits.batch_lines} requests. Split it.")
+        if place is not None and place.lines_before - count > MAX_BLANK_LINES:
+            raise BadFileError("too_many_lines", f"The file has over {MAX_BLANK_LINES} blank lines. Remove them.")
+        if not lines:
+            continue
         try:
             await folder.call(results.add_lines, holder_of(work.gateway.policy, batch.tenant), batch, lines)
         except StorageError:

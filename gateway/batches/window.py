@@ -1,4 +1,4 @@
-"""How many lines each job may have in the batch lane. The lane serves them in order, so this is what shares it."""
+"""How many lines each job may have in flight: enough in all to fill the backends, and some for every tenant."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -58,9 +58,6 @@ class Work:
             raise RefusedError(Reason.UNKNOWN_TENANT, "The batch's tenant has left the contract.", rule="tenants")
         return caller
 
-    def engine_is_up(self, backend: str) -> bool:
-        return backend in self.gateway.fleet.engines and self.gateway.dispatcher.states()[backend].up
-
     async def pause(self, error: BatchError) -> None:
         self.fault = error.code
         await asyncio.sleep(self.tick_s)

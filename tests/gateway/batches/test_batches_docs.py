@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from kvgate.gateway.batches import flight, lines, objects, runner
+from kvgate.gateway.batches import flight, lines, objects, runner, stages
 from kvgate.gateway.batches.http import form, transfer
 from kvgate.gateway.limits import Limits
 
@@ -13,6 +13,7 @@ def test_the_stated_limits_are_the_real_ones():
         f"{limits.file_bytes >> 20} MiB, uploaded within {limits.upload_timeout_s / 60:g} minutes",
         f"a name of {form.MAX_FILENAME_CHARS} characters",
         f"{limits.batch_lines:,} lines of up to {limits.body_bytes >> 20} MiB",
+        f"{stages.MAX_BLANK_LINES:,} blank",
         f"`custom_id` of {lines.MAX_CUSTOM_ID_CHARS} characters",
         f"| {limits.tenant_stored_bytes >> 30} GiB | {limits.stored_bytes >> 30} GiB |",
         f"| {limits.tenant_stored_objects:,} | {limits.stored_objects:,} |",

@@ -139,6 +139,20 @@ def test_an_engine_restart_fails_no_line_but_one_that_always_breaks_gets_an_erro
         until(lambda: sum(record["request_id"] == "broken" for record in server.records()) == MAX_STRIKES)
 
 
+def test_a_line_that_is_in_every_engine_crash_is_given_up(tmp_path):
+    with serving(tmp_path, limits=QUICK | {"restart_stable_s": 0}) as server:
+        server.gate.shut()
+        batch = start(server.openai, line("a"))
+        for crashes in range(1, MAX_STRIKES + 1):
+            server.gate.wait_for_a_step()
+            engine = psutil.Process(server.backend()["pid"])
+            engine.suspend()
+            server.gate.clear("waiting")
+            engine.kill()
+            until(lambda crashes=crashes: server.backend()["restarts"] == crashes)
+        assert ended(server.openai, batch).request_counts.failed == 1
+
+
 def test_an_upstream_outage_fails_no_line(tmp_path):
     with fronting(tmp_path, limits=QUICK) as (server, upstream):
         client = server.openai

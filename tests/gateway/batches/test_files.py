@@ -149,7 +149,7 @@ def test_a_job_whose_results_fill_the_tenants_room_waits_for_more(tmp_path):
         client.files.delete(too_many.input_file_id)
 
         ballast = upload(client, b"x" * 65_000)
-        batch = start(client, lines(60, max_tokens=100))
+        batch = start(client, lines(60, max_tokens=50))
         until(lambda: held_by(server) == ["storage_limit_exceeded"])
         assert wait_for(client, batch, bool).request_counts.completed < 60
         with pytest.raises(openai.BadRequestError, match="may keep 1 unfinished batches"):

@@ -115,6 +115,7 @@ def test_a_bad_line_is_reported_by_its_number_and_the_rest_run(client):
         (codecs.BOM_UTF8 + b"\r\n", "empty_file"),
         (line("a").decode().encode("utf-16"), "invalid_encoding"),
         (lines(1201), "too_many_lines"),
+        (b"\n" * 201_000, "too_many_lines"),
         (b"prompt,max_tokens\n" * 200, "invalid_json_line"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
