@@ -141,14 +141,21 @@ def test_an_engine_restart_fails_no_line_but_one_that_always_breaks_gets_an_erro
 
 def test_a_line_that_is_in_every_engine_crash_is_given_up(tmp_path):
     with serving(tmp_path, limits=QUICK | {"restart_stable_s": 0}) as server:
+
+        def line_is_running():
+            backend = server.backend()
+            if backend["state"] == "up" and backend["queues"]["decode"]:
+                return backend["pid"]
+            if (server.gate.folder / "waiting").exists():
+                server.gate.allow(5)  # a restart takes steps too, and the line needs far more than it gets
+            return None
+
         server.gate.shut()
-        batch = start(server.openai, line("a"))
+        batch = start(server.openai, line("a", max_tokens=1000))
         for crashes in range(1, MAX_STRIKES + 1):
-            server.gate.wait_for_a_step()
-            engine = psutil.Process(server.backend()["pid"])
-            engine.suspend()
-            server.gate.clear("waiting")
-            engine.kill()
+            pid = until(line_is_running)
+            server.gate.shut()
+            psutil.Process(pid).kill()
             until(lambda crashes=crashes: server.backend()["restarts"] == crashes)
         assert ended(server.openai, batch).request_counts.failed == 1
 
