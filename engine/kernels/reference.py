@@ -62,7 +62,7 @@ class ReferenceKernels:
 
     def experts(self, x: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
         total = x.new_zeros(x.shape, dtype=torch.float32)
-        for expert in choices[(choices >= 0) & (choices < len(down))].unique().tolist():
+        for expert in sorted(set(choices.flatten().tolist()).intersection(range(len(down)))):
             rows, places = (choices == expert).nonzero(as_tuple=True)
             activated = self.swiglu(x[rows].float() @ gate_up[expert].float().T)
             total.index_add_(0, rows, activated @ down[expert].float().T * shares[rows, places, None])
