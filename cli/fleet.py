@@ -36,7 +36,7 @@ def add_fleet_arguments(parser: argparse.ArgumentParser, *, required: bool) -> N
         default=[],
         type=_replicas,
         metavar="[BACKEND=]N",
-        help="servers behind a backend (default: its urls, or 1); `auto` has simulate and validate find how many",
+        help="servers behind a backend (default: its `replicas` or `urls`); `auto` has simulate and validate find how many",
     )
 
 

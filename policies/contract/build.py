@@ -32,6 +32,8 @@ from kvgate.policies.contract.model import (
 Data = Mapping[str, Any]
 
 DEFAULT_BACKENDS: Data = {"default": {}}
+PARALLEL_KEYS = ("tensor_parallel", "pipeline_parallel", "expert_parallel")
+_ENGINE_COUNTS = (*PARALLEL_KEYS, "replicas", "max_resident_adapters", "max_adapter_rank")
 
 
 def build_contract(data: Data, path: Path | None) -> Contract:
@@ -106,7 +108,7 @@ def _backend(name: str, spec: Data, folder: Path | None) -> BackendSpec:
             kv_dtype=kv_cache.get("dtype", "auto"),
             ngram_speculation=speculation.get("ngram", False),
             draft_model=_model(speculation["draft_model"], folder) if "draft_model" in speculation else None,
-            **{key: engine[key] for key in ("max_resident_adapters", "max_adapter_rank") if key in engine},
+            **{key: engine[key] for key in _ENGINE_COUNTS if key in engine},
         ),
         model_names,
         adapters={adapter: _model(place, folder) for adapter, place in engine.get("adapters", {}).items()},

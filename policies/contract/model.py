@@ -71,6 +71,15 @@ class EngineSpec:
     draft_model: str | None = None
     max_resident_adapters: int = 8
     max_adapter_rank: int = 64
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    expert_parallel: int = 1
+    replicas: int = 1
+
+    @property
+    def ranks(self) -> int:
+        """The processes of one replica. On GPUs, each has one."""
+        return self.tensor_parallel * self.pipeline_parallel * self.expert_parallel
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +124,7 @@ class BackendSpec:
     @property
     def replicas(self) -> int:
         """As written: a DNS name counts as one."""
-        return len(self.upstream.urls) if self.upstream else 1
+        return len(self.upstream.urls) if self.upstream else self.engine.replicas
 
     def with_model(self, model: str) -> "BackendSpec":
         if self.upstream:
