@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvgate.engine.kernels.cpu.adapters.store import AdapterStore
 from kvgate.engine.kernels.cpu.attention.attend import new_scratch
-from kvgate.engine.kernels.cpu.attention.pool import new_pool, page_format
+from kvgate.engine.kernels.cpu.attention.pool import by_block, new_pool, page_format
 from kvgate.engine.kernels.cpu.attention.softmax import MAX_HEAD_DIM
 from kvgate.engine.kernels.cpu.attention.spans import Rows, cut
 from kvgate.engine.kernels.cpu.formats import Format
@@ -31,15 +31,26 @@ class CpuDecoder:
     """Runs a step on every core that the process may use. A row's logits do not depend on its batch.
 
     Making one limits torch to a single thread in this process: its idle threads spin, and would take these cores.
+
+    As a stage of a pipeline, one that is not the `first` takes hidden states, [rows, hidden_size], in place of
+    `forward`'s tokens. One that is not the `last` returns those of every row in place of logits.
     """
 
-    def __init__(self, config: ModelConfig, weights: Weights, kv_dtype: KvDtype = "auto") -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        kv_dtype: KvDtype = "auto",
+        *,
+        first: bool = True,
+        last: bool = True,
+    ) -> None:
         if config.head_dim > MAX_HEAD_DIM or config.head_dim % 2:
             raise ValueError(f"the CPU kernels need an even head_dim of at most {MAX_HEAD_DIM}, not {config.head_dim}")
         torch.set_num_threads(1)
-        self._config = config
+        self._config, self._first, self._last = config, first, last
         self._arena = Arena()
-        self._model = pack(config, weights, self._arena)
+        self._model = pack(config, weights, self._arena, first, last)
         self._form = page_format(config.head_dim, Format.FLOAT32 if kv_dtype == "auto" else Format[kv_dtype.upper()])
         self._team = shared_team()
         self._activations = new_activations(config, self._team.size, rows=0)
@@ -50,7 +61,8 @@ class CpuDecoder:
 
         # An empty step, so that no request waits for the compiler.
         nothing = np.empty(0, np.int32)
-        self.forward(Batch(nothing, nothing, nothing, np.zeros(1, np.int32), nothing, nothing.reshape(0, 0), nothing))
+        empty = Batch(nothing, nothing, nothing, np.zeros(1, np.int32), nothing, nothing.reshape(0, 0), nothing)
+        self.forward(empty, None if first else torch.empty(0, config.hidden_size))
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -60,6 +72,15 @@ class CpuDecoder:
         self._pool = new_pool(self._config, self._form.page_bytes, total_blocks)
         self._total_blocks = total_blocks
 
+    def read_blocks(self, blocks: Sequence[int]) -> Tensor:
+        return torch.from_numpy(by_block(self._pool)[self._in_pool(blocks)])
+
+    def write_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
+        pool = by_block(self._pool)
+        if (data.dtype, data.shape) != (torch.uint8, shape := (len(blocks), pool.shape[1])):
+            raise ValueError(f"these blocks take uint8 {list(shape)}, not {data.dtype} {list(data.shape)}")
+        pool[self._in_pool(blocks)] = data.numpy()
+
     def allocate_adapters(self, slots: int, rank: int) -> None:
         self._adapters = AdapterStore(self._config, slots, Format(self._model.matrices["format"][0]))
 
@@ -67,14 +88,28 @@ class CpuDecoder:
         self._adapters.set(slot, layers)
 
     def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
-        step = self._describe(batch if tokens is None else replace(batch, tokens=tokens.numpy()))
+        step = self._describe(replace(batch, tokens=tokens.numpy()) if tokens is not None and self._first else batch)
         self._make_room(step)
+        if not self._first:
+            self._take_hidden(tokens, len(step.slots))
         buffers = self._activations, self._scratch, self._logits
         if not self._team.run(run_step, self._model, self._pool, self._form, step, *buffers):
             _check("token", step.tokens, self._config.vocab_size)
             _check("slot", step.slots, self._total_blocks * BLOCK_TOKENS)
             _check("block", step.block_tables, self._total_blocks)
+        if not self._last:
+            return torch.from_numpy(self._activations.hidden[: len(step.slots), : self._config.hidden_size])
         return torch.from_numpy(self._logits[: len(batch.logit_rows), : self._config.vocab_size])
+
+    def _take_hidden(self, states: Tensor | None, rows: int) -> None:
+        hidden, width = self._activations.hidden[:rows], self._config.hidden_size
+        if states is None or states.shape != (rows, width):
+            raise ValueError(f"a later stage of a pipeline needs the hidden states of its rows, as {[rows, width]}")
+        hidden[:, :width], hidden[:, width:] = states.numpy(), 0
+
+    def _in_pool(self, blocks: Sequence[int]) -> Indices:
+        _check("block", indices := np.array(blocks, np.int32), self._total_blocks)
+        return indices
 
     def _describe(self, batch: Batch) -> Step:
         """Checks all that the compiled step does not. It calls little of numpy, whose code is cold after every step."""
@@ -126,7 +161,7 @@ class CpuDecoder:
             self._activations = new_activations(self._config, self._team.size, 2 * rows)
         if (parts := max(step.spans.parts, step.logit_spans.parts)) > len(self._scratch.parts):
             self._scratch = new_scratch(self._config, self._team.size, 2 * parts)
-        if (rows := len(step.logit_rows)) > len(self._logits):
+        if self._last and (rows := len(step.logit_rows)) > len(self._logits):
             self._logits = zeros(2 * rows, self._logits.shape[1])
 
 

@@ -20,10 +20,10 @@ MATRICES_PER_LAYER = 4
 
 
 class Model(NamedTuple):
-    matrices: Records  # qkv, attention out, gate and up, down for each layer; then the head
-    embedding: Records  # of one
+    matrices: Records  # qkv, attention out, gate and up, down for each layer; then the head, if it has one
+    embedding: Records  # of one, or of none in a later stage of a pipeline
     embedding_reader: int  # a routine
-    norms: Floats  # [2 * layers + 1, padded hidden size], in the order of use
+    norms: Floats  # [2 for each layer and 1 for the head, padded hidden size], in the order of use
     qkv_bias: Floats  # [layers, qkv width], or no rows
     qk_norms: Floats  # [layers, 2, head_dim], or no rows
     frequencies: Floats  # [head_dim / 2]
@@ -35,7 +35,7 @@ class Model(NamedTuple):
     norm_eps: float
 
 
-def pack(config: ModelConfig, weights: Weights, arena: Arena) -> Model:
+def pack(config: ModelConfig, weights: Weights, arena: Arena, first: bool, last: bool) -> Model:
     """The result points into `arena`."""
     matrices: list[Packed] = []
     norms: list[Tensor] = []
@@ -48,13 +48,19 @@ def pack(config: ModelConfig, weights: Weights, arena: Arena) -> Model:
         norms += [layer.attention_norm, layer.mlp_norm]
         biases += [bias for bias in (layer.qkv_bias,) if bias is not None]
         qk_norms += [norm for norm in (layer.query_norm, layer.key_norm) if norm is not None]
-    head = pack_matrix(weights.head(), arena)
-    embedding = np.array([head if config.tied_head else pack_matrix(weights.embedding(), arena)], MATRIX)
+    if last:
+        matrices.append(pack_matrix(weights.head(), arena))
+        norms.append(weights.final_norm())
+    embedding = np.empty(0, MATRIX)
+    if first and last and config.tied_head:
+        embedding = np.array(matrices[-1:], MATRIX)
+    elif first:
+        embedding = np.array([pack_matrix(weights.head() if config.tied_head else weights.embedding(), arena)], MATRIX)
     return Model(
-        matrices=np.array([*matrices, head], MATRIX),
+        matrices=np.array(matrices, MATRIX),
         embedding=embedding,
-        embedding_reader=routine(read_row, Format(embedding["format"][0])),
-        norms=padded(torch.from_numpy(_stack([*norms, weights.final_norm()])), 1, TILE_COLUMNS).numpy(),
+        embedding_reader=routine(read_row, Format(embedding["format"][0])) if first else 0,
+        norms=padded(torch.from_numpy(_stack(norms)), 1, TILE_COLUMNS).numpy(),
         qkv_bias=_stack(biases).reshape(-1, (config.heads + 2 * config.kv_heads) * config.head_dim),
         qk_norms=_stack(qk_norms).reshape(-1, 2, config.head_dim),
         frequencies=np.array(config.rope_frequencies, np.float32),

@@ -81,15 +81,17 @@ def run_step(
     hidden, qkv, rotations, normed, attended, gated, _, rounded = activations
     matrices, sums = model.matrices, activations.sums[member.rank]
     rows, spans, mix, layers = len(step.slots), step.spans, step.mix, len(pool)
+    has_head = len(model.norms) > 2 * layers
 
-    look_up(member, step.tokens, model.embedding[0], model.embedding_reader, model.hidden_size, hidden)
+    if len(model.embedding):
+        look_up(member, step.tokens, model.embedding[0], model.embedding_reader, model.hidden_size, hidden)
     _find_rotations(member, step.positions, model.frequencies, rotations)
     for layer in range(layers):
         first = layer * MATRICES_PER_LAYER
         _normalize(member, hidden, rows, model.norms[2 * layer], model.hidden_size, model.norm_eps, normed)
         multiply(member, normed, rows, matrices, first, Finish.STORE, qkv, sums, rounded, mix)
         _rotate_and_cache(member, model, layer, qkv, rotations, step.slots, pool[layer], form)
-        if layer == layers - 1:  # with their KV written, the other rows have nothing more to give
+        if has_head and layer == layers - 1:  # with their KV written, the other rows have nothing more to give
             rows, spans, mix = len(step.logit_rows), step.logit_spans, step.logit_mix
             _keep_rows(member, hidden, step.logit_rows)
         attend(member, spans, qkv, model.heads, pool[layer], form, step.block_tables, attended, scratch)
@@ -98,8 +100,9 @@ def run_step(
         multiply(member, normed, rows, matrices, first + 2, Finish.SWIGLU, gated, sums, rounded, mix)
         multiply(member, gated, rows, matrices, first + 3, Finish.ADD, hidden, sums, rounded, mix)
 
-    _normalize(member, hidden, rows, model.norms[2 * layers], model.hidden_size, model.norm_eps, normed)
-    multiply(member, normed, rows, matrices, layers * MATRICES_PER_LAYER, Finish.STORE, logits, sums, rounded, mix)
+    if has_head:
+        _normalize(member, hidden, rows, model.norms[2 * layers], model.hidden_size, model.norm_eps, normed)
+        multiply(member, normed, rows, matrices, layers * MATRICES_PER_LAYER, Finish.STORE, logits, sums, rounded, mix)
     return True
 
 

@@ -2,6 +2,7 @@ import gc
 import threading
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -148,6 +149,43 @@ def test_tokens_given_apart_replace_the_batchs_own(decoder):
     batch = build_batch([Sequence(2, 100, [0]).chunk(0, 2)])
     expected = decoder.forward(batch).clone()
     assert torch.equal(decoder.forward(replace(batch, tokens=0 * batch.tokens), torch.tensor(batch.tokens)), expected)
+
+
+@pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
+def test_blocks_that_are_read_out_serve_at_other_places_in_another_decoder(kv_dtype):
+    config = SHAPES["no size fits a tile"]
+    source, target = (cpu_decoder(config, RandomWeights(config, torch.bfloat16, seed=1), kv_dtype) for _ in range(2))
+    here, there = Sequence(40, 100, [7, 2, 9]), Sequence(40, 100, [0, 159, 3])
+    expected = logits(source, here.chunk(0, 40))
+    data = source.read_blocks(here.blocks[:2])
+    assert data.shape == (2, BLOCK_TOKENS * source.kv_bytes_per_token)
+
+    target.write_blocks(there.blocks[:2], data)
+    assert torch.equal(logits(target, there.chunk(32, 40)), expected)
+    with pytest.raises(ValueError, match="block -1 is outside"):
+        target.read_blocks([-1])
+    with pytest.raises(ValueError, match="these blocks take"):
+        target.write_blocks([1, 2], data[:1])
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_stages_of_a_pipeline_give_the_bits_of_the_whole_model(tied):
+    config = replace(SHAPES["no size fits a tile"], layers=3, tied_head=tied)
+    weights, stages = RandomWeights(config, torch.bfloat16, seed=1), []
+    for index in range(3):
+        first, last = index == 0, index == 2
+        own = SimpleNamespace(layer=lambda _, index=index: weights.layer(index))
+        if first or last:
+            own.embedding, own.head, own.final_norm = weights.embedding, weights.head, weights.final_norm
+        stages.append(CpuDecoder(replace(config, layers=1), own, first=first, last=last))
+        stages[-1].allocate(POOL_BLOCKS)
+
+    whole = cpu_decoder(config, weights)
+    for step in ragged_steps(config.vocab_size):
+        passed = None
+        for stage in stages:
+            passed = stage.forward(build_batch(step), passed)
+        assert torch.equal(passed, logits(whole, *step))
 
 
 def test_one_compiled_step_serves_every_shape_and_weight_type():

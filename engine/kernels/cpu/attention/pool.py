@@ -57,6 +57,11 @@ def new_pool(config: ModelConfig, page_bytes: int, blocks: int) -> Pages:
     return np.moveaxis(memory[:, :-1].reshape(blocks, *pages, page_bytes), 0, 3)
 
 
+def by_block(pool: Pages) -> Pages:
+    """The same memory as [blocks, bytes in a block], without the spare pages."""
+    return np.moveaxis(pool, 3, 0).reshape(pool.shape[3], -1)
+
+
 def write_token(
     builder: ir.IRBuilder,
     stored: Format,
