@@ -10,6 +10,7 @@ KvDtype = Literal["auto", "float32", "float16", "bfloat16", "int8"]  # auto: wha
 
 MOST_RESIDENT_ADAPTERS = 64
 HIGHEST_ADAPTER_RANK = 512
+MOST_RANKS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,16 @@ class EngineOptions:
     max_resident_adapters: int = 8  # LoRA adapters that can run together
     max_adapter_rank: int = 64
     expects_adapters: bool = False  # take a GPU's memory for them before sizing the pool, not at the first use
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    expert_parallel: int = 1
+    replica: int = 0  # which of `replicas` engines this is: each takes the next GPUs, or its share of the cores
+    replicas: int = 1
+
+    @property
+    def ranks(self) -> int:
+        """The processes that hold one copy of the model."""
+        return self.tensor_parallel * self.pipeline_parallel * self.expert_parallel
 
     def __post_init__(self) -> None:
         if self.kv_tokens is not None and (not isinstance(self.kv_tokens, int) or self.kv_tokens < BLOCK_TOKENS):
@@ -38,8 +49,13 @@ class EngineOptions:
         for name, most in (
             ("max_resident_adapters", MOST_RESIDENT_ADAPTERS),
             ("max_adapter_rank", HIGHEST_ADAPTER_RANK),
+            ("tensor_parallel", MOST_RANKS),
+            ("pipeline_parallel", MOST_RANKS),
+            ("expert_parallel", MOST_RANKS),
         ):
             if type(value := getattr(self, name)) is not int or not 1 <= value <= most:
                 raise ValueError(f"{name} must be an integer from 1 to {most}, not {value!r}")
+        if self.ranks > MOST_RANKS:
+            raise ValueError(f"the parallel sizes multiply to {self.ranks} ranks, and the most is {MOST_RANKS}")
         if not isinstance(self.ngram_speculation, bool):
             raise ValueError(f"ngram_speculation must be True or False, not {self.ngram_speculation!r}")

@@ -62,6 +62,12 @@ class GraphDecoder:
         if self._has_adapters:
             self._adapted_steps = self._prepare(adapted=True)
 
+    def read_blocks(self, blocks: Sequence[int]) -> Tensor:
+        return self._eager.read_blocks(blocks)
+
+    def write_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
+        self._eager.write_blocks(blocks, data)
+
     def allocate_adapters(self, slots: int, rank: int) -> None:
         self._eager.allocate_adapters(slots, rank)
 

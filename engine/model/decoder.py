@@ -34,6 +34,15 @@ class Decoder(Protocol):
     def allocate(self, total_blocks: int) -> None:
         """Make the pool, replacing any earlier one. Slots that were never written may hold anything, NaN too."""
 
+    def read_blocks(self, blocks: Sequence[int]) -> Tensor:
+        """A copy of their KV: uint8 [len(blocks), BLOCK_TOKENS * kv_bytes_per_token], on the device.
+
+        The layout is the decoder's own. On a GPU this and `write_blocks` only queue work, in order with the steps.
+        """
+
+    def write_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
+        """Put back what `read_blocks` gave, into any distinct blocks. `data` is on the device."""
+
     def allocate_adapters(self, slots: int, rank: int) -> None:
         """Make room for adapters of up to this rank. Call it before `allocate`, or not at all."""
 

@@ -62,6 +62,7 @@ class EagerDecoder:
         head = weights.head()
         self._head = self._embedding if config.tied_head and isinstance(head, Tensor) else self._place(head)
         self._cos, self._sin = (table.to(device) for table in rope_tables(config))
+        self._pools: list[Tensor] = []  # the vectors, and any scales: [layers, 2, blocks, ...]
         self._caches: list[KvCache] = []
         self.adapter_slots = self._adapter_rank = 0
         self._stacks: list[Mapping[str, AdapterStack]] = []  # by layer and matrix, from the first adapter on
@@ -74,12 +75,24 @@ class EagerDecoder:
 
     def allocate(self, total_blocks: int) -> None:
         config = self.config
-        self._caches = []  # two pools may not fit at once
+        self._pools, self._caches = [], []  # two pools may not fit at once
         vectors = (config.layers, 2, total_blocks, config.kv_heads, BLOCK_TOKENS)
         pools = [torch.empty((*vectors, config.head_dim), dtype=self._kv_dtype, device=self.device)]
         if self._kv_dtype == torch.int8:
             pools.append(torch.empty(vectors, dtype=torch.float32, device=self.device))
+        self._pools = pools
         self._caches = [KvCache(*(part for pool in pools for part in pool[layer])) for layer in range(config.layers)]
+
+    def read_blocks(self, blocks: Sequence[int]) -> Tensor:
+        [index] = upload(self.device, np.array(blocks, np.int32))
+        parts = [pool.movedim(2, 0).index_select(0, index).flatten(1).view(torch.uint8) for pool in self._pools]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def write_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
+        [index] = upload(self.device, np.array(blocks, np.int32))
+        pools = [pool.movedim(2, 0) for pool in self._pools]
+        for pool, part in zip(pools, data.split_with_sizes([pool[0].nbytes for pool in pools], 1), strict=True):
+            pool.index_copy_(0, index.long(), part.view(pool.dtype).view(len(blocks), *pool.shape[1:]))
 
     def allocate_adapters(self, slots: int, rank: int) -> None:
         self.adapter_slots, self._adapter_rank, self._stacks = slots, rank, []
