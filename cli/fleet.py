@@ -36,7 +36,7 @@ def add_fleet_arguments(parser: argparse.ArgumentParser, *, required: bool) -> N
         default=[],
         type=_replicas,
         metavar="[BACKEND=]N",
-        help="servers behind a backend (default: its `replicas` or `urls`); `auto` has simulate and validate find how many",
+        help="servers behind a backend (default: as in the contract); `auto` has simulate and validate find how many",
     )
 
 
@@ -81,8 +81,12 @@ def _not_simulated(contract: "Contract") -> Iterator[str]:
     for name, spec in contract.backends.items():
         if spec.upstream:
             yield f"backend {name} is simulated with kvgate's scheduler, not that of {spec.upstream.kind}"
-        elif spec.engine.ngram_speculation or spec.engine.draft_model:
+        if spec.engine.ngram_speculation or spec.engine.draft_model:
             yield f"backend {name} is simulated without speculation"
+        if spec.engine.host_tokens:
+            yield f"backend {name} is simulated without its KV tiers"
+        if spec.engine.pipeline_parallel > 1:
+            yield f"backend {name} is simulated one step at a time, though its pipeline stages overlap"
 
 
 def _replicas(text: str) -> tuple[str | None, int | str]:

@@ -64,6 +64,7 @@ class Dispatcher:
         self.peers: Peers | None = None
         self._admission = Admission(contract)
         self.clock = clock
+        self._upstreams = {name for name, spec in contract.backends.items() if spec.upstream}  # no reload changes them
         self._attached: dict[str, dict[str, _Attached]] = {}  # by backend, then replica
         self._open: dict[int, tuple[Ticket, Client]] = {}  # requests, and the parts that have been handed over
 
@@ -194,8 +195,8 @@ class Dispatcher:
             self._share(name, known)
 
     def upstream_gates(self) -> dict[str, Gate]:
-        """An embedded engine has no replica name, and is this gateway's alone."""
-        return {name: gate for name, gate in self._admission.gates.items() if "" not in gate.pool.replicas}
+        """An embedded engine is this gateway's alone, however many replicas it has."""
+        return {name: gate for name, gate in self._admission.gates.items() if name in self._upstreams}
 
     def peers_reported(self, name: str, replica: str, outside: Outside) -> None:
         if (known := self._replica(name, replica)) and self._attached[name][replica].outside_by_peers != outside:
@@ -228,8 +229,9 @@ class Dispatcher:
     def _carry_out(self, action: Start | End) -> None:
         ticket, client = self._open[action.ticket.id]
         if isinstance(action, Start):
-            replica = self._replica(ticket.form.backend, ticket.replica)
-            if not (self.peers and replica and self.peers.claim(ticket, replica.ledger)):
+            peers = self.peers if ticket.form.backend in self._upstreams else None
+            replica = peers and self._replica(ticket.form.backend, ticket.replica)
+            if not (peers and replica and peers.claim(ticket, replica.ledger)):
                 self._hand_over(ticket)
         else:
             del self._open[ticket.id]

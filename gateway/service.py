@@ -78,15 +78,13 @@ class Gateway:
         self.started = False
         self.draining = False
         self.in_flight = 0
-        self.duties: list[
-            Callable[[], Coroutine[None, None, None]]
-        ] = []  # of parts built on it, until it stops
+        self.duties: list[Callable[[], Coroutine[None, None, None]]] = []  # of parts built on it, until it stops
         self._idle = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
     def state(self) -> Literal["loading", "ready", "restarting", "draining", "failed"]:
-        phases = {engine.phase for engine in self.fleet.engines.values()}
+        phases = {engines.phase for engines in self.fleet.engines.values()}
         if self.failure is not None or Phase.FAILED in phases:
             return "failed"
         if self.draining:
@@ -94,6 +92,11 @@ class Gateway:
         if not self.loading_over.is_set():
             return "loading"
         return "restarting" if Phase.RESTARTING in phases else "ready"
+
+    def health(self) -> dict[str, object]:
+        """The body of /health and /ready. They are public, so it names no backend."""
+        replicas = [engine.phase for engine in self.fleet.every_engine if engine.replica]
+        return {"state": self.state, "replicas": replicas} if replicas else {"state": self.state}
 
     def model_of(self, backend: str) -> str:
         return self.policy.contract.backends[backend].model
@@ -103,7 +106,7 @@ class Gateway:
         if self.draining:
             message = "This gateway is shutting down. Retry, and another will answer."
             raise RefusedError(Reason.SHUTTING_DOWN, message, retry_after_s=_DRAINING_RETRY_S)
-        failed = sum(engine.phase is Phase.FAILED for engine in self.fleet.engines.values())
+        failed = sum(engines.has_failed for engines in self.fleet.engines.values())
         if self.failure is not None or failed == len(self.policy.contract.backends):
             message = "This gateway has failed, and its log says why. Retry when it has been replaced."
             raise RefusedError(Reason.BACKEND_UNAVAILABLE, message, retry_after_s=_LOADING_RETRY_S)
@@ -193,8 +196,8 @@ class Gateway:
         await self.fleet.stop()
 
     async def _load(self) -> None:
-        for name, engine in self.fleet.engines.items():
-            await self.fleet.load(name)
+        for engine in self.fleet.every_engine:
+            await self.fleet.load(engine)
             self._spawn(engine.supervise())
         for name in [name for name in self.policy.contract.backends if name not in self.fleet.engines]:
             self._spawn((await self.fleet.load_upstream(name)).run())

@@ -96,10 +96,11 @@ def _measured(args: argparse.Namespace, contract: "Contract", backend: str) -> P
     from kvgate.gateway.backends.fleet import model_loader
     from kvgate.lab.profiling.measure import measure_engine
 
-    seconds = args.seconds or 25
+    seconds, spec = args.seconds or 25, contract.backends[backend]
+    spec = replace(spec, engine=replace(spec.engine, host_tokens=None))  # made-up prompts must not fill a shared tier
     print(f"Loading backend {backend}, then measuring for {seconds} s. Keep the machine quiet.", file=sys.stderr)
     with Progress("measuring") as progress:
-        return measure_engine(contract, backend, model_loader(contract.backends[backend]), seconds, progress)
+        return measure_engine(contract, backend, model_loader(spec), seconds, progress)
 
 
 def _on_paper(args: argparse.Namespace, contract: "Contract", backend: str) -> tuple[Profile, dict[str, Any] | None]:
@@ -108,6 +109,11 @@ def _on_paper(args: argparse.Namespace, contract: "Contract", backend: str) -> t
 
     node = Node.parse(args.gpu)
     spec = contract.backends[backend]
+    if spec.engine.ranks not in (1, node.count):
+        wanted = f"{spec.engine.ranks}x{node.gpu}"
+        raise ProfileError(f"each replica of backend {backend} runs on {spec.engine.ranks} GPUs; write --gpu {wanted}")
+    if spec.engine.pipeline_parallel > 1 and not args.table:
+        raise ProfileError("--gpu estimates GPUs that share each layer, not a pipeline; measure it, or add a --table")
     shape = replace(read_shape(spec.model), quantization=spec.engine.quantization, kv_dtype=spec.engine.kv_dtype)
     profile = estimate_profile(shape, node)
     if not args.table:

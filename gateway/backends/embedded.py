@@ -1,10 +1,11 @@
-"""Keeps one backend's engine process running: starts it, watches its progress and restarts it."""
+"""Keeps one engine process running: starts it, watches its progress and restarts it."""
 
 import asyncio
 import logging
 from collections.abc import Callable
 from enum import StrEnum
 from functools import partial
+from math import inf
 
 from kvgate.engine.channel import Failed, Ready, RunnerFactory
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
@@ -30,10 +31,15 @@ class LoadError(Exception):
     """The engine did not come up; the message says why."""
 
 
+def label_of(backend: str, replica: str) -> str:
+    return f"replica {replica} of backend {backend}" if replica else f"backend {backend}"
+
+
 class EmbeddedEngine:
     def __init__(
         self,
         name: str,
+        replica: str,
         factory: RunnerFactory,
         observer: BackendObserver,
         telemetry: Telemetry,
@@ -43,9 +49,13 @@ class EmbeddedEngine:
     ) -> None:
         """Engines that share `loading` load in turn, so each calibrates alone and sizes its pool from what is left."""
         self.name = name
+        self.replica = replica  # empty for a backend's only engine
+        self.label = label_of(name, replica)
+        self.device: str | None = None  # once it has been up
         self.phase = Phase.LOADING
         self.restarts = 0
         self.last_failure: str | None = None
+        self.failed_at_s = -inf
         self._factory = factory
         self._observer = observer
         self._telemetry = telemetry
@@ -74,20 +84,19 @@ class EmbeddedEngine:
         while True:
             up_s = self._clock()
             failure = await self._failure()
-            self.phase, self.last_failure = Phase.RESTARTING, failure.cause
+            self.phase, self.last_failure, self.failed_at_s = Phase.RESTARTING, failure.cause, self._clock()
             if failure.leaked_blocks:
                 self._telemetry.count_leak(self.name)
-            log.error("backend %s is down: %s", self.name, failure.cause)
-            self._observer.backend_down(
-                self.name, "its engine stopped"
-            )  # callers read this; the cause is for operators
+            log.error("%s is down: %s", self.label, failure.cause)
+            self._observer.backend_down(self.name, "its engine stopped", self.replica)  # the cause is not for callers
             await self.stop()
             if self._clock() - up_s >= self._limits.restart_stable_s:
                 tries = 0
             while self._process is None:
                 if tries == self._limits.restart_tries:
                     self.phase = Phase.FAILED
-                    log.error("backend %s stays down after %d restarts; /health is now 503", self.name, tries)
+                    health = "/health is 503 once every replica does" if self.replica else "/health is now 503"
+                    log.error("%s stays down after %d restarts; %s", self.label, tries, health)
                     return
                 await self._restart(self._limits.restart_pause_s * 2**tries)
                 tries += 1
@@ -104,15 +113,14 @@ class EmbeddedEngine:
         try:
             await self._load(self._limits.restart_timeout_s)
         except LoadError as error:
-            self.last_failure = str(error)
-            log.error("backend %s did not restart: %s", self.name, error)
+            self.last_failure, self.failed_at_s = str(error), self._clock()
+            log.error("%s did not restart: %s", self.label, error)
 
     async def _load(self, timeout_s: float | None) -> None:
         async with self._loading:
             try:
-                process = self._process = EngineProcess(
-                    partial(self._observer.backend_reported, self.name), self._clock
-                )
+                on_report = partial(self._observer.backend_reported, self.name, replica=self.replica)
+                process = self._process = EngineProcess(on_report, self._clock)
                 async with asyncio.timeout(timeout_s):
                     await process.load(self._factory)
             except TimeoutError:
@@ -122,9 +130,9 @@ class EmbeddedEngine:
             else:
                 if process.ready.done():
                     ready = process.ready.result()
-                    self.phase = Phase.UP
+                    self.phase, self.device = Phase.UP, ready.capacity.device
                     process.set_auditing(self._auditing)
-                    self._observer.backend_up(self.name, process, ready.capacity, ready.costs)
+                    self._observer.backend_up(self.name, process, ready.capacity, ready.costs, self.replica)
                     return
                 cause = (await _last_words(process)).cause
             await self.stop()

@@ -13,8 +13,10 @@ from kvgate.engine.options import EngineOptions
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.engine.scheduling.report import Report
 from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.tiers.options import TierOptions
 from kvgate.engine.worker import ModelLoader
-from kvgate.gateway.backends.embedded import EmbeddedEngine, LoadError
+from kvgate.gateway.backends.embedded import EmbeddedEngine, LoadError, label_of
+from kvgate.gateway.backends.engines import Engines
 from kvgate.gateway.backends.interface import Backend, PoolObserver
 from kvgate.gateway.backends.upstream.discovery import Resolver
 from kvgate.gateway.backends.upstream.pool import UpstreamPool
@@ -23,16 +25,18 @@ from kvgate.gateway.errors import StartError
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.policy import Policy
 from kvgate.gateway.prompt import Reader
+from kvgate.gateway.secret import read_secret
 from kvgate.gateway.telemetry import Telemetry
 from kvgate.policies.admission.forecast.ledger import PrefillOrder
-from kvgate.policies.contract.model import BackendSpec, UpstreamKind
+from kvgate.policies.contract.model import BackendSpec, KeySource, UpstreamKind
 
 log = logging.getLogger(__name__)
 
-RunnerChoice = Callable[[BackendSpec], RunnerFactory]
+RunnerChoice = Callable[[BackendSpec, int], RunnerFactory]  # for the replica of that number
 
 
-def model_loader(spec: BackendSpec) -> RunnerFactory:
+def model_loader(spec: BackendSpec, replica: int = 0) -> RunnerFactory:
+    """Raises StartError for a secret that cannot be read."""
     engine = spec.engine
     options = EngineOptions(
         engine.model,
@@ -45,8 +49,27 @@ def model_loader(spec: BackendSpec) -> RunnerFactory:
         max_resident_adapters=engine.max_resident_adapters,
         max_adapter_rank=engine.max_adapter_rank,
         expects_adapters=bool(spec.adapters),
+        tensor_parallel=engine.tensor_parallel,
+        pipeline_parallel=engine.pipeline_parallel,
+        expert_parallel=engine.expert_parallel,
+        replica=replica,
+        replicas=engine.replicas,
+        tiers=_tiers(spec),
     )
     return ModelLoader(options)
+
+
+def _tiers(spec: BackendSpec) -> TierOptions | None:
+    engine, url = spec.engine, spec.engine.shared_url
+    if engine.host_tokens is None:
+        return None
+    try:
+        url = read_secret(url).reveal() if isinstance(url, KeySource) else url
+        return TierOptions(
+            engine.host_tokens, engine.prefix_sharing != "none", url, 60 * engine.shared_lifetime_minutes
+        )
+    except (StartError, ValueError) as error:
+        raise StartError(f"{spec.path}.kv_cache.shared.url: {error}") from None
 
 
 class Fleet:
@@ -71,21 +94,28 @@ class Fleet:
         self._tokenizers: dict[str, Tokenizer] = {}
         loading = asyncio.Lock()
         self.engines = {
-            name: EmbeddedEngine(name, runner_for(spec), self, telemetry, limits, clock, loading)
+            name: Engines(
+                [
+                    EmbeddedEngine(name, replica, runner_for(spec, index), self, telemetry, limits, clock, loading)
+                    for index, replica in enumerate(spec.engine.replica_names)
+                ]
+            )
             for name, spec in self._specs.items()
             if spec.upstream is None
         }
+        self.every_engine = [engine for engines in self.engines.values() for engine in engines.replicas]
         self.follow(policy)
 
-    async def load(self, name: str) -> None:
+    async def load(self, engine: EmbeddedEngine) -> None:
         """Raises StartError."""
-        model = self._specs[name].engine.model
-        log.info("loading %s as backend %s; a first start also downloads it and compiles kernels", model, name)
+        model = self._specs[engine.name].engine.model
+        log.info("loading %s as %s; a first start also downloads it and compiles kernels", model, engine.label)
         try:
-            self._tokenizers[name] = await _load_tokenizer(model)
-            await self.engines[name].start()
+            if engine.name not in self._tokenizers:
+                self._tokenizers[engine.name] = await _load_tokenizer(model)
+            await engine.start()
         except (ModelError, LoadError) as error:
-            raise StartError(f"backend {name} did not start: {error}") from None
+            raise StartError(f"{engine.label} did not start: {error}") from None
 
     async def load_upstream(self, name: str) -> UpstreamPool:
         """The caller runs it. Raises StartError."""
@@ -106,14 +136,14 @@ class Fleet:
     def follow(self, policy: Policy) -> None:
         """Takes up what a reload may change."""
         self._policy = policy
-        for engine in self.engines.values():
+        for engine in self.every_engine:
             engine.set_auditing(policy.contract.guards.cancel_releases_kv_blocks)
         for name, spec in policy.contract.backends.items():
             if spec.upstream and name in self.upstreams:
                 self.upstreams[name].aim_at(spec.upstream.urls, policy.upstream_keys.get(name))
 
     async def stop(self) -> None:
-        await asyncio.gather(*(engine.stop() for engine in self.engines.values()))
+        await asyncio.gather(*(engine.stop() for engine in self.every_engine))
 
     def backend_up(
         self,
@@ -128,8 +158,8 @@ class Fleet:
         self.readers[name] = Reader(self._tokenizers[name], capacity.vocab_size, capacity.weights_id, sharing)
         self._dispatcher.backend_up(name, backend, capacity, costs, replica, prefill_order)
         log.info(
-            "backend %s is up on %s, with KV for %d tokens; tokens a second: %.0f of prompt, %.0f of one reply",
-            name,
+            "%s is up on %s, with KV for %d tokens; tokens a second: %.0f of prompt, %.0f of one reply",
+            label_of(name, replica),
             capacity.device,
             capacity.total_blocks * BLOCK_TOKENS,
             capacity.step_tokens / (costs.step_s + costs.of_prefill(0, capacity.step_tokens)),

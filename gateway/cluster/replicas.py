@@ -35,7 +35,7 @@ class SharedReplicas:
 
     def claim(self, ticket: Ticket, ledger: Ledger) -> bool:
         ticket.choices += 1
-        if not (ticket.replica and self._link.up):
+        if not self._link.up:
             return False
         place = ticket.form.backend, ticket.replica
         sent = self._sent.setdefault(place, _Sent())

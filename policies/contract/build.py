@@ -71,7 +71,7 @@ def _contract(data: Data, folder: Path | None) -> Contract:
     emitted = observability.get("emit_per_request", REQUEST_FIELDS)
     observability["emit_per_request"] = tuple(name for name in REQUEST_FIELDS if name in emitted)
     state = data.get("state", {})
-    state_dir, redis_url = state.get("dir"), state.get("redis", {}).get("url")
+    state_dir = state.get("dir")
     return Contract(
         service=data["service"],
         traffic_classes={name: _traffic_class(name, spec) for name, spec in data["traffic_classes"].items()},
@@ -82,7 +82,7 @@ def _contract(data: Data, folder: Path | None) -> Contract:
         plans={name: terms_of(data, "plans", name) for name in data.get("plans", {})},
         tenants={name: _tenant(data, name, folder) for name in data.get("tenants", {})},
         state_dir=None if state_dir is None else Path(_locate(state_dir, folder)),
-        redis_url=_key_source(redis_url, folder) if isinstance(redis_url, dict) else redis_url,
+        redis_url=_redis_url(state.get("redis", {}), folder),
         on_outage=state.get("on_outage", "local"),
         guards=Guards(**guards),
         observability=Observability(**observability),
@@ -96,6 +96,7 @@ def _backend(name: str, spec: Data, folder: Path | None) -> BackendSpec:
         return BackendSpec(name, EngineSpec(), model_names, _upstream(spec["upstream"], folder), adapters)
     engine = spec.get("engine", {})
     kv_cache = engine.get("kv_cache", {})
+    shared = kv_cache.get("shared", {})
     speculation = engine.get("speculation", {})
     return BackendSpec(
         name,
@@ -108,6 +109,9 @@ def _backend(name: str, spec: Data, folder: Path | None) -> BackendSpec:
             kv_dtype=kv_cache.get("dtype", "auto"),
             ngram_speculation=speculation.get("ngram", False),
             draft_model=_model(speculation["draft_model"], folder) if "draft_model" in speculation else None,
+            host_tokens=kv_cache.get("host_tokens"),
+            shared_url=_redis_url(shared, folder),
+            shared_lifetime_minutes=shared.get("lifetime_minutes", 60),
             **{key: engine[key] for key in _ENGINE_COUNTS if key in engine},
         ),
         model_names,
@@ -136,6 +140,11 @@ def _upstream(spec: Data, folder: Path | None) -> UpstreamSpec:
 def _key_source(written: Mapping[Any, str], folder: Path | None) -> KeySource:
     [(kind, value)] = written.items()
     return KeySource(kind, _locate(value, folder) if kind == "file" else value)
+
+
+def _redis_url(spec: Data, folder: Path | None) -> KeySource | str | None:
+    url = spec.get("url")
+    return _key_source(url, folder) if isinstance(url, dict) else url
 
 
 def _traffic_class(name: str, spec: Data) -> TrafficClass:

@@ -9,6 +9,7 @@ from kvgate.policies.contract.adapter_checks import adapters_of, check_adapters
 from kvgate.policies.contract.build import DEFAULT_BACKENDS, Data, identity_of, terms_of
 from kvgate.policies.contract.diagnostics import Code, quote, suggest
 from kvgate.policies.contract.document import Document, KeyPath
+from kvgate.policies.contract.engine_checks import check_engines
 from kvgate.policies.contract.model import BATCH_LANE, DEFAULT_MODEL, OTHER_TENANTS, QueuePolicy, Terms
 from kvgate.policies.contract.upstream_checks import check_upstreams
 
@@ -19,8 +20,7 @@ def check_meaning(document: Document) -> None:
     data = document.data
     _check_references(document)
     _check_model_names(document)
-    for name, spec in data.get("backends", {}).items():
-        _check_device(document, ("backends", name, "engine"), spec.get("engine", {}))
+    check_engines(document)
     check_upstreams(document)
     check_adapters(document)
     for name, spec in data.get("traffic_classes", {}).items():
@@ -71,16 +71,6 @@ def _check_references(document: Document) -> None:
         if name not in known:
             fix = suggest(name, known) if known else f"define it under `{section}`"
             document.report(Code.UNKNOWN_NAME, path, f"no {_NOUNS[section]} is named {quote(name)}", fix)
-
-
-def _check_device(document: Document, path: KeyPath, engine: Data) -> None:
-    device = engine.get("device", "auto")
-    if device == "cpu" and engine.get("quantization") == "fp8":
-        fix = "write `int8`, which takes the same memory"
-        document.report(Code.INVALID_VALUE, (*path, "quantization"), "fp8 weights need a GPU, not `device: cpu`", fix)
-    if device.startswith("cuda") and engine.get("kv_cache", {}).get("dtype") == "float32":
-        message = "a GPU computes in 16 bits, so it keeps no float32 KV cache"
-        document.report(Code.INVALID_VALUE, (*path, "kv_cache", "dtype"), message, "write `auto`, or remove the key")
 
 
 def _check_model_names(document: Document) -> None:

@@ -14,7 +14,6 @@ KeyPath = tuple[str | int, ...]
 _EXPECTED = {"object": "a mapping", "array": "a list", "string": "text", "boolean": "true or false"}
 _KEY_FORMS = {"env": "{env: NAME}", "file": "{file: PATH}", "sha256": "{sha256: DIGEST}"}
 _SHORTEST_SECRET_CHARS = 8
-_REDIS_URL = ("state", "redis", "url")
 
 
 class Document:
@@ -68,7 +67,7 @@ class Document:
             self._source.keep_private(node.span.line, node.last_line)
         if isinstance(schema["type"], list):  # text, or a mapping that says where the text is found
             schema = schema | {"type": "string" if node.entries is None else "object"}
-        if _is_key_source(path) or (path == _REDIS_URL and node.entries is not None):
+        if _is_key_source(path) or (path == _redis_url_of(path) and node.entries is not None):
             return self._read_key_source(node, schema, path)
         if schema["type"] == "array":
             return self._read_list(node, schema, path, key_span)
@@ -176,7 +175,14 @@ class Document:
 def may_hold_secret(path: KeyPath) -> bool:
     """A URL may have been written with a password or a token in it."""
     in_upstream = path[2:4] in (("upstream", "api_key"), ("upstream", "urls"))
-    return path[2:3] == ("api_keys",) or in_upstream or path[:3] == _REDIS_URL
+    return path[2:3] == ("api_keys",) or in_upstream or _redis_url_of(path) is not None
+
+
+def _redis_url_of(path: KeyPath) -> KeyPath | None:
+    """The path of the Redis URL that this path is, or lies in."""
+    if path[:3] == ("state", "redis", "url"):
+        return path[:3]
+    return path[:6] if path[2:6] == ("engine", "kv_cache", "shared", "url") else None
 
 
 def _is_key_source(path: KeyPath) -> bool:

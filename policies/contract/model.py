@@ -75,11 +75,19 @@ class EngineSpec:
     pipeline_parallel: int = 1
     expert_parallel: int = 1
     replicas: int = 1
+    host_tokens: int | None = None
+    shared_url: KeySource | str | None = None
+    shared_lifetime_minutes: int = 60
 
     @property
     def ranks(self) -> int:
         """The processes of one replica. On GPUs, each has one."""
         return self.tensor_parallel * self.pipeline_parallel * self.expert_parallel
+
+    @property
+    def replica_names(self) -> list[str]:
+        """A lone engine has none."""
+        return [str(index) for index in range(self.replicas)] if self.replicas > 1 else [""]
 
 
 @dataclass(frozen=True, slots=True)

@@ -172,22 +172,23 @@ class Served(Caller):
             write_contract(self.contract, **sections)
         self.model = str(write_tokenizer(folder / "model"))
         self._log = folder / "requests.jsonl"
-        self.gates = {}
+        self.gates = {}  # by backend; its further replicas are NAME-1, NAME-2...
         self._skipped_s = 0.0
         options = Options(
             model=self.model,
             request_log=self._log,
             public_bind=public_bind,
             limits=Limits(**TEST_LIMITS | (limits or {})),
-            runner_for=lambda spec: self.gates[spec.name],
+            runner_for=lambda spec, replica: self.gates[f"{spec.name}-{replica}" if replica else spec.name],
             resolve=resolve or _no_such_name,
             clock=lambda: time.monotonic() + self._skipped_s,
         )
         gateway = Gateway(self.contract, options)
-        for name in gateway.policy.contract.backends:
-            (folder / name).mkdir(exist_ok=True)
-            by_backend = any(isinstance(value, dict) for value in (sizes or {}).values())
-            self.gates[name] = Gate(folder / name, sizes.get(name, {}) if by_backend else sizes or {})
+        by_backend = any(isinstance(value, dict) for value in (sizes or {}).values())
+        for name, spec in gateway.policy.contract.backends.items():
+            for key in (name, *(f"{name}-{replica}" for replica in range(1, spec.engine.replicas))):
+                (folder / key).mkdir(exist_ok=True)
+                self.gates[key] = Gate(folder / key, sizes.get(name, {}) if by_backend else sizes or {})
         self.gate = next(iter(self.gates.values()))
         if prepare:
             prepare(self.gate)

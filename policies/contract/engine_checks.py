@@ -1,0 +1,48 @@
+"""The checks on `engine` backends that a schema cannot make. Any key may be absent."""
+
+from math import prod
+
+from kvgate.policies.contract.build import PARALLEL_KEYS, Data
+from kvgate.policies.contract.diagnostics import Code
+from kvgate.policies.contract.document import Document, KeyPath
+
+MOST_PROCESSES = 64  # of one backend, over all its replicas
+
+
+def check_engines(document: Document) -> None:
+    for name, spec in document.data.get("backends", {}).items():
+        path, engine = ("backends", name, "engine"), spec.get("engine", {})
+        _check_device(document, path, engine)
+        _check_processes(document, path, engine)
+        _check_tiers(document, (*path, "kv_cache"), engine.get("kv_cache", {}))
+
+
+def _check_device(document: Document, path: KeyPath, engine: Data) -> None:
+    device = engine.get("device", "auto")
+    if device == "cpu" and engine.get("quantization") == "fp8":
+        fix = "write `int8`, which takes the same memory"
+        document.report(Code.INVALID_VALUE, (*path, "quantization"), "fp8 weights need a GPU, not `device: cpu`", fix)
+    if device.startswith("cuda") and engine.get("kv_cache", {}).get("dtype") == "float32":
+        message = "a GPU computes in 16 bits, so it keeps no float32 KV cache"
+        document.report(Code.INVALID_VALUE, (*path, "kv_cache", "dtype"), message, "write `auto`, or remove the key")
+
+
+def _check_processes(document: Document, path: KeyPath, engine: Data) -> None:
+    sizes = {key: engine[key] for key in (*PARALLEL_KEYS, "replicas") if engine.get(key, 1) > 1}
+    if (processes := prod(sizes.values())) > MOST_PROCESSES >= max(sizes.values()):
+        product = " times ".join(f"`{key}: {size}`" for key, size in sizes.items())
+        message = f"{product} is {processes} processes, and the limit is {MOST_PROCESSES}"
+        fix = "lower one of them; to span hosts, use an `upstream`"
+        document.report(Code.OUT_OF_RANGE, (*path, list(sizes)[-1]), message, fix)
+
+
+def _check_tiers(document: Document, path: KeyPath, kv_cache: Data) -> None:
+    if "shared" not in kv_cache:
+        return
+    if "host_tokens" not in kv_cache and not document.has_fault((*path, "host_tokens")):
+        message = "`shared` needs `host_tokens`, because its blocks pass through host memory"
+        fix = "add `host_tokens`, with room for at least the longest prompt"
+        document.report(Code.MISSING_KEY, (*path, "shared"), message, fix, at_key=True)
+    if kv_cache.get("prefix_sharing") == "none":
+        message = "`shared` holds prefixes for reuse, and `prefix_sharing: none` reuses none"
+        document.report(Code.CONTRADICTION, (*path, "shared"), message, "remove one of them", at_key=True)
