@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from threading import Thread
 
 from kvgate.costs.step import StepCosts
@@ -54,9 +55,8 @@ def model_loader(spec: BackendSpec, replica: int = 0) -> RunnerFactory:
         expert_parallel=engine.expert_parallel,
         replica=replica,
         replicas=engine.replicas,
-        tiers=_tiers(spec),
     )
-    return ModelLoader(options)
+    return ModelLoader(replace(options, tiers=tiers) if (tiers := _tiers(spec)) else options)
 
 
 def _tiers(spec: BackendSpec) -> TierOptions | None:
