@@ -76,13 +76,7 @@ def sizing_findings(contract: Contract, sizings: Iterable[Sizing]) -> Iterator[F
             yield Finding(Code.CAPACITY, path, message, "these are averages; `kvgate simulate` tries bursts too")
         else:
             code = Code.OVER_CAPACITY if sizing.utilization > 1 else Code.LITTLE_HEADROOM
-            needed, is_upstream = sizing.replicas_needed, contract.backends[backend].upstream
-            how = (
-                f"pass --replicas {needed}"
-                if is_upstream
-                else f"write `replicas: {needed}` or pass --replicas {needed}"
-            )
-            fix = f"run {needed} and {how}, or use a faster backend"
+            fix = f"run {sizing.replicas_needed} and pass --replicas {sizing.replicas_needed}, or use a faster backend"
             yield Finding(code, path, message, fix)
 
 
