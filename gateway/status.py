@@ -7,6 +7,8 @@ from typing import Any
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.report import Load
 from kvgate.gateway.backend_state import UNLIMITED_TOKENS, BackendState, ReplicaState, is_sized
+from kvgate.gateway.backends.embedded import EmbeddedEngine
+from kvgate.gateway.backends.engines import Engines
 from kvgate.gateway.backends.upstream.watch import Watch
 from kvgate.gateway.batches.runner import Runner
 from kvgate.gateway.service import Gateway
@@ -46,13 +48,9 @@ async def status_of(gateway: Gateway, batches: Runner) -> dict[str, Any]:
 
 
 def _of_server(gateway: Gateway, name: str, state: BackendState | None) -> dict[str, Any]:
-    if engine := gateway.fleet.engines.get(name):
-        return {
-            "state": engine.phase,
-            "pid": engine.pid,
-            "restarts": engine.restarts,
-            "last_failure": engine.last_failure,
-        }
+    if engines := gateway.fleet.engines.get(name):
+        replicas = [_of_engine(each, state and state.replicas.get(each.replica)) for each in engines.replicas]
+        return _of_process(engines) | ({"replicas": replicas} if len(replicas) > 1 else {})
     pool = gateway.fleet.upstreams.get(name)
     if pool is None or state is None:
         return {"state": "loading", "last_failure": None, "replicas": []}
@@ -60,6 +58,20 @@ def _of_server(gateway: Gateway, name: str, state: BackendState | None) -> dict[
         "state": "up" if state.up else "down" if pool.was_tried.is_set() else "loading",
         "last_failure": pool.last_failure,
         "replicas": [_of_replica(watch, state.replicas.get(watch.name)) for watch in pool.watches.values()],
+    }
+
+
+def _of_process(engine: Engines | EmbeddedEngine) -> dict[str, Any]:
+    return {"state": engine.phase, "pid": engine.pid, "restarts": engine.restarts, "last_failure": engine.last_failure}
+
+
+def _of_engine(engine: EmbeddedEngine, state: ReplicaState | None) -> dict[str, Any]:
+    return {
+        "name": engine.replica,
+        **_of_process(engine),
+        "device": engine.device,
+        **_of_load(state),
+        "costs": state and asdict(state.costs),
     }
 
 

@@ -9,6 +9,7 @@ from opentelemetry.metrics import Observation
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.gateway.backend_state import BackendState, is_sized
+from kvgate.policies.contract.model import BackendSpec
 
 UTILIZATION_WINDOW_S = 10.0
 
@@ -17,6 +18,9 @@ GAUGES = {
     "kvgate.backend.up": ("", "1 while the backend takes requests"),
     "kvgate.backend.replicas": ("{replica}", "Replicas that take requests"),
     "kvgate.demand.replicas": ("{replica}", "Replicas that recent arrivals, refused ones too, would keep busy"),
+    "kvgate.replica.up": ("", "1 while this replica of an engine takes requests"),
+    "kvgate.replica.requests": ("{request}", "Sequences in prefill or decode on this replica of an engine"),
+    "kvgate.replica.kv.pressure": ("{ratio}", "KV pressure of this replica of an engine"),
     "kvgate.store.up": ("", "0 while Redis is away and state.on_outage applies"),
     "kvgate.queue.requests": ("{request}", "Requests in the admission, prefill and decode queues"),
     "kvgate.batch_lane.requests": ("{request}", "Requests waiting or running in the batch lane"),
@@ -52,14 +56,14 @@ class Activity:
         while self._steps[0][1] < now_s - UTILIZATION_WINDOW_S:
             self._steps.popleft()
 
-    def utilization(self, now_s: float) -> float:
+    def utilization(self, now_s: float, replicas: int) -> float:
         since_s = now_s - UTILIZATION_WINDOW_S
         busy_s = sum(end_s - max(start_s, since_s) for start_s, end_s in self._steps if end_s > since_s)
-        return min(1.0, busy_s / UTILIZATION_WINDOW_S)  # reports that arrive in a bunch seem to overlap
+        return min(1.0, busy_s / UTILIZATION_WINDOW_S / replicas)  # reports that arrive in a bunch seem to overlap
 
 
 def read_gauges(
-    backends: Iterable[str],
+    backends: Mapping[str, BackendSpec],
     states: Mapping[str, BackendState],
     activities: Mapping[str, Activity],
     attainment: Mapping[str, Any],
@@ -76,6 +80,9 @@ def read_gauges(
     keep([("kvgate.store.up", int(store_is_up), {})], {})
     for backend in dict.fromkeys([*backends, *states]):
         keep(_of_backend(states.get(backend), activities.get(backend, Activity()), now_s), {"kvgate.backend": backend})
+    for backend, spec in backends.items():
+        for replica in filter(None, spec.engine.replica_names):
+            keep(_of_replica(states.get(backend), replica), {"kvgate.backend": backend, "kvgate.replica": replica})
     for name, score in attainment["classes"].items():
         keep([*_of_score("class", score), *_of_latency(score)], {"kvgate.class": name})
     for name, score in attainment["tenants"].items():
@@ -101,8 +108,16 @@ def _of_backend(state: BackendState | None, activity: Activity, now_s: float) ->
     yield "kvgate.kv.per_active_token", _ratio(held_bytes, load.active_tokens), {}
     yield "kvgate.kv.empty_slots", load.empty_slots, {}
     yield "kvgate.prefix.hit_rate", _ratio(activity.cached_tokens, activity.prompt_tokens), {}
-    yield "kvgate.device.utilization", activity.utilization(now_s), {}
+    yield "kvgate.device.utilization", activity.utilization(now_s, len(state.replicas) or 1), {}
     yield "kvgate.cost_model.error", state.costs.error, {}
+
+
+def _of_replica(backend: BackendState | None, name: str) -> Iterator[_Reading]:
+    state = backend.replicas.get(name) if backend else None
+    yield "kvgate.replica.up", int(state is not None and state.up), {}
+    if state is not None:
+        yield "kvgate.replica.requests", state.load.prefill + state.load.decode, {}
+        yield "kvgate.replica.kv.pressure", state.pressure_percent / 100, {}
 
 
 def _of_score(kind: str, score: Mapping[str, Any]) -> Iterator[_Reading]:
