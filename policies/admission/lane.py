@@ -21,16 +21,26 @@ def _has_spare_room(gate: Gate, replica: Replica, ticket: Ticket, now_s: float) 
     lane = ledger.in_lane.values()
     if ledger.is_unused and not lane:
         return True
-    if len(ledger.running) + len(lane) + ticket.form.sequences > ledger.machine.step_sequences:
+    yields = ledger.machine.prefill_order is PrefillOrder.BY_BUDGET  # other servers cannot be told to preempt it
+    # The engine runs a line's other sequences as slots come free. Waiting here for them all would hold up the lane.
+    if len(ledger.running) + len(lane) + (1 if yields else ticket.form.sequences) > ledger.machine.step_sequences:
         return False
-    prefill_s = ledger.backlog_s + sum([ledger.prefill_left_s(other) for other in lane if other.prefilling])
     spare_blocks = ledger.limits.blocks_within(gate.safeguards.guard_percent) - ledger.claimed_blocks
     fits_at_worst = sum(map(ledger.worst_blocks, [*lane, ticket])) <= spare_blocks
-    if ledger.machine.prefill_order is not PrefillOrder.BY_BUDGET:  # such a server would not make it yield
-        return fits_at_worst and ledger.is_unused and not prefill_s
+    if not yields:
+        return fits_at_worst and ledger.is_unused and _keeps_prefill_short(ledger, ticket)
+    prefill_s = ledger.backlog_s + sum([ledger.prefill_left_s(other) for other in lane if other.prefilling])
     if prefill_s > gate.forecaster(replica, now_s).in_hand_s:
         return False
     return fits_at_worst or _expected_peak_blocks(gate, ledger, ticket) <= spare_blocks
+
+
+def _keeps_prefill_short(ledger: Ledger, ticket: Ticket) -> bool:
+    """So that an arrival waits for one line's prefill, or for one step's."""
+    machine = ledger.machine
+    in_hand = sum([other.prompt_tokens for other in ledger.in_lane.values() if other.prefilling])
+    shares_a_step = in_hand + ticket.prompt_tokens <= machine.step_tokens
+    return shares_a_step or not in_hand or machine.prefill_order is PrefillOrder.AT_ONCE
 
 
 def _expected_peak_blocks(gate: Gate, ledger: Ledger, ticket: Ticket) -> float:

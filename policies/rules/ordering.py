@@ -23,6 +23,9 @@ class Rules:
         self._catalog = Catalog(contract)
         self._guards = contract.guards
         self._backends = contract.backends
+        classes = contract.traffic_classes
+        bare = {name: replace(each, backend=None, require_structured_output=False) for name, each in classes.items()}
+        self._for_lane = None if bare == classes else Rules(replace(contract, traffic_classes=bare))
 
     def models(self, caller: Caller) -> list[str]:
         """The names that this caller may send as `model`, the model's own id first."""
@@ -47,6 +50,8 @@ class Rules:
         """Raises RefusedError."""
         stated = self._catalog.stated_class(caller, ask)
         backend = self._catalog.stated_backend(caller, ask.model)
+        if ask.batch and self._for_lane and self._could_send(caller, ask, backend):
+            return self._for_lane.order(caller, ask, prompt, limits)
         prompts = prompt if isinstance(prompt, tuple) else (prompt,)
         fitter: Fitter | SeveralFitter
         if len(prompts) == ask.n == 1:
@@ -70,6 +75,11 @@ class Rules:
             f"{len(fitter.whole(stated.backend or backend).tokens)}, so it was moved to class {chosen.name}.",
         )
         return self._order_in(chosen, caller, ask, backend, fitter, (move,))
+
+    def _could_send(self, caller: Caller, ask: Ask, backend: str) -> bool:
+        """A line takes only sizes from its class, but must not reach what none of its tenant's classes allows."""
+        reaching = (each for each in self._catalog.classes(caller) if each.backend in (None, backend))
+        return may_use(caller, backend) and any(self._suits(each, ask, backend) for each in reaching)
 
     def _choose_class(self, caller: Caller, ask: Ask, backend: str, fitter: Fitter | SeveralFitter) -> TrafficClass:
         """The first that fits; else the largest that may cut the prompt; else the largest, which will refuse it."""

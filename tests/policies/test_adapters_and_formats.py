@@ -30,6 +30,8 @@ tenants:
   free: {plan: free}
   lawyer: {plan: free, adapters: [legal]}
   remote: {backends: [far]}
+  confined: {classes: [pinned]}
+  extractor: {classes: [extract]}
 """
 SERVED = parse_contract(CONTRACT)
 
@@ -63,6 +65,19 @@ def test_an_adapter_runs_and_is_routed_only_where_it_is(tenant, model, places):
     forms = [placed.home, *placed.routes]
     assert [form and form.backend for form in forms] == places
     assert {form.adapter for form in forms if form} == {model}
+
+
+def test_a_batch_line_takes_only_size_limits_from_its_class():
+    placed = order(model="main", traffic_class="pinned", batch=True)
+    assert (placed.traffic_class.name, placed.home.backend, placed.home.max_tokens) == ("pinned", "main", 50)
+    assert order(prompt=150, batch=True).traffic_class.name == "extract"
+    assert refusal(prompt=101, traffic_class="pinned", batch=True)[0] == "prompt_exceeds_class_budget"
+
+
+def test_a_batch_line_reaches_nothing_that_its_tenant_could_not_reach_otherwise():
+    assert order("confined", model="main", batch=True).home.backend == "plain"
+    assert refusal("extractor", batch=True)[1] == "traffic_classes.extract.require_structured_output"
+    assert refusal("remote", model="main", batch=True)[0] == "model_not_allowed"
 
 
 def test_the_base_model_has_no_adapter():

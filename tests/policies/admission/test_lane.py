@@ -78,3 +78,13 @@ def test_a_job_runs_at_its_tenants_quota_and_leaves_room_for_its_chats():
     chats = simulation.run([request(at_s, "chat", 20, 5) for at_s in range(1, 60, 3)])
     assert all(visit.finish for visit in job + chats)
     assert max(visit.ended_s for visit in job) == pytest.approx(90 + len(chats) - 30, abs=3)
+
+
+def test_a_line_with_more_sequences_than_slots_does_not_wait_for_the_engine_to_empty():
+    simulation = simulation_of(CLASSES, sequences=4)
+    other, wide, behind = simulation.run(
+        [request(0, "any", 20, 400), request(1, "any", 20, 5, n=6, batch=True), request(1, "any", 20, 5, batch=True)]
+    )
+    assert wide.ticket.generated_tokens == 6 * 5
+    assert max(wide.ended_s, behind.ended_s) < other.ended_s
+    assert_idle(simulation, "chat")
