@@ -33,3 +33,6 @@ class ModelConfig:
 
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None
+
+    def has_experts(self, layer: int) -> bool:
+        return self.mixture is not None and layer not in self.mixture.dense_layers

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.quantized import Kind, Matrix, Quantized, concatenate
-from kvgate.engine.model.shapes import matrix_shapes, other_shapes
+from kvgate.engine.model.shapes import expert_parameters, matrix_shapes, other_shapes
 from kvgate.engine.model.weights import LayerWeights, Weights
 from kvgate.engine.options import Quantization
 
@@ -32,7 +33,10 @@ class QuantizedWeights:
         return self._source.embedding()
 
     def layer(self, index: int) -> LayerWeights:
-        layer = _balanced(self._source.layer(index))
+        layer = self._source.layer(index)
+        if layer.router is not None:
+            raise ModelError("kvgate does not implement quantization for a mixture of experts. Leave it out.")
+        layer = _balanced(layer)
         return replace(
             layer,
             qkv=quantize(layer.qkv, self._kind),
@@ -53,6 +57,7 @@ def weight_bytes(config: ModelConfig, quantization: Quantization, float_bytes: i
     vocabulary = config.vocab_size * config.hidden_size
     in_layers = sum(math.prod(shape) for name, shape in matrix_shapes(config).items() if name != "lm_head")
     unquantized = sum(map(math.prod, other_shapes(config).values())) - config.tied_head * vocabulary
+    unquantized += expert_parameters(config)
     layer_bytes = {"none": float_bytes, "int4": 0.5 + 4 / INT4_GROUP}.get(quantization, 1)
     head_bytes = float_bytes if quantization == "none" else 1
     return int(in_layers * layer_bytes) + vocabulary * head_bytes + unquantized * float_bytes

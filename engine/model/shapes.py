@@ -4,7 +4,7 @@ from kvgate.engine.model.config import ModelConfig
 
 
 def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
-    """[out, in] of each linear layer. A tied head is not one."""
+    """[out, in] of each linear layer. A tied head is not one, nor are routers and experts."""
     hidden, inner, widths = config.hidden_size, config.intermediate_size, _qkv_widths(config)
     layer = {
         **{f"self_attn.{part}_proj": (width, hidden) for part, width in widths.items()},
@@ -13,7 +13,12 @@ def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
         "mlp.up_proj": (inner, hidden),
         "mlp.down_proj": (hidden, inner),
     }
-    shapes = {f"model.layers.{index}.{name}": shape for index in range(config.layers) for name, shape in layer.items()}
+    shapes = {
+        f"model.layers.{index}.{name}": shape
+        for index in range(config.layers)
+        for name, shape in layer.items()
+        if not (name.startswith("mlp.") and config.has_experts(index))
+    }
     return shapes if config.tied_head else shapes | {"lm_head": (config.vocab_size, hidden)}
 
 
@@ -28,6 +33,14 @@ def other_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     }
     shapes = {f"model.layers.{index}.{name}": shape for index in range(config.layers) for name, shape in layer.items()}
     return {**shapes, "model.embed_tokens.weight": (config.vocab_size, hidden), "model.norm.weight": (hidden,)}
+
+
+def expert_parameters(config: ModelConfig) -> int:
+    """Of all the experts and their routers."""
+    if config.mixture is None:
+        return 0
+    in_layer = config.mixture.experts * (3 * config.mixture.inner_size + 1) * config.hidden_size
+    return in_layer * sum(map(config.has_experts, range(config.layers)))
 
 
 def _qkv_widths(config: ModelConfig) -> dict[str, int]:

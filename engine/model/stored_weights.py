@@ -18,6 +18,7 @@ from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.published.layouts import Header, headers, unpack
 from kvgate.engine.model.published.scheme import read_scheme
 from kvgate.engine.model.quantized import Matrix, Quantized, concatenate
+from kvgate.engine.model.reading.expert_names import ExpertNames
 from kvgate.engine.model.shapes import matrix_shapes, other_shapes
 from kvgate.engine.model.weights import LayerWeights
 
@@ -39,10 +40,16 @@ class StoredWeights:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self._config = config
         self.scheme = read_scheme(folder)
+        if self.scheme and config.mixture:
+            raise ModelError(
+                f"Cannot run the quantized weights in {folder}: kvgate does not implement quantization for a mixture "
+                "of experts. Use the unquantized checkpoint."
+            )
         self._paths: dict[str, Path] = {}
         self._shapes = matrix_shapes(config)
         self._quantized: dict[str, set[str]] = {}  # by matrix, the last parts of its tensors' names
         found, repeated = self._index(folder)
+        self._expert_names = ExpertNames.among(found)
         if problems := self._mismatches(found, repeated):
             raise ModelError(f"The weights in {folder} do not match its config.json. {' '.join(problems)}")
         self._check_quantized(folder)
@@ -55,14 +62,22 @@ class StoredWeights:
     def embedding(self) -> Tensor:
         return self._read(_EMBEDDING)
 
-    def layer(self, index: int) -> LayerWeights:
+    def layer(self, index: int, experts: range | None = None) -> LayerWeights:
+        """With `experts`, it reads no others. The router is whole all the same."""
+
         def vector(*names: str) -> Tensor:
             return self._read(*(f"model.layers.{index}.{name}" for name in names))
 
         def matrix(*names: str) -> Matrix:
             return self._matrix(*(f"model.layers.{index}.{name}" for name in names))
 
-        config = self._config
+        config, router = self._config, None
+        gate_up: Matrix
+        down: Matrix
+        if config.mixture and config.has_experts(index):
+            router, gate_up, down = self._expert_names.read(index, experts or range(config.mixture.experts), self._view)
+        else:
+            gate_up, down = matrix(*_GATE_UP), matrix("mlp.down_proj")
         return LayerWeights(
             attention_norm=vector("input_layernorm.weight"),
             qkv=matrix(*_QKV),
@@ -71,8 +86,9 @@ class StoredWeights:
             key_norm=vector("self_attn.k_norm.weight") if config.qk_norm else None,
             attention_out=matrix("self_attn.o_proj"),
             mlp_norm=vector("post_attention_layernorm.weight"),
-            gate_up=matrix(*_GATE_UP),
-            down=matrix("mlp.down_proj"),
+            gate_up=gate_up,
+            down=down,
+            router=router,
         )
 
     def final_norm(self) -> Tensor:
@@ -119,7 +135,8 @@ class StoredWeights:
 
     def _mismatches(self, found: dict[str, Header], repeated: list[str]) -> list[str]:
         """A sentence for each kind of mismatch."""
-        expected = {name: Header(shape) for name, shape in other_shapes(self._config).items()}
+        floats = other_shapes(self._config) | self._expert_names.shapes(self._config)
+        expected = {name: Header(shape) for name, shape in floats.items()}
         for matrix, (rows, columns) in self._shapes.items():
             parts = {"weight": Header((rows, columns))}
             if self.scheme and matrix in self._quantized:

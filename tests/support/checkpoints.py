@@ -25,6 +25,8 @@ FAMILIES = {
     "mistral": {"model_type": "mistral", "sliding_window": None, "num_key_value_heads": 1},
     "qwen2": {"model_type": "qwen2", "rope_theta": 1e6},
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4},
+    "qwen3_moe": {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
     "smollm2": {
         "model_type": "llama",
         "hidden_size": 96,
@@ -36,16 +38,18 @@ FAMILIES = {
 }
 
 
-def write_checkpoint(folder, family="llama", *, dtype=torch.float32, sharded=False, seed=0, **settings):
+def write_checkpoint(folder, family="llama", *, dtype=torch.float32, sharded=False, fused=False, seed=0, **settings):
     """`settings` override config.json's. Norms and biases are random too: at ones and zeros they would hide faults."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**_SHAPE | FAMILIES[family] | settings))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(**_SHAPE | FAMILIES.get(family, {"model_type": family}) | settings)
+    )
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        deviation = parameter.shape[1] ** -0.5 if parameter.ndim == 2 else 0.3
+        deviation = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.3
         parameter.data.normal_(1 if "norm" in name else 0, deviation, generator=generator)
-    model.to(dtype).save_pretrained(folder, max_shard_size="60KB" if sharded else "1GB")
+    model.to(dtype).save_pretrained(folder, max_shard_size="60KB" if sharded else "1GB", save_original_format=not fused)
     return write_tokenizer(folder)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from kvgate.engine.kernels.cpu import CpuDecoder
 from kvgate.engine.kernels.reference import ReferenceKernels
-from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.config import Mixture, ModelConfig
 from kvgate.engine.model.eager import EagerDecoder
 from kvgate.engine.model.quantized import Quantized
 from kvgate.engine.model.random_weights import RandomWeights
@@ -37,6 +37,9 @@ SHAPES = {
     "group wider than a span": shape(heads=50, kv_heads=1, head_dim=8),
     "deep product": shape(intermediate=3000, head_dim=80),
     "one layer": shape(layers=1),
+    "windows": shape(layers=4, windows=(1, None, 250, 300), rope_gain=1.2),
+    "experts": shape(hidden=37, layers=3, mixture=Mixture(5, 2, 21, normalized=True, dense_layers=frozenset({1}))),
+    "many experts": shape(mixture=Mixture(40, 6, 16, normalized=False)),
 }
 
 

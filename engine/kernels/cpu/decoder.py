@@ -52,6 +52,7 @@ class CpuDecoder:
         self._arena = Arena()
         self._model = pack(config, weights, self._arena, first, last)
         self._form = page_format(config.head_dim, Format.FLOAT32 if kv_dtype == "auto" else Format[kv_dtype.upper()])
+        self._no_expert_rows = np.zeros((config.layers, config.mixture.experts if config.mixture else 0), np.int32)
         self._team = shared_team()
         self._activations = new_activations(config, self._team.size, rows=0)
         self._scratch = new_scratch(config, self._team.size, parts=0)
@@ -85,6 +86,8 @@ class CpuDecoder:
         self._adapters = AdapterStore(self._config, slots, Format(self._model.matrices["format"][0]))
 
     def set_adapter(self, slot: int, layers: Sequence[LayerAdapter]) -> None:
+        if self._config.mixture and any(part for layer in layers for part in (*layer.gate_up, *layer.down)):
+            raise ValueError("an adapter cannot change the MLPs of a mixture of experts")
         self._adapters.set(slot, layers)
 
     def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
@@ -153,6 +156,7 @@ class CpuDecoder:
             else cut(logit_chunks, batch.block_tables, self._config, self._team.size),
             mix=mix,
             logit_mix=logit_mix,
+            expert_rows=np.zeros_like(self._no_expert_rows) if self._config.mixture else self._no_expert_rows,
         )
 
     def _make_room(self, step: Step) -> None:

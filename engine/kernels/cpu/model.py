@@ -10,23 +10,29 @@ from kvgate.engine.kernels.cpu.formats import Format
 from kvgate.engine.kernels.cpu.matrices.embedding import read_row
 from kvgate.engine.kernels.cpu.matrices.layout import MATRIX
 from kvgate.engine.kernels.cpu.matrices.packing import Packed, pack_matrix, padded
-from kvgate.engine.kernels.cpu.memory import Arena, Floats, Records
+from kvgate.engine.kernels.cpu.memory import Arena, Floats, Indices, Records
 from kvgate.engine.kernels.cpu.routines import routine
 from kvgate.engine.kernels.cpu.target import TILE_COLUMNS
 from kvgate.engine.model.config import ModelConfig
-from kvgate.engine.model.weights import Weights
+from kvgate.engine.model.quantized import Matrix
+from kvgate.engine.model.weights import LayerWeights, Weights
 
 MATRICES_PER_LAYER = 4
 
 
 class Model(NamedTuple):
     matrices: Records  # qkv, attention out, gate and up, down for each layer; then the head, if it has one
+    experts: Records  # [layers, 2 * experts]: each one's gate and up, then its down. Zeros in a dense layer.
     embedding: Records  # of one, or of none in a later stage of a pipeline
     embedding_reader: int  # a routine
     norms: Floats  # [2 for each layer and 1 for the head, padded hidden size], in the order of use
     qkv_bias: Floats  # [layers, qkv width], or no rows
     qk_norms: Floats  # [layers, 2, head_dim], or no rows
     frequencies: Floats  # [head_dim / 2]
+    windows: Indices  # [layers], with 0 for none
+    rope_gain: float
+    chosen_experts: int
+    normalized_shares: bool
     vocab_size: int
     hidden_size: int
     heads: int
@@ -41,10 +47,16 @@ def pack(config: ModelConfig, weights: Weights, arena: Arena, first: bool, last:
     norms: list[Tensor] = []
     biases: list[Tensor] = []
     qk_norms: list[Tensor] = []
+    mixture = config.mixture
+    experts = np.zeros((config.layers, 2 * mixture.experts if mixture else 0), MATRIX)
     for index in range(config.layers):
         layer = weights.layer(index)
-        in_order = (layer.qkv, layer.attention_out, layer.gate_up, layer.down)
-        matrices += [pack_matrix(matrix, arena, gated=place == 2) for place, matrix in enumerate(in_order)]
+        matrices += [pack_matrix(layer.qkv, arena), pack_matrix(layer.attention_out, arena)]
+        if layer.router is None:
+            matrices += _pack_mlp(layer.gate_up, layer.down, arena)
+        else:
+            matrices += 2 * [pack_matrix(layer.router, arena)]  # in the places of the MLP
+            experts[index] = _pack_experts(layer, arena)
         norms += [layer.attention_norm, layer.mlp_norm]
         biases += [bias for bias in (layer.qkv_bias,) if bias is not None]
         qk_norms += [norm for norm in (layer.query_norm, layer.key_norm) if norm is not None]
@@ -58,12 +70,17 @@ def pack(config: ModelConfig, weights: Weights, arena: Arena, first: bool, last:
         embedding = np.array([pack_matrix(weights.head() if config.tied_head else weights.embedding(), arena)], MATRIX)
     return Model(
         matrices=np.array(matrices, MATRIX),
+        experts=experts,
         embedding=embedding,
         embedding_reader=routine(read_row, Format(embedding["format"][0])) if first else 0,
         norms=padded(torch.from_numpy(_stack(norms)), 1, TILE_COLUMNS).numpy(),
         qkv_bias=_stack(biases).reshape(-1, (config.heads + 2 * config.kv_heads) * config.head_dim),
         qk_norms=_stack(qk_norms).reshape(-1, 2, config.head_dim),
         frequencies=np.array(config.rope_frequencies, np.float32),
+        windows=np.array([config.window(index) or 0 for index in range(config.layers)], np.int32),
+        rope_gain=float(config.rope_gain),
+        chosen_experts=mixture.chosen if mixture else 0,
+        normalized_shares=bool(mixture and mixture.normalized),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         heads=config.heads,
@@ -71,6 +88,20 @@ def pack(config: ModelConfig, weights: Weights, arena: Arena, first: bool, last:
         head_dim=config.head_dim,
         norm_eps=float(config.norm_eps),
     )
+
+
+def _pack_mlp(gate_up: Matrix, down: Matrix, arena: Arena) -> list[Packed]:
+    return [pack_matrix(gate_up, arena, gated=True), pack_matrix(down, arena)]
+
+
+def _pack_experts(layer: LayerWeights, arena: Arena) -> list[Packed]:
+    assert isinstance(layer.gate_up, Tensor)
+    assert isinstance(layer.down, Tensor)
+    return [
+        part
+        for gate_up, down in zip(layer.gate_up, layer.down, strict=True)
+        for part in _pack_mlp(gate_up, down, arena)
+    ]
 
 
 def _stack(vectors: list[Tensor]) -> Floats:

@@ -9,6 +9,7 @@ from kvgate.engine.kernels.cpu.adapters.products import Mix
 from kvgate.engine.kernels.cpu.attention.attend import Scratch, attend
 from kvgate.engine.kernels.cpu.attention.pool import KEYS, VALUES, PageFormat, Pages
 from kvgate.engine.kernels.cpu.attention.spans import Spans
+from kvgate.engine.kernels.cpu.experts import Routing, add_experts, new_routing
 from kvgate.engine.kernels.cpu.jit import compiled, entry_point
 from kvgate.engine.kernels.cpu.matrices.embedding import look_up
 from kvgate.engine.kernels.cpu.matrices.layout import tiled, tiled_zeros
@@ -35,6 +36,7 @@ class Step(NamedTuple):
     logit_spans: Spans  # for the last layer
     mix: Mix
     logit_mix: Mix
+    expert_rows: Indices  # [layers, experts], all zeros; the step fills it in
 
 
 class Activations(NamedTuple):
@@ -48,6 +50,7 @@ class Activations(NamedTuple):
     gated: Floats
     sums: Floats  # [threads, TILE_ROWS, TASK_COLUMNS]
     rounded: Rounded
+    routing: Routing
 
 
 def new_activations(config: ModelConfig, threads: int, rows: int) -> Activations:
@@ -60,6 +63,7 @@ def new_activations(config: ModelConfig, threads: int, rows: int) -> Activations
         gated=tiled_zeros(rows, config.intermediate_size),
         sums=zeros(threads, TILE_ROWS, TASK_COLUMNS),
         rounded=new_rounded(rows, max(config.hidden_size, config.heads * config.head_dim, config.intermediate_size)),
+        routing=new_routing(config, rows),
     )
 
 
@@ -78,14 +82,14 @@ def run_step(
     in_pool = _within(step.slots, step.total_blocks * BLOCK_TOKENS) and _within(step.block_tables, step.total_blocks)
     if not (in_pool and _within(step.tokens, model.vocab_size)):
         return False
-    hidden, qkv, rotations, normed, attended, gated, _, rounded = activations
+    hidden, qkv, rotations, normed, attended, gated, _, rounded, routing = activations
     matrices, sums = model.matrices, activations.sums[member.rank]
     rows, spans, mix, layers = len(step.slots), step.spans, step.mix, len(pool)
     has_head = len(model.norms) > 2 * layers
 
     if len(model.embedding):
         look_up(member, step.tokens, model.embedding[0], model.embedding_reader, model.hidden_size, hidden)
-    _find_rotations(member, step.positions, model.frequencies, rotations)
+    _find_rotations(member, step.positions, model.frequencies, model.rope_gain, rotations)
     for layer in range(layers):
         first = layer * MATRICES_PER_LAYER
         _normalize(member, hidden, rows, model.norms[2 * layer], model.hidden_size, model.norm_eps, normed)
@@ -94,11 +98,18 @@ def run_step(
         if has_head and layer == layers - 1:  # with their KV written, the other rows have nothing more to give
             rows, spans, mix = len(step.logit_rows), step.logit_spans, step.logit_mix
             _keep_rows(member, hidden, step.logit_rows)
-        attend(member, spans, qkv, model.heads, pool[layer], form, step.block_tables, attended, scratch)
+        window = np.int64(model.windows[layer])
+        attend(member, spans, qkv, model.heads, window, pool[layer], form, step.block_tables, attended, scratch)
         multiply(member, attended, rows, matrices, first + 1, Finish.ADD, hidden, sums, rounded, mix)
         _normalize(member, hidden, rows, model.norms[2 * layer + 1], model.hidden_size, model.norm_eps, normed)
-        multiply(member, normed, rows, matrices, first + 2, Finish.SWIGLU, gated, sums, rounded, mix)
-        multiply(member, gated, rows, matrices, first + 3, Finish.ADD, hidden, sums, rounded, mix)
+        if model.chosen_experts and model.experts[layer, 0].address:
+            multiply(member, normed, rows, matrices, first + 2, Finish.STORE, routing.scores, sums, rounded, mix)
+            add_experts(
+                member, model, layer, normed, rows, hidden, routing, step.expert_rows[layer], sums, rounded, mix
+            )
+        else:
+            multiply(member, normed, rows, matrices, first + 2, Finish.SWIGLU, gated, sums, rounded, mix)
+            multiply(member, gated, rows, matrices, first + 3, Finish.ADD, hidden, sums, rounded, mix)
 
     if has_head:
         _normalize(member, hidden, rows, model.norms[2 * layers], model.hidden_size, model.norm_eps, normed)
@@ -115,13 +126,13 @@ def _within(indices: Indices, limit: int) -> bool:
 
 
 @compiled
-def _find_rotations(member: Member, positions: Indices, frequencies: Floats, out: Floats) -> None:
+def _find_rotations(member: Member, positions: Indices, frequencies: Floats, gain: float, out: Floats) -> None:
     """One phase. The angles are float32, as the models were trained with."""
     while claim(member, len(positions)):
         row = claimed(member)
         for pair in range(len(frequencies)):
             angle = np.float32(positions[row]) * frequencies[pair]
-            out[row, pair], out[row, len(frequencies) + pair] = math.cos(angle), math.sin(angle)
+            out[row, pair], out[row, len(frequencies) + pair] = gain * math.cos(angle), gain * math.sin(angle)
 
 
 @compiled

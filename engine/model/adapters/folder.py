@@ -52,6 +52,8 @@ def _digest(factors: Factors) -> bytes:
 def _read(folder: Path, config: ModelConfig, max_rank: int) -> Iterator[Factors]:
     try:
         with (folder / ADAPTER_WEIGHTS).open("rb") as opened:
+            if config.mixture:
+                raise ModelError("kvgate does not implement adapters for a mixture of experts")
             settings = AdapterSettings(read_settings(folder / ADAPTER_SETTINGS))
             file, shapes = TensorFile(opened), matrix_shapes(config)
             for module in _modules(file):

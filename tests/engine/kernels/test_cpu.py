@@ -47,9 +47,9 @@ def decoder():
     return cpu_decoder(shape(), RandomWeights(shape(), torch.bfloat16, seed=1))
 
 
-@pytest.fixture(params=["floats", "int8 weights", *KV_TOLERANCES])
+@pytest.fixture(params=["floats", "int8 weights", "experts", *KV_TOLERANCES])
 def poisonable(request):
-    config = SHAPES["no size fits a tile"]
+    config = SHAPES.get(request.param, SHAPES["no size fits a tile"])
     weights = PoisonedWeights(config, torch.bfloat16, seed=1)
     if request.param == "int8 weights":
         weights = QuantizedWeights(weights, "int8")
@@ -66,7 +66,7 @@ def test_other_weight_types_lose_nothing(dtype):
     assert_matches_reference(replace(SHAPES["no size fits a tile"], tied_head=True), dtype)
 
 
-@pytest.mark.parametrize("name", ["groups of three, tied", "no size fits a tile"])
+@pytest.mark.parametrize("name", ["groups of three, tied", "no size fits a tile", "windows", "experts"])
 def test_logits_are_the_same_bits_in_any_batch_and_chunking(name):
     assert_batch_invariant(SHAPES[name])
 
@@ -97,7 +97,7 @@ def test_fp8_weights_are_refused():
 
 
 @pytest.mark.parametrize("kv_dtype", KV_TOLERANCES)
-@pytest.mark.parametrize("name", ["groups of three, tied", "no size fits a tile", "largest head"])
+@pytest.mark.parametrize("name", ["groups of three, tied", "no size fits a tile", "largest head", "windows"])
 def test_a_narrow_pool_gives_nearly_the_same_logits(name, kv_dtype):
     assert_near_a_float32_pool(SHAPES[name], kv_dtype)
 
@@ -117,8 +117,9 @@ def test_quantized_logits_are_the_same_bits_in_any_batch_and_chunking(kind, kv_d
     assert_batch_invariant(SHAPES["groups of three, tied"], random_codes(kind, 32, zeros=True), kv_dtype)
 
 
-def test_sequences_that_share_pages_get_the_bits_that_they_get_alone():
-    config, free = SHAPES["groups of three, tied"], scattered_blocks()
+@pytest.mark.parametrize("windows", [(), (560, None)])
+def test_sequences_that_share_pages_get_the_bits_that_they_get_alone(windows):
+    config, free = replace(SHAPES["groups of three, tied"], windows=windows), scattered_blocks()
     decoder = cpu_decoder(config, RandomWeights(config, torch.bfloat16, seed=1))
     trunk = Sequence(600, config.vocab_size, free)
     logits(decoder, trunk.chunk(0, 600))
@@ -194,8 +195,9 @@ def test_one_compiled_step_serves_every_shape_and_weight_type():
     assert len(run_step.signatures) == 1
 
 
-def test_more_threads_than_cores_give_the_same_bits(monkeypatch):
-    config = SHAPES["groups of three, tied"]
+@pytest.mark.parametrize("name", ["groups of three, tied", "many experts"])
+def test_more_threads_than_cores_give_the_same_bits(monkeypatch, name):
+    config = SHAPES[name]
     results = []
     for threads in (1, 7):
         monkeypatch.setattr("os.sched_getaffinity", lambda _, threads=threads: range(threads), raising=False)

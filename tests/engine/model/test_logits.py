@@ -19,6 +19,8 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN_ROPE = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+SLIDING = {"use_sliding_window": True, "sliding_window": 18}
 VARIANTS = {
     **{f"{family}-tied": (family, {"tie_word_embeddings": True}) for family in FAMILIES},
     **{f"{family}-untied-sharded": (family, {"tie_word_embeddings": False, "sharded": True}) for family in FAMILIES},
@@ -26,6 +28,13 @@ VARIANTS = {
     "fp16-file": ("qwen2", {"dtype": torch.float16}),
     "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE}),
     "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "yarn-rope": ("qwen2", {"rope_parameters": YARN_ROPE}),
+    "mistral-window": ("mistral", {"sliding_window": 7}),
+    "qwen2-later-layers-slide": ("qwen2", SLIDING | {"max_window_layers": 1}),
+    "qwen3-layer-types": ("qwen3", SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}),
+    "mixtral-fused-window": ("mixtral", {"fused": True, "sliding_window": 20}),
+    "qwen3_moe-fused-window": ("qwen3_moe", SLIDING | {"fused": True, "norm_topk_prob": True}),
+    "qwen3_moe-dense-layers": ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
 }
 # Each step's rows for three sequences: prefills that cross blocks, and decodes before and behind them.
 STEPS = [(37, 0, 5), (1, 16, 1), (1, 1, 29), (20, 1, 1), (1, 1, 1)]

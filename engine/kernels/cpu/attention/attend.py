@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvgate.engine.kernels.cpu.attention.pool import KEYS, VALUES, PageFormat, Pages
-from kvgate.engine.kernels.cpu.attention.softmax import MASS, PEAK, exponentiate, merge
+from kvgate.engine.kernels.cpu.attention.softmax import MASS, PEAK, exponentiate, first_seen_segment, merge
 from kvgate.engine.kernels.cpu.attention.spans import PRIVATE, SEGMENT_TOKENS, Spans, span_rows
 from kvgate.engine.kernels.cpu.attention.tiles import ATTENTION_STRIDE
 from kvgate.engine.kernels.cpu.jit import compiled
@@ -49,13 +49,17 @@ def attend(
     spans: Spans,
     qkv: Floats,
     heads: int,
+    window: int,
     pool: Pages,
     form: PageFormat,
     tables: Indices,
     out: Floats,
     scratch: Scratch,
 ) -> None:
-    """Two phases: attention of the queries in `qkv` over one layer's `pool`, into `out` in tile order."""
+    """Two phases: attention of the queries in `qkv` over one layer's `pool`, into `out` in tile order.
+
+    Unless `window` is 0, a query sees at most that many positions.
+    """
     kv_heads, head_dim = pool.shape[1], form.head_dim
     group = heads // kv_heads
     queries, scores, pages = scratch.queries[member.rank], scratch.scores[member.rank], scratch.pages[member.rank]
@@ -72,6 +76,8 @@ def attend(
 
         part = member.rank * spans.private_parts if span.part == PRIVATE else span.part + kv_head * span.head_parts
         for segment in range(span.first_segment, span.end_segment):
+            if segment < first_seen_segment(span.position, window):
+                continue
             _list_pages(pages, KEYS, pool, KEYS, kv_head, tables, span, segment)
             _list_pages(pages, VALUES, pool, VALUES, kv_head, tables, span, segment)
             if segment + 1 < span.end_segment:
@@ -81,14 +87,14 @@ def attend(
                 _list_pages(pages, _NEXT_KEYS, pool, KEYS, next_head, tables, next_span, next_span.first_segment)
             visible = span.position + 1 - segment * SEGMENT_TOKENS
             own = parts[part + segment, span.part_row * group :]
-            _attend_segment(queries, span.rows * group, group, form, visible, pages, scores, own)
+            _attend_segment(queries, span.rows * group, group, form, visible, window, pages, scores, own)
         if span.part == PRIVATE:
-            merge(parts, part, span, kv_head, group, head_dim, out)
+            merge(parts, part, span, window, kv_head, group, head_dim, out)
 
     while claim(member, kv_heads * len(merges)):
         task = claimed(member)
         kv_head, span = task // len(merges), merges[task % len(merges)]
-        merge(parts, span.part + kv_head * span.head_parts, span, kv_head, group, head_dim, out)
+        merge(parts, span.part + kv_head * span.head_parts, span, window, kv_head, group, head_dim, out)
 
 
 @compiled
@@ -108,6 +114,7 @@ def _attend_segment(
     group: int,
     form: PageFormat,
     visible: int,
+    window: int,
     pages: NDArray[np.int64],
     scores: Floats,
     part: Floats,
@@ -128,6 +135,8 @@ def _attend_segment(
             tokens = max(0, min(visible + query // group, SEGMENT_TOKENS))
             if form.scales_offset:
                 _apply_scales(scores, query - first, tokens, pages[KEYS], form.scales_offset)
+            for token in range(min(visible + query // group - window, tokens) if window else 0):
+                scores[query - first, token] = -math.inf
             part[query, PEAK], part[query, MASS] = exponentiate(scores, query - first, tokens)
             if form.scales_offset:
                 _apply_scales(scores, query - first, tokens, pages[VALUES], form.scales_offset)

@@ -65,10 +65,18 @@ def _exponentiate_run(builder: ir.IRBuilder, address: ir.Value, peak: ir.Value) 
 
 
 @compiled
-def merge(parts: Floats, first: int, span: Any, kv_head: int, group: int, head_dim: int, out: Floats) -> None:
-    """Add up each query's parts, from index `first` on, and write the result out in tile order."""
+def first_seen_segment(position: int, window: int) -> int:
+    return max(0, position + 1 - window) // SEGMENT_TOKENS if window else 0
+
+
+@compiled
+def merge(
+    parts: Floats, start: int, span: Any, window: int, kv_head: int, group: int, head_dim: int, out: Floats
+) -> None:
+    """Add up each query's parts, whose segments count from index `start`, and write the result out in tile order."""
     for row in range(span.rows):
-        end = first + (span.position + row) // SEGMENT_TOKENS + 1
+        first = start + first_seen_segment(span.position + row, window)
+        end = start + (span.position + row) // SEGMENT_TOKENS + 1
         for head in range(group):
             query, column = (span.part_row + row) * group + head, (kv_head * group + head) * head_dim
             if end > first + 1:

@@ -1,5 +1,6 @@
 """Cuts a step's attention into tasks of about equal size."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -68,9 +69,10 @@ def cut(chunks: list[Rows], tables: Indices, config: ModelConfig, threads: int) 
     parts = threads * private_parts
     rows = list(range(spans[-1].row + spans[-1].rows if spans else 0))
 
+    window = min(filter(None, config.windows), default=math.inf) if config.windows else math.inf
     pieces: list[tuple[int, ...]] = []
     merges: list[tuple[int, ...]] = []
-    for bundle in _bundles(spans, tables, most_rows):
+    for bundle in _bundles(spans, tables, most_rows, window):
         first, segments = bundle[0], max(map(_segments, bundle))
         if len(bundle) == 1 and (segments == 1 or _work(first) <= largest_work):
             pieces.append((*first, 0, segments, PRIVATE, 0, 0))
@@ -87,11 +89,11 @@ def cut(chunks: list[Rows], tables: Indices, config: ModelConfig, threads: int) 
     return Spans(np.array(pieces, _SPAN), np.array(merges, _SPAN), np.array(rows, np.int32), private_parts, parts)
 
 
-def _bundles(spans: list[Rows], tables: Indices, most_rows: int) -> Iterator[list[Rows]]:
-    """Groups of spans whose first segments end in the same page."""
+def _bundles(spans: list[Rows], tables: Indices, most_rows: int, window: float) -> Iterator[list[Rows]]:
+    """Groups of spans whose first segments end in the same page, and are still inside the narrowest window."""
     waiting: dict[int, list[Rows]] = {}
     for span in spans:
-        if span.position < SEGMENT_TOKENS or span.rows == most_rows:
+        if not SEGMENT_TOKENS <= span.position <= window - most_rows or span.rows == most_rows:
             yield [span]
             continue
         bundle = waiting.setdefault(tables.item(span.sequence, _SEGMENT_BLOCKS - 1), [])

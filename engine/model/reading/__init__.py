@@ -1,0 +1,1 @@
+"""The parts of a checkpoint that differ most among families."""
