@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
@@ -37,8 +37,13 @@ _log = logging.getLogger(__name__)
 
 
 class StoredWeights:
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
+    """`cut` takes a tensor's name and the tensor, or its `Quantized`, and returns the part of it that is wanted."""
+
+    def __init__(
+        self, folder: Path, config: ModelConfig, cut: Callable[[str, Any], Any] = lambda _, whole: whole
+    ) -> None:
         self._config = config
+        self._cut = cut
         self.scheme = read_scheme(folder)
         if self.scheme and config.mixture:
             raise ModelError(
@@ -75,7 +80,8 @@ class StoredWeights:
         gate_up: Matrix
         down: Matrix
         if config.mixture and config.has_experts(index):
-            router, gate_up, down = self._expert_names.read(index, experts or range(config.mixture.experts), self._view)
+            wanted = experts or range(config.mixture.experts)
+            router, gate_up, down = self._expert_names.read(index, wanted, self._view, self._cut)
         else:
             gate_up, down = matrix(*_GATE_UP), matrix("mlp.down_proj")
         return LayerWeights(
@@ -99,7 +105,7 @@ class StoredWeights:
 
     def _matrix(self, *names: str) -> Matrix:
         if names[0] in self._quantized:
-            return concatenate([self._unpack(name) for name in names])
+            return concatenate([self._cut(f"{name}.weight", self._unpack(name)) for name in names])
         return self._read(*(f"{name}.weight" for name in names))
 
     def _unpack(self, name: str) -> Quantized:
@@ -110,7 +116,7 @@ class StoredWeights:
 
     def _read(self, *names: str) -> Tensor:
         """Always a copy: a view of the mapped file would change, or fault, when the file is overwritten."""
-        return torch.cat([self._view(name) for name in names])
+        return torch.cat([self._cut(name, self._view(name)) for name in names])
 
     def _view(self, name: str) -> Tensor:
         with _opened(self._paths[name]) as file:
@@ -120,7 +126,7 @@ class StoredWeights:
     def _index(self, folder: Path) -> tuple[dict[str, Header], list[str]]:
         """Note which file holds each tensor. Returns their headers, and the names that came twice."""
         found, repeated = {}, []
-        for path in _weight_files(folder):
+        for path in weight_files(folder):
             with _opened(path) as file:
                 for name in file.offset_keys():
                     if name in found:
@@ -191,7 +197,7 @@ class StoredWeights:
             )
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     shards = read_settings(folder / "model.safetensors.index.json").get("weight_map", {}).values()
     return [folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
 

@@ -8,6 +8,10 @@ from torch import Tensor
 
 from kvgate.engine.model.config import ModelConfig
 
+_GATE, _UP, _DOWN = range(3)
+_MIXTRAL_PARTS = ("w1", "w3", "w2")
+_QWEN_PARTS = ("gate_proj", "up_proj", "down_proj")
+
 
 @dataclass(frozen=True, slots=True)
 class ExpertNames:
@@ -22,7 +26,7 @@ class ExpertNames:
         block = "block_sparse_moe" if has(".block_sparse_moe.") else "mlp"
         if has(".experts.gate_up_proj"):
             return cls(block, None)
-        return cls(block, ("w1", "w3", "w2") if has(".w1.") else ("gate_proj", "up_proj", "down_proj"))
+        return cls(block, _MIXTRAL_PARTS if has(".w1.") else _QWEN_PARTS)
 
     def shapes(self, config: ModelConfig) -> dict[str, tuple[int, ...]]:
         if config.mixture is None:
@@ -37,19 +41,24 @@ class ExpertNames:
         sparse = filter(config.has_experts, range(config.layers))
         return {self._name(index, name): shape for index in sparse for name, shape in layer.items()}
 
-    def read(self, layer: int, experts: range, view: Callable[[str], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """Copies of the whole router, and of these experts' `gate_up` and `down`."""
+    def read(
+        self, layer: int, experts: range, view: Callable[[str], Tensor], cut: Callable[[str, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Copies of the whole router, and of these experts' `gate_up` and `down`. Each matrix goes through `cut`."""
 
-        def stacked(*parts: str) -> Tensor:
-            names = [self._name(layer, f"experts.{expert}.{part}.weight") for expert in experts for part in parts]
-            rows = torch.cat([view(name) for name in names])
+        def matrix(expert: int, part: int) -> Tensor:
+            name = self._name(layer, f"experts.{expert}.{(self.parts or _QWEN_PARTS)[part]}.weight")
+            if self.parts:
+                return cut(name, view(name))
+            if part == _DOWN:
+                return cut(name, view(self._name(layer, "experts.down_proj"))[expert])
+            return cut(name, view(self._name(layer, "experts.gate_up_proj"))[expert].chunk(2)[part])
+
+        def stacked(*parts: int) -> Tensor:
+            rows = torch.cat([matrix(expert, part) for expert in experts for part in parts])
             return rows.view(len(experts), -1, rows.shape[1])
 
-        router = view(self._name(layer, "gate.weight")).clone()
-        if self.parts is None:
-            gate_up, down = (view(self._name(layer, f"experts.{part}_proj")) for part in ("gate_up", "down"))
-            return router, gate_up[list(experts)], down[list(experts)]
-        return router, stacked(*self.parts[:2]), stacked(self.parts[2])
+        return view(self._name(layer, "gate.weight")).clone(), stacked(_GATE, _UP), stacked(_DOWN)
 
     def _name(self, layer: int, name: str) -> str:
         return f"model.layers.{layer}.{self.block}.{name}"
