@@ -20,6 +20,7 @@ def files(tmp_path, monkeypatch):
     Path("tight.yaml").write_text(text.replace("p95_ttft_ms: 8000", "p95_ttft_ms: 2000"))
     Path("busy.yaml").write_text(text.replace("requests_per_minute: 240", "requests_per_minute: 300"))
     Path("wrong.yaml").write_text(text.replace("prompt_tokens: 9000", "prompt_tokens: 90000"))
+    Path("three.yaml").write_text(text.replace("32k.json}", "32k.json, replicas: 3}"))
     Path("pool.yaml").write_text(text.replace("32k.json}", "32k.json, kv_cache: {tokens: 20000}}"))
 
 
@@ -28,6 +29,8 @@ def files(tmp_path, monkeypatch):
     [
         ("tight.yaml", 0, "tight.yaml: ok\n"),
         ("good.yaml --profile p.json --replicas 3 --strict", 0, "69% of 3 replicas of backend main"),
+        ("three.yaml --profile p.json --strict", 0, "69% of 3 replicas of backend main"),
+        ("three.yaml --profile p.json --replicas 1", 1, "it needs 3 replicas"),
         ("good.yaml --profile main=p.json", 1, "it needs 3 replicas"),
         ("busy.yaml --profile p.json --replicas 3", 0, "warning[little-headroom]"),
         ("busy.yaml --profile p.json --replicas 3 --strict", 1, "it needs 4 replicas"),
