@@ -52,4 +52,4 @@ def test_adapters_are_refused(mixtral):
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         (mixtral / name).touch()
     with pytest.raises(ModelError, match="adapters for a mixture of experts"):
-        Engine(mixtral, device="cpu", kv_tokens=64).generate(["a"], adapter=mixtral)
+        Engine(mixtral, device="cpu", kv_tokens=64).generate(["a"], max_tokens=1, adapter=mixtral)
