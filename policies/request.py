@@ -1,7 +1,7 @@
 """A request as the policy sees it: who asks, for what, and the forms in which it could run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvgate.policies.contract.model import Priority, PromptStrategy, Terms, TrafficClass
@@ -81,7 +81,7 @@ class BackendLimits:
     def blocks_of(self, form: "Form", reply_tokens: int) -> int:
         """With every reply that long."""
         if not form.prompts:
-            return self.blocks_for(len(form.prompt.tokens) + reply_tokens)
+            return self.blocks_for(form.prompt_tokens + reply_tokens)
         sizes = (len(prompt.tokens) for prompt in form.prompts)
         return sum(form.n * self.blocks_for(s + reply_tokens) - (form.n - 1) * self.shared_blocks(s) for s in sizes)
 
@@ -100,16 +100,16 @@ class Form:
     adapter: str | None = None
     prompts: tuple[Encoded, ...] = ()  # all of them, if it has more than one sequence
     sequences: int = 1
+    prompt_tokens: int = field(init=False)  # every prompt once
+
+    def __post_init__(self) -> None:
+        tokens = sum([len(prompt.tokens) for prompt in self.prompts]) if self.prompts else len(self.prompt.tokens)
+        object.__setattr__(self, "prompt_tokens", tokens)
 
     @property
     def n(self) -> int:
         """Replies to each prompt."""
-        return self.sequences // (len(self.prompts) or 1)
-
-    @property
-    def prompt_tokens(self) -> int:
-        """Every prompt once."""
-        return sum([len(prompt.tokens) for prompt in self.prompts]) if self.prompts else len(self.prompt.tokens)
+        return self.sequences // len(self.prompts) if self.prompts else self.sequences
 
     @property
     def most_tokens(self) -> int:

@@ -86,7 +86,7 @@ class Gate:
 
     def option_on_arrival(self, ticket: Ticket, now_s: float) -> Option:
         self.estimate(ticket)
-        ahead = Backlog() if ticket.favoured else self.waiting.line.ahead_of(ticket)
+        ahead = self.waiting.line.ahead_of(ticket) if self.waiting.contenders and not ticket.favoured else Backlog()
         # One long prefill costs several short ones their place, so it yields while those are being refused.
         exempt = ticket.favoured or self.is_under_share(ticket)
         yields_share = 0.0 if exempt else self.demand.crowded_out_share(ticket, now_s)

@@ -122,12 +122,11 @@ class Ticket:
 
     @property
     def prompt_tokens(self) -> int:
-        form = self.form
-        return form.prompt_tokens if form.prompts else len(form.prompt.tokens)
+        return self.form.prompt_tokens
 
     @property
     def expected_tokens(self) -> float:
-        return self.prompt_tokens + self.form.sequences * self.reply_tokens
+        return self.form.prompt_tokens + self.form.sequences * self.reply_tokens
 
     @property
     def context_tokens(self) -> int:

@@ -108,7 +108,7 @@ class Ledger:
         """Sets what it would cost here, given its `reply_tokens`."""
         form, costs = ticket.form, self.costs
         ticket.kv_tokens, ticket.prefill_s = self.prefill_of(ticket)
-        context_tokens = form.n * ticket.prompt_tokens + form.sequences * ticket.reply_tokens / 2
+        context_tokens = form.n * form.prompt_tokens + form.sequences * ticket.reply_tokens / 2
         ticket.decode_s = costs.of_decodes(form.sequences, context_tokens)
 
     def prefill_of(self, ticket: Ticket) -> tuple[int, float]:

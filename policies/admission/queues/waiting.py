@@ -39,15 +39,12 @@ class WaitingRoom:
         self.favoured: Ticket | None = None  # waits ahead of its own priority
         self.parked: dict[Owner, Line] = {}  # held by their own ceiling, so they are in nobody's way
         self.lane = FairQueue()
+        self.contenders = 0  # those who would start if the backend had room: the line, and the favoured one
+        self._count = 0
         self._parked_by: dict[int, Owner] = {}
 
     def __len__(self) -> int:
-        return self.contenders + len(self._parked_by) + len(self.lane)
-
-    @property
-    def contenders(self) -> int:
-        """Those who would start if the backend had room."""
-        return len(self.line) + (1 if self.favoured else 0)
+        return self._count
 
     def queue_of(self, ticket: Ticket) -> FairQueue:
         """Where its tenant's share is counted."""
@@ -65,9 +62,11 @@ class WaitingRoom:
             self.favoured = ticket
         else:
             self.place_of(ticket).add(ticket)
+        self._tally(ticket, 1)
 
     def remove(self, ticket: Ticket) -> None:
         ticket.is_waiting = False
+        self._tally(ticket, -1)
         if ticket is self.favoured:
             self.favoured = None
             return
@@ -84,3 +83,8 @@ class WaitingRoom:
         if self.lane:
             return self.lane.last()
         return max(self.parked.values(), key=len, default=self.line).last()
+
+    def _tally(self, ticket: Ticket, sign: int) -> None:
+        self._count += sign
+        if ticket is self.favoured or not (ticket.in_batch_lane or ticket.id in self._parked_by):
+            self.contenders += sign
