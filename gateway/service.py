@@ -106,7 +106,7 @@ class Gateway:
         if self.draining:
             message = "This gateway is shutting down. Retry, and another will answer."
             raise RefusedError(Reason.SHUTTING_DOWN, message, retry_after_s=_DRAINING_RETRY_S)
-        failed = sum(engines.has_failed for engines in self.fleet.engines.values())
+        failed = sum(engines.phase is Phase.FAILED for engines in self.fleet.engines.values())
         if self.failure is not None or failed == len(self.policy.contract.backends):
             message = "This gateway has failed, and its log says why. Retry when it has been replaced."
             raise RefusedError(Reason.BACKEND_UNAVAILABLE, message, retry_after_s=_LOADING_RETRY_S)

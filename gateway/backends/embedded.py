@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from functools import partial
 from math import inf
 
 from kvgate.engine.channel import Failed, Ready, RunnerFactory
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.gateway.backends.interface import BackendObserver
 from kvgate.gateway.backends.process import EngineProcess
 from kvgate.gateway.limits import Limits
@@ -51,7 +51,8 @@ class EmbeddedEngine:
         self.name = name
         self.replica = replica  # empty for a backend's only engine
         self.label = label_of(name, replica)
-        self.device: str | None = None  # once it has been up
+        self.siblings: Sequence[EmbeddedEngine] = ()  # the backend's other replicas
+        self.capacity: Capacity | None = None  # once it has been up
         self.phase = Phase.LOADING
         self.restarts = 0
         self.last_failure: str | None = None
@@ -68,6 +69,10 @@ class EmbeddedEngine:
     @property
     def pid(self) -> int | None:
         return None if self._process is None else self._process.pid
+
+    @property
+    def device(self) -> str | None:
+        return self.capacity.device if self.capacity else None
 
     def set_auditing(self, enabled: bool) -> None:
         self._auditing = enabled
@@ -128,15 +133,22 @@ class EmbeddedEngine:
             except OSError as error:
                 cause = f"the engine process could not be started: {error}"
             else:
-                if process.ready.done():
-                    ready = process.ready.result()
-                    self.phase, self.device = Phase.UP, ready.capacity.device
+                if not process.ready.done():
+                    cause = (await _last_words(process)).cause
+                elif self._differs_from_siblings((ready := process.ready.result()).capacity):
+                    cause = "the model's files have changed since the other replicas loaded; restart the gateway"
+                else:
+                    self.phase, self.capacity = Phase.UP, ready.capacity
                     process.set_auditing(self._auditing)
                     self._observer.backend_up(self.name, process, ready.capacity, ready.costs, self.replica)
                     return
-                cause = (await _last_words(process)).cause
             await self.stop()
             raise LoadError(cause)
+
+    def _differs_from_siblings(self, capacity: Capacity) -> bool:
+        """A request's cache keys name the weights before its replica is chosen."""
+        serving = [other.capacity for other in self.siblings if other.phase is Phase.UP and other.capacity]
+        return any(other.weights_id != capacity.weights_id for other in serving)
 
     async def _failure(self) -> Failed:
         process = self._process

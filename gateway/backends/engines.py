@@ -12,14 +12,14 @@ _BEST_FIRST = (Phase.UP, Phase.LOADING, Phase.RESTARTING, Phase.FAILED)
 class Engines:
     replicas: Sequence[EmbeddedEngine]
 
+    def __post_init__(self) -> None:
+        for each in self.replicas:
+            each.siblings = [other for other in self.replicas if other is not each]
+
     @property
     def phase(self) -> Phase:
         """A backend serves while any replica does, and has failed only when all have."""
-        return min((each.phase for each in self.replicas), key=_BEST_FIRST.index)
-
-    @property
-    def has_failed(self) -> bool:
-        return all(each.phase is Phase.FAILED for each in self.replicas)
+        return min([each.phase for each in self.replicas], key=_BEST_FIRST.index)
 
     @property
     def pid(self) -> int | None:
