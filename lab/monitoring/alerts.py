@@ -43,6 +43,10 @@ def _faults(contract: Contract, queries: Queries) -> Iterator[Rule]:
     yield _rule("KvgateDown", f"absent({series('up')} == 1)", "No gateway answers Prometheus.", page, hold="2m")
     summary = "Backend {{ $labels.kvgate_backend }} takes no requests at {{ $labels.instance }}."
     yield _rule("KvgateBackendDown", f"{series('kvgate_backend_up')} == 0", summary, page, hold="5m")
+    if any(spec.engine.replicas > 1 for spec in contract.backends.values()):
+        replica = "Replica {{ $labels.kvgate_replica }} of backend {{ $labels.kvgate_backend }}"
+        summary = replica + " takes no requests at {{ $labels.instance }}."
+        yield _rule("KvgateReplicaDown", f"{series('kvgate_replica_up')} == 0", summary, ticket, hold="15m")
     if contract.redis_url:
         refuses = contract.on_outage == "refuse"
         effect = "refuses tenants with quotas" if refuses else "grants each tenant a full allowance of its own"

@@ -103,6 +103,21 @@ def test_an_estimate_follows_the_contracts_quantization():
 
 
 @pytest.mark.parametrize(
+    ("sizes", "gpu", "status", "said"),
+    [
+        ("tensor_parallel: 4, replicas: 2", "4xh100", 0, "on 4xh100"),
+        ("tensor_parallel: 4", "8xh100", 2, "write --gpu 4xh100"),
+        ("pipeline_parallel: 4", "4xh100", 2, "not a pipeline"),
+    ],
+)
+def test_an_estimate_is_for_the_gpus_of_one_replica(sizes, gpu, status, said, capsys):
+    text = (PLANNING / "contract.yaml").read_text()
+    Path("c.yaml").write_text(text.replace("./llama-2-70b-32k.json", f"./shape.json, {sizes}"))
+    assert main(["profile", "c.yaml", "--gpu", gpu, "--output", "p.json"]) == status
+    assert said in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
     ("args", "said"),
     [
         ("--gpu h100 --model shape.json", "take 128 GiB, and h100 has 76 GiB"),

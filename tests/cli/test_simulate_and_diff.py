@@ -47,6 +47,13 @@ def changes(capsys, old, new):
     return [tuple(change.values()) for change in diff["changes"]]
 
 
+def test_simulate_runs_the_contracts_replicas_and_names_what_it_leaves_out(capsys):
+    write("new.yaml", backends={"main": {"engine": {"replicas": 3, "kv_cache": {"host_tokens": 64}}}})
+    _, result = run(capsys, "simulate", "new.yaml", *PLAY)
+    assert result["backends"]["main"]["replicas"] == 3
+    assert "backend main is simulated without its KV tiers" in result["notes"]
+
+
 def test_simulate_exits_1_when_the_contract_is_missed_and_replicas_mend_it(capsys):
     status, result = run(capsys, "simulate", "old.yaml", *PLAY)
     assert (status, result["kept"], result["total"]["requests"], list(result["tenants"])) == (

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -41,12 +41,14 @@ class Gate:
             time.sleep(0.005)
         if (self.folder / "broken").exists():
             raise ModelError("The weights are damaged.")
-        runner = _GatedRunner(self.folder, FakeRunner(**self.sizes, control=self.folder))
+        runner = _GatedRunner(
+            self.folder, FakeRunner(**self.sizes, control=self.folder), (self.folder / "retrained").exists()
+        )
         worker.EngineCore = partial(EngineCore, clock=lambda: runner.now_s)  # in the engine's process alone
         return Speculating(runner, ngram=True) if (self.folder / "speculate").exists() else runner
 
     def set(self, name):
-        """`slow_load`, `broken` and `speculate` last until cleared. `crash`, `raise` and `leak` hit the next step."""
+        """`crash`, `raise` and `leak` hit the next step. `slow_load`, `broken`, `speculate` and `retrained` last."""
         (self.folder / name).touch()
 
     def clear(self, name):
@@ -77,12 +79,13 @@ class Gate:
 class _GatedRunner:
     folder: Path
     inner: FakeRunner
+    retrained: bool
     permits_used: Counter = field(default_factory=Counter)
     now_s: float = 0.0
 
     @property
     def capacity(self):
-        return self.inner.capacity
+        return replace(self.inner.capacity, weights_id="other") if self.retrained else self.inner.capacity
 
     def supply(self, job):
         return self.inner.supply(job)
