@@ -7,13 +7,15 @@ from pathlib import Path
 import torch
 
 from kvgate.engine.checkpoint import ModelError, find_checkpoint
+from kvgate.engine.cores import take_share
 from kvgate.engine.gpu.overlap import OverlappingRunner
 from kvgate.engine.model.adapters.slots import AdapterSlots
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
-from kvgate.engine.model.devices import STEP_LIMITS, choose_device, load_decoder
+from kvgate.engine.model.devices import STEP_LIMITS, load_decoder, require_kernels_for
 from kvgate.engine.model.families import read_config
 from kvgate.engine.model.memory import (
+    Room,
     free_bytes,
     pool_blocks,
     require_room_for_weights,
@@ -24,6 +26,9 @@ from kvgate.engine.model.quantize import QuantizedWeights, weight_bytes
 from kvgate.engine.model.stored_weights import StoredWeights
 from kvgate.engine.model.weights import Weights
 from kvgate.engine.options import EngineOptions
+from kvgate.engine.parallel.group import GroupDecoder
+from kvgate.engine.parallel.layout import check_sizes
+from kvgate.engine.parallel.placement import lead_device
 from kvgate.engine.runner import DecoderRunner
 from kvgate.engine.scheduling.plan import Runner
 from kvgate.engine.speculation.speculator import Speculating
@@ -44,9 +49,12 @@ class LoadedModel:
 
 def load_runner(options: EngineOptions) -> Runner:
     """Raises ValueError for a bad device name, and ModelError if the model cannot run here."""
-    drafts = [] if options.draft_model is None else [_load_draft(options, options.draft_model)]
-    models = [load_model(options), *drafts]
-    main, device = models[0], models[0].device
+    device = lead_device(options)
+    if options.replicas > 1 and device.type == "cpu":
+        take_share(options.replica, options.replicas)
+    drafts = [] if options.draft_model is None else [_load_draft(options, options.draft_model, device)]
+    main = load_model(options, device)
+    models = [main, *drafts]
     grammars = Grammars(lambda: Tokenizer(main.folder).for_grammars(main.config.vocab_size))
     adapters = AdapterSlots(main.config, main.decoder, options.max_resident_adapters, options.max_adapter_rank)
     if options.expects_adapters:
@@ -54,7 +62,13 @@ def load_runner(options: EngineOptions) -> Runner:
     limits = STEP_LIMITS[device.type]
     working_bytes = sum(step_bytes(model.config, device, limits.tokens, limits.sequences) for model in models)
     kv_bytes_per_token = sum(model.decoder.kv_bytes_per_token for model in models)
-    total_blocks = pool_blocks(options.kv_tokens, free_bytes(device) - working_bytes, kv_bytes_per_token, device)
+    if isinstance(main.decoder, GroupDecoder):
+        room = main.decoder.tightest_room(working_bytes, kv_bytes_per_token - main.decoder.kv_bytes_per_token)
+    else:
+        room = Room(free_bytes(device) - working_bytes, kv_bytes_per_token, device)
+    if device.type == "cpu":  # a pool takes no memory until it is used, so the other replicas' do not show yet
+        room = room._replace(spare_bytes=room.spare_bytes // options.replicas)
+    total_blocks = pool_blocks(options.kv_tokens, *room)
     runner_type = DecoderRunner if device.type == "cpu" else OverlappingRunner  # a CPU has no core to spare for it
     new_runner = partial(runner_type, total_blocks=total_blocks, limits=limits, device=str(device))
     target = new_runner(main.config, main.decoder, weights_id=main.weights_id, adapters=adapters, grammars=grammars)
@@ -63,14 +77,16 @@ def load_runner(options: EngineOptions) -> Runner:
     return Speculating(target, options.ngram_speculation, *draft) if options.ngram_speculation or draft else target
 
 
-def load_model(options: EngineOptions) -> LoadedModel:
-    device = choose_device(options.device)
+def load_model(options: EngineOptions, device: torch.device | None = None) -> LoadedModel:
+    device = device or lead_device(options)
     if options.quantization == "fp8":
         _require_fp8(device, "`quantization: fp8`", "Use int8, which takes the same memory.")
     if options.kv_dtype == "float32" and device.type != "cpu":
         raise ModelError(f"A float32 KV cache is for a CPU, and {device} computes in 16 bits. Set its dtype to auto.")
     folder = find_checkpoint(options.model, weights=True)
     config = read_config(folder)
+    require_kernels_for(config)
+    check_sizes(config, options)
     stored = StoredWeights(folder, config)
     weights: Weights = stored
     if stored.scheme:
@@ -86,13 +102,18 @@ def load_model(options: EngineOptions) -> LoadedModel:
         if options.quantization != "none":
             weights = QuantizedWeights(stored, options.quantization)
         needed_bytes = weight_bytes(config, options.quantization, stored.float_bytes if device.type == "cpu" else 2)
-    require_room_for_weights(needed_bytes, device)
+    require_room_for_weights(needed_bytes if device.type == "cpu" else needed_bytes // options.ranks, device)
+    weights_id = f"{stored.id}/{options.quantization}/{options.kv_dtype}"
+    if options.ranks > 1:
+        weights_id += f"/{options.tensor_parallel}x{options.pipeline_parallel}x{options.expert_parallel}"
+        return LoadedModel(config, GroupDecoder(options, folder, config, device), device, weights_id, folder)
     decoder = load_decoder(config, weights, device, options.kv_dtype)
     return_freed_memory()
-    return LoadedModel(config, decoder, device, f"{stored.id}/{options.quantization}/{options.kv_dtype}", folder)
+    return LoadedModel(config, decoder, device, weights_id, folder)
 
 
-def _load_draft(options: EngineOptions, name: str) -> LoadedModel:
+def _load_draft(options: EngineOptions, name: str, device: torch.device) -> LoadedModel:
+    """Whole, on the lead's device."""
     main, draft = (find_checkpoint(model, weights=False) for model in (options.model, name))
     larger = read_config(draft).vocab_size > read_config(main).vocab_size
     if larger or Tokenizer(draft).fingerprint != Tokenizer(main).fingerprint:
@@ -100,7 +121,7 @@ def _load_draft(options: EngineOptions, name: str) -> LoadedModel:
             f"The draft model {name!r} has {'a larger' if larger else 'another'} vocabulary than {options.model!r}, so "
             "it cannot guess that model's tokens. Use a smaller model of the same family, or leave `draft_model` out."
         )
-    return load_model(replace(options, model=name))
+    return load_model(replace(options, model=name, tensor_parallel=1, pipeline_parallel=1, expert_parallel=1), device)
 
 
 def _require_fp8(device: torch.device, subject: str, remedy: str) -> None:

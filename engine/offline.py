@@ -1,5 +1,6 @@
 """The engine as a library: prompts in, completions out, in the caller's process."""
 
+import gc
 import itertools
 import math
 import secrets
@@ -17,7 +18,7 @@ from kvgate.engine.model.adapters.folder import find_adapter
 from kvgate.engine.model.families import read_config
 from kvgate.engine.options import EngineOptions, KvDtype, Quantization
 from kvgate.engine.scheduling.job import Adapter, Job, Sampling
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Runner
 from kvgate.engine.scheduling.report import Finish, Progress, Score
 from kvgate.engine.speculation.speculator import Speculating
 from kvgate.engine.text.stream import TextStream
@@ -53,8 +54,11 @@ class Engine:
         draft_model: str | PathLike[str] | None = None,
         max_resident_adapters: int = 8,
         max_adapter_rank: int = 64,
+        tensor_parallel: int = 1,
+        pipeline_parallel: int = 1,
+        expert_parallel: int = 1,
     ) -> None:
-        options = EngineOptions(
+        self._options = EngineOptions(
             fspath(model),
             device,
             kv_tokens,
@@ -64,13 +68,16 @@ class Engine:
             draft_model=None if draft_model is None else fspath(draft_model),
             max_resident_adapters=max_resident_adapters,
             max_adapter_rank=max_adapter_rank,
+            tensor_parallel=tensor_parallel,
+            pipeline_parallel=pipeline_parallel,
+            expert_parallel=expert_parallel,
         )
-        self._runner = load_runner(options)
+        self._runner: Runner | None = None
+        self._core: EngineCore | None = self._new_core()
         folder = find_checkpoint(fspath(model), weights=False)
         self._tokenizer = Tokenizer(folder)
         self._config = read_config(folder)
         self._max_adapter_rank = max_adapter_rank
-        self._core: EngineCore | None = self._new_core()
         self._job_ids = itertools.count()
         self._lock = threading.Lock()
 
@@ -98,9 +105,10 @@ class Engine:
     ) -> list[Completion]:
         """Continue each prompt, a text or a list of token ids, in one batch.
 
-        Raises ValueError for a bad argument, and ModelError for an adapter that cannot be used.
+        Raises ValueError for a bad argument, and ModelError for an adapter that cannot be used. After a RankError,
+        the next call starts the ranks again.
         """
-        vocab_size = self._runner.capacity.vocab_size
+        vocab_size = self._capacity.vocab_size
         max_tokens = arguments.integer("max_tokens", max_tokens, 1, math.inf)
         sampling = Sampling(
             temperature=arguments.real("temperature", temperature, 0, math.inf),
@@ -159,6 +167,12 @@ class Engine:
         return [reply.completion() for reply in replies.values()]
 
     def _new_core(self) -> EngineCore:
+        if self._runner is None or self._options.ranks > 1:  # ranks do not survive a call that was cut short
+            if self._runner:
+                self._runner = None
+                gc.collect()  # two copies may not fit
+            self._runner = load_runner(self._options)
+            self._capacity = self._runner.capacity
         core = EngineCore(self._runner)
         if isinstance(self._runner, Speculating):  # with no budgets to keep, nothing else needs the costs
             core.calibrate()
@@ -173,7 +187,7 @@ class Engine:
         return [found.get(each) for each in given]
 
     def _encode(self, name: str, prompt: str | Sequence[int], max_tokens: int) -> list[int]:
-        capacity = self._runner.capacity
+        capacity = self._capacity
         if isinstance(prompt, str):
             try:
                 prompt.encode()

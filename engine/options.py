@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+from kvgate.engine.tiers.options import TierOptions
 
 Quantization = Literal["none", "int8", "int4", "fp8"]
 KvDtype = Literal["auto", "float32", "float16", "bfloat16", "int8"]  # auto: what the device's kernels do best with
@@ -32,6 +33,7 @@ class EngineOptions:
     expert_parallel: int = 1
     replica: int = 0  # which of `replicas` engines this is: each takes the next GPUs, or its share of the cores
     replicas: int = 1
+    tiers: TierOptions | None = None
 
     @property
     def ranks(self) -> int:

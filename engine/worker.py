@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal
 import socket
 import sys
 import threading
@@ -11,9 +10,10 @@ import traceback
 from dataclasses import dataclass
 from typing import NoReturn, cast
 
-from kvgate.engine.channel import Auditing, Cancel, Failed, Frames, Ready, RunnerFactory, frame
+from kvgate.engine.channel import Auditing, Cancel, Event, Failed, Frames, Ready, RunnerFactory, frame
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.core import EngineCore
+from kvgate.engine.lifeline import fatal_handlers
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import Runner
@@ -21,6 +21,8 @@ from kvgate.engine.scheduling.pool import BlockLeakError
 
 AUDIT_EVERY_S = 1.0
 _READ_BYTES = 1 << 16
+
+_sending = threading.Lock()  # another thread may send the last message
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,20 +39,28 @@ class ModelLoader:
 
 def main() -> NoReturn:
     """The argument is the socket's descriptor. Standard input is a pipe that only the parent holds open."""
-    # A service manager signals every process of the service, and the parent needs this one until it has drained.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, name="lifeline", daemon=True).start()
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.setblocking(True)
-    failure = _run(channel)
+    fatal_handlers.append(lambda cause: _exit_with(channel, Failed(cause)))
+    _exit_with(channel, _run(channel))
+
+
+def _exit_with(channel: socket.socket, failure: Failed) -> NoReturn:
+    _sending.acquire()
     try:
         channel.sendall(frame(failure))
     finally:
         os._exit(1)  # the ordinary exit would wait for a download's or a kernel's threads
 
 
+def _send(channel: socket.socket, event: Event) -> None:
+    with _sending:
+        channel.sendall(frame(event))
+
+
 def _exit_with_parent() -> NoReturn:
+    """For systems whose kernel does not see to that."""
     os.read(0, 1)
     os._exit(0)
 
@@ -70,7 +80,7 @@ def _run(channel: socket.socket) -> Failed:
     except Exception as error:
         return Failed(f"{type(error).__name__}: {error}")
     try:
-        channel.sendall(frame(Ready(runner.capacity, core.costs)))
+        _send(channel, Ready(runner.capacity, core.costs))
         _serve(core, channel, frames)
     except BlockLeakError as error:
         return Failed(f"the KV audit failed: {error}", leaked_blocks=True)
@@ -94,7 +104,7 @@ def _serve(core: EngineCore, channel: socket.socket, frames: Frames) -> NoReturn
                     core.cancel(job_id)
                 case Auditing(enabled):
                     auditing = enabled
-        channel.sendall(frame(core.step()))
+        _send(channel, core.step())
         if auditing and (not core.busy or time.monotonic() >= audit_due_s):
             core.audit()
             audit_due_s = time.monotonic() + AUDIT_EVERY_S

@@ -3,7 +3,8 @@
 A graph has a fixed number of rows and reads fixed buffers. Every row counts as a sequence of its own, whose context
 ends at its position, so the few rows that verify a guess replay like so many decodes. A step is padded up to the next
 bucket with rows that write to and read from a spare block, which lies past the pool that the scheduler knows.
-Steps with adapters have graphs of their own, which are captured when the first adapter comes.
+Steps with adapters have graphs of their own, which are captured when the first adapter comes. A pipeline's stage
+that is not the last returns the padding's hidden states too.
 """
 
 import gc
@@ -58,6 +59,8 @@ class GraphDecoder:
             np.arange(widest + 1, dtype=np.int32),
             row_tiles(np.empty(0, np.int32), self._tile_count(widest)),
         )
+        if not (eager := self._eager).first:
+            self._hidden = torch.zeros(widest, eager.config.hidden_size, dtype=eager.dtype, device=self._device)
         self._steps = self._prepare(adapted=False)
         if self._has_adapters:
             self._adapted_steps = self._prepare(adapted=True)
@@ -94,7 +97,7 @@ class GraphDecoder:
             self._rows[:, :bucket] = new_rows
             self._tables[:bucket, :used_blocks] = new_tables
             if tokens is not None:
-                self._rows[0, :rows] = tokens
+                (self._rows[0] if self._eager.first else self._hidden)[:rows] = tokens
             if batch.adapter_slots is None:
                 return self._eager.logits(self._steps[bucket](), logit_rows)
             [tiles] = upload(self._device, row_tiles(batch.adapter_slots.repeat(chunk_rows), self._tile_count(bucket)))
@@ -115,6 +118,8 @@ class GraphDecoder:
 
     def _step(self, bucket: int, adapted: bool) -> Step:
         tokens, positions, slots, context_lengths = self._rows[:, :bucket]
+        if not self._eager.first:
+            tokens = self._hidden[:bucket]
         pages = Pages(
             self._starts[: bucket + 1],
             context_lengths,

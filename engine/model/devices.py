@@ -63,15 +63,28 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def load_decoder(config: ModelConfig, weights: Weights, device: torch.device, kv_dtype: KvDtype) -> Decoder:
+def require_kernels_for(config: ModelConfig) -> None:
     if config.head_dim > MAX_HEAD_DIM:
         raise ModelError(f"kvgate does not implement head_dim {config.head_dim}, only up to {MAX_HEAD_DIM}.")
+
+
+def load_decoder(
+    config: ModelConfig,
+    weights: Weights,
+    device: torch.device,
+    kv_dtype: KvDtype,
+    *,
+    first: bool = True,
+    last: bool = True,
+) -> Decoder:
     if device.type == "cpu":
         from kvgate.engine.kernels.cpu import CpuDecoder
 
-        return CpuDecoder(config, weights, kv_dtype)
+        return CpuDecoder(config, weights, kv_dtype, first=first, last=last)
 
     from kvgate.engine.kernels.triton import Gpu, TritonKernels
 
     kernels = TritonKernels(Gpu.of(device))
-    return GraphDecoder(EagerDecoder(config, weights, kernels, device, torch.bfloat16, kv_dtype))
+    return GraphDecoder(
+        EagerDecoder(config, weights, kernels, device, torch.bfloat16, kv_dtype, first=first, last=last)
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ Placed = Tensor | PackedMatrix
 
 
 @dataclass(frozen=True, slots=True)
-class _Layer:
+class Layer:
     """`LayerWeights`, on the device."""
 
     attention_norm: Tensor
@@ -40,7 +41,11 @@ class _Layer:
 
 
 class EagerDecoder:
-    """Never reads a value back from the device. A `kv_dtype` of auto is `dtype`."""
+    """Never reads a value back from the device. A `kv_dtype` of auto is `dtype`.
+
+    As a stage of a pipeline, one that is not the `first` takes hidden states, [rows, hidden_size], in place of tokens.
+    One that is not the `last` gives those of every row in place of logits.
+    """
 
     def __init__(
         self,
@@ -50,17 +55,23 @@ class EagerDecoder:
         device: torch.device,
         dtype: torch.dtype,
         kv_dtype: KvDtype = "auto",
+        *,
+        first: bool = True,
+        last: bool = True,
     ) -> None:
         self.config = config
+        self.first, self._last = first, last
         self.device = device
         self._kernels = kernels
-        self._dtype = dtype
+        self.dtype = dtype
         self._kv_dtype: torch.dtype = dtype if kv_dtype == "auto" else getattr(torch, kv_dtype)
-        self._embedding = weights.embedding().to(device, dtype)
+        if first:
+            self._embedding = self._place_floats(weights.embedding())
         self._layers = [self._place_layer(weights, index) for index in range(config.layers)]
-        self._final_norm = weights.final_norm().to(device, dtype)
-        head = weights.head()
-        self._head = self._embedding if config.tied_head and isinstance(head, Tensor) else self._place(head)
+        if last:
+            self._final_norm, head = self._place_floats(weights.final_norm()), weights.head()
+            is_embedding = first and config.tied_head and isinstance(head, Tensor)
+            self._head = self._embedding if is_embedding else self._place(head)
         self._cos, self._sin = (table.to(device) for table in rope_tables(config))
         self._pools: list[Tensor] = []  # the vectors, and any scales: [layers, 2, blocks, ...]
         self._caches: list[KvCache] = []
@@ -135,15 +146,8 @@ class EagerDecoder:
         self, tokens: Tensor, positions: Tensor, slots: Tensor, pages: Pages, adapted: Tensor | None = None
     ) -> Tensor:
         """Write each row's KV, and return its last hidden state. `adapted` holds the tiles of rows with adapters."""
-        kernels, eps = self._kernels, self.config.norm_eps
-
-        def product(index: int, name: str, x: Tensor, addend: Tensor | None = None) -> Tensor:
-            out = self._product(x, getattr(self._layers[index], name), addend)
-            if adapted is not None:
-                kernels.add_low_rank(out, x, self._stacks[index][name], adapted)
-            return out
-
-        hidden = embedding(tokens, self._embedding)
+        kernels, eps, product = self._kernels, self.config.norm_eps, partial(self._layer_product, adapted)
+        hidden = self._embed(tokens) if self.first else tokens.clone()
         for index, (layer, cache) in enumerate(zip(self._layers, self._caches, strict=True)):
             qkv = product(index, "qkv", kernels.rms_norm(hidden, layer.attention_norm, eps), layer.qkv_bias)
             query, key, value = self._split_heads(layer, qkv)
@@ -153,18 +157,29 @@ class EagerDecoder:
             hidden = product(index, "attention_out", attended.flatten(1), hidden)
             normed = kernels.rms_norm(hidden, layer.mlp_norm, eps)
             if layer.router is None:
-                hidden = product(index, "down", kernels.swiglu(product(index, "gate_up", normed)), hidden)
+                hidden = product(index, "down", kernels.swiglu(product(index, "gate_up", normed, None)), hidden)
             else:
                 hidden += self._mix_experts(layer, layer.router, normed)
         return hidden
 
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        if not self._last:
+            return hidden
         if len(rows) == 0:
             return torch.empty(0, self.config.vocab_size, device=self.device)
         normed = self._kernels.rms_norm(hidden.index_select(0, rows), self._final_norm, self.config.norm_eps)
         return self._product(normed, self._head).float()
 
-    def _split_heads(self, layer: _Layer, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _embed(self, tokens: Tensor) -> Tensor:
+        return embedding(tokens, self._embedding)
+
+    def _layer_product(self, adapted: Tensor | None, index: int, name: str, x: Tensor, addend: Tensor | None) -> Tensor:
+        out = self._product(x, getattr(self._layers[index], name), addend)
+        if adapted is not None:
+            self._kernels.add_low_rank(out, x, self._stacks[index][name], adapted)
+        return out
+
+    def _split_heads(self, layer: Layer, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Query, key and value, each [rows, its heads, head_dim]."""
         config = self.config
         heads = qkv.view(len(qkv), -1, config.head_dim)
@@ -174,15 +189,18 @@ class EagerDecoder:
             key = self._kernels.rms_norm(key, layer.key_norm, config.norm_eps)
         return query, key, value
 
-    def _mix_experts(self, layer: _Layer, router: Tensor, normed: Tensor) -> Tensor:
-        mixture, gate_up, down = self.config.mixture, layer.gate_up, layer.down
+    def _mix_experts(self, layer: Layer, router: Tensor, normed: Tensor) -> Tensor:
+        mixture = self.config.mixture
         assert mixture
-        assert isinstance(gate_up, Tensor)
-        assert isinstance(down, Tensor)
-        shares, choices = linear(normed, router).softmax(1, torch.float32).topk(mixture.chosen)
+        shares, choices = self._product(normed, router).softmax(1, torch.float32).topk(mixture.chosen)
         if mixture.normalized:
             shares /= shares.sum(1, keepdim=True)
-        return self._kernels.experts(normed, gate_up, down, choices.int(), shares)
+        return self._run_experts(layer, normed, choices.int(), shares)
+
+    def _run_experts(self, layer: Layer, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
+        assert isinstance(layer.gate_up, Tensor)
+        assert isinstance(layer.down, Tensor)
+        return self._kernels.experts(x, layer.gate_up, layer.down, choices, shares)
 
     def _product(self, x: Tensor, matrix: Placed, addend: Tensor | None = None) -> Tensor:
         """`addend` is a bias, or a whole result, which may be overwritten."""
@@ -199,16 +217,20 @@ class EagerDecoder:
             "gate_up": (config.hidden_size, (config.intermediate_size,) * 2),
             "down": (config.intermediate_size, (config.hidden_size,)),
         }
+        like = self._layers[0].mlp_norm
         return {
-            name: AdapterStack.empty(self.adapter_slots, self._adapter_rank, inputs, widths, like=self._final_norm)
+            name: AdapterStack.empty(self.adapter_slots, self._adapter_rank, inputs, widths, like)
             for name, (inputs, widths) in shapes.items()
         }
 
-    def _place_layer(self, weights: Weights, index: int) -> _Layer:
+    def _place_layer(self, weights: Weights, index: int) -> Layer:
         layer = weights.layer(index)
         parts = {field.name: getattr(layer, field.name) for field in fields(layer)}
         parts.update({name: self._place(part) for name, part in parts.items() if part is not None})
-        return _Layer(**parts)
+        return Layer(**parts)
 
     def _place(self, matrix: Matrix) -> Placed:
-        return pack(matrix, self.device) if isinstance(matrix, Quantized) else matrix.to(self.device, self._dtype)
+        return pack(matrix, self.device) if isinstance(matrix, Quantized) else self._place_floats(matrix)
+
+    def _place_floats(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype)

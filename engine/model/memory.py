@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -29,6 +30,14 @@ _CGROUP_FILES = {
 }
 
 _log = logging.getLogger(__name__)
+
+
+class Room(NamedTuple):
+    """For a KV pool, on one device."""
+
+    spare_bytes: int
+    kv_bytes_per_token: int
+    device: torch.device
 
 
 def free_bytes(device: torch.device) -> int:

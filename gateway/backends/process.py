@@ -2,20 +2,20 @@
 
 import asyncio
 import os
-import signal
 import socket
 import subprocess
-import sys
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import cast
 
+from kvgate.engine import lifeline
 from kvgate.engine.channel import Auditing, Cancel, Command, Failed, Frames, Ready, RunnerFactory, frame
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.report import Report
 
-# Not `multiprocessing`, which would import the user's main module again, and not a fork, which CUDA forbids.
-_COMMAND = (sys.executable, "-P", "-c", "from kvgate.engine.worker import main; main()")
 _EXIT_GRACE_S = 2.0
+_LOOK_EVERY_S = 0.5
 _STDERR = 2
 
 
@@ -33,15 +33,17 @@ class EngineProcess(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._last_job_id = -1
         self._socket, theirs = socket.socketpair()
+        command, environment = lifeline.python_command("kvgate.engine.worker")
         with theirs:
             self._child = subprocess.Popen(
-                (*_COMMAND, str(theirs.fileno())),
+                (*command, str(theirs.fileno())),
                 stdin=subprocess.PIPE,  # its lifeline: the pipe closes however this process ends
                 stdout=_STDERR,  # ours may be the request log
                 pass_fds=(theirs.fileno(),),
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                env=environment,
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C, and a group with its ranks
             )
+        self._look_for_a_stop(0.0)
 
     @property
     def pid(self) -> int:
@@ -73,14 +75,11 @@ class EngineProcess(asyncio.Protocol):
             status = await asyncio.to_thread(self._child.wait, _EXIT_GRACE_S)
         except subprocess.TimeoutExpired:
             return "the connection to the engine process was lost"
-        if status == -signal.SIGKILL:
-            return "the engine process was killed (SIGKILL), which often means that memory ran out"
-        if status < 0:
-            return f"the engine process died of signal {-status} ({signal.strsignal(-status)})"
-        return f"the engine process exited with status {status}"
+        return f"the engine process {lifeline.describe_exit(status)}"
 
     async def stop(self) -> None:
         """It keeps nothing worth saving, so it is killed. Its memory is free by the time this returns."""
+        self._next_look.cancel()
         self._child.kill()
         assert self._child.stdin is not None
         self._child.stdin.close()
@@ -88,7 +87,7 @@ class EngineProcess(asyncio.Protocol):
             self._socket.close()
         else:
             self._transport.abort()
-        await asyncio.to_thread(self._child.wait)
+        await asyncio.to_thread(self._wait_for_all)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -102,12 +101,33 @@ class EngineProcess(asyncio.Protocol):
                     self._on_report(event)
                 case Ready():
                     self.ready.set_result(event)
-                case Failed():
+                case Failed() if not self.ended.done():
                     self.ended.set_result(event)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.ended.done():
             self.ended.set_result(None)
+
+    def _look_for_a_stop(self, stopped_s: float) -> None:
+        """A stopped process that is idle or loading owes no step, so nothing else would notice it."""
+        if self.ended.done():
+            return
+        if stopped_s > lifeline.STOPPED_S:
+            self.ended.set_result(Failed(f"the engine process (pid {self.pid}) hung: it was stopped by a signal"))
+            return
+        stopped_s = stopped_s + _LOOK_EVERY_S if lifeline.is_stopped(self.pid) else 0.0
+        self._next_look = asyncio.get_running_loop().call_later(_LOOK_EVERY_S, self._look_for_a_stop, stopped_s)
+
+    def _wait_for_all(self) -> None:
+        """Its ranks die with it. Where this is a container's first process, they are then ours to collect."""
+        self._child.wait()
+        deadline_s = time.monotonic() + _EXIT_GRACE_S
+        with suppress(ProcessLookupError, PermissionError):
+            while time.monotonic() < deadline_s:
+                os.killpg(self.pid, 0)
+                with suppress(ChildProcessError):
+                    os.waitpid(-self.pid, os.WNOHANG)
+                time.sleep(0.01)
 
     def _note_progress(self, report: Report) -> None:
         load = report.load

@@ -10,13 +10,10 @@ A phase ends when its tasks are done, not when every thread has arrived. So a th
 core between tasks, delays nobody: it skips ahead to the phase in progress.
 """
 
-import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -25,7 +22,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from kvgate.engine.cgroups import cgroup_folders
+from kvgate.engine.cores import usable_cores
 from kvgate.engine.kernels.cpu.jit import compiled, instruction
 from kvgate.engine.kernels.cpu.vectors import I32, I64, at, call, pointer
 
@@ -155,19 +152,3 @@ def _yield_core(builder: ir.IRBuilder) -> None:
 @instruction(numba.void)
 def _sleep(builder: ir.IRBuilder, microseconds: ir.Value) -> None:
     call(builder, "usleep", I32, builder.trunc(microseconds, I32))
-
-
-def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that this process may run on, or its cgroups' CPU quota if that is less."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *(math.ceil(quota) for quota in _quotas(root))])
-
-
-def _quotas(root: Path) -> Iterator[float]:
-    """In cores, for each cgroup that holds this process and has a quota."""
-    for version, folder in cgroup_folders(root, "cpu"):
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if version == 1 else ["cpu.max"]
-        with suppress(OSError):
-            quota, period = " ".join((folder / name).read_text() for name in files).split()
-            if quota not in ("max", "-1"):
-                yield int(quota) / int(period)

@@ -1,0 +1,54 @@
+"""How the engine's processes are tied to their parents. It imports little, so that a child can use it first of all."""
+
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+STOPPED_S = 2.0  # a child that stays stopped for this long counts as hung
+
+_PR_SET_PDEATHSIG = 1
+
+# Called, from any thread, with the cause of a failure that the main thread may be too stuck or too idle to notice.
+fatal_handlers: list[Callable[[str], None]] = []
+
+
+class RankError(Exception):
+    """A process of a parallel model died, hung or failed, which ends them all. The message names it."""
+
+
+def python_command(module: str) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The arguments and environment that run `module.main()` in a child that cannot outlive the calling thread.
+
+    Not `multiprocessing`, which would import the user's main module again, and not a fork, which CUDA forbids.
+    """
+    code = f"from {__name__} import tie_to; tie_to({os.getpid()}); from {module} import main; main()"
+    paths = os.pathsep.join(path or "." for path in sys.path)
+    return (sys.executable, "-P", "-c", code), os.environ | {"PYTHONPATH": paths}
+
+
+def tie_to(parent: int) -> None:
+    # A service manager signals every process of the service, and the parent needs this one until it has drained.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if sys.platform == "linux":  # the kernel's signal also ends a process that is stopped, or stuck with the GIL
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != parent:
+            os._exit(0)
+
+
+def is_stopped(child: int) -> bool:
+    """By a signal, and not by a debugger."""
+    try:
+        return sys.platform == "linux" and bool(os.waitid(os.P_PID, child, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
+    except ChildProcessError:
+        return False
+
+
+def describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed (SIGKILL), which often means that memory ran out"
+    if status < 0:
+        return f"died of signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"

@@ -1,0 +1,119 @@
+"""The ranks as one `Decoder`: the lead sends each call to the others, and then makes it itself."""
+
+import os
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvgate.engine.checkpoint import ModelError
+from kvgate.engine.lifeline import RankError
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.decoder import Batch
+from kvgate.engine.model.memory import Room
+from kvgate.engine.model.weights import LayerAdapter
+from kvgate.engine.options import EngineOptions
+from kvgate.engine.parallel.follower import Call
+from kvgate.engine.parallel.followers import Followers
+from kvgate.engine.parallel.layout import Place
+from kvgate.engine.parallel.rank import load_rank
+from kvgate.engine.parallel.shards import shard_adapter
+
+
+class GroupDecoder:
+    """Any call may raise RankError. After any error the group has ended, as it does when this is dropped."""
+
+    def __init__(self, options: EngineOptions, folder: Path, config: ModelConfig, device: torch.device) -> None:
+        """Raises ModelError, or RankError."""
+        if sys.platform != "linux":
+            raise ModelError("tensor_parallel, pipeline_parallel and expert_parallel need Linux.")
+        self._config = config
+        self._device = device
+        self._places = [Place.of(rank, options) for rank in range(options.ranks)]
+        # The ranks meet in a file with no name, so no port is open and nothing is left behind. It is never closed:
+        # torch writes to the path when it frees the store, at a time of its own, and the number must not be reused.
+        store_fd = os.memfd_create("kvgate-ranks")
+        self._followers = Followers(options.ranks, store_fd)
+        self.close = weakref.finalize(self, self._followers.close)
+        with self._ending_on_error():
+            for place in self._places[1:]:
+                self._followers.send((replace(options, tiers=None), folder, config, place, device), place.rank)
+            self._own = load_rank(options, folder, config, self._places[0], device)
+            self._followers.after_end = self._own.links.abort
+            self._followers.answers()
+        self._call("connect", f"/proc/self/fd/{store_fd}")
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """Every rank has the same share."""
+        return len(self._places) * self._own.decoder.kv_bytes_per_token
+
+    def tightest_room(self, working_bytes: int, draft_bytes_per_token: int) -> Room:
+        """The device that has room for the fewest tokens. A draft model's pool is on the lead's."""
+        own_free, device = self._own.free_bytes(), self._device
+        if device.type == "cpu":  # one memory for all
+            spare_bytes = own_free - len(self._places) * working_bytes
+            return Room(spare_bytes, self.kv_bytes_per_token + draft_bytes_per_token, device)
+        with self._ending_on_error():
+            self._followers.send(Call("free_bytes", (), answered=True))
+            others = self._followers.answers()
+        share = self._own.decoder.kv_bytes_per_token
+        rooms = [Room(own_free - working_bytes, share + draft_bytes_per_token, device)]
+        for index, free in enumerate(others, device.index + 1):
+            rooms.append(Room((free or 0) - working_bytes, share, torch.device("cuda", index)))
+        return min(rooms, key=lambda room: room.spare_bytes / room.kv_bytes_per_token)
+
+    def allocate(self, total_blocks: int) -> None:
+        self._call("allocate", total_blocks)
+
+    def read_blocks(self, blocks: Sequence[int]) -> Tensor:
+        return torch.cat(self._call("read_blocks", list(blocks)), dim=1)
+
+    def write_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
+        parts = [part.contiguous() for part in data.chunk(len(self._places), dim=1)]
+        with self._ending_on_error():
+            self._followers.send(Call("write_blocks", (list(blocks), [])))
+            self._own.write_blocks(blocks, parts)
+
+    def allocate_adapters(self, slots: int, rank: int) -> None:
+        self._call("allocate_adapters", slots, rank)
+
+    def set_adapter(self, slot: int, layers: Sequence[LayerAdapter]) -> None:
+        with self._ending_on_error():
+            for place in self._places[1:]:
+                self._followers.send(
+                    Call("set_adapter", (slot, shard_adapter(layers, self._config, place))), place.rank
+                )
+            self._own.set_adapter(slot, shard_adapter(layers, self._config, self._places[0]))
+
+    def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
+        with self._ending_on_error():
+            self._followers.send(Call("forward", (batch, tokens is not None)))
+            logits = self._own.forward(batch, tokens is not None, tokens)
+        assert logits is not None
+        return logits
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        with self._ending_on_error():
+            self._followers.send(Call(method, arguments))
+            return getattr(self._own, method)(*arguments)
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        """A call that stops halfway leaves the ranks out of step for good."""
+        try:
+            with torch.accelerator.device_index(self._device.index):
+                yield
+        except (RuntimeError, OSError) as error:  # as the lead sees a peer's death
+            cause = self._followers.blame() or f"rank 0 failed: {type(error).__name__}: {error}"
+            self.close()
+            raise RankError(cause) from error
+        except BaseException:
+            self.close()
+            raise

@@ -1,0 +1,114 @@
+"""Which part of a model each rank holds. It imports no torch."""
+
+from dataclasses import dataclass, replace
+
+from kvgate.engine.checkpoint import ModelError
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.options import MOST_RANKS, EngineOptions
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A stage's ranks are consecutive, and so are those that split one matrix: they talk the most.
+
+    Stages are numbered from the end, so that the logits come out on rank 0.
+    """
+
+    rank: int
+    tensor_size: int = 1
+    pipeline_size: int = 1
+    expert_size: int = 1
+
+    @classmethod
+    def of(cls, rank: int, options: EngineOptions) -> "Place":
+        return cls(rank, options.tensor_parallel, options.pipeline_parallel, options.expert_parallel)
+
+    @property
+    def stage_size(self) -> int:
+        return self.tensor_size * self.expert_size
+
+    @property
+    def ranks(self) -> int:
+        return self.stage_size * self.pipeline_size
+
+    @property
+    def first(self) -> bool:
+        return self.rank >= self.ranks - self.stage_size
+
+    @property
+    def last(self) -> bool:
+        return self.rank < self.stage_size
+
+    def layers(self, config: ModelConfig) -> range:
+        return _part(config.layers, self.pipeline_size - 1 - self.rank // self.stage_size, self.pipeline_size)
+
+    def experts(self, config: ModelConfig) -> range:
+        count = config.mixture.experts if config.mixture else 0
+        return _part(count, self.rank % self.stage_size // self.tensor_size, self.expert_size)
+
+    def vocabulary(self, config: ModelConfig) -> range:
+        return _part(config.vocab_size, self.rank % self.stage_size, self.stage_size)
+
+    def features(self, count: int) -> range:
+        """Of the query heads' outputs, or of an MLP's inner ones."""
+        return _part(count, self.rank % self.tensor_size, self.tensor_size)
+
+    def kv_features(self, config: ModelConfig) -> range:
+        """With more ranks than KV heads, neighbours hold the same one."""
+        head = self.rank % self.tensor_size * config.kv_heads // self.tensor_size
+        return range(head * config.head_dim, (head + max(1, config.kv_heads // self.tensor_size)) * config.head_dim)
+
+    def narrow(self, config: ModelConfig) -> ModelConfig:
+        """The shard as a model of its own. Its router still chooses among all the experts."""
+        layers, mixture = self.layers(config), config.mixture
+        if mixture:
+            dense = frozenset(index - layers.start for index in mixture.dense_layers if index in layers)
+            mixture = replace(mixture, inner_size=mixture.inner_size // self.tensor_size, dense_layers=dense)
+        return replace(
+            config,
+            vocab_size=len(self.vocabulary(config)),
+            intermediate_size=config.intermediate_size // self.tensor_size,
+            layers=len(layers),
+            heads=config.heads // self.tensor_size,
+            kv_heads=len(self.kv_features(config)) // config.head_dim,
+            windows=config.windows[layers.start : layers.stop],
+            mixture=mixture,
+        )
+
+
+def check_sizes(config: ModelConfig, options: EngineOptions) -> None:
+    """Raises ModelError, with the sizes that would work."""
+    mixture, sizes = config.mixture, range(1, MOST_RANKS + 1)
+    widths = [mixture.inner_size] if mixture else []
+    if not mixture or mixture.dense_layers:
+        widths.append(config.intermediate_size)
+    rules = {
+        "tensor_parallel": (
+            f"{config.heads} query heads, {config.kv_heads} KV heads and MLP width of {' and '.join(map(str, widths))}",
+            [
+                size
+                for size in sizes
+                if not any(count % size for count in (config.heads, *widths))
+                and (config.kv_heads % size == 0 or size % config.kv_heads == 0)
+            ],
+        ),
+        "pipeline_parallel": (f"{config.layers} layers", [size for size in sizes if config.layers % size == 0]),
+        "expert_parallel": (
+            f"{mixture.experts} experts" if mixture else "MLP, which is not a mixture of experts",
+            [size for size in sizes if (mixture.experts if mixture else 1) % size == 0],
+        ),
+    }
+    problems = [
+        f"{key} is {getattr(options, key)}, which does not divide the model's {what}. "
+        f"Sizes that do: {', '.join(map(str, fitting))}."
+        for key, (what, fitting) in rules.items()
+        if getattr(options, key) not in fitting
+    ]
+    if problems:
+        raise ModelError(" ".join(problems))
+
+
+def _part(count: int, index: int, parts: int) -> range:
+    """Only the last may be shorter."""
+    length = -(-count // parts)
+    return range(count)[index * length : (index + 1) * length]
