@@ -166,11 +166,19 @@ class Engine:
             self._core = core
         return [reply.completion() for reply in replies.values()]
 
+    def close(self) -> None:
+        """Frees the model and ends its ranks, as dropping the engine does. A later call loads it again."""
+        with self._lock:
+            self._unload()
+
+    def _unload(self) -> None:
+        self._runner = self._core = None
+        gc.collect()
+
     def _new_core(self) -> EngineCore:
-        if self._runner is None or self._options.ranks > 1:  # ranks do not survive a call that was cut short
-            if self._runner:
-                self._runner = None
-                gc.collect()  # two copies may not fit
+        if self._runner and self._options.ranks > 1:  # ranks do not survive a call that was cut short
+            self._unload()
+        if self._runner is None:
             self._runner = load_runner(self._options)
             self._capacity = self._runner.capacity
         core = EngineCore(self._runner)

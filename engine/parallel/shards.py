@@ -43,13 +43,13 @@ class ShardWeights:
     def _cut(self, name: str, matrix: Matrix) -> Matrix:
         match name.split(".")[-2]:
             case "embed_tokens" | "lm_head":
-                return _rows(matrix, self._place.vocabulary(self._config))
+                return _rows_of(matrix, self._place.vocabulary(self._config))
             case "k_proj" | "v_proj":
-                return _rows(matrix, self._place.kv_features(self._config))
+                return _rows_of(matrix, self._place.kv_features(self._config))
             case "q_proj" | "gate_proj" | "up_proj" | "w1" | "w3":
-                return _rows(matrix, self._place.features(matrix.shape[0]))
+                return _rows_of(matrix, self._place.features(matrix.shape[0]))
             case "o_proj" | "down_proj" | "w2":
-                return _columns(name, matrix, self._place.features(matrix.shape[1]))
+                return columns_of(name, matrix, self._place.features(matrix.shape[1]))
         return matrix
 
 
@@ -80,12 +80,12 @@ def shard_adapter(layers: Sequence[LayerAdapter], config: ModelConfig, place: Pl
     ]
 
 
-def _rows(matrix: Matrix, kept: range) -> Matrix:
+def _rows_of(matrix: Matrix, kept: range) -> Matrix:
     rows = slice(kept.start, kept.stop)
     return matrix.rows(rows) if isinstance(matrix, Quantized) else matrix[rows]
 
 
-def _columns(name: str, matrix: Matrix, kept: range) -> Matrix:
+def columns_of(name: str, matrix: Matrix, kept: range) -> Matrix:
     width, columns = matrix.shape[1], slice(kept.start, kept.stop)
     if len(kept) == width:
         return matrix

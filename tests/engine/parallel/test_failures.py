@@ -1,0 +1,122 @@
+"""Real processes are killed and stopped here."""
+
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import psutil
+import pytest
+
+from kvgate.engine import Engine, RankError, lifeline
+from kvgate.engine.parallel import followers
+from support.checkpoints import write_checkpoint
+from support.command import has_exited, running
+from support.gate import until
+from support.server import serving, write_contract
+
+LOAD_S = 120
+HOLDS_THE_GIL = "import ctypes\ndef main():\n    print(flush=True)\n    ctypes.PyDLL(None).sleep(600)"
+ITS_PARENT = """
+import subprocess
+from kvgate.engine.lifeline import python_command
+command, environment = python_command("stuck")
+subprocess.run(command, env=environment, start_new_session=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=2048)
+
+
+def rank_1(lead):
+    return until(
+        lambda: next((each for each in lead.children() if "rank-1" in command_of(each)), None), "a rank", LOAD_S
+    )
+
+
+def command_of(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
+def test_a_served_group_restarts_after_each_fault_and_dies_with_the_gateway(tmp_path, folder):
+    contract = write_contract(tmp_path / "contract.yaml", engine={"device": "cpu", "tensor_parallel": 2})
+    arguments = "-m", "kvgate.cli", "serve", str(contract), "--port", "0", "--model", str(folder)
+    with running(tmp_path, sys.executable, *arguments) as command, closing(command.caller(LOAD_S)) as caller:
+
+        def group(after=None):
+            lead = psutil.Process(until(lambda: (pid := caller.backend()["pid"]) != after and pid, "a new lead"))
+            return lead, rank_1(lead)
+
+        def assert_ended(lead, follower, cause):
+            until(lambda: cause in command.stderr, cause)
+            until(lambda: has_exited(lead) and has_exited(follower), "their end")
+
+        lead, follower = group()
+        call = caller.begin_stream(max_tokens=1000, ignore_eos=True)
+        call.event()
+        follower.suspend()
+        assert call.events()[-1]["error"]["reason"] == "backend_unavailable"
+        assert_ended(lead, follower, f"is down: rank 1 (pid {follower.pid}) hung: it was stopped")
+
+        lead, follower = group(after=lead.pid)  # still loading
+        follower.suspend()
+        lead.kill()
+        assert_ended(lead, follower, "did not restart: the engine process was killed")
+
+        lead, follower = group(after=lead.pid)
+        until(lambda: caller.http.get("/ready").json()["state"] == "ready", "the restart", LOAD_S)
+        caller.check_idle()
+        follower.kill()
+        assert_ended(lead, follower, f"is down: rank 1 (pid {follower.pid}) was killed (SIGKILL)")
+
+        lead, follower = group(after=lead.pid)
+        lead.suspend()
+        follower.suspend()
+        command.process.kill()
+        until(lambda: has_exited(lead) and has_exited(follower), "their end")
+
+
+def test_an_idle_engine_that_is_stopped_is_restarted(tmp_path, monkeypatch):
+    monkeypatch.setattr(lifeline, "STOPPED_S", 0)
+    with serving(tmp_path) as server:
+        psutil.Process(server.backend()["pid"]).suspend()
+        assert "stopped by a signal" in until(lambda: server.backend()["last_failure"])
+
+
+def test_the_library_names_a_silent_or_dead_rank_and_starts_again(folder, monkeypatch):
+    engine, here = Engine(folder, device="cpu", pipeline_parallel=2), psutil.Process()
+    expected, silent = engine.generate(["Hello"], max_tokens=4), rank_1(here)
+    with monkeypatch.context() as patch:
+        patch.setattr(lifeline, "STOPPED_S", 3600)
+        silent.suspend()
+        patch.setattr(followers, "SILENT_S", 0.5)
+        with pytest.raises(RankError, match=rf"rank 1 \(pid {silent.pid}\) hung: it gave no sign of life"):
+            engine.generate(["Hello"])
+    assert not silent.is_running()
+
+    with ThreadPoolExecutor(1) as thread:
+        loading = thread.submit(engine.generate, ["Hello"])
+        rank_1(here).kill()
+        with pytest.raises(RankError, match=r"rank 1 .* was killed"):
+            loading.result()
+        assert thread.submit(engine.generate, ["Hello"], max_tokens=4).result() == expected
+    assert engine.generate(["Hello"], max_tokens=4) == expected  # the ranks outlive the thread that started them
+
+    last = rank_1(here)
+    engine.close()
+    assert not last.is_running()
+
+
+def test_a_child_that_holds_the_gil_dies_with_its_parent(tmp_path):
+    (tmp_path / "stuck.py").write_text(HOLDS_THE_GIL)
+    with subprocess.Popen([sys.executable, "-c", ITS_PARENT], cwd=tmp_path, stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        [child] = psutil.Process(parent.pid).children()
+        parent.send_signal(signal.SIGKILL)
+    until(lambda: has_exited(child), "its end")
