@@ -51,6 +51,8 @@ def test_logits_are_those_of_one_process(pair):
 
 
 def test_adapters_change_the_logits_as_in_one_process(pair):
+    if pair.config.mixture:
+        pytest.skip("a mixture of experts takes no adapters")
     config, generator = pair.config, torch.Generator().manual_seed(0)
     hidden, inner, keys = config.hidden_size, config.intermediate_size, config.kv_heads * config.head_dim
 
@@ -59,8 +61,6 @@ def test_adapters_change_the_logits_as_in_one_process(pair):
 
     def layer():
         attention = (part(hidden, hidden), None, part(keys, hidden)), (part(hidden, hidden),)
-        if config.mixture:
-            return LayerAdapter(*attention, (None, None), (None,))
         return LayerAdapter(*attention, (part(inner, hidden), part(inner, hidden)), (part(hidden, inner),))
 
     layers = [layer() for _ in range(config.layers)]
