@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Awaitable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from queue import LifoQueue
@@ -12,7 +12,7 @@ from queue import LifoQueue
 from kvgate.engine.text.grammar.constraint import Constraint, GrammarError
 from kvgate.engine.text.grammar.process import Compiler
 from kvgate.engine.text.tokenizer import Tokenizer
-from kvgate.engine.text.tools.formats import FORMATS, CallFormat
+from kvgate.engine.text.tools.formats import CallFormat
 from kvgate.gateway.openai.fields import invalid
 from kvgate.gateway.openai.source import Source
 from kvgate.gateway.openai.structure import Structure, check_size, offered_tools
@@ -30,7 +30,7 @@ _RETRY_S = 1.0
 
 @dataclass(frozen=True, slots=True)
 class Guide:
-    """A request's grammar, for each way in which a model may write a call."""
+    """A request's grammar, for each way in which the backends' models write a call."""
 
     grammars: Mapping[CallFormat, str]
 
@@ -60,27 +60,32 @@ class Grammars:
         for compiler in self._compilers:
             self._idle.put(compiler)
         self._lines: dict[str, _Line] = {}
+        self._compiling: dict[str, asyncio.Future[_Outcome]] = {}  # by tenant
         self._waiting = 0
         self._known: OrderedDict[tuple[str, str, bytes], _Outcome] = OrderedDict()
         self._bytes = 0
 
-    async def prepare(self, structure: Structure | None, source: Source, tenant: str) -> Guide | None:
+    async def prepare(
+        self, structure: Structure | None, source: Source, tenant: str, styles: Collection[CallFormat]
+    ) -> Guide | None:
         """None if nothing constrains the reply. Raises RefusedError."""
         tools = offered_tools(source)
         if structure:
             grammar = await self._grammar(structure.param, structure.constraint, tenant)
             if not tools:
-                return Guide(dict.fromkeys(FORMATS.values(), grammar))
+                return Guide(dict.fromkeys(styles, grammar))
         elif not (tools and tools.needs_grammar):
             return None
         grammars = {}
-        for style in FORMATS.values():
+        for style in styles:
             constraint = tools.constraint(style, structure.constraint if structure else None)
             check_size("tools", constraint)
             grammars[style] = await self._grammar("tools", constraint, tenant)
         return Guide(grammars)
 
     def close(self) -> None:
+        for outcome in self._compiling.values():
+            outcome.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
         for compiler in self._compilers:
             compiler.close()
@@ -104,10 +109,9 @@ class Grammars:
         self._waiting += 1
         try:
             async with asyncio.timeout(MAX_WAIT_S), line.turn:
-                if (outcome := self._known.get(key)) is None:
-                    outcome = await asyncio.get_running_loop().run_in_executor(self._threads, self._compile, constraint)
-                    self._remember(key, outcome)
-                return outcome
+                if abandoned := self._compiling.get(tenant):
+                    await asyncio.wait([abandoned])
+                return self._known.get(key) or await self._begin(key, constraint, tenant)
         except TimeoutError:
             raise _busy(f"The grammar waited {MAX_WAIT_S:g} s behind others to compile.") from None
         except OSError as error:
@@ -118,6 +122,19 @@ class Grammars:
             line.length -= 1
             if not line.length:
                 del self._lines[tenant]
+
+    def _begin(self, key: tuple[str, str, bytes], constraint: Constraint, tenant: str) -> Awaitable[_Outcome]:
+        """A compiler that has started cannot be called off, so the tenant's turn outlasts a caller who leaves."""
+
+        def on_done(outcome: asyncio.Future[_Outcome]) -> None:
+            del self._compiling[tenant]
+            if not (outcome.cancelled() or outcome.exception()):
+                self._remember(key, outcome.result())
+
+        work = self._threads.submit(self._compile, constraint)
+        self._compiling[tenant] = asyncio.wrap_future(work)
+        self._compiling[tenant].add_done_callback(on_done)
+        return asyncio.wrap_future(work)
 
     def _compile(self, constraint: Constraint) -> _Outcome:
         compiler = self._idle.get()

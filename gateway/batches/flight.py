@@ -7,12 +7,12 @@ from collections.abc import Coroutine
 from pathlib import Path
 
 from kvgate.gateway.batches.errors import StorageError
+from kvgate.gateway.batches.lane import Result
 from kvgate.gateway.batches.lines import read_body
 from kvgate.gateway.batches.objects import ROUTES, Answer, Line
 from kvgate.gateway.batches.storage import results
 from kvgate.gateway.batches.window import Seat
 from kvgate.gateway.batches.work import Work
-from kvgate.gateway.http.lane import Result
 from kvgate.policies.decisions import Reason
 
 MAX_STRIKES = 5

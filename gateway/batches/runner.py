@@ -10,6 +10,7 @@ from math import inf
 from typing import Any
 
 from kvgate.gateway.batches.errors import StorageError
+from kvgate.gateway.batches.lane import Lane
 from kvgate.gateway.batches.objects import Batch
 from kvgate.gateway.batches.stages import carry_out
 from kvgate.gateway.batches.storage import files, jobs
@@ -17,7 +18,6 @@ from kvgate.gateway.batches.storage.folder import Folder, Store
 from kvgate.gateway.batches.storage.room import Holder, room_for_bytes, stored_bytes
 from kvgate.gateway.batches.window import Window
 from kvgate.gateway.batches.work import Work, holder_of
-from kvgate.gateway.http.lane import Lane
 from kvgate.gateway.service import Gateway
 
 log = logging.getLogger(__name__)

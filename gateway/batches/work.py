@@ -4,11 +4,11 @@ import asyncio
 from dataclasses import dataclass, field
 
 from kvgate.gateway.batches.errors import BatchError
+from kvgate.gateway.batches.lane import Lane
 from kvgate.gateway.batches.objects import Batch
 from kvgate.gateway.batches.storage.folder import Folder
 from kvgate.gateway.batches.storage.room import Holder
 from kvgate.gateway.batches.window import Window
-from kvgate.gateway.http.lane import Lane
 from kvgate.gateway.policy import Policy
 from kvgate.gateway.service import Gateway
 from kvgate.policies.decisions import Reason, RefusedError

@@ -10,9 +10,8 @@ from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tools.delta import CallDelta
 from kvgate.engine.text.tools.stream import CallStream
 from kvgate.gateway.backends.upstream.wire.answer import Answer
-from kvgate.gateway.backends.upstream.wire.extras import TokenScore
-from kvgate.gateway.generation.scores import Cursor, Echo, ReplyScores
-from kvgate.gateway.openai.logprobs import Logprob, Row, Token, rows_of
+from kvgate.gateway.generation.scores import Echo, ReplyScores
+from kvgate.gateway.openai.logprobs import Logprob, Row, rows_of
 from kvgate.gateway.openai.reply import Said
 from kvgate.gateway.openai.request import Generation
 from kvgate.gateway.openai.source import Chat
@@ -28,7 +27,6 @@ class Choice(ABC):
         self.last_token_s: float | None = None
         self._request = request
         self._tokenizer = tokenizer
-        self._is_chat = isinstance(request.sources[0], Chat)
         self._may_call = request.may_call
         self._is_new = True
         self._pieces: list[str] = []
@@ -74,15 +72,12 @@ class Choice(ABC):
     def close(self) -> None:
         """It is over, for whatever reason. Safe to repeat."""
 
-    def _log(self, entries: Sequence[Logprob]) -> None:
-        assert self._rows is not None
-        self._rows += rows_of(entries, is_chat=self._is_chat)
-
 
 class EngineChoice(Choice):
     def __init__(self, ticket: Ticket, request: Generation, tokenizer: Tokenizer, echo: Echo | None, job: Job) -> None:
         super().__init__(ticket, request, tokenizer, echo)
         self.scores = None if self._rows is None else ReplyScores(tokenizer, job.prompt, len(echo.text) if echo else 0)
+        self._is_chat = isinstance(request.sources[0], Chat)
         self._stop_tokens = job.stop_tokens
         self._stream = TextStream(tokenizer, job.prompt, request.stop)
         self._parser = CallStream(tokenizer.call_format, request.tools) if request.tools and self._may_call else None
@@ -131,6 +126,10 @@ class EngineChoice(Choice):
         else:
             self._keep(*self._parser.push(text))
 
+    def _log(self, entries: Sequence[Logprob]) -> None:
+        assert self._rows is not None
+        self._rows += rows_of(entries, is_chat=self._is_chat)
+
     def _keep(self, text: str, calls: Sequence[CallDelta]) -> None:
         self._calls += calls
         if text:
@@ -143,7 +142,6 @@ class UpstreamChoice(Choice):
     ) -> None:
         super().__init__(ticket, request, tokenizer, echo)
         self._answer = answer
-        self._cursor = None if self._rows is None else Cursor()
 
     @property
     def prompt_tokens(self) -> int:
@@ -157,8 +155,8 @@ class UpstreamChoice(Choice):
         if text:
             self._pieces.append(text)
         self._calls += answer.take_calls()
-        if (cursor := self._cursor) is not None:
-            self._log([_entry(score, cursor.advance(score.utf8)) for score in answer.take_logprobs()])
+        if self._rows is not None and answer.scores is not None:
+            self._rows += answer.scores.take()
         if finish:
             self.finish_reason = answer.finish_reason
             self.close()
@@ -168,8 +166,3 @@ class UpstreamChoice(Choice):
         if self.tokens:
             self.tokens = max(1, self._answer.recount(self._tokenizer.count))
             self.ticket.generated_tokens, self.ticket.cached_tokens = self.tokens, self._answer.cached_tokens
-
-
-def _entry(score: TokenScore, offset: int) -> Logprob:
-    top = [(Token(text, utf8), logprob) for text, utf8, logprob in score.top]
-    return Logprob(Token(score.text, score.utf8), score.logprob, top, offset)

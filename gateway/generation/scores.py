@@ -7,25 +7,9 @@ from collections.abc import Sequence
 
 from kvgate.engine.scheduling.report import Score
 from kvgate.engine.text.tokenizer import Tokenizer
-from kvgate.gateway.openai.logprobs import Logprob, Row, Token, rows_of, token_of
+from kvgate.gateway.openai.logprobs import ENTRIES_AT_ONCE, Cursor, Logprob, Row, Token, rows_of, token_of
 
 _MAX_UNFINISHED_BYTES = 3  # of one UTF-8 character
-_ENTRIES_AT_ONCE = 512  # a few milliseconds of the event loop
-
-
-class Cursor:
-    """Counts a text's characters as its bytes come."""
-
-    def __init__(self, chars: int = 0, before: bytes = b"") -> None:
-        self.chars = chars
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._utf8.decode(before)
-
-    def advance(self, data: bytes) -> int:
-        """Returns where `data` starts."""
-        start = self.chars
-        self.chars += len(self._utf8.decode(data))
-        return start
 
 
 class ReplyScores:
@@ -76,7 +60,7 @@ class Echo:
             entry = _entry(self._tokenizer, token, score, cursor.advance(self._data[at:end]))
             rows += rows_of([entry], is_chat=False)
             at, written = end, written + 1 + len(entry.top)
-            if written >= _ENTRIES_AT_ONCE:
+            if written >= ENTRIES_AT_ONCE:
                 written = 0
                 await asyncio.sleep(0)
         self.rows = rows

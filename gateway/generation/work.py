@@ -29,6 +29,7 @@ class Work:
         self._policy = policy
         self._adapter_name = policy.rules.adapter(request.ask.model)
         self._guide: Guide | None = None
+        self._ids_fingerprint: str | None = None  # of the tokenizer whose ids the sampling fields hold
         self.prompts = tuple(
             RequestPrompt(
                 source,
@@ -63,7 +64,8 @@ class Work:
         """Call before `engine_job`. Raises RefusedError."""
         request = self.request
         if request.structure or request.tools:
-            self._guide = await grammars.prepare(request.structure, request.sources[0], self._caller.tenant)
+            styles = {reader.tokenizer.call_format for reader in self.readers.values()}
+            self._guide = await grammars.prepare(request.structure, request.sources[0], self._caller.tenant, styles)
 
     def prompt_of(self, ticket: Ticket) -> RequestPrompt:
         return self.prompts[ticket.index // self.request.ask.n]
@@ -126,7 +128,7 @@ class Work:
         return adapter.digest if (adapter := self._adapter(backend)) else self._adapter_name
 
     def _check(self, backend: str) -> None:
-        request, vocab_size = self.request, self.readers[backend].vocab_size
+        request = self.request
         if (upstream := self._policy.contract.backends[backend].upstream) is not None:
             asked = request.sources[0], request.sampling, request.structure
             stop_ids = tuple(request.stop_tokens)
@@ -135,8 +137,16 @@ class Work:
             if request.only_echoes:
                 raise invalid("max_tokens", f"must be at least 1 on backend `{backend}`, which is an upstream")
         for name, ids in (("logit_bias", dict(request.sampling.logit_bias)), ("stop_token_ids", request.stop_tokens)):
-            if ids and max(ids) >= vocab_size:
-                raise invalid(name, f"holds {max(ids)}, and the model's token ids are 0 to {vocab_size - 1}")
+            if ids:
+                self._check_ids(name, max(ids), backend)
+
+    def _check_ids(self, name: str, highest: int, backend: str) -> None:
+        reader = self.readers[backend]
+        self._ids_fingerprint = self._ids_fingerprint or reader.tokenizer.fingerprint
+        if reader.tokenizer.fingerprint != self._ids_fingerprint:
+            raise invalid(name, f"holds token ids, which mean other text to backend `{backend}`. Name the class")
+        if highest >= reader.vocab_size:
+            raise invalid(name, f"holds {highest}, and the model's token ids are 0 to {reader.vocab_size - 1}")
 
     def _check_logprobs(self, order: Order, top: int) -> None:
         request = self.request

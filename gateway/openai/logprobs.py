@@ -1,5 +1,6 @@
 """Log-probabilities as JSON, in the shape of each route."""
 
+import codecs
 import json
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 Row = tuple[str, ...]  # one token's part of each list in the JSON
 
+ENTRIES_AT_ONCE = 512  # they take a few milliseconds of the event loop to write
 _LEAST = -9999.0  # OpenAI's figure for a token that cannot come, since JSON has no infinity
 
 
@@ -20,6 +22,21 @@ class Logprob(NamedTuple):
     logprob: float | None  # None for a prompt's first token
     top: Sequence[tuple[Token, float]]  # likeliest first
     offset: int  # where it starts in the choice's text, in characters
+
+
+class Cursor:
+    """Counts a text's characters as its bytes come."""
+
+    def __init__(self, chars: int = 0, before: bytes = b"") -> None:
+        self.chars = chars
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._utf8.decode(before)
+
+    def advance(self, data: bytes) -> int:
+        """Returns where `data` starts."""
+        start = self.chars
+        self.chars += len(self._utf8.decode(data))
+        return start
 
 
 def token_of(data: bytes) -> Token:

@@ -50,9 +50,7 @@ def read_chat(body: Fields) -> Chat:
 
 def read_prompt(body: Fields) -> str | tuple[int, ...]:
     prompt = body.get("prompt")
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            raise body.invalid("prompt", "holds several prompts, which is not supported. Send a request for each")
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
         [prompt] = prompt
     if isinstance(prompt, str):
         _check_size(body, "prompt", [prompt])

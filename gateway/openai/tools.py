@@ -12,7 +12,6 @@ _NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 
 def read_tools(body: Fields) -> Tools | None:
-    parallel = "parallel_tool_calls" not in body or body.flag("parallel_tool_calls")
     if "tools" not in body and "tool_choice" not in body:
         return None
     definitions: dict[str, dict[str, Any]] = {}
@@ -31,7 +30,10 @@ def read_tools(body: Fields) -> Tools | None:
         raise body.invalid("tool_choice", "must be `auto`, `required`, `none` or an object that names a function")
     if choice == "required" and not definitions:
         raise body.invalid("tool_choice", "requires a call, so `tools` must list at least one tool")
-    return Tools(tuple(definitions.values()), choice, named, parallel) if definitions else None
+    if not definitions:
+        return None
+    parallel = "parallel_tool_calls" not in body or body.flag("parallel_tool_calls")
+    return Tools(tuple(definitions.values()), choice, named, parallel)
 
 
 def _function(tool: Fields) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from kvgate.engine.text.grammar.constraint import Constraint
+from kvgate.engine.text.tools.formats import HERMES
 from kvgate.gateway import grammars as module
 from kvgate.gateway.grammars import Grammars
 from kvgate.gateway.openai.structure import Structure
@@ -39,7 +40,7 @@ def kill_compilers():
 
 
 def prepare(grammars, regex, tenant="acme"):
-    return grammars.prepare(Structure("regex", Constraint("regex", regex), None), "prompt", tenant)
+    return grammars.prepare(Structure("regex", Constraint("regex", regex), None), "prompt", tenant, [HERMES])
 
 
 def compiles(grammars, regex, tenant="acme"):
@@ -77,5 +78,25 @@ def test_a_request_does_not_wait_for_ever_on_a_compiler_that_is_stuck(grammars, 
     asyncio.run(prepare(grammars, "warm"))
     compilers()[0].suspend()
     monkeypatch.setattr(module, "MAX_WAIT_S", 0.05)
-    with pytest.raises(RefusedError, match="waited"):
-        asyncio.run(prepare(grammars, "a"))
+
+    async def scenario():
+        with closing(grammars), pytest.raises(RefusedError, match="waited"):
+            await prepare(grammars, "a")
+
+    asyncio.run(scenario())
+
+
+def test_a_caller_who_leaves_in_mid_compile_frees_no_turn_and_wastes_no_work(grammars):
+    async def scenario():
+        await prepare(grammars, "warm")
+        [first] = compilers()
+        first.suspend()
+        for regex in ("a", "b"):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(prepare(grammars, regex), 0.1)
+            assert compilers() == [first]
+        first.resume()
+        await prepare(grammars, "c")
+
+    asyncio.run(scenario())
+    assert not compiles(grammars, "a")

@@ -24,15 +24,19 @@ _NOTES = {
     *("$schema", "$comment", "title", "description", "default", "example", "examples", "deprecated"),
     *("readOnly", "writeOnly", "contentEncoding", "contentMediaType", "discriminator", "nullable"),
 }
+# Unsupported, but these values rule nothing out. Zod writes the first for every record.
+_NEUTRAL: dict[str, tuple[object, ...]] = {"propertyNames": ({"type": "string"}, {}, True), "uniqueItems": (False,)}
 
 
 def enforceable(schema: object) -> dict[str, Any]:
-    """Raises GrammarError."""
+    """Changes `schema`. Raises GrammarError."""
     if not isinstance(schema, dict):
         raise GrammarError("A schema must be a JSON object.")
     for path, part in subschemas(schema):
-        for keyword, value in part.items():
-            if complaint := _complaint(keyword, value, part):
+        for keyword, value in list(part.items()):
+            if value in _NEUTRAL.get(keyword, ()):
+                del part[keyword]
+            elif complaint := _complaint(keyword, value, part):
                 raise GrammarError(f"The keyword `{keyword}` at {path} {complaint}.")
     # Under an older draft's name, llguidance skips the keywords that came later.
     return {key: value for key, value in schema.items() if key != "$schema"} | {"x-guidance": _OPTIONS}

@@ -37,6 +37,7 @@ SCHEMAS = [
     {"oneOf": [closed(kind={"const": "a"}), closed(kind={"const": "b"}, size={"type": "integer", "multipleOf": 7})]},
     {"$defs": {"n": closed(next={"type": "array", "items": {"$ref": "#/$defs/n"}})}, "$ref": "#/$defs/n"},
     {"$schema": "http://json-schema.org/draft-04/schema#", "const": 1},
+    closed(a={"type": "object", "propertyNames": {"type": "string"}}, b={"maxItems": 1, "uniqueItems": False}),
     closed(**{"not": INTEGER, "x-guidance": INTEGER}),
 ]
 

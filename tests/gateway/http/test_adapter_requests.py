@@ -5,8 +5,10 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
+from support.batches import QUICK, ended, lines, results, start, wait_for
+from support.gate import until
 from support.server import serving
-from support.upstream import fronting
+from support.upstream import backend, fronting
 
 PROMPT = "a prompt of several blocks " * 2
 WIDTH = 8
@@ -48,3 +50,19 @@ def test_an_upstream_is_asked_for_the_adapter_by_name_with_a_salt_of_its_own(tmp
         adapted, base = upstream.requests
         assert (adapted["model"], base["model"]) == ("legal", server.model)
         assert adapted["cache_salt"] != base["cache_salt"]
+
+
+def test_a_batch_line_that_waits_through_a_reload_is_judged_by_the_new_contract(tmp_path):
+    def tenants(adapters, per_minute):
+        return {"*": {"adapters": adapters, "quotas": {"requests_per_minute": per_minute}}}
+
+    keys = {"adapters": ["legal", "medical"]}
+    with fronting(tmp_path, keys=keys, tenants=tenants(["legal"], 2), limits=QUICK) as (server, upstream):
+        batch = start(server.openai, lines(3, model="legal"))
+        wait_for(server.openai, batch, lambda now: now.request_counts.completed == 1)
+        backends = {"main": backend(upstream, **keys)}
+        assert server.reload(backends=backends, tenants=tenants(["medical"], 1000))["outcome"] == "applied"
+        server.skip(60)
+        refused = results(server.openai, ended(server.openai, batch).error_file_id)
+        assert ([row["response"]["status_code"] for row in refused], len(upstream.requests)) == ([403, 403], 1)
+        assert len(until(lambda: len(found := server.records()) >= 3 and found)) == 3

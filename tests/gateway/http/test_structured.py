@@ -90,13 +90,17 @@ def test_a_call_is_one_only_if_the_choice_of_tools_allows_it(server):
         ({"tools": [CLOCK], "tool_choice": named("weather")}, "tool_choice"),
         ({"tools": [CLOCK], "tool_choice": ["auto"]}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"parallel_tool_calls": "no"}, "parallel_tool_calls"),
+        ({"tools": [CLOCK], "parallel_tool_calls": "no"}, "parallel_tool_calls"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_constraint_or_a_tool_that_cannot_be_honoured_is_refused_by_name(server, fields, param):
     reply = chat(server, **fields)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+
+
+def test_parallel_tool_calls_is_unused_without_tools(server):
+    assert chat(server, parallel_tool_calls=0, tools=[], max_tokens=1).status_code == 200
 
 
 def test_tools_need_a_chat(server):

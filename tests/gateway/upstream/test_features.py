@@ -1,13 +1,15 @@
 """Structured output, tools, penalties and log-probabilities through an upstream."""
 
+import asyncio
 import json
 
 import jsonschema
 import pytest
 
+from kvgate.gateway.openai import logprobs
 from support.llama import llama_server, write_gguf
-from support.server import serving, user
-from support.tokenizer import LLAMA_TEMPLATE, write_tokenizer
+from support.server import CHAT, serving, user
+from support.tokenizer import CHATML, LLAMA_TEMPLATE, write_tokenizer, write_trained_tokenizer
 from support.tools import CLOCK, PLACE, WEATHER, closed, named, schema_format, tool
 from support.upstream import DONE, backend, chunk, event, fronting, upstreams
 
@@ -184,3 +186,40 @@ def test_tools_are_refused_where_llama_server_says_that_its_template_drops_them(
     ):
         reply = ask(server, tools=[CLOCK])
         assert (reply.status_code, "`tools`" in reply.json()["error"]["message"]) == (400, True)
+
+
+def test_the_event_loop_has_turns_while_a_long_echo_is_written(tmp_path, monkeypatch):
+    count, rows_by_turn = 900, [0]
+    scores = {"tokens": ["a"] * count, "token_logprobs": [-1] * count}
+    scores["top_logprobs"] = [{str(rank): -rank for rank in range(20)}] * count
+    echo = event({"choices": [{"text": "a" * count, "logprobs": scores, "finish_reason": "length"}]})
+    write_row = logprobs._text_row
+
+    def spy(entry):
+        if not rows_by_turn[-1]:
+            asyncio.get_running_loop().call_soon(rows_by_turn.append, 0)
+        rows_by_turn[-1] += 1
+        return write_row(entry)
+
+    monkeypatch.setattr(logprobs, "_text_row", spy)
+    with fronting(tmp_path) as (server, upstream):
+        upstream.script.append([echo + DONE])
+        [choice] = ask(server, prompt="a" * count, echo=True, logprobs=20).json()["choices"]
+        assert (choice["text"], choice["logprobs"]["text_offset"]) == ("a" * count, list(range(count)))
+        assert max(rows_by_turn) < count / 10
+
+        upstream.script += [[echo.replace(b"-1]", b'"x"]') + DONE]] * 2  # the last score, on both tries
+        assert ask(server, prompt="a" * count, echo=True, logprobs=20).status_code == 503
+        upstream.script.clear()
+
+
+def test_token_ids_are_not_routed_to_a_backend_that_reads_them_as_other_tokens(tmp_path):
+    other = write_trained_tokenizer(tmp_path / "other", "byte_level", CHATML, ["<|im_start|>", "<|im_end|>"])
+    classes = {"chat": CHAT | {"queue_policy": "route", "route_to": ["spare"]}}
+    with upstreams(1) as [upstream]:
+        backends = {"main": {"engine": {"model": "m"}}, "spare": backend(upstream, tokenizer=str(other))}
+        with serving(tmp_path, backends=backends, traffic_classes=classes, sizes={"total_blocks": 4}) as server:
+            assert server.complete(max_tokens=100).headers["x-kvgate-backend"] == "spare"
+            for fields in ({"logit_bias": {"65": 5}}, {"stop_token_ids": [65]}):
+                assert server.complete(max_tokens=100, **fields).status_code == 400
+                assert server.complete(model="spare", **fields).status_code == 200

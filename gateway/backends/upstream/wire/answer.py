@@ -1,21 +1,22 @@
 """An upstream's event stream, read as it comes."""
 
+import asyncio
 import json
 from collections.abc import Callable
 from typing import Any
 
 from kvgate.engine.text.tools.delta import CallDelta
 from kvgate.gateway.backends.upstream.wire.expected import Expected
-from kvgate.gateway.backends.upstream.wire.extras import Calls, read_scores
-from kvgate.gateway.backends.upstream.wire.extras import TokenScore as TokenScore
 from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError, error_of_event
+from kvgate.gateway.backends.upstream.wire.scores import Scores
+from kvgate.gateway.backends.upstream.wire.tool_calls import Calls
 
 MAX_EVENT_BYTES = 1 << 20
 _MAX_COUNT = 2**31
 _parse_start = json.JSONDecoder().raw_decode  # half the time of json.loads, and it runs for every token
 _MAX_TOKEN_CHARS = 256
 _MAX_SCORE_BYTES = 2048  # of one token's, in JSON
-_SPARE_SCORES = 16  # the server's tokens for a prompt may not be quite ours
+_MISSHAPEN = (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError)
 _FINISHES = {
     **dict.fromkeys(("stop", "eos", "eos_token", "stop_sequence", "end_turn", "tool_calls"), "stop"),
     **dict.fromkeys(("length", "max_tokens"), "length"),
@@ -27,22 +28,21 @@ class Answer:
     """The same, at whatever bytes the stream is cut."""
 
     def __init__(self, max_tokens: int, echoed_tokens: int = 0) -> None:
-        self.top_logprobs: int | None = None  # None: no log-probabilities were asked for
+        self.scores: Scores | None = None  # if they were asked for
         self.expected: Expected | None = None
         self.tokens = 0  # by the server's last count, plus one for each chunk since
         self.prompt_tokens: int | None = None
         self.cached_tokens = 0
         self.finish_reason: str | None = None
         self.is_over = False
+        self.is_behind = False  # if so after `feed`, call `catch_up`
         self._max_tokens = max_tokens
         self._max_chunks = max_tokens + bool(echoed_tokens)
         self._max_event_bytes = MAX_EVENT_BYTES + echoed_tokens * _MAX_SCORE_BYTES
         self._chars_left = (max_tokens + echoed_tokens) * _MAX_TOKEN_CHARS
-        self._scores_left = max_tokens + echoed_tokens + _SPARE_SCORES
         self._echoes = bool(echoed_tokens)
         self._calls = Calls()
         self._deltas: list[CallDelta] = []
-        self._scores: list[TokenScore] = []
         self._whole_text: list[str] = []  # kept only if something is expected of it
         self._text = ""
         self._reasoning = ""
@@ -53,7 +53,7 @@ class Answer:
     def feed(self, data: bytes) -> None:
         """Raises UpstreamError."""
         *lines, self._unended = (self._unended + data).split(b"\n")
-        for line in lines:
+        for at, line in enumerate(lines):
             if self.is_over:
                 return
             if line.startswith(b"data:"):
@@ -63,8 +63,23 @@ class Answer:
             elif self._data and line in (b"", b"\r"):
                 event, self._data = self._data.strip(), b""
                 self._read(event)
+                if self.is_behind:
+                    self._unended = b"\n".join([*lines[at + 1 :], self._unended])
+                    return
         if len(self._unended) + len(self._data) > self._max_event_bytes:
             raise UpstreamError(Fault.BROKEN, f"it sent an event of more than {self._max_event_bytes} bytes")
+
+    async def catch_up(self) -> None:
+        """Reads the rest of a long list of scores, and what came after it, between turns of the event loop."""
+        assert self.scores is not None
+        while self.is_behind:
+            await asyncio.sleep(0)
+            try:
+                self.is_behind = self.scores.read_slice()
+            except _MISSHAPEN:
+                raise _not_a_chunk() from None
+            if not self.is_behind:
+                self.feed(b"")
 
     def end(self) -> None:
         """There is no more. Raises UpstreamError unless the server has said why it finished."""
@@ -79,10 +94,6 @@ class Answer:
 
     def take_calls(self) -> list[CallDelta]:
         taken, self._deltas = self._deltas, []
-        return taken
-
-    def take_logprobs(self) -> list[TokenScore]:
-        taken, self._scores = self._scores, []
         return taken
 
     def recount(self, count_tokens: Callable[[str], int]) -> int:
@@ -107,8 +118,8 @@ class Answer:
                     self._read_choice(choices[0])
                 if usage := chunk.get("usage"):
                     self._read_usage(usage)
-            except (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError):
-                raise UpstreamError(Fault.BROKEN, "it sent an event that is not a completion chunk") from None
+            except _MISSHAPEN:
+                raise _not_a_chunk() from None
 
     def _read_choice(self, choice: dict[str, Any]) -> None:
         delta = choice.get("delta") or {}
@@ -135,18 +146,13 @@ class Answer:
                 self.expected = None
             elif self.expected:
                 self._whole_text.append(text)
-        if self.top_logprobs is not None and (logprobs := choice.get("logprobs")):
-            self._read_scores(list(read_scores(logprobs, self.top_logprobs)))
+        if self.scores is not None and (logprobs := choice.get("logprobs")):
+            self.scores.receive(logprobs)
+            self.is_behind = self.scores.read_slice()
         if (reason := choice.get("finish_reason")) in _FINISHES:
             self._finish(_FINISHES[reason])
         elif reason:
             raise UpstreamError(Fault.BROKEN, "it gave the reply up", f"finish_reason is {reason!r}")
-
-    def _read_scores(self, scores: list[TokenScore]) -> None:
-        self._scores_left -= len(scores)
-        if self._scores_left < 0:
-            raise UpstreamError(Fault.BROKEN, "it sent more log-probabilities than max_tokens can hold")
-        self._scores += scores
 
     def _finish(self, reason: str) -> None:
         if reason == "stop" and self._calls.count:
@@ -163,6 +169,10 @@ class Answer:
         self.prompt_tokens = _count(usage.get("prompt_tokens")) or self.prompt_tokens
         details = usage.get("prompt_tokens_details") or {}
         self.cached_tokens = _count(details.get("cached_tokens")) or self.cached_tokens
+
+
+def _not_a_chunk() -> UpstreamError:
+    return UpstreamError(Fault.BROKEN, "it sent an event that is not a completion chunk")
 
 
 def _count(value: object) -> int:

@@ -11,6 +11,7 @@ from kvgate.gateway.backends.upstream.wire.answer import Answer
 from kvgate.gateway.backends.upstream.wire.dialects import Dialect
 from kvgate.gateway.backends.upstream.wire.expected import Expected
 from kvgate.gateway.backends.upstream.wire.features import logprob_fields, penalty_fields, structure_fields, tool_fields
+from kvgate.gateway.backends.upstream.wire.scores import Scores
 from kvgate.gateway.openai.source import Chat, Source
 from kvgate.gateway.openai.structure import Structure, offered_tools
 from kvgate.policies.decisions import Ruling
@@ -35,7 +36,9 @@ class Call(Job):
     echo: bool = False
 
     def __post_init__(self) -> None:
-        self.answer.top_logprobs = self.sampling.logprobs
+        if (top := self.sampling.logprobs) is not None:
+            tokens = self.max_tokens + self.echo * len(self.prompt)
+            self.answer.scores = Scores(top, tokens, is_chat=isinstance(self.source, Chat))
         tools = offered_tools(self.source)
         if (requires_call := tools is not None and tools.is_forced) or self.structure:
             self.answer.expected = Expected(self.structure, requires_call)

@@ -82,6 +82,8 @@ class Link:
                             raise
                         data = b""  # only the usage is lost
                     answer.feed(data) if data else answer.end()
+                    if answer.is_behind:
+                        await answer.catch_up()
                     on_news()
                 if not content.is_eof():  # a connection can be used again only if its reply is read to the end
                     with suppress(*_NETWORK_ERRORS):

@@ -1,8 +1,10 @@
-"""Runs requests that have no connection, in the batch lane, under the same rules, quotas and telemetry."""
+"""Runs a job's lines, which have no connection, in the batch lane, under the same rules, quotas and telemetry."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
+from kvgate.gateway.generation.output import Output
 from kvgate.gateway.http.intake import Intake
 from kvgate.gateway.http.passage import Passage, whole_of
 from kvgate.gateway.http.replies import Whole
@@ -24,6 +26,10 @@ class Result:
     backend: str | None  # None unless one was given the request
 
 
+class _ReloadedError(Exception):
+    """The contract that judged a line is no longer in force."""
+
+
 class Lane:
     """Make it once the gateway has started."""
 
@@ -37,7 +43,7 @@ class Lane:
     ) -> Result:
         """Raises nothing. Cancelling it gives everything back, and charges for the work done.
 
-        It may wait for its quotas through a reload, so `current_caller` gives the tenant's terms as they are now.
+        A reload during its wait for quotas has it judged again, on the terms that `current_caller` then gives.
         `on_admitted` is called when that wait is over.
         """
         passage = Passage(self._gateway, route, in_lane=True)
@@ -53,13 +59,10 @@ class Lane:
         self, passage: Passage, current_caller: Callable[[], Caller], content: bytes, on_admitted: Callable[[], None]
     ) -> Whole:
         try:
-            caller = current_caller()
-            passage.record.tenant = caller.tenant
-            self._gateway.check_open()
-            with self._intake.body() as body:
-                body.hold(content)
-                await passage.read(body, {}, caller)
-            output = await passage.admit(lambda _, tokens: self._quotas.reserve(current_caller, tokens))
+            output = None
+            while output is None:
+                with suppress(_ReloadedError):
+                    output = await self._admit(passage, current_caller(), content)
             on_admitted()
             await output.wait()
         except RefusedError as error:
@@ -67,3 +70,18 @@ class Lane:
         except Exception:
             return passage.failed()
         return whole_of(output)
+
+    async def _admit(self, passage: Passage, caller: Caller, content: bytes) -> Output:
+        policy = self._gateway.policy
+
+        def unchanged_caller() -> Caller:
+            if self._gateway.policy is not policy:
+                raise _ReloadedError
+            return caller
+
+        passage.record.tenant = caller.tenant
+        self._gateway.check_open()
+        with self._intake.body() as body:
+            body.hold(content)
+            await passage.read(body, {}, caller)
+        return await passage.admit(lambda _, tokens: self._quotas.reserve(unchanged_caller, tokens))

@@ -1,0 +1,67 @@
+"""The log-probabilities in an upstream's chunks, written for the reply. Reading a misshapen one raises."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError
+from kvgate.gateway.backends.upstream.wire.tool_calls import text_of
+from kvgate.gateway.openai.logprobs import ENTRIES_AT_ONCE, Cursor, Logprob, Row, Token, rows_of
+
+_SPARE_TOKENS = 16  # the server's tokens for a prompt may not be quite ours
+
+_Scored = tuple[Token, float | None, list[tuple[Token, float]]]
+
+
+class Scores:
+    """An echoed prompt's all come in one chunk, so they are read a slice at a time."""
+
+    def __init__(self, top: int, max_tokens: int, *, is_chat: bool) -> None:
+        self._top = top
+        self._tokens_left = max_tokens + _SPARE_TOKENS
+        self._is_chat = is_chat
+        self._cursor = Cursor()
+        self._unread: Iterator[_Scored] = iter(())
+        self._rows: list[Row] = []
+
+    def receive(self, logprobs: dict[str, Any]) -> None:
+        self._unread = _each_token(logprobs)
+
+    def read_slice(self) -> bool:
+        """Whether there may be more."""
+        entries = 0
+        for token, logprob, rivals in self._unread:
+            self._tokens_left -= 1
+            if self._tokens_left < 0:
+                raise UpstreamError(Fault.BROKEN, "it sent more log-probabilities than max_tokens can hold")
+            top = sorted(rivals, key=lambda rival: -rival[1])[: self._top]
+            entry = Logprob(token, logprob, top, self._cursor.advance(token.data or b""))
+            self._rows += rows_of([entry], is_chat=self._is_chat)
+            if (entries := entries + 1 + len(rivals)) >= ENTRIES_AT_ONCE:
+                return True
+        return False
+
+    def take(self) -> list[Row]:
+        taken, self._rows = self._rows, []
+        return taken
+
+
+def _each_token(logprobs: dict[str, Any]) -> Iterator[_Scored]:
+    """In a chat's form, which llama.cpp uses for completions too, or in the older one."""
+    for entry in logprobs.get("content") or ():
+        rivals = [(_token(r["token"], r.get("bytes")), _number(r["logprob"])) for r in entry.get("top_logprobs") or ()]
+        yield _token(entry["token"], entry.get("bytes")), _number(entry["logprob"]), rivals
+    for at, name in enumerate(logprobs.get("tokens") or ()):
+        others = logprobs["top_logprobs"][at] if logprobs.get("top_logprobs") else None
+        rivals = [(_token(other), _number(logprob)) for other, logprob in (others or {}).items()]
+        stated = logprobs["token_logprobs"][at]  # None for an echoed prompt's first token
+        yield _token(name), None if stated is None else _number(stated), rivals
+
+
+def _token(name: object, utf8: Any = None) -> Token:
+    text = text_of(name)
+    return Token(text, bytes(list(utf8)) if utf8 else text.encode(errors="replace"))
+
+
+def _number(logprob: Any) -> float:
+    return float(logprob) if logprob is not None and math.isfinite(logprob) else -math.inf
