@@ -13,13 +13,17 @@ from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import Plan, QueuingRunner, Runner, Sampled, SupplyingRunner
 from kvgate.engine.scheduling.report import Report
 from kvgate.engine.scheduling.scheduler import Scheduler
+from kvgate.engine.scheduling.tiers.scheduler import TieredScheduler
+from kvgate.engine.scheduling.tiers.seam import TieredRunner
 from kvgate.engine.speculation.speculator import Speculating, Speculator
 
 _UNCALIBRATED = StepCosts(0.0, 0.0, 0.0, 0.0, 0.0)  # enough for jobs with no budgets: chunks fill the step
 
 # An arrival cannot join a step that is already queued. Behind a long step that wait costs more than planning saves.
 _LONGEST_OVERLAPPED_STEP_S = 0.05
-_SUPPLY_POLL_S = 0.005  # the longest that an engine with nothing to run, and jobs awaiting supplies, ignores arrivals
+_SUPPLY_POLL_S = (
+    0.005  # the longest that an engine that only awaits supplies or transfers ignores arrivals
+)
 
 
 class _Step(NamedTuple):
@@ -28,6 +32,7 @@ class _Step(NamedTuple):
     results: Callable[[], Sequence[Sampled]]  # waits for them
     guesses: int
     guessing_s: float
+    has_restored: bool  # then its time says little about its work
     overrun_s: float = 0.0  # how long queueing it went on after the step before should have ended
 
 
@@ -40,7 +45,8 @@ class EngineCore:
         self._queue = self._runner.queue if isinstance(self._runner, QueuingRunner) else None
         self._supply = self._runner.supply if isinstance(self._runner, SupplyingRunner) else None
         self._clock = clock
-        self._scheduler = Scheduler(runner.capacity)
+        tiers = self._runner.tiers if isinstance(self._runner, TieredRunner) else None
+        self._scheduler = TieredScheduler(runner.capacity, tiers) if tiers else Scheduler(runner.capacity)
         self._fit: CostFit | None = None
         self._speculator: Speculator | None = None
         self._queued: _Step | None = None
@@ -87,7 +93,7 @@ class EngineCore:
         if not (step.plan or progress) and (awaited := self._scheduler.awaited):
             wait(awaited, _SUPPLY_POLL_S, FIRST_COMPLETED)
             self._busy_since_s = None
-        if step.plan and self._fit:
+        if step.plan and self._fit and not step.has_restored:
             # A prefill's many launches can outlast the step before it, and are no part of that step's cost.
             moved_s = step.overrun_s - (self._queued.overrun_s if self._queued else 0.0)
             self._fit.observe(step.work, step_s - step.guessing_s + moved_s)
@@ -101,6 +107,7 @@ class EngineCore:
             costs=self.costs,
             guessed=step.guesses,
             confirmed=sum([len(news.tokens[1:]) for news in progress]) if step.guesses else 0,
+            tier_events=self._scheduler.take_tier_events(),
         )
 
     def _begin(self, start_s: float) -> _Step:
@@ -111,7 +118,7 @@ class EngineCore:
         results: Callable[[], Sequence[Sampled]] = list
         if plan:
             results = self._queue(plan) if self._queue else partial(self._runner.run, plan)
-        return _Step(plan, work_of(plan), results, guesses, guessing_s)
+        return _Step(plan, work_of(plan), results, guesses, guessing_s, self._scheduler.has_restored)
 
     def _begin_after(self, running: _Step, started_s: float) -> _Step | None:
         """A guess needs the token before it, so steps overlap only while the speculator rests."""

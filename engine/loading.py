@@ -34,6 +34,7 @@ from kvgate.engine.scheduling.plan import Runner
 from kvgate.engine.speculation.speculator import Speculating
 from kvgate.engine.steering.grammars import Grammars
 from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.tiers.opening import open_tiers
 
 OLDEST_FP8_GPU = (8, 9)
 
@@ -74,6 +75,8 @@ def load_runner(options: EngineOptions) -> Runner:
     target = new_runner(main.config, main.decoder, weights_id=main.weights_id, adapters=adapters, grammars=grammars)
     draft = [new_runner(model.config, model.decoder, weights_id=model.weights_id) for model in drafts]
     target.capacity = replace(target.capacity, kv_bytes_per_token=kv_bytes_per_token)
+    if options.tiers:
+        target.tiers, target.capacity = open_tiers(options.tiers, main.decoder, target.capacity, main.folder)
     return Speculating(target, options.ngram_speculation, *draft) if options.ngram_speculation or draft else target
 
 

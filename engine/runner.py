@@ -13,6 +13,7 @@ from kvgate.engine.sampler import warm_up
 from kvgate.engine.scheduling.extras import Supplies
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, Sampled, blocks_for
+from kvgate.engine.scheduling.tiers.seam import Tiers
 from kvgate.engine.steering.draw import draw
 from kvgate.engine.steering.grammars import Grammars
 from kvgate.engine.steering.logits import Steering
@@ -20,6 +21,8 @@ from kvgate.engine.steering.logits import Steering
 
 class DecoderRunner:
     """A `Runner` over any decoder. It allocates the decoder's pool."""
+
+    tiers: Tiers | None = None
 
     def __init__(
         self,

@@ -16,6 +16,11 @@ def is_sized(load: Load) -> bool:
     return load.total_blocks * BLOCK_TOKENS < UNLIMITED_TOKENS
 
 
+def host_blocks(load: Load) -> dict[str, int]:
+    held, cached = load.host_held_blocks, load.host_cached_blocks
+    return {"held": held, "cached": cached, "free": load.host_blocks - held - cached}
+
+
 @dataclass(frozen=True, slots=True)
 class ReplicaState:
     up: bool

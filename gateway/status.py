@@ -6,7 +6,7 @@ from typing import Any
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.report import Load
-from kvgate.gateway.backend_state import UNLIMITED_TOKENS, BackendState, ReplicaState, is_sized
+from kvgate.gateway.backend_state import UNLIMITED_TOKENS, BackendState, ReplicaState, host_blocks, is_sized
 from kvgate.gateway.backends.embedded import EmbeddedEngine
 from kvgate.gateway.backends.engines import Engines
 from kvgate.gateway.backends.upstream.watch import Watch
@@ -49,7 +49,8 @@ async def status_of(gateway: Gateway, batches: Runner) -> dict[str, Any]:
 
 def _of_server(gateway: Gateway, name: str, state: BackendState | None) -> dict[str, Any]:
     if engines := gateway.fleet.engines.get(name):
-        replicas = [_of_engine(each, state and state.replicas.get(each.replica)) for each in engines.replicas]
+        states = state.replicas if state else {}
+        replicas = [_of_engine(each, states.get(each.replica)) for each in engines.replicas]
         return _of_process(engines) | ({"replicas": replicas} if len(replicas) > 1 else {})
     pool = gateway.fleet.upstreams.get(name)
     if pool is None or state is None:
@@ -105,9 +106,14 @@ def _of_load(state: BackendState | ReplicaState | None, admission: int = 0, byte
             "block_tokens": BLOCK_TOKENS,
             "bytes_per_token": bytes_per_token,
             "pressure_percent": pressure_percent,
+            "host": _of_host_tier(load) if load.host_blocks else None,
         },
-        "queues": {"admission": admission, "prefill": load.prefill, "decode": load.decode},
+        "queues": {"admission": admission, "prefill": load.prefill, "decode": load.decode, "swapped": load.swapped},
     }
+
+
+def _of_host_tier(load: Load) -> dict[str, int]:
+    return {"total_blocks": load.host_blocks} | {f"{kind}_blocks": count for kind, count in host_blocks(load).items()}
 
 
 def _of_state(state: BackendState | None) -> dict[str, Any]:

@@ -13,6 +13,28 @@ class Finish(StrEnum):
     ERROR = "error"
 
 
+class TierMove(StrEnum):
+    """Counted in blocks."""
+
+    SAVED = "saved"  # from the device to the host
+    RESTORED = "restored"
+    SENT = "sent"  # from the host to the shared tier
+    FETCHED = "fetched"
+    DROPPED = "dropped"  # computed, and never sent
+
+
+class TierFault(StrEnum):
+    """Of the shared tier, counted in transfers or waits."""
+
+    UNREACHABLE = "unreachable"
+    SLOW = "slow"
+    CORRUPT = "corrupt"
+    REFUSED = "refused"
+
+
+TierEvent = TierMove | TierFault
+
+
 @dataclass(frozen=True, slots=True)
 class Score:
     """Natural logarithms of the model's own probabilities, before any temperature, penalty, bias or grammar."""
@@ -48,6 +70,10 @@ class Load:
     prefill: int
     decode: int
     last_job_id: int  # the job submitted last of those that these figures include
+    swapped: int = 0  # preempted jobs whose KV waits in the host tier; they are not in `prefill`
+    host_blocks: int = 0
+    host_held_blocks: int = 0  # by swapped jobs, and by transfers of the shared tier
+    host_cached_blocks: int = 0
 
     @classmethod
     def empty(cls, total_blocks: int) -> "Load":
@@ -64,3 +90,4 @@ class Report:
     costs: StepCosts
     guessed: int = 0  # tokens that speculation put into the step
     confirmed: int = 0  # those of them that became part of a reply
+    tier_events: Mapping[TierEvent, int] | None = None  # None: the engine has no tier

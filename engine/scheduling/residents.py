@@ -3,16 +3,16 @@
 from collections.abc import Callable, Collection, Container, Iterable
 
 from kvgate.engine.scheduling.adapters import AdapterTurns
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Plan, blocks_for
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, blocks_for
 from kvgate.engine.scheduling.pool import BlockPool
 from kvgate.engine.scheduling.sequence import SequenceState
 
 
 class Residents:
-    def __init__(self, pool: BlockPool, limit: int, slots: int, on_preempt: Callable[[SequenceState], None]) -> None:
+    def __init__(self, pool: BlockPool, capacity: Capacity, on_preempt: Callable[[SequenceState], None]) -> None:
         self._pool = pool
-        self.limit = limit
-        self._adapters = AdapterTurns(slots)
+        self.limit = min(capacity.step_sequences, capacity.step_tokens)  # all must be able to decode in one step
+        self._adapters = AdapterTurns(capacity.adapter_slots)
         self._on_preempt = on_preempt
         self.by_id: dict[int, SequenceState] = {}
         self.plan: Plan = ()  # the one being made, whose sequences cannot be preempted
@@ -75,19 +75,9 @@ class Residents:
 
     def start(self, sequence: SequenceState) -> bool:
         """Give it blocks for its whole history, or none."""
-        if not self.make_room(sequence):
-            return False
-        hits = self._pool.lookup(sequence.reusable_keys())
-        self._pool.share(hits, sequence.background)
-        sequence.blocks = hits + self._pool.allocate(sequence.blocks_to_start() - len(hits), sequence.background)
-        sequence.planned = sequence.computed = len(hits) * BLOCK_TOKENS
-        sequence.published_blocks = len(hits)
-        if not sequence.preemptions:
-            sequence.cached_tokens = sequence.computed
-        self.by_id[sequence.id] = sequence
-        if sequence.adapter:
-            self._adapters.join(sequence, sequence.adapter)
-        return True
+        if fits := self.make_room(sequence):
+            self._seat(sequence)
+        return fits
 
     def grow(self, sequence: SequenceState) -> bool:
         """Give it one more block. False if it has been preempted, or is itself the one worth least."""
@@ -118,6 +108,18 @@ class Residents:
         self.by_id.pop(sequence.id, None)
         if sequence.adapter:
             self._adapters.leave(sequence, sequence.adapter)
+
+    def _seat(self, sequence: SequenceState) -> None:
+        hits = self._pool.lookup(sequence.reusable_keys())
+        self._pool.share(hits, sequence.background)
+        sequence.blocks = hits + self._pool.allocate(sequence.blocks_to_start() - len(hits), sequence.background)
+        sequence.planned = sequence.computed = len(hits) * BLOCK_TOKENS
+        sequence.published_blocks = len(hits)
+        if not sequence.preemptions:
+            sequence.cached_tokens = sequence.computed
+        self.by_id[sequence.id] = sequence
+        if sequence.adapter:
+            self._adapters.join(sequence, sequence.adapter)
 
     def _preemptible(self, sequences: Collection[SequenceState]) -> list[SequenceState]:
         planned = {chunk.job_id for chunk in self.plan} if sequences else ()

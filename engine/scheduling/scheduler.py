@@ -10,7 +10,7 @@ order in which they were made. That order is what lets a block be freed while a 
 
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from operator import attrgetter
 from typing import Any
@@ -22,7 +22,7 @@ from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.openings import Guesser, find_openings
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, Sampled
 from kvgate.engine.scheduling.pool import BlockPool
-from kvgate.engine.scheduling.report import Load, Progress
+from kvgate.engine.scheduling.report import Load, Progress, TierEvent
 from kvgate.engine.scheduling.residents import Residents
 from kvgate.engine.scheduling.sequence import SequenceState
 
@@ -36,10 +36,9 @@ class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.pool = BlockPool(capacity.total_blocks)
         self.preemptions = 0
+        self.has_restored = False  # whether the last plan brought blocks back from a tier
         self._capacity = capacity
-        # Every resident must be able to decode in the same step.
-        most_residents = min(capacity.step_sequences, capacity.step_tokens)
-        self._residents = Residents(self.pool, most_residents, capacity.adapter_slots, self._requeue)
+        self._residents = Residents(self.pool, capacity, self._requeue)
         self._sequences: dict[int, SequenceState] = {}
         self._unsupplied: dict[SequenceState, Supplies] = {}  # in no queue yet
         self._prefilling: list[SequenceState] = []  # in prefill order; new and preempted ones hold no blocks
@@ -154,6 +153,9 @@ class Scheduler:
             decode=len(self._decoding),
             last_job_id=self._last_job_id,
         )
+
+    def take_tier_events(self) -> Mapping[TierEvent, int] | None:
+        return None
 
     def audit(self) -> None:
         self.pool.audit(sequence.blocks for sequence in self._sequences.values())

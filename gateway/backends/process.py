@@ -131,7 +131,7 @@ class EngineProcess(asyncio.Protocol):
 
     def _note_progress(self, report: Report) -> None:
         load = report.load
-        if not (load.prefill or load.decode or load.last_job_id < self._last_job_id):
+        if not (load.prefill or load.decode or load.swapped or load.last_job_id < self._last_job_id):
             self.waiting_since_s = None
         elif report.progress:
             self.waiting_since_s = self._clock()

@@ -62,7 +62,8 @@ function classCard([name, { budget, recent }]) {
 // What the tiles show: each queue over all backends, and the fullest pool.
 function loadOf(status) {
   const backends = Object.values(status.backends);
-  const queues = Object.keys(QUEUES).map((queue) => [queue, sum(backends.map((each) => each.queues[queue]))]);
+  const names = [...Object.keys(QUEUES), "swapped"];
+  const queues = names.map((queue) => [queue, sum(backends.map((each) => each.queues[queue]))]);
   return { ...Object.fromEntries(queues), kv: Math.max(0, ...backends.map((each) => each.kv.pressure_percent)) };
 }
 
@@ -80,8 +81,10 @@ function tiles(status, history) {
     );
   };
   const guard = status.contract.kv_guard_percent;
+  const canSwap = Object.values(status.backends).some(({ kv }) => kv.host);
   return [
     ...Object.entries(QUEUES).map(([queue, [title, caption]]) => tile(queue, title, count(load[queue]), caption, 4)),
+    ...(canSwap ? [tile("swapped", "Swapped", count(load.swapped), "paused in host memory", 4)] : []),
     tile("kv", "KV pressure", `${Math.round(load.kv)}%`, guard === null ? "no guard" : `guard at ${guard}%`, 100),
   ];
 }
@@ -93,11 +96,12 @@ function backendRow(name, className, { model, state, last_failure, queues, kv })
   const room = isSized ? `${count(kv.free_blocks)} free` : "size unknown";
   const blocks = `${count(kv.held_blocks)} held, ${count(kv.cached_blocks)} cached, ${room}`;
   const pool = isSized ? bar([["info", kv.held_blocks], ["cached", kv.cached_blocks]], kv.total_blocks) : null;
+  const host = kv.host && `host: ${count(kv.host.held_blocks)} held, ${count(kv.host.cached_blocks)} cached`;
   return [
     el("td", className, name, note ? el("div", "quiet", note) : null),
     pill(isUp ? "good" : state === "loading" ? "warn" : "bad", state),
-    Object.keys(QUEUES).map((queue) => count(queues[queue])).join(" / "),
-    el("div", "", pool, quiet(blocks)),
+    [...Object.keys(QUEUES), ...(host ? ["swapped"] : [])].map((queue) => count(queues[queue])).join(" / "),
+    el("div", "", pool, quiet(blocks), host ? el("div", "quiet", host) : null),
   ];
 }
 

@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry.metrics import Observation
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
-from kvgate.gateway.backend_state import BackendState, is_sized
+from kvgate.gateway.backend_state import BackendState, host_blocks, is_sized
 from kvgate.policies.contract.model import BackendSpec
 
 UTILIZATION_WINDOW_S = 10.0
@@ -22,10 +22,11 @@ GAUGES = {
     "kvgate.replica.requests": ("{request}", "Sequences in prefill or decode on this replica of an engine"),
     "kvgate.replica.kv.pressure": ("{ratio}", "KV pressure of this replica of an engine"),
     "kvgate.store.up": ("", "0 while Redis is away and state.on_outage applies"),
-    "kvgate.queue.requests": ("{request}", "Requests in the admission, prefill and decode queues"),
+    "kvgate.queue.requests": ("{request}", "Requests in the admission, prefill, decode and swapped queues"),
     "kvgate.batch_lane.requests": ("{request}", "Requests waiting or running in the batch lane"),
     "kvgate.kv.pressure": ("{ratio}", "Share of the pool held by, or promised to, admitted requests"),
     "kvgate.kv.blocks": ("{block}", "Blocks that are held, cached or free"),
+    "kvgate.kv.host.blocks": ("{block}", "Blocks of the host tier that are held, cached or free"),
     "kvgate.kv.per_active_token": ("By", "Bytes of held blocks for each token of a running sequence"),
     "kvgate.kv.empty_slots": ("{slot}", "Token slots of held blocks that hold no token"),
     "kvgate.prefix.hit_rate": ("{ratio}", "Share of prompt tokens that the prefix cache supplied, since start"),
@@ -97,13 +98,17 @@ def _of_backend(state: BackendState | None, activity: Activity, now_s: float) ->
     yield "kvgate.backend.replicas", sum(each.up and not each.retired for each in state.replicas.values()), {}
     yield "kvgate.demand.replicas", state.demand_replicas, {}
     load = state.load
-    for queue, length in (("admission", state.admission), ("prefill", load.prefill), ("decode", load.decode)):
+    queues = {"admission": state.admission, "prefill": load.prefill, "decode": load.decode, "swapped": load.swapped}
+    for queue, length in queues.items():
         yield "kvgate.queue.requests", length, {"kvgate.queue": queue}
     yield "kvgate.batch_lane.requests", state.batch_lane, {}
     yield "kvgate.kv.pressure", state.pressure_percent / 100, {}
     for kind, blocks in (("held", load.held_blocks), ("cached", load.cached_blocks), ("free", load.free_blocks)):
         if kind != "free" or is_sized(load):
             yield "kvgate.kv.blocks", blocks, {"kvgate.state": kind}
+    if load.host_blocks:
+        for kind, blocks in host_blocks(load).items():
+            yield "kvgate.kv.host.blocks", blocks, {"kvgate.state": kind}
     held_bytes = load.held_blocks * BLOCK_TOKENS * state.capacity.kv_bytes_per_token
     yield "kvgate.kv.per_active_token", _ratio(held_bytes, load.active_tokens), {}
     yield "kvgate.kv.empty_slots", load.empty_slots, {}

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from kvgate.engine.scheduling.report import Report
+from kvgate.engine.scheduling.report import Report, TierEvent, TierFault, TierMove
 from kvgate.gateway.backend_state import BackendState
 from kvgate.gateway.telemetry.export import exports, resource_for
 from kvgate.gateway.telemetry.facts import backend_of, facts_of, queue_s
@@ -66,10 +66,12 @@ class Telemetry:
             raise
         self._spans = Spans(resource) if exports_spans else None
         # A counter that is born at 1 shows no increase, so an alert would miss the first event.
-        for backend in contract.backends:
+        for backend, spec in contract.backends.items():
             metrics = self._metrics
             for counter in (metrics.preemptions, metrics.restarts, metrics.leaks, metrics.guessed, metrics.accepted):
                 counter.add(0, {"kvgate.backend": backend})
+            if spec.engine.host_tokens:
+                self._count_tier_events(backend, dict.fromkeys([*TierMove, *TierFault], 0))
         for outcome in ("applied", "rejected"):
             self._metrics.reloads.add(0, {"kvgate.outcome": outcome})
         self._keep_gauges_fresh()
@@ -111,6 +113,8 @@ class Telemetry:
             self._metrics.accepted.add(report.confirmed, {"kvgate.backend": backend})
         if report.preemptions:
             self._metrics.preemptions.add(report.preemptions, {"kvgate.backend": backend})
+        if report.tier_events:
+            self._count_tier_events(backend, report.tier_events)
         self._keep_gauges_fresh()
 
     def count_restart(self, backend: str) -> None:
@@ -167,6 +171,13 @@ class Telemetry:
             closer.join(max(0.0, deadline_s - time.monotonic()))
         if any(closer.is_alive() for closer in closers):
             _log.warning("The collector did not answer in %g s, so the last spans or metrics are lost.", CLOSE_WAIT_S)
+
+    def _count_tier_events(self, backend: str, events: Mapping[TierEvent, int]) -> None:
+        for event, count in events.items():
+            if isinstance(event, TierMove):
+                self._metrics.tier_moves.add(count, {"kvgate.backend": backend, "kvgate.move": event.value})
+            else:
+                self._metrics.tier_faults.add(count, {"kvgate.backend": backend, "kvgate.cause": event.value})
 
     def _measure(self, record: Record, tenant: str | None, outcome: Outcome, ended_s: float) -> None:
         metrics, ticket = self._metrics, record.ticket

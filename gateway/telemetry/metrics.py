@@ -90,6 +90,8 @@ class Metrics:
         self.decisions = counter("kvgate.decisions", "{decision}", "Decisions by reason")
         self.tokens = counter("kvgate.tokens", "{token}", "Prompt, cached and generated tokens")
         self.preemptions = counter("kvgate.preemptions", "{preemption}", "Sequences that had to give up their blocks")
+        self.tier_moves = counter("kvgate.kv.tier.moves", "{block}", "Blocks moved between the device and the tiers")
+        self.tier_faults = counter("kvgate.kv.tier.faults", "{fault}", "Faults of the shared tier, by cause")
         self.guessed = counter("kvgate.speculation.guessed", "{token}", "Guessed tokens that a step checked")
         self.accepted = counter("kvgate.speculation.accepted", "{token}", "Guessed tokens that were right")
         self.busy = counter("kvgate.device.busy", "s", "Time spent inside engine steps")

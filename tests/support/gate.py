@@ -9,8 +9,10 @@ from pathlib import Path
 from kvgate.engine import worker
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.core import EngineCore
+from kvgate.engine.scheduling.tiers.seam import Tiers
 from kvgate.engine.speculation.speculator import Speculating
 from support.runner import FakeRunner
+from support.tiers import FakeMemory
 
 PATIENCE_S = 60
 STEP_S, TOKEN_S = 0.002, 0.0001  # by the engine's clock
@@ -41,9 +43,12 @@ class Gate:
             time.sleep(0.005)
         if (self.folder / "broken").exists():
             raise ModelError("The weights are damaged.")
+        sizes = dict(self.sizes)
+        host_blocks = sizes.pop("host_blocks", 0)
         runner = _GatedRunner(
-            self.folder, FakeRunner(**self.sizes, control=self.folder), (self.folder / "retrained").exists()
+            self.folder, FakeRunner(**sizes, control=self.folder), (self.folder / "retrained").exists()
         )
+        runner.tiers = Tiers(FakeMemory(runner.inner, host_blocks)) if host_blocks else None
         worker.EngineCore = partial(EngineCore, clock=lambda: runner.now_s)  # in the engine's process alone
         return Speculating(runner, ngram=True) if (self.folder / "speculate").exists() else runner
 

@@ -70,7 +70,7 @@ class FakeRunner:
     vocab_size: int = 258
     control: Path | None = None
     adapter_slots: int = 8
-    _slots: dict = field(default_factory=dict)
+    kv: dict = field(default_factory=dict)  # by block and offset
     _last_sampled: dict = field(default_factory=dict)
 
     @property
@@ -107,7 +107,7 @@ class FakeRunner:
 
         state, history = 1, []
         for position in range(chunk.start):
-            token, stored = self._slots[slot(position)]
+            token, stored = self.kv[slot(position)]
             state = _link(state, token)
             assert stored == state, f"job {chunk.job_id} read a wrong or stale block at position {position}"
             history.append(token)
@@ -115,7 +115,7 @@ class FakeRunner:
         sampled = []
         for row, token in enumerate([*tokens, *chunk.guesses]):
             state = _link(state, token)
-            self._slots[slot(chunk.start + row)] = token, state
+            self.kv[slot(chunk.start + row)] = token, state
             history.append(token)
             if chunk.sampling and row >= len(tokens) - 1:
                 sampled.append(_sample(history, state, chunk.sampling))

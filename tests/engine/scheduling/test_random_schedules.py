@@ -9,10 +9,13 @@ import pytest
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.job import Adapter, Job, Sampling, Urgency
 from kvgate.engine.scheduling.plan import PENDING, Chunk
-from kvgate.engine.scheduling.report import Finish
+from kvgate.engine.scheduling.report import Finish, TierFault, TierMove
 from kvgate.engine.scheduling.scheduler import Scheduler
 from kvgate.engine.scheduling.sequence import MAX_PREEMPTIONS
+from kvgate.engine.scheduling.tiers.scheduler import TieredScheduler
+from kvgate.engine.scheduling.tiers.seam import Tiers
 from support.runner import FakeRunner, expected_output, expected_score
+from support.tiers import FakeMemory, FakeStore, blocks_of
 
 COSTS = StepCosts(0.01, 0.002, 1e-6, 0.002, 1e-6, error=0.05)
 ARRIVAL_STEPS = 150
@@ -43,12 +46,32 @@ def guess_at_random(rng, openings):
         rows -= count
 
 
-def run_schedule(seed):
+def random_tiers(rng, runner):
+    memory = FakeMemory(runner, slots=rng.choice([1, 4, 12, 60]), block_s=rng.choice([0, 0, 0.03]))
+    return rng.choice(
+        [Tiers(memory), Tiers(memory, keeps_prefixes=False), *[Tiers(memory, store=FakeStore(memory))] * 2]
+    )
+
+
+def work_at_random(rng, store):
+    """Transfers end late and out of order, some fail, and the store loses blocks."""
+    while store.pending and rng.random() < 0.6:
+        store.finish(rng.randrange(len(store.pending)), fails=rng.random() < 0.1)
+    if store.values and rng.random() < 0.02:
+        del store.values[rng.choice(list(store.values))]
+
+
+def run_schedule(seed, has_tiers):
     rng = random.Random(seed)
     runner = FakeRunner(total_blocks=rng.randint(10, 24), step_tokens=rng.choice([3, 17, 64]), step_sequences=8)
     runner.adapter_slots = rng.randint(1, 3)
-    scheduler = Scheduler(runner.capacity)
+    tiers = random_tiers(rng, runner) if has_tiers else None
+    scheduler = TieredScheduler(runner.capacity, tiers) if tiers else Scheduler(runner.capacity)
     stems = [[rng.randrange(90) for _ in range(64)] for _ in range(3)]
+    if tiers and tiers.store:  # another instance has seen them
+        for stem in stems:
+            for scope in (b"a", b"b"):
+                tiers.store.values |= blocks_of(scope, stem)
     plans_ahead, guesser = rng.choice([(0, None), (0, partial(guess_at_random, rng)), (1, None)])
     jobs, outputs, live, in_flight, seen = {}, {}, set(), deque(), Counter()
     preemptions = Counter()
@@ -61,17 +84,22 @@ def run_schedule(seed):
             jobs[step], outputs[step] = random_job(rng, step, stems, now_s), []
             live.add(step)
             scheduler.submit(jobs[step])
-        in_flight.append(scheduler.plan(now_s, COSTS, guesser))
-        assert plans_ahead or in_flight[-1] or not live, "a step advanced nothing"
+        plan = scheduler.plan(now_s, COSTS, guesser)
+        in_flight.append((plan, runner.run(plan)))  # a device runs plans and copies in the order of their making
+        assert plans_ahead or plan or not live or scheduler.awaited, "a step advanced nothing"
+        if tiers:
+            seen.update(scheduler.take_tier_events(), swapped=scheduler.load().swapped > 0)
+            if tiers.store:
+                work_at_random(rng, tiers.store)
         if step < ARRIVAL_STEPS and jobs and rng.random() < 0.05:
             victim = rng.choice(list(jobs))
             seen["cancels"] += victim in live
             live.discard(victim)
             scheduler.cancel(victim)
         if len(in_flight) > plans_ahead:
-            plan = in_flight.popleft()
+            plan, results = in_flight.popleft()
             seen["pending"] += any(chunk.tokens is PENDING for chunk in plan)
-            for progress in scheduler.commit(plan, runner.run(plan), now_s):
+            for progress in scheduler.commit(plan, results, now_s):
                 job = jobs[progress.job_id]
                 if not progress.blocks:
                     preemptions[job.id] += 1
@@ -96,19 +124,23 @@ def run_schedule(seed):
     load = scheduler.load()
     assert not live
     assert (load.held_blocks, load.claimed_blocks, load.prefill, load.decode) == (0, 0, 0, 0)
+    assert (load.swapped, load.host_held_blocks) == (0, 0)
     assert load.free_blocks + load.cached_blocks == load.total_blocks
     return seen + Counter(preemptions=scheduler.preemptions)
 
 
-def test_random_arrivals_cancels_preemptions_and_guesses_keep_every_block_and_token():
+@pytest.mark.parametrize("has_tiers", [False, True])
+def test_random_arrivals_cancels_preemptions_and_guesses_keep_every_block_and_token(has_tiers):
     seen = Counter()
-    for seed in range(120):
+    for seed in range(70 if has_tiers else 120):
         try:
-            seen += run_schedule(seed)
+            seen += run_schedule(seed, has_tiers)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
     assert min(seen["cancels"], seen["hits"], seen["preemptions"], seen["pending"], seen["confirmed"]) > 100, seen
+    if has_tiers:
+        assert min(seen[event] for event in ("swapped", *TierMove, TierFault.SLOW, TierFault.UNREACHABLE)) > 50, seen
 
 
 def test_the_fake_runner_notices_a_stale_block():

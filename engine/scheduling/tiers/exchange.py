@@ -1,0 +1,140 @@
+"""What is on its way to or from the shared tier, and who waits for it. All of it passes through host slots."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from kvgate.costs.step import StepCosts
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+from kvgate.engine.scheduling.report import TierEvent, TierFault, TierMove
+from kvgate.engine.scheduling.tiers.host import HostTier
+from kvgate.engine.scheduling.tiers.seam import Moved, SharedStore
+
+WAIT_SHARE = 0.5  # of the time that computing the blocks would take
+SHORTEST_WAIT_S = 0.01  # a job that may not wait even this long does not ask
+BACKLOG_SHARE = 0.5  # of the host tier
+
+
+@dataclass(slots=True, eq=False)
+class _Transfer:
+    keys: Sequence[bytes]
+    slots: Sequence[int]
+    future: Future[Moved]
+    is_late: bool = False
+
+
+@dataclass(slots=True)
+class _Wait:
+    until_s: float
+    fetches: set[_Transfer] | None = None  # None until the host tier has room for its own
+
+
+class Exchange:
+    def __init__(self, store: SharedStore, host: HostTier, events: Counter[TierEvent]) -> None:
+        self._store = store
+        self._host = host
+        self._events = events
+        self._unsent_keys: list[bytes] = []
+        self._unsent_slots: list[int] = []
+        self._sends: list[_Transfer] = []
+        self._fetches: set[_Transfer] = set()
+        self._fetch_by_key: dict[bytes, _Transfer] = {}
+        self._waits: dict[int, _Wait | None] = {}  # by job; None once it is over, since a job asks only once
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unsent_keys or self._sends or self._fetches)
+
+    @property
+    def futures(self) -> list[Future[Moved]]:
+        return [transfer.future for transfer in (*self._sends, *self._fetches)]
+
+    def held_slots(self) -> Iterator[Sequence[int]]:
+        yield self._unsent_slots
+        yield from (transfer.slots for transfer in (*self._sends, *self._fetches))
+
+    def offer(self, blocks: Sequence[int], keys: Sequence[bytes]) -> None:
+        """Send newly computed blocks, as far as the backlog has room."""
+        count, pool = 0, self._host.pool
+        if self._store.takes_blocks:
+            backlog = len(self._unsent_slots) + sum(len(send.slots) for send in self._sends)
+            count = min(len(blocks), pool.available, max(1, int(pool.total * BACKLOG_SHARE)) - backlog)
+        self._unsent_keys += keys[:count]
+        self._unsent_slots += self._host.hold(blocks[:count], keys[:count])
+        self._events[TierMove.DROPPED] += len(blocks) - count
+
+    def withdraw(self, keys: Sequence[bytes]) -> None:
+        self.flush()
+        self._store.delete(keys)
+
+    def flush(self) -> None:
+        if keys := self._unsent_keys:
+            slots, self._unsent_keys, self._unsent_slots = self._unsent_slots, [], []
+            self._host.flush()
+            self._sends.append(_Transfer(keys, slots, self._store.send(keys, slots)))
+
+    def collect(self) -> None:
+        """Take in the transfers that have ended. What came too late for its job is kept for the next."""
+        while self._sends and self._sends[0].future.done():
+            send = self._sends.pop(0)
+            self._events[TierMove.DROPPED] += len(send.keys) - send.future.result().blocks
+            self._close(send, TierMove.SENT)
+        for fetch in [each for each in self._fetches if each.future.done()]:
+            self._fetches.remove(fetch)
+            for key in fetch.keys:
+                del self._fetch_by_key[key]
+            count = fetch.future.result().blocks
+            self._host.pool.publish(fetch.slots[:count], fetch.keys[:count])
+            self._close(fetch, TierMove.FETCHED)
+
+    def has_answered(self, job_id: int) -> bool:
+        return job_id in self._waits and self._waits[job_id] is None
+
+    def keeps_waiting(self, job_id: int, keys: Sequence[bytes], first: int, now_s: float, costs: StepCosts) -> bool:
+        """Whether a job that could start now, with its blocks before `first` on the device, had better not."""
+        wait = self._waits.get(job_id)
+        if wait is None or wait.fetches is None:
+            self._host.release(on_host := self._host.borrow(keys[first:]))  # so that they are evicted last
+            wait = self._ask(wait, keys, first + len(on_host), now_s, costs)
+        if wait and wait.fetches is not None:
+            wait.fetches &= self._fetches
+            if wait.fetches and now_s >= wait.until_s:
+                self._events[TierFault.SLOW] += 1
+                for fetch in wait.fetches:
+                    fetch.is_late = True
+        goes_on = wait is not None and wait.fetches != set() and now_s < wait.until_s
+        self._waits[job_id] = wait if goes_on else None
+        return goes_on
+
+    def leave(self, job_id: int) -> None:
+        self._waits.pop(job_id, None)
+
+    def _ask(
+        self, wait: _Wait | None, keys: Sequence[bytes], first: int, now_s: float, costs: StepCosts
+    ) -> _Wait | None:
+        host = self._host
+        missing = keys[first : host.pool.total + first]
+        wait_s = WAIT_SHARE * costs.of_prefill(first * BLOCK_TOKENS, len(missing) * BLOCK_TOKENS)
+        if wait_s < SHORTEST_WAIT_S or any(fetch.is_late for fetch in self._fetches):
+            return None
+        if wait is None and not self._store.may_deliver(len(missing), wait_s):
+            return None
+        wait = wait or _Wait(now_s + wait_s)
+        wanted = [key for key in missing if key not in self._fetch_by_key and not host.has(key)]
+        if len(wanted) > host.pool.available and self._fetches:
+            return wait
+        if wanted := wanted[: host.pool.available]:
+            slots = host.reserve(len(wanted))
+            host.flush()
+            self._fetches.add(fetch := _Transfer(wanted, slots, self._store.fetch(wanted, slots)))
+            self._fetch_by_key.update(dict.fromkeys(wanted, fetch))
+        wait.fetches = {self._fetch_by_key[key] for key in missing if key in self._fetch_by_key}
+        return wait
+
+    def _close(self, transfer: _Transfer, move: TierMove) -> None:
+        self._host.release(transfer.slots)
+        blocks, fault = transfer.future.result()
+        self._events[move] += blocks
+        if fault:
+            self._events[fault] += 1

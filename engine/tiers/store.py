@@ -1,0 +1,170 @@
+"""The shared tier: a Redis or Valkey, reached only from threads of its own."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from math import inf
+
+from redis import Redis
+from redis.backoff import NoBackoff
+from redis.exceptions import ResponseError
+from redis.retry import Retry
+
+from kvgate.engine.checkpoint import ModelError
+from kvgate.engine.scheduling.report import TierFault
+from kvgate.engine.scheduling.tiers.seam import Moved
+from kvgate.engine.tiers.format import SEAL_BYTES, BlockFormat
+from kvgate.engine.tiers.memory import HostBlocks
+
+TIMEOUT_S = 2.0  # of silence on a connection
+RETRY_S = 1.0
+_READERS = 4  # so that a miss does not wait behind a long hit
+_BATCH_BYTES = 2**22
+_READ_BYTES = 2**18
+_QUIET_S = 60.0  # between two log lines about the same trouble
+_RECENT_WEIGHT = 0.25
+_FORGIVENESS = 0.9  # a store that is passed over as too slow is not measured, so its record has to fade
+
+_log = logging.getLogger(__name__)
+
+_Views = Callable[[], list[memoryview]]
+
+
+class RedisStore:
+    """A `SharedStore`. A failure opens its breaker, and a probe that no job waits for closes it."""
+
+    def __init__(self, url: str, lifetime_s: int, identity: str, memory: HostBlocks) -> None:
+        try:
+            self._redis = Redis.from_url(
+                url,
+                socket_timeout=TIMEOUT_S,
+                socket_connect_timeout=TIMEOUT_S,
+                socket_read_size=_READ_BYTES,
+                retry=Retry(NoBackoff(), 0),
+            )
+        except ValueError:  # its message may quote the password
+            raise ModelError("The shared KV tier's URL is not a redis://, rediss:// or unix:// URL.") from None
+        self._lifetime_s = lifetime_s
+        self._format = BlockFormat(identity)
+        self._memory = memory
+        self._batch = max(1, _BATCH_BYTES // memory.block_bytes)
+        self._readers = ThreadPoolExecutor(_READERS, "kvgate-tier-read")
+        self._writer = ThreadPoolExecutor(1, "kvgate-tier-write")
+        self._breaker = threading.Lock()  # held while the store is down
+        self._closed = threading.Event()
+        self._refused_until_s = -inf
+        self._logged_s: dict[TierFault, float] = {}
+        self._first_s = self._block_s = 0.0  # what recent fetches took for their first block, and for each other
+        self._writer.submit(self._attempt, self._probe)  # so that a wrong URL is logged at once
+
+    @property
+    def takes_blocks(self) -> bool:
+        return not self._breaker.locked() and time.monotonic() >= self._refused_until_s
+
+    def may_deliver(self, blocks: int, within_s: float) -> bool:
+        if self._first_s + (blocks - 1) * self._block_s > within_s:
+            self._first_s *= _FORGIVENESS
+            self._block_s *= _FORGIVENESS
+            return False
+        return not self._breaker.locked()
+
+    def fetch(self, keys: Sequence[bytes], slots: Sequence[int]) -> Future[Moved]:
+        return self._readers.submit(self._attempt, partial(self._read, keys, self._memory.lend(slots)))
+
+    def send(self, keys: Sequence[bytes], slots: Sequence[int]) -> Future[Moved]:
+        return self._writer.submit(self._attempt, partial(self._write, keys, self._memory.lend(slots)))
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        self._writer.submit(self._attempt, partial(self._unlink, keys))
+
+    def close(self) -> None:
+        self._closed.set()
+        self._readers.shutdown()
+        self._writer.shutdown()
+        self._redis.close()
+
+    def _attempt(self, transfer: Callable[[], Moved]) -> Moved:
+        if self._breaker.locked():
+            return Moved(0)
+        try:
+            return transfer()
+        except Exception as error:  # an option in the URL can make the client raise anything
+            if self._breaker.acquire(blocking=False):
+                # Only the kind: the client's messages quote the URL's host, user or path.
+                _log.warning("The shared KV tier cannot be used, so prompts are computed: %s", type(error).__name__)
+                threading.Thread(target=self._recover, name="kvgate-tier-probe", daemon=True).start()
+            return Moved(0, TierFault.UNREACHABLE)
+
+    def _recover(self) -> None:
+        while not self._closed.wait(RETRY_S):
+            try:
+                self._probe()
+            except Exception:
+                continue
+            _log.warning("The shared KV tier is back.")
+            self._breaker.release()
+            return
+
+    def _probe(self) -> Moved:
+        self._redis.getrange(self._format.name(b""), 0, 0)  # not PING, which a user who may not read could pass
+        return Moved(0)
+
+    def _read(self, keys: Sequence[bytes], views: _Views) -> Moved:
+        blocks = views()
+        started_s = time.monotonic()
+        moved = self._read_into(keys[:1], blocks[:1])  # alone, since most prompts are new
+        first_s = time.monotonic()
+        self._first_s += _RECENT_WEIGHT * (first_s - started_s - self._first_s)
+        if not moved.blocks:
+            return moved
+        rest = self._read_into(keys[1:], blocks[1:])
+        if rest.blocks >= self._batch:
+            self._block_s += _RECENT_WEIGHT * ((time.monotonic() - first_s) / rest.blocks - self._block_s)
+        return Moved(1 + rest.blocks, rest.fault)
+
+    def _read_into(self, keys: Sequence[bytes], blocks: Sequence[memoryview]) -> Moved:
+        for count, (key, block, value) in enumerate(zip(keys, blocks, self._values(keys), strict=True)):
+            if value == b"":
+                return Moved(count)
+            if value is None or not self._format.unseal(key, value, block):
+                self._log_seldom(TierFault.CORRUPT, "The shared KV tier holds a damaged block, so it is computed.")
+                return Moved(count, TierFault.CORRUPT)
+        return Moved(len(keys))
+
+    def _values(self, keys: Sequence[bytes]) -> Iterator[bytes | None]:
+        """Empty for one that is missing, and None for one that is not a string."""
+        for first in range(0, len(keys), self._batch):
+            pipeline = self._redis.pipeline(transaction=False)
+            for name in map(self._format.name, keys[first : first + self._batch]):
+                pipeline.getrange(name, 0, SEAL_BYTES + self._memory.block_bytes)  # at most a byte too many
+                pipeline.expire(name, self._lifetime_s)
+            for value in pipeline.execute(raise_on_error=False)[::2]:
+                if isinstance(value, Exception) and "WRONGTYPE" not in str(value):
+                    raise value
+                yield value if isinstance(value, bytes) else None
+
+    def _write(self, keys: Sequence[bytes], views: _Views) -> Moved:
+        blocks = views()
+        for first in range(0, len(keys), self._batch):
+            pipeline, batch = self._redis.pipeline(transaction=False), slice(first, first + self._batch)
+            for key, block in zip(keys[batch], blocks[batch], strict=True):
+                pipeline.set(self._format.name(key), self._format.seal(key, block), ex=self._lifetime_s)
+            try:
+                pipeline.execute()
+            except ResponseError as error:  # it is full or read-only, and can still be read
+                self._refused_until_s = time.monotonic() + RETRY_S
+                self._log_seldom(TierFault.REFUSED, f"The shared KV tier refuses new blocks: {type(error).__name__}")
+                return Moved(first, TierFault.REFUSED)
+        return Moved(len(keys))
+
+    def _unlink(self, keys: Sequence[bytes]) -> Moved:
+        self._redis.unlink(*map(self._format.name, keys))
+        return Moved(len(keys))
+
+    def _log_seldom(self, fault: TierFault, message: str) -> None:
+        if (now_s := time.monotonic()) >= self._logged_s.get(fault, -inf) + _QUIET_S:
+            self._logged_s[fault] = now_s
+            _log.warning(message)

@@ -1,0 +1,106 @@
+"""The host tier under real decoders."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kvgate.costs.step import StepCosts
+from kvgate.engine.checkpoint import ModelError
+from kvgate.engine.core import EngineCore
+from kvgate.engine.gpu.overlap import OverlappingRunner
+from kvgate.engine.loading import load_model, load_runner
+from kvgate.engine.options import EngineOptions
+from kvgate.engine.scheduling.job import Job, Sampling, Urgency
+from kvgate.engine.scheduling.tiers.seam import Tiers
+from kvgate.engine.tiers import memory
+from kvgate.engine.tiers.options import TierOptions
+from support.checkpoints import write_checkpoint
+from support.decoders import load, run_jobs
+from support.no_waits import never_waiting
+from support.scheduling import prompt
+
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+DEVICES = ["cpu", pytest.param("cuda", marks=ON_GPU)]
+DEAR_PREFILL = StepCosts(0.0, 1.0, 0.0, 0.0, 0.0)
+JOB = Job(0, prompt(70), 30, Sampling(temperature=1, seed=3, logprobs=0), urgency=Urgency(rank=1))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiers"), "qwen3")
+
+
+def interrupted(core):
+    """JOB's tokens and the tiers' events, when another job takes the whole pool in mid-reply."""
+    tokens, events, is_interrupted = [], Counter(), False
+    core.submit(JOB)
+    while core.busy:
+        if not is_interrupted:
+            core.costs = DEAR_PREFILL if len(tokens) >= 3 else core.costs
+            if is_interrupted := len(tokens) >= 3:
+                core.submit(Job(1, prompt(120, salt=1), 3))
+        report = core.step()
+        core.audit()
+        events.update(report.tier_events, swapped=report.load.swapped)
+        tokens += [token for news in report.progress if news.job_id == 0 for token in news.tokens]
+    return tokens, events
+
+
+@pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_swapped_reply_equals_an_undisturbed_one(folder, device, kv_dtype):
+    runner = load_runner(EngineOptions(str(folder), device, 128, kv_dtype=kv_dtype, tiers=TierOptions(256)))
+    tokens, events = interrupted(EngineCore(runner))
+    assert tokens == run_jobs(EngineCore(runner), [JOB]).tokens[0]
+    assert events["swapped"]
+    assert events["saved"] == events["restored"] == 5
+
+
+def test_it_does_with_a_plan_in_flight(folder):
+    config, decoder = load("reference", folder)
+    runner = OverlappingRunner(config, decoder, 8)
+    runner.tiers = Tiers(memory.HostBlocks(decoder, 8, slots=16))
+    tokens, events = interrupted(EngineCore(runner))
+    assert (tokens, events["restored"]) == (run_jobs(EngineCore(runner), [JOB]).tokens[0], 5)
+
+
+def test_it_does_with_a_draft_model(folder):
+    options = EngineOptions(str(folder), "cpu", 128, tiers=TierOptions(256))
+    core = EngineCore(load_runner(replace(options, draft_model=str(folder), ngram_speculation=True)))
+    core.calibrate()
+    tokens, events = interrupted(core)
+    assert (tokens, events["restored"]) == (run_jobs(EngineCore(load_runner(options)), [JOB]).tokens[0], 5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_copies_keep_their_order_across_batches_and_segments_and_never_wait(folder, device, monkeypatch):
+    decoder = load_model(EngineOptions(str(folder), device)).decoder
+    decoder.allocate(16)
+    block_bytes = 16 * decoder.kv_bytes_per_token
+    monkeypatch.setattr(memory, "_SEGMENT_BYTES", 5 * block_bytes)
+    monkeypatch.setitem(memory._BATCH_BYTES, device, 3 * block_bytes)
+    host = memory.HostBlocks(decoder, 16, slots=12)
+    data = torch.randint(256, (8, block_bytes), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    blocks, slots, others = [3, 0, 7, 1, 6, 2, 5, 4], [11, 4, 5, 0, 9, 10, 2, 7], list(range(8, 16))
+    decoder.write_blocks(blocks, on_device := data.to(device))
+    zeros = torch.zeros_like(on_device)
+    if device == "cuda":
+        torch.cuda._sleep(10**8)  # the copies queue behind it, as behind a step
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with never_waiting():
+            host.save(blocks, slots)
+            decoder.write_blocks(blocks, zeros)
+            host.restore(slots, others)
+    finally:
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+    assert [bytes(view) for view in host.lend(slots)()] == [row.numpy().tobytes() for row in data]
+    assert torch.equal(decoder.read_blocks(others).cpu(), data)
+
+
+def test_a_host_tier_that_does_not_fit_is_refused_with_the_size_that_would(folder):
+    with pytest.raises(ModelError, match=r"host tier of 1099511627776 tokens needs .* enough for \d+ tokens"):
+        load_runner(EngineOptions(str(folder), "cpu", 128, tiers=TierOptions(2**40)))

@@ -1,0 +1,177 @@
+"""Engines with real decoders that share a real Redis."""
+
+import os
+import shutil
+import signal
+from collections import Counter
+from dataclasses import replace
+from itertools import count
+
+import pytest
+
+from kvgate.costs.step import StepCosts
+from kvgate.engine.checkpoint import ModelError
+from kvgate.engine.core import EngineCore
+from kvgate.engine.kernels.cpu import target
+from kvgate.engine.loading import load_runner
+from kvgate.engine.options import EngineOptions
+from kvgate.engine.scheduling.job import Job, Sampling
+from kvgate.engine.tiers import store
+from kvgate.engine.tiers.options import TierOptions
+from support.checkpoints import write_checkpoint
+from support.gate import until
+from support.programs import redis_server
+from support.scheduling import prompt
+
+PROMPT = prompt(100)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("shared"))
+
+
+@pytest.fixture
+def redis(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "RETRY_S", 0.02)
+    with redis_server(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def start(folder, redis):
+    started = []
+
+    def start(model=folder, url=redis.url, **choices):
+        tiers = TierOptions(1024, shared_url=url, shared_lifetime_s=600)
+        started.append(Instance(EngineOptions(str(model), "cpu", 512, tiers=tiers, **choices)))
+        return started[-1]
+
+    yield start
+    for instance in started:
+        instance.store.close()
+
+
+class Instance:
+    """By its costs a prefill takes minutes, so a job waits for any answer."""
+
+    def __init__(self, options):
+        runner = load_runner(options)
+        self.core, self.store = EngineCore(runner), runner.tiers.store
+        self.core.costs = StepCosts(0.0, 1.0, 0.0, 0.0, 0.0)
+        self.events = Counter()
+        self._ids = count()
+
+    def answer(self, tokens=PROMPT, scope=b"a", **fields):
+        """The cached tokens, and the reply with its scores."""
+        self.core.submit(Job(next(self._ids), tokens, 6, Sampling(logprobs=0), cache_scope=scope, **fields))
+        reply = []
+        while self.core.busy:
+            report = self.core.step()
+            self.core.audit()
+            self.events.update(report.tier_events)
+            for news in report.progress:
+                cached_tokens = news.cached_tokens
+                reply += [*news.prompt_scores, *zip(news.tokens, news.scores, strict=True)]
+        assert report.load.held_blocks == report.load.host_held_blocks == 0
+        return cached_tokens, reply
+
+
+def test_a_copy_of_the_weights_elsewhere_hits_and_gives_the_same_scores(start, redis, folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    os.utime(copy / "model.safetensors", (0, 0))
+    first, second = start(), start(copy)
+    assert first.core.capacity.weights_id == second.core.capacity.weights_id
+    cached, reply = first.answer()
+    assert (cached, redis.client.dbsize()) == (0, 6)
+    for name in redis.client.scan_iter():
+        assert redis.client.ttl(name) > 500
+        redis.client.expire(name, 100)
+    assert second.answer() == (96, reply)
+    assert min(map(redis.client.ttl, redis.client.keys())) > 500
+
+
+def test_nothing_hits_across_scopes_weights_or_layouts(start, tmp_path, monkeypatch):
+    first = start(kv_dtype="float16")
+    first.answer()
+    assert start(kv_dtype="float16").answer(scope=b"b")[0] == 0
+    retrained = write_checkpoint(tmp_path / "retrained", seed=1)
+    others = [start(kv_dtype="bfloat16"), start(kv_dtype="float16", quantization="int8")]
+    for other in (*others, start(retrained, kv_dtype="float16")):
+        assert other.core.capacity.weights_id != first.core.capacity.weights_id
+        assert other.answer()[0] == 0
+    assert start(kv_dtype="float16").answer()[0] == 96
+    monkeypatch.setattr(target, "TILE_COLUMNS", 2 * target.TILE_COLUMNS)
+    assert start(kv_dtype="float16").answer()[0] == 0
+
+
+def test_a_job_that_scores_its_prompt_computes_all_of_it(start):
+    expected = start().answer(scores_prompt=True)
+    assert start().answer(scores_prompt=True) == expected
+    assert start().answer()[0] == 96
+
+
+DAMAGE = {
+    "overwritten": lambda client, name, other: client.setrange(name, 5000, "damage"),
+    "truncated": lambda client, name, other: client.eval(
+        "redis.call('set', KEYS[1], redis.call('getrange', KEYS[1], 0, -2))", 1, name
+    ),
+    "lengthened": lambda client, name, other: client.append(name, "x"),
+    "another block's": lambda client, name, other: client.copy(other, name, replace=True),
+    "not a string": lambda client, name, other: (client.delete(name), client.rpush(name, "x")),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_block_is_computed_and_replaced(start, redis, caplog, damage):
+    first = start()
+    first.answer(PROMPT[:33])
+    before = set(redis.client.keys())
+    first.answer(PROMPT[:49])
+    [third] = set(redis.client.keys()) - before
+    reply = first.answer()[1]
+    damage(redis.client, third, before.pop())
+    second = start()
+    assert second.answer() == (32, reply)
+    assert (second.events["corrupt"], caplog.text.count("damaged block")) == (1, 1)
+    assert start().answer() == (96, reply)
+
+
+@pytest.mark.parametrize("outage", ["stopped", "killed"])
+def test_an_outage_costs_a_recompute_and_one_log_line_and_ends_by_itself(start, redis, caplog, monkeypatch, outage):
+    first = start()
+    reply = first.answer()[1]
+    monkeypatch.setattr(store, "TIMEOUT_S", 0.5)
+    second = start()
+    redis.process.send_signal(signal.SIGSTOP) if outage == "stopped" else redis.kill()
+    assert second.answer() == (0, reply)
+    second.answer(prompt(100, salt=1))
+    assert second.events["unreachable"] <= 1
+    assert (second.events["dropped"], caplog.text.count("cannot be used")) == (12, 1)
+
+    redis.process.send_signal(signal.SIGCONT) if outage == "stopped" else redis.start()
+    until(lambda: second.store.takes_blocks, "the breaker to close")
+    reply = second.answer(prompt(100, salt=2))[1]
+    assert first.answer(prompt(100, salt=2)) == (96, reply)
+    assert caplog.text.count("is back") == 1
+
+
+def test_a_full_redis_is_still_read(start, redis, caplog):
+    reply = start().answer()[1]
+    redis.client.config_set("maxmemory", 1)
+    second = start()
+    second.answer(prompt(100, salt=1))
+    assert second.answer() == (96, reply)
+    assert (second.events["refused"], second.events["dropped"], caplog.text.count("refuses new blocks")) == (1, 6, 1)
+
+
+def test_the_url_shows_nowhere(start, redis, caplog):
+    url = redis.url.replace("//", "//marker:marker@")
+    instance = start(url=url)
+    assert instance.answer()[0] == 0
+    assert "AuthenticationError" in caplog.text
+    with pytest.raises(ModelError, match="not a redis://") as refusal:
+        start(url=url.replace("redis:", "marker:"))
+    shown = caplog.text + str(refusal.value) + repr(replace(TierOptions(16), shared_url=url))
+    assert "marker" not in shown
+    assert "127.0.0.1" not in shown
