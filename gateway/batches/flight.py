@@ -103,7 +103,8 @@ class Flight:
                     successes = self._successes
                     if strikes == MAX_STRIKES:
                         return result
-                    if is_engine and strikes > 1 and not gateway.dispatcher.states()[result.backend].up:
+                    replicas = gateway.dispatcher.states()[result.backend].replicas.values()
+                    if is_engine and strikes > 1 and not all(replica.up for replica in replicas):
                         least_s = 2 * gateway.limits.restart_stable_s  # or it could use up the engine's restarts
                 pause = min(2 * pause, _LONGEST_PAUSE_AFTER_FAILURE if result.backend else _LONGEST_PAUSE)
             await asyncio.sleep(max(least_s, work.tick_s * pause / 2) * random.uniform(0.75, 1.25))

@@ -54,10 +54,10 @@ def build_router(gateway: Gateway) -> Router:
         return await tokenize(gateway, intake, read_headers(scope), receive)
 
     async def health(scope: Scope, receive: Receive) -> Whole:
-        return json_reply({"state": gateway.state}, 503 if gateway.state == "failed" else 200)
+        return json_reply(gateway.health(), 503 if gateway.state == "failed" else 200)
 
     async def ready(scope: Scope, receive: Receive) -> Whole:
-        return json_reply({"state": gateway.state}, 200 if gateway.state == "ready" else 503)
+        return json_reply(gateway.health(), 200 if gateway.state == "ready" else 503)
 
     async def metrics(scope: Scope, receive: Receive) -> Whole:
         operators.check(scope, (METRICS_KEY, ADMIN_KEY))
