@@ -4,12 +4,12 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from threading import Thread
 
 from kvgate.costs.step import StepCosts
 from kvgate.engine.channel import RunnerFactory
 from kvgate.engine.checkpoint import ModelError, find_checkpoint
+from kvgate.engine.cores import usable_cores
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.engine.scheduling.report import Report
@@ -55,8 +55,9 @@ def model_loader(spec: BackendSpec, replica: int = 0) -> RunnerFactory:
         expert_parallel=engine.expert_parallel,
         replica=replica,
         replicas=engine.replicas,
+        tiers=_tiers(spec),
     )
-    return ModelLoader(replace(options, tiers=tiers) if (tiers := _tiers(spec)) else options)
+    return ModelLoader(options)
 
 
 def _tiers(spec: BackendSpec) -> TierOptions | None:
@@ -108,7 +109,10 @@ class Fleet:
 
     async def load(self, engine: EmbeddedEngine) -> None:
         """Raises StartError."""
-        model = self._specs[engine.name].engine.model
+        spec = self._specs[engine.name]
+        model = spec.engine.model
+        if "cpu" in (spec.engine.device, *(other.device for other in engine.siblings)):  # `auto` shows only once loaded
+            _require_cores(spec)
         log.info("loading %s as %s; a first start also downloads it and compiles kernels", model, engine.label)
         try:
             if engine.name not in self._tokenizers:
@@ -172,6 +176,16 @@ class Fleet:
 
     def backend_down(self, name: str, cause: str, replica: str = "") -> None:
         self._dispatcher.backend_down(name, cause, replica)
+
+
+def _require_cores(spec: BackendSpec) -> None:
+    """Replicas that share a core only slow each other down. The engine's own process counts the GPUs."""
+    if (replicas := spec.engine.replicas) > (cores := usable_cores()):
+        counts = {1: "1", 2: "1 or 2"}.get(cores, f"a number from 1 to {cores}")
+        raise StartError(
+            f"{spec.path}.replicas is {replicas}, but on a CPU each needs a core of its own, "
+            f"and this process may use {cores}. Write {counts}."
+        )
 
 
 async def _load_tokenizer(model: str) -> Tokenizer:

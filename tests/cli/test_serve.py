@@ -45,6 +45,16 @@ def refusal(folder, *arguments):
         return status, command.stderr
 
 
+def test_more_replicas_than_cores_are_refused_before_any_loads(tmp_path, monkeypatch):
+    monkeypatch.setenv("_KVGATE_CORES", "1")
+    contract = write_contract(tmp_path / "c.yaml", backends={"main": {"engine": {"device": "cpu", "replicas": 2}}})
+    status, said = refusal(tmp_path, str(contract))
+    assert status == 1
+    assert "backends.main.engine.replicas is 2" in said
+    assert "may use 1. Write 1." in said
+    assert "loading" not in said
+
+
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_every_process_drains_and_exits_cleanly(tmp_path, stop):
     gate = Gate(tmp_path)
