@@ -1,7 +1,9 @@
 """From options to a runner: find the files, load the weights, and size the pool from the memory that is left."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -13,7 +15,7 @@ from kvgate.engine.model.adapters.slots import AdapterSlots
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.devices import STEP_LIMITS, load_decoder, require_kernels_for
-from kvgate.engine.model.families import read_config
+from kvgate.engine.model.families import needs_transformers, read_config
 from kvgate.engine.model.memory import (
     Room,
     free_bytes,
@@ -23,7 +25,7 @@ from kvgate.engine.model.memory import (
     step_bytes,
 )
 from kvgate.engine.model.quantize import QuantizedWeights, weight_bytes
-from kvgate.engine.model.stored_weights import StoredWeights
+from kvgate.engine.model.stored_weights import StoredWeights, stamps, weight_files
 from kvgate.engine.model.weights import Weights
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.parallel.group import GroupDecoder
@@ -87,6 +89,8 @@ def load_model(options: EngineOptions, device: torch.device | None = None) -> Lo
     if options.kv_dtype == "float32" and device.type != "cpu":
         raise ModelError(f"A float32 KV cache is for a CPU, and {device} computes in 16 bits. Set its dtype to auto.")
     folder = find_checkpoint(options.model, weights=True)
+    if needs_transformers(folder):
+        return _load_generic(options, folder, device)
     config = read_config(folder)
     require_kernels_for(config)
     check_sizes(config, options)
@@ -125,6 +129,20 @@ def _load_draft(options: EngineOptions, name: str, device: torch.device) -> Load
             "it cannot guess that model's tokens. Use a smaller model of the same family, or leave `draft_model` out."
         )
     return load_model(replace(options, model=name, tensor_parallel=1, pipeline_parallel=1, expert_parallel=1), device)
+
+
+def _load_generic(options: EngineOptions, folder: Path, device: torch.device) -> LoadedModel:
+    subject = f"Model {options.model!r} can run only through transformers"
+    if options.quantization != "none" or options.ranks > 1:
+        raise ModelError(f"{subject}, where kvgate does not implement quantization or parallelism. Leave them out.")
+    if find_spec("transformers") is None:
+        raise ModelError(f"{subject}. Install it with: pip install 'kvgate[transformers]'")
+    from kvgate.engine.model.generic.loading import load_generic
+
+    config, decoder = load_generic(folder, device, options.kv_dtype)
+    return_freed_memory()
+    files = hashlib.sha256(repr(stamps([folder / "config.json", *weight_files(folder)])).encode()).hexdigest()
+    return LoadedModel(config, decoder, device, f"{files}/transformers/{options.kv_dtype}", folder)
 
 
 def _require_fp8(device: torch.device, subject: str, remedy: str) -> None:

@@ -76,7 +76,7 @@ class Engine:
         self._core: EngineCore | None = self._new_core()
         folder = find_checkpoint(fspath(model), weights=False)
         self._tokenizer = Tokenizer(folder)
-        self._config = read_config(folder)
+        self._folder = folder
         self._max_adapter_rank = max_adapter_rank
         self._job_ids = itertools.count()
         self._lock = threading.Lock()
@@ -191,7 +191,10 @@ class Engine:
         given: Sequence[Any] = adapter if isinstance(adapter, list | tuple) else [adapter] * prompts
         if len(given) != prompts or not all(each is None or isinstance(each, str | PathLike) for each in given):
             raise ValueError("adapter must be a folder, or a list with a folder or None for each prompt")
-        found = {each: find_adapter(fspath(each), self._config, self._max_adapter_rank) for each in set(given) - {None}}
+        found = {
+            each: find_adapter(fspath(each), read_config(self._folder, sizes_only=True), self._max_adapter_rank)
+            for each in set(given) - {None}
+        }
         return [found.get(each) for each in given]
 
     def _encode(self, name: str, prompt: str | Sequence[int], max_tokens: int) -> list[int]:

@@ -70,7 +70,13 @@ _FAMILIES = {
     "mixtral": _Family("MixtralForCausalLM", _COMMON | _MISTRAL | _MIXTRAL),
     "qwen3_moe": _Family("Qwen3MoeForCausalLM", _COMMON | _QWEN | _QWEN_MOE, qk_norm=True),
 }
-_FEATURES_OFF = ("attention_bias", "mlp_bias", "rope_interleaved", "use_mrope", "per_layer_config")
+_FEATURES_OFF = ("rope_interleaved", "use_mrope", "per_layer_config")
+
+
+def needs_transformers(folder: Path) -> bool:
+    """Whether the model is left to `generic/`. `read_config` refuses those that are."""
+    stated = read_settings(folder / "config.json")
+    return isinstance(stated.get("model_type"), str) and any(_foreign_parts(stated))
 
 
 def read_config(folder: Path, *, sizes_only: bool = False) -> ModelConfig:
@@ -84,9 +90,14 @@ def read_config(folder: Path, *, sizes_only: bool = False) -> ModelConfig:
 
 
 def _parse(stated: Settings, sizes_only: bool) -> ModelConfig:
-    family = _FAMILIES.get(str(stated.get("model_type")))
-    if family is None:
-        raise ModelError(f"kvgate does not implement {quote(stated, 'model_type')}, only {', '.join(_FAMILIES)}")
+    if not isinstance(stated.get("model_type"), str):
+        raise ModelError(f"{quote(stated, 'model_type')} must name a family of models")
+    if parts := list(_foreign_parts(stated)):
+        raise ModelError(
+            f"it has {'; '.join(parts)}, so it can run only through transformers, where kvgate does not implement "
+            "adapters, quantization, parallelism or draft models"
+        )
+    family = _FAMILIES[stated["model_type"]]
     settings = {**family.defaults, **stated}
     rope = rope_settings(settings)
     if features := list(_unsupported(settings, rope, family)):
@@ -119,11 +130,18 @@ def _parse(stated: Settings, sizes_only: bool) -> ModelConfig:
     )
 
 
+def _foreign_parts(stated: Settings) -> Iterator[str]:
+    if stated["model_type"] not in _FAMILIES:
+        yield quote(stated, "model_type")
+    elif not any(stated.get(name) for name in _FEATURES_OFF):  # which transformers would ignore
+        if stated.get("hidden_act", "silu") not in ("silu", "swish"):
+            yield quote(stated, "hidden_act")
+        yield from (quote(stated, name) for name in ("attention_bias", "mlp_bias") if stated.get(name))
+
+
 def _unsupported(settings: Settings, rope: Settings, family: _Family) -> Iterator[str]:
     if settings.get("architectures") not in (None, [], [family.architecture]):
         yield f"{quote(settings, 'architectures')} (only {family.architecture})"
-    if settings.get("hidden_act", "silu") not in ("silu", "swish"):
-        yield f"{quote(settings, 'hidden_act')} (only silu)"
     if settings.get("is_causal") is False:
         yield quote(settings, "is_causal")
     yield from (quote(settings, name) for name in _FEATURES_OFF if settings.get(name))

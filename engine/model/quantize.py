@@ -1,7 +1,9 @@
 """Quantizes weights as they load, with no calibration data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.quantized import Kind, Matrix, Quantized, concatenate
 from kvgate.engine.model.shapes import expert_parameters, matrix_shapes, other_shapes
-from kvgate.engine.model.weights import LayerWeights, Weights
+from kvgate.engine.model.weights import LayerAdapter, LayerWeights, LowRank, Weights
 from kvgate.engine.options import Quantization
 
 INT4_GROUP = 32
@@ -22,12 +24,21 @@ _LARGEST_CODE = {"int8": 127, "fp8": 448}
 _LEAST_SCALE = 2**-14  # the smallest normal float16
 
 
+class _Sizes(NamedTuple):
+    """By how much balancing has multiplied each input of a matrix."""
+
+    qkv: Tensor
+    gate_up: Tensor
+    down: Tensor
+
+
 class QuantizedWeights:
     """The output head is int8 whatever the kind: its errors reach the logits with nothing to average them out."""
 
     def __init__(self, source: Weights, kind: Kind) -> None:
         self._source = source
         self._kind = kind
+        self._sizes: dict[int, _Sizes] = {}  # by layer
 
     def embedding(self) -> Tensor:
         return self._source.embedding()
@@ -36,7 +47,8 @@ class QuantizedWeights:
         layer = self._source.layer(index)
         if layer.router is not None:
             raise ModelError("kvgate does not implement quantization for a mixture of experts. Leave it out.")
-        layer = _balanced(layer)
+        if isinstance(layer.qkv, Tensor) and isinstance(layer.gate_up, Tensor) and isinstance(layer.down, Tensor):
+            layer, self._sizes[index] = _balanced(layer, layer.qkv, layer.gate_up, layer.down)
         return replace(
             layer,
             qkv=quantize(layer.qkv, self._kind),
@@ -50,6 +62,11 @@ class QuantizedWeights:
 
     def head(self) -> Matrix:
         return quantize(self._source.head(), "int8")
+
+    def fit_adapter(self, layers: Sequence[LayerAdapter]) -> list[LayerAdapter]:
+        """An adapter for the source, rescaled as the layers that have been read were."""
+        sizes = self._sizes
+        return [_rescaled(layer, sizes[index]) if index in sizes else layer for index, layer in enumerate(layers)]
 
 
 def weight_bytes(config: ModelConfig, quantization: Quantization, float_bytes: int) -> int:
@@ -70,17 +87,29 @@ def quantize(matrix: Matrix, kind: Kind) -> Quantized:
     return concatenate([_by_group(rows.float()) if kind == "int4" else _by_row(rows.float(), kind) for rows in slices])
 
 
-def _balanced(layer: LayerWeights) -> LayerWeights:
+def _balanced(layer: LayerWeights, *matrices: Tensor) -> tuple[LayerWeights, _Sizes]:
     """The same function, with columns of about one size: a large one would coarsen the grid for its neighbours.
 
     What a column loses goes to the norm, or the row of `up`, that makes its input.
     """
-    if not (isinstance(layer.qkv, Tensor) and isinstance(layer.gate_up, Tensor) and isinstance(layer.down, Tensor)):
-        return layer
-    (qkv, qkv_sizes), (gate_up, gate_up_sizes), (down, down_sizes) = map(_even, (layer.qkv, layer.gate_up, layer.down))
+    (qkv, qkv_sizes), (gate_up, gate_up_sizes), (down, down_sizes) = map(_even, matrices)
     gate_up[len(down_sizes) :] *= down_sizes[:, None]
     attention_norm, mlp_norm = layer.attention_norm * qkv_sizes, layer.mlp_norm * gate_up_sizes
-    return replace(layer, attention_norm=attention_norm, qkv=qkv, mlp_norm=mlp_norm, gate_up=gate_up, down=down)
+    layer = replace(layer, attention_norm=attention_norm, qkv=qkv, mlp_norm=mlp_norm, gate_up=gate_up, down=down)
+    return layer, _Sizes(qkv_sizes, gate_up_sizes, down_sizes)
+
+
+def _rescaled(layer: LayerAdapter, sizes: _Sizes) -> LayerAdapter:
+    def scaled(part: LowRank | None, inputs: Tensor, outputs: Tensor | float = 1) -> LowRank | None:
+        return None if part is None else LowRank(part.down / inputs, part.up * outputs)
+
+    (query, key, value), (gate, up), [down] = layer.qkv, layer.gate_up, layer.down
+    return replace(
+        layer,
+        qkv=(scaled(query, sizes.qkv), scaled(key, sizes.qkv), scaled(value, sizes.qkv)),
+        gate_up=(scaled(gate, sizes.gate_up), scaled(up, sizes.gate_up, sizes.down[:, None])),
+        down=(scaled(down, sizes.down),),
+    )
 
 
 def _even(matrix: Tensor) -> tuple[Tensor, Tensor]:

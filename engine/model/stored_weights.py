@@ -58,8 +58,7 @@ class StoredWeights:
         if problems := self._mismatches(found, repeated):
             raise ModelError(f"The weights in {folder} do not match its config.json. {' '.join(problems)}")
         self._check_quantized(folder)
-        # Hashing gigabytes would double the time to load, so a file's size and date stand for its contents.
-        files = [(path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(set(self._paths.values()))]
+        files = stamps(weight_files(folder))
         self.file_bytes = sum(size for size, _ in files)
         self.float_bytes = 4 if found[_EMBEDDING].dtypes == ("F32",) else 2
         self.id = hashlib.sha256(repr((config, self.scheme, files)).encode()).hexdigest()
@@ -165,7 +164,7 @@ class StoredWeights:
             "Wrong type": wrong_dtype,
             "In more than one file": repeated,
         }
-        return [f"{kind}: {_some(names)}." for kind, names in problems.items() if names]
+        return [f"{kind}: {some_names(names)}." for kind, names in problems.items() if names]
 
     def _is_redundant(self, name: str) -> bool:
         """Checkpoints may store the RoPE frequencies, a tied head a second time, and what a quantizer left behind."""
@@ -202,6 +201,11 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
 
 
+def stamps(paths: list[Path]) -> list[tuple[int, int]]:
+    """Hashing gigabytes would double the time to load, so a file's size and date stand for its contents."""
+    return [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
@@ -211,6 +215,6 @@ def _opened(path: Path) -> Iterator[Any]:
         raise ModelError(f"Cannot read {path}: {error}. Restore the file, or download it again.") from error
 
 
-def _some(names: Collection[str]) -> str:
+def some_names(names: Collection[str]) -> str:
     shown = ", ".join(sorted(names)[:NAMES_IN_AN_ERROR])
     return f"{shown} and {len(names) - NAMES_IN_AN_ERROR} more" if len(names) > NAMES_IN_AN_ERROR else shown

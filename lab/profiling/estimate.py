@@ -38,6 +38,12 @@ _VALUE_BYTES = 2
 _WEIGHT_BYTES = {"none": _VALUE_BYTES, "int8": 1, "fp8": 1, "int4": 0.625}
 _KV_SCALE_BYTES = 4  # for each key and value of a head, in an int8 cache
 
+# A config does not say whether its MLP is gated. Outside these families, SiLU is taken to mean that it is.
+_GEMMAS = ("gemma", "gemma2", "gemma3_text")
+_MLP_MATRICES = dict.fromkeys(_GEMMAS, 3) | dict.fromkeys(("gpt_neox", "nemotron", "persimmon", "phi", "starcoder2"), 2)
+_TIED_UNLESS_STATED = (*_GEMMAS, "cohere", "cohere2", "smollm3", "starcoder2")
+_OTHER_LAYERS = ("kv_lora_rank", "state_size", "mamba_d_state", "hybrid_override_pattern", "cross_attention_layers")
+
 
 @dataclass(frozen=True, slots=True)
 class Shape:
@@ -85,7 +91,7 @@ class Node:
 
 
 def read_shape(model: str) -> Shape:
-    """Of a dense decoder with a gated MLP. `model` is a config file, a folder or a hub id."""
+    """Of a dense decoder with plain attention. `model` is a config file, a folder or a hub id."""
     path = Path(model)
     try:
         file = path if path.is_file() else (path if path.is_dir() else _download(model)) / "config.json"
@@ -94,6 +100,13 @@ def read_shape(model: str) -> Shape:
         raise ProfileError(str(error)) from None
     if experts := [key for key in config if "expert" in key and config[key]]:
         raise ProfileError(f"{file} has {experts[0]}, and a mixture of experts cannot be estimated; measure it")
+    kinds = config["layer_types"] if isinstance(config.get("layer_types"), list) else []
+    others = [f"layers of type {kind}" for kind in kinds if kind not in ("full_attention", "sliding_attention")]
+    if others := others + [key for key in _OTHER_LAYERS if config.get(key)]:
+        raise ProfileError(f"{file} has {others[0]}, and only plain attention can be estimated; measure it")
+    family = str(config.get("model_type"))
+    if family not in _MLP_MATRICES and (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
+        raise ProfileError(f"{file} has hidden_act {activation}, so the size of its MLP is not known; measure it")
 
     def count(key: str, default: int | None = None) -> int:
         value = default if config.get(key) is None else config[key]
@@ -110,9 +123,11 @@ def read_shape(model: str) -> Shape:
         hidden_size=hidden,
         attention_width=width,
         kv_width=kv_width,
-        layer_parameters=layers * hidden * (2 * width + 2 * kv_width + 3 * count("intermediate_size")),
+        layer_parameters=layers
+        * hidden
+        * (2 * width + 2 * kv_width + _MLP_MATRICES.get(family, 3) * count("intermediate_size")),
         head_parameters=hidden * count("vocab_size"),
-        tied_head=bool(config.get("tie_word_embeddings")),
+        tied_head=bool(config.get("tie_word_embeddings", family in _TIED_UNLESS_STATED)),
         context_tokens=count("max_position_embeddings"),
         kv_heads=kv_width // head_dim,
     )

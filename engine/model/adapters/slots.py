@@ -1,7 +1,7 @@
 """Brings adapters from disk to host memory, off the engine's loop, and from there into the decoder's slots."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
@@ -17,6 +17,7 @@ from kvgate.engine.model.weights import LayerAdapter, LowRank
 from kvgate.engine.scheduling.job import Adapter
 
 Fetched = Future[list[LayerAdapter]]
+Fit = Callable[[Sequence[LayerAdapter]], list[LayerAdapter]]  # to weights that were rescaled as they loaded
 
 _UNTOUCHED = LayerAdapter((None, None, None), (None,), (None, None), (None,))
 _log = logging.getLogger(__name__)
@@ -25,10 +26,11 @@ _log = logging.getLogger(__name__)
 class AdapterSlots:
     """Make it before the decoder's pool, and call it from one thread."""
 
-    def __init__(self, config: ModelConfig, decoder: Decoder, slots: int, max_rank: int) -> None:
+    def __init__(self, config: ModelConfig, decoder: Decoder, slots: int, max_rank: int, fit: Fit = list) -> None:
         decoder.allocate_adapters(slots, max_rank)
         self._config = config
         self._decoder = decoder
+        self._fit = fit
         self.count = slots
         self._max_rank = max_rank
         self._has_memory = False
@@ -81,7 +83,7 @@ class AdapterSlots:
 
     def _read(self, adapter: Adapter) -> list[LayerAdapter]:
         try:
-            return load_adapter(adapter, self._config, self._max_rank)
+            return self._fit(load_adapter(adapter, self._config, self._max_rank))
         except ModelError as error:
             _log.error("%s", error)  # it names the server's paths, and a job's error goes to the caller
             raise ModelError("the adapter's files have changed or gone since they were checked") from None

@@ -1,0 +1,81 @@
+"""A transformers model whose attention is kvgate's, over the paged pool."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from kvgate.engine.checkpoint import ModelError
+from kvgate.engine.kernels.interface import Kernels, KvCache
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.decoder import Batch
+from kvgate.engine.model.pool import DeviceBatch, PoolOwner, upload_batch
+from kvgate.engine.model.weights import LayerAdapter
+from kvgate.engine.options import KvDtype
+
+_PAGED = "kvgate"
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    kernels: Kernels
+    batch: DeviceBatch
+    layers: Iterator[tuple[KvCache, int | None]]  # the pool and window of each, in the order in which they attend
+
+
+class TransformersDecoder(PoolOwner):
+    """The model sees a step as one sequence with odd positions. Only attention knows where the real ones part."""
+
+    def __init__(self, config: ModelConfig, model: Any, kernels: Kernels, kv_dtype: KvDtype = "auto") -> None:
+        super().__init__(config, model.device, model.dtype, kv_dtype)
+        self._model = model
+        self._kernels = kernels
+        self._windows = [config.window(layer) for layer in range(config.layers)]
+        model.config._attn_implementation = _PAGED  # no mask is registered under this name, so none is built
+
+    def allocate_adapters(self, slots: int, rank: int) -> None:
+        """It takes none, as `set_adapter` says."""
+
+    def set_adapter(self, slot: int, layers: Sequence[LayerAdapter]) -> None:
+        raise ModelError("kvgate does not implement adapters for a model that runs through transformers.")
+
+    def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
+        # Triton launches on the thread's current GPU, wherever the tensors are.
+        with torch.no_grad(), torch.accelerator.device_index(self.device.index):
+            placed = upload_batch(batch, self.device)
+            logits: Tensor = self._model(
+                input_ids=(placed.tokens if tokens is None else tokens).long()[None],
+                position_ids=placed.positions.long()[None],
+                logits_to_keep=placed.logit_rows.long(),
+                use_cache=False,
+                return_dict=True,
+                kvgate_step=_Step(self._kernels, placed, zip(self._caches, self._windows, strict=True)),
+            ).logits
+            return logits[0].float()
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    kvgate_step: _Step,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, rows, head_dim], and gives [1, rows, heads, head_dim]."""
+    kernels, batch, (cache, window) = kvgate_step.kernels, kvgate_step.batch, next(kvgate_step.layers)
+    query, key, value = (heads[0].transpose(0, 1).to(value.dtype).contiguous() for heads in (query, key, value))
+    if scaling is not None and not math.isclose(gain := scaling * math.sqrt(query.shape[2]), 1):
+        query = query * gain  # the kernels divide by the root of head_dim
+    kernels.write_kv(key, value, cache, batch.slots)
+    return kernels.attention(query, cache, batch.pages, window)[None], None
+
+
+AttentionInterface.register(_PAGED, _attend)

@@ -1,0 +1,89 @@
+"""From a folder to a decoder that has been checked. Importing this imports transformers."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from kvgate.engine.checkpoint import ModelError, read_settings
+from kvgate.engine.kernels.interface import Kernels
+from kvgate.engine.kernels.reference import ReferenceKernels
+from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.devices import MAX_HEAD_DIM
+from kvgate.engine.model.generic.decoder import TransformersDecoder
+from kvgate.engine.model.generic.proof import prove
+from kvgate.engine.model.generic.refusals import unsupported
+from kvgate.engine.model.generic.survey import survey
+from kvgate.engine.model.memory import require_room_for_weights
+from kvgate.engine.model.reading.settings import quote
+from kvgate.engine.model.stored_weights import some_names
+from kvgate.engine.options import KvDtype
+
+
+def load_generic(folder: Path, device: torch.device, kv_dtype: KvDtype) -> tuple[ModelConfig, TransformersDecoder]:
+    """Raises ModelError."""
+    with _refusals(folder), torch.no_grad(), torch.accelerator.device_index(device.index):
+        model = _read_model(folder, _read_config(folder), device)
+        config = survey(model)
+        kernels = _kernels(config, device)
+        prove(model, config, kernels)
+    return config, TransformersDecoder(config, model, kernels, kv_dtype)
+
+
+def _read_config(folder: Path) -> Any:
+    stated = read_settings(folder / "config.json")
+    if stated["model_type"] not in transformers.CONFIG_MAPPING:
+        remote = ", and kvgate never runs the remote code in a checkpoint (auto_map)" if "auto_map" in stated else ""
+        raise ModelError(f"transformers {transformers.__version__} has no {quote(stated, 'model_type')}{remote}")
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    features = [*unsupported(config.to_dict()), *unsupported(config.get_text_config().to_dict())]
+    if features:
+        raise ModelError(f"kvgate does not implement {'; '.join(dict.fromkeys(features))}")
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ModelError(f"{quote(stated, 'model_type')} is not a causal language model")
+    return config
+
+
+def _read_model(folder: Path, config: Any, device: torch.device) -> Any:
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    options = {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": False}
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)  # type: ignore[no-untyped-call]
+    require_room_for_weights(outline.num_parameters() * dtype.itemsize, device)
+
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, config=config, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    )
+    # transformers would run with random weights in their places.
+    if lacking := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:
+        raise ModelError(f"these weights are missing, or do not have the shape in config.json: {some_names(lacking)}")
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.data = parameter.data.to(device, copy=True)  # a view of the file would fault if that were overwritten
+    return model.to(device)
+
+
+def _kernels(config: ModelConfig, device: torch.device) -> Kernels:
+    if device.type == "cpu":
+        return ReferenceKernels()
+    if config.head_dim > MAX_HEAD_DIM:
+        raise ModelError(f"kvgate does not implement head_dim {config.head_dim} on a GPU, only up to {MAX_HEAD_DIM}")
+    from kvgate.engine.kernels.triton import Gpu, TritonKernels
+
+    return TritonKernels(Gpu.of(device))
+
+
+@contextmanager
+def _refusals(folder: Path) -> Iterator[None]:
+    subject = f"Cannot run the model in {folder} through transformers"
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{subject}: {str(error).rstrip('.')}.") from None
+    except Exception as error:  # a model's code raises what it likes
+        raise ModelError(f"{subject}: {type(error).__name__}: {error}") from error
