@@ -11,7 +11,7 @@ import torch
 from kvgate.engine.checkpoint import ModelError, find_checkpoint
 from kvgate.engine.cores import take_share
 from kvgate.engine.gpu.overlap import OverlappingRunner
-from kvgate.engine.model.adapters.slots import AdapterSlots
+from kvgate.engine.model.adapters.slots import AdapterSlots, Fit
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.devices import STEP_LIMITS, load_decoder, require_kernels_for
@@ -24,7 +24,7 @@ from kvgate.engine.model.memory import (
     return_freed_memory,
     step_bytes,
 )
-from kvgate.engine.model.quantize import QuantizedWeights, weight_bytes
+from kvgate.engine.model.quantize import QuantizedWeights, adapter_fit, weight_bytes
 from kvgate.engine.model.stored_weights import StoredWeights, stamps, weight_files
 from kvgate.engine.model.weights import Weights
 from kvgate.engine.options import EngineOptions
@@ -48,6 +48,7 @@ class LoadedModel:
     device: torch.device
     weights_id: str  # differs whenever the KV of the same tokens would
     folder: Path
+    fit_adapter: Fit = list
 
 
 def load_runner(options: EngineOptions) -> Runner:
@@ -59,7 +60,9 @@ def load_runner(options: EngineOptions) -> Runner:
     main = load_model(options, device)
     models = [main, *drafts]
     grammars = Grammars(lambda: Tokenizer(main.folder).for_grammars(main.config.vocab_size))
-    adapters = AdapterSlots(main.config, main.decoder, options.max_resident_adapters, options.max_adapter_rank)
+    adapters = AdapterSlots(
+        main.config, main.decoder, options.max_resident_adapters, options.max_adapter_rank, main.fit_adapter
+    )
     if options.expects_adapters:
         adapters.take_memory()
     limits = STEP_LIMITS[device.type]
@@ -116,7 +119,7 @@ def load_model(options: EngineOptions, device: torch.device | None = None) -> Lo
         return LoadedModel(config, GroupDecoder(options, folder, config, device), device, weights_id, folder)
     decoder = load_decoder(config, weights, device, options.kv_dtype)
     return_freed_memory()
-    return LoadedModel(config, decoder, device, weights_id, folder)
+    return LoadedModel(config, decoder, device, weights_id, folder, adapter_fit(weights))
 
 
 def _load_draft(options: EngineOptions, name: str, device: torch.device) -> LoadedModel:

@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear
 
 from kvgate.engine.gpu.transfer import upload
-from kvgate.engine.kernels.interface import Kernels, KvCache, Pages
+from kvgate.engine.kernels.interface import Kernels, Pages
 from kvgate.engine.kernels.low_rank import AdapterStack, row_tiles
 from kvgate.engine.kernels.packed import PackedMatrix, pack
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch
+from kvgate.engine.model.pool import PoolOwner, upload_batch
 from kvgate.engine.model.quantized import Matrix, Quantized
 from kvgate.engine.model.rope import rope_tables
 from kvgate.engine.model.weights import LayerAdapter, Weights
 from kvgate.engine.options import KvDtype
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
 Placed = Tensor | PackedMatrix
 
@@ -40,7 +40,7 @@ class Layer:
     router: Tensor | None
 
 
-class EagerDecoder:
+class EagerDecoder(PoolOwner):
     """Never reads a value back from the device. A `kv_dtype` of auto is `dtype`.
 
     As a stage of a pipeline, one that is not the `first` takes hidden states, [rows, hidden_size], in place of tokens.
@@ -59,12 +59,10 @@ class EagerDecoder:
         first: bool = True,
         last: bool = True,
     ) -> None:
-        self.config = config
+        super().__init__(config, device, dtype, kv_dtype)
         self.first, self._last = first, last
-        self.device = device
         self._kernels = kernels
         self.dtype = dtype
-        self._kv_dtype: torch.dtype = dtype if kv_dtype == "auto" else getattr(torch, kv_dtype)
         if first:
             self._embedding = self._place_floats(weights.embedding())
         self._layers = [self._place_layer(weights, index) for index in range(config.layers)]
@@ -73,37 +71,8 @@ class EagerDecoder:
             is_embedding = first and config.tied_head and isinstance(head, Tensor)
             self._head = self._embedding if is_embedding else self._place(head)
         self._cos, self._sin = (table.to(device) for table in rope_tables(config))
-        self._pools: list[Tensor] = []  # the vectors, and any scales: [layers, 2, blocks, ...]
-        self._caches: list[KvCache] = []
         self.adapter_slots = self._adapter_rank = 0
         self._stacks: list[Mapping[str, AdapterStack]] = []  # by layer and matrix, from the first adapter on
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        config = self.config
-        scale_bytes = torch.float32.itemsize if self._kv_dtype == torch.int8 else 0
-        return 2 * config.layers * config.kv_heads * (config.head_dim * self._kv_dtype.itemsize + scale_bytes)
-
-    def allocate(self, total_blocks: int) -> None:
-        config = self.config
-        self._pools, self._caches = [], []  # two pools may not fit at once
-        vectors = (config.layers, 2, total_blocks, config.kv_heads, BLOCK_TOKENS)
-        pools = [torch.empty((*vectors, config.head_dim), dtype=self._kv_dtype, device=self.device)]
-        if self._kv_dtype == torch.int8:
-            pools.append(torch.empty(vectors, dtype=torch.float32, device=self.device))
-        self._pools = pools
-        self._caches = [KvCache(*(part for pool in pools for part in pool[layer])) for layer in range(config.layers)]
-
-    def read_blocks(self, blocks: Sequence[int]) -> Tensor:
-        [index] = upload(self.device, np.array(blocks, np.int32))
-        parts = [pool.movedim(2, 0).index_select(0, index).flatten(1).view(torch.uint8) for pool in self._pools]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-
-    def write_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
-        [index] = upload(self.device, np.array(blocks, np.int32))
-        pools = [pool.movedim(2, 0) for pool in self._pools]
-        for pool, part in zip(pools, data.split_with_sizes([pool[0].nbytes for pool in pools], 1), strict=True):
-            pool.index_copy_(0, index.long(), part.view(pool.dtype).view(len(blocks), *pool.shape[1:]))
 
     def allocate_adapters(self, slots: int, rank: int) -> None:
         self.adapter_slots, self._adapter_rank, self._stacks = slots, rank, []
@@ -115,30 +84,12 @@ class EagerDecoder:
                 stack.store(slot, getattr(layer, name))
 
     def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
-        chunk_rows = np.diff(batch.starts)
         # Triton launches on the thread's current GPU, wherever the tensors are.
         with torch.accelerator.device_index(self.device.index):
-            known_tokens, positions, slots, logit_rows, starts, context_lengths, block_tables = upload(
-                self.device,
-                batch.tokens,
-                batch.positions,
-                batch.slots,
-                batch.logit_rows,
-                batch.starts,
-                batch.context_lengths,
-                batch.block_tables,
-            )
-            pages = Pages(
-                starts,
-                context_lengths,
-                block_tables,
-                decodes=int(np.logical_and.accumulate(chunk_rows == 1).sum()),
-                longest_chunk=int(chunk_rows.max()),
-                longest_context=int(batch.context_lengths.max()),
-            )
+            known_tokens, positions, slots, logit_rows, pages = upload_batch(batch, self.device)
             adapted = None
             if batch.adapter_slots is not None:
-                [adapted] = upload(self.device, row_tiles(batch.adapter_slots.repeat(chunk_rows)))
+                [adapted] = upload(self.device, row_tiles(batch.adapter_slots.repeat(np.diff(batch.starts))))
             hidden = self.run_layers(known_tokens if tokens is None else tokens, positions, slots, pages, adapted)
             return self.logits(hidden, logit_rows)
 

@@ -84,6 +84,8 @@ def step_bytes(config: ModelConfig, device: torch.device, step_tokens: int, step
     """A bound on a full step's working memory: all of a layer's activations at once, in float32, and the logits."""
     attention_width = (3 * config.heads + 3 * config.kv_heads) * config.head_dim
     row_floats = 3 * config.hidden_size + attention_width + 5 * config.intermediate_size
+    if mixture := config.mixture:
+        row_floats += mixture.chosen * (mixture.inner_size + config.hidden_size) + 3 * mixture.experts
     logit_floats = LOGIT_COPIES * step_sequences * config.vocab_size
     return RUNTIME_BYTES[device.type] + 4 * (step_tokens * row_floats + logit_floats)
 

@@ -1,7 +1,7 @@
 """Quantizes weights as they load, with no calibration data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -67,6 +67,10 @@ class QuantizedWeights:
         """An adapter for the source, rescaled as the layers that have been read were."""
         sizes = self._sizes
         return [_rescaled(layer, sizes[index]) if index in sizes else layer for index, layer in enumerate(layers)]
+
+
+def adapter_fit(weights: Weights) -> Callable[[Sequence[LayerAdapter]], list[LayerAdapter]]:
+    return weights.fit_adapter if isinstance(weights, QuantizedWeights) else list
 
 
 def weight_bytes(config: ModelConfig, quantization: Quantization, float_bytes: int) -> int:

@@ -10,11 +10,12 @@ from torch.nn.functional import pad
 from kvgate.engine.cores import on_share, usable_cores
 from kvgate.engine.gpu.graphs import GraphDecoder
 from kvgate.engine.kernels.reference import ReferenceKernels
+from kvgate.engine.model.adapters.slots import Fit
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch, Decoder
 from kvgate.engine.model.devices import choose_device, load_decoder
 from kvgate.engine.model.memory import free_bytes, return_freed_memory
-from kvgate.engine.model.quantize import QuantizedWeights
+from kvgate.engine.model.quantize import QuantizedWeights, adapter_fit
 from kvgate.engine.model.weights import LayerAdapter, Weights
 from kvgate.engine.options import EngineOptions, KvDtype
 from kvgate.engine.parallel.layout import Place
@@ -28,12 +29,21 @@ from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 class Rank:
     """`config` is the whole model's. Tensors go in and come out on the lead alone."""
 
-    def __init__(self, config: ModelConfig, place: Place, decoder: Decoder, links: Links, device: torch.device) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        place: Place,
+        decoder: Decoder,
+        links: Links,
+        device: torch.device,
+        fit_adapter: Fit = list,
+    ) -> None:
         self.decoder = decoder
         self.links = links
         self.device = device
         self._config = config
         self._place = place
+        self._fit_adapter = fit_adapter
 
     def connect(self, store_path: str) -> None:
         self.links.connect(store_path)
@@ -48,7 +58,7 @@ class Rank:
         self.decoder.allocate_adapters(slots, rank)
 
     def set_adapter(self, slot: int, layers: Sequence[LayerAdapter]) -> None:
-        self.decoder.set_adapter(slot, layers)
+        self.decoder.set_adapter(slot, self._fit_adapter(layers))
 
     def read_blocks(self, blocks: Sequence[int]) -> list[Tensor]:
         return self.links.gather(self.decoder.read_blocks(blocks), self._place.ranks)
@@ -103,7 +113,7 @@ def load_rank(options: EngineOptions, folder: Path, config: ModelConfig, place: 
     else:
         decoder = _load_decoder(config, weights, options.kv_dtype, place, links, device)
     return_freed_memory()
-    return Rank(config, place, decoder, links, device)
+    return Rank(config, place, decoder, links, device, adapter_fit(weights))
 
 
 def _load_decoder(

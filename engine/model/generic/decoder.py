@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,9 @@ class _Step:
     layers: Iterator[tuple[KvCache, int | None]]  # the pool and window of each, in the order in which they attend
 
 
+_step: ContextVar[_Step] = ContextVar("step")  # not an argument, since some models' layers pass none on
+
+
 class TransformersDecoder(PoolOwner):
     """The model sees a step as one sequence with odd positions. Only attention knows where the real ones part."""
 
@@ -47,14 +51,17 @@ class TransformersDecoder(PoolOwner):
         # Triton launches on the thread's current GPU, wherever the tensors are.
         with torch.no_grad(), torch.accelerator.device_index(self.device.index):
             placed = upload_batch(batch, self.device)
-            logits: Tensor = self._model(
-                input_ids=(placed.tokens if tokens is None else tokens).long()[None],
-                position_ids=placed.positions.long()[None],
-                logits_to_keep=placed.logit_rows.long(),
-                use_cache=False,
-                return_dict=True,
-                kvgate_step=_Step(self._kernels, placed, zip(self._caches, self._windows, strict=True)),
-            ).logits
+            before = _step.set(_Step(self._kernels, placed, zip(self._caches, self._windows, strict=True)))
+            try:
+                logits: Tensor = self._model(
+                    input_ids=(placed.tokens if tokens is None else tokens).long()[None],
+                    position_ids=placed.positions.long()[None],
+                    logits_to_keep=placed.logit_rows.long(),
+                    use_cache=False,
+                    return_dict=True,
+                ).logits
+            finally:
+                _step.reset(before)
             return logits[0].float()
 
 
@@ -65,12 +72,12 @@ def _attend(
     value: Tensor,
     attention_mask: None,
     *,
-    kvgate_step: _Step,
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, rows, head_dim], and gives [1, rows, heads, head_dim]."""
-    kernels, batch, (cache, window) = kvgate_step.kernels, kvgate_step.batch, next(kvgate_step.layers)
+    step = _step.get()
+    kernels, batch, (cache, window) = step.kernels, step.batch, next(step.layers)
     query, key, value = (heads[0].transpose(0, 1).to(value.dtype).contiguous() for heads in (query, key, value))
     if scaling is not None and not math.isclose(gain := scaling * math.sqrt(query.shape[2]), 1):
         query = query * gain  # the kernels divide by the root of head_dim

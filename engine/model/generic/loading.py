@@ -14,7 +14,7 @@ from kvgate.engine.checkpoint import ModelError, read_settings
 from kvgate.engine.kernels.interface import Kernels
 from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.model.config import ModelConfig
-from kvgate.engine.model.devices import MAX_HEAD_DIM
+from kvgate.engine.model.devices import require_kernels_for
 from kvgate.engine.model.generic.decoder import TransformersDecoder
 from kvgate.engine.model.generic.proof import prove
 from kvgate.engine.model.generic.refusals import unsupported
@@ -71,8 +71,7 @@ def _read_model(folder: Path, config: Any, device: torch.device) -> Any:
 def _kernels(config: ModelConfig, device: torch.device) -> Kernels:
     if device.type == "cpu":
         return ReferenceKernels()
-    if config.head_dim > MAX_HEAD_DIM:
-        raise ModelError(f"kvgate does not implement head_dim {config.head_dim} on a GPU, only up to {MAX_HEAD_DIM}")
+    require_kernels_for(config)
     from kvgate.engine.kernels.triton import Gpu, TritonKernels
 
     return TritonKernels(Gpu.of(device))

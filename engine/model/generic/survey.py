@@ -1,5 +1,6 @@
 """Learns how a model attends by watching one short pass, since every family's config has its own words for it."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,12 +24,16 @@ class _Layer:
     window: int | None
 
 
+_seen: ContextVar[list[_Layer]] = ContextVar("seen")
+
+
 def survey(model: Any) -> ModelConfig:
     """All but the norms and the rotations, which stay the model's own business. Raises ModelError."""
     layers: list[_Layer] = []
+    _seen.set(layers)
     model.config._attn_implementation = _SURVEY
     tokens = torch.arange(_TOKENS, device=model.device)[None]
-    logits = model(input_ids=tokens, use_cache=False, return_dict=True, kvgate_layers=layers).logits
+    logits = model(input_ids=tokens, use_cache=False, return_dict=True).logits
     if not layers:
         raise ModelError("it does not attend through transformers' attention interface")
     if len({layer.sizes for layer in layers}) > 1:
@@ -76,10 +81,8 @@ def _watch(
         raise ModelError("kvgate does not implement attention with a bias or a mask of its own")
     if not query.shape[2:] == key.shape[2:] == value.shape[2:] or key.shape != value.shape:
         raise ModelError("kvgate does not implement attention whose queries, keys and values differ in size")
-    if "kvgate_layers" not in options:
-        raise ModelError("its layers do not pass their arguments on to transformers' attention interface")
     sizes = query.shape[1], key.shape[1], key.shape[3]
-    options["kvgate_layers"].append(_Layer(sizes, getattr(attention_mask, "kvgate_window", None)))
+    _seen.get().append(_Layer(sizes, getattr(attention_mask, "kvgate_window", None)))
     return torch.zeros_like(query, dtype=value.dtype).transpose(1, 2).contiguous(), None
 
 

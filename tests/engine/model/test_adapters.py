@@ -3,8 +3,9 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from kvgate.engine import ModelError
+from kvgate.engine import Engine, ModelError
 from kvgate.engine.model.adapters.folder import find_adapter
 from kvgate.engine.model.adapters.slots import AdapterSlots
 from kvgate.engine.model.families import read_config
@@ -12,7 +13,7 @@ from kvgate.engine.runner import build_batch
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.scheduling.plan import Chunk
 from support.adapters import edit_adapter, peft_logits, write_adapter
-from support.checkpoints import write_checkpoint
+from support.checkpoints import edit_tensors, write_checkpoint
 from support.decoders import load
 
 TOKENS = list(range(40, 70))
@@ -66,6 +67,17 @@ def test_every_kind_of_adapter_in_one_batch_matches_peft(base, saved):
             for n, adapter in enumerate(adapters)
         ]
         torch.testing.assert_close(decoder.forward(build_batch(plan, slots)), expected[:, end - 1], atol=5e-5, rtol=0)
+
+
+def test_an_adapter_fits_a_base_whose_columns_were_evened_out_for_quantization(base, saved, tmp_path):
+    uneven = shutil.copytree(base, tmp_path / "base")
+    matrices = {name: each for name, each in load_file(base / "model.safetensors").items() if "proj.weight" in name}
+    edit_tensors(uneven, {name: each * torch.linspace(0.2, 1.6, each.shape[1]) for name, each in matrices.items()})
+    engine = Engine(uneven, device="cpu", kv_tokens=64, quantization="int8")
+    [reply] = engine.generate([TOKENS], max_tokens=1, adapter=saved[0], logprobs=0, prompt_logprobs=True)
+    expected = peft_logits(uneven, saved[0], TOKENS).log_softmax(1)[range(len(TOKENS) - 1), TOKENS[1:]]
+    found = torch.tensor([score.logprob for score in reply.prompt_logprobs])
+    torch.testing.assert_close(found, expected, atol=0.12, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ ARCHITECTURES = {
     "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 7, "final_logit_softcapping": 3.0, **HALF_SLIDING},
     "olmo2": {},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "stablelm": {},
     "starcoder2": {"sliding_window": 5},
     "llama": {"attention_bias": True, "hidden_act": "gelu"},
 }
@@ -51,7 +52,8 @@ def paged_and_own_logits(folder, device):
     for rows, ends in zip(STEPS, np.cumsum(STEPS, axis=0).tolist(), strict=True):
         spans = [(end - count, end) for count, end in zip(rows, ends, strict=True)]
         plan = [Chunk(s, tokens[s, start:end].tolist(), start, BLOCKS[s], None) for s, (start, end) in enumerate(spans)]
-        paged.append(decoder.forward(replace(build_batch(plan), logit_rows=np.arange(sum(rows), dtype=np.int32))).cpu())
+        batch = replace(build_batch(plan), logit_rows=np.arange(sum(rows), dtype=np.int32))
+        paged.append(decoder.forward(batch).to("cpu", copy=True))
         expected += [own[sequence, start:end] for sequence, (start, end) in enumerate(spans)]
     return torch.cat(paged), torch.cat(expected)
 
@@ -139,7 +141,7 @@ def test_what_is_not_plain_is_refused_by_name_before_the_weights_are_read(tmp_pa
 
 def test_a_model_that_bypasses_the_interface_is_refused(tmp_path):
     with pytest.raises(ModelError, match="does not attend through"):
-        load(write_checkpoint(tmp_path, "gptj", rotary_dim=8))
+        load(write_checkpoint(tmp_path, "openai-gpt"))
 
 
 def test_a_model_that_counts_its_own_positions_fails_the_check_at_load(tmp_path):
