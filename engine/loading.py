@@ -78,6 +78,8 @@ def load_runner(options: EngineOptions) -> Runner:
     runner_type = DecoderRunner if device.type == "cpu" else OverlappingRunner  # a CPU has no core to spare for it
     new_runner = partial(runner_type, total_blocks=total_blocks, limits=limits, device=str(device))
     target = new_runner(main.config, main.decoder, weights_id=main.weights_id, adapters=adapters, grammars=grammars)
+    if isinstance(target, OverlappingRunner) and isinstance(main.decoder, GroupDecoder):
+        target.confirm = main.decoder.require_all_ranks
     draft = [new_runner(model.config, model.decoder, weights_id=model.weights_id) for model in drafts]
     target.capacity = replace(target.capacity, kv_bytes_per_token=kv_bytes_per_token)
     if options.tiers:

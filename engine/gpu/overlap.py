@@ -16,6 +16,7 @@ from kvgate.engine.steering.draw import draw
 class OverlappingRunner(DecoderRunner):
     """A `QueuingRunner`. The tokens that one step draws reach the next without leaving the device."""
 
+    confirm: Callable[[], None] | None = None  # raises if the device's work was abandoned rather than finished
     _drawn: Tensor  # by the last plan
     _read_drawn: Callable[[], list[int]]  # waits for them
     _row_by_job: Mapping[int, int]  # in `_drawn`; no plan is queued behind one with guesses
@@ -30,11 +31,14 @@ class OverlappingRunner(DecoderRunner):
         # Waiting for the whole stream would wait for the next step too.
         copied = torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None
         tokens: list[int] = []
+        confirm = self.confirm
 
         def read() -> list[int]:
             if not tokens:
                 if copied is not None:
                     copied.synchronize()
+                if confirm:
+                    confirm()
                 tokens.extend(on_host.tolist())
             return tokens
 

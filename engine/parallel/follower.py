@@ -51,13 +51,9 @@ def main() -> NoReturn:
 
     threading.Thread(target=beat, name="heartbeat", daemon=True).start()
     try:
-        import torch
-
         from kvgate.engine.parallel.rank import load_rank
 
         rank = load_rank(*pickle.loads(lead.recv_bytes()))
-        if rank.device.type == "cuda":
-            torch.cuda.set_device(rank.device)
         gc.collect()
         gc.freeze()
         tell(Answer(None))

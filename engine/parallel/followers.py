@@ -49,10 +49,14 @@ class Followers:
         threading.Thread(target=self._run, args=(ranks, inherited_fd), name="kvgate-ranks", daemon=True).start()
         self._started.wait()
 
-    def send(self, message: object, rank: int | None = None) -> None:
-        """To one rank, or to all. Raises RankError, or OSError if the cause is not known yet."""
+    def require_all(self) -> None:
+        """Raises RankError."""
         if self._failure:
             raise RankError(self._failure)
+
+    def send(self, message: object, rank: int | None = None) -> None:
+        """To one rank, or to all. Raises RankError, or OSError if the cause is not known yet."""
+        self.require_all()
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)  # a connection's own pickler would share tensors' memory
         for each in reversed(self._followers) if rank is None else [self._followers[rank - 1]]:  # first stage first
             each.connection.send_bytes(data)

@@ -40,6 +40,7 @@ class GroupDecoder:
         # torch writes to the path when it frees the store, at a time of its own, and the number must not be reused.
         store_fd = os.memfd_create("kvgate-ranks")
         self._followers = Followers(options.ranks, store_fd)
+        self.require_all_ranks = self._followers.require_all
         self.close = weakref.finalize(self, self._followers.close)
         with self._ending_on_error():
             for place in self._places[1:]:

@@ -32,9 +32,9 @@ class Links:
 
     def connect(self, store_path: str) -> None:
         place, store = self._place, _c10d.FileStore(store_path, -1)
-        for size in sorted({place.tensor_size, place.stage_size, place.ranks} - {1}):
-            own_store = _c10d.PrefixStore(f"{size}/{place.rank // size}", store)
-            self._groups[size] = self._new_group(own_store, place.rank % size, size)
+        # Torch takes the first group that it sees for that of all ranks.
+        for size in sorted({place.tensor_size, place.stage_size, place.ranks} - {1}, reverse=True):
+            self._groups[size] = self._new_group(store, size)
         # NCCL connects, and takes memory, at the first use of each kind. A graph's capture would be too late for that.
         probe = torch.zeros(1, device=self._device)
         for size in self._groups:
@@ -85,11 +85,14 @@ class Links:
             for group in list(self._groups.values()):
                 group.abort()
 
-    def _new_group(self, store: Any, rank: int, size: int) -> Any:
+    def _new_group(self, root_store: Any, size: int) -> Any:
+        rank = self._place.rank % size
+        members = list(range(self._place.rank - rank, self._place.rank - rank + size))
+        store = _c10d.PrefixStore(name := f"ranks-{members[0]}-{members[-1]}", root_store)
         if self._device.type == "cuda":
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             options = _c10d.ProcessGroupNCCL.Options()
-            options._timeout = _TIMEOUT
+            options._timeout, options.global_ranks_in_group, options.group_name = _TIMEOUT, members, name
             return _c10d.ProcessGroupNCCL(store, rank, size, options)
         options = _c10d.ProcessGroupGloo._Options()
         options._devices = [_c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1")]

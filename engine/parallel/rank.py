@@ -104,7 +104,10 @@ def load_rank(options: EngineOptions, folder: Path, config: ModelConfig, place: 
     weights = shard = ShardWeights(folder, config, place)
     if options.quantization != "none" and not shard.scheme:
         weights = QuantizedWeights(shard, options.quantization)
-    device = lead if lead.type == "cpu" or not place.rank else choose_device(f"cuda:{lead.index + place.rank}")
+    device = lead
+    if lead.type == "cuda" and place.rank:
+        torch.cuda.set_device(lead.index + place.rank)
+        device = choose_device(f"cuda:{lead.index + place.rank}")
     links = Links(place, device)
     if device.type == "cpu":
         with on_share(place.rank, place.ranks):

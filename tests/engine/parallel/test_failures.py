@@ -45,7 +45,7 @@ def command_of(process):
 
 
 def test_a_served_group_restarts_after_each_fault_and_dies_with_the_gateway(tmp_path, folder):
-    backends = {"main": {"model": str(folder), "engine": {"device": "cpu", "tensor_parallel": 2}}}
+    backends = {"main": {"engine": {"model": str(folder), "device": "cpu", "tensor_parallel": 2}}}
     contract = write_contract(tmp_path / "contract.yaml", backends=backends)
     arguments = "-m", "kvgate.cli", "serve", str(contract), "--port", "0"
     with running(tmp_path, sys.executable, *arguments) as command, closing(command.caller(LOAD_S)) as caller:
