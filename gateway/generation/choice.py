@@ -22,21 +22,17 @@ class Choice(ABC):
     def __init__(self, ticket: Ticket, request: Generation, tokenizer: Tokenizer, echo: Echo | None) -> None:
         self.ticket = ticket
         self.echo = echo  # until it has been taken
+        self.prompt_tokens = ticket.prompt_tokens
         self.tokens = 0  # up to the stop
         self.finish_reason: str | None = None
         self.last_token_s: float | None = None
         self._request = request
         self._tokenizer = tokenizer
-        self._may_call = request.may_call
         self._is_new = True
         self._pieces: list[str] = []
         self._reasoning = ""
         self._calls: list[CallDelta] = []
         self._rows: list[Row] | None = None if request.sampling.logprobs is None else []
-
-    @property
-    def prompt_tokens(self) -> int:
-        return self.ticket.prompt_tokens
 
     @property
     def has_news(self) -> bool:
@@ -58,7 +54,7 @@ class Choice(ABC):
         if (echo := self.echo) is not None:
             text, rows, self.echo = echo.text + text, None if rows is None else [*(echo.rows or ()), *rows], None
         said = Said(self.ticket.index, text, self.finish_reason, self._reasoning, self._calls, rows)
-        if self._may_call and not text and (self._calls or self.finish_reason in (None, "tool_calls")):
+        if self._request.tools and not text and (self._calls or self.finish_reason in (None, "tool_calls")):
             said.text = None
         self._is_new, self._pieces, self._reasoning, self._calls = False, [], "", []
         self._rows = None if rows is None else []
@@ -80,7 +76,7 @@ class EngineChoice(Choice):
         self._is_chat = isinstance(request.sources[0], Chat)
         self._stop_tokens = job.stop_tokens
         self._stream = TextStream(tokenizer, job.prompt, request.stop)
-        self._parser = CallStream(tokenizer.call_format, request.tools) if request.tools and self._may_call else None
+        self._parser = CallStream(tokenizer.call_format, request.tools) if request.tools else None
         self._is_closed = False
 
     def add(self, tokens: Sequence[int], finish: Finish | None) -> None:
@@ -143,14 +139,11 @@ class UpstreamChoice(Choice):
         super().__init__(ticket, request, tokenizer, echo)
         self._answer = answer
 
-    @property
-    def prompt_tokens(self) -> int:
-        return self._answer.prompt_tokens or self.ticket.prompt_tokens
-
     def add(self, tokens: Sequence[int], finish: Finish | None) -> None:
         answer = self._answer
         text, reasoning = answer.take()
         self.tokens += len(tokens)
+        self.prompt_tokens = answer.prompt_tokens or self.prompt_tokens
         self._reasoning += reasoning
         if text:
             self._pieces.append(text)
@@ -163,6 +156,7 @@ class UpstreamChoice(Choice):
 
     def close(self) -> None:
         """Settles what the reply came to."""
+        self.prompt_tokens = self._answer.prompt_tokens or self.prompt_tokens
         if self.tokens:
             self.tokens = max(1, self._answer.recount(self._tokenizer.count))
             self.ticket.generated_tokens, self.ticket.cached_tokens = self.tokens, self._answer.cached_tokens

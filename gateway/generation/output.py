@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Literal
 
 from kvgate.engine.scheduling.job import Job
@@ -19,6 +20,7 @@ from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.decisions import Ruling
 
 _MAX_TRACE_CHARS = 512
+_TOKENS_OF = attrgetter("tokens")
 
 
 class Output:
@@ -32,7 +34,7 @@ class Output:
         self._work = work
         self._request = work.request
         self._on_overflow = on_overflow
-        self._choices: dict[int, Choice] = {}  # by index
+        self._choices: dict[int, Choice] = {}  # by index, in order
         self._unfinished = work.request.ask.n * len(work.prompts)  # choices, and prompts whose scores are being written
         self._scoring: list[asyncio.Task[None]] = []
         self._reply: Reply | None = None  # from the first token on, when the backend is certain
@@ -87,10 +89,11 @@ class Output:
         ticket.gather()
 
     def tokens_used(self, ticket: Ticket) -> int | None:
-        if not (generated := sum(choice.tokens for choice in self._choices.values())):
+        if not (used := self._generated()):
             return tokens_used(ticket, 0, self.refusal)
-        firsts = self._foremost()
-        return generated + sum(c.prompt_tokens if c.tokens else c.ticket.computed_tokens for c in firsts)
+        for choice in self._foremost():
+            used += choice.prompt_tokens if choice.tokens else choice.ticket.computed_tokens
+        return used
 
     def on_scores(self, ticket: Ticket, scores: Sequence[Score], prompt_scores: Sequence[Score]) -> None:
         choice = self._choices[ticket.index]
@@ -184,8 +187,8 @@ class Output:
         self._echo_bytes += len(self._unsent) - before
 
     def _end(self, reply: Reply) -> None:
-        choices = [self._choices[index] for index in sorted(self._choices)]
-        self.finish = "length" if any(choice.finish_reason == "length" for choice in choices) else "stop"
+        choices = self._choices.values()
+        self.finish = "length" if "length" in [choice.finish_reason for choice in choices] else "stop"
         if self._request.stream:
             self._unsent += reply.end(self._usage())
         else:
@@ -197,7 +200,7 @@ class Output:
         request = self._request
         reply = Reply(record.operation, record.id, model, include_usage=request.include_usage)
         if request.stream and (request.ask.n > 1 or request.sampling.logprobs is not None):
-            self._unsent += reply.open(request.ask.n, None if request.may_call else "")
+            self._unsent += reply.open(request.ask.n, None if request.tools else "")
         return reply
 
     def _echo(self, ticket: Ticket) -> Echo | None:
@@ -221,8 +224,10 @@ class Output:
         prompt = cached = 0
         for choice in self._foremost():
             prompt, cached = prompt + choice.prompt_tokens, cached + choice.ticket.cached_tokens
-        generated = 0 if self._request.only_echoes else sum(choice.tokens for choice in self._choices.values())
-        return Usage(prompt, generated, cached)
+        return Usage(prompt, 0 if self._request.only_echoes else self._generated(), cached)
+
+    def _generated(self) -> int:
+        return sum(map(_TOKENS_OF, self._choices.values()))
 
     def _foremost(self) -> list[Choice]:
         """For each prompt, the choice that computed it."""

@@ -30,7 +30,7 @@ class Work:
         self._adapter_name = policy.rules.adapter(request.ask.model)
         self._guide: Guide | None = None
         self._ids_fingerprint: str | None = None  # of the tokenizer whose ids the sampling fields hold
-        self.prompts = tuple(
+        self.prompts = [
             RequestPrompt(
                 source,
                 readers,
@@ -42,12 +42,12 @@ class Work:
                 is_scored=request.scores_prompt,
             )
             for source in request.sources
-        )
+        ]
 
     def order(self, limits: Mapping[str, BackendLimits]) -> Order:
         """Tokenizes, so call it in a worker thread. Raises RefusedError."""
         stated = self.request.stated_tokens
-        prompt = StatedPrompt(stated) if stated else self.prompts if len(self.prompts) > 1 else self.prompts[0]
+        prompt = StatedPrompt(stated) if stated else tuple(self.prompts) if len(self.prompts) > 1 else self.prompts[0]
         order = self._policy.rules.order(self._caller, self.request.ask, prompt, limits)
         if stated:
             self._check(order.home.backend)
@@ -107,9 +107,10 @@ class Work:
             seed=sampling.seed if request.is_seeded else None,
             headers=headers,
             structure=request.structure,
-            stop_token_ids=tuple(sorted(request.stop_tokens)),
+            stop_token_ids=request.stop_tokens,
             echo=request.scores_prompt,
             model=form.adapter,
+            has_extras=request.has_extras,
         )
 
     def _sampling(self, index: int) -> Sampling:
@@ -125,13 +126,15 @@ class Work:
 
     def _adapter_id(self, backend: str) -> str | None:
         """Of an upstream's adapter, only the name is known."""
-        return adapter.digest if (adapter := self._adapter(backend)) else self._adapter_name
+        return self._adapter_name and (adapter.digest if (adapter := self._adapter(backend)) else self._adapter_name)
 
     def _check(self, backend: str) -> None:
         request = self.request
+        if not request.has_extras:
+            return
         if (upstream := self._policy.contract.backends[backend].upstream) is not None:
             asked = request.sources[0], request.sampling, request.structure
-            stop_ids = tuple(request.stop_tokens)
+            stop_ids = request.stop_tokens
             if name := unsupported(upstream.kind, *asked, stop_token_ids=stop_ids, echo=request.scores_prompt):
                 raise invalid(name, f"is not supported by backend `{backend}`, whose kind is {upstream.kind.value}")
             if request.only_echoes:

@@ -122,6 +122,9 @@ class Fields:
     def __contains__(self, name: str) -> bool:
         return name in self._values
 
+    def has_any(self, names: frozenset[str]) -> bool:
+        return not names.isdisjoint(self._values)
+
     def get(self, name: str) -> Any:
         return self._values.get(name)
 
@@ -155,25 +158,25 @@ class Fields:
         return value
 
     def integer(self, name: str, lowest: int, highest: int) -> int | None:
-        value = self.get(name)
-        if value is None:
+        if name not in self._values:
             return None
+        value = self._values[name]
         if type(value) not in (int, float) or not lowest <= value <= highest or value != int(value):
             raise self.invalid(name, f"must be a whole number from {lowest} to {highest}")
         return int(value)
 
     def number(self, name: str, lowest: float, highest: float) -> float | None:
-        value = self.get(name)
-        if value is None:
+        if name not in self._values:
             return None
+        value = self._values[name]
         if type(value) not in (int, float) or not lowest <= value <= highest:
             raise self.invalid(name, f"must be a number from {lowest} to {highest}")
         return float(value)
 
     def text(self, name: str, max_chars: int | None = None) -> str | None:
-        value = self.get(name)
-        if value is None:
+        if name not in self._values:
             return None
+        value = self._values[name]
         if not isinstance(value, str):
             raise self.invalid(name, "must be a string")
         if max_chars is not None and len(value) > max_chars:

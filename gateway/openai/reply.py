@@ -53,7 +53,7 @@ class Reply:
 
     def whole(self, choices: Sequence[Said], usage: Usage) -> bytes:
         kind = "chat.completion" if self._chat else "text_completion"
-        written = (self._choice(said, _message(said) if self._chat else _text(said)) for said in choices)
+        written = [self._choice(said, _message(said) if self._chat else _text(said)) for said in choices]
         return self._object(kind, ",".join(written), _usage(usage)).encode()
 
     def open(self, choices: int, blank: str | None) -> bytes:

@@ -2,15 +2,22 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.text.tools.offer import Tools
 from kvgate.gateway.openai.fields import MAX_PROMPT_IDS, Fields, invalid, load_object
-from kvgate.gateway.openai.sampling import SAMPLING_FIELDS, read_sampling, read_stop, read_stop_tokens
+from kvgate.gateway.openai.sampling import (
+    COMMON_SAMPLING_FIELDS,
+    EXTRA_SAMPLING_FIELDS,
+    read_extras,
+    read_sampling,
+    read_stop,
+    read_stop_tokens,
+)
 from kvgate.gateway.openai.source import MAX_NAME_CHARS, MAX_PROMPT_BYTES, Chat, Source, read_chat, read_prompt
-from kvgate.gateway.openai.structure import STRUCTURE_FIELDS, Structure, is_structured, read_structure
+from kvgate.gateway.openai.structure import STRUCTURE_FIELDS, Structure, offered_tools, read_structure
 from kvgate.policies.contract.model import Priority
 from kvgate.policies.request import Ask
 
@@ -55,11 +62,12 @@ BOOKKEEPING_FIELDS = (
     "store",
     "user",
 )
+_EXTRA_FIELDS = frozenset(("echo", *EXTRA_SAMPLING_FIELDS, *STRUCTURE_FIELDS))
 _FIELDS = {
-    *("model", "max_tokens", "max_completion_tokens", "stream", "stream_options", "n", "echo", "ignore_eos"),
+    *("model", "max_tokens", "max_completion_tokens", "stream", "stream_options", "n", "ignore_eos"),
     *("tenant_id", "task_type", "priority", "deadline_ms", "request_id", "cache_salt", "prompt_cache_key"),
-    *SAMPLING_FIELDS,
-    *STRUCTURE_FIELDS,
+    *COMMON_SAMPLING_FIELDS,
+    *_EXTRA_FIELDS,
     *UNSUPPORTED_FIELDS,
     *BOOKKEEPING_FIELDS,
 }
@@ -83,28 +91,19 @@ class Generation:
     stated_tokens: int | None  # in a description, the length of a prompt that it leaves out
     sampling: Sampling
     is_seeded: bool  # by the caller
-    structure: Structure | None
     stop: tuple[str, ...]
-    stop_tokens: frozenset[int]
     ignore_eos: bool
-    echo: bool
-    only_echoes: bool  # `max_tokens: 0`; a token is still drawn, and left out
     cache_salt: str | None
     stream: bool
     include_usage: bool
     continuous_usage: bool
-
-    @property
-    def tools(self) -> Tools | None:
-        return source.tools if isinstance(source := self.sources[0], Chat) else None
-
-    @property
-    def may_call(self) -> bool:
-        return self.tools is not None and self.tools.may_call
-
-    @property
-    def scores_prompt(self) -> bool:
-        return self.echo and self.sampling.logprobs is not None
+    has_extras: bool = False  # else it has none of the following, and only the common sampling fields
+    structure: Structure | None = None
+    tools: Tools | None = None  # those that may be called
+    stop_tokens: frozenset[int] = frozenset()
+    echo: bool = False
+    only_echoes: bool = False  # `max_tokens: 0`; a token is still drawn, and left out
+    scores_prompt: bool = False
 
 
 def parse_request(route: Route, body: bytes, headers: Mapping[str, str]) -> Generation:
@@ -179,30 +178,45 @@ def _generation(
     options = body.child("stream_options")
     options.allow(_STREAM_OPTIONS)
     head = _header_fields(headers)
-    is_chat, echo = isinstance(sources[0], Chat), body.flag("echo")
-    if echo and is_chat:
-        raise body.invalid("echo", "is not supported in a chat. Remove it, or use /v1/completions")
+    has_extras = body.has_any(_EXTRA_FIELDS)
+    echo = has_extras and body.flag("echo")
     caps = [body.integer(name, 0 if echo else 1, MAX_COUNT) for name in ("max_tokens", "max_completion_tokens")]
     max_tokens = 1 if 0 in caps else min(filter(None, caps), default=None)
-    structure = read_structure(body, sources[0])
-    return Generation(
-        ask=_ask(body, head, max_tokens, _n(body, len(sources)), is_structured(structure, sources[0])),
+    request = Generation(
+        ask=_ask(body, head, max_tokens, _n(body, len(sources))),
         tenant_id=body.text("tenant_id", MAX_NAME_CHARS) or None,
         request_id=_request_id(head, "X-Request-Id") or _request_id(body, "request_id"),
         sources=sources,
         stated_tokens=stated_tokens,
-        sampling=read_sampling(body, is_chat=is_chat),
+        sampling=read_sampling(body),
         is_seeded="seed" in body,
-        structure=structure,
         stop=read_stop(body),
-        stop_tokens=read_stop_tokens(body),
         ignore_eos=body.flag("ignore_eos"),
-        echo=echo,
-        only_echoes=0 in caps,
         cache_salt=body.text("cache_salt", MAX_SALT_CHARS) or None,
         stream=body.flag("stream"),
         include_usage=options.flag("include_usage"),
         continuous_usage=options.flag("continuous_usage_stats"),
+    )
+    return _with_extras(request, body, echo=echo, only_echoes=0 in caps) if has_extras else request
+
+
+def _with_extras(request: Generation, body: Fields, *, echo: bool, only_echoes: bool) -> Generation:
+    source = request.sources[0]
+    if echo and isinstance(source, Chat):
+        raise body.invalid("echo", "is not supported in a chat. Remove it, or use /v1/completions")
+    structure, tools = read_structure(body, source), offered_tools(source)
+    sampling = read_extras(body, request.sampling, is_chat=isinstance(source, Chat))
+    return replace(
+        request,
+        ask=replace(request.ask, structured=structure is not None or (tools is not None and tools.is_forced)),
+        sampling=sampling,
+        has_extras=True,
+        structure=structure,
+        tools=tools,
+        stop_tokens=read_stop_tokens(body),
+        echo=echo,
+        only_echoes=only_echoes,
+        scores_prompt=echo and sampling.logprobs is not None,
     )
 
 
@@ -222,7 +236,7 @@ def _n(body: Fields, prompts: int) -> int:
     return n
 
 
-def _ask(body: Fields, head: Fields, max_tokens: int | None, n: int, structured: bool) -> Ask:
+def _ask(body: Fields, head: Fields, max_tokens: int | None, n: int) -> Ask:
     return Ask(
         model=body.text("model", MAX_NAME_CHARS) or None,
         traffic_class=head.text("X-Traffic-Class", MAX_NAME_CHARS) or body.text("task_type", MAX_NAME_CHARS) or None,
@@ -231,7 +245,6 @@ def _ask(body: Fields, head: Fields, max_tokens: int | None, n: int, structured:
         deadline_ms=head.number("X-Deadline-Ms", 1, MAX_DEADLINE_MS) or body.number("deadline_ms", 1, MAX_DEADLINE_MS),
         session=head.text("X-Session-Id", MAX_SALT_CHARS) or body.text("prompt_cache_key", MAX_SALT_CHARS) or None,
         n=n,
-        structured=structured,
     )
 
 

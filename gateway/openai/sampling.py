@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from dataclasses import replace
 
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.gateway.openai.fields import Fields, is_whole_numbers
@@ -18,14 +19,15 @@ MAX_STOP_STRINGS = 16
 MAX_STOP_CHARS = 256
 MAX_STOP_TOKENS = 256
 
-SAMPLING_FIELDS = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "logprobs", "top_logprobs"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop", "stop_token_ids"),
+COMMON_SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "seed", "stop")
+EXTRA_SAMPLING_FIELDS = (
+    *("min_p", "logit_bias", "logprobs", "top_logprobs", "stop_token_ids"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
 _TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,9}")  # one spelling for each, so that none comes twice
 
 
-def read_sampling(body: Fields, *, is_chat: bool) -> Sampling:
+def read_sampling(body: Fields) -> Sampling:
     temperature = body.number("temperature", 0, MAX_TEMPERATURE)
     top_p = body.number("top_p", 0, 1)
     top_k = max(body.integer("top_k", -1, MAX_TOKEN_ID) or 0, 0)  # vLLM's clients send -1 for no filter
@@ -35,6 +37,12 @@ def read_sampling(body: Fields, *, is_chat: bool) -> Sampling:
         top_p=top_p or 1.0,
         top_k=1 if top_p == 0 else top_k,  # the smallest nucleus is the likeliest token
         seed=secrets.randbits(63) if seed is None else seed,
+    )
+
+
+def read_extras(body: Fields, sampling: Sampling, *, is_chat: bool) -> Sampling:
+    return replace(
+        sampling,
         min_p=body.number("min_p", 0, 1) or 0.0,
         presence_penalty=body.number("presence_penalty", -MAX_PENALTY, MAX_PENALTY) or 0.0,
         frequency_penalty=body.number("frequency_penalty", -MAX_PENALTY, MAX_PENALTY) or 0.0,

@@ -53,11 +53,6 @@ def offered_tools(source: Source) -> Tools | None:
     return source.tools if isinstance(source, Chat) and source.tools and source.tools.may_call else None
 
 
-def is_structured(structure: Structure | None, source: Source) -> bool:
-    tools = offered_tools(source)
-    return structure is not None or (tools is not None and tools.is_forced)
-
-
 def check_size(param: str, constraint: Constraint) -> None:
     if (size := len(constraint.text)) > MAX_CONSTRAINT_CHARS:
         raise invalid(param, f"must have at most {MAX_CONSTRAINT_CHARS} characters to enforce, not {size}")

@@ -31,11 +31,14 @@ class Call(Job):
     seed: int | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     model: str | None = None  # an adapter's name, in place of the backend's model
+    has_extras: bool = False  # else no tools, none of the following, and only the common sampling fields
     structure: Structure | None = None
-    stop_token_ids: tuple[int, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
     echo: bool = False
 
     def __post_init__(self) -> None:
+        if not self.has_extras:
+            return
         if (top := self.sampling.logprobs) is not None:
             tokens = self.max_tokens + self.echo * len(self.prompt)
             self.answer.scores = Scores(top, tokens, is_chat=isinstance(self.source, Chat))
@@ -70,10 +73,12 @@ def body_of(call: Call, model: str, dialect: Dialect) -> bytes:
         body["cache_salt"] = call.cache_scope.hex() if call.cache_scope else secrets.token_hex(16)
     elif call.cache_scope is None and not dialect.is_hosted:
         body["cache_prompt"] = False
-    return _JSON.encode(body | _sampling(call, dialect) | _features(call, dialect)).encode()
+    if call.has_extras:
+        body |= _extras(call, dialect)
+    return _JSON.encode(body | _sampling(call, dialect)).encode()
 
 
-def _features(call: Call, dialect: Dialect) -> dict[str, Any]:
+def _extras(call: Call, dialect: Dialect) -> dict[str, Any]:
     fields = penalty_fields(call.sampling, dialect, len(call.prompt) + call.max_tokens)
     if call.structure:
         fields |= structure_fields(call.structure, dialect)
@@ -82,7 +87,7 @@ def _features(call: Call, dialect: Dialect) -> dict[str, Any]:
     if call.sampling.logprobs is not None:
         fields |= logprob_fields(call.sampling.logprobs, is_chat=isinstance(call.source, Chat))
     if call.stop_token_ids:
-        fields["stop_token_ids"] = list(call.stop_token_ids)
+        fields["stop_token_ids"] = sorted(call.stop_token_ids)
     if call.echo:
         fields["echo"] = True
     return fields
