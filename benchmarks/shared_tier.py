@@ -4,6 +4,7 @@ Needs redis-server on PATH. Exits 1 if a text differs, or the median gain is und
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
@@ -14,8 +15,8 @@ from pathlib import Path
 from random import Random
 from statistics import median
 from typing import NamedTuple
+from urllib.request import Request, urlopen
 
-import openai
 from serving import free_port, get, serve
 
 from kvgate.engine.checkpoint import find_checkpoint
@@ -51,16 +52,19 @@ def redis_url() -> Iterator[str]:
 
 def ask(port: int, prompt: list[int]) -> Answer:
     """Returns once the server has sent its new blocks."""
-    with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0) as client:
-        create, times_s, text = client.completions.create, [], ""
-        options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
-        started_s = time.perf_counter()
-        for event in create(model="any", prompt=prompt, max_tokens=REPLY_TOKENS, temperature=0, stream=True, **options):
-            times_s.append(time.perf_counter() - started_s)
-            text += "".join(choice.text for choice in event.choices)
+    fields = {"prompt": prompt, "max_tokens": REPLY_TOKENS, "temperature": 0, "ignore_eos": True}
+    body = json.dumps({**fields, "stream": True, "stream_options": {"include_usage": True}}).encode()
+    request = Request(f"http://127.0.0.1:{port}/v1/completions", body, {"Content-Type": "application/json"})
+    started_s, times_s, text = time.perf_counter(), [], ""
+    with urlopen(request, timeout=300) as reply:
+        for line in reply:
+            if line.startswith(b"data: {"):
+                times_s.append(time.perf_counter() - started_s)
+                event = json.loads(line.removeprefix(b"data: "))
+                text += "".join(choice["text"] for choice in event["choices"])
     while get(port, "/kvgate/status")["backends"]["main"]["kv"]["host"]["held_blocks"]:
         time.sleep(0.02)
-    return Answer(times_s[0], event.usage.prompt_tokens_details.cached_tokens, text)
+    return Answer(times_s[0], event["usage"]["prompt_tokens_details"]["cached_tokens"], text)
 
 
 def main() -> None:

@@ -3,8 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from math import inf
 
@@ -22,7 +22,7 @@ from kvgate.engine.tiers.memory import HostBlocks
 TIMEOUT_S = 2.0  # of silence on a connection
 RETRY_S = 1.0
 _READERS = 4  # so that a miss does not wait behind a long hit
-_BATCH_BYTES = 2**22
+_BATCH_BYTES = 2**20  # the client copies a reply several times, which is quick while it fits the cache
 _READ_BYTES = 2**18
 _QUIET_S = 60.0  # between two log lines about the same trouble
 _RECENT_WEIGHT = 0.25
@@ -52,6 +52,7 @@ class RedisStore:
         self._memory = memory
         self._batch = max(1, _BATCH_BYTES // memory.block_bytes)
         self._readers = ThreadPoolExecutor(_READERS, "kvgate-tier-read")
+        self._batch_readers = ThreadPoolExecutor(_READERS, "kvgate-tier-batch")
         self._writer = ThreadPoolExecutor(1, "kvgate-tier-write")
         self._breaker = threading.Lock()  # held while the store is down
         self._closed = threading.Event()
@@ -82,8 +83,8 @@ class RedisStore:
 
     def close(self) -> None:
         self._closed.set()
-        self._readers.shutdown()
-        self._writer.shutdown()
+        for threads in (self._readers, self._batch_readers, self._writer):
+            threads.shutdown()
         self._redis.close()
 
     def _attempt(self, transfer: Callable[[], Moved]) -> Moved:
@@ -115,36 +116,48 @@ class RedisStore:
     def _read(self, keys: Sequence[bytes], views: _Views) -> Moved:
         blocks = views()
         started_s = time.monotonic()
-        moved = self._read_into(keys[:1], blocks[:1])  # alone, since most prompts are new
+        moved = self._read_batch(keys[:1], blocks[:1])  # alone, since most prompts are new
         first_s = time.monotonic()
         self._first_s += _RECENT_WEIGHT * (first_s - started_s - self._first_s)
         if not moved.blocks:
             return moved
-        rest = self._read_into(keys[1:], blocks[1:])
+        rest = self._read_batches(keys[1:], blocks[1:])
         if rest.blocks >= self._batch:
             self._block_s += _RECENT_WEIGHT * ((time.monotonic() - first_s) / rest.blocks - self._block_s)
         return Moved(1 + rest.blocks, rest.fault)
 
-    def _read_into(self, keys: Sequence[bytes], blocks: Sequence[memoryview]) -> Moved:
-        for count, (key, block, value) in enumerate(zip(keys, blocks, self._values(keys), strict=True)):
+    def _read_batches(self, keys: Sequence[bytes], blocks: Sequence[memoryview]) -> Moved:
+        """Several at once: checksums take longer than a fast network does, and hashing releases the GIL."""
+        size, count = self._batch, 0
+        batches = [
+            self._batch_readers.submit(self._read_batch, keys[first : first + size], blocks[first : first + size])
+            for first in range(0, len(keys), size)
+        ]
+        try:
+            for batch in batches:
+                moved = batch.result()
+                count += moved.blocks
+                if moved.blocks < size:
+                    return Moved(count, moved.fault)
+            return Moved(count)
+        finally:  # the slots are about to be given back
+            wait([batch for batch in reversed(batches) if not batch.cancel()])
+
+    def _read_batch(self, keys: Sequence[bytes], blocks: Sequence[memoryview]) -> Moved:
+        pipeline = self._redis.pipeline(transaction=False)
+        for name in map(self._format.name, keys):
+            pipeline.getrange(name, 0, SEAL_BYTES + self._memory.block_bytes)  # at most a byte too many
+            pipeline.expire(name, self._lifetime_s)
+        values = pipeline.execute(raise_on_error=False)[::2]
+        for count, (key, block, value) in enumerate(zip(keys, blocks, values, strict=True)):
+            if isinstance(value, Exception) and "WRONGTYPE" not in str(value):
+                raise value
             if value == b"":
                 return Moved(count)
-            if value is None or not self._format.unseal(key, value, block):
+            if not (isinstance(value, bytes) and self._format.unseal(key, value, block)):
                 self._log_seldom(TierFault.CORRUPT, "The shared KV tier holds a damaged block, so it is computed.")
                 return Moved(count, TierFault.CORRUPT)
         return Moved(len(keys))
-
-    def _values(self, keys: Sequence[bytes]) -> Iterator[bytes | None]:
-        """Empty for one that is missing, and None for one that is not a string."""
-        for first in range(0, len(keys), self._batch):
-            pipeline = self._redis.pipeline(transaction=False)
-            for name in map(self._format.name, keys[first : first + self._batch]):
-                pipeline.getrange(name, 0, SEAL_BYTES + self._memory.block_bytes)  # at most a byte too many
-                pipeline.expire(name, self._lifetime_s)
-            for value in pipeline.execute(raise_on_error=False)[::2]:
-                if isinstance(value, Exception) and "WRONGTYPE" not in str(value):
-                    raise value
-                yield value if isinstance(value, bytes) else None
 
     def _write(self, keys: Sequence[bytes], views: _Views) -> Moved:
         blocks = views()

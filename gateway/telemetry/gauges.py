@@ -19,7 +19,7 @@ GAUGES = {
     "kvgate.backend.replicas": ("{replica}", "Replicas that take requests"),
     "kvgate.demand.replicas": ("{replica}", "Replicas that recent arrivals, refused ones too, would keep busy"),
     "kvgate.replica.up": ("", "1 while this replica of an engine takes requests"),
-    "kvgate.replica.requests": ("{request}", "Sequences in prefill or decode on this replica of an engine"),
+    "kvgate.replica.requests": ("{request}", "Sequences in prefill, in decode or swapped on this replica of an engine"),
     "kvgate.replica.kv.pressure": ("{ratio}", "KV pressure of this replica of an engine"),
     "kvgate.store.up": ("", "0 while Redis is away and state.on_outage applies"),
     "kvgate.queue.requests": ("{request}", "Requests in the admission, prefill, decode and swapped queues"),
@@ -121,7 +121,7 @@ def _of_replica(backend: BackendState | None, name: str) -> Iterator[_Reading]:
     state = backend.replicas.get(name) if backend else None
     yield "kvgate.replica.up", int(state is not None and state.up), {}
     if state is not None:
-        yield "kvgate.replica.requests", state.load.prefill + state.load.decode, {}
+        yield "kvgate.replica.requests", state.load.prefill + state.load.decode + state.load.swapped, {}
         yield "kvgate.replica.kv.pressure", state.pressure_percent / 100, {}
 
 

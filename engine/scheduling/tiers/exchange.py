@@ -13,6 +13,7 @@ from kvgate.engine.scheduling.tiers.seam import Moved, SharedStore
 
 WAIT_SHARE = 0.5  # of the time that computing the blocks would take
 SHORTEST_WAIT_S = 0.01  # a job that may not wait even this long does not ask
+LONGEST_WAIT_S = 10.0  # or the engine would seem to have hung
 BACKLOG_SHARE = 0.5  # of the host tier
 
 
@@ -115,7 +116,8 @@ class Exchange:
     ) -> _Wait | None:
         host = self._host
         missing = keys[first : host.pool.total + first]
-        wait_s = WAIT_SHARE * costs.of_prefill(first * BLOCK_TOKENS, len(missing) * BLOCK_TOKENS)
+        computing_s = costs.of_prefill(first * BLOCK_TOKENS, len(missing) * BLOCK_TOKENS)
+        wait_s = min(WAIT_SHARE * computing_s, LONGEST_WAIT_S)
         if wait_s < SHORTEST_WAIT_S or any(fetch.is_late for fetch in self._fetches):
             return None
         if wait is None and not self._store.may_deliver(len(missing), wait_s):

@@ -34,6 +34,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def redis(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "RETRY_S", 0.02)
+    monkeypatch.setattr(store, "_BATCH_BYTES", 2**15)  # two blocks
     with redis_server(tmp_path) as server:
         yield server
 
@@ -154,6 +155,29 @@ def test_an_outage_costs_a_recompute_and_one_log_line_and_ends_by_itself(start, 
     reply = second.answer(prompt(100, salt=2))[1]
     assert first.answer(prompt(100, salt=2)) == (96, reply)
     assert caplog.text.count("is back") == 1
+
+
+def test_a_slow_redis_is_left_behind_and_then_passed_over_until_its_record_fades(start, redis, monkeypatch):
+    monkeypatch.setattr(store, "TIMEOUT_S", 60)
+    reply = start().answer()[1]
+    second = start()
+    second.core.costs = StepCosts(0.0, 0.002, 0.0, 0.0, 0.0)
+    redis.process.send_signal(signal.SIGSTOP)
+    second.core.submit(Job(-1, PROMPT, 1, cache_scope=b"a"))
+    [news] = until(lambda: second.core.step().progress)
+    assert (news.cached_tokens, list(news.tokens)) == (0, [reply[0][0]])
+    redis.process.send_signal(signal.SIGCONT)
+    second.answer(prompt(5))
+    assert second.events["fetched"] == 6
+    assert not second.store.may_deliver(6, within_s=0.01)
+    assert any(second.store.may_deliver(6, within_s=0.01) for _ in range(100))
+
+
+def test_parallel_ranks_share_only_with_their_like(start):
+    start().answer()
+    first = start(tensor_parallel=2)
+    cached, reply = first.answer()
+    assert (cached, start(tensor_parallel=2).answer()) == (0, (96, reply))
 
 
 def test_a_full_redis_is_still_read(start, redis, caplog):
