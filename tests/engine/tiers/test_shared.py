@@ -57,8 +57,13 @@ class Instance:
     """By its costs a prefill takes minutes, so a job waits for any answer."""
 
     def __init__(self, options):
-        runner = load_runner(options)
-        self.core, self.store = EngineCore(runner), runner.tiers.store
+        self._runner = load_runner(options)
+        self.store = self._runner.tiers.store
+        self.forget()
+
+    def forget(self):
+        """Empty the pool and the host tier."""
+        self.core = EngineCore(self._runner)
         self.core.costs = StepCosts(0.0, 1.0, 0.0, 0.0, 0.0)
         self.events = Counter()
         self._ids = count()
@@ -175,9 +180,10 @@ def test_a_slow_redis_is_left_behind_and_then_passed_over_until_its_record_fades
 
 def test_parallel_ranks_share_only_with_their_like(start):
     start().answer()
-    first = start(tensor_parallel=2)
-    cached, reply = first.answer()
-    assert (cached, start(tensor_parallel=2).answer()) == (0, (96, reply))
+    group = start(tensor_parallel=2)
+    cached, reply = group.answer()
+    group.forget()
+    assert (cached, group.answer(), group.events["fetched"]) == (0, (96, reply), 6)
 
 
 def test_a_full_redis_is_still_read(start, redis, caplog):
