@@ -44,4 +44,4 @@ print(call.function.name, repr(call.function.parsed_arguments))
 
 messages += [reply.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny, 21 degrees"}]
 reply = client.chat.completions.create(model="chat", messages=messages, tools=tools, temperature=0, max_tokens=40)
-print(reply.choices[0].message.content)
+print(reply.choices[0].message.content)  # SmolLM2 was never taught tools, so it only repeats the result

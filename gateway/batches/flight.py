@@ -98,8 +98,8 @@ class Flight:
                     return result
                 if result.backend is not None and not gateway.draining:
                     is_engine = result.backend in gateway.fleet.engines
-                    # An upstream may fail everything for a while, so it must have served another line meanwhile.
-                    strikes += is_engine or self._successes > successes
+                    # An upstream may fail everything for a while, so it must have begun this reply, or served another.
+                    strikes += is_engine or result.had_tokens or self._successes > successes
                     successes = self._successes
                     if strikes == MAX_STRIKES:
                         return result

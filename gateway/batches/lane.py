@@ -24,6 +24,7 @@ class Result:
     body: bytes  # JSON, on one line
     refusal: Ruling | None  # None for a 200 or a 500
     backend: str | None  # None unless one was given the request
+    had_tokens: bool  # even if it then failed
 
 
 class _ReloadedError(Exception):
@@ -53,7 +54,8 @@ class Lane:
             record.status = whole.status
         finally:
             await passage.close()
-        return Result(whole.status, record.request_id, whole.body, refusal_of(record), backend_of(record))
+        had_tokens = record.ticket is not None and record.ticket.has_answered
+        return Result(whole.status, record.request_id, whole.body, refusal_of(record), backend_of(record), had_tokens)
 
     async def _answer(
         self, passage: Passage, current_caller: Callable[[], Caller], content: bytes, on_admitted: Callable[[], None]

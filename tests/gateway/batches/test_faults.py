@@ -17,7 +17,7 @@ from support.command import running
 from support.gate import Gate, until
 from support.server import reply_to, serving, write_contract
 from support.tokenizer import write_tokenizer
-from support.upstream import DIE, chunk, error, fronting, honest, wait_for_states
+from support.upstream import DIE, DONE, chunk, error, fronting, honest, wait_for_states
 
 COUNT = 200
 EXPECTED = [(f"id-{index}", reply_to(f"Prompt {index}", 4)) for index in range(COUNT)]
@@ -174,6 +174,15 @@ def test_an_upstream_outage_fails_no_line(tmp_path):
         server.skip(600)
         wait_for_states(server, "up")
         assert ended(client, batch).request_counts.to_dict() == {"total": 30, "completed": 30, "failed": 0}
+
+
+def test_a_last_line_whose_reply_an_upstream_always_spoils_is_given_up(tmp_path):
+    with fronting(tmp_path, limits=QUICK) as (server, upstream):
+        upstream.otherwise = lambda _: [chunk("Not JSON", "stop"), DONE]
+        batch = ended(server.openai, start(server.openai, lines(1, response_format={"type": "json_object"})))
+        [result] = results(server.openai, batch.error_file_id)
+        assert (batch.status, result["response"]["status_code"]) == ("completed", 503)
+        assert len(upstream.requests) == MAX_STRIKES
 
 
 def restore_sample(folder):
