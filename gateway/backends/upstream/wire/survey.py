@@ -95,7 +95,8 @@ async def read_gauges(link: Link, kind: UpstreamKind, timeout_s: float) -> Gauge
         if kind is UpstreamKind.KVGATE:
             backend = _backend_in(json.loads(page), link.model)
             queues, share = backend["queues"], min(_figure(backend["kv"]["pressure_percent"]) / 100, 1)
-            return Gauges(int(_figure(queues["decode"] + queues["prefill"])), int(_figure(queues["admission"])), share)
+            running = queues["decode"] + queues["prefill"] + queues.get("swapped", 0)  # an older one does not swap
+            return Gauges(int(_figure(running)), int(_figure(queues["admission"])), share)
         series = defaultdict(list)  # one for each model, engine or rank
         for *names, value in _SERIES[kind].findall(f"\n{page.decode()}"):
             series[next(index for index, name in enumerate(names) if name)].append(_figure(float(value)))
