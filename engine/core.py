@@ -21,9 +21,7 @@ _UNCALIBRATED = StepCosts(0.0, 0.0, 0.0, 0.0, 0.0)  # enough for jobs with no bu
 
 # An arrival cannot join a step that is already queued. Behind a long step that wait costs more than planning saves.
 _LONGEST_OVERLAPPED_STEP_S = 0.05
-_SUPPLY_POLL_S = (
-    0.005  # the longest that an engine that only awaits supplies or transfers ignores arrivals
-)
+_SUPPLY_POLL_S = 0.005  # the longest that an engine that only awaits supplies or transfers ignores arrivals
 
 
 class _Step(NamedTuple):

@@ -52,7 +52,7 @@ class CpuDecoder:
         self._arena = Arena()
         self._model = pack(config, weights, self._arena, first, last)
         self._form = page_format(config.head_dim, Format.FLOAT32 if kv_dtype == "auto" else Format[kv_dtype.upper()])
-        self._no_expert_rows = np.zeros((config.layers, config.mixture.experts if config.mixture else 0), np.int32)
+        self._no_expert_rows = np.zeros((config.layers, config.mixture.experts if config.mixture else 0), np.int64)
         self._team = shared_team()
         self._activations = new_activations(config, self._team.size, rows=0)
         self._scratch = new_scratch(config, self._team.size, parts=0)

@@ -10,7 +10,7 @@ from kvgate.engine.kernels.cpu.jit import compiled
 from kvgate.engine.kernels.cpu.matrices.layout import tiled, tiled_zeros
 from kvgate.engine.kernels.cpu.matrices.products import Finish, multiply
 from kvgate.engine.kernels.cpu.matrices.rounding import Rounded
-from kvgate.engine.kernels.cpu.memory import Floats, Indices, round_up, zeros
+from kvgate.engine.kernels.cpu.memory import Counts, Floats, round_up, zeros
 from kvgate.engine.kernels.cpu.model import Model
 from kvgate.engine.kernels.cpu.target import LANES, TASK_COLUMNS
 from kvgate.engine.kernels.cpu.threads import Member, claim, claimed
@@ -21,7 +21,7 @@ from kvgate.engine.model.config import ModelConfig
 class Routing(NamedTuple):
     scores: Floats  # [rows, padded experts], from the router
     shares: Floats  # like `scores`; negative for an expert that the row did not choose
-    rows: Indices  # [experts, rows]: those that chose each
+    rows: Counts  # [experts, rows]: those that chose each
     inputs: Floats  # of one expert; this and the next are in tile order
     gated: Floats
     outputs: Floats
@@ -32,7 +32,7 @@ def new_routing(config: ModelConfig, rows: int) -> Routing:
     return Routing(
         scores=zeros(rows, round_up(experts, TASK_COLUMNS)),
         shares=zeros(rows, experts),
-        rows=np.zeros((experts, rows), np.int32),
+        rows=np.zeros((experts, rows), np.int64),
         inputs=tiled_zeros(rows, config.hidden_size),
         gated=tiled_zeros(rows, inner),
         outputs=zeros(rows, round_up(config.hidden_size, TASK_COLUMNS)),
@@ -48,7 +48,7 @@ def add_experts(
     rows: int,
     hidden: Floats,
     routing: Routing,
-    counts: Indices,
+    counts: Counts,
     sums: Floats,
     rounded: Rounded,
     mix: Mix,
@@ -70,19 +70,19 @@ def add_experts(
                     counts[expert] += 1
 
     for expert in range(len(counts)):
-        count = np.int64(counts[expert])
+        count = counts[expert]
         if not count:
             continue
         while claim(member, count):
             place = claimed(member)
-            row = np.int64(chosen_by[expert, place])
+            row = chosen_by[expert, place]
             for column in range(0, model.hidden_size, LANES):
                 store(at(inputs, tiled(place, column)), load(at(normed, tiled(row, column))))
         multiply(member, inputs, count, matrices, 2 * expert, Finish.SWIGLU, gated, sums, rounded, mix)
         multiply(member, gated, count, matrices, 2 * expert + 1, Finish.STORE, outputs, sums, rounded, mix)
         while claim(member, count):
             place = claimed(member)
-            row = np.int64(chosen_by[expert, place])
+            row = chosen_by[expert, place]
             share = splat(shares[row, expert])
             for column in range(0, model.hidden_size, LANES):
                 total = at(hidden, (row, column))

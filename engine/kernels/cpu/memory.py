@@ -12,6 +12,7 @@ from kvgate.engine.kernels.cpu.target import LINE_BYTES
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int32]
+Counts = NDArray[np.int64]  # as wide as compiled code's own integers, so that passing one compiles nothing anew
 Records = NDArray[Any]
 
 _ARENA_BYTES = 256 << 20

@@ -10,7 +10,7 @@ from kvgate.engine.kernels.cpu.formats import Format
 from kvgate.engine.kernels.cpu.matrices.embedding import read_row
 from kvgate.engine.kernels.cpu.matrices.layout import MATRIX
 from kvgate.engine.kernels.cpu.matrices.packing import Packed, pack_matrix, padded
-from kvgate.engine.kernels.cpu.memory import Arena, Floats, Indices, Records
+from kvgate.engine.kernels.cpu.memory import Arena, Counts, Floats, Records
 from kvgate.engine.kernels.cpu.routines import routine
 from kvgate.engine.kernels.cpu.target import TILE_COLUMNS
 from kvgate.engine.model.config import ModelConfig
@@ -29,7 +29,7 @@ class Model(NamedTuple):
     qkv_bias: Floats  # [layers, qkv width], or no rows
     qk_norms: Floats  # [layers, 2, head_dim], or no rows
     frequencies: Floats  # [head_dim / 2]
-    windows: Indices  # [layers], with 0 for none
+    windows: Counts  # [layers], with 0 for none
     rope_gain: float
     chosen_experts: int
     normalized_shares: bool
@@ -77,7 +77,7 @@ def pack(config: ModelConfig, weights: Weights, arena: Arena, first: bool, last:
         qkv_bias=_stack(biases).reshape(-1, (config.heads + 2 * config.kv_heads) * config.head_dim),
         qk_norms=_stack(qk_norms).reshape(-1, 2, config.head_dim),
         frequencies=np.array(config.rope_frequencies, np.float32),
-        windows=np.array([config.window(index) or 0 for index in range(config.layers)], np.int32),
+        windows=np.array([config.window(index) or 0 for index in range(config.layers)], np.int64),
         rope_gain=float(config.rope_gain),
         chosen_experts=mixture.chosen if mixture else 0,
         normalized_shares=bool(mixture and mixture.normalized),

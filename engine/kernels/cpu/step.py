@@ -15,7 +15,7 @@ from kvgate.engine.kernels.cpu.matrices.embedding import look_up
 from kvgate.engine.kernels.cpu.matrices.layout import tiled, tiled_zeros
 from kvgate.engine.kernels.cpu.matrices.products import Finish, multiply
 from kvgate.engine.kernels.cpu.matrices.rounding import Rounded, new_rounded
-from kvgate.engine.kernels.cpu.memory import Floats, Indices, round_up, zeros
+from kvgate.engine.kernels.cpu.memory import Counts, Floats, Indices, round_up, zeros
 from kvgate.engine.kernels.cpu.model import MATRICES_PER_LAYER, Model
 from kvgate.engine.kernels.cpu.routines import invoke
 from kvgate.engine.kernels.cpu.target import LANES, TASK_COLUMNS, TILE_ROWS
@@ -36,7 +36,7 @@ class Step(NamedTuple):
     logit_spans: Spans  # for the last layer
     mix: Mix
     logit_mix: Mix
-    expert_rows: Indices  # [layers, experts], all zeros; the step fills it in
+    expert_rows: Counts  # [layers, experts], all zeros; the step fills it in
 
 
 class Activations(NamedTuple):
@@ -98,7 +98,7 @@ def run_step(
         if has_head and layer == layers - 1:  # with their KV written, the other rows have nothing more to give
             rows, spans, mix = len(step.logit_rows), step.logit_spans, step.logit_mix
             _keep_rows(member, hidden, step.logit_rows)
-        window = np.int64(model.windows[layer])
+        window = model.windows[layer]
         attend(member, spans, qkv, model.heads, window, pool[layer], form, step.block_tables, attended, scratch)
         multiply(member, attended, rows, matrices, first + 1, Finish.ADD, hidden, sums, rounded, mix)
         _normalize(member, hidden, rows, model.norms[2 * layer + 1], model.hidden_size, model.norm_eps, normed)

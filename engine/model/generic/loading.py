@@ -57,9 +57,10 @@ def _read_model(folder: Path, config: Any, device: torch.device) -> Any:
     require_room_for_weights(outline.num_parameters() * dtype.itemsize, device)
 
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder, config=config, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
+    model, report = loaded
     # transformers would run with random weights in their places.
     if lacking := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:
         raise ModelError(f"these weights are missing, or do not have the shape in config.json: {some_names(lacking)}")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.kernels.interface import Kernels
@@ -18,7 +19,7 @@ from kvgate.engine.scheduling.plan import Chunk
 
 _STEPS = ((9, 2), (1, 15), (1, 1), (7, 1))  # rows of two sequences, which both cross into a second block
 _BLOCKS = ([3, 0], [1, 2])
-# Of a row's logits, against their norm. In 16 bits, two correct orders of the same sums differ by a few percent.
+# Of a row's logits, against their spread. In 16 bits, two correct orders of the same sums differ by a few percent.
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
@@ -39,9 +40,15 @@ def prove(model: Any, config: ModelConfig, kernels: Kernels) -> None:
         paged, expected = decoder.forward(build_batch(plan)), own[[0, 1], [stop - 1 for stop in stops]]
         if paged.shape != expected.shape:
             raise ModelError("it ignores logits_to_keep, and so cannot give the logits of chosen rows")
-        errors += ((paged - expected).norm(dim=1) / expected.norm(dim=1)).tolist()
+        errors += _errors(paged, expected, model.dtype).tolist()
     if not (error := float(np.mean(errors))) <= _TOLERANCES[model.dtype]:
         raise ModelError(
             f"on a paged KV pool its logits differ from its own by {error:.1%}, so it mixes tokens or counts "
             "positions in a way that plain attention does not"
         )
+
+
+def _errors(paged: Tensor, own: Tensor, dtype: torch.dtype) -> Tensor:
+    """GPT-2's logits all lie near -100. Such an offset must not hide an error, though it does coarsen the rounding."""
+    rounding = torch.finfo(dtype).eps * own.abs().mean(1)
+    return ((paged - own).std(1) - rounding).clamp(min=0) / own.std(1)

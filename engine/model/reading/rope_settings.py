@@ -22,6 +22,7 @@ def rope_settings(settings: Settings) -> Settings:
         "original_max_position_embeddings": settings["max_position_embeddings"],
         "max_position_embeddings": settings["max_position_embeddings"],
         **stated,
+        **{name: settings[name] for name in ["original_max_position_embeddings"] if settings.get(name)},
     }
 
 

@@ -53,6 +53,7 @@ def test_absent_settings_default_as_in_transformers(config_of, tmp_path, model_t
         {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}},
         {"rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4.0}},
         {"rope_parameters": YARN},
+        {"rope_parameters": YARN, "original_max_position_embeddings": 4096},
         {"rope_parameters": YARN | {"factor": None, "attention_factor": 1.3, "truncate": False}},
         {"rope_parameters": YARN | {"beta_fast": 16.0, "beta_slow": 2.0, "mscale": 0.7, "mscale_all_dim": 1.1}},
     ],
