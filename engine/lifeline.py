@@ -3,8 +3,11 @@
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 STOPPED_S = 2.0  # a child that stays stopped for this long counts as hung
 
@@ -18,24 +21,27 @@ class RankError(Exception):
     """A process of a parallel model died, hung or failed, which ends them all. The message names it."""
 
 
-def python_command(module: str) -> tuple[tuple[str, ...], dict[str, str]]:
-    """The arguments and environment that run `module.main()` in a child that cannot outlive the calling thread.
+def start_child(module: str, *arguments: str, **settings: Any) -> subprocess.Popen[bytes]:
+    """Runs `module.main()` in a child that, on Linux, cannot outlive the calling thread. `settings` are Popen's.
 
-    Not `multiprocessing`, which would import the user's main module again, and not a fork, which CUDA forbids.
+    Not `multiprocessing`, which would import the user's main module again, and not a bare fork, which CUDA forbids.
     """
-    code = f"from {__name__} import tie_to; tie_to({os.getpid()}); from {module} import main; main()"
+    code = f"from {__name__} import settle_in; settle_in({os.getpid()}); from {module} import main; main()"
     paths = os.pathsep.join(path or "." for path in sys.path)
-    return (sys.executable, "-P", "-c", code), os.environ | {"PYTHONPATH": paths}
+    if sys.platform == "linux":
+        # The kernel's signal also ends a process that is stopped, or stuck with the GIL. It is asked for before the
+        # exec, since a child can be stopped while Python starts. One system call takes no lock that a thread may hold.
+        settings["preexec_fn"] = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    command = sys.executable, "-P", "-c", code, *arguments
+    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": paths}, **settings)
 
 
-def tie_to(parent: int) -> None:
+def settle_in(parent: int) -> None:
     # A service manager signals every process of the service, and the parent needs this one until it has drained.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if sys.platform == "linux":  # the kernel's signal also ends a process that is stopped, or stuck with the GIL
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        if os.getppid() != parent:
-            os._exit(0)
+    if os.getppid() != parent:  # it died before the signal was asked for
+        os._exit(0)
 
 
 def is_stopped(child: int) -> bool:

@@ -138,16 +138,16 @@ class Followers:
 
 
 def _start(rank: int, inherited_fd: int) -> _Follower:
-    command, environment = lifeline.python_command(follower.__name__)
     ours, theirs = socket.socketpair()
     with ours, theirs:
         ours.setblocking(True)
         theirs.setblocking(True)
-        process = subprocess.Popen(
-            (*command, str(theirs.fileno()), f"rank-{rank}"),  # the last is for `ps`
+        process = lifeline.start_child(
+            follower.__name__,
+            str(theirs.fileno()),
+            f"rank-{rank}",  # for `ps`
             stdin=subprocess.DEVNULL,
             pass_fds=(theirs.fileno(), inherited_fd),
-            env=environment,
         )
         return _Follower(rank, process, Connection(ours.detach()))
 

@@ -33,14 +33,13 @@ class EngineProcess(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._last_job_id = -1
         self._socket, theirs = socket.socketpair()
-        command, environment = lifeline.python_command("kvgate.engine.worker")
         with theirs:
-            self._child = subprocess.Popen(
-                (*command, str(theirs.fileno())),
+            self._child = lifeline.start_child(
+                "kvgate.engine.worker",
+                str(theirs.fileno()),
                 stdin=subprocess.PIPE,  # its lifeline: the pipe closes however this process ends
                 stdout=_STDERR,  # ours may be the request log
                 pass_fds=(theirs.fileno(),),
-                env=environment,
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C, and a group with its ranks
             )
         self._look_for_a_stop(0.0)

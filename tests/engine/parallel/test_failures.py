@@ -18,12 +18,7 @@ from support.server import serving, write_contract
 
 LOAD_S = 120
 HOLDS_THE_GIL = "import ctypes\ndef main():\n    print(flush=True)\n    ctypes.PyDLL(None).sleep(600)"
-ITS_PARENT = """
-import subprocess
-from kvgate.engine.lifeline import python_command
-command, environment = python_command("stuck")
-subprocess.run(command, env=environment, start_new_session=True)
-"""
+ITS_PARENT = "from kvgate.engine.lifeline import start_child; start_child('stuck', start_new_session=True).wait()"
 
 
 @pytest.fixture(scope="module")
