@@ -48,7 +48,7 @@ def write_checkpoint(folder, family="llama", *, dtype=torch.float32, sharded=Fal
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         deviation = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.3
-        parameter.data.normal_(1 if "norm" in name else 0, deviation, generator=generator)
+        parameter.data.normal_(1 if "norm" in name or ".ln_" in name else 0, deviation, generator=generator)
     model.to(dtype).save_pretrained(folder, max_shard_size="60KB" if sharded else "1GB", save_original_format=not fused)
     return write_tokenizer(folder)
 
