@@ -94,6 +94,7 @@ class Admission:
 
     def tick(self, now_s: float) -> None:
         for ticket in [ticket for ticket in self._with_deadline.values() if now_s >= ticket.deadline_s]:
+            ticket.gather()
             self.fail(ticket, wording.deadline_passed(ticket), now_s)
         self._expire(now_s)
         for name, gate in self.gates.items():

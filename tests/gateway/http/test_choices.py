@@ -1,5 +1,6 @@
 """`n` and lists of prompts: several sequences that are one request."""
 
+import re
 import threading
 
 import pytest
@@ -62,6 +63,15 @@ def test_a_hang_up_ends_every_choice_within_one_step(server, stream):
     assert server.record(f"left-{stream}")["finish_reason"] == "cancelled"
     server.gate.allow()
     server.wait_for_free_blocks()
+
+
+def test_a_passed_deadline_counts_the_tokens_of_every_choice(server):
+    server.gate.shut()
+    server.gate.allow()
+    call = server.begin(["ab", "cd"], n=2, max_tokens=50, deadline_ms=60_000, stream=True)
+    call.event()
+    server.skip(100)
+    assert re.search(r"passed after [1-4] tokens", call.events()[-1]["error"]["message"])
 
 
 def test_one_failed_choice_ends_them_all(server):
