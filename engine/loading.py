@@ -19,6 +19,7 @@ from kvgate.engine.model.families import needs_transformers, read_config
 from kvgate.engine.model.memory import (
     Room,
     free_bytes,
+    make_resident,
     pool_blocks,
     require_room_for_weights,
     return_freed_memory,
@@ -36,6 +37,7 @@ from kvgate.engine.scheduling.plan import Runner
 from kvgate.engine.speculation.speculator import Speculating
 from kvgate.engine.steering.grammars import Grammars
 from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.tiers.identity import ModelFiles
 from kvgate.engine.tiers.opening import open_tiers
 
 OLDEST_FP8_GPU = (8, 9)
@@ -54,9 +56,10 @@ class LoadedModel:
 def load_runner(options: EngineOptions) -> Runner:
     """Raises ValueError for a bad device name, and ModelError if the model cannot run here."""
     device = lead_device(options)
-    if options.replicas > 1 and device.type == "cpu":
+    if shares_memory := options.replicas > 1 and device.type == "cpu":
         take_share(options.replica, options.replicas)
     drafts = [] if options.draft_model is None else [_load_draft(options, options.draft_model, device)]
+    files = ModelFiles(find_checkpoint(options.model, weights=True)) if options.tiers else None
     main = load_model(options, device)
     models = [main, *drafts]
     grammars = Grammars(lambda: Tokenizer(main.folder).for_grammars(main.config.vocab_size))
@@ -72,7 +75,9 @@ def load_runner(options: EngineOptions) -> Runner:
         room = main.decoder.tightest_room(working_bytes, kv_bytes_per_token - main.decoder.kv_bytes_per_token)
     else:
         room = Room(free_bytes(device) - working_bytes, kv_bytes_per_token, device)
-    if device.type == "cpu":  # a pool takes no memory until it is used, so the other replicas' do not show yet
+    # A CPU's pool takes no memory until it is used, so the other replicas' may not show. One of a stated size is made
+    # to show, because a share of what is free would not be enough for it at a restart.
+    if shares_memory and options.kv_tokens is None:
         room = room._replace(spare_bytes=room.spare_bytes // options.replicas)
     total_blocks = pool_blocks(options.kv_tokens, *room)
     runner_type = DecoderRunner if device.type == "cpu" else OverlappingRunner  # a CPU has no core to spare for it
@@ -82,8 +87,11 @@ def load_runner(options: EngineOptions) -> Runner:
         target.confirm = main.decoder.require_all_ranks
     draft = [new_runner(model.config, model.decoder, weights_id=model.weights_id) for model in drafts]
     target.capacity = replace(target.capacity, kv_bytes_per_token=kv_bytes_per_token)
-    if options.tiers:
-        target.tiers, target.capacity = open_tiers(options.tiers, main.decoder, target.capacity, main.folder)
+    if options.tiers and files:
+        target.tiers, target.capacity = open_tiers(options.tiers, main.decoder, target.capacity, files)
+    if shares_memory and options.kv_tokens is not None:
+        for model in models:
+            make_resident(model.decoder, total_blocks)
     return Speculating(target, options.ngram_speculation, *draft) if options.ngram_speculation or draft else target
 
 
@@ -142,12 +150,12 @@ def _load_generic(options: EngineOptions, folder: Path, device: torch.device) ->
         raise ModelError(f"{subject}, where kvgate does not implement quantization or parallelism. Leave them out.")
     if find_spec("transformers") is None:
         raise ModelError(f"{subject}. Install it with: pip install 'kvgate[transformers]'")
-    from kvgate.engine.model.generic.loading import load_generic
+    from kvgate.engine.model.generic.loading import VERSION, load_generic
 
     config, decoder = load_generic(folder, device, options.kv_dtype)
     return_freed_memory()
     files = hashlib.sha256(repr(stamps([folder / "config.json", *weight_files(folder)])).encode()).hexdigest()
-    return LoadedModel(config, decoder, device, f"{files}/transformers/{options.kv_dtype}", folder)
+    return LoadedModel(config, decoder, device, f"{files}/transformers-{VERSION}/{options.kv_dtype}", folder)
 
 
 def _require_fp8(device: torch.device, subject: str, remedy: str) -> None:

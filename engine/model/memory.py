@@ -13,6 +13,7 @@ import torch
 from kvgate.engine.cgroups import cgroup_folders
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.model.config import ModelConfig
+from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
 # Limits on a pool whose size is not stated.
@@ -22,6 +23,8 @@ GPU_POOL_SHARE = 0.9  # the rest is for the allocator's fragments
 
 RUNTIME_BYTES = {"cpu": 64 * 2**20, "cuda": 2**30}  # compiled kernels and library workspaces, made on first use
 LOGIT_COPIES = 9  # the logits, a scored prompt's, their logarithms, and what the sampler holds at its peak
+
+_BLOCKS_PER_WRITE = 8
 
 # By version: the limit's file, the usage's file, and the statistic of reclaimable cache.
 _CGROUP_FILES = {
@@ -78,6 +81,14 @@ def return_freed_memory() -> None:
     """glibc keeps what loading freed between the blocks still in use, where it counts as resident."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def make_resident(decoder: Decoder, total_blocks: int) -> None:
+    """Writes over a CPU's pool, so that it takes its memory now."""
+    zeros = torch.zeros(_BLOCKS_PER_WRITE, BLOCK_TOKENS * decoder.kv_bytes_per_token, dtype=torch.uint8)
+    for first in range(0, total_blocks, _BLOCKS_PER_WRITE):
+        blocks = range(total_blocks)[first : first + _BLOCKS_PER_WRITE]
+        decoder.write_blocks(blocks, zeros[: len(blocks)])
 
 
 def step_bytes(config: ModelConfig, device: torch.device, step_tokens: int, step_sequences: int) -> int:

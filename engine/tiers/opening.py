@@ -1,26 +1,21 @@
-"""From options to tiers, and the name that the same weights have on every host."""
+"""From options to tiers."""
 
-import hashlib
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.memory import free_bytes
-from kvgate.engine.model.stored_weights import weight_files
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.engine.scheduling.tiers.seam import Tiers
+from kvgate.engine.tiers.identity import ModelFiles
 from kvgate.engine.tiers.memory import HostBlocks
 from kvgate.engine.tiers.options import TierOptions
 
-_HASHING_THREADS = 8
 
-
-def open_tiers(options: TierOptions, decoder: Decoder, capacity: Capacity, folder: Path) -> tuple[Tiers, Capacity]:
+def open_tiers(options: TierOptions, decoder: Decoder, capacity: Capacity, files: ModelFiles) -> tuple[Tiers, Capacity]:
     """Call once the pool exists. Raises ModelError.
 
     With a shared tier, the capacity names the weights by their contents, since cache scopes are made from that name.
@@ -33,7 +28,7 @@ def open_tiers(options: TierOptions, decoder: Decoder, capacity: Capacity, folde
     from kvgate.engine.tiers.store import RedisStore  # so that a host tier alone needs no Redis client
 
     _files_id, variant = capacity.weights_id.split("/", 1)  # the quantization, the KV's dtype and the shards
-    weights_id = f"{_contents_id(folder)}/{variant}"
+    weights_id = f"{files.contents_id()}/{variant}"
     identity = f"{weights_id}/{type(decoder).__name__}/{_layout(capacity.device)}/{memory.block_bytes}"
     store = RedisStore(options.shared_url, options.shared_lifetime_s, identity, memory)
     return Tiers(memory, store=store), replace(capacity, weights_id=weights_id)
@@ -49,16 +44,6 @@ def _require_room(slots: int, block_bytes: int, capacity: Capacity) -> None:
             f"{spare_bytes // 2**20} MiB to spare, enough for {spare_bytes // block_bytes * BLOCK_TOKENS} tokens. "
             "Lower `host_tokens`."
         )
-
-
-def _contents_id(folder: Path) -> str:
-    def digest(path: Path) -> bytes:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-
-    paths = [folder / "config.json", *weight_files(folder)]
-    with ThreadPoolExecutor(_HASHING_THREADS) as threads:
-        return hashlib.sha256(b"".join(threads.map(digest, paths))).hexdigest()
 
 
 def _layout(device: str) -> str:

@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from kvgate.engine.checkpoint import ModelError, read_settings
+from kvgate.engine.checkpoint import ADAPTER_SETTINGS, ModelError, read_settings
 from kvgate.engine.kernels.interface import Kernels
 from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.model.config import ModelConfig
@@ -21,18 +21,31 @@ from kvgate.engine.model.generic.refusals import unsupported
 from kvgate.engine.model.generic.survey import survey
 from kvgate.engine.model.memory import require_room_for_weights
 from kvgate.engine.model.reading.settings import quote
-from kvgate.engine.model.stored_weights import some_names
+from kvgate.engine.model.stored_weights import some_names, weight_files
 from kvgate.engine.options import KvDtype
+
+VERSION = transformers.__version__  # another may keep a model's keys in another order
 
 
 def load_generic(folder: Path, device: torch.device, kv_dtype: KvDtype) -> tuple[ModelConfig, TransformersDecoder]:
     """Raises ModelError."""
     with _refusals(folder), torch.no_grad(), torch.accelerator.device_index(device.index):
+        _require_known_files(folder)
         model = _read_model(folder, _read_config(folder), device)
         config = survey(model)
         kernels = _kernels(config, device)
         prove(model, config, kernels)
     return config, TransformersDecoder(config, model, kernels, kv_dtype)
+
+
+def _require_known_files(folder: Path) -> None:
+    """Cache keys name a model by its `weight_files`, so transformers must read no others."""
+    if (folder / ADAPTER_SETTINGS).exists():
+        raise ModelError(f"its folder has an {ADAPTER_SETTINGS}. Merge that adapter into the weights, or move it out")
+    if (single := folder / "model.safetensors").exists() and single not in weight_files(folder):
+        raise ModelError(f"its folder has both {single.name} and an index of other files. Remove one of them")
+    if (stated := read_settings(folder / "config.json")).get("transformers_weights"):
+        raise ModelError(f"kvgate does not implement {quote(stated, 'transformers_weights')}")
 
 
 def _read_config(folder: Path) -> Any:

@@ -1,11 +1,13 @@
 """Models that run through transformers, against the same models on their own."""
 
+import shutil
 import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from kvgate.engine import Engine, ModelError
@@ -173,3 +175,23 @@ def test_without_transformers_the_error_says_what_to_install(gpt2, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ModelError, match=r"pip install 'kvgate\[transformers\]'"):
         load(gpt2)
+
+
+def test_weights_that_transformers_would_take_from_other_files_are_refused(tmp_path):
+    """Cache keys name a model by the files that kvgate knows of."""
+    single, sharded = write_checkpoint(tmp_path / "a", "gpt2"), write_checkpoint(tmp_path / "b", "gpt2", sharded=True)
+    shutil.copy(single / "model.safetensors", sharded)
+    with pytest.raises(ModelError, match=r"both model\.safetensors and an index"):
+        load(sharded)
+    shutil.copy(single / "model.safetensors", single / "other.safetensors")
+    edit_config(single, transformers_weights="other.safetensors")
+    with pytest.raises(ModelError, match="transformers_weights"):
+        load(single)
+
+
+def test_an_adapter_in_the_models_folder_is_refused(tmp_path):
+    folder = write_checkpoint(tmp_path, "gpt2")
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    get_peft_model(model, LoraConfig(init_lora_weights=False, fan_in_fan_out=True)).save_pretrained(folder)
+    with pytest.raises(ModelError, match=r"adapter_config\.json"):
+        load(folder)

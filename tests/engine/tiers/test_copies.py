@@ -58,6 +58,22 @@ def test_a_swapped_reply_equals_an_undisturbed_one(folder, device, kv_dtype):
     assert events["saved"] == events["restored"] == 5
 
 
+@pytest.mark.parametrize(
+    ("family", "settings", "choices"),
+    [
+        ("gpt2", {}, {"kv_dtype": "int8"}),
+        ("starcoder2", {"sliding_window": 5}, {}),
+        ("mixtral", {"sliding_window": 20}, {}),
+        ("smollm2", {}, {"pipeline_parallel": 2}),
+    ],
+)
+def test_it_does_with_other_kinds_of_decoder(tmp_path, family, settings, choices):
+    folder = write_checkpoint(tmp_path, family, **settings)
+    runner = load_runner(EngineOptions(str(folder), "cpu", 128, tiers=TierOptions(256), **choices))
+    tokens, events = interrupted(EngineCore(runner))
+    assert (tokens, events["restored"]) == (run_jobs(EngineCore(runner), [JOB]).tokens[0], 5)
+
+
 def test_it_does_with_a_plan_in_flight(folder):
     config, decoder = load("reference", folder)
     runner = OverlappingRunner(config, decoder, 8)

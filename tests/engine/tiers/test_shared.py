@@ -10,6 +10,7 @@ from itertools import count
 import pytest
 
 from kvgate.costs.step import StepCosts
+from kvgate.engine import loading
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.core import EngineCore
 from kvgate.engine.kernels.cpu import target
@@ -18,7 +19,7 @@ from kvgate.engine.options import EngineOptions
 from kvgate.engine.scheduling.job import Job, Sampling
 from kvgate.engine.tiers import store
 from kvgate.engine.tiers.options import TierOptions
-from support.checkpoints import write_checkpoint
+from support.checkpoints import edit_config, write_checkpoint
 from support.gate import until
 from support.programs import redis_server
 from support.scheduling import prompt
@@ -109,6 +110,37 @@ def test_nothing_hits_across_scopes_weights_or_layouts(start, tmp_path, monkeypa
     assert start(kv_dtype="float16").answer()[0] == 96
     monkeypatch.setattr(target, "TILE_COLUMNS", 2 * target.TILE_COLUMNS)
     assert start(kv_dtype="float16").answer()[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("mistral", {"sliding_window": 20}),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    ],
+)
+def test_nothing_hits_across_configs_of_the_same_weight_files(start, tmp_path, family, change):
+    folder = write_checkpoint(tmp_path / "model", family)
+    _, reply = start(folder).answer()
+    assert start(folder).answer() == (96, reply)
+    edit_config(folder, **change)
+    cached, changed = start(folder).answer()
+    assert (cached, changed != reply) == (0, True)
+
+
+def test_nothing_hits_across_versions_of_transformers(start, tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path / "model", "gpt2")
+    start(folder).answer()
+    monkeypatch.setattr("kvgate.engine.model.generic.loading.VERSION", "99.0.0")
+    assert start(folder).answer()[0] == 0
+
+
+def test_weights_that_are_replaced_as_they_load_are_not_shared_under_the_new_ones_name(start, tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path / "model")
+    monkeypatch.setattr(loading, "return_freed_memory", lambda: write_checkpoint(folder, seed=1))  # once they are read
+    with pytest.raises(ModelError, match="changed while the model was loading"):
+        start(folder)
 
 
 def test_a_job_that_scores_its_prompt_computes_all_of_it(start):
