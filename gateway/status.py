@@ -71,7 +71,7 @@ def _of_engine(engine: EmbeddedEngine, state: ReplicaState | None) -> dict[str, 
         "name": engine.replica,
         **_of_process(engine),
         "device": engine.device,
-        **_of_load(state),
+        **_of_load(state, bytes_per_token=engine.capacity.kv_bytes_per_token if engine.capacity else 0),
         "costs": state and asdict(state.costs),
     }
 

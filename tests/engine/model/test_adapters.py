@@ -69,12 +69,14 @@ def test_every_kind_of_adapter_in_one_batch_matches_peft(base, saved):
         torch.testing.assert_close(decoder.forward(build_batch(plan, slots)), expected[:, end - 1], atol=5e-5, rtol=0)
 
 
-def test_an_adapter_fits_a_base_whose_columns_were_evened_out_for_quantization(base, saved, tmp_path):
+@pytest.mark.parametrize("sizes", [{}, {"tensor_parallel": 2}, {"pipeline_parallel": 2}], ids=str)
+def test_an_adapter_fits_a_base_whose_columns_were_evened_out_for_quantization(base, saved, tmp_path, sizes):
     uneven = shutil.copytree(base, tmp_path / "base")
     matrices = {name: each for name, each in load_file(base / "model.safetensors").items() if "proj.weight" in name}
     edit_tensors(uneven, {name: each * torch.linspace(0.2, 1.6, each.shape[1]) for name, each in matrices.items()})
-    engine = Engine(uneven, device="cpu", kv_tokens=64, quantization="int8")
+    engine = Engine(uneven, device="cpu", kv_tokens=64, quantization="int8", **sizes)
     [reply] = engine.generate([TOKENS], max_tokens=1, adapter=saved[0], logprobs=0, prompt_logprobs=True)
+    engine.close()
     expected = peft_logits(uneven, saved[0], TOKENS).log_softmax(1)[range(len(TOKENS) - 1), TOKENS[1:]]
     found = torch.tensor([score.logprob for score in reply.prompt_logprobs])
     torch.testing.assert_close(found, expected, atol=0.12, rtol=0)

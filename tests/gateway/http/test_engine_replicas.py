@@ -45,6 +45,7 @@ def test_each_replica_is_a_process_and_the_backend_is_their_sum(pair):
     assert [(each["name"], each["state"]) for each in replicas] == [("0", "up"), ("1", "up")]
     assert len({each["pid"] for each in replicas if psutil.pid_exists(each["pid"])}) == 2
     assert backend["kv"]["total_blocks"] == sum(each["kv"]["total_blocks"] for each in replicas)
+    assert [each["kv"]["bytes_per_token"] for each in replicas] == [backend["kv"]["bytes_per_token"]] * 2
     assert pair.http.get("/health").json() == {"state": "ready", "replicas": ["up", "up"]}
     assert pair.metric("kvgate_replica_up") == pair.metric("kvgate_backend_replicas") == 2
 
