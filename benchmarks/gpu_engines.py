@@ -12,6 +12,7 @@ from kvgate.engine.core import EngineCore
 from kvgate.engine.gpu.graphs import GraphDecoder
 from kvgate.engine.gpu.overlap import OverlappingRunner
 from kvgate.engine.kernels.interface import Kernels
+from kvgate.engine.model.adapters.slots import AdapterSlots
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.devices import STEP_LIMITS
 from kvgate.engine.model.eager import EagerDecoder
@@ -44,8 +45,8 @@ class OurEngine:
         self, config: ModelConfig, kernels: Kernels, device: torch.device, dtype: torch.dtype, total_blocks: int
     ) -> None:
         decoder = GraphDecoder(EagerDecoder(config, _RepeatedLayer(config, dtype, seed=0), kernels, device, dtype))
-        limits = STEP_LIMITS[device.type]
-        runner = OverlappingRunner(config, decoder, total_blocks, limits, adapter_slots=ADAPTERS, adapter_rank=64)
+        adapters = AdapterSlots(config, decoder, ADAPTERS, max_rank=64)
+        runner = OverlappingRunner(config, decoder, total_blocks, STEP_LIMITS[device.type], adapters=adapters)
         self._core = EngineCore(runner)
         self._core.calibrate()
         self._ids = itertools.count()

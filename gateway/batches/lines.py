@@ -96,7 +96,8 @@ def _load(raw: bytes) -> Fields:
     except UnicodeDecodeError as error:
         raise _BadLineError("invalid_encoding", f"is not valid UTF-8, at byte {error.start + 1}") from None
     except json.JSONDecodeError as error:
-        complaint = f"is not valid JSON: {error.msg} (column {error.pos + 1}). Write one whole object on each line"
+        fault = error.msg.removesuffix(" at")
+        complaint = f"is not valid JSON: {fault} (column {error.pos + 1}). Write one whole object on each line"
         raise _BadLineError("invalid_json_line", complaint) from None
     except (ValueError, RecursionError):
         raise _BadLineError("invalid_json_line", "is nested too deep, or holds too long a number") from None

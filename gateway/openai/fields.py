@@ -24,7 +24,8 @@ def load_object(document: bytes | str) -> dict[str, Any]:
     try:
         values = _parse(document)
     except json.JSONDecodeError as error:
-        raise invalid(None, f"is not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})") from None
+        fault = error.msg.removesuffix(" at")
+        raise invalid(None, f"is not valid JSON: {fault} (line {error.lineno}, column {error.colno})") from None
     except UnicodeDecodeError as error:
         raise invalid(None, f"is not valid UTF-8, at byte {error.start}") from None
     except ValueError:

@@ -40,7 +40,8 @@ _KV_SCALE_BYTES = 4  # for each key and value of a head, in an int8 cache
 
 # A config does not say whether its MLP is gated. Outside these families, SiLU is taken to mean that it is.
 _GEMMAS = ("gemma", "gemma2", "gemma3_text")
-_MLP_MATRICES = dict.fromkeys(_GEMMAS, 3) | dict.fromkeys(("gpt_neox", "nemotron", "persimmon", "phi", "starcoder2"), 2)
+_GATED = (*_GEMMAS, "llama", "mistral", "phi3", "qwen2", "qwen3")
+_MLP_MATRICES = dict.fromkeys(_GATED, 3) | dict.fromkeys(("gpt_neox", "nemotron", "persimmon", "phi", "starcoder2"), 2)
 _TIED_UNLESS_STATED = (*_GEMMAS, "cohere", "cohere2", "smollm3", "starcoder2")
 _OTHER_LAYERS = ("kv_lora_rank", "state_size", "mamba_d_state", "hybrid_override_pattern", "cross_attention_layers")
 
