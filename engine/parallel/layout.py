@@ -94,7 +94,7 @@ def check_sizes(config: ModelConfig, options: EngineOptions) -> None:
         ),
         "pipeline_parallel": (f"{config.layers} layers", [size for size in sizes if config.layers % size == 0]),
         "expert_parallel": (
-            f"{mixture.experts} experts" if mixture else "MLP, which is not a mixture of experts",
+            f"{mixture.experts} experts" if mixture else "experts: it has none",
             [size for size in sizes if (mixture.experts if mixture else 1) % size == 0],
         ),
     }

@@ -144,7 +144,7 @@ def test_each_of_two_ranks_holds_about_half_the_weights(tmp_path, family, kind):
     [
         ("smollm2", {"tensor_parallel": 3}, "tensor_parallel is 3, .* 6 query heads, 2 KV .* that do: 1, 2, 6\\."),
         ("llama", {"pipeline_parallel": 3}, "pipeline_parallel is 3, .* 2 layers. Sizes that do: 1, 2\\."),
-        ("llama", {"expert_parallel": 2}, "expert_parallel is 2, .* not a mixture of experts. Sizes that do: 1\\."),
+        ("llama", {"expert_parallel": 2}, "expert_parallel is 2, .* experts: it has none. Sizes that do: 1\\."),
         ("mixtral", {"expert_parallel": 3}, "expert_parallel is 3, .* 4 experts. Sizes that do: 1, 2, 4\\."),
     ],
 )
