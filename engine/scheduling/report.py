@@ -20,7 +20,7 @@ class TierMove(StrEnum):
     RESTORED = "restored"
     SENT = "sent"  # from the host to the shared tier
     FETCHED = "fetched"
-    DROPPED = "dropped"  # computed, and never sent
+    DROPPED = "dropped"  # due to be sent, and not sent
 
 
 class TierFault(StrEnum):

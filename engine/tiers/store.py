@@ -24,6 +24,7 @@ RETRY_S = 1.0
 _READERS = 4  # so that a miss does not wait behind a long hit
 _BATCH_BYTES = 2**20  # the client copies a reply several times, which is quick while it fits the cache
 _READ_BYTES = 2**18
+_RENEWAL_KEYS = 256  # in one round trip
 _QUIET_S = 60.0  # between two log lines about the same trouble
 _RECENT_WEIGHT = 0.25
 _FORGIVENESS = 0.9  # a store that is passed over as too slow is not measured, so its record has to fade
@@ -77,6 +78,9 @@ class RedisStore:
 
     def send(self, keys: Sequence[bytes], slots: Sequence[int]) -> Future[Moved]:
         return self._writer.submit(self._attempt, partial(self._write, keys, self._memory.lend(slots)))
+
+    def renew(self, keys: Sequence[bytes]) -> Future[Moved]:
+        return self._writer.submit(self._attempt, partial(self._extend, keys))
 
     def delete(self, keys: Sequence[bytes]) -> None:
         self._writer.submit(self._attempt, partial(self._unlink, keys))
@@ -167,11 +171,27 @@ class RedisStore:
                 pipeline.set(self._format.name(key), self._format.seal(key, block), ex=self._lifetime_s)
             try:
                 pipeline.execute()
-            except ResponseError as error:  # it is full or read-only, and can still be read
-                self._refused_until_s = time.monotonic() + RETRY_S
-                self._log_seldom(TierFault.REFUSED, f"The shared KV tier refuses new blocks: {type(error).__name__}")
-                return Moved(first, TierFault.REFUSED)
+            except ResponseError as error:
+                return Moved(first, self._pause_writes(error))
         return Moved(len(keys))
+
+    def _extend(self, keys: Sequence[bytes]) -> Moved:
+        missing: list[bytes] = []
+        for first in range(0, len(keys), _RENEWAL_KEYS):
+            pipeline, batch = self._redis.pipeline(transaction=False), keys[first : first + _RENEWAL_KEYS]
+            for key in batch:
+                pipeline.expire(self._format.name(key), self._lifetime_s)
+            try:
+                missing += [key for key, is_there in zip(batch, pipeline.execute(), strict=True) if not is_there]
+            except ResponseError as error:
+                return Moved(0, self._pause_writes(error))
+        return Moved(0, missing=missing)
+
+    def _pause_writes(self, error: ResponseError) -> TierFault:
+        """It is full or read-only, and can still be read."""
+        self._refused_until_s = time.monotonic() + RETRY_S
+        self._log_seldom(TierFault.REFUSED, f"The shared KV tier refuses new blocks: {type(error).__name__}")
+        return TierFault.REFUSED
 
     def _unlink(self, keys: Sequence[bytes]) -> Moved:
         self._redis.unlink(*map(self._format.name, keys))

@@ -63,6 +63,9 @@ class FakeStore:
 
         return self._later(write)
 
+    def renew(self, keys):
+        return self._later(lambda: Moved(0, missing=[key for key in keys if key not in self.values]))
+
     def delete(self, keys):
         self._later(lambda: [self.values.pop(key, None) for key in keys])
 

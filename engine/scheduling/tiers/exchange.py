@@ -9,6 +9,7 @@ from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.report import TierEvent, TierFault, TierMove
 from kvgate.engine.scheduling.tiers.host import HostTier
+from kvgate.engine.scheduling.tiers.renewals import Renewals
 from kvgate.engine.scheduling.tiers.seam import Moved, SharedStore
 
 WAIT_SHARE = 0.5  # of the time that computing the blocks would take
@@ -33,6 +34,7 @@ class _Wait:
 
 class Exchange:
     def __init__(self, store: SharedStore, host: HostTier, events: Counter[TierEvent]) -> None:
+        self.renewals = Renewals(store, events)
         self._store = store
         self._host = host
         self._events = events
@@ -45,18 +47,19 @@ class Exchange:
 
     @property
     def busy(self) -> bool:
-        return bool(self._unsent_keys or self._sends or self._fetches)
+        return bool(self._unsent_keys or self._sends or self._fetches or self.renewals.busy)
 
     @property
     def futures(self) -> list[Future[Moved]]:
-        return [transfer.future for transfer in (*self._sends, *self._fetches)]
+        futures = [transfer.future for transfer in (*self._sends, *self._fetches)]
+        return [*futures, self.renewals.future] if self.renewals.future else futures
 
     def held_slots(self) -> Iterator[Sequence[int]]:
         yield self._unsent_slots
         yield from (transfer.slots for transfer in (*self._sends, *self._fetches))
 
     def offer(self, blocks: Sequence[int], keys: Sequence[bytes]) -> None:
-        """Send newly computed blocks, as far as the backlog has room."""
+        """Send blocks that the store lacks, as far as the backlog has room."""
         count, pool = 0, self._host.pool
         if self._store.takes_blocks:
             backlog = len(self._unsent_slots) + sum(len(send.slots) for send in self._sends)
@@ -74,6 +77,7 @@ class Exchange:
             slots, self._unsent_keys, self._unsent_slots = self._unsent_slots, [], []
             self._host.flush()
             self._sends.append(_Transfer(keys, slots, self._store.send(keys, slots)))
+        self.renewals.flush()
 
     def collect(self) -> None:
         """Take in the transfers that have ended. What came too late for its job is kept for the next."""
@@ -136,7 +140,7 @@ class Exchange:
 
     def _close(self, transfer: _Transfer, move: TierMove) -> None:
         self._host.release(transfer.slots)
-        blocks, fault = transfer.future.result()
+        blocks, fault, _ = transfer.future.result()
         self._events[move] += blocks
         if fault:
             self._events[fault] += 1

@@ -23,6 +23,7 @@ class SpillingPool(BlockPool):
         if self._exchange:
             new = [index for index, key in enumerate(keys) if key not in self._block_by_key]
             self._exchange.offer([blocks[index] for index in new], [keys[index] for index in new])
+            self._exchange.renewals.note_use(key for key in keys if key in self._block_by_key)
         super().publish(blocks, keys)
 
     def unpublish(self, blocks: Iterable[int]) -> None:

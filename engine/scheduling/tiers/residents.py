@@ -65,6 +65,8 @@ class TieredResidents(Residents):
         swap = self.swaps.pop(sequence.id, None)
         if swap and swap.first <= reached and swap.tokens > tokens:
             slots, tokens = borrowed + swap.slots[reached - swap.first :], swap.tokens
+        if self._exchange:
+            self._exchange.renewals.note_use(keys[:reached])
         if slots:
             self._host.restore(slots, sequence.blocks[first : first + len(slots)])
             sequence.planned = sequence.computed = tokens

@@ -1,7 +1,7 @@
 """The scheduler of an engine with tiers. It makes a plan's copies while it makes the plan."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -44,6 +44,7 @@ class TieredScheduler(Scheduler):
         restored = self._events[TierMove.RESTORED]
         if self._exchange:
             self._exchange.collect()
+            self._send_again(self._exchange, self._exchange.renewals.collect(now_s))
         plan = super().plan(now_s, costs, guesser)
         self._host.flush()
         if self._exchange:
@@ -75,3 +76,8 @@ class TieredScheduler(Scheduler):
             self._host.pool.audit([*held, *(self._exchange.held_slots() if self._exchange else ())])
         except BlockLeakError as error:
             raise BlockLeakError(f"in the host tier, {error}") from None
+
+    def _send_again(self, exchange: Exchange, keys: Sequence[bytes]) -> None:
+        """One that has left the pool since its use waits for its next."""
+        if blocks := {key: block for key in keys for block in self.pool.lookup((key,))}:
+            exchange.offer(list(blocks.values()), list(blocks))

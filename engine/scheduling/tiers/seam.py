@@ -25,6 +25,7 @@ class HostMemory(Protocol):
 class Moved(NamedTuple):
     blocks: int  # from the first on
     fault: TierFault | None = None
+    missing: Sequence[bytes] = ()  # of a renewal's keys
 
 
 class SharedStore(Protocol):
@@ -39,6 +40,9 @@ class SharedStore(Protocol):
         """It stops at the first that is missing or damaged."""
 
     def send(self, keys: Sequence[bytes], slots: Sequence[int]) -> Future[Moved]: ...
+
+    def renew(self, keys: Sequence[bytes]) -> Future[Moved]:
+        """Start their lifetimes again, after the sends made so far. It moves no block."""
 
     def delete(self, keys: Sequence[bytes]) -> None:
         """After the sends made so far."""

@@ -114,6 +114,27 @@ def test_another_instance_hits_on_a_prompt_that_was_only_seen_and_does_not_send_
     assert second.answer(1, prompt(100), scope=b"b") == 0
 
 
+def test_a_lost_prefix_is_looked_for_once_in_a_while_however_often_it_is_used():
+    bench = TieredBench(shared=(shared := {}))
+    for job_id in range(2):
+        bench.answer(job_id, prompt(96))  # its last block is computed each time, and is no hit
+    whole = dict(shared)
+    shared.clear()
+    bench.answer(2, prompt(96))
+    assert not shared
+    bench.now_s += 10
+    bench.answer(3, prompt(96))
+    assert (shared, len(whole)) == (whole, 6)
+
+
+def test_a_prompt_too_long_for_the_backlog_is_completed_by_its_next_use():
+    bench = TieredBench(slots=8, shared=(shared := {}))
+    bench.answer(0, prompt(100))
+    assert len(shared) == 4
+    bench.answer(1, prompt(100))
+    assert TieredBench(shared=shared).answer(0, prompt(100)) == 96
+
+
 def test_jobs_with_one_prompt_fetch_it_once():
     shared = {}
     TieredBench(shared=shared).answer(0, prompt(100))

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 from collections import Counter
 from dataclasses import replace
 from itertools import count
@@ -64,7 +65,8 @@ class Instance:
 
     def forget(self):
         """Empty the pool and the host tier."""
-        self.core = EngineCore(self._runner)
+        self.now_s = 0.0  # added to the clock
+        self.core = EngineCore(self._runner, clock=lambda: time.monotonic() + self.now_s)
         self.core.costs = StepCosts(0.0, 1.0, 0.0, 0.0, 0.0)
         self.events = Counter()
         self._ids = count()
@@ -96,6 +98,38 @@ def test_a_copy_of_the_weights_elsewhere_hits_and_gives_the_same_scores(start, r
         redis.client.expire(name, 100)
     assert second.answer() == (96, reply)
     assert min(map(redis.client.ttl, redis.client.keys())) > 500
+
+
+@pytest.mark.parametrize("tier", ["pool", "host"])
+def test_a_local_hit_renews_its_blocks_and_sends_only_those_that_redis_lost(start, redis, tier):
+    first = start()
+    first.answer(PROMPT[:17])
+    [head] = redis.client.keys()
+    reply = first.answer()[1]
+    names = redis.client.keys()
+    if tier == "host":
+        first.answer(prompt(500, salt=1), scope=None)
+    for name in names:
+        redis.client.expire(name, 100)
+    redis.client.delete(head)
+    first.now_s += 10
+    first.events.clear()
+    assert first.answer() == (96, reply)
+    assert (first.events["sent"], first.events["fetched"], bool(first.events["restored"])) == (1, 0, tier == "host")
+    assert min(map(redis.client.ttl, names)) > 500
+    assert start().answer() == (96, reply)
+
+
+def test_a_hot_prefix_returns_as_soon_as_an_empty_redis_does(start, redis):
+    first = start()
+    for _ in range(2):
+        first.answer(PROMPT[:17])
+    redis.kill()
+    first.answer(prompt(100, salt=1))
+    redis.start()
+    until(lambda: first.store.takes_blocks, "the breaker to close")
+    cached, reply = first.answer()
+    assert (cached, start().answer()) == (16, (96, reply))
 
 
 def test_nothing_hits_across_scopes_weights_or_layouts(start, tmp_path, monkeypatch):
