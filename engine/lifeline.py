@@ -9,9 +9,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from kvgate.engine.logs import log_to_stderr
+
 STOPPED_S = 2.0  # a child that stays stopped for this long counts as hung
 
 _PR_SET_PDEATHSIG = 1
+_LABEL = "_KVGATE_LOG_LABEL"  # in the environment, so that an engine's ranks inherit it
 
 # Called, from any thread, with the cause of a failure that the main thread may be too stuck or too idle to notice.
 fatal_handlers: list[Callable[[str], None]] = []
@@ -21,9 +24,10 @@ class RankError(Exception):
     """A process of a parallel model died, hung or failed, which ends them all. The message names it."""
 
 
-def start_child(module: str, *arguments: str, **settings: Any) -> subprocess.Popen[bytes]:
+def start_child(module: str, *arguments: str, label: str = "", **settings: Any) -> subprocess.Popen[bytes]:
     """Runs `module.main()` in a child that, on Linux, cannot outlive the calling thread. `settings` are Popen's.
 
+    With a `label`, it and its own children log as the gateway does, under that name.
     Not `multiprocessing`, which would import the user's main module again, and not a bare fork, which CUDA forbids.
     """
     code = f"from {__name__} import settle_in; settle_in({os.getpid()}); from {module} import main; main()"
@@ -33,7 +37,8 @@ def start_child(module: str, *arguments: str, **settings: Any) -> subprocess.Pop
         # exec, since a child can be stopped while Python starts. One system call takes no lock that a thread may hold.
         settings["preexec_fn"] = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     command = sys.executable, "-P", "-c", code, *arguments
-    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": paths}, **settings)
+    environment = os.environ | {"PYTHONPATH": paths} | ({_LABEL: label} if label else {})
+    return subprocess.Popen(command, env=environment, **settings)
 
 
 def settle_in(parent: int) -> None:
@@ -42,6 +47,8 @@ def settle_in(parent: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if os.getppid() != parent:  # it died before the signal was asked for
         os._exit(0)
+    if label := os.environ.get(_LABEL):
+        log_to_stderr(label)
 
 
 def is_stopped(child: int) -> bool:

@@ -75,7 +75,8 @@ def _fail(message: str, status: int) -> int:
 def _log_to_stderr() -> None:
     import logging
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
-    logging.getLogger("kvgate").setLevel(logging.INFO)
+    from kvgate.engine.logs import log_to_stderr
+
+    log_to_stderr()
     # That is how the gateway drops a caller who has stopped reading, and it logs so itself.
     logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing response" not in str(record.msg))

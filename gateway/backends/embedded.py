@@ -125,7 +125,7 @@ class EmbeddedEngine:
         async with self._loading:
             try:
                 on_report = partial(self._observer.backend_reported, self.name, replica=self.replica)
-                process = self._process = EngineProcess(on_report, self._clock)
+                process = self._process = EngineProcess(on_report, self._clock, self.label)
                 async with asyncio.timeout(timeout_s):
                     await process.load(self._factory)
             except TimeoutError:

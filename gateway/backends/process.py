@@ -22,7 +22,7 @@ _STDERR = 2
 class EngineProcess(asyncio.Protocol):
     """A Backend. `ready` and `ended` resolve at most once each, and neither raises."""
 
-    def __init__(self, on_report: Callable[[Report], None], clock: Callable[[], float]) -> None:
+    def __init__(self, on_report: Callable[[Report], None], clock: Callable[[], float], label: str = "") -> None:
         loop = asyncio.get_running_loop()
         self.ready: asyncio.Future[Ready] = loop.create_future()
         self.ended: asyncio.Future[Failed | None] = loop.create_future()  # None: it died without a word
@@ -37,6 +37,7 @@ class EngineProcess(asyncio.Protocol):
             self._child = lifeline.start_child(
                 "kvgate.engine.worker",
                 str(theirs.fileno()),
+                label=label,
                 stdin=subprocess.PIPE,  # its lifeline: the pipe closes however this process ends
                 stdout=_STDERR,  # ours may be the request log
                 pass_fds=(theirs.fileno(),),
