@@ -7,7 +7,7 @@ from typing import Protocol
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.job import Job, Urgency
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
-from kvgate.engine.scheduling.report import Finish, Load, Report, Score
+from kvgate.engine.scheduling.report import STALE_ADAPTER, Finish, Load, Report, Score
 from kvgate.gateway.backend_state import BackendState, state_of
 from kvgate.gateway.backends.interface import Backend
 from kvgate.policies.admission import wording
@@ -146,7 +146,7 @@ class Dispatcher:
             if (entry := opened.get(progress.job_id)) and (ticket := entry[0]).started_s is not None:
                 tokens, finish = progress.tokens, progress.finish
                 if finish is Finish.ERROR:
-                    self._admission.fail(ticket, wording.backend_failed(name, progress.error), now_s)
+                    self._admission.fail(ticket, _failure(name, ticket, progress.error), now_s)
                     continue
                 ticket.advance(progress.computed_tokens, progress.cached_tokens, progress.blocks, len(tokens), now_s)
                 if finish:
@@ -267,3 +267,9 @@ class Dispatcher:
 
     def _backend_of(self, ticket: Ticket) -> Backend:
         return self._attached[ticket.form.backend][ticket.replica].backend
+
+
+def _failure(backend: str, ticket: Ticket, cause: str | None) -> Ruling:
+    if cause == STALE_ADAPTER:
+        return wording.stale_adapter(backend, ticket.form.adapter)
+    return wording.backend_failed(backend, cause)

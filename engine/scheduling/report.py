@@ -6,6 +6,8 @@ from enum import StrEnum
 
 from kvgate.costs.step import StepCosts
 
+STALE_ADAPTER = "the adapter's files have changed or gone since they were checked"  # a job's error that no retry mends
+
 
 class Finish(StrEnum):
     STOP = "stop"

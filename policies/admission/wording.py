@@ -134,6 +134,14 @@ def backend_failed(backend: str, cause: str | None) -> Ruling:
     return _retry_later(Reason.BACKEND_UNAVAILABLE, f"backends.{backend}", f"Backend `{backend}` failed: {cause}.")
 
 
+def stale_adapter(backend: str, adapter: str | None) -> Ruling:
+    message = (
+        f"Backend `{backend}` cannot load adapter `{adapter}`: its files have changed or gone since they were checked. "
+        "An operator must put them back, or reload the contract (SIGHUP) to accept the new ones."
+    )
+    return Ruling(Decision.REFUSE, Reason.BACKEND_UNAVAILABLE, f"backends.{backend}", message)
+
+
 def shutting_down() -> Ruling:
     return Ruling(
         Decision.REFUSE,

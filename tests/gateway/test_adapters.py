@@ -1,6 +1,7 @@
 """Adapters from a contract to a real engine, through `kvgate serve`."""
 
 import os
+import re
 import shutil
 import signal
 import sys
@@ -79,6 +80,9 @@ def test_the_cache_never_hits_across_adapters_or_reloaded_weights(folder):
             True,
             False,
         )
+        message = stale.json()["error"]["message"]
+        assert ("`legal`" in message, "An operator must" in message, "Retry later" in message) == (True, True, False)
+        assert re.search(r"^\d{4}-\S+ ERROR backend main: .*legal", command.stderr, re.MULTILINE)
         assert reload(*NAMES[:3])["outcome"] == "applied"
         assert [ask("legal"), ask("poetry")] == [(cold["retrained"], 0), (cold["poetry"], CACHED)]
 

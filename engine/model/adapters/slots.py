@@ -15,6 +15,7 @@ from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.weights import LayerAdapter, LowRank
 from kvgate.engine.scheduling.job import Adapter
+from kvgate.engine.scheduling.report import STALE_ADAPTER
 
 Fetched = Future[list[LayerAdapter]]
 Fit = Callable[[Sequence[LayerAdapter]], list[LayerAdapter]]  # to weights that were rescaled as they loaded
@@ -86,7 +87,7 @@ class AdapterSlots:
             return self._fit(load_adapter(adapter, self._config, self._max_rank))
         except ModelError as error:
             _log.error("%s", error)  # it names the server's paths, and a job's error goes to the caller
-            raise ModelError("the adapter's files have changed or gone since they were checked") from None
+            raise ModelError(STALE_ADAPTER) from None
 
     def _bring_in(self, adapter: Adapter) -> None:
         fetched, resident = self.fetch(adapter), self._resident
