@@ -3,7 +3,7 @@
 from math import prod
 
 from kvgate.policies.contract.build import PARALLEL_KEYS, Data
-from kvgate.policies.contract.diagnostics import Code
+from kvgate.policies.contract.diagnostics import Code, quote
 from kvgate.policies.contract.document import Document, KeyPath
 
 MOST_PROCESSES = 64  # of one backend, over all its replicas
@@ -15,6 +15,7 @@ def check_engines(document: Document) -> None:
         _check_device(document, path, engine)
         _check_processes(document, path, engine)
         _check_tiers(document, (*path, "kv_cache"), engine.get("kv_cache", {}))
+        _check_host_room(document, name, engine.get("kv_cache", {}))
 
 
 def _check_device(document: Document, path: KeyPath, engine: Data) -> None:
@@ -41,8 +42,29 @@ def _check_tiers(document: Document, path: KeyPath, kv_cache: Data) -> None:
         return
     if "host_tokens" not in kv_cache and not document.has_fault((*path, "host_tokens")):
         message = "`shared` needs `host_tokens`, because its blocks pass through host memory"
-        fix = "add `host_tokens`, with room for at least the longest prompt"
+        fix = "add `host_tokens`, with room for at least twice the longest prompt"
         document.report(Code.MISSING_KEY, (*path, "shared"), message, fix, at_key=True)
     if kv_cache.get("prefix_sharing") == "none":
         message = "`shared` holds prefixes for reuse, and `prefix_sharing: none` reuses none"
         document.report(Code.CONTRADICTION, (*path, "shared"), message, "remove one of them", at_key=True)
+
+
+def _check_host_room(document: Document, backend: str, kv_cache: Data) -> None:
+    """Only half the host tier may wait to be sent, and a prompt can be computed before any of it has gone."""
+    path = ("backends", backend, "engine", "kv_cache")
+    is_shared = "url" in kv_cache.get("shared", {}) and kv_cache.get("prefix_sharing") != "none"
+    if not is_shared or "host_tokens" not in kv_cache or document.has_fault(path):
+        return
+    prompts = {
+        name: spec.get("max_prompt_tokens", 0)
+        for name, spec in document.data.get("traffic_classes", {}).items()
+        if backend in (spec.get("backend", backend), *spec.get("route_to", ()))
+    }
+    longest = max(prompts, key=prompts.__getitem__, default=None)
+    if longest is not None and kv_cache["host_tokens"] < (needed := 2 * prompts[longest]):
+        message = (
+            f"class {quote(longest)} allows prompts of {prompts[longest]} tokens, but only half of `host_tokens` "
+            "can wait to be sent to `shared`, and the rest is dropped"
+        )
+        fix = f"raise it to {needed}, twice the longest prompt"
+        document.report(Code.HOST_TIER_TOO_SMALL, (*path, "host_tokens"), message, fix)

@@ -132,6 +132,12 @@ CASES = [
     (BASE + KEYED + "identity: header", "unused-setting", "api_keys", "any caller"),
     (BASE + KEYED + "  b: {}", "unused-setting", "b", "nobody can call"),
     (BASE + "tenants: {a: {quotas: {tokens_per_minute: 109}}}", "quota-too-small", "109", "raise it to 110"),
+    (
+        BASE + "backends: {a: {engine: {kv_cache: {host_tokens: 199,\n  shared: {url: {env: U}}}}}}",
+        "host-tier-too-small",
+        "199",
+        "raise it to 200",
+    ),
     (BASE + "tenants: {other: {}}", "shared-label", "other", "max_tenant_labels"),
     (in_class("queue_policy: delay_or_route"), "no-route", "delay_or_route", "only delays"),
 ]

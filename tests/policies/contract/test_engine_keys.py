@@ -66,6 +66,23 @@ def test_a_mistake_gets_one_diagnostic_that_shows_no_password(engine, code, word
     assert "hunter2" not in str(found)
 
 
+@pytest.mark.parametrize(
+    ("host_tokens", "long_class", "needed"),
+    [
+        (199, "backend: other", 200),
+        (200, "backend: other", None),
+        (200, "backend: main", 2000),
+        (200, "backend: other, queue_policy: route, route_to: [main]", 2000),
+        (200, "priority: low", 2000),
+    ],
+)
+def test_a_shared_tier_wants_a_host_tier_of_twice_the_longest_prompt_it_can_get(host_tokens, long_class, needed):
+    text = text_with(TIERS.replace("4096", str(host_tokens))).replace("traffic_", "  other: {engine: {}}\ntraffic_")
+    found = check_text(f"{text}  long: {{max_prompt_tokens: 1000, max_output_tokens: 9, {long_class}}}").diagnostics
+    expected = [("host-tier-too-small", "warning", True)] if needed else []
+    assert [(each.code, each.severity, f"raise it to {needed}" in str(each)) for each in found] == expected
+
+
 def test_a_diff_names_each_key_and_says_that_it_needs_a_restart():
     old, new = (parse_contract(text_with(engine)) for engine in ("", f"tensor_parallel: 2, replicas: 2, {TIERS}"))
     changes = changes_between(old, new)
