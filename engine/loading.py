@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -40,6 +41,9 @@ from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.tiers.identity import ModelFiles
 from kvgate.engine.tiers.opening import open_tiers
 
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
 OLDEST_FP8_GPU = (8, 9)
 
 
@@ -62,7 +66,7 @@ def load_runner(options: EngineOptions) -> Runner:
     files = ModelFiles(find_checkpoint(options.model, weights=True)) if options.tiers else None
     main = load_model(options, device)
     models = [main, *drafts]
-    grammars = Grammars(lambda: Tokenizer(main.folder).for_grammars(main.config.vocab_size))
+    grammars = Grammars(partial(_prepare_for_grammars, main))
     adapters = AdapterSlots(
         main.config, main.decoder, options.max_resident_adapters, options.max_adapter_rank, main.fit_adapter
     )
@@ -130,6 +134,15 @@ def load_model(options: EngineOptions, device: torch.device | None = None) -> Lo
     decoder = load_decoder(config, weights, device, options.kv_dtype)
     return_freed_memory()
     return LoadedModel(config, decoder, device, weights_id, folder, adapter_fit(weights))
+
+
+def _prepare_for_grammars(model: LoadedModel) -> "LLTokenizer":
+    """Runs off the engine's loop, when the first grammar comes."""
+    if model.device.type == "cpu":
+        from kvgate.engine.kernels.cpu.masks import compile_masks
+
+        compile_masks()
+    return Tokenizer(model.folder).for_grammars(model.config.vocab_size)
 
 
 def _load_draft(options: EngineOptions, name: str, device: torch.device) -> LoadedModel:

@@ -117,10 +117,12 @@ def _edit(logits: Tensor, edits: Sequence[_Edit], combine: Callable[[Tensor, Ten
 
 def _forbid(logits: Tensor, masks: dict[int, bytes], may_wait: bool) -> None:
     width = logits.shape[1]
-    if logits.is_cpu and may_wait:  # numpy's lookup is several times as fast as torch's, and one row stays in the cache
+    if logits.is_cpu and may_wait:
+        from kvgate.engine.kernels.cpu.masks import add_where_clear
+
         rows = logits.numpy()
         for row, mask in masks.items():
-            rows[row] += _ADDITIONS.take(np.frombuffer(mask, np.uint8), 0, mode="clip").ravel()[:width]
+            add_where_clear(rows[row], mask, _FORBIDDEN)
     else:
         # Some masks run past the vocabulary, and some do not.
         bits = beside(logits, [np.frombuffer(mask, np.uint8, -(-width // 8)) for mask in masks.values()], np.uint8)
