@@ -15,8 +15,8 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any, NamedTuple
 
+from harness.overload_cases import CLASSES, CONTRACT
 from overload import PROBE_TOKENS
-from overload_cases import CLASSES, CONTRACT
 
 from kvgate.costs.profile import read_profile
 from kvgate.lab.simulator import Hardware, Simulation

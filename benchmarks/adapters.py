@@ -19,7 +19,7 @@ from kvgate.engine.loading import load_runner
 from kvgate.engine.model.adapters.folder import find_adapter
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.families import read_config
-from kvgate.engine.model.shapes import matrix_shapes
+from kvgate.engine.model.weights.shapes import matrix_shapes
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.scheduling.job import Adapter, Job, Sampling
 

@@ -14,8 +14,8 @@ from random import Random
 from typing import Any
 
 import aiohttp
+from harness.serving import random_prompt, serve
 from openai import OpenAI
-from serving import random_prompt, serve
 
 ENDPOINT = "/v1/completions"
 HOUR_MS = 3_600_000

@@ -11,9 +11,9 @@ import time
 from random import Random
 from urllib.parse import urlsplit
 
+from harness.overload_cases import CLASSES, CONTRACT, MIX
+from harness.serving import Timing, complete, get, random_prompt, serve
 from overload import tally, verdict
-from overload_cases import CLASSES, CONTRACT, MIX
-from serving import Timing, complete, get, random_prompt, serve
 
 from kvgate.gateway.backends.upstream.wire.dialects import DIALECTS
 from kvgate.lab.traffic import Arrival, generate

@@ -26,8 +26,8 @@ from urllib.parse import urlsplit
 import httptools
 import psutil
 import uvloop
-from instant_upstream import SLOWLY, TEXT
-from serving import free_port, get, serve_command
+from harness.instant_upstream import SLOWLY, TEXT
+from harness.serving import free_port, get, serve_command
 
 from kvgate.cli.open_files import allow_many_connections
 from kvgate.policies.contract.model import DEFAULT_MODEL
@@ -191,7 +191,7 @@ def main() -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         ports, root = {"mock": args.mock_port, "kvgate": free_port()}, f"http://127.0.0.1:{args.mock_port}"
-        mock = [sys.executable, str(Path(__file__).with_name("instant_upstream.py")), str(args.mock_port)]
+        mock = [sys.executable, str(Path(__file__).parent / "harness/instant_upstream.py"), str(args.mock_port)]
         stack.enter_context(started(mock, args.mock_port, "/", {}))
         sampling = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.1"}
         environment = {"KEY": KEY, "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{root}/v1/traces", **sampling}

@@ -18,16 +18,16 @@ from tempfile import TemporaryDirectory
 
 import torch
 from adapters import ADAPTERS, ALL_SEVEN, random_adapter
-from gpu_engines import OurEngine, Request, Transformers
-from gpu_kernels import KernelBench
+from harness.gpu_engines import OurEngine, Request, Transformers
+from harness.gpu_kernels import KernelBench
 
 from kvgate.engine import ModelError
 from kvgate.engine.gpu.stack import installed_stack
 from kvgate.engine.kernels.interface import Kernels
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.devices import choose_device
-from kvgate.engine.model.quantized import Kind
 from kvgate.engine.model.rope import plain_frequencies
+from kvgate.engine.model.weights.quantized import Kind
 from kvgate.engine.scheduling.plan import blocks_for
 
 LLAMA_3_8B = ModelConfig(

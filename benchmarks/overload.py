@@ -15,8 +15,8 @@ from itertools import groupby
 from random import Random
 
 from batch_jobs import client_of, requests, start_job
-from overload_cases import CLASSES, cases
-from serving import Timing, complete, get, random_prompt, serve
+from harness.overload_cases import CLASSES, cases
+from harness.serving import Timing, complete, get, random_prompt, serve
 
 from kvgate.lab.traffic import Arrival
 

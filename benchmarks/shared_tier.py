@@ -17,7 +17,7 @@ from statistics import median
 from typing import NamedTuple
 from urllib.request import Request, urlopen
 
-from serving import free_port, get, serve
+from harness.serving import free_port, get, serve
 
 from kvgate.engine.checkpoint import find_checkpoint
 from kvgate.engine.text.tokenizer import Tokenizer

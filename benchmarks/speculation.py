@@ -10,8 +10,8 @@ from random import Random
 from statistics import median
 from typing import Any, NamedTuple
 
+from harness.serving import serve
 from openai import AsyncOpenAI
-from serving import serve
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 SETUPS: Mapping[str, tuple[str, Mapping[str, Any]]] = {

@@ -13,8 +13,8 @@ from dataclasses import replace
 from statistics import median, quantiles
 from typing import NamedTuple
 
+from harness.schemas import SCHEMAS
 from jsonschema import Draft202012Validator
-from schemas import SCHEMAS
 
 from kvgate.engine.arguments import grammar_of
 from kvgate.engine.checkpoint import find_checkpoint

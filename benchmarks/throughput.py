@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 from urllib.parse import urlsplit
 
-from serving import free_port, get, serve_command
+from harness.serving import free_port, get, serve_command
 from speed.limits import Model, limit, measure_machine
 from speed.servers import Server, connect, launch
 from speed.tables import OURS, Run, footprint_table, memory_verdict, speed_table
@@ -28,8 +28,8 @@ from speed.workloads import WORKLOADS, NotServedError
 
 from kvgate.engine.checkpoint import ModelError, find_checkpoint
 from kvgate.engine.model.families import read_config
-from kvgate.engine.model.quantize import weight_bytes
-from kvgate.engine.model.stored_weights import StoredWeights
+from kvgate.engine.model.weights.quantize import weight_bytes
+from kvgate.engine.model.weights.stored import StoredWeights
 from kvgate.engine.options import KvDtype, Quantization
 from kvgate.policies.contract.model import DEFAULT_MODEL
 

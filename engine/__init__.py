@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kvgate.engine.checkpoint import ModelError
-    from kvgate.engine.lifeline import RankError
     from kvgate.engine.offline import Completion, Engine
+    from kvgate.engine.process.lifeline import RankError
 
 __all__ = ["Completion", "Engine", "ModelError", "RankError"]
 
-_MODULES = {"Completion": "offline", "Engine": "offline", "ModelError": "checkpoint", "RankError": "lifeline"}
+_MODULES = {"Completion": "offline", "Engine": "offline", "ModelError": "checkpoint", "RankError": "process.lifeline"}
 
 
 def __getattr__(name: str) -> object:

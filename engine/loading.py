@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from kvgate.engine.checkpoint import ModelError, find_checkpoint
-from kvgate.engine.cores import take_share
 from kvgate.engine.gpu.overlap import OverlappingRunner
 from kvgate.engine.model.adapters.slots import AdapterSlots, Fit
 from kvgate.engine.model.config import ModelConfig
@@ -26,13 +25,14 @@ from kvgate.engine.model.memory import (
     return_freed_memory,
     step_bytes,
 )
-from kvgate.engine.model.quantize import QuantizedWeights, adapter_fit, weight_bytes
-from kvgate.engine.model.stored_weights import StoredWeights, stamps, weight_files
-from kvgate.engine.model.weights import Weights
+from kvgate.engine.model.weights.fused import Weights
+from kvgate.engine.model.weights.quantize import QuantizedWeights, adapter_fit, weight_bytes
+from kvgate.engine.model.weights.stored import StoredWeights, stamps, weight_files
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.parallel.group import GroupDecoder
 from kvgate.engine.parallel.layout import check_sizes
 from kvgate.engine.parallel.placement import lead_device
+from kvgate.engine.process.cores import take_share
 from kvgate.engine.runner import DecoderRunner
 from kvgate.engine.scheduling.plan import Runner
 from kvgate.engine.speculation.speculator import Speculating

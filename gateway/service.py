@@ -13,12 +13,12 @@ from kvgate.gateway.backends.embedded import Phase
 from kvgate.gateway.backends.fleet import Fleet, RunnerChoice, model_loader
 from kvgate.gateway.backends.upstream.discovery import Resolver, resolve_by_system
 from kvgate.gateway.cluster.member import Member
-from kvgate.gateway.contract_file import ContractFile
+from kvgate.gateway.config.contract_file import ContractFile
+from kvgate.gateway.config.policy import compile_policy, needing_restart
 from kvgate.gateway.dispatcher import TICK_S, Dispatcher
 from kvgate.gateway.errors import StartError
-from kvgate.gateway.grammars import Grammars
 from kvgate.gateway.limits import Limits
-from kvgate.gateway.policy import compile_policy, needing_restart
+from kvgate.gateway.prompts.grammars import Grammars
 from kvgate.gateway.quotas import LocalQuotaStore, QuotaStore, StateError
 from kvgate.gateway.telemetry import Telemetry, TelemetryError
 from kvgate.policies.contract.diagnostics import ContractError

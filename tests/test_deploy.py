@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from kvgate.gateway.limits import Limits
-from kvgate.gateway.telemetry.gauges import GAUGES
+from kvgate.gateway.telemetry.metrics.gauges import GAUGES
 from kvgate.policies.contract.load import check_text
 from support.programs import output_of
 

@@ -13,7 +13,7 @@ from http.client import HTTPException
 from urllib.error import HTTPError
 
 import psutil
-from serving import get
+from harness.serving import get
 
 from speed.workloads import Endpoint, NotServedError, Workload, tokens_per_second
 

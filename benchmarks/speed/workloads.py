@@ -5,7 +5,7 @@ import time
 from random import Random
 from typing import NamedTuple
 
-from serving import complete, random_prompt
+from harness.serving import complete, random_prompt
 
 _GIVE_UP_S = 900
 

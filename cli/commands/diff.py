@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _play(args: argparse.Namespace, old: "Contract", new: "Contract") -> tuple["Effect", Fleet, list[str]]:
     """With the new contract's fleet, and notes on what the result rests on."""
-    from kvgate.gateway.policy import needing_restart
+    from kvgate.gateway.config.policy import needing_restart
     from kvgate.lab.diff import effect_of
     from kvgate.lab.results.misfits import misfit_notes
     from kvgate.lab.simulator import Replay

@@ -21,7 +21,7 @@ from kvgate.engine.kernels.interface import Pages
 from kvgate.engine.kernels.low_rank import most_tiles, row_tiles
 from kvgate.engine.model.decoder import Batch
 from kvgate.engine.model.eager import EagerDecoder
-from kvgate.engine.model.weights import LayerAdapter
+from kvgate.engine.model.weights.fused import LayerAdapter
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 
 BUCKETS = (1, 2, 4, 8, *range(16, 257, 16))

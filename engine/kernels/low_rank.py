@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvgate.engine.model.weights import LowRank
+from kvgate.engine.model.weights.fused import LowRank
 
 TILE_ROWS = 16
 NO_ROW = -1

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvgate.engine.model.quantized import Kind, Quantized
+from kvgate.engine.model.weights.quantized import Kind, Quantized
 
 STEP = 128  # inputs. They are padded to whole steps, and outputs to whole tiles, so no weight needs a mask.
 OUTPUT_MULTIPLE = 128

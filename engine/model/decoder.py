@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvgate.engine.model.weights import LayerAdapter
+from kvgate.engine.model.weights.fused import LayerAdapter
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from kvgate.engine.gpu.stack import driver_cuda, installed_stack, try_kernels
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.eager import EagerDecoder
-from kvgate.engine.model.weights import Weights
+from kvgate.engine.model.weights.fused import Weights
 from kvgate.engine.options import KvDtype
 
 MAX_HEAD_DIM = 256  # what the kernels of every device handle

@@ -16,9 +16,9 @@ from kvgate.engine.kernels.packed import PackedMatrix, pack
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch
 from kvgate.engine.model.pool import PoolOwner, upload_batch
-from kvgate.engine.model.quantized import Matrix, Quantized
 from kvgate.engine.model.rope import rope_tables
-from kvgate.engine.model.weights import LayerAdapter, Weights
+from kvgate.engine.model.weights.fused import LayerAdapter, Weights
+from kvgate.engine.model.weights.quantized import Matrix, Quantized
 from kvgate.engine.options import KvDtype
 
 Placed = Tensor | PackedMatrix

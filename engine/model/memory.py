@@ -10,10 +10,10 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from kvgate.engine.cgroups import cgroup_folders
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
+from kvgate.engine.process.cgroups import cgroup_folders
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
 # Limits on a pool whose size is not stated.

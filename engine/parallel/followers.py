@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
 
-from kvgate.engine import lifeline
-from kvgate.engine.lifeline import RankError
 from kvgate.engine.parallel import follower
 from kvgate.engine.parallel.follower import BEAT_S, Answer, Fault
+from kvgate.engine.process import lifeline
+from kvgate.engine.process.lifeline import RankError
 
 SILENT_S = 60.0  # a rank with no heartbeat for this long is hung. Loading a library can hold the GIL for many seconds.
 _VERDICT_S = 1.0  # for a rank's death to show, after its neighbour has tripped over it

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from kvgate.engine.checkpoint import ModelError
-from kvgate.engine.lifeline import RankError
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch
 from kvgate.engine.model.memory import Room
-from kvgate.engine.model.weights import LayerAdapter
+from kvgate.engine.model.weights.fused import LayerAdapter
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.parallel.follower import Call
 from kvgate.engine.parallel.followers import Followers
 from kvgate.engine.parallel.layout import Place
 from kvgate.engine.parallel.rank import load_rank
 from kvgate.engine.parallel.shards import shard_adapter
+from kvgate.engine.process.lifeline import RankError
 
 
 class GroupDecoder:

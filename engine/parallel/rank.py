@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvgate.engine.cores import on_share, usable_cores
 from kvgate.engine.gpu.graphs import GraphDecoder
 from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.model.adapters.slots import Fit
@@ -15,14 +14,15 @@ from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch, Decoder
 from kvgate.engine.model.devices import choose_device, load_decoder
 from kvgate.engine.model.memory import free_bytes, return_freed_memory
-from kvgate.engine.model.quantize import QuantizedWeights, adapter_fit
-from kvgate.engine.model.weights import LayerAdapter, Weights
+from kvgate.engine.model.weights.fused import LayerAdapter, Weights
+from kvgate.engine.model.weights.quantize import QuantizedWeights, adapter_fit
 from kvgate.engine.options import EngineOptions, KvDtype
 from kvgate.engine.parallel.layout import Place
 from kvgate.engine.parallel.links import Links
 from kvgate.engine.parallel.micro_batches import ROWS_PER_READ, micro_batches
 from kvgate.engine.parallel.shards import ShardWeights
 from kvgate.engine.parallel.split_decoder import SplitDecoder
+from kvgate.engine.process.cores import on_share, usable_cores
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.model.config import ModelConfig
-from kvgate.engine.model.quantized import GROUP_MULTIPLE, Matrix, Quantized
-from kvgate.engine.model.stored_weights import StoredWeights
-from kvgate.engine.model.weights import LayerAdapter, LayerWeights, LowRank
+from kvgate.engine.model.weights.fused import LayerAdapter, LayerWeights, LowRank
+from kvgate.engine.model.weights.quantized import GROUP_MULTIPLE, Matrix, Quantized
+from kvgate.engine.model.weights.stored import StoredWeights
 from kvgate.engine.parallel.layout import Place
 
 

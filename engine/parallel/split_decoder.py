@@ -7,7 +7,7 @@ from torch.nn.functional import linear
 from kvgate.engine.kernels.interface import Kernels
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.eager import EagerDecoder, Layer, Placed
-from kvgate.engine.model.weights import Weights
+from kvgate.engine.model.weights.fused import Weights
 from kvgate.engine.options import KvDtype
 from kvgate.engine.parallel.layout import Place
 from kvgate.engine.parallel.links import Links

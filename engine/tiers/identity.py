@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kvgate.engine.checkpoint import ModelError
-from kvgate.engine.model.stored_weights import stamps, weight_files
+from kvgate.engine.model.weights.stored import stamps, weight_files
 
 _HASHING_THREADS = 8
 

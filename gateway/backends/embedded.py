@@ -7,7 +7,7 @@ from enum import StrEnum
 from functools import partial
 from math import inf
 
-from kvgate.engine.channel import Failed, Ready, RunnerFactory
+from kvgate.engine.process.channel import Failed, Ready, RunnerFactory
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.gateway.backends.interface import BackendObserver
 from kvgate.gateway.backends.process import EngineProcess

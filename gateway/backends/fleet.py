@@ -7,26 +7,26 @@ from concurrent.futures import Future
 from threading import Thread
 
 from kvgate.costs.step import StepCosts
-from kvgate.engine.channel import RunnerFactory
 from kvgate.engine.checkpoint import ModelError, find_checkpoint
-from kvgate.engine.cores import usable_cores
 from kvgate.engine.options import EngineOptions
+from kvgate.engine.process.channel import RunnerFactory
+from kvgate.engine.process.cores import usable_cores
+from kvgate.engine.process.worker import ModelLoader
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.engine.scheduling.report import Report
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.tiers.options import TierOptions
-from kvgate.engine.worker import ModelLoader
 from kvgate.gateway.backends.embedded import EmbeddedEngine, LoadError, label_of
 from kvgate.gateway.backends.engines import Engines
 from kvgate.gateway.backends.interface import Backend, PoolObserver
 from kvgate.gateway.backends.upstream.discovery import Resolver
 from kvgate.gateway.backends.upstream.pool import UpstreamPool
 from kvgate.gateway.backends.upstream.watch import Setup
+from kvgate.gateway.config.policy import Policy
+from kvgate.gateway.config.secret import read_secret
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.limits import Limits
-from kvgate.gateway.policy import Policy
-from kvgate.gateway.prompt import Reader
-from kvgate.gateway.secret import read_secret
+from kvgate.gateway.prompts.prompt import Reader
 from kvgate.gateway.telemetry import Telemetry
 from kvgate.policies.admission.forecast.ledger import PrefillOrder
 from kvgate.policies.contract.model import BackendSpec, KeySource, UpstreamKind

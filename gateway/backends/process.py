@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
-from kvgate.engine import lifeline
-from kvgate.engine.channel import Auditing, Cancel, Command, Failed, Frames, Ready, RunnerFactory, frame
+from kvgate.engine.process import lifeline
+from kvgate.engine.process.channel import Auditing, Cancel, Command, Failed, Frames, Ready, RunnerFactory, frame
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.report import Report
 
@@ -35,7 +35,7 @@ class EngineProcess(asyncio.Protocol):
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._child = lifeline.start_child(
-                "kvgate.engine.worker",
+                "kvgate.engine.process.worker",
                 str(theirs.fileno()),
                 label=label,
                 stdin=subprocess.PIPE,  # its lifeline: the pipe closes however this process ends

@@ -9,7 +9,7 @@ from kvgate.gateway.batches.objects import Batch
 from kvgate.gateway.batches.storage.folder import Folder
 from kvgate.gateway.batches.storage.room import Holder
 from kvgate.gateway.batches.window import Window
-from kvgate.gateway.policy import Policy
+from kvgate.gateway.config.policy import Policy
 from kvgate.gateway.service import Gateway
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.request import Caller

@@ -7,10 +7,10 @@ from kvgate.gateway.cluster.link import Link
 from kvgate.gateway.cluster.quotas import SharedQuotaStore
 from kvgate.gateway.cluster.replicas import SharedReplicas
 from kvgate.gateway.cluster.shares import SharedTurns
+from kvgate.gateway.config.secret import read_secret
 from kvgate.gateway.dispatcher import Dispatcher
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.limits import Limits
-from kvgate.gateway.secret import read_secret
 from kvgate.policies.admission.replicas.rivals import NEWS_S
 from kvgate.policies.contract.model import KeySource
 

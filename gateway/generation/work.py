@@ -9,11 +9,11 @@ from kvgate.gateway.backends.upstream.wire.abilities import unsupported
 from kvgate.gateway.backends.upstream.wire.answer import Answer
 from kvgate.gateway.backends.upstream.wire.call import Call
 from kvgate.gateway.backends.upstream.wire.dialects import DIALECTS
-from kvgate.gateway.grammars import Grammars, Guide
+from kvgate.gateway.config.policy import Policy
 from kvgate.gateway.openai.fields import invalid
 from kvgate.gateway.openai.request import Generation
-from kvgate.gateway.policy import Policy
-from kvgate.gateway.prompt import Reader, RequestPrompt
+from kvgate.gateway.prompts.grammars import Grammars, Guide
+from kvgate.gateway.prompts.prompt import Reader, RequestPrompt
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.decisions import Ruling
 from kvgate.policies.request import BackendLimits, Caller, Order, StatedPrompt

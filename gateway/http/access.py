@@ -6,9 +6,9 @@ from hashlib import sha256
 
 from starlette.types import Scope
 
+from kvgate.gateway.config.policy import key_digest
 from kvgate.gateway.http.bind import is_loopback
 from kvgate.gateway.http.facts import bearer_key, read_headers
-from kvgate.gateway.policy import key_digest
 from kvgate.policies.contract.model import KeySource
 from kvgate.policies.decisions import Reason, RefusedError
 

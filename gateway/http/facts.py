@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from starlette.types import Scope
 
+from kvgate.gateway.config.policy import Policy
 from kvgate.gateway.openai.request import check_request_id
-from kvgate.gateway.policy import Policy
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.request import Ask, Caller
 

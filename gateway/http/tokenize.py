@@ -9,7 +9,7 @@ from kvgate.gateway.http.facts import Headers, identify, identify_before_body
 from kvgate.gateway.http.intake import Intake
 from kvgate.gateway.http.replies import Whole
 from kvgate.gateway.openai.request import parse_tokenizing
-from kvgate.gateway.prompt import RequestPrompt
+from kvgate.gateway.prompts.prompt import RequestPrompt
 from kvgate.gateway.service import Gateway
 
 _IDS_AT_ONCE = 1 << 14  # the encoder holds the GIL

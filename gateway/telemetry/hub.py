@@ -14,10 +14,10 @@ from kvgate.engine.scheduling.report import Report, TierEvent, TierFault, TierMo
 from kvgate.gateway.backend_state import BackendState
 from kvgate.gateway.telemetry.export import exports, resource_for
 from kvgate.gateway.telemetry.facts import backend_of, facts_of, queue_s
-from kvgate.gateway.telemetry.gauges import Activity, read_gauges
-from kvgate.gateway.telemetry.labels import OTHER, TenantLabels, prompt_size
 from kvgate.gateway.telemetry.latest import LatestDecisions
-from kvgate.gateway.telemetry.metrics import Metrics
+from kvgate.gateway.telemetry.metrics.gauges import Activity, read_gauges
+from kvgate.gateway.telemetry.metrics.instruments import Metrics
+from kvgate.gateway.telemetry.metrics.labels import OTHER, TenantLabels, prompt_size
 from kvgate.gateway.telemetry.outcome import Outcome, outcome_of, refusal_of
 from kvgate.gateway.telemetry.record import Record
 from kvgate.gateway.telemetry.request_log import RequestLog

@@ -11,7 +11,7 @@ from kvgate.gateway.openai.request import MAX_COUNT, parse_description
 from kvgate.lab.cases import schema
 from kvgate.lab.cases.load import Busy, CaseError, Earlier, Load
 from kvgate.lab.traffic import Arrival
-from kvgate.policies.contract.constraints import check_constraints
+from kvgate.policies.contract.checks.constraints import check_constraints
 from kvgate.policies.contract.diagnostics import Code, ContractError, printable, quote, suggest
 from kvgate.policies.contract.document import Document, KeyPath
 from kvgate.policies.contract.model import Contract, Priority

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.error import HTTPError, URLError
 from urllib.request import ProxyHandler, Request, build_opener
 
-from kvgate.gateway.telemetry.labels import OTHER
+from kvgate.gateway.telemetry.metrics.labels import OTHER
 from kvgate.gateway.telemetry.outcome import Outcome
 from kvgate.gateway.telemetry.scoreboard import WINDOW_S
 from kvgate.gateway.telemetry.stages import Stage

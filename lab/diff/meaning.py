@@ -6,7 +6,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, Literal
 
-from kvgate.gateway.policy import needing_restart
+from kvgate.gateway.config.policy import needing_restart
 from kvgate.policies.contract.model import OTHER_TENANTS, BackendSpec, Contract, KeySource, Terms
 
 KeyPath = tuple[str, ...]

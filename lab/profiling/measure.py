@@ -16,7 +16,7 @@ from random import Random
 from kvgate.costs.fit import CostFit
 from kvgate.costs.profile import Origin, Profile, ProfileError, Sizes
 from kvgate.costs.step import StepCosts, StepWork
-from kvgate.engine.channel import Ready, RunnerFactory
+from kvgate.engine.process.channel import Ready, RunnerFactory
 from kvgate.engine.scheduling.job import Job, Urgency
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.report import Finish, Report

@@ -13,10 +13,10 @@ from kvgate.gateway.backends.upstream.discovery import resolve_by_system
 from kvgate.gateway.backends.upstream.pool import UpstreamPool
 from kvgate.gateway.backends.upstream.shadow.speed import SteppedSpeed
 from kvgate.gateway.backends.upstream.watch import Setup
+from kvgate.gateway.config.secret import read_secret
 from kvgate.gateway.dispatcher import Dispatcher
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.limits import Limits
-from kvgate.gateway.secret import read_secret
 from kvgate.policies.contract.model import Contract, UpstreamKind, UpstreamSpec
 
 _PROBE_TIMEOUT_S = 120.0

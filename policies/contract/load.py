@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvgate.policies.contract.build import build_contract
-from kvgate.policies.contract.checks import check_meaning
-from kvgate.policies.contract.constraints import check_constraints
+from kvgate.policies.contract.checks.constraints import check_constraints
+from kvgate.policies.contract.checks.whole import check_meaning
 from kvgate.policies.contract.diagnostics import ContractError, Diagnostic, Finding
 from kvgate.policies.contract.document import Document
 from kvgate.policies.contract.model import Contract

@@ -1,5 +1,5 @@
 import pytest
-from schemas import SCHEMAS
+from harness.schemas import SCHEMAS
 from structured import Bench, fits
 
 from kvgate.engine.arguments import grammar_of

@@ -2,7 +2,7 @@ import sys
 
 import psutil
 import pytest
-from serving import free_port
+from harness.serving import free_port
 from speed.limits import Machine, Model, limit
 from speed.servers import launch
 from speed.tables import Run, memory_verdict, speed_table

@@ -7,7 +7,7 @@ from kvgate.engine import Engine, ModelError
 from kvgate.engine.loading import load_model, load_runner
 from kvgate.engine.model import memory
 from kvgate.engine.model.families import read_config
-from kvgate.engine.model.quantize import weight_bytes
+from kvgate.engine.model.weights.quantize import weight_bytes
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.runner import build_batch
 from kvgate.engine.scheduling.plan import Chunk

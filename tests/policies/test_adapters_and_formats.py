@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from kvgate.gateway.policy import needing_restart
+from kvgate.gateway.config.policy import needing_restart
 from kvgate.lab.diff.meaning import changes_between
 from kvgate.policies.contract.load import check_text, load_contract, parse_contract
 from kvgate.policies.decisions import RefusedError

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from kvgate.engine.kernels.cpu import CpuDecoder
-from kvgate.engine.model.shapes import matrix_shapes
-from kvgate.engine.model.weights import LayerAdapter, LowRank
+from kvgate.engine.model.weights.fused import LayerAdapter, LowRank
+from kvgate.engine.model.weights.shapes import matrix_shapes
 from kvgate.engine.runner import build_batch
 from support.cpu_decoder import POOL_BLOCKS, Sequence, logits, reference_decoder, scattered_blocks
 

@@ -10,8 +10,8 @@ from kvgate.engine.kernels.cpu import CpuDecoder
 from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.model.config import Mixture, ModelConfig
 from kvgate.engine.model.eager import EagerDecoder
-from kvgate.engine.model.quantized import Quantized
-from kvgate.engine.model.random_weights import RandomWeights
+from kvgate.engine.model.weights.quantized import Quantized
+from kvgate.engine.model.weights.random import RandomWeights
 from kvgate.engine.runner import build_batch
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.scheduling.plan import Chunk, blocks_for

@@ -11,7 +11,7 @@ from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.model.devices import StepLimits
 from kvgate.engine.model.eager import EagerDecoder
 from kvgate.engine.model.families import read_config
-from kvgate.engine.model.stored_weights import StoredWeights
+from kvgate.engine.model.weights.stored import StoredWeights
 from kvgate.engine.runner import DecoderRunner
 
 # The CPU decoder comes first because it holds torch to one thread; on a busy machine more are far slower.

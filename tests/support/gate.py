@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from kvgate.engine import worker
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.core import EngineCore
+from kvgate.engine.process import worker
 from kvgate.engine.scheduling.tiers.seam import Tiers
 from kvgate.engine.speculation.speculator import Speculating
 from support.runner import FakeRunner

@@ -22,7 +22,7 @@ from kvgate.engine.kernels.cpu.target import TASK_COLUMNS
 from kvgate.engine.kernels.cpu.threads import shared_team
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch
-from kvgate.engine.model.weights import LayerAdapter, Weights
+from kvgate.engine.model.weights.fused import LayerAdapter, Weights
 from kvgate.engine.options import KvDtype
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 

@@ -14,8 +14,8 @@ from kvgate.engine.kernels.cpu.memory import Arena, Counts, Floats, Records
 from kvgate.engine.kernels.cpu.routines import routine
 from kvgate.engine.kernels.cpu.target import TILE_COLUMNS
 from kvgate.engine.model.config import ModelConfig
-from kvgate.engine.model.quantized import Matrix
-from kvgate.engine.model.weights import LayerWeights, Weights
+from kvgate.engine.model.weights.fused import LayerWeights, Weights
+from kvgate.engine.model.weights.quantized import Matrix
 
 MATRICES_PER_LAYER = 4
 

@@ -22,9 +22,9 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from kvgate.engine.cores import usable_cores
 from kvgate.engine.kernels.cpu.jit import compiled, instruction
 from kvgate.engine.kernels.cpu.vectors import I32, I64, at, call, pointer
+from kvgate.engine.process.cores import usable_cores
 
 # The board has a row for each thread. The columns that others read lie two cache lines from the rest.
 _CURSOR = 0  # the next task in this thread's share; tasks are numbered through the whole call

@@ -13,7 +13,7 @@ from kvgate.engine.checkpoint import ADAPTER_SETTINGS, ADAPTER_WEIGHTS, ModelErr
 from kvgate.engine.model.adapters.settings import AdapterSettings
 from kvgate.engine.model.adapters.tensor_file import TensorFile
 from kvgate.engine.model.config import ModelConfig
-from kvgate.engine.model.shapes import matrix_shapes
+from kvgate.engine.model.weights.shapes import matrix_shapes
 from kvgate.engine.scheduling.job import Adapter
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(model\.layers\.\d+\.\w+\.\w+)\.lora_[AB]\.weight")

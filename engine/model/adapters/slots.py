@@ -13,7 +13,7 @@ from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.model.adapters.folder import read_adapter
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
-from kvgate.engine.model.weights import LayerAdapter, LowRank
+from kvgate.engine.model.weights.fused import LayerAdapter, LowRank
 from kvgate.engine.scheduling.job import Adapter
 from kvgate.engine.scheduling.report import STALE_ADAPTER
 

@@ -15,7 +15,7 @@ from kvgate.engine.kernels.interface import Kernels, KvCache
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch
 from kvgate.engine.model.pool import DeviceBatch, PoolOwner, upload_batch
-from kvgate.engine.model.weights import LayerAdapter
+from kvgate.engine.model.weights.fused import LayerAdapter
 from kvgate.engine.options import KvDtype
 
 _PAGED = "kvgate"

@@ -21,7 +21,7 @@ from kvgate.engine.model.generic.refusals import unsupported
 from kvgate.engine.model.generic.survey import survey
 from kvgate.engine.model.memory import require_room_for_weights
 from kvgate.engine.model.reading.settings import quote
-from kvgate.engine.model.stored_weights import some_names, weight_files
+from kvgate.engine.model.weights.stored import some_names, weight_files
 from kvgate.engine.options import KvDtype
 
 VERSION = transformers.__version__  # another may keep a model's keys in another order

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvgate.engine.model.published.scheme import Scheme
-from kvgate.engine.model.quantized import Quantized
+from kvgate.engine.model.weights.quantized import Quantized
 
 FLOATS = ("BF16", "F16", "F32")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kvgate.engine.checkpoint import ModelError, read_settings
-from kvgate.engine.model.quantized import GROUP_MULTIPLE, Kind
+from kvgate.engine.model.weights.quantized import GROUP_MULTIPLE, Kind
 
 Settings = Mapping[str, Any]
 Layout = Literal["plain", "packed", "awq", "gptq", "gptq_v2"]

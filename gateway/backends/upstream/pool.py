@@ -13,7 +13,7 @@ from kvgate.gateway.backends.upstream.watch import Setup, Watch
 from kvgate.gateway.backends.upstream.wire.dialects import DIALECTS
 from kvgate.gateway.backends.upstream.wire.link import Address, Link, open_session
 from kvgate.gateway.backends.upstream.wire.survey import Size
-from kvgate.gateway.secret import Secret
+from kvgate.gateway.config.secret import Secret
 from kvgate.policies.admission.forecast.ledger import Outside
 
 _ROUNDS_IN_A_CHECK = 4

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterable, Sequence
 
+from kvgate.gateway.config.secret import read_secret
 from kvgate.gateway.errors import StartError
-from kvgate.gateway.secret import read_secret
 from kvgate.lab.load import BenchError
 from kvgate.policies.contract.diagnostics import quote
 from kvgate.policies.contract.model import Contract, KeySource

@@ -14,8 +14,8 @@ from kvgate.engine.gpu.transfer import upload
 from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.model.config import Mixture, ModelConfig
 from kvgate.engine.model.eager import EagerDecoder
-from kvgate.engine.model.quantize import QuantizedWeights
-from kvgate.engine.model.random_weights import RandomWeights
+from kvgate.engine.model.weights.quantize import QuantizedWeights
+from kvgate.engine.model.weights.random import RandomWeights
 from kvgate.engine.runner import build_batch
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, PENDING, Chunk, blocks_for

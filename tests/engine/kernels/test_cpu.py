@@ -11,9 +11,9 @@ import torch
 from kvgate.engine.kernels.cpu import CpuDecoder
 from kvgate.engine.kernels.cpu.step import run_step
 from kvgate.engine.kernels.cpu.threads import usable_cores
-from kvgate.engine.model.quantize import QuantizedWeights
-from kvgate.engine.model.quantized import Quantized
-from kvgate.engine.model.random_weights import RandomWeights
+from kvgate.engine.model.weights.quantize import QuantizedWeights
+from kvgate.engine.model.weights.quantized import Quantized
+from kvgate.engine.model.weights.random import RandomWeights
 from kvgate.engine.runner import build_batch
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from support.cpu_decoder import (

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvgate.engine.model.quantized import Quantized
-from kvgate.engine.model.random_weights import RandomWeights
+from kvgate.engine.model.weights.quantized import Quantized
+from kvgate.engine.model.weights.random import RandomWeights
 from kvgate.engine.runner import build_batch
 from support.cpu_adapters import adapted_logits, assert_matches_merged, random_adapter, with_adapters
 from support.cpu_decoder import SHAPES, Converted, Sequence, cpu_decoder, logits, random_codes, scattered_blocks

@@ -12,7 +12,7 @@ from kvgate.engine.kernels.interface import KvCache, Pages
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.devices import StepLimits
 from kvgate.engine.model.eager import EagerDecoder
-from kvgate.engine.model.random_weights import RandomWeights
+from kvgate.engine.model.weights.random import RandomWeights
 from kvgate.engine.runner import DecoderRunner
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for

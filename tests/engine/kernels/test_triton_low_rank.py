@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kvgate.engine.kernels.low_rank import NO_ROW, AdapterStack, most_tiles, row_tiles
-from kvgate.engine.model.weights import LowRank
+from kvgate.engine.model.weights.fused import LowRank
 from support.kernel_targets import EVERY_TARGET, REFERENCE, on
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kvgate.engine.kernels.packed import pack
-from kvgate.engine.model.quantize import quantize
-from kvgate.engine.model.quantized import Quantized
+from kvgate.engine.model.weights.quantize import quantize
+from kvgate.engine.model.weights.quantized import Quantized
 from support.kernel_targets import GPU_BFLOAT16, REFERENCE, on, targets
 
 pytest.importorskip("triton")

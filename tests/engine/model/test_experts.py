@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 
 from kvgate.engine import Engine, ModelError
 from kvgate.engine.model.families import read_config
-from kvgate.engine.model.quantize import weight_bytes
-from kvgate.engine.model.stored_weights import StoredWeights
+from kvgate.engine.model.weights.quantize import weight_bytes
+from kvgate.engine.model.weights.stored import StoredWeights
 from support.checkpoints import edit_config, edit_tensors, write_checkpoint
 
 

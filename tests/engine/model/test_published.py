@@ -15,7 +15,7 @@ from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.loading import load_model
 from kvgate.engine.model.eager import EagerDecoder
 from kvgate.engine.model.families import read_config
-from kvgate.engine.model.stored_weights import StoredWeights
+from kvgate.engine.model.weights.stored import StoredWeights
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.runner import build_batch
 from kvgate.engine.scheduling.plan import Chunk

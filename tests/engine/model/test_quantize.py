@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from kvgate.engine.model import quantize as rounding
 from kvgate.engine.model.families import read_config
-from kvgate.engine.model.quantize import QuantizedWeights, quantize, weight_bytes
-from kvgate.engine.model.random_weights import RandomWeights
-from kvgate.engine.model.stored_weights import StoredWeights
+from kvgate.engine.model.weights import quantize as rounding
+from kvgate.engine.model.weights.quantize import QuantizedWeights, quantize, weight_bytes
+from kvgate.engine.model.weights.random import RandomWeights
+from kvgate.engine.model.weights.stored import StoredWeights
 from support.checkpoints import write_checkpoint
 
 

@@ -6,8 +6,8 @@ import torch
 
 from kvgate.engine import ModelError
 from kvgate.engine.model.families import read_config
-from kvgate.engine.model.random_weights import RandomWeights
-from kvgate.engine.model.stored_weights import StoredWeights
+from kvgate.engine.model.weights.random import RandomWeights
+from kvgate.engine.model.weights.stored import StoredWeights
 from support.checkpoints import edit_config, edit_tensors, write_checkpoint
 
 UP = "model.layers.1.mlp.up_proj.weight"

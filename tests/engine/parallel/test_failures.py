@@ -9,8 +9,9 @@ from contextlib import closing
 import psutil
 import pytest
 
-from kvgate.engine import Engine, RankError, lifeline
+from kvgate.engine import Engine, RankError
 from kvgate.engine.parallel import followers
+from kvgate.engine.process import lifeline
 from support.checkpoints import write_checkpoint
 from support.command import has_exited, running
 from support.gate import until
@@ -18,7 +19,9 @@ from support.server import serving, write_contract
 
 LOAD_S = 120
 HOLDS_THE_GIL = "import ctypes\ndef main():\n    print(flush=True)\n    ctypes.PyDLL(None).sleep(600)"
-ITS_PARENT = "from kvgate.engine.lifeline import start_child; start_child('stuck', start_new_session=True).wait()"
+ITS_PARENT = (
+    "from kvgate.engine.process.lifeline import start_child; start_child('stuck', start_new_session=True).wait()"
+)
 
 
 @pytest.fixture(scope="module")

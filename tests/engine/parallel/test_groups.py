@@ -13,7 +13,7 @@ from kvgate.engine.arguments import grammar_of
 from kvgate.engine.core import EngineCore
 from kvgate.engine.gpu.overlap import OverlappingRunner
 from kvgate.engine.loading import load_model
-from kvgate.engine.model.weights import LayerAdapter, LowRank
+from kvgate.engine.model.weights.fused import LayerAdapter, LowRank
 from kvgate.engine.runner import DecoderRunner
 from kvgate.engine.scheduling.job import Job, Sampling
 from kvgate.engine.steering.grammars import Grammars

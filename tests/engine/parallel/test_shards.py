@@ -13,8 +13,8 @@ from kvgate.engine.loading import load_model
 from kvgate.engine.model.eager import EagerDecoder
 from kvgate.engine.model.families import read_config
 from kvgate.engine.model.memory import return_freed_memory
-from kvgate.engine.model.quantize import quantize
-from kvgate.engine.model.stored_weights import StoredWeights
+from kvgate.engine.model.weights.quantize import quantize
+from kvgate.engine.model.weights.stored import StoredWeights
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.parallel import placement
 from kvgate.engine.parallel.layout import Place

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from kvgate.gateway.contract_file import ContractFile
+from kvgate.gateway.config.contract_file import ContractFile
 from support.server import CHAT, CONTRACT, reply_to, serving, text_of, write_contract
 
 MORE = {"chat": CHAT, "extra": CHAT}

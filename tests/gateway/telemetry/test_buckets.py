@@ -6,7 +6,7 @@ from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.sdk.metrics import MeterProvider
 from prometheus_client import CollectorRegistry, generate_latest
 
-from kvgate.gateway.telemetry.buckets import Buckets
+from kvgate.gateway.telemetry.metrics.buckets import Buckets
 
 BOUNDS_S = [0.01, 0.25, 1.0]
 

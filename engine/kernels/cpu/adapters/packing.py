@@ -21,7 +21,7 @@ from kvgate.engine.kernels.cpu.memory import Arena, Records, round_up
 from kvgate.engine.kernels.cpu.routines import routine
 from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TASK_COLUMNS
 from kvgate.engine.model.config import ModelConfig
-from kvgate.engine.model.weights import LayerAdapter, LowRank
+from kvgate.engine.model.weights.fused import LayerAdapter, LowRank
 
 _NOTHING = (0,) * len(FACTORS.descr)
 _LARGEST = 32767

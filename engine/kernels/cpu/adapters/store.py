@@ -13,7 +13,7 @@ from kvgate.engine.kernels.cpu.model import MATRICES_PER_LAYER
 from kvgate.engine.kernels.cpu.target import LINE_FLOATS
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch
-from kvgate.engine.model.weights import LayerAdapter
+from kvgate.engine.model.weights.fused import LayerAdapter
 
 _GROUP_ROWS = 24  # their inputs stay in the second-level cache from one block of ranks to the next
 

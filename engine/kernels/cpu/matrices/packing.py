@@ -22,7 +22,7 @@ from kvgate.engine.kernels.cpu.memory import Arena, round_up
 from kvgate.engine.kernels.cpu.routines import routine
 from kvgate.engine.kernels.cpu.target import LANES, TASK_COLUMNS, TASK_PANELS, TILE_COLUMNS
 from kvgate.engine.kernels.cpu.tiles import STREAMS
-from kvgate.engine.model.quantized import Matrix, Quantized
+from kvgate.engine.model.weights.quantized import Matrix, Quantized
 
 Packed = tuple[float, ...]  # the fields of `MATRIX`
 

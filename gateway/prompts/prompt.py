@@ -11,7 +11,7 @@ from kvgate.engine.scheduling.prefix import block_keys
 from kvgate.engine.text.template import ChatError, Message
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.openai.source import Chat, Source
-from kvgate.gateway.prompt_cuts import cut_chat, cut_tokens
+from kvgate.gateway.prompts.cuts import cut_chat, cut_tokens
 from kvgate.policies.contract.model import PromptStrategy
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.request import Encoded

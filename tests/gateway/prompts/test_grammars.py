@@ -8,9 +8,9 @@ import pytest
 
 from kvgate.engine.text.grammar.constraint import Constraint
 from kvgate.engine.text.tools.formats import HERMES
-from kvgate.gateway import grammars as module
-from kvgate.gateway.grammars import Grammars
 from kvgate.gateway.openai.structure import Structure
+from kvgate.gateway.prompts import grammars as module
+from kvgate.gateway.prompts.grammars import Grammars
 from kvgate.policies.decisions import RefusedError
 from support.gate import until
 

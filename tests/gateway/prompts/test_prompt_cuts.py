@@ -5,8 +5,8 @@ import pytest
 
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.openai.source import Chat
-from kvgate.gateway.prompt import Reader, RequestPrompt
-from kvgate.gateway.prompt_cuts import cut_chat, cut_tokens
+from kvgate.gateway.prompts.cuts import cut_chat, cut_tokens
+from kvgate.gateway.prompts.prompt import Reader, RequestPrompt
 from kvgate.policies.contract.model import PromptStrategy
 from support.tokenizer import VOCAB_SIZE, write_tokenizer
 

@@ -10,11 +10,11 @@ import traceback
 from dataclasses import dataclass
 from typing import NoReturn, cast
 
-from kvgate.engine.channel import Auditing, Cancel, Event, Failed, Frames, Ready, RunnerFactory, frame
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.core import EngineCore
-from kvgate.engine.lifeline import fatal_handlers
 from kvgate.engine.options import EngineOptions
+from kvgate.engine.process.channel import Auditing, Cancel, Event, Failed, Frames, Ready, RunnerFactory, frame
+from kvgate.engine.process.lifeline import fatal_handlers
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import Runner
 from kvgate.engine.scheduling.pool import BlockLeakError

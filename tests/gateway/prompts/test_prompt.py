@@ -5,7 +5,7 @@ import pytest
 from kvgate.engine.scheduling.prefix import block_keys
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.openai.source import Chat
-from kvgate.gateway.prompt import Reader, RequestPrompt
+from kvgate.gateway.prompts.prompt import Reader, RequestPrompt
 from kvgate.policies.contract.model import PromptStrategy
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.request import StatedPrompt

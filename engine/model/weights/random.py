@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvgate.engine.model.config import ModelConfig
-from kvgate.engine.model.weights import LayerWeights
+from kvgate.engine.model.weights.fused import LayerWeights
 
 
 class RandomWeights:

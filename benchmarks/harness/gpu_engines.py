@@ -16,8 +16,8 @@ from kvgate.engine.model.adapters.slots import AdapterSlots
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.devices import STEP_LIMITS
 from kvgate.engine.model.eager import EagerDecoder
-from kvgate.engine.model.random_weights import RandomWeights
-from kvgate.engine.model.weights import LayerWeights
+from kvgate.engine.model.weights.fused import LayerWeights
+from kvgate.engine.model.weights.random import RandomWeights
 from kvgate.engine.scheduling.job import Adapter, Job
 
 

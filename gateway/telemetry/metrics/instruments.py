@@ -18,10 +18,10 @@ from opentelemetry.sdk.metrics.export import CardinalityLimits, MetricReader, Pe
 from opentelemetry.sdk.resources import Resource
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 
-from kvgate.gateway.telemetry.buckets import Buckets
 from kvgate.gateway.telemetry.errors import TelemetryError
 from kvgate.gateway.telemetry.export import sdk_disabled
-from kvgate.gateway.telemetry.gauges import GAUGES, Readings
+from kvgate.gateway.telemetry.metrics.buckets import Buckets
+from kvgate.gateway.telemetry.metrics.gauges import GAUGES, Readings
 from kvgate.policies.contract.model import Contract
 
 MAX_SERIES = 20_000  # for each metric; the SDK folds any more into one series marked as overflow

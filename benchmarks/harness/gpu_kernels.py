@@ -15,8 +15,8 @@ from torch.nn.functional import linear, pad, scaled_dot_product_attention
 from kvgate.engine.kernels.interface import Kernels, KvCache, Pages
 from kvgate.engine.kernels.packed import pack
 from kvgate.engine.model.config import ModelConfig
-from kvgate.engine.model.quantize import quantize
-from kvgate.engine.model.quantized import Kind
+from kvgate.engine.model.weights.quantize import quantize
+from kvgate.engine.model.weights.quantized import Kind
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 
 FUSED_SDPA = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)

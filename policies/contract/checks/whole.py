@@ -5,13 +5,13 @@ They run even when the document has errors, so any key may be absent; those pres
 
 from collections.abc import Collection, Iterator
 
-from kvgate.policies.contract.adapter_checks import adapters_of, check_adapters
 from kvgate.policies.contract.build import DEFAULT_BACKENDS, Data, identity_of, terms_of
+from kvgate.policies.contract.checks.adapters import adapters_of, check_adapters
+from kvgate.policies.contract.checks.engine import check_engines
+from kvgate.policies.contract.checks.upstream import check_upstreams
 from kvgate.policies.contract.diagnostics import Code, quote, suggest
 from kvgate.policies.contract.document import Document, KeyPath
-from kvgate.policies.contract.engine_checks import check_engines
 from kvgate.policies.contract.model import BATCH_LANE, DEFAULT_MODEL, OTHER_TENANTS, QueuePolicy, Terms
-from kvgate.policies.contract.upstream_checks import check_upstreams
 
 _NOUNS = {"backends": "backend", "traffic_classes": "traffic class", "plans": "plan"}
 

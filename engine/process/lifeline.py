@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from kvgate.engine.logs import log_to_stderr
+from kvgate.engine.process.logs import log_to_stderr
 
 STOPPED_S = 2.0  # a child that stays stopped for this long counts as hung
 

@@ -6,8 +6,8 @@ from hashlib import sha256
 
 from kvgate.engine.checkpoint import ModelError, find_checkpoint
 from kvgate.engine.scheduling.job import Adapter
+from kvgate.gateway.config.secret import Secret, read_secret
 from kvgate.gateway.errors import StartError
-from kvgate.gateway.secret import Secret, read_secret
 from kvgate.policies.contract.model import BackendSpec, Contract, KeySource
 from kvgate.policies.identity import Identity
 from kvgate.policies.rules import Rules

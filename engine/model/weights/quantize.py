@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.model.config import ModelConfig
-from kvgate.engine.model.quantized import Kind, Matrix, Quantized, concatenate
-from kvgate.engine.model.shapes import expert_parameters, matrix_shapes, other_shapes
-from kvgate.engine.model.weights import LayerAdapter, LayerWeights, LowRank, Weights
+from kvgate.engine.model.weights.fused import LayerAdapter, LayerWeights, LowRank, Weights
+from kvgate.engine.model.weights.quantized import Kind, Matrix, Quantized, concatenate
+from kvgate.engine.model.weights.shapes import expert_parameters, matrix_shapes, other_shapes
 from kvgate.engine.options import Quantization
 
 INT4_GROUP = 32

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from kvgate.engine.model.quantized import Matrix
+from kvgate.engine.model.weights.quantized import Matrix
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kvgate.engine.cgroups import cgroup_folders
+from kvgate.engine.process.cgroups import cgroup_folders
 
 _SHARE = "_KVGATE_CORES"  # in the environment, so that child processes inherit it as they do the affinity
 

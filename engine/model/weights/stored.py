@@ -17,10 +17,10 @@ from kvgate.engine.checkpoint import ModelError, read_settings
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.published.layouts import Header, headers, unpack
 from kvgate.engine.model.published.scheme import read_scheme
-from kvgate.engine.model.quantized import Matrix, Quantized, concatenate
 from kvgate.engine.model.reading.expert_names import ExpertNames
-from kvgate.engine.model.shapes import matrix_shapes, other_shapes
-from kvgate.engine.model.weights import LayerWeights
+from kvgate.engine.model.weights.fused import LayerWeights
+from kvgate.engine.model.weights.quantized import Matrix, Quantized, concatenate
+from kvgate.engine.model.weights.shapes import matrix_shapes, other_shapes
 
 NAMES_IN_AN_ERROR = 5
 

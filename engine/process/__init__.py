@@ -1,0 +1,1 @@
+"""The engine as a process: its loop, its link to its parent, and its share of the host."""

@@ -1,0 +1,1 @@
+"""The contract in force: its file, its secrets and what it compiles to."""

@@ -1,0 +1,1 @@
+"""The metrics, and the bounds on their series."""
