@@ -1,11 +1,9 @@
 """Step costs fitted to a CSV table of measured prefill and decode times."""
 
-import csv
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -13,7 +11,8 @@ from kvgate.costs.fit import CostFit
 from kvgate.costs.profile import ProfileError
 from kvgate.costs.step import StepCosts, StepWork
 from kvgate.lab.traffic import TrafficError, cells
-from kvgate.lab.traffic.lines import RowError, read_lines
+from kvgate.lab.traffic.lines import Line, RowError, read_lines
+from kvgate.lab.traffic.sheet import Sheet
 
 MAX_FILE_CHARS = 16 << 20
 
@@ -22,7 +21,6 @@ _TIMES = ("prompt_time", "token_time")  # milliseconds: to prefill the whole bat
 _REPLY_SIZE = "token_size"
 _SYSTEM_COLUMNS = ("model", "hardware", "tensor_parallel")  # rows that differ in one of these cannot share a fit
 _MOST_MS = 10**7
-_MAX_TITLE_LINES = 20
 
 Row = dict[str, str]
 
@@ -73,45 +71,26 @@ def fit_table(path: Path, conditions: Sequence[str]) -> TableFit:
 
 
 def _read_rows(path: Path) -> Iterator[tuple[int, Row]]:
-    lines = _lines(path)
-    above, delimiter = _find_header(lines)
-    reader = csv.reader(lines[above:], delimiter=delimiter)
     try:
-        header = [_column(name) for name in next(reader)]
+        sheet = Sheet(_lines(path), str(path), lambda names: len({*_SIZES, *_TIMES} & set(map(_column, names))))
+        header = [_column(name) for name in sheet.header.cells]
         for column in (*_SIZES, *_TIMES):
             if header.count(column) != 1:
-                raise ProfileError(f"{path}:{above + 1}: the header must name {column}, once")
-        for row in ([cell.strip() for cell in row] for row in reader if "".join(row).strip()):
+                raise ProfileError(f"{path}:{sheet.header.line}: the header must name {column}, once")
+        for line, row in sheet.rows():
             if len(row) != len(header):
-                cause = f"this row has {len(row)} cells, and the header {len(header)}"
-                raise ProfileError(f"{path}:{above + reader.line_num}: {cause}")
-            if [_column(cell) for cell in row] != header:  # files joined end to end repeat it
-                yield above + reader.line_num, dict(zip(header, row, strict=True))
-    except csv.Error as error:
-        raise ProfileError(f"{path}:{above + reader.line_num}: not valid CSV: {error}") from None
-
-
-def _lines(path: Path) -> list[str]:
-    lines, chars = [], 0
-    try:
-        for number, text in read_lines(path):
-            if (chars := chars + len(text)) > MAX_FILE_CHARS:
-                raise ProfileError(f"{path}:{number}: the table is longer than {MAX_FILE_CHARS} characters")
-            lines.append(text)
+                raise ProfileError(f"{path}:{line}: this row has {len(row)} cells, and the header {len(header)}")
+            yield line, dict(zip(header, row, strict=True))
     except TrafficError as error:
         raise ProfileError(str(error)) from None
-    if not "".join(lines).strip():
-        raise ProfileError(f"{path}:1: the file is empty")
-    return lines
 
 
-def _find_header(lines: Sequence[str]) -> tuple[int, str]:
-    """How many lines of title are above the likeliest, and its delimiter."""
-
-    def known_columns(candidate: tuple[int, str]) -> int:
-        return len({*_SIZES, *_TIMES} & set(map(_column, lines[candidate[0]].split(candidate[1]))))
-
-    return max(product(range(min(len(lines), _MAX_TITLE_LINES + 1)), ",;\t"), key=known_columns)
+def _lines(path: Path) -> Iterator[Line]:
+    chars = 0
+    for line in read_lines(path):
+        if (chars := chars + len(line.text)) > MAX_FILE_CHARS:
+            raise ProfileError(f"{path}:{line.number}: the table is longer than {MAX_FILE_CHARS} characters")
+        yield line
 
 
 def _column(name: str) -> str:

@@ -1,14 +1,13 @@
 """A CSV with a row for each request, as Azure publishes it or as a spreadsheet saves it."""
 
-import csv
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
 
 from kvgate.lab.traffic import cells
 from kvgate.lab.traffic.arrival import DEFAULT_TENANT, Arrival, TrafficError
 from kvgate.lab.traffic.lines import Line, RowError
 from kvgate.lab.traffic.notes import Notes
+from kvgate.lab.traffic.sheet import DELIMITERS, Sheet
 from kvgate.policies.contract.diagnostics import quote
 
 # By field: the names of its column, which are compared without case, spaces or punctuation.
@@ -27,27 +26,21 @@ COLUMNS = {
     "structured": ("structured_output",),
 }  # fmt: skip
 _REQUIRED = ("time", "prompt", "output")
-_DELIMITERS = ",;\t|"
-_MAX_TITLE_LINES = 20
 
 
 def read_table(lines: Iterator[Line], file: str, notes: Notes) -> Iterator[Arrival]:
-    head = list(islice(lines, _MAX_TITLE_LINES + 1))
-    header, delimiter = _find_header(head, file)
-    for line in head[: header.number - 1]:
-        if line.text.strip(f"{_DELIMITERS} \n") and not line.text.lower().startswith("sep="):
-            notes.add(line.number, "text above the header is taken for a title")
-    texts = (line.text for line in chain(head[header.number - 1 :], lines))
-    reader, number = csv.reader(texts, delimiter=delimiter, skipinitialspace=True), header.number
+    sheet = Sheet(lines, file, lambda names: len(_required_among(names)))
+    row = sheet.header
     try:
-        table = _Table(_cleaned(next(reader)), delimiter, header.number, notes)
-        number += 1
-        for row in map(_cleaned, reader):
-            if any(row) and row != table.names:  # files joined end to end repeat the header
-                yield table.arrival(row, number)
-            number = header.number + reader.line_num
-    except (RowError, csv.Error) as error:
-        raise TrafficError(f"{file}:{number}: {error}") from None
+        _check_header(row.cells)
+        for line in sheet.title:
+            if line.text.strip(f"{DELIMITERS} \n") and not line.text.lower().startswith("sep="):
+                notes.add(line.number, "text above the header is taken for a title")
+        table = _Table(row.cells, sheet.delimiter, row.line, notes)
+        for row in sheet.rows():
+            yield table.arrival(row.cells, row.line)
+    except RowError as error:
+        raise TrafficError(f"{file}:{row.line}: {error}") from None
 
 
 class _Table:
@@ -96,21 +89,16 @@ class _Table:
         )
 
 
-def _find_header(head: Sequence[Line], file: str) -> tuple[Line, str]:
-    def fields(candidate: tuple[Line, str]) -> set[str]:
-        names = map(_folded, candidate[0].text.split(candidate[1]))
-        return {_FIELDS[name] for name in names if name in _FIELDS} & set(_REQUIRED)
+def _required_among(names: Sequence[str]) -> set[str]:
+    return {_FIELDS[name] for name in map(_folded, names) if name in _FIELDS} & set(_REQUIRED)
 
-    best = max(((line, delimiter) for line in head for delimiter in _DELIMITERS), key=lambda each: len(fields(each)))
-    if missing := [field for field in _REQUIRED if field not in fields(best)]:
+
+def _check_header(names: Sequence[str]) -> None:
+    found = _required_among(names)
+    if missing := [field for field in _REQUIRED if field not in found]:
         wanted = "; ".join(" or ".join(COLUMNS[field][:2]) for field in missing)
-        cause = "the header lacks a column" if fields(best) else "not a request log or a mix, and as a CSV it lacks"
-        raise TrafficError(f"{file}:{best[0].number}: {cause}: {wanted}")
-    return best
-
-
-def _cleaned(row: Sequence[str]) -> list[str]:
-    return [cell.strip(" \t\u00a0\u202f") for cell in row]
+        cause = "the header lacks a column" if found else "not a request log or a mix, and as a CSV it lacks"
+        raise RowError(f"{cause}: {wanted}")
 
 
 def _folded(name: str) -> str:
