@@ -21,6 +21,7 @@ from kvgate.gateway.limits import Limits
 from kvgate.gateway.prompts.grammars import Grammars
 from kvgate.gateway.quotas import LocalQuotaStore, QuotaStore, StateError
 from kvgate.gateway.telemetry import Telemetry, TelemetryError
+from kvgate.gateway.tracebacks import trace_of
 from kvgate.policies.contract.diagnostics import ContractError
 from kvgate.policies.contract.load import Checked
 from kvgate.policies.contract.model import Contract
@@ -180,8 +181,8 @@ class Gateway:
             try:
                 await duty
             except Exception as error:  # without the duty it cannot be trusted, so /health must say so
-                self.failure = str(error) if isinstance(error, StartError) else f"internal error: {error!r}"
-                log.error("%s", self.failure, exc_info=not isinstance(error, StartError))
+                self.failure = str(error) if isinstance(error, StartError) else f"internal error: {trace_of(error)}"
+                log.error("%s", self.failure)
                 self.loading_over.set()
 
         self._tasks.append(asyncio.create_task(watched()))

@@ -23,13 +23,13 @@ from kvgate.gateway.backends.upstream.discovery import Resolver
 from kvgate.gateway.backends.upstream.pool import UpstreamPool
 from kvgate.gateway.backends.upstream.watch import Setup
 from kvgate.gateway.config.policy import Policy
-from kvgate.gateway.config.secret import read_secret
+from kvgate.gateway.config.secret import read_redis_url
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.prompts.prompt import Reader
 from kvgate.gateway.telemetry import Telemetry
 from kvgate.policies.admission.forecast.ledger import PrefillOrder
-from kvgate.policies.contract.model import BackendSpec, KeySource, UpstreamKind
+from kvgate.policies.contract.model import BackendSpec, UpstreamKind
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def _tiers(spec: BackendSpec) -> TierOptions | None:
     if engine.host_tokens is None:
         return None
     try:
-        url = read_secret(url).reveal() if isinstance(url, KeySource) else url
+        url = None if url is None else read_redis_url(url)
         return TierOptions(
             engine.host_tokens, engine.prefix_sharing != "none", url, 60 * engine.shared_lifetime_minutes
         )

@@ -19,6 +19,7 @@ from kvgate.gateway.batches.storage.room import Holder, room_for_bytes, stored_b
 from kvgate.gateway.batches.window import Window
 from kvgate.gateway.batches.work import Work, holder_of
 from kvgate.gateway.service import Gateway
+from kvgate.gateway.tracebacks import trace_of
 
 log = logging.getLogger(__name__)
 
@@ -118,8 +119,8 @@ class Runner:
             await carry_out(work)
             with suppress(StorageError):
                 await self.folder.call(files.remove_expired)  # its input may have been deleted meanwhile
-        except Exception:
-            log.exception("batch %s met a fault, and will be taken up again", work.batch.id)
+        except Exception as error:
+            log.error("batch %s met a fault, and will be taken up again\n%s", work.batch.id, trace_of(error))
             work.fault = "internal_error"
             await asyncio.sleep(_TICKS_AFTER_A_FAULT * work.tick_s)
         self.rouse()

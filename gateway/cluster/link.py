@@ -154,7 +154,8 @@ class Link:
         return results
 
     def _fail(self, error: Exception) -> None:
-        cause = str(error) or f"no answer in {self._limits.store_timeout_s:g} s"
+        # Redis repeats the arguments of a command that it does not know, and AUTH's is the password.
+        cause = str(error).partition(", with args")[0] or f"no answer in {self._limits.store_timeout_s:g} s"
         if self.last_failure is None:
             log.error("Redis cannot be used, so state.on_outage applies: %s", cause)
         self.last_failure, self.gateways = cause, 0

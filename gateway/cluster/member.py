@@ -7,7 +7,7 @@ from kvgate.gateway.cluster.link import Link
 from kvgate.gateway.cluster.quotas import SharedQuotaStore
 from kvgate.gateway.cluster.replicas import SharedReplicas
 from kvgate.gateway.cluster.shares import SharedTurns
-from kvgate.gateway.config.secret import read_secret
+from kvgate.gateway.config.secret import read_redis_url
 from kvgate.gateway.dispatcher import Dispatcher
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.limits import Limits
@@ -21,7 +21,7 @@ class Member:
     def __init__(self, url: KeySource | str, service: str, dispatcher: Dispatcher, limits: Limits) -> None:
         """Raises StartError and StateError."""
         try:
-            self.link = Link(url if isinstance(url, str) else read_secret(url).reveal(), service, limits)
+            self.link = Link(read_redis_url(url), service, limits)
         except StartError as error:
             raise StartError(f"state.redis.url: {error}") from None
         self.quotas = SharedQuotaStore(self.link)

@@ -133,6 +133,8 @@ class SharedQuotaStore:
             self._alone.settle(lease, used_tokens, now_s)
         charged = (used_tokens or 0) if quotas.tokens_per_day else 0
         if not self._link.up:
+            if self._owed and next(iter(self._owed))[1] < utc_day(now_s):
+                self._owed.clear()  # the store counts only today's
             self._owed.update({(tenant, utc_day(now_s)): charged} if charged else {})
             return None
         requests = -1 if was_granted and used_tokens is None and quotas.requests_per_minute else 0

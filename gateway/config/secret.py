@@ -1,12 +1,15 @@
 """Secrets, read from where the contract says that they are."""
 
 import os
+import re
 from pathlib import Path
 
 from kvgate.gateway.errors import StartError
 from kvgate.policies.contract.model import KeySource
 
 MAX_SECRET_BYTES = 4096
+_FREE_TEXT_OPTION = re.compile(r"(?<=[?&])(?:password|username|client_name|ssl_\w+)=[^&#]*")
+_AT_AFTER_THE_HOST = re.compile(r"rediss?://[^/?#]*[/?#].*@", re.IGNORECASE)
 
 
 class Secret:
@@ -36,6 +39,14 @@ def read_secret(source: KeySource) -> Secret:
     except OSError as error:
         raise StartError(f"cannot read the file {source.value}: {error.strerror}") from None
     return _checked(content.removeprefix(b"\xef\xbb\xbf"), f"the file {source.value}")
+
+
+def read_redis_url(source: KeySource | str) -> str:
+    """Raises StartError. A client would take a password's start for the address, connect to it and log it."""
+    url = source if isinstance(source, str) else read_secret(source).reveal()
+    if _AT_AFTER_THE_HOST.match(_FREE_TEXT_OPTION.sub("", url)):
+        raise StartError("its user or password holds a /, ? or #. Write those as %2F, %3F and %23")
+    return url
 
 
 def _checked(key: bytes, origin: str) -> Secret:

@@ -1,6 +1,7 @@
 """One generating request's way from its body to its record. It holds all that the request takes, and gives it back."""
 
 import logging
+import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
@@ -19,6 +20,7 @@ from kvgate.gateway.openai.request import Route, parse_request
 from kvgate.gateway.quotas import QuotaExceededError, Reservation, tokens_to_reserve
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.telemetry import Record
+from kvgate.gateway.tracebacks import trace_of
 from kvgate.policies.decisions import RefusedError
 from kvgate.policies.request import Ask, Caller, Order
 
@@ -90,10 +92,8 @@ class Passage:
 
     def failed(self) -> Whole:
         """Call it while handling an exception that is a fault of our own."""
-        log.exception("request %s failed", self.record.id)
         self.record.finish_reason = "error"
-        message = f"kvgate failed on this request. Its log has the cause, under {self.record.id}."
-        return whole_error(error_reply(500, message))
+        return apology(self.record.id)
 
     def note_ticket(self) -> None:
         """A waiting request can still be routed or reduced, so this is read late."""
@@ -134,6 +134,14 @@ class Passage:
     def _tokens_used(self) -> int | None:
         output, ticket = self._output, self.record.ticket
         return None if output is None or ticket is None else output.tokens_used(ticket)
+
+
+def apology(reference: str) -> Whole:
+    """Logs the exception that is being handled, which is a fault of our own."""
+    error = sys.exception()
+    assert error is not None
+    log.error("request %s failed\n%s", reference, trace_of(error))
+    return whole_error(error_reply(500, f"kvgate failed on this request. Its log has the cause, under {reference}."))
 
 
 def whole_of(output: Output) -> Whole:

@@ -16,6 +16,7 @@ from kvgate.gateway.http.decide import decide
 from kvgate.gateway.http.exchange import Exchange
 from kvgate.gateway.http.facts import identify, read_headers, request_label
 from kvgate.gateway.http.intake import Intake
+from kvgate.gateway.http.passage import apology
 from kvgate.gateway.http.replies import Whole, json_reply, new_request_id, whole_error
 from kvgate.gateway.http.tokenize import tokenize
 from kvgate.gateway.openai import request
@@ -145,6 +146,8 @@ def _answering(handler: Handler) -> ASGIApp:
             reply = whole_error(refusal_reply(error.ruling))
         except ClientDisconnect:
             return
+        except Exception:
+            reply = apology(new_request_id())
         await reply.send(send, {"x-request-id": label or new_request_id()})
 
     return app

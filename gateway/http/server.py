@@ -7,6 +7,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import uvicorn
 
@@ -14,6 +15,7 @@ from kvgate.gateway.http.bind import BACKLOG, url_of
 from kvgate.gateway.http.connection import Connection
 from kvgate.gateway.http.routes import build_router
 from kvgate.gateway.service import Gateway
+from kvgate.gateway.tracebacks import trace_of
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Server:
             ws="none",
             lifespan="off",
             log_config=None,
+            log_level="warning",  # its trace level prints each request's query
             access_log=False,
             proxy_headers=False,
             server_header=False,
@@ -48,6 +51,7 @@ class Server:
         gateway = self._gateway
         if threading.current_thread() is threading.main_thread():
             self._handle_signals()
+        asyncio.get_running_loop().set_exception_handler(_log_stray_fault)
         async with gateway.running(), asyncio.TaskGroup() as tasks:
             tasks.create_task(self._uvicorn.serve([self._listener]))
             announcing = tasks.create_task(self._announce())
@@ -76,6 +80,14 @@ class Server:
             log.info("%s is ready at %s/v1", self._gateway.policy.contract.service, url_of(self._listener))
         else:
             self.stop()
+
+
+def _log_stray_fault(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """The loop's own report prints the exception's message and a callback's arguments."""
+    if (error := context.get("exception")) is None:
+        log.error("%s", context["message"])
+    else:
+        log.error("a callback or a task failed\n%s", trace_of(error))
 
 
 class _Uvicorn(uvicorn.Server):

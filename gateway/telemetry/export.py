@@ -1,8 +1,9 @@
 """Reads the standard OTEL_* variables, which the SDK leaves to whoever builds its providers."""
 
 import os
+import re
 from typing import Literal
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from opentelemetry.sdk.resources import Resource
 
@@ -12,6 +13,7 @@ from kvgate.policies.contract.model import Contract
 Signal = Literal["TRACES", "METRICS"]
 
 _PROTOCOL = "http/protobuf"
+_HEADER = re.compile(r"""[\w!#$%&'*+.^`|~-]+[ \t]*=[ \t]*[^";\\\t]*""", re.ASCII)
 
 
 def sdk_disabled() -> bool:
@@ -39,6 +41,13 @@ def exports(signal: Signal) -> bool:
         )
     if endpoint and not _is_http_url(endpoint):  # not echoed, since it may hold a password
         raise TelemetryError(f"{endpoint_variable} is not an HTTP URL. Write it like http://localhost:4318.")
+    headers_variable, headers = _otlp_setting(signal, "HEADERS")
+    for number, header in enumerate(map(str.strip, headers.split(",")), 1):
+        if header and not _is_header(header):  # the SDK would log it, key and all, and export without it
+            raise TelemetryError(
+                f"Entry {number} of {headers_variable} is not a header. Write name=value in printable ASCII, "
+                "with any comma, semicolon, quote or backslash percent-encoded."
+            )
     return True
 
 
@@ -59,6 +68,11 @@ def _otlp_setting(signal: Signal, setting: str) -> tuple[str, str]:
     own = f"OTEL_EXPORTER_OTLP_{signal}_{setting}"
     name = own if _variable(own) else f"OTEL_EXPORTER_OTLP_{setting}"
     return name, _variable(name)
+
+
+def _is_header(text: str) -> bool:
+    sent = unquote(text).replace("\t", " ").strip()
+    return bool(_HEADER.fullmatch(text)) and sent.isascii() and sent.isprintable()
 
 
 def _is_http_url(text: str) -> bool:

@@ -1,5 +1,6 @@
 """One span a request, built after its end from the recorded times."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,9 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from kvgate.gateway.telemetry.record import Record
 
 _INT64_MAX = 2**63 - 1
+_MAX_STATE_MEMBERS = 32
+_STATE_KEY = r"[a-z][a-z0-9_*/-]{0,255}|[a-z0-9][a-z0-9_*/-]{0,240}@[a-z][a-z0-9_*/-]{0,13}"
+_STATE_MEMBER = re.compile(rf"(?:{_STATE_KEY})=[ -<>-~]{{1,256}}")
 _CONVENTIONAL_NAMES = {
     "id": "gen_ai.response.id",
     "operation": "gen_ai.operation.name",
@@ -42,7 +46,9 @@ class Spans:
 
         span = self._tracer.start_span(
             f"{record.operation} {record.model}" if record.model else record.operation,
-            self._propagator.extract(record.trace_headers, Context()) if record.trace_headers else Context(),
+            self._propagator.extract(_well_formed(record.trace_headers), Context())
+            if record.trace_headers
+            else Context(),
             SpanKind.SERVER,
             start_time=record.arrived_unix_ns,
         )
@@ -65,6 +71,14 @@ class Spans:
 
     def close(self) -> None:
         self._provider.shutdown()
+
+
+def _well_formed(headers: Mapping[str, str]) -> Mapping[str, str]:
+    """W3C says to drop a malformed `tracestate`. The SDK would also copy it to the log, for every request."""
+    members = [member for part in headers.get("tracestate", "").split(",") if (member := part.strip(" \t"))]
+    if len(members) <= _MAX_STATE_MEMBERS and all(map(_STATE_MEMBER.fullmatch, members)):
+        return headers
+    return {name: value for name, value in headers.items() if name != "tracestate"}
 
 
 def _attributes(record: Record, facts: Mapping[str, Any], emitted: tuple[str, ...]) -> dict[str, Any]:

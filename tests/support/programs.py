@@ -37,12 +37,12 @@ class RedisServer:
         self._folder = folder
         self.start()
 
-    def start(self):
+    def start(self, *options):
         def answers():
             with suppress(redis.ConnectionError):
                 return self.client.ping()
 
-        self.process = subprocess.Popen(self._command, cwd=self._folder, stdout=subprocess.DEVNULL)
+        self.process = subprocess.Popen([*self._command, *options], cwd=self._folder, stdout=subprocess.DEVNULL)
         until(answers, "Redis to answer")
 
     def kill(self):

@@ -18,6 +18,7 @@ from kvgate.gateway.backends.upstream.shadow.tally import Tally
 from kvgate.gateway.backends.upstream.wire.call import Call
 from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError
 from kvgate.gateway.backends.upstream.wire.link import Link
+from kvgate.gateway.tracebacks import trace_of
 from kvgate.policies.admission.forecast.ledger import Outside
 from kvgate.policies.decisions import Decision, Reason, Ruling
 
@@ -113,8 +114,8 @@ class Replica:
         except UpstreamError as error:
             self._hear(flight)  # what came before the failure is still the caller's
             self.fail(flight, error)
-        except Exception:
-            log.exception("a request to backend %s failed inside kvgate", self._backend)
+        except Exception as error:
+            log.error("a request to backend %s failed inside kvgate\n%s", self._backend, trace_of(error))
             self.fail(flight, UpstreamError(Fault.BROKEN, "kvgate could not call it"))
 
     def _hear(self, flight: Flight) -> None:

@@ -1,52 +1,17 @@
 import asyncio
 import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from kvgate.gateway.telemetry import TelemetryError
 from kvgate.policies.contract.load import parse_contract
 from kvgate.policies.request import Ask
+from support.collector import attributes, collector
 from support.telemetry import ARRIVED_UNIX_NS, STATE, TEXT, lines, refused, scrape, served
 
 TRACE_ID, PARENT_ID = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 ERROR = 2
-
-
-class Receiver(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.spans, self.metrics, self.resources, self.tokens = [], {}, [], set()
-        self.answering = threading.Event()
-        self.answering.set()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        self.server.answering.wait()
-        self.server.tokens.add(self.headers["X-Token"])
-        if self.path == "/v1/traces":
-            (batch,) = ExportTraceServiceRequest.FromString(body).resource_spans
-            self.server.spans += batch.scope_spans[0].spans
-        else:
-            (batch,) = ExportMetricsServiceRequest.FromString(body).resource_metrics
-            self.server.metrics = {metric.name: metric for metric in batch.scope_metrics[0].metrics}
-        self.server.resources.append(attributes(batch.resource))
-        self.send_response(200)
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    def log_message(self, *_):
-        pass
-
-
-def attributes(message):
-    return {pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in message.attributes}
 
 
 def interval_ms(span):
@@ -55,11 +20,9 @@ def interval_ms(span):
 
 @pytest.fixture
 def receiver(monkeypatch):
-    with Receiver() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with collector() as server:
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", server.url)
         yield server
-        server.shutdown()
 
 
 def test_a_request_is_one_span_with_three_children_inside_the_callers_trace(receiver, start, log):
