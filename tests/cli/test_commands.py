@@ -15,6 +15,7 @@ GOOD = "service: s\ntraffic_classes:\n  chat:\n    max_prompt_tokens: 100\n    m
 FILES = {
     "good.yaml": GOOD,
     "note.yaml": GOOD + "    queue_policy: delay_or_route\n",
+    "keyed.yaml": GOOD + "tenants: {acme: {api_keys: [{env: KVGATE_TEST_UNSET}, {file: absent.key}]}}\n",
     "warning.yaml": GOOD + "    route_to: [batch]\n",
     "error.yaml": GOOD + "    max_kv_percent: 0.5\n",
 }
@@ -36,6 +37,7 @@ def kvgate(*args, **options):
     [
         ("validate good.yaml note.yaml warning.yaml", 0),
         ("validate --strict note.yaml", 0),
+        ("validate --strict keyed.yaml", 0),
         ("validate --strict warning.yaml", 1),
         ("validate error.yaml good.yaml", 1),
         ("validate error.yaml absent.yaml", 2),

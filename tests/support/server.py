@@ -183,7 +183,7 @@ class Served(Caller):
             resolve=resolve or _no_such_name,
             clock=lambda: time.monotonic() + self._skipped_s,
         )
-        gateway = Gateway(self.contract, options)
+        gateway = self.gateway = Gateway(self.contract, options)
         by_backend = any(isinstance(value, dict) for value in (sizes or {}).values())
         for name, spec in gateway.policy.contract.backends.items():
             for key in (name, *(f"{name}-{replica}" for replica in range(1, spec.engine.replicas))):
@@ -204,6 +204,10 @@ class Served(Caller):
     def _run(self):
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._server.serve())
+
+    def run(self, coroutine):
+        """On the server's loop. Cancelling the future that this returns cancels the task."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def skip(self, seconds):
         """Moves the gateway's clock on."""

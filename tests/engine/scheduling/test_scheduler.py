@@ -43,6 +43,13 @@ def test_a_prefill_keeps_steps_short_for_the_sake_of_arrivals():
     assert bench.step()[1] in (99, 100)
 
 
+def test_a_prefill_advances_though_its_budget_has_room_for_no_token():
+    bench = Bench()
+    bench.submit(1, prompt(40), max_prefill_s=0.0)
+    assert bench.step() == {1: 16}
+    bench.finish()
+
+
 @pytest.mark.parametrize("urgency", [{"rank": 0, "due_s": 99}, {"rank": 1, "due_s": 2}])
 def test_a_higher_rank_or_an_earlier_deadline_overtakes_a_half_done_prefill(urgency):
     bench = Bench()

@@ -7,6 +7,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from kvgate.gateway import create_app
+from kvgate.gateway.service import Gateway, Options
 from support.gate import until
 from support.server import CHAT, serving, user, write_contract
 
@@ -84,6 +85,16 @@ def test_no_key_or_prompt_appears_in_any_log_reply_or_metric(keyed, caplog):
     said = [caplog.text, keyed.metrics(), keyed.status(), keyed.records(), *((r.text, r.headers) for r in replies)]
     assert any(record.levelno == logging.ERROR for record in caplog.records)
     assert "marker-" not in str(said)
+
+
+def test_a_dump_of_the_policy_in_force_shows_no_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACME_KEY", ACME)
+    monkeypatch.setenv("UPSTREAM_KEY", "marker-upstream")
+    upstream = {"kind": "vllm", "urls": ["http://127.0.0.1/v1"], "model": "m", "api_key": {"env": "UPSTREAM_KEY"}}
+    contract = write_contract(tmp_path / "c.yaml", tenants=TENANTS, backends={"main": {"upstream": upstream}})
+    policy = Gateway(contract, Options()).policy  # never started, so nothing is connected to
+    assert policy.upstream_keys["main"].reveal() == "marker-upstream"
+    assert "marker-" not in f"{policy} {policy.upstream_keys['main']} {vars(policy.identity)}"
 
 
 def test_the_tenant_guard_covers_every_route_that_names_a_tenant(tmp_path):

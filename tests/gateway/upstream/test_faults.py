@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from kvgate.gateway.backends.upstream import replica
 from kvgate.gateway.backends.upstream.watch import FAILURES_TO_EJECT
 from kvgate.policies.admission import machine
 from support.gate import until
@@ -110,16 +111,17 @@ def test_a_requests_own_fault_is_passed_on_and_neither_retried_nor_held_against_
         assert (server.record("r1")["outcome"], server.backend()["replicas"][0]["ejections"]) == ("rejected", 0)
 
 
-def test_a_busy_replica_is_left_alone_for_as_long_as_it_asks_and_stays_up(tmp_path):
+def test_a_busy_replica_is_left_alone_for_as_long_as_it_asks_and_stays_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(replica, "uniform", max)  # the most jitter
     with fronting(tmp_path) as (server, upstream):
-        upstream.script.append(error(429, retry_after="30"))
+        upstream.script.append(error(429, retry_after="60"))
         call = server.begin(max_tokens=1)
         server.wait_for_queued(1)
-        server.skip(29)
+        server.skip(61)
         other = server.begin(max_tokens=1)
         server.wait_for_queued(2)
         assert len(upstream.requests) == 1
-        server.skip(10)
+        server.skip(20)
         assert (call.response.status, other.response.status) == (200, 200)
 
         upstream.otherwise = lambda _: error(503, retry_after_ms="1")
