@@ -48,6 +48,13 @@ def test_llama_server_says_through_the_gateway_what_it_says_alone_and_its_size_i
         assert (refusal["reason"], refusal["rule"]) == ("exceeds_model_context", "backends.main.upstream.model")
 
 
+def test_llama_server_applies_no_filter_that_the_request_did_not_ask_for(tmp_path, model):
+    with llama_server(model) as llama, serving(tmp_path, backends={"main": backend(llama, kind="llama.cpp")}) as server:
+        assert server.complete(temperature=1, seed=7, logit_bias={"65": 100}).is_success
+        [used] = [slot["params"] for slot in llama.http.get("/slots").json() if slot.get("params", {}).get("seed") == 7]
+        assert [used[name] for name in ("top_k", "top_p", "min_p", "repeat_penalty")] == [0, 1, 0, 1]
+
+
 def test_a_replica_killed_under_load_costs_only_replies_that_it_had_begun_and_returns_unattended(tmp_path, model):
     clients = 3 * SLOTS
     with llama_server(model) as doomed, llama_server(model) as other:

@@ -54,11 +54,27 @@ def test_nothing_of_the_callers_passes_through_but_the_trace(tmp_path, monkeypat
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
             "temperature": 0,
             "top_p": 1,
+            "min_p": 0,
+            "repetition_penalty": 1,
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
             "seed": -1,
             "stop": ["x"],
             "priority": 1,
             "cache_salt": "",
         }
+
+
+@pytest.mark.parametrize(
+    ("kind", "adapter", "is_apart"),
+    [("vllm", "legal", False), ("sglang", "legal", True), ("sglang", "m:legal", False)],
+)
+def test_an_adapter_is_named_where_each_kind_looks_for_it(tmp_path, kind, adapter, is_apart):
+    with fronting(tmp_path, keys={"kind": kind, "adapters": [adapter]}) as (server, upstream):
+        assert server.complete(model=adapter).json()["model"] == adapter
+        server.complete()
+        named = [(request["model"], request.get("lora_path")) for request in upstream.requests]
+        assert named == [(server.model, adapter) if is_apart else (adapter, None), (server.model, None)]
 
 
 def test_a_chat_arrives_as_messages_with_only_the_turns_that_fit(tmp_path):

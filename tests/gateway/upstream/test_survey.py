@@ -7,21 +7,51 @@ import pytest
 
 from kvgate.gateway.backends.upstream.wire.dialects import DIALECTS
 from kvgate.gateway.backends.upstream.wire.link import Address, Link, open_session
-from kvgate.gateway.backends.upstream.wire.survey import read_gauges
+from kvgate.gateway.backends.upstream.wire.survey import Gauges, read_gauges, read_size
 from kvgate.policies.contract.model import UpstreamKind
 from support.gate import PATIENCE_S
 from support.upstream import upstreams
 
 
+def survey(read, kind, pages):
+    async def ask(url):
+        async with open_session() as session:
+            return await read(Link(session, Address(url), "m", DIALECTS[kind], None), kind, PATIENCE_S)
+
+    with upstreams(1) as [upstream]:
+        upstream.pages |= pages
+        return asyncio.run(ask(upstream.url))
+
+
 @pytest.mark.parametrize(("more", "running"), [({"swapped": 4}, 7), ({}, 3)])
 def test_a_kvgate_upstreams_swapped_replies_count_as_running(more, running):
-    async def read(url):
-        async with open_session() as session:
-            link = Link(session, Address(url), "m", DIALECTS[UpstreamKind.KVGATE], None)
-            return await read_gauges(link, UpstreamKind.KVGATE, PATIENCE_S)
-
     backend = {"model": "m", "kv": {"pressure_percent": 50}, "queues": {"admission": 0, "prefill": 1, "decode": 2}}
     backend["queues"] |= more
-    with upstreams(1) as [upstream]:
-        upstream.pages["/kvgate/status"] = json.dumps({"backends": {"main": backend}})
-        assert asyncio.run(read(upstream.url)).running == running
+    pages = {"/kvgate/status": json.dumps({"backends": {"main": backend}})}
+    assert survey(read_gauges, UpstreamKind.KVGATE, pages).running == running
+
+
+def test_sglangs_requests_count_once_though_it_lists_them_by_priority_and_by_stage():
+    lines = [
+        f'sglang:{name}{{model_name="m",pp_rank="{stage}",priority="{priority}",tp_rank="0"}} {value}'
+        for stage in (0, 1)
+        for name, values in {"num_running_reqs": (5, 2, 3), "num_queue_reqs": (1, 0, 1), "token_usage": (0.5,)}.items()
+        for priority, value in zip(("", "0", "3"), values, strict=False)
+    ]
+    assert survey(read_gauges, UpstreamKind.SGLANG, {"/metrics": "\n".join(lines)}) == Gauges(5, 1, 0.5)
+
+
+@pytest.mark.parametrize("route", ["/server_info", "/get_server_info"])
+def test_sglangs_size_is_the_sum_of_what_its_ranks_chose(route):
+    ranks = [{"effective_max_running_requests_per_dp": 48}] * 2
+    info = {"max_total_num_tokens": 8000, "max_running_requests": None, "dp_size": 1, "internal_states": ranks}
+    size = survey(read_size, UpstreamKind.SGLANG, {route: json.dumps(info)})
+    assert (size.kv_tokens, size.sequences) == (16_000, 96)
+
+
+@pytest.mark.parametrize(
+    ("label", "tokens"), [('kv_cache_size_tokens="3000",', 6000), ('kv_cache_size_tokens="None",', 8000), ("", 8000)]
+)
+def test_the_pools_of_vllms_data_parallel_engines_count_once(label, tokens):
+    lines = [f'vllm:cache_config_info{{block_size="16",engine="{n}",{label}num_gpu_blocks="500"}} 1.0' for n in (0, 1)]
+    assert survey(read_size, UpstreamKind.VLLM, {"/metrics": "\n".join(lines)}).kv_tokens == tokens

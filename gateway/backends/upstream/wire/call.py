@@ -54,6 +54,9 @@ class Call(Job):
 def body_of(call: Call, model: str, dialect: Dialect) -> bytes:
     """Always a stream, even for a caller who wants the reply whole, since the first token must be timed."""
     body: dict[str, Any] = {"model": call.model or model, "stream": True, "stream_options": {"include_usage": True}}
+    body |= dialect.neutral_sampling
+    if call.model and dialect.adapter_field and ":" not in call.model:  # SGLang reads `base:adapter` itself
+        body["model"], body[dialect.adapter_field] = model, call.model
     if isinstance(call.source, Chat):
         body["messages"] = [_message(message) for message in call.source.messages]
         body["max_completion_tokens" if dialect.is_hosted else "max_tokens"] = call.max_tokens
@@ -100,7 +103,8 @@ def _sampling(call: Call, dialect: Dialect) -> dict[str, float]:
     fields = {"temperature": sampling.temperature, "top_p": sampling.top_p}
     if dialect.is_hosted:  # some hosted models refuse these fields, whatever their values
         fields = {name: value for name, value in fields.items() if value != 1}
-    return fields | {"top_k": sampling.top_k} if sampling.top_k else fields
+    top_k = sampling.top_k or (dialect.no_top_k if sampling.temperature else None)
+    return fields if top_k is None else fields | {"top_k": top_k}
 
 
 def _message(message: Mapping[str, Any]) -> Mapping[str, Any]:

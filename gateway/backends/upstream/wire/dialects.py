@@ -1,7 +1,7 @@
 """Where the kinds of server differ."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvgate.policies.contract.model import UpstreamKind
 
@@ -19,16 +19,32 @@ class Dialect:
     is_llama_cpp: bool = False  # it has its own words for schemas, named tools and the repetition penalty
     gbnf_field: str | None = None  # where it takes a grammar, in GBNF alone, if it has no `structured_outputs`
     calls_or_answers: bool = False  # a response format leaves it free to call a tool
+    adapter_field: str | None = None  # where it takes an adapter's name, if not as `model`
+    # Left out, these would come from the model's generation config or the server's own defaults.
+    neutral_sampling: Mapping[str, float] = field(default_factory=dict)
+    no_top_k: int | None = None  # likewise
     lacks: tuple[str, ...] = ()  # parameters; `echo` stands for the prompt's log-probabilities
 
 
 _NOT_JSON = ("structured_outputs.regex", "structured_outputs.choice", "structured_outputs.grammar")
+_ZEROS = {"min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
+_NEUTRAL = _ZEROS | {"repetition_penalty": 1}
 
 DIALECTS: Mapping[UpstreamKind, Dialect] = {
-    UpstreamKind.VLLM: Dialect("/health", (0, 1, 2, 3), takes_salt=True, counts_as_it_goes=True),
+    UpstreamKind.VLLM: Dialect(
+        "/health", (0, 1, 2, 3), takes_salt=True, counts_as_it_goes=True, neutral_sampling=_NEUTRAL, no_top_k=-1
+    ),
     # SGLang's /health may generate a token.
     UpstreamKind.SGLANG: Dialect(
-        "models", (3, 2, 1, 0), takes_salt=True, counts_as_it_goes=True, abort_s=2.0, gbnf_field="ebnf"
+        "models",
+        (3, 2, 1, 0),
+        takes_salt=True,
+        counts_as_it_goes=True,
+        abort_s=2.0,
+        gbnf_field="ebnf",
+        adapter_field="lora_path",
+        neutral_sampling=_NEUTRAL,
+        no_top_k=-1,
     ),
     UpstreamKind.LLAMA_CPP: Dialect(
         "/health",
@@ -37,6 +53,8 @@ DIALECTS: Mapping[UpstreamKind, Dialect] = {
         hangs_up=True,
         is_llama_cpp=True,
         gbnf_field="grammar",
+        neutral_sampling=_ZEROS | {"repeat_penalty": 1},
+        no_top_k=0,
         lacks=("stop_token_ids", "echo", "structured_outputs.regex"),
     ),
     UpstreamKind.KVGATE: Dialect(

@@ -27,9 +27,11 @@ _GAUGES = {
 }
 # A whole page of histograms would take a parser milliseconds of the event loop, each second for each replica.
 _SERIES = {
-    kind: re.compile(rf"\n\w+:(?:{'|'.join(f'({name})' for name in names)})(?:\{{.*\}})? +(\S+)")
+    kind: re.compile(rf"\n\w+:(?:{'|'.join(f'({name})' for name in names)})(\{{.*\}})? +(\S+)")
     for kind, names in _GAUGES.items()
 }
+# Beside its total, SGLang counts the same requests again for each priority, and in each later stage of a pipeline.
+_REPEATS = re.compile(r'[{,](?:priority="[^"]|pp_rank="[1-9])')
 _CACHE_CONFIG = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
 _LLAMA_SHARED_SLOTS = 4  # left to choose, llama.cpp makes this many, and they share one window's KV
 _MAX_FIGURE = 10**12
@@ -69,12 +71,17 @@ async def read_size(link: Link, kind: UpstreamKind, timeout_s: float) -> Size:
             found = _CACHE_CONFIG.findall((await link.get("/metrics", timeout_s)).decode())
             engines = [dict(re.findall(r'(\w+)="([^"]*)"', labels)) for labels in found]
             size.caches_prefixes = all(engine.get("enable_prefix_caching") != "False" for engine in engines)
-            size.kv_tokens = _size(sum(int(e["num_gpu_blocks"]) * int(e["block_size"]) for e in engines))
+            size.kv_tokens = _size(_vllm_kv_tokens(engines))
         elif kind is UpstreamKind.SGLANG:
-            info = await page("/get_server_info")
+            try:
+                info = await page("/server_info")
+            except UpstreamError:
+                info = await page("/get_server_info")  # its former name
+            ranks = info.get("internal_states") or [{}]  # one for each data-parallel rank
             size.caches_prefixes = not info.get("disable_radix_cache")
-            size.sequences = _size(info.get("max_running_requests"))
-            size.kv_tokens = _size(info["max_total_num_tokens"] * (info.get("dp_size") or 1))
+            chosen = sum(rank.get("effective_max_running_requests_per_dp", 0) for rank in ranks)
+            size.sequences = _size(chosen or info.get("max_running_requests"))
+            size.kv_tokens = _size(info["max_total_num_tokens"] * len(ranks))
         elif kind is UpstreamKind.LLAMA_CPP:
             props = await page("/props")
             window, slots = props["default_generation_settings"]["n_ctx"], props["total_slots"]
@@ -98,13 +105,21 @@ async def read_gauges(link: Link, kind: UpstreamKind, timeout_s: float) -> Gauge
             running = queues["decode"] + queues["prefill"] + queues.get("swapped", 0)  # an older one does not swap
             return Gauges(int(_figure(running)), int(_figure(queues["admission"])), share)
         series = defaultdict(list)  # one for each model, engine or rank
-        for *names, value in _SERIES[kind].findall(f"\n{page.decode()}"):
-            series[next(index for index, name in enumerate(names) if name)].append(_figure(float(value)))
+        for *names, labels, value in _SERIES[kind].findall(f"\n{page.decode()}"):
+            if kind is not UpstreamKind.SGLANG or not _REPEATS.search(labels):
+                series[next(index for index, name in enumerate(names) if name)].append(_figure(float(value)))
         if not series[0]:
             raise LookupError
         return Gauges(round(sum(series[0])), round(sum(series[1])), min(fmean(series[2]), 1) if series[2] else None)
     except _MISSHAPEN:
         raise UpstreamError(Fault.BROKEN, f"it does not have the figures of {kind}") from None
+
+
+def _vllm_kv_tokens(engines: list[dict[str, str]]) -> int:
+    """Its tokens are each engine's own, and allow for layers with a window. Its blocks are the sum over all engines."""
+    if engines[0].get("kv_cache_size_tokens", "").isdecimal():
+        return sum(int(engine["kv_cache_size_tokens"]) for engine in engines)
+    return int(engines[0]["num_gpu_blocks"]) * int(engines[0]["block_size"])
 
 
 def _backend_in(status: Any, model: str) -> Any:
