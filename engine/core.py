@@ -13,6 +13,7 @@ from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import Plan, QueuingRunner, Runner, Sampled, SupplyingRunner
 from kvgate.engine.scheduling.report import Report
 from kvgate.engine.scheduling.scheduler import Scheduler
+from kvgate.engine.scheduling.shortage import FrugalRunner, if_memory_allows
 from kvgate.engine.scheduling.tiers.scheduler import TieredScheduler
 from kvgate.engine.scheduling.tiers.seam import TieredRunner
 from kvgate.engine.speculation.speculator import Speculating, Speculator
@@ -27,7 +28,7 @@ _SUPPLY_POLL_S = 0.005  # the longest that an engine that only awaits supplies o
 class _Step(NamedTuple):
     plan: Plan
     work: StepWork
-    results: Callable[[], Sequence[Sampled]]  # waits for them
+    results: Callable[[], Sequence[Sampled]] | None  # waits for them; None if it is not queued
     guesses: int
     guessing_s: float
     has_restored: bool  # then its time says little about its work
@@ -45,6 +46,7 @@ class EngineCore:
         self._clock = clock
         tiers = self._runner.tiers if isinstance(self._runner, TieredRunner) else None
         self._scheduler = TieredScheduler(runner.capacity, tiers) if tiers else Scheduler(runner.capacity)
+        self._frugal = FrugalRunner(self._runner, self._scheduler.fail, clock)
         self._fit: CostFit | None = None
         self._speculator: Speculator | None = None
         self._queued: _Step | None = None
@@ -81,10 +83,14 @@ class EngineCore:
         preemptions = self._scheduler.preemptions
 
         step = self._queued or self._begin(now_s)
-        self._queued = self._begin_after(step, started_s) if self._queue else None
-        sampled = step.results()
+        self._queued = self._begin_after(step, started_s) if step.results else None
+        if step.results:
+            plan, sampled = step.plan, step.results()
+        else:
+            plan = self._scheduler.without_pending(step.plan) if self._queue else step.plan
+            sampled = self._frugal.run(plan) if plan else []
         now_s = self._clock()
-        progress = self._scheduler.commit(step.plan, sampled, now_s)
+        progress = self._scheduler.commit(plan, sampled, now_s)
 
         step_s = now_s - started_s if step.plan else 0.0
         self._busy_since_s = now_s if self.busy else None
@@ -113,16 +119,14 @@ class EngineCore:
         guesser = partial(speculator.guess, self.costs) if speculator and not speculator.resting else None
         plan = self._scheduler.plan(start_s, self.costs, guesser)
         guesses, guessing_s = speculator.account_for(plan) if speculator else (0, 0.0)
-        results: Callable[[], Sequence[Sampled]] = list
-        if plan:
-            results = self._queue(plan) if self._queue else partial(self._runner.run, plan)
+        results = if_memory_allows(partial(self._queue, plan)) if plan and self._queue else None
         return _Step(plan, work_of(plan), results, guesses, guessing_s, self._scheduler.has_restored)
 
     def _begin_after(self, running: _Step, started_s: float) -> _Step | None:
         """A guess needs the token before it, so steps overlap only while the speculator rests."""
         running_s = self.costs.of_step(running.work)
         may_guess = self._speculator is not None and not self._speculator.resting
-        if may_guess or not running.plan or running_s > _LONGEST_OVERLAPPED_STEP_S:
+        if may_guess or running_s > _LONGEST_OVERLAPPED_STEP_S:
             return None
         end_s = max(started_s + running_s, self._clock())
         return self._begin(end_s)._replace(overrun_s=max(0.0, self._clock() - end_s))

@@ -21,6 +21,12 @@ class OverlappingRunner(DecoderRunner):
     _read_drawn: Callable[[], list[int]]  # waits for them
     _row_by_job: Mapping[int, int]  # in `_drawn`; no plan is queued behind one with guesses
 
+    def run(self, plan: Plan) -> list[Sampled]:
+        results = super().run(plan)
+        if self.confirm:
+            self.confirm()
+        return results
+
     def queue(self, plan: Plan) -> Callable[[], list[Sampled]]:
         batch = build_batch(plan, self._adapters)
         logits = self._decoder.forward(batch, self._fill_pending(plan, batch))

@@ -111,7 +111,7 @@ class GroupDecoder:
         try:
             with torch.accelerator.device_index(self._device.index):
                 yield
-        except (RuntimeError, OSError) as error:  # as the lead sees a peer's death
+        except (RuntimeError, OSError, MemoryError) as error:  # the first two are how the lead sees a peer's death
             cause = self._followers.blame() or f"rank 0 failed: {type(error).__name__}: {error}"
             self.close()
             raise RankError(cause) from error

@@ -12,6 +12,7 @@ from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -20,7 +21,7 @@ from kvgate.engine.scheduling.builder import PlanBuilder
 from kvgate.engine.scheduling.extras import Supplies
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.openings import Guesser, find_openings
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, Sampled
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, PENDING, Capacity, Plan, Sampled
 from kvgate.engine.scheduling.pool import BlockPool
 from kvgate.engine.scheduling.report import Load, Progress, TierEvent
 from kvgate.engine.scheduling.residents import Residents
@@ -78,6 +79,10 @@ class Scheduler:
             self._residents.release(sequence)
             (self._decoding if sequence.decoding else self._prefilling).remove(sequence)
 
+    def fail(self, job_id: int, error: str) -> None:
+        self._notices.append(self._sequences[job_id].notice(error))
+        self.cancel(job_id)
+
     def plan(self, now_s: float, costs: StepCosts, guesser: Guesser | None = None) -> Plan:
         """`now_s` is when the plan will start to run."""
         self._step += 1
@@ -111,6 +116,14 @@ class Scheduler:
         if guesser and builder.chunks and not builder.has_prefill:
             guesser(find_openings(builder, self._residents, may_grow=not self._prefilling))
         return builder.chunks
+
+    def without_pending(self, plan: Plan) -> Plan:
+        """For a plan that is to run only now that the one before it is committed. Jobs that have ended are left out."""
+        return [
+            replace(chunk, tokens=sequence.newest) if chunk.tokens is PENDING else chunk
+            for chunk in plan
+            if (sequence := self._sequences.get(chunk.job_id))
+        ]
 
     def commit(self, plan: Plan, results: Sequence[Sampled], now_s: float) -> list[Progress]:
         self._keys_in_flight.popleft()
@@ -165,8 +178,7 @@ class Scheduler:
             if not all(future.done() for future in supplies.futures):
                 continue
             if errors := [error for future in supplies.futures if (error := future.exception())]:
-                self._notices.append(sequence.notice(str(errors[0]) or repr(errors[0])))
-                self.cancel(sequence.id)
+                self.fail(sequence.id, str(errors[0]) or repr(errors[0]))
                 continue
             sequence.supplies, sequence.last_served_step = self._unsupplied.pop(sequence), self._step
             if supplies.grammar and sequence.extras:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.openings import Openings
 from kvgate.engine.scheduling.plan import Capacity, Plan, Runner, Sampled
+from kvgate.engine.scheduling.shortage import if_memory_allows
 from kvgate.engine.speculation.drafter import Drafter
 from kvgate.engine.speculation.lookup import Lookup
 from kvgate.engine.speculation.odds import Bet
@@ -53,7 +55,7 @@ class Speculator:
         if self._lookup:
             self._lookup.guess(openings.decodes, bet, self._drafter.chance if self._drafter else 0.0)
         if self._drafter:
-            self._drafter.guess(openings.decodes, bet)
+            if_memory_allows(partial(self._drafter.guess, openings.decodes, bet))  # a step can do without guesses
         for opening in openings.decodes:
             if (chunk := opening.chunk).guesses and chunk.extras and chunk.extras.guide:
                 chunk.guesses = chunk.guesses[: chunk.extras.guide.count_allowed(chunk.guesses)]

@@ -190,7 +190,7 @@ def test_a_missing_model_is_a_model_error(tmp_path):
         Engine(tmp_path / "absent")
 
 
-@pytest.mark.parametrize("failure", [KeyboardInterrupt, MemoryError])
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, RuntimeError])
 def test_an_interrupted_call_leaves_the_engine_clean(engine, monkeypatch, failure):
     expected = engine.generate(PROMPTS, max_tokens=20)
     run = DecoderRunner.run

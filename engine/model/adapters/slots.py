@@ -92,7 +92,10 @@ class AdapterSlots:
     def _bring_in(self, adapter: Adapter) -> None:
         fetched, resident = self.fetch(adapter), self._resident
         layers = fetched.result()
-        slot = len(resident) if len(resident) < self.count else resident.pop(next(iter(resident)))[0]
+        if len(resident) == self.count:
+            del resident[next(iter(resident))]
+        # Any may be the free one, since a write that ran out of memory leaves its slot empty.
+        slot = min(set(range(self.count)) - {taken for taken, _ in resident.values()})
         self._decoder.set_adapter(slot, layers)
         resident[adapter] = slot, fetched
 

@@ -186,3 +186,17 @@ def test_a_device_with_no_room_for_adapters_fails_the_fetch_and_not_a_step(base,
         patch.setattr(decoder, "set_adapter", out_of_memory)
         assert "no memory left" in str(slots.fetch(adapter).exception())
     assert slots.fetch(adapter).exception() is None
+
+
+def test_a_write_that_runs_out_of_memory_gives_no_two_adapters_one_slot(base, saved, monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError
+
+    decoder, slots = slotted(base, 2)
+    a, b, c = (find(base, folder) for folder in saved[:3])
+    slots.assign([a, b])
+    with monkeypatch.context() as patch:
+        patch.setattr(decoder, "set_adapter", out_of_memory)
+        with pytest.raises(MemoryError):
+            slots.assign([c])
+    assert slots.assign([b, c]).tolist() == [1, 0]

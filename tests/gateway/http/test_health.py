@@ -36,15 +36,19 @@ def test_a_busy_engine_is_ready(server):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("crash", "exited with status 70"), ("raise", "RuntimeError: the device fell off the bus")]
+    ("fault", "cause"),
+    [("crash", "exited with status 70"), ("raise", "RuntimeError: the device fell off the bus"), ("kill", "SIGKILL")],
 )
 def test_a_crash_fails_running_requests_keeps_waiting_ones_and_restarts(tmp_path, fault, cause):
     with serving(tmp_path, sizes={"step_sequences": 1}) as server:
         running = server.occupy(max_tokens=9, request_id="running")
         waiting = server.begin(max_tokens=3)
         server.wait_for_queued(1)
-        for name in ("slow_load", fault):
-            server.gate.set(name)
+        server.gate.set("slow_load")
+        if fault == "kill":
+            psutil.Process(server.backend()["pid"]).kill()
+        else:
+            server.gate.set(fault)
         server.gate.open()
 
         [last] = running.events()

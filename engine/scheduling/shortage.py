@@ -1,0 +1,90 @@
+"""Runs a plan in smaller parts when memory runs out, so that only a job that cannot run alone fails.
+
+KV is written in place and noise is keyed by position, so work that stopped halfway can simply be done again.
+"""
+
+import errno
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import inf
+from typing import TypeVar
+
+from kvgate.engine.scheduling.extras import Scored
+from kvgate.engine.scheduling.job import Sampling
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Chunk, Plan, Runner, Sampled
+
+NO_MEMORY = "there is not enough memory to run this request, even alone"
+_CPU_ALLOCATOR = "DefaultCPUAllocator"  # it raises a bare RuntimeError
+_WARN_EVERY_S = 60.0
+
+_T = TypeVar("_T")
+_log = logging.getLogger(__name__)
+
+
+def if_memory_allows(work: Callable[[], _T]) -> _T | None:
+    """None if it ran out. The error is gone by then, and so are the tensors that its traceback held."""
+    try:
+        return work()
+    except Exception as error:
+        if not _is_shortage(error):
+            raise
+        return None
+
+
+class FrugalRunner:
+    def __init__(self, runner: Runner, fail: Callable[[int, str], None], clock: Callable[[], float]) -> None:
+        """`fail` ends a job."""
+        self._runner = runner
+        self._fail = fail
+        self._clock = clock
+        self._warned_s = -inf
+
+    def run(self, plan: Plan) -> Sequence[Sampled]:
+        """Raises the runner's error if not even the smallest step has room."""
+        if (results := if_memory_allows(lambda: self._runner.run(plan))) is not None:
+            return results
+        self._warn(plan)
+        if middle := len(plan) // 2:
+            return [*self.run(plan[:middle]), *self.run(plan[middle:])]
+        [chunk] = plan
+        if chunk.guesses:
+            return self.run([replace(chunk, guesses=())])
+        if len(chunk.tokens) > 1:
+            return [self._run_in_halves(chunk)]
+        # If a lone first token fails too, the job is not at fault, and only a restart can help.
+        own_block = chunk.blocks[chunk.start // BLOCK_TOKENS]
+        self._runner.run([Chunk(-1, (0,), 0, (own_block,), Sampling())])
+        self._fail(chunk.job_id, NO_MEMORY)
+        return [None]
+
+    def _run_in_halves(self, chunk: Chunk) -> Sampled:
+        half = len(chunk.tokens) // 2
+        scored = min(chunk.scored, half)
+        head = replace(chunk, tokens=chunk.tokens[:half], sampling=None, scored=scored)
+        tail = replace(chunk, tokens=chunk.tokens[half:], start=chunk.start + half, scored=chunk.scored - scored)
+        [early] = self.run([head])
+        [late] = [None] if early is None else self.run([tail])
+        if isinstance(early, Scored) and isinstance(late, Scored):
+            late.prompt_scores = [*early.prompt_scores, *late.prompt_scores]
+        return late
+
+    def _warn(self, plan: Plan) -> None:
+        if (now_s := self._clock()) >= self._warned_s + _WARN_EVERY_S:
+            self._warned_s = now_s
+            _log.warning(
+                "A step of %d tokens ran out of memory, and is run in smaller parts. "
+                "If this goes on, free some memory or make the KV pool smaller.",
+                sum(len(chunk.tokens) for chunk in plan),
+            )
+
+
+def _is_shortage(error: Exception) -> bool:
+    torch = sys.modules.get("torch")  # the scheduler runs without it
+    return (
+        isinstance(error, MemoryError)
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or (type(error) is RuntimeError and _CPU_ALLOCATOR in str(error))
+        or (torch is not None and isinstance(error, torch.OutOfMemoryError))
+    )
