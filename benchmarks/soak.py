@@ -60,15 +60,8 @@ class Soak:
         self._started_s = time.monotonic()
         async with open_session() as session:
             note_sends(session)
-            duties = (
-                self._offer(session),
-                self._kill(session),
-                self._stall(),
-                self._change(),
-                self._watch(),
-                self._tell(),
-            )
-            await asyncio.gather(*map(self._survive, duties))
+            load = self._offer(session), self._stall(), self._change(), self._kill(session)
+            await asyncio.gather(*map(self._survive, (*load, self._watch(), self._tell())))
         results = {"leaks": {"passed": False}}
         with self._noting_faults():
             results["leaks"] = await self._leaks(descriptors)

@@ -20,6 +20,9 @@ from kvgate.gateway.tracebacks import trace_of
 log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 75  # longer than a load balancer's usual 60 s, so that it is never us who close on its request
+# libuv accepts one connection a turn from each descriptor. With one, a busy loop would leave arrivals and health probes
+# in the kernel's backlog, where admission can neither see nor refuse them.
+_ACCEPTS_PER_TURN = 16
 _LAST_WRITES_S = 2  # after the drain, for the error events to go out
 
 
@@ -53,7 +56,8 @@ class Server:
             self._handle_signals()
         asyncio.get_running_loop().set_exception_handler(_log_stray_fault)
         async with gateway.running(), asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._uvicorn.serve([self._listener]))
+            copies = [self._listener.dup() for _ in range(_ACCEPTS_PER_TURN - 1)]
+            tasks.create_task(self._uvicorn.serve([self._listener, *copies]))
             announcing = tasks.create_task(self._announce())
             await self._stopping.wait()
             announcing.cancel()

@@ -1,8 +1,13 @@
+import asyncio
+import select
+import socket
+from contextlib import ExitStack
+
 import openai
 import psutil
 import pytest
 
-from support.gate import until
+from support.gate import PATIENCE_S, until
 from support.server import reply_to, serving, text_of, user
 
 
@@ -33,6 +38,23 @@ def test_backends_load_one_after_another(tmp_path):
 def test_a_busy_engine_is_ready(server):
     server.occupy()
     assert probes(server) == (200, 200)
+
+
+def test_a_probe_behind_many_connections_does_not_wait_a_turn_of_the_loop_for_each(server):
+    async def turns_until_answered(probe):
+        probe.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+        turns = 0
+        while not select.select([probe], [], [], 0)[0]:
+            turns += 1
+            await asyncio.sleep(0)
+        return turns
+
+    async def crowd():
+        with ExitStack() as stack:
+            callers = [stack.enter_context(socket.create_connection(("127.0.0.1", server.port))) for _ in range(64)]
+            return await turns_until_answered(callers[-1])
+
+    assert asyncio.run_coroutine_threadsafe(crowd(), server._loop).result(PATIENCE_S) < 32
 
 
 @pytest.mark.parametrize(
