@@ -61,16 +61,17 @@ class Exchange:
         return whole_of(output)
 
     async def _read(self, scope: Scope) -> None:
-        record, headers = self._record, read_headers(scope)
+        record, headers, policy = self._record, read_headers(scope), self._gateway.policy
         record.trace_headers = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
         record.request_id = request_label(headers) or record.request_id
-        if caller := identify_before_body(self._gateway.policy, headers):
+        if caller := identify_before_body(policy, headers):
             record.tenant = caller.tenant
         self._gateway.check_open()
         with self._intake.body() as body:
             await body.receive(headers, self._receive)
             self._watcher = asyncio.create_task(self._watch_for_disconnect())
-            await self._passage.read(body, headers, caller)
+            # After a reload its key may be revoked, and its old terms may name classes that are gone.
+            await self._passage.read(body, headers, caller if self._gateway.policy is policy else None)
 
     async def _stream(self, output: Output) -> None:
         self._record.status = 200

@@ -53,6 +53,21 @@ def test_a_file_that_cannot_be_applied_whole_changes_nothing_and_says_why(server
     assert server.complete(task_type="extra").headers["x-kvgate-reason"] == "unknown_class"
 
 
+def test_a_reload_while_a_body_arrives_names_its_caller_again(tmp_path):
+    body = b'{"prompt": "Hello", "max_tokens": 1}'
+    with serving(tmp_path, tenants={"stays": {"classes": ["chat"]}, "goes": {}}) as server:
+        server.headers = {"X-Tenant-Id": "stays"}
+        stays, goes = server.connect(), server.connect()
+        for call, tenant in ((stays, "stays"), (goes, "goes")):
+            call.send_head({"X-Tenant-Id": tenant, "Content-Length": str(len(body))})
+        server.wait_for_requests(2)
+        assert server.reload(tenants={"stays": {}}, traffic_classes={"renamed": CHAT})["outcome"] == "applied"
+        for call in (stays, goes):
+            call.connection.send(body)
+        assert (stays.response.status, stays.response.headers["x-kvgate-class"]) == (200, "renamed")
+        assert (goes.response.status, goes.response.headers["x-kvgate-reason"]) == (403, "unknown_tenant")
+
+
 def test_a_swapped_link_is_a_change_and_a_missing_file_is_survived(tmp_path):
     def point_at(name):
         (tmp_path / "next").symlink_to(name)
