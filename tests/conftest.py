@@ -3,6 +3,10 @@ import re
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seeds", default="", metavar="FIRST[-LAST]", help="the schedules of tests/test_schedules.py")
+
+
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` imports only the files that have such tests, so a GPU host needs no gateway dependencies."""
     if config.getoption("markexpr") != "gpu":

@@ -1,0 +1,1 @@
+"""A whole gateway in virtual time, under traffic and faults that one seed decides."""

@@ -1,0 +1,154 @@
+"""What must hold between any two turns of the loop, and of every request once it has ended."""
+
+from collections import Counter
+from contextvars import ContextVar
+
+from kvgate.gateway.dispatcher import TICK_S
+from kvgate.policies.admission.obstacle import owners_of
+from kvgate.policies.quotas import utc_day
+from support.schedules.callers import LONGEST_SEND_S
+from support.schedules.contracts import TENANTS
+
+_GRAIN_S = 1e-6
+
+current_caller = ContextVar("current_caller")
+
+
+class QuotaBook:
+    """A second account of quotas, kept from the calls that requests make to the store."""
+
+    def __init__(self, world):
+        self.held = {}  # leases, and their callers
+        self.charged = Counter()  # by tenant and day
+        self._world, self._store = world, world.gateway.quotas
+        self._reserving = 0
+        self._reserve, self._settle = self._store.reserve, self._store.settle
+        self._store.reserve, self._store.settle = self.reserve, self.settle
+
+    async def reserve(self, caller, tokens, in_lane=False):
+        self._reserving += 1
+        try:
+            reservation = await self._reserve(caller, tokens, in_lane)
+        finally:
+            self._reserving -= 1
+        self.held[reservation.lease] = current_caller.get()
+        if not (self._world.wire or in_lane) and (limit := caller.terms.quotas.max_concurrent_requests):
+            assert self._totals(caller.tenant)[0] <= limit, f"{caller.tenant} runs more requests than it may"
+        return reservation
+
+    async def settle(self, reservation, used_tokens):
+        lease = reservation.lease
+        assert lease in self.held, "a lease was settled twice"
+        self.held.pop(lease).charges.append((used_tokens, lease.tokens))
+        if lease.caller.terms.quotas.tokens_per_day:
+            self.charged[lease.caller.tenant, utc_day(self._world.unix_s())] += used_tokens or 0
+        await self._settle(reservation, used_tokens)
+
+    def check(self, at_rest):
+        wire = self._world.wire
+        if wire is None:
+            for tenant, account in self._store._ledger._accounts.items():
+                assert (account.running, account.reserved_tokens) == self._totals(tenant), f"{tenant}'s leases are off"
+                today = self.charged[tenant, utc_day(account.seen_s)]
+                assert account.tokens_today == today or not account.restored, f"{tenant}'s day is off"
+        elif at_rest and wire.has_news and self.is_in_step:
+            wire.has_news = False
+            self._check_redis(wire)
+
+    @property
+    def is_in_step(self):
+        """Redis has heard all that the gateway has to tell it."""
+        wire, link = self._world.wire, self._world.gateway.member.link
+        return link.up and not (self._reserving or wire.trips or wire.has_forgotten_us or link._calls or link._in_doubt)
+
+    def _check_redis(self, wire):
+        if wire.fault:
+            return
+        self._world.seen["Redis audits"] += 1
+        for tenant, (running, reserved, today, seen_s) in wire.accounts(TENANTS).items():
+            assert (running, reserved) == self._totals(tenant, only_limited=True), f"{tenant}'s leases in Redis are off"
+            # What ends just before midnight may reach Redis just after it.
+            most = sum(tokens for (name, _), tokens in self.charged.items() if name == tenant)
+            least = 0 if wire.was_emptied else self.charged[tenant, utc_day(seen_s or self._world.unix_s())]
+            least *= not self._world.has_seen_midnight or utc_day(seen_s) == utc_day(self._world.unix_s())
+            assert least <= today <= most, f"{tenant}'s day in Redis is off: {today:g}, and it used {least} to {most}"
+
+    def _totals(self, tenant, only_limited=False):
+        running = reserved = 0
+        for lease in self.held:
+            if lease.caller.tenant == tenant and (not only_limited or _is_limited(lease.caller.terms.quotas)):
+                running, reserved = running + (not lease.in_lane), reserved + lease.tokens
+        return running, reserved
+
+
+def _is_limited(quotas):
+    rates = quotas.requests_per_minute, quotas.tokens_per_minute, quotas.tokens_per_day
+    return any(rates) or quotas.max_concurrent_requests
+
+
+def check_admission(dispatcher):
+    """Each live request is in one place, the tallies are their sums, and an engine has the jobs that its ledger has."""
+    admission, placed = dispatcher._admission, []
+    for name, gate in admission.gates.items():
+        room, pool = gate.waiting, gate.pool
+        if len(room):
+            contenders = [*room.line, *filter(None, [room.favoured])]
+            waiters = [*contenders, *room.lane, *(ticket for line in room.parked.values() for ticket in line)]
+            assert (len(room), room.contenders) == (len(waiters), len(contenders)), f"{name}'s queue is miscounted"
+            placed += waiters
+        blocks, running = {}, 0
+        for replica in pool.replicas.values():
+            ledger, backend = replica.ledger, dispatcher._attached[name][replica.name].backend
+            if hasattr(backend, "jobs"):
+                expected = backend.jobs if replica.up else set()
+                assert {*ledger.running, *ledger.in_lane} == expected, f"{name}'s ledger and its engine disagree"
+            if ledger.running or ledger.in_lane:
+                for ticket in ledger.requests():
+                    placed.append(ticket)
+                    if not ticket.in_batch_lane:
+                        running, worst = running + 1, pool.worst_blocks(ticket)
+                        for owner in owners_of(ticket):
+                            blocks[owner] = blocks.get(owner, 0) + worst
+        assert (pool.running, dict(pool.blocks_by_owner)) == (running, blocks), f"{name}'s blocks are miscounted"
+    live = sorted(admission._live)
+    assert sorted([ticket.id for ticket in placed]) == live, "a request is lost, or is in two places"
+    owned = [key for key, (ticket, _) in dispatcher._open.items() if ticket.whole is None]
+    assert sorted(owned) == live, "admission and the dispatcher disagree on who is here"
+
+
+def check_ending(caller):
+    """Its reply, its one record and its charge tell the same story."""
+    label = caller.label
+    assert len(caller.records) == 1, f"{label} has {len(caller.records)} records"
+    [record], [(used, reserved)] = caller.records, caller.charges or [(None, 0)]
+    ticket = record.ticket
+    assert caller.status != 500, f"{label} got a 500: {caller.content}"
+    has_left = caller.gone.is_set() or record.finish_reason == "cancelled"
+    assert caller.is_answered or has_left, f"{label} was dropped without a word"
+    assert bool(caller.charges) or ticket is None, f"{label} ran and was never settled"
+    assert (used or 0) <= reserved, f"{label} was charged {used} tokens, over the {reserved} that it reserved"
+    if record.finish_reason is None:
+        assert used is None, f"{label} was refused, and charged"
+    if ticket and ticket.generated_tokens:
+        assert used > ticket.generated_tokens, f"{label} was not charged for its prompt and its reply"
+    if not caller.is_answered:
+        return
+    assert record.status == caller.status, f"{label} got {caller.status}, and its record says {record.status}"
+    last = caller.events()[-1]
+    caller.check_choices(is_whole="error" not in last)
+    if "error" in last:
+        assert record.finish_reason not in ("stop", "length"), f"{label} failed, and its record says that it did not"
+        assert last["error"]["reason"] == record.rulings[-1].reason, f"{label}'s record has another reason"
+        assert caller.status not in (429, 503) or "retry-after" in caller.headers, f"{label} has no Retry-After"
+    else:
+        assert record.finish_reason in ("stop", "length"), f"{label} was served, and is {record.finish_reason}"
+        assert used == last["usage"]["total_tokens"], f"{label} was charged {used} for {last['usage']}"
+        assert ticket.generated_tokens == last["usage"]["completion_tokens"], f"{label}'s record has other tokens"
+
+
+def check_timing(caller):
+    """It ends when its caller leaves, and gets no token more than a tick past its deadline."""
+    [record] = caller.records
+    assert record.ended_s <= caller.left_s + LONGEST_SEND_S + _GRAIN_S, f"{caller.label} outlived its caller"
+    if (ticket := record.ticket) and ticket.last_token_s:
+        assert ticket.last_token_s <= ticket.deadline_s + TICK_S + _GRAIN_S, f"{caller.label} ran past its deadline"
