@@ -8,7 +8,7 @@ from typing import NoReturn
 from kvgate.policies.contract.diagnostics import Code, Diagnostic
 from kvgate.policies.contract.secrets import lines_near_secrets, mask
 
-MAX_FILE_BYTES = 1 << 20
+MAX_FILE_BYTES = 2 << 20
 MAX_ERRORS = 200
 UNDECODED = "\ufffd"
 

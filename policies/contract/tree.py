@@ -13,7 +13,7 @@ from kvgate.policies.contract.diagnostics import Code, quote
 from kvgate.policies.contract.source import UNDECODED, Source, Span
 
 MAX_DEPTH = 32
-MAX_NODES = 100_000  # with aliases written out
+MAX_NODES = 200_000  # with aliases written out
 MAX_VALUE_CHARS = 4096
 
 _PLAIN_TAGS = {None, "!"} | {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "map", "seq")}
