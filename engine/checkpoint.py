@@ -9,6 +9,7 @@ from typing import Any
 
 ADAPTER_SETTINGS = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MAX_SETTINGS_BYTES = 64 << 20  # the index of a model with hundreds of experts has tens of megabytes
 
 _CORE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _TEXT_FILES = (*_CORE_FILES, "generation_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -49,10 +50,19 @@ def find_adapter_folder(source: str) -> Path:
     return folder
 
 
+def read_small_file(path: Path) -> bytes:
+    """Raises OSError, and ValueError for one that is too large."""
+    with path.open("rb") as file:
+        content = file.read(MAX_SETTINGS_BYTES + 1)
+    if len(content) > MAX_SETTINGS_BYTES:
+        raise ValueError(f"it is larger than {MAX_SETTINGS_BYTES} bytes")
+    return content
+
+
 def read_settings(path: Path) -> dict[str, Any]:
     """One of a checkpoint's JSON files, or nothing if it is absent."""
     try:
-        settings = json.loads(path.read_bytes())
+        settings = json.loads(read_small_file(path))
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, RecursionError) as error:

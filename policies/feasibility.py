@@ -13,21 +13,23 @@ from kvgate.policies.contract.model import Contract, TrafficClass
 
 def unkeepable_budgets(contract: Contract, costs: Mapping[str, StepCosts]) -> list[str]:
     """For a server's log, from the costs that it has measured."""
-    return [
-        f"{finding.message}. Such requests run late on an idle backend, and a busy one may turn them away."
-        for backend in costs
-        for promise in _classes_on(contract, backend)
-        for finding in _budgets(contract, promise, backend, costs[backend], promise.max_prompt_tokens, inf)
-    ]
+    findings: list[Finding] = []
+    for backend, own in costs.items():
+        safeguards = Safeguards.compile(contract, backend)
+        for promise in _classes_on(contract, backend):
+            findings += _budgets(safeguards, promise, backend, own, promise.max_prompt_tokens, inf)
+    consequence = "Such requests run late on an idle backend, and a busy one may turn them away."
+    return [f"{finding.message}. {consequence}" for finding in findings]
 
 
 def unkeepable_promises(contract: Contract, profiles: Mapping[str, Profile]) -> Iterator[Finding]:
     """For each class, on each backend that a request can choose for it."""
     for backend, profile in profiles.items():
+        safeguards = Safeguards.compile(contract, backend)
         for promise in _classes_on(contract, backend):
             room_tokens, holder = _room(promise, backend, profile)
             longest = max(1, min(promise.max_prompt_tokens, room_tokens - 1))
-            yield from _budgets(contract, promise, backend, profile.costs, longest, profile.capacity.step_tokens)
+            yield from _budgets(safeguards, promise, backend, profile.costs, longest, profile.capacity.step_tokens)
             elsewhere = [_room(promise, name, profiles[name])[0] for name in promise.route_to if name in profiles]
             needed = promise.max_prompt_tokens + promise.max_output_tokens
             if needed > max([room_tokens, *elsewhere]) and promise.prompt_strategy is None:
@@ -39,9 +41,14 @@ def _classes_on(contract: Contract, backend: str) -> list[TrafficClass]:
 
 
 def _budgets(
-    contract: Contract, promise: TrafficClass, backend: str, costs: StepCosts, prompt_tokens: int, step_tokens: float
+    safeguards: Safeguards,
+    promise: TrafficClass,
+    backend: str,
+    costs: StepCosts,
+    prompt_tokens: int,
+    step_tokens: float,
 ) -> Iterator[Finding]:
-    path, max_prefill_s = ("traffic_classes", promise.name), Safeguards.compile(contract, backend).max_prefill_s(costs)
+    path, max_prefill_s = ("traffic_classes", promise.name), safeguards.max_prefill_s(costs)
 
     def first_token_ms(tokens: int) -> float:
         prefill_s = costs.of_prefill(0, tokens)

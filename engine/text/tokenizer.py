@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
-from kvgate.engine.checkpoint import ModelError, read_settings
+from kvgate.engine.checkpoint import ModelError, read_settings, read_small_file
 from kvgate.engine.text.controls import Controls
 from kvgate.engine.text.template import ChatError, ChatTemplate, Message
 from kvgate.engine.text.tools.formats import HERMES, PROMPTED, CallFormat
@@ -160,7 +160,7 @@ def _stop_tokens(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
 def _template_source(folder: Path, settings: Mapping[str, Any]) -> str:
     path = folder / "chat_template.jinja"
     try:
-        source = path.read_text(encoding="utf-8") if path.is_file() else settings.get("chat_template")
+        source = read_small_file(path).decode() if path.is_file() else settings.get("chat_template")
     except (OSError, ValueError) as error:
         raise ModelError(f"Cannot read {path}: {error}. Restore the file, or download it again.") from error
     if isinstance(source, list):

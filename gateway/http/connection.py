@@ -1,38 +1,66 @@
-"""uvicorn's HTTP connection, with the bounds that it lacks on a request's head and on a peer that never reads."""
+"""uvicorn's HTTP connection, with the bounds that it lacks: on their number, on heads, and on unread replies."""
 
 import asyncio
-from typing import cast
+import logging
+import os
+from collections import deque
+from math import inf
+from typing import NoReturn, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 32_768
 MAX_HEAD_BYTES = 64 << 10
+MAX_HEADERS = 256
+MAX_PIPELINED = 64  # requests on one connection that have not been answered
 HEAD_TIMEOUT_S = 30.0
 UNREAD_TIMEOUT_S = 60.0  # closing is not enough: a close waits for what is unsent
+_WARN_EVERY_S = 60.0
+_HEAD_TOO_LARGE = f"The request line and headers are over the limit of {MAX_HEAD_BYTES} bytes."
+_TOO_MANY_HEADERS = f"The request has over {MAX_HEADERS} headers."
 
 
 class Connection(HttpToolsProtocol):
-    _head_bytes: int | None = 0  # None while a body is arriving
-    _in_head = False
+    _warned_s = -inf
+    _bare_bytes = 0  # since the last piece of a body, or the last end of a head: the parser may be holding them all
+    _in_head = _in_body = False
+    _complaint: str | None = None
     _head_timer: asyncio.TimerHandle | None = None
     _unread_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._expect_head()
+        self._unanswered: deque[RequestResponseCycle] = deque()
+        # Each request may need a second file, for its upstream.
+        if len(self.connections) > (most := min(MAX_CONNECTIONS, os.sysconf("SC_OPEN_MAX") // 2)):
+            self._turn_away(most)
+        else:
+            self._expect_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
         _cancel(self._head_timer)
         _cancel(self._unread_timer)
+        for cycle in self._unanswered:  # uvicorn tells only the last, which is not the one that is running
+            cycle.disconnected = True
+            cycle.message_event.set()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
+        self._bare_bytes += len(data)
         super().data_received(data)
         if self._in_head:  # most heads come whole, and need no timer
             self._expect_head()
-        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The request line and headers are over the limit of {MAX_HEAD_BYTES} bytes.")
+        if self.transport.is_closing():
+            return
+        if self._bare_bytes > MAX_HEAD_BYTES:
+            self.send_400_response(_HEAD_TOO_LARGE)
+        elif len(self.headers or ()) > MAX_HEADERS:
+            self.send_400_response(_TOO_MANY_HEADERS)
+
+    def send_400_response(self, msg: str) -> None:
+        super().send_400_response(self._complaint or msg)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -40,20 +68,27 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         _cancel(self._head_timer)
-        self._head_bytes = self._head_timer = None
-        self._in_head = False
+        self._check_head()
+        self._bare_bytes, self._head_timer, self._in_head, self._in_body = 0, None, False, True
         earlier = self.cycle
         super().on_headers_complete()
-        if self.cycle is not earlier and self.cycle.scope["method"] != "HEAD":
-            self.cycle.transport = cast(asyncio.Transport, _HeadWithBody(self.transport, self.cycle))
+        if self.cycle is not earlier:
+            self._unanswered.append(self.cycle)
+            if self.cycle.scope["method"] != "HEAD":
+                self.cycle.transport = cast(asyncio.Transport, _HeadWithBody(self.transport, self.cycle))
+
+    def on_body(self, body: bytes) -> None:
+        self._bare_bytes = 0
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._head_bytes = 0
+        self._bare_bytes, self._in_body = 0, False
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
+        self._unanswered.popleft()
         super().on_response_complete()
-        if self._head_bytes is None and self.cycle.response_complete:
+        if self._in_body and self.cycle.response_complete:
             self._expect_head()  # it was refused in mid-body, and the rest may not take for ever
 
     def pause_writing(self) -> None:
@@ -63,6 +98,30 @@ class Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         _cancel(self._unread_timer)
         super().resume_writing()
+
+    def _check_head(self) -> None:
+        if len(self._unanswered) >= MAX_PIPELINED:
+            self._stop_parsing(f"Over {MAX_PIPELINED} requests were sent on this connection without reading a reply.")
+        if len(self.headers) > MAX_HEADERS:
+            self._stop_parsing(_TOO_MANY_HEADERS)
+        may_be_large = self._bare_bytes > MAX_HEAD_BYTES  # or the same read held its body too
+        if may_be_large and len(self.url) + sum(len(name + value) for name, value in self.headers) > MAX_HEAD_BYTES:
+            self._stop_parsing(_HEAD_TOO_LARGE)
+
+    def _stop_parsing(self, complaint: str) -> NoReturn:
+        """From a callback of the parser. uvicorn then sends a 400."""
+        self._complaint = complaint
+        raise ValueError(complaint)
+
+    def _turn_away(self, most: int) -> None:
+        if self.loop.time() > Connection._warned_s + _WARN_EVERY_S:
+            Connection._warned_s = self.loop.time()
+            log.warning("refusing connections: %d are open, which is the limit or half of `ulimit -n`", most)
+        body = f"This gateway has {most} connections open, which is its limit. Retry in 1 s."
+        fields = f"content-type: text/plain\r\ncontent-length: {len(body)}\r\nretry-after: 1\r\nconnection: close"
+        self.transport.write(f"HTTP/1.1 503 Service Unavailable\r\n{fields}\r\n\r\n{body}".encode())
+        self.transport.close()
+        self.connections.discard(self)
 
     def _expect_head(self) -> None:
         self._head_timer = self._head_timer or self.loop.call_later(HEAD_TIMEOUT_S, self.transport.close)

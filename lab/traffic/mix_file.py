@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from io import StringIO
 from typing import NoReturn
 
 from kvgate.lab.traffic.arrival import DEFAULT_TENANT, Arrival, TrafficError
@@ -26,12 +27,13 @@ _LEAST = 1e-6
 
 
 def read_mix(lines: Iterable[Line], file: str) -> Mix:
-    text, source = "", Source(file)
+    text, source = StringIO(), Source(file)
     for line in lines:
-        if len(text := text + line.text) > MAX_FILE_BYTES:
+        text.write(line.text)
+        if text.tell() > MAX_FILE_BYTES:
             raise TrafficError(f"{file}:{line.number}: a mix has at most {MAX_FILE_BYTES} characters")
     with suppress(UnreadableError):
-        root = read_tree(source.decode(text), source)
+        root = read_tree(source.decode(text.getvalue()), source)
         if not source.errors:
             return _mix(_Value(root, "the mix", root.span, source))
     raise TrafficError("; ".join(f"{file}:{d.line}:{d.column}: {d.message}; {d.help}" for d in source.diagnostics()))

@@ -6,7 +6,7 @@ from itertools import chain, islice, product
 from typing import NamedTuple
 
 from kvgate.lab.traffic.arrival import TrafficError
-from kvgate.lab.traffic.lines import Line
+from kvgate.lab.traffic.lines import MAX_LINE_CHARS, Line
 
 DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
@@ -36,13 +36,19 @@ class Sheet:
         return (row for row in self._rows if any(row.cells) and row.cells != self.header.cells)
 
     def _read(self, lines: Iterator[Line], first: int) -> Iterator[Row]:
-        reader, number = (
-            csv.reader((line.text for line in lines), delimiter=self.delimiter, skipinitialspace=True),
-            first,
-        )
+        number, row_chars = first, 0
+
+        def texts() -> Iterator[str]:
+            nonlocal row_chars
+            for line in lines:  # quotes let one row run over any number of them
+                if (row_chars := row_chars + len(line.text)) > MAX_LINE_CHARS:
+                    raise csv.Error(f"the row is longer than {MAX_LINE_CHARS} characters")
+                yield line.text
+
+        reader = csv.reader(texts(), delimiter=self.delimiter, skipinitialspace=True)
         try:
             for cells in reader:
                 yield Row(number, [cell.strip(" \t\u00a0\u202f") for cell in cells])
-                number = first + reader.line_num
+                number, row_chars = first + reader.line_num, 0
         except csv.Error as error:
             raise TrafficError(f"{self._file}:{number}: not valid CSV: {error}") from None

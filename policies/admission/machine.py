@@ -46,7 +46,7 @@ class Admission:
         self._ids = count()
         self._retries: float = _MAX_RETRIES_SAVED
         self._live: dict[int, Ticket] = {}
-        self._with_deadline: dict[int, Ticket] = {}
+        self._deadlines: list[tuple[float, int]] = []  # a heap of ids, some of which have left
         self._expiries: list[tuple[float, int]] = []  # a heap of waiters' ids, by when they give up
         self._next_review_s: dict[str, float] = {}
         self._actions: list[Start | End] = []
@@ -78,7 +78,6 @@ class Admission:
             return self._leave_part(ticket, ticket.whole)
         if self._live.pop(ticket.id, None) is None:
             return False
-        self._with_deadline.pop(ticket.id, None)
         self.gates[ticket.form.backend].remove(ticket)
         return True
 
@@ -93,9 +92,7 @@ class Admission:
                 self._actions.append(Start(ticket))
 
     def tick(self, now_s: float) -> None:
-        for ticket in [ticket for ticket in self._with_deadline.values() if now_s >= ticket.deadline_s]:
-            ticket.gather()
-            self.fail(ticket, wording.deadline_passed(ticket), now_s)
+        self._end_overdue(now_s)
         self._expire(now_s)
         for name, gate in self.gates.items():
             for ticket in turns.hopeless_prefills(gate, now_s):
@@ -171,7 +168,7 @@ class Admission:
         gate = self.gates[ticket.form.backend]
         self._live[ticket.id] = ticket
         if ticket.order.deadline_ms is not None:
-            self._with_deadline[ticket.id] = ticket
+            heappush(self._deadlines, (ticket.deadline_s, ticket.id))
         if ruling.decision is Decision.ACCEPT:
             _note(ticket, ruling)
             gate.start(ticket, now_s, self._ids)
@@ -189,6 +186,14 @@ class Admission:
         if self.leave(ticket):
             ticket.displaces = ticket.favoured = False
             self._enact(ticket, placement.rescue(ticket, refusal, self.gates, now_s), now_s)
+
+    def _end_overdue(self, now_s: float) -> None:
+        if len(self._deadlines) > 2 * len(self._live):
+            self._deadlines = sorted({entry for entry in self._deadlines if entry[1] in self._live})
+        while self._deadlines and self._deadlines[0][0] <= now_s:
+            if ticket := self._live.get(heappop(self._deadlines)[1]):
+                ticket.gather()
+                self.fail(ticket, wording.deadline_passed(ticket), now_s)
 
     def _expire(self, now_s: float) -> None:
         if len(self._expiries) > 2 * len(self._live) + _MAX_EXPIRED:  # most have long since started

@@ -30,6 +30,7 @@ def remember_refusal(gate: Gate, ticket: Ticket, refusal: Ruling, retry_in_s: fl
     if refusal.reason in (Reason.BACKEND_UNAVAILABLE, Reason.DEADLINE_UNREACHABLE) or ticket.in_batch_lane or gate.idle:
         return
     demand = gate.demand.of(ticket)
+    gate.demand.pushed_back.add(demand)
     demand.retries.book(ticket.order.caller.tenant, retry_in_s, _turn_s(gate, ticket, now_s), now_s)
 
     # Shorter replies help only where replies are a fair part of the cost.

@@ -1,5 +1,6 @@
 """The instruments, in a provider and a Prometheus registry of their own."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -25,11 +26,14 @@ from kvgate.gateway.telemetry.metrics.gauges import GAUGES, Readings
 from kvgate.policies.contract.model import Contract
 
 MAX_SERIES = 20_000  # for each metric; the SDK folds any more into one series marked as overflow
+MAX_BUDGET_BOUNDS = 32  # every class has every bound, so without a limit a scrape grows with the square of the classes
 
 # The bounds that the GenAI conventions advise, with more for long prompts.
 _DURATION_BOUNDS_S = [0.01 * 2**doublings for doublings in range(14)]
 _TTFT_BOUNDS_S = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 30, 60]
 _TPOT_BOUNDS_S = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5]
+
+_log = logging.getLogger(__name__)
 
 
 class Sums:
@@ -123,6 +127,14 @@ class Metrics:
 def _budgets_s(contract: Contract) -> tuple[set[float], set[float]]:
     classes = contract.traffic_classes.values()
     return (
-        {each.p95_ttft_ms / 1000 for each in classes if each.p95_ttft_ms is not None},
-        {each.p95_tpot_ms / 1000 for each in classes if each.p95_tpot_ms is not None},
+        _first_budgets_s("p95_ttft_ms", (each.p95_ttft_ms for each in classes)),
+        _first_budgets_s("p95_tpot_ms", (each.p95_tpot_ms for each in classes)),
     )
+
+
+def _first_budgets_s(key: str, budgets_ms: Iterable[float | None]) -> set[float]:
+    budgets_s = list(dict.fromkeys(budget_ms / 1000 for budget_ms in budgets_ms if budget_ms is not None))
+    if len(budgets_s) > MAX_BUDGET_BOUNDS:
+        message = "the contract has %d different %s, and only the first %d are bucket bounds; attainment is still exact"
+        _log.warning(message, len(budgets_s), key, MAX_BUDGET_BOUNDS)
+    return set(budgets_s[:MAX_BUDGET_BOUNDS])

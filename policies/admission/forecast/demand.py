@@ -93,6 +93,7 @@ class Demand:
     def __init__(self) -> None:
         self.by_class: defaultdict[str, ClassDemand] = defaultdict(ClassDemand)
         self._of_jobs: defaultdict[str, ClassDemand] = defaultdict(ClassDemand)  # their replies are unlike the class's
+        self.pushed_back: set[ClassDemand] = set()  # refused since the backend was last idle
         self._prefill_s = [_Fading(_ARRIVAL_HALF_LIFE_S) for _ in Priority]
         self._service_s = _Fading(_SERVICE_HALF_LIFE_S)
         self.offered_s = _Fading(_ARRIVAL_HALF_LIFE_S)  # the work of all arrivals, refused ones too
@@ -117,7 +118,8 @@ class Demand:
         of_class.peak_blocks.set(max(of_class.peak_blocks.at(now_s), class_blocks), now_s)
 
     def relax(self) -> None:
-        for of_class in self.by_class.values():
+        while self.pushed_back:
+            of_class = self.pushed_back.pop()
             of_class.reply_caps.clear()
             of_class.retries = RetryBook()
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect, bisect_left, insort
 from collections.abc import Callable, Iterator
-from heapq import heappop, heappush, heapreplace
+from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count
 from math import ceil
 from operator import attrgetter
@@ -31,13 +31,18 @@ class Backlog(NamedTuple):
         return cls(ticket.form.sequences, ticket.prefill_s, ticket.expected_tokens)
 
 
-_served_of, _standing = attrgetter("served"), attrgetter("served", "serial")
+_served_of, _standing = attrgetter("served"), attrgetter("served", "first_key", "serial")
+
+
+def _reach(flow: Flow) -> tuple[float, int, str]:
+    return -flow.served_when_empty(), flow.serial, flow.tenant
 
 
 class FairQueue:
     def __init__(self) -> None:
         self._flows: dict[str, Flow] = {}  # tenants with waiters
         self._least_served: list[Flow] = []  # the same, in order
+        self._furthest: list[tuple[float, int, str]] = []  # a heap with stale entries, kept only while `last` is asked
         self._serials = count()
         self._prefill_s = self._tokens = 0.0  # of all waiters
         self._resting: dict[str, float] = {}  # what the others have been served, the least recent first
@@ -55,8 +60,8 @@ class FairQueue:
         unseen = iter(self._least_served)
         coming = next(unseen, None)
         while heads or coming:
-            while coming and not (heads and heads[0][0] < coming.served):
-                heappush(heads, (coming.served, coming.keys[0], coming.serial, 0, coming))
+            if coming and not (heads and heads[0] < _standing(coming)):
+                heappush(heads, (coming.served, coming.first_key, coming.serial, 0, coming))
                 coming = next(unseen, None)
             served, _, tiebreak, place, flow = heads[0]
             yield flow.tickets[place]
@@ -69,7 +74,7 @@ class FairQueue:
     def add(self, ticket: Ticket) -> None:
         tenant = ticket.order.caller.tenant
         if tenant not in self._flows:
-            self._flows[tenant] = Flow(self._served_on_return(ticket), next(self._serials))
+            self._flows[tenant] = Flow(tenant, self._served_on_return(ticket), key_of(ticket), next(self._serials))
             insort(self._least_served, self._flows[tenant], key=_standing)
             self._resting.pop(tenant, None)
         self._change(self._flows[tenant], Flow.insert, ticket)
@@ -135,7 +140,7 @@ class FairQueue:
         requests = prefill_s = tokens = 0.0
         if own := self._flows.get(ticket.order.caller.tenant):
             requests = place = bisect(own.keys, key_of(ticket))
-            prefill_s, tokens = sum(own.prefill_s[:place]), sum(own.tokens[:place])
+            prefill_s, tokens = own.work_before(place)
             turn = own.served + tokens / own.weight
         else:
             turn = self._served_on_return(ticket)
@@ -158,13 +163,31 @@ class FairQueue:
 
     def last(self) -> Ticket:
         """The last waiter of the tenant furthest over its share."""
-        return max(self._flows.values(), key=Flow.served_when_empty).tickets[-1]
+        if not self._furthest:
+            self._furthest = list(map(_reach, self._least_served))
+            heapify(self._furthest)
+        while not ((flow := self._flows.get(self._furthest[0][2])) and _reach(flow) == self._furthest[0]):
+            heappop(self._furthest)
+        return flow.tickets[-1]
 
     def _change(self, flow: Flow, change: Callable[[Flow, Ticket], None], ticket: Ticket) -> None:
         prefill_s, tokens = flow.total_prefill_s, flow.total_tokens
         change(flow, ticket)
         self._prefill_s += flow.total_prefill_s - prefill_s
         self._tokens += flow.total_tokens - tokens
+        if flow.tickets:
+            self._move(flow, flow.served)
+
+    def _move(self, flow: Flow, served: float) -> None:
+        """Keeps both orders of the tenants true after any change to one."""
+        if served != flow.served or flow.keys[0] != flow.first_key:
+            self._unlist(flow)
+            flow.served, flow.first_key = served, flow.keys[0]
+            insort(self._least_served, flow, key=_standing)
+        if self._furthest:
+            heappush(self._furthest, _reach(flow))
+            if len(self._furthest) > 2 * len(self._flows):
+                self._furthest = []
 
     def _unlist(self, flow: Flow) -> None:
         del self._least_served[bisect_left(self._least_served, _standing(flow), key=_standing)]
@@ -189,9 +212,7 @@ class FairQueue:
 
     def _set_served(self, tenant: str, served: float) -> None:
         if flow := self._flows.get(tenant):
-            self._unlist(flow)
-            flow.served = served
-            insort(self._least_served, flow, key=_standing)
+            self._move(flow, served)
         else:
             self._rest(tenant, served)
 

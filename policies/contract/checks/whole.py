@@ -4,6 +4,7 @@ They run even when the document has errors, so any key may be absent; those pres
 """
 
 from collections.abc import Collection, Iterator
+from functools import cache, partial
 
 from kvgate.policies.contract.build import DEFAULT_BACKENDS, Data, identity_of, terms_of
 from kvgate.policies.contract.checks.adapters import adapters_of, check_adapters
@@ -11,7 +12,7 @@ from kvgate.policies.contract.checks.engine import check_engines
 from kvgate.policies.contract.checks.upstream import check_upstreams
 from kvgate.policies.contract.diagnostics import Code, quote, suggest
 from kvgate.policies.contract.document import Document, KeyPath
-from kvgate.policies.contract.model import BATCH_LANE, DEFAULT_MODEL, OTHER_TENANTS, QueuePolicy, Terms
+from kvgate.policies.contract.model import BATCH_LANE, DEFAULT_MODEL, OTHER_TENANTS, QueuePolicy
 
 _NOUNS = {"backends": "backend", "traffic_classes": "traffic class", "plans": "plan"}
 
@@ -30,9 +31,7 @@ def check_meaning(document: Document) -> None:
     _check_identity(document)
     _check_shared_keys(document)
     if not document.has_fault(("traffic_classes",)):
-        for section in ("plans", "tenants"):
-            for name in data.get(section, {}):
-                _check_terms(document, section, name)
+        _check_terms(document)
     state = data.get("state", {})
     if "on_outage" in state and "redis" not in state and not document.has_fault(("state",)):
         message = "`on_outage` has no effect, because there is no `redis` to lose"
@@ -183,34 +182,37 @@ def _check_shared_keys(document: Document) -> None:
                 document.report(Code.SHARED_KEY, ("tenants", name, "api_keys", index), message, fix)
 
 
-def _check_terms(document: Document, section: str, name: str) -> None:
-    data, path = document.data, (section, name)
-    plan = data[section][name].get("plan")
-    if document.has_fault(path) or document.has_fault(("plans", plan)):
-        return
-    terms = terms_of(data, section, name)
-    classes = data.get("traffic_classes", {})
-    allowed = {key: classes[key] for key in terms.classes or classes if key in classes}
-    usable = {
-        key: spec
-        for key, spec in allowed.items()
-        if terms.backends is None or "backend" not in spec or spec["backend"] in terms.backends
-    }
-    if allowed and not usable and section == "tenants":
-        message = f"every class that {quote(name)} may use runs on a backend that it may not use"
-        document.report(Code.CONTRADICTION, path, message, "allow that backend, or another class", at_key=True)
-    if usable:
-        _check_token_quotas(document, path, terms, usable)
+def _check_terms(document: Document) -> None:
+    data = document.data
+    widest_of = cache(partial(_widest_request, data.get("traffic_classes", {})))  # most tenants share their terms
+    for path in [(section, name) for section in ("plans", "tenants") for name in data.get(section, {})]:
+        section, name = path
+        if document.has_fault(path) or document.has_fault(("plans", data[section][name].get("plan"))):
+            continue
+        terms = terms_of(data, section, name)
+        if widest := widest_of(terms.classes, terms.backends, terms.quotas.max_prompt_tokens):
+            _check_token_quotas(document, path, *widest)
+        elif section == "tenants" and widest_of(terms.classes, None, None):
+            message = f"every class that {quote(name)} may use runs on a backend that it may not use"
+            document.report(Code.CONTRADICTION, path, message, "allow that backend, or another class", at_key=True)
 
 
-def _check_token_quotas(document: Document, path: tuple[str, str], terms: Terms, classes: Data) -> None:
-    def largest_request(name: str) -> int:
-        prompt = classes[name].get("max_prompt_tokens", 0)
-        return int(min(prompt, terms.quotas.max_prompt_tokens or prompt) + classes[name].get("max_output_tokens", 0))
+def _widest_request(
+    classes: Data, allowed: tuple[str, ...] | None, backends: tuple[str, ...] | None, max_prompt_tokens: int | None
+) -> tuple[str, int] | None:
+    """The class that takes the largest request on these terms, and its tokens. None if no class can be used."""
+    tokens = {}
+    for name in allowed or classes:
+        spec = classes.get(name)
+        if spec is not None and (backends is None or "backend" not in spec or spec["backend"] in backends):
+            prompt = spec.get("max_prompt_tokens", 0)
+            tokens[name] = int(min(prompt, max_prompt_tokens or prompt) + spec.get("max_output_tokens", 0))
+    return max(tokens.items(), key=lambda entry: entry[1], default=None)
 
-    widest = max(classes, key=largest_request)
+
+def _check_token_quotas(document: Document, path: tuple[str, str], widest: str, tokens: int) -> None:
     for key, quota in document.data[path[0]][path[1]].get("quotas", {}).items():
-        if key in ("tokens_per_minute", "tokens_per_day") and quota < (tokens := largest_request(widest)):
+        if key in ("tokens_per_minute", "tokens_per_day") and quota < tokens:
             message = f"class {quote(widest)} allows requests of {tokens} tokens, but none above {quota} can ever pass"
             fix = f"raise it to {tokens}, or narrow `classes` or `quotas.max_prompt_tokens`"
             document.report(Code.QUOTA_TOO_SMALL, (*path, "quotas", key), message, fix)

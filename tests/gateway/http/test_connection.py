@@ -1,9 +1,11 @@
-"""A reply's head waits for its body, and must never be left behind."""
+"""Connections and heads are bounded. A reply's head waits for its body, and must never be left behind."""
 
 import socket
 from urllib.parse import urlsplit
 
-from support.gate import PATIENCE_S
+from kvgate.gateway.http.connection import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
+from support.gate import PATIENCE_S, until
+from support.server import serving
 
 
 def connect(server):
@@ -28,3 +30,35 @@ def test_a_caller_who_waits_for_leave_to_send_the_body_gets_it(server):
         assert replies.readline() + replies.readline() == b"HTTP/1.1 100 Continue\r\n\r\n"
         connection.sendall(b"{}")
         assert replies.readline().startswith(b"HTTP/1.1 400")
+
+
+def exchange(server, sent):
+    with connect(server) as peer, peer.makefile("rb") as replies:
+        peer.sendall(sent)
+        return replies.read1()
+
+
+def test_a_head_is_held_to_its_limits_even_if_it_comes_whole(server):
+    start = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
+    assert exchange(server, start + b"a: b\r\n" * (MAX_HEADERS - 1) + b"\r\n").startswith(b"HTTP/1.1 200")
+    assert exchange(server, start + b"a: b\r\n" * MAX_HEADERS + b"\r\n").endswith(b"over 256 headers.")
+    assert exchange(server, start + b"a: " + b"b" * MAX_HEAD_BYTES + b"\r\n\r\n").endswith(b"limit of 65536 bytes.")
+
+
+def test_a_request_is_cancelled_with_its_connection_though_others_were_sent_behind_it(server):
+    server.gate.shut()
+    with connect(server) as peer, peer.makefile("rb") as replies:
+        peer.sendall(b'POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 15\r\n\r\n{"prompt": "a"}')
+        server.gate.wait_for_a_step()
+        peer.sendall(b"GET /health HTTP/1.1\r\n\r\n" * MAX_PIPELINED)
+        assert replies.read().endswith(b"without reading a reply.")
+    server.wait_for_requests(0)
+
+
+def test_a_connection_past_the_limit_gets_a_503_until_another_closes(tmp_path, monkeypatch):
+    with serving(tmp_path) as server, monkeypatch.context() as patch:
+        patch.setattr("kvgate.gateway.http.connection.MAX_CONNECTIONS", 2)  # the server's own client has one
+        with connect(server), connect(server) as refused, refused.makefile("rb") as reply:
+            assert reply.read().startswith(b"HTTP/1.1 503")
+            assert server.complete().status_code == 200
+        until(lambda: exchange(server, b"GET /health HTTP/1.1\r\n\r\n").startswith(b"HTTP/1.1 200"))

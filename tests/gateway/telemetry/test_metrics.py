@@ -1,4 +1,5 @@
 import asyncio
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -168,3 +169,15 @@ def test_the_docs_list_exactly_the_metrics_and_labels_that_are_shown(start):
     page = (Path(__file__).parents[3] / "docs" / "telemetry.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| (counter|gauge|histogram) \|([^|]*)\|", page, re.MULTILINE)
     assert {name: (kind, set(re.findall(r"\w+", labels))) for name, kind, labels in rows} == shown
+
+
+def test_budgets_past_the_limit_add_no_bucket_bound_and_the_log_says_so(start, caplog):
+    def bounds(budgets):
+        sizes = {"max_prompt_tokens": 9, "max_output_tokens": 9}
+        classes = {f"c{index}": sizes | {"p95_ttft_ms": 1001 + index} for index in range(budgets)}
+        telemetry = start(parse_contract(json.dumps({"service": "api", "traffic_classes": classes})))
+        telemetry.record(served())
+        return len(values(telemetry, f"{TTFT}_bucket")), "only the first 32" in caplog.text
+
+    assert bounds(32) == (51, False)
+    assert bounds(200) == (51, True)
