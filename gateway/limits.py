@@ -1,4 +1,4 @@
-"""The gateway's bounds on size and time. docs/http.md, docs/serving.md and docs/batches.md state them."""
+"""The gateway's bounds on size and time. docs/limits.md and docs/serving.md state them."""
 
 from dataclasses import dataclass
 

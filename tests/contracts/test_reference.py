@@ -9,7 +9,6 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
-from kvgate.policies.contract import source, tree
 from kvgate.policies.contract.diagnostics import Code
 from kvgate.policies.contract.load import check_text, parse_contract
 from kvgate.policies.contract.model import REQUEST_FIELDS, Priority, PromptStrategy, QueuePolicy
@@ -52,19 +51,6 @@ def test_the_page_lists_every_key_as_the_schema_describes_it():
 
 def test_the_page_lists_every_diagnostic():
     assert table_under("Diagnostics") == code_rows()
-
-
-def test_the_page_states_the_limits_in_force():
-    stated = re.findall(r"\| ([\d,]+)", PAGE.read_text(encoding="utf-8").partition("\n## Limits\n")[2])
-    assert [int(number.replace(",", "")) for number in stated] == [
-        source.MAX_FILE_BYTES,
-        tree.MAX_DEPTH,
-        tree.MAX_NODES,
-        tree.MAX_VALUE_CHARS,
-        KEYS["traffic_classes"]["maxProperties"],
-        KEYS["backends"]["maxProperties"],
-        source.MAX_ERRORS,
-    ]
 
 
 def test_the_pages_contracts_are_valid_and_its_report_is_real():

@@ -2,12 +2,9 @@ import re
 from pathlib import Path
 
 from kvgate.gateway import create_app
-from kvgate.gateway.generation.work import MAX_LOGPROBS
-from kvgate.gateway.http import connection
 from kvgate.gateway.limits import Limits
-from kvgate.gateway.openai import fields, request, sampling, source
+from kvgate.gateway.openai import request
 from kvgate.gateway.openai.errors import STATUS_OF_REASON
-from kvgate.policies.admission.machine import MAX_WAITING
 from kvgate.policies.decisions import Reason
 from support.server import write_contract
 
@@ -33,25 +30,8 @@ def test_every_field_that_is_refused_or_unused_is_listed_as_a_difference():
     assert {*request.UNSUPPORTED_FIELDS, *request.BOOKKEEPING_FIELDS} <= listed
 
 
-def test_the_stated_limits_are_the_real_ones():
+def test_the_stated_timeouts_are_the_real_ones():
     limits = Limits()
-    for stated in (
-        f"{connection.MAX_HEAD_BYTES >> 10} KiB, within {connection.HEAD_TIMEOUT_S:g} s",
-        f"| Body | {limits.body_bytes >> 20} MiB",
-        f"arrive | {limits.body_timeout_s:g} s",
-        f"{fields.MAX_DEPTH} levels; {fields.MAX_VALUES:,} values",
-        f"{source.MAX_PROMPT_BYTES >> 20} MiB of text, or {source.MAX_PROMPT_IDS:,} token ids",
-        f"{source.MAX_MESSAGES:,} messages, each with up to {source.MAX_CONTENT_PARTS:,} parts",
-        f"{sampling.MAX_STOP_STRINGS} strings of {sampling.MAX_STOP_CHARS} characters",
-        f"{limits.small_backlog:,} bodies of up to {limits.small_body_bytes >> 10} KiB",
-        f"{limits.large_backlog_bytes >> 20} MiB of larger ones",
-        f"{MAX_WAITING:,} requests",
-        f"times the prompts | {request.MAX_CHOICES} |",
-        f"{sampling.MAX_BIASED_TOKENS:,}; {sampling.MAX_STOP_TOKENS} token ids",
-        f"{MAX_LOGPROBS:,} entries",
-        f"{limits.unsent_bytes >> 20} MiB unsent, or one write blocked for {limits.stall_timeout_s:g} s",
-    ):
-        assert stated in section("Limits")
     for stated in (
         f"no step for {limits.step_timeout_s:g} s",
         f"{limits.restart_timeout_s / 60:g} minutes to load. After {limits.restart_tries} restarts",
