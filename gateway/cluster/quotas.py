@@ -78,7 +78,7 @@ class SharedQuotaStore:
     async def settle(self, reservation: Reservation, used_tokens: int | None) -> None:
         """Waits for the store, so that the caller's next request finds room at any gateway."""
         if settlement := self._close(reservation.lease, used_tokens):
-            await asyncio.shield(self._link.ask(*settlement))
+            await self._link.ask(*settlement)  # queued in this very turn, so no cancel or outage can lose it
 
     async def usage(self) -> Usage:
         callers = [caller for caller in (self._unlisted | self._listed).values() if any(_limits(caller))]
