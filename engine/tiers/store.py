@@ -10,7 +10,7 @@ from math import inf
 
 from redis import Redis
 from redis.backoff import NoBackoff
-from redis.exceptions import ResponseError
+from redis.exceptions import ReadOnlyError, ResponseError
 from redis.retry import Retry
 
 from kvgate.engine.checkpoint import ModelError
@@ -189,6 +189,8 @@ class RedisStore:
 
     def _pause_writes(self, error: ResponseError) -> TierFault:
         """It is full or read-only, and can still be read."""
+        if isinstance(error, ReadOnlyError):  # after a failover, only a new connection reaches the new primary
+            self._redis.connection_pool.disconnect(inuse_connections=False)
         self._refused_until_s = time.monotonic() + RETRY_S
         self._log_seldom(TierFault.REFUSED, f"The shared KV tier refuses new blocks: {type(error).__name__}")
         return TierFault.REFUSED

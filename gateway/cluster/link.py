@@ -13,7 +13,7 @@ from uuid import uuid4
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, RedisError, ResponseError
+from redis.exceptions import AuthenticationError, NoPermissionError, ReadOnlyError, RedisError
 
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.quotas import StateError
@@ -21,6 +21,7 @@ from kvgate.gateway.quotas import StateError
 FORMAT_VERSION = 1  # in every key
 _MAX_BATCH = 256  # the store serves nobody else meanwhile
 _RENEWALS_PER_LEASE = 10
+_SCRIPT_DENIALS = ("ACL failure in script", "The user executing the script")  # by version; neither has a code
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ class Link:
         except AuthenticationError:
             raise StateError("Redis refused the user or password in state.redis.url.") from None
         except (RedisError, OSError) as error:
-            if isinstance(error, ResponseError) and "NOPERM" in f"{error.status_code} {error}":
+            if isinstance(error, NoPermissionError) or any(words in str(error) for words in _SCRIPT_DENIALS):
                 raise StateError(f"The user in state.redis.url lacks a permission: {error}") from None
             self._fail(error)
 
@@ -150,7 +151,11 @@ class Link:
         now_s = repr(self._clock()) if self._clock else ""
         arguments = [self._id, str(self._batches), str(self._limits.lease_s), json.dumps(commands), now_s]
         async with asyncio.timeout(self._limits.store_timeout_s):
-            results: Sequence[Any] = await self._script([self._prefix], arguments)
+            try:
+                results: Sequence[Any] = await self._script([self._prefix], arguments)
+            except ReadOnlyError:  # after a failover, only a new connection reaches the new primary
+                await self._redis.connection_pool.disconnect()
+                raise
         return results
 
     def _fail(self, error: Exception) -> None:

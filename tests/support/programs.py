@@ -49,6 +49,22 @@ class RedisServer:
         self.process.kill()
         self.process.wait()
 
+    @contextmanager
+    def failed_over(self):
+        """A new primary takes the address. The old one keeps its connections, as a replica."""
+        old = self.process
+        with redis.Redis.from_url(self.url) as demoted:
+            address = demoted.config_get("port")["port"]
+            demoted.config_set("port", free_port())
+            demoted.replicaof("127.0.0.1", address)
+        self.client.connection_pool.disconnect()
+        try:
+            self.start()
+            yield
+        finally:
+            old.kill()
+            old.wait()
+
 
 @contextmanager
 def redis_server(folder):

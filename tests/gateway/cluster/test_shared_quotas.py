@@ -152,6 +152,21 @@ async def test_an_emptied_store_is_told_what_is_running(redis):
         await until(lambda: redis.client.hget("kvgate:v1:{api}:tenant:acme", "running") == "1")
 
 
+async def test_a_failover_that_leaves_the_connection_open_is_followed(redis):
+    async with shared_store(redis.url, TWO_AT_ONCE) as store:
+        await store.reserve(caller(TWO_AT_ONCE), 100)
+        with redis.failed_over():
+            await until(lambda: redis.client.hget("kvgate:v1:{api}:tenant:acme", "running") == "1")
+
+
+@pytest.mark.parametrize("denied", ["evalsha", "time", "zadd"])
+async def test_a_user_who_lacks_a_permission_stops_the_start(redis, denied):
+    redis.client.execute_command("ACL", "SETUSER", "kv", "on", ">word", "~kvgate:*", "+@all", f"-{denied}")
+    with pytest.raises(StateError, match="lacks a permission"):
+        async with shared_store(redis.url.replace("//", "//kv:word@")):
+            pass
+
+
 async def test_the_first_stored_format_still_opens(redis):
     redis.client.hset("kvgate:v1:{api}:tenant:acme", mapping={"seen_s": Clock()() - 60, "today": 640})
     async with shared_store(redis.url) as store:
