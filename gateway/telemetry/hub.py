@@ -6,7 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -57,14 +57,15 @@ class Telemetry:
         self._closed = False
         self._request_log = RequestLog(request_log)
         resource = resource_for(contract)
-        try:
+        with ExitStack() as undo:
+            undo.callback(self._request_log.close, CLOSE_WAIT_S)
+            self._spans = Spans(resource) if exports_spans else None
+            if self._spans:
+                undo.callback(self._spans.close)
             self._metrics = Metrics(
                 contract, resource, lambda: self._request_log.lost_lines, export=self._exports_metrics
             )
-        except BaseException:
-            self._request_log.close(CLOSE_WAIT_S)
-            raise
-        self._spans = Spans(resource) if exports_spans else None
+            undo.pop_all()
         # A counter that is born at 1 shows no increase, so an alert would miss the first event.
         for backend, spec in contract.backends.items():
             metrics = self._metrics

@@ -12,6 +12,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode, format_trace_id, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from kvgate.gateway.telemetry.errors import TelemetryError
 from kvgate.gateway.telemetry.record import Record
 
 _INT64_MAX = 2**63 - 1
@@ -31,8 +32,12 @@ _CONVENTIONAL_NAMES = {
 
 class Spans:
     def __init__(self, resource: Resource) -> None:
-        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        """Raises TelemetryError."""
+        try:
+            self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+            self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        except ValueError as error:
+            raise TelemetryError(f"An OTEL_BSP_* or OTEL_*_LIMIT variable cannot be used: {error}") from error
         self._tracer = self._provider.get_tracer("kvgate")
         self._propagator = TraceContextTextMapPropagator()
 

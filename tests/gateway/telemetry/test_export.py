@@ -177,10 +177,12 @@ def test_a_disabled_sdk_leaves_the_log_and_attainment(receiver, start, monkeypat
         ("OTEL_TRACES_EXPORTER", "otlp,zipkin", "'zipkin'"),
         ("OTEL_EXPORTER_OTLP_ENDPOINT", "no-scheme", "not an HTTP URL"),
         ("OTEL_METRIC_EXPORT_INTERVAL", "0", "larger than zero"),
+        ("OTEL_BSP_MAX_QUEUE_SIZE", "100", "max_export_batch_size must be less"),
+        ("OTEL_ATTRIBUTE_COUNT_LIMIT", "many", "non-negative integer"),
     ],
 )
 def test_an_unusable_variable_is_a_clear_error_at_start(receiver, start, monkeypatch, name, value, words):
     monkeypatch.setenv(name, value)
     with pytest.raises(TelemetryError, match=words) as caught:
         start()
-    assert name.removesuffix("INTERVAL") in str(caught.value)
+    assert name.removesuffix("INTERVAL").removesuffix("MAX_QUEUE_SIZE") in str(caught.value)
