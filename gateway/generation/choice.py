@@ -159,4 +159,5 @@ class UpstreamChoice(Choice):
         self.prompt_tokens = self._answer.prompt_tokens or self.prompt_tokens
         if self.tokens:
             self.tokens = max(1, self._answer.recount(self._tokenizer.count))
-            self.ticket.generated_tokens, self.ticket.cached_tokens = self.tokens, self._answer.cached_tokens
+            self.ticket.generated_tokens = self.tokens
+            self.ticket.cached_tokens = min(self._answer.cached_tokens, self.prompt_tokens)  # which may be our count

@@ -89,3 +89,7 @@ def test_each_kinds_error_body_gives_its_message(body):
 )
 def test_a_busy_server_gets_the_pause_that_it_asks_for_within_reason(headers, pause_s):
     assert error_of_reply(429, b"", headers).pause_s == pause_s
+
+
+def test_half_of_a_surrogate_pair_becomes_the_replacement_character_and_a_whole_one_stays():
+    assert read(chunk("#").replace(b"#", rb"\uD83D \ud83d\ude42 \\ud83d")).take()[0] == "\ufffd 🙂 \\ud83d"

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ _parse_start = json.JSONDecoder().raw_decode  # half the time of json.loads, and
 _MAX_TOKEN_CHARS = 256
 _MAX_SCORE_BYTES = 2048  # of one token's, in JSON
 _MISSHAPEN = (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError)
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _FINISHES = {
     **dict.fromkeys(("stop", "eos", "eos_token", "stop_sequence", "end_turn", "tool_calls"), "stop"),
     **dict.fromkeys(("length", "max_tokens"), "length"),
@@ -112,6 +114,8 @@ class Answer:
                 chunk, end = _parse_start(text := event.decode(errors="replace"))
                 if end < len(text):
                     raise ValueError
+                if _SURROGATE.search(text):
+                    chunk = _in_valid_unicode(chunk)
                 if chunk.get("error") or chunk.get("object") == "error":
                     raise error_of_event(chunk)
                 if choices := chunk.get("choices"):
@@ -169,6 +173,12 @@ class Answer:
         self.prompt_tokens = _count(usage.get("prompt_tokens")) or self.prompt_tokens
         details = usage.get("prompt_tokens_details") or {}
         self.cached_tokens = _count(details.get("cached_tokens")) or self.cached_tokens
+
+
+def _in_valid_unicode(chunk: Any) -> Any:
+    """JSON can spell half of a surrogate pair, which strict clients cannot read and no next request may hold."""
+    units = json.dumps(chunk, ensure_ascii=False).encode("utf-16", "surrogatepass")
+    return json.loads(units.decode("utf-16", "replace"))
 
 
 def _not_a_chunk() -> UpstreamError:

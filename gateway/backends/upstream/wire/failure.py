@@ -7,6 +7,8 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
 
+from kvgate.policies.contract.diagnostics import printable
+
 MAX_PAUSE_S = 60.0
 _DEFAULT_PAUSE_S = 0.5
 _MAX_DETAIL_CHARS = 500
@@ -37,9 +39,9 @@ class UpstreamError(Exception):
         return f"{self.cause}: {self.detail}" if self.detail else self.cause
 
     def hide(self, secret: str) -> None:
-        """Also makes the detail one short line."""
+        """Also makes the detail one short line that is safe to log and to send on."""
         detail = self.detail.replace(secret, "***") if secret else self.detail
-        self.detail = " ".join(detail[:_MAX_DETAIL_CHARS].split())
+        self.detail = printable(" ".join(detail[:_MAX_DETAIL_CHARS].split()))
 
 
 def error_of_reply(status: int, body: bytes, headers: Mapping[str, str]) -> UpstreamError:

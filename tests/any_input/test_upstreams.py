@@ -1,0 +1,162 @@
+"""Whatever an upstream says, its caller gets a sound reply or a clear error, and the next caller is served."""
+
+import pytest
+from aiohttp import web
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from support.damage import damaged, examples, written
+from support.gate import until
+from support.server import serving, user
+from support.soundness import assert_answered, no_error_logged, objects_of, strict_json
+from support.tokenizer import write_tokenizer
+from support.tools import CLOCK
+from support.upstream import DONE, backend, upstreams, vllm_metrics
+
+MAX_TOKENS = 5
+USAGE = {"prompt_tokens": 20, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 16}}
+TOKEN = {"token": "a", "logprob": -0.5, "bytes": [97]}
+CALL = {"index": 0, "id": "c", "function": {"name": "clock", "arguments": "{"}}
+OLD_SCORES = {"tokens": ["Hi", "a"], "token_logprobs": [None, -1], "top_logprobs": [None, {"a": -1}]}
+ERROR = {"error": {"message": "The maximum context length is 8.", "code": 400}}
+
+
+def choice(**fields):
+    return {"choices": [fields]}
+
+
+def last(**fields):
+    return choice(**fields, finish_reason="stop")
+
+
+CHAT = {"messages": user("Hi")}
+EXCHANGES = {
+    "text": ({"prompt": "Hi"}, [choice(text="a") | {"usage": USAGE}, last(), {"usage": USAGE}]),
+    "scores": (
+        CHAT | {"logprobs": True, "top_logprobs": 1},
+        [
+            choice(
+                delta={"content": "a"}, logprobs={"content": [TOKEN | {"top_logprobs": [TOKEN]}]}, finish_reason="stop"
+            )
+        ],
+    ),
+    "echo": (
+        {"prompt": "Hi", "echo": True, "logprobs": 1},
+        [last(text="Hia", logprobs=OLD_SCORES)],
+    ),
+    "calls": (
+        CHAT | {"tools": [CLOCK], "tool_choice": "required"},
+        [
+            choice(delta={"reasoning_content": "Hm.", "tool_calls": [CALL]}),
+            choice(delta={"tool_calls": [{"index": 0, "function": {"arguments": "}"}}]}, finish_reason="tool_calls"),
+        ],
+    ),
+    "json": (
+        CHAT | {"response_format": {"type": "json_object"}},
+        [last(delta={"content": "{}"})],
+    ),
+    "error": (CHAT, [ERROR]),
+    "late error": (CHAT, [choice(delta={"content": "a"}), ERROR]),
+}
+KINDS = ("vllm", "sglang", "llama.cpp", "kvgate")
+KV = {"total_blocks": 500, "block_tokens": 16, "pressure_percent": 10}
+QUEUES = {"admission": 0, "prefill": 0, "decode": 1, "swapped": 0}
+PAGES = {
+    "/v1/models": {"data": [{"id": "m", "max_model_len": 4096}]},
+    "/get_server_info": {"max_running_requests": 8, "max_total_num_tokens": 8000, "dp_size": 2},
+    "/props": {"default_generation_settings": {"n_ctx": 4096}, "total_slots": 2},
+    "/kvgate/status": {"backends": {"m": {"model": "m", "context_tokens": 4096, "kv": KV, "queues": QUEUES}}},
+}
+
+
+def stream_of(events):
+    return "".join(f"data: {written(event)}\n\n" for event in events).encode() + DONE
+
+
+def metrics_of(figures):
+    running, waiting, share, blocks, *_ = *map(written, figures), 0, 0, 0, 0
+    return vllm_metrics(running, waiting, share).replace("500", str(blocks)).encode()
+
+
+@pytest.fixture(scope="module")
+def fronted(tmp_path_factory):
+    model = str(write_tokenizer(tmp_path_factory.mktemp("model")))
+    with upstreams(1) as [upstream]:
+        backends = {kind.replace(".", ""): backend(upstream, kind=kind, tokenizer=model) for kind in KINDS}
+        with serving(tmp_path_factory.mktemp("fronted"), backends=backends) as server:
+            yield server, upstream
+        upstream.wait_for_open(0)
+
+
+def relay(fronted, asked, answer, *, stream=False):
+    """The caller's reply. If the gateway tries again, the upstream behaves."""
+    server, upstream = fronted
+    upstream.script.append(answer)
+    path = "/v1/completions" if "prompt" in asked else "/v1/chat/completions"
+    streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    with no_error_logged():
+        reply = server.http.post(path, json={"max_tokens": MAX_TOKENS, **asked, **streaming})
+        assert not upstream.script
+        if reply.headers.get("x-kvgate-reason") != "backend_unavailable":
+            assert_answered(reply)
+        for usage in filter(None, (each.get("usage") for each in objects_of(reply))):
+            assert usage["completion_tokens"] > 0
+            assert usage["prompt_tokens_details"]["cached_tokens"] <= usage["prompt_tokens"]
+        server.check_idle()
+    return reply
+
+
+@pytest.mark.parametrize("kind", EXCHANGES)
+def test_the_streams_that_get_damaged_are_understood(fronted, kind):
+    asked, events = EXCHANGES[kind]
+    before = len(fronted[1].requests)
+    reply = relay(fronted, asked, [stream_of(events)])
+    assert (reply.status_code == 200) == ("error" not in kind)
+    assert len(fronted[1].requests) == before + 2  # with the idle check's, so it was not tried again
+
+
+@examples(60)
+@given(
+    st.one_of(st.tuples(st.just(asked), damaged(events, stream_of)) for asked, events in EXCHANGES.values()),
+    st.booleans(),
+)
+@example((CHAT, stream_of([last(delta={"content": "\ud83d"})])), True)
+@example((CHAT, stream_of([last(text="a"), {"usage": USAGE | {"prompt_tokens": 1}}])), False)
+def test_any_stream_is_passed_on_soundly(fronted, exchange, stream):
+    asked, content = exchange
+    relay(fronted, asked, [content], stream=stream)
+
+
+@examples(20)
+@given(st.sampled_from([200, 200, 202, 302, 400, 400, 401, 422, 500]), damaged(ERROR | choice(text="a")))
+@example(400, written({"error": {"message": "\ud800"}}).encode())
+def test_any_whole_reply_is_passed_on_soundly(fronted, status, body):
+    relay(fronted, CHAT, web.Response(status=status, body=body, content_type="application/json"))
+
+
+@examples(8)
+@given(
+    st.fixed_dictionaries(
+        {"/metrics": damaged([1, 1, 0.5, 500], metrics_of), **{path: damaged(page) for path, page in PAGES.items()}}
+    )
+)
+def test_a_replica_is_let_in_whatever_it_says_of_itself(fronted, pages):
+    server, upstream = fronted
+
+    def restart_with(pages):
+        upstream.stop()
+        until(lambda: all(each["state"] != "up" for each in server.status()["backends"].values()), "an outage")
+        upstream.pages = pages
+        upstream.start()
+        until(lambda: all(each["state"] == "up" for each in server.status()["backends"].values()), "a recovery")
+
+    honest = upstream.pages
+    with no_error_logged():
+        try:
+            restart_with(honest | {path: page.decode(errors="replace") for path, page in pages.items()})
+            assert server.metrics()
+            for name in strict_json(server.http.get("/kvgate/status").content)["backends"]:
+                assert_answered(server.http.post("/kvgate/decide", json={"model": name, "prompt_tokens": 20}))
+        finally:
+            restart_with(honest)
+        server.check_idle()
