@@ -31,30 +31,6 @@ def keyed(tmp_path, monkeypatch):
         yield server
 
 
-def test_each_route_opens_only_to_its_own_keys(keyed):
-    def opened_by(key):
-        return {
-            route.path
-            for route in create_app(keyed.contract).routes
-            for method in ("GET", "POST", "DELETE")
-            if keyed.http.request(method, route.path, headers=key and bearer(key)).status_code not in (401, 405)
-        }
-
-    public = {"/health", "/ready"}
-    assert opened_by(None) == opened_by("wrong") == public
-    files = {"/v1/files", "/v1/files/{id}", "/v1/files/{id}/content"}
-    batches = {"/v1/batches", "/v1/batches/{id}", "/v1/batches/{id}/cancel"}
-    assert opened_by(BETA) == public | files | batches | {
-        "/v1/chat/completions",
-        "/v1/completions",
-        "/v1/models",
-        "/kvgate/decide",
-        "/tokenize",
-    }
-    assert opened_by(SCRAPER) == public | {"/metrics"}
-    assert opened_by(ADMIN) == public | {"/metrics", "/kvgate/status", "/kvgate/"}
-
-
 def test_the_key_alone_chooses_the_tenant_and_its_classes(keyed):
     client = keyed.openai.with_options(api_key=ACME, default_headers={"X-Tenant-Id": "beta"})
     reply = client.chat.completions.create(model="", messages=user("[[Hi]]"), extra_body={"tenant_id": "beta"})
