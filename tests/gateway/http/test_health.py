@@ -104,6 +104,22 @@ def test_an_engine_with_work_and_no_progress_is_restarted(tmp_path):
         until(lambda: not psutil.pid_exists(stuck_pid))
 
 
+def test_an_engine_is_not_restarted_for_being_idle_or_busy(tmp_path):
+    def stays_up_through(seconds):
+        server.skip(seconds)
+        server.run(asyncio.sleep(0.3)).result()  # on its own loop, so that the watch has had a turn
+        return (probes(server), server.backend()["last_failure"]) == ((200, 200), None)
+
+    with serving(tmp_path, limits={"step_timeout_s": 1000}) as server:
+        server.complete()
+        assert stays_up_through(3600)
+        call = server.occupy()
+        for _ in range(2):
+            assert stays_up_through(600)
+            server.gate.allow()
+            call.event()
+
+
 def test_a_leak_is_logged_counted_and_cured_by_a_restart(tmp_path, caplog):
     with serving(tmp_path) as server:
         server.gate.set("leak")
