@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from harness.growth_cases import CASES, Case
 
-_ALLOWANCE = 1.5  # for a logarithm, and for data that outgrows the processor's cache
+_TIME_ALLOWANCE = 1.5  # for a logarithm, and for data that outgrows the processor's cache
+_MEMORY_ALLOWANCE = 2.0  # for buffers that grow by doubling
 _LEAST_MB = 4.0  # the allocator's own steps are about this large
 _TRIES = 3  # only for a case that seems to fail, since another program can only slow it
 
@@ -51,7 +52,7 @@ def judge(name: str, case: Case) -> bool:
     for _ in range(_TRIES):
         usual, large = Cost(*map(min, usual, _measure(name, 1))), Cost(*map(min, large, _measure(name, 10)))
         time_ratio, memory_ratio = large.cpu_ms / usual.cpu_ms, max(large.mb, _LEAST_MB) / max(usual.mb, _LEAST_MB)
-        if holds := max(time_ratio, memory_ratio) <= _ALLOWANCE * case.work_ratio:
+        if holds := max(time_ratio / _TIME_ALLOWANCE, memory_ratio / _MEMORY_ALLOWANCE) <= case.work_ratio:
             break
     times = f"{usual.cpu_ms:,.0f} | {large.cpu_ms:,.0f} | {time_ratio:.1f}"
     memory = f"{usual.mb:.1f} | {large.mb:.1f} | {memory_ratio:.1f}"

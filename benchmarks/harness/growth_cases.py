@@ -1,11 +1,12 @@
 """The work that growth.py measures. Each case prepares itself at a scale of 1 or 10, and yields what is to be timed."""
 
 import asyncio
+import gzip
 import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -25,9 +26,9 @@ from kvgate.gateway.http.routes import build_router
 from kvgate.gateway.prompts.cuts import cut_chat
 from kvgate.gateway.service import Gateway, Options
 from kvgate.lab.simulator import Hardware, Simulation, Visit
-from kvgate.lab.traffic import Arrival
+from kvgate.lab.traffic import Arrival, TrafficError, open_traffic
 from kvgate.policies.admission.machine import MAX_WAITING
-from kvgate.policies.contract.load import check_text, parse_contract
+from kvgate.policies.contract.load import check_file, check_text, parse_contract
 from kvgate.policies.contract.model import DEFAULT_MODEL, PromptStrategy
 from kvgate.policies.feasibility import unkeepable_promises
 
@@ -36,6 +37,7 @@ Work = Iterator[Callable[[], object]]
 # At a scale of 1.
 TENANTS, CLASSES, WAITERS, PROMPT_TOKENS = 1000, 20, 1000, 12_800
 _REQUESTS = 1000
+_MIB = 1 << 20
 _DAY_MS = 86_400_000
 _BENCHMARKS = Path(__file__).parents[1]
 
@@ -99,13 +101,19 @@ class _Served:
     def read(self, path: str) -> None:
         self._run(self._call("GET", path))
 
-    async def _call(self, method: str, path: str, key: str = "", body: bytes = b"") -> None:
+    def send_too_much(self, *pieces: bytes) -> None:
+        self._run(self._call("POST", "/v1/completions", "t0", *pieces, statuses=(400, 413)))
+
+    async def _call(
+        self, method: str, path: str, key: str = "", *body: bytes, statuses: Container[int] = (200,)
+    ) -> None:
         headers = [(b"host", b"127.0.0.1"), *([(b"authorization", f"Bearer {key}".encode())] if key else [])]
         scope = {"type": "http", "method": method, "path": path, "query_string": b"", "headers": headers}
         inbox, sent = asyncio.Queue[Any](), asyncio.Queue[Any]()
-        inbox.put_nowait({"type": "http.request", "body": body})
+        for number, piece in enumerate(body, 1):
+            inbox.put_nowait({"type": "http.request", "body": piece, "more_body": number < len(body)})
         await self._app(scope | {"client": ("127.0.0.1", 1), "server": ("127.0.0.1", 1)}, inbox.get, sent.put)
-        if sent.get_nowait()["status"] != 200:
+        if sent.get_nowait()["status"] not in statuses:
             raise RuntimeError(f"{path} failed: {sent.get_nowait()}")
 
     def _wait_for(self, condition: Callable[[], object]) -> None:
@@ -125,6 +133,34 @@ def _serving(path: str | None, scale: int) -> Work:
         served = _Served(scale, stack)
         served.chat(10 * CLASSES * scale)
         yield served.chat if path is None else lambda: [served.read(path) for _ in range(3)]
+
+
+@contextmanager
+def _refusing_bodies(scale: int) -> Work:
+    """One far over the limit on bytes, and one that is within it but would be many times as large once parsed."""
+    flood, crowded = [bytes(_MIB)] * 100 * scale, b'{"stop": [%b{}]}' % (b"{}," * 2 * _MIB)
+    with ExitStack() as stack:
+        served = _Served(1, stack)
+        yield lambda: (served.send_too_much(*flood), served.send_too_much(crowded))
+
+
+@contextmanager
+def _refusing_files(scale: int) -> Work:
+    def refuse() -> None:
+        assert check_file(contract).contract is None
+        try:
+            open_traffic(trace)
+        except TrafficError:
+            return
+        raise RuntimeError("the trace was read")
+
+    with tempfile.TemporaryDirectory() as folder:
+        contract, trace = Path(folder, "contract.yaml"), Path(folder, "trace.csv")
+        with contract.open("wb") as file:
+            file.truncate(1000 * _MIB * scale)
+        row = gzip.compress(b'"%b\n",' % (b"1" * 1000) * 1000) * 1000 * scale
+        trace.write_bytes(gzip.compress(b"time,prompt_tokens,output_tokens\n") + row)
+        yield refuse
 
 
 _QUEUE_CONTRACT = f"""
@@ -234,4 +270,6 @@ CASES = {
     **{f"Prompt: {strategy}": Case(10, partial(_reading, strategy)) for strategy in PromptStrategy},
     "Prompt: hash 50 times": Case(10, _hashing),
     "Prompt: schedule 10": Case(10, _scheduling),
+    "Refuse: a body of 100 MiB, and a crowded one": Case(1, _refusing_bodies),
+    "Refuse: a contract and a trace's row of 1 GB": Case(1, _refusing_files),
 }
