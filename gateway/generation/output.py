@@ -79,8 +79,9 @@ class Output:
 
     def close(self, ticket: Ticket) -> None:
         """Settles what an upstream's reply came to, however it ended. Safe to repeat."""
-        for task in self._scoring:
-            task.cancel()
+        self._on_overflow = lambda: None  # or its owner and it would keep each other alive
+        while self._scoring:
+            self._scoring.pop().cancel()
         for choice in self._choices.values():
             if isinstance(choice, UpstreamChoice):
                 choice.close()

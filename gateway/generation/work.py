@@ -27,17 +27,16 @@ class Work:
         self.readers = readers
         self._caller = caller
         self._policy = policy
-        self._adapter_name = policy.rules.adapter(request.ask.model)
+        self._needs = _Needs(request, policy, readers)
         self._guide: Guide | None = None
-        self._ids_fingerprint: str | None = None  # of the tokenizer whose ids the sampling fields hold
         self.prompts = [
             RequestPrompt(
                 source,
                 readers,
                 caller.tenant,
                 request.cache_salt,
-                adapter_on=self._adapter_id,
-                check=self._check,
+                adapter_on=self._needs.adapter_id,
+                check=self._needs.check,
                 is_forked=request.ask.n > 1,
                 is_scored=request.scores_prompt,
             )
@@ -50,7 +49,7 @@ class Work:
         prompt = StatedPrompt(stated) if stated else tuple(self.prompts) if len(self.prompts) > 1 else self.prompts[0]
         order = self._policy.rules.order(self._caller, self.request.ask, prompt, limits)
         if stated:
-            self._check(order.home.backend)
+            self._needs.check(order.home.backend)
         if (top := self.request.sampling.logprobs) is not None:
             self._check_logprobs(order, top)
         return order
@@ -83,7 +82,7 @@ class Work:
             block_keys=form.prompt.block_keys,
             grammar=self._guide.grammar_for(tokenizer) if self._guide else None,
             scores_prompt=request.scores_prompt and ticket.index % request.ask.n == 0,
-            adapter=self._adapter(form.backend),
+            adapter=self._needs.adapter(form.backend),
         )
 
     def upstream_call(self, ticket: Ticket, headers: Mapping[str, str], on_rejection: Callable[[Ruling], None]) -> Call:
@@ -121,15 +120,37 @@ class Work:
         digest = hashlib.blake2b(f"{sampling.seed % 2**64} {index}".encode(), digest_size=8).digest()
         return replace(sampling, seed=int.from_bytes(digest) >> 1)
 
-    def _adapter(self, backend: str) -> Adapter | None:
+    def _check_logprobs(self, order: Order, top: int) -> None:
+        request = self.request
+        tokens = max(
+            form.sequences * form.max_tokens + request.echo * request.ask.n * form.prompt_tokens
+            for form in (order.home, *order.routes)
+            if form is not None
+        )
+        if (asked := tokens * (1 + top)) > MAX_LOGPROBS:
+            advice = "Lower it, `max_tokens` or the number of choices"
+            raise invalid("logprobs", f"could come to {asked} entries, and a reply holds {MAX_LOGPROBS}. {advice}")
+
+
+class _Needs:
+    """What a backend must have. The prompts ask this and not their Work, or they would keep each other alive."""
+
+    def __init__(self, request: Generation, policy: Policy, readers: Mapping[str, Reader]) -> None:
+        self._request = request
+        self._policy = policy
+        self._readers = readers
+        self._adapter_name = policy.rules.adapter(request.ask.model)
+        self._ids_fingerprint: str | None = None  # of the tokenizer whose ids the sampling fields hold
+
+    def adapter(self, backend: str) -> Adapter | None:
         return self._policy.adapters.get((backend, self._adapter_name)) if self._adapter_name else None
 
-    def _adapter_id(self, backend: str) -> str | None:
+    def adapter_id(self, backend: str) -> str | None:
         """Of an upstream's adapter, only the name is known."""
-        return self._adapter_name and (adapter.digest if (adapter := self._adapter(backend)) else self._adapter_name)
+        return self._adapter_name and (adapter.digest if (adapter := self.adapter(backend)) else self._adapter_name)
 
-    def _check(self, backend: str) -> None:
-        request = self.request
+    def check(self, backend: str) -> None:
+        request = self._request
         if not request.has_extras:
             return
         if (upstream := self._policy.contract.backends[backend].upstream) is not None:
@@ -144,20 +165,9 @@ class Work:
                 self._check_ids(name, max(ids), backend)
 
     def _check_ids(self, name: str, highest: int, backend: str) -> None:
-        reader = self.readers[backend]
+        reader = self._readers[backend]
         self._ids_fingerprint = self._ids_fingerprint or reader.tokenizer.fingerprint
         if reader.tokenizer.fingerprint != self._ids_fingerprint:
             raise invalid(name, f"holds token ids, which mean other text to backend `{backend}`. Name the class")
         if highest >= reader.vocab_size:
             raise invalid(name, f"holds {highest}, and the model's token ids are 0 to {reader.vocab_size - 1}")
-
-    def _check_logprobs(self, order: Order, top: int) -> None:
-        request = self.request
-        tokens = max(
-            form.sequences * form.max_tokens + request.echo * request.ask.n * form.prompt_tokens
-            for form in (order.home, *order.routes)
-            if form is not None
-        )
-        if (asked := tokens * (1 + top)) > MAX_LOGPROBS:
-            advice = "Lower it, `max_tokens` or the number of choices"
-            raise invalid("logprobs", f"could come to {asked} entries, and a reply holds {MAX_LOGPROBS}. {advice}")

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import weakref
 from collections import deque
 from math import inf
 from typing import NoReturn, cast
@@ -45,6 +46,7 @@ class Connection(HttpToolsProtocol):
         for cycle in self._unanswered:  # uvicorn tells only the last, which is not the one that is running
             cycle.disconnected = True
             cycle.message_event.set()
+        _cancel(self.timeout_keep_alive_task)  # uvicorn leaves it running after a reset
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -132,7 +134,7 @@ class _HeadWithBody:
 
     def __init__(self, transport: asyncio.Transport, cycle: RequestResponseCycle) -> None:
         self._transport = transport
-        self._cycle = cycle
+        self._cycle = weakref.proxy(cycle)  # which holds this until there is a reply
         self._head = b""
         self.is_closing = transport.is_closing
 

@@ -120,4 +120,5 @@ class Exchange:
         """Runs before the reply's last byte."""
         if self._watcher is not None:
             self._watcher.cancel()
+            self._watcher = None  # its traceback will hold this exchange
         await self._passage.close()

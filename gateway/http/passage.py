@@ -114,6 +114,7 @@ class Passage:
         self.release()
         if record.ticket is not None and self._output is not None:
             self._output.close(record.ticket)
+            record.ticket.disown_parts()
         self.note_ticket()
         record.ended_s = gateway.clock()
         record.finish_reason = record.finish_reason or self._finish_reason()

@@ -102,6 +102,11 @@ class Ticket:
         self.first_token_s = min((p.first_token_s for p in parts if p.first_token_s is not None), default=None)
         self.last_token_s = max((p.last_token_s for p in parts if p.last_token_s is not None), default=None)
 
+    def disown_parts(self) -> None:
+        """Once it has left, so that its prompts are freed without waiting for the garbage collector."""
+        for part in self.parts:
+            part.whole = None
+
     @property
     def request(self) -> "Ticket":
         return self.whole or self
