@@ -8,6 +8,7 @@ error and the checks to standard output, as JSON. The exit status is 1 if one fa
 import argparse
 import asyncio
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,7 +24,7 @@ import aiohttp
 import psutil
 from endurance import checks, traffic
 from endurance.clients import Clients, note_sends
-from harness.serving import free_port, get, serve_command, wait_until_ready
+from harness.serving import get, serve_command
 
 from kvgate.cli.open_files import allow_many_connections
 from kvgate.gateway.prompts.grammars import COMPILERS
@@ -243,6 +244,15 @@ async def until(condition: Callable[[], Awaitable[Any]], patience_s: float, ever
     return value
 
 
+def port_when_ready(server: subprocess.Popen[bytes], log: Path) -> int:
+    """By its own word, since another program could take a port that was chosen for it."""
+    while not (found := re.search(r"is ready at http://127\.0\.0\.1:(\d+)/", log.read_text())):
+        if server.poll() is not None:
+            raise SystemExit(f"kvgate did not start:\n{log.read_text()}")
+        time.sleep(0.25)
+    return int(found[1])
+
+
 def resident_mib(process: psutil.Process) -> float:
     return process.memory_info().rss / 2**20
 
@@ -260,12 +270,12 @@ def main() -> int:
     if not args.minutes > 0:
         parser.error("--minutes must be above 0")
     allow_many_connections()
-    folder, port = Path(tempfile.mkdtemp(prefix="kvgate-soak-")), free_port()
+    folder = Path(tempfile.mkdtemp(prefix="kvgate-soak-"))
     say(f"the server's log and its request log will stay in {folder}")
-    command = serve_command(traffic.contract(args.model, folder), port, folder)
+    command = serve_command(traffic.contract(args.model, folder), 0, folder)
     with (folder / "server.log").open("w") as log, subprocess.Popen(command, stderr=log) as server:
         try:
-            wait_until_ready(server, port)
+            port = port_when_ready(server, folder / "server.log")
             soak = Soak(args, folder, port, psutil.Process(server.pid))
             report = asyncio.run(soak.run())
         finally:

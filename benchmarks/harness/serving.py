@@ -57,7 +57,7 @@ def serve(contract: Mapping[str, Any]) -> Iterator[int]:
         subprocess.Popen(serve_command(contract, port, Path(folder))) as server,
     ):
         try:
-            wait_until_ready(server, port)
+            _wait_until_ready(server, port)
             yield port
         finally:
             server.terminate()
@@ -118,7 +118,7 @@ def _read_line(timing: Timing, line: bytes, now_s: float) -> None:
             timing.prompt_tokens, timing.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
 
 
-def wait_until_ready(server: subprocess.Popen[bytes], port: int) -> None:
+def _wait_until_ready(server: subprocess.Popen[bytes], port: int) -> None:
     give_up_s = time.monotonic() + _START_TIMEOUT_S
     while server.poll() is None and time.monotonic() < give_up_s:
         with suppress(OSError):
