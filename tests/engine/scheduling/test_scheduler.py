@@ -5,8 +5,9 @@ from kvgate.engine.scheduling.pool import BlockLeakError
 from kvgate.engine.scheduling.prefix import block_keys
 from kvgate.engine.scheduling.report import Finish
 from kvgate.engine.scheduling.scheduler import STARVATION_STEPS
+from kvgate.engine.scheduling.sequence import MAX_PREEMPTIONS
 from support.runner import EOS, expected_output
-from support.scheduling import Bench, prompt
+from support.scheduling import COSTS, Bench, prompt
 
 
 def test_a_step_mixes_decodes_with_a_prefill_chunk_under_one_token_budget():
@@ -87,6 +88,29 @@ def test_the_least_valuable_is_preempted_and_resumes_exactly():
     assert bench.preempted == [1]
     for job_id in (1, 2):
         assert bench.outputs[job_id] == expected_output(prompt(20, job_id), 60)
+
+
+def test_a_job_is_preempted_only_so_often_and_its_own_blocks_are_no_cache_hit():
+    bench = Bench(total_blocks=9)
+    bench.submit(0, prompt(40), 60, scope=b"a", rank=2)
+    for job_id in range(1, 40):
+        bench.step()
+        if job_id % 4 == 0:
+            bench.submit(job_id, prompt(100, job_id), 1, rank=0)
+    bench.finish()
+    assert bench.preempted == [0] * MAX_PREEMPTIONS
+    assert (bench.outputs[0], bench.ended[0].cached_tokens) == (expected_output(prompt(40), 60), 0)
+
+
+def test_the_result_of_a_step_is_dropped_if_its_job_was_preempted_meanwhile():
+    bench = Bench(total_blocks=9)
+    bench.submit(1, prompt(40), 60, rank=2)
+    bench.step()
+    running = bench.scheduler.plan(0.0, COSTS)
+    bench.submit(2, prompt(120, 2), 1, rank=0)
+    bench.scheduler.plan(0.0, COSTS)
+    [news] = bench.scheduler.commit(running, bench.runner.run(running), 0.0)
+    assert (news.job_id, news.tokens, news.blocks) == (1, (), 0)
 
 
 def test_background_work_gives_up_its_time_and_its_blocks():

@@ -91,7 +91,13 @@ def test_a_request_that_fails_before_its_first_token_is_answered_by_another_repl
         assert (len(first.requests), len(second.requests)) == (1, 1)
 
 
-def test_a_request_is_tried_twice_at_most_and_once_when_the_retry_budget_is_spent(tmp_path, monkeypatch):
+def test_a_request_is_tried_twice_at_most(tmp_path):
+    with fronting(tmp_path) as (server, upstream):
+        upstream.script.extend([error(500), error(500)])
+        assert (server.complete().status_code, len(upstream.requests)) == (503, 2)
+
+
+def test_a_request_is_tried_once_when_the_retry_budget_is_spent(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_MAX_RETRIES_SAVED", 1)
     with fronting(tmp_path) as (server, upstream):
         upstream.otherwise = lambda _: error(500)
