@@ -145,6 +145,16 @@ async def test_a_store_that_hangs_holds_nobody_up_and_what_reached_it_late_count
             assert (await free_slots(other), await left_today(other)) == (2, 925)
 
 
+async def test_a_request_that_ends_just_as_an_outage_begins_is_still_charged(redis):
+    async with shared_store(redis.url, TWO_AT_ONCE) as store:
+        settling = asyncio.create_task(store.settle(await store.reserve(caller(TWO_AT_ONCE), 100), 70))
+        await asyncio.sleep(0)
+        store.link._fail(ConnectionResetError("reset"))
+        await settling
+        await back(store)
+        assert (await free_slots(store), await left_today(store)) == (2, 930)
+
+
 async def test_an_emptied_store_is_told_what_is_running(redis):
     async with shared_store(redis.url, TWO_AT_ONCE) as store:
         await store.reserve(caller(TWO_AT_ONCE), 100)

@@ -51,10 +51,10 @@ class Wire:
             result = self._run(keys, arguments)
             loop.call_later(loop.lag_s(), reply, RedisConnectionError("reset") if fault == "answer lost" else result)
 
-        self.trips += fault != "silent"
-        if fault == "refused":
-            loop.call_later(loop.lag_s(), reply, RedisConnectionError("refused"))
-        elif fault != "silent":
+        self.trips += 1
+        if fault in ("refused", "silent"):  # the gateway gives up on a silent one first
+            loop.call_later(0.3 if fault == "silent" else loop.lag_s(), reply, RedisConnectionError(fault))
+        else:
             loop.call_later(self._world.rng.choice((0.25, 0.6)) if fault == "late" else loop.lag_s(), arrive)
         return await answer
 
