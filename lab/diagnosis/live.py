@@ -18,6 +18,7 @@ from kvgate.lab.diagnosis.evidence import Evidence, EvidenceError, Score
 
 MAX_STATUS_BYTES = 64 << 20
 _TIMEOUT_S = 10
+_MAX_FIGURE = 10**15
 
 
 def read_server(url: str, admin_key: str | None) -> Evidence:
@@ -42,7 +43,7 @@ def read_server(url: str, admin_key: str | None) -> Evidence:
         raise EvidenceError(f"cannot reach {url}: {error.reason if isinstance(error, URLError) else error}") from None
     try:
         return _evidence(json.loads(body))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         raise EvidenceError(f"{url} did not answer with a kvgate server's status") from None
 
 
@@ -70,13 +71,19 @@ def _evidence(status: Mapping[str, Any]) -> Evidence:
 
 def _score(recent: Mapping[str, Any], budget: Mapping[str, Any]) -> Score:
     def milliseconds(value: Any) -> float | None:
-        return None if value is None else float(value)
+        return None if value is None else _figure(value)
 
     return Score(
-        Counter({outcome: int(recent.get(outcome, 0)) for outcome in Outcome}),
-        Counter({stage: int(recent["missed_in"][stage]) for stage in Stage}),
+        Counter({outcome: int(_figure(recent.get(outcome, 0))) for outcome in Outcome}),
+        Counter({stage: int(_figure(recent["missed_in"][stage])) for stage in Stage}),
         milliseconds(recent["p95_ttft_ms"]),
         milliseconds(recent["p95_tpot_ms"]),
         milliseconds(budget.get("p95_ttft_ms")),
         milliseconds(budget.get("p95_tpot_ms")),
     )
+
+
+def _figure(value: float) -> float:
+    if not 0 <= value < _MAX_FIGURE:
+        raise ValueError
+    return float(value)

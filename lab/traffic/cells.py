@@ -98,7 +98,7 @@ class Times:
         return seconds
 
     def _counted(self, text: str) -> float:
-        if text and not re.fullmatch(r"[\d\s.,'_+e]+", text, re.IGNORECASE):
+        if text and not re.fullmatch(r"[\d\s.,'_+e]+(e-\d+)?", text, re.IGNORECASE):
             raise RowError(f"{self._name} is {quote(text)}, which is not a time; {_WRITE_ISO}")
         value = number(text.replace(",", ".") if self._decimal_comma and "." not in text else text, self._name)
         if self._unit_s is None:

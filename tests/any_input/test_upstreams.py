@@ -1,10 +1,15 @@
 """Whatever an upstream says, its caller gets a sound reply or a clear error, and the next caller is served."""
 
+import io
+import json
+from contextlib import redirect_stdout
+
 import pytest
 from aiohttp import web
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from kvgate.cli import main
 from support.damage import damaged, examples, written
 from support.gate import until
 from support.server import serving, user
@@ -63,7 +68,7 @@ KV = {"total_blocks": 500, "block_tokens": 16, "pressure_percent": 10}
 QUEUES = {"admission": 0, "prefill": 0, "decode": 1, "swapped": 0}
 PAGES = {
     "/v1/models": {"data": [{"id": "m", "max_model_len": 4096}]},
-    "/get_server_info": {"max_running_requests": 8, "max_total_num_tokens": 8000, "dp_size": 2},
+    "/server_info": {"max_total_num_tokens": 8000, "internal_states": [{"effective_max_running_requests_per_dp": 8}]},
     "/props": {"default_generation_settings": {"n_ctx": 4096}, "total_slots": 2},
     "/kvgate/status": {"backends": {"m": {"model": "m", "context_tokens": 4096, "kv": KV, "queues": QUEUES}}},
 }
@@ -140,6 +145,7 @@ def test_any_whole_reply_is_passed_on_soundly(fronted, status, body):
         {"/metrics": damaged([1, 1, 0.5, 500], metrics_of), **{path: damaged(page) for path, page in PAGES.items()}}
     )
 )
+@example({"/props": b'{"default_generation_settings": {"n_ctx": "4096"}, "total_slots": 100000000000000000}'})
 def test_a_replica_is_let_in_whatever_it_says_of_itself(fronted, pages):
     server, upstream = fronted
 
@@ -156,7 +162,33 @@ def test_a_replica_is_let_in_whatever_it_says_of_itself(fronted, pages):
             restart_with(honest | {path: page.decode(errors="replace") for path, page in pages.items()})
             assert server.metrics()
             for name in strict_json(server.http.get("/kvgate/status").content)["backends"]:
-                assert_answered(server.http.post("/kvgate/decide", json={"model": name, "prompt_tokens": 20}))
+                asked = {"model": name, "prompt_tokens": 20, "max_tokens": 5, "deadline_ms": 9000}
+                assert_answered(server.http.post("/kvgate/decide", json=asked))
         finally:
             restart_with(honest)
         server.check_idle()
+
+
+RECENT = {"within_budget": 5, "late": 20, "p95_ttft_ms": 950.5, "p95_tpot_ms": 20}
+RECENT["missed_in"] = {"admission": 15, "prefill": 5, "decode": 0, "kv": 0, "backend": 0}
+STATUS = {
+    "classes": {"chat": {"recent": RECENT, "budget": {"p95_ttft_ms": 900}}},
+    "tenants": {"acme": {"recent": RECENT}},
+    "backends": {"main": {"state": "up", "kv": KV, "queues": QUEUES}},
+}
+
+
+@examples(20)
+@given(damaged(STATUS), st.booleans())
+@example(written(STATUS).encode(), True)
+@example(written(STATUS).replace("950.5", "NaN").encode(), True)
+@example(written(STATUS).replace('"late": 20', '"late": 1e999').encode(), False)
+def test_any_status_is_diagnosed_or_called_no_status(fronted, page, as_json):
+    upstream = fronted[1]
+    upstream.pages["/other/kvgate/status"] = page.decode(errors="replace")
+    with redirect_stdout(io.StringIO()) as out:
+        status = main(["diagnose", upstream.url.replace("/v1", "/other"), *["--json"] * as_json])
+    assert status == 1 or page != written(STATUS).encode()
+    assert (status == 2) == (not out.getvalue())
+    if as_json and status != 2:
+        json.loads(out.getvalue(), parse_constant=pytest.fail)

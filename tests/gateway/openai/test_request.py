@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from openai.types import completion_create_params
 from openai.types.chat import ChatCompletionMessage
@@ -15,6 +15,7 @@ from kvgate.gateway.openai.source import MAX_MESSAGES, MAX_PROMPT_BYTES, Chat
 from kvgate.policies.contract.model import Priority
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.request import Ask
+from support.damage import examples
 
 PRIVATE = "a private prompt"
 HELLO = [{"role": "user", "content": PRIVATE}]
@@ -333,7 +334,7 @@ def with_each_value_replaced(value, other):
             yield from ([*value[:i], changed, *value[i + 1 :]] for changed in with_each_value_replaced(item, other))
 
 
-@settings(derandomize=True, deadline=None, max_examples=100)
+@examples(100)
 @given(JSON)
 def test_any_value_in_any_place_is_a_sound_request_or_a_400(value):
     for body in with_each_value_replaced(VALID, value):

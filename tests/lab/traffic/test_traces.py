@@ -4,12 +4,13 @@ import tracemalloc
 from random import Random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kvgate.lab.traffic import Arrival, Prefix, TrafficError, open_traffic
 from kvgate.lab.traffic.trace import Trace
 from kvgate.policies.contract.model import Priority
+from support.damage import examples
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 AZURE = HEADER + "2023-11-16 23:59:58.2500000,1374,44\n2023-11-17 00:00:01.7500000,396,109\n"
@@ -58,6 +59,7 @@ def lines(base, *changes):
         HEADER + "11/16/2023 11:59:58.25 PM,1374.0,44\n11/17/2023 12:00:01.75 AM,396.0,109\n",
         HEADER + "2023-11-17T00:59:58.25+01:00,1374,44\n2023-11-17T00:00:01.75Z,396,109\n",
         HEADER + "1700179201750,396,109\n" + HEADER + "1700179198250,1374,44\n",
+        "at_s,prompt_tokens,output_tokens\n5E-01,1374,44\n4E+00,396,109\n",
         "output_tokens,at_ms,prompt_tokens\n44,100,1374\n109,3600,396\n",
     ],
     ids=lambda content: repr(content[:24]),
@@ -195,7 +197,7 @@ def test_a_long_trace_is_not_held_in_memory(monkeypatch):
     assert peak_bytes(2000) < 1.5 * peak_bytes(400)
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@examples(150)
 @given(
     st.sampled_from([AZURE, lines(MOONCAKE, {}, {}), lines(LOGGED, {}, {})]),
     st.integers(0, 200),

@@ -4,14 +4,13 @@ import copy
 from importlib.resources import files
 
 import yaml
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from kvgate.policies.contract.load import check_text
 from kvgate.policies.contract.schema import contract_schema, keys_of
-
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=HealthCheck)
+from support.damage import examples, slots
 
 TEXT = files("kvgate.contracts").joinpath("gpu.yaml").read_text() + (
     "plans: {p: &p {classes: [chat_short], quotas: {tokens_per_day: 9000}}}\n"
@@ -37,25 +36,18 @@ def assert_answered(content):
         assert found.code.encode() in str(found).encode()
 
 
-def slots(value):
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            yield value, key
-            yield from slots(value[key])
-
-
 def test_the_sample_that_gets_damaged_is_valid():
     assert check_text(TEXT).diagnostics == ()
     Draft202012Validator(contract_schema()).validate(DATA)
 
 
-@seeded
+@examples(150)
 @given(st.binary() | st.lists(st.sampled_from(PIECES) | st.sampled_from(WORDS)).map("".join))
 def test_noise_is_answered(content):
     assert_answered(content)
 
 
-@seeded
+@examples(150)
 @given(st.lists(st.tuples(st.integers(0, len(TEXT)), st.integers(0, 12), st.sampled_from(PIECES)), max_size=3))
 def test_damaged_text_is_answered(edits):
     text = TEXT
@@ -64,7 +56,7 @@ def test_damaged_text_is_answered(edits):
     assert_answered(text.encode(errors="surrogatepass"))
 
 
-@seeded
+@examples(150)
 @given(st.lists(st.tuples(st.integers(0, 1000), st.none() | st.sampled_from(WORDS), values), min_size=1, max_size=3))
 def test_any_value_in_any_place_is_answered(edits):
     data = copy.deepcopy(DATA)

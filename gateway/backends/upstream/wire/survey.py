@@ -81,17 +81,17 @@ async def read_size(link: Link, kind: UpstreamKind, timeout_s: float) -> Size:
             size.caches_prefixes = not info.get("disable_radix_cache")
             chosen = sum(rank.get("effective_max_running_requests_per_dp", 0) for rank in ranks)
             size.sequences = _size(chosen or info.get("max_running_requests"))
-            size.kv_tokens = _size(info["max_total_num_tokens"] * len(ranks))
+            size.kv_tokens = _product(info["max_total_num_tokens"], len(ranks))
         elif kind is UpstreamKind.LLAMA_CPP:
             props = await page("/props")
             window, slots = props["default_generation_settings"]["n_ctx"], props["total_slots"]
             size.context_tokens, size.sequences = _size(window), _size(slots)
-            size.kv_tokens = _size(window if slots == _LLAMA_SHARED_SLOTS else window * slots)
+            size.kv_tokens = _product(window, 1 if slots == _LLAMA_SHARED_SLOTS else slots)
             size.shows_tools = props["chat_template_caps"]["supports_tools"] is not False
         elif kind is UpstreamKind.KVGATE:
             backend = _backend_in(await page("/kvgate/status"), link.model)
             size.context_tokens = _size(backend["context_tokens"])
-            size.kv_tokens = _size(backend["kv"]["total_blocks"] * backend["kv"]["block_tokens"])
+            size.kv_tokens = _product(backend["kv"]["total_blocks"], backend["kv"]["block_tokens"])
     return size
 
 
@@ -135,4 +135,9 @@ def _figure(value: float) -> float:
 
 
 def _size(value: object) -> int | None:
-    return value if isinstance(value, int) and 0 < value < _MAX_FIGURE else None
+    return value if type(value) is int and 0 < value < _MAX_FIGURE else None
+
+
+def _product(first: object, second: object) -> int | None:
+    """Each is checked first, since a text or a list times a large number would fill the memory."""
+    return _size((_size(first) or 0) * (_size(second) or 0))
