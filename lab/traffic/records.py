@@ -78,6 +78,11 @@ def _mooncake_rows(lines: Iterable[Line], file: str, notes: Notes) -> Iterator[t
             continue
         try:
             record = Record(text)
+            if not (record.has("timestamp") or record.has("input_length")):
+                raise RowError(
+                    "this is neither a line of kvgate's request log nor one of a Mooncake trace, "
+                    "which has timestamp, input_length and output_length"
+                )
             at_s, prompt = record.number("timestamp") / 1000, record.tokens("input_length")
             if not (output := record.tokens("output_length", least=0)):
                 notes.add(number, "a reply of no tokens is replayed as one token")

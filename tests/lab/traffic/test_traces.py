@@ -114,6 +114,7 @@ def test_whatever_is_assumed_or_unused_is_said(read):
         (HEADER + "01/02/2024 23:59:59,1,1\n02/02/2024 00:00:01,1,1\n", 3, "day or its month first"),
         (lines(MOONCAKE, {}) + '{"timestamp": 1, "input\n', 2, "not one whole JSON object"),
         (lines(MOONCAKE, {}, {"input_length": None}), 2, "input_length is missing"),
+        ('{"custom_id": "a", "body": {}}\n', 1, "neither a line of kvgate's request log nor one of a Mooncake trace"),
         (lines(MOONCAKE, {"hash_ids": [1, 2, 3]}), 1, "do not fit in 600"),
         ('{"timestamp": 1, "timestamp": 2}\n', 1, "set twice"),
         ('{"a":' + "[" * 100_000 + "\n", 1, "nested too deeply"),
