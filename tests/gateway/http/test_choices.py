@@ -68,9 +68,9 @@ def test_a_hang_up_ends_every_choice_within_one_step(server, stream):
 def test_a_passed_deadline_counts_the_tokens_of_every_choice(server):
     server.gate.shut()
     server.gate.allow()
-    call = server.begin(["ab", "cd"], n=2, max_tokens=50, deadline_ms=60_000, stream=True)
+    call = server.begin(["ab", "cd"], n=2, max_tokens=50, deadline_ms=30_000, stream=True)
     call.event()
-    server.skip(100)
+    server.skip(40)  # not long enough for the engine to seem hung
     assert re.search(r"passed after [1-4] tokens", call.events()[-1]["error"]["message"])
 
 
