@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import json
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -270,6 +271,7 @@ def main() -> int:
     if not args.minutes > 0:
         parser.error("--minutes must be above 0")
     allow_many_connections()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
     folder = Path(tempfile.mkdtemp(prefix="kvgate-soak-"))
     say(f"the server's log and its request log will stay in {folder}")
     command = serve_command(traffic.contract(args.model, folder), 0, folder)

@@ -84,8 +84,10 @@ class Clients:
             "x-tenant-id": str(arrival.tenant),
             "x-traffic-class": str(arrival.traffic_class),
         }
-        body = dialect.body(arrival, arrival.output_tokens, "soak", serial)
-        return request, headers, body | ({"temperature": 0.8} if arrival.n > 1 else {})
+        # Texts come from a fixed set. The gateway's bounded caches of turns and of scored tokens would otherwise fill
+        # all through the run, and pass for a leak. Prompts of token ids never repeat.
+        body = dialect.body(arrival, arrival.output_tokens, "soak", arrival.prompt_tokens if dialect.chat else serial)
+        return request, headers, body | ({"temperature": 0.8} if arrival.n > 1 and not dialect.chat else {})
 
 
 def note_sends(session: aiohttp.ClientSession) -> None:
