@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import os
+import resource
 import weakref
 from collections import deque
 from math import inf
@@ -34,8 +34,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._unanswered: deque[RequestResponseCycle] = deque()
-        # Each request may need a second file, for its upstream.
-        if len(self.connections) > (most := min(MAX_CONNECTIONS, os.sysconf("SC_OPEN_MAX") // 2)):
+        if len(self.connections) > (most := _most_connections()):
             self._turn_away(most)
         else:
             self._expect_head()
@@ -153,6 +152,12 @@ class _HeadWithBody:
     def _let_go(self, body: bytes) -> None:
         self._cycle.transport = self._transport
         self._transport.write(self._head + body)
+
+
+def _most_connections() -> int:
+    """Each request may need a second file, for its upstream."""
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return MAX_CONNECTIONS if files == resource.RLIM_INFINITY else min(MAX_CONNECTIONS, files // 2)
 
 
 def _cancel(timer: asyncio.TimerHandle | None) -> None:
