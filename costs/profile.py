@@ -73,9 +73,11 @@ class ProfileError(Exception):
 def write_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
     """Raises ProfileError. Never writes what could not be read back."""
     text = json.dumps(profile.to_json(), indent=2) + "\n"
-    _Reader(text, os.fspath(path)).profile()
     try:
+        _Reader(text, "").profile()
         Path(path).write_text(text, encoding="utf-8")
+    except ProfileError as error:  # less its line, which is in no file
+        raise ProfileError(f"{path} was not written: a profile's {str(error).partition(' ')[2]}") from None
     except OSError as error:
         raise ProfileError(f"cannot write {path}: {error.strerror}") from None
 

@@ -66,6 +66,9 @@ def fit_table(path: Path, conditions: Sequence[str]) -> TableFit:
 
     medians = {key: median(seconds) for key, seconds in times.items()}
     costs = CostFit([(work, seconds) for (_, _, work), seconds in medians.items()]).costs
+    if costs.error > 1:
+        cause = f"no step costs come near these times: the best miss them by {costs.error:.0%} on average"
+        raise ProfileError(f"{path}:1: {cause}; look for a row with a wrong size, or a time that is not in ms")
     misses = [Miss(column, shape, costs.of_step(work) / s - 1) for (column, shape, work), s in medians.items()]
     return TableFit(costs, len(rows), len(chosen), sorted(misses, key=lambda miss: -abs(miss.share)))
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kvgate.cli import main
@@ -97,6 +97,8 @@ FILES = {
     "contract": (f"validate FILE {PROFILE}", sample("contract.yaml")),
     "contract to compare": (f"diff contract.yaml FILE --trace trace.csv {PROFILE}", sample("contract.yaml")),
 }
+# These are JSON objects whose faults are named by key, with no line.
+PLACES = {"request": r"given\.json: ", "model shape": r"given|made\.json was not written: a profile's \w+ must"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -129,7 +131,7 @@ def assert_answered(kind, content, as_json):
     assert (out + err).replace("\n", "").isprintable(), "the file can drive the terminal"
     if status == 2 or not out:
         assert status
-        assert re.search(r"given\.json:\d", err) or ("given.json" in err and kind in ("request", "model shape")), err
+        assert re.search(PLACES.get(kind, r"given\.json:\d"), err), err
     elif as_json:
         json.loads(out, parse_constant=pytest.fail)
 
@@ -145,6 +147,8 @@ def test_the_files_that_get_damaged_are_valid(kind):
 
 @examples(120)
 @given(st.one_of(st.tuples(st.just(kind), damaged(*file[1:])) for kind, file in FILES.items()), st.booleans())
+@example(("step times", table([*STEP_TIMES, [10**6, 1, 8, 20, 20]])), False)
+@example(("model shape", written(FILES["model shape"][1] | {"num_hidden_layers": 1, "head_dim": 8}).encode()), False)
 def test_any_file_is_answered(file, as_json):
     assert_answered(*file, as_json)
 
