@@ -3,12 +3,14 @@
 import json
 import random
 import re
+from contextlib import closing
 
 import jsonschema
 import numpy as np
 import pytest
 from llguidance import LLMatcher
 
+from kvgate.engine.text.grammar import process
 from kvgate.engine.text.grammar.compile import compile_grammar
 from kvgate.engine.text.grammar.constraint import Constraint, GrammarError
 from kvgate.engine.text.grammar.schema import MAX_INDENT
@@ -208,3 +210,11 @@ def test_a_forced_call_has_only_the_arguments_that_its_tool_lists_unless_the_sch
     assert not takes_another(schema)
     assert takes_another(schema | {"additionalProperties": True})
     assert takes_another(schema | {"required": ["b"]})
+
+
+def test_a_compilation_is_stopped_when_its_time_is_up(monkeypatch):
+    hurried = f"import {process.__name__} as process; process.MAX_CPU_S = 0.001; process.main()"
+    monkeypatch.setattr(process, "_COMMAND", (*process._COMMAND[:-1], hurried))
+    schema = {"properties": {f"p{number}": {} for number in range(15000)}}
+    with closing(process.Compiler()) as compiler, pytest.raises(GrammarError, match="takes more than"):
+        compiler.compile(Constraint.of_schema(schema))

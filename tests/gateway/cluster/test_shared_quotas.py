@@ -136,7 +136,8 @@ async def test_a_store_that_hangs_holds_nobody_up_and_what_reached_it_late_count
         await back(store)
         reservation = await store.reserve(caller(TWO_AT_ONCE), 100)
         redis.process.send_signal(signal.SIGSTOP)
-        _, during = await asyncio.gather(store.settle(reservation, 70), store.reserve(caller(TWO_AT_ONCE), 200))
+        async with asyncio.timeout(PATIENCE_S):
+            _, during = await asyncio.gather(store.settle(reservation, 70), store.reserve(caller(TWO_AT_ONCE), 200))
         assert "no answer" in store.link.last_failure
         await store.settle(during, 5)
         redis.process.send_signal(signal.SIGCONT)

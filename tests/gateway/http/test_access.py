@@ -123,7 +123,7 @@ def test_junk_from_callers_adds_no_metric_series(tmp_path):
     def send_junk(numbers):
         for n in numbers:
             server.complete(model=f"model-{n}", tenant_id=f"tenant-{n}", max_tokens=2)
-            server.complete(task_type=f"class-{n}", tenant_id=f"tenant-{n}")
+            server.complete(model=f"model-{n}", task_type=f"class-{n}", tenant_id=f"tenant-{n}")
             server.http.get(f"/path-{n}")
         return {line.rpartition(" ")[0] for line in server.metrics().splitlines()}
 

@@ -83,21 +83,23 @@ def test_a_swapped_link_is_a_change_and_a_missing_file_is_survived(tmp_path):
         assert server.complete(task_type="extra").status_code == 200
 
 
-def test_a_file_is_not_read_while_it_is_being_written(tmp_path, monkeypatch):
+@pytest.mark.parametrize("in_mid_read", [False, True], ids=["between reads", "in mid-read"])
+def test_a_file_is_not_read_while_it_is_being_written(tmp_path, monkeypatch, in_mid_read):
     path = write_contract(tmp_path / "contract.yaml")
     file = ContractFile(path)
     file.read()
     lines = write_contract(tmp_path / "new.yaml", traffic_classes=MORE).read_text().splitlines(keepends=True)
     path.write_text("")
-    to_thread = asyncio.to_thread
+    to_thread, calls = asyncio.to_thread, [None]
 
-    def write_a_line_before_each_look(function):
-        if lines:
+    def write_a_line_before_a_look(function):
+        if lines and (calls[-1] == file.read) == in_mid_read:
             with path.open("a") as growing:
                 growing.write(lines.pop(0))
+        calls.append(function)
         return to_thread(function)
 
-    monkeypatch.setattr(asyncio, "to_thread", write_a_line_before_each_look)
+    monkeypatch.setattr(asyncio, "to_thread", write_a_line_before_a_look)
     contract = asyncio.run(file.next_reading(0)).unwrap()
     assert (list(contract.traffic_classes), contract.state_dir) == (list(MORE), tmp_path / "state")
 

@@ -72,6 +72,7 @@ def test_a_cache_scope_parts_tenants_salts_and_weights(readers):
 
     apart = [
         *(scope("main", *who) for who in [("ab",), ("a",), ("a", "b"), ("aSb",), ("ab", "c"), ("a", "bc"), ("",)]),
+        scope("main", "another with the same salt", "b"),
         scope("retrained", "ab"),
         scope("shared", "ab"),
         scope("shared", "other", "ab"),
