@@ -6,8 +6,9 @@ BIN := .venv/bin
 run: install
 	$(BIN)/kvgate serve $(ARGS)
 
+# The whole suite runs in two processes. More would each hold their own copies of the models.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(or $(ARGS),-n 2 --dist loadfile)
 
 lint: install
 	$(BIN)/ruff check .
