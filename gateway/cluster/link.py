@@ -13,7 +13,7 @@ from uuid import uuid4
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, NoPermissionError, ReadOnlyError, RedisError
+from redis.exceptions import AuthenticationError, NoPermissionError, RedisError, ResponseError
 
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.quotas import StateError
@@ -153,7 +153,8 @@ class Link:
         async with asyncio.timeout(self._limits.store_timeout_s):
             try:
                 results: Sequence[Any] = await self._script([self._prefix], arguments)
-            except ReadOnlyError:  # after a failover, only a new connection reaches the new primary
+            except ResponseError:
+                # After a failover only a new connection reaches the new primary, and the old one's refusals vary.
                 await self._redis.connection_pool.disconnect()
                 raise
         return results

@@ -50,12 +50,18 @@ class RedisServer:
         self.process.wait()
 
     @contextmanager
-    def failed_over(self):
-        """A new primary takes the address. The old one keeps its connections, as a replica."""
+    def failed_over(self, *, stale=False):
+        """A new primary takes the address. The old one keeps its connections, as a replica.
+
+        A `stale` one cannot join the new primary, and refuses reads too.
+        """
         old = self.process
         with redis.Redis.from_url(self.url) as demoted:
             address = demoted.config_get("port")["port"]
             demoted.config_set("port", free_port())
+            if stale:
+                demoted.config_set("replica-serve-stale-data", "no")
+                demoted.config_set("masterauth", "wrong")
             demoted.replicaof("127.0.0.1", address)
         self.client.connection_pool.disconnect()
         try:

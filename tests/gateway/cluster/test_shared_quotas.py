@@ -163,10 +163,11 @@ async def test_an_emptied_store_is_told_what_is_running(redis):
         await until(lambda: redis.client.hget("kvgate:v1:{api}:tenant:acme", "running") == "1")
 
 
-async def test_a_failover_that_leaves_the_connection_open_is_followed(redis):
+@pytest.mark.parametrize("stale", [False, True])
+async def test_a_failover_that_leaves_the_connection_open_is_followed(redis, stale):
     async with shared_store(redis.url, TWO_AT_ONCE) as store:
         await store.reserve(caller(TWO_AT_ONCE), 100)
-        with redis.failed_over():
+        with redis.failed_over(stale=stale):
             await until(lambda: redis.client.hget("kvgate:v1:{api}:tenant:acme", "running") == "1")
 
 
