@@ -106,6 +106,7 @@ class RedisStore:
     def _recover(self) -> None:
         while not self._closed.wait(RETRY_S):
             try:
+                self._redis.connection_pool.disconnect(inuse_connections=False)  # they may lead to a former primary
                 self._probe()
             except Exception:
                 continue

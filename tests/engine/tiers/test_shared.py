@@ -252,12 +252,13 @@ def test_parallel_ranks_share_only_with_their_like(start):
     assert (cached, group.answer(), group.events["fetched"]) == (0, (96, reply), 6)
 
 
-def test_writes_follow_a_failover_that_leaves_the_connection_open(start, redis):
+@pytest.mark.parametrize("stale", [False, True])
+def test_writes_follow_a_failover_that_leaves_the_connection_open(start, redis, stale):
     first, salts = start(), count(1)
     first.answer()
-    with redis.failed_over():
+    with redis.failed_over(stale=stale):
         until(lambda: first.answer(prompt(17, salt=next(salts))) and redis.client.dbsize(), "a write to the new one")
-    assert first.events["refused"]
+    assert first.events["unreachable" if stale else "refused"]
 
 
 def test_a_full_redis_is_still_read(start, redis, caplog):
