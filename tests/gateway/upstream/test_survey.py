@@ -49,6 +49,12 @@ def test_sglangs_size_is_the_sum_of_what_its_ranks_chose(route):
     assert (size.kv_tokens, size.sequences) == (16_000, 96)
 
 
+def test_an_sglang_that_does_not_list_its_ranks_has_a_pool_for_each_all_the_same():
+    info = {"max_total_num_tokens": 8000, "max_running_requests": 96, "dp_size": 2}
+    size = survey(read_size, UpstreamKind.SGLANG, {"/get_server_info": json.dumps(info)})
+    assert (size.kv_tokens, size.sequences) == (16_000, 96)
+
+
 @pytest.mark.parametrize(
     ("label", "tokens"), [('kv_cache_size_tokens="3000",', 6000), ('kv_cache_size_tokens="None",', 8000), ("", 8000)]
 )

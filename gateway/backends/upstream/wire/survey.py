@@ -77,11 +77,11 @@ async def read_size(link: Link, kind: UpstreamKind, timeout_s: float) -> Size:
                 info = await page("/server_info")
             except UpstreamError:
                 info = await page("/get_server_info")  # its former name
-            ranks = info.get("internal_states") or [{}]  # one for each data-parallel rank
+            ranks = info.get("internal_states") or []  # one for each data-parallel rank; an older server lists none
             size.caches_prefixes = not info.get("disable_radix_cache")
             chosen = sum(rank.get("effective_max_running_requests_per_dp", 0) for rank in ranks)
             size.sequences = _size(chosen or info.get("max_running_requests"))
-            size.kv_tokens = _product(info["max_total_num_tokens"], len(ranks))
+            size.kv_tokens = _product(info["max_total_num_tokens"], len(ranks) or info.get("dp_size") or 1)
         elif kind is UpstreamKind.LLAMA_CPP:
             props = await page("/props")
             window, slots = props["default_generation_settings"]["n_ctx"], props["total_slots"]
