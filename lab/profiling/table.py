@@ -83,7 +83,8 @@ def _read_rows(path: Path) -> Iterator[tuple[int, Row]]:
         for line, row in sheet.rows():
             if len(row) != len(header):
                 raise ProfileError(f"{path}:{line}: this row has {len(row)} cells, and the header {len(header)}")
-            yield line, dict(zip(header, row, strict=True))
+            if list(map(_column, row)) != header:  # a file that was joined on may spell it otherwise
+                yield line, dict(zip(header, row, strict=True))
     except TrafficError as error:
         raise ProfileError(str(error)) from None
 

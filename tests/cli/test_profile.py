@@ -47,8 +47,9 @@ def files(tmp_path, monkeypatch):
         str.encode,
         lambda text: ("Times\n\n" + text.replace("_", " ").title().replace("\n", "\r\n")).encode("utf-16"),
         lambda text: ("sep=;\n" + text.replace(",4,", ",4.0,").replace(",", ";").replace(".", ",")).encode("utf-8-sig"),
+        lambda text: text.replace("old,", text.partition("\n")[0].replace("_", " ").title() + "\nold,").encode(),
     ],
-    ids=["plain", "titled", "european"],
+    ids=["plain", "titled", "european", "joined"],
 )
 def test_a_table_gives_back_the_costs_that_made_it(saved, capsys):
     Path("times.csv").write_bytes(saved(table_text() + "old,2,128,1,9,9\n"))
