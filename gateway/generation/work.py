@@ -156,8 +156,10 @@ class _Needs:
         if (upstream := self._policy.contract.backends[backend].upstream) is not None:
             asked = request.sources[0], request.sampling, request.structure
             stop_ids = request.stop_tokens
-            if name := unsupported(upstream.kind, *asked, stop_token_ids=stop_ids, echo=request.scores_prompt):
-                raise invalid(name, f"is not supported by backend `{backend}`, whose kind is {upstream.kind.value}")
+            if lack := unsupported(upstream.kind, *asked, stop_token_ids=stop_ids, echo=request.scores_prompt):
+                name, case = lack
+                complaint = f"is not supported by backend `{backend}`, whose kind is {upstream.kind.value}"
+                raise invalid(name, f"{case} {complaint}".lstrip())
             if request.only_echoes:
                 raise invalid("max_tokens", f"must be at least 1 on backend `{backend}`, which is an upstream")
         for name, ids in (("logit_bias", dict(request.sampling.logit_bias)), ("stop_token_ids", request.stop_tokens)):

@@ -103,6 +103,24 @@ def test_what_a_kind_would_ignore_is_refused_by_name_and_never_sent(every_kind, 
     assert (reply.status_code, reply.json()["error"]["param"], upstream.requests) == (400, param, [])
 
 
+@pytest.mark.parametrize(
+    ("kind", "asked", "said"),
+    [
+        ("openai", {"min_p": 0.1}, "`min_p` is not supported"),
+        ("openai", FORMAT | {"prompt": "Hi"}, "`response_format` outside a chat is not"),
+        ("vllm", FORMAT | {"tools": [CLOCK]}, "`response_format` beside `tools` is not"),
+        ("sglang", outputs(grammar='start: "a"'), "`structured_outputs.grammar` in a form other than GBNF is not"),
+        ("llama.cpp", {"prompt": "Hi", "echo": True, "logprobs": 0}, "`echo` beside `logprobs` is not"),
+        ("llama.cpp", {"tools": [CLOCK], "logprobs": True}, "`logprobs` beside `tools` is not"),
+        ("llama.cpp", outputs(json={"type": "integer", "multipleOf": 3}), "`structured_outputs.json` with a schema"),
+        ("llama.cpp", {"tools": [tool("f", closed(a={"maximum": 1}), strict=True)]}, "`tools` with a schema"),
+    ],
+)
+def test_a_parameter_that_a_kind_takes_only_in_part_is_refused_with_the_case(every_kind, kind, asked, said):
+    server, _ = every_kind
+    assert ask(server, model=f"{kind}-model", **asked).json()["error"]["message"].startswith(said)
+
+
 def test_calls_reach_the_official_client_whole_whatever_the_server_repeats_or_leaves_out(tmp_path):
     first = {"index": 3, "id": "x", "function": {"name": "weather", "arguments": '{"days"'}}
     steps = [calls_chunk(first), 0.01, calls_chunk(first | {"function": {"name": "weather", "arguments": ": 1}"}})]

@@ -17,6 +17,7 @@ _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _LLAMA_SKIPS = {"multipleOf", "patternProperties", "minProperties", "maxProperties", "prefixItems"}
 _LLAMA_FORMATS = (None, "date", "time", "date-time", "uuid")
 _LLAMA_PATTERN = re.compile(r"\^(?:[^\\(]|\\[^A-Za-z0-9]|\((?!\?))*\$")  # anchored, with no \d and no (?:
+_SKIPPED_RULES = "with a schema that the server would enforce only in part"
 
 
 def unsupported(
@@ -27,8 +28,11 @@ def unsupported(
     *,
     stop_token_ids: Collection[int] = (),
     echo: bool = False,
-) -> str | None:
-    """The first such parameter. `echo` is whether the prompt's log-probabilities are wanted."""
+) -> tuple[str, str] | None:
+    """The first such parameter, and the case in which it is one, which is empty if it always is.
+
+    `echo` is whether the prompt's log-probabilities are wanted.
+    """
     lacks, tools = DIALECTS[kind].lacks, offered_tools(source)
     asked = {
         "min_p": sampling.min_p,
@@ -37,29 +41,31 @@ def unsupported(
         "echo": echo,
     }
     if name := next((name for name in lacks if asked.get(name)), None):
-        return name
-    if structure and not _takes(kind, structure, source):
-        return structure.param
+        return name, "beside `logprobs`" if name == "echo" else ""
+    if structure and structure.param in lacks:
+        return structure.param, ""
+    if structure and (case := _case_not_taken(kind, structure, source)):
+        return structure.param, case
     if tools and kind is UpstreamKind.LLAMA_CPP:
         if sampling.logprobs is not None:  # it refuses the two together in a stream
-            return "logprobs"
+            return "logprobs", "beside `tools`"
         enforced = [f.get("parameters") for f in tools.functions if tools.is_forced or f.get("strict")]
         if not _llama_enforces(enforced):
-            return "tools"
+            return "tools", _SKIPPED_RULES
     return None
 
 
-def _takes(kind: UpstreamKind, structure: Structure, source: Source) -> bool:
+def _case_not_taken(kind: UpstreamKind, structure: Structure, source: Source) -> str | None:
     dialect, constraint = DIALECTS[kind], structure.constraint
-    if structure.param in dialect.lacks or (dialect.is_hosted and not isinstance(source, Chat)):
-        return False
+    if dialect.is_hosted and not isinstance(source, Chat):
+        return "outside a chat"
     if offered_tools(source) and not dialect.calls_or_answers:
-        return False
-    if constraint.kind == "grammar" and dialect.gbnf_field:
-        return bool(_GBNF.search(constraint.text))
+        return "beside `tools`"
+    if constraint.kind == "grammar" and dialect.gbnf_field and not _GBNF.search(constraint.text):
+        return "in a form other than GBNF"
     if constraint.kind == "json" and kind is UpstreamKind.LLAMA_CPP:
-        return _llama_enforces(json.loads(constraint.text))
-    return True
+        return None if _llama_enforces(json.loads(constraint.text)) else _SKIPPED_RULES
+    return None
 
 
 def _llama_enforces(schema: object) -> bool:
