@@ -37,7 +37,7 @@ def read_server(url: str, admin_key: str | None) -> Evidence:
             body = reply.read(MAX_STATUS_BYTES)
     except HTTPError as error:
         wants_key = error.code == HTTPStatus.UNAUTHORIZED
-        advice = "set KVGATE_ADMIN_KEY to the server's" if wants_key else "is it a kvgate server?"
+        advice = "set KVGATE_ADMIN_KEY to the gateway's admin key" if wants_key else "is it a kvgate server?"
         raise EvidenceError(f"{url} answered {error.code}; {advice}") from None
     except (OSError, HTTPException, ValueError) as error:
         raise EvidenceError(f"cannot reach {url}: {error.reason if isinstance(error, URLError) else error}") from None

@@ -168,7 +168,7 @@ def test_a_live_server_and_its_log_agree(tmp_path, monkeypatch, diagnose, capsys
         monkeypatch.delenv("KVGATE_ADMIN_KEY")
         assert [main(["diagnose", url]) for url in (server.url, f"{server.url}/other")] == [2, 2]
         err = capsys.readouterr().err
-        assert "answered 401; set KVGATE_ADMIN_KEY" in err
+        assert "answered 401; set KVGATE_ADMIN_KEY to the gateway's admin key" in err
         assert "answered 404; is it a kvgate server?" in err
 
 
