@@ -32,6 +32,10 @@ class Trial:
     warnings: Sequence[str]
 
     @property
+    def sent_nothing(self) -> bool:
+        return not self.summary.total.requests
+
+    @property
     def mostly_rejected(self) -> bool:
         return 2 * self.summary.total.outcomes[Outcome.REJECTED] > self.summary.total.requests
 
@@ -59,7 +63,7 @@ class Bench:
 
     @property
     def first_miss(self) -> Trial | None:
-        missed = (trial for trial in self.trials if not trial.holds and not trial.fell_behind)
+        missed = (trial for trial in self.trials if not (trial.holds or trial.fell_behind or trial.sent_nothing))
         return min(missed, key=lambda trial: trial.rate, default=None)
 
     @property
@@ -102,7 +106,7 @@ class Bench:
         above = [trial.rate for trial in self.trials if trial.fell_behind or trial is first_miss]
         if frontier and above:
             return _rounded((frontier.rate * min(above)) ** 0.5) if min(above) > PRECISION * frontier.rate else None
-        if len(self.trials) > MAX_DOUBLINGS or not last.summary.total.requests:
+        if len(self.trials) > MAX_DOUBLINGS or last.sent_nothing:
             return None
         return _rounded(last.rate * (2 if frontier else 0.5))
 

@@ -60,6 +60,8 @@ def result(trial: Trial) -> str:
         return "generator behind"
     if trial.blocks.came_back is False:
         return "blocks leaked"
+    if trial.sent_nothing:
+        return "nothing sent"
     return "kept" if trial.holds else "mostly rejected" if trial.mostly_rejected else "missed"
 
 
@@ -90,6 +92,8 @@ def conclusion(bench: Bench) -> list[str]:
         lines.append(f"It is rough: a class needs {ENOUGH_REQUESTS} requests, and at the frontier {thin}.")
     if behind := [trial.rate for trial in bench.trials if trial.fell_behind]:
         lines.append(f"The generator fell behind at rate {min(behind):g}, so that rate says nothing of the server.")
+    if last.sent_nothing:
+        lines.append(f"Rate {last.rate:g} sent no request, so it says nothing of the server. Play longer traffic.")
     if bench.harmed:
         cause = f"{_GONE}." if last.server_gone else blocks_words(last.blocks)
         lines.append(f"The search stopped at rate {last.rate:g}. {cause}")

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from kvgate.lab.load.result import PRECISION, Break
-from kvgate.lab.load.text import bench_text, conclusion
-from kvgate.lab.results import Outcome
+from kvgate.lab.load.text import bench_text, conclusion, trial_rows
+from kvgate.lab.results import Collector, Outcome
 from support.bench import made_up_trial, searched
 
 
@@ -44,6 +44,17 @@ def test_a_rate_at_which_the_breaking_class_sent_nothing_is_no_frontier():
         lambda rate: made_up_trial(rate, Outcome.LATE, "ttft") if rate > 0.3 else made_up_trial(rate, name="x")
     )
     assert bench.frontier is None
+
+
+def test_a_rate_that_sent_nothing_is_not_what_breaks_first():
+    def trial_at(rate):
+        trial = made_up_trial(rate, Outcome.LATE, "ttft")
+        return trial if rate > 0.3 else replace(trial, summary=Collector({}).summary(), misses={})
+
+    bench = searched(trial_at)
+    assert bench.first_break == Break(0.5, "chat", "ttft")
+    assert trial_rows(bench)[1][-1] == "nothing sent"
+    assert "Rate 0.25 sent no request" in bench_text(bench)
 
 
 def test_the_verdict_names_a_class_that_sent_too_little_at_the_frontier():
