@@ -88,7 +88,7 @@ def wait_too_long(ticket: Ticket, forecast: Forecast) -> Ruling:
 def deadline_unreachable(ticket: Ticket, forecast: Forecast, is_alone: bool) -> Ruling:
     message = (
         f"The deadline is {ticket.order.deadline_ms:,.0f} ms. The first token would take about {forecast.ttft_ms:,.0f} "
-        f"ms, and a reply of {ticket.reply_tokens:,.0f} tokens {forecast.total_ms:,.0f} ms. "
+        f"ms, and a {ticket.reply_tokens:,.0f}-token reply {forecast.total_ms:,.0f} ms. "
         + (
             "The backend is idle, so raise deadline_ms or ask for less."
             if is_alone
