@@ -1,3 +1,4 @@
+import gc
 import re
 
 import pytest
@@ -14,6 +15,13 @@ def pytest_ignore_collect(collection_path, config):
     files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
     has_gpu_tests = any(re.search(rb"mark\.gpu|kernel_targets", file.read_bytes()) for file in files)
     return None if has_gpu_tests else True
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Or each full collection walks all that earlier files have imported, and stalls the servers in this process."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """Seeded schedules through the whole gateway. `--seeds 0-9999` runs more, and `--seeds 17` replays one."""
 
-import gc
 from collections import Counter
 from functools import partial
 
@@ -37,9 +36,7 @@ EVENTS = [
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("schedules")
     with redis_server(folder) as redis:
-        gc.freeze()  # or each full collection would walk all that other tests have imported
         yield partial(run_schedule, tokenizer=Tokenizer(write_tokenizer(folder)), redis=redis.client)
-        gc.unfreeze()
 
 
 def test_blocks_quotas_and_records_add_up_whatever_happens(run, request, capsys):

@@ -4,7 +4,7 @@ from support.batches import QUICK
 from support.server import CHAT, serving
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def server(tmp_path_factory):
     classes = {"chat": CHAT | {"max_prompt_tokens": 4000, "max_output_tokens": 8}}
     limits = QUICK | {"tenant_stored_objects": 10**6}

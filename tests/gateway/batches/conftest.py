@@ -8,7 +8,7 @@ from support.server import CHAT, serving
 SMALL = {"file_bytes": 1 << 20, "body_bytes": 4096, "batch_lines": 1200}
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def shared_server(tmp_path_factory):
     classes = {"chat": CHAT, "brief": CHAT | {"max_output_tokens": 2}}
     with serving(tmp_path_factory.mktemp("batches"), limits=QUICK | SMALL, traffic_classes=classes) as server:

@@ -7,7 +7,7 @@ FAULTS = ("refused", "silent", "answer lost", "late")
 
 
 class Wire:
-    """Stands for the module's `Redis` class and for its client."""
+    """Stands for the module's `Redis` class, for its client and for that client's pool."""
 
     def __init__(self, world, client):
         self.fault = None
@@ -15,6 +15,7 @@ class Wire:
         self.has_news = False  # a tenant's account has changed since the last look
         self.was_emptied = self.has_forgotten_us = False
         self._world, self._client = world, client
+        self.connection_pool = self
         client.flushall()
 
     def from_url(self, url, **_):
@@ -26,6 +27,8 @@ class Wire:
 
     async def aclose(self):
         pass
+
+    disconnect = aclose
 
     def empty(self):
         self._client.flushall()
