@@ -338,6 +338,9 @@ class World:
                 assert load.free_blocks + load.cached_blocks + load.held_blocks == load.total_blocks
                 if load.held_blocks or load.prefill or load.decode or state.pressure_percent or not state.up:
                     return False
+            replicas = [each for gate in gateway.dispatcher.upstream_gates().values() for each in gate.pool.members]
+            if any(each.busy_until_s > self.loop.time() for each in replicas):  # it is paused after a failure
+                return False
             engines = [engine._process for engine in gateway.fleet.every_engine]
             are_up = all(each and each.is_running and not each.core.busy for each in engines)
             return are_up and not self.servers.open_replies and (not self.wire or self._book.is_in_step)
