@@ -136,11 +136,13 @@ async def test_a_store_that_hangs_holds_nobody_up_and_what_reached_it_late_count
         await back(store)
         reservation = await store.reserve(caller(TWO_AT_ONCE), 100)
         redis.process.send_signal(signal.SIGSTOP)
-        async with asyncio.timeout(PATIENCE_S):
-            _, during = await asyncio.gather(store.settle(reservation, 70), store.reserve(caller(TWO_AT_ONCE), 200))
-        assert "no answer" in store.link.last_failure
-        await store.settle(during, 5)
-        redis.process.send_signal(signal.SIGCONT)
+        try:
+            async with asyncio.timeout(PATIENCE_S):
+                _, during = await asyncio.gather(store.settle(reservation, 70), store.reserve(caller(TWO_AT_ONCE), 200))
+            assert "no answer" in store.link.last_failure
+            await store.settle(during, 5)
+        finally:  # or a failure would hang in closing the store
+            redis.process.send_signal(signal.SIGCONT)
         await back(store)
         async with shared_store(redis.url, TWO_AT_ONCE) as other:
             assert (await free_slots(other), await left_today(other)) == (2, 925)
