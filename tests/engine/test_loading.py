@@ -55,6 +55,14 @@ def test_cached_prefixes_are_named_by_the_quantization_and_the_kv_type(folder):
     assert len(set(ids)) == 4
 
 
+def test_cached_prefixes_are_named_anew_when_the_weights_are_replaced(tmp_path):
+    def weights_id(seed):
+        folder = write_checkpoint(tmp_path, "qwen3", seed=seed)
+        return load_runner(EngineOptions(str(folder), "cpu", 64)).capacity.weights_id
+
+    assert weights_id(1) != weights_id(2)
+
+
 def test_a_contract_loads_the_model_as_it_says(folder, tmp_path):
     path = tmp_path / "contract.yaml"
     path.write_text(f"""

@@ -28,9 +28,12 @@ def test_a_hang_up_frees_every_block_within_one_step(server, request, stream, pr
 
 def test_a_hang_up_leaves_other_streams_untouched(server):
     staying = server.occupy(prompt="staying", max_tokens=40)
+    alone = server.backend()["kv"]["pressure_percent"]
     leaving = server.begin_stream("leaving", max_tokens=500, request_id="leaving")
-    server.wait_for_requests(2)
+    until(lambda: server.backend()["kv"]["pressure_percent"] > alone)
     server.gate.allow(5)
+    leaving.event()
+    server.gate.wait_for_a_step()  # which has a token for the one that leaves
     leaving.hang_up()
     server.record("leaving")
     server.gate.open()
