@@ -123,6 +123,8 @@ def test_a_busy_replica_is_left_alone_for_as_long_as_it_asks_and_stays_up(tmp_pa
         upstream.script.append(error(429, retry_after="60"))
         call = server.begin(max_tokens=1)
         server.wait_for_queued(1)
+        asked = server.http.post("/kvgate/decide", json={"prompt_tokens": 1, "max_tokens": 1}).json()
+        assert 60_000 < asked["forecast"]["queue_ms"] <= 75_000
         server.skip(61)
         other = server.begin(max_tokens=1)
         server.wait_for_queued(2)
