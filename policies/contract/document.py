@@ -95,7 +95,7 @@ class Document:
         elif path and path[-1] in schema.get("properties", ()):
             fix = "indent this key under a name"
         else:
-            fix = f"write lines such as `{next(iter(schema.get('properties', ['name'])))}: ...`"
+            fix = f"write lines such as `{next(iter(schema.get('properties', ())), 'name')}: ...`"
             fix += " indented under it" if path else ""
         self.report(Code.WRONG_TYPE, path, f"{self.dotted(path)} takes {expected}, but has {node.kind}", fix)
 

@@ -153,6 +153,20 @@ def test_any_file_is_answered(file, as_json):
     assert_answered(*file, as_json)
 
 
+def with_one_value_replaced(data, value):
+    yield value
+    for key, child in data.items() if isinstance(data, dict) else enumerate(data) if isinstance(data, list) else ():
+        for changed in with_one_value_replaced(child, value):
+            yield data | {key: changed} if isinstance(data, dict) else [*data[:key], changed, *data[key + 1 :]]
+
+
+@pytest.mark.parametrize("kind", ["request", "load", "cases", "contract"])
+def test_a_value_of_the_wrong_kind_is_answered_wherever_it_stands(kind):
+    for value in (True, [[]], {"a": {}}):
+        for data in with_one_value_replaced(FILES[kind][1], value):
+            assert_answered(kind, written(data).encode(), False)
+
+
 @examples(60)
 @given(
     damaged(sample("mix.yaml"))
