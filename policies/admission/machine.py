@@ -156,7 +156,7 @@ class Admission:
         replica = self.gates[part.form.backend].pool.replicas.get(part.replica)
         if replica is None or not replica.ledger.holds(part):
             return False
-        replica.ledger.remove(part)
+        replica.remove(part)
         if not any(map(replica.ledger.holds, reversed(whole.parts))):
             self.leave(whole)
         return True

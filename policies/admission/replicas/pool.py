@@ -58,7 +58,7 @@ class Pool:
     def remove(self, ticket: Ticket) -> None:
         replica = self.replicas[ticket.replica]
         for each in filter(replica.ledger.holds, ticket.sequences):
-            replica.ledger.remove(each)
+            replica.remove(each)
         self._count(ticket, -1)
         if replica.retired and _is_empty(replica.ledger):
             self._survey()

@@ -30,6 +30,11 @@ class Replica:
     def takes_work(self) -> bool:
         return self.up and not self.retired
 
+    def remove(self, ticket: Ticket) -> None:
+        self.ledger.remove(ticket)
+        if not self.ledger.running:
+            self._forecaster = None  # or it would hold the last prompts until the next request
+
     def forecaster(self, setting: Setting, now_s: float) -> Forecaster:
         ledger, last = self.ledger, self._forecaster
         tolerated = max(0, len(ledger.running) - _EXACT_UP_TO) // _RUNNING_PER_IGNORED_CHANGE

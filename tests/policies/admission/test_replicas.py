@@ -1,5 +1,6 @@
 """The choice among replicas, through the real dispatcher and schedulers in virtual time."""
 
+import gc
 from collections import Counter
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 
 from kvgate.lab.simulator import Simulation
 from kvgate.policies.admission.forecast.ledger import Outside
+from kvgate.policies.admission.ticket import Ticket
 from support.virtual import contract_of, hardware, request, traffic_class
 
 
@@ -67,3 +69,13 @@ def test_demand_counts_what_is_refused_so_that_an_autoscaler_sees_the_whole_need
 
     assert 0.6 < demand(1) < 1.1
     assert demand(5) == pytest.approx(5 * demand(1), rel=0.1)
+
+
+def test_a_replica_that_falls_idle_holds_none_of_its_requests():
+    def tickets():
+        gc.collect()
+        return sum(type(each) is Ticket for each in gc.get_objects())
+
+    simulation, before = pool_of(1), tickets()
+    assert places(simulation.run([request(0, "chat", 500) for _ in range(3)])).total() == 3
+    assert tickets() <= before
