@@ -241,9 +241,9 @@ class Gateway:
         return self.telemetry.reload(contract)
 
     def _warn_of_limits(self) -> None:
-        contract = self.policy.contract
+        contract, limits = self.policy.contract, self.dispatcher.limits()
         costs = {name: state.costs for name, state in self.dispatcher.states().items() if state.up}
-        for warning in (*oversized_limits(contract, self.dispatcher.limits()), *unkeepable_budgets(contract, costs)):
+        for warning in (*oversized_limits(contract, limits), *unkeepable_budgets(contract, costs, limits)):
             log.warning("%s", warning)
 
 

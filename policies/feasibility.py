@@ -9,15 +9,19 @@ from kvgate.costs.step import StepCosts
 from kvgate.policies.admission.safeguards import Safeguards
 from kvgate.policies.contract.diagnostics import Code, Finding
 from kvgate.policies.contract.model import Contract, TrafficClass
+from kvgate.policies.request import BackendLimits
 
 
-def unkeepable_budgets(contract: Contract, costs: Mapping[str, StepCosts]) -> list[str]:
-    """For a server's log, from the costs that it has measured."""
+def unkeepable_budgets(
+    contract: Contract, costs: Mapping[str, StepCosts], limits: Mapping[str, BackendLimits]
+) -> list[str]:
+    """For a server's log, from the costs that it has measured. Prompts that could never run are left out."""
     findings: list[Finding] = []
     for backend, own in costs.items():
-        safeguards = Safeguards.compile(contract, backend)
+        safeguards, sizes = Safeguards.compile(contract, backend), limits[backend]
+        room_tokens = min(sizes.context_tokens, sizes.total_blocks * sizes.block_tokens)
         for promise in _classes_on(contract, backend):
-            findings += _budgets(safeguards, promise, backend, own, promise.max_prompt_tokens, inf)
+            findings += _budgets(safeguards, promise, backend, own, room_tokens, inf)
     consequence = "Such requests run late on an idle backend, and a busy one may turn them away."
     return [f"{finding.message}. {consequence}" for finding in findings]
 
@@ -28,8 +32,7 @@ def unkeepable_promises(contract: Contract, profiles: Mapping[str, Profile]) -> 
         safeguards = Safeguards.compile(contract, backend)
         for promise in _classes_on(contract, backend):
             room_tokens, holder = _room(promise, backend, profile)
-            longest = max(1, min(promise.max_prompt_tokens, room_tokens - 1))
-            yield from _budgets(safeguards, promise, backend, profile.costs, longest, profile.capacity.step_tokens)
+            yield from _budgets(safeguards, promise, backend, profile.costs, room_tokens, profile.capacity.step_tokens)
             elsewhere = [_room(promise, name, profiles[name])[0] for name in promise.route_to if name in profiles]
             needed = promise.max_prompt_tokens + promise.max_output_tokens
             if needed > max([room_tokens, *elsewhere]) and promise.prompt_strategy is None:
@@ -45,10 +48,11 @@ def _budgets(
     promise: TrafficClass,
     backend: str,
     costs: StepCosts,
-    prompt_tokens: int,
+    room_tokens: int,
     step_tokens: float,
 ) -> Iterator[Finding]:
     path, max_prefill_s = ("traffic_classes", promise.name), safeguards.max_prefill_s(costs)
+    prompt_tokens = max(1, min(promise.max_prompt_tokens, room_tokens - 1))
 
     def first_token_ms(tokens: int) -> float:
         prefill_s = costs.of_prefill(0, tokens)

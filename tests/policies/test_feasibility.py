@@ -7,8 +7,11 @@ import pytest
 from kvgate.costs.profile import Origin, Profile, Sizes
 from kvgate.lab.traffic import Source, generate
 from kvgate.policies.feasibility import unkeepable_budgets, unkeepable_promises
+from kvgate.policies.request import BackendLimits
 from kvgate.policies.sizing import TARGET_UTILIZATION, size_backend
 from support.virtual import COSTS, contract_of, request, simulation_of, traffic_class
+
+ROOMY = {"default": BackendLimits(8192, 2048, 16)}
 
 
 def profile_of(blocks=2048, sequences=128):
@@ -25,15 +28,22 @@ def number_after(words, text):
 
 def test_budgets_that_an_idle_backend_could_keep_get_no_warning():
     contract = contract_of({"chat": traffic_class(p95_ttft_ms=15000, p95_tpot_ms=30), "any": traffic_class()})
-    assert unkeepable_budgets(contract, {"default": COSTS}) == []
+    assert unkeepable_budgets(contract, {"default": COSTS}, ROOMY) == []
 
 
 def test_each_budget_out_of_reach_gets_a_warning_with_the_numbers():
     contract = contract_of({"chat": traffic_class(p95_ttft_ms=1000, p95_tpot_ms=10)})
-    first, pace = unkeepable_budgets(contract, {"default": COSTS})
+    first, pace = unkeepable_budgets(contract, {"default": COSTS}, ROOMY)
     assert first.startswith("chat needs 4,000 prompt tokens a second for a 4,000-token prompt; backend default does ")
     assert "takes 25.7 ms" in pace
     assert "no prompt is short enough" in pace
+
+
+@pytest.mark.parametrize("limits", [BackendLimits(128, 2048, 16), BackendLimits(8192, 8, 16)], ids=["window", "pool"])
+def test_a_prompt_that_the_backend_cannot_hold_is_not_said_to_be_late(limits):
+    contract = contract_of({"chat": traffic_class(p95_ttft_ms=1000)})
+    assert unkeepable_budgets(contract, {"default": COSTS}, ROOMY)
+    assert unkeepable_budgets(contract, {"default": COSTS}, {"default": limits}) == []
 
 
 @pytest.mark.parametrize("budget", [{"p95_ttft_ms": 2000}, {"p95_tpot_ms": 20, "max_output_tokens": 100}])
