@@ -18,7 +18,7 @@ from kvgate.policies.admission.safeguards import Safeguards
 from kvgate.policies.admission.ticket import DEFAULT_PATIENCE_S, LANE_PATIENCE_S, Ticket, target_gap_s
 from kvgate.policies.decisions import Reason, Ruling
 
-_SAID_BUSY = Obstacle(Reason.BACKEND_BUSY, None, "the server has asked for a pause")
+_PAUSED = Obstacle(Reason.BACKEND_BUSY, None, "the server has just failed or said that it is busy")
 _OTHERS_TURN = Obstacle(Reason.BACKEND_BUSY, None, "a request at another gateway is ahead of it")
 
 
@@ -115,7 +115,7 @@ class Gate:
                 ticket, ahead, now_s, held, yields_share / count
             )
             if replica.busy_until_s > now_s:
-                outlook.postpone(replica.busy_until_s - now_s, _SAID_BUSY)
+                outlook.postpone(replica.busy_until_s - now_s, _PAUSED)
             if yields:
                 outlook.postpone(NEWS_S, _OTHERS_TURN)
             options.append(Option(replica, outlook, ticket.prefill_s))
