@@ -126,6 +126,17 @@ def test_every_kind_of_rule_that_can_be_named_as_unreached_can_be_reached(capsys
     assert (status, len(result["rules"]) - len(result["unreached"])) == (0, 14)
 
 
+@pytest.mark.parametrize(("earlier", "routes"), [(0, False), (1, False), (4, False), (4, True)])
+def test_the_manuals_decisions_are_real(explain, earlier, routes):
+    chat, contract = {"tenant_id": "new", "task_type": "chat", "prompt_tokens": 1200}, Path("contract.yaml")
+    if routes:
+        keys = "priority: high\n    queue_policy: delay_or_route\n    route_to: [batch]"
+        contract.write_text(contract.read_text().replace("priority: high", keys))
+    told = explain(chat, {"earlier": [{"count": earlier, "request": chat}]} if earlier else None)
+    quotes = (ROOT / "docs" / "decisions.md").read_text().replace("\n> ", " ")
+    assert told["steps"][-1]["detail"] in quotes
+
+
 def test_the_manuals_explanation_is_real(capsys):
     assert main(["explain", "contract.yaml", "request.json", "--load", "load.yaml", *PROFILE]) == 0
     out = capsys.readouterr().out
