@@ -25,9 +25,10 @@ class SteppingServer:
 
     dialect, model = DIALECTS[UpstreamKind.VLLM], "m"
 
-    def __init__(self, step_tokens, prompt_tokens):
+    def __init__(self, step_tokens, prompt_tokens, time_of=COSTS.of_step):
         self.now_s, self.slowness = 0.0, 1.0
         self._limits = step_tokens, prompt_tokens
+        self._time_of = time_of
         self._running = []
 
     async def generate(self, call, on_news):
@@ -46,7 +47,7 @@ class SteppingServer:
                 if count := min(max(len(running.call.prompt) - running.computed, 1), most, budget):
                     plan.append((running, count))
                     budget -= count
-            self.now_s += self.slowness * COSTS.of_step(StepWork.of((r.computed, count) for r, count in plan))
+            self.now_s += self.slowness * self._time_of(StepWork.of((r.computed, count) for r, count in plan))
             for running, count in plan:
                 running.computed += count
                 if (tokens := running.computed - len(running.call.prompt) + 1) > 0:

@@ -36,6 +36,15 @@ def test_the_probe_finds_how_a_server_divides_prefills_and_what_steps_cost(limit
     assert ratios(SteppedSpeed(habits, 0).costs) == pytest.approx([1, 1], rel=0.2)
 
 
+def test_the_probe_prices_a_full_step_when_a_small_chunk_hides_behind_reading_the_weights():
+    def time_of(work):
+        return max(0.035, 0.002 * (work.prefill_tokens + work.decodes))
+
+    costs = SteppedSpeed(asyncio.run(SteppingServer(64, 20, time_of).probed()), 0).costs
+    full = StepWork.of([(100, 20)] * 3 + [(100, 1)] * 4)
+    assert costs.of_step(full) == pytest.approx(time_of(full), rel=0.3)
+
+
 class Deaf:
     def backend_reported(self, name, report, replica):
         pass

@@ -26,6 +26,7 @@ _SHORT_PROMPT = 8
 _REPLY_TOKENS = 8
 _PACER_TOKENS = 256
 _BATCH = 8
+_CROWD = 4
 _LONG_ENOUGH_S = 1.0  # prompts double until one takes this long
 _USUAL_CHUNK_TOKENS = 2048
 _LEAST_STEPS_OF_A_CHUNKED_PROMPT = 2.5
@@ -75,7 +76,7 @@ class Probe:
         self._clock = clock
         self._random = Random()  # unseeded, so that no cache has seen the prompts
         self._prefills: list[tuple[int, float]] = []
-        self._decodes: list[tuple[StepWork, float]] = []
+        self._samples: list[tuple[StepWork, float]] = []
         self._chunk_tokens: int | None = None
         self._order = PrefillOrder.IN_TURN
 
@@ -89,6 +90,7 @@ class Probe:
                 await self._time_prompts()
                 await self._time_a_batch()
                 await self._watch_a_prefill()
+                await self._time_full_steps()
         except TimeoutError:
             cut_short = f"it took more than {timeout_s:g} s"
         except UpstreamError as error:
@@ -122,23 +124,19 @@ class Probe:
             tokens = min(tokens * (4 if stream.first_token_s < _LONG_ENOUGH_S / 2 else 2), self._longest_prompt)
 
     async def _time_a_batch(self) -> None:
-        if (count := min(_BATCH, self._sequences)) > 1:
-            requests = [self._complete(_SHORT_PROMPT, 2 * _REPLY_TOKENS) for _ in range(count)]
-            results = await asyncio.gather(*requests, return_exceptions=True)
-            if streams := [result for result in results if isinstance(result, _Stream)]:
-                self._add_decodes(len(streams), _SHORT_PROMPT, median(stream.gap_s for stream in streams))
+        count = min(_BATCH, self._sequences)
+        if count > 1 and (streams := await self._complete_together(count, _SHORT_PROMPT, 2 * _REPLY_TOKENS)):
+            self._add_decodes(len(streams), _SHORT_PROMPT, median(stream.gap_s for stream in streams))
 
     async def _watch_a_prefill(self) -> None:
         """A decoding stream ticks off a long prompt's steps, and a short prompt tries to pass it."""
         if self._sequences < 3:
             return
         tokens = self._prefills[-1][0]
-        async with self._running(_SHORT_PROMPT, min(_PACER_TOKENS, self._longest_prompt)) as pacer:
-            await _until_it_has(pacer, 2)
-            async with self._running(tokens, 1) as long:
-                await _until_it_has(pacer, len(pacer.times_s) + 2)
-                short = await self._complete(_SHORT_PROMPT, 1)
-                await _until_it_has(long, 1)
+        async with self._pacing() as pacer, self._running(tokens, 1) as long:
+            await _until_it_has(pacer, len(pacer.times_s) + 2)
+            short = await self._complete(_SHORT_PROMPT, 1)
+            await _until_it_has(long, 1)
         if not long.times_s:
             return
         ticks_s = [at_s for at_s in pacer.times_s if long.sent_s < at_s < long.times_s[0]]
@@ -150,14 +148,29 @@ class Probe:
             if sum(at_s > short.times_s[0] for at_s in ticks_s) >= steps / 4:
                 self._order = PrefillOrder.TOGETHER
 
+    async def _time_full_steps(self) -> None:
+        """One prompt's small chunk hides behind reading the weights, so alone it makes prompt tokens look cheap."""
+        if self._order is not PrefillOrder.TOGETHER or self._sequences <= _CROWD:
+            return
+        tokens = self._prefills[-1][0] // 2
+        async with self._pacing() as pacer:
+            began = len(pacer.times_s)
+            crowd = await self._complete_together(_CROWD, tokens, 1)
+            steps = len(pacer.times_s) - began
+            if len(crowd) == _CROWD and steps and not pacer.call.answer.is_over:
+                pairs, decodes = _CROWD * tokens * (tokens - 1) // 2, steps * (1 + self._others)
+                work = StepWork(steps, _CROWD * tokens, pairs, decodes, steps * (_SHORT_PROMPT + began + steps // 2))
+                # Budgets are lost in full steps, so this one counts for as much as all the lone prompts.
+                self._samples += [(work, pacer.times_s[-1] - pacer.times_s[began - 1])] * len(self._prefills)
+
     def _add_decodes(self, sequences: int, prompt_tokens: int, gap_s: float) -> None:
         if gap_s > 0:
             work = StepWork(1, 0, 0, sequences + self._others, sequences * (prompt_tokens + _REPLY_TOKENS))
-            self._decodes.append((work, gap_s))
+            self._samples.append((work, gap_s))
 
     def _habits(self) -> Habits:
         chunk = self._chunk_tokens or max([_USUAL_CHUNK_TOKENS, *(tokens for tokens, _ in self._prefills)])
-        samples = list(self._decodes)
+        samples = list(self._samples)
         for tokens, seconds in self._prefills:
             steps = ceil(tokens / chunk)
             samples.append((StepWork(steps, tokens, tokens * (tokens - 1) // 2, steps * self._others, 0), seconds))
@@ -175,6 +188,19 @@ class Probe:
         await self._link.generate(stream.call, stream.note)
         stream.times_s = stream.times_s or [self._clock()]
         return stream
+
+    async def _complete_together(self, count: int, prompt_tokens: int, max_tokens: int) -> list[_Stream]:
+        """Those that the server took."""
+        requests = [self._complete(prompt_tokens, max_tokens) for _ in range(count)]
+        results = await asyncio.gather(*requests, return_exceptions=True)
+        return [result for result in results if isinstance(result, _Stream)]
+
+    @asynccontextmanager
+    async def _pacing(self) -> AsyncIterator[_Stream]:
+        """A reply under way, whose tokens count the server's steps."""
+        async with self._running(_SHORT_PROMPT, min(_PACER_TOKENS, self._longest_prompt)) as pacer:
+            await _until_it_has(pacer, 2)
+            yield pacer
 
     @asynccontextmanager
     async def _running(self, prompt_tokens: int, max_tokens: int) -> AsyncIterator[_Stream]:
