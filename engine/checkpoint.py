@@ -3,7 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +15,12 @@ ADAPTER_SETTINGS = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MAX_SETTINGS_BYTES = 64 << 20  # the index of a model with hundreds of experts has tens of megabytes
 
-_CORE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
-_TEXT_FILES = (*_CORE_FILES, "generation_config.json", "special_tokens_map.json", "chat_template.jinja")
+_CORE_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json")
+# Fetched in this order, so that a download cut short does not pass for a whole one.
+_TEXT_FILES = ("generation_config.json", "special_tokens_map.json", "chat_template.jinja", *_CORE_FILES)
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
-_WEIGHT_FILES = ("model*.safetensors", _SHARD_INDEX)
+_PARALLEL_DOWNLOADS = 8
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 
 
@@ -40,8 +45,8 @@ def find_adapter_folder(source: str) -> Path:
     if _is_folder(subject, source):
         folder = Path(source).expanduser()
     else:
-        cached = _cached(source, files)
-        folder = cached if cached and not _missing(cached, *files) else _download(subject, source, cached, files)
+        with _hub_errors(subject):
+            folder = _download(source, _cached(source, files), files)
     if missing := _missing(folder, *files):
         raise ModelError(
             f"{subject} has no {', '.join(missing)}. kvgate reads what `save_pretrained` in PEFT writes, "
@@ -77,8 +82,17 @@ def _missing(folder: Path, *names: str) -> list[str]:
 
 
 def _missing_weights(folder: Path) -> list[str]:
-    shards = set(read_settings(folder / _SHARD_INDEX).get("weight_map", {}).values())
-    return _missing(folder, "config.json", *sorted(shards or {_SINGLE_FILE}))
+    return _missing(folder, "config.json", *_weight_files(folder))
+
+
+def _weight_files(folder: Path) -> list[str]:
+    shards = read_settings(folder / _SHARD_INDEX).get("weight_map", {})
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise ModelError(
+            f"`weight_map` in {folder / _SHARD_INDEX} must map tensors to file names. "
+            "Restore the file, or download it again."
+        )
+    return sorted(set(shards.values()) or {_SINGLE_FILE})
 
 
 def _is_folder(subject: str, source: str) -> bool:
@@ -91,28 +105,66 @@ def _is_folder(subject: str, source: str) -> bool:
 
 
 def _fetch_model(model: str, weights: bool) -> Path:
-    cached = _cached(model, _TEXT_FILES)
-    if cached and not _missing(cached, *_CORE_FILES) and not (weights and _missing_weights(cached)):
-        return cached
-    return _download(f"Model {model!r}", model, cached, [*_TEXT_FILES, *(_WEIGHT_FILES if weights else ())])
+    with _hub_errors(f"Model {model!r}"):
+        cached = _cached(model, _TEXT_FILES)
+        if cached and not _missing(cached, *_CORE_FILES) and not (weights and _missing_weights(cached)):
+            return cached
+        try:
+            folder = _download(model, cached, [*_TEXT_FILES, *([_SHARD_INDEX] if weights else [])])
+        except FileNotFoundError:
+            # Offline. Some repositories hold a tokenizer alone, and counting tokens needs no more.
+            if cached and not weights and not _missing(cached, "tokenizer.json"):
+                return cached
+            raise
+        if weights:
+            shards = [[name] for name in _weight_files(folder) if Path(name).name == name]
+            with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+                list(pool.map(partial(_download, model, folder), shards))
+        return folder
 
 
-def _cached(hub_id: str, patterns: Sequence[str]) -> Path | None:
+def _cached(hub_id: str, names: Sequence[str]) -> Path | None:
     # Imported here: a model in a folder needs no HTTP client.
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import try_to_load_from_cache
+
+    found = (try_to_load_from_cache(hub_id, name) for name in names)
+    return next((Path(path).parent for path in found if isinstance(path, str)), None)
+
+
+def _download(hub_id: str, folder: Path | None, names: Sequence[str]) -> Path:
+    """Adds those of `names` that the repository has to `folder`, the cache's snapshot of one commit.
+
+    Files are asked for by name, as transformers does: a mirror may serve them and no listing.
+    """
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    for name in names:
+        # One commit throughout, so that the weights belong to the tokenizer already in use.
+        commit = folder.name if folder else None
+        if commit and try_to_load_from_cache(hub_id, name, revision=commit):  # cached, or known not to exist
+            continue
+        try:
+            folder = Path(hf_hub_download(hub_id, name, revision=commit)).parent
+        except errors.RemoteEntryNotFoundError:
+            continue
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror's 404 may lack the hub's error code, and the client then takes it for an outage.
+            cause = error.__cause__
+            if not (isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == HTTPStatus.NOT_FOUND):
+                raise
+    if folder is None:
+        raise ModelError(f"{hub_id!r} on the Hugging Face hub has none of {', '.join(names)}. Check the id.")
+    return folder
+
+
+@contextmanager
+def _hub_errors(subject: str) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        return Path(snapshot_download(hub_id, allow_patterns=list(patterns), local_files_only=True))
-    except (OSError, ValueError):
-        return None
-
-
-def _download(subject: str, hub_id: str, cached: Path | None, patterns: Sequence[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        # The cached commit, if any, so that the weights belong to the tokenizer already in use.
-        return Path(snapshot_download(hub_id, revision=cached.name if cached else None, allow_patterns=list(patterns)))
+        yield
+    except ModelError:
+        raise
     except errors.GatedRepoError as error:
         raise ModelError(
             f"{subject} is gated. Accept its terms on its Hugging Face page, then set HF_TOKEN."

@@ -18,12 +18,19 @@ TEXT_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 WEIGHT_FILES = [*SHARDS, "model.safetensors.index.json"]
 FILES = {
     name: (INDEX if "index" in name else json.dumps({"name": name})).encode()
-    for name in (*TEXT_FILES, *WEIGHT_FILES, "consolidated.safetensors", "pytorch_model.bin", "onnx/config.json")
+    for name in (*TEXT_FILES, *WEIGHT_FILES, "model.safetensors", "pytorch_model.bin", "onnx/config.json")
+}
+REPOSITORIES = {
+    "model": FILES,
+    "unsharded": [*TEXT_FILES, "model.safetensors"],
+    "pickled": [*TEXT_FILES, "pytorch_model.bin"],
+    "tokenizer": ["tokenizer.json"],
 }
 # The hub client reads its address when it is imported, so it runs in a process of its own.
 FINDER = """
-import json, sys
+import json, sys, time
 from kvgate.engine.checkpoint import ModelError, find_checkpoint
+time.sleep = lambda seconds: None  # the client backs off before each retry
 for line in sys.stdin:
     model, weights = json.loads(line)
     try:
@@ -57,17 +64,13 @@ class Hub(BaseHTTPRequestHandler):
             return 403, {"X-Error-Code": "GatedRepo"}, b""
         if "/org/typo" in path:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
-        if "/resolve/" in path:
-            body = FILES[path.partition(f"{COMMIT}/")[2]]
-            return 200, {"ETag": hashlib.sha1(body).hexdigest()}, body
-        if "/tree/" in path:
-            tree = [
-                {"type": "file", "path": name, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
-                for name, body in FILES.items()
-            ]
-            return 200, {}, json.dumps(tree).encode()
-        info = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]}
-        return 200, {}, json.dumps(info).encode()
+        # Like some mirrors, this one serves files by name and no listing, and not every 404 has an error code.
+        repository, _, rest = path.removeprefix("/org/").partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        self.server.revisions.append(revision)
+        if name not in REPOSITORIES.get(repository, ()):
+            return 404, {} if repository == "unsharded" else {"X-Error-Code": "EntryNotFound"}, b""
+        return 200, {"ETag": hashlib.sha1(FILES[name]).hexdigest()}, FILES[name]
 
     def log_message(self, *_):
         pass
@@ -76,7 +79,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.paths = []
+        server.paths, server.revisions = [], []
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -112,9 +115,48 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub, find_on_hub):
         assert hub.paths == []
 
 
+def test_every_file_after_the_first_comes_from_the_same_commit(hub, find_on_hub):
+    find_on_hub("org/unsharded", weights=False)
+    hub.revisions.clear()
+    assert find_on_hub("org/unsharded", weights=True) == sorted(REPOSITORIES["unsharded"])
+    assert set(hub.revisions) == {COMMIT}
+
+
+def test_a_repository_with_a_tokenizer_alone_is_asked_once(hub, find_on_hub):
+    assert find_on_hub("org/tokenizer", weights=False) == ["tokenizer.json"]
+    hub.paths.clear()
+    assert find_on_hub("org/tokenizer", weights=False) == ["tokenizer.json"]
+    assert hub.paths == []
+
+
+def test_a_cached_tokenizer_serves_offline_and_cannot_stand_for_weights(tmp_path):
+    repository = tmp_path / "models--org--tokenizer"
+    (repository / "snapshots" / COMMIT).mkdir(parents=True)
+    (repository / "snapshots" / COMMIT / "tokenizer.json").write_text("{}")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(COMMIT)
+    answers = subprocess.run(
+        [sys.executable, "-c", FINDER],
+        input='["org/tokenizer", false]\n["org/tokenizer", true]\n',
+        env=os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    tokenizer, weights = map(json.loads, answers.stdout.splitlines())
+    assert tokenizer == ["tokenizer.json"]
+    assert "HF_HUB_OFFLINE" in weights
+
+
 @pytest.mark.parametrize(
     ("model", "advice"),
-    [("org/gated", "Accept its terms"), ("org/typo", "Check the spelling"), ("org/unreachable", "Check the network")],
+    [
+        ("org/gated", "Accept its terms"),
+        ("org/typo", "Check the spelling"),
+        ("org/unreachable", "Check the network"),
+        ("org/pickled", "has no model.safetensors"),
+        ("org/empty", "has none of"),
+    ],
 )
 def test_a_model_that_the_hub_does_not_give_says_what_to_do(find_on_hub, model, advice):
     message = find_on_hub(model, weights=True)
@@ -132,6 +174,13 @@ def test_a_missing_shard_is_named(tmp_path):
     for name in ("config.json", "model.safetensors.index.json", SHARDS[0]):
         (tmp_path / name).write_bytes(FILES[name])
     with pytest.raises(ModelError, match=f"has no {SHARDS[1]}"):
+        find_checkpoint(str(tmp_path), weights=True)
+
+
+@pytest.mark.parametrize("weight_map", [None, [], {"a": 1}, {"a": []}])
+def test_a_malformed_shard_index_is_named(tmp_path, weight_map):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(ModelError, match=r"`weight_map` in .*index\.json must map"):
         find_checkpoint(str(tmp_path), weights=True)
 
 
