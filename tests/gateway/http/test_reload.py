@@ -92,7 +92,9 @@ def test_a_file_is_not_read_while_it_is_being_written(tmp_path, monkeypatch, in_
     path.write_text("")
     to_thread, calls = asyncio.to_thread, [None]
 
-    def write_a_line_before_a_look(function):
+    def write_a_line_before_a_look(function, *args, **kwargs):
+        if getattr(function, "__self__", None) is not file:  # another test's server, on its own thread
+            return to_thread(function, *args, **kwargs)
         if lines and (calls[-1] == file.read) == in_mid_read:
             with path.open("a") as growing:
                 growing.write(lines.pop(0))
