@@ -16,6 +16,7 @@ from kvgate.gateway.telemetry import latest
 from kvgate.policies import quotas
 from kvgate.policies.admission.queues import fair
 from support.batches import as_tenant, upload
+from support.gate import until
 from support.quotas import Clock, shared_store, spend
 from support.server import CHAT, serving
 from support.upstream import backend, fronting, upstreams
@@ -130,7 +131,8 @@ def test_unknown_tenants_leave_nothing_behind_but_the_first_few_labels(tmp_path,
             if not shared:
                 monkeypatch.setattr(quotas, "MINUTE_S", 0.001)  # the ledger keeps the real time
             assert send_wave("late") <= series
-            assert texts_held_by(server, "early-") == {"early-0", "early-1"}
+            # Daily usage holds a name until its next write to disk.
+            until(lambda: texts_held_by(server, "early-") == {"early-0", "early-1"}, "all but two names to be let go")
             if redis:
                 lasting = {key.split(":")[3] for key in redis.client.scan_iter() if redis.client.ttl(key) == -1}
                 assert lasting == {"gateways"}
