@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from kvgate.engine.process.logs import log_to_stderr
@@ -29,19 +28,18 @@ def start_child(module: str, *arguments: str, label: str = "", **settings: Any) 
 
     With a `label`, it and its own children log as the gateway does, under that name.
     Not `multiprocessing`, which would import the user's main module again, and not a bare fork, which CUDA forbids.
+    Never pass a `preexec_fn`: with it every library's fork handler runs, and one can deadlock before the exec.
     """
     code = f"from {__name__} import settle_in; settle_in({os.getpid()}); from {module} import main; main()"
     paths = os.pathsep.join(path or "." for path in sys.path)
-    if sys.platform == "linux":
-        # The kernel's signal also ends a process that is stopped, or stuck with the GIL. It is asked for before the
-        # exec, since a child can be stopped while Python starts. One system call takes no lock that a thread may hold.
-        settings["preexec_fn"] = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     command = sys.executable, "-P", "-c", code, *arguments
     environment = os.environ | {"PYTHONPATH": paths} | ({_LABEL: label} if label else {})
     return subprocess.Popen(command, env=environment, **settings)
 
 
 def settle_in(parent: int) -> None:
+    if sys.platform == "linux":  # the kernel's signal also ends a process that is stopped, or stuck with the GIL
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     # A service manager signals every process of the service, and the parent needs this one until it has drained.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import socket
 import subprocess
 import time
@@ -124,7 +125,7 @@ class EngineProcess(asyncio.Protocol):
         deadline_s = time.monotonic() + _EXIT_GRACE_S
         with suppress(ProcessLookupError, PermissionError):
             while time.monotonic() < deadline_s:
-                os.killpg(self.pid, 0)
+                os.killpg(self.pid, signal.SIGKILL)  # one stopped as it started is not yet tied to its parent
                 with suppress(ChildProcessError):
                     os.waitpid(-self.pid, os.WNOHANG)
                 time.sleep(0.01)

@@ -1,10 +1,13 @@
 """Real processes are killed and stopped here."""
 
+import asyncio
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import psutil
 import pytest
@@ -12,6 +15,7 @@ import pytest
 from kvgate.engine import Engine, RankError
 from kvgate.engine.parallel import followers
 from kvgate.engine.process import lifeline
+from kvgate.gateway.backends.process import EngineProcess
 from support.checkpoints import write_checkpoint
 from support.command import has_exited, running
 from support.gate import until
@@ -75,6 +79,7 @@ def test_a_served_group_restarts_after_each_fault_and_dies_with_the_gateway(tmp_
         assert_ended(lead, follower, f"is down: rank 1 (pid {follower.pid}) was killed (SIGKILL)")
 
         lead, follower = group(after=lead.pid)
+        until(lambda: follower.num_threads() > 1, "the rank to be past its start")
         lead.suspend()
         follower.suspend()
         command.process.kill()
@@ -119,3 +124,25 @@ def test_a_child_that_holds_the_gil_dies_with_its_parent(tmp_path):
         [child] = psutil.Process(parent.pid).children()
         parent.send_signal(signal.SIGKILL)
     until(lambda: has_exited(child), "its end")
+
+
+def test_a_child_starts_without_running_any_librarys_fork_handler(tmp_path):
+    """One that wants a lock which another thread held at the fork would hang the gateway's loop for good."""
+    (tmp_path / "quick.py").write_text("def main():\n    print('started')")
+    parent = (
+        "import os; from kvgate.engine.process.lifeline import start_child;"
+        "os.register_at_fork(after_in_child=lambda: os.write(1, b'handler ')); start_child('quick').wait()"
+    )
+    assert subprocess.check_output([sys.executable, "-c", parent], cwd=tmp_path, text=True) == "started\n"
+
+
+def test_an_engine_is_stopped_with_a_child_that_is_not_yet_tied_to_it():
+    async def stop_while_loading():
+        engine = EngineProcess(print, time.monotonic)
+        loading = asyncio.create_task(engine.load(partial(subprocess.call, ["sleep", "90"])))
+        [child] = await asyncio.to_thread(until, psutil.Process(engine.pid).children)
+        await engine.stop()
+        await loading
+        return child
+
+    assert has_exited(asyncio.run(stop_while_loading()))
