@@ -1,4 +1,4 @@
-"""The most tokens a second that this machine's arithmetic and memory allow, for weights and KV stored as kvgate's."""
+"""Tokens a second at the pace of torch's best product and read here, for weights and KV stored as kvgate's."""
 
 import math
 import time
