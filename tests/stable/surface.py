@@ -154,7 +154,9 @@ def served(folder):
         answer = server.http.post("/kvgate/decide", json={"prompt_tokens": 5}).json()
         with mock.patch.object(exchange, "read_headers", lambda scope: Watched(read_headers(scope))):
             replies = [server.complete(prompt, tenant_id="acme", max_tokens=9) for prompt in ("a", "b", "c" * 2000)]
+            server.gate.shut()  # so that no machine is fast enough to meet the deadline
             replies.append(server.complete(deadline_ms=1))
+            server.gate.open()
         assert [reply.status_code for reply in replies] == [200, 429, 400, 503]
         record = server.record(replies[0].headers["x-request-id"])
         status, metrics = server.status(), server.metrics()
