@@ -100,6 +100,7 @@ class Work:
             source=prompt.source_of(form.prompt),
             answer=Answer(form.max_tokens, echoed_tokens=len(form.prompt.tokens) if request.scores_prompt else 0),
             on_rejection=on_rejection,
+            failed_on=ticket.failed_on,
             block_keys=form.prompt.block_keys,
             stop=request.stop,
             ignore_eos=request.ignore_eos,

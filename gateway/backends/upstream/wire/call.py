@@ -26,6 +26,7 @@ class Call(Job):
     source: Source
     answer: Answer  # where the text arrives
     on_rejection: Callable[[Ruling], None] = lambda _: None  # the server finds the request itself at fault
+    failed_on: str | None = None  # in a request's second try, the replica of its first
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     seed: int | None = None
