@@ -1,13 +1,19 @@
-"""uvicorn's HTTP connection, with the bounds that it lacks: on their number, on heads, and on unread replies."""
+"""uvicorn's HTTP connection, with the bounds that it lacks: on their number, on heads, and on unread replies.
+
+It also declines an offer to change protocol. httptools takes whatever follows such a head for the new protocol, the
+request's own body included, so the head is parsed again without the offer.
+"""
 
 import asyncio
 import logging
 import resource
+import sys
 import weakref
 from collections import deque
 from math import inf
 from typing import NoReturn, cast
 
+from httptools import HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 log = logging.getLogger(__name__)
@@ -28,6 +34,7 @@ class Connection(HttpToolsProtocol):
     _bare_bytes = 0  # since the last piece of a body, or the last end of a head: the parser may be holding them all
     _in_head = _in_body = False
     _complaint: str | None = None
+    _offer_ends_at = 0  # in the data being parsed
     _head_timer: asyncio.TimerHandle | None = None
     _unread_timer: asyncio.TimerHandle | None = None
 
@@ -51,6 +58,9 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._bare_bytes += len(data)
         super().data_received(data)
+        while self._offer_ends_at:
+            data = self._decline_offer(data)
+            super().data_received(data)
         if self._in_head:  # most heads come whole, and need no timer
             self._expect_head()
         if self.transport.is_closing():
@@ -99,6 +109,25 @@ class Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         _cancel(self._unread_timer)
         super().resume_writing()
+
+    def handle_websocket_upgrade(self) -> None:
+        """uvicorn calls it while it handles the parser's exception, if `_should_upgrade`."""
+        offer = sys.exception()
+        assert isinstance(offer, HttpParserUpgrade)
+        self._offer_ends_at = offer.args[0]
+
+    def _should_upgrade(self) -> bool:
+        """If so, uvicorn starts no request for the head."""
+        return any(name == b"upgrade" for name, _ in self.headers)
+
+    def _decline_offer(self, data: bytes) -> bytes:
+        """What a new parser is to read."""
+        start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        fields = (b"%b:%b" % (name, value) for name, value in self.headers if name != b"upgrade")
+        rest, self._offer_ends_at = data[self._offer_ends_at :], 0
+        self.parser = HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own has
+        return b"\r\n".join((start, *fields, b"", rest))
 
     def _check_head(self) -> None:
         if len(self._unanswered) >= MAX_PIPELINED:

@@ -1,11 +1,14 @@
 """Connections and heads are bounded. A reply's head waits for its body, and must never be left behind."""
 
+import re
 import socket
 from urllib.parse import urlsplit
 
+import pytest
+
 from kvgate.gateway.http.connection import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
 from support.gate import PATIENCE_S, until
-from support.server import serving
+from support.server import reply_to, serving
 
 
 def connect(server):
@@ -30,6 +33,35 @@ def test_a_caller_who_waits_for_leave_to_send_the_body_gets_it(server):
         assert replies.readline() + replies.readline() == b"HTTP/1.1 100 Continue\r\n\r\n"
         connection.sendall(b"{}")
         assert replies.readline().startswith(b"HTTP/1.1 400")
+
+
+BODY = b'{"prompt": "Hello", "max_tokens": 4, "temperature": 0}'
+OFFER = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\n"  # as Java sends it
+FRAMED_BODIES = (
+    b"Content-Length: %d\r\n\r\n%b" % (len(BODY), BODY),
+    b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (len(BODY), BODY),
+)
+
+
+@pytest.mark.parametrize("body", FRAMED_BODIES, ids=["length", "chunked"])
+def test_an_offer_to_upgrade_is_ignored_and_the_body_is_read(server, body, caplog):
+    post = b"POST /v1/completions HTTP/1.1\r\n" + OFFER
+    with connect(server) as peer, peer.makefile("rb") as replies:
+        peer.sendall(b"GET /ready HTTP/1.1\r\n%b\r\n" % OFFER + post + body + post + b"Connection: close\r\n" + body)
+        answered = replies.read().decode()
+    assert re.findall(r"HTTP/1.1 (\d+)", answered) == ["200"] * 3
+    assert answered.count(reply_to("Hello", 4)) == 2
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("body", FRAMED_BODIES, ids=["length", "chunked"])
+def test_a_body_may_come_some_time_after_an_offer_to_upgrade(server, body):
+    framing, blank, content = body.partition(b"\r\n\r\n")
+    with connect(server) as peer, peer.makefile("rb") as replies:
+        peer.sendall(b"POST /v1/completions HTTP/1.1\r\nExpect: 100-continue\r\n" + OFFER + framing + blank)
+        assert replies.readline() + replies.readline() == b"HTTP/1.1 100 Continue\r\n\r\n"
+        peer.sendall(content)
+        assert replies.readline().startswith(b"HTTP/1.1 200")
 
 
 def exchange(server, sent):
