@@ -9,6 +9,7 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
+from kvgate.gateway.http.encoding import Gunzip, is_gzipped
 from kvgate.gateway.http.facts import Headers
 from kvgate.gateway.limits import Limits
 from kvgate.policies.decisions import Reason, RefusedError
@@ -54,6 +55,8 @@ class Body:
         stated = headers.get("content-length", "")
         if stated.isdecimal():
             self._check_size(int(stated))
+        if is_gzipped(headers):
+            receive = Gunzip(receive, self._limits.body_bytes)
         pieces, size, more = [], 0, True
         try:
             async with asyncio.timeout(self._limits.body_timeout_s):

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -16,6 +17,7 @@ from kvgate.gateway.http.decide import decide
 from kvgate.gateway.http.exchange import Exchange
 from kvgate.gateway.http.facts import identify, read_headers, request_label
 from kvgate.gateway.http.intake import Intake
+from kvgate.gateway.http.origins import CrossOrigin, foreign_host, refuse
 from kvgate.gateway.http.passage import apology
 from kvgate.gateway.http.replies import Whole, json_reply, new_request_id, whole_error
 from kvgate.gateway.http.tokenize import tokenize
@@ -80,6 +82,7 @@ def build_router(gateway: Gateway) -> Router:
             return Whole(401, html, headers | {"www-authenticate": "Bearer"}, _HTML)
         return Whole(200, html, headers, _HTML)
 
+    open_metrics, open_status = operators.need_no_key((METRICS_KEY, ADMIN_KEY)), operators.need_no_key((ADMIN_KEY,))
     endpoints = {
         "/v1/chat/completions": _Endpoint(gateway, _POST, generate("chat")),
         "/v1/completions": _Endpoint(gateway, _POST, generate("text_completion")),
@@ -87,11 +90,11 @@ def build_router(gateway: Gateway) -> Router:
         **{path: _by_method(gateway, each) for path, each in Handlers(gateway, intake, batches).by_path().items()},
         "/kvgate/decide": _Endpoint(gateway, _POST, _answering(decision)),
         "/tokenize": _Endpoint(gateway, _POST, _answering(tokens)),
-        "/health": _Endpoint(gateway, _GET, _answering(health)),
-        "/ready": _Endpoint(gateway, _GET, _answering(ready)),
-        "/metrics": _Endpoint(gateway, _GET, _answering(metrics)),
-        "/kvgate/status": _Endpoint(gateway, _GET, _answering(status)),
-        "/kvgate/": _Endpoint(gateway, _GET, _answering(page)),
+        "/health": _Endpoint(gateway, _GET, _answering(health), checks_host=False),
+        "/ready": _Endpoint(gateway, _GET, _answering(ready), checks_host=False),
+        "/metrics": _Endpoint(gateway, _GET, _answering(metrics), checks_host=open_metrics),
+        "/kvgate/status": _Endpoint(gateway, _GET, _answering(status), checks_host=open_status),
+        "/kvgate/": _Endpoint(gateway, _GET, _answering(page), checks_host=open_status),
     }
 
     async def unknown(scope: Scope, receive: Receive, send: Send) -> None:
@@ -107,7 +110,8 @@ def build_router(gateway: Gateway) -> Router:
             yield
 
     routes = [Route(path, endpoint) for path, endpoint in endpoints.items()]
-    return Router(routes, redirect_slashes=False, default=unknown, lifespan=lifespan)
+    middleware = [Middleware(CrossOrigin, gateway)]
+    return Router(routes, redirect_slashes=False, default=unknown, lifespan=lifespan, middleware=middleware)
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,11 +121,16 @@ class _Endpoint:
     gateway: Gateway
     methods: tuple[str, ...]
     app: ASGIApp
+    checks_host: bool | None = None  # None: whenever tenants have no keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self.gateway.started:
             raise RuntimeError("kvgate's ASGI lifespan has not run. Turn lifespan on; a mounted app does not get one.")
-        if scope["method"] in self.methods:
+        contract = self.gateway.policy.contract
+        checks_host = contract.identity == "header" if self.checks_host is None else self.checks_host
+        if checks_host and (refusal := foreign_host(contract, scope)):
+            await refuse(refusal, send)
+        elif scope["method"] in self.methods:
             await self.app(scope, receive, send)
         else:
             methods = " or ".join(method for method in self.methods if method != "HEAD")

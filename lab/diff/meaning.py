@@ -27,10 +27,11 @@ _KEYS = {
     "state_dir": ("state", "dir"),
     "redis_url": ("state", "redis", "url"),
     "on_outage": ("state", "on_outage"),
+    "cors_origins": ("cors", "origins"),
     "terms": (),
 }
 _NOT_KEYS = ("name", "digest", "identity_is_stated")
-_UNORDERED = ("api_keys", "model_names", "backends", "urls", "adapters")
+_UNORDERED = ("api_keys", "model_names", "backends", "urls", "adapters", "allowed_hosts", "origins")
 _ORDER_MATTERS = {
     "traffic_classes": "a request that names no class gets the first that fits",
     "backends": "a request that names no model goes to the first",

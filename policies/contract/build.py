@@ -86,6 +86,8 @@ def _contract(data: Data, folder: Path | None) -> Contract:
         on_outage=state.get("on_outage", "local"),
         guards=Guards(**guards),
         observability=Observability(**observability),
+        allowed_hosts=tuple(host.lower() for host in data.get("allowed_hosts", ())),
+        cors_origins=tuple(origin.lower() for origin in data.get("cors", {}).get("origins", ())),
     )
 
 

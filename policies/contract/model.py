@@ -230,3 +230,5 @@ class Contract:
     observability: Observability = Observability()
     digest: str = ""  # of the meaning, so comments and spelling do not change it
     path: Path | None = field(default=None, compare=False)
+    allowed_hosts: tuple[str, ...] = ()  # in lower case, as the origins are
+    cors_origins: tuple[str, ...] = ()

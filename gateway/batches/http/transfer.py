@@ -17,6 +17,7 @@ from kvgate.gateway.batches.objects import File
 from kvgate.gateway.batches.storage import files
 from kvgate.gateway.batches.storage.folder import Folder
 from kvgate.gateway.batches.storage.room import Holder, Room
+from kvgate.gateway.http.encoding import Gunzip, is_gzipped
 from kvgate.gateway.http.facts import Headers
 from kvgate.gateway.http.replies import response_start
 from kvgate.gateway.limits import Limits
@@ -43,6 +44,8 @@ class Uploads:
         room = Room(most, BatchError(413, "file_too_large", f"The file is over the limit of {most} bytes. Split it."))
         stated = int(length) if (length := headers.get("content-length", "")).isdecimal() else None
         room.check((stated or 0) - MAX_BYTES_BESIDE_FILE)
+        if is_gzipped(headers):
+            receive, stated = Gunzip(receive, most + MAX_BYTES_BESIDE_FILE), None
         if self._count[tenant] >= MAX_TENANT_UPLOADS or self._count.total() >= MAX_UPLOADS:
             message = f"Too many uploads at once: {MAX_TENANT_UPLOADS} are allowed a tenant, and {MAX_UPLOADS} in all."
             raise RefusedError(Reason.QUEUE_FULL, message, retry_after_s=1.0)
