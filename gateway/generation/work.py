@@ -76,7 +76,7 @@ class Work:
             ticket.id,
             form.prompt.tokens,
             form.max_tokens,
-            self._sampling(ticket.index),
+            self._sampling(ticket),
             request.stop_tokens if request.ignore_eos else request.stop_tokens | tokenizer.stop_tokens,
             self.prompt_of(ticket).cache_scope(form.backend),
             block_keys=form.prompt.block_keys,
@@ -87,7 +87,7 @@ class Work:
 
     def upstream_call(self, ticket: Ticket, headers: Mapping[str, str], on_rejection: Callable[[Ruling], None]) -> Call:
         form, request, prompt = ticket.form, self.request, self.prompt_of(ticket)
-        sampling, scope = self._sampling(ticket.index), prompt.cache_scope(form.backend)
+        sampling, scope = self._sampling(ticket), prompt.cache_scope(form.backend)
         upstream = self._policy.contract.backends[form.backend].upstream
         if upstream and upstream.prefix_sharing == "none" and not DIALECTS[upstream.kind].takes_salt:
             scope = None  # it cannot keep a request's own scope apart from the others
@@ -102,6 +102,7 @@ class Work:
             on_rejection=on_rejection,
             failed_on=ticket.failed_on,
             block_keys=form.prompt.block_keys,
+            stated_sampling=request.stated_sampling,
             stop=request.stop,
             ignore_eos=request.ignore_eos,
             seed=sampling.seed if request.is_seeded else None,
@@ -113,9 +114,11 @@ class Work:
             has_extras=request.has_extras,
         )
 
-    def _sampling(self, index: int) -> Sampling:
+    def _sampling(self, ticket: Ticket) -> Sampling:
         """The first choice is the reply that the request would get alone. Neighbouring seeds share no choice."""
-        sampling = self.request.sampling
+        sampling, stated, index = self.request.sampling, self.request.stated_sampling, ticket.index
+        if defaults := self.readers[ticket.form.backend].sampling_defaults:
+            sampling = replace(sampling, **{name: value for name, value in defaults.items() if name not in stated})
         if not index:
             return sampling
         digest = hashlib.blake2b(f"{sampling.seed % 2**64} {index}".encode(), digest_size=8).digest()

@@ -15,6 +15,7 @@ from kvgate.gateway.openai.sampling import (
     read_sampling,
     read_stop,
     read_stop_tokens,
+    stated_sampling,
 )
 from kvgate.gateway.openai.source import MAX_NAME_CHARS, MAX_PROMPT_BYTES, Chat, Source, read_chat, read_prompt
 from kvgate.gateway.openai.structure import STRUCTURE_FIELDS, Structure, offered_tools, read_structure
@@ -90,6 +91,7 @@ class Generation:
     sources: tuple[Source, ...]  # a chat, or one for each prompt
     stated_tokens: int | None  # in a description, the length of a prompt that it leaves out
     sampling: Sampling
+    stated_sampling: tuple[str, ...]  # the fields of it that the caller set
     is_seeded: bool  # by the caller
     stop: tuple[str, ...]
     ignore_eos: bool
@@ -189,6 +191,7 @@ def _generation(
         sources=sources,
         stated_tokens=stated_tokens,
         sampling=read_sampling(body),
+        stated_sampling=stated_sampling(body),
         is_seeded="seed" in body,
         stop=read_stop(body),
         ignore_eos=body.flag("ignore_eos"),

@@ -2,11 +2,15 @@
 
 import re
 import secrets
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
+from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.gateway.openai.fields import Fields, is_whole_numbers
 from kvgate.gateway.openai.source import MAX_TOKEN_ID
+from kvgate.policies.decisions import RefusedError
 
 MAX_TEMPERATURE = 2
 MIN_SEED, MAX_SEED = -(2**63), 2**64 - 1
@@ -24,6 +28,8 @@ EXTRA_SAMPLING_FIELDS = (
     *("min_p", "logit_bias", "logprobs", "top_logprobs", "stop_token_ids"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
+_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # those that vLLM takes
+_SERVER_DEFAULTS = (*_MODEL_DEFAULTS, "presence_penalty", "frequency_penalty")
 _TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,9}")  # one spelling for each, so that none comes twice
 
 
@@ -50,6 +56,22 @@ def read_extras(body: Fields, sampling: Sampling, *, is_chat: bool) -> Sampling:
         logit_bias=_logit_bias(body) if "logit_bias" in body else (),
         logprobs=_chat_logprobs(body) if is_chat else _text_logprobs(body),
     )
+
+
+def stated_sampling(body: Fields) -> tuple[str, ...]:
+    """The fields of its Sampling that the body sets. The backend's defaults stand for the others."""
+    stated = tuple(name for name in _SERVER_DEFAULTS if name in body)
+    return (*stated, "top_k") if body.get("top_p") == 0 else stated
+
+
+def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Values for fields of Sampling. Raises ModelError."""
+    config = Fields({name: generation_config.get(name) for name in _MODEL_DEFAULTS})
+    try:
+        sampling = read_extras(config, read_sampling(config), is_chat=True)
+    except RefusedError as error:
+        raise ModelError(f"In the model's generation_config.json, {error.ruling.message} Correct it.") from None
+    return {name: getattr(sampling, name) for name in stated_sampling(config)}
 
 
 def read_stop(body: Fields) -> tuple[str, ...]:

@@ -4,8 +4,8 @@ import hashlib
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from kvgate.engine.scheduling.prefix import block_keys
 from kvgate.engine.text.template import ChatError, Message
@@ -26,6 +26,7 @@ class Reader:
     weights_id: str
     prefix_sharing: Literal["tenant", "all", "none"]
     is_hosted: bool = False  # the tokenizer may be only like the model's, and the cache is out of sight
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)  # an engine's; an upstream applies its own
 
 
 class RequestPrompt:

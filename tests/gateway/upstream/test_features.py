@@ -15,10 +15,9 @@ from support.upstream import DONE, backend, chunk, event, fronting, upstreams
 
 KINDS = ("vllm", "sglang", "llama.cpp", "kvgate", "openai")
 ALWAYS_SENT = {"path", "headers", "model", "stream", "stream_options", "messages", "prompt", "priority", "cache_salt"}
-ALWAYS_SENT |= {"max_tokens", "max_completion_tokens", "temperature", "top_p"}
-ZEROS = {"min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
-NEUTRAL = {kind: ZEROS | {"top_k": -1, "repetition_penalty": 1} for kind in ("vllm", "sglang")}
-NEUTRAL["llama.cpp"] = ZEROS | {"top_k": 0, "repeat_penalty": 1}
+ALWAYS_SENT |= {"max_tokens", "max_completion_tokens"}
+UNFILTERED = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
+ALL_OFF = UNFILTERED | {"top_k": 0, "min_p": 0, "repetition_penalty": 1}
 FORMAT = {"response_format": schema_format(PLACE)}
 FORCED = {"tools": [CLOCK, WEATHER], "tool_choice": named("weather")}
 PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": -1, "logit_bias": {"7": -100}}
@@ -57,6 +56,10 @@ def every_kind(tmp_path_factory):
         (KINDS, {}, {}),
         (KINDS, PENALTIES, None),
         (KINDS, {"top_k": 5}, None),
+        (KINDS, {"top_p": 0}, {"temperature": 0}),
+        (["vllm", "sglang", "kvgate"], ALL_OFF, ALL_OFF | {"top_k": -1}),
+        (["llama.cpp"], ALL_OFF, UNFILTERED | {"top_k": 0, "min_p": 0, "repeat_penalty": 1}),
+        (["openai"], ALL_OFF, UNFILTERED),
         (KINDS, {"tools": [CLOCK], "tool_choice": "none"}, {}),
         (KINDS, {"logprobs": True}, {"logprobs": True, "top_logprobs": 1}),
         (KINDS, {"tools": [CLOCK], "tool_choice": "auto", "parallel_tool_calls": False}, None),
@@ -78,8 +81,7 @@ def test_each_kind_is_asked_in_its_own_words(every_kind, kinds, asked, sent):
     for kind in kinds:
         assert ask(server, model=f"{kind}-model", **asked).headers["x-kvgate-backend"] == kind.replace(".", "")
         request = upstream.requests.pop()
-        expected = NEUTRAL.get(kind, {}) | (asked if sent is None else sent)
-        assert {k: v for k, v in request.items() if k not in ALWAYS_SENT} == expected
+        assert {k: v for k, v in request.items() if k not in ALWAYS_SENT} == (asked if sent is None else sent)
 
 
 @pytest.mark.parametrize(

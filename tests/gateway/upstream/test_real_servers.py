@@ -48,11 +48,19 @@ def test_llama_server_says_through_the_gateway_what_it_says_alone_and_its_size_i
         assert (refusal["reason"], refusal["rule"]) == ("exceeds_model_context", "backends.main.upstream.model")
 
 
-def test_llama_server_applies_no_filter_that_the_request_did_not_ask_for(tmp_path, model):
+def test_a_seeded_chat_is_sampled_as_llama_server_samples_it_alone(tmp_path, model):
     with llama_server(model) as llama, serving(tmp_path, backends={"main": backend(llama, kind="llama.cpp")}) as server:
-        assert server.complete(temperature=1, seed=7, logit_bias={"65": 100}).is_success
-        [used] = [slot["params"] for slot in llama.http.get("/slots").json() if slot.get("params", {}).get("seed") == 7]
-        assert [used[name] for name in ("top_k", "top_p", "min_p", "repeat_penalty")] == [0, 1, 0, 1]
+        # The model would otherwise write bytes that are not UTF-8, which llama-server cannot parse.
+        letters = {"logit_bias": {str(token): 20 for token in range(ord("A"), ord("z") + 1)}}
+        filters_off = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
+        texts = []
+        for fields in ({"seed": 7}, {"seed": 3_000_000_000}, {"seed": 7, "top_p": 0.5}, {"seed": 7, **filters_off}):
+            asked = {"messages": user("Hello"), "max_tokens": 40, **letters, **fields}
+            replies = [each.http.post("/v1/chat/completions", json=asked).json() for each in (llama, server)]
+            alone, through = (reply["choices"][0]["message"]["content"] for reply in replies)
+            assert through == alone
+            texts.append(alone)
+        assert len(set(texts)) == len(texts)
 
 
 def test_a_replica_killed_under_load_costs_only_replies_that_it_had_begun_and_returns_unattended(tmp_path, model):

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,12 @@ from kvgate.engine.scheduling.job import Job
 from kvgate.gateway.backends.upstream.wire.answer import Answer
 from kvgate.gateway.backends.upstream.wire.dialects import Dialect
 from kvgate.gateway.backends.upstream.wire.expected import Expected
-from kvgate.gateway.backends.upstream.wire.features import logprob_fields, penalty_fields, structure_fields, tool_fields
+from kvgate.gateway.backends.upstream.wire.features import (
+    logprob_fields,
+    sampling_fields,
+    structure_fields,
+    tool_fields,
+)
 from kvgate.gateway.backends.upstream.wire.scores import Scores
 from kvgate.gateway.openai.source import Chat, Source
 from kvgate.gateway.openai.structure import Structure, offered_tools
@@ -27,12 +32,13 @@ class Call(Job):
     answer: Answer  # where the text arrives
     on_rejection: Callable[[Ruling], None] = lambda _: None  # the server finds the request itself at fault
     failed_on: str | None = None  # in a request's second try, the replica of its first
+    stated_sampling: Collection[str] = ("temperature",)  # the server has its own defaults for the other fields
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     seed: int | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     model: str | None = None  # an adapter's name, in place of the backend's model
-    has_extras: bool = False  # else no tools, none of the following, and only the common sampling fields
+    has_extras: bool = False  # else no tools, no log-probabilities and none of the following
     structure: Structure | None = None
     stop_token_ids: frozenset[int] = frozenset()
     echo: bool = False
@@ -55,7 +61,7 @@ class Call(Job):
 def body_of(call: Call, model: str, dialect: Dialect) -> bytes:
     """Always a stream, even for a caller who wants the reply whole, since the first token must be timed."""
     body: dict[str, Any] = {"model": call.model or model, "stream": True, "stream_options": {"include_usage": True}}
-    body |= dialect.neutral_sampling
+    body |= sampling_fields(call.sampling, call.stated_sampling, dialect, len(call.prompt) + call.max_tokens)
     if call.model and dialect.adapter_field and ":" not in call.model:  # SGLang reads `base:adapter` itself
         body["model"], body[dialect.adapter_field] = model, call.model
     if isinstance(call.source, Chat):
@@ -68,7 +74,8 @@ def body_of(call: Call, model: str, dialect: Dialect) -> bytes:
     if call.ignore_eos:
         body["ignore_eos"] = True
     if call.seed is not None:
-        body["seed"] = call.seed % 2**dialect.seed_bits - (2**64 if call.seed % 2**dialect.seed_bits >= 2**63 else 0)
+        seed = call.seed % dialect.seeds
+        body["seed"] = seed if seed < 2**63 else seed - 2**64
     if dialect.counts_as_it_goes:
         body["stream_options"]["continuous_usage_stats"] = True
     if dialect.priorities:
@@ -79,11 +86,11 @@ def body_of(call: Call, model: str, dialect: Dialect) -> bytes:
         body["cache_prompt"] = False
     if call.has_extras:
         body |= _extras(call, dialect)
-    return _JSON.encode(body | _sampling(call, dialect)).encode()
+    return _JSON.encode(body).encode()
 
 
 def _extras(call: Call, dialect: Dialect) -> dict[str, Any]:
-    fields = penalty_fields(call.sampling, dialect, len(call.prompt) + call.max_tokens)
+    fields: dict[str, Any] = {}
     if call.structure:
         fields |= structure_fields(call.structure, dialect)
     if tools := offered_tools(call.source):
@@ -95,17 +102,6 @@ def _extras(call: Call, dialect: Dialect) -> dict[str, Any]:
     if call.echo:
         fields["echo"] = True
     return fields
-
-
-def _sampling(call: Call, dialect: Dialect) -> dict[str, float]:
-    sampling = call.sampling
-    if sampling.top_k == 1:  # greedy, in words that every server knows
-        return {"temperature": 0}
-    fields = {"temperature": sampling.temperature, "top_p": sampling.top_p}
-    if dialect.is_hosted:  # some hosted models refuse these fields, whatever their values
-        fields = {name: value for name, value in fields.items() if value != 1}
-    top_k = sampling.top_k or (dialect.no_top_k if sampling.temperature else None)
-    return fields if top_k is None else fields | {"top_k": top_k}
 
 
 def _message(message: Mapping[str, Any]) -> Mapping[str, Any]:

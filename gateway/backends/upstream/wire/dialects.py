@@ -1,7 +1,7 @@
 """Where the kinds of server differ."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from kvgate.policies.contract.model import UpstreamKind
 
@@ -13,27 +13,21 @@ class Dialect:
     takes_salt: bool = False
     counts_as_it_goes: bool = False  # it can put the usage so far in every chunk
     abort_s: float = 0.0  # how long it may go on with a request whose connection has closed
-    seed_bits: int = 64
+    seeds: int = 2**64  # how many it has
     hangs_up: bool = False  # after each stream, unannounced, so a request sent at once on that connection is lost
     is_hosted: bool = False  # it may charge for a request, and its capacity is its owner's concern
     is_llama_cpp: bool = False  # it has its own words for schemas, named tools and the repetition penalty
     gbnf_field: str | None = None  # where it takes a grammar, in GBNF alone, if it has no `structured_outputs`
     calls_or_answers: bool = False  # a response format leaves it free to call a tool
     adapter_field: str | None = None  # where it takes an adapter's name, if not as `model`
-    # Left out, these would come from the model's generation config or the server's own defaults.
-    neutral_sampling: Mapping[str, float] = field(default_factory=dict)
-    no_top_k: int | None = None  # likewise
+    no_top_k: int | None = -1  # its word for no filter, if it has one
     lacks: tuple[str, ...] = ()  # parameters; `echo` stands for the prompt's log-probabilities
 
 
 _NOT_JSON = ("structured_outputs.regex", "structured_outputs.choice", "structured_outputs.grammar")
-_ZEROS = {"min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
-_NEUTRAL = _ZEROS | {"repetition_penalty": 1}
 
 DIALECTS: Mapping[UpstreamKind, Dialect] = {
-    UpstreamKind.VLLM: Dialect(
-        "/health", (0, 1, 2, 3), takes_salt=True, counts_as_it_goes=True, neutral_sampling=_NEUTRAL, no_top_k=-1
-    ),
+    UpstreamKind.VLLM: Dialect("/health", (0, 1, 2, 3), takes_salt=True, counts_as_it_goes=True),
     # SGLang's /health may generate a token.
     UpstreamKind.SGLANG: Dialect(
         "models",
@@ -43,17 +37,14 @@ DIALECTS: Mapping[UpstreamKind, Dialect] = {
         abort_s=2.0,
         gbnf_field="ebnf",
         adapter_field="lora_path",
-        neutral_sampling=_NEUTRAL,
-        no_top_k=-1,
     ),
     UpstreamKind.LLAMA_CPP: Dialect(
         "/health",
         abort_s=1.0,
-        seed_bits=31,
+        seeds=2**32 - 1,  # the next asks for a random one
         hangs_up=True,
         is_llama_cpp=True,
         gbnf_field="grammar",
-        neutral_sampling=_ZEROS | {"repeat_penalty": 1},
         no_top_k=0,
         lacks=("stop_token_ids", "echo", "structured_outputs.regex"),
     ),
@@ -64,6 +55,7 @@ DIALECTS: Mapping[UpstreamKind, Dialect] = {
         "models",
         is_hosted=True,
         calls_or_answers=True,
+        no_top_k=None,
         lacks=("min_p", "repetition_penalty", "stop_token_ids", "echo", *_NOT_JSON),
     ),
 }

@@ -1,8 +1,8 @@
-"""Structured output, tools, penalties and log-probabilities, in each kind of server's words."""
+"""Structured output, tools, sampling and log-probabilities, in each kind of server's words."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from kvgate.engine.scheduling.job import Sampling
@@ -39,19 +39,20 @@ def tool_fields(tools: Tools, dialect: Dialect) -> dict[str, Any]:
     return fields
 
 
-def penalty_fields(sampling: Sampling, dialect: Dialect, longest_tokens: int) -> dict[str, Any]:
-    fields: dict[str, Any] = {
-        "min_p": sampling.min_p,
-        "presence_penalty": sampling.presence_penalty,
-        "frequency_penalty": sampling.frequency_penalty,
-        "logit_bias": {str(token): int(bias) if bias == int(bias) else bias for token, bias in sampling.logit_bias},
-    }
-    if sampling.repetition_penalty != 1:
-        if dialect.is_llama_cpp:  # left alone, it looks back over 64 tokens
-            fields |= {"repeat_penalty": sampling.repetition_penalty, "repeat_last_n": longest_tokens}
-        else:
-            fields["repetition_penalty"] = sampling.repetition_penalty
-    return {name: value for name, value in fields.items() if value}
+def sampling_fields(sampling: Sampling, stated: Collection[str], dialect: Dialect, tokens: int) -> dict[str, Any]:
+    """A stated field is sent even if it turns a filter off, since the server's default may have that on."""
+    fields = {name: getattr(sampling, name) for name in stated if name not in dialect.lacks}
+    if sampling.top_k == 1:  # greedy, in words that every server knows
+        fields |= {"temperature": 0, "top_k": None, "top_p": None}
+    elif fields.get("top_k") == 0:
+        fields["top_k"] = dialect.no_top_k
+    if dialect.is_llama_cpp and "repetition_penalty" in fields:
+        fields["repeat_penalty"] = fields.pop("repetition_penalty")
+        if sampling.repetition_penalty != 1:  # left alone, it looks back over 64 tokens
+            fields["repeat_last_n"] = tokens
+    if biases := sampling.logit_bias:
+        fields["logit_bias"] = {str(token): int(bias) if bias == int(bias) else bias for token, bias in biases}
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def logprob_fields(top: int, *, is_chat: bool) -> dict[str, Any]:
