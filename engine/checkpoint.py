@@ -39,20 +39,18 @@ def find_checkpoint(model: str, *, weights: bool) -> Path:
     return folder
 
 
+def find_config(model: str) -> Path:
+    """The folder that holds the config.json of `model`, and perhaps nothing else."""
+    return _find_files(f"Model {model!r}", model, ("config.json",), "It gives the model's shape.")
+
+
 def find_adapter_folder(source: str) -> Path:
     """The folder that holds `source`, a folder or a hub id."""
-    subject, files = f"Adapter {source!r}", (ADAPTER_SETTINGS, ADAPTER_WEIGHTS)
-    if _is_folder(subject, source):
-        folder = Path(source).expanduser()
-    else:
-        with _hub_errors(subject):
-            folder = _download(source, _cached(source, files), files)
-    if missing := _missing(folder, *files):
-        raise ModelError(
-            f"{subject} has no {', '.join(missing)}. kvgate reads what `save_pretrained` in PEFT writes, "
-            "with safetensors weights: a .bin file is a pickle, which can run code."
-        )
-    return folder
+    advice = (
+        "kvgate reads what `save_pretrained` in PEFT writes, "
+        "with safetensors weights: a .bin file is a pickle, which can run code."
+    )
+    return _find_files(f"Adapter {source!r}", source, (ADAPTER_SETTINGS, ADAPTER_WEIGHTS), advice)
 
 
 def read_small_file(path: Path) -> bytes:
@@ -75,6 +73,17 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise ModelError(f"{path} must hold a JSON object. Restore the file, or download it again.")
     return settings
+
+
+def _find_files(subject: str, source: str, files: Sequence[str], advice: str) -> Path:
+    if _is_folder(subject, source):
+        folder = Path(source).expanduser()
+    else:
+        with _hub_errors(subject):
+            folder = _download(source, _cached(source, files), files)
+    if missing := _missing(folder, *files):
+        raise ModelError(f"{subject} has no {', '.join(missing)}. {advice}")
+    return folder
 
 
 def _missing(folder: Path, *names: str) -> list[str]:

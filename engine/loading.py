@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from kvgate.engine.checkpoint import ModelError, find_checkpoint
+from kvgate.engine.checkpoint import ModelError, find_checkpoint, find_config
 from kvgate.engine.gpu.overlap import OverlappingRunner
 from kvgate.engine.model.adapters.slots import AdapterSlots, Fit
 from kvgate.engine.model.config import ModelConfig
@@ -25,8 +25,10 @@ from kvgate.engine.model.memory import (
     return_freed_memory,
     step_bytes,
 )
+from kvgate.engine.model.published.scheme import read_scheme
 from kvgate.engine.model.weights.fused import Weights
 from kvgate.engine.model.weights.quantize import QuantizedWeights, adapter_fit, weight_bytes
+from kvgate.engine.model.weights.random import RandomWeights
 from kvgate.engine.model.weights.stored import StoredWeights, stamps, weight_files
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.parallel.group import GroupDecoder
@@ -37,7 +39,7 @@ from kvgate.engine.runner import DecoderRunner
 from kvgate.engine.scheduling.plan import Runner
 from kvgate.engine.speculation.speculator import Speculating
 from kvgate.engine.steering.grammars import Grammars
-from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.text.tokenizer import Tokenizer, load_tokenizer
 from kvgate.engine.tiers.identity import ModelFiles
 from kvgate.engine.tiers.opening import open_tiers
 
@@ -63,10 +65,11 @@ def load_runner(options: EngineOptions) -> Runner:
     if shares_memory := options.replicas > 1 and device.type == "cpu":
         take_share(options.replica, options.replicas)
     drafts = [] if options.draft_model is None else [_load_draft(options, options.draft_model, device)]
-    files = ModelFiles(find_checkpoint(options.model, weights=True)) if options.tiers else None
+    is_shared = options.tiers and options.tiers.shared_url
+    files = ModelFiles(find_checkpoint(options.model, weights=True)) if is_shared else None
     main = load_model(options, device)
     models = [main, *drafts]
-    grammars = Grammars(partial(_prepare_for_grammars, main))
+    grammars = Grammars(partial(_prepare_for_grammars, main, options.random_weights))
     adapters = AdapterSlots(
         main.config, main.decoder, options.max_resident_adapters, options.max_adapter_rank, main.fit_adapter
     )
@@ -91,7 +94,7 @@ def load_runner(options: EngineOptions) -> Runner:
         target.confirm = main.decoder.require_all_ranks
     draft = [new_runner(model.config, model.decoder, weights_id=model.weights_id) for model in drafts]
     target.capacity = replace(target.capacity, kv_bytes_per_token=kv_bytes_per_token)
-    if options.tiers and files:
+    if options.tiers:
         target.tiers, target.capacity = open_tiers(options.tiers, main.decoder, target.capacity, files)
     if shares_memory and options.kv_tokens is not None:
         for model in models:
@@ -105,29 +108,33 @@ def load_model(options: EngineOptions, device: torch.device | None = None) -> Lo
         _require_fp8(device, "`quantization: fp8`", "Use int8, which takes the same memory.")
     if options.kv_dtype == "float32" and device.type != "cpu":
         raise ModelError(f"A float32 KV cache is for a CPU, and {device} computes in 16 bits. Set its dtype to auto.")
-    folder = find_checkpoint(options.model, weights=True)
+    folder = find_config(options.model) if options.random_weights else find_checkpoint(options.model, weights=True)
     if needs_transformers(folder):
         return _load_generic(options, folder, device)
     config = read_config(folder)
     require_kernels_for(config)
     check_sizes(config, options)
-    stored = StoredWeights(folder, config)
-    weights: Weights = stored
-    if stored.scheme:
-        if options.quantization not in ("none", stored.scheme.kind):
+    weights: Weights
+    stored = None if options.random_weights else StoredWeights(folder, config)
+    weights = stored or RandomWeights(config, device=device)
+    weights_id = f"{stored.id if stored else _random_id(folder)}/{options.quantization}/{options.kv_dtype}"
+    if scheme := read_scheme(folder):
+        if options.quantization not in ("none", scheme.kind):
             raise ModelError(
-                f"Model {options.model!r} is already quantized to {stored.scheme.kind}, so it cannot be quantized to "
+                f"Model {options.model!r} is already quantized to {scheme.kind}, so it cannot be quantized to "
                 f"{options.quantization}. Leave `quantization` out, or use the unquantized checkpoint."
             )
-        if stored.scheme.kind == "fp8":
+        if scheme.kind == "fp8":
             _require_fp8(device, f"The fp8 model {options.model!r}", "Use the unquantized one, with int8 quantization.")
+        options = replace(options, quantization=scheme.kind)
+    if stored and scheme:
         needed_bytes = stored.file_bytes
     else:
         if options.quantization != "none":
-            weights = QuantizedWeights(stored, options.quantization)
-        needed_bytes = weight_bytes(config, options.quantization, stored.float_bytes if device.type == "cpu" else 2)
+            weights = QuantizedWeights(weights, options.quantization)
+        float_bytes = stored.float_bytes if stored and device.type == "cpu" else 2
+        needed_bytes = weight_bytes(config, options.quantization, float_bytes)
     require_room_for_weights(needed_bytes if device.type == "cpu" else needed_bytes // options.ranks, device)
-    weights_id = f"{stored.id}/{options.quantization}/{options.kv_dtype}"
     if options.ranks > 1:
         weights_id += f"/{options.tensor_parallel}x{options.pipeline_parallel}x{options.expert_parallel}"
         return LoadedModel(config, GroupDecoder(options, folder, config, device), device, weights_id, folder)
@@ -136,20 +143,21 @@ def load_model(options: EngineOptions, device: torch.device | None = None) -> Lo
     return LoadedModel(config, decoder, device, weights_id, folder, adapter_fit(weights))
 
 
-def _prepare_for_grammars(model: LoadedModel) -> "LLTokenizer":
+def _prepare_for_grammars(model: LoadedModel, random_weights: bool) -> "LLTokenizer":
     """Runs off the engine's loop, when the first grammar comes."""
     if model.device.type == "cpu":
         from kvgate.engine.kernels.cpu.masks import compile_masks
 
         compile_masks()
-    return Tokenizer(model.folder).for_grammars(model.config.vocab_size)
+    return Tokenizer(model.folder, generated=random_weights).for_grammars(model.config.vocab_size)
 
 
 def _load_draft(options: EngineOptions, name: str, device: torch.device) -> LoadedModel:
     """Whole, on the lead's device."""
-    main, draft = (find_checkpoint(model, weights=False) for model in (options.model, name))
-    larger = read_config(draft).vocab_size > read_config(main).vocab_size
-    if larger or Tokenizer(draft).fingerprint != Tokenizer(main).fingerprint:
+    larger = read_config(find_config(name)).vocab_size > read_config(find_config(options.model)).vocab_size
+    if larger or not (
+        options.random_weights or load_tokenizer(name).fingerprint == load_tokenizer(options.model).fingerprint
+    ):
         raise ModelError(
             f"The draft model {name!r} has {'a larger' if larger else 'another'} vocabulary than {options.model!r}, so "
             "it cannot guess that model's tokens. Use a smaller model of the same family, or leave `draft_model` out."
@@ -165,10 +173,17 @@ def _load_generic(options: EngineOptions, folder: Path, device: torch.device) ->
         raise ModelError(f"{subject}. Install it with: pip install 'kvgate[transformers]'")
     from kvgate.engine.model.generic.loading import VERSION, load_generic
 
-    config, decoder = load_generic(folder, device, options.kv_dtype)
+    config, decoder = load_generic(folder, device, options.kv_dtype, random_weights=options.random_weights)
     return_freed_memory()
-    files = hashlib.sha256(repr(stamps([folder / "config.json", *weight_files(folder)])).encode()).hexdigest()
+    if options.random_weights:
+        files = _random_id(folder)
+    else:
+        files = hashlib.sha256(repr(stamps([folder / "config.json", *weight_files(folder)])).encode()).hexdigest()
     return LoadedModel(config, decoder, device, f"{files}/transformers-{VERSION}/{options.kv_dtype}", folder)
+
+
+def _random_id(folder: Path) -> str:
+    return "random-" + hashlib.sha256((folder / "config.json").read_bytes()).hexdigest()
 
 
 def _require_fp8(device: torch.device, subject: str, remedy: str) -> None:

@@ -34,6 +34,7 @@ class EngineOptions:
     replica: int = 0  # which of `replicas` engines this is: each takes the next GPUs, or its share of the cores
     replicas: int = 1
     tiers: TierOptions | None = None
+    random_weights: bool = False  # in the shape of the model's config.json, for measuring
 
     @property
     def ranks(self) -> int:

@@ -51,7 +51,8 @@ def _of_server(gateway: Gateway, name: str, state: BackendState | None) -> dict[
     if engines := gateway.fleet.engines.get(name):
         states = state.replicas if state else {}
         replicas = [_of_engine(each, states.get(each.replica)) for each in engines.replicas]
-        return _of_process(engines) | ({"replicas": replicas} if len(replicas) > 1 else {})
+        weights = {"weights": gateway.policy.contract.backends[name].engine.weights}
+        return weights | _of_process(engines) | ({"replicas": replicas} if len(replicas) > 1 else {})
     pool = gateway.fleet.upstreams.get(name)
     if pool is None or state is None:
         return {"state": "loading", "last_failure": None, "replicas": []}

@@ -1,6 +1,7 @@
 """What one rank does for each call on the group. The lead and its followers run the same code."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,8 +15,11 @@ from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Batch, Decoder
 from kvgate.engine.model.devices import choose_device, load_decoder
 from kvgate.engine.model.memory import free_bytes, return_freed_memory
+from kvgate.engine.model.published.scheme import read_scheme
 from kvgate.engine.model.weights.fused import LayerAdapter, Weights
 from kvgate.engine.model.weights.quantize import QuantizedWeights, adapter_fit
+from kvgate.engine.model.weights.random import RandomWeights
+from kvgate.engine.model.weights.stored import StoredWeights
 from kvgate.engine.options import EngineOptions, KvDtype
 from kvgate.engine.parallel.layout import Place
 from kvgate.engine.parallel.links import Links
@@ -100,14 +104,17 @@ class Rank:
 
 def load_rank(options: EngineOptions, folder: Path, config: ModelConfig, place: Place, lead: torch.device) -> Rank:
     """Raises ModelError."""
-    weights: Weights
-    weights = shard = ShardWeights(folder, config, place)
-    if options.quantization != "none" and not shard.scheme:
-        weights = QuantizedWeights(shard, options.quantization)
     device = lead
     if lead.type == "cuda" and place.rank:
         torch.cuda.set_device(lead.index + place.rank)
         device = choose_device(f"cuda:{lead.index + place.rank}")
+    weights: Weights
+    if options.random_weights:
+        weights = ShardWeights(lambda cut: RandomWeights(config, device=device, cut=cut), config, place)
+    else:
+        weights = ShardWeights(partial(StoredWeights, folder, config), config, place)
+    if options.quantization != "none" and (options.random_weights or not read_scheme(folder)):
+        weights = QuantizedWeights(weights, options.quantization)
     links = Links(place, device)
     if device.type == "cpu":
         with on_share(place.rank, place.ranks):

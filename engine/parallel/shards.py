@@ -1,9 +1,8 @@
 """A rank's part of the weights, and of an adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import gcd
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,8 +10,8 @@ from torch import Tensor
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.weights.fused import LayerAdapter, LayerWeights, LowRank
+from kvgate.engine.model.weights.named import Cut, NamedWeights
 from kvgate.engine.model.weights.quantized import GROUP_MULTIPLE, Matrix, Quantized
-from kvgate.engine.model.weights.stored import StoredWeights
 from kvgate.engine.parallel.layout import Place
 
 
@@ -22,23 +21,22 @@ class ShardWeights:
     The first product of attention and of an MLP is split by its outputs, and the second by its inputs.
     """
 
-    def __init__(self, folder: Path, config: ModelConfig, place: Place) -> None:
+    def __init__(self, source: Callable[[Cut], NamedWeights], config: ModelConfig, place: Place) -> None:
         self._config = config
         self._place = place
-        self._stored = StoredWeights(folder, config, cut=self._cut)
-        self.scheme = self._stored.scheme
+        self._source = source(self._cut)
 
     def embedding(self) -> Tensor:
-        return self._stored.embedding()
+        return self._source.embedding()
 
     def layer(self, index: int) -> LayerWeights:
-        return self._stored.layer(self._place.layers(self._config)[index], self._place.experts(self._config))
+        return self._source.layer(self._place.layers(self._config)[index], self._place.experts(self._config))
 
     def final_norm(self) -> Tensor:
-        return self._stored.final_norm()
+        return self._source.final_norm()
 
     def head(self) -> Matrix:
-        return self._stored.head()
+        return self._source.head()
 
     def _cut(self, name: str, matrix: Matrix) -> Matrix:
         match name.split(".")[-2]:

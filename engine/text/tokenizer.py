@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
-from kvgate.engine.checkpoint import ModelError, read_settings, read_small_file
+from kvgate.engine.checkpoint import ModelError, find_checkpoint, find_config, read_settings, read_small_file
 from kvgate.engine.text.controls import Controls
+from kvgate.engine.text.generated import SETTINGS, generate_tokenizer
 from kvgate.engine.text.template import ChatError, ChatTemplate, Message
 from kvgate.engine.text.tools.formats import HERMES, PROMPTED, CallFormat
 from kvgate.engine.text.tools.offer import Tools
@@ -33,9 +34,11 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
 class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL."""
 
-    def __init__(self, folder: Path) -> None:
-        self._backend = backend = _load(folder / "tokenizer.json")
-        settings = read_settings(folder / "special_tokens_map.json") | read_settings(folder / "tokenizer_config.json")
+    def __init__(self, folder: Path, *, generated: bool = False) -> None:
+        """A `generated` one, for random weights, needs only the folder's config.json."""
+        self._backend = backend = generate_tokenizer(folder) if generated else _load(folder / "tokenizer.json")
+        files = ("special_tokens_map.json", "tokenizer_config.json")
+        settings = SETTINGS if generated else read_settings(folder / files[0]) | read_settings(folder / files[1])
         named = {name: _spelling(name, settings[name]) for name in _TOKEN_NAMES if settings.get(name)}
         named_ids = {name: backend.token_to_id(spelling) for name, spelling in named.items()}
         added = backend.get_added_tokens_decoder()
@@ -48,7 +51,7 @@ class Tokenizer:
         self.stop_tokens = _stop_tokens(folder, named_ids.get("eos_token"))
         special = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
 
-        source = _template_source(folder, settings)
+        source = SETTINGS["chat_template"] if generated else _template_source(folder, settings)
         self._template = ToolTemplate(ChatTemplate(source, named)) if source else None
         self._controls = Controls(backend, " ".join([source, *TAGS]))
         self._turns = Turns(self._tokenize, self._controls.opener_ids)
@@ -131,6 +134,11 @@ class Tokenizer:
             if all(letter in _BYTE_OF_LETTER for letter in piece):
                 return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
         return text.encode()
+
+
+def load_tokenizer(model: str, *, generated: bool = False) -> Tokenizer:
+    """Of a folder or a hub id. Raises ModelError."""
+    return Tokenizer(find_config(model) if generated else find_checkpoint(model, weights=False), generated=generated)
 
 
 def _load(path: Path) -> tokenizers.Tokenizer:

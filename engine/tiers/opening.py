@@ -15,8 +15,10 @@ from kvgate.engine.tiers.memory import HostBlocks
 from kvgate.engine.tiers.options import TierOptions
 
 
-def open_tiers(options: TierOptions, decoder: Decoder, capacity: Capacity, files: ModelFiles) -> tuple[Tiers, Capacity]:
-    """Call once the pool exists. Raises ModelError.
+def open_tiers(
+    options: TierOptions, decoder: Decoder, capacity: Capacity, files: ModelFiles | None
+) -> tuple[Tiers, Capacity]:
+    """Call once the pool exists. Only a shared tier needs `files`. Raises ModelError.
 
     With a shared tier, the capacity names the weights by their contents, since cache scopes are made from that name.
     """
@@ -25,6 +27,7 @@ def open_tiers(options: TierOptions, decoder: Decoder, capacity: Capacity, files
     memory = HostBlocks(decoder, capacity.total_blocks, slots)
     if options.shared_url is None:
         return Tiers(memory, options.keeps_prefixes), capacity
+    assert files
     from kvgate.engine.tiers.store import RedisStore  # so that a host tier alone needs no Redis client
 
     _files_id, variant = capacity.weights_id.split("/", 1)  # the quantization, the KV's dtype and the shards

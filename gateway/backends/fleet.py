@@ -7,14 +7,14 @@ from concurrent.futures import Future
 from threading import Thread
 
 from kvgate.costs.step import StepCosts
-from kvgate.engine.checkpoint import ModelError, find_checkpoint
+from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.process.channel import RunnerFactory
 from kvgate.engine.process.cores import usable_cores
 from kvgate.engine.process.worker import ModelLoader
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.engine.scheduling.report import Report
-from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.text.tokenizer import Tokenizer, load_tokenizer
 from kvgate.engine.tiers.options import TierOptions
 from kvgate.gateway.backends.embedded import EmbeddedEngine, LoadError, label_of
 from kvgate.gateway.backends.engines import Engines
@@ -43,6 +43,7 @@ def model_loader(spec: BackendSpec, replica: int = 0) -> RunnerFactory:
         engine.model,
         engine.device,
         engine.kv_tokens,
+        random_weights=engine.weights == "random",
         quantization=engine.quantization,
         kv_dtype=engine.kv_dtype,
         ngram_speculation=engine.ngram_speculation,
@@ -114,9 +115,11 @@ class Fleet:
         if "cpu" in (spec.engine.device, *(other.device for other in engine.siblings)):  # `auto` shows only once loaded
             _require_cores(spec)
         log.info("loading %s as %s; a first start also downloads it and compiles kernels", model, engine.label)
+        if is_random := spec.engine.weights == "random":
+            log.warning("%s has random weights, so its replies are nonsense. They are for measuring.", engine.label)
         try:
             if engine.name not in self._tokenizers:
-                self._tokenizers[engine.name] = await _load_tokenizer(model)
+                self._tokenizers[engine.name] = await _load_tokenizer(model, generated=is_random)
             await engine.start()
         except (ModelError, LoadError) as error:
             raise StartError(f"{engine.label} did not start: {error}") from None
@@ -188,14 +191,14 @@ def _require_cores(spec: BackendSpec) -> None:
         )
 
 
-async def _load_tokenizer(model: str) -> Tokenizer:
+async def _load_tokenizer(model: str, *, generated: bool = False) -> Tokenizer:
     """In a daemon thread, so that Ctrl-C does not wait for a download."""
     result: Future[Tokenizer] = Future()
     result.set_running_or_notify_cancel()
 
     def load() -> None:
         try:
-            result.set_result(Tokenizer(find_checkpoint(model, weights=False)))
+            result.set_result(load_tokenizer(model, generated=generated))
         except Exception as error:
             result.set_exception(error)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
-from kvgate.engine.checkpoint import ModelError, find_checkpoint
+from kvgate.engine.checkpoint import ModelError, find_config
 from kvgate.engine.scheduling.job import Adapter
 from kvgate.gateway.config.secret import Secret, read_secret
 from kvgate.gateway.errors import StartError
@@ -101,7 +101,7 @@ def _adapters(contract: Contract) -> dict[tuple[str, str], Adapter]:
     adapters, problems = {}, []
     for spec in specs:
         try:
-            config = read_config(find_checkpoint(spec.model, weights=False), sizes_only=True)
+            config = read_config(find_config(spec.model), sizes_only=True)
         except ModelError as error:
             raise StartError(f"{spec.path}.model: {error}") from None
         for name, source in spec.adapters.items():

@@ -65,6 +65,7 @@ class EngineSpec:
     device: str = "auto"
     kv_tokens: int | None = None
     prefix_sharing: Literal["tenant", "all", "none"] = "tenant"
+    weights: Literal["checkpoint", "random"] = "checkpoint"
     quantization: Literal["none", "int8", "int4", "fp8"] = "none"
     kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
     ngram_speculation: bool = False

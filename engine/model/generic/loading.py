@@ -27,11 +27,14 @@ from kvgate.engine.options import KvDtype
 VERSION = transformers.__version__  # another may keep a model's keys in another order
 
 
-def load_generic(folder: Path, device: torch.device, kv_dtype: KvDtype) -> tuple[ModelConfig, TransformersDecoder]:
+def load_generic(
+    folder: Path, device: torch.device, kv_dtype: KvDtype, *, random_weights: bool = False
+) -> tuple[ModelConfig, TransformersDecoder]:
     """Raises ModelError."""
     with _refusals(folder), torch.no_grad(), torch.accelerator.device_index(device.index):
-        _require_known_files(folder)
-        model = _read_model(folder, _read_config(folder), device)
+        if not random_weights:
+            _require_known_files(folder)
+        model = _read_model(folder, _read_config(folder), device, random_weights)
         config = survey(model)
         kernels = _kernels(config, device)
         prove(model, config, kernels)
@@ -62,12 +65,16 @@ def _read_config(folder: Path) -> Any:
     return config
 
 
-def _read_model(folder: Path, config: Any, device: torch.device) -> Any:
+def _read_model(folder: Path, config: Any, device: torch.device, random_weights: bool) -> Any:
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     options = {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": False}
     with torch.device("meta"):
         outline = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)  # type: ignore[no-untyped-call]
     require_room_for_weights(outline.num_parameters() * dtype.itemsize, device)
+    if random_weights:
+        torch.manual_seed(0)  # so that replicas agree
+        with device:
+            return AutoModelForCausalLM.from_config(config, **options).eval().requires_grad_(False)  # type: ignore[no-untyped-call]
 
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     loaded: Any = AutoModelForCausalLM.from_pretrained(

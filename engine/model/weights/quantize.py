@@ -18,7 +18,8 @@ from kvgate.engine.options import Quantization
 
 INT4_GROUP = 32
 INT4_REFITS = 3
-SLICE_WEIGHTS = 2**17  # rounded at a time, so that the float32 copies stay in the processor's cache
+# Rounded at a time: on a CPU so that the float32 copies stay in its cache, and on a GPU so that launches are few.
+SLICE_WEIGHTS = {"cpu": 2**17, "cuda": 2**25}
 
 _LARGEST_CODE = {"int8": 127, "fp8": 448}
 _LEAST_SCALE = 2**-14  # the smallest normal float16
@@ -87,7 +88,7 @@ def weight_bytes(config: ModelConfig, quantization: Quantization, float_bytes: i
 def quantize(matrix: Matrix, kind: Kind) -> Quantized:
     if isinstance(matrix, Quantized):
         return matrix
-    slices = matrix.split(max(1, SLICE_WEIGHTS // matrix.shape[1]))  # type: ignore[no-untyped-call]
+    slices = matrix.split(max(1, SLICE_WEIGHTS[matrix.device.type] // matrix.shape[1]))  # type: ignore[no-untyped-call]
     return concatenate([_by_group(rows.float()) if kind == "int4" else _by_row(rows.float(), kind) for rows in slices])
 
 
@@ -100,7 +101,7 @@ def _balanced(layer: LayerWeights, *matrices: Tensor) -> tuple[LayerWeights, _Si
     gate_up[len(down_sizes) :] *= down_sizes[:, None]
     attention_norm, mlp_norm = layer.attention_norm * qkv_sizes, layer.mlp_norm * gate_up_sizes
     layer = replace(layer, attention_norm=attention_norm, qkv=qkv, mlp_norm=mlp_norm, gate_up=gate_up, down=down)
-    return layer, _Sizes(qkv_sizes, gate_up_sizes, down_sizes)
+    return layer, _Sizes(qkv_sizes.cpu(), gate_up_sizes.cpu(), down_sizes.cpu())
 
 
 def _rescaled(layer: LayerAdapter, sizes: _Sizes) -> LayerAdapter:

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
@@ -18,17 +18,12 @@ from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.published.layouts import Header, headers, unpack
 from kvgate.engine.model.published.scheme import read_scheme
 from kvgate.engine.model.reading.expert_names import ExpertNames
-from kvgate.engine.model.weights.fused import LayerWeights
+from kvgate.engine.model.weights.named import EMBEDDING, GATE_UP, HEAD, QKV, Cut, NamedWeights, whole
 from kvgate.engine.model.weights.quantized import Matrix, Quantized, concatenate
 from kvgate.engine.model.weights.shapes import matrix_shapes, other_shapes
 
 NAMES_IN_AN_ERROR = 5
 
-_EMBEDDING = "model.embed_tokens.weight"
-_FINAL_NORM = "model.norm.weight"
-_HEAD = "lm_head"
-_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-_GATE_UP = ("mlp.gate_proj", "mlp.up_proj")
 _CODES = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")  # any of these marks a matrix as quantized
 _ACTIVATION_SCALES = {"input_scale", "input_zero_point", "output_scale", "q_scale", "k_scale", "v_scale", "kv_scale"}
 _ACTIVATION_SCALES |= {"k_zero_point", "v_zero_point"}
@@ -36,14 +31,9 @@ _ACTIVATION_SCALES |= {"k_zero_point", "v_zero_point"}
 _log = logging.getLogger(__name__)
 
 
-class StoredWeights:
-    """`cut` takes a tensor's name and the tensor, or its `Quantized`, and returns the part of it that is wanted."""
-
-    def __init__(
-        self, folder: Path, config: ModelConfig, cut: Callable[[str, Any], Any] = lambda _, whole: whole
-    ) -> None:
-        self._config = config
-        self._cut = cut
+class StoredWeights(NamedWeights):
+    def __init__(self, folder: Path, config: ModelConfig, cut: Cut = whole) -> None:
+        super().__init__(config, cut)
         self.scheme = read_scheme(folder)
         if self.scheme and config.mixture:
             raise ModelError(
@@ -60,62 +50,19 @@ class StoredWeights:
         self._check_quantized(folder)
         files = stamps(weight_files(folder))
         self.file_bytes = sum(size for size, _ in files)
-        self.float_bytes = 4 if found[_EMBEDDING].dtypes == ("F32",) else 2
+        self.float_bytes = 4 if found[EMBEDDING].dtypes == ("F32",) else 2
         self.id = hashlib.sha256(repr((config, self.scheme, files)).encode()).hexdigest()
-
-    def embedding(self) -> Tensor:
-        return self._read(_EMBEDDING)
-
-    def layer(self, index: int, experts: range | None = None) -> LayerWeights:
-        """With `experts`, it reads no others. The router is whole all the same."""
-
-        def vector(*names: str) -> Tensor:
-            return self._read(*(f"model.layers.{index}.{name}" for name in names))
-
-        def matrix(*names: str) -> Matrix:
-            return self._matrix(*(f"model.layers.{index}.{name}" for name in names))
-
-        config, router = self._config, None
-        gate_up: Matrix
-        down: Matrix
-        if config.mixture and config.has_experts(index):
-            wanted = experts or range(config.mixture.experts)
-            router, gate_up, down = self._expert_names.read(index, wanted, self._view, self._cut)
-        else:
-            gate_up, down = matrix(*_GATE_UP), matrix("mlp.down_proj")
-        return LayerWeights(
-            attention_norm=vector("input_layernorm.weight"),
-            qkv=matrix(*_QKV),
-            qkv_bias=vector(*(f"{part}.bias" for part in _QKV)) if config.qkv_bias else None,
-            query_norm=vector("self_attn.q_norm.weight") if config.qk_norm else None,
-            key_norm=vector("self_attn.k_norm.weight") if config.qk_norm else None,
-            attention_out=matrix("self_attn.o_proj"),
-            mlp_norm=vector("post_attention_layernorm.weight"),
-            gate_up=gate_up,
-            down=down,
-            router=router,
-        )
-
-    def final_norm(self) -> Tensor:
-        return self._read(_FINAL_NORM)
-
-    def head(self) -> Matrix:
-        return self.embedding() if self._config.tied_head else self._matrix(_HEAD)
 
     def _matrix(self, *names: str) -> Matrix:
         if names[0] in self._quantized:
             return concatenate([self._cut(f"{name}.weight", self._unpack(name)) for name in names])
-        return self._read(*(f"{name}.weight" for name in names))
+        return super()._matrix(*names)
 
     def _unpack(self, name: str) -> Quantized:
         assert self.scheme
         return unpack(
             self.scheme, *self._shapes[name], self._quantized[name], lambda part: self._view(f"{name}.{part}")
         )
-
-    def _read(self, *names: str) -> Tensor:
-        """Always a copy: a view of the mapped file would change, or fault, when the file is overwritten."""
-        return torch.cat([self._cut(name, self._view(name)) for name in names])
 
     def _view(self, name: str) -> Tensor:
         with _opened(self._paths[name]) as file:
@@ -155,7 +102,7 @@ class StoredWeights:
                 misshapen.append(f"{name} is {list(shape)} instead of {list(wanted.shape)}")
             if dtype not in wanted.dtypes:
                 wrong_dtype.append(f"{name} is {dtype} instead of {' or '.join(wanted.dtypes)}")
-        unexpected, head = {name for name in found.keys() - expected if not self._is_redundant(name)}, f"{_HEAD}.weight"
+        unexpected, head = {name for name in found.keys() - expected if not self._is_redundant(name)}, f"{HEAD}.weight"
         problems = {
             "Missing": expected.keys() - found,
             "Unexpected": unexpected - {head},
@@ -169,8 +116,8 @@ class StoredWeights:
     def _is_redundant(self, name: str) -> bool:
         """Checkpoints may store the RoPE frequencies, a tied head a second time, and what a quantizer left behind."""
         owner, _, part = name.rpartition(".")
-        if name == f"{_HEAD}.weight":
-            return _EMBEDDING in self._paths and self._view(name).equal(self._view(_EMBEDDING))
+        if name == f"{HEAD}.weight":
+            return EMBEDDING in self._paths and self._view(name).equal(self._view(EMBEDDING))
         if owner in self._quantized and part in ("bias", "weight_zero_point"):
             return not self._view(name).float().any()
         if owner in self._quantized and part in ("g_idx", "weight_g_idx", "weight_shape"):
@@ -186,7 +133,7 @@ class StoredWeights:
                 groups = self._view(name).flatten()  # all -1 where it was never filled in
                 if (groups >= 0).any() and (groups != torch.arange(len(groups)) // self.scheme.group).any():
                     raise ModelError(f"{refusal} act-order (desc_act, actorder), and {name} reorders the inputs.")
-        for index, fused in product(range(self._config.layers), (_QKV, _GATE_UP)):
+        for index, fused in product(range(self._config.layers), (QKV, GATE_UP)):
             names = [f"model.layers.{index}.{part}" for part in fused]
             if len({name in self._quantized for name in names}) > 1:
                 raise ModelError(f"{refusal} quantizing only some of {', '.join(names)}, which it fuses.")

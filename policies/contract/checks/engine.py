@@ -14,7 +14,7 @@ def check_engines(document: Document) -> None:
         path, engine = ("backends", name, "engine"), spec.get("engine", {})
         _check_device(document, path, engine)
         _check_processes(document, path, engine)
-        _check_tiers(document, (*path, "kv_cache"), engine.get("kv_cache", {}))
+        _check_tiers(document, (*path, "kv_cache"), engine)
         _check_host_room(document, name, engine.get("kv_cache", {}))
 
 
@@ -37,9 +37,12 @@ def _check_processes(document: Document, path: KeyPath, engine: Data) -> None:
         document.report(Code.OUT_OF_RANGE, (*path, list(sizes)[-1]), message, fix)
 
 
-def _check_tiers(document: Document, path: KeyPath, kv_cache: Data) -> None:
-    if "shared" not in kv_cache:
+def _check_tiers(document: Document, path: KeyPath, engine: Data) -> None:
+    if "shared" not in (kv_cache := engine.get("kv_cache", {})):
         return
+    if engine.get("weights") == "random":
+        message = "random weights differ between devices, so their KV cannot be `shared`"
+        document.report(Code.CONTRADICTION, (*path, "shared"), message, "remove one of them", at_key=True)
     if "host_tokens" not in kv_cache and not document.has_fault((*path, "host_tokens")):
         message = "`shared` needs `host_tokens`, because its blocks pass through host memory"
         fix = "add `host_tokens`, with room for at least twice the longest prompt"
