@@ -1,10 +1,11 @@
-"""The contract's file: read at start, then again when it changes or when asked."""
+"""The contract's file: read at start, then again when it or a key's file changes, or when asked."""
 
 import asyncio
 from contextlib import suppress
 from pathlib import Path
 
 from kvgate.policies.contract.load import Checked, check_file
+from kvgate.policies.contract.model import Contract
 
 _Version = tuple[int, ...] | None  # None: no such file
 
@@ -14,13 +15,18 @@ class ContractFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._read_version: _Version = None
+        self._key_files: list[Path] = []
+        self._read_version: list[_Version] = []
         self._asked = asyncio.Event()
 
     def read(self) -> Checked:
         """Raises OSError."""
         self._read_version = self._version()
-        return check_file(self._path)
+        checked = check_file(self._path)
+        if checked.contract is not None:
+            self._key_files = _key_files(checked.contract)
+            self._read_version = [self._read_version[0], *map(_version_of, self._key_files)]
+        return checked
 
     def ask_for_reload(self) -> None:
         self._asked.set()
@@ -45,10 +51,20 @@ class ContractFile:
             if seen == before != self._read_version:
                 return
 
-    def _version(self) -> _Version:
-        """Follows links, so a swapped one is a new version too."""
-        try:
-            stat = self._path.stat()
-        except OSError:
-            return None
-        return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    def _version(self) -> list[_Version]:
+        return [_version_of(path) for path in (self._path, *self._key_files)]
+
+
+def _key_files(contract: Contract) -> list[Path]:
+    keys = [key for tenant in contract.tenants.values() for key in tenant.api_keys]
+    keys += [spec.upstream.api_key for spec in contract.backends.values() if spec.upstream and spec.upstream.api_key]
+    return [Path(key.value) for key in keys if key.kind == "file"]
+
+
+def _version_of(path: Path) -> _Version:
+    """Follows links, so a swapped one is a new version too."""
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

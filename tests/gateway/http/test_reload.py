@@ -119,3 +119,12 @@ def test_a_reload_rotates_keys_but_cannot_drop_them_on_a_public_bind(tmp_path, m
         (tmp_path / "acme.key").write_text("new\n")
         assert server.reload(tenants=keyed)["outcome"] == "applied"
         assert server.complete(headers={"Authorization": "Bearer old"}).status_code == 401
+
+
+def test_a_key_stops_working_when_its_file_is_replaced(tmp_path):
+    (tmp_path / "acme.key").write_text("leaked")
+    (tmp_path / "next.key").write_text("new")
+    with serving(tmp_path, tenants={"acme": {"api_keys": [{"file": "acme.key"}]}}) as server:
+        server.headers = {"Authorization": "Bearer new"}
+        assert server.reload(lambda: (tmp_path / "next.key").replace(tmp_path / "acme.key"))["outcome"] == "applied"
+        assert server.complete(headers={"Authorization": "Bearer leaked"}).status_code == 401
