@@ -16,6 +16,7 @@ class Limits:
     large_backlog_bytes: int = 128 << 20  # of large and huge bodies, arriving or waiting to be read
     unsent_bytes: int = 1 << 20  # of one stream, beyond the socket's own buffers
     stall_timeout_s: float = 30.0  # for a client to take one write
+    keep_alive_s: float = 25.0  # of silence on a stream; load balancers allow 30 s or 60 s by default
     drain_s: float = 25.0  # under the 30 s that Kubernetes allows by default
 
     step_timeout_s: float = 60.0  # added to several times the slowest step that the cost model expects

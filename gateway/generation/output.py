@@ -52,12 +52,16 @@ class Output:
         return self.finish is not None or self.refusal is not None
 
     async def wait(self) -> None:
-        """Until there are bytes to take, or it has ended."""
+        """Until there are bytes to take, it has ended, or `wake` is called."""
         if not (self._unsent or self.ended or self._fault):
             self._news = asyncio.get_running_loop().create_future()
             await self._news
         if self._fault:
             raise self._fault
+
+    def wake(self) -> None:
+        if self._news is not None and not self._news.done():
+            self._news.set_result(None)
 
     def take(self) -> bytes:
         taken = bytes(self._unsent)
@@ -122,7 +126,7 @@ class Output:
                     choice.close()
                     self._send(self._reply, choice)
             self._unsent += self._reply.error(refusal_reply(ruling))
-        self._wake()
+        self.wake()
 
     def _on_rejection(self, ticket: Ticket, ruling: Ruling) -> None:
         if not self.ended:
@@ -134,7 +138,7 @@ class Output:
         """Raised in the dispatcher, it would cost every other request in this step its tokens."""
         self._fault = self._fault or error
         self._gateway.dispatcher.release(ticket.request)
-        self._wake()
+        self.wake()
 
     async def _score(self, choice: Choice, scores: Sequence[Score]) -> None:
         try:
@@ -177,7 +181,7 @@ class Output:
     def _send(self, reply: Reply, choice: Choice) -> None:
         if choice.has_news:
             self._unsent += reply.chunk(choice.take(), self._usage() if self._request.continuous_usage else None)
-            self._wake()
+            self.wake()
 
     def _send_echoes(self, reply: Reply, latest: Choice) -> None:
         """With those of any choices that have waited for their prompt's scores."""
@@ -194,7 +198,7 @@ class Output:
             self._unsent += reply.end(self._usage())
         else:
             self._unsent += reply.whole([choice.take() for choice in choices], self._usage())
-        self._wake()
+        self.wake()
 
     def _begin(self, ticket: Ticket) -> Reply:
         record, model = self._record, ticket.form.adapter or self._gateway.model_of(ticket.form.backend)
@@ -237,10 +241,6 @@ class Output:
             return list(choices.values())
         groups = ([choices[first + i] for i in range(n)] for first in range(0, len(choices), n))
         return [min(group, key=lambda choice: (not choice.tokens, choice.ticket.cached_tokens)) for group in groups]
-
-    def _wake(self) -> None:
-        if self._news is not None and not self._news.done():
-            self._news.set_result(None)
 
 
 def _fits_a_header(value: str) -> bool:

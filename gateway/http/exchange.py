@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import closing
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -9,8 +10,11 @@ from starlette.types import Receive, Scope, Send
 from kvgate.gateway.generation.output import Output
 from kvgate.gateway.http.facts import identify_before_body, read_headers, request_label
 from kvgate.gateway.http.intake import Intake
+from kvgate.gateway.http.keep_alive import KEEP_ALIVE, SilenceTimer, amendments
 from kvgate.gateway.http.passage import Passage, whole_of
 from kvgate.gateway.http.replies import Whole, decision_headers, response_start
+from kvgate.gateway.openai.errors import refusal_reply
+from kvgate.gateway.openai.reply import Reply
 from kvgate.gateway.openai.request import Route
 from kvgate.gateway.service import Gateway
 from kvgate.policies.decisions import RefusedError
@@ -54,11 +58,15 @@ class Exchange:
             output = await self._passage.admit(self._gateway.quotas.reserve, self._overflowed)
         except RefusedError as error:
             return self._passage.refused(error)
-        await output.wait()
-        if self._record.stream and output.begun:
-            await self._stream(output)
-            return None
-        return whole_of(output)
+        if not self._record.stream:
+            await output.wait()
+            return whole_of(output)
+        with closing(SilenceTimer(self._gateway.limits.keep_alive_s, output.wake)) as silence:
+            await output.wait()
+            if output.refusal and not output.begun:
+                return whole_of(output)
+            await self._stream(output, silence)
+        return None
 
     async def _read(self, scope: Scope) -> None:
         record, headers, policy = self._record, read_headers(scope), self._gateway.policy
@@ -73,15 +81,29 @@ class Exchange:
             # After a reload its key may be revoked, and its old terms may name classes that are gone.
             await self._passage.read(body, headers, caller if self._gateway.policy is policy else None)
 
-    async def _stream(self, output: Output) -> None:
+    async def _stream(self, output: Output, silence: SilenceTimer) -> None:
         self._record.status = 200
         self._passage.note_ticket()
-        await self._send(response_start(200, _STREAM_HEADERS | self._headers()))
+        headers, is_early = self._headers(), not output.begun
+        await self._send(response_start(200, _STREAM_HEADERS | headers))
+        if is_early:
+            await self._await_first_token(output, headers)
         while not output.ended:
-            await self._write(output.take(), more=True)
+            silence.reset()
+            await self._write(output.take() or KEEP_ALIVE, more=True)
             await output.wait()
+        last = Reply.error(refusal_reply(output.refusal)) if output.refusal and not output.begun else output.take()
         await self._close()
-        await self._write(output.take(), more=False)
+        await self._write(last, more=False)
+
+    async def _await_first_token(self, output: Output, sent_headers: dict[str, str]) -> None:
+        """Until then it can still be routed, reduced or refused, and only comments are left to say so."""
+        while not (output.begun or output.ended):
+            await self._write(KEEP_ALIVE, more=True)
+            await output.wait()
+        self._passage.note_ticket()
+        retry_headers = refusal_reply(output.refusal).headers if output.refusal else {}
+        await self._write(amendments(sent_headers, {**self._headers(), **retry_headers}), more=True)
 
     async def _write(self, data: bytes, *, more: bool) -> None:
         try:
@@ -99,8 +121,8 @@ class Exchange:
         await whole.send(self._send, self._headers())
 
     def _headers(self) -> dict[str, str]:
-        closing = {"connection": "close"} if self._gateway.draining else {}
-        return {**decision_headers(self._record, self._gateway.clock()), **self._passage.quota_headers, **closing}
+        last = {"connection": "close"} if self._gateway.draining else {}
+        return {**decision_headers(self._record, self._gateway.clock()), **self._passage.quota_headers, **last}
 
     async def _watch_for_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

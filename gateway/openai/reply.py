@@ -76,7 +76,8 @@ class Reply:
     def end(self, usage: Usage) -> bytes:
         return self._event("", _usage(usage)) + _DONE if self._include_usage else _DONE
 
-    def error(self, error: ErrorReply) -> bytes:
+    @staticmethod
+    def error(error: ErrorReply) -> bytes:
         """Ends a stream whose status line has gone out already."""
         return b"data: " + error.body + b"\n\n" + _DONE
 

@@ -1,5 +1,6 @@
 """Judges a reply from outside, as a gateway judges its own from inside."""
 
+from kvgate.gateway.openai.errors import STATUS_OF_REASON
 from kvgate.lab.load.client.reply import Reply
 from kvgate.lab.results import Outcome, Sample
 from kvgate.lab.traffic import Arrival
@@ -7,6 +8,7 @@ from kvgate.policies.contract.model import BATCH_LANE, OTHER_TENANTS, Contract, 
 from kvgate.policies.decisions import Decision, Reason
 
 _BUSY_STATUSES = (429, 503)
+_STATUS_OF_ERROR: dict[str | None, int] = {reason.value: status for reason, status in STATUS_OF_REASON.items()}
 _WHOLE_PROMPT = 0.9  # of the tokens meant; a prompt of words never has quite that many
 
 
@@ -68,7 +70,9 @@ def _outcome(promise: TrafficClass, arrival: Arrival, reply: Reply, max_tokens: 
 
 
 def _of_error(promise: TrafficClass, arrival: Arrival, reply: Reply) -> Outcome:
-    is_client_error = 400 <= (reply.status or 0) < 500
+    # kvgate gives a stream that waits long a 200, and may refuse it afterwards.
+    status = _STATUS_OF_ERROR.get(reply.error, reply.status) if reply.first_s is None else reply.status
+    is_client_error = 400 <= (status or 0) < 500
     if not reply.decisions:
         # Another server knows none of the contract's quotas, so its 429 is load.
         if reply.status in _BUSY_STATUSES:
@@ -77,13 +81,13 @@ def _of_error(promise: TrafficClass, arrival: Arrival, reply: Reply) -> Outcome:
         return Outcome.REJECTED if is_client_error and is_too_long else Outcome.FAILED
     if is_client_error:
         return Outcome.REJECTED
-    has_started = reply.status == 200 or Decision.ACCEPT in reply.decisions
+    has_started = status == 200 or Decision.ACCEPT in reply.decisions
     if reply.error == Reason.DEADLINE_UNREACHABLE:
         if has_started:
             return Outcome.LATE
         if reply.headers.get("x-should-retry") == "false" and Decision.DELAY not in reply.decisions:
             return Outcome.REJECTED
-    return Outcome.REFUSED if reply.status == 503 else Outcome.FAILED
+    return Outcome.REFUSED if status == 503 else Outcome.FAILED
 
 
 def _was_cut(arrival: Arrival, reply: Reply, max_tokens: int) -> bool:

@@ -141,7 +141,10 @@ class Call:
         return json.loads(self.response.read())
 
     def event(self):
+        """The next one. Comments are skipped, so that a stalled machine's keep-alive fails no test."""
         line, _blank = self.response.readline(), self.response.readline()
+        if line.startswith(b":"):
+            return self.event()
         return "[DONE]" if line == b"data: [DONE]\n" else json.loads(line.removeprefix(b"data: "))
 
     def events(self):

@@ -13,6 +13,7 @@ import aiohttp
 
 _MAX_ERROR_BYTES = 16_384
 _REASON = re.compile(r"[a-z_]{1,64}")
+_AMENDED_HEADER = re.compile(rb": (x-kvgate-[a-z-]{1,16}): ([ -~]*)\n")  # of a stream that waited long to start
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 
 
@@ -104,6 +105,8 @@ async def exchange(
                             break
                         if not timeout.expired():
                             timeout.reschedule(give_up_at())
+                    elif amended := _AMENDED_HEADER.fullmatch(line):
+                        reply.headers = {**reply.headers, amended[1].decode(): amended[2].decode()}
                 if reply.error is None and (reply.finish_reason is None or reply.first_s is None):
                     reply.error, reply.message = "cut_short", "The reply was not a stream that ends in a finish_reason."
     except TimeoutError:

@@ -18,6 +18,8 @@ from support.gate import PATIENCE_S
 from support.scripted import event, scripted, token, whole
 
 ONE = [Arrival(0, 40, 4)]
+REFUSED_LATE = [b": keep-alive\n\n", event(error={"reason": "queue_timeout"})]  # by a kvgate, after a long wait
+ROUTED_LATE = [b": keep-alive\n\n", b": x-kvgate-backend: batch\n\n"]
 
 
 def test_requests_go_out_while_earlier_ones_are_unanswered():
@@ -53,6 +55,8 @@ def test_prompts_share_what_the_traffic_says_and_no_run_repeats_another():
     [
         (lambda body: (429, [b'{"error": {"message": "busy"}}']), "refused", "http_429"),
         (lambda body: (400, [b'{"object": "error", "message": "too long"}']), "failed", "http_400"),
+        (lambda body: (200, REFUSED_LATE, {"x-kvgate-decision": "delay"}), "refused", "queue_timeout"),
+        (lambda body: (200, [*ROUTED_LATE, *whole(body)], {"x-kvgate-decision": "delay"}), "batch_lane", "batch_lane"),
         (lambda body: (502, [b"<html>\xff"]), "failed", "http_502"),
         (lambda body: (307, [], {"location": "/v1/completions"}), "failed", "http_307"),
         (lambda body: (200, [token(), b"data: [DONE]\n\n"]), "failed", "cut_short"),
