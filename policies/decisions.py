@@ -23,7 +23,6 @@ class Reason(StrEnum):
     EXCEEDS_MODEL_CONTEXT = "exceeds_model_context"
     EXCEEDS_KV_CAPACITY = "exceeds_kv_capacity"
     BODY_TOO_LARGE = "body_too_large"
-    UNSUPPORTED_ENCODING = "unsupported_encoding"
     HOST_NOT_ALLOWED = "host_not_allowed"
     ORIGIN_NOT_ALLOWED = "origin_not_allowed"
     MISSING_TENANT = "missing_tenant"

@@ -15,7 +15,7 @@ from kvgate.gateway.service import Gateway
 from kvgate.policies.decisions import Reason, RefusedError, Ruling
 
 # These refuse the question itself; every other refusal is its answer.
-_NOT_ANSWERS = (Reason.INVALID_API_KEY, Reason.INVALID_REQUEST, Reason.BODY_TOO_LARGE, Reason.UNSUPPORTED_ENCODING)
+_NOT_ANSWERS = (Reason.INVALID_API_KEY, Reason.INVALID_REQUEST, Reason.BODY_TOO_LARGE)
 
 
 async def decide(gateway: Gateway, intake: Intake, headers: Headers, receive: Receive) -> Whole:

@@ -3,23 +3,27 @@
 import asyncio
 import zlib
 
-from starlette.types import Message, Receive
+from starlette.types import Message, Receive, Scope
 
-from kvgate.gateway.http.facts import Headers
+from kvgate.gateway.http.facts import Headers, peek_header
+from kvgate.gateway.openai.errors import ErrorReply, error_reply
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.wording import quoted
 
+_GZIP_NAMES = ("gzip", "x-gzip")
 _GZIP = 16 + zlib.MAX_WBITS
 _PIECE_BYTES = 256 << 10  # about a millisecond's work
 
 
+def unsupported_encoding(scope: Scope) -> ErrorReply | None:
+    if (encoding := peek_header(scope, b"content-encoding")) in ("", "identity", *_GZIP_NAMES):
+        return None
+    message = f"`Content-Encoding` is {quoted(encoding)}. Send the body as it is, or as `gzip`."
+    return error_reply(415, message, "unsupported_encoding")
+
+
 def is_gzipped(headers: Headers) -> bool:
-    """Raises RefusedError for any other encoding."""
-    encoding = headers.get("content-encoding", "").strip().lower()
-    if encoding not in ("", "identity", "gzip", "x-gzip"):
-        message = f"`Content-Encoding` is {quoted(encoding)}. Send the body as it is, or as `gzip`."
-        raise RefusedError(Reason.UNSUPPORTED_ENCODING, message, param="Content-Encoding")
-    return encoding.endswith("gzip")
+    return headers.get("content-encoding", "").strip().lower() in _GZIP_NAMES
 
 
 class Gunzip:

@@ -27,6 +27,14 @@ def read_headers(scope: Scope) -> Headers:
     return headers
 
 
+def peek_header(scope: Scope, wanted: bytes) -> str:
+    """One value in lower case, for a check that comes before the route. Empty if it is absent."""
+    for name, value in scope["headers"]:
+        if name == wanted:
+            return str(value.strip().lower(), "latin-1")
+    return ""
+
+
 def bearer_key(headers: Headers) -> str | None:
     scheme, _, key = headers.get("authorization", "").partition(" ")
     return key.strip() if scheme.lower() == "bearer" else None

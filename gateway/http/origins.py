@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kvgate.gateway.http.facts import peek_header
 from kvgate.gateway.http.replies import new_request_id, whole_error
 from kvgate.gateway.openai.errors import refusal_reply
 from kvgate.gateway.service import Gateway
@@ -34,9 +35,9 @@ class CrossOrigin:
     gateway: Gateway
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        origin = _header(scope, b"origin") if scope["type"] == "http" else ""
+        origin = peek_header(scope, b"origin") if scope["type"] == "http" else ""
         # The scheme is left out, since a proxy may have ended TLS.
-        if not origin or origin.partition("://")[2] == (_header(scope, b"host") or None):
+        if not origin or origin.partition("://")[2] == (peek_header(scope, b"host") or None):
             await self.app(scope, receive, send)
         elif {origin, "*"}.isdisjoint(self.gateway.policy.contract.cors_origins):
             message = f"Pages from {quoted(origin)} may not call this service. Its operator can add to `cors.origins`."
@@ -53,7 +54,7 @@ class CrossOrigin:
                 message = {**message, "headers": [*message["headers"], *grant, exposed]}
             await send(message)
 
-        if scope["method"] == "OPTIONS" and _header(scope, b"access-control-request-method"):
+        if scope["method"] == "OPTIONS" and peek_header(scope, b"access-control-request-method"):
             grant += [(_GRANT_OF_QUESTION[name], what) for name, what in scope["headers"] if name in _GRANT_OF_QUESTION]
             grant.append((b"access-control-max-age", b"%d" % _PREFLIGHT_LASTS_S))
             await send({"type": "http.response.start", "status": 204, "headers": grant})
@@ -64,7 +65,7 @@ class CrossOrigin:
 
 def foreign_host(contract: Contract, scope: Scope) -> Ruling | None:
     """The refusal of a request whose `Host` is a name that anyone's DNS could have pointed here."""
-    host = _header(scope, b"host")
+    host = peek_header(scope, b"host")
     name = _PORT.sub("", host).removesuffix(".")
     if name in ("", "localhost", (scope.get("server") or [""])[0]) or name.endswith(".localhost"):
         return None
@@ -79,14 +80,6 @@ def foreign_host(contract: Contract, scope: Scope) -> Ruling | None:
 
 async def refuse(ruling: Ruling, send: Send) -> None:
     await whole_error(refusal_reply(ruling)).send(send, {"x-request-id": new_request_id()})
-
-
-def _header(scope: Scope, wanted: bytes) -> str:
-    """In lower case. Empty if it is absent."""
-    for name, value in scope["headers"]:
-        if name == wanted:
-            return str(value.lower(), "latin-1")
-    return ""
 
 
 def _is_address(name: str) -> bool:

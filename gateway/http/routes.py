@@ -14,6 +14,7 @@ from kvgate.gateway.batches.http.handlers import Handler, Handlers
 from kvgate.gateway.batches.runner import Runner
 from kvgate.gateway.http.access import ADMIN_KEY, METRICS_KEY, Operators
 from kvgate.gateway.http.decide import decide
+from kvgate.gateway.http.encoding import unsupported_encoding
 from kvgate.gateway.http.exchange import Exchange
 from kvgate.gateway.http.facts import identify, read_headers, request_label
 from kvgate.gateway.http.intake import Intake
@@ -130,12 +131,14 @@ class _Endpoint:
         checks_host = contract.identity == "header" if self.checks_host is None else self.checks_host
         if checks_host and (refusal := foreign_host(contract, scope)):
             await refuse(refusal, send)
-        elif scope["method"] in self.methods:
-            await self.app(scope, receive, send)
-        else:
+        elif scope["method"] not in self.methods:
             methods = " or ".join(method for method in self.methods if method != "HEAD")
             reply = whole_error(error_reply(405, f"This route takes {methods}.", "method_not_allowed"))
             await reply.send(send, {"allow": ", ".join(self.methods), "x-request-id": new_request_id()})
+        elif scope["method"] == "POST" and (error := unsupported_encoding(scope)):
+            await whole_error(error).send(send, {"accept-encoding": "gzip", "x-request-id": new_request_id()})
+        else:
+            await self.app(scope, receive, send)
 
 
 def _by_method(gateway: Gateway, handlers: Mapping[str, Handler]) -> _Endpoint:

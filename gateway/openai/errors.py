@@ -26,7 +26,6 @@ STATUS_OF_REASON: Mapping[Reason, int] = {
     Reason.MODEL_NOT_ALLOWED: 403,
     Reason.UNKNOWN_MODEL: 404,
     Reason.BODY_TOO_LARGE: 413,
-    Reason.UNSUPPORTED_ENCODING: 415,
     Reason.QUOTA_EXCEEDED: 429,
     Reason.KV_PRESSURE: 503,
     Reason.BUDGET_UNREACHABLE: 503,

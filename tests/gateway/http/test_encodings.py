@@ -52,6 +52,7 @@ def test_every_route_answers_another_encoding_with_a_415(post):
     for name in ("br", "gzip, gzip"):
         reply = post(name, bytes)
         assert reply.status_code == 415
+        assert reply.headers["accept-encoding"] == "gzip"
         assert name in reply.json()["error"]["message"]
 
 
