@@ -2,7 +2,7 @@ name: Validate kvgate contracts
 description: Check kvgate contracts, and annotate each problem on its line.
 inputs:
   files:
-    description: Contracts to check, one path or glob on each line.
+    description: Contracts to check, one path or glob on each line. ** stands for any depth of folders.
     default: kvgate.yaml
   strict:
     description: Fail on warnings too (true or false).
@@ -44,10 +44,14 @@ runs:
           [ -z "$profile" ] || options+=("--profile=$profile")
         done <<< "$PROFILE"
         [ -z "$REPLICAS" ] || options+=("--replicas=$REPLICAS")
-        files=()
-        while read -r pattern; do
-          [ -n "$pattern" ] || continue
-          # A pattern that matches nothing is passed on as it is, and fails as an unreadable file.
-          while IFS= read -r file; do files+=("$file"); done < <(compgen -G "$pattern" || printf '%s\n' "$pattern")
-        done <<< "$FILES"
-        "$RUNNER_TEMP/kvgate/bin/kvgate" validate "${options[@]}" -- "${files[@]}"
+        # Python expands the patterns, since the bash of a macOS runner has no **.
+        "$RUNNER_TEMP/kvgate/bin/python" -I - "$RUNNER_TEMP/kvgate/bin/kvgate" validate "${options[@]}" <<'END'
+        import glob, os, re, sys
+
+        files = []
+        for pattern in filter(None, map(str.strip, os.environ["FILES"].splitlines())):
+            deep = re.sub(r"(^|/)\*\*(?=[^/])", r"\1**/*", pattern)  # **.yaml, as a workflow's own filters have it
+            # A pattern that matches nothing is passed on as it is, and fails as an unreadable file.
+            files += sorted(path for path in glob.glob(deep, recursive=True) if not os.path.isdir(path)) or [pattern]
+        os.execv(sys.argv[1], [*sys.argv[1:], "--", *dict.fromkeys(files)])
+        END

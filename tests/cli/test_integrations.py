@@ -43,6 +43,18 @@ def test_the_action_expands_globs_and_annotates_problems(action, tmp_path):
     assert "::warning file=-w.yml," in done.stdout
 
 
+@pytest.mark.parametrize("pattern", ["deploy/**/*.yaml", "deploy/**.yaml", "deploy/**", "**/kvgate.yaml"])
+def test_two_stars_in_the_actions_pattern_reach_every_depth(action, tmp_path, pattern):
+    (tmp_path / "deploy/eu/prod").mkdir(parents=True)
+    for folder in ("deploy", "deploy/eu"):
+        main(["init", str(tmp_path / folder / "kvgate.yaml")])
+    (tmp_path / "deploy/eu/prod/kvgate.yaml").write_text("service: broken\n")
+    done = action(pattern)
+    assert done.returncode == 1
+    assert "::error file=deploy/eu/prod/kvgate.yaml," in done.stdout
+    assert re.findall(r"(\S+): ok", done.stdout) == ["deploy/eu/kvgate.yaml", "deploy/kvgate.yaml"]
+
+
 def test_the_action_checks_the_hardware_when_given_a_profile(action, tmp_path):
     planning = ROOT / "examples" / "planning"
     contract, profile = str(planning / "contract.yaml"), f"\nmain={planning / 'llama-2-70b-4xh100.json'}\n"
