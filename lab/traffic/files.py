@@ -8,13 +8,14 @@ from pathlib import Path
 from kvgate.lab.traffic.arrival import Traffic, TrafficError
 from kvgate.lab.traffic.lines import Line, read_lines
 from kvgate.lab.traffic.mix_file import read_mix
+from kvgate.lab.traffic.mooncake import read_bailian, read_mooncake
 from kvgate.lab.traffic.notes import Notes
-from kvgate.lab.traffic.records import read_mooncake
 from kvgate.lab.traffic.request_log import RequestLogReader
 from kvgate.lab.traffic.table import read_table
 from kvgate.lab.traffic.trace import Trace
 
 _SNIFFED_LINES = 100
+_LOG_RECORD = re.compile(r'\{.*"(arrived_at|version)"')
 _MIX_KEY = re.compile(r"""(^|[{,])\s*["']?(sources|seconds)["']?\s*:""")
 
 
@@ -29,7 +30,7 @@ def open_traffic(path: str | Path, progress: Callable[[float], None] = lambda _:
         return read_mix(lines, file)
     notes = Notes(file)
     try:
-        trace = _read_trace(written[0], lines, file, notes)
+        trace = _read_trace(written, lines, file, notes)
     except OSError as error:
         raise TrafficError(f"cannot keep a sorted copy of {file} in the temporary folder: {error.strerror}") from None
     trace.notes = notes.said()
@@ -38,12 +39,12 @@ def open_traffic(path: str | Path, progress: Callable[[float], None] = lambda _:
     return trace
 
 
-def _read_trace(first_line: str, lines: Iterator[Line], file: str, notes: Notes) -> Trace:
+def _read_trace(head: list[str], lines: Iterator[Line], file: str, notes: Notes) -> Trace:
+    first_line = head[0]
     if first_line == "[" or re.match(r"\[\s*\{", first_line):
         raise TrafficError(f"{file}:1: this is a JSON list; write one object a line, as `jq -c '.[]'` does")
-    if not first_line.startswith("{"):
-        return Trace(read_table(lines, file, notes))
-    if '"arrived_at"' in first_line or '"version"' in first_line:
+    if any(map(_LOG_RECORD.match, head)):  # its first line may be torn, or one of the server's messages
         log = RequestLogReader(file, notes)
         return Trace(log.read(lines), complete=log.complete)
-    return Trace(read_mooncake(lines, file, notes))
+    read = read_bailian if '"chat_id"' in first_line else read_mooncake
+    return Trace((read if first_line.startswith("{") else read_table)(lines, file, notes))

@@ -54,7 +54,7 @@ def read_lines(path: str | Path, progress: Callable[[float], None] = lambda _: N
                         progress(file.tell() / size)
                     if len(line) > MAX_LINE_CHARS:
                         raise TrafficError(f"{path}:{number}: the line is longer than {MAX_LINE_CHARS} characters")
-                    if "\0" in line:
+                    if number == 1 and "\0" in line:  # further on, they are what a crash leaves in a log
                         raise TrafficError(f"{path}:{number}: this is not text; it holds a zero byte")
                     yield Line(number, line.lstrip("\ufeff").rstrip("\x1a"))
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:

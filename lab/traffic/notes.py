@@ -2,6 +2,9 @@
 
 from collections import Counter
 
+EMPTY_PROMPT = "a request with no prompt tokens is left out"
+EMPTY_REPLY = "a reply of no tokens is replayed as one token"
+
 
 class Notes:
     def __init__(self, file: str) -> None:

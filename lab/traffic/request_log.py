@@ -11,7 +11,7 @@ from kvgate.lab.traffic import cells
 from kvgate.lab.traffic.arrival import Arrival, TrafficError
 from kvgate.lab.traffic.lines import Line, RowError
 from kvgate.lab.traffic.notes import Notes
-from kvgate.lab.traffic.records import Record
+from kvgate.lab.traffic.records import NotJsonError, Record
 from kvgate.policies.contract.diagnostics import quote
 from kvgate.policies.contract.model import ANONYMOUS
 
@@ -33,12 +33,12 @@ class RequestLogReader:
         for number, text in lines:
             if not text.strip():
                 continue
-            if not text.endswith("\n") and not text.rstrip().endswith("}"):
-                self._notes.add(number, "the last line is unfinished, and is left out")
-                continue
             try:
                 if arrival := self._arrival(Record(text), number):
                     yield arrival
+            except NotJsonError:
+                what = "a line is not a whole record" if text.endswith("\n") else "the last line is unfinished"
+                self._notes.add(number, f"{what}, and is left out")
             except RowError as error:
                 raise TrafficError(f"{self._file}:{number}: {error}") from None
 

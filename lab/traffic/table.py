@@ -1,4 +1,4 @@
-"""A CSV with a row for each request, as Azure publishes it or as a spreadsheet saves it."""
+"""A CSV with a row for each request, as Azure, BurstGPT and Vidur publish it or as a spreadsheet saves it."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from kvgate.lab.traffic import cells
 from kvgate.lab.traffic.arrival import DEFAULT_TENANT, Arrival, TrafficError
 from kvgate.lab.traffic.lines import Line, RowError
-from kvgate.lab.traffic.notes import Notes
+from kvgate.lab.traffic.notes import EMPTY_PROMPT, EMPTY_REPLY, Notes
 from kvgate.lab.traffic.sheet import DELIMITERS, Sheet
 from kvgate.policies.contract.diagnostics import quote
 
@@ -14,8 +14,10 @@ from kvgate.policies.contract.diagnostics import quote
 COLUMNS = {
     "time": ("timestamp", "time", "arrived_at", "arrival_time", "at_s", "time_s", "seconds", "at_ms", "time_ms",
              "timestamp_s", "timestamp_ms"),
-    "prompt": ("prompt_tokens", "ContextTokens", "input_tokens", "input_length", "request_tokens"),
-    "output": ("output_tokens", "GeneratedTokens", "completion_tokens", "output_length", "response_tokens"),
+    "prompt": ("prompt_tokens", "ContextTokens", "input_tokens", "input_length", "request_tokens",
+               "num_prefill_tokens"),
+    "output": ("output_tokens", "GeneratedTokens", "completion_tokens", "output_length", "response_tokens",
+               "num_decode_tokens"),
     "max_tokens": ("max_tokens",),
     "class": ("class", "traffic_class", "task_type"),
     "tenant": ("tenant", "tenant_id"),
@@ -26,6 +28,7 @@ COLUMNS = {
     "structured": ("structured_output",),
 }  # fmt: skip
 _REQUIRED = ("time", "prompt", "output")
+_MARKS_OF_SECONDS = {"logtype", "numprefilltokens"}  # columns of BurstGPT and of Vidur, whose times are in seconds
 
 
 def read_table(lines: Iterator[Line], file: str, notes: Notes) -> Iterator[Arrival]:
@@ -38,7 +41,8 @@ def read_table(lines: Iterator[Line], file: str, notes: Notes) -> Iterator[Arriv
                 notes.add(line.number, "text above the header is taken for a title")
         table = _Table(row.cells, sheet.delimiter, row.line, notes)
         for row in sheet.rows():
-            yield table.arrival(row.cells, row.line)
+            if arrival := table.arrival(row.cells, row.line):
+                yield arrival
     except RowError as error:
         raise TrafficError(f"{file}:{row.line}: {error}") from None
 
@@ -56,10 +60,11 @@ class _Table:
         if unused := [quote(name) for name in names if name and _folded(name) not in _FIELDS]:
             notes.add(line, f"these columns are not used: {', '.join(unused)}")
         time = _folded(names[self._places["time"]])
-        unit_s = 0.001 if time.endswith("ms") else 1.0 if time.endswith("s") else None
+        in_seconds = time.endswith("s") or not _MARKS_OF_SECONDS.isdisjoint(map(_folded, names))
+        unit_s = 0.001 if time.endswith("ms") else 1.0 if in_seconds else None
         self._times = cells.Times(names[self._places["time"]], unit_s, decimal_comma=delimiter == ";")
 
-    def arrival(self, row: Sequence[str], line: int) -> Arrival:
+    def arrival(self, row: Sequence[str], line: int) -> Arrival | None:
         if any("\n" in cell for cell in row):  # it would swallow the rows after it
             raise RowError("a quote opens here and is not closed on this line")
         if any(row[len(self.names) :]):
@@ -69,11 +74,14 @@ class _Table:
             place = self._places.get(field)
             return ("", field) if place is None else (row[place] if place < len(row) else "", self.names[place])
 
-        at_s, prompt = self._times.read(cell("time")[0]), cells.tokens(*cell("prompt"))
+        at_s, prompt = self._times.read(cell("time")[0]), cells.tokens(*cell("prompt"), least=0)
+        if not prompt:
+            self._notes.add(line, EMPTY_PROMPT)
+            return None
         if self._times.assumes_seconds:
             self._notes.add(line, "the time is taken to be in seconds; name the column at_ms if it is in milliseconds")
         if not (output := cells.tokens(*cell("output"), least=0)):
-            self._notes.add(line, "a reply of no tokens is replayed as one token")
+            self._notes.add(line, EMPTY_REPLY)
         return Arrival(
             at_s,
             prompt,

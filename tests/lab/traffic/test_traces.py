@@ -15,6 +15,7 @@ from support.damage import examples
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 AZURE = HEADER + "2023-11-16 23:59:58.2500000,1374,44\n2023-11-17 00:00:01.7500000,396,109\n"
 MOONCAKE = {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]}
+BAILIAN = {"chat_id": 1, "parent_chat_id": -1, "timestamp": 0.0, "input_length": 40, "output_length": 5, "turn": 1}
 LOGGED = {
     "version": 1,
     "arrived_at": 1728043200.0,
@@ -116,6 +117,8 @@ def test_whatever_is_assumed_or_unused_is_said(read):
         (lines(MOONCAKE, {}, {"input_length": None}), 2, "input_length is missing"),
         ('{"custom_id": "a", "body": {}}\n', 1, "neither a line of kvgate's request log nor one of a Mooncake trace"),
         (lines(MOONCAKE, {"hash_ids": [1, 2, 3]}), 1, "do not fit in 600"),
+        (lines(MOONCAKE, {}, {"chat_id": 1}), 2, "either every line has chat_id"),
+        (lines(BAILIAN, {"hash_ids": [1, 2, 3, 4]}), 1, "of 16 tokens each do not fit in 40"),
         ('{"timestamp": 1, "timestamp": 2}\n', 1, "set twice"),
         ('{"a":' + "[" * 100_000 + "\n", 1, "nested too deeply"),
         (lines(LOGGED, {}, {"version": 2}), 2, "request logs of version 1"),
@@ -139,6 +142,47 @@ def test_mooncake_requests_of_one_tick_are_spread_and_keep_their_prefixes(read):
         (2, Prefix((0, 1), 512)),
     ]
     assert "spread evenly" in traffic.notes[0]
+
+
+def test_a_bailian_trace_plays_in_seconds_with_blocks_of_16(read):
+    assert read(lines(BAILIAN, {}, {"timestamp": 597})).seconds() == 597
+    later = {"timestamp": 61.114, "hash_ids": [7, 8, 10]}
+    traffic = read(lines(BAILIAN, {"hash_ids": [7, 8, 9]}, later, later))
+    assert [(each.at_s, each.prefix) for each in traffic.arrivals()] == [
+        (0, Prefix((7, 8, 9), 16)),
+        *[(61.114, Prefix((7, 8, 10), 16))] * 2,
+    ]
+
+
+def test_a_vidur_trace_plays_in_seconds(read):
+    traffic = read("arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,4000,10\n1.052,300,8\n")
+    assert (list(traffic.arrivals()), traffic.notes) == ([Arrival(0, 4000, 10), Arrival(1.052, 300, 8)], [])
+
+
+@pytest.mark.parametrize("start_s", [5, 45_000])
+def test_any_part_of_a_burstgpt_trace_plays_less_its_requests_with_no_prompt(read, start_s):
+    rows = (0, 400, 20), (1, 0, 0), (2, 0, 0), (40, 900, 0)
+    text = "".join(
+        f"{start_s + at},GPT-4,{prompt},{reply},{prompt + reply},API log\n" for at, prompt, reply in rows
+    )
+    traffic = read(f"Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n{text}")
+    assert list(traffic.arrivals()) == [Arrival(0, 400, 20, model="GPT-4"), Arrival(40, 900, 1, model="GPT-4")]
+    assert traffic.notes[1].endswith("trace:3: a request with no prompt tokens is left out (2 rows in all)")
+
+
+@pytest.mark.parametrize("row", [MOONCAKE, BAILIAN])
+def test_a_json_row_with_no_prompt_is_left_out_and_counted(read, row):
+    traffic = read(lines(row, {}, {"input_length": 0}))
+    assert len(list(traffic.arrivals())) == 1
+    assert traffic.notes[0].endswith("trace:2: a request with no prompt tokens is left out")
+
+
+def test_a_log_is_read_whichever_line_is_torn_and_wherever(read):
+    whole = lines(LOGGED, {})
+    for stump in (*(whole[:cut] for cut in range(1, len(whole) - 1)), whole[9:-1], "12:00 INFO ready"):
+        traffic = read(f"{stump}\n{whole}{stump}\n{stump}\0\0\n{whole}")
+        assert len(list(traffic.arrivals())) == 2
+        assert traffic.notes[0].endswith("trace:1: a line is not a whole record, and is left out (3 rows in all)")
 
 
 def test_a_request_log_is_replayed_as_asked_and_in_order_of_arrival(read):
