@@ -35,6 +35,7 @@ class Limits:
 
     store_timeout_s: float = 0.5  # for Redis to answer
     lease_s: float = 10.0  # what a gateway holds in Redis outlives its last sign of life by this long
+    unlisted_tenants_a_day: int = 100_000  # with usage under tokens_per_day, each a row on disk or a key in Redis
 
     file_bytes: int = 200 << 20
     upload_timeout_s: float = 900.0

@@ -169,7 +169,7 @@ class Gateway:
 
     async def _open_store(self, contract: Contract, stack: AsyncExitStack) -> QuotaStore:
         if contract.redis_url is None:
-            return LocalQuotaStore(contract.state_dir, contract.service)
+            return LocalQuotaStore(contract.state_dir, contract.service, limits=self.limits)
         member = self.member = Member(contract.redis_url, contract.service, self.dispatcher, self.limits)
         await member.link.open()
         stack.push_async_callback(member.link.close)

@@ -24,6 +24,24 @@ def utc_day(now_s: float) -> int:
     return int(now_s // DAY_S)
 
 
+@dataclass(slots=True)
+class Calendar:
+    """Says which day tokens are counted to. It is the clock's day, except that it does not run backwards.
+
+    When the clock is set back over midnight, the day that had begun goes on, and does not begin again at that midnight.
+    Any other midnight begins a day, or a clock that was once years ahead would stop the calendar for as long.
+    """
+
+    day: int = -1
+    clock_day: int = -1  # at the last look
+
+    def today(self, now_s: float) -> int:
+        if (clock_day := utc_day(now_s)) > self.clock_day:
+            self.day = clock_day
+        self.clock_day = clock_day
+        return self.day
+
+
 def tokens_to_reserve(order: Order) -> int:
     """Enough for the request wherever it ends up running."""
     return max(form.most_tokens for form in (order.home, *order.routes) if form is not None)
@@ -93,6 +111,7 @@ class _Bucket:
 class _Account:
     caller: Caller  # as last seen
     seen_s: float
+    day: int
     requests: _Bucket = field(default_factory=_Bucket)
     tokens: _Bucket = field(default_factory=_Bucket)
     tokens_today: int = 0  # settled ones
@@ -100,13 +119,26 @@ class _Account:
     reserved_tokens: int = 0
     running: int = 0
 
-    def advance(self, quotas: Quotas, now_s: float) -> None:
+    def advance(self, quotas: Quotas, now_s: float, day: int) -> None:
         elapsed_s = max(0.0, now_s - self.seen_s)  # a clock that is set back refills nothing
         self.requests.advance(elapsed_s, quotas.requests_per_minute, now_s)
         self.tokens.advance(elapsed_s, quotas.tokens_per_minute, now_s)
-        if utc_day(now_s) > utc_day(self.seen_s):
-            self.tokens_today = 0
+        if day != self.day:
+            self.day, self.tokens_today, self.restored = day, 0, self.is_restored_for(day)
         self.seen_s = now_s
+
+    def is_restored_for(self, day: int) -> bool:
+        """The next day starts from nothing. A clock that leaps further may land on a day with stored usage."""
+        return self.restored and day - self.day in (0, 1)
+
+    def take(self, lease: Lease) -> None:
+        quotas = lease.caller.terms.quotas
+        if quotas.requests_per_minute is not None:
+            self.requests.spent += 1
+        if quotas.tokens_per_minute is not None:
+            self.tokens.spent += lease.tokens
+        self.reserved_tokens += lease.tokens
+        self.running += not lease.in_lane
 
     def waits(self, tokens: int, in_lane: bool) -> Iterator[tuple[float, str]]:
         """Seconds until each quota has room for one more request, with the quota's key."""
@@ -138,19 +170,21 @@ class _Account:
         return allowances
 
     def _until_midnight_s(self) -> float:
-        return DAY_S - self.seen_s % DAY_S
+        return DAY_S - self.seen_s % DAY_S + (DAY_S if self.day == utc_day(self.seen_s) + 1 else 0)
 
 
 class Ledger:
     """Every tenant's spending. No call waits, so on one thread each is atomic."""
 
     def __init__(self) -> None:
+        self.calendar = Calendar()
         self._accounts: OrderedDict[str, _Account] = OrderedDict()  # the longest unseen first
 
     @classmethod
-    def of(cls, caller: Caller, spending: Spending, now_s: float) -> Self:
+    def of(cls, caller: Caller, spending: Spending, now_s: float, day: int) -> Self:
         """One account, as a store that is kept elsewhere has it now."""
         ledger = cls()
+        ledger.calendar = Calendar(day, utc_day(now_s))
         account = ledger._account(caller, now_s)
         account.requests.spent, account.tokens.spent, account.tokens_today, account.reserved_tokens = spending[:4]
         account.running = spending.running
@@ -176,14 +210,13 @@ class Ledger:
     def reserve(self, caller: Caller, tokens: int, now_s: float, in_lane: bool = False) -> Lease:
         """Takes from every quota, or raises RefusedError and takes from none."""
         self.check(caller, tokens, now_s, in_lane)
-        account, quotas = self._accounts[caller.tenant], caller.terms.quotas
-        if quotas.requests_per_minute is not None:
-            account.requests.spent += 1
-        if quotas.tokens_per_minute is not None:
-            account.tokens.spent += tokens
-        account.reserved_tokens += tokens
-        account.running += not in_lane
-        return Lease(caller, tokens, now_s, in_lane)
+        lease = Lease(caller, tokens, now_s, in_lane)
+        self._accounts[caller.tenant].take(lease)
+        return lease
+
+    def adopt(self, lease: Lease, now_s: float) -> None:
+        """Counts a lease that another store has granted, whether or not it fits here."""
+        self._account(lease.caller, now_s).take(lease)
 
     def settle(self, lease: Lease, used_tokens: int | None, now_s: float) -> int:
         """Returns the tokens charged to today. None is a refusal, which costs nothing. A repeat does nothing."""
@@ -205,25 +238,29 @@ class Ledger:
 
     def allowances(self, caller: Caller, now_s: float) -> dict[str, Allowance]:
         """What is left of each quota that the caller has, by its key in the contract. Changes nothing."""
-        stored = self._accounts.get(caller.tenant) or _Account(caller, now_s)
+        day = self.calendar.today(now_s)
+        stored = self._accounts.get(caller.tenant) or _Account(caller, now_s, day)
         if stored is self._accounts.get(caller.tenant) and stored.caller is caller and stored.seen_s == now_s:
             return stored.allowances()
         account = replace(stored, caller=caller, requests=copy(stored.requests), tokens=copy(stored.tokens))
-        account.advance(caller.terms.quotas, now_s)
+        account.advance(caller.terms.quotas, now_s, day)
         return account.allowances()
 
     def callers(self) -> Iterator[Caller]:
         """Those with an account, the most recently seen first."""
         return (account.caller for account in reversed(self._accounts.values()))
 
-    def is_restored(self, tenant: str) -> bool:
-        return tenant in self._accounts and self._accounts[tenant].restored
+    def tokens_today(self, tenant: str) -> int:
+        """The settled ones, as of the last call that checked or changed its account."""
+        return self._accounts[tenant].tokens_today
+
+    def is_restored(self, tenant: str, now_s: float) -> bool:
+        return tenant in self._accounts and self._accounts[tenant].is_restored_for(self.calendar.today(now_s))
 
     def restore(self, caller: Caller, tokens_today: int, now_s: float) -> None:
-        """Starts the day's count from a stored figure. Only the first call for an account counts."""
+        """Raises the day's count to a stored figure."""
         account = self._account(caller, now_s)
-        if not account.restored:
-            account.tokens_today, account.restored = tokens_today, True
+        account.tokens_today, account.restored = max(account.tokens_today, tokens_today), True
 
     def drop_idle(self, now_s: float, keep: Container[str] = ()) -> None:
         """Forgets tenants unseen for a minute. The count for the day goes too, so the caller must have stored it."""
@@ -237,12 +274,12 @@ class Ledger:
                 del self._accounts[tenant]
 
     def _account(self, caller: Caller, now_s: float) -> _Account:
-        account = self._accounts.get(caller.tenant)
+        account, day = self._accounts.get(caller.tenant), self.calendar.today(now_s)
         if account is None:
-            account = self._accounts[caller.tenant] = _Account(caller, now_s)
+            account = self._accounts[caller.tenant] = _Account(caller, now_s, day)
         self._accounts.move_to_end(caller.tenant)
         account.caller = caller
-        account.advance(caller.terms.quotas, now_s)
+        account.advance(caller.terms.quotas, now_s, day)
         return account
 
 

@@ -2,7 +2,7 @@
 
 local MINUTE_S, DAY_S, CLOCK_GRAIN_S, KEPT_FROM_LANE = 60, 86400, 1e-6, 0.5
 local FIELDS = {
-  "seen_s", "today", "reserved", "running",
+  "seen_s", "day", "today", "origin", "restated", "reserved", "running",
   "requests", "requests_limit", "requests_full_s", "tokens", "tokens_limit", "tokens_full_s",
 }
 
@@ -17,45 +17,99 @@ local function refill(account, bucket, elapsed_s, limit)
   if account[bucket] == 0 then account[bucket .. "_full_s"] = now_s end
 end
 
-local function load(tenant, requests_limit, tokens_limit)
-  local account, stored = {}, redis.call("HMGET", prefix .. "tenant:" .. tenant, unpack(FIELDS))
-  for index, field in ipairs(FIELDS) do account[field] = tonumber(stored[index]) or 0 end
-  local elapsed_s = math.max(0, now_s - account.seen_s)
-  refill(account, "requests", elapsed_s, requests_limit or 0)
-  refill(account, "tokens", elapsed_s, tokens_limit or 0)
-  if day_of(now_s) > day_of(account.seen_s) then account.today = 0 end
-  account.seen_s = now_s
-  return account
+-- The day that tokens are counted to, the clock's day at the last look, and how many unlisted tenants have usage.
+local calendar
+
+local function save_calendar()
+  redis.call("HSET", key_of("calendar"), "day", calendar.day, "clock_day", calendar.clock_day, "unlisted", calendar.unlisted)
+  redis.call("EXPIRE", key_of("calendar"), 2 * DAY_S)
 end
 
-local function save(tenant, account)
-  local key, entries = prefix .. "tenant:" .. tenant, {}
+local function begin_day(day)
+  if day ~= calendar.day then calendar.day, calendar.unlisted = day, 0 end
+end
+
+-- `begun` is a day that the store is known to have begun, in case it has lost its calendar and its clock was set back.
+local function today(begun)
+  local clock_day = day_of(now_s)
+  if not calendar then
+    local stored = redis.call("HMGET", key_of("calendar"), "day", "clock_day", "unlisted")
+    calendar = { day = tonumber(stored[1]), clock_day = tonumber(stored[2]) or -1, unlisted = tonumber(stored[3]) }
+  end
+  if clock_day ~= calendar.clock_day or (begun == clock_day + 1 and begun > calendar.day) then
+    if clock_day > calendar.clock_day then begin_day(clock_day) end
+    if begun == clock_day + 1 then begin_day(math.max(begun, calendar.day)) end
+    calendar.clock_day = clock_day
+    save_calendar()
+  end
+  return calendar.day
+end
+
+local function save(account)
+  local key, entries = key_of("tenant:" .. account.tenant), {}
   for index, field in ipairs(FIELDS) do entries[2 * index - 1], entries[2 * index] = field, account[field] end
   redis.call("HSET", key, unpack(entries))
   local lasts = account.today > 0 or account.running > 0 or account.reserved > 0
   redis.call("EXPIRE", key, lasts and 2 * DAY_S or 2 * MINUTE_S)
 end
 
+local function add_to_day(account, tokens)
+  if account.is_unlisted and account.today == 0 and tokens > 0 then
+    calendar.unlisted = calendar.unlisted + 1
+    save_calendar()
+  end
+  account.today = account.today + tokens
+end
+
+-- A gateway last saw `tokens` in the account whose origin was `origin`. If that is this one, the store may have been
+-- rolled back. If not, that one was lost, and this one holds only later usage and what others have `restated` of it.
+local function restate(account, tokens, origin)
+  local lost = tokens - (origin == account.origin and account.today or account.restated)
+  if lost > 0 then
+    if origin ~= account.origin then account.restated = tokens end
+    add_to_day(account, lost)
+    save(account)
+  end
+end
+
+-- `who` is a tenant, whether it is unlisted, and the day, tokens and origin that the gateway last saw, if it saw any.
+local function load(who, requests_limit, tokens_limit)
+  local tenant, is_unlisted, seen_day, seen_tokens, seen_origin = unpack(who)
+  local account = { tenant = tenant, is_unlisted = is_unlisted }
+  local stored = redis.call("HMGET", key_of("tenant:" .. tenant), unpack(FIELDS))
+  for index, field in ipairs(FIELDS) do account[field] = tonumber(stored[index]) or 0 end
+  if not stored[1] then account.origin = time[1] * 1e6 + time[2] end
+  local elapsed_s = math.max(0, now_s - account.seen_s)
+  refill(account, "requests", elapsed_s, requests_limit or 0)
+  refill(account, "tokens", elapsed_s, tokens_limit or 0)
+  local stored_day = math.max(account.day, day_of(account.seen_s)) -- not every release writes `day`
+  account.day, account.seen_s = today(math.max(stored_day, seen_day or 0)), now_s
+  if account.day ~= stored_day then account.today, account.restated = 0, 0 end
+  if account.day == seen_day then restate(account, seen_tokens, seen_origin) end
+  return account
+end
+
 -- Each gateway's part of the totals is noted beside them, so that it can be taken out when the gateway dies.
-local function hold(tenant, account, running, reserved)
+local function hold(account, running, reserved)
   account.running, account.reserved = math.max(0, account.running + running), math.max(0, account.reserved + reserved)
-  local key = prefix .. "held:" .. gateway
-  local held = cjson.decode(redis.call("HGET", key, tenant) or "[0,0]")
+  local key = key_of("held:" .. gateway)
+  local held = cjson.decode(redis.call("HGET", key, account.tenant) or "[0,0]")
   if held[1] + running > 0 or held[2] + reserved > 0 then
-    redis.call("HSET", key, tenant, cjson.encode({ held[1] + running, held[2] + reserved }))
+    redis.call("HSET", key, account.tenant, cjson.encode({ held[1] + running, held[2] + reserved }))
   else
-    redis.call("HDEL", key, tenant)
+    redis.call("HDEL", key, account.tenant)
   end
 end
 
 local function release_leases_of(holder)
-  local entries = redis.call("HGETALL", prefix .. "held:" .. holder)
+  local key = key_of("held:" .. holder)
+  local entries = redis.call("HGETALL", key)
   for index = 1, #entries, 2 do
-    local account, held = load(entries[index]), cjson.decode(entries[index + 1])
+    local account, held = load({ entries[index] }), cjson.decode(entries[index + 1])
     account.running, account.reserved = math.max(0, account.running - held[1]), math.max(0, account.reserved - held[2])
-    save(entries[index], account)
+    save(account)
   end
-  redis.call("DEL", prefix .. "held:" .. holder)
+  redis.call("DEL", key)
 end
 
 local function has_room(spent, amount, limit, in_lane)
@@ -64,17 +118,21 @@ local function has_room(spent, amount, limit, in_lane)
 end
 
 local function shown(taken, account)
-  local figures = { taken and 1 or 0, now_s, account.requests, account.tokens, account.today, account.reserved, account.running }
-  for index, figure in ipairs(figures) do figures[index] = string.format("%.17g", figure) end
-  return figures
+  return string.format(
+    "%d %.17g %d %.17g %d %.17g %.17g %.17g %.17g %d", taken and 1 or 0, now_s, account.day, account.origin,
+    calendar.unlisted, account.requests, account.tokens, account.today, account.reserved, account.running
+  )
 end
 
-function commands.look(tenant, requests_limit, tokens_limit)
-  return shown(false, load(tenant, requests_limit, tokens_limit))
+function commands.look(who, requests_limit, tokens_limit)
+  return shown(false, load(who, requests_limit, tokens_limit))
 end
 
-function commands.reserve(tenant, requests_limit, tokens_limit, day_limit, running_limit, tokens, in_lane)
-  local account = load(tenant, requests_limit, tokens_limit)
+function commands.reserve(who, requests_limit, tokens_limit, day_limit, running_limit, most_unlisted, tokens, in_lane)
+  local account = load(who, requests_limit, tokens_limit)
+  if account.is_unlisted and day_limit > 0 and account.today == 0 and calendar.unlisted >= most_unlisted then
+    return shown(false, account)
+  end
   local fits = has_room(account.requests, 1, requests_limit, in_lane)
     and has_room(account.tokens, tokens, tokens_limit, in_lane)
     and (day_limit == 0 or account.today + account.reserved + tokens <= day_limit)
@@ -82,35 +140,38 @@ function commands.reserve(tenant, requests_limit, tokens_limit, day_limit, runni
   if fits then
     if requests_limit > 0 then account.requests = account.requests + 1 end
     if tokens_limit > 0 then account.tokens = account.tokens + tokens end
-    hold(tenant, account, in_lane and 0 or 1, tokens)
+    hold(account, in_lane and 0 or 1, tokens)
   end
-  save(tenant, account)
+  save(account)
   return shown(fits, account)
 end
 
-function commands.settle(tenant, reserved, charged, taken_s, requests, tokens, in_lane)
-  local account = load(tenant)
-  hold(tenant, account, in_lane and 0 or -1, -reserved)
-  account.today = account.today + charged
+function commands.settle(who, reserved, charged, taken_s, requests, tokens, in_lane)
+  local account = load(who)
+  hold(account, in_lane and 0 or -1, -reserved)
+  add_to_day(account, charged)
   for bucket, difference in pairs({ requests = requests, tokens = tokens }) do
     -- Once the bucket has refilled, a refund would return the same tokens a second time.
     if difference > 0 or account[bucket .. "_full_s"] <= taken_s then
       account[bucket] = math.max(0, account[bucket] + difference)
     end
   end
-  save(tenant, account)
+  save(account)
+  return shown(false, account)
 end
 
-function commands.hold(tenant, running, reserved)
-  local account = load(tenant)
-  hold(tenant, account, running, reserved)
-  save(tenant, account)
+function commands.hold(who, running, reserved)
+  local account = load(who)
+  hold(account, running, reserved)
+  save(account)
 end
 
-function commands.charge(tenant, day, tokens)
-  if day == day_of(now_s) then
-    local account = load(tenant)
-    account.today = account.today + tokens
-    save(tenant, account)
+-- A gateway whose clock is ahead may name a day that the store has not begun.
+function commands.charge(who, day, tokens)
+  local account = load(who)
+  if day >= account.day then
+    add_to_day(account, tokens)
+    save(account)
   end
+  return shown(false, account)
 end

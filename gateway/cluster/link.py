@@ -31,7 +31,7 @@ Command = Sequence[Any]  # a function of the Lua scripts, and its arguments
 class Call(NamedTuple):
     command: Command
     # Hears the result, or None in an outage. It is called before any later batch is sent.
-    then: Callable[[Any], None] | None = None
+    then: Callable[[Any], object] | None = None
     # A `charge` that takes the command's place if that was not carried out, however long the outage lasts.
     otherwise: Command | None = None
 
@@ -42,8 +42,8 @@ class Link:
         self.up = False
         self.gateways = 0  # that share the store, this one included
         self.last_failure: str | None = None
-        self.on_join: list[Callable[[], Iterable[Call]]] = []  # each restates what the store must know
-        self._limits = limits
+        self.on_join: list[Callable[[], None]] = []  # each restates what the store must know
+        self.limits = limits
         self._clock = clock
         self._id = uuid4().hex
         self._prefix = f"kvgate:v{FORMAT_VERSION}:{{{service}}}:"
@@ -63,12 +63,21 @@ class Link:
         self._calls.append(call)
         self._has_calls.set()
 
-    async def ask(self, command: Command, otherwise: Command | None = None) -> Any:
-        """None in an outage."""
+    async def ask(
+        self, command: Command, then: Callable[[Any], object] | None = None, otherwise: Command | None = None
+    ) -> Any:
+        """Sends a `Call`, and waits for the result. None in an outage."""
         if not self.up:
             return None
         answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self.send(Call(command, lambda result: None if answer.done() else answer.set_result(result), otherwise))
+
+        def hear(result: Any) -> None:
+            if then:
+                then(result)
+            if not answer.done():
+                answer.set_result(result)
+
+        self.send(Call(command, hear, otherwise))
         return await answer
 
     async def open(self) -> None:
@@ -85,7 +94,7 @@ class Link:
 
     async def run(self) -> None:
         clock, renew_s = asyncio.get_running_loop().time, 0.0
-        every_s = self._limits.lease_s / _RENEWALS_PER_LEASE
+        every_s = self.limits.lease_s / _RENEWALS_PER_LEASE
         while True:
             try:
                 if not self.up:
@@ -108,6 +117,7 @@ class Link:
         """Call once `run` has been cancelled."""
         try:
             await self._join()
+            await self._flush()
             self.send(Call(["leave"]))
             await self._flush()
         except (RedisError, OSError) as error:
@@ -121,7 +131,8 @@ class Link:
         await self._run(self._in_doubt)
         self._in_doubt, self.up = [], True
         self._calls.appendleft(Call(["join"]))
-        self._calls.extend(call for restate in self.on_join for call in restate())
+        for restate in self.on_join:
+            restate()
 
     async def _flush(self) -> None:
         while self._calls:
@@ -148,20 +159,27 @@ class Link:
             log.info("Redis is back")
 
     async def _run(self, commands: Sequence[Command]) -> Sequence[Any]:
-        now_s = repr(self._clock()) if self._clock else ""
-        arguments = [self._id, str(self._batches), str(self._limits.lease_s), json.dumps(commands), now_s]
-        async with asyncio.timeout(self._limits.store_timeout_s):
+        names = {"gateways", "calendar", f"batch:{self._id}", f"held:{self._id}", *filter(None, map(_key_of, commands))}
+        arguments = [self._id, str(self._batches), str(self.limits.lease_s), json.dumps(commands), self._prefix]
+        # To release leases it needs keys that only the store can name. It then does nothing, and asks for those too.
+        while isinstance(results := await self._call(names, arguments), str):
+            names.update(json.loads(results))
+        return results
+
+    async def _call(self, names: Iterable[str], arguments: Sequence[str]) -> list[Any] | str:
+        keys, now_s = [self._prefix + name for name in names], repr(self._clock()) if self._clock else ""
+        async with asyncio.timeout(self.limits.store_timeout_s):
             try:
-                results: Sequence[Any] = await self._script([self._prefix], arguments)
+                answer: list[Any] | str = await self._script(keys, [*arguments, now_s])
             except ResponseError:
                 # After a failover only a new connection reaches the new primary, and the old one's refusals vary.
                 await self._redis.connection_pool.disconnect()
                 raise
-        return results
+        return answer
 
     def _fail(self, error: Exception) -> None:
         # Redis repeats the arguments of a command that it does not know, and AUTH's is the password.
-        cause = str(error).partition(", with args")[0] or f"no answer in {self._limits.store_timeout_s:g} s"
+        cause = str(error).partition(", with args")[0] or f"no answer in {self.limits.store_timeout_s:g} s"
         if self.last_failure is None:
             log.error("Redis cannot be used, so state.on_outage applies: %s", cause)
         self.last_failure, self.gateways = cause, 0
@@ -177,6 +195,20 @@ class Link:
 
     def _count_gateways(self, count: int | None) -> None:
         self.gateways = count or 0
+
+
+def _key_of(command: Command) -> str | None:
+    """The key that it needs, beside those that every batch is given."""
+    match command:
+        case ["look" | "reserve" | "settle" | "hold" | "charge", [tenant, *_], *_]:
+            return f"tenant:{tenant}"
+        case ["load" | "unload", replica, *_]:
+            return f"replica:{replica}"
+        case ["waiting", backend, *_]:
+            return f"waiting:{backend}"
+        case ["served", *_]:
+            return "served"
+    return None
 
 
 def _script() -> str:

@@ -20,7 +20,7 @@ end
 -- Records the gateway's load, unless it chose on old news: the others have taken the last of the `slots`, or have sent
 -- more than `most_sent` tokens.
 function commands.load(replica, own, slots, most_sent)
-  local key = prefix .. "replica:" .. replica
+  local key = key_of("replica:" .. replica)
   local others = others_on(key)
   local is_current = (not slots or others[2] == 0 or others[2] + own[2] <= slots)
     and (not most_sent or others[5] <= most_sent)
@@ -31,11 +31,11 @@ function commands.load(replica, own, slots, most_sent)
   return { is_current and 1 or 0, others }
 end
 
-function commands.unload(replica) redis.call("HDEL", prefix .. "replica:" .. replica, gateway) end
+function commands.unload(replica) redis.call("HDEL", key_of("replica:" .. replica), gateway) end
 
 -- Publishes the gateway's first waiter, or none, and returns the others'. Each counts for `stale_s`.
 function commands.waiting(backend, own, stale_s)
-  local key, rivals = prefix .. "waiting:" .. backend, {}
+  local key, rivals = key_of("waiting:" .. backend), {}
   if own == "" then
     redis.call("HDEL", key, gateway)
   else
@@ -56,7 +56,7 @@ end
 
 -- Publishes `own`, and returns the newest id with what the others have published since the id `after`.
 function commands.served(after, own)
-  local key, news = prefix .. "served", {}
+  local key, news = key_of("served"), {}
   local entries = after == "" and redis.call("XREVRANGE", key, "+", "-", "COUNT", 1)
     or redis.call("XRANGE", key, "(" .. after, "+")
   for _, entry in ipairs(entries) do

@@ -1,7 +1,7 @@
 """Fair shares and priorities across gateways: what each has served, and who is first in line at each."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from kvgate.gateway.cluster.link import Call, Link
@@ -39,9 +39,8 @@ class SharedTurns:
                 if name in gates:
                     gates[name].waiting.line.queues[priority].charge_elsewhere(tenant, tokens)
 
-    def _restate(self) -> Iterator[Call]:
+    def _restate(self) -> None:
         self._heard_until = ""  # old shares are no debt, and a new store may have an earlier clock
-        return iter(())
 
 
 def _hear_rivals(gate: Gate, entries: Sequence[str] | None) -> None:

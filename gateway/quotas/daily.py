@@ -5,7 +5,8 @@ import os
 import sqlite3
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -29,6 +30,7 @@ INSERT INTO daily_usage VALUES (?, ?, ?, ?)
 ON CONFLICT (service, day, tenant) DO UPDATE SET tokens = tokens + excluded.tokens
 """
 _READ = "SELECT tokens FROM daily_usage WHERE service = ? AND day = ? AND tenant = ?"
+_TENANTS = "SELECT tenant FROM daily_usage WHERE service = ? AND day = ?"
 _PRUNE = "DELETE FROM daily_usage WHERE service = ? AND day < ?"
 
 _log = logging.getLogger(__name__)
@@ -54,19 +56,20 @@ class DailyUsage:
 
     def read(self, tenants: Sequence[str], day: int) -> dict[str, int]:
         """Includes what is not written yet. Raises StateError."""
-        with self._file_lock:
-            if self._file is None:
-                self._file = _open(self._path())
-                self._writer.start()
-            try:
-                rows = [self._file.execute(_READ, (self._service, _iso(day), name)).fetchone() for name in tenants]
-            except sqlite3.Error as error:
-                raise StateError(f"Cannot read daily usage from {self._path()}: {error}.") from error
+        with self._reading() as file:
+            rows = [file.execute(_READ, (self._service, _iso(day), name)).fetchone() for name in tenants]
             with self._unwritten_lock:
                 return {
                     name: (row[0] if row else 0) + self._unwritten[day, name]
                     for name, row in zip(tenants, rows, strict=True)
                 }
+
+    def tenants(self, day: int) -> set[str]:
+        """Those with usage on that day, written or not. Raises StateError."""
+        with self._reading() as file:
+            written = {name for (name,) in file.execute(_TENANTS, (self._service, _iso(day)))}
+            with self._unwritten_lock:
+                return written | {name for of_day, name in self._unwritten if of_day == day}
 
     def add(self, tenant: str, day: int, tokens: int) -> None:
         with self._unwritten_lock:
@@ -84,6 +87,17 @@ class DailyUsage:
             _log.error("%d tokens of daily usage were never saved to %s.", self._unwritten.total(), self._path())
         with self._file_lock:
             file.close()
+
+    @contextmanager
+    def _reading(self) -> Iterator[sqlite3.Connection]:
+        with self._file_lock:
+            if self._file is None:
+                self._file = _open(self._path())
+                self._writer.start()
+            try:
+                yield self._file
+            except sqlite3.Error as error:
+                raise StateError(f"Cannot read daily usage from {self._path()}: {error}.") from error
 
     def _write_until_closed(self) -> None:
         assert self._file is not None

@@ -3,17 +3,20 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 
+from kvgate.gateway.limits import Limits
 from kvgate.gateway.quotas.daily import DailyUsage, StateError
 from kvgate.gateway.quotas.store import (
     MAX_UNLISTED_IN_USAGE,
     Reservation,
     Usage,
     check_quotas,
+    check_unlisted,
     listed_callers,
     rate_limit_headers,
 )
@@ -30,16 +33,22 @@ _log = logging.getLogger(__name__)
 class LocalQuotaStore:
     """A QuotaStore for one event loop. It suspends only to read a tenant's stored day, so `settle` never does."""
 
-    def __init__(self, state_dir: Path | None, service: str, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self, state_dir: Path | None, service: str, clock: Callable[[], float] = time.time, limits: Limits | None = None
+    ) -> None:
         self._clock = clock
+        self._limits = limits or Limits()
         self._ledger = Ledger()
         self._daily = DailyUsage(state_dir, service)
         self._listed: dict[str, Caller] = {}
+        self._unlisted: Counter[int] = Counter()  # by day, the tenants with usage that are not listed
 
     async def open(self, contract: Contract) -> None:
         callers = listed_callers(contract)
         terms = [*contract.plans.values(), *(tenant.terms for tenant in contract.tenants.values())]
         if any(each.quotas.tokens_per_day is not None for each in terms):
+            day = await self._resume_day()
+            self._unlisted[day] = len((await asyncio.to_thread(self._daily.tenants, day)).difference(callers))
             await self._restore([caller for caller in callers.values() if self._needs_restoring(caller)])
         self._listed = callers
 
@@ -52,9 +61,10 @@ class LocalQuotaStore:
         await self._check(caller, tokens)
 
     async def settle(self, reservation: Reservation, used_tokens: int | None) -> None:
-        now_s = self._clock()
-        if charged := self._ledger.settle(reservation.lease, used_tokens, now_s):
-            self._daily.add(reservation.lease.caller.tenant, utc_day(now_s), charged)
+        if charged := self._ledger.settle(reservation.lease, used_tokens, self._clock()):
+            tenant, day = reservation.lease.caller.tenant, self._ledger.calendar.day
+            self._daily.add(tenant, day, charged)
+            self._unlisted[day] += tenant not in self._listed and self._ledger.tokens_today(tenant) == charged
 
     async def usage(self) -> Usage:
         now_s = self._clock()
@@ -72,7 +82,7 @@ class LocalQuotaStore:
     async def _check(self, caller: Caller, tokens: int, in_lane: bool = False) -> float:
         """Returns the time at which the request fits. Nothing suspends after the check."""
         self._ledger.drop_idle(self._clock(), keep=self._listed)
-        if self._needs_restoring(caller):
+        while self._needs_restoring(caller):
             try:
                 await self._restore([caller])
             except StateError as error:
@@ -86,14 +96,26 @@ class LocalQuotaStore:
                 ) from error
         now_s = self._clock()
         check_quotas(self._ledger, caller, tokens, now_s, in_lane)
+        if caller.tenant not in self._listed:
+            counted = self._unlisted[self._ledger.calendar.day]
+            check_unlisted(self._ledger, caller, now_s, counted, self._limits.unlisted_tenants_a_day)
         return now_s
 
+    async def _resume_day(self) -> int:
+        """Usage that is stored for tomorrow shows that the clock has been set back over midnight."""
+        calendar, tomorrow = self._ledger.calendar, utc_day(self._clock()) + 1
+        has_begun = await asyncio.to_thread(self._daily.tenants, tomorrow)
+        if calendar.today(self._clock()) < tomorrow and has_begun:
+            calendar.day = tomorrow
+        return calendar.day
+
     def _needs_restoring(self, caller: Caller) -> bool:
-        return caller.terms.quotas.tokens_per_day is not None and not self._ledger.is_restored(caller.tenant)
+        has_quota = caller.terms.quotas.tokens_per_day is not None
+        return has_quota and not self._ledger.is_restored(caller.tenant, self._clock())
 
     async def _restore(self, callers: Sequence[Caller]) -> None:
-        day = utc_day(self._clock())
+        day = self._ledger.calendar.today(self._clock())
         stored = await asyncio.to_thread(self._daily.read, [caller.tenant for caller in callers], day)
-        now_s = self._clock()
-        for caller in callers:
-            self._ledger.restore(caller, stored[caller.tenant] if utc_day(now_s) == day else 0, now_s)
+        if self._ledger.calendar.today(now_s := self._clock()) == day:
+            for caller in callers:
+                self._ledger.restore(caller, stored[caller.tenant], now_s)

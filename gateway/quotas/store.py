@@ -6,9 +6,10 @@ from math import ceil
 from typing import Protocol
 
 from kvgate.policies.contract.model import OTHER_TENANTS, Contract
-from kvgate.policies.decisions import Reason, RefusedError, Ruling
+from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling
 from kvgate.policies.quotas import Allowance, Lease, Ledger
 from kvgate.policies.request import Caller
+from kvgate.policies.wording import quoted, rule_of
 
 MAX_UNLISTED_IN_USAGE = 100
 
@@ -67,6 +68,23 @@ def check_quotas(ledger: Ledger, caller: Caller, tokens: int, now_s: float, in_l
         if error.ruling.reason is not Reason.QUOTA_EXCEEDED:
             raise
         raise QuotaExceededError(error.ruling, rate_limit_headers(ledger.allowances(caller, now_s))) from None
+
+
+def check_unlisted(ledger: Ledger, caller: Caller, now_s: float, counted: int, most: int) -> None:
+    """Call it after `check_quotas`, for a tenant that is not listed. `counted` such tenants have usage today.
+
+    Each costs a row or a key, and anyone can make up more. One whose day cannot be stored is not served for free.
+    """
+    if counted < most or caller.terms.quotas.tokens_per_day is None or ledger.tokens_today(caller.tenant):
+        return
+    rule = rule_of(caller.terms, "quotas.tokens_per_day")
+    message = (
+        f"Tenant {quoted(caller.tenant)} is not listed under `tenants`, and {most} unlisted tenants have been served "
+        f"today, which is the most that a daily quota ({rule}) is kept for. "
+        "Retry at 00:00 UTC, or ask the operator to list it."
+    )
+    wait_s = ledger.allowances(caller, now_s)["tokens_per_day"].reset_s
+    raise QuotaExceededError(Ruling(Decision.REFUSE, Reason.QUOTA_EXCEEDED, rule, message, retry_after_s=wait_s), {})
 
 
 def rate_limit_headers(allowances: Mapping[str, Allowance]) -> dict[str, str]:

@@ -110,6 +110,7 @@ ROWS = {
     "Cached blocks": of("gateway.backends.upstream.shadow.prefixes", "MAX_KEYS"),
     "Past use": of("policies.admission.queues.fair", "_MIN_TENANTS_KEPT"),
     "Tenants with": key("observability.max_tenant_labels", "default", "maximum"),
+    "Daily usage": limits("unlisted_tenants_a_day"),
     "Unlisted": of("gateway.quotas.store", "MAX_UNLISTED_IN_USAGE"),
     "Series": of("gateway.telemetry.metrics.instruments", "MAX_SERIES"),
     "Budgets": of("gateway.telemetry.metrics.instruments", "MAX_BUDGET_BOUNDS"),

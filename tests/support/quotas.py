@@ -12,6 +12,7 @@ from kvgate.policies.request import Caller
 from support.gate import PATIENCE_S
 
 NOON = 1_728_043_200.0  # 2024-10-04
+MIDNIGHT = NOON + 43_200
 TEXT = """
 service: api
 traffic_classes: {chat: {max_prompt_tokens: 50, max_output_tokens: 50}}
@@ -44,6 +45,13 @@ async def spend(store, tokens, name="acme"):
 
 async def left_today(store):
     return (await store.usage())["acme"]["tokens_per_day"]["remaining"]
+
+
+async def left_for(store, name):
+    """By the headers of a request that is then refused."""
+    reservation = await store.reserve(caller(DAILY, name), 1)
+    await store.settle(reservation, None)
+    return int(reservation.headers["x-ratelimit-remaining-tokens"]) + 1
 
 
 @asynccontextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -10,7 +11,7 @@ from kvgate.policies.contract.load import parse_contract
 from kvgate.policies.decisions import RefusedError
 from support.gate import PATIENCE_S
 from support.programs import free_port, redis_server
-from support.quotas import DAILY, TEXT, Clock, caller, contract, left_today, shared_store, spend
+from support.quotas import DAILY, MIDNIGHT, TEXT, Clock, caller, contract, left_for, left_today, shared_store, spend
 
 pytestmark = pytest.mark.anyio
 
@@ -107,16 +108,149 @@ async def test_in_an_outage_each_gateway_keeps_the_limits_and_the_store_catches_
         before = await store.reserve(caller(TWO_AT_ONCE), 100)
         redis.kill()
         await until(lambda: store.link.last_failure)
-        first, _second = [await store.reserve(caller(TWO_AT_ONCE), 100) for _ in range(2)]
+        first = await store.reserve(caller(TWO_AT_ONCE), 100)
         with pytest.raises(QuotaExceededError):
             await store.reserve(caller(TWO_AT_ONCE), 100)
         await store.settle(first, 30)
+        await store.reserve(caller(TWO_AT_ONCE), 100)
         redis.start()
         await back(store)
         async with shared_store(redis.url, TWO_AT_ONCE) as other:
             assert (await free_slots(other), await left_today(other)) == (0, 770)
             await store.settle(before, 5)
             assert (await free_slots(other), await left_today(other)) == (1, 865)
+
+
+@asynccontextmanager
+async def outage(redis, *stores, is_a_stall=False):
+    """After a stall Redis has all that it had. After any other outage it is empty."""
+    redis.process.send_signal(signal.SIGSTOP) if is_a_stall else redis.kill()
+    try:
+        await until(lambda: all(store.link.last_failure for store in stores))
+        yield
+    finally:
+        redis.process.send_signal(signal.SIGCONT) if is_a_stall else redis.start()
+    for store in stores:
+        await back(store)
+        await store.usage()
+
+
+@pytest.mark.parametrize("is_a_stall", [True, False], ids=["stall", "empty restart"])
+@pytest.mark.parametrize("name", ["acme", "unlisted"])
+async def test_an_outage_grants_no_fresh_day(redis, name, is_a_stall):
+    clock = Clock()
+    async with shared_store(redis.url, DAILY, clock, store_timeout_s=0.3, lease_s=3) as store:
+        await back(store)
+        await spend(store, 600, name)
+        clock.now_s += 3600
+        running = await store.reserve(caller(DAILY, name), 100)
+        async with outage(redis, store, is_a_stall=is_a_stall):
+            assert await left_for(store, name) == 300
+            await spend(store, 50, name)
+            await store.settle(running, 10)
+            assert await left_for(store, name) == 340
+        async with shared_store(redis.url, DAILY, clock) as newcomer:
+            assert await left_for(newcomer, name) == 340
+
+
+async def test_a_new_gateway_knows_listed_tenants_days_before_their_first_request(redis):
+    async with shared_store(redis.url) as earlier:
+        await spend(earlier, 600)
+    async with shared_store(redis.url) as store:
+        await spend(store, 1, "unlisted")
+        async with outage(redis, store):
+            assert await left_today(store) == 400
+
+
+async def test_gateways_restate_what_they_both_saw_once_and_add_what_each_served_alone(redis):
+    async with shared_store(redis.url) as one, shared_store(redis.url) as other:
+        await spend(one, 500)
+        await spend(other, 100)
+        for left in (320, 240):
+            async with outage(redis, one, other):
+                await spend(one, 50)
+                await spend(other, 30)
+            assert (await left_today(one), await left_today(other)) == (left, left)
+
+
+async def test_every_tenant_is_restated_however_many_there_are(redis):
+    names = [f"tenant-{number}" for number in range(300)]
+    async with shared_store(redis.url) as store:
+        await asyncio.gather(*[spend(store, 7, name) for name in names])
+        async with outage(redis, store):
+            pass
+    async with shared_store(redis.url) as newcomer:
+        assert set(await asyncio.gather(*[left_for(newcomer, name) for name in names])) == {993}
+
+
+@pytest.mark.parametrize("loss", [("DEL",), ("HSET", "today", 100)], ids=["evicted", "rolled back"])
+async def test_an_account_that_the_store_loses_without_an_outage_is_restated(redis, loss):
+    async with shared_store(redis.url) as store:
+        await spend(store, 600)
+        redis.client.execute_command(loss[0], "kvgate:v1:{api}:tenant:acme", *loss[1:])
+        assert await left_for(store, "acme") == 400
+
+
+async def test_a_store_that_comes_back_empty_with_its_clock_set_back_keeps_the_day(redis):
+    clock = Clock(MIDNIGHT + 10)
+    async with shared_store(redis.url, DAILY, clock) as store:
+        await spend(store, 600)
+        async with outage(redis, store):
+            clock.now_s -= 20
+            await spend(store, 50)
+        async with shared_store(redis.url, DAILY, clock) as newcomer:
+            assert await left_today(newcomer) == 350
+            clock.now_s += 11
+            assert await left_today(newcomer) == 350
+
+
+async def test_what_was_seen_yesterday_is_not_held_against_today(redis):
+    clock = Clock(MIDNIGHT - 1)
+    async with shared_store(redis.url, DAILY, clock) as store:
+        await spend(store, 600)
+        async with outage(redis, store):
+            await spend(store, 100)
+            clock.now_s += 2
+            await spend(store, 50)
+            assert await left_today(store) == 950
+        assert await left_today(store) == 950
+
+
+async def test_the_cap_on_unlisted_tenants_holds_in_an_outage_and_after_it(redis):
+    async with shared_store(redis.url, unlisted_tenants_a_day=2) as store:
+        for name in ("acme", "a"):
+            await spend(store, 1, name)
+        async with outage(redis, store):
+            await spend(store, 1, "b")
+            with pytest.raises(QuotaExceededError, match="2 unlisted tenants"):
+                await spend(store, 1, "c")
+        with pytest.raises(QuotaExceededError, match="2 unlisted tenants"):
+            await spend(store, 1, "c")
+    assert {key.rpartition(":")[2] for key in redis.client.keys("*:tenant:*")} == {"acme", "a", "b"}
+
+
+async def test_the_script_touches_only_keys_that_it_was_given(redis):
+    clock = Clock()
+    with redis.client.monitor() as monitor:
+        async with shared_store(redis.url, DAILY, clock) as store, shared_store(redis.url, DAILY, clock) as doomed:
+            await doomed.reserve(caller(DAILY, "orphan"), 1)
+            await store.reserve(caller(DAILY, "running"), 1)
+            await spend(store, 1)
+            for command in (["load", "r", [0] * 5], ["unload", "r"], ["waiting", "b", "1", 1], ["served", "", "1"]):
+                await store.link.ask(command)
+            doomed.task.cancel()
+            clock.now_s += 1
+            assert await store.link.ask(["renew"]) == 1
+        redis.client.echo("end")
+        given, touched = [], set()
+        while (seen := monitor.next_command())["command"] != "ECHO end":
+            name, *words = seen["command"].split()
+            if name == "EVALSHA":
+                given = words[2 : 2 + int(words[1])]
+            elif seen["client_type"] == "lua" and name != "TIME":
+                assert words[0] in given
+                touched.add(words[0].split(":")[3])
+    assert touched == {"gateways", "calendar", "batch", "held", "tenant", "replica", "waiting", "served"}
 
 
 async def test_a_contract_may_refuse_in_an_outage_but_only_tenants_with_quotas():

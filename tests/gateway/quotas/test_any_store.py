@@ -1,15 +1,17 @@
 """What holds for the embedded store and for Redis alike."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from random import Random
 
 import pytest
 
+from kvgate.gateway.limits import Limits
 from kvgate.gateway.quotas import LaneQuotas, LocalQuotaStore, QuotaExceededError
 from kvgate.policies.decisions import RefusedError
+from kvgate.policies.quotas import DAY_S
 from support.programs import redis_server
-from support.quotas import DAILY, NOON, Clock, caller, contract, left_today, shared_store, spend
+from support.quotas import DAILY, MIDNIGHT, NOON, Clock, caller, contract, left_for, left_today, shared_store, spend
 
 pytestmark = pytest.mark.anyio
 
@@ -26,8 +28,8 @@ def redis(tmp_path_factory):
 
 
 @asynccontextmanager
-async def embedded_store(folder, of, clock):
-    store = LocalQuotaStore(folder, "api", clock)
+async def embedded_store(folder, of, clock, **limits):
+    store = LocalQuotaStore(folder, "api", clock, *[Limits(**limits)] if limits else [])
     await store.open(of)
     yield store
     await store.close()
@@ -36,10 +38,10 @@ async def embedded_store(folder, of, clock):
 @pytest.fixture(params=["embedded", "redis"])
 def opened(request, tmp_path):
     if request.param == "embedded":
-        return lambda of=DAILY, clock=None: embedded_store(tmp_path, of, clock or Clock())
+        return lambda of=DAILY, clock=None, **limits: embedded_store(tmp_path, of, clock or Clock(), **limits)
     server = request.getfixturevalue("redis")
     server.client.flushall()
-    return lambda of=DAILY, clock=None: shared_store(server.url, of, clock)
+    return lambda of=DAILY, clock=None, **limits: shared_store(server.url, of, clock, **limits)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +113,63 @@ async def test_a_day_outlasts_its_gateway_and_ends_at_midnight(opened):
         assert await left_today(store) == 700
     async with opened(clock=Clock(NOON + 43_200)) as store:
         assert await left_today(store) == 1000
+
+
+@pytest.mark.parametrize("name", ["acme", "unlisted"])
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_clock_set_back_over_midnight_grants_no_fresh_day(opened, name, restarts):
+    clock = Clock(MIDNIGHT + 5)
+    async with AsyncExitStack() as stack:
+        store = await stack.enter_async_context(opened(DAILY, clock))
+        await spend(store, 600, name)
+        for at_s, left in ((-100, 400), (-10, 300), (5, 200), (DAY_S, 1000)):
+            clock.now_s = MIDNIGHT + at_s
+            if restarts:
+                await stack.aclose()
+                store = await stack.enter_async_context(opened(DAILY, clock))
+            assert await left_for(store, name) == left
+            await spend(store, 100, name)
+
+
+async def test_a_refusal_after_the_clock_was_set_back_names_the_midnight_that_will_help(opened):
+    clock = Clock(MIDNIGHT)
+    async with opened(DAILY, clock) as store:
+        await spend(store, 1000)
+        clock.now_s -= 10
+        with pytest.raises(QuotaExceededError) as caught:
+            await spend(store, 1)
+    assert caught.value.ruling.retry_after_s == DAY_S + 10
+
+
+async def test_a_clock_that_was_years_out_neither_refills_the_day_nor_stops_the_next(opened):
+    clock = Clock(NOON + 3650 * DAY_S)
+    async with opened(DAILY, clock) as store:
+        await spend(store, 600)
+        for now_s, left in ((NOON, 400), (MIDNIGHT, 1000), (DAY_S, 900), (MIDNIGHT + 60, 800)):
+            clock.now_s = now_s
+            assert await left_for(store, "acme") == left
+            await spend(store, 100)
+
+
+async def test_past_the_cap_a_new_unlisted_tenant_is_refused_until_midnight_and_nobody_else_notices(opened):
+    clock, by_minute = Clock(), contract("tokens_per_minute: 1000")
+    async with opened(DAILY, clock, unlisted_tenants_a_day=2) as store:
+        await store.settle(await store.reserve(caller(DAILY, "refused"), 100), None)
+        for name in ("a", "a", "b"):
+            await spend(store, 100, name)
+        with pytest.raises(QuotaExceededError, match="2 unlisted tenants have been served today") as caught:
+            await spend(store, 1, "c")
+        assert caught.value.ruling.retry_after_s == MIDNIGHT - NOON
+        await spend(store, 100)
+        await store.settle(await store.reserve(caller(by_minute, "without a daily quota"), 1), 1)
+    clock.now_s += 3600
+    async with opened(DAILY, clock, unlisted_tenants_a_day=2) as store:
+        with pytest.raises(QuotaExceededError):
+            await store.check(caller(DAILY, "c"), 1)
+        assert [await left_for(store, name) for name in ("a", "b", "acme")] == [800, 900, 900]
+        clock.now_s = MIDNIGHT
+        for name in ("acme", "c", "d"):
+            await spend(store, 1, name)
 
 
 def lane_of(store, clock, naps):

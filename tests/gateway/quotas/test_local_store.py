@@ -95,6 +95,18 @@ async def test_a_forgotten_tenant_comes_back_with_its_day(tmp_path):
             await spend(store, 101, "unlisted")
 
 
+async def test_made_up_tenants_stop_adding_rows_at_the_stated_cap(tmp_path):
+    restore_sample(tmp_path)
+    numbers = "WITH RECURSIVE made_up(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM made_up WHERE n < 99999)"
+    sql(tmp_path, f"INSERT INTO daily_usage {numbers} SELECT 'api', '2024-10-04', n, 1 FROM made_up")
+    async with opened(tmp_path) as store:
+        await spend(store, 1, "the last")
+        with pytest.raises(QuotaExceededError, match="100000 unlisted tenants"):
+            await spend(store, 1, "one too many")
+    today = "SELECT count(*) FROM daily_usage WHERE service = 'api' AND day = '2024-10-04' AND tenant != 'acme'"
+    assert sql(tmp_path, today) == [(100_000,)]
+
+
 def test_daily_usage_survives_a_kill(tmp_path):
     script = f"""
 import asyncio, time

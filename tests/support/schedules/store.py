@@ -67,6 +67,8 @@ class Wire:
             results = self._script(keys, [*arguments[:-1], repr(self._world.unix_s())])
         except RedisError as error:
             return error
+        if isinstance(results, str):  # it has only asked for more keys
+            return results
         self.has_news = self.has_news or any(name in arguments[3] for name in ("reserve", "settle", "join", "charge"))
         self.has_forgotten_us = self.has_forgotten_us and not (results and '["join"]' in arguments[3])
         return results
