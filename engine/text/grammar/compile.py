@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -21,7 +22,7 @@ _UNSUPPORTED_OPTION = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\b(stop|max
 
 
 def compile_grammar(constraint: Constraint) -> str:
-    """Raises GrammarError. Nothing here bounds the time or the memory, so a server calls it through `Compiler`."""
+    """Raises GrammarError. Nothing here bounds the time or the memory, so a server calls it in a `Sandbox`."""
     text = constraint.text
     match constraint.kind:
         case "json":
@@ -37,6 +38,27 @@ def compile_grammar(constraint: Constraint) -> str:
             return _checked(_as_lark(text))
         case "calls":
             return _calls_grammar(**_load(text))
+
+
+def text_matcher(constraint: Constraint) -> Callable[[str], bool]:
+    """Tells whether a whole text keeps to it. Raises GrammarError."""
+    return _matcher(compile_grammar(constraint))
+
+
+def string_matcher(keyword: str, rule: str) -> Callable[[str], bool]:
+    """Tells whether a string keeps to a schema's `pattern` or `format`. Raises GrammarError."""
+    matches = _matcher(_checked(f"start: %json {json.dumps({'type': 'string', keyword: rule})}"))
+    return lambda text: matches(_literal(text))
+
+
+def _matcher(grammar: str) -> Callable[[str], bool]:
+    matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=_LIMITS)
+
+    def matches(text: str) -> bool:
+        tokens = [*text.encode(), _BYTES.eos_token]
+        return matcher.validate_tokens(tokens) == len(tokens)
+
+    return matches
 
 
 def _load(text: str) -> Any:

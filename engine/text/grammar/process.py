@@ -1,7 +1,8 @@
-"""Compiles grammars in a child process, since a thread cannot be stopped, and llguidance can overflow its stack."""
+"""Works on constraints in a child process, since a thread cannot be stopped, and llguidance can overflow its stack."""
 
 import json
 import os
+import pkgutil
 import resource
 import signal
 import subprocess
@@ -17,33 +18,36 @@ _STACK_BYTES = 1 << 20  # less than any thread of the engine has, so what compil
 _COMMAND = (sys.executable, "-P", "-c", f"from {__name__} import main; main()")
 
 
-class Compiler:
+class Sandbox:
     """For one thread at a time, though any may close it. The child starts when it is first needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, function: str, verb: str) -> None:
+        """The child calls `function`, which is named as `module:name`. `verb` says in an error what that does."""
+        self._function = function
+        self._verb = verb
         self._child: subprocess.Popen[bytes] | None = None
 
-    def compile(self, constraint: Constraint) -> str:
+    def call(self, constraint: Constraint, *texts: str) -> str:
         """Raises GrammarError, or OSError if the fault is not the constraint's."""
         if self._child is None or self._child.poll() is not None:
             self.close()
-            self._child = _start()
+            self._child = _start(self._function)
         child = self._child
         assert child.stdin is not None
         assert child.stdout is not None
-        child.stdin.write(json.dumps([constraint.kind, constraint.text]).encode() + b"\n")
+        child.stdin.write(json.dumps([constraint.kind, constraint.text, *texts]).encode() + b"\n")
         child.stdin.flush()
         if (line := child.stdout.readline()).endswith(b"\n"):
-            grammar, complaint = json.loads(line)
+            result, complaint = json.loads(line)
             if complaint:
                 raise GrammarError(complaint)
-            return str(grammar)
+            return str(result)
         match -child.wait():
             case signal.SIGPROF:
-                raise GrammarError(f"It takes more than {MAX_CPU_S:g} s to compile. Make it simpler.")
+                raise GrammarError(f"It takes more than {MAX_CPU_S:g} s to {self._verb}. Make it simpler.")
             case signal.SIGABRT | signal.SIGSEGV | signal.SIGBUS:
-                raise GrammarError("It is too large or too deeply nested to compile. Make it simpler.")
-        raise OSError(f"The grammar compiler ended with status {child.returncode}.")
+                raise GrammarError(f"It is too large or too deeply nested to {self._verb}. Make it simpler.")
+        raise OSError(f"Its process ended with status {child.returncode}.")
 
     def close(self) -> None:
         child, self._child = self._child, None
@@ -52,9 +56,9 @@ class Compiler:
                 child.kill()
 
 
-def _start() -> subprocess.Popen[bytes]:
+def _start(function: str) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        _COMMAND,
+        (*_COMMAND, function),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,  # a panic may quote the grammar
@@ -73,12 +77,12 @@ def main() -> None:
 
 
 def _serve() -> None:
-    from kvgate.engine.text.grammar.compile import compile_grammar
-
+    function = pkgutil.resolve_name(sys.argv[1])
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)  # the kernel ends the process, whatever it is doing
         try:
-            outcome = [compile_grammar(Constraint(*json.loads(line))), None]
+            kind, text, *texts = json.loads(line)
+            outcome = [function(Constraint(kind, text), *texts), None]
         except GrammarError as error:
             outcome = [None, str(error)]
         except (MemoryError, RecursionError):

@@ -216,5 +216,6 @@ def test_a_compilation_is_stopped_when_its_time_is_up(monkeypatch):
     hurried = f"import {process.__name__} as process; process.MAX_CPU_S = 0.001; process.main()"
     monkeypatch.setattr(process, "_COMMAND", (*process._COMMAND[:-1], hurried))
     schema = {"properties": {f"p{number}": {} for number in range(15000)}}
-    with closing(process.Compiler()) as compiler, pytest.raises(GrammarError, match="takes more than"):
-        compiler.compile(Constraint.of_schema(schema))
+    compiler = process.Sandbox(f"{compile_grammar.__module__}:compile_grammar", "compile")
+    with closing(compiler), pytest.raises(GrammarError, match="takes more than"):
+        compiler.call(Constraint.of_schema(schema))

@@ -13,6 +13,7 @@ from kvgate.gateway.prompts import grammars as module
 from kvgate.gateway.prompts.grammars import Grammars
 from kvgate.policies.decisions import RefusedError
 from support.gate import until
+from support.runner import byte_grammars
 
 OTHER_TESTS_CHILDREN = set()
 
@@ -31,6 +32,11 @@ def compilers():
 
 def has_ended(child):
     return child.status() == psutil.STATUS_ZOMBIE and child.num_threads() == 1
+
+
+def suspend(child):
+    child.suspend()
+    until(lambda: child.status() == psutil.STATUS_STOPPED, "the compiler to stop")
 
 
 def kill_compilers():
@@ -56,13 +62,20 @@ def test_a_tenant_compiles_a_grammar_once_until_newer_ones_push_it_out(grammars,
     assert [compiles(grammars, *each) for each in asked] == [True, False, True, False, True, False, True]
 
 
+def test_an_engine_shares_a_compiled_grammar_within_a_tenant_alone(grammars):
+    guides = [asyncio.run(prepare(grammars, "a+", tenant)) for tenant in ("acme", "acme", "other")]
+    first, again, others = (byte_grammars(258).compile(guide.grammars[HERMES]).result() for guide in guides)
+    assert first is again
+    assert first is not others
+
+
 def test_one_tenants_grammars_neither_fill_the_queue_nor_hold_up_anothers(grammars, monkeypatch):
     monkeypatch.setattr(module, "MAX_WAITING", 6)
 
     async def scenario():
         await prepare(grammars, "warm")
         [first] = compilers()
-        first.suspend()
+        suspend(first)
         flood = [asyncio.create_task(prepare(grammars, f"a{number}")) for number in range(5)]
         refused = await asyncio.gather(*flood[3:], return_exceptions=True)
         assert [error.ruling.reason for error in refused] == ["queue_full"] * 2
@@ -76,7 +89,7 @@ def test_one_tenants_grammars_neither_fill_the_queue_nor_hold_up_anothers(gramma
 
 def test_a_request_does_not_wait_for_ever_on_a_compiler_that_is_stuck(grammars, monkeypatch):
     asyncio.run(prepare(grammars, "warm"))
-    compilers()[0].suspend()
+    suspend(compilers()[0])
     monkeypatch.setattr(module, "MAX_WAIT_S", 0.05)
 
     async def scenario():
@@ -90,7 +103,7 @@ def test_a_caller_who_leaves_in_mid_compile_frees_no_turn_and_wastes_no_work(gra
     async def scenario():
         await prepare(grammars, "warm")
         [first] = compilers()
-        first.suspend()
+        suspend(first)
         for regex in ("a", "b"):
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(prepare(grammars, regex), 0.1)

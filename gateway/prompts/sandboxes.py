@@ -1,0 +1,88 @@
+"""Child processes that tenants take turns to use, one call each at a time."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from queue import LifoQueue
+
+from kvgate.engine.text.grammar.constraint import Constraint, GrammarError
+from kvgate.engine.text.grammar.process import Sandbox
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    text: str
+    is_complaint: bool = False
+
+
+@dataclass(slots=True)
+class _Line:
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    length: int = 0
+
+
+class Sandboxes:
+    def __init__(self, count: int, function: str, verb: str) -> None:
+        self.waiting = 0  # callers who have their turn or wait for it
+        self._threads = ThreadPoolExecutor(count, f"kvgate-{verb}")
+        self._all = [Sandbox(function, verb) for _ in range(count)]
+        self._idle: LifoQueue[Sandbox] = LifoQueue()
+        for sandbox in self._all:
+            self._idle.put(sandbox)
+        self._lines: dict[str, _Line] = {}
+        self._running: dict[str, asyncio.Future[Verdict]] = {}  # by tenant
+
+    def waiting_of(self, tenant: str) -> int:
+        return self._lines[tenant].length if tenant in self._lines else 0
+
+    @asynccontextmanager
+    async def turn(self, tenant: str) -> AsyncIterator[None]:
+        line = self._lines.setdefault(tenant, _Line())
+        line.length += 1
+        self.waiting += 1
+        try:
+            async with line.turn:
+                if abandoned := self._running.get(tenant):
+                    await asyncio.wait([abandoned])
+                yield
+        finally:
+            self.waiting -= 1
+            line.length -= 1
+            if not line.length:
+                del self._lines[tenant]
+
+    def call(
+        self, tenant: str, constraint: Constraint, *texts: str, keep: Callable[[Verdict], None] = lambda _: None
+    ) -> Awaitable[Verdict]:
+        """In the tenant's turn. Raises OSError.
+
+        A child that has started cannot be called off, so the turn outlasts a caller who leaves, and `keep` still hears.
+        """
+
+        def on_done(verdict: asyncio.Future[Verdict]) -> None:
+            del self._running[tenant]
+            if not (verdict.cancelled() or verdict.exception()):
+                keep(verdict.result())
+
+        work = self._threads.submit(self._call, constraint, *texts)
+        self._running[tenant] = asyncio.wrap_future(work)
+        self._running[tenant].add_done_callback(on_done)
+        return asyncio.wrap_future(work)
+
+    def close(self) -> None:
+        for verdict in self._running.values():
+            verdict.cancel()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for sandbox in self._all:
+            sandbox.close()
+
+    def _call(self, constraint: Constraint, *texts: str) -> Verdict:
+        sandbox = self._idle.get()
+        try:
+            return Verdict(sandbox.call(constraint, *texts))
+        except GrammarError as error:
+            return Verdict(str(error), is_complaint=True)
+        finally:
+            self._idle.put(sandbox)
