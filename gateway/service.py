@@ -17,6 +17,7 @@ from kvgate.gateway.config.contract_file import ContractFile
 from kvgate.gateway.config.policy import compile_policy, needing_restart
 from kvgate.gateway.dispatcher import TICK_S, Dispatcher
 from kvgate.gateway.errors import StartError
+from kvgate.gateway.generation.checks import Checker
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.prompts.grammars import Grammars
 from kvgate.gateway.quotas import LocalQuotaStore, QuotaStore, StateError
@@ -72,6 +73,7 @@ class Gateway:
         self.policy = compile_policy(source, model=options.model, public_bind=options.public_bind)
         self.dispatcher = Dispatcher(self.policy.contract, self.clock)
         self.grammars = Grammars()
+        self.checker = Checker()
         self.member: Member | None = None  # with `state.redis`
         self.last_reload: Reload | None = None
         self.failure: str | None = None  # why it never came up, or cannot go on
@@ -133,6 +135,7 @@ class Gateway:
         contract = self.policy.contract
         async with AsyncExitStack() as stack:
             stack.callback(self.grammars.close)
+            stack.callback(self.checker.close)
             try:
                 self.telemetry = Telemetry(contract, self.dispatcher.states, self.options.request_log, self.clock)
                 stack.callback(self.telemetry.close)

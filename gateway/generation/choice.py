@@ -10,6 +10,7 @@ from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tools.delta import CallDelta
 from kvgate.engine.text.tools.stream import CallStream
 from kvgate.gateway.backends.upstream.wire.answer import Answer
+from kvgate.gateway.generation.checks import Transcript, needs_checking
 from kvgate.gateway.generation.scores import Echo, ReplyScores
 from kvgate.gateway.openai.logprobs import Logprob, Row, rows_of
 from kvgate.gateway.openai.reply import Said
@@ -31,6 +32,7 @@ class Choice(ABC):
         self._is_new = True
         self._pieces: list[str] = []
         self._reasoning = ""
+        self._refusal = ""
         self._calls: list[CallDelta] = []
         self._rows: list[Row] | None = None if request.sampling.logprobs is None else []
 
@@ -44,6 +46,7 @@ class Choice(ABC):
             or self.finish_reason
             or self._calls
             or self._reasoning
+            or self._refusal
             or self._rows
             or (self._is_new and self.tokens)
         )
@@ -53,10 +56,11 @@ class Choice(ABC):
         text, rows = "".join(self._pieces), self._rows
         if (echo := self.echo) is not None:
             text, rows, self.echo = echo.text + text, None if rows is None else [*(echo.rows or ()), *rows], None
-        said = Said(self.ticket.index, text, self.finish_reason, self._reasoning, self._calls, rows)
-        if self._request.tools and not text and (self._calls or self.finish_reason in (None, "tool_calls")):
+        said = Said(self.ticket.index, text, self.finish_reason, self._reasoning, self._calls, rows, self._refusal)
+        may_call = self._request.tools and (self._calls or self.finish_reason in (None, "tool_calls"))
+        if not text and (may_call or self._refusal):
             said.text = None
-        self._is_new, self._pieces, self._reasoning, self._calls = False, [], "", []
+        self._is_new, self._pieces, self._reasoning, self._refusal, self._calls = False, [], "", "", []
         self._rows = None if rows is None else []
         return said
 
@@ -137,22 +141,35 @@ class UpstreamChoice(Choice):
         self, ticket: Ticket, request: Generation, tokenizer: Tokenizer, echo: Echo | None, answer: Answer
     ) -> None:
         super().__init__(ticket, request, tokenizer, echo)
+        self.transcript = Transcript() if needs_checking(request) else None
         self._answer = answer
 
     def add(self, tokens: Sequence[int], finish: Finish | None) -> None:
         answer = self._answer
-        text, reasoning = answer.take()
+        (text, reasoning, refusal), calls = answer.take(), answer.take_calls()
         self.tokens += len(tokens)
         self.prompt_tokens = answer.prompt_tokens or self.prompt_tokens
         self._reasoning += reasoning
+        self._refusal += refusal
         if text:
             self._pieces.append(text)
-        self._calls += answer.take_calls()
+        self._calls += calls
         if self._rows is not None and answer.scores is not None:
             self._rows += answer.scores.take()
+        if refusal or (finish and answer.finish_reason not in ("stop", "tool_calls")):
+            self.transcript = None  # it does not claim to be what was asked for
+        if self.transcript:
+            self.transcript.pieces.append(text)
+            self.transcript.calls += calls
+            self.transcript.has_scores |= bool(self._rows)
         if finish:
-            self.finish_reason = answer.finish_reason
             self.close()
+            if not self.transcript:
+                self.accept()
+
+    def accept(self) -> None:
+        """If it has a `transcript` when the upstream finishes, it is unfinished until this is called."""
+        self.finish_reason = self._answer.finish_reason
 
     def close(self) -> None:
         """Settles what the reply came to."""

@@ -9,6 +9,7 @@ from typing import Literal
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.report import Finish, Score
 from kvgate.gateway.ending import tokens_used
+from kvgate.gateway.generation.checks import Transcript
 from kvgate.gateway.generation.choice import Choice, EngineChoice, UpstreamChoice
 from kvgate.gateway.generation.scores import Echo
 from kvgate.gateway.generation.work import Work
@@ -17,6 +18,7 @@ from kvgate.gateway.openai.reply import Reply, Usage
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.telemetry import Record
 from kvgate.policies.admission.ticket import Ticket
+from kvgate.policies.admission.wording import backend_failed
 from kvgate.policies.decisions import Ruling
 
 _MAX_TRACE_CHARS = 512
@@ -36,7 +38,7 @@ class Output:
         self._on_overflow = on_overflow
         self._choices: dict[int, Choice] = {}  # by index, in order
         self._unfinished = work.request.ask.n * len(work.prompts)  # choices, and prompts whose scores are being written
-        self._scoring: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
         self._reply: Reply | None = None  # from the first token on, when the backend is certain
         self._unsent = bytearray()
         self._echo_bytes = 0  # among the unsent; they come at once, however fast the caller reads
@@ -84,8 +86,8 @@ class Output:
     def close(self, ticket: Ticket) -> None:
         """Settles what an upstream's reply came to, however it ended. Safe to repeat."""
         self._on_overflow = lambda: None  # or its owner and it would keep each other alive
-        while self._scoring:
-            self._scoring.pop().cancel()
+        while self._tasks:
+            self._tasks.pop().cancel()
         for choice in self._choices.values():
             if isinstance(choice, UpstreamChoice):
                 choice.close()
@@ -108,7 +110,7 @@ class Output:
             choice.scores.coming += scores
             if self._request.scores_prompt and not choice.tokens and ticket.index % self._request.ask.n == 0:
                 self._unfinished += 1
-                self._scoring.append(asyncio.create_task(self._score(choice, prompt_scores)))
+                self._tasks.append(asyncio.create_task(self._score(choice, prompt_scores)))
         except Exception as error:
             self._fail(ticket, error)
 
@@ -150,6 +152,18 @@ class Output:
         except Exception as error:
             self._fail(choice.ticket, error)
 
+    async def _check(self, reply: Reply, choice: UpstreamChoice, transcript: Transcript) -> None:
+        ticket = choice.ticket
+        try:
+            if fault := await self._gateway.checker.fault_of(self._request, transcript, ticket.order.caller.tenant):
+                self._on_rejection(ticket.request, backend_failed(ticket.form.backend, fault))
+            elif not self.ended:
+                choice.accept()
+                self._unfinished -= 1
+                self._pass_on(reply, choice, echoes=False)
+        except Exception as error:
+            self._fail(ticket, error)
+
     def _add(self, choice: Choice, tokens: Sequence[int], finish: Finish | None) -> None:
         ticket, request = choice.ticket, self._request
         reply = self._reply = self._reply or self._begin(ticket)
@@ -165,6 +179,8 @@ class Output:
                 ticket.ended_by_itself = True
                 self._gateway.dispatcher.release(ticket)
                 ticket.generated_tokens = choice.tokens  # a speculative step may have run on past a stop string
+        elif finish and isinstance(choice, UpstreamChoice) and choice.transcript:
+            self._tasks.append(asyncio.create_task(self._check(reply, choice, choice.transcript)))
         self._pass_on(reply, choice, echoes=echoes)
 
     def _pass_on(self, reply: Reply, choice: Choice, *, echoes: bool) -> None:

@@ -20,11 +20,12 @@ class Said:
     """One choice, or a piece of it."""
 
     index: int
-    text: str | None  # None where tool calls take its place
+    text: str | None  # None where tool calls or a refusal take its place
     finish_reason: str | None = None
     reasoning: str = ""
     calls: Sequence[CallDelta] = ()
     logprobs: Sequence[Row] | None = None
+    refusal: str = ""  # the words in which a hosted model declines
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,12 +100,13 @@ def _text(said: Said) -> str:
 
 def _message(said: Said) -> str:
     calls = f',"tool_calls":{json.dumps(whole_calls(said.calls))}' if said.calls else ""
-    return f'"message":{{{_ROLE}{_content(said)},"refusal":null{calls}}}'
+    return f'"message":{{{_ROLE}{_content(said)},"refusal":{json.dumps(said.refusal or None)}{calls}}}'
 
 
 def _delta(said: Said, is_first: bool) -> str:
     calls = f',"tool_calls":{json.dumps([call.as_json() for call in _merged(said.calls)])}' if said.calls else ""
-    return f'"delta":{{{_ROLE if is_first else ""}{_content(said)}{calls}}}'
+    refusal = f',"refusal":{json.dumps(said.refusal)}' if said.refusal else ""
+    return f'"delta":{{{_ROLE if is_first else ""}{_content(said)}{refusal}{calls}}}'
 
 
 def _merged(deltas: Sequence[CallDelta]) -> Iterable[CallDelta]:

@@ -37,15 +37,18 @@ class Tools:
         return any(function.get("strict") for function in self.functions)
 
     @property
+    def enforced(self) -> list[Mapping[str, Any]]:
+        """The functions whose arguments must fit their schemas."""
+        return [function for function in self.functions if self.is_forced or function.get("strict")]
+
+    @property
     def needs_grammar(self) -> bool:
         return self.may_call and (self.is_forced or self.is_strict or not self.parallel)
 
     def constraint(self, style: CallFormat, answer: Constraint | None) -> Constraint:
         """`answer` is the JSON Schema of a reply that calls nothing."""
-        schemas = {
-            function["name"]: _arguments(function) if self.is_forced or function.get("strict") else {"type": "object"}
-            for function in self.functions
-        }
+        schemas: dict[str, Mapping[str, Any]] = {function["name"]: {"type": "object"} for function in self.functions}
+        schemas |= {function["name"]: _arguments(function) for function in self.enforced}
         calls = {
             "form": style.name,
             "schemas": schemas,

@@ -146,9 +146,6 @@ def test_a_reply_that_has_ignored_its_constraint_is_an_error_and_ejects_no_repli
             assert f"does not keep to `{param}`" in ask(server, **fields).json()["error"]["message"]
         assert server.backend()["replicas"][0]["state"] == "up"
 
-        upstream.script.append([event({"choices": [{"delta": {"refusal": "No."}, "finish_reason": "stop"}]}), DONE])
-        assert ask(server, **FORMAT).json()["choices"][0]["message"]["content"] == "No."
-
 
 def test_logprobs_in_the_older_form_are_cut_to_the_number_asked_for(tmp_path):
     scores = {"tokens": ["a"], "token_logprobs": [-2], "top_logprobs": [{"c": -3, "a": -2, "b": float("-inf")}]}

@@ -162,9 +162,7 @@ def test_a_vidur_trace_plays_in_seconds(read):
 @pytest.mark.parametrize("start_s", [5, 45_000])
 def test_any_part_of_a_burstgpt_trace_plays_less_its_requests_with_no_prompt(read, start_s):
     rows = (0, 400, 20), (1, 0, 0), (2, 0, 0), (40, 900, 0)
-    text = "".join(
-        f"{start_s + at},GPT-4,{prompt},{reply},{prompt + reply},API log\n" for at, prompt, reply in rows
-    )
+    text = "".join(f"{start_s + at},GPT-4,{prompt},{reply},{prompt + reply},API log\n" for at, prompt, reply in rows)
     traffic = read(f"Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n{text}")
     assert list(traffic.arrivals()) == [Arrival(0, 400, 20, model="GPT-4"), Arrival(40, 900, 1, model="GPT-4")]
     assert traffic.notes[1].endswith("trace:3: a request with no prompt tokens is left out (2 rows in all)")

@@ -49,8 +49,7 @@ def unsupported(
     if tools and kind is UpstreamKind.LLAMA_CPP:
         if sampling.logprobs is not None:  # it refuses the two together in a stream
             return "logprobs", "beside `tools`"
-        enforced = [f.get("parameters") for f in tools.functions if tools.is_forced or f.get("strict")]
-        if not _llama_enforces(enforced):
+        if not _llama_enforces([function.get("parameters") for function in tools.enforced]):
             return "tools", _SKIPPED_RULES
     return None
 

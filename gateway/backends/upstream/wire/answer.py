@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from kvgate.engine.text.tools.delta import CallDelta
-from kvgate.gateway.backends.upstream.wire.expected import Expected
 from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError, error_of_event
 from kvgate.gateway.backends.upstream.wire.scores import Scores
 from kvgate.gateway.backends.upstream.wire.tool_calls import Calls
@@ -31,7 +30,6 @@ class Answer:
 
     def __init__(self, max_tokens: int, echoed_tokens: int = 0) -> None:
         self.scores: Scores | None = None  # if they were asked for
-        self.expected: Expected | None = None
         self.tokens = 0  # by the server's last count, plus one for each chunk since
         self.prompt_tokens: int | None = None
         self.cached_tokens = 0
@@ -42,12 +40,11 @@ class Answer:
         self._max_chunks = max_tokens + bool(echoed_tokens)
         self._max_event_bytes = MAX_EVENT_BYTES + echoed_tokens * _MAX_SCORE_BYTES
         self._chars_left = (max_tokens + echoed_tokens) * _MAX_TOKEN_CHARS
-        self._echoes = bool(echoed_tokens)
         self._calls = Calls()
         self._deltas: list[CallDelta] = []
-        self._whole_text: list[str] = []  # kept only if something is expected of it
         self._text = ""
         self._reasoning = ""
+        self._refusal = ""
         self._uncounted: list[str] = []
         self._unended = b""
         self._data = b""
@@ -89,9 +86,10 @@ class Answer:
             raise UpstreamError(Fault.BROKEN, "its reply ended without a finish_reason")
         self.is_over = True
 
-    def take(self) -> tuple[str, str]:
-        """The text and the reasoning that have come since the last call."""
-        taken, self._text, self._reasoning = (self._text, self._reasoning), "", ""
+    def take(self) -> tuple[str, str, str]:
+        """The text, the reasoning and the model's words of refusal that have come since the last call."""
+        taken = self._text, self._reasoning, self._refusal
+        self._text = self._reasoning = self._refusal = ""
         return taken
 
     def take_calls(self) -> list[CallDelta]:
@@ -127,9 +125,10 @@ class Answer:
 
     def _read_choice(self, choice: dict[str, Any]) -> None:
         delta = choice.get("delta") or {}
-        text = choice.get("text") or delta.get("content") or delta.get("refusal") or ""
+        text = choice.get("text") or delta.get("content") or ""
         reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
-        written = reasoning + text
+        refusal = delta.get("refusal") or ""
+        written = reasoning + text + refusal
         if pieces := delta.get("tool_calls"):
             pieces = [self._calls.read(piece) for piece in pieces]
             written += "".join(f"{piece.name or ''}{piece.arguments}" for piece in pieces)
@@ -142,29 +141,20 @@ class Answer:
                 raise UpstreamError(Fault.BROKEN, "it sent more text than max_tokens can hold")
             self._text += text
             self._reasoning += reasoning
+            self._refusal += refusal
             self._uncounted.append(written)
             self.tokens += 1
             if pieces:
                 self._deltas += pieces
-            if self.expected and delta.get("refusal"):  # the model declines, in words
-                self.expected = None
-            elif self.expected:
-                self._whole_text.append(text)
         if self.scores is not None and (logprobs := choice.get("logprobs")):
             self.scores.receive(logprobs)
             self.is_behind = self.scores.read_slice()
         if (reason := choice.get("finish_reason")) in _FINISHES:
-            self._finish(_FINISHES[reason])
+            self.finish_reason = (
+                "tool_calls" if self._calls.count and _FINISHES[reason] == "stop" else _FINISHES[reason]
+            )
         elif reason:
             raise UpstreamError(Fault.BROKEN, "it gave the reply up", f"finish_reason is {reason!r}")
-
-    def _finish(self, reason: str) -> None:
-        if reason == "stop" and self._calls.count:
-            reason = "tool_calls"
-        expected = self.expected if reason == "stop" and not self._echoes else None
-        if expected and (param := expected.broken_by("".join(self._whole_text))):
-            raise UpstreamError(Fault.REQUEST, f"its reply does not keep to `{param}`")
-        self.finish_reason = reason
 
     def _read_usage(self, usage: dict[str, Any]) -> None:
         if tokens := _count(usage.get("completion_tokens")):

@@ -9,7 +9,6 @@ from typing import Any
 from kvgate.engine.scheduling.job import Job
 from kvgate.gateway.backends.upstream.wire.answer import Answer
 from kvgate.gateway.backends.upstream.wire.dialects import Dialect
-from kvgate.gateway.backends.upstream.wire.expected import Expected
 from kvgate.gateway.backends.upstream.wire.features import (
     logprob_fields,
     sampling_fields,
@@ -44,14 +43,9 @@ class Call(Job):
     echo: bool = False
 
     def __post_init__(self) -> None:
-        if not self.has_extras:
-            return
         if (top := self.sampling.logprobs) is not None:
             tokens = self.max_tokens + self.echo * len(self.prompt)
             self.answer.scores = Scores(top, tokens, is_chat=isinstance(self.source, Chat))
-        tools = offered_tools(self.source)
-        if (requires_call := tools is not None and tools.is_forced) or self.structure:
-            self.answer.expected = Expected(self.structure, requires_call)
 
     @property
     def path(self) -> str:

@@ -1,0 +1,98 @@
+"""Catches an upstream that has passed over what it was asked, as llama.cpp does with parts of a schema."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from kvgate.engine.text.grammar.constraint import Constraint
+from kvgate.engine.text.tools.delta import CallDelta, whole_calls
+from kvgate.engine.text.tools.offer import Tools
+from kvgate.gateway.openai.request import Generation
+from kvgate.gateway.prompts.sandboxes import Sandboxes
+
+log = logging.getLogger(__name__)
+
+MAX_CHECK_WAIT_S = 10.0
+_CHECKERS = 2
+
+
+@dataclass(slots=True)
+class Transcript:
+    """All that an upstream has written for one choice."""
+
+    pieces: list[str] = field(default_factory=list)
+    calls: list[CallDelta] = field(default_factory=list)
+    has_scores: bool = False
+
+
+def needs_checking(request: Generation) -> bool:
+    tools = request.tools
+    return bool(request.structure or (tools and tools.needs_grammar) or request.sampling.logprobs is not None)
+
+
+class Checker:
+    """Its processes are not the compilers', so a finished reply never waits behind a new request's grammar."""
+
+    def __init__(self) -> None:
+        self._sandboxes = Sandboxes(_CHECKERS, "kvgate.gateway.generation.conformance:flaw_in", "check")
+
+    async def fault_of(self, request: Generation, transcript: Transcript, tenant: str) -> str | None:
+        """What is wrong with a reply that the model itself has ended. It quotes nothing of the caller's."""
+        text = "".join(transcript.pieces)
+        calls = [call["function"] for call in whole_calls(transcript.calls)]
+        if param := _broken_param(request, text, [call["name"] for call in calls], transcript.has_scores):
+            return f"its reply does not keep to `{param}`"
+        try:
+            for param, constraint, written in _constrained_texts(request, text, calls):
+                async with asyncio.timeout(MAX_CHECK_WAIT_S), self._sandboxes.turn(tenant):
+                    verdict = await self._sandboxes.call(tenant, constraint, written)
+                if verdict.text:
+                    problem = "cannot be checked against" if verdict.is_complaint else "does not keep to"
+                    return f"its reply {problem} `{param}`. {verdict.text.rstrip('.')}"
+        except TimeoutError:
+            return f"its reply waited {MAX_CHECK_WAIT_S:g} s behind others to be checked"
+        except OSError as error:
+            log.error("cannot check a reply: %s", error)
+            return "kvgate could not check its reply"
+        return None
+
+    def close(self) -> None:
+        self._sandboxes.close()
+
+
+def _broken_param(request: Generation, text: str, called: list[str], has_scores: bool) -> str | None:
+    """Those that take no time to check."""
+    tools, structure = request.tools, request.structure
+    if tools and tools.needs_grammar:
+        if (tools.is_forced and not called) or set(called) - {function["name"] for function in tools.functions}:
+            return "tool_choice"
+        if len(called) > 1 and not tools.parallel:
+            return "parallel_tool_calls"
+    if called:
+        return None
+    if structure and structure.constraint.kind == "choice" and not request.scores_prompt:
+        choices = map(str.strip, json.loads(structure.constraint.text))
+        if text.strip() not in choices:  # space may follow its reasoning
+            return structure.param
+    return "logprobs" if request.sampling.logprobs is not None and text and not has_scores else None
+
+
+def _constrained_texts(
+    request: Generation, text: str, calls: list[dict[str, str]]
+) -> Iterator[tuple[str, Constraint, str]]:
+    """A grammar is not among them: llguidance splits a text otherwise than GBNF does, and would fail good replies."""
+    structure = request.structure
+    if calls and request.tools:
+        schemas = _enforced_schemas(request.tools)
+        for call in calls:
+            if call["name"] in schemas:
+                yield "tools", Constraint.of_schema(schemas[call["name"]]), call["arguments"] or "{}"
+    # A scored prompt comes back in front of the reply, with nothing to tell where it ends.
+    elif structure and structure.constraint.kind in ("json", "regex") and not request.scores_prompt:
+        yield structure.param, structure.constraint, text
+
+
+def _enforced_schemas(tools: Tools) -> dict[str, dict[str, object]]:
+    return {function["name"]: {**function.get("parameters", {}), "type": "object"} for function in tools.enforced}

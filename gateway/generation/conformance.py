@@ -1,0 +1,103 @@
+"""Whether a text keeps to a caller's schema or regex. Nothing here bounds the time, so it runs in a `Sandbox`.
+
+Patterns and formats are matched by llguidance, so they mean what they do on an engine, and nothing backtracks.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from functools import cache
+from typing import Any, NoReturn
+
+from jsonschema import Draft202012Validator, ValidationError, validators
+from referencing import Registry
+
+from kvgate.engine.text.grammar.compile import string_matcher, text_matcher
+from kvgate.engine.text.grammar.constraint import Constraint, GrammarError
+from kvgate.engine.text.grammar.schema import subschemas
+
+Errors = Iterator[ValidationError]
+
+
+def flaw_in(constraint: Constraint, text: str) -> str:
+    """Empty if there is none. It quotes neither of them, since an operator may read it."""
+    if constraint.kind == "regex":
+        matches = text_matcher(constraint)
+        return "" if matches(text) or matches(text.lstrip()) else "It does not match"  # space may follow its reasoning
+    try:
+        value = json.loads(text, parse_constant=_refuse)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # as 1e999 and half a surrogate pair do not
+    except ValueError:
+        return "It is not JSON"
+    _matcher.cache_clear()  # so that its speed tells nothing of another tenant's patterns
+    schema = _in_latest_draft(json.loads(constraint.text))
+    error = next(_Validator(schema, registry=Registry()).iter_errors(value), None)  # this registry fetches nothing
+    return "" if error is None else f"It breaks the schema's `{error.validator or 'false'}`"
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(constant)
+
+
+def _in_latest_draft(schema: dict[str, Any]) -> dict[str, Any]:
+    """Changes `schema`. Callers write any draft's keywords, and OpenAPI's, whichever they name."""
+    for _, part in list(subschemas(schema)):
+        part.pop("$schema", None)
+        if isinstance(part.get("items"), list):
+            part["prefixItems"], part["items"] = part["items"], part.get("additionalItems", True)
+        for bound, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+            if isinstance(part.get(flag), bool) and part.pop(flag) and bound in part:
+                part[flag] = part[bound]
+        if part.get("nullable") is True and isinstance(part.get("type"), str):
+            part["type"] = [part["type"], "null"]
+    return schema
+
+
+@cache
+def _matcher(keyword: str, rule: str) -> Callable[[str], bool]:
+    try:
+        return string_matcher(keyword, rule)
+    except GrammarError:  # no string keeps to it, as with a number's `format`
+        return lambda _: False
+
+
+def _pattern(validator: Any, pattern: str, value: object, schema: Any) -> Errors:
+    if isinstance(value, str) and not _matcher("pattern", pattern)(value):
+        yield ValidationError("")
+
+
+def _format(validator: Any, name: str, value: object, schema: Any) -> Errors:
+    if isinstance(value, str) and not _matcher("format", name)(value):
+        yield ValidationError("")
+
+
+def _pattern_properties(validator: Any, patterns: dict[str, Any], value: object, schema: Any) -> Errors:
+    for key, item in value.items() if isinstance(value, dict) else ():
+        for pattern, inner in patterns.items():
+            if _matcher("pattern", pattern)(key):
+                yield from validator.descend(item, inner)
+
+
+def _additional_properties(validator: Any, inner: Any, value: object, schema: Any) -> Errors:
+    listed, patterns = schema.get("properties", ()), schema.get("patternProperties", ())
+    for key, item in value.items() if isinstance(value, dict) else ():
+        if key not in listed and not any(_matcher("pattern", pattern)(key) for pattern in patterns):
+            yield from [ValidationError("")] if inner is False else validator.descend(item, inner)
+
+
+def _multiple_of(validator: Any, step: float, value: object, schema: Any) -> Errors:
+    """In decimal, where 0.3 is a multiple of 0.1."""
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError("")
+
+
+_Validator = validators.extend(  # type: ignore[no-untyped-call]
+    Draft202012Validator,
+    {
+        "pattern": _pattern,
+        "format": _format,
+        "patternProperties": _pattern_properties,
+        "additionalProperties": _additional_properties,
+        "multipleOf": _multiple_of,
+    },
+)
