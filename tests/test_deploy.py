@@ -54,6 +54,31 @@ def test_the_clusters_contract_is_clean_and_names_services_that_exist(manifests)
         assert manifests["Service", name]["spec"]["ports"][0]["port"] == int(port)
 
 
+def test_vllm_parses_tool_calls_and_the_gateway_fills_every_sequence_that_it_runs(manifests):
+    [container] = manifests["Deployment", "vllm"]["spec"]["template"]["spec"]["containers"]
+    flags = dict(argument.partition("=")[::2] for argument in container["args"])
+    contract = check_text(manifests["ConfigMap", "kvgate-contract"]["data"]["contract.yaml"]).contract
+    upstream = contract.backends["main"].upstream
+    assert {"--enable-auto-tool-choice", "--tool-call-parser", "--max-num-seqs"} <= flags.keys()
+    assert (flags["--model"], int(flags["--max-num-seqs"])) == (upstream.model, upstream.max_concurrent_requests)
+
+
+def test_a_gateway_can_store_batch_jobs_only_on_a_volume_that_outlasts_its_pod(manifests):
+    state, keepers = Path("/var/lib/kvgate/.local/state/kvgate"), []
+    for (_, name), each in manifests.items():
+        pod = each.get("spec", {}).get("template")
+        if pod and (container := pod["spec"]["containers"][0])["name"] == "kvgate":
+            mounts = [mount for mount in container["volumeMounts"] if state.is_relative_to(mount["mountPath"])]
+            if not (mount := max(mounts, key=lambda mount: len(mount["mountPath"]))).get("readOnly"):
+                claims = each["spec"].get("volumeClaimTemplates", ())
+                assert mount["name"] in [claim["metadata"]["name"] for claim in claims]
+                keepers.append((name, pod["metadata"]["labels"]))
+    [(name, labels)] = keepers
+    assert manifests["Service", name]["spec"]["selector"] == labels
+    [admitted] = manifests["NetworkPolicy", "only-from-kvgate"]["spec"]["ingress"][0]["from"]
+    assert labels["app"] in admitted["podSelector"]["matchExpressions"][0]["values"]
+
+
 def test_a_pod_has_time_to_drain_and_the_autoscaler_reads_a_real_metric(manifests):
     pod = manifests["Deployment", "kvgate"]["spec"]["template"]["spec"]
     pause_s = int(pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][1])

@@ -4,6 +4,7 @@ kind: ServiceMonitor
 metadata:
   name: kvgate
 spec:
+  jobLabel: app  # so that the gateways of both Services are the job `kvgate`
   selector:
     matchLabels: {app: kvgate}
   endpoints:

@@ -7,6 +7,7 @@ backends:
       kind: vllm
       urls: ["dns+http://vllm:8000/v1"]
       model: Qwen/Qwen2.5-7B-Instruct
+      max_concurrent_requests: 1024  # --max-num-seqs in vllm.yaml, which vLLM does not report
 
 traffic_classes:
   chat_short: {max_prompt_tokens: 2000, max_output_tokens: 500, priority: high, p95_ttft_ms: 900, p95_tpot_ms: 80}

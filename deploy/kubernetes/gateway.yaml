@@ -42,6 +42,8 @@ spec:
           volumeMounts:
             - {name: contract, mountPath: /etc/kvgate, readOnly: true}
             - {name: home, mountPath: /var/lib/kvgate}
+            # An upload that is sent here by mistake is refused, and not lost with the pod. See batches.yaml.
+            - {name: no-state, mountPath: /var/lib/kvgate/.local/state, readOnly: true}
             - {name: tmp, mountPath: /tmp}
           startupProbe:
             httpGet: {path: /health, port: http}
@@ -60,6 +62,7 @@ spec:
       volumes:
         - {name: contract, configMap: {name: kvgate-contract}}
         - {name: home, emptyDir: {}}
+        - {name: no-state, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
 ---
 apiVersion: v1

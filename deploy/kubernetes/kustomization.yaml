@@ -1,6 +1,6 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [gateway.yaml, vllm.yaml, redis.yaml, autoscaling.yaml]
+resources: [gateway.yaml, batches.yaml, vllm.yaml, redis.yaml, autoscaling.yaml]
 
 images:
   - {name: kvgate, newTag: 0.1.0}  # add newName: where you pushed it

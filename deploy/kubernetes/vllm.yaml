@@ -14,7 +14,13 @@ spec:
       containers:
         - name: vllm
           image: vllm/vllm-openai:v0.11.0
-          args: [--model, Qwen/Qwen2.5-7B-Instruct, --scheduling-policy, priority, --enable-prompt-tokens-details]
+          args:
+            - --model=Qwen/Qwen2.5-7B-Instruct
+            - --max-num-seqs=1024  # as in contract.yaml. vLLM's default on an H100 or H200; on most other GPUs it is 256
+            - --scheduling-policy=priority
+            - --enable-prompt-tokens-details
+            - --enable-auto-tool-choice
+            - --tool-call-parser=hermes  # Qwen2.5's format
           ports:
             - {name: http, containerPort: 8000}
           resources:
@@ -57,4 +63,5 @@ spec:
   ingress:
     - from:
         - podSelector:
-            matchLabels: {app: kvgate}
+            matchExpressions:
+              - {key: app, operator: In, values: [kvgate, kvgate-batches]}
