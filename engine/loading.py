@@ -11,6 +11,7 @@ import torch
 
 from kvgate.engine.checkpoint import ModelError, find_checkpoint, find_config
 from kvgate.engine.gpu.overlap import OverlappingRunner
+from kvgate.engine.gpu.side import SideThread
 from kvgate.engine.model.adapters.slots import AdapterSlots, Fit
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
@@ -70,8 +71,10 @@ def load_runner(options: EngineOptions) -> Runner:
     main = load_model(options, device)
     models = [main, *drafts]
     grammars = Grammars(partial(_prepare_for_grammars, main, options.random_weights))
+    overlaps = device.type == "cuda" and options.ranks == 1  # ranks keep in step by making every call in one order
+    side = SideThread(device) if overlaps else None
     adapters = AdapterSlots(
-        main.config, main.decoder, options.max_resident_adapters, options.max_adapter_rank, main.fit_adapter
+        main.config, main.decoder, options.max_resident_adapters, options.max_adapter_rank, main.fit_adapter, side
     )
     if options.expects_adapters:
         adapters.take_memory()
@@ -95,7 +98,9 @@ def load_runner(options: EngineOptions) -> Runner:
     draft = [new_runner(model.config, model.decoder, weights_id=model.weights_id) for model in drafts]
     target.capacity = replace(target.capacity, kv_bytes_per_token=kv_bytes_per_token)
     if options.tiers:
-        target.tiers, target.capacity = open_tiers(options.tiers, main.decoder, target.capacity, files)
+        target.tiers, target.capacity = open_tiers(
+            options.tiers, main.decoder, target.capacity, files, overlaps=overlaps
+        )
     if shares_memory and options.kv_tokens is not None:
         for model in models:
             make_resident(model.decoder, total_blocks)

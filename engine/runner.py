@@ -1,5 +1,6 @@
 """Runs the scheduler's plans: a plan becomes a batch, the batch logits, and the logits tokens."""
 
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -56,10 +57,10 @@ class DecoderRunner:
         )
 
     def supply(self, job: Job) -> Supplies:
-        return Supplies(
-            self._adapters.fetch(job.adapter) if self._adapters and job.adapter else None,
-            self._grammars.compile(job.grammar) if self._grammars and job.grammar is not None else None,
-        )
+        grammar = self._grammars.compile(job.grammar) if self._grammars and job.grammar is not None else None
+        if not (self._adapters and job.adapter):
+            return Supplies(grammar=grammar)
+        return Supplies(self._adapters.fetch(job.adapter), grammar, partial(self._adapters.bring_in, job.adapter))
 
     def run(self, plan: Plan) -> list[Sampled]:
         logits = self._decoder.forward(build_batch(plan, self._adapters))

@@ -19,6 +19,10 @@ class AdapterTurns:
         self._claimant: SequenceState | None = None
         self._closing: Adapter | None = None
 
+    @property
+    def in_use(self) -> Collection[Adapter]:
+        return self._users.keys()
+
     def admits(self, sequence: SequenceState) -> bool:
         claimant, free = self._claimant, self._slots - len(self._users)
         if claimant and claimant.adapter != sequence.adapter and sequence.standing >= claimant.standing:

@@ -1,10 +1,11 @@
 """What some jobs need beyond a plain draw. Whatever runs the model supplies it, so the scheduler sees no tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from kvgate.engine.scheduling.job import Adapter
 from kvgate.engine.scheduling.report import Score
 
 
@@ -41,6 +42,8 @@ class Supplies:
 
     adapter: Future[Any] | None = None
     grammar: Future[Grammar] | None = None
+    # Called as the job starts, with the adapters that must keep their slots. It gives the copy that the job waits for.
+    bring_in_adapter: Callable[[Collection[Adapter]], Future[Any] | None] | None = None
 
     @property
     def futures(self) -> list[Future[Any]]:

@@ -79,6 +79,10 @@ class Residents:
             self._seat(sequence)
         return fits
 
+    def awaits_copy(self, sequence: SequenceState) -> bool:
+        """Whether one that has started must sit this plan out, because what it needs is not on the device yet."""
+        return sequence.adapter_copy is not None and not sequence.adapter_copy.done()
+
     def grow(self, sequence: SequenceState) -> bool:
         """Give it one more block. False if it has been preempted, or is itself the one worth least."""
         while sequence.blocks and not self._pool.available:
@@ -120,6 +124,8 @@ class Residents:
         self.by_id[sequence.id] = sequence
         if sequence.adapter:
             self._adapters.join(sequence, sequence.adapter)
+            if sequence.supplies and (bring_in := sequence.supplies.bring_in_adapter):
+                sequence.adapter_copy = bring_in(self._adapters.in_use)
 
     def _preemptible(self, sequences: Collection[SequenceState]) -> list[SequenceState]:
         planned = {chunk.job_id for chunk in self.plan} if sequences else ()

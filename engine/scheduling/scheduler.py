@@ -56,8 +56,10 @@ class Scheduler:
 
     @property
     def awaited(self) -> list[Future[Any]]:
-        """The supplies that jobs are waiting for."""
-        return [future for supplies in self._unsupplied.values() for future in supplies.futures if not future.done()]
+        """The supplies and copies that jobs are waiting for."""
+        futures = [future for supplies in self._unsupplied.values() for future in supplies.futures]
+        futures += [sequence.adapter_copy for sequence in self._prefilling if sequence.adapter_copy]
+        return [future for future in futures if not future.done()]
 
     def submit(self, job: Job, supplies: Supplies | None = None) -> None:
         assert job.id not in self._sequences
@@ -208,6 +210,8 @@ class Scheduler:
                 return True
             if not self._residents.start(sequence):
                 return False
+        if self._residents.awaits_copy(sequence):
+            return True
         if count := builder.prefill_size(sequence, at_least):
             builder.add_prefill(sequence, count)
             sequence.last_served_step = self._step

@@ -1,7 +1,9 @@
 """A job's state inside the engine."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from kvgate.engine.scheduling.extras import Extras, Guide, Scored, Supplies
 from kvgate.engine.scheduling.job import Adapter, Job, Sampling
@@ -30,6 +32,7 @@ class SequenceState:
     adapter: Adapter | None
     extras: Extras | None = None
     supplies: Supplies | None = None
+    adapter_copy: Future[Any] | None = None  # into the slot, when it last started
     prompt_scores: list[Score] | None = None  # so far; None if none are wanted, or once they have been reported
     newest: Sequence[int] = ()  # its last token, as the next decode's input
     blocks: list[int] = field(default_factory=list)  # empty until it starts; a new list when it is preempted

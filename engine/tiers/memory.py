@@ -1,11 +1,13 @@
 """The host tier's memory, and the copies between it and the device."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from kvgate.engine.gpu.side import mark
 from kvgate.engine.model.decoder import Decoder
 
 _SEGMENT_BYTES = 2**28  # torch rounds a pinned allocation up to a power of two, so the tier is made of several
@@ -14,12 +16,13 @@ _TIMINGS = 5
 
 
 class HostBlocks:
-    """A `HostMemory`. On a GPU it is pinned, and its copies are queued on the steps' stream, so that none waits.
+    """A `HostMemory`. On a GPU it is pinned, and its copies are only queued, so that the host waits for none.
 
-    Making one times the copies, which writes over the pool.
+    If it `overlaps`, those beside a plan have a stream of their own. Making one times the copies, which writes over
+    the pool.
     """
 
-    def __init__(self, decoder: Decoder, pool_blocks: int, slots: int) -> None:
+    def __init__(self, decoder: Decoder, pool_blocks: int, slots: int, *, overlaps: bool = True) -> None:
         sample = decoder.read_blocks([0])
         self.slots = slots
         self.block_bytes = block_bytes = sample.shape[1]
@@ -34,7 +37,11 @@ class HostBlocks:
         batch = min(max(1, _BATCH_BYTES[sample.device.type] // block_bytes), pool_blocks, slots)
         self._staged = sample.new_empty(batch, block_bytes)
         self._copied: Callable[[], None] = lambda: None
-        self._least_s, self._block_s = self._time_round_trip(1), self._time_round_trip(batch) / batch
+        self._side = torch.cuda.Stream(sample.device) if overlaps and sample.is_cuda else None  # type: ignore[no-untyped-call]
+        self._is_joined = True
+        with self.beside_plan():  # where most copies run, so that its stream has their buffers before the first step
+            self._least_s, self._block_s = self._time_round_trip(1), self._time_round_trip(batch) / batch
+        self.join()
 
     def round_trip_s(self, blocks: int) -> float:
         return max(self._least_s, blocks * self._block_s)
@@ -52,6 +59,21 @@ class HostBlocks:
                 row.copy_(self._row(slot), non_blocking=True)
             self._decoder.write_blocks(blocks[batch], staged)
         self._mark()
+
+    @contextmanager
+    def beside_plan(self) -> Iterator[None]:
+        if self._side is None:
+            yield
+            return
+        self._side.wait_stream(torch.cuda.current_stream(self._staged.device))
+        self._is_joined = False
+        with torch.accelerator.device_index(self._staged.device.index), torch.cuda.stream(self._side):
+            yield
+
+    def join(self) -> None:
+        if self._side is not None and not self._is_joined:
+            torch.cuda.current_stream(self._staged.device).wait_stream(self._side)
+            self._is_joined = True
 
     def lend(self, slots: Sequence[int]) -> Callable[[], list[memoryview]]:
         """For another thread: calling what this returns waits for the copies made so far, and gives the slots."""
@@ -73,9 +95,7 @@ class HostBlocks:
 
     def _mark(self) -> None:
         if self._is_queued:
-            event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-            event.record(torch.cuda.current_stream(self._staged.device))
-            self._copied = event.synchronize
+            self._copied = mark(self._staged.device)
 
     def _time_round_trip(self, count: int) -> float:
         places, times_s = list(range(count)), []

@@ -16,7 +16,7 @@ from kvgate.engine.tiers.options import TierOptions
 
 
 def open_tiers(
-    options: TierOptions, decoder: Decoder, capacity: Capacity, files: ModelFiles | None
+    options: TierOptions, decoder: Decoder, capacity: Capacity, files: ModelFiles | None, *, overlaps: bool
 ) -> tuple[Tiers, Capacity]:
     """Call once the pool exists. Only a shared tier needs `files`. Raises ModelError.
 
@@ -24,7 +24,7 @@ def open_tiers(
     """
     slots = options.host_tokens // BLOCK_TOKENS
     _require_room(slots, decoder.read_blocks([0]).shape[1], capacity)
-    memory = HostBlocks(decoder, capacity.total_blocks, slots)
+    memory = HostBlocks(decoder, capacity.total_blocks, slots, overlaps=overlaps)
     if options.shared_url is None:
         return Tiers(memory, options.keeps_prefixes), capacity
     assert files

@@ -1,7 +1,9 @@
 """Tiers for the fake runner, which notices any block that comes back wrong."""
 
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Chunk
 from kvgate.engine.scheduling.prefix import block_keys
@@ -19,21 +21,47 @@ def blocks_of(scope, tokens):
 
 @dataclass
 class FakeMemory:
+    """Copies beside a plan are made only when something must follow them, which is as late as a GPU may make them."""
+
     runner: object
     slots: int
     block_s: float = 0.0
     contents: dict = field(default_factory=dict)
+    beside: list = field(default_factory=list)
+    is_beside: bool = False
 
     def round_trip_s(self, blocks):
         return blocks * self.block_s
 
     def save(self, blocks, slots):
-        for block, slot in zip(blocks, slots, strict=True):
-            self.contents[slot] = [self.runner.kv.get((block, offset)) for offset in range(BLOCK_TOKENS)]
+        self._copy(self._save, blocks, slots)
 
     def restore(self, slots, blocks):
-        for slot, block in zip(slots, blocks, strict=True):
-            self.runner.kv.update({(block, offset): kv for offset, kv in enumerate(self.contents[slot])})
+        assert len(set(blocks)) == len(blocks)
+        self._copy(self._restore, blocks, slots)
+
+    @contextmanager
+    def beside_plan(self):
+        self.is_beside = True
+        yield
+        self.is_beside = False
+
+    def join(self):
+        while self.beside:
+            self.beside.pop(0)()
+
+    def _copy(self, copy, blocks, slots):
+        for block, slot in zip(blocks, slots, strict=True):
+            if self.is_beside:
+                self.beside.append(partial(copy, block, slot))
+            else:
+                copy(block, slot)
+
+    def _save(self, block, slot):
+        self.contents[slot] = [self.runner.kv.get((block, offset)) for offset in range(BLOCK_TOKENS)]
+
+    def _restore(self, block, slot):
+        self.runner.kv.update({(block, offset): kv for offset, kv in enumerate(self.contents[slot])})
 
 
 @dataclass
@@ -71,6 +99,7 @@ class FakeStore:
 
     def finish(self, index=0, fails=False):
         future, transfer = self.pending.pop(index)
+        self.memory.join()  # a transfer follows the copies made so far
         future.set_result(Moved(0, TierFault.UNREACHABLE) if fails else transfer())
 
     def finish_all(self):

@@ -1,8 +1,10 @@
 """Brings adapters from disk to host memory, off the engine's loop, and from there into the decoder's slots."""
 
 import logging
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvgate.engine.checkpoint import ModelError
+from kvgate.engine.gpu.side import SideThread
 from kvgate.engine.model.adapters.folder import read_adapter
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
@@ -24,20 +27,38 @@ _UNTOUCHED = LayerAdapter((None, None, None), (None,), (None, None), (None,))
 _log = logging.getLogger(__name__)
 
 
-class AdapterSlots:
-    """Make it before the decoder's pool, and call it from one thread."""
+class _Resident(NamedTuple):
+    slot: int
+    fetched: Fetched
+    copy: Future[object] | None = None  # None if it was written in line with the steps
 
-    def __init__(self, config: ModelConfig, decoder: Decoder, slots: int, max_rank: int, fit: Fit = list) -> None:
+
+class AdapterSlots:
+    """Make it before the decoder's pool, and call it from one thread.
+
+    Give it a `side` thread only if the decoder can fill one slot there while a step reads the others.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        decoder: Decoder,
+        slots: int,
+        max_rank: int,
+        fit: Fit = list,
+        side: SideThread | None = None,
+    ) -> None:
         decoder.allocate_adapters(slots, max_rank)
         self._config = config
         self._decoder = decoder
         self._fit = fit
+        self._side = side
         self.count = slots
         self._max_rank = max_rank
         self._has_memory = False
         self._reader = ThreadPoolExecutor(1, "kvgate-adapters")  # its thread starts with the first read
         self._fetched: WeakValueDictionary[Adapter, Fetched] = WeakValueDictionary()
-        self._resident: dict[Adapter, tuple[int, Fetched]] = {}  # least recently used first
+        self._resident: dict[Adapter, _Resident] = {}  # least recently used first
 
     def take_memory(self) -> None:
         """A GPU's decoder takes it for all the slots at its first adapter. Raises ModelError."""
@@ -66,6 +87,18 @@ class AdapterSlots:
             fetched = self._fetched[adapter] = self._reader.submit(self._read, adapter)
         return fetched
 
+    def bring_in(self, adapter: Adapter, in_use: Collection[Adapter]) -> Future[object] | None:
+        """Start to copy a fetched adapter into a slot, beside the steps. With no side thread, `assign` does."""
+        if self._side is None:
+            return None
+        if adapter not in self._resident:
+            fetched = self.fetch(adapter)
+            slot, evicted = self._free_slot(in_use)
+            copy = self._side.submit(partial(self._decoder.set_adapter, slot, fetched.result()))
+            self._side.submit([evicted].clear)  # giving its weights' pages back takes as long as a step
+            self._resident[adapter] = _Resident(slot, fetched, copy)
+        return self._resident[adapter].copy
+
     def assign(self, adapters: Sequence[Adapter | None]) -> NDArray[np.int32] | None:
         """A plan's `Batch.adapter_slots`. It waits for any adapter that was not fetched, and may raise ModelError."""
         if not any(adapters):
@@ -75,12 +108,13 @@ class AdapterSlots:
             raise ValueError(f"a plan has {len(wanted)} adapters, and there are {self.count} slots")
         resident = self._resident
         for adapter in wanted:
-            if adapter in resident:
-                resident[adapter] = resident.pop(adapter)
+            # One whose copy failed is written again below, where the step deals with a want of memory.
+            if (known := resident.pop(adapter, None)) and not (known.copy and known.copy.exception()):
+                resident[adapter] = known
         for adapter in wanted:
             if adapter not in resident:
-                self._bring_in(adapter)
-        return np.array([resident[adapter][0] if adapter else -1 for adapter in adapters], np.int32)
+                self._write_now(adapter, wanted)
+        return np.array([resident[adapter].slot if adapter else -1 for adapter in adapters], np.int32)
 
     def _read(self, adapter: Adapter) -> list[LayerAdapter]:
         try:
@@ -89,15 +123,22 @@ class AdapterSlots:
             _log.error("%s", error)  # it names the server's paths, and a job's error goes to the caller
             raise ModelError(STALE_ADAPTER) from None
 
-    def _bring_in(self, adapter: Adapter) -> None:
-        fetched, resident = self.fetch(adapter), self._resident
-        layers = fetched.result()
+    def _free_slot(self, in_use: Collection[Adapter]) -> tuple[int, _Resident | None]:
+        """And whoever had it."""
+        resident, evicted = self._resident, None
         if len(resident) == self.count:
-            del resident[next(iter(resident))]
+            evicted = resident.pop(next(adapter for adapter in resident if adapter not in in_use))
         # Any may be the free one, since a write that ran out of memory leaves its slot empty.
-        slot = min(set(range(self.count)) - {taken for taken, _ in resident.values()})
+        return min(set(range(self.count)) - {each.slot for each in resident.values()}), evicted
+
+    def _write_now(self, adapter: Adapter, in_use: Collection[Adapter]) -> None:
+        fetched = self.fetch(adapter)
+        layers = fetched.result()
+        slot, evicted = self._free_slot(in_use)
+        if evicted and evicted.copy:
+            wait([evicted.copy])
         self._decoder.set_adapter(slot, layers)
-        resident[adapter] = slot, fetched
+        self._resident[adapter] = _Resident(slot, fetched)
 
 
 def load_adapter(adapter: Adapter, config: ModelConfig, max_rank: int) -> list[LayerAdapter]:

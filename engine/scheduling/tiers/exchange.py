@@ -69,13 +69,15 @@ class Exchange:
         self._events[TierMove.DROPPED] += len(blocks) - count
 
     def withdraw(self, keys: Sequence[bytes]) -> None:
+        self._host.copies.finish(slots=self._unsent_slots)
         self.flush()
         self._store.delete(keys)
 
     def flush(self) -> None:
-        if keys := self._unsent_keys:
-            slots, self._unsent_keys, self._unsent_slots = self._unsent_slots, [], []
-            self._host.flush()
+        """Send what has reached the host."""
+        if self._unsent_slots and (count := self._host.copies.count_settled(self._unsent_slots)):
+            keys, slots = self._unsent_keys[:count], self._unsent_slots[:count]
+            del self._unsent_keys[:count], self._unsent_slots[:count]
             self._sends.append(_Transfer(keys, slots, self._store.send(keys, slots)))
         self.renewals.flush()
 
@@ -132,7 +134,7 @@ class Exchange:
             return wait
         if wanted := wanted[: host.pool.available]:
             slots = host.reserve(len(wanted))
-            host.flush()
+            host.copies.finish(slots=slots)
             self._fetches.add(fetch := _Transfer(wanted, slots, self._store.fetch(wanted, slots)))
             self._fetch_by_key.update(dict.fromkeys(wanted, fetch))
         wait.fetches = {self._fetch_by_key[key] for key in missing if key in self._fetch_by_key}

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from kvgate.engine.scheduling.pool import BlockPool
-from kvgate.engine.scheduling.report import TierEvent, TierMove
+from kvgate.engine.scheduling.report import TierEvent
+from kvgate.engine.scheduling.tiers.copies import CopyQueue
 from kvgate.engine.scheduling.tiers.seam import HostMemory
 
 
 class HostTier:
     def __init__(self, memory: HostMemory, events: Counter[TierEvent]) -> None:
         self.pool = BlockPool(memory.slots)
-        self._memory = memory
-        self._events = events
-        self._unsaved: dict[int, int] = {}  # blocks by slot, gathered so that a step makes one copy
+        self.copies = CopyQueue(memory, events)
 
     def has(self, key: bytes) -> bool:
         return bool(self.pool.lookup((key,)))
@@ -25,7 +24,7 @@ class HostTier:
         for block, key in zip_longest(blocks, keys):
             if not (key and (slot := self.borrow((key,)))):
                 slot = self.reserve(1)
-                self._unsaved[slot[0]] = block
+                self.copies.save(block, slot[0])
                 if key:
                     self.pool.publish(slot, (key,))
             slots += slot
@@ -44,16 +43,3 @@ class HostTier:
 
     def forget(self, keys: Sequence[bytes]) -> None:
         self.pool.unpublish([slot for key in keys for slot in self.pool.lookup((key,))])
-
-    def restore(self, slots: Sequence[int], blocks: Sequence[int]) -> None:
-        self.flush()
-        self._memory.restore(slots, blocks)
-        self._events[TierMove.RESTORED] += len(slots)
-
-    def flush(self) -> None:
-        """Call before anything writes to a block, or reads or writes a slot."""
-        self.pool.take_changes()  # nobody mirrors this pool
-        if unsaved := self._unsaved:
-            self._unsaved = {}
-            self._memory.save(list(unsaved.values()), list(unsaved))
-            self._events[TierMove.SAVED] += len(unsaved)

@@ -48,6 +48,15 @@ class TieredResidents(Residents):
         keys = sequence.reusable_keys()
         return exchange.keeps_waiting(sequence.id, keys, len(self._pool.lookup(keys)), self.now_s, self.costs)
 
+    def awaits_copy(self, sequence: SequenceState) -> bool:
+        if super().awaits_copy(sequence):
+            return True
+        if self._host.copies.is_restoring(sequence.blocks):
+            if self.plan:
+                return True
+            self._host.copies.finish(blocks=sequence.blocks)  # nothing that goes before it is there to be held up
+        return False
+
     def release(self, sequence: SequenceState) -> None:
         super().release(sequence)
         if swap := self.swaps.pop(sequence.id, None):
@@ -68,7 +77,7 @@ class TieredResidents(Residents):
         if self._exchange:
             self._exchange.renewals.note_use(keys[:reached])
         if slots:
-            self._host.restore(slots, sequence.blocks[first : first + len(slots)])
+            self._host.copies.restore(slots, sequence.blocks[first : first + len(slots)])
             sequence.planned = sequence.computed = tokens
             sequence.published_blocks = full = min(tokens // BLOCK_TOKENS, len(sequence.keys()))
             # As any pool would: they came from a tier, so they are not sent to one.

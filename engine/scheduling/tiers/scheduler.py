@@ -1,14 +1,16 @@
-"""The scheduler of an engine with tiers. It makes a plan's copies while it makes the plan."""
+"""The scheduler of an engine with tiers. It makes copies while it makes a plan."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 from kvgate.costs.step import StepCosts
+from kvgate.engine.calibration import work_of
 from kvgate.engine.scheduling.openings import Guesser
-from kvgate.engine.scheduling.plan import Capacity, Plan
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, blocks_for
 from kvgate.engine.scheduling.pool import BlockLeakError, BlockPool
 from kvgate.engine.scheduling.report import Load, TierEvent, TierMove
 from kvgate.engine.scheduling.scheduler import Scheduler
@@ -25,6 +27,7 @@ class TieredScheduler(Scheduler):
     def __init__(self, capacity: Capacity, tiers: Tiers) -> None:
         super().__init__(capacity)
         self._events: Counter[TierEvent] = Counter()
+        self._memory = tiers.memory
         self._host = host = HostTier(tiers.memory, self._events)
         self._exchange = exchange = Exchange(tiers.store, host, self._events) if tiers.store else None
         total = capacity.total_blocks
@@ -33,7 +36,7 @@ class TieredScheduler(Scheduler):
 
     @property
     def busy(self) -> bool:
-        return super().busy or (self._exchange is not None and self._exchange.busy)
+        return super().busy or bool(self._host.copies) or (self._exchange is not None and self._exchange.busy)
 
     @property
     def awaited(self) -> list[Future[Any]]:
@@ -42,11 +45,14 @@ class TieredScheduler(Scheduler):
     def plan(self, now_s: float, costs: StepCosts, guesser: Guesser | None = None) -> Plan:
         self._residents.now_s, self._residents.costs = now_s, costs
         restored = self._events[TierMove.RESTORED]
+        self._memory.join()
         if self._exchange:
             self._exchange.collect()
             self._send_again(self._exchange, self._exchange.renewals.collect(now_s))
         plan = super().plan(now_s, costs, guesser)
-        self._host.flush()
+        self._host.copies.finish(blocks=_written_by(plan))
+        self._host.copies.advance(lambda: costs.of_step(work_of(plan)) if plan else inf)
+        self._host.pool.take_changes()  # nobody mirrors this pool
         if self._exchange:
             self._exchange.flush()
         self.has_restored = self._events[TierMove.RESTORED] > restored
@@ -81,3 +87,9 @@ class TieredScheduler(Scheduler):
         """One that has left the pool since its use waits for its next."""
         if blocks := {key: block for key in keys for block in self.pool.lookup((key,))}:
             exchange.offer(list(blocks.values()), list(blocks))
+
+
+def _written_by(plan: Plan) -> Iterator[int]:
+    for chunk in plan:
+        end = chunk.start + len(chunk.tokens) + len(chunk.guesses)
+        yield from chunk.blocks[chunk.start // BLOCK_TOKENS : blocks_for(end)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -20,6 +21,12 @@ class HostMemory(Protocol):
     def save(self, blocks: Sequence[int], slots: Sequence[int]) -> None: ...
 
     def restore(self, slots: Sequence[int], blocks: Sequence[int]) -> None: ...
+
+    def beside_plan(self) -> AbstractContextManager[None]:
+        """The copies made inside may run while the plan being made does, so they must not disturb its blocks."""
+
+    def join(self) -> None:
+        """Plans and copies from here on run after those that were made beside a plan. It does not wait."""
 
 
 class Moved(NamedTuple):

@@ -12,6 +12,7 @@ from kvgate.engine.scheduling.plan import PENDING, Chunk
 from kvgate.engine.scheduling.report import Finish, TierFault, TierMove
 from kvgate.engine.scheduling.scheduler import Scheduler
 from kvgate.engine.scheduling.sequence import MAX_PREEMPTIONS
+from kvgate.engine.scheduling.tiers import copies
 from kvgate.engine.scheduling.tiers.scheduler import TieredScheduler
 from kvgate.engine.scheduling.tiers.seam import Tiers
 from support.runner import FakeRunner, expected_output, expected_score
@@ -47,7 +48,7 @@ def guess_at_random(rng, openings):
 
 
 def random_tiers(rng, runner):
-    memory = FakeMemory(runner, slots=rng.choice([1, 4, 12, 60]), block_s=rng.choice([0, 0, 0.03]))
+    memory = FakeMemory(runner, slots=rng.choice([1, 4, 12, 60]), block_s=rng.choice([0, 0.012, 0.012, 0.03]))
     return rng.choice(
         [Tiers(memory), Tiers(memory, keeps_prefixes=False), *[Tiers(memory, store=FakeStore(memory))] * 2]
     )
@@ -130,7 +131,8 @@ def run_schedule(seed, has_tiers):
 
 
 @pytest.mark.parametrize("has_tiers", [False, True])
-def test_random_arrivals_cancels_preemptions_and_guesses_keep_every_block_and_token(has_tiers):
+def test_random_arrivals_cancels_preemptions_and_guesses_keep_every_block_and_token(has_tiers, monkeypatch):
+    monkeypatch.setattr(copies, "LEAST_PIECE", 1)  # so that copies lag behind the accounts even in these tiny pools
     seen = Counter()
     for seed in range(70 if has_tiers else 120):
         try:

@@ -105,6 +105,40 @@ def test_an_evicted_prefix_comes_back_from_its_start_as_far_as_the_host_tier_kep
     assert bool(bench.events[TierMove.SAVED]) == bool(cached)
 
 
+def with_a_long_prefix_on_the_host():
+    """Job 2 is decoding, and the 48 blocks of `prompt(780)` would take several of its steps to copy either way."""
+    bench = TieredBench(slots=128, block_s=0.002, total_blocks=56)
+    bench.answer(0, prompt(780))
+    bench.answer(1, prompt(890, salt=1))
+    bench.submit(2, prompt(5, salt=2), max_tokens=60)
+    bench.step()
+    bench.submit(3, prompt(780), scope=b"a")
+    return bench
+
+
+def test_a_running_reply_goes_on_while_a_long_prefix_is_restored_in_pieces_beside_its_steps():
+    bench, pieces = with_a_long_prefix_on_the_host(), []
+    while 3 not in (plan := bench.step()):
+        assert plan == {2: 1}
+        pieces.append(len(bench.memory.beside))
+    assert sum(pieces) >= 2 * 48  # what it evicts goes out first
+    assert max(pieces) * bench.memory.block_s / 2 < COSTS.step_s
+    bench.finish()
+    assert (bench.outputs[3], bench.ended[3].cached_tokens) == (expected_output(prompt(780), 4), 768)
+    assert bench.outputs[2] == expected_output(prompt(5, salt=2), 60)
+
+
+@pytest.mark.parametrize("next_prompt", [prompt(780), prompt(780, salt=3)], ids=["the same", "another"])
+def test_a_cancel_in_the_middle_of_a_restore_leaves_no_wrong_block_for_the_next_job(next_prompt):
+    bench = with_a_long_prefix_on_the_host()
+    while not bench.events[TierMove.RESTORED]:
+        bench.step()
+    assert bench.events[TierMove.RESTORED] < 48
+    bench.scheduler.cancel(3)
+    bench.answer(4, next_prompt)
+    assert bench.outputs[2] == expected_output(prompt(5, salt=2), 60)
+
+
 def test_another_instance_hits_on_a_prompt_that_was_only_seen_and_does_not_send_it_back():
     shared = {}
     TieredBench(shared=shared).answer(0, prompt(100))

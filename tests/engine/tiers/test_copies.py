@@ -117,6 +117,52 @@ def test_copies_keep_their_order_across_batches_and_segments_and_never_wait(fold
     assert torch.equal(decoder.read_blocks(others).cpu(), data)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_copies_beside_a_plan_follow_the_steps_before_it_and_go_before_those_after_it(folder, device):
+    decoder = load_model(EngineOptions(str(folder), device)).decoder
+    decoder.allocate(8)
+    host = memory.HostBlocks(decoder, 8, slots=4)
+    data = torch.randint(256, (4, host.block_bytes), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    blocks, others, on_device = [0, 1, 2, 3], [4, 5, 6, 7], data.to(device)
+
+    def lag():
+        if device == "cuda":
+            torch.cuda._sleep(10**8)
+
+    lag()
+    decoder.write_blocks(blocks, on_device)
+    with host.beside_plan():
+        host.save(blocks, blocks)
+        lag()
+        host.restore(blocks, others)
+    host.join()
+    assert torch.equal(decoder.read_blocks(others).cpu(), data)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_prefix_restored_beside_running_steps_gives_the_reply_that_the_pool_would(folder, device):
+    def reply(core, job):
+        return run_jobs(core, [job]).tokens[job.id]
+
+    core = EngineCore(load_runner(EngineOptions(str(folder), device, 256, tiers=TierOptions(512))))
+    job = replace(JOB, prompt=prompt(100), max_tokens=8, cache_scope=b"a")
+    reply(core, job)
+    expected = reply(core, replace(job, id=1))
+    for job_id in (2, 3, 4):
+        reply(core, replace(job, id=job_id, prompt=prompt(110, salt=job_id)))
+    core.submit(Job(5, prompt(3), 40))
+    core.step()
+    core.submit(replace(job, id=6))
+    tokens, restored = [], []
+    while core.busy:
+        report = core.step()
+        restored.append(report.tier_events.get("restored", 0))
+        tokens += [token for news in report.progress if news.job_id == 6 for token in news.tokens]
+    core.audit()
+    assert max(restored) < sum(restored) == 6
+    assert tokens[:2] == expected[:2] if device == "cuda" else tokens == expected  # bf16 rounds by the batch's size
+
+
 def test_a_host_tier_that_does_not_fit_is_refused_with_the_size_that_would(folder):
     with pytest.raises(ModelError, match=r"host tier of 1099511627776 tokens needs .* enough for \d+ tokens"):
         load_runner(EngineOptions(str(folder), "cpu", 128, tiers=TierOptions(2**40)))
