@@ -85,6 +85,21 @@ def _additional_properties(validator: Any, inner: Any, value: object, schema: An
             yield from [ValidationError("")] if inner is False else validator.descend(item, inner)
 
 
+def _fits(validator: Any, branch: Any, value: object) -> bool:
+    """Stops at the first error. jsonschema gathers them all, which on a tree takes exponential time."""
+    return next(validator.descend(value, branch), None) is None
+
+
+def _any_of(validator: Any, branches: list[Any], value: object, schema: Any) -> Errors:
+    if not any(_fits(validator, branch, value) for branch in branches):
+        yield ValidationError("")
+
+
+def _one_of(validator: Any, branches: list[Any], value: object, schema: Any) -> Errors:
+    if sum(_fits(validator, branch, value) for branch in branches) != 1:
+        yield ValidationError("")
+
+
 def _multiple_of(validator: Any, step: float, value: object, schema: Any) -> Errors:
     """In decimal, where 0.3 is a multiple of 0.1."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
@@ -98,6 +113,8 @@ _Validator = validators.extend(  # type: ignore[no-untyped-call]
         "format": _format,
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
+        "anyOf": _any_of,
+        "oneOf": _one_of,
         "multipleOf": _multiple_of,
     },
 )

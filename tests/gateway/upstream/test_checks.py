@@ -1,6 +1,5 @@
 """A finished reply is held to what the caller asked for, whatever the upstream made of it."""
 
-import openai
 import pytest
 
 from support.llama import llama_server, write_gguf
@@ -9,8 +8,10 @@ from support.tools import CLOCK, PLACE, WEATHER, closed, named, schema_format, t
 from support.upstream import DONE, backend, chunk, event, fronting
 
 EITHER = "^[a-c]{2}$|^[0-9]{2}$"
+NEEDS_A = {"type": "object", "required": ["a"]}
 NUMBERS = {"type": "array", "items": {"type": "number"}}
 STRICT = tool("weather", PLACE, strict=True)
+TREE = {"anyOf": [*(closed(op={"const": op}, of={"$ref": "#"}) for op in "abc"), {"type": "integer"}]}
 OSLO = '{"city": "Oslo", "days": 1}'
 
 
@@ -41,7 +42,7 @@ def calls(*pairs):
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
-        ({"type": "object", "required": ["a"]}, '{"a": null}', "{}"),
+        (NEEDS_A, '{"a": null}', "{}"),
         (NUMBERS, " [1e3]\n", "[NaN]"),
         (NUMBERS, "[]", "[1e999]"),
         ({"type": "string", "pattern": EITHER}, '"12"', '"ab|12"'),
@@ -53,7 +54,8 @@ def calls(*pairs):
         ({"type": "array", "items": [{"type": "string", "nullable": True}], "additionalItems": False}, "[null]", "[1]"),
         ({"patternProperties": {"^x": NUMBERS}, "additionalProperties": False}, '{"x1": []}', '{"y": []}'),
         ({"patternProperties": {"^x": NUMBERS}}, '{"y": 1}', '{"x": 1}'),
-        (closed(a={"anyOf": [{"$ref": "#"}, {"const": 0}]}), '{"a": {"a": 0}}', '{"a": {"a": 1}}'),
+        (TREE, '{"op": "c", "of": ' * 25 + "0" + "}" * 25, '{"op": "d", "of": 0}'),
+        ({"oneOf": [{"type": "string"}, NUMBERS]}, "[1]", "1"),
     ],
 )
 def test_a_reply_must_fit_its_schema(fronted, schema, good, bad):
@@ -124,15 +126,12 @@ def test_a_models_refusal_reaches_the_official_client_as_one_and_not_as_its_json
         assert (message.refusal, message.content or None) == ("No.", None)
 
 
-@pytest.mark.parametrize(
-    ("schema", "favourite"),
-    [({"type": "object", "required": ["a"]}, "}"), ({"type": "string", "pattern": EITHER}, '"')],
-)
-def test_what_llama_server_lets_through_a_schema_is_no_success(tmp_path, schema, favourite):
+def test_what_llama_server_lets_through_a_schema_is_no_success(tmp_path):
     with (
         llama_server(write_gguf(tmp_path / "gguf")) as llama,
         serving(tmp_path, backends={"main": backend(llama, kind="llama.cpp")}) as server,
-        pytest.raises(openai.InternalServerError, match="does not keep to `response_format`"),
     ):
-        asked = {"response_format": schema_format(schema), "logit_bias": {str(ord(favourite)): 100}, "temperature": 0}
-        server.openai.chat.completions.create(model="", messages=user("Hi"), max_tokens=200, **asked)
+        for schema, last in [(NEEDS_A, "}"), ({"type": "string", "pattern": EITHER}, '"')]:
+            reply = chat(server, response_format=schema_format(schema), logit_bias={str(ord(last)): 100}, temperature=0)
+            assert reply.status_code == 503, reply.text
+            assert "does not keep to `response_format`" in reply.json()["error"]["message"]

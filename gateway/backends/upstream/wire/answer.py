@@ -150,9 +150,8 @@ class Answer:
             self.scores.receive(logprobs)
             self.is_behind = self.scores.read_slice()
         if (reason := choice.get("finish_reason")) in _FINISHES:
-            self.finish_reason = (
-                "tool_calls" if self._calls.count and _FINISHES[reason] == "stop" else _FINISHES[reason]
-            )
+            reason = _FINISHES[reason]
+            self.finish_reason = "tool_calls" if reason == "stop" and self._calls.count else reason
         elif reason:
             raise UpstreamError(Fault.BROKEN, "it gave the reply up", f"finish_reason is {reason!r}")
 
