@@ -48,7 +48,9 @@ class Tokenizer:
         self.fingerprint = hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
         self.vocab_size: int = max(token for _, token in vocabulary) + 1
         self.bos_token: int | None = named_ids.get("bos_token")
-        self.stop_tokens = _stop_tokens(folder, named_ids.get("eos_token"))
+        self.generation_config = read_settings(folder / "generation_config.json")
+        configs = read_settings(folder / "config.json"), self.generation_config
+        self.stop_tokens = _stop_tokens(configs, named_ids.get("eos_token"))
         special = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
 
         source = SETTINGS["chat_template"] if generated else _template_source(folder, settings)
@@ -158,9 +160,9 @@ def _spelling(name: str, token: object) -> str:
     return spelling
 
 
-def _stop_tokens(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
+def _stop_tokens(configs: Sequence[Mapping[str, Any]], tokenizer_eos: int | None) -> frozenset[int]:
     """The three places that name an end token often disagree, and the model may use any of them."""
-    stated = [read_settings(folder / name).get("eos_token_id") for name in ("config.json", "generation_config.json")]
+    stated = [config.get("eos_token_id") for config in configs]
     groups = (ids if isinstance(ids, list) else [ids] for ids in (*stated, tokenizer_eos))
     return frozenset(token for group in groups for token in group if token is not None)
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from threading import Thread
+from typing import Any
 
 from kvgate.costs.step import StepCosts
 from kvgate.engine.checkpoint import ModelError
@@ -26,6 +27,7 @@ from kvgate.gateway.config.policy import Policy
 from kvgate.gateway.config.secret import read_redis_url
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.limits import Limits
+from kvgate.gateway.openai.sampling import model_defaults
 from kvgate.gateway.prompts.prompt import Reader
 from kvgate.gateway.telemetry import Telemetry
 from kvgate.policies.admission.forecast.ledger import PrefillOrder
@@ -94,6 +96,7 @@ class Fleet:
         self._dispatcher = dispatcher
         self._telemetry = telemetry
         self._tokenizers: dict[str, Tokenizer] = {}
+        self._sampling_defaults: dict[str, dict[str, Any]] = {}
         loading = asyncio.Lock()
         self.engines = {
             name: Engines(
@@ -119,7 +122,8 @@ class Fleet:
             log.warning("%s has random weights, so its replies are nonsense. They are for measuring.", engine.label)
         try:
             if engine.name not in self._tokenizers:
-                self._tokenizers[engine.name] = await _load_tokenizer(model, generated=is_random)
+                tokenizer = self._tokenizers[engine.name] = await _load_tokenizer(model, generated=is_random)
+                self._sampling_defaults[engine.name] = model_defaults(tokenizer.generation_config)
             await engine.start()
         except (ModelError, LoadError) as error:
             raise StartError(f"{engine.label} did not start: {error}") from None
@@ -161,8 +165,10 @@ class Fleet:
         replica: str = "",
         prefill_order: PrefillOrder = PrefillOrder.BY_BUDGET,
     ) -> None:
-        sharing = self._specs[name].engine.prefix_sharing
-        self.readers[name] = Reader(self._tokenizers[name], capacity.vocab_size, capacity.weights_id, sharing)
+        sharing, defaults = self._specs[name].engine.prefix_sharing, self._sampling_defaults[name]
+        self.readers[name] = Reader(
+            self._tokenizers[name], capacity.vocab_size, capacity.weights_id, sharing, sampling_defaults=defaults
+        )
         self._dispatcher.backend_up(name, backend, capacity, costs, replica, prefill_order)
         log.info(
             "%s is up on %s, with KV for %d tokens; tokens a second: %.0f of prompt, %.0f of one reply",
