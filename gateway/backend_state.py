@@ -48,14 +48,15 @@ def state_of(gate: Gate, capacity: Capacity, loads: Mapping[str, Load], now_s: f
     pool, costs = gate.pool, gate.pool.members[0].ledger.costs
     counted = [loads[name] for name, replica in pool.replicas.items() if replica.up] or [loads[pool.members[0].name]]
     sums = {spec.name: sum(getattr(load, spec.name) for load in counted) for spec in fields(Load)}
+    in_lane = len(gate.waiting.lane) + sum(ticket.in_batch_lane for ticket in gate.waiting.paused)
     return BackendState(
         up=gate.up,
         capacity=capacity,
         load=replace(counted[0], **sums),
         costs=costs,
         pressure_percent=pool.pressure_percent,
-        admission=len(gate.waiting) - len(gate.waiting.lane),
-        batch_lane=len(gate.waiting.lane) + sum(len(replica.ledger.in_lane) for replica in pool.replicas.values()),
+        admission=len(gate.waiting) - in_lane,
+        batch_lane=in_lane + sum(len(replica.ledger.in_lane) for replica in pool.replicas.values()),
         demand_replicas=gate.demand.offered_s.per_second(now_s) / gate.safeguards.useful_share(costs),
         replicas={
             name: ReplicaState(

@@ -15,6 +15,7 @@ from kvgate.policies.admission.forecast.ledger import Ledger, Machine, Outside, 
 from kvgate.policies.admission.gate import Gate
 from kvgate.policies.admission.machine import Admission, End, Start
 from kvgate.policies.admission.replicas.replica import Replica
+from kvgate.policies.admission.setback import Setback
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.contract.model import Contract
 from kvgate.policies.decisions import Ruling
@@ -151,6 +152,7 @@ class Dispatcher:
                 ticket.advance(progress.computed_tokens, progress.cached_tokens, progress.blocks, len(tokens), now_s)
                 if finish:
                     ticket.ended_by_itself = finish is Finish.STOP
+                    known.backoff.note_reply(ticket)
                     self._close(ticket)
                 if progress.scores or progress.prompt_scores:
                     entry[1].on_scores(ticket, progress.scores, progress.prompt_scores)
@@ -172,21 +174,22 @@ class Dispatcher:
             self._admission.replica_down(name, known, cause, self.clock())
             self._act()
 
-    def replica_retired(self, name: str, replica: str) -> None:
+    def replica_retired(self, name: str, replica: str, cause: str | None = None) -> None:
+        if gate := self._admission.gates.get(name):
+            gate.outage = cause or gate.outage
         if known := self._replica(name, replica):
             self._admission.gates[name].pool.retire(known)
 
-    def job_returned(self, name: str, replica: str, job_id: int, cause: str | None, busy_for_s: float = 0.0) -> None:
-        now_s, entry = self.clock(), self._open.get(job_id)
-        if known := self._replica(name, replica):
-            known.busy_until_s = max(known.busy_until_s, now_s + busy_for_s)
+    def job_returned(self, name: str, replica: str, job_id: int, setback: Setback | None) -> None:
+        now_s, entry, known = self.clock(), self._open.get(job_id), self._replica(name, replica)
         if known and entry and known.ledger.holds(entry[0].sequences[0]):
             ticket = entry[0].request
             self._cancel_parts(ticket)
-            if cause is None and not ticket.has_answered:
+            if setback is None and not ticket.has_answered:
                 self._admission.place_again(ticket, now_s)
             else:
-                self._admission.take_back(ticket, cause or "it took only some of the request's sequences", now_s)
+                setback = setback or Setback("it took only some of the request's sequences")
+                self._admission.take_back(ticket, setback, now_s)
             self._act()
 
     def backend_shared(self, name: str, replica: str, outside: Outside) -> None:

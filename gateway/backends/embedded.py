@@ -154,10 +154,12 @@ class EmbeddedEngine:
         process = self._process
         assert process is not None
         timeout_s = self._limits.step_timeout_s + _SLOW_STEP_FACTOR * _slowest_step_s(process.ready.result())
+        looked_s = self._clock()
         while not process.ended.done():
-            since_s = process.waiting_since_s
-            if since_s is not None and self._clock() - since_s > timeout_s:
+            # As of the last look: if the gateway itself has stalled since, the engine's reports are still unread.
+            if (since_s := process.waiting_since_s) is not None and looked_s - since_s > timeout_s:
                 return Failed(f"the engine had work but took no step for {timeout_s:.0f} s")
+            looked_s = self._clock()
             await asyncio.wait([process.ended], timeout=_WATCH_EVERY_S)
         return await _last_words(process)
 

@@ -7,6 +7,7 @@ from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import Capacity
 from kvgate.engine.scheduling.report import Report
 from kvgate.policies.admission.forecast.ledger import Outside, PrefillOrder
+from kvgate.policies.admission.setback import Setback
 
 
 class Backend(Protocol):
@@ -40,11 +41,11 @@ class BackendObserver(Protocol):
 
 
 class PoolObserver(BackendObserver, Protocol):
-    def replica_retired(self, name: str, replica: str) -> None:
-        """It takes no new jobs, and is forgotten when its last has ended."""
+    def replica_retired(self, name: str, replica: str, cause: str | None = None) -> None:
+        """It takes no new jobs, and is forgotten when its last has ended. Any caller may read the cause."""
 
-    def job_returned(self, name: str, replica: str, job_id: int, cause: str | None, busy_for_s: float = 0.0) -> None:
-        """It ended before its first token. With a cause it is tried once more; with none it was never sent."""
+    def job_returned(self, name: str, replica: str, job_id: int, setback: Setback | None) -> None:
+        """It ended before its first token. After a setback it is tried once more; with none it was never sent."""
 
     def backend_shared(self, name: str, replica: str, outside: Outside) -> None:
         """The replica's load from everyone else, until further notice."""

@@ -28,7 +28,6 @@ class Flight:
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
         self._unsaved: list[Answer] = []
-        self._successes = 0
 
     async def run(self) -> None:
         """Until every line has a result, or the job is over. Lines cut short have none, so they can run later."""
@@ -81,7 +80,6 @@ class Flight:
         self._seat.lines -= 1
         self._seat.bytes -= line.length
         del self._seat.approaching[line.number]
-        self._successes += result.status == 200
         self._unsaved.append(Answer(line, result.status, result.request_id, result.body))
         if len(self._unsaved) == 1:
             self._spawn(self._keep_saving())
@@ -89,7 +87,7 @@ class Flight:
     async def _answer(self, line: Line) -> Result:
         work, gateway = self._work, self._work.gateway
         body = await work.folder.work(read_body, self._path, line, work.batch.traffic_class)
-        strikes, pause, successes = 0, 1, self._successes
+        strikes, pause = 0, 1
         while True:
             least_s = 0.0
             if work.may_start_lines:
@@ -97,13 +95,12 @@ class Flight:
                 if not _may_succeed_later(result):
                     return result
                 if result.backend is not None and not gateway.draining:
-                    is_engine = result.backend in gateway.fleet.engines
-                    # An upstream may fail everything for a while, so it must have begun this reply, or served another.
-                    strikes += is_engine or result.had_tokens or self._successes > successes
-                    successes = self._successes
+                    # An outage costs one strike, since a replica that fails everything gets no more lines.
+                    strikes += not result.was_put_off
                     if strikes == MAX_STRIKES:
                         return result
                     replicas = gateway.dispatcher.states()[result.backend].replicas.values()
+                    is_engine = result.backend in gateway.fleet.engines
                     if is_engine and strikes > 1 and not all(replica.up for replica in replicas):
                         least_s = 2 * gateway.limits.restart_stable_s  # or it could use up the engine's restarts
                 pause = min(2 * pause, _LONGEST_PAUSE_AFTER_FAILURE if result.backend else _LONGEST_PAUSE)

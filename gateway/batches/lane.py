@@ -13,6 +13,7 @@ from kvgate.gateway.quotas import LaneQuotas
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.telemetry.facts import backend_of
 from kvgate.gateway.telemetry.outcome import refusal_of
+from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.decisions import RefusedError, Ruling
 from kvgate.policies.request import Caller
 
@@ -24,7 +25,7 @@ class Result:
     body: bytes  # JSON, on one line
     refusal: Ruling | None  # None for a 200 or a 500
     backend: str | None  # None unless one was given the request
-    had_tokens: bool  # even if it then failed
+    was_put_off: bool  # by a backend that is busy or out of credit, which says nothing against the line
 
 
 class _ReloadedError(Exception):
@@ -54,8 +55,9 @@ class Lane:
             record.status = whole.status
         finally:
             await passage.close()
-        had_tokens = record.ticket is not None and record.ticket.has_answered
-        return Result(whole.status, record.request_id, whole.body, refusal_of(record), backend_of(record), had_tokens)
+        refusal = refusal_of(record)
+        was_put_off = not (refusal and refusal.retry_is_futile) and _was_put_off(record.ticket)
+        return Result(whole.status, record.request_id, whole.body, refusal, backend_of(record), was_put_off)
 
     async def _answer(
         self, passage: Passage, current_caller: Callable[[], Caller], content: bytes, on_admitted: Callable[[], None]
@@ -87,3 +89,9 @@ class Lane:
             body.hold(content)
             await passage.read(body, {}, caller)
         return await passage.admit(lambda _, tokens: self._quotas.reserve(unchanged_caller, tokens))
+
+
+def _was_put_off(ticket: Ticket | None) -> bool:
+    if ticket is None or ticket.setback is None or ticket.has_answered:
+        return False
+    return ticket.setback.is_busy or ticket.setback.is_lasting

@@ -29,6 +29,7 @@ class Gate:
         self.pool = Pool()
         self.waiting = WaitingRoom()
         self.demand = Demand()
+        self.outage: str | None = None  # why its last replica went down
         self.rivals: list[Rival] = []
         self._setting = Setting(self.demand, safeguards, 1)
 
@@ -40,6 +41,9 @@ class Gate:
     def idle(self) -> bool:
         """The batch lane does not count: it yields to anyone."""
         return not (self.pool.running or self.waiting.contenders)
+
+    def down(self) -> Ruling:
+        return wording.backend_down(self.name, self.outage)
 
     def forecaster(self, replica: Replica, now_s: float) -> Forecaster:
         if self._setting.safeguards is not self.safeguards or self._setting.replicas != len(self.pool.members):
@@ -68,7 +72,7 @@ class Gate:
     def judge(self, ticket: Ticket, now_s: float, may_wait: bool) -> Ruling:
         """Accept, delay or refuse one that is neither waiting nor running. Changes nothing but its estimates."""
         if not self.up:
-            return wording.backend_down(self.name)
+            return self.down()
         option = self.option_on_arrival(ticket, now_s)
         outlook = option.outlook
         forecast = outlook.forecast(ticket, now_s)
@@ -114,8 +118,8 @@ class Gate:
             outlook = outlook or self.forecaster(replica, now_s).outlook(
                 ticket, ahead, now_s, held, yields_share / count
             )
-            if replica.busy_until_s > now_s:
-                outlook.postpone(replica.busy_until_s - now_s, _PAUSED)
+            if (paused_s := replica.paused_until_s(ticket) - now_s) > 0:
+                outlook.postpone(paused_s, _PAUSED)
             if yields:
                 outlook.postpone(NEWS_S, _OTHERS_TURN)
             options.append(Option(replica, outlook, ticket.prefill_s))
@@ -131,7 +135,7 @@ class Gate:
         """Entering needs a margin and staying does not, so that noise in the forecast evicts nobody."""
         replica, outlook, _ = option
         others_waiting = self.waiting.contenders - (1 if ticket.is_waiting else 0)
-        is_alone = replica.ledger.is_unused and not others_waiting and replica.busy_until_s <= now_s
+        is_alone = replica.ledger.is_unused and not others_waiting and replica.paused_until_s(ticket) <= now_s
         if ticket.order.deadline_ms is not None:
             # A class's own limit, which a caller who states none gets, says little of a reply's length.
             unstated = ticket.form.max_tokens >= ticket.order.traffic_class.max_output_tokens
@@ -179,9 +183,30 @@ class Gate:
         in_its_way = (other.order.priority >= favoured.order.priority for other in self.pool.tickets())
         return Backlog() if any(in_its_way) else Backlog.of(favoured)._replace(prefill_s=0.0)
 
-    def enqueue(self, ticket: Ticket) -> None:
-        held = self.held_by(ticket)
-        self.waiting.add(ticket, held[0].owner if held else None)
+    def singles_out_until_s(self, ticket: Ticket, now_s: float) -> float:
+        """Until when every replica is paused for this request or its tenant."""
+        until_s = inf
+        for replica in self.pool.members:
+            if (until_s := min(until_s, replica.singles_out_until_s(ticket))) <= now_s:
+                break
+        return until_s
+
+    def enqueue(self, ticket: Ticket, now_s: float) -> None:
+        if (until_s := self.singles_out_until_s(ticket, now_s)) > now_s:
+            self.waiting.pause(ticket, until_s)
+        else:
+            held = self.held_by(ticket)
+            self.waiting.add(ticket, held[0].owner if held else None)
+
+    def requeue(self, ticket: Ticket, now_s: float) -> None:
+        self.waiting.remove(ticket)
+        self.enqueue(ticket, now_s)
+        for owner in owners_of(ticket):  # it may have been let out under a ceiling in another's place
+            self._unpark(owner)
+
+    def resume_paused(self, now_s: float) -> None:
+        for ticket in [ticket for ticket, until_s in self.waiting.paused.items() if until_s <= now_s]:
+            self.requeue(ticket, now_s)
 
     def park(self, ticket: Ticket, owner: Owner) -> None:
         self.waiting.remove(ticket)
@@ -226,7 +251,7 @@ class Gate:
             self.demand.relax()
 
     def _usable(self, now_s: float) -> int:
-        return sum(replica.takes_work and replica.busy_until_s <= now_s for replica in self.pool.members)
+        return sum(replica.takes_work and replica.backoff.paused_until_s <= now_s for replica in self.pool.members)
 
     def _yields(self, ticket: Ticket, now_s: float) -> bool:
         queue = self.waiting.queue_of(ticket)

@@ -9,8 +9,12 @@ from kvgate.policies.admission.ticket import Ticket
 
 def find_spare_room(gate: Gate, ticket: Ticket, now_s: float) -> bool:
     """If a replica has room, the ticket is left naming it."""
-    for replica in sorted(gate.pool.members, key=lambda replica: len(replica.ledger.in_lane)):
-        if replica.busy_until_s <= now_s and _has_spare_room(gate, replica, ticket, now_s):
+
+    def rank(replica: Replica) -> tuple[bool, int]:
+        return replica.name == ticket.failed_on or now_s < replica.backoff.wary_until_s, len(replica.ledger.in_lane)
+
+    for replica in sorted(gate.pool.members, key=rank):
+        if replica.paused_until_s(ticket) <= now_s and _has_spare_room(gate, replica, ticket, now_s):
             ticket.replica = replica.name
             return True
     return False

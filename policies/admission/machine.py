@@ -13,6 +13,7 @@ from kvgate.policies.admission.forecast.retries import MAX_RETRY_AFTER_S
 from kvgate.policies.admission.gate import Gate
 from kvgate.policies.admission.replicas.replica import Replica
 from kvgate.policies.admission.safeguards import Safeguards
+from kvgate.policies.admission.setback import Setback
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.contract.model import Contract
 from kvgate.policies.decisions import Decision, Ruling
@@ -97,6 +98,7 @@ class Admission:
         for name, gate in self.gates.items():
             for ticket in turns.hopeless_prefills(gate, now_s):
                 self.fail(ticket, wording.overtaken(ticket), now_s)
+            gate.resume_paused(now_s)
             if gate.waiting and now_s >= self._next_review_s.get(name, -inf):
                 self._next_review_s[name] = now_s + _REVIEW_S_PER_WAITER * len(gate.waiting)
                 for ticket, refusal in turns.hopeless_waiters(gate, now_s):
@@ -109,10 +111,21 @@ class Admission:
         if self.leave(ticket.request):
             self._refuse(ticket.request, refusal, now_s)
 
-    def take_back(self, ticket: Ticket, cause: str, now_s: float) -> None:
+    def take_back(self, ticket: Ticket, setback: Setback, now_s: float) -> None:
         """A replica failed it. If it has not answered yet it is placed anew, once, and elsewhere if that can be."""
-        if ticket.has_answered or ticket.failed_on is not None or self._retries < 1:
-            self.fail(ticket, wording.backend_failed(ticket.form.backend, cause), now_s)
+        gate = self.gates[ticket.form.backend]
+        is_own = setback.serves_others and ticket.setback is not None and setback.cause == ticket.setback.cause
+        if setback.is_busy:
+            backoff = gate.pool.replicas[ticket.replica].backoff
+            is_own = is_own and ticket.order.batch and not backoff.refuses_others(ticket, now_s)
+            backoff.note_refusal(ticket, setback.pause_s, now_s)
+        ticket.setback, ticket.paused_until_s = setback, now_s + setback.pause_s
+        has_no_hope = setback.is_lasting and not (gate.up or ticket.order.routes)
+        if is_own:
+            self._retries += 1  # the pool is not failing, and one caller must not spend everyone's retries
+            self.fail(ticket, wording.fails_alike(gate.name, setback), now_s)
+        elif ticket.has_answered or ticket.failed_on is not None or self._retries < 1 or has_no_hope:
+            self.fail(ticket, wording.backend_failed(gate.name, setback.cause), now_s)
         else:
             self._retries -= 1
             ticket.failed_on = ticket.replica
@@ -131,6 +144,7 @@ class Admission:
         if backend not in self.gates:
             self.gates[backend] = Gate(backend, Safeguards.compile(self._contract, backend))
         self.gates[backend].pool.join(replica, machine, costs)
+        self.gates[backend].outage = None
         self.advance(backend, now_s)
 
     def replica_down(self, backend: str, replica: Replica, cause: str, now_s: float) -> None:
@@ -138,7 +152,7 @@ class Admission:
         pool.lose(replica)
         for ticket in ledger.requests():
             if pool.up or ticket.order.routes:
-                self.take_back(ticket, cause, now_s)
+                self.take_back(ticket, Setback(cause), now_s)
             else:  # it may be what brought the server down
                 self.fail(ticket, wording.backend_failed(backend, cause), now_s)
 
@@ -174,7 +188,7 @@ class Admission:
             gate.start(ticket, now_s, self._ids)
             self._actions.append(Start(ticket))
             return
-        gate.enqueue(ticket)
+        gate.enqueue(ticket, now_s)
         heappush(self._expiries, (ticket.gives_up_s, ticket.id))
         weakest = gate.waiting.last() if len(gate.waiting) > MAX_WAITING else None
         if weakest is not ticket:
@@ -204,9 +218,7 @@ class Admission:
             ticket = self._live.get(heappop(self._expiries)[1])
             if ticket and ticket.is_waiting and now_s >= ticket.gives_up_s:  # the batch lane may have extended it
                 gate, expired = self.gates[ticket.form.backend], expired + 1
-                self._evict(
-                    ticket, wording.waited_too_long(ticket) if gate.up else wording.backend_down(gate.name), now_s
-                )
+                self._evict(ticket, wording.waited_too_long(ticket) if gate.up else gate.down(), now_s)
 
     def _refuse(self, ticket: Ticket, refusal: Ruling, now_s: float) -> None:
         if refusal.retry_after_s is None:

@@ -14,7 +14,7 @@ _RESTART_RETRY_AFTER_S = 5.0
 def retry_after_s(gate: Gate, ticket: Ticket, refusal: Ruling, now_s: float) -> float:
     """When the work now ahead of it is done, and so is that of those refused before it."""
     if refusal.reason is Reason.BACKEND_UNAVAILABLE:
-        return _RESTART_RETRY_AFTER_S
+        return max(_RESTART_RETRY_AFTER_S, ticket.paused_until_s - now_s)
     if ticket.in_batch_lane:
         return MAX_RETRY_AFTER_S
     retry = replace(ticket, arrived_s=now_s, favoured=False, displaces=False, relegated=False, is_waiting=False)
@@ -28,6 +28,8 @@ def retry_after_s(gate: Gate, ticket: Ticket, refusal: Ruling, now_s: float) -> 
 
 def remember_refusal(gate: Gate, ticket: Ticket, refusal: Ruling, retry_in_s: float, now_s: float) -> None:
     if refusal.reason in (Reason.BACKEND_UNAVAILABLE, Reason.DEADLINE_UNREACHABLE) or ticket.in_batch_lane or gate.idle:
+        return
+    if gate.singles_out_until_s(ticket, now_s) > now_s:  # so it says nothing of the room for others
         return
     demand = gate.demand.of(ticket)
     gate.demand.pushed_back.add(demand)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Literal
 
+from kvgate.policies.admission.setback import Setback
 from kvgate.policies.contract.model import Priority
 from kvgate.policies.decisions import Ruling
 from kvgate.policies.request import BackendLimits, Form, Order
@@ -31,6 +32,8 @@ class Ticket:
     started_s: float | None = None  # when it left the admission queue for a backend
     replica: str = ""  # where it started
     failed_on: str | None = None  # the replica that failed it before its first token
+    setback: Setback | None = None  # the latest
+    paused_until_s: float = -inf  # for that replica
     choices: int = 0  # of a replica, that other gateways have had the chance to contest
     first_token_s: float | None = None
     last_token_s: float | None = None

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from kvgate.policies.admission import wording
 from kvgate.policies.admission.forecast.ledger import PrefillOrder
 from kvgate.policies.admission.gate import Gate
 from kvgate.policies.admission.lane import find_spare_room
@@ -28,7 +27,7 @@ class Turn(NamedTuple):
 def next_turn(gate: Gate, now_s: float) -> Turn | None:
     if not (gate.up and gate.waiting):
         return None
-    _park_those_over_a_ceiling(gate)
+    _set_aside_the_held(gate, now_s)
     if not gate.waiting.contenders:
         ticket = next(iter(gate.waiting.lane), None)
         return Turn(ticket, None) if ticket and find_spare_room(gate, ticket, now_s) else None
@@ -89,10 +88,16 @@ def _candidates(gate: Gate, now_s: float) -> Iterator[tuple[Ticket, Option]]:
             return
 
 
-def _park_those_over_a_ceiling(gate: Gate) -> None:
+def _set_aside_the_held(gate: Gate, now_s: float) -> None:
+    """One that is held back by its own ceiling, or by a pause of its own, must not hold the line."""
     waiting = gate.waiting
-    while (ticket := waiting.favoured or next(iter(waiting.line), None)) and (owner := _full_ceiling(gate, ticket)):
-        gate.park(ticket, owner)
+    while ticket := waiting.favoured or next(iter(waiting.line if waiting.contenders else waiting.lane), None):
+        if owner := _full_ceiling(gate, ticket):
+            gate.park(ticket, owner)
+        elif gate.singles_out_until_s(ticket, now_s) > now_s:
+            gate.requeue(ticket, now_s)
+        else:
+            return
 
 
 def _full_ceiling(gate: Gate, ticket: Ticket) -> Owner | None:
@@ -110,4 +115,4 @@ def _review(gate: Gate, ticket: Ticket, parked_by: Owner | None, ahead: Backlog,
     slack_s = min(ticket.gives_up_s, ticket.promised_s, ticket.deadline_s) - now_s - option.outlook.first_token_s
     ticket.review_at_s = now_s + slack_s / _REVIEWS_IN_SLACK
     refusal = gate.why_hopeless(ticket, option, now_s, cautious=False)
-    return wording.backend_down(gate.name) if refusal and not gate.up else refusal
+    return gate.down() if refusal and not gate.up else refusal

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kvgate.policies.admission.obstacle import Obstacle
 from kvgate.policies.admission.safeguards import GUARD_RULE
+from kvgate.policies.admission.setback import Setback
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.decisions import Decision, Forecast, Reason, Reduction, Ruling
 
@@ -126,12 +127,22 @@ def queue_full(limit: int) -> Ruling:
     return _retry_later(Reason.QUEUE_FULL, None, f"The queue holds {limit:,} requests with a better claim.")
 
 
-def backend_down(backend: str) -> Ruling:
-    return _retry_later(Reason.BACKEND_UNAVAILABLE, f"backends.{backend}", f"Backend `{backend}` is down.")
+def backend_down(backend: str, cause: str | None) -> Ruling:
+    message = f"Backend `{backend}` is down: {cause}." if cause else f"Backend `{backend}` is down."
+    return _retry_later(Reason.BACKEND_UNAVAILABLE, f"backends.{backend}", message)
 
 
 def backend_failed(backend: str, cause: str | None) -> Ruling:
     return _retry_later(Reason.BACKEND_UNAVAILABLE, f"backends.{backend}", f"Backend `{backend}` failed: {cause}.")
+
+
+def fails_alike(backend: str, setback: Setback) -> Ruling:
+    said = f" It said: {setback.detail}" if setback.detail else ""
+    message = (
+        f"Backend `{backend}` serves other requests, and failed this one twice alike: {setback.cause}. "
+        f"Do not retry it unchanged.{said}"
+    )
+    return Ruling(Decision.REFUSE, Reason.BACKEND_UNAVAILABLE, f"backends.{backend}", message, retry_is_futile=True)
 
 
 def stale_adapter(backend: str, adapter: str | None) -> Ruling:

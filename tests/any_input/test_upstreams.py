@@ -146,7 +146,7 @@ def test_any_whole_reply_is_passed_on_soundly(fronted, status, body):
     )
 )
 @example({"/props": b'{"default_generation_settings": {"n_ctx": "4096"}, "total_slots": 100000000000000000}'})
-def test_a_replica_is_let_in_whatever_it_says_of_itself(fronted, pages):
+def test_a_replica_is_let_in_whatever_it_says_of_itself_unless_that_is_another_model(fronted, pages):
     server, upstream = fronted
 
     def restart_with(pages):
@@ -154,7 +154,10 @@ def test_a_replica_is_let_in_whatever_it_says_of_itself(fronted, pages):
         until(lambda: all(each["state"] != "up" for each in server.status()["backends"].values()), "an outage")
         upstream.pages = pages
         upstream.start()
-        until(lambda: all(each["state"] == "up" for each in server.status()["backends"].values()), "a recovery")
+        until(lambda: all(map(is_back, server.status()["backends"].values())), "a recovery")
+
+    def is_back(backend):
+        return backend["state"] == "up" or (upstream.pages is not honest and "another model" in backend["last_failure"])
 
     honest = upstream.pages
     with no_error_logged():

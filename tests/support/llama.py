@@ -64,15 +64,16 @@ class LlamaServer:
         port = free_port()
         self.root = f"http://127.0.0.1:{port}"
         self.url = f"{self.root}/v1"
+        self.model = model
         self._log = model.with_name(f"{port}.log")
-        self._command = [program("llama-server"), "--model", model, "--host", "127.0.0.1", "--port", str(port)]
+        self._command = [program("llama-server"), "--host", "127.0.0.1", "--port", str(port)]
         self._command += ["--metrics", "--threads", "1", "--parallel", str(SLOTS), "-c", str(SLOTS * WINDOW_TOKENS)]
         self.http = httpx2.Client(base_url=self.root, trust_env=False, verify=False)
         self.start()
 
     def start(self):
         with self._log.open("a") as log:
-            self._process = subprocess.Popen(self._command, stdout=log, stderr=log)
+            self._process = subprocess.Popen([*self._command, "--model", self.model], stdout=log, stderr=log)
 
     def wait_until_up(self):
         def is_up():

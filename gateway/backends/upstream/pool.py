@@ -7,7 +7,9 @@ from statistics import fmean
 
 import aiohttp
 
+from kvgate.gateway.backends.upstream.clock import AwakeClock
 from kvgate.gateway.backends.upstream.discovery import Discovery, Resolver
+from kvgate.gateway.backends.upstream.served_model import ServedModel
 from kvgate.gateway.backends.upstream.shadow.speed import HostedSpeed
 from kvgate.gateway.backends.upstream.watch import Setup, Watch
 from kvgate.gateway.backends.upstream.wire.dialects import DIALECTS
@@ -25,10 +27,12 @@ class UpstreamPool:
         self.watches: dict[str, Watch] = {}
         self.was_tried = asyncio.Event()  # each of the first replicas is up, or has failed a check
         self._setup = setup
+        self._clock = AwakeClock(setup.clock)
         self._urls: Sequence[str] = ()
         self._key: Secret | None = None
         self._discovery = Discovery(resolve)
         self._changed = asyncio.Event()
+        self._model_names: dict[str, str] = {}
         self._duties: dict[str, list[asyncio.Task[None]]] = {}
 
     @property
@@ -40,6 +44,7 @@ class UpstreamPool:
         self._urls, self._key = urls, key
         for watch in self.watches.values():
             watch.replica.link.key = key
+            watch.accept_other_weights()
         self._changed.set()
 
     async def run(self) -> None:
@@ -69,19 +74,35 @@ class UpstreamPool:
 
     def _watch(self, address: Address, session: aiohttp.ClientSession) -> Watch:
         spec = self._setup.spec
-        return Watch(self._setup, address.url, Link(session, address, spec.model, DIALECTS[spec.kind], self._key))
+        link = Link(session, address, spec.model, DIALECTS[spec.kind], self._key)
+        model = ServedModel(spec.model, self._model_names, address.authority or address.url)
+        return Watch(self._setup, address.url, link, self._clock, model, self._blame)
+
+    def _blame(self, name: str) -> None:
+        if watch := self.watches.get(name):
+            watch.breaker.note_served_elsewhere()
 
     def _follow(self, addresses: dict[str, Address], session: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:
-        for name in [name for name in self._duties if name not in addresses]:
-            for duty in self._duties.pop(name):
-                duty.cancel()
-            self.watches[name].leave()
-        for name in [name for name in addresses if name not in self._duties]:
+        for name, watch in self.watches.items():
+            if name not in addresses and watch.state != "leaving":
+                watch.leave()
+                self._start_duties(watch, tasks)
+        for name in [name for name in addresses if name not in self.watches or self.watches[name].state == "leaving"]:
             watch = self.watches[name] = self.watches.get(name) or self._watch(addresses[name], session)
             watch.state = "loading"
-            self._duties[name] = [tasks.create_task(watch.keep_checking()), tasks.create_task(watch.keep_reading())]
+            self._start_duties(watch, tasks)
         if not self.was_tried.is_set():
             tasks.create_task(self._await_first_tries(list(self.watches.values())))
+
+    def _start_duties(self, watch: Watch, tasks: asyncio.TaskGroup) -> None:
+        """Afresh, so that a replica that leaves is not let in. It is still checked, for the sake of what it has."""
+        self._end_duties(watch.name)
+        duties = watch.keep_checking(), watch.keep_reading(), watch.keep_testing()
+        self._duties[watch.name] = [tasks.create_task(duty) for duty in duties]
+
+    def _end_duties(self, name: str) -> None:
+        for duty in self._duties.pop(name, ()):
+            duty.cancel()
 
     async def _await_first_tries(self, watches: Sequence[Watch]) -> None:
         for watch in watches:
@@ -89,13 +110,16 @@ class UpstreamPool:
         self.was_tried.set()
 
     async def _keep_order(self) -> None:
+        clock = self._clock
         while True:
-            await asyncio.sleep(self._setup.limits.upstream_check_every_s / _ROUNDS_IN_A_CHECK)
+            began_s = clock()  # requests are judged as of then, so that a token which has come is read first
+            await clock.sleep(self._setup.limits.upstream_check_every_s / _ROUNDS_IN_A_CHECK)
             # A replica whose load is unknown must look neither idle nor full, so it is taken to be like the others.
             known = [outside for watch in self.watches.values() if (outside := watch.outside) is not None]
             usual = Outside(*(round(fmean(figures)) for figures in zip(*known, strict=True)))
             for name, watch in list(self.watches.items()):
-                watch.end_overdue()
+                watch.end_overdue(min(began_s, clock()))
                 watch.share(usual)
                 if watch.state == "leaving" and not watch.replica.tally.flights:
+                    self._end_duties(name)
                     del self.watches[name]

@@ -3,14 +3,16 @@
 import asyncio
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
+from math import inf
 from random import uniform
 
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 from kvgate.engine.scheduling.report import Finish, Progress, Report
 from kvgate.gateway.backends.interface import PoolObserver
+from kvgate.gateway.backends.upstream.clock import AwakeClock
 from kvgate.gateway.backends.upstream.shadow.flight import Flight
 from kvgate.gateway.backends.upstream.shadow.prefixes import Prefixes
 from kvgate.gateway.backends.upstream.shadow.speed import HostedSpeed, Speed
@@ -20,6 +22,7 @@ from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError
 from kvgate.gateway.backends.upstream.wire.link import Link
 from kvgate.gateway.tracebacks import trace_of
 from kvgate.policies.admission.forecast.ledger import Outside
+from kvgate.policies.admission.setback import Setback
 from kvgate.policies.decisions import Decision, Reason, Ruling
 
 log = logging.getLogger(__name__)
@@ -37,8 +40,9 @@ class Replica:
         name: str,
         link: Link,
         observer: PoolObserver,
-        clock: Callable[[], float],
-        on_outcome: Callable[[UpstreamError | None], None],
+        clock: AwakeClock,
+        on_outcome: Callable[[Call, UpstreamError | None], None],
+        is_well: Callable[[], Awaitable[bool]],
     ) -> None:
         self.link = link
         self.tally = Tally()
@@ -47,11 +51,13 @@ class Replica:
         self.total_blocks = 0
         self.outside = Outside()
         self.aborted: list[tuple[float, int]] = []  # when each cancelled request will surely be gone, and its tokens
+        self.heard_s = -inf  # when its last token came, for anyone
         self._backend = backend
         self._name = name
         self._observer = observer
         self._clock = clock
         self._on_outcome = on_outcome
+        self._is_well = is_well
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._news: dict[Flight, str | None] = {}  # with the cause, if it has failed
@@ -63,9 +69,7 @@ class Replica:
         cached = min(self.prefixes.held_blocks(job.block_keys) * BLOCK_TOKENS, prompt_tokens - 1)
         flight = Flight(job, prompt_tokens, cached, prompt_tokens if self.link.dialect.is_hosted else cached, now_s)
         self.tally.add(flight)
-        flight.task = self._loop.create_task(self._fly(flight))
-        self._tasks.add(flight.task)
-        flight.task.add_done_callback(self._tasks.discard)
+        flight.task = self._spawn(self._fly(flight))
         self._keep_guessing()
 
     def cancel(self, job_id: int) -> None:
@@ -76,20 +80,24 @@ class Replica:
                 self.aborted.append((self._clock() + abort_s, flight.context_tokens))
 
     def fail(self, flight: Flight, error: UpstreamError) -> None:
-        if self.tally.flights.get(flight.call.id) is not flight:
+        call = flight.call
+        if self.tally.flights.get(call.id) is not flight:
             return
         self._land(flight, failed=True)
-        self._on_outcome(error)
+        if not self._clock.slept_through(error.timeout_s, flight.heard_s):
+            self._on_outcome(call, error)
         if flight.tokens:
             self._news[flight] = error.cause
             return
         self._news.pop(flight, None)
         if error.fault is Fault.REQUEST:
-            flight.call.on_rejection(_rejection(self._backend, error))
+            call.on_rejection(_rejection(self._backend, error))
+        elif error.fault is Fault.UNREACHABLE:
+            self._observer.job_returned(self._backend, self._name, call.id, None)
+        elif _needs_a_verdict(call, error):
+            self._spawn(self._give_back_once_judged(call, error))
         else:
-            cause = None if error.fault is Fault.UNREACHABLE else error.cause
-            pause_s = (error.pause_s or _PAUSE_AFTER_A_FAILURE_S) * uniform(1, _MAX_JITTER)
-            self._observer.job_returned(self._backend, self._name, flight.call.id, cause, pause_s)
+            self._give_back(call, error, serves_others=False)
 
     def guess(self) -> None:
         """Reports how far the prefills have probably come."""
@@ -108,6 +116,20 @@ class Replica:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _give_back_once_judged(self, call: Call, error: UpstreamError) -> None:
+        self._give_back(call, error, serves_others=await self._is_well())
+
+    def _give_back(self, call: Call, error: UpstreamError, *, serves_others: bool) -> None:
+        pause_s = (error.pause_s or _PAUSE_AFTER_A_FAILURE_S) * uniform(1, _MAX_JITTER)
+        is_busy, is_lasting = error.fault is Fault.BUSY, error.fault is Fault.UNFIT
+        setback = Setback(error.cause, error.detail, pause_s, is_busy, is_lasting, serves_others)
+        self._observer.job_returned(self._backend, self._name, call.id, setback)
+
     async def _fly(self, flight: Flight) -> None:
         try:
             await self.link.generate(flight.call, partial(self._hear, flight))
@@ -116,7 +138,7 @@ class Replica:
             self.fail(flight, error)
         except Exception as error:
             log.error("a request to backend %s failed inside kvgate\n%s", self._backend, trace_of(error))
-            self.fail(flight, UpstreamError(Fault.BROKEN, "kvgate could not call it"))
+            self.fail(flight, UpstreamError(Fault.GATEWAY, "kvgate could not call it"))
 
     def _hear(self, flight: Flight) -> None:
         answer, tally = flight.call.answer, self.tally
@@ -124,7 +146,7 @@ class Replica:
             return
         # An empty reply still took the model a token.
         if (new_tokens := max(answer.tokens, answer.is_over) - flight.tokens) > 0:
-            flight.heard_s = self._advance()
+            flight.heard_s = self.heard_s = self._advance()
             self.speed.hear(flight, new_tokens, tally.decoding)
             if not flight.tokens:
                 flight.first_token_s = flight.heard_s
@@ -136,7 +158,7 @@ class Replica:
         if answer.is_over:
             flight.task = None  # it is left to read the end of the reply, so that the connection can be kept
             self._land(flight, failed=False)
-            self._on_outcome(None)
+            self._on_outcome(flight.call, None)
 
     def _land(self, flight: Flight, *, failed: bool) -> None:
         self._advance()
@@ -149,6 +171,8 @@ class Replica:
 
     def _advance(self) -> float:
         now_s, tally = self._clock(), self.tally
+        if now_s < self._clock.caught_up_s:
+            self.speed.disregard()
         self.speed.advance(tally.prefilling.values(), tally.decoding, tally.decoding_context, self.outside, now_s)
         return now_s
 
@@ -176,6 +200,13 @@ class Replica:
         load = self.tally.load(self.total_blocks, len(self.prefixes))
         report = Report(progress, load, self.prefixes.take_changes(), 0, 0.0, self.speed.costs)
         self._observer.backend_reported(self._backend, report, self._name)
+
+
+def _needs_a_verdict(call: Call, error: UpstreamError) -> bool:
+    """Whether what becomes of it depends on whose fault this was. A first failure is tried again either way."""
+    if call.failed_on is None:
+        return error.fault is Fault.UNFIT
+    return call.urgency.background if error.fault is Fault.BUSY else error.fault is not Fault.GATEWAY
 
 
 def _rejection(backend: str, error: UpstreamError) -> Ruling:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from math import inf
@@ -11,24 +12,26 @@ from typing import Literal
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, blocks_for
 from kvgate.gateway.backend_state import UNLIMITED_TOKENS
 from kvgate.gateway.backends.interface import PoolObserver
+from kvgate.gateway.backends.upstream.breaker import Breaker
+from kvgate.gateway.backends.upstream.clock import AwakeClock
 from kvgate.gateway.backends.upstream.replica import Replica
+from kvgate.gateway.backends.upstream.served_model import ServedModel
 from kvgate.gateway.backends.upstream.shadow.probe import Probe
-from kvgate.gateway.backends.upstream.shadow.speed import SteppedSpeed
+from kvgate.gateway.backends.upstream.shadow.speed import HostedSpeed, SteppedSpeed
+from kvgate.gateway.backends.upstream.silence import rest_of_reply_s, silent_flights
+from kvgate.gateway.backends.upstream.wire.call import Call
 from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError
 from kvgate.gateway.backends.upstream.wire.link import Link
-from kvgate.gateway.backends.upstream.wire.survey import LOAD_SOURCES, Gauges, Size, read_gauges, read_size
+from kvgate.gateway.backends.upstream.wire.survey import LOAD_SOURCES, Gauges, Size, model_in, read_gauges, read_size
 from kvgate.gateway.limits import Limits
 from kvgate.policies.admission.forecast.ledger import Outside
 from kvgate.policies.contract.model import UpstreamKind, UpstreamSpec
 
 log = logging.getLogger(__name__)
 
-FAILURES_TO_EJECT = 5  # of requests, in a row
 MISSED_CHECKS_TO_EJECT = 2
 _USUAL_SEQUENCES, _HOSTED_SEQUENCES = 256, 100_000
 _TURNS_IN_A_HOSTED_CHECK = 10
-_MAX_EJECTED_CHECKS = 32
-_SLOW_FACTOR = 5
 _PROBE_PROMPT_TOKENS, _PROBE_SPARE_TOKENS = 8192, 16
 
 
@@ -53,7 +56,10 @@ class Setup:
 
 
 class Watch:
-    def __init__(self, setup: Setup, name: str, link: Link) -> None:
+    def __init__(
+        self, setup: Setup, name: str, link: Link, clock: AwakeClock, model: ServedModel, blame: Callable[[str], None]
+    ) -> None:
+        """`blame` is told which replica had failed a request that this one has served."""
         self.name = name
         self.state: Literal["loading", "up", "down", "leaving"] = "loading"
         self.last_failure: str | None = None
@@ -61,13 +67,20 @@ class Watch:
         self.load_source = LOAD_SOURCES.get(setup.spec.kind)
         self.load_failure: str | None = None
         self.was_tried = asyncio.Event()
-        self.replica = Replica(setup.backend, name, link, setup.observer, setup.clock, self._note_outcome)
+        self.breaker = Breaker(link, setup.limits, clock, self._eject)
+        self.replica = Replica(
+            setup.backend, name, link, setup.observer, clock, self._note_outcome, self.breaker.is_well
+        )
+        self._clock = clock
+        self._model = model
+        self._blame = blame
         self._setup = setup
         self._outside = Outside()
         self._read_at_s = -inf
         self._size = Size()
-        self._failures = self._missed_checks = self._checks_to_skip = 0
-        self._next_checks_to_skip = 1
+        self._sequences = self._missed_checks = 0
+        self._down_for = ""
+        self._is_lost = False  # so are its requests, unlike those of one that drains
 
     @property
     def load_age_s(self) -> float:
@@ -80,11 +93,12 @@ class Watch:
 
     async def keep_checking(self) -> None:
         for turn in count():
-            if self._checks_to_skip:
-                self._checks_to_skip -= 1
+            if self.breaker.checks_to_skip:
+                self.breaker.checks_to_skip -= 1
             elif not (self.state == "up" and self.replica.link.dialect.is_hosted and turn % _TURNS_IN_A_HOSTED_CHECK):
                 await self._check()
-            self.was_tried.set()
+            if self.state != "loading":
+                self.was_tried.set()
             await asyncio.sleep(self._setup.limits.upstream_check_every_s)
 
     async def keep_reading(self) -> None:
@@ -94,6 +108,13 @@ class Watch:
             if self.state == "up":
                 await self._read_load()
 
+    async def keep_testing(self) -> None:
+        await self.breaker.keep_testing(self._is_stuck)
+
+    def accept_other_weights(self) -> None:
+        if self._model.accept_other_weights():
+            self.replica.speed = HostedSpeed()  # so that it is timed again
+
     def leave(self) -> None:
         """It finishes what it has."""
         self.state = "leaving"
@@ -102,7 +123,7 @@ class Watch:
 
     def share(self, if_unknown: Outside) -> None:
         """Tells admission of the load that is not this gateway's, and of cancelled requests that may still run."""
-        replica, now_s, outside = self.replica, self._setup.clock(), self.outside
+        replica, now_s, outside = self.replica, self._clock(), self.outside
         if outside is None:
             outside = if_unknown
             replica.tally.forget_gauges()
@@ -113,60 +134,93 @@ class Watch:
             replica.outside = outside
             self._setup.observer.backend_shared(self._setup.backend, self.name, outside)
 
-    def end_overdue(self) -> None:
-        limits, replica, now_s = self._setup.limits, self.replica, self._setup.clock()
-        prefill_s = sum(replica.speed.costs.of_prefill(0, f.prompt_tokens) for f in replica.tally.prefilling.values())
-        first_s, idle_s = (
-            s + _SLOW_FACTOR * prefill_s for s in (limits.upstream_first_token_s, limits.upstream_idle_s)
-        )
-        for flight in [
-            f for f in replica.tally.flights.values() if now_s - f.heard_s > (idle_s if f.tokens else first_s)
-        ]:
-            replica.fail(flight, UpstreamError(Fault.BROKEN, f"it sent no token for {now_s - flight.heard_s:.0f} s"))
+    def end_overdue(self, now_s: float) -> None:
+        replica, limits = self.replica, self._setup.limits
+        silent, is_healthy = silent_flights(replica, limits, now_s), not (self._is_lost or self.breaker.is_open)
+        for flight, late_s in silent.items():
+            if late_s > (rest_of_reply_s(replica, flight) if is_healthy else 0):
+                replica.fail(flight, UpstreamError(Fault.BROKEN, "it sent no token in time"))
+        # A health route goes on answering when the engine behind it hangs.
+        is_due = now_s - max(replica.heard_s, self.breaker.tested_s) > limits.upstream_idle_s
+        if silent and is_healthy and is_due and self._has_a_free_slot():
+            self.breaker.doubt()
+
+    def _has_a_free_slot(self) -> bool:
+        return len(self.replica.tally.flights) + self.replica.outside.decodes < self._sequences
+
+    def _is_stuck(self) -> bool:
+        """Nothing explains why it has left a canary unanswered: no queue, no long prefill, and no other reply."""
+        replica, limits, now_s = self.replica, self._setup.limits, self._clock()
+        is_late = not replica.tally.flights or bool(silent_flights(replica, limits, now_s))
+        return is_late and self._has_a_free_slot() and now_s - replica.heard_s > limits.upstream_idle_s / 2
 
     async def _check(self) -> None:
-        link = self.replica.link
+        asked_s = self._clock()
         try:
-            await self._ask_for_health(link)
-            self._missed_checks = 0
-            if self.state != "up" and not self._checks_to_skip:
-                await self._let_in()
+            await self._ask_for_health(self.replica.link)
         except UpstreamError as error:
-            self._missed_checks += 1
-            is_sure = error.fault is not Fault.BROKEN or self._missed_checks >= MISSED_CHECKS_TO_EJECT
-            if is_sure or self.state != "up":
-                self._eject(error.in_full)
-            if is_sure and error.fault is not Fault.BUSY:  # one that says so itself is draining, and will answer them
-                for flight in list(self.replica.tally.prefilling.values()):
-                    self.replica.fail(flight, UpstreamError(Fault.BROKEN, error.cause))
+            was_answering = error.timeout_s and self.replica.heard_s > asked_s
+            is_ours = error.fault is Fault.GATEWAY or self._clock.slept_through(error.timeout_s, asked_s)
+            if not (was_answering or is_ours):
+                self._miss_a_check(error)
+            return
+        self._missed_checks, self._is_lost = 0, False
+        if self.state in ("loading", "down") and not self.breaker.checks_to_skip:
+            try:
+                await self._let_in()
+            except UpstreamError as error:
+                self._eject(error)
+
+    def _miss_a_check(self, error: UpstreamError) -> None:
+        self._missed_checks += 1
+        is_sure = error.fault is not Fault.BROKEN or self._missed_checks >= MISSED_CHECKS_TO_EJECT
+        if is_sure or self.state != "up":
+            self._eject(error)
+        if is_sure and error.fault is not Fault.BUSY:  # one that says so itself is draining
+            self._is_lost = True
+            for flight in list(self.replica.tally.prefilling.values()):
+                self.replica.fail(flight, UpstreamError(Fault.BROKEN, error.cause))
 
     async def _ask_for_health(self, link: Link) -> None:
+        dialect, timeout_s = link.dialect, self._setup.limits.upstream_check_timeout_s
         try:
-            await link.get(link.dialect.health_path, self._setup.limits.upstream_check_timeout_s)
+            page = await link.get(dialect.health_path, timeout_s)
         except UpstreamError as error:
+            if not dialect.is_hosted or error.fault is Fault.UNREACHABLE:
+                raise
             # Not every hosted API lists its models, nor lets every key list them, nor as often as it is asked.
-            if not (link.dialect.is_hosted and 400 <= (error.status or 0) < 500):
+            # So a canary decides: now, or if it has failed one, before it is let in.
+            if not (400 <= (error.status or 0) < 500 or self.breaker.is_open or await self.breaker.is_well()):
                 raise
             if self.state == "loading":
                 log.warning("backend %s does not list its models: %s", self._setup.backend, error.in_full)
+            return
+        if self._setup.spec.kind is UpstreamKind.KVGATE:  # it lists its backends' names, which a reload may change
+            return
+        if dialect.health_path != "models":
+            with suppress(UpstreamError):
+                page = await link.get("models", timeout_s)
+        self._model.recognize(*model_in(page, link))
 
     async def _let_in(self) -> None:
         setup, replica = self._setup, self.replica
         link, timeout_s = replica.link, setup.limits.upstream_check_timeout_s
         size = self._size = await read_size(link, setup.spec.kind, timeout_s)
+        self._model.recognize(None, size.weights)
+        await self.breaker.reset()
         link.shows_tools = size.shows_tools
         capacity = setup.capacity(size, 0)
         gauges = await self._read_load() if self.load_source else None
         if not (link.dialect.is_hosted or isinstance(replica.speed, SteppedSpeed)):
             room = min(capacity.context_tokens, capacity.total_blocks * BLOCK_TOKENS) // 2 - _PROBE_SPARE_TOKENS
             longest, others = max(1, min(room, _PROBE_PROMPT_TOKENS)), gauges.running if gauges else 0
-            probe = Probe(link, setup.vocab_size, longest, capacity.step_sequences, others, setup.clock)
-            replica.speed = SteppedSpeed(await probe.run(setup.limits.upstream_probe_s), setup.clock())
+            probe = Probe(link, setup.vocab_size, longest, capacity.step_sequences, others, self._clock)
+            replica.speed = SteppedSpeed(await probe.run(setup.limits.upstream_probe_s), self._clock())
         speed = replica.speed
         capacity = setup.capacity(size, speed.chunk_tokens)
         replica.total_blocks, replica.outside = capacity.total_blocks, Outside(-1)
         replica.prefixes.reset(capacity.total_blocks if size.caches_prefixes and not link.dialect.is_hosted else 0)
-        self.state, self._failures = "up", 0
+        self.state, self._sequences = "up", capacity.step_sequences
         setup.observer.backend_up(setup.backend, replica, capacity, speed.costs, self.name, speed.prefill_order)
         self.share(Outside())
         replica.report_soon()
@@ -196,22 +250,24 @@ class Watch:
         self._read_at_s, self.load_failure = asked_s, None
         return gauges
 
-    def _note_outcome(self, error: UpstreamError | None) -> None:
+    def _note_outcome(self, call: Call, error: UpstreamError | None) -> None:
         if error is None:
-            self._failures, self._next_checks_to_skip = 0, 1
+            self.breaker.note_reply()
+            if call.failed_on is not None:
+                self._blame(call.failed_on)
         elif self.state == "up" and error.fault is Fault.UNREACHABLE:
-            self._eject(error.in_full)
-        elif self.state == "up" and error.fault is Fault.BROKEN:
-            self._failures, self.last_failure = self._failures + 1, error.cause
-            if self._failures >= FAILURES_TO_EJECT:
-                # Its health route may well say 200, so it stays out for longer each time.
-                self._checks_to_skip = self._next_checks_to_skip
-                self._next_checks_to_skip = min(2 * self._checks_to_skip, _MAX_EJECTED_CHECKS)
-                self._eject(f"{self._failures} requests in a row failed; the last because {error.cause}")
+            self._eject(error)
+        elif self.state == "up" and error.fault in (Fault.BROKEN, Fault.UNFIT):
+            if error.fault is Fault.UNFIT and self.last_failure != error.cause:
+                log.warning("backend %s: %s refused a request: %s", self._setup.backend, self.name, error.cause)
+            self.last_failure = error.cause
+            self.breaker.note_failure()
 
-    def _eject(self, cause: str) -> None:
-        if self.state != "down":
-            log.warning("backend %s: %s is down: %s", self._setup.backend, self.name, cause)
+    def _eject(self, error: UpstreamError) -> None:
+        if self.state == "leaving":
+            return
+        if self.state != "down" or (error.fault is Fault.UNFIT and error.cause != self._down_for):
+            log.warning("backend %s: %s is down: %s", self._setup.backend, self.name, error.in_full)
         self.ejections += self.state == "up"
-        self.state, self.last_failure, self._read_at_s = "down", cause, -inf
-        self._setup.observer.replica_retired(self._setup.backend, self.name)
+        self.state, self.last_failure, self._down_for, self._read_at_s = "down", error.in_full, error.cause, -inf
+        self._setup.observer.replica_retired(self._setup.backend, self.name, error.cause)

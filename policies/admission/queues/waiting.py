@@ -38,6 +38,7 @@ class WaitingRoom:
         self.line = Line()
         self.favoured: Ticket | None = None  # waits ahead of its own priority
         self.parked: dict[Owner, Line] = {}  # held by their own ceiling, so they are in nobody's way
+        self.paused: dict[Ticket, float] = {}  # likewise, until the time that the backend has set them
         self.lane = FairQueue()
         self.contenders = 0  # those who would start if the backend had room: the line, and the favoured one
         self._count = 0
@@ -64,8 +65,16 @@ class WaitingRoom:
             self.place_of(ticket).add(ticket)
         self._tally(ticket, 1)
 
+    def pause(self, ticket: Ticket, until_s: float) -> None:
+        ticket.is_waiting, ticket.has_waited, ticket.favoured = True, True, False
+        self.paused[ticket] = until_s
+        self._count += 1
+
     def remove(self, ticket: Ticket) -> None:
         ticket.is_waiting = False
+        if self.paused.pop(ticket, None) is not None:
+            self._count -= 1
+            return
         self._tally(ticket, -1)
         if ticket is self.favoured:
             self.favoured = None
@@ -80,6 +89,8 @@ class WaitingRoom:
 
     def last(self) -> Ticket:
         """The waiter with the weakest claim."""
+        if self.paused:
+            return next(reversed(self.paused))
         if self.lane:
             return self.lane.last()
         return max(self.parked.values(), key=len, default=self.line).last()

@@ -25,7 +25,7 @@ def shortlist(ticket: Ticket, members: Sequence[Replica], now_s: float) -> Seque
     if len(members) == 1:
         return members
     others = [replica for replica in members if replica.name != ticket.failed_on] or members
-    willing = [replica for replica in others if replica.busy_until_s <= now_s] or others
+    willing = [replica for replica in others if replica.paused_until_s(ticket) <= now_s] or others
     home = [max(willing, key=lambda replica: replica.affinity(ticket.order.session))] if ticket.order.session else []
     if len(willing) <= 3 * _SHORTLIST:
         return list(dict.fromkeys([*home, *willing]))
@@ -40,13 +40,17 @@ def shortlist(ticket: Ticket, members: Sequence[Replica], now_s: float) -> Seque
 
 
 def choose(ticket: Ticket, options: Sequence[Option], now_s: float) -> Option:
-    def cost(option: Option) -> tuple[bool, float]:
+    any_wary = any(now_s < option.replica.backoff.wary_until_s for option in options)
+
+    def cost(option: Option) -> tuple[bool, bool, float]:
         outlook = option.outlook
         reply_s = min(ticket.reply_tokens, _REPLY_TOKENS_WEIGHED) * outlook.gap_s
         cost_s = outlook.first_token_s + _PREFILL_WEIGHT * option.prefill_s + reply_s
         is_home = bool(ticket.order.session) and option is options[0]
         is_late = now_s + outlook.cautious_first_token_s > ticket.promised_s
-        return is_late, cost_s * (_HOME_DISCOUNT if is_home else 1)
+        # One that has lately refused a request comes after those that are free, but not after a queue.
+        is_doubtful = any_wary and (outlook.obstacle is not None or now_s < option.replica.backoff.wary_until_s)
+        return is_late, is_doubtful, cost_s * (_HOME_DISCOUNT if is_home else 1)
 
     if all(option.outlook.obstacle for option in options):
         return min(options, key=cost)

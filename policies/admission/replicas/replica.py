@@ -1,13 +1,13 @@
 """One server of a pool: its ledger, and a forecast that lasts until the ledger changes."""
 
 from hashlib import blake2b
-from math import inf
 
 from kvgate.costs.step import StepCosts
 from kvgate.policies.admission.forecast.forecaster import Forecaster, Outlook
 from kvgate.policies.admission.forecast.ledger import Ledger, Machine, PrefillOrder
 from kvgate.policies.admission.forecast.opaque import OpaqueForecaster
 from kvgate.policies.admission.forecast.room import Setting
+from kvgate.policies.admission.replicas.backoff import Backoff
 from kvgate.policies.admission.ticket import Ticket
 
 # Past this many running, which only a hosted API takes, a forecast outlives a few changes: making one costs time.
@@ -22,13 +22,22 @@ class Replica:
         self.ledger = Ledger(machine, costs)
         self.up = True
         self.retired = False  # it finishes what it has, and takes no more
-        self.busy_until_s = -inf  # by its own word
+        self.backoff = Backoff()
         self._forecaster: Forecaster | None = None
         self._forecast_of = 0
 
     @property
     def takes_work(self) -> bool:
         return self.up and not self.retired
+
+    def paused_until_s(self, ticket: Ticket) -> float:
+        """For this request, on any ground."""
+        return max(self.backoff.paused_until_s, self.singles_out_until_s(ticket))
+
+    def singles_out_until_s(self, ticket: Ticket) -> float:
+        """The pause for this request or its tenant, which holds back nobody else."""
+        until_s = self.backoff.paused_for(ticket.order.caller.tenant)
+        return max(until_s, ticket.paused_until_s) if ticket.failed_on == self.name else until_s
 
     def remove(self, ticket: Ticket) -> None:
         self.ledger.remove(ticket)

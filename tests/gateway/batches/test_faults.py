@@ -165,11 +165,12 @@ def test_an_upstream_outage_fails_no_line(tmp_path):
         client = server.openai
         upstream.script.extend([[chunk("a"), DIE], error(429, retry_after="0"), error(503)])
         upstream.otherwise = lambda body: honest(body) if len(upstream.requests) < 10 else error(500)
+        upstream.answer_probe = lambda _: error(500)
         batch = start(client, lines(30))
         until(lambda: server.backend()["replicas"][0]["ejections"])
         upstream.stop()
         until(lambda: server.backend()["state"] == "down")
-        upstream.otherwise = None
+        upstream.otherwise, upstream.answer_probe = None, honest
         upstream.start()
         server.skip(600)
         wait_for_states(server, "up")

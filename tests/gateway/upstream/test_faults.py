@@ -1,17 +1,19 @@
 """Upstreams that fail, stall or say that they are busy, and callers who leave."""
 
 import threading
+import time
 
 import pytest
 
 from kvgate.gateway.backends.upstream import replica
-from kvgate.gateway.backends.upstream.watch import FAILURES_TO_EJECT
+from kvgate.gateway.dispatcher import TICK_S
 from kvgate.policies.admission import machine
 from support.gate import until
 from support.server import text_of
 from support.upstream import DIE, DONE, HANG, chunk, error, event, fronting, replica_states, usage, wait_for_states
 
 DAILY = 1_000_000
+MANY = 10  # more failures in a row than it takes to doubt a replica
 METERED = {"*": {"quotas": {"tokens_per_day": DAILY, "max_concurrent_requests": 500}}}
 
 
@@ -62,7 +64,7 @@ def test_a_reply_that_breaks_off_is_an_error_and_is_never_tried_again(tmp_path):
         for index, ending in enumerate([[DIE], [], [DONE], [event({"error": {"message": "boom"}})], [HANG]]):
             heard = threading.Event()
             mocks[0].script.append([chunk("ab"), heard, *ending])
-            call = server.begin_stream(request_id=f"r{index}")
+            call = server.begin_stream(request_id=f"r{index}", max_tokens=4)
             first = call.event()
             heard.set()
             if ending == [HANG]:
@@ -100,7 +102,7 @@ def test_a_request_is_tried_twice_at_most(tmp_path):
 def test_a_request_is_tried_once_when_the_retry_budget_is_spent(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_MAX_RETRIES_SAVED", 1)
     with fronting(tmp_path) as (server, upstream):
-        upstream.otherwise = lambda _: error(500)
+        upstream.otherwise = lambda _: error(500 + 2 * (len(upstream.requests) % 2))
         for sent in (2, 3, 4):
             reply = server.complete()
             assert (reply.status_code, "retry-after" in reply.headers, len(upstream.requests)) == (503, True, sent)
@@ -109,7 +111,7 @@ def test_a_request_is_tried_once_when_the_retry_budget_is_spent(tmp_path, monkey
 def test_a_requests_own_fault_is_passed_on_and_neither_retried_nor_held_against_the_replica(tmp_path):
     with fronting(tmp_path) as (server, upstream):
         upstream.otherwise = lambda _: error(400, "This model's maximum context length is 9 tokens")
-        for sent in range(1, 2 * FAILURES_TO_EJECT):
+        for sent in range(1, MANY):
             reply = server.complete(request_id=f"r{sent}")
             assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
             assert len(upstream.requests) == sent
@@ -117,34 +119,22 @@ def test_a_requests_own_fault_is_passed_on_and_neither_retried_nor_held_against_
         assert (server.record("r1")["outcome"], server.backend()["replicas"][0]["ejections"]) == ("rejected", 0)
 
 
-def test_a_busy_replica_is_left_alone_for_as_long_as_it_asks_and_stays_up(tmp_path, monkeypatch):
+def test_a_refused_request_waits_as_long_as_the_replica_asks_and_the_replica_stays_up(tmp_path, monkeypatch):
     monkeypatch.setattr(replica, "uniform", max)  # the most jitter
     with fronting(tmp_path) as (server, upstream):
         upstream.script.append(error(429, retry_after="60"))
         call = server.begin(max_tokens=1)
         server.wait_for_queued(1)
-        asked = server.http.post("/kvgate/decide", json={"prompt_tokens": 1, "max_tokens": 1}).json()
-        assert 60_000 < asked["forecast"]["queue_ms"] <= 75_000
         server.skip(61)
-        other = server.begin(max_tokens=1)
-        server.wait_for_queued(2)
-        assert len(upstream.requests) == 1
+        time.sleep(3 * TICK_S)  # so that a retry that was due would be sent
+        assert (server.complete().status_code, len(upstream.requests)) == (200, 2)
         server.skip(20)
-        assert (call.response.status, other.response.status) == (200, 200)
+        assert call.response.status == 200
 
         upstream.otherwise = lambda _: error(503, retry_after_ms="1")
-        for _ in range(FAILURES_TO_EJECT):
+        for _ in range(MANY):
             assert "it is busy (503)" in server.complete().text
         assert server.backend()["replicas"][0]["ejections"] == 0
-
-
-def test_a_replica_that_fails_every_request_is_ejected_though_its_health_route_answers(tmp_path, caplog):
-    with fronting(tmp_path) as (server, upstream):
-        upstream.otherwise = lambda _: error(500)
-        for _ in range(FAILURES_TO_EJECT // 2 + 1):
-            server.complete()
-        assert (server.backend()["replicas"][0]["ejections"], "in a row failed" in caplog.text) == (1, True)
-        wait_for_states(server, "up")
 
 
 def test_a_frozen_replica_gives_its_unanswered_requests_to_another(tmp_path):

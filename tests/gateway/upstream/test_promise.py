@@ -7,6 +7,7 @@ from collections import deque
 import pytest
 
 from kvgate.engine.scheduling.plan import Capacity
+from kvgate.gateway.backends.upstream.clock import AwakeClock
 from kvgate.gateway.backends.upstream.replica import Replica
 from kvgate.gateway.backends.upstream.shadow.speed import SteppedSpeed
 from kvgate.gateway.backends.upstream.wire.answer import Answer
@@ -46,7 +47,7 @@ async def offer(server, arrivals):
         return server.now_s
 
     dispatcher, rules, tickets = Dispatcher(CONTRACT, clock), Rules(CONTRACT), []
-    replica = Replica("default", "r", server, dispatcher, clock, lambda _: None)
+    replica = Replica("default", "r", server, dispatcher, AwakeClock(clock), lambda *_: None, None)
     speed = replica.speed = SteppedSpeed(await server.probed(), clock())
     capacity = Capacity(4000, 4096, 1000, speed.chunk_tokens, 32, 0, "", "")
     replica.total_blocks, started_s = capacity.total_blocks, clock()

@@ -8,6 +8,7 @@ from statistics import fmean
 import pytest
 
 from kvgate.costs.step import StepWork
+from kvgate.gateway.backends.upstream.clock import AwakeClock
 from kvgate.gateway.backends.upstream.replica import Replica
 from kvgate.gateway.backends.upstream.shadow.speed import SteppedSpeed
 from kvgate.gateway.backends.upstream.wire.answer import Answer
@@ -54,7 +55,7 @@ class Deaf:
 def test_the_costs_follow_a_server_that_becomes_twice_as_slow_and_then_recovers(limits):
     async def run():
         server, rng, seen, found = SteppingServer(*limits), Random(1), [], []
-        replica = Replica("main", "r", server, Deaf(), lambda: server.now_s, lambda _: None)
+        replica = Replica("main", "r", server, Deaf(), AwakeClock(lambda: server.now_s), lambda *_: None, None)
         replica.speed = SteppedSpeed(await server.probed(), server.now_s)
 
         def keep_busy(until_s):

@@ -93,7 +93,12 @@ def check_admission(dispatcher):
         room, pool = gate.waiting, gate.pool
         if len(room):
             contenders = [*room.line, *filter(None, [room.favoured])]
-            waiters = [*contenders, *room.lane, *(ticket for line in room.parked.values() for ticket in line)]
+            waiters = [
+                *contenders,
+                *room.lane,
+                *room.paused,
+                *(ticket for line in room.parked.values() for ticket in line),
+            ]
             assert (len(room), room.contenders) == (len(waiters), len(contenders)), f"{name}'s queue is miscounted"
             placed += waiters
         blocks, running = {}, 0

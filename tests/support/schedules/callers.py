@@ -65,7 +65,7 @@ class Caller:
             return [json.loads(self.content)]
         *events, done, rest = self.content.split(b"\n\n")
         assert (done, rest) == (b"data: [DONE]", b""), f"{self.label}'s stream does not end with [DONE]"
-        return [json.loads(event.removeprefix(b"data: ")) for event in events]
+        return [json.loads(event.removeprefix(b"data: ")) for event in events if not event.startswith(b":")]
 
     def check_choices(self, is_whole):
         """Whatever befell it, a choice is the model's own text, with no token lost or repeated, and ends once."""

@@ -95,7 +95,7 @@ class World:
     def stand_ins(self, tokenizer):
         """All that is not the real thing: each is a clock, a process, a disk, a network or a short cut."""
 
-        async def load_tokenizer(model):
+        async def load_tokenizer(model, **_):
             return tokenizer
 
         def read_day(usage, tenants, day, read=DailyUsage.read):
@@ -339,7 +339,7 @@ class World:
                 if load.held_blocks or load.prefill or load.decode or state.pressure_percent or not state.up:
                     return False
             replicas = [each for gate in gateway.dispatcher.upstream_gates().values() for each in gate.pool.members]
-            if any(each.busy_until_s > self.loop.time() for each in replicas):  # it is paused after a failure
+            if any(each.backoff.wary_until_s > self.loop.time() for each in replicas):  # it has asked for a pause
                 return False
             engines = [engine._process for engine in gateway.fleet.every_engine]
             are_up = all(each and each.is_running and not each.core.busy for each in engines)

@@ -21,6 +21,8 @@ _STRETCH_S, _STRETCH_STEPS, _LONG_STRETCH_S = 0.25, 8, 1.5
 _GUESSED_SHARE, _LONGEST_STRETCH_S = 0.2, 6.0
 _TRUST = 0.25  # the fit is made for exact steps, and at full weight it would chase the guesses in each stretch
 
+_LEAST_CAUTIOUS_GAP_S = 0.005
+
 _HOSTED_GAP_S = 0.02  # until a reply has been timed
 _HOSTED_REPLY_WEIGHT = 0.1
 _HOSTED_TOKEN_S = 1e-12
@@ -51,6 +53,12 @@ class Speed(Protocol):
         """Before the flight has them added."""
 
     def end(self, flight: Flight, *, failed: bool) -> None: ...
+
+    def disregard(self) -> None:
+        """What has come lately says nothing of the server's speed."""
+
+    def cautious_gap_s(self, decoding: int, context: int) -> float:
+        """Between two tokens. It has a floor, since replies that come all at once make a server look fast."""
 
 
 class SteppedSpeed:
@@ -98,7 +106,13 @@ class SteppedSpeed:
 
     def end(self, flight: Flight, *, failed: bool) -> None:
         if failed:
-            self._begin_stretch()
+            self.disregard()
+
+    def disregard(self) -> None:
+        self._begin_stretch()
+
+    def cautious_gap_s(self, decoding: int, context: int) -> float:
+        return max(self.costs.step_s + self.costs.of_decodes(decoding, context), _LEAST_CAUTIOUS_GAP_S)
 
     def _chunk(self, flight: Flight) -> int:
         return min(self.chunk_tokens, flight.prompt_tokens - flight.cached_tokens)
@@ -139,6 +153,12 @@ class HostedSpeed:
 
     def hear(self, flight: Flight, new_tokens: int, decoding: int) -> None:
         flight.computed_tokens = flight.prompt_tokens
+
+    def disregard(self) -> None:
+        pass
+
+    def cautious_gap_s(self, decoding: int, context: int) -> float:
+        return max(self.costs.step_s, _HOSTED_GAP_S)
 
     def end(self, flight: Flight, *, failed: bool) -> None:
         if flight.tokens > 1 and not failed:

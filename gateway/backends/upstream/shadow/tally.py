@@ -15,7 +15,7 @@ class Tally:
         self.flights: dict[int, Flight] = {}
         self.prefilling: dict[int, Flight] = {}  # in the order sent
         self.decoding_context = 0
-        self._tokens = 0
+        self.tokens = 0
         self._blocks = 0
         self._last_job_id = -1
         self._usual_prompt_tokens: float = _USUAL_PROMPT_TOKENS
@@ -48,10 +48,10 @@ class Tally:
     def load(self, total_blocks: int, cached_blocks: int) -> Load:
         held = min(round(self._blocks * self._really_held), total_blocks)
         cached = min(cached_blocks, total_blocks - held)
-        empty_slots = self._blocks * BLOCK_TOKENS - self._tokens
+        empty_slots = self._blocks * BLOCK_TOKENS - self.tokens
         queues = len(self.prefilling), self.decoding
         free = total_blocks - held - cached
-        return Load(total_blocks, held, cached, free, held, self._tokens, empty_slots, *queues, self._last_job_id)
+        return Load(total_blocks, held, cached, free, held, self.tokens, empty_slots, *queues, self._last_job_id)
 
     def compare(self, gauges: Gauges, total_blocks: int | None) -> Outside:
         """What the server has beyond ours. Gauges lag, so ours is the most that we have had since the last."""
@@ -74,7 +74,7 @@ class Tally:
 
     def _count(self, flight: Flight, sign: int) -> None:
         context = flight.context_tokens
-        self._tokens += sign * context
+        self.tokens += sign * context
         self._blocks += sign * blocks_for(context)
         if flight.tokens:
             self.decoding_context += sign * context

@@ -12,20 +12,29 @@ from kvgate.policies.contract.diagnostics import printable
 MAX_PAUSE_S = 60.0
 _DEFAULT_PAUSE_S = 0.5
 _MAX_DETAIL_CHARS = 500
+_NO_CREDIT = "insufficient_quota"  # OpenAI's code, which comes with a 429
 
 
 class Fault(Enum):
     UNREACHABLE = auto()  # nothing was sent
-    BROKEN = auto()
+    BROKEN = auto()  # by the replica or by the request: its words do not say which
     BUSY = auto()
     REQUEST = auto()  # the request's own, so it would fail anywhere
+    UNFIT = auto()  # it can serve nobody until an operator acts
+    GATEWAY = auto()  # our own
 
 
 class UpstreamError(Exception):
     """`cause` is in our words, and any caller may read it. `detail` is the server's, and may quote the request."""
 
     def __init__(
-        self, fault: Fault, cause: str, detail: str = "", status: int | None = None, pause_s: float = 0.0
+        self,
+        fault: Fault,
+        cause: str,
+        detail: str = "",
+        status: int | None = None,
+        pause_s: float = 0.0,
+        timeout_s: float = 0.0,
     ) -> None:
         super().__init__(cause)
         self.fault = fault
@@ -33,6 +42,7 @@ class UpstreamError(Exception):
         self.detail = detail
         self.status = status
         self.pause_s = pause_s
+        self.timeout_s = timeout_s  # if it is one that ran out
 
     @property
     def in_full(self) -> str:
@@ -46,22 +56,23 @@ class UpstreamError(Exception):
 
 def error_of_reply(status: int, body: bytes, headers: Mapping[str, str]) -> UpstreamError:
     try:
-        detail = _message(json.loads(body))
+        parsed = json.loads(body)
     except (ValueError, RecursionError):
-        detail = body.decode(errors="replace")
-    return _error(status, f"it answered {status}", detail, headers)
+        parsed = body.decode(errors="replace")
+    return _error(status, f"it answered {status}", parsed, headers)
 
 
 def error_of_event(event: Mapping[str, object]) -> UpstreamError:
     """SGLang refuses inside a stream whose status was 200, with the real status as the code."""
-    error = event.get("error") or event
-    code = error.get("code") if isinstance(error, dict) else None
-    if _message(event).startswith("Failed to parse input"):  # llama.cpp, of what the model wrote: the server is well
-        return UpstreamError(Fault.REQUEST, "it could not read its model's reply", _message(event))
-    return _error(code if isinstance(code, int) else 500, "it sent an error event", _message(event), {})
+    code = _fields(event).get("code")
+    return _error(code if isinstance(code, int) else 500, "it sent an error event", event, {})
 
 
-def _error(status: int, cause: str, detail: str, headers: Mapping[str, str]) -> UpstreamError:
+def _error(status: int, cause: str, body: object, headers: Mapping[str, str]) -> UpstreamError:
+    fields = _fields(body)
+    detail = str(fields.get("message") or fields.get("detail") or "")
+    if status == 402 or _NO_CREDIT in (fields.get("code"), fields.get("type")):
+        return UpstreamError(Fault.UNFIT, f"its account has no credit left ({_NO_CREDIT})", detail, status)
     if status in (400, 413, 422):
         return UpstreamError(Fault.REQUEST, cause, detail, status)
     if status in (429, 503):
@@ -69,9 +80,9 @@ def _error(status: int, cause: str, detail: str, headers: Mapping[str, str]) -> 
     return UpstreamError(Fault.BROKEN, cause, detail, status)
 
 
-def _message(body: object) -> str:
+def _fields(body: object) -> Mapping[str, object]:
     error = body.get("error") or body if isinstance(body, dict) else body
-    return str(error.get("message") or error.get("detail") or "" if isinstance(error, dict) else error)
+    return error if isinstance(error, dict) else {"message": error}
 
 
 def _pause_s(headers: Mapping[str, str]) -> float:

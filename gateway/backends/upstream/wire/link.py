@@ -1,6 +1,7 @@
 """HTTP to one server. Every way in which it can fail is an UpstreamError, and every exit closes the request."""
 
 import asyncio
+import errno
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -62,7 +63,7 @@ class Link:
             async with asyncio.timeout(timeout_s), await self._send("GET", path, None, {}, key) as response:
                 return await _read_up_to(response, _MAX_PAGE_BYTES)
         except (UpstreamError, *_NETWORK_ERRORS) as error:
-            raise _worded(error, key) from None
+            raise _worded(error, key, timeout_s) from None
 
     async def generate(self, call: Call, on_news: Callable[[], None]) -> None:
         """Fills `call.answer`, and calls `on_news` after each read."""
@@ -110,17 +111,20 @@ class Link:
             raise error_of_reply(response.status, await _read_up_to(response, _MAX_ERROR_BYTES), response.headers)
 
 
-def _worded(error: Exception, key: Secret | None) -> UpstreamError:
+def _worded(error: Exception, key: Secret | None, timeout_s: float = 0.0) -> UpstreamError:
     """aiohttp's own errors print a request's headers, the key among them."""
     if isinstance(error, aiohttp.ClientSSLError):
         error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", f"TLS failed: {error.__cause__}")
+    elif isinstance(error, aiohttp.ClientConnectorError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        error = UpstreamError(Fault.GATEWAY, "kvgate has too many open files to call it")
     elif isinstance(error, aiohttp.ClientConnectorError):
         detail = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error.strerror)
         error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", detail)
     elif isinstance(error, aiohttp.ConnectionTimeoutError):
-        error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", f"no answer in {CONNECT_TIMEOUT_S:g} s")
+        detail = f"no answer in {CONNECT_TIMEOUT_S:g} s"
+        error = UpstreamError(Fault.UNREACHABLE, "it cannot be reached", detail, timeout_s=CONNECT_TIMEOUT_S)
     elif isinstance(error, TimeoutError):
-        error = UpstreamError(Fault.BROKEN, "it did not answer in time")
+        error = UpstreamError(Fault.BROKEN, "it did not answer in time", timeout_s=timeout_s)
     elif not isinstance(error, UpstreamError):
         error = UpstreamError(Fault.BROKEN, "its connection broke", type(error).__name__)
     error.hide(key.reveal() if key else "")

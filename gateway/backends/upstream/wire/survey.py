@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
@@ -47,6 +47,7 @@ class Size:
     sequences: int | None = None
     caches_prefixes: bool = True
     shows_tools: bool = True  # to its model
+    weights: dict[str, str] = field(default_factory=dict)  # whatever tells them from others
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +65,7 @@ async def read_size(link: Link, kind: UpstreamKind, timeout_s: float) -> Size:
 
     if kind in (UpstreamKind.VLLM, UpstreamKind.SGLANG):
         with suppress(UpstreamError, *_MISSHAPEN):
-            cards = (await page("models"))["data"]
-            size.context_tokens = _size(next((c for c in cards if c["id"] == link.model), cards[0])["max_model_len"])
+            size.context_tokens = _size(_card_in(await page("models"), link)["max_model_len"])
     with suppress(UpstreamError, *_MISSHAPEN):
         if kind is UpstreamKind.VLLM:
             found = _CACHE_CONFIG.findall((await link.get("/metrics", timeout_s)).decode())
@@ -77,6 +77,7 @@ async def read_size(link: Link, kind: UpstreamKind, timeout_s: float) -> Size:
                 info = await page("/server_info")
             except UpstreamError:
                 info = await page("/get_server_info")  # its former name
+            size.weights = _facts(info, "model_path")
             ranks = info.get("internal_states") or []  # one for each data-parallel rank; an older server lists none
             size.caches_prefixes = not info.get("disable_radix_cache")
             chosen = sum(rank.get("effective_max_running_requests_per_dp", 0) for rank in ranks)
@@ -84,15 +85,26 @@ async def read_size(link: Link, kind: UpstreamKind, timeout_s: float) -> Size:
             size.kv_tokens = _product(info["max_total_num_tokens"], len(ranks) or info.get("dp_size") or 1)
         elif kind is UpstreamKind.LLAMA_CPP:
             props = await page("/props")
+            size.weights = _facts(props, "model_path")
             window, slots = props["default_generation_settings"]["n_ctx"], props["total_slots"]
             size.context_tokens, size.sequences = _size(window), _size(slots)
             size.kv_tokens = _product(window, 1 if slots == _LLAMA_SHARED_SLOTS else slots)
             size.shows_tools = props["chat_template_caps"]["supports_tools"] is not False
         elif kind is UpstreamKind.KVGATE:
             backend = _backend_in(await page("/kvgate/status"), link.model)
+            size.weights = _facts(backend, "model")
             size.context_tokens = _size(backend["context_tokens"])
             size.kv_tokens = _product(backend["kv"]["total_blocks"], backend["kv"]["block_tokens"])
     return size
+
+
+def model_in(listing: bytes, link: Link) -> tuple[str | None, dict[str, str]]:
+    """Its name and what is said of its weights, as far as a server's list of models tells."""
+    with suppress(*_MISSHAPEN):
+        card = _card_in(json.loads(listing), link)
+        weights = _facts(card, "root") | _facts(card.get("meta") or {}, "n_params", "n_vocab", "size")
+        return _facts(card, "id").get("id"), weights
+    return None, {}
 
 
 async def read_gauges(link: Link, kind: UpstreamKind, timeout_s: float) -> Gauges:
@@ -120,6 +132,17 @@ def _vllm_kv_tokens(engines: list[dict[str, str]]) -> int:
     if engines[0].get("kv_cache_size_tokens", "").isdecimal():
         return sum(int(engine["kv_cache_size_tokens"]) for engine in engines)
     return int(engines[0]["num_gpu_blocks"]) * int(engines[0]["block_size"])
+
+
+def _card_in(listing: Any, link: Link) -> Any:
+    """A server lists its own model before any adapter. A hosted API lists many, and may take names beyond them."""
+    cards = listing["data"]
+    named = [card for card in cards if card["id"] == link.model]
+    return (named if named or (link.dialect.is_hosted and len(cards) > 1) else cards)[0]
+
+
+def _facts(source: Any, *names: str) -> dict[str, str]:
+    return {name: str(value) for name in names if isinstance(value := source.get(name), str | int) and value}
 
 
 def _backend_in(status: Any, model: str) -> Any:

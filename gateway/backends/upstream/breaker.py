@@ -1,0 +1,125 @@
+"""Whether a replica's failures are its own, and how long it stays out if they are.
+
+A server may answer 500 to a request that it cannot parse, so failures alone prove nothing, however many and however
+worded. There are two proofs: the replica fails a canary, a request so plain that no server could mind it, or other
+replicas serve the very requests that it failed.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+
+from kvgate.gateway.backends.upstream.clock import AwakeClock
+from kvgate.gateway.backends.upstream.wire.answer import Answer
+from kvgate.gateway.backends.upstream.wire.call import Call
+from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError
+from kvgate.gateway.backends.upstream.wire.link import Link
+from kvgate.gateway.limits import Limits
+from kvgate.gateway.openai.source import Chat, Source
+
+FAILURES_IN_A_ROW = 5
+_MAX_CHECKS_OUT = 32
+_CANARY_PROMPT, _CANARY_TOKENS = "Hello", 16
+
+
+class Breaker:
+    def __init__(self, link: Link, limits: Limits, clock: AwakeClock, eject: Callable[[UpstreamError], None]) -> None:
+        self.is_open = False  # it has failed a canary, and served none since
+        self.checks_to_skip = 0
+        self.tested_s = -inf
+        self._link = link
+        self._limits = limits
+        self._clock = clock
+        self._eject = eject
+        self._failures = self._served_elsewhere = 0  # since its last whole reply
+        self._next_checks_to_skip = 1
+        self._passed = False
+        self._doubt = asyncio.Event()
+        self._verdict = asyncio.Event()
+
+    def note_reply(self) -> None:
+        self._failures, self._served_elsewhere, self._next_checks_to_skip = 0, 0, 1
+
+    def note_failure(self) -> None:
+        self._failures += 1
+        if self._failures >= FAILURES_IN_A_ROW:
+            self.doubt()
+
+    def note_served_elsewhere(self) -> None:
+        """Of a request that this replica gave back. If that was for being busy, there is no failure to match it."""
+        self._served_elsewhere = min(self._served_elsewhere + 1, self._failures)
+        if self._served_elsewhere == FAILURES_IN_A_ROW:
+            self._trip(UpstreamError(Fault.BROKEN, f"{FAILURES_IN_A_ROW} requests in a row failed that others served"))
+
+    def doubt(self) -> bool:
+        """Has a canary sent, unless one has just been: callers must not be able to flood a replica with them."""
+        if self._clock() - self.tested_s >= self._limits.upstream_check_every_s:
+            self._doubt.set()
+        return self._doubt.is_set()
+
+    async def is_well(self) -> bool:
+        """Whether it serves a canary, and soon: a caller waits for the answer."""
+        if self.is_open or not self.doubt():
+            return self._passed
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._limits.upstream_check_timeout_s):
+                await self._verdict.wait()
+                return self._passed
+        return False
+
+    async def keep_testing(self, is_stuck: Callable[[], bool]) -> None:
+        """A canary that times out may only be queued, so `is_stuck` decides."""
+        while True:
+            await self._doubt.wait()
+            began_s = self._clock()
+            error = await self._test()
+            if error and error.timeout_s and (self._clock.slept_through(error.timeout_s, began_s) or not is_stuck()):
+                error = None
+            if error:
+                self.is_open = True
+                self._trip(error)
+            self._doubt.clear()
+            self._verdict.set()
+            self._verdict = asyncio.Event()
+
+    async def reset(self) -> None:
+        """Before it is let back in. Raises UpstreamError."""
+        if self.is_open and (error := await self._test()):
+            self._stay_out()
+            raise error
+        self.is_open, self._failures, self._served_elsewhere = False, 0, 0
+
+    def _trip(self, error: UpstreamError) -> None:
+        self._stay_out()
+        self._failures = self._served_elsewhere = 0
+        self._eject(error)
+
+    def _stay_out(self) -> None:
+        """For longer each time, since its health route may well say 200."""
+        self.checks_to_skip = self._next_checks_to_skip
+        self._next_checks_to_skip = min(2 * self.checks_to_skip, _MAX_CHECKS_OUT)
+
+    async def _test(self) -> UpstreamError | None:
+        """An error only if it is the replica's fault. Both routes must fail, since a server may have only one."""
+        chat = Chat(({"role": "user", "content": _CANARY_PROMPT},))
+        usual, other = (chat, _CANARY_PROMPT) if self._link.dialect.is_hosted else (_CANARY_PROMPT, chat)
+        error = await self._send_canary(usual)
+        is_failure = error is not None and error.fault in (Fault.BROKEN, Fault.UNREACHABLE, Fault.UNFIT)
+        if error and is_failure and not error.timeout_s and not await self._send_canary(other):
+            error = None
+        self._passed, self.tested_s = error is None or error.fault is Fault.REQUEST, self._clock()
+        return error if is_failure else None
+
+    async def _send_canary(self, source: Source) -> UpstreamError | None:
+        # Greedy, since llama.cpp fails a reply that is not UTF-8. Some hosted models refuse any temperature.
+        stated = () if self._link.dialect.is_hosted else ("temperature",)
+        call = Call(0, (0,), _CANARY_TOKENS, source=source, answer=Answer(_CANARY_TOKENS), stated_sampling=stated)
+        try:
+            async with asyncio.timeout(timeout_s := self._limits.upstream_idle_s):
+                await self._link.generate(call, lambda: None)
+        except TimeoutError:
+            return UpstreamError(Fault.BROKEN, "it answers no request", timeout_s=timeout_s)
+        except UpstreamError as error:
+            return error
+        return None
