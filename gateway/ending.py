@@ -1,5 +1,6 @@
 """How a request that reached admission ended, and what it costs its tenant. The server and the simulator share it."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from kvgate.policies.admission.ticket import Ticket
@@ -15,13 +16,26 @@ def finish_reason_of(ticket: Ticket, refusal: Ruling) -> Literal["deadline", "er
     return "deadline" if refusal.reason is Reason.DEADLINE_UNREACHABLE else "error"
 
 
-def tokens_used(ticket: Ticket, generated_tokens: int, refusal: Ruling | None) -> int | None:
+def tokens_used(
+    ticket: Ticket, generated_tokens: int, refusal: Ruling | None, prompt_sizes: Mapping[int, int] | None = None
+) -> int | None:
     """The work done. None for a refusal, which does not count as a request either."""
-    if generated_tokens:
-        return ticket.prompt_tokens + generated_tokens
-    if refusal is not None and _turned_away(ticket, refusal):
+    if not generated_tokens and refusal is not None and _turned_away(ticket, refusal):
         return None
-    return ticket.computed_tokens or (None if refusal else 0)
+    return prompt_tokens_done(ticket, prompt_sizes) + generated_tokens or (None if refusal else 0)
+
+
+def prompt_tokens_done(ticket: Ticket, prompt_sizes: Mapping[int, int] | None = None) -> int:
+    """Each prompt counts once: whole if one of its replies has begun, and otherwise as far as it was computed.
+
+    `prompt_sizes` has the backend's own counts, by the index of the sequence.
+    """
+    sizes, n = prompt_sizes or {}, ticket.form.n
+    done = [
+        sizes.get(each.index, each.prompt_tokens) if each.generated_tokens else each.computed_tokens
+        for each in ticket.sequences
+    ]
+    return sum([max(done[first : first + n]) for first in range(0, len(done), n)])
 
 
 def _turned_away(ticket: Ticket, refusal: Ruling) -> bool:

@@ -96,11 +96,8 @@ class Output:
         ticket.gather()
 
     def tokens_used(self, ticket: Ticket) -> int | None:
-        if not (used := self._generated()):
-            return tokens_used(ticket, 0, self.refusal)
-        for choice in self._foremost():
-            used += choice.prompt_tokens if choice.tokens else choice.ticket.computed_tokens
-        return used
+        prompt_sizes = {index: choice.prompt_tokens for index, choice in self._choices.items()}
+        return tokens_used(ticket, self._generated(), self.refusal, prompt_sizes)
 
     def on_scores(self, ticket: Ticket, scores: Sequence[Score], prompt_scores: Sequence[Score]) -> None:
         choice = self._choices[ticket.index]

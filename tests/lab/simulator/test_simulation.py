@@ -7,7 +7,7 @@ from kvgate.lab.results import Collector, Outcome, Sample
 from kvgate.lab.simulator import Replay, Simulation
 from kvgate.lab.traffic import Arrival, Prefix, Source, generate
 from kvgate.lab.traffic.trace import Trace
-from support.virtual import COSTS, assert_idle, contract_of, hardware, request, traffic_class
+from support.virtual import COSTS, assert_idle, contract_of, hardware, request, simulation_of, traffic_class
 
 CHAT = {"chat": traffic_class(p95_ttft_ms=2000, p95_tpot_ms=200)}
 
@@ -34,6 +34,18 @@ def test_a_lone_request_takes_what_the_costs_say():
     assert sample.ttft_s == pytest.approx(COSTS.step_s + COSTS.of_prefill(0, 400), rel=0.2)
     assert sample.tpot_s == pytest.approx(COSTS.step_s + COSTS.of_decodes(1, 500), rel=0.02)
     assert (sample.generated_tokens, sample.outcome) == (200, Outcome.WITHIN_BUDGET)
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_list_of_prompts_that_is_cut_short_is_charged_only_for_those_computed(n):
+    simulation = simulation_of({"any": traffic_class()}, tenants={"*": {"quotas": {"tokens_per_day": 100_000}}})
+    [visit] = simulation.run([request(0, "any", prompt=2000, output=500, prompts=4, n=n, leaves_after_s=7)])
+    first, second, *rest = visit.ticket.sequences[::n]
+    assert (bool(first.generated_tokens), second.generated_tokens) == (True, 0)
+    assert [part.computed_tokens for part in rest] == [0, 0]
+    left = simulation.quotas.allowances(visit.lease.caller, simulation.clock())["tokens_per_day"].remaining
+    assert 100_000 - left == 2000 + second.computed_tokens + visit.ticket.generated_tokens
+    assert_idle(simulation, "any")
 
 
 @pytest.mark.parametrize("blocks", [2048, 40], ids=["roomy", "preempting"])
