@@ -85,17 +85,16 @@ class Runner:
 
     async def _tick(self, was_roused: bool) -> None:
         self._running = {name: entry for name, entry in self._running.items() if not entry[1].done()}
-        batches = await self.folder.call(jobs.claim)
         is_sweep_due = self._gateway.clock() >= self._swept_at + SWEEP_EVERY_S
+        if is_sweep_due:  # first, since on a full disk it may make the room that claiming a job takes
+            self._swept_at = self._gateway.clock()
+            for sweep in (files.remove_expired, files.remove_strays, jobs.remove_old):
+                await self.folder.call(sweep)
+        batches = await self.folder.call(jobs.claim)
         if batches or was_roused or is_sweep_due:
             holders = {holder_of(self._gateway.policy, batch.tenant) for batch in batches}
             self._stored_bytes, no_room = await self.folder.call(_measure, holders)
             self._follow(batches, no_room)
-        if is_sweep_due:
-            self._swept_at = self._gateway.clock()
-            for sweep in (files.remove_expired, files.remove_strays, jobs.remove_old):
-                await self.folder.call(sweep)
-            self.rouse()
 
     def _follow(self, batches: list[Batch], no_room: dict[str, str]) -> None:
         states = self._gateway.dispatcher.states().values()

@@ -1,6 +1,13 @@
-"""Files: their rows and their contents."""
+"""Files: their rows and their contents.
 
-from collections.abc import Mapping
+Deleting is how a tenant makes room, so it must work when the database cannot be written. A file counts as deleted once
+its contents are gone, or have an empty marker beside them. Its row follows when it can.
+"""
+
+import sqlite3
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -11,10 +18,9 @@ from kvgate.gateway.batches.storage.room import Holder, Room, check_bytes, check
 from kvgate.gateway.batches.storage.schema import insert
 
 _DELETED = 0  # as `expires_at`
-_REMOVE_EXPIRED = """
-DELETE FROM files WHERE expires_at <= ? AND id NOT IN (SELECT input_file_id FROM batches WHERE ended_at IS NULL)
-RETURNING id
-"""
+_MARKER = ".deleted"  # after the id of a deleted file that a job still reads
+_IN_USE = "SELECT input_file_id FROM batches WHERE ended_at IS NULL"
+_REMOVE_EXPIRED = f"DELETE FROM files WHERE expires_at <= ? AND id NOT IN ({_IN_USE}) RETURNING id"
 
 
 def room_for_upload(store: Store, holder: Holder, arriving: Mapping[str, int]) -> Room:
@@ -60,7 +66,7 @@ def path_of(store: Store, file_id: str) -> Path:
 
 def get(store: Store, tenant: str, file_id: str) -> File:
     query = "SELECT * FROM files WHERE id = ? AND tenant = ? AND expires_at > ?"
-    if row := store.db.execute(query, (file_id, tenant, store.now())).fetchone():
+    if (row := store.db.execute(query, (file_id, tenant, store.now())).fetchone()) and _is_kept(store, file_id):
         return File(*row)
     raise not_found("file", file_id)
 
@@ -77,29 +83,50 @@ def page(
     beyond, order = (">", "ASC") if ascending else ("<", "DESC")
     query = f"""
         SELECT * FROM files WHERE tenant = ? AND expires_at > ? AND coalesce(id {beyond} ?, 1)
-        AND coalesce(purpose = ?, 1) ORDER BY id {order} LIMIT ?
+        AND coalesce(purpose = ?, 1) ORDER BY id {order}
     """
-    return [File(*row) for row in store.db.execute(query, (tenant, store.now(), after, purpose, count))]
+    with closing(store.db.execute(query, (tenant, store.now(), after, purpose))) as rows:
+        return list(islice((File(*row) for row in rows if _is_kept(store, row[0])), count))
 
 
 def delete(store: Store, tenant: str, file_id: str) -> None:
     with store.transaction() as db:
-        db.execute("UPDATE files SET expires_at = ? WHERE id = ?", (_DELETED, get(store, tenant, file_id).id))
-    remove_expired(store)
+        path = path_of(store, get(store, tenant, file_id).id)
+        if (file_id,) in db.execute(_IN_USE).fetchall():
+            path.with_suffix(_MARKER).touch()
+        else:
+            path.unlink()
+        sync(store.files)
+    with suppress(sqlite3.OperationalError):  # left to `remove_strays`
+        _record_deletions(store, [file_id])
 
 
 def remove_expired(store: Store) -> None:
     """An unfinished job's input stays on disk, out of sight, until the job ends."""
     with store.transaction() as db:
-        removed = db.execute(_REMOVE_EXPIRED, (store.now(),)).fetchall()
-    for (file_id,) in removed:
-        path_of(store, file_id).unlink(missing_ok=True)
+        for (file_id,) in db.execute(_REMOVE_EXPIRED, (store.now(),)).fetchall():
+            path_of(store, file_id).unlink(missing_ok=True)  # before the commit, which may need the room
 
 
 def remove_strays(store: Store) -> None:
-    """Contents with no row, which a crash or a failed commit leaves."""
+    """Contents with no row, and the rows of deleted files, which a crash or a failed commit leaves."""
     with store.transaction() as db:
         known = {file_id for (file_id,) in db.execute("SELECT id FROM files")}
-        for path in store.files.iterdir():
-            if path.name not in known and path.name.startswith("file-"):
-                path.unlink(missing_ok=True)
+        names = {path.name for path in store.files.glob("file-*")}
+        for name in names:
+            if name.removesuffix(_MARKER) not in known:
+                (store.files / name).unlink(missing_ok=True)
+    _record_deletions(store, [file_id for file_id in known if file_id not in names or file_id + _MARKER in names])
+
+
+def _is_kept(store: Store, file_id: str) -> bool:
+    path = path_of(store, file_id)
+    return path.exists() and not path.with_suffix(_MARKER).exists()
+
+
+def _record_deletions(store: Store, file_ids: Sequence[str]) -> None:
+    with store.transaction() as db:
+        db.executemany("UPDATE files SET expires_at = ? WHERE id = ?", [(_DELETED, file_id) for file_id in file_ids])
+    for file_id in file_ids:
+        path_of(store, file_id).with_suffix(_MARKER).unlink(missing_ok=True)
+    remove_expired(store)

@@ -3,6 +3,7 @@
 jobs.sqlite3     files, jobs, and the lines and results of unfinished jobs
 files/ID         contents, put there only inside the transaction that adds the file's row
 gateways/NAME/   a gateway's half-written files. It holds a lock on this folder for as long as it lives.
+spare            holds the room that opening the database takes, for a start on a full disk
 """
 
 import asyncio
@@ -16,7 +17,7 @@ import shutil
 import sqlite3
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
@@ -32,6 +33,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _DATABASE = "jobs.sqlite3"
+_SPARE_BYTES = 256 << 10
 _FILE_THREADS = 2
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -47,6 +49,7 @@ class Store:
         self._now = now
         root.mkdir(0o700, parents=True, exist_ok=True)  # it holds prompts and replies
         self.files.mkdir(exist_ok=True)
+        (spare := root / "spare").unlink(missing_ok=True)
         self.db = connect(root / _DATABASE)
         try:
             with self.transaction():  # so that nobody finds the folder before it is locked
@@ -56,6 +59,8 @@ class Store:
         except BaseException:
             self.db.close()
             raise
+        with suppress(OSError):  # as much of it as fits
+            spare.write_bytes(bytes(_SPARE_BYTES))
 
     def now(self) -> int:
         return int(self._now())
