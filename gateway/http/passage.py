@@ -17,7 +17,7 @@ from kvgate.gateway.openai.errors import error_reply, refusal_reply
 from kvgate.gateway.openai.fields import invalid
 from kvgate.gateway.openai.reply import new_reply_id
 from kvgate.gateway.openai.request import Route, parse_request
-from kvgate.gateway.quotas import QuotaExceededError, Reservation, tokens_to_reserve
+from kvgate.gateway.quotas import Bill, QuotaExceededError, Reservation, tokens_to_reserve
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.telemetry import Record
 from kvgate.gateway.tracebacks import trace_of
@@ -122,7 +122,9 @@ class Passage:
             gateway.telemetry.record(record)
         finally:
             if self._reservation is not None:
-                await gateway.quotas.settle(self._reservation, self._tokens_used())
+                settlement = self._reservation, self._tokens_used()
+                if not Bill.defers(*settlement):
+                    await gateway.quotas.settle(*settlement)
 
     def _finish_reason(self) -> Literal["stop", "length", "cancelled", "deadline", "error"] | None:
         output, ticket = self._output, self.record.ticket
