@@ -3,6 +3,8 @@
 The tokenizer is told to read control tokens' spellings as plain text, and learns a secret alias for each. Spellings
 in messages are broken by a marker before the template runs, so those still whole afterwards are the template's own.
 They become aliases, the markers go, and the text is tokenized in one piece, so no token boundary moves.
+
+Another server's tokenizer cannot be told this. For it, the spellings are broken by an invisible character, which stays.
 """
 
 import re
@@ -15,6 +17,7 @@ import tokenizers
 
 from kvgate.engine.text.template import Message
 
+ESCAPE = "\N{INVISIBLE SEPARATOR}"  # ordinary text has no use for it, unlike the zero-width space
 _CUT_SHORT = r"\s*\Z"  # a spelling that the next message could complete
 
 
@@ -49,21 +52,22 @@ class Controls:
 
         self._marker = f"1{secrets.randbelow(10**14):014}"  # digits, which no filter of a template changes
         self._spelling = re.compile(_any_of(self._aliases))
-        self._opening = _openings(self._aliases)
-        self._special_opening = _openings(special)
+        self._opening = _openings(self._aliases, _CUT_SHORT)
+        self._special_opening = _openings(special, _CUT_SHORT)
+        self._whole_special_opening = _openings(special)
 
     def disarm(self, message: Message) -> Message:
         """Takes a tool's definition too."""
-        # The assistant writes the unflagged tokens itself, and templates look for them in its past turns.
-        opening = self._special_opening if message.get("role") == "assistant" else self._opening
-        return {key: self._broken(v, self._opening if key == "tool_calls" else opening) for key, v in message.items()}
+        return self._marked(message, self._special_opening, self._marker)
 
-    def _broken(self, value: Any, opening: re.Pattern[str]) -> Any:
-        if isinstance(value, str):
-            return opening.sub(rf"\g<0>{self._marker}", value) if opening.search(value) else value
-        if isinstance(value, Mapping):
-            return {self._broken(key, opening): self._broken(item, opening) for key, item in value.items()}
-        return [self._broken(item, opening) for item in value] if isinstance(value, list | tuple) else value
+    def escape(self, message: Message, *, is_last: bool) -> Message:
+        # A server may have the model go on from the assistant's last message, so its end must stay as it is.
+        return self._marked(message, self._whole_special_opening if is_last else self._special_opening, ESCAPE)
+
+    def _marked(self, message: Message, assistants_opening: re.Pattern[str], marker: str) -> Message:
+        # The assistant writes the unflagged tokens itself, and templates look for them in its past turns.
+        opening = assistants_opening if message.get("role") == "assistant" else self._opening
+        return {k: _broken(v, self._opening if k == "tool_calls" else opening, marker) for k, v in message.items()}
 
     def arm(self, text: str) -> str:
         """`text` for the tokenizer: whole spellings as aliases, and broken ones as they were written."""
@@ -75,9 +79,17 @@ class Controls:
         return [first, *map(str.__add__, rest[::2], rest[1::2])]
 
 
-def _openings(spellings: Iterable[str]) -> re.Pattern[str]:
+def _broken(value: Any, opening: re.Pattern[str], marker: str) -> Any:
+    if isinstance(value, str):
+        return opening.sub(rf"\g<0>{marker}", value) if opening.search(value) else value
+    if isinstance(value, Mapping):
+        return {_broken(key, opening, marker): _broken(item, opening, marker) for key, item in value.items()}
+    return [_broken(item, opening, marker) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _openings(spellings: Iterable[str], *otherwise: str) -> re.Pattern[str]:
     """Matches the first character of a spelling, so that overlapping ones are all found."""
-    branches = [f"{re.escape(first)}(?={_any_of(rests, _CUT_SHORT)})" for first, rests in _by_first(spellings)]
+    branches = [f"{re.escape(first)}(?={_any_of(rests, *otherwise)})" for first, rests in _by_first(spellings)]
     return re.compile("|".join(branches) or "(?!)")
 
 

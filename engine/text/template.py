@@ -14,6 +14,7 @@ from kvgate.engine.checkpoint import ModelError
 
 Message = Mapping[str, Any]  # `role`, `content` as one string, and any of `name`, `tool_calls`, `tool_call_id`
 
+NO_THINKING = {"enable_thinking": False, "thinking": False}  # the template variables of Qwen and of DeepSeek
 _MAX_COMPLAINT_CHARS = 300
 
 
@@ -38,10 +39,14 @@ class ChatTemplate:
             ) from error
         self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy, as each render does
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None, **variables: object
+    ) -> str:
         """The conversation, up to where the assistant's reply begins."""
         try:
-            return self._template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=True)
+            return self._template.render(
+                messages=messages, tools=tools, documents=None, add_generation_prompt=True, **variables
+            )
         except ChatError:
             raise
         except Exception as error:  # a template is a program, and what it raises may quote a message

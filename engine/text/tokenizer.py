@@ -72,12 +72,25 @@ class Tokenizer:
     def call_format(self) -> CallFormat:
         return self._template.call_format if self._template else PROMPTED
 
+    @property
+    def always_thinks(self) -> bool:
+        return self._template is not None and self._template.always_thinks
+
+    def escape(self, message: Message, *, is_last: bool = False) -> Message:
+        """A message or a tool's definition, such that any server with this vocabulary reads all of it as text."""
+        return self._controls.escape(message, is_last=is_last)
+
     def encode(self, text: str) -> list[int]:
         """A raw prompt: control-token text counts as control tokens, and BOS is added if the model wants it."""
         return self._without_aliases(self._tokenize(self._controls.arm(text), add_special_tokens=True))
 
     def encode_chat(
-        self, messages: Sequence[Message], scope: bytes | None = None, tools: Tools | None = None
+        self,
+        messages: Sequence[Message],
+        scope: bytes | None = None,
+        tools: Tools | None = None,
+        *,
+        may_think: bool = True,
     ) -> list[int]:
         """A conversation, ready for the assistant's reply. Raises ChatError if the model cannot read it.
 
@@ -87,7 +100,8 @@ class Tokenizer:
             raise ChatError("The model has no chat template. Send a plain prompt, or use an instruct model.")
         disarm = self._controls.disarm
         definitions = [disarm(tool) for tool in tools.definitions] if tools and tools.may_call else None
-        text = self._controls.arm(self._template.render([disarm(message) for message in messages], definitions))
+        disarmed = [disarm(message) for message in messages]
+        text = self._controls.arm(self._template.render(disarmed, definitions, may_think=may_think))
         tokens = self._tokenize(text) if scope is None else self._turns.encode(self._controls.split(text), scope)
         if not self._template_only.isdisjoint(tokens):
             raise ChatError("A message spells a control token, which this model's tokenizer cannot read as text.")

@@ -137,8 +137,10 @@ class Fleet:
         except ModelError as error:
             advice = f"Set backends.{name}.upstream.tokenizer to the model's, or to that of one like it"
             raise StartError(f"backend {name} has no tokenizer to count prompts with. {error} {advice}") from None
-        is_hosted = spec.kind is UpstreamKind.OPENAI
-        self.readers[name] = Reader(tokenizer, tokenizer.vocab_size, spec.model, spec.prefix_sharing, is_hosted)
+        is_hosted, obeys = spec.kind is UpstreamKind.OPENAI, spec.kind is not UpstreamKind.KVGATE
+        self.readers[name] = Reader(
+            tokenizer, tokenizer.vocab_size, spec.model, spec.prefix_sharing, is_hosted, obeys_control_text=obeys
+        )
         setup = Setup(name, spec, tokenizer.vocab_size, self._dispatcher, self._limits, self._clock)
         self.upstreams[name] = UpstreamPool(setup, self._resolve)
         self.follow(self._policy)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.report import Finish
+from kvgate.engine.text.controls import ESCAPE
 from kvgate.engine.text.stream import TextStream
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tools.delta import CallDelta
@@ -138,15 +139,26 @@ class EngineChoice(Choice):
 
 class UpstreamChoice(Choice):
     def __init__(
-        self, ticket: Ticket, request: Generation, tokenizer: Tokenizer, echo: Echo | None, answer: Answer
+        self,
+        ticket: Ticket,
+        request: Generation,
+        tokenizer: Tokenizer,
+        echo: Echo | None,
+        answer: Answer,
+        *,
+        is_escaped: bool,
     ) -> None:
         super().__init__(ticket, request, tokenizer, echo)
         self.transcript = Transcript() if needs_checking(request) else None
         self._answer = answer
+        self._is_escaped = is_escaped
 
     def add(self, tokens: Sequence[int], finish: Finish | None) -> None:
         answer = self._answer
         (text, reasoning, refusal), calls = answer.take(), answer.take_calls()
+        if self._is_escaped:  # an agent that quotes a file back must not write this into it
+            text, reasoning = text.replace(ESCAPE, ""), reasoning.replace(ESCAPE, "")
+            calls = [call._replace(arguments=call.arguments.replace(ESCAPE, "")) for call in calls]
         self.tokens += len(tokens)
         self.prompt_tokens = answer.prompt_tokens or self.prompt_tokens
         self._reasoning += reasoning

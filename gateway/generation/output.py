@@ -80,7 +80,9 @@ class Output:
             return job
         call = work.upstream_call(ticket, self._upstream_headers(ticket), partial(self._on_rejection, ticket.request))
         echo = None if call.echo else self._echo(ticket)
-        self._choices[ticket.index] = UpstreamChoice(ticket, request, tokenizer, echo, call.answer)
+        self._choices[ticket.index] = UpstreamChoice(
+            ticket, request, tokenizer, echo, call.answer, is_escaped=bool(work.escaped_fields(backend))
+        )
         return call
 
     def close(self, ticket: Ticket) -> None:
@@ -216,7 +218,9 @@ class Output:
     def _begin(self, ticket: Ticket) -> Reply:
         record, model = self._record, ticket.form.adapter or self._gateway.model_of(ticket.form.backend)
         request = self._request
-        reply = Reply(record.operation, record.id, model, include_usage=request.include_usage)
+        reply = Reply(
+            record.operation, record.id, model, include_usage=request.include_usage, is_padded=request.pads_chunks
+        )
         if request.stream and (request.ask.n > 1 or request.sampling.logprobs is not None):
             self._unsent += reply.open(request.ask.n, None if request.tools else "")
         return reply

@@ -12,6 +12,7 @@ from kvgate.gateway.backends.upstream.wire.dialects import DIALECTS
 from kvgate.gateway.config.policy import Policy
 from kvgate.gateway.openai.fields import invalid
 from kvgate.gateway.openai.request import Generation
+from kvgate.gateway.openai.source import Chat
 from kvgate.gateway.prompts.grammars import Grammars, Guide
 from kvgate.gateway.prompts.prompt import Reader, RequestPrompt
 from kvgate.policies.admission.ticket import Ticket
@@ -19,6 +20,7 @@ from kvgate.policies.decisions import Ruling
 from kvgate.policies.request import BackendLimits, Caller, Order, StatedPrompt
 
 MAX_LOGPROBS = 1 << 19  # in one reply, each of the likeliest tokens counted too
+_USUAL_TIERS = ("auto", "default")  # any other changes the operator's price and the contract's latency
 
 
 class Work:
@@ -69,6 +71,10 @@ class Work:
     def prompt_of(self, ticket: Ticket) -> RequestPrompt:
         return self.prompts[ticket.index // self.request.ask.n]
 
+    def escaped_fields(self, backend: str) -> list[str]:
+        """Those that hold control-token text, and reach this backend changed."""
+        return self.prompts[0].escaped_fields(backend)
+
     def engine_job(self, ticket: Ticket) -> Job:
         form, request = ticket.form, self.request
         tokenizer = self.readers[form.backend].tokenizer
@@ -97,7 +103,7 @@ class Work:
             form.max_tokens,
             sampling,
             cache_scope=scope,
-            source=prompt.source_of(form.prompt),
+            source=prompt.source_of(form.prompt, form.backend),
             answer=Answer(form.max_tokens, echoed_tokens=len(form.prompt.tokens) if request.scores_prompt else 0),
             on_rejection=on_rejection,
             failed_on=ticket.failed_on,
@@ -107,6 +113,7 @@ class Work:
             ignore_eos=request.ignore_eos,
             seed=sampling.seed if request.is_seeded else None,
             headers=headers,
+            bookkeeping=request.bookkeeping,
             structure=request.structure,
             stop_token_ids=request.stop_tokens,
             echo=request.scores_prompt,
@@ -154,7 +161,9 @@ class _Needs:
         return self._adapter_name and (adapter.digest if (adapter := self.adapter(backend)) else self._adapter_name)
 
     def check(self, backend: str) -> None:
-        request = self._request
+        request, reader = self._request, self._readers[backend]
+        if reader.is_hosted and request.bookkeeping.get("service_tier", "auto") not in _USUAL_TIERS:
+            raise invalid("service_tier", f"is the operator's to choose on backend `{backend}`. Remove it")
         if not request.has_extras:
             return
         if (upstream := self._policy.contract.backends[backend].upstream) is not None:
@@ -166,6 +175,8 @@ class _Needs:
                 raise invalid(name, f"{case} {complaint}".lstrip())
             if request.only_echoes:
                 raise invalid("max_tokens", f"must be at least 1 on backend `{backend}`, which is an upstream")
+        elif isinstance(chat := request.sources[0], Chat) and not chat.may_think and reader.tokenizer.always_thinks:
+            raise invalid("reasoning_effort", f"cannot be `none` on backend `{backend}`, whose model always thinks")
         for name, ids in (("logit_bias", dict(request.sampling.logit_bias)), ("stop_token_ids", request.stop_tokens)):
             if ids:
                 self._check_ids(name, max(ids), backend)

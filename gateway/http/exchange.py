@@ -122,6 +122,8 @@ class Exchange:
 
     def _headers(self) -> dict[str, str]:
         last = {"connection": "close"} if self._gateway.draining else {}
+        if escaped := self._passage.escaped_fields:
+            last["x-kvgate-escaped"] = ",".join(escaped)
         return {**decision_headers(self._record, self._gateway.clock()), **self._passage.quota_headers, **last}
 
     async def _watch_for_disconnect(self) -> None:

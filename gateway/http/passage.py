@@ -40,6 +40,7 @@ class Passage:
         if in_lane:
             self.record.ask = Ask(batch=True)  # even if its body cannot be read
         self.quota_headers: Mapping[str, str] = {}
+        self.escaped_fields: list[str] = []
         self._gateway = gateway
         self._in_lane = in_lane
         self._reservation: Reservation | None = None
@@ -100,6 +101,7 @@ class Passage:
         if (ticket := self.record.ticket) is not None:
             self.record.rulings = ticket.rulings
             self.record.model = ticket.form.adapter or self._gateway.model_of(ticket.form.backend)
+            self.escaped_fields = self._work.escaped_fields(ticket.form.backend)
 
     def release(self) -> None:
         if self.record.ticket is not None:

@@ -12,6 +12,7 @@ from kvgate.gateway.openai.logprobs import Row, logprobs_json
 from kvgate.gateway.openai.request import Route
 
 _DONE = b"data: [DONE]\n\n"
+_PADDED_BYTES = 32
 _ROLE = '"role":"assistant",'
 
 
@@ -45,11 +46,14 @@ class Reply:
     The JSON is all ASCII, since some clients split an event stream at Unicode's line separators too.
     """
 
-    def __init__(self, route: Route, reply_id: str, model: str, *, include_usage: bool = False) -> None:
+    def __init__(
+        self, route: Route, reply_id: str, model: str, *, include_usage: bool = False, is_padded: bool = False
+    ) -> None:
         self._chat = route == "chat"
         self._identity = f'"id":"{reply_id}","created":{int(time.time())},"model":{json.dumps(model)}'
         self._chunk_kind = "chat.completion.chunk" if self._chat else "text_completion"
         self._include_usage = include_usage
+        self._is_padded = is_padded
         self._begun: set[int] = set()  # the choices that have had a chunk
 
     def whole(self, choices: Sequence[Said], usage: Usage) -> bytes:
@@ -72,7 +76,8 @@ class Reply:
         content = _delta(said, said.index not in self._begun) if self._chat else _text(said)
         self._begun.add(said.index)
         counts = _usage(usage) if usage else ',"usage":null' if self._include_usage else ""
-        return self._event(self._choice(said, content), counts)
+        choice = self._choice(said, content)
+        return self._event(choice, counts + _padding(choice) if self._is_padded else counts)
 
     def end(self, usage: Usage) -> bytes:
         return self._event("", _usage(usage)) + _DONE if self._include_usage else _DONE
@@ -92,6 +97,11 @@ class Reply:
         finish = f'"{said.finish_reason}"' if said.finish_reason else "null"
         logprobs = "null" if said.logprobs is None else logprobs_json(said.logprobs, is_chat=self._chat)
         return f'{{"index":{said.index},{content},"logprobs":{logprobs},"finish_reason":{finish}}}'
+
+
+def _padding(choice: str) -> str:
+    """So that the sizes of encrypted chunks do not spell out the lengths of their tokens."""
+    return f',"obfuscation":"{secrets.token_urlsafe(_PADDED_BYTES)[: -len(choice) % _PADDED_BYTES]}"'
 
 
 def _text(said: Said) -> str:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.text.tools.offer import Tools
@@ -30,7 +30,7 @@ MAX_SALT_CHARS = 1024
 MAX_REQUEST_ID_CHARS = 128
 MAX_DEADLINE_MS = 24 * 60 * 60 * 1000
 
-# Features that kvgate lacks, each with the values that ask for nothing.
+# Features that kvgate lacks, each with the values that it takes all the same.
 UNSUPPORTED_FIELDS: Mapping[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
     "audio": (),
@@ -45,17 +45,17 @@ UNSUPPORTED_FIELDS: Mapping[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "moderation": (),
     "prompt_logprobs": (),
-    "reasoning_effort": ("none",),
+    "reasoning_effort": ("none",),  # which turns thinking off
     "skip_special_tokens": (True,),
     "suffix": ("",),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-# Accepted with any value, since none of them can change a reply's text.
+# What a hosted API may keep, and on whose behalf. They mean nothing to other servers, which keep no request.
 BOOKKEEPING_FIELDS = (
     "metadata",
-    "prediction",
+    "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
     "safety_identifier",
@@ -63,10 +63,10 @@ BOOKKEEPING_FIELDS = (
     "store",
     "user",
 )
-_EXTRA_FIELDS = frozenset(("echo", *EXTRA_SAMPLING_FIELDS, *STRUCTURE_FIELDS))
+_EXTRA_FIELDS = frozenset(("echo", "reasoning_effort", *EXTRA_SAMPLING_FIELDS, *STRUCTURE_FIELDS))
 _FIELDS = {
     *("model", "max_tokens", "max_completion_tokens", "stream", "stream_options", "n", "ignore_eos"),
-    *("tenant_id", "task_type", "priority", "deadline_ms", "request_id", "cache_salt", "prompt_cache_key"),
+    *("tenant_id", "task_type", "priority", "deadline_ms", "request_id", "cache_salt", "prediction"),
     *COMMON_SAMPLING_FIELDS,
     *_EXTRA_FIELDS,
     *UNSUPPORTED_FIELDS,
@@ -99,6 +99,8 @@ class Generation:
     stream: bool
     include_usage: bool
     continuous_usage: bool
+    pads_chunks: bool
+    bookkeeping: Mapping[str, Any]  # as the caller wrote them
     has_extras: bool = False  # else it has none of the following, and only the common sampling fields
     structure: Structure | None = None
     tools: Tools | None = None  # those that may be called
@@ -199,6 +201,8 @@ def _generation(
         stream=body.flag("stream"),
         include_usage=options.flag("include_usage"),
         continuous_usage=options.flag("continuous_usage_stats"),
+        pads_chunks=options.flag("include_obfuscation"),
+        bookkeeping={name: body.get(name) for name in BOOKKEEPING_FIELDS if name in body},
     )
     return _with_extras(request, body, echo=echo, only_echoes=0 in caps) if has_extras else request
 

@@ -30,6 +30,7 @@ _MESSAGE_FIELDS = {
 class Chat:
     messages: tuple[Mapping[str, Any], ...]
     tools: Tools | None = None
+    may_think: bool = True
 
 
 Source = Chat | str | tuple[int, ...]
@@ -39,7 +40,7 @@ def read_chat(body: Fields) -> Chat:
     messages = body.children("messages", MAX_MESSAGES)
     if not messages:
         raise body.invalid("messages", "is required, with at least one message")
-    chat = Chat(tuple(map(_message, messages)), read_tools(body))
+    chat = Chat(tuple(map(_message, messages)), read_tools(body), body.get("reasoning_effort") != "none")
     texts = [str(value) for message in chat.messages for value in message.values()]
     _check_size(body, "messages", texts)
     if chat.tools:

@@ -12,6 +12,7 @@ from kvgate.engine.text.template import ChatError, Message
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.openai.source import Chat, Source
 from kvgate.gateway.prompts.cuts import cut_chat, cut_tokens
+from kvgate.gateway.prompts.escaping import escaped
 from kvgate.policies.contract.model import PromptStrategy
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.request import Encoded
@@ -26,6 +27,7 @@ class Reader:
     weights_id: str
     prefix_sharing: Literal["tenant", "all", "none"]
     is_hosted: bool = False  # the tokenizer may be only like the model's, and the cache is out of sight
+    obeys_control_text: bool = False  # it reads a control token's spelling in a message as the token
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)  # an engine's; an upstream applies its own
 
 
@@ -53,6 +55,7 @@ class RequestPrompt:
         self._own_scope = secrets.token_bytes(32) if is_forked else None  # where only its own choices may share it
         self._is_scored = is_scored
         self._ids_fingerprint: str | None = None  # whose token ids the source is, if it is token ids
+        self._escaped: dict[str, Chat] = {}  # by backend
         self._whole: dict[str, Encoded] = {}
         self._shortened: dict[tuple[str, PromptStrategy, int], tuple[Encoded, Source]] = {}
 
@@ -70,13 +73,19 @@ class RequestPrompt:
         key = (backend, strategy, max_tokens)
         if key not in self._shortened:
             with self._template_refusals():
-                tokens, source = self._cut(self._readers[backend], whole.tokens, strategy, max_tokens)
+                tokens, source = self._cut(backend, whole.tokens, strategy, max_tokens)
             self._shortened[key] = self._encoded(backend, tokens), source
         return self._shortened[key][0]
 
-    def source_of(self, encoded: Encoded) -> Source:
+    def source_of(self, encoded: Encoded, backend: str = "") -> Source:
         """One of its forms, for a server that does its own tokenizing."""
-        return next((source for form, source in self._shortened.values() if form is encoded), self._source)
+        whole = self._escaped.get(backend, self._source)
+        return next((source for form, source in self._shortened.values() if form is encoded), whole)
+
+    def escaped_fields(self, backend: str) -> list[str]:
+        if (chat := self._escaped.get(backend)) is None:
+            return []
+        return [name for name in ("messages", "tools") if getattr(chat, name) != getattr(self._source, name)]
 
     def count(self, backend: str | None = None) -> int | None:
         """Its tokens by this backend, else one that has read it, else the first. None if that one cannot read it."""
@@ -100,9 +109,10 @@ class RequestPrompt:
         return digest.digest()
 
     def _cut(
-        self, reader: Reader, whole: Sequence[int], strategy: PromptStrategy, max_tokens: int
+        self, backend: str, whole: Sequence[int], strategy: PromptStrategy, max_tokens: int
     ) -> tuple[Sequence[int], Source]:
-        tokenizer, source = reader.tokenizer, self._source
+        reader, source = self._readers[backend], self._escaped.get(backend, self._source)
+        tokenizer = reader.tokenizer
         if not isinstance(source, Chat):
             tokens = cut_tokens(whole, tokenizer.bos_token, strategy, max_tokens)
             if reader.is_hosted and isinstance(source, str):
@@ -111,7 +121,7 @@ class RequestPrompt:
         tried = [(whole, source)]
 
         def encode(messages: Sequence[Message]) -> Sequence[int]:
-            tokens = tokenizer.encode_chat(messages, None, source.tools)
+            tokens = tokenizer.encode_chat(messages, None, source.tools, may_think=source.may_think)
             tried.append((tokens, replace(source, messages=tuple(messages))))
             return tokens
 
@@ -119,16 +129,19 @@ class RequestPrompt:
         return next(form for form in tried if form[0] is chosen)
 
     def _tokens(self, backend: str) -> Sequence[int]:
-        tokenizer = self._readers[backend].tokenizer
-        if isinstance(self._source, Chat):
-            scope = None if self._readers[backend].prefix_sharing == "none" else self.cache_scope(backend)
-            return tokenizer.encode_chat(self._source.messages, scope, self._source.tools)
-        if isinstance(self._source, str):
-            return tokenizer.encode(self._source)
+        reader, source = self._readers[backend], self._source
+        tokenizer = reader.tokenizer
+        if isinstance(source, Chat):
+            if reader.obeys_control_text and (chat := escaped(source, tokenizer)) != source:
+                source = self._escaped[backend] = chat
+            scope = None if reader.prefix_sharing == "none" else self.cache_scope(backend)
+            return tokenizer.encode_chat(source.messages, scope, source.tools, may_think=source.may_think)
+        if isinstance(source, str):
+            return tokenizer.encode(source)
         self._ids_fingerprint = self._ids_fingerprint or tokenizer.fingerprint
         if tokenizer.fingerprint != self._ids_fingerprint:
             raise self._refusal(f"holds token ids, which mean other text to backend `{backend}`. Send the text.")
-        return self._source
+        return source
 
     def _encoded(self, backend: str, tokens: Sequence[int]) -> Encoded:
         vocab_size = self._readers[backend].vocab_size

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from kvgate.engine.text.template import ChatError, ChatTemplate, Message
+from kvgate.engine.text.template import NO_THINKING, ChatError, ChatTemplate, Message
 from kvgate.engine.text.tools.formats import HERMES, LLAMA3, PROMPTED, CallFormat
 
 Definitions = Sequence[Mapping[str, Any]]
@@ -40,14 +40,20 @@ class ToolTemplate:
     def call_format(self) -> CallFormat:
         return self._own_format or PROMPTED
 
-    def render(self, messages: Sequence[Message], tools: Definitions | None) -> str:
+    def render(self, messages: Sequence[Message], tools: Definitions | None, *, may_think: bool = True) -> str:
+        render = self._template.render if may_think else partial(self._template.render, **NO_THINKING)
         if not tools and not any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-            return self._template.render(messages)
+            return render(messages)
         if style := self._own_format:
-            return self._template.render(messages if style.writes_several else _one_call_each(messages), tools)
+            return render(messages if style.writes_several else _one_call_each(messages), tools)
         if not tools:
-            return self._template.render(messages if self._shows_history else _in_words(messages))
-        return self._template.render(self._instructed(_in_words(messages), tools))
+            return render(messages if self._shows_history else _in_words(messages))
+        return render(self._instructed(_in_words(messages), tools))
+
+    @cached_property
+    def always_thinks(self) -> bool:
+        """It opens a thought for the model even when it is told not to."""
+        return self._try([_QUESTION], **NO_THINKING).rstrip().endswith("<think>")
 
     @cached_property
     def _own_format(self) -> CallFormat | None:
@@ -66,9 +72,9 @@ class ToolTemplate:
     def _shows_system(self) -> bool:
         return "probe_system" in self._try([{"role": "system", "content": "probe_system"}, _QUESTION])
 
-    def _try(self, messages: Sequence[Message], tools: Definitions | None = None) -> str:
+    def _try(self, messages: Sequence[Message], tools: Definitions | None = None, **variables: object) -> str:
         try:
-            return self._template.render(messages, tools)
+            return self._template.render(messages, tools, **variables)
         except ChatError:
             return ""
 

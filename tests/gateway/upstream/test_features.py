@@ -18,6 +18,10 @@ ALWAYS_SENT = {"path", "headers", "model", "stream", "stream_options", "messages
 ALWAYS_SENT |= {"max_tokens", "max_completion_tokens"}
 UNFILTERED = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
 ALL_OFF = UNFILTERED | {"top_k": 0, "min_p": 0, "repetition_penalty": 1}
+NO_EFFORT = {"reasoning_effort": "none"}
+NO_THINKING = {"enable_thinking": False, "thinking": False}
+BOOKKEEPING = {"store": False, "prompt_cache_retention": "in_memory", "prompt_cache_options": {"mode": "explicit"}}
+BOOKKEEPING |= {"metadata": {"a": "b"}, "user": "u", "safety_identifier": "s", "service_tier": "default"}
 FORMAT = {"response_format": schema_format(PLACE)}
 FORCED = {"tools": [CLOCK, WEATHER], "tool_choice": named("weather")}
 PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": -1, "logit_bias": {"7": -100}}
@@ -56,6 +60,10 @@ def every_kind(tmp_path_factory):
         (KINDS, {}, {}),
         (KINDS, PENALTIES, None),
         (KINDS, {"top_k": 5}, None),
+        (["vllm", "sglang", "llama.cpp"], NO_EFFORT, NO_EFFORT | {"chat_template_kwargs": NO_THINKING}),
+        (["kvgate", "openai"], NO_EFFORT, None),
+        (["kvgate", "openai"], BOOKKEEPING, None),
+        (["vllm", "sglang", "llama.cpp"], BOOKKEEPING | {"service_tier": "priority"}, {}),
         (KINDS, {"top_p": 0}, {"temperature": 0}),
         (["vllm", "sglang", "kvgate"], ALL_OFF, ALL_OFF | {"top_k": -1}),
         (["llama.cpp"], ALL_OFF, UNFILTERED | {"top_k": 0, "min_p": 0, "repeat_penalty": 1}),
@@ -88,6 +96,7 @@ def test_each_kind_is_asked_in_its_own_words(every_kind, kinds, asked, sent):
     ("kind", "asked", "param"),
     [
         *(("openai", {name: value}, name) for name, value in EXTRAS.items()),
+        ("openai", {"service_tier": "priority"}, "service_tier"),
         ("openai", outputs(choice=["a"]), "structured_outputs.choice"),
         ("openai", FORMAT | {"prompt": "Hi"}, "response_format"),
         ("vllm", FORMAT | {"tools": [CLOCK]}, "response_format"),

@@ -1,4 +1,4 @@
-"""A request as an upstream is asked it. Only what is listed here is sent: nothing of the caller's passes through."""
+"""A request as an upstream is asked it. Only what is listed here is sent."""
 
 import json
 import secrets
@@ -11,6 +11,7 @@ from kvgate.gateway.backends.upstream.wire.answer import Answer
 from kvgate.gateway.backends.upstream.wire.dialects import Dialect
 from kvgate.gateway.backends.upstream.wire.features import (
     logprob_fields,
+    no_thinking_fields,
     sampling_fields,
     structure_fields,
     tool_fields,
@@ -36,6 +37,7 @@ class Call(Job):
     ignore_eos: bool = False
     seed: int | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
+    bookkeeping: Mapping[str, Any] = field(default_factory=dict)
     model: str | None = None  # an adapter's name, in place of the backend's model
     has_extras: bool = False  # else no tools, no log-probabilities and none of the following
     structure: Structure | None = None
@@ -78,6 +80,8 @@ def body_of(call: Call, model: str, dialect: Dialect) -> bytes:
         body["cache_salt"] = call.cache_scope.hex() if call.cache_scope else secrets.token_hex(16)
     elif call.cache_scope is None and not dialect.is_hosted:
         body["cache_prompt"] = False
+    if dialect.takes_bookkeeping:
+        body |= call.bookkeeping
     if call.has_extras:
         body |= _extras(call, dialect)
     return _JSON.encode(body).encode()
@@ -91,6 +95,8 @@ def _extras(call: Call, dialect: Dialect) -> dict[str, Any]:
         fields |= tool_fields(tools, dialect)
     if call.sampling.logprobs is not None:
         fields |= logprob_fields(call.sampling.logprobs, is_chat=isinstance(call.source, Chat))
+    if isinstance(call.source, Chat) and not call.source.may_think:
+        fields |= no_thinking_fields(dialect)
     if call.stop_token_ids:
         fields["stop_token_ids"] = sorted(call.stop_token_ids)
     if call.echo:

@@ -18,6 +18,8 @@ class Dialect:
     is_hosted: bool = False  # it may charge for a request, and its capacity is its owner's concern
     is_llama_cpp: bool = False  # it has its own words for schemas, named tools and the repetition penalty
     gbnf_field: str | None = None  # where it takes a grammar, in GBNF alone, if it has no `structured_outputs`
+    takes_template_variables: bool = True  # as `chat_template_kwargs`
+    takes_bookkeeping: bool = False  # it is a hosted API, or may have one behind it
     calls_or_answers: bool = False  # a response format leaves it free to call a tool
     adapter_field: str | None = None  # where it takes an adapter's name, if not as `model`
     no_top_k: int | None = -1  # its word for no filter, if it has one
@@ -49,11 +51,19 @@ DIALECTS: Mapping[UpstreamKind, Dialect] = {
         lacks=("stop_token_ids", "echo", "structured_outputs.regex"),
     ),
     UpstreamKind.KVGATE: Dialect(
-        "/ready", ("high", "normal", "low", "low"), takes_salt=True, counts_as_it_goes=True, calls_or_answers=True
+        "/ready",
+        ("high", "normal", "low", "low"),
+        takes_salt=True,
+        counts_as_it_goes=True,
+        takes_template_variables=False,
+        takes_bookkeeping=True,
+        calls_or_answers=True,
     ),
     UpstreamKind.OPENAI: Dialect(
         "models",
         is_hosted=True,
+        takes_template_variables=False,
+        takes_bookkeeping=True,
         calls_or_answers=True,
         no_top_k=None,
         lacks=("min_p", "repetition_penalty", "stop_token_ids", "echo", *_NOT_JSON),

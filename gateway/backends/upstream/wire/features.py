@@ -1,4 +1,4 @@
-"""Structured output, tools, sampling and log-probabilities, in each kind of server's words."""
+"""Structured output, tools, sampling, thinking and log-probabilities, in each kind of server's words."""
 
 import json
 import re
@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from kvgate.engine.scheduling.job import Sampling
+from kvgate.engine.text.template import NO_THINKING
 from kvgate.engine.text.tools.offer import Tools
 from kvgate.gateway.backends.upstream.wire.dialects import Dialect
 from kvgate.gateway.openai.structure import Structure
@@ -53,6 +54,12 @@ def sampling_fields(sampling: Sampling, stated: Collection[str], dialect: Dialec
     if biases := sampling.logit_bias:
         fields["logit_bias"] = {str(token): int(bias) if bias == int(bias) else bias for token, bias in biases}
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def no_thinking_fields(dialect: Dialect) -> dict[str, Any]:
+    """Only recent servers pass the effort on to the chat template themselves."""
+    variables = {"chat_template_kwargs": NO_THINKING} if dialect.takes_template_variables else {}
+    return {"reasoning_effort": "none", **variables}
 
 
 def logprob_fields(top: int, *, is_chat: bool) -> dict[str, Any]:
