@@ -1,4 +1,7 @@
-"""Keeps a job's lines going through the batch lane, and saves each answer."""
+"""Keeps a job's lines going through the batch lane, and saves each answer.
+
+A line with no saved answer runs again, so it is charged only once its answer is saved, for the try that gave it.
+"""
 
 import asyncio
 import random
@@ -13,6 +16,7 @@ from kvgate.gateway.batches.objects import ROUTES, Answer, Line
 from kvgate.gateway.batches.storage import results
 from kvgate.gateway.batches.window import Seat
 from kvgate.gateway.batches.work import Work
+from kvgate.gateway.quotas import Bill
 from kvgate.policies.decisions import Reason
 
 MAX_STRIKES = 5
@@ -27,7 +31,7 @@ class Flight:
         self._seat = seat
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
-        self._unsaved: list[Answer] = []
+        self._unsaved: list[tuple[Answer, Bill]] = []
 
     async def run(self) -> None:
         """Until every line has a result, or the job is over. Lines cut short have none, so they can run later."""
@@ -37,7 +41,10 @@ class Flight:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
-            await self._save()
+            try:
+                await self._save()
+            finally:
+                await asyncio.gather(*[bill.waive() for _, bill in self._unsaved])
 
     async def _feed(self) -> None:
         work, seat = self._work, self._seat
@@ -76,15 +83,20 @@ class Flight:
         self._spawn(self._see_through(line))
 
     async def _see_through(self, line: Line) -> None:
-        result = await self._answer(line)
+        bill = Bill.open(self._work.gateway.quotas)
+        try:
+            result = await self._answer(line, bill)
+        except BaseException:
+            await (bill.charge() if self._work.is_over else bill.waive())
+            raise
         self._seat.lines -= 1
         self._seat.bytes -= line.length
         del self._seat.approaching[line.number]
-        self._unsaved.append(Answer(line, result.status, result.request_id, result.body))
+        self._unsaved.append((Answer(line, result.status, result.request_id, result.body), bill))
         if len(self._unsaved) == 1:
             self._spawn(self._keep_saving())
 
-    async def _answer(self, line: Line) -> Result:
+    async def _answer(self, line: Line, bill: Bill) -> Result:
         work, gateway = self._work, self._work.gateway
         body = await work.folder.work(read_body, self._path, line, work.batch.traffic_class)
         strikes, pause = 0, 1
@@ -104,6 +116,7 @@ class Flight:
                     if is_engine and strikes > 1 and not all(replica.up for replica in replicas):
                         least_s = 2 * gateway.limits.restart_stable_s  # or it could use up the engine's restarts
                 pause = min(2 * pause, _LONGEST_PAUSE_AFTER_FAILURE if result.backend else _LONGEST_PAUSE)
+                await bill.waive()
             await asyncio.sleep(max(least_s, work.tick_s * pause / 2) * random.uniform(0.75, 1.25))
 
     async def _try(self, line: Line, body: bytes) -> Result:
@@ -130,8 +143,10 @@ class Flight:
                 self._work.changed.set()
 
     async def _save(self) -> None:
-        if answers := self._unsaved[:]:
+        if self._unsaved:
+            answers, bills = zip(*self._unsaved, strict=True)
             await self._work.folder.call(results.save, self._work.batch, answers)
+            await asyncio.gather(*[bill.charge() for bill in bills])
             del self._unsaved[: len(answers)]
 
 

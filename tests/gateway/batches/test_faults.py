@@ -4,7 +4,7 @@ import shutil
 import signal
 import sqlite3
 import sys
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import openai
@@ -15,35 +15,41 @@ from kvgate.gateway.batches.flight import MAX_STRIKES
 from support.batches import QUICK, as_tenant, ended, held_by, line, lines, results, start, texts, upload, wait_for
 from support.command import running
 from support.gate import Gate, until
+from support.programs import redis_server
 from support.server import reply_to, serving, write_contract
 from support.tokenizer import write_tokenizer
 from support.upstream import DIE, DONE, chunk, error, fronting, honest, wait_for_states
 
 COUNT = 200
 EXPECTED = [(f"id-{index}", reply_to(f"Prompt {index}", 4)) for index in range(COUNT)]
+DAY = 100_000
+METERED = {"*": {"quotas": {"tokens_per_day": DAY}}, "acme": {"quotas": {"tokens_per_day": DAY}}}
 SAMPLE = Path(__file__).with_name("version-1")
 
 # With a file `die`, it is killed when a result file is in its place and the database does not know yet.
+# With `die-saving`, it is killed when lines have run and their answers are not yet saved.
 MAIN = """
 import os, signal, sys
 from pathlib import Path
 from kvgate.cli import main
 from kvgate.gateway.backends import fleet
-from kvgate.gateway.batches.storage import files
+from kvgate.gateway.batches.storage import files, results
 from support.gate import Gate
 
 fleet.ModelLoader = lambda *spec, **more: Gate(Path.cwd())
 if Path("die").exists():
     files.sync = lambda path: os.kill(os.getpid(), signal.SIGKILL)
+if Path("die-saving").exists():
+    results.save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 sys.exit(main(["serve", "contract.yaml", "--port", "0", "--model", "model", "--request-log", os.devnull]))
 """
 
 
 @contextmanager
-def process(folder):
+def process(folder, **sections):
     if not (folder / "main.py").exists():
         write_tokenizer(folder / "model")
-        write_contract(folder / "contract.yaml")
+        write_contract(folder / "contract.yaml", **sections)
         (folder / "main.py").write_text(MAIN)
     with running(folder, sys.executable, "main.py") as command:
         yield command
@@ -65,6 +71,64 @@ def check_whole(client, batch):
     assert batch.request_counts.to_dict() == {"total": COUNT, "completed": COUNT, "failed": 0}
     assert batch.usage.output_tokens == 4 * COUNT
     assert texts(client, batch) == EXPECTED
+    return batch
+
+
+def charged(server):
+    return DAY - server.status()["tenants"]["acme"]["quotas"]["tokens_per_day"]["remaining"]
+
+
+def test_lines_that_run_again_after_a_kill_are_charged_once(tmp_path):
+    gate = Gate(tmp_path)
+    gate.set("die-saving")
+    with redis_server(tmp_path) as redis:  # which hears of a charge at once
+        with (
+            process(tmp_path, tenants=METERED, state={"redis": {"url": redis.url}}) as command,
+            closing(command.caller()) as caller,
+        ):
+            gate.shut()
+            batch = start(as_tenant(caller, "acme"), lines(COUNT))
+            gate.open()
+            assert command.exit_status() == -signal.SIGKILL
+        gate.clear("die-saving")
+        with process(tmp_path) as command, closing(command.caller()) as caller:
+            batch = check_whole(as_tenant(caller, "acme"), batch)
+            assert int(redis.client.hget("kvgate:v1:{test}:tenant:acme", "today")) == batch.usage.total_tokens
+            caller.check_idle()
+
+
+@pytest.mark.parametrize("fault", ["the gateway stops", "the engine crashes"])
+def test_a_line_that_is_cut_short_and_runs_again_is_charged_once(tmp_path, fault):
+    settings = {"limits": QUICK | {"drain_s": 0}, "tenants": METERED}
+    with ExitStack() as stack:
+        server = stack.enter_context(serving(tmp_path, **settings))
+        batch = begin_long_line(server)
+        if fault == "the gateway stops":
+            server.signal_stop()
+            until(server.records)
+            stack.close()
+            server.gate.open()
+            server = stack.enter_context(serving(tmp_path, **settings))
+        else:
+            server.gate.set("crash")
+            server.gate.open()
+        assert ended(as_tenant(server, "acme"), batch).usage.total_tokens == len("Hello") + 50 == charged(server)
+
+
+def test_a_line_in_flight_when_its_job_is_cancelled_is_charged_the_work_done(tmp_path):
+    with serving(tmp_path, limits=QUICK, tenants=METERED) as server:
+        client = as_tenant(server, "acme")
+        ended(client, client.batches.cancel(begin_long_line(server).id))
+        assert charged(server) == len("Hello") + 1
+        server.gate.open()
+
+
+def begin_long_line(server):
+    """Leaves the gate shut after its first token."""
+    server.gate.shut()
+    batch = start(as_tenant(server, "acme"), line("long", max_tokens=50))
+    server.gate.allow()
+    until(lambda: server.backend()["queues"]["decode"])
     return batch
 
 
@@ -106,6 +170,30 @@ def test_a_disk_that_takes_no_more_is_reported_and_loses_nothing(tmp_path):
         gateway.rlimit(psutil.RLIMIT_FSIZE, usual)
         check_whole(client, batch)
         assert len(client.files.list().data) == 2
+        caller.check_idle()
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="sets another process's limit on the size of a file")
+def test_files_are_deleted_for_good_on_a_disk_that_takes_no_more(tmp_path):
+    gate, stored = Gate(tmp_path), tmp_path / "state" / "batches" / "test" / "files"
+    with process(tmp_path) as command, closing(command.caller()) as caller:
+        client, gateway = caller.openai, psutil.Process(command.process.pid)
+        kept, unwanted = upload(client, b"kept"), upload(client, b"x" * 30_000)
+        batch = run_part(gate, client)
+        gateway.rlimit(psutil.RLIMIT_FSIZE, (0, gateway.rlimit(psutil.RLIMIT_FSIZE)[1]))
+        for file_id in (unwanted.id, batch.input_file_id):
+            assert caller.http.delete(f"/v1/files/{file_id}").status_code == 200
+            assert caller.http.get(f"/v1/files/{file_id}/content").status_code == 404
+        assert client.files.list(limit=1).data == [kept]
+        assert not (stored / unwanted.id).exists()
+        command.process.kill()
+    gate.open()
+    with process(tmp_path) as command, closing(command.caller()) as caller:
+        batch = check_whole(caller.openai, batch)
+        files = caller.openai.files.list().data
+        assert [file.id for file in files] == [batch.output_file_id, kept.id]
+        until(lambda: {path.name for path in stored.iterdir()} == {batch.output_file_id, kept.id})
+        until(lambda: caller.status()["batches"]["stored_bytes"] == sum(file.bytes for file in files))
         caller.check_idle()
 
 

@@ -69,7 +69,7 @@ class QuotaBook:
             assert (running, reserved) == self._totals(tenant, only_limited=True), f"{tenant}'s leases in Redis are off"
             # What ends just before midnight may reach Redis just after it.
             most = sum(tokens for (name, _), tokens in self.charged.items() if name == tenant)
-            least = 0 if wire.was_emptied else self.charged[tenant, utc_day(seen_s or self._world.unix_s())]
+            least = self.charged[tenant, utc_day(seen_s or self._world.unix_s())]
             least *= not self._world.has_seen_midnight or utc_day(seen_s) == utc_day(self._world.unix_s())
             assert least <= today <= most, f"{tenant}'s day in Redis is off: {today:g}, and it used {least} to {most}"
 

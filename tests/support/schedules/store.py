@@ -13,7 +13,7 @@ class Wire:
         self.fault = None
         self.trips = 0  # under way
         self.has_news = False  # a tenant's account has changed since the last look
-        self.was_emptied = self.has_forgotten_us = False
+        self.has_forgotten_us = False
         self._world, self._client = world, client
         self.connection_pool = self
         client.flushall()
@@ -32,7 +32,7 @@ class Wire:
 
     def empty(self):
         self._client.flushall()
-        self.was_emptied = self.has_forgotten_us = True
+        self.has_forgotten_us = True
 
     def accounts(self, tenants):
         """Of each: requests running, tokens reserved, tokens today, and when that was."""
