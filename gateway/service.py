@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from kvgate.engine.tracebacks import trace_of
 from kvgate.gateway.backends.embedded import Phase
 from kvgate.gateway.backends.fleet import Fleet, RunnerChoice, model_loader
 from kvgate.gateway.backends.upstream.discovery import Resolver, resolve_by_system
@@ -22,7 +23,6 @@ from kvgate.gateway.limits import Limits
 from kvgate.gateway.prompts.grammars import Grammars
 from kvgate.gateway.quotas import LocalQuotaStore, QuotaStore, StateError
 from kvgate.gateway.telemetry import Telemetry, TelemetryError
-from kvgate.gateway.tracebacks import trace_of
 from kvgate.policies.contract.diagnostics import ContractError
 from kvgate.policies.contract.load import Checked
 from kvgate.policies.contract.model import Contract

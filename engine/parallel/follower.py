@@ -6,21 +6,24 @@ import pickle
 import sys
 import threading
 import time
-import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from kvgate.engine.checkpoint import ModelError
+from kvgate.engine.process.lifeline import log_fault
+from kvgate.engine.tracebacks import cause_of, serving
 
 BEAT_S = 0.25
 _LONGEST_CAUSE = 2000  # so that a message is one write, and a process that stops cannot leave half of it
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Call:
     method: str  # of `Rank`
     arguments: tuple[Any, ...]
     answered: bool = False
+    is_serving: bool = field(default_factory=serving.is_set)  # whether the lead is
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +62,8 @@ def main() -> NoReturn:
         tell(Answer(None))
         while True:
             call = pickle.loads(lead.recv_bytes())
+            if call.is_serving:
+                serving.set()
             result = getattr(rank, call.method)(*call.arguments)
             if call.answered:
                 tell(Answer(result))
@@ -66,8 +71,8 @@ def main() -> NoReturn:
         os._exit(0)
     except ModelError as error:
         tell(Fault(str(error)[:_LONGEST_CAUSE]))
-    except Exception as error:
-        traceback.print_exc()
-        tell(Fault(f"{type(error).__name__}: {error}"[:_LONGEST_CAUSE]))
+    except BaseException as error:  # a panic in a Rust library is no Exception
+        log_fault(error)
+        tell(Fault(cause_of(error)[:_LONGEST_CAUSE]))
     while True:  # until the lead kills it: an exit would make its neighbours fail too, and hide who was first
         time.sleep(BEAT_S)

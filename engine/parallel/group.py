@@ -24,6 +24,7 @@ from kvgate.engine.parallel.layout import Place
 from kvgate.engine.parallel.rank import load_rank
 from kvgate.engine.parallel.shards import shard_adapter
 from kvgate.engine.process.lifeline import RankError
+from kvgate.engine.tracebacks import cause_of
 
 
 class GroupDecoder:
@@ -112,7 +113,7 @@ class GroupDecoder:
             with torch.accelerator.device_index(self._device.index):
                 yield
         except (RuntimeError, OSError, MemoryError) as error:  # the first two are how the lead sees a peer's death
-            cause = self._followers.blame() or f"rank 0 failed: {type(error).__name__}: {error}"
+            cause = self._followers.blame() or f"rank 0 failed: {cause_of(error)}"
             self.close()
             raise RankError(cause) from error
         except BaseException:

@@ -1,14 +1,18 @@
 """How the engine's processes are tied to their parents. It imports little, so that a child can use it first of all."""
 
 import ctypes
+import logging
 import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
+from traceback import format_exception
 from typing import Any
 
 from kvgate.engine.process.logs import log_to_stderr
+from kvgate.engine.tracebacks import serving, trace_of
 
 STOPPED_S = 2.0  # a child that stays stopped for this long counts as hung
 
@@ -47,6 +51,12 @@ def settle_in(parent: int) -> None:
         os._exit(0)
     if label := os.environ.get(_LABEL):
         log_to_stderr(label)
+    threading.excepthook = lambda ended: log_fault(ended.exc_value or ended.exc_type())
+
+
+def log_fault(error: BaseException) -> None:
+    trace = trace_of(error) if serving.is_set() else "".join(format_exception(error))
+    logging.getLogger(__name__).error("the engine met a fault\n%s", trace)
 
 
 def is_stopped(child: int) -> bool:

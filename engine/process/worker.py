@@ -6,23 +6,22 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from dataclasses import dataclass
 from typing import NoReturn, cast
 
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.core import EngineCore
 from kvgate.engine.options import EngineOptions
-from kvgate.engine.process.channel import Auditing, Cancel, Event, Failed, Frames, Ready, RunnerFactory, frame
-from kvgate.engine.process.lifeline import fatal_handlers
+from kvgate.engine.process.channel import Auditing, Cancel, Failed, Frames, Ready, RunnerFactory, frame
+from kvgate.engine.process.lifeline import RankError, fatal_handlers, log_fault
+from kvgate.engine.process.outbox import Outbox
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import Runner
 from kvgate.engine.scheduling.pool import BlockLeakError
+from kvgate.engine.tracebacks import cause_of, serving
 
 AUDIT_EVERY_S = 1.0
 _READ_BYTES = 1 << 16
-
-_sending = threading.Lock()  # another thread may send the last message
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,21 +41,17 @@ def main() -> NoReturn:
     threading.Thread(target=_exit_with_parent, name="lifeline", daemon=True).start()
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.setblocking(True)
-    fatal_handlers.append(lambda cause: _exit_with(channel, Failed(cause)))
-    _exit_with(channel, _run(channel))
+    outbox = Outbox(channel)
+    fatal_handlers.append(lambda cause: _exit_with(outbox, Failed(cause)))
+    _exit_with(outbox, _run(channel, outbox))
 
 
-def _exit_with(channel: socket.socket, failure: Failed) -> NoReturn:
-    _sending.acquire()
+def _exit_with(outbox: Outbox, failure: Failed) -> NoReturn:
     try:
-        channel.sendall(frame(failure))
+        outbox.send(frame(failure))
+        outbox.flush()
     finally:
         os._exit(1)  # the ordinary exit would wait for a download's or a kernel's threads
-
-
-def _send(channel: socket.socket, event: Event) -> None:
-    with _sending:
-        channel.sendall(frame(event))
 
 
 def _exit_with_parent() -> NoReturn:
@@ -65,7 +60,7 @@ def _exit_with_parent() -> NoReturn:
     os._exit(0)
 
 
-def _run(channel: socket.socket) -> Failed:
+def _run(channel: socket.socket, outbox: Outbox) -> Failed:
     frames = Frames()
     try:
         while not (first := next(iter(frames), None)):
@@ -78,20 +73,23 @@ def _run(channel: socket.socket) -> Failed:
     except ModelError as error:
         return Failed(str(error))
     except Exception as error:
-        return Failed(f"{type(error).__name__}: {error}")
+        return Failed(cause_of(error))
+    serving.set()
     try:
-        _send(channel, Ready(runner.capacity, core.costs))
-        _serve(core, channel, frames)
+        outbox.send(frame(Ready(runner.capacity, core.costs)))
+        _serve(core, channel, frames, outbox)
     except BlockLeakError as error:
         return Failed(f"the KV audit failed: {error}", leaked_blocks=True)
     except ConnectionError:
         os._exit(0)
-    except Exception as error:
-        traceback.print_exc()
-        return Failed(f"{type(error).__name__}: {error}")
+    except BaseException as error:  # a panic in a Rust library is no Exception
+        log_fault(error)
+        return Failed(
+            str(error) if isinstance(error, ModelError | RankError) else cause_of(error)
+        )  # kvgate's own words
 
 
-def _serve(core: EngineCore, channel: socket.socket, frames: Frames) -> NoReturn:
+def _serve(core: EngineCore, channel: socket.socket, frames: Frames, outbox: Outbox) -> NoReturn:
     auditing = False
     audit_due_s = 0.0
     while True:
@@ -104,7 +102,7 @@ def _serve(core: EngineCore, channel: socket.socket, frames: Frames) -> NoReturn
                     core.cancel(job_id)
                 case Auditing(enabled):
                     auditing = enabled
-        _send(channel, core.step())
+        outbox.send(frame(core.step()))
         if auditing and (not core.busy or time.monotonic() >= audit_due_s):
             core.audit()
             audit_due_s = time.monotonic() + AUDIT_EVERY_S

@@ -9,6 +9,10 @@ from kvgate.engine.scheduling.job import Adapter
 from kvgate.engine.scheduling.report import Score
 
 
+class SupplyError(Exception):
+    """Its message is for the job's caller, and for no log."""
+
+
 class Guide(Protocol):
     """One reply's place in its grammar."""
 

@@ -8,6 +8,7 @@ One plan may be made while the last is in flight, unless that one has guesses. P
 order in which they were made. That order is what lets a block be freed while a plan in flight still writes to it.
 """
 
+import logging
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -18,7 +19,7 @@ from typing import Any
 
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.builder import PlanBuilder
-from kvgate.engine.scheduling.extras import Supplies
+from kvgate.engine.scheduling.extras import Supplies, SupplyError
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.openings import Guesser, find_openings
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, PENDING, Capacity, Plan, Sampled
@@ -26,11 +27,13 @@ from kvgate.engine.scheduling.pool import BlockPool
 from kvgate.engine.scheduling.report import Load, Progress, TierEvent
 from kvgate.engine.scheduling.residents import Residents
 from kvgate.engine.scheduling.sequence import SequenceState
+from kvgate.engine.tracebacks import kind_of, trace_of
 
 # The floor against starvation: once in this many steps, a prefill passed over for as long goes first.
 STARVATION_STEPS = 16
 
 _is_background = attrgetter("background")
+_log = logging.getLogger(__name__)
 
 
 class Scheduler:
@@ -180,7 +183,7 @@ class Scheduler:
             if not all(future.done() for future in supplies.futures):
                 continue
             if errors := [error for future in supplies.futures if (error := future.exception())]:
-                self.fail(sequence.id, str(errors[0]) or repr(errors[0]))
+                self.fail(sequence.id, _supply_failure(errors[0]))
                 continue
             sequence.supplies, sequence.last_served_step = self._unsupplied.pop(sequence), self._step
             if supplies.grammar and sequence.extras:
@@ -242,6 +245,13 @@ class Scheduler:
             sequence.decoding = False
             self._decoding.remove(sequence)
             insort(self._prefilling, sequence, key=SequenceState.prefill_order)
+
+
+def _supply_failure(error: BaseException) -> str:
+    if isinstance(error, SupplyError):
+        return str(error)
+    _log.error("a job's adapter or grammar could not be prepared\n%s", trace_of(error))
+    return f"its adapter or grammar could not be prepared ({kind_of(error)})"
 
 
 def _promised(prefilling: list[SequenceState]) -> int:

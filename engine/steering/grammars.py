@@ -1,5 +1,6 @@
 """Grammars, compiled by llguidance on other threads. It is imported only when the first is needed."""
 
+import logging
 import math
 import os
 from collections import OrderedDict
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from kvgate.engine.scheduling.extras import Grammar, Guide
+from kvgate.engine.scheduling.extras import Grammar, Guide, SupplyError
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -23,6 +24,8 @@ _DEAD_END = "it allows no token here, and is not complete"
 _THREADS = 2  # so that one slow grammar holds up no other
 # Fewer masks are done before other threads would wake, and a small host has no core to spare.
 LEAST_SHARED_OUT = 8 if (os.cpu_count() or 1) >= 4 else math.inf
+
+_log = logging.getLogger(__name__)
 
 
 class Grammars:
@@ -44,12 +47,16 @@ class Grammars:
         try:
             from llguidance import LLMatcher, LLParserLimits
         except ImportError:
-            raise ValueError("structured output needs the llguidance package, which is not installed") from None
+            raise SupplyError("structured output needs the llguidance package, which is not installed") from None
         with self._loading:
-            vocabulary = self._vocabulary = self._vocabulary or self._load_vocabulary()
+            try:
+                vocabulary = self._vocabulary = self._vocabulary or self._load_vocabulary()
+            except Exception as error:  # it may name the server's paths, and quotes nothing of a caller's
+                _log.error("The model's tokenizer cannot be prepared for grammars: %s: %s", type(error).__name__, error)
+                raise SupplyError("the model's tokenizer cannot be prepared for grammars") from None
         matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
-            raise ValueError(f"the grammar does not compile: {_cause(matcher)}")
+            raise SupplyError(f"the grammar does not compile: {_cause(matcher)}")
         return _Compiled(matcher)
 
 

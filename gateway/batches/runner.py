@@ -9,6 +9,7 @@ from functools import cached_property
 from math import inf
 from typing import Any
 
+from kvgate.engine.tracebacks import trace_of
 from kvgate.gateway.batches.errors import StorageError
 from kvgate.gateway.batches.lane import Lane
 from kvgate.gateway.batches.objects import Batch
@@ -19,7 +20,6 @@ from kvgate.gateway.batches.storage.room import Holder, room_for_bytes, stored_b
 from kvgate.gateway.batches.window import Window
 from kvgate.gateway.batches.work import Work, holder_of
 from kvgate.gateway.service import Gateway
-from kvgate.gateway.tracebacks import trace_of
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import uvicorn
 
+from kvgate.engine.tracebacks import trace_of
 from kvgate.gateway.http.bind import BACKLOG, url_of
 from kvgate.gateway.http.connection import Connection
 from kvgate.gateway.http.routes import build_router
 from kvgate.gateway.service import Gateway
-from kvgate.gateway.tracebacks import trace_of
 
 log = logging.getLogger(__name__)
 

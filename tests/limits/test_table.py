@@ -104,6 +104,7 @@ ROWS = {
     "`head_dim`": of("engine.model.devices", "MAX_HEAD_DIM"),
     "An adapter's rank": key("max_adapter_rank", "default", "maximum"),
     "Adapters in": key("max_resident_adapters", "default", "maximum"),
+    "An engine's reports": of("engine.process.outbox", "MAX_UNSENT_BYTES"),
     "Tokens of chat": of("engine.text.turns", "MAX_BYTES"),
     "Compiled": of("gateway.prompts.grammars", "MAX_CACHED_BYTES"),
     "Grammars in": of("engine.steering.grammars", "CACHED_GRAMMARS CACHED_CHARACTERS"),

@@ -11,6 +11,7 @@ from random import uniform
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 from kvgate.engine.scheduling.report import Finish, Progress, Report
+from kvgate.engine.tracebacks import trace_of
 from kvgate.gateway.backends.interface import PoolObserver
 from kvgate.gateway.backends.upstream.clock import AwakeClock
 from kvgate.gateway.backends.upstream.shadow.flight import Flight
@@ -20,7 +21,6 @@ from kvgate.gateway.backends.upstream.shadow.tally import Tally
 from kvgate.gateway.backends.upstream.wire.call import Call
 from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError
 from kvgate.gateway.backends.upstream.wire.link import Link
-from kvgate.gateway.tracebacks import trace_of
 from kvgate.policies.admission.forecast.ledger import Outside
 from kvgate.policies.admission.setback import Setback
 from kvgate.policies.decisions import Decision, Reason, Ruling

@@ -1,6 +1,7 @@
 """Real processes are killed and stopped here."""
 
 import asyncio
+import re
 import signal
 import subprocess
 import sys
@@ -15,9 +16,11 @@ import pytest
 from kvgate.engine import Engine, RankError
 from kvgate.engine.parallel import followers
 from kvgate.engine.process import lifeline
+from kvgate.engine.scheduling.job import Job
 from kvgate.gateway.backends.process import EngineProcess
 from support.checkpoints import write_checkpoint
 from support.command import has_exited, running
+from support.faulty_ranks import ECHOED_TOKEN, faulty_runner
 from support.gate import until
 from support.server import serving, write_contract
 
@@ -84,6 +87,22 @@ def test_a_served_group_restarts_after_each_fault_and_dies_with_the_gateway(tmp_
         follower.suspend()
         command.process.kill()
         until(lambda: has_exited(lead) and has_exited(follower), "their end")
+
+
+@pytest.mark.parametrize(("rank", "is_serving"), [(0, True), (1, True), (1, False)])
+def test_a_ranks_exception_keeps_its_message_only_until_callers_can_reach_it(folder, capfd, rank, is_serving):
+    async def cause():
+        engine = EngineProcess(print, time.monotonic)
+        await engine.load(partial(faulty_runner, folder, rank, is_serving))
+        engine.submit(Job(0, [ECHOED_TOKEN], 1))
+        failure = await asyncio.wait_for(engine.ended, LOAD_S)
+        await engine.stop()
+        return failure.cause
+
+    cause, log = asyncio.run(cause()), capfd.readouterr().err
+    assert re.search(rf"rank {rank} .*failed: \w+Error", cause)
+    assert "Traceback" in log
+    assert [f"token_{ECHOED_TOKEN}" in told for told in (cause, log)] == [not is_serving] * 2
 
 
 def test_an_idle_engine_that_is_stopped_is_restarted(tmp_path, monkeypatch):

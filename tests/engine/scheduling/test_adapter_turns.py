@@ -2,7 +2,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from kvgate.engine.scheduling.extras import Supplies
+from kvgate.engine.scheduling.extras import Supplies, SupplyError
 from kvgate.engine.scheduling.job import Adapter, Job
 from kvgate.engine.scheduling.report import Finish
 from support.runner import expected_output
@@ -69,12 +69,22 @@ def test_jobs_wait_for_their_adapters_apart_and_one_that_fails_to_load_ends_only
     bench.submit(3, prompt(5))
     assert bench.step() == {3: 5}
     assert (bench.scheduler.load().prefill, bench.scheduler.load().claimed_blocks) == (3, 7)
-    loads[0].set_exception(ValueError("the weights are damaged"))
+    loads[0].set_exception(SupplyError("the weights are damaged"))
     loads[1].set_result(None)
     bench.scheduler.cancel(2)
     bench.finish()
     ends = {job_id: (end.finish, end.error) for job_id, end in bench.ended.items()}
     assert ends == {0: (Finish.ERROR, "the weights are damaged"), 1: (Finish.LENGTH, None), 3: (Finish.LENGTH, None)}
+
+
+def test_a_supply_that_fails_unexpectedly_is_logged_and_reported_without_its_message(caplog):
+    bench, grammar = Bench(), Future()
+    grammar.set_exception(KeyError("a secret rule"))
+    bench.scheduler.submit(Job(0, prompt(20), 4, grammar="start: x"), Supplies(grammar=grammar))
+    bench.finish()
+    for told in (bench.ended[0].error, caplog.text):
+        assert "secret" not in told
+        assert "KeyError" in told
 
 
 def test_an_engine_with_no_slots_refuses_an_adapter():

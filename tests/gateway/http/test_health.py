@@ -1,4 +1,5 @@
 import asyncio
+import re
 import select
 import socket
 from contextlib import ExitStack
@@ -59,7 +60,7 @@ def test_a_probe_behind_many_connections_does_not_wait_a_turn_of_the_loop_for_ea
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("crash", "exited with status 70"), ("raise", "RuntimeError: the device fell off the bus"), ("kill", "SIGKILL")],
+    [("crash", "exited with status 70"), ("raise", "RuntimeError"), ("kill", "SIGKILL")],
 )
 def test_a_crash_fails_running_requests_keeps_waiting_ones_and_restarts(tmp_path, fault, cause):
     with serving(tmp_path, sizes={"step_sequences": 1}) as server:
@@ -84,6 +85,17 @@ def test_a_crash_fails_running_requests_keeps_waiting_ones_and_restarts(tmp_path
         assert text_of([waiting.json()]) == reply_to("Hello", 3)
         assert cause in server.backend()["last_failure"]
         assert server.metric("kvgate_engine_restarts_total") == server.backend()["restarts"] == 1
+
+
+def test_an_engines_exception_is_logged_with_its_place_and_without_its_message(tmp_path, capfd, caplog):
+    with serving(tmp_path) as server:
+        server.gate.set("raise")
+        answer = server.complete()
+        until(lambda: server.backend()["restarts"])
+        server.wait_until("ready")
+        log = capfd.readouterr().err + caplog.text
+        assert "Error: the device" not in f"{log} {server.status()} {server.records()} {answer.text}"
+        assert re.search(r'Traceback.*gate\.py", line \d+, in run.*RuntimeError', log, re.DOTALL)
 
 
 def test_an_engine_killed_while_idle_is_restarted(tmp_path):
