@@ -9,12 +9,13 @@ def ttft_s(ticket: Ticket) -> float | None:
 
 
 def tpot_s(ticket: Ticket) -> float | None:
-    """The mean gap between its tokens. None until there are two. Of several sequences, the slowest counts."""
+    """The mean gap between its streamed tokens. None until there are two. Of several sequences, the slowest counts."""
     if ticket.parts:
         return max((gap_s for part in ticket.parts if (gap_s := tpot_s(part)) is not None), default=None)
-    if ticket.first_token_s is None or ticket.last_token_s is None or ticket.generated_tokens < 2:
+    gaps = ticket.generated_tokens - ticket.hidden_tokens - 1
+    if ticket.first_token_s is None or ticket.last_token_s is None or gaps < 1:
         return None
-    return (ticket.last_token_s - ticket.first_token_s) / (ticket.generated_tokens - 1)
+    return (ticket.last_token_s - ticket.first_token_s) / gaps
 
 
 def within_budget(ticket: Ticket) -> bool:

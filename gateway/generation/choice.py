@@ -26,6 +26,7 @@ class Choice(ABC):
         self.echo = echo  # until it has been taken
         self.prompt_tokens = ticket.prompt_tokens
         self.tokens = 0  # up to the stop
+        self.reasoning_tokens: int | None = None  # among them, if an upstream has said
         self.finish_reason: str | None = None
         self.last_token_s: float | None = None
         self._request = request
@@ -188,5 +189,6 @@ class UpstreamChoice(Choice):
         self.prompt_tokens = self._answer.prompt_tokens or self.prompt_tokens
         if self.tokens:
             self.tokens = max(1, self._answer.recount(self._tokenizer.count))
-            self.ticket.generated_tokens = self.tokens
+            self.ticket.generated_tokens, self.ticket.hidden_tokens = self.tokens, self._answer.hidden_tokens
+            self.reasoning_tokens = self._answer.reasoning_tokens
             self.ticket.cached_tokens = min(self._answer.cached_tokens, self.prompt_tokens)  # which may be our count

@@ -246,7 +246,9 @@ class Output:
         prompt = cached = 0
         for choice in self._foremost():
             prompt, cached = prompt + choice.prompt_tokens, cached + choice.ticket.cached_tokens
-        return Usage(prompt, 0 if self._request.only_echoes else self._generated(), cached)
+        stated = [choice.reasoning_tokens for choice in self._choices.values() if choice.reasoning_tokens is not None]
+        generated = 0 if self._request.only_echoes else self._generated()
+        return Usage(prompt, generated, cached, sum(stated) if stated else None)
 
     def _generated(self) -> int:
         return sum(map(_TOKENS_OF, self._choices.values()))

@@ -34,6 +34,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int = 0  # among the prompt's
+    reasoning_tokens: int | None = None  # among the completion's, if they are known
 
 
 def new_reply_id(route: Route) -> str:
@@ -135,8 +136,10 @@ def _content(said: Said) -> str:
 
 
 def _usage(usage: Usage) -> str:
+    reasoning = usage.reasoning_tokens
+    details = "" if reasoning is None else f',"completion_tokens_details":{{"reasoning_tokens":{reasoning}}}'
     return (
         f',"usage":{{"prompt_tokens":{usage.prompt_tokens},"completion_tokens":{usage.completion_tokens},'
         f'"total_tokens":{usage.prompt_tokens + usage.completion_tokens},'
-        f'"prompt_tokens_details":{{"cached_tokens":{usage.cached_tokens}}}}}'
+        f'"prompt_tokens_details":{{"cached_tokens":{usage.cached_tokens}}}{details}}}'
     )

@@ -40,6 +40,7 @@ class Ticket:
     computed_tokens: int = 0  # prompt tokens whose KV is ready, cached ones included
     cached_tokens: int = 0
     generated_tokens: int = 0
+    hidden_tokens: int = 0  # among those: reasoning that an upstream counted and did not stream
     peak_blocks: int = 0
     ended_by_itself: bool = False  # at an end token or a stop string, rather than by a limit or a cancel
 

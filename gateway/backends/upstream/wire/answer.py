@@ -30,7 +30,9 @@ class Answer:
 
     def __init__(self, max_tokens: int, echoed_tokens: int = 0) -> None:
         self.scores: Scores | None = None  # if they were asked for
-        self.tokens = 0  # by the server's last count, plus one for each chunk since
+        self.tokens = 0  # streamed ones: by the server's last count, plus one for each chunk since
+        self.hidden_tokens = 0  # that the server counted and did not send
+        self.reasoning_tokens: int | None = None  # by the server's count, sent or not
         self.prompt_tokens: int | None = None
         self.cached_tokens = 0
         self.finish_reason: str | None = None
@@ -46,6 +48,7 @@ class Answer:
         self._reasoning = ""
         self._refusal = ""
         self._uncounted: list[str] = []
+        self._chunks = self._reasoning_chunks = self._reasoning_bytes = 0
         self._unended = b""
         self._data = b""
 
@@ -97,12 +100,12 @@ class Answer:
         return taken
 
     def recount(self, count_tokens: Callable[[str], int]) -> int:
-        """The reply's tokens, with whatever the server has not counted put through a tokenizer."""
+        """All the reply's tokens, with whatever the server has not counted put through a tokenizer."""
         if self._uncounted:
             text = "".join(self._uncounted).encode(errors="replace").decode()
             counted = self.tokens - len(self._uncounted) + count_tokens(text)
             self.tokens, self._uncounted = max(self.tokens, min(counted, self._max_tokens)), []
-        return self.tokens
+        return self.tokens + self.hidden_tokens
 
     def _read(self, event: bytes) -> None:
         if event == b"[DONE]":
@@ -144,6 +147,10 @@ class Answer:
             self._refusal += refusal
             self._uncounted.append(written)
             self.tokens += 1
+            self._chunks += 1
+            if reasoning:
+                self._reasoning_chunks += 1
+                self._reasoning_bytes += len(reasoning.encode())
             if pieces:
                 self._deltas += pieces
         if self.scores is not None and (logprobs := choice.get("logprobs")):
@@ -156,12 +163,25 @@ class Answer:
             raise UpstreamError(Fault.BROKEN, "it gave the reply up", f"finish_reason is {reason!r}")
 
     def _read_usage(self, usage: dict[str, Any]) -> None:
+        output = usage.get("completion_tokens_details") or usage  # SGLang has the count beside the others
+        if (reasoning_tokens := output.get("reasoning_tokens")) is not None:
+            self.reasoning_tokens = _count(reasoning_tokens)
         if tokens := _count(usage.get("completion_tokens")):
-            self.tokens = tokens
+            self.hidden_tokens = max(0, min(self._hidden_among(tokens), tokens - self._chunks))
+            self.tokens = tokens - self.hidden_tokens
             self._uncounted.clear()
         self.prompt_tokens = _count(usage.get("prompt_tokens")) or self.prompt_tokens
         details = usage.get("prompt_tokens_details") or {}
         self.cached_tokens = _count(details.get("cached_tokens")) or self.cached_tokens
+
+    def _hidden_among(self, tokens: int) -> int:
+        """A token has at least a byte. Where the text is too short for the count, a chunk is taken for a token."""
+        if reasoning_tokens := self.reasoning_tokens:  # it may have sent all of its reasoning, a summary or none
+            return reasoning_tokens - self._reasoning_chunks if reasoning_tokens > self._reasoning_bytes else 0
+        is_only_count = self.finish_reason is not None and 0 < len(self._uncounted) == self._chunks == self.tokens
+        if is_only_count and tokens - 1 > len("".join(self._uncounted).encode()):  # less the token that ended it
+            return tokens - self._chunks
+        return 0
 
 
 def _in_valid_unicode(chunk: Any) -> Any:
