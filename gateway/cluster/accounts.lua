@@ -166,10 +166,10 @@ function commands.hold(who, running, reserved)
   save(account)
 end
 
--- A gateway whose clock is ahead may name a day that the store has not begun.
+-- Only what belongs to a day that is over is dropped. A gateway's calendar may be ahead of the store's, or behind it.
 function commands.charge(who, day, tokens)
   local account = load(who)
-  if day >= account.day then
+  if day >= math.min(account.day, day_of(now_s)) then
     add_to_day(account, tokens)
     save(account)
   end
