@@ -71,6 +71,9 @@ class Body:
         except TimeoutError:
             complaint = f"The body did not arrive within {self._limits.body_timeout_s:g} s; {size} bytes of it did."
             raise RefusedError(Reason.INVALID_REQUEST, complaint) from None
+        if not size and "upgrade" in headers:  # never under `kvgate serve`, whose connections take the header out
+            complaint = "The ASGI server dropped the body of this `Upgrade` request. Leave that header out."
+            raise RefusedError(Reason.INVALID_REQUEST, complaint, param="Upgrade")
         self._content, self._size = b"".join(pieces), size
 
     def hold(self, content: bytes) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 
+import httpx2
 import pytest
 from starlette.middleware.base import BaseHTTPMiddleware
 
@@ -69,6 +70,14 @@ def test_middleware_does_not_hide_a_hang_up(server, request, stream, path, sourc
     assert server.record(label)["finish_reason"] == "cancelled"
     server.gate.allow()
     server.wait_for_free_blocks()
+
+
+def test_a_body_that_the_asgi_server_drops_for_an_upgrade_is_named_as_the_cause(server):
+    request = httpx2.Request("POST", "http://localhost/v1/completions", headers={"Upgrade": "h2c"})
+    reply = server.run(httpx2.ASGITransport(build_router(server.gateway)).handle_async_request(request))
+    reply = reply.result(PATIENCE_S)
+    assert reply.status_code == 400
+    assert b"dropped the body" in server.run(reply.aread()).result(PATIENCE_S)
 
 
 def test_a_cancelled_task_gives_everything_back(server):
