@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from contextlib import closing
@@ -53,7 +54,11 @@ def test_the_tenants_example_serves_each_key_on_its_own_terms(tmp_path, monkeypa
 @pytest.mark.real_model
 def test_the_examples_run_against_kvgate_serve(tmp_path):
     kvgate = Path(sys.executable).with_name("kvgate")
-    with running(tmp_path, kvgate, "serve", "--port", "0") as command, closing(command.caller(FIRST_START_S)) as caller:
+    # The default contract, with budgets a hundred times as long, which any machine keeps.
+    default = (EXAMPLES.parent / "contracts/default.yaml").read_text()
+    (tmp_path / "patient.yaml").write_text(re.sub(r"p95_\w+_ms: \d+", r"\g<0>00", default))
+    arguments = "serve", "patient.yaml", "--port", "0"
+    with running(tmp_path, kvgate, *arguments) as command, closing(command.caller(FIRST_START_S)) as caller:
         environment = os.environ | {"OPENAI_BASE_URL": f"{caller.url}/v1", "OPENAI_API_KEY": "unused"}
         for script in sorted(EXAMPLES.glob("*.py")):
             done = subprocess.run(

@@ -88,14 +88,13 @@ def test_an_engine_in_mid_load_exits_with_its_parent(tmp_path, stop):
         assert "Traceback" not in command.stderr
 
 
-def test_sighup_reads_the_secrets_again_and_the_log_goes_to_its_file(tmp_path):
+def test_sighup_reloads_though_no_file_has_changed_and_the_log_goes_to_its_file(tmp_path):
     write_contract(tmp_path / "contract.yaml", tenants={"acme": {"api_keys": [{"file": "key"}]}})
-    (tmp_path / "key").write_text("old")
+    (tmp_path / "key").write_text("secret")
     arguments = "contract.yaml", "--request-log", "log.jsonl"
     with serving_a_fake(tmp_path, *arguments) as command, closing(command.caller()) as caller:
-        (tmp_path / "key").write_text("new")
-        caller.headers = {"Authorization": "Bearer new"}
-        assert caller.complete(headers=caller.headers).status_code == 401
+        caller.headers = {"Authorization": "Bearer secret"}
+        assert caller.complete().status_code == 401
         command.process.send_signal(signal.SIGHUP)
         until(lambda: "reloaded the contract" in command.stderr)
         caller.check_idle()

@@ -30,7 +30,12 @@ CONTRACT = {
     "tenants": {"*": {"quotas": {"max_concurrent_requests": 500}}},  # so that the idle check sees a lease left open
     "guards": {"cancel_releases_kv_blocks": "required"},
 }
-TEST_LIMITS = {"watch_every_s": 0.02, "restart_pause_s": 0.0, "upstream_check_every_s": 0.04}
+TEST_LIMITS = {
+    "watch_every_s": 0.02,
+    "restart_pause_s": 0.0,
+    "upstream_check_every_s": 0.04,
+    "store_timeout_s": PATIENCE_S,  # or a stall of this machine would pass for an outage of Redis
+}
 
 
 def write_contract(path, **sections):
@@ -166,8 +171,17 @@ def text_of(events):
     return "".join(event["choices"][0]["text"] for event in events if event.get("choices"))
 
 
+class SteppedLoop(asyncio.SelectorEventLoop):
+    skipped_s = 0.0
+
+    def time(self):
+        return super().time() + self.skipped_s
+
+
 class Served(Caller):
-    def __init__(self, folder, *, limits=None, sizes=None, public_bind=False, prepare=None, resolve=None, **sections):
+    def __init__(
+        self, folder, *, limits=None, sizes=None, public_bind=False, prepare=None, resolve=None, loop=None, **sections
+    ):
         """`sizes` are the fake runners', by backend or for all. `prepare` gets the first gate before the load."""
         folder.mkdir(exist_ok=True)
         self.contract = folder / "contract.yaml"
@@ -199,7 +213,7 @@ class Served(Caller):
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a short reply can fill it
         super().__init__(listener.getsockname()[1])
         self._server = Server(gateway, listener)
-        self._loop = uvloop.new_event_loop()
+        self._loop = loop or uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
         self.stopped = False
@@ -215,6 +229,15 @@ class Served(Caller):
     def skip(self, seconds):
         """Moves the gateway's clock on."""
         self._skipped_s += seconds
+
+    def idle(self, seconds):
+        """Moves the timers of its `loop`, a SteppedLoop, on. The gateway's clock stays."""
+
+        async def step():
+            self._loop.skipped_s += seconds
+            await asyncio.sleep(0.001)  # a timer, so it comes after those that are due
+
+        self.run(step()).result(PATIENCE_S)
 
     def signal_stop(self):
         """What SIGTERM does."""

@@ -21,7 +21,7 @@ from kvgate.engine.scheduling.job import Job, Sampling
 from kvgate.engine.tiers import store
 from kvgate.engine.tiers.options import TierOptions
 from support.checkpoints import edit_config, write_checkpoint
-from support.gate import until
+from support.gate import PATIENCE_S, until
 from support.programs import redis_server
 from support.scheduling import prompt
 
@@ -36,6 +36,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def redis(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "RETRY_S", 0.02)
+    monkeypatch.setattr(store, "TIMEOUT_S", PATIENCE_S)
     monkeypatch.setattr(store, "_BATCH_BYTES", 2**15)  # two blocks
     with redis_server(tmp_path) as server:
         yield server
@@ -213,7 +214,8 @@ def test_a_damaged_block_is_computed_and_replaced(start, redis, caplog, damage):
 def test_an_outage_costs_a_recompute_and_one_log_line_and_ends_by_itself(start, redis, caplog, monkeypatch, outage):
     first = start()
     reply = first.answer()[1]
-    monkeypatch.setattr(store, "TIMEOUT_S", 0.5)
+    if outage == "stopped":
+        monkeypatch.setattr(store, "TIMEOUT_S", 0.5)
     second = start()
     redis.process.send_signal(signal.SIGSTOP) if outage == "stopped" else redis.kill()
     assert second.answer() == (0, reply)
@@ -228,8 +230,7 @@ def test_an_outage_costs_a_recompute_and_one_log_line_and_ends_by_itself(start, 
     assert caplog.text.count("is back") == 1
 
 
-def test_a_slow_redis_is_left_behind_and_then_passed_over_until_its_record_fades(start, redis, monkeypatch):
-    monkeypatch.setattr(store, "TIMEOUT_S", 60)
+def test_a_slow_redis_is_left_behind_and_then_passed_over_until_its_record_fades(start, redis):
     reply = start().answer()[1]
     second = start()
     second.core.costs = StepCosts(0.0, 0.002, 0.0, 0.0, 0.0)

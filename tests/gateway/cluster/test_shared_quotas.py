@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import pytest
 
@@ -122,14 +123,34 @@ async def test_in_an_outage_each_gateway_keeps_the_limits_and_the_store_catches_
 
 
 @asynccontextmanager
-async def outage(redis, *stores, is_a_stall=False):
-    """After a stall Redis has all that it had. After any other outage it is empty."""
-    redis.process.send_signal(signal.SIGSTOP) if is_a_stall else redis.kill()
+async def stalled(redis, store):
+    """The store is in a hurry only meanwhile, so that a stall of this machine is no outage."""
+    patient = store.link.limits
+    store.link.limits = replace(patient, store_timeout_s=0.3)
+    await store.link.ask(["renew"])  # no patient call is left in flight
+    redis.process.send_signal(signal.SIGSTOP)
     try:
-        await until(lambda: all(store.link.last_failure for store in stores))
+        yield
+    finally:  # or a failure would hang in closing the store
+        store.link.limits = patient
+        redis.process.send_signal(signal.SIGCONT)
+
+
+@asynccontextmanager
+async def killed(redis):
+    redis.kill()
+    try:
         yield
     finally:
-        redis.process.send_signal(signal.SIGCONT) if is_a_stall else redis.start()
+        redis.start()
+
+
+@asynccontextmanager
+async def outage(redis, *stores, is_a_stall=False):
+    """After a stall Redis has all that it had. After any other outage it is empty."""
+    async with stalled(redis, *stores) if is_a_stall else killed(redis):
+        await until(lambda: all(store.link.last_failure for store in stores))
+        yield
     for store in stores:
         await back(store)
         await store.usage()
@@ -139,7 +160,7 @@ async def outage(redis, *stores, is_a_stall=False):
 @pytest.mark.parametrize("name", ["acme", "unlisted"])
 async def test_an_outage_grants_no_fresh_day(redis, name, is_a_stall):
     clock = Clock()
-    async with shared_store(redis.url, DAILY, clock, store_timeout_s=0.3, lease_s=3) as store:
+    async with shared_store(redis.url, DAILY, clock, lease_s=3) as store:
         await back(store)
         await spend(store, 600, name)
         clock.now_s += 3600
@@ -266,17 +287,13 @@ async def test_a_contract_may_refuse_in_an_outage_but_only_tenants_with_quotas()
 
 
 async def test_a_store_that_hangs_holds_nobody_up_and_what_reached_it_late_counts_once(redis):
-    async with shared_store(redis.url, TWO_AT_ONCE, store_timeout_s=0.3, lease_s=3) as store:
+    async with shared_store(redis.url, TWO_AT_ONCE, lease_s=3) as store:
         await back(store)
         reservation = await store.reserve(caller(TWO_AT_ONCE), 100)
-        redis.process.send_signal(signal.SIGSTOP)
-        try:
-            async with asyncio.timeout(PATIENCE_S):
-                _, during = await asyncio.gather(store.settle(reservation, 70), store.reserve(caller(TWO_AT_ONCE), 200))
+        async with stalled(redis, store), asyncio.timeout(PATIENCE_S):
+            _, during = await asyncio.gather(store.settle(reservation, 70), store.reserve(caller(TWO_AT_ONCE), 200))
             assert "no answer" in store.link.last_failure
             await store.settle(during, 5)
-        finally:  # or a failure would hang in closing the store
-            redis.process.send_signal(signal.SIGCONT)
         await back(store)
         async with shared_store(redis.url, TWO_AT_ONCE) as other:
             assert (await free_slots(other), await left_today(other)) == (2, 925)

@@ -9,7 +9,7 @@ from kvgate.gateway.http import connection
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.openai.reply import Reply
 from support.gate import PATIENCE_S, until
-from support.server import CHAT, reply_to, serving, text_of, user
+from support.server import CHAT, SteppedLoop, reply_to, serving, text_of, user
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -122,11 +122,13 @@ def test_a_body_over_the_cap_is_a_413_before_it_has_all_been_sent(tmp_path):
 
 
 def test_a_body_that_never_arrives_is_given_up(tmp_path):
-    with serving(tmp_path, limits={"body_timeout_s": 1}) as server:
+    with serving(tmp_path, loop=SteppedLoop()) as server:
         call = server.connect()
         call.send_head({"Content-Length": "100"}, b"{")
+        server.wait_for_requests(1)
+        server.idle(30)
         assert call.response.status == 400
-        assert "did not arrive within 1 s" in call.json()["error"]["message"]
+        assert "did not arrive within 30 s" in call.json()["error"]["message"]
 
 
 def test_a_head_that_is_too_large_or_never_ends_is_dropped(server, monkeypatch):

@@ -1,41 +1,21 @@
 """A stream is never silent for as long as a load balancer would put up with."""
 
-import asyncio
 import json
 import select
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.gate import PATIENCE_S
-from support.server import HOUR_MS, reply_to, serving, text_of
+from support.server import HOUR_MS, SteppedLoop, reply_to, serving, text_of
 
 BALANCER_S = 29  # the least patient close at 30 s
 KEEP_ALIVE = b": keep-alive\n\n"
 
 
-class SteppedLoop(asyncio.SelectorEventLoop):
-    skipped_s = 0.0
-
-    def time(self):
-        return super().time() + self.skipped_s
-
-
 @pytest.fixture(scope="module")
 def shared_server(tmp_path_factory):
-    """It runs one sequence at a time. `idle` moves its timers on, where `skip` moves the clock of its decisions."""
-    loop, folder = SteppedLoop(), tmp_path_factory.mktemp("keep-alive")
-
-    async def idle(seconds):
-        loop.skipped_s += seconds
-        await asyncio.sleep(0.001)  # a timer, so it comes after those that are due
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("uvloop.new_event_loop", lambda: loop)
-        with serving(folder, sizes={"step_sequences": 1}) as server:
-            patch.undo()
-            server.idle = lambda seconds: server.run(idle(seconds)).result(PATIENCE_S)
-            yield server
+    with serving(tmp_path_factory.mktemp("keep-alive"), sizes={"step_sequences": 1}, loop=SteppedLoop()) as server:
+        yield server
 
 
 def has_bytes(call):

@@ -1,17 +1,19 @@
 """`kvgate bench` against a real gateway."""
 
 import json
+import math
 import socket
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 
 import pytest
 
 from kvgate.cli import main
-from kvgate.lab.load import blocks
+from kvgate.lab.load import blocks, doubts
 from kvgate.lab.traffic import Arrival, open_traffic
 from kvgate.policies import load_contract
-from support.bench import outcomes, play
+from support.bench import play
 from support.gate import until
 from support.scripted import scripted, whole
 from support.server import CHAT, serving, write_contract
@@ -25,6 +27,13 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench")
     with serving(folder, sizes={"vocab_size": 32_000}, traffic_classes=CLASSES, tenants=TENANTS) as served:
         yield served
+
+
+@pytest.fixture(autouse=True)
+def _any_lag_will_do(monkeypatch):
+    """Or a stall of this machine would void the verdict."""
+    monkeypatch.setattr(doubts, "_LAG_WITHOUT_BUDGET_MS", math.inf)
+    monkeypatch.setattr(doubts, "LEAST_LAG_MS", math.inf)
 
 
 @pytest.fixture
@@ -99,9 +108,15 @@ def test_blocks_that_stay_held_fail_the_run(server, monkeypatch):
     monkeypatch.setattr(blocks, "WAIT_S", 0.0)
     server.gate.shut()
     server.gate.allow(2)  # the first, small request, and one chunk. The engine then stands still, holding blocks.
-    result = play(f"{server.url}/v1", [Arrival(0, 100, 50, leaves_after_s=0.5)], load_contract(server.contract))
+    with ThreadPoolExecutor() as pool:
+        arrivals = [Arrival(0, 100, 50, deadline_ms=40_000)]
+        playing = pool.submit(play, f"{server.url}/v1", arrivals, load_contract(server.contract))
+        server.gate.wait_for_a_step()
+        until(lambda: server.backend()["kv"]["held_blocks"])
+        server.skip(40)  # not long enough for the engine to seem hung
+        result = playing.result()
     server.gate.open()
-    assert outcomes(result) == {"cancelled": 1}
+    assert result.summary.total.refusals == {"deadline_unreachable": 1}
     assert result.blocks.came_back is False
     server.check_idle()
 

@@ -89,7 +89,7 @@ def test_ttft_and_tpot_are_judged_apart_and_a_role_is_no_token():
     with scripted(lambda body: (200, pieces(body))) as server:
         assert play(server.url, ONE, contract_of(p95_ttft_ms=150)).misses == {"chat": {"ttft": 1}}
     with scripted(lambda body: (200, pieces(body))) as server:
-        result = play(server.url, ONE, contract_of(p95_tpot_ms=0.001))
+        result = play(server.url, ONE, contract_of(p95_tpot_ms=1e-9))
     assert result.misses == {"chat": {"tpot": 1}}
     assert "Replies had 50% of the tokens" in str(result.warnings)
     assert "1 replies came without usage" in str(result.warnings)
@@ -181,19 +181,20 @@ def test_a_generator_that_cannot_keep_up_says_so_and_gives_no_verdict(monkeypatc
 )
 def test_the_servers_metrics_say_whether_blocks_came_back(monkeypatch, gauge, before, during, after, came_back, detail):
     monkeypatch.setattr(blocks, "WAIT_S", 0.0)
-    readings, was_read = [before], threading.Semaphore(0)
+    readings, has_seen_it_rise, watch = [before], threading.Event(), blocks.BlockWatch.watch
+
+    async def watch_and_tell(self):
+        await watch(self)
+        has_seen_it_rise.set()
+
+    monkeypatch.setattr(blocks.BlockWatch, "watch", watch_and_tell)
 
     def metrics():
-        text = f"# HELP {gauge} 1\n{gauge} {readings[-1]}\n"
-        if len(readings) == 2:
-            was_read.release()
-        return text
+        return f"# HELP {gauge} 1\n{gauge} {readings[-1]}\n"
 
     def answer(body):
         readings.append(during)
-        if "created" not in gauge:
-            assert was_read.acquire(timeout=PATIENCE_S)
-            time.sleep(0.1)
+        assert during == before or has_seen_it_rise.wait(PATIENCE_S)
         readings.append(after)
         return 200, whole(body)
 
