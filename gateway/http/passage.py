@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Literal
 
+from kvgate.engine.tracebacks import trace_of
 from kvgate.gateway.ending import finish_reason_of
 from kvgate.gateway.generation.output import Output
 from kvgate.gateway.generation.work import Work
@@ -20,7 +21,6 @@ from kvgate.gateway.openai.request import Route, parse_request
 from kvgate.gateway.quotas import Bill, QuotaExceededError, Reservation, tokens_to_reserve
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.telemetry import Record
-from kvgate.gateway.tracebacks import trace_of
 from kvgate.policies.decisions import RefusedError
 from kvgate.policies.request import Ask, Caller, Order
 
