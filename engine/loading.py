@@ -27,6 +27,7 @@ from kvgate.engine.model.memory import (
     step_bytes,
 )
 from kvgate.engine.model.published.scheme import read_scheme
+from kvgate.engine.model.sharing import share_of
 from kvgate.engine.model.weights.fused import Weights
 from kvgate.engine.model.weights.quantize import QuantizedWeights, adapter_fit, weight_bytes
 from kvgate.engine.model.weights.random import RandomWeights
@@ -36,6 +37,7 @@ from kvgate.engine.parallel.group import GroupDecoder
 from kvgate.engine.parallel.layout import check_sizes
 from kvgate.engine.parallel.placement import lead_device
 from kvgate.engine.process.cores import take_share
+from kvgate.engine.process.neighbours import NO_NEIGHBOURS, Neighbours
 from kvgate.engine.runner import DecoderRunner
 from kvgate.engine.scheduling.plan import Runner
 from kvgate.engine.speculation.speculator import Speculating
@@ -60,7 +62,7 @@ class LoadedModel:
     fit_adapter: Fit = list
 
 
-def load_runner(options: EngineOptions) -> Runner:
+def load_runner(options: EngineOptions, neighbours: Neighbours = NO_NEIGHBOURS) -> Runner:
     """Raises ValueError for a bad device name, and ModelError if the model cannot run here."""
     device = lead_device(options)
     if shares_memory := options.replicas > 1 and device.type == "cpu":
@@ -82,9 +84,12 @@ def load_runner(options: EngineOptions) -> Runner:
     working_bytes = sum(step_bytes(model.config, device, limits.tokens, limits.sequences) for model in models)
     kv_bytes_per_token = sum(model.decoder.kv_bytes_per_token for model in models)
     if isinstance(main.decoder, GroupDecoder):
-        room = main.decoder.tightest_room(working_bytes, kv_bytes_per_token - main.decoder.kv_bytes_per_token)
+        rooms = main.decoder.rooms(working_bytes, kv_bytes_per_token - main.decoder.kv_bytes_per_token)
     else:
-        room = Room(free_bytes(device) - working_bytes, kv_bytes_per_token, device)
+        rooms = [Room(free_bytes(device) - working_bytes, kv_bytes_per_token, device)]
+    if options.kv_tokens is None:
+        rooms = [share_of(room, neighbours) for room in rooms]
+    room = min(rooms, key=lambda each: each.spare_bytes / each.kv_bytes_per_token)
     # A CPU's pool takes no memory until it is used, so the other replicas' may not show. One of a stated size is made
     # to show, because a share of what is free would not be enough for it at a restart.
     if shares_memory and options.kv_tokens is None:

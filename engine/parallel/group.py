@@ -56,12 +56,12 @@ class GroupDecoder:
         """Every rank has the same share."""
         return len(self._places) * self._own.decoder.kv_bytes_per_token
 
-    def tightest_room(self, working_bytes: int, draft_bytes_per_token: int) -> Room:
-        """The device that has room for the fewest tokens. A draft model's pool is on the lead's."""
+    def rooms(self, working_bytes: int, draft_bytes_per_token: int) -> list[Room]:
+        """One for each device. A draft model's pool is on the lead's."""
         own_free, device = self._own.free_bytes(), self._device
         if device.type == "cpu":  # one memory for all
             spare_bytes = own_free - len(self._places) * working_bytes
-            return Room(spare_bytes, self.kv_bytes_per_token + draft_bytes_per_token, device)
+            return [Room(spare_bytes, self.kv_bytes_per_token + draft_bytes_per_token, device)]
         with self._ending_on_error():
             self._followers.send(Call("free_bytes", (), answered=True))
             others = self._followers.answers()
@@ -69,7 +69,7 @@ class GroupDecoder:
         rooms = [Room(own_free - working_bytes, share + draft_bytes_per_token, device)]
         for index, free in enumerate(others, device.index + 1):
             rooms.append(Room((free or 0) - working_bytes, share, torch.device("cuda", index)))
-        return min(rooms, key=lambda room: room.spare_bytes / room.kv_bytes_per_token)
+        return rooms
 
     def allocate(self, total_blocks: int) -> None:
         self._call("allocate", total_blocks)

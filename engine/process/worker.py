@@ -14,6 +14,7 @@ from kvgate.engine.core import EngineCore
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.process.channel import Auditing, Cancel, Failed, Frames, Ready, RunnerFactory, frame
 from kvgate.engine.process.lifeline import RankError, fatal_handlers, log_fault
+from kvgate.engine.process.neighbours import NO_NEIGHBOURS, Neighbours
 from kvgate.engine.process.outbox import Outbox
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import Runner
@@ -29,11 +30,12 @@ class ModelLoader:
     """The RunnerFactory for a real model. Only calling it imports torch."""
 
     options: EngineOptions
+    neighbours: Neighbours = NO_NEIGHBOURS
 
     def __call__(self) -> Runner:
         from kvgate.engine.loading import load_runner
 
-        return load_runner(self.options)
+        return load_runner(self.options, self.neighbours)
 
 
 def main() -> NoReturn:

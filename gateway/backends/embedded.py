@@ -3,11 +3,15 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from math import inf
 
+from kvgate.engine.options import EngineOptions
 from kvgate.engine.process.channel import Failed, Ready, RunnerFactory
+from kvgate.engine.process.neighbours import Neighbours
+from kvgate.engine.process.worker import ModelLoader
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.gateway.backends.interface import BackendObserver
 from kvgate.gateway.backends.process import EngineProcess
@@ -52,6 +56,7 @@ class EmbeddedEngine:
         self.replica = replica  # empty for a backend's only engine
         self.label = label_of(name, replica)
         self.siblings: Sequence[EmbeddedEngine] = ()  # the backend's other replicas
+        self.others: Sequence[EmbeddedEngine] = ()  # of every backend
         self.capacity: Capacity | None = None  # once it has been up
         self.phase = Phase.LOADING
         self.restarts = 0
@@ -127,7 +132,7 @@ class EmbeddedEngine:
                 on_report = partial(self._observer.backend_reported, self.name, replica=self.replica)
                 process = self._process = EngineProcess(on_report, self._clock, self.label)
                 async with asyncio.timeout(timeout_s):
-                    await process.load(self._factory)
+                    await process.load(self._factory_among_others())
             except TimeoutError:
                 cause = f"the model did not load within {timeout_s:g} s"
             except OSError as error:
@@ -144,6 +149,17 @@ class EmbeddedEngine:
                     return
             await self.stop()
             raise LoadError(cause)
+
+    def _factory_among_others(self) -> RunnerFactory:
+        if not isinstance(self._factory, ModelLoader):
+            return self._factory
+        loaded: list[EngineOptions] = []
+        unloaded: list[EngineOptions] = []
+        for other in self.others:
+            if isinstance(other._factory, ModelLoader):
+                (loaded if other.phase is Phase.UP else unloaded).append(other._factory.options)
+        earlier_blocks = self.capacity.total_blocks if self.capacity else None
+        return replace(self._factory, neighbours=Neighbours(tuple(loaded), tuple(unloaded), earlier_blocks))
 
     def _differs_from_siblings(self, capacity: Capacity) -> bool:
         """A request's cache keys name the weights before its replica is chosen."""

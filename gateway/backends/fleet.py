@@ -109,6 +109,8 @@ class Fleet:
             if spec.upstream is None
         }
         self.every_engine = [engine for engines in self.engines.values() for engine in engines.replicas]
+        for engine in self.every_engine:
+            engine.others = [other for other in self.every_engine if other is not engine]
         self.follow(policy)
 
     async def load(self, engine: EmbeddedEngine) -> None:

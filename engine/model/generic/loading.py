@@ -18,13 +18,14 @@ from kvgate.engine.model.devices import require_kernels_for
 from kvgate.engine.model.generic.decoder import TransformersDecoder
 from kvgate.engine.model.generic.proof import prove
 from kvgate.engine.model.generic.refusals import unsupported
-from kvgate.engine.model.generic.survey import survey
+from kvgate.engine.model.generic.survey import survey, widest_mlp
 from kvgate.engine.model.memory import require_room_for_weights
 from kvgate.engine.model.reading.settings import quote
 from kvgate.engine.model.weights.stored import some_names, weight_files
 from kvgate.engine.options import KvDtype
 
 VERSION = transformers.__version__  # another may keep a model's keys in another order
+_PLAIN = {"attn_implementation": "eager", "trust_remote_code": False}
 
 
 def load_generic(
@@ -39,6 +40,33 @@ def load_generic(
         kernels = _kernels(config, device)
         prove(model, config, kernels)
     return config, TransformersDecoder(config, model, kernels, kv_dtype)
+
+
+def estimate_sizes(folder: Path) -> tuple[ModelConfig, int]:
+    """Its rough shape and its parameters, with no weights read. Raises ModelError."""
+    with _refusals(folder):
+        config = _read_config(folder)
+        text = config.get_text_config()
+        heads = text.num_attention_heads
+        shape = ModelConfig(
+            vocab_size=text.vocab_size,
+            hidden_size=text.hidden_size,
+            intermediate_size=widest_mlp(text),
+            layers=text.num_hidden_layers,
+            heads=heads,
+            kv_heads=getattr(text, "num_key_value_heads", None) or heads,
+            head_dim=getattr(text, "head_dim", None) or text.hidden_size // heads,
+            context_tokens=text.max_position_embeddings,
+            norm_eps=0,
+            rope_frequencies=(),
+        )
+        return shape, _count_parameters(config)
+
+
+def _count_parameters(config: Any) -> int:
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(copy.deepcopy(config), **_PLAIN)  # type: ignore[no-untyped-call]
+    return int(outline.num_parameters())
 
 
 def _require_known_files(folder: Path) -> None:
@@ -67,10 +95,8 @@ def _read_config(folder: Path) -> Any:
 
 def _read_model(folder: Path, config: Any, device: torch.device, random_weights: bool) -> Any:
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    options = {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": False}
-    with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)  # type: ignore[no-untyped-call]
-    require_room_for_weights(outline.num_parameters() * dtype.itemsize, device)
+    options = {"dtype": dtype, **_PLAIN}
+    require_room_for_weights(_count_parameters(config) * dtype.itemsize, device)
     if random_weights:
         torch.manual_seed(0)  # so that replicas agree
         with device:

@@ -40,7 +40,7 @@ def survey(model: Any) -> ModelConfig:
         raise ModelError("kvgate does not implement layers that differ in their heads or head_dim")
 
     text = model.config.get_text_config()
-    names = ("hidden_size", "max_position_embeddings", *_INNER_SIZES)
+    names = ("hidden_size", "max_position_embeddings")
     settings = {name: getattr(text, name, None) for name in names}
     hidden_size, context_tokens = count(settings, "hidden_size"), count(settings, "max_position_embeddings")
     heads, kv_heads, head_dim = layers[0].sizes
@@ -48,9 +48,7 @@ def survey(model: Any) -> ModelConfig:
     return ModelConfig(
         vocab_size=logits.shape[-1],
         hidden_size=hidden_size,
-        intermediate_size=max(
-            [4 * hidden_size, *(size for name in _INNER_SIZES if type(size := settings[name]) is int)]
-        ),
+        intermediate_size=widest_mlp(text),
         layers=len(layers),
         heads=heads,
         kv_heads=kv_heads,
@@ -60,6 +58,12 @@ def survey(model: Any) -> ModelConfig:
         rope_frequencies=(),
         windows=windows if any(windows) else (),
     )
+
+
+def widest_mlp(text: Any) -> int:
+    """A bound, for a step's memory."""
+    stated = [size for name in _INNER_SIZES if type(size := getattr(text, name, None)) is int]
+    return max([4 * int(text.hidden_size), *stated])
 
 
 def _mask(*, local_size: int | None = None, device: Any = "cpu", **_: Any) -> Tensor:
