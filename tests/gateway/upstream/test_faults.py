@@ -28,7 +28,6 @@ def test_a_tenant_pays_for_work_done_whether_or_not_the_upstream_counts_it(tmp_p
         cases = {
             "counted": ([[chunk("abc", "stop"), usage(9, 2), DONE]], 11),
             "uncounted": ([[chunk("abc"), chunk("de", "stop"), DONE]], 5 + 5),
-            "broken": ([[chunk("abc"), 0.02, DIE]], 5 + 3),
             "failed": ([error(500), error(500)], 0),
             "rejected": ([error(400)], 0),
         }
@@ -36,6 +35,14 @@ def test_a_tenant_pays_for_work_done_whether_or_not_the_upstream_counts_it(tmp_p
             upstream.script.extend(script)
             server.complete(tenant_id=tenant, max_tokens=100)
             assert (tenant, charged(server, tenant)) == (tenant, tokens)
+
+        heard = threading.Event()
+        upstream.script.append([chunk("abc"), heard, DIE])
+        call = server.begin_stream(tenant_id="broken", max_tokens=100)
+        call.event()
+        heard.set()
+        call.events()
+        assert charged(server, "broken") == 5 + 3
 
         upstream.script.append([chunk("abcd"), HANG])
         call = server.begin_stream(tenant_id="left", max_tokens=100)
