@@ -13,6 +13,7 @@ from kvgate.engine.process.channel import Failed, Ready, RunnerFactory
 from kvgate.engine.process.neighbours import Neighbours
 from kvgate.engine.process.worker import ModelLoader
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
+from kvgate.gateway.backends.clock import AwakeClock
 from kvgate.gateway.backends.interface import BackendObserver
 from kvgate.gateway.backends.process import EngineProcess
 from kvgate.gateway.limits import Limits
@@ -67,6 +68,7 @@ class EmbeddedEngine:
         self._telemetry = telemetry
         self._limits = limits
         self._clock = clock
+        self._awake = AwakeClock(clock)
         self._loading = loading
         self._auditing = False
         self._process: EngineProcess | None = None
@@ -130,7 +132,7 @@ class EmbeddedEngine:
         async with self._loading:
             try:
                 on_report = partial(self._observer.backend_reported, self.name, replica=self.replica)
-                process = self._process = EngineProcess(on_report, self._clock, self.label)
+                process = self._process = EngineProcess(on_report, self._awake, self.label)
                 async with asyncio.timeout(timeout_s):
                     await process.load(self._factory_among_others())
             except TimeoutError:
@@ -170,13 +172,13 @@ class EmbeddedEngine:
         process = self._process
         assert process is not None
         timeout_s = self._limits.step_timeout_s + _SLOW_STEP_FACTOR * _slowest_step_s(process.ready.result())
-        looked_s = self._clock()
+        looked_s = self._awake()
         while not process.ended.done():
-            # As of the last look: if the gateway itself has stalled since, the engine's reports are still unread.
+            # As of the last look, so that a report which has come is read first.
             if (since_s := process.waiting_since_s) is not None and looked_s - since_s > timeout_s:
                 return Failed(f"the engine had work but took no step for {timeout_s:.0f} s")
-            looked_s = self._clock()
-            await asyncio.wait([process.ended], timeout=_WATCH_EVERY_S)
+            looked_s = self._awake()
+            await asyncio.wait([process.ended], timeout=self._awake.next_look_in(_WATCH_EVERY_S))
         return await _last_words(process)
 
 

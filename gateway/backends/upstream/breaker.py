@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 
-from kvgate.gateway.backends.upstream.clock import AwakeClock
+from kvgate.gateway.backends.clock import AwakeClock
 from kvgate.gateway.backends.upstream.wire.answer import Answer
 from kvgate.gateway.backends.upstream.wire.call import Call
 from kvgate.gateway.backends.upstream.wire.failure import Fault, UpstreamError

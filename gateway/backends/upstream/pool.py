@@ -7,7 +7,7 @@ from statistics import fmean
 
 import aiohttp
 
-from kvgate.gateway.backends.upstream.clock import AwakeClock
+from kvgate.gateway.backends.clock import AwakeClock
 from kvgate.gateway.backends.upstream.discovery import Discovery, Resolver
 from kvgate.gateway.backends.upstream.served_model import ServedModel
 from kvgate.gateway.backends.upstream.shadow.speed import HostedSpeed
@@ -113,7 +113,7 @@ class UpstreamPool:
         clock = self._clock
         while True:
             began_s = clock()  # requests are judged as of then, so that a token which has come is read first
-            await clock.sleep(self._setup.limits.upstream_check_every_s / _ROUNDS_IN_A_CHECK)
+            await asyncio.sleep(clock.next_look_in(self._setup.limits.upstream_check_every_s / _ROUNDS_IN_A_CHECK))
             # A replica whose load is unknown must look neither idle nor full, so it is taken to be like the others.
             known = [outside for watch in self.watches.values() if (outside := watch.outside) is not None]
             usual = Outside(*(round(fmean(figures)) for figures in zip(*known, strict=True)))

@@ -12,8 +12,8 @@ from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 from kvgate.engine.scheduling.report import Finish, Progress, Report
 from kvgate.engine.tracebacks import trace_of
+from kvgate.gateway.backends.clock import AwakeClock
 from kvgate.gateway.backends.interface import PoolObserver
-from kvgate.gateway.backends.upstream.clock import AwakeClock
 from kvgate.gateway.backends.upstream.shadow.flight import Flight
 from kvgate.gateway.backends.upstream.shadow.prefixes import Prefixes
 from kvgate.gateway.backends.upstream.shadow.speed import HostedSpeed, Speed

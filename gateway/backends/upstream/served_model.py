@@ -11,6 +11,7 @@ class ServedModel:
         self._wanted = wanted
         self._names = names
         self._origin = origin
+        self._name: str | None = None
         self._weights: dict[str, str] = {}
         self._has_other_weights = False
 
@@ -18,6 +19,8 @@ class ServedModel:
         """Raises UpstreamError. What the server leaves unsaid is taken to be as it was."""
         if name is not None and name not in (first := self._names.setdefault(self._origin, name), self._wanted):
             raise _other_model(f"{name!r} in place of {first!r}. If that is meant, restart the gateway")
+        if name not in (None, self._name):  # it has been given the right model, so the wrong one's weights do not bind
+            self._name, self._weights = name, {}
         for fact, value in weights.items():
             if (first := self._weights.setdefault(fact, value)) != value:
                 self._has_other_weights = True

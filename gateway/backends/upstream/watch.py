@@ -11,9 +11,9 @@ from typing import Literal
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, blocks_for
 from kvgate.gateway.backend_state import UNLIMITED_TOKENS
+from kvgate.gateway.backends.clock import AwakeClock
 from kvgate.gateway.backends.interface import PoolObserver
 from kvgate.gateway.backends.upstream.breaker import Breaker
-from kvgate.gateway.backends.upstream.clock import AwakeClock
 from kvgate.gateway.backends.upstream.replica import Replica
 from kvgate.gateway.backends.upstream.served_model import ServedModel
 from kvgate.gateway.backends.upstream.shadow.probe import Probe
@@ -207,7 +207,6 @@ class Watch:
         link, timeout_s = replica.link, setup.limits.upstream_check_timeout_s
         size = self._size = await read_size(link, setup.spec.kind, timeout_s)
         self._model.recognize(None, size.weights)
-        await self.breaker.reset()
         link.shows_tools = size.shows_tools
         capacity = setup.capacity(size, 0)
         gauges = await self._read_load() if self.load_source else None
@@ -216,6 +215,7 @@ class Watch:
             longest, others = max(1, min(room, _PROBE_PROMPT_TOKENS)), gauges.running if gauges else 0
             probe = Probe(link, setup.vocab_size, longest, capacity.step_sequences, others, self._clock)
             replica.speed = SteppedSpeed(await probe.run(setup.limits.upstream_probe_s), self._clock())
+        await self.breaker.reset()  # last, so that no canary can fail between this and its joining
         speed = replica.speed
         capacity = setup.capacity(size, speed.chunk_tokens)
         replica.total_blocks, replica.outside = capacity.total_blocks, Outside(-1)

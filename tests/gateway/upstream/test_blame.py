@@ -83,6 +83,12 @@ def test_a_requests_own_failure_ejects_no_replica_and_spends_nobodys_retries(tmp
         assert (server.complete(tenant_id="other").status_code, ejections(server)) == (200, [0])
 
 
+def test_an_upstreams_word_that_a_request_is_not_to_be_retried_reaches_its_caller(tmp_path):
+    with fronting(tmp_path, keys={"kind": "kvgate"}, limits=PATIENT) as (server, upstream):
+        upstream.otherwise = failing("bad", lambda: error(503, x_should_retry="false"))
+        assert server.complete("bad").headers.get("x-should-retry") == "false"
+
+
 def test_a_server_that_lacks_one_route_is_not_ejected_by_those_who_call_it(tmp_path):
     with fronting(tmp_path, keys={"kind": "openai"}, limits=PATIENT) as (server, upstream):
         upstream.otherwise = upstream.answer_probe = lambda body: error(404) if "messages" in body else honest(body)
@@ -190,6 +196,15 @@ def test_a_last_line_that_always_fails_before_any_token_ends_in_the_error_file(t
         assert (row["custom_id"], row["response"]["status_code"], ejections(server)) == ("bad", 503, [0])
 
 
+def test_a_rate_limit_that_refuses_everything_fails_no_line(tmp_path):
+    with fronting(tmp_path, keys={"kind": "openai"}, limits=QUICK | PATIENT) as (server, upstream):
+        upstream.otherwise = upstream.answer_probe = lambda _: error(429, retry_after_ms="1")
+        batch = start(server.openai, lines(1))
+        until(lambda: len(upstream.requests) > 10, "it to be tried more often than a line that is at fault")
+        upstream.otherwise = None
+        assert ended(server.openai, batch).request_counts.completed == 1
+
+
 def test_an_empty_balance_fails_no_line(tmp_path):
     with fronting(tmp_path, keys={"kind": "openai"}, limits=QUICK | PATIENT) as (server, upstream):
         upstream.otherwise = upstream.answer_probe = no_credit
@@ -230,6 +245,18 @@ def test_a_gateway_that_stalls_cuts_no_reply_short(tmp_path):
 
         server.run(stall())
         assert text_of([first, *call.events()]) == "ab"
+
+
+def test_a_gateway_that_stalls_restarts_no_engine(tmp_path):
+    with serving(tmp_path, limits={"step_timeout_s": 2}) as server:
+        call = server.occupy(max_tokens=2)
+
+        async def stall():
+            time.sleep(3)  # noqa: ASYNC251
+            asyncio.get_running_loop().call_later(0.3, server.gate.open)
+
+        server.run(stall())
+        assert (call.events()[-1].get("error"), server.backend()["restarts"]) == (None, 0)
 
 
 @KINDS

@@ -7,7 +7,7 @@ from collections import deque
 import pytest
 
 from kvgate.engine.scheduling.plan import Capacity
-from kvgate.gateway.backends.upstream.clock import AwakeClock
+from kvgate.gateway.backends.clock import AwakeClock
 from kvgate.gateway.backends.upstream.replica import Replica
 from kvgate.gateway.backends.upstream.shadow.speed import SteppedSpeed
 from kvgate.gateway.backends.upstream.wire.answer import Answer

@@ -9,7 +9,7 @@ import pytest
 from support.gate import until
 from support.llama import llama_server, write_gguf
 from support.server import CHAT, serving
-from support.upstream import Upstream, backend, fronting, replica_states, upstreams, wait_for_states
+from support.upstream import Upstream, backend, error, fronting, honest, replica_states, upstreams, wait_for_states
 
 
 def listing(name, **card):
@@ -64,6 +64,15 @@ def test_other_weights_under_the_same_name_are_out_until_a_reload_and_are_then_t
             server.reload(backends=backends, traffic_classes={"chat": CHAT | {"max_prompt_tokens": 999}})
             wait_for_states(server, "up")
             assert len(upstream.probes) > probes
+
+
+def test_a_replica_that_starts_with_the_wrong_model_comes_in_once_it_has_the_right_one(tmp_path):
+    with upstreams(1) as [upstream]:
+        upstream.pages["/v1/models"], upstream.answer_probe = listing("wrong", root="wrong"), lambda _: error(404)
+        with serving(tmp_path, backends={"main": backend(upstream)}) as server:
+            assert replica_states(server) == ["down"]
+            upstream.pages["/v1/models"], upstream.answer_probe = listing(server.model, root="right"), honest
+            wait_for_states(server, "up")
 
 
 def test_a_new_address_of_a_name_must_serve_its_model_and_may_have_new_weights(tmp_path, caplog):

@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 
 from kvgate.costs.step import StepWork
-from kvgate.gateway.backends.upstream.clock import AwakeClock
+from kvgate.gateway.backends.clock import AwakeClock
 from kvgate.gateway.backends.upstream.replica import Replica
 from kvgate.gateway.backends.upstream.shadow.speed import SteppedSpeed
 from kvgate.gateway.backends.upstream.wire.answer import Answer

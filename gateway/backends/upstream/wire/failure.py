@@ -75,7 +75,8 @@ def _error(status: int, cause: str, body: object, headers: Mapping[str, str]) ->
         return UpstreamError(Fault.UNFIT, f"its account has no credit left ({_NO_CREDIT})", detail, status)
     if status in (400, 413, 422):
         return UpstreamError(Fault.REQUEST, cause, detail, status)
-    if status in (429, 503):
+    # A 503 that is not to be retried is no call for a pause. Another kvgate gives it to a request that is at fault.
+    if status == 429 or (status == 503 and headers.get("x-should-retry") != "false"):
         return UpstreamError(Fault.BUSY, f"it is busy ({status})", detail, status, _pause_s(headers))
     return UpstreamError(Fault.BROKEN, cause, detail, status)
 

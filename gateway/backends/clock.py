@@ -1,4 +1,4 @@
-"""Time that passes only while the gateway runs, so that its own stalls count against no upstream."""
+"""Time that passes only while the gateway runs, so that its own stalls count against no backend."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,7 +9,7 @@ _CATCHING_UP_S = 0.25
 
 
 class AwakeClock:
-    """It sees a stall as a `sleep` that runs late, so one task must call that without a break."""
+    """It sees a stall as a wait that runs late, so one task must wait by `next_look_in` without a break."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.caught_up_s = -inf  # by then, what came during the last stall has been read
@@ -26,10 +26,11 @@ class AwakeClock:
             self.caught_up_s = self._clock() - self._stalled_s + _CATCHING_UP_S
         return self._clock() - self._stalled_s
 
-    async def sleep(self, seconds: float) -> None:
+    def next_look_in(self, seconds: float) -> float:
+        """Returns them, for the wait."""
         self()
         self._due_s = self._loop_time() + seconds
-        await asyncio.sleep(seconds)
+        return seconds
 
     def slept_through(self, timeout_s: float, began_s: float) -> bool:
         """Whether a timeout that has run out was mostly the gateway's own stall."""
