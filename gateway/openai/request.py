@@ -17,7 +17,15 @@ from kvgate.gateway.openai.sampling import (
     read_stop_tokens,
     stated_sampling,
 )
-from kvgate.gateway.openai.source import MAX_NAME_CHARS, MAX_PROMPT_BYTES, Chat, Source, read_chat, read_prompt
+from kvgate.gateway.openai.source import (
+    MAX_NAME_CHARS,
+    MAX_PROMPT_BYTES,
+    NEW_TURN_FIELDS,
+    Chat,
+    Source,
+    read_chat,
+    read_prompt,
+)
 from kvgate.gateway.openai.structure import STRUCTURE_FIELDS, Structure, offered_tools, read_structure
 from kvgate.policies.contract.model import Priority
 from kvgate.policies.request import Ask
@@ -63,7 +71,7 @@ BOOKKEEPING_FIELDS = (
     "store",
     "user",
 )
-_EXTRA_FIELDS = frozenset(("echo", "reasoning_effort", *EXTRA_SAMPLING_FIELDS, *STRUCTURE_FIELDS))
+_EXTRA_FIELDS = frozenset(("echo", "reasoning_effort", *NEW_TURN_FIELDS, *EXTRA_SAMPLING_FIELDS, *STRUCTURE_FIELDS))
 _FIELDS = {
     *("model", "max_tokens", "max_completion_tokens", "stream", "stream_options", "n", "ignore_eos"),
     *("tenant_id", "task_type", "priority", "deadline_ms", "request_id", "cache_salt", "prediction"),

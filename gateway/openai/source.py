@@ -16,6 +16,7 @@ MAX_TOOL_CALLS = 128  # in one message
 MAX_NAME_CHARS = 256  # of a model, class, tenant, author, function or tool call
 MAX_PROMPT_BYTES = 2 << 20  # of text in UTF-8; the tokenizer may take 300 times as much memory
 MAX_TOKEN_ID = 2**31 - 1
+NEW_TURN_FIELDS = ("add_generation_prompt", "continue_final_message")
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {"audio": (), "function_call": (), "images": ([],)}
@@ -31,6 +32,7 @@ class Chat:
     messages: tuple[Mapping[str, Any], ...]
     tools: Tools | None = None
     may_think: bool = True
+    new_turn_field: str | None = None  # one that says to answer the assistant's last message, and not to go on with it
 
 
 Source = Chat | str | tuple[int, ...]
@@ -40,7 +42,9 @@ def read_chat(body: Fields) -> Chat:
     messages = body.children("messages", MAX_MESSAGES)
     if not messages:
         raise body.invalid("messages", "is required, with at least one message")
-    chat = Chat(tuple(map(_message, messages)), read_tools(body), body.get("reasoning_effort") != "none")
+    turns = tuple(map(_message, messages))
+    new_turn = next((name for name in NEW_TURN_FIELDS if name in body and turns[-1]["role"] == "assistant"), None)
+    chat = Chat(turns, read_tools(body), body.get("reasoning_effort") != "none", new_turn)
     texts = [str(value) for message in chat.messages for value in message.values()]
     _check_size(body, "messages", texts)
     if chat.tools:

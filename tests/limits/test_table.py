@@ -90,6 +90,8 @@ ROWS = {
     "An event": of("gateway.backends.upstream.wire.answer", "MAX_EVENT_BYTES _MAX_SCORE_BYTES"),
     "A reply's": of("gateway.backends.upstream.wire.answer", "_MAX_TOKEN_CHARS"),
     "An error's": of("gateway.backends.upstream.wire.link", "_MAX_ERROR_BYTES _MAX_PAGE_BYTES"),
+    "Checking": of("engine.text.grammar.process", "MAX_CPU_S MAX_MEMORY_BYTES")
+    + of("gateway.generation.checks", "MAX_CHECK_WAIT_S"),
     "Addresses": of("gateway.backends.upstream.discovery", "MAX_ADDRESSES"),
     "Retries": of("policies.admission.machine", "_RETRIES_PER_ARRIVAL _MAX_RETRIES_SAVED"),
     "The file": of("policies.contract.source", "MAX_FILE_BYTES") + of("policies.contract.tree", "MAX_DEPTH MAX_NODES"),

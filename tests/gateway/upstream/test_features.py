@@ -18,6 +18,7 @@ ALWAYS_SENT = {"path", "headers", "model", "stream", "stream_options", "messages
 ALWAYS_SENT |= {"max_tokens", "max_completion_tokens"}
 UNFILTERED = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
 ALL_OFF = UNFILTERED | {"top_k": 0, "min_p": 0, "repetition_penalty": 1}
+ANSWERED = {"messages": [*user("Hi"), {"role": "assistant", "content": "Hello"}]}
 NO_EFFORT = {"reasoning_effort": "none"}
 NO_THINKING = {"enable_thinking": False, "thinking": False}
 BOOKKEEPING = {"store": False, "prompt_cache_retention": "in_memory", "prompt_cache_options": {"mode": "explicit"}}
@@ -103,6 +104,7 @@ def test_each_kind_is_asked_in_its_own_words(every_kind, kinds, asked, sent):
         ("sglang", outputs(grammar='start: "a"'), "structured_outputs.grammar"),
         ("llama.cpp", {"prompt": "Hi", "echo": True, "logprobs": 0}, "echo"),
         ("llama.cpp", {"tools": [CLOCK], "logprobs": True}, "logprobs"),
+        ("llama.cpp", ANSWERED | {"continue_final_message": False}, "continue_final_message"),
         ("llama.cpp", outputs(regex="a"), "structured_outputs.regex"),
         ("llama.cpp", outputs(json=closed(a={"type": "string", "pattern": r"^\d$"})), "structured_outputs.json"),
         ("llama.cpp", {"tools": [tool("f", closed(a={"type": "number", "maximum": 1}), strict=True)]}, "tools"),

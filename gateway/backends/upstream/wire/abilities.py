@@ -46,6 +46,8 @@ def unsupported(
         return structure.param, ""
     if structure and (case := _case_not_taken(kind, structure, source)):
         return structure.param, case
+    if kind is UpstreamKind.LLAMA_CPP and isinstance(source, Chat) and source.new_turn_field:  # it goes on regardless
+        return source.new_turn_field, "after an assistant's message"
     if tools and kind is UpstreamKind.LLAMA_CPP:
         if sampling.logprobs is not None:  # it refuses the two together in a stream
             return "logprobs", "beside `tools`"
