@@ -91,5 +91,15 @@ def test_a_busy_server_gets_the_pause_that_it_asks_for_within_reason(headers, pa
     assert error_of_reply(429, b"", headers).pause_s == pause_s
 
 
+@pytest.mark.parametrize(
+    ("reason", "fault"),
+    [("queue_timeout", Fault.BUSY), ("exceeds_model_context", Fault.REQUEST), ("backend_unavailable", Fault.BROKEN)],
+)
+def test_another_kvgates_refusal_after_a_long_wait_counts_as_its_status_would(reason, fault):
+    with pytest.raises(UpstreamError) as raised:
+        read(b": keep-alive\n\n" + event({"error": {"message": "No.", "code": reason, "reason": reason}}))
+    assert raised.value.fault is fault
+
+
 def test_half_of_a_surrogate_pair_becomes_the_replacement_character_and_a_whole_one_stays():
     assert read(chunk("#").replace(b"#", rb"\uD83D \ud83d\ude42 \\ud83d")).take()[0] == "\ufffd 🙂 \\ud83d"

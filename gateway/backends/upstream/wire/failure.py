@@ -7,12 +7,15 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
 
+from kvgate.gateway.openai.errors import STATUS_OF_REASON
 from kvgate.policies.contract.diagnostics import printable
+from kvgate.policies.decisions import Reason
 
 MAX_PAUSE_S = 60.0
 _DEFAULT_PAUSE_S = 0.5
 _MAX_DETAIL_CHARS = 500
 _NO_CREDIT = "insufficient_quota"  # OpenAI's code, which comes with a 429
+_STATUS_OF_REFUSAL = {str(why): code for why, code in STATUS_OF_REASON.items() if why is not Reason.BACKEND_UNAVAILABLE}
 
 
 class Fault(Enum):
@@ -63,9 +66,14 @@ def error_of_reply(status: int, body: bytes, headers: Mapping[str, str]) -> Upst
 
 
 def error_of_event(event: Mapping[str, object]) -> UpstreamError:
-    """SGLang refuses inside a stream whose status was 200, with the real status as the code."""
-    code = _fields(event).get("code")
-    return _error(code if isinstance(code, int) else 500, "it sent an error event", event, {})
+    """A server may refuse inside a stream whose status was 200.
+
+    SGLang gives the real status as the code. Another kvgate, which does so after a long wait, gives its reason.
+    """
+    fields = _fields(event)
+    code = fields.get("code")
+    status = code if isinstance(code, int) else _STATUS_OF_REFUSAL.get(str(fields.get("reason")), 500)
+    return _error(status, "it sent an error event", event, {})
 
 
 def _error(status: int, cause: str, body: object, headers: Mapping[str, str]) -> UpstreamError:
