@@ -53,6 +53,10 @@ class Choice(ABC):
             or (self._is_new and self.tokens)
         )
 
+    @property
+    def shown_cached_tokens(self) -> int:
+        return self.ticket.cached_tokens
+
     def take(self) -> Said:
         """What has come since the last call."""
         text, rows = "".join(self._pieces), self._rows
@@ -179,6 +183,10 @@ class UpstreamChoice(Choice):
             self.close()
             if not self.transcript:
                 self.accept()
+
+    @property
+    def shown_cached_tokens(self) -> int:
+        return 0 if self._answer.hides_cached_tokens else self.ticket.cached_tokens
 
     def accept(self) -> None:
         """If it has a `transcript` when the upstream finishes, it is unfinished until this is called."""

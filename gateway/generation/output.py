@@ -245,7 +245,7 @@ class Output:
         """Each prompt counts once, and what its choices share with each other does not count as cached."""
         prompt = cached = 0
         for choice in self._foremost():
-            prompt, cached = prompt + choice.prompt_tokens, cached + choice.ticket.cached_tokens
+            prompt, cached = prompt + choice.prompt_tokens, cached + choice.shown_cached_tokens
         stated = [choice.reasoning_tokens for choice in self._choices.values() if choice.reasoning_tokens is not None]
         generated = 0 if self._request.only_echoes else self._generated()
         return Usage(prompt, generated, cached, sum(stated) if stated else None)

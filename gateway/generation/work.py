@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from kvgate.engine.scheduling.job import Adapter, Job, Sampling
+from kvgate.gateway.backends.upstream.cache_owner import Claim, claim_of
 from kvgate.gateway.backends.upstream.wire.abilities import unsupported
 from kvgate.gateway.backends.upstream.wire.answer import Answer
 from kvgate.gateway.backends.upstream.wire.call import Call
@@ -94,15 +95,20 @@ class Work:
     def upstream_call(self, ticket: Ticket, headers: Mapping[str, str], on_rejection: Callable[[Ruling], None]) -> Call:
         form, request, prompt = ticket.form, self.request, self.prompt_of(ticket)
         sampling, scope = self._sampling(ticket), prompt.cache_scope(form.backend)
-        upstream = self._policy.contract.backends[form.backend].upstream
-        if upstream and upstream.prefix_sharing == "none" and not DIALECTS[upstream.kind].takes_salt:
-            scope = None  # it cannot keep a request's own scope apart from the others
+        contract = self._policy.contract
+        upstream = contract.backends[form.backend].upstream
+        claim: Claim = "none"
+        if upstream and not DIALECTS[upstream.kind].takes_salt:
+            claim = claim_of(contract, form.backend, self._caller.tenant, is_salted=request.cache_salt is not None)
+            if upstream.prefix_sharing == "none":
+                scope = None  # it cannot keep a request's own scope apart from the others
         return Call(
             ticket.id,
             form.prompt.tokens,
             form.max_tokens,
             sampling,
             cache_scope=scope,
+            cache_claim=claim,
             source=prompt.source_of(form.prompt, form.backend),
             answer=Answer(form.max_tokens, echoed_tokens=len(form.prompt.tokens) if request.scores_prompt else 0),
             on_rejection=on_rejection,

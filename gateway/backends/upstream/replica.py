@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import replace
 from functools import partial
 from math import inf
 from random import uniform
@@ -14,6 +15,7 @@ from kvgate.engine.scheduling.report import Finish, Progress, Report
 from kvgate.engine.tracebacks import trace_of
 from kvgate.gateway.backends.clock import AwakeClock
 from kvgate.gateway.backends.interface import PoolObserver
+from kvgate.gateway.backends.upstream.cache_owner import CacheOwner
 from kvgate.gateway.backends.upstream.shadow.flight import Flight
 from kvgate.gateway.backends.upstream.shadow.prefixes import Prefixes
 from kvgate.gateway.backends.upstream.shadow.speed import HostedSpeed, Speed
@@ -30,6 +32,10 @@ log = logging.getLogger(__name__)
 _GUESS_EVERY_S = 0.05
 _PAUSE_AFTER_A_FAILURE_S = 0.05
 _MAX_JITTER = 1.25
+_NO_REUSE = (
+    "may hold several tenants' prompts and cannot keep them apart, so it is told to reuse none. "
+    "If they may learn each other's prompts, set kv_cache.prefix_sharing to all"
+)
 _OVERFLOW = re.compile(r"context.(length|size|window)|maximum model length", re.IGNORECASE)
 
 
@@ -47,6 +53,7 @@ class Replica:
         self.link = link
         self.tally = Tally()
         self.prefixes = Prefixes(0)
+        self.cache_owner = CacheOwner()
         self.speed: Speed = HostedSpeed()
         self.total_blocks = 0
         self.outside = Outside()
@@ -65,6 +72,8 @@ class Replica:
 
     def submit(self, job: Job) -> None:
         assert isinstance(job, Call)
+        if not self.link.dialect.takes_salt:
+            job = self._kept_apart(job)
         now_s, prompt_tokens = self._advance(), len(job.prompt)
         cached = min(self.prefixes.held_blocks(job.block_keys) * BLOCK_TOKENS, prompt_tokens - 1)
         flight = Flight(job, prompt_tokens, cached, prompt_tokens if self.link.dialect.is_hosted else cached, now_s)
@@ -129,6 +138,20 @@ class Replica:
         is_busy, is_lasting = error.fault is Fault.BUSY, error.fault is Fault.UNFIT
         setback = Setback(error.cause, error.detail, pause_s, is_busy, is_lasting, serves_others)
         self._observer.job_returned(self._backend, self._name, call.id, setback)
+
+    def _kept_apart(self, call: Call) -> Call:
+        owner = self.cache_owner
+        was_mixed = owner.is_mixed
+        owner.note(call.cache_scope, call.cache_claim)
+        if not owner.is_mixed:
+            return call
+        if self.link.dialect.is_hosted:  # it cannot be told to reuse nothing
+            call.answer.hides_cached_tokens = True
+            return call
+        if not was_mixed and call.cache_scope is not None:
+            self.prefixes.reset(0)
+            log.warning("backend %s: %s %s", self._backend, self._name, _NO_REUSE)
+        return replace(call, cache_scope=None, block_keys=())
 
     async def _fly(self, flight: Flight) -> None:
         try:

@@ -14,6 +14,7 @@ from kvgate.gateway.backend_state import UNLIMITED_TOKENS
 from kvgate.gateway.backends.clock import AwakeClock
 from kvgate.gateway.backends.interface import PoolObserver
 from kvgate.gateway.backends.upstream.breaker import Breaker
+from kvgate.gateway.backends.upstream.cache_owner import CacheOwner
 from kvgate.gateway.backends.upstream.replica import Replica
 from kvgate.gateway.backends.upstream.served_model import ServedModel
 from kvgate.gateway.backends.upstream.shadow.probe import Probe
@@ -208,6 +209,8 @@ class Watch:
         size = self._size = await read_size(link, setup.spec.kind, timeout_s)
         self._model.recognize(None, size.weights)
         link.shows_tools = size.shows_tools
+        if size.is_unused:
+            replica.cache_owner = CacheOwner(is_unused=True)
         capacity = setup.capacity(size, 0)
         gauges = await self._read_load() if self.load_source else None
         if not (link.dialect.is_hosted or isinstance(replica.speed, SteppedSpeed)):

@@ -16,9 +16,6 @@ def check_upstreams(document: Document) -> None:
             document.report(Code.CONTRADICTION, path, message, fix, at_key=True)
         for index, url in enumerate(upstream.get("urls", ())):
             _check_url(document, (*path, "urls", index), url, upstream.get("kind"))
-        if upstream.get("kind") == "openai" and upstream.get("kv_cache", {}).get("prefix_sharing") == "none":
-            message = "`prefix_sharing` has no effect, because a hosted API cannot be told what to cache"
-            document.report(Code.UNUSED_SETTING, (*path, "kv_cache", "prefix_sharing"), message, "remove it")
         if upstream.get("kind") == "llama.cpp" and upstream.get("adapters"):
             message = "`adapters` selects nothing, because llama.cpp does not choose an adapter by a request's `model`"
             fix = "give each adapter a server and a backend of its own"

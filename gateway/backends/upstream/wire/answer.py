@@ -35,6 +35,7 @@ class Answer:
         self.reasoning_tokens: int | None = None  # by the server's count, sent or not
         self.prompt_tokens: int | None = None
         self.cached_tokens = 0
+        self.hides_cached_tokens = False  # from the caller, since they may be another tenant's
         self.finish_reason: str | None = None
         self.is_over = False
         self.is_behind = False  # if so after `feed`, call `catch_up`

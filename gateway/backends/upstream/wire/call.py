@@ -1,5 +1,6 @@
 """A request as an upstream is asked it. Only what is listed here is sent."""
 
+import hashlib
 import json
 import secrets
 from collections.abc import Callable, Collection, Mapping
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvgate.engine.scheduling.job import Job
+from kvgate.gateway.backends.upstream.cache_owner import Claim
 from kvgate.gateway.backends.upstream.wire.answer import Answer
 from kvgate.gateway.backends.upstream.wire.dialects import Dialect
 from kvgate.gateway.backends.upstream.wire.features import (
@@ -33,6 +35,7 @@ class Call(Job):
     on_rejection: Callable[[Ruling], None] = lambda _: None  # the server finds the request itself at fault
     failed_on: str | None = None  # in a request's second try, the replica of its first
     stated_sampling: Collection[str] = ("temperature",)  # the server has its own defaults for the other fields
+    cache_claim: Claim = "none"  # on a server that takes no salt
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     seed: int | None = None
@@ -82,9 +85,20 @@ def body_of(call: Call, model: str, dialect: Dialect) -> bytes:
         body["cache_prompt"] = False
     if dialect.takes_bookkeeping:
         body |= call.bookkeeping
+    if dialect.is_hosted and (key := _hosted_cache_key(call)):
+        body["prompt_cache_key"] = key
     if call.has_extras:
         body |= _extras(call, dialect)
     return _JSON.encode(body).encode()
+
+
+def _hosted_cache_key(call: Call) -> str | None:
+    """None where there is nobody to keep apart, since not every hosted API knows the field."""
+    own = call.bookkeeping.get("prompt_cache_key")
+    is_alone = call.cache_claim == "any" and call.cache_scope is not None
+    if own is None and (is_alone or not isinstance(call.source, Chat)):  # only chats have the field
+        return None
+    return hashlib.sha256((call.cache_scope or secrets.token_bytes(32)) + str(own or "").encode()).hexdigest()
 
 
 def _extras(call: Call, dialect: Dialect) -> dict[str, Any]:

@@ -46,6 +46,7 @@ class Size:
     kv_tokens: int | None = None
     sequences: int | None = None
     caches_prefixes: bool = True
+    is_unused: bool = False  # it has had no request since it started
     shows_tools: bool = True  # to its model
     weights: dict[str, str] = field(default_factory=dict)  # whatever tells them from others
 
@@ -90,6 +91,7 @@ async def read_size(link: Link, kind: UpstreamKind, timeout_s: float) -> Size:
             size.context_tokens, size.sequences = _size(window), _size(slots)
             size.kv_tokens = _product(window, 1 if slots == _LLAMA_SHARED_SLOTS else slots)
             size.shows_tools = props["chat_template_caps"]["supports_tools"] is not False
+            size.is_unused = {slot.get("id_task", -1) for slot in await page("/slots")} == {-1}
         elif kind is UpstreamKind.KVGATE:
             backend = _backend_in(await page("/kvgate/status"), link.model)
             size.weights = _facts(backend, "model")
