@@ -40,9 +40,10 @@ class ChatTemplate:
         self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy, as each render does
 
     def render(
-        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None, **variables: object
+        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None, *, may_think: bool = True
     ) -> str:
         """The conversation, up to where the assistant's reply begins."""
+        variables = {} if may_think else NO_THINKING
         try:
             return self._template.render(
                 messages=messages, tools=tools, documents=None, add_generation_prompt=True, **variables

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from kvgate.engine.text.template import NO_THINKING, ChatError, ChatTemplate, Message
+from kvgate.engine.text.template import ChatError, ChatTemplate, Message
 from kvgate.engine.text.tools.formats import HERMES, LLAMA3, PROMPTED, CallFormat
 
 Definitions = Sequence[Mapping[str, Any]]
@@ -41,7 +41,7 @@ class ToolTemplate:
         return self._own_format or PROMPTED
 
     def render(self, messages: Sequence[Message], tools: Definitions | None, *, may_think: bool = True) -> str:
-        render = self._template.render if may_think else partial(self._template.render, **NO_THINKING)
+        render = partial(self._template.render, may_think=may_think)
         if not tools and not any(message["role"] == "tool" or "tool_calls" in message for message in messages):
             return render(messages)
         if style := self._own_format:
@@ -53,7 +53,7 @@ class ToolTemplate:
     @cached_property
     def always_thinks(self) -> bool:
         """It opens a thought for the model even when it is told not to."""
-        return self._try([_QUESTION], **NO_THINKING).rstrip().endswith("<think>")
+        return self._try([_QUESTION], may_think=False).rstrip().endswith("<think>")
 
     @cached_property
     def _own_format(self) -> CallFormat | None:
@@ -72,9 +72,9 @@ class ToolTemplate:
     def _shows_system(self) -> bool:
         return "probe_system" in self._try([{"role": "system", "content": "probe_system"}, _QUESTION])
 
-    def _try(self, messages: Sequence[Message], tools: Definitions | None = None, **variables: object) -> str:
+    def _try(self, messages: Sequence[Message], tools: Definitions | None = None, *, may_think: bool = True) -> str:
         try:
-            return self._template.render(messages, tools, **variables)
+            return self._template.render(messages, tools, may_think=may_think)
         except ChatError:
             return ""
 
