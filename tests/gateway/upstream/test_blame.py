@@ -233,14 +233,14 @@ def test_a_gateway_that_stalls_while_it_connects_ejects_nobody(tmp_path, monkeyp
 
 
 def test_a_gateway_that_stalls_cuts_no_reply_short(tmp_path):
-    with fronting(tmp_path, limits={"upstream_idle_s": 0.5}) as (server, upstream):
+    with fronting(tmp_path, limits={"upstream_idle_s": 2}) as (server, upstream):
         go_on = threading.Event()
         upstream.script.append([chunk("a"), go_on, chunk("b", "stop"), DONE])
         call = server.begin_stream(max_tokens=2)
         first = call.event()
 
         async def stall():
-            time.sleep(1)  # noqa: ASYNC251
+            time.sleep(2.5)  # noqa: ASYNC251
             asyncio.get_running_loop().call_later(0.05, go_on.set)  # the server stood still too, as on a paused machine
 
         server.run(stall())

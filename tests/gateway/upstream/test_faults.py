@@ -102,7 +102,7 @@ def test_a_request_that_fails_before_its_first_token_is_answered_by_another_repl
 
 def test_a_request_is_tried_twice_at_most(tmp_path):
     with fronting(tmp_path) as (server, upstream):
-        upstream.script.extend([error(500), error(500)])
+        upstream.script.extend([error(500), error(502)])
         assert (server.complete().status_code, len(upstream.requests)) == (503, 2)
 
 
