@@ -94,6 +94,7 @@ ROWS = {
     + of("gateway.generation.checks", "MAX_CHECK_WAIT_S"),
     "Addresses": of("gateway.backends.upstream.discovery", "MAX_ADDRESSES"),
     "Retries": of("policies.admission.machine", "_RETRIES_PER_ARRIVAL _MAX_RETRIES_SAVED"),
+    "Time between": limits("upstream_check_every_s"),
     "The file": of("policies.contract.source", "MAX_FILE_BYTES") + of("policies.contract.tree", "MAX_DEPTH MAX_NODES"),
     "A value": of("policies.contract.tree", "MAX_VALUE_CHARS"),
     "Errors": of("policies.contract.source", "MAX_ERRORS"),
