@@ -22,14 +22,16 @@ class KvCache(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Pages:
-    """Where a step's sequences live in the pool: int32 tensors on the device, as in `Batch`."""
+    """Where a step's sequences live in the pool: int32 tensors on the device, as in `Batch`.
+
+    A sequence may be empty, with no rows and no context. Beside chunks, a row that is in no sequence attends to zeros.
+    """
 
     starts: Tensor
     context_lengths: Tensor
     block_tables: Tensor
     # Host-side, so that choosing a grid needs no synchronization.
-    decodes: int  # this many leading sequences have one row each; the rest have any number
-    longest_chunk: int
+    decodes: int  # this many leading sequences have one row each, empty ones last; the rest have any number
     longest_context: int  # or more: a graph states the longest that it may ever be replayed with
 
 

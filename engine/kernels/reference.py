@@ -34,9 +34,11 @@ class ReferenceKernels:
             pool[blocks, :, offsets] = vectors.to(pool.dtype)
 
     def attention(self, query: Tensor, cache: KvCache, pages: Pages, window: int | None = None) -> Tensor:
-        out = query.new_empty(query.shape)
+        out = query.new_zeros(query.shape)
         starts = pages.starts.tolist()
         for sequence, length in enumerate(pages.context_lengths.tolist()):
+            if not length:
+                continue
             first, end = starts[sequence], starts[sequence + 1]
             table = pages.block_tables[sequence]
             # The rows are the end of the context, whereas `is_causal` would align them with its start.

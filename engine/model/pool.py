@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvgate.engine.gpu.transfer import upload
@@ -23,18 +24,20 @@ class DeviceBatch(NamedTuple):
     pages: Pages
 
 
+def leading_decodes(chunk_rows: NDArray[np.int32]) -> int:
+    return int(np.logical_and.accumulate(chunk_rows == 1).sum())
+
+
 def upload_batch(batch: Batch, device: torch.device) -> DeviceBatch:
     by_row = batch.tokens, batch.positions, batch.slots, batch.logit_rows
     tokens, positions, slots, logit_rows, starts, context_lengths, block_tables = upload(
         device, *by_row, batch.starts, batch.context_lengths, batch.block_tables
     )
-    chunk_rows = np.diff(batch.starts)
     pages = Pages(
         starts,
         context_lengths,
         block_tables,
-        decodes=int(np.logical_and.accumulate(chunk_rows == 1).sum()),
-        longest_chunk=int(chunk_rows.max()),
+        decodes=leading_decodes(np.diff(batch.starts)),
         longest_context=int(batch.context_lengths.max()),
     )
     return DeviceBatch(tokens, positions, slots, logit_rows, pages)

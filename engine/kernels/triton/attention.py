@@ -21,10 +21,12 @@ def attention(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages, window: int
         raise ValueError(f"{heads} query heads do not divide among {cache.keys.shape[1]} KV heads")
     if head_dim > MAX_HEAD_DIM:
         raise ValueError(f"head_dim is {head_dim}; the Triton kernels take at most {MAX_HEAD_DIM}")
-    out = query.new_empty(query.shape)
+    has_chunks = pages.decodes < pages.context_lengths.shape[0]
+    # Padding rows that held leftovers would each choose experts of their own, whose weights would then be read.
+    out = query.new_zeros(query.shape) if has_chunks else query.new_empty(query.shape)
     if pages.decodes:
         attend_decodes(gpu, query, cache, pages, out, window)
-    if pages.decodes < pages.context_lengths.shape[0]:
+    if has_chunks:
         attend_chunks(gpu, query, cache, pages, out, window)
     return out
 

@@ -1,7 +1,8 @@
 """Causal attention for chunks of any length, each at the end of its context.
 
 A tile's rows are consecutive (token, query head) pairs of one KV head. So a page is read once for the whole group,
-and a group of 3 or 7 wastes no rows.
+and a group of 3 or 7 wastes no rows. The grid allows for any cut of the rows into chunks, and each program finds its
+own tile from the chunks' starts, so a graph can replay it.
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
@@ -16,25 +17,34 @@ from kvgate.engine.kernels.triton.softmax import attend_range, empty_softmax, pa
 from kvgate.engine.kernels.triton.tiles import Gpu
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
+USUAL_CHUNKS = 256  # one build serves any step with no more
+
 
 @triton.jit(
-    do_not_specialize=["table_stride", "first_sequence"],
+    do_not_specialize=["table_stride", "first_sequence", "chunks"],
     do_not_specialize_on_alignment=["starts", "context_lengths", "block_tables"],
 )
 def _prefill(
     query, key_cache, value_cache, key_scales, value_scales, out, starts, context_lengths, block_tables,
-    row_stride, head_stride, table_stride, first_sequence,
+    row_stride, head_stride, table_stride, first_sequence, chunks,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, WINDOW: tl.constexpr,
+    TILE_CHUNKS: tl.constexpr,
 ):  # fmt: skip
     kv_head = tl.program_id(0) % KV_HEADS
-    sequence = first_sequence + tl.program_id(1)
-    first_row = tl.load(starts + sequence)
-    tokens = tl.load(starts + sequence + 1) - first_row
+    chunk = tl.arange(0, TILE_CHUNKS)
+    firsts = tl.load(starts + first_sequence + chunk, mask=chunk < chunks, other=0)
+    ends = tl.load(starts + first_sequence + chunk + 1, mask=chunk < chunks, other=0)
+    tiles = tl.cdiv((ends - firsts) * GROUP, TILE_ROWS)
     # A chunk's last tile sees the most keys, so it starts first.
-    tile = tl.cdiv(tokens * GROUP, TILE_ROWS) - 1 - tl.program_id(0) // KV_HEADS
+    tile_in_each = tl.cumsum(tiles, 0) - 1 - tl.program_id(0) // KV_HEADS
+    mine = (tile_in_each >= 0) & (tile_in_each < tiles)
+    tile = tl.max(tl.where(mine, tile_in_each, -1))
     if tile < 0:
         return
+    sequence = first_sequence + tl.max(tl.where(mine, chunk, 0))
+    first_row = tl.load(starts + sequence)
+    tokens = tl.load(starts + sequence + 1) - first_row
     earlier = tl.load(context_lengths + sequence) - tokens
     table = block_tables + sequence.to(tl.int64) * table_stride
 
@@ -76,16 +86,18 @@ def _prefill(
 
 def attend_chunks(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages, out: Tensor, window: int | None) -> None:
     """Fill the rows of `out` that belong to the sequences after the decodes."""
-    _, heads, head_dim = query.shape
+    rows, heads, head_dim = query.shape
     kv_heads = cache.keys.shape[1]
     group = heads // kv_heads
     tile_dim = padded_head_dim(head_dim)
     tile = gpu.prefill_tile(tile_dim, query.dtype, cache.keys.dtype, window is not None)
     chunks = pages.context_lengths.shape[0] - pages.decodes
-    _prefill[(triton.cdiv(pages.longest_chunk * group, tile.rows) * kv_heads, chunks)](
+    most_tiles = rows * group // tile.rows + chunks
+    _prefill[(most_tiles * kv_heads,)](
         query, *cache, out, pages.starts, pages.context_lengths, pages.block_tables,
-        query.stride(0), query.stride(1), pages.block_tables.stride(0), pages.decodes,
+        query.stride(0), query.stride(1), pages.block_tables.stride(0), pages.decodes, chunks,
         SCALE=score_scale(head_dim), KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE=BLOCK_TOKENS,
         TILE_ROWS=tile.rows, TILE_KEYS=tile.keys, TILE_DIM=tile_dim, WINDOW=window,
+        TILE_CHUNKS=max(USUAL_CHUNKS, triton.next_power_of_2(chunks)),
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
     )  # fmt: skip

@@ -1,6 +1,7 @@
 """Tile shapes by architecture.
 
-They are chosen to fit its registers and shared memory, which can be read off a build. None has been tuned by timing.
+They are chosen to fit its registers and shared memory, which can be read off a build. On an H100, the
+attention and expert tiles have been timed against their neighbours, and none of those was faster on every shape.
 """
 
 from dataclasses import dataclass

@@ -23,8 +23,8 @@ from support.cpu_adapters import Merged, random_adapter
 from support.no_waits import never_waiting
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-CONFIG = ModelConfig(208, 64, 96, 2, 4, 2, 16, 600, 1e-5, tuple(0.5**pair for pair in range(8)), qkv_bias=True)
-BUCKETS = (1, 4, 16)
+CONFIG = ModelConfig(208, 64, 96, 2, 4, 2, 16, 640, 1e-5, tuple(0.5**pair for pair in range(8)), qkv_bias=True)
+BUCKETS = (1, 4, 16), (48, 96)  # for decodes, and for mixed steps
 FORMATS = [("none", "auto"), ("int8", "float16"), ("int4", "int8"), ("fp8", "auto")]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -36,12 +36,12 @@ def eager(kernels, device=CPU, dtype=torch.float32, quantization="none", kv_dtyp
     return EagerDecoder(config, weights, kernels, device, dtype, kv_dtype)
 
 
-def schedule(prompts=(1, 15, 30, 290, 7), steps=12, seed=0):
-    """The pool's size, all of which is in use, and batches: the prompts, then changing sets of decodes and guesses."""
+def schedule(prompts=(1, 15, 30, 290, 7), steps=15, seed=0):
+    """The pool's size, and batches: the prompts, then changing mixes of decodes, guesses and chunks."""
     rng = random.Random(seed)
-    total_blocks = sum(blocks_for(length + 3 * steps) for length in prompts)
+    total_blocks = sum(blocks_for(length + 20 * steps) for length in prompts)
     free = rng.sample(range(total_blocks), total_blocks)
-    tables = [[free.pop() for _ in range(blocks_for(length + 3 * steps))] for length in prompts]
+    tables = [[free.pop() for _ in range(blocks_for(length + 20 * steps))] for length in prompts]
     lengths = [0] * len(prompts)
 
     def batch_of(counts):
@@ -57,7 +57,8 @@ def schedule(prompts=(1, 15, 30, 290, 7), steps=12, seed=0):
     batches = [batch_of(enumerate(prompts))]
     for step in range(steps):
         chosen = rng.sample(range(len(prompts)), 1 + step % len(prompts))
-        batches.append(batch_of((index, rng.choice([1, 1, 1, 3])) for index in chosen))
+        counts = [1, 1, 12, 20] if step % 3 == 2 else [1, 1, 1, 3]
+        batches.append(batch_of((index, rng.choice(counts)) for index in chosen))
     return total_blocks, batches
 
 
@@ -85,20 +86,20 @@ class Recording(ReferenceKernels):
     def attention(self, query, cache, pages, window):
         tensors = (cache.keys, pages.starts, pages.context_lengths, pages.block_tables)
         addresses = [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors]
-        self.launches.append((len(query), *addresses, pages.decodes, pages.longest_chunk, pages.longest_context))
+        self.launches.append((len(query), *addresses, pages.decodes, pages.longest_context))
         return super().attention(query, cache, pages, window)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_padded_steps_give_the_logits_of_unpadded_ones(seed):
     steps = schedule(seed=seed)
-    padded = run(GraphDecoder(eager(ReferenceKernels()), BUCKETS), *steps)
+    padded = run(GraphDecoder(eager(ReferenceKernels()), *BUCKETS), *steps)
     torch.testing.assert_close(padded, run(eager(ReferenceKernels()), *steps), atol=2e-5, rtol=0)
 
 
 def test_padding_writes_only_past_the_pool_and_a_bucket_always_launches_alike():
     kernels = Recording()
-    decoder = GraphDecoder(eager(kernels, config=replace(CONFIG, layers=1)), BUCKETS)
+    decoder = GraphDecoder(eager(kernels, config=replace(CONFIG, layers=1)), *BUCKETS)
     total_blocks, batches = schedule()
     decoder.allocate(total_blocks)
     for batch in batches:
@@ -107,19 +108,19 @@ def test_padding_writes_only_past_the_pool_and_a_bucket_always_launches_alike():
         assert [slot for slot in slots if slot < total_blocks * BLOCK_TOKENS] == batch.slots.tolist()
     assert sum(map(len, kernels.slots)) > sum(len(batch.slots) for batch in batches)
     # A replay repeats the addresses and the numbers that its capture saw.
-    assert sorted(rows for rows, *_ in set(kernels.launches[1:])) == list(BUCKETS)
+    assert sorted(rows for rows, *_ in set(kernels.launches[1:])) == [*BUCKETS[0], *BUCKETS[1]]
 
 
 def test_a_new_pool_replaces_the_old_one():
-    decoder, steps = GraphDecoder(eager(ReferenceKernels()), BUCKETS), schedule(steps=3)
+    decoder, steps = GraphDecoder(eager(ReferenceKernels()), *BUCKETS), schedule(steps=3)
     run(decoder, *schedule(prompts=(3, 4), steps=2))
     torch.testing.assert_close(run(decoder, *steps), run(eager(ReferenceKernels()), *steps), atol=2e-5, rtol=0)
 
 
 def test_padded_steps_run_through_the_triton_kernels_with_packed_weights_and_an_int8_cache(interpreter):
-    steps = schedule(prompts=(3, 18), steps=2)
+    steps = schedule(prompts=(1, 3, 18), steps=3)
     options = {"quantization": "int4", "kv_dtype": "int8", "config": replace(CONFIG, layers=1, tied_head=True)}
-    actual = run(GraphDecoder(eager(interpreter, **options), (4, 8)), *steps)
+    actual = run(GraphDecoder(eager(interpreter, **options), (4, 8), (48,)), *steps)
     torch.testing.assert_close(actual, run(eager(ReferenceKernels(), **options), *steps), atol=5e-3, rtol=0)
 
 
@@ -138,7 +139,7 @@ def test_no_step_reads_a_value_back(monkeypatch, quantization, kv_dtype):
     launched = set()
     monkeypatch.setattr(triton.JITFunction, "run", lambda kernel, *args, **kwargs: launched.add(kernel.__name__))
     kernels = TritonKernels(Gpu(90, multiprocessors=132))
-    run(GraphDecoder(eager(kernels, CPU, torch.float32, quantization, kv_dtype), BUCKETS), *schedule(), never_waiting)
+    run(GraphDecoder(eager(kernels, CPU, torch.float32, quantization, kv_dtype), *BUCKETS), *schedule(), never_waiting)
     assert {"_prefill", "_decode", "_merge_splits"} <= launched
 
 
@@ -173,7 +174,7 @@ def test_graphs_queued_without_waiting_give_the_reference_logits(quantization, k
         pytest.skip("this GPU has no fp8")
     options, steps = (GPU, torch.bfloat16, quantization, kv_dtype), schedule()
     expected = run(eager(ReferenceKernels(), *options), *steps)
-    decoder = GraphDecoder(eager(TritonKernels(Gpu.of(GPU)), *options), BUCKETS)
+    decoder = GraphDecoder(eager(TritonKernels(Gpu.of(GPU)), *options), *BUCKETS)
     for guard in (nullcontext, far_behind_the_host):  # the second run captures anew, with every kernel compiled
         torch.testing.assert_close(run(decoder, *steps, guard), expected, atol=0.2, rtol=0)
 
@@ -186,7 +187,7 @@ def test_experts_and_windows_replay_in_graphs():
     # In float32, since rounding could otherwise choose another expert.
     config, steps = replace(CONFIG, windows=(20, None), mixture=Mixture(6, 2, 48, normalized=True)), schedule()
     expected = run(eager(ReferenceKernels(), GPU, config=config), *steps)
-    decoder = GraphDecoder(eager(TritonKernels(Gpu.of(GPU)), GPU, config=config), BUCKETS)
+    decoder = GraphDecoder(eager(TritonKernels(Gpu.of(GPU)), GPU, config=config), *BUCKETS)
     for guard in (nullcontext, far_behind_the_host):
         torch.testing.assert_close(run(decoder, *steps, guard), expected, atol=1e-3, rtol=0)
 
@@ -199,7 +200,7 @@ def test_steps_queued_far_ahead_draw_the_tokens_of_steps_run_one_by_one(device):
         decoder, guard = eager(TritonKernels(Gpu.of(GPU)), GPU, torch.bfloat16), far_behind_the_host
     else:
         decoder, guard = eager(ReferenceKernels()), nullcontext
-    runner = OverlappingRunner(CONFIG, GraphDecoder(decoder, BUCKETS), 6, device=str(device))
+    runner = OverlappingRunner(CONFIG, GraphDecoder(decoder, *BUCKETS), 6, device=str(device))
     samplings = [Sampling(), Sampling(1.0, seed=1), Sampling(1.5, 0.5, 30, seed=2)]
 
     def plan(start, inputs):
@@ -221,7 +222,7 @@ def test_adapters_that_come_in_mid_reply_give_the_logits_of_merged_weights(devic
         from kvgate.engine.kernels.triton import Gpu, TritonKernels
 
         kernels, dtype, tolerance = TritonKernels(Gpu.of(GPU)), torch.bfloat16, 0.2
-    decoder = GraphDecoder(eager(kernels, device, dtype), BUCKETS)
+    decoder = GraphDecoder(eager(kernels, device, dtype), *BUCKETS)
     decoder.allocate_adapters(2, 20)
     decoder.allocate(6)
     adapters = [random_adapter(CONFIG, [8] * 7), random_adapter(CONFIG, [3, 0, 20, 0, 0, 1, 0])]

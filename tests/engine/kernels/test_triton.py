@@ -46,7 +46,6 @@ def paged_step(target, chunks, heads, kv_heads, head_dim, cache_dtype=None):
         context_lengths=target.indices(contexts),
         block_tables=target.indices([table + [0] * (blocks_for(max(contexts)) - len(table)) for table in tables]),
         decodes=len(list(takewhile(lambda count: count == 1, rows))),
-        longest_chunk=max(rows),
         longest_context=max(contexts),
     )
     return target.normal(sum(rows), heads + 2 * kv_heads, head_dim)[:, :heads], cache, pages

@@ -42,7 +42,7 @@ def indices(*shape, misalign=0):
 def pages_of(decodes, chunk, context, misalign=0):
     sequences = decodes + bool(chunk)
     shapes = [(sequences + 1,), (sequences,), (sequences, blocks_for(context))]
-    return Pages(*(indices(*shape, misalign=misalign) for shape in shapes), decodes, max(1, chunk), context)
+    return Pages(*(indices(*shape, misalign=misalign) for shape in shapes), decodes, context)
 
 
 def launch_layer(kernels, decodes=2, chunk=5, context=1000, misalign=0, dtype=torch.bfloat16, cache_dtype=None):
@@ -212,7 +212,7 @@ REFUSALS = {
     "5 query heads do not divide": lambda: attend(query=(2, 5, 32)),
     "at most 256": lambda: attend(query=(2, 4, 512), cache=(3, 2, BLOCK_TOKENS, 512)),
     "3 decodes in a step": lambda: attend(pages=pages_of(3, 0, 20)),
-    "cannot hold a context of 17": lambda: attend(pages=Pages(indices(3), indices(2), indices(2, 1), 2, 1, 17)),
+    "cannot hold a context of 17": lambda: attend(pages=Pages(indices(3), indices(2), indices(2, 1), 2, 17)),
 }
 
 
