@@ -53,6 +53,14 @@ def write_checkpoint(folder, family="llama", *, dtype=torch.float32, sharded=Fal
     return write_tokenizer(folder)
 
 
+def write_shape(folder, family="llama", **settings):
+    """A config.json alone, for random weights."""
+    folder.mkdir(exist_ok=True)
+    config = _SHAPE | {"vocab_size": 3000} | FAMILIES.get(family, {"model_type": family}) | settings
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
 def edit_config(folder, **settings):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))

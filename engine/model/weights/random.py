@@ -36,5 +36,8 @@ class RandomWeights(NamedWeights):
         shape = self._shapes[name]
         mean = 1 if name.endswith("norm.weight") else 0
         deviation = shape[1] ** -0.5 if len(shape) == 2 else 0.2  # keeps activations near 1 at any width
+        if self._config.mixture and name.endswith("o_proj.weight"):
+            # Or attention would average a deep model's tokens into one state, and they would choose the same experts.
+            deviation /= self._config.layers
         generator = torch.Generator(self._device).manual_seed(random.Random(f"{self._seed}/{name}").getrandbits(32))
         return torch.empty(shape, device=self._device).normal_(mean, deviation, generator=generator).to(self._dtype)

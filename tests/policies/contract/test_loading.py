@@ -75,7 +75,9 @@ def test_every_key_reaches_its_field():
         service="shop",
         model_class="instruct",
         backends={
-            "big": m.BackendSpec("big", m.EngineSpec("org/big", "cuda:1", 4096, "all", "int4", "int8"), ("gpt-4o",)),
+            "big": m.BackendSpec(
+                "big", m.EngineSpec("org/big", "cuda:1", 4096, "all", "checkpoint", "int4", "int8"), ("gpt-4o",)
+            ),
             "small": m.BackendSpec("small"),
         },
         traffic_classes={"chat": chat},
