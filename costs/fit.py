@@ -5,9 +5,11 @@ every cost alike. The proportions between the costs move slowly and take many st
 follows the pace, and a slow least-squares fit, on times with the pace divided out, follows the proportions.
 """
 
-from collections.abc import Sequence
-from operator import mul
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from kvgate.costs.misses import MissesByShape
+from kvgate.costs.regression import SHORTEST_STEP_S, NormalEquations, Sample, fit_curve, terms_of
 from kvgate.costs.step import StepCosts, StepWork
 
 # All in seconds of stepping: an idle engine forgets nothing.
@@ -18,78 +20,58 @@ _REFIT_EVERY_S = 1.0
 _CALIBRATION_WEIGHT_S = 2.0  # never forgotten, so that costs which the traffic does not exercise stay sane
 
 _OUTLIER_RATIO = 3.0  # one frozen step must not teach that the machine is a hundred times slower
-_SHORTEST_STEP_S = 1e-7
-_LEAST_COST_S = 1e-15  # nothing is free, so a forecast may divide by any cost
-_KINDS = range(len(StepWork._fields))
 
 
 class CostFit:
-    def __init__(self, calibration: Sequence[tuple[StepWork, float]]) -> None:
-        self._prior = _NormalEquations()
-        self._recent = _NormalEquations()
-        for work, seconds in calibration:
-            seconds = max(seconds, _SHORTEST_STEP_S)
-            self._prior.add(work, seconds, _CALIBRATION_WEIGHT_S / len(calibration) / seconds**2)
-        self._unit_costs = self._prior.solve([0.0 for _ in _KINDS], sweeps=500)
+    """`first_fit` decides where the costs bend. Later steps move the bends, and add none."""
+
+    def __init__(
+        self, calibration: Sequence[Sample], first_fit: Callable[[Sequence[Sample]], StepCosts] = fit_curve
+    ) -> None:
+        samples = [(work, max(seconds, SHORTEST_STEP_S)) for work, seconds in calibration]
+        self._unpaced = first_fit(samples)
+        self._prior = NormalEquations.of(samples, self._unpaced, _CALIBRATION_WEIGHT_S / len(samples))
+        self._recent = NormalEquations(self._unpaced)
         self._pace = 1.0
         self._since_refit_s = 0.0
-        misses = [abs(seconds / self._unpaced(work) - 1) for work, seconds in calibration]
-        self._error = sum(misses) / len(misses)
+        self._top_p_share = 0.0
+        misses = [(work, seconds / self._unpaced_s(work) - 1) for work, seconds in samples]
+        self._error = sum(abs(miss) for _, miss in misses) / len(misses)
+        self._misses = MissesByShape(misses)
+        self._name_the_worst()
 
     @property
     def costs(self) -> StepCosts:
-        return StepCosts(*[self._pace * cost for cost in self._unit_costs] + [self._error])
+        return self._unpaced.at_pace(self._pace, self._error, self._top_p_share)
 
     def observe(self, work: StepWork, seconds: float) -> None:
-        unpaced_s = self._unpaced(work)
+        unpaced_s = self._unpaced_s(work)
         ratio = min(max(seconds / (unpaced_s * self._pace), 1 / _OUTLIER_RATIO), _OUTLIER_RATIO)
         seconds = ratio * unpaced_s * self._pace
         self._error += _weight(seconds, _ERROR_HALF_LIFE_S) * (abs(ratio - 1) - self._error)
-        self._recent.add(work, ratio * unpaced_s, self._pace / unpaced_s)
-        self._pace *= 1 + _weight(seconds, _PACE_HALF_LIFE_S) * (ratio - 1)
+        self._misses.add(work, ratio - 1)
+        self._recent.add(terms_of(work, self._unpaced), ratio * unpaced_s, self._pace / unpaced_s)
+        quickly = _weight(seconds, _PACE_HALF_LIFE_S)
+        self._pace *= 1 + quickly * (ratio - 1)
+        if work.decodes:
+            self._top_p_share += quickly * (min(work.top_p_rows / work.decodes, 1) - self._top_p_share)
         self._since_refit_s += seconds
         if self._since_refit_s >= _REFIT_EVERY_S:
             self._refit()
 
-    def _unpaced(self, work: StepWork) -> float:
-        return max(sum(map(mul, work, self._unit_costs)), _SHORTEST_STEP_S)
+    def _unpaced_s(self, work: StepWork) -> float:
+        return max(self._unpaced.of_step(work), SHORTEST_STEP_S)
 
     def _refit(self) -> None:
         self._recent.scale(1 - _weight(self._since_refit_s, _FIT_HALF_LIFE_S))
-        self._unit_costs = self._recent.plus(self._prior).solve(self._unit_costs, sweeps=20)
+        self._unpaced = self._recent.solve(self._unpaced, self._prior)
         self._since_refit_s = 0.0
+        self._name_the_worst()
+
+    def _name_the_worst(self) -> None:
+        shape, error = self._misses.worst()
+        self._unpaced = replace(self._unpaced, worst_shape=shape, worst_error=error)
 
 
 def _weight(seconds: float, half_life_s: float) -> float:
     return 1 - float(0.5 ** (seconds / half_life_s))
-
-
-class _NormalEquations:
-    """Weighted least squares. Each row is a row of X'WX, then its element of X'Wy."""
-
-    def __init__(self, rows: list[list[float]] | None = None) -> None:
-        self._rows = rows or [[0.0] * (len(_KINDS) + 1) for _ in _KINDS]
-
-    def add(self, work: StepWork, seconds: float, weight: float) -> None:
-        sample = (*work, seconds)
-        for kind, amount in enumerate(work):
-            if amount:
-                factor = weight * amount
-                self._rows[kind] = [old + factor * new for old, new in zip(self._rows[kind], sample, strict=True)]
-
-    def scale(self, factor: float) -> None:
-        self._rows = [[factor * value for value in row] for row in self._rows]
-
-    def plus(self, other: "_NormalEquations") -> "_NormalEquations":
-        pairs = zip(self._rows, other._rows, strict=True)
-        return _NormalEquations([[a + b for a, b in zip(mine, theirs, strict=True)] for mine, theirs in pairs])
-
-    def solve(self, guess: Sequence[float], sweeps: int) -> list[float]:
-        """Coordinate descent, since no cost may be negative and the last answer is a good start."""
-        costs = list(guess)
-        for _ in range(sweeps):
-            for kind, row in enumerate(self._rows):
-                if row[kind]:
-                    costs[kind] += (row[-1] - sum(map(mul, row, costs))) / row[kind]
-                costs[kind] = max(costs[kind], _LEAST_COST_S)
-        return costs

@@ -3,18 +3,21 @@
 import json
 import os
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NoReturn
 
-from kvgate.costs.step import StepCosts
+from kvgate.costs.step import Bend, StepCosts
 
-VERSION = 1
+VERSION = 2
 MAX_FILE_BYTES = 1 << 16
 MAX_TOKENS = 10**8
 
 _COSTS = ("step_s", "prefill_token_s", "prefill_pair_s", "decode_s", "decode_context_s")
+_BOUNDS = ("chunk_context_s", "prefill_floor_s")  # these and the bends came with version 2
+_MOST_BENDS = 32
+_ROUNDING = 1.01  # a bend at its limit must still be read once it has been written in four digits
 _LEAST_COST_S, _MOST_COST_S = 1e-18, 1e3  # nothing is free, since forecasts divide by costs
 _LEAST_SIZES = {"kv_tokens": 16, "kv_bytes_per_token": 0}  # one block; and an upstream does not tell
 _MOST_TEXT_CHARS = 500
@@ -61,7 +64,10 @@ class Profile:
             "model": self.model,
             "device": self.device,
             "origin": self.origin.value,
-            "costs": {key: float(f"{getattr(self.costs, key):.4g}") for key in (*_COSTS, "error")},
+            "costs": {
+                **{key: _rounded(getattr(self.costs, key)) for key in (*_COSTS, *_BOUNDS, "error")},
+                "bends": [[rows, _rounded(seconds)] for rows, seconds in self.costs.bends],
+            },
             "capacity": asdict(self.capacity),
         }
 
@@ -108,8 +114,8 @@ class _Reader:
 
     def profile(self) -> Profile:
         whole = self._parse()
-        if isinstance(whole, dict) and (version := whole.get("version", VERSION)) != VERSION:
-            self._fail("version", f"this release reads profiles of version {VERSION}, not {_shown(version)}")
+        if isinstance(whole, dict) and (version := whole.get("version", VERSION)) not in range(1, VERSION + 1):
+            self._fail("version", f"this release reads profiles up to version {VERSION}, not {_shown(version)}")
         self._check_keys(whole, "", ("version", "model", "device", "origin", "costs", "capacity"))
         if whole["origin"] not in list(Origin):
             self._fail("origin", f"origin must be one of {', '.join(Origin)}, not {_shown(whole['origin'])}")
@@ -117,9 +123,32 @@ class _Reader:
         return Profile(model, device, Origin(whole["origin"]), self._costs(whole), self._sizes(whole))
 
     def _costs(self, whole: dict[str, Any]) -> StepCosts:
-        self._check_keys(costs := whole["costs"], "costs", (*_COSTS, "error"))
-        seconds = {key: self._number(costs, key, _LEAST_COST_S, _MOST_COST_S) for key in _COSTS}
-        return StepCosts(**seconds, error=self._number(costs, "error", 0, 1))
+        is_linear = whole["version"] == 1
+        self._check_keys(
+            costs := whole["costs"], "costs", (*_COSTS, "error", *(() if is_linear else (*_BOUNDS, "bends")))
+        )
+        step_s, token_s, pair_s, decode_s, context_s = (
+            self._number(costs, key, _LEAST_COST_S, _MOST_COST_S) for key in _COSTS
+        )
+        line = StepCosts(step_s, token_s, pair_s, decode_s, context_s, self._number(costs, "error", 0, 1))
+        if is_linear:
+            return line
+        chunk_context_s, floor_s = (self._number(costs, key, 0, _MOST_COST_S) for key in _BOUNDS)
+        return replace(
+            line, chunk_context_s=chunk_context_s, prefill_floor_s=floor_s, bends=self._bends(costs["bends"], line)
+        )
+
+    def _bends(self, pairs: Any, line: StepCosts) -> tuple[Bend, ...]:
+        if not (isinstance(pairs, list) and len(pairs) <= _MOST_BENDS):
+            self._fail("bends", f"bends must be a list of at most {_MOST_BENDS} pairs of rows and seconds")
+        bends: list[Bend] = []
+        for pair in pairs:
+            if not (isinstance(pair, list) and len(pair) == 2):
+                self._fail("bends", f"each of bends must be a pair of rows and seconds, not {_shown(pair)}")
+            rows = self._number({"bends": pair[0]}, "bends", bends[-1][0] + 1 if bends else 2, MAX_TOKENS)
+            least_s = line.least_bend_s(rows) * _ROUNDING
+            bends.append((rows, self._number({"bends": pair[1]}, "bends", least_s, _MOST_COST_S)))
+        return tuple(bends)
 
     def _sizes(self, whole: dict[str, Any]) -> Sizes:
         self._check_keys(sizes := whole["capacity"], "capacity", tuple(field.name for field in fields(Sizes)))
@@ -173,6 +202,10 @@ class _Reader:
         starts = [found.start() for found in re.finditer(rf'"{re.escape(key)}"\s*:', self._text)]
         line = self._text.count("\n", 0, starts[-1] if starts else 0) + 1
         raise ProfileError(f"{self._name}:{line}: {cause}")
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
 
 
 def _int(digits: str) -> float:

@@ -1,51 +1,151 @@
-"""Timing a few steps of each kind, so that the first requests meet a forecast."""
+"""Timing a few steps of each kind, so that the first requests meet a forecast.
 
-from collections.abc import Callable
+A step's time depends on what it reads. Experts are chosen by each token's hidden state, so rows that are alike, or
+whose KV was never written, would all choose the same few. Rows that share blocks would find them in a cache. So the
+steps run on sequences of random tokens, each computed into blocks of its own.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import cycle
+from math import ceil
+from random import Random
 
+from kvgate.costs.regression import SHORTEST_STEP_S, Sample
 from kvgate.costs.step import StepWork
 from kvgate.engine.scheduling.job import Sampling
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Chunk, Plan, Runner
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Chunk, Plan, QueuingRunner, Runner, blocks_for
 
-_PREFILL_FOR_S = 2.0
+GREEDY = Sampling()
+TOP_P = Sampling(temperature=1.0, top_p=0.9)
+
+_LONGEST_STEP_S = (
+    0.25  # launches and reading the weights are lost in a step this long, so larger ones are in proportion
+)
+_WRITING_S = 1.5  # for the long sequence, and again for the short ones
+_WRITING_STEPS = 6  # or as long as this many chunks take, on a slow machine
 _LONGEST_CONTEXT_STEPS = 4  # in full steps' worth of tokens
-_DECODE_BATCHES = (1, 4, 16)
+_SHORT_CHUNK = 16
+_GUESSES = 4
+_QUEUED_FOR_S, _MOST_QUEUED = 0.06, 6
 
 
 def work_of(plan: Plan) -> StepWork:
     guesses = [(chunk.start + len(chunk.tokens), len(chunk.guesses)) for chunk in plan if chunk.guesses]
-    return StepWork.of([(chunk.start, len(chunk.tokens)) for chunk in plan], guesses)
+    top_p_rows = sum([1 + len(chunk.guesses) for chunk in plan if chunk.sampling and chunk.sampling.uses_top_p])
+    return StepWork.of([(chunk.start, len(chunk.tokens)) for chunk in plan], guesses, top_p_rows)
 
 
-def time_steps(runner: Runner, clock: Callable[[], float]) -> list[tuple[StepWork, float]]:
+@dataclass(frozen=True, slots=True)
+class Filler:
+    """A sequence of random tokens. Once its KV is written, any part of it can be run again."""
+
+    id: int
+    tokens: Sequence[int]
+    blocks: range
+
+    def chunk(self, end: int, count: int = 1, sampling: Sampling = GREEDY, guesses: int = 0) -> Chunk:
+        """Its rows, guesses included, end before position `end`."""
+        start, stop = end - guesses - count, end - guesses
+        return Chunk(self.id, self.tokens[start:stop], start, self.blocks, sampling, self.tokens[stop:end])
+
+
+class StepTimer:
     """Writes over the pool, so nothing may be running or cached."""
-    capacity = runner.capacity
-    blocks = range(capacity.total_blocks)
 
-    def chunk(start: int, count: int, table: range = blocks) -> Chunk:
-        tokens = [position % capacity.vocab_size for position in range(start, start + count)]
-        return Chunk(0, tokens, start, table[: (start + count - 1) // BLOCK_TOKENS + 1], Sampling())
+    def __init__(self, runner: Runner, clock: Callable[[], float]) -> None:
+        self._runner = runner
+        self._clock = clock
+        self._random = Random(0)
 
-    def timed(plan: Plan) -> tuple[StepWork, float]:
-        started_s = clock()
-        runner.run(plan)
-        return work_of(plan), clock() - started_s
+    def fillers(self, count: int, tokens: int) -> list[Filler]:
+        """Side by side from the start of the pool, in place of any earlier ones. Their KV is not written yet."""
+        size, vocabulary = blocks_for(tokens), range(self._runner.capacity.vocab_size)
+        return [
+            Filler(index, self._random.choices(vocabulary, k=tokens), range(index * size, (index + 1) * size))
+            for index in range(count)
+        ]
 
-    def fastest(plan: Plan) -> tuple[StepWork, float]:
-        """The first run of a shape may compile a kernel or fault pages in."""
-        return min(timed(plan), timed(plan))
+    def write(self, fillers: Sequence[Filler]) -> None:
+        capacity, tokens = self._runner.capacity, len(fillers[0].tokens)
+        together = max(1, min(capacity.step_sequences, capacity.step_tokens // tokens))
+        for first in range(0, len(fillers), together):
+            for start in range(0, tokens, capacity.step_tokens):
+                end = min(start + capacity.step_tokens, tokens)
+                self._runner.run([each.chunk(end, end - start) for each in fillers[first : first + together]])
 
-    widest = min(capacity.step_sequences, capacity.step_tokens, capacity.total_blocks)
-    samples = [fastest([chunk(0, 1, blocks[i:]) for i in range(min(size, widest))]) for size in _DECODE_BATCHES]
+    def time(self, plan: Plan, runs: int = 2) -> Sample:
+        """The fastest run, since the first of a shape may compile a kernel or fault pages in."""
+        seconds = min(self._run(plan) for _ in range(runs))
+        if isinstance(runner := self._runner, QueuingRunner) and seconds < _QUEUED_FOR_S:
+            # The engine queues a short step behind the last, which hides the host's part of it.
+            count, started_s = min(ceil(_QUEUED_FOR_S / seconds), _MOST_QUEUED), self._clock()
+            for wait in [runner.queue(plan) for _ in range(count)]:
+                wait()
+            seconds = min(seconds, (self._clock() - started_s) / count)
+        return work_of(plan), seconds
 
-    context = min(capacity.context_tokens, len(blocks) * BLOCK_TOKENS, capacity.step_tokens * _LONGEST_CONTEXT_STEPS)
-    sizes = [max(1, min(capacity.step_tokens, context - 1) // share) for share in (16, 4)]
-    samples.append(fastest([chunk(0, sizes[0])]))
-    position, stop_s = sizes[0], clock() + _PREFILL_FOR_S
-    for size in cycle(reversed(sizes)):
-        if position + size >= context or clock() > stop_s:
+    def _run(self, plan: Plan) -> float:
+        started_s = self._clock()
+        self._runner.run(plan)
+        return max(self._clock() - started_s, SHORTEST_STEP_S)
+
+
+def time_steps(runner: Runner, clock: Callable[[], float]) -> list[Sample]:
+    timer, capacity = StepTimer(runner, clock), runner.capacity
+    window = min(capacity.context_tokens, capacity.total_blocks * BLOCK_TOKENS)
+    [long] = timer.fillers(1, min(window, capacity.step_tokens * _LONGEST_CONTEXT_STEPS))
+    sizes = _doubling(_SHORT_CHUNK, min(capacity.step_tokens, window))
+    prompts = _climb(timer, ([long.chunk(size, size)] for size in sizes))
+    work, seconds = prompts[-1]
+    longest_chunk, widest = int(work.rows), min(capacity.step_sequences, capacity.step_tokens, capacity.total_blocks)
+
+    writing_s = max(_WRITING_S, _WRITING_STEPS * seconds)
+    on_context = _time_context(timer, long, longest_chunk, min(_GUESSES, widest - 1), writing_s)
+
+    # A step of more decodes than this would take too long, and a context of under a block would show nothing.
+    widest = min(widest, longest_chunk)
+    affordable = int(longest_chunk * _WRITING_S / seconds / widest)
+    tokens = min(affordable if affordable > BLOCK_TOKENS else 2, capacity.total_blocks // widest * BLOCK_TOKENS, window)
+    return prompts + on_context + _time_batches(timer, timer.fillers(widest, tokens), capacity.step_tokens)
+
+
+def _time_context(timer: StepTimer, long: Filler, written: int, guesses: int, writing_s: float) -> list[Sample]:
+    """Goes on writing the sequence, in chunks of sizes that have run before."""
+    samples = [timer.time([long.chunk(written)])]
+    for count in cycle((written, min(_SHORT_CHUNK, written))):
+        if written + count > len(long.tokens) or sum(seconds for _, seconds in samples) > writing_s:
             break
-        samples.append(timed([chunk(position, size)]))
-        samples.append(fastest([chunk(position + size, 1)]))
-        position += size + 1
+        written += count
+        samples += [timer.time([long.chunk(written, count)], runs=1), timer.time([long.chunk(written)], runs=1)]
+    return [*samples, timer.time([long.chunk(written, guesses=min(guesses, written - 1))])]
+
+
+def _time_batches(timer: StepTimer, short: Sequence[Filler], step_tokens: int) -> list[Sample]:
+    timer.write(short)
+    tokens = len(short[0].tokens)
+
+    def decodes(rows: int, sampling: Sampling = GREEDY) -> list[Chunk]:
+        return [each.chunk(tokens, sampling=sampling) for each in short[:rows]]
+
+    samples = _climb(timer, map(decodes, _doubling(1, len(short))))
+    rows = int(samples[-1][0].rows)
+    plans = [decodes(max(1, rows // 4), TOP_P)]
+    if tokens > BLOCK_TOKENS and rows > 1:
+        beside = decodes(rows // 2, TOP_P)
+        plans += [[each.chunk(1) for each in short[:rows]], decodes(rows, TOP_P)]
+        plans += [[*beside, short[-1].chunk(tokens, min(tokens, step_tokens - len(beside)))]]
+    return samples + [timer.time(plan) for plan in plans]
+
+
+def _climb(timer: StepTimer, growing: Iterable[Plan]) -> list[Sample]:
+    samples = []
+    for plan in growing:
+        samples.append(timer.time(plan))
+        if len(samples) > 1 and samples[-1][1] > _LONGEST_STEP_S / 2:
+            break
     return samples
+
+
+def _doubling(least: int, most: int) -> list[int]:
+    return [size for power in range(most.bit_length()) if (size := least << power) < most] + [most]

@@ -11,7 +11,7 @@ from kvgate.costs.step import StepCosts, StepWork
 from kvgate.engine.calibration import time_steps, work_of
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import Plan, QueuingRunner, Runner, Sampled, SupplyingRunner
-from kvgate.engine.scheduling.report import Report
+from kvgate.engine.scheduling.report import Report, StepTiming
 from kvgate.engine.scheduling.scheduler import Scheduler
 from kvgate.engine.scheduling.shortage import FrugalRunner, if_memory_allows
 from kvgate.engine.scheduling.tiers.scheduler import TieredScheduler
@@ -97,10 +97,12 @@ class EngineCore:
         if not (step.plan or progress) and (awaited := self._scheduler.awaited):
             wait(awaited, _SUPPLY_POLL_S, FIRST_COMPLETED)
             self._busy_since_s = None
+        timing = None
         if step.plan and self._fit and not step.has_restored:
             # A prefill's many launches can outlast the step before it, and are no part of that step's cost.
             moved_s = step.overrun_s - (self._queued.overrun_s if self._queued else 0.0)
-            self._fit.observe(step.work, step_s - step.guessing_s + moved_s)
+            timing = StepTiming(step.work, self.costs.of_step(step.work), step_s - step.guessing_s + moved_s)
+            self._fit.observe(step.work, timing.measured_s)
             self.costs = self._fit.costs
         return Report(
             progress=progress,
@@ -112,6 +114,7 @@ class EngineCore:
             guessed=step.guesses,
             confirmed=sum([len(news.tokens[1:]) for news in progress]) if step.guesses else 0,
             tier_events=self._scheduler.take_tier_events(),
+            timing=timing,
         )
 
     def _begin(self, start_s: float) -> _Step:

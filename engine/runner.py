@@ -54,6 +54,7 @@ class DecoderRunner:
             weights_id=weights_id,
             device=device,
             adapter_slots=adapters.count if adapters else 0,
+            buckets=limits.buckets,
         )
 
     def supply(self, job: Job) -> Supplies:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from math import ceil, inf
 
 from kvgate.costs.profile import Profile
-from kvgate.costs.step import StepCosts
+from kvgate.costs.step import NO_WORK, StepCosts
 from kvgate.policies.admission.safeguards import Safeguards
 from kvgate.policies.contract.diagnostics import Code, Finding
 from kvgate.policies.contract.model import Contract, TrafficClass
@@ -57,7 +57,7 @@ def _budgets(
     def first_token_ms(tokens: int) -> float:
         prefill_s = costs.of_prefill(0, tokens)
         steps = max(1, ceil(tokens / step_tokens), ceil(prefill_s / max_prefill_s))
-        return 1000 * (prefill_s + steps * costs.step_s)
+        return 1000 * (prefill_s + steps * (costs.step_s + costs.surcharge_s(NO_WORK, 0, ceil(tokens / steps))))
 
     def gap_ms(tokens: int) -> float:
         return 1000 * (costs.step_s + costs.of_decodes(1, tokens + promise.max_output_tokens / 2))

@@ -34,10 +34,11 @@ def size_backend(contract: Contract, backend: str, profile: Profile, replicas: i
     if not traffic:
         return Sizing(backend, profile.label, replicas or 1)
     costs, sizes, safeguards = profile.costs, profile.capacity, Safeguards.compile(contract, backend)
-    prefill = reply_tokens = context_tokens = 0.0  # each for one second of traffic
+    prefill = prompt_tokens = reply_tokens = context_tokens = 0.0  # each for one second of traffic
     for expected in traffic:
         per_s = expected.requests_per_minute / 60
         prefill += per_s * costs.of_prefill(0, expected.prompt_tokens)
+        prompt_tokens += per_s * expected.prompt_tokens
         decoded = per_s * (expected.output_tokens - 1)  # the first comes with the prompt
         reply_tokens += decoded
         context_tokens += decoded * (expected.prompt_tokens + expected.output_tokens / 2)
@@ -45,10 +46,15 @@ def size_backend(contract: Contract, backend: str, profile: Profile, replicas: i
     work, pool_tokens = prefill + decode, sizes.kv_tokens * (safeguards.guard_percent or 100) / 100
     if reply_tokens:  # only whole requests fit, which strands half of one on average
         pool_tokens -= min(context_tokens / reply_tokens, pool_tokens) / 2
+
+    def fixed_s(steps: float) -> float:
+        """Of a second's traffic, in this many steps."""
+        return steps * costs.fixed_s((prompt_tokens + reply_tokens) / steps) if steps else 0.0
+
     demand, limit = max(
         (work / safeguards.useful_share(costs), "prefill" if prefill > decode else "decode"),
-        (work + costs.step_s * context_tokens / pool_tokens, "kv"),
-        (work + costs.step_s * reply_tokens / sizes.step_sequences, "sequences"),
+        (work + fixed_s(context_tokens / pool_tokens), "kv"),
+        (work + fixed_s(reply_tokens / sizes.step_sequences), "sequences"),
         key=lambda pair: pair[0],
     )
     per_minute = sum(expected.requests_per_minute for expected in traffic)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from kvgate.engine.checkpoint import ModelError
-from kvgate.engine.gpu.graphs import GraphDecoder
+from kvgate.engine.gpu.graphs import MIXED_BUCKETS, GraphDecoder
 from kvgate.engine.gpu.stack import driver_cuda, installed_stack, try_kernels
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
@@ -26,9 +26,13 @@ _log = logging.getLogger(__name__)
 class StepLimits:
     tokens: int
     sequences: int
+    buckets: tuple[int, ...] = ()
 
 
-STEP_LIMITS = {"cpu": StepLimits(tokens=512, sequences=128), "cuda": StepLimits(tokens=8192, sequences=256)}
+STEP_LIMITS = {
+    "cpu": StepLimits(tokens=512, sequences=128),
+    "cuda": StepLimits(tokens=8192, sequences=256, buckets=MIXED_BUCKETS),
+}
 
 
 def choose_device(name: str) -> torch.device:

@@ -1,29 +1,32 @@
 """A plan in the making, and the tokens and time that it has left."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from math import inf
 
-from kvgate.costs.step import StepCosts
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS, PENDING, Chunk
+from kvgate.costs.step import NO_WORK, StepCosts, StepWork
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, PENDING, Capacity, Chunk
 from kvgate.engine.scheduling.sequence import SequenceState
 
 
 class PlanBuilder:
-    def __init__(self, step_tokens: int, scored_tokens: int, costs: StepCosts) -> None:
+    def __init__(self, capacity: Capacity, costs: StepCosts) -> None:
         self.chunks: list[Chunk] = []
         self.keys: set[bytes] = set()  # of the blocks that its prefills compute
-        self.tokens_left = step_tokens
-        self.scored_left = scored_tokens  # each takes a row of logits, as wide as the vocabulary
+        self.tokens_left = capacity.step_tokens
+        self.scored_left = capacity.step_sequences  # each takes a row of logits, as wide as the vocabulary
         self.may_start = True  # once one sequence has to wait, none behind it may take its blocks
         self.has_prefill = False
-        self._decode_s = costs.step_s
+        self._work = NO_WORK
+        self._decodes = 0
         self._prefill_s = 0.0
         self._longest_step_s: dict[int, float] = {}  # by the rank of the decoding sequences that set it
         self._costs = costs
+        self._buckets = capacity.buckets
 
     def keep_pace_of(self, decoding: Sequence[SequenceState], now_s: float) -> None:
         """Find the step that keeps each one's mean gap in budget, even if this token turns out to be its last."""
-        decode_s, longest_by_rank = self._decode_s, self._longest_step_s
+        decode_s, longest_by_rank = self._costs.of_step(self._work), self._longest_step_s
         for sequence in reversed(decoding):  # the newest tend to have the least slack, so few others change anything
             gap_s = sequence.token_gap_s
             # If decodes alone miss its pace, holding prefills back would not save it.
@@ -35,9 +38,11 @@ class PlanBuilder:
                     # After a stall it catches up with half of the prefill time, not all of it.
                     longest_by_rank[sequence.rank] = min(known_s, max(longest_s, (gap_s + decode_s) / 2))
 
-    def has_time_to_decode(self, sequence: SequenceState) -> bool:
-        fits = self._costs.of_decodes(1, sequence.planned) <= self.spare_s(sequence)
-        return not self.chunks or (fits and self.tokens_left > 0)
+    def has_time_to_decode(self, sequences: Sequence[SequenceState]) -> bool:
+        """They are all in the background."""
+        work = self._with_decodes(len(sequences), sum([sequence.planned for sequence in sequences]))
+        fits = self._costs.of_step(work) <= self._longest_s(sequences[0]) and len(sequences) <= self.tokens_left
+        return fits or (len(sequences) == 1 and not self.chunks)
 
     def prefill_size(self, sequence: SequenceState, at_least: int) -> int:
         if not self.chunks:
@@ -45,7 +50,16 @@ class PlanBuilder:
         wanted = min(len(sequence.tokens) - sequence.planned, self.tokens_left)
         if sequence.prompt_scores is not None:
             wanted = min(wanted, self.scored_left)
-        fitting = self._costs.prefill_within(self.spare_s(sequence), sequence.planned, wanted)
+        costs, work, start = self._costs, self._work, sequence.planned
+        most_s = sequence.job.urgency.max_prefill_s - self._prefill_s
+        if not self.has_prefill:  # on a very long context, the shortest chunk may already take longer than that
+            most_s = max(most_s, 2 * start * costs.chunk_context_s)
+        allowed = costs.prefill_within(most_s, start, wanted)
+        fitting = costs.chunk_within(self._longest_s(sequence), work, start, allowed)
+        if 0 < fitting < allowed and costs.is_wasteful(work, start, fitting):
+            fitting = 0  # the replies bank their slack, and a later step can afford a larger chunk
+        if 0 < fitting < wanted:
+            fitting = self._without_padding(fitting)
         return max(fitting, min(at_least, wanted))
 
     def add_decodes(self, sequences: Iterable[SequenceState], grow: Callable[[SequenceState], bool]) -> None:
@@ -61,7 +75,10 @@ class PlanBuilder:
                 sequence.planned = start + 1
                 context_tokens += start
         self.tokens_left -= len(chunks) - before
-        self._decode_s += self._costs.of_decodes(len(chunks) - before, context_tokens)
+        self._work = self._with_decodes(len(chunks) - before, context_tokens)
+        if before > self._decodes:  # a GPU gives only the leading decodes to the kernel that suits them
+            chunks[self._decodes :] = chunks[before:] + chunks[self._decodes : before]
+        self._decodes += len(chunks) - before
 
     def add_prefill(self, sequence: SequenceState, count: int) -> None:
         start, end = sequence.planned, sequence.planned + count
@@ -74,11 +91,25 @@ class PlanBuilder:
         self.tokens_left -= count
         self.has_prefill = True
         self._prefill_s += self._costs.of_prefill(start, count)
+        self._work = self._work.with_chunk(start, count)
         sequence.planned = end
 
     def spare_s(self, sequence: SequenceState) -> float:
-        """The time that it may add to the step. A lower rank's pace does not hold a higher one back."""
+        """The time that it may add to the step."""
+        spare_s = self._longest_s(sequence) - self._costs.of_step(self._work)
+        return min(spare_s, sequence.job.urgency.max_prefill_s - self._prefill_s)
+
+    def _longest_s(self, sequence: SequenceState) -> float:
+        """The longest step that it may join. A lower rank's pace does not hold a higher one back."""
         urgency = sequence.job.urgency
         binding = [s for rank, s in self._longest_step_s.items() if rank <= urgency.rank or urgency.background]
-        allowed_s = min(binding, default=inf) / (1 + 2 * self._costs.error)
-        return min(allowed_s - self._decode_s, urgency.max_prefill_s) - self._prefill_s
+        return min(binding, default=inf) / (1 + 2 * self._costs.error)
+
+    def _without_padding(self, count: int) -> int:
+        """A chunk that has to be cut ends where a bucket does, since padding costs what tokens do."""
+        buckets, rows = self._buckets, int(self._work.rows)
+        place = bisect_right(buckets, rows + count)
+        return max(buckets[place - 1] - rows, 0) if 0 < place < len(buckets) else count
+
+    def _with_decodes(self, sequences: int, context_tokens: int) -> StepWork:
+        return self._costs.decoding(sequences, context_tokens, beside=self._work)

@@ -21,6 +21,10 @@ class Sampling:
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each one drawn; None: no report
 
     @property
+    def uses_top_p(self) -> bool:
+        return self.top_p < 1 and self.temperature >= GREEDY_BELOW and self.top_k != 1
+
+    @property
     def penalizes(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty) or self.repetition_penalty != 1
 

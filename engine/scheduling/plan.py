@@ -48,6 +48,7 @@ class Capacity:
     weights_id: str  # differs when the weights do
     device: str
     adapter_slots: int = 0  # most different adapters in one plan
+    buckets: Sequence[int] = ()  # the rising numbers of rows that a plan with a chunk is padded up to
 
     def why_impossible(self, job: Job) -> str | None:
         if not job.prompt or job.max_tokens < 1:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
-from kvgate.costs.step import StepCosts
+from kvgate.costs.step import StepCosts, StepWork
 
 STALE_ADAPTER = "the adapter's files have changed or gone since they were checked"  # a job's error that no retry mends
 
@@ -82,6 +83,14 @@ class Load:
         return cls(total_blocks, 0, 0, total_blocks, 0, 0, 0, 0, 0, last_job_id=-1)
 
 
+class StepTiming(NamedTuple):
+    """A step as the cost model saw it."""
+
+    work: StepWork
+    forecast_s: float  # before it learned from this step
+    measured_s: float
+
+
 @dataclass(frozen=True, slots=True)
 class Report:
     progress: Sequence[Progress]
@@ -93,3 +102,4 @@ class Report:
     guessed: int = 0  # tokens that speculation put into the step
     confirmed: int = 0  # those of them that became part of a reply
     tier_events: Mapping[TierEvent, int] | None = None  # None: the engine has no tier
+    timing: StepTiming | None = None  # None: no step, or one whose time says little about its work

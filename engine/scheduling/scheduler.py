@@ -93,7 +93,7 @@ class Scheduler:
         self._step += 1
         if self._unsupplied:
             self._queue_supplied()
-        builder = PlanBuilder(self._capacity.step_tokens, self._capacity.step_sequences, costs)
+        builder = PlanBuilder(self._capacity, costs)
         self._residents.plan = builder.chunks
         self._keys_in_flight.append(builder.keys)
         # Before the decodes are planned, since a sequence in the plan cannot be preempted.
@@ -113,9 +113,7 @@ class Scheduler:
                 prefilling.remove(starved)
         self._plan_prefills(builder, prefilling)
 
-        for sequence in background:
-            if builder.has_time_to_decode(sequence):
-                builder.add_decodes([sequence], self._residents.grow)
+        self._plan_background(builder, background)
         self._plan_prefills(builder, _split(self._prefilling)[1])
 
         if guesser and builder.chunks and not builder.has_prefill:
@@ -193,6 +191,14 @@ class Scheduler:
     def _is_next(self, sequence: SequenceState) -> bool:
         """Whether it waits for nothing but blocks."""
         return not (sequence.blocks or self._residents.leader_of(sequence)) and self._residents.find_slot(sequence)
+
+    def _plan_background(self, builder: PlanBuilder, decoding: list[SequenceState]) -> None:
+        """By halves, since there may be hundreds and most often they all fit."""
+        if decoding and builder.has_time_to_decode(decoding):
+            builder.add_decodes(decoding, self._residents.grow)
+        elif middle := len(decoding) // 2:
+            self._plan_background(builder, decoding[:middle])
+            self._plan_background(builder, decoding[middle:])
 
     def _plan_prefills(self, builder: PlanBuilder, queue: list[SequenceState]) -> None:
         for sequence in queue:

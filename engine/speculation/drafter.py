@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from kvgate.costs.fit import CostFit
+from kvgate.costs.step import NO_WORK
 from kvgate.engine.calibration import time_steps, work_of
 from kvgate.engine.scheduling.openings import Opening
 from kvgate.engine.scheduling.plan import Chunk, Plan, Runner, Sampled
@@ -84,8 +85,8 @@ class Drafter:
             starts = [opening.chunk.start for opening, _ in readers if opening.most >= count]
             rows += len(starts)
             tokens += len(starts) * self._odds.chance**count
-            seconds += costs.step_s + costs.of_decodes(len(starts), sum(starts))
-            seconds += sum([bet.costs.of_guesses(start, 1) for start in starts])
+            seconds += costs.of_step(costs.decoding(len(starts), sum(starts)))
+            seconds += sum([bet.guess_s(start) for start in starts])
             if not bet.fits(rows, seconds) or (saving_s := bet.saving_s(tokens, seconds)) <= best[0]:
                 break
             best = saving_s, count
@@ -100,10 +101,10 @@ class Drafter:
         if costs.of_prefill(start, behind) > saving_s * to_come:
             return False
         wanted = min(behind, self._runner.capacity.step_tokens)
-        count = costs.prefill_within(bet.spare_s - costs.step_s, start, wanted)
+        count = costs.chunk_within(bet.spare_s, NO_WORK, start, wanted)
         if count >= _NEAR_TOKENS:
             self._run([Chunk(sequence.id, sequence.tokens[start : start + count], start, sequence.blocks, None)])
-            bet.spare_s -= costs.step_s + costs.of_prefill(start, count)
+            bet.spare_s -= costs.of_step(NO_WORK.with_chunk(start, count))
             reading.known += count
         return _behind(opening, reading) < _NEAR_TOKENS
 

@@ -35,7 +35,7 @@ class Lookup:
             match = self._match(opening.sequence)
             if not match.length or self._odds_after(match.length).chance < least_chance:
                 continue
-            chance, cost_s = 1.0, bet.costs.of_guesses(opening.chunk.start, 1)
+            chance, cost_s = 1.0, bet.guess_s(opening.chunk.start)
             for count in range(1, opening.most + 1):
                 chance *= self._odds_after(match.length + count - 1).chance
                 offers.append((chance, cost_s, opening.chunk, match.guesses[:count]))

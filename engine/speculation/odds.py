@@ -40,11 +40,16 @@ class Bet:
 
     def __init__(self, openings: Openings, costs: StepCosts) -> None:
         decodes = openings.decodes
-        self.costs = costs
+        self._costs = costs
         self.rows_left = openings.rows
         self.spare_s = openings.spare_s
         self._tokens = float(len(decodes))
-        self._seconds = costs.step_s + costs.of_decodes(len(decodes), sum([each.chunk.start for each in decodes]))
+        self._seconds = costs.of_step(costs.decoding(len(decodes), sum([each.chunk.start for each in decodes])))
+        # In a mixture of experts, a row in a small step has more weights read.
+        self._row_s = max(costs.fixed_s(len(decodes) + 1) - costs.fixed_s(len(decodes)), -costs.decode_s / 2)
+
+    def guess_s(self, start: int) -> float:
+        return self._costs.of_guesses(start, 1) + self._row_s
 
     def saving_s(self, tokens: float, seconds: float) -> float:
         """What each of the step's tokens would gain from spending `seconds` on `tokens` more; negative for a loss."""

@@ -6,15 +6,17 @@ prefill alone, prefill in ever smaller chunks beside ever more decodes, and deco
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import count, cycle
 from math import sqrt
 from random import Random
 
 from kvgate.costs.fit import CostFit
+from kvgate.costs.misses import StepShape
 from kvgate.costs.profile import Origin, Profile, ProfileError, Sizes
+from kvgate.costs.regression import Sample
 from kvgate.costs.step import StepCosts, StepWork
 from kvgate.engine.process.channel import Ready, RunnerFactory
 from kvgate.engine.scheduling.job import Job, Urgency
@@ -29,10 +31,8 @@ from kvgate.policies.contract.model import Contract
 _ROUNDS = 6  # each length twice, so that a change in the machine's pace is not taken for a cost of that length
 _FILLING_SHARE = 0.7  # of a round
 _SHORT_PROMPT_TOKENS = 48
-_WINDOWS = 100  # steps are summed into this many samples, so the fit is to the sustained pace, stalls included
+_WINDOWS = 100  # like steps are summed into about this many samples, so the fit is to the pace with its stalls
 _STEP_TIMEOUT_S = 120.0
-
-Step = tuple[StepWork, float]
 
 
 def measure_engine(
@@ -51,17 +51,19 @@ def measure_engine(
     return Profile(contract.backends[backend].engine.model, capacity.device, Origin.MEASURED, fit_steps(steps), sizes)
 
 
-def fit_steps(steps: Sequence[Step]) -> StepCosts:
+def fit_steps(steps: Sequence[Sample]) -> StepCosts:
     """Costs that add up to the time that the steps took."""
     total_s = sum(seconds for _, seconds in steps)
-    fitted = CostFit(list(_windows(steps, total_s / _WINDOWS))).costs
+    by_shape = defaultdict(list)
+    for step in sorted(steps, key=lambda step: step[0].prefill_pairs or step[0].decode_context):
+        by_shape[StepShape.of(step[0])].append(step)
+    fitted = CostFit([window for alike in by_shape.values() for window in _windows(alike, total_s / _WINDOWS)]).costs
     pace = total_s / sum(fitted.of_step(work) for work, _ in steps)
     error = sum(abs(seconds - pace * fitted.of_step(work)) for work, seconds in steps) / total_s
-    units = fitted.step_s, fitted.prefill_token_s, fitted.prefill_pair_s, fitted.decode_s, fitted.decode_context_s
-    return replace(StepCosts(*(pace * unit for unit in units)), error=min(error, 1))
+    return fitted.at_pace(pace, min(error, 1))
 
 
-def _windows(steps: Sequence[Step], window_s: float) -> Iterator[Step]:
+def _windows(steps: Sequence[Sample], window_s: float) -> Iterator[Sample]:
     start, seconds = 0, 0.0
     for end, (_, step_s) in enumerate(steps, 1):
         if (seconds := seconds + step_s) >= window_s:
@@ -71,7 +73,7 @@ def _windows(steps: Sequence[Step], window_s: float) -> Iterator[Step]:
 
 async def _measure(
     contract: Contract, backend: str, factory: RunnerFactory, seconds: float, progress: Callable[[float], None]
-) -> tuple[Ready, list[Step]]:
+) -> tuple[Ready, list[Sample]]:
     reports: asyncio.Queue[Report | None] = asyncio.Queue()
     engine = EngineProcess(reports.put_nowait, time.monotonic)
     engine.ended.add_done_callback(lambda _: reports.put_nowait(None))
@@ -100,14 +102,13 @@ class _Workload:
     def __init__(
         self, engine: EngineProcess, reports: asyncio.Queue[Report | None], contract: Contract, backend: str
     ) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Sample] = []
         self._engine, self._reports, self._safeguards = engine, reports, Safeguards.compile(contract, backend)
         self._capacity, self._costs = engine.ready.result().capacity, engine.ready.result().costs
         served = [each for each in contract.traffic_classes.values() if each.backend in (None, backend)]
         self._classes = sorted(served or contract.traffic_classes.values(), key=lambda each: each.max_prompt_tokens)
         self._room_tokens = min(self._capacity.context_tokens, self._capacity.total_blocks * BLOCK_TOKENS)
         self._random, self._ids = Random(0), count()
-        self._computed: dict[int, int] = {}  # by job
         self._running: list[int] = []
         self._prefilling: set[int] = set()
         self._load_blocks = 0
@@ -149,7 +150,6 @@ class _Workload:
             cache_scope=b"profile",  # nothing will hit, but hashing blocks is part of a step
             urgency=Urgency(token_gap_s=gap_s, max_prefill_s=max_prefill_s),
         )
-        self._computed[job.id] = 0
         self._running.append(job.id)
         self._prefilling.add(job.id)
         self._engine.submit(job)
@@ -161,18 +161,13 @@ class _Workload:
             raise ProfileError(f"the engine took no step for {_STEP_TIMEOUT_S:g} s") from None
         if report is None:
             raise await _failure(self._engine)
-        chunks = []
         for progress in report.progress:
             if progress.finish is Finish.ERROR:
                 raise ProfileError(f"the engine failed a request: {progress.error}")
-            start, self._computed[progress.job_id] = self._computed[progress.job_id], progress.computed_tokens
-            start = max(start, progress.cached_tokens)
-            if progress.computed_tokens > start:
-                chunks.append((start, progress.computed_tokens - start))
             if progress.tokens:
                 self._prefilling.discard(progress.job_id)
             if progress.finish and progress.job_id in self._running:
                 self._running.remove(progress.job_id)
         self._costs, self._load_blocks = report.costs, report.load.held_blocks
-        if chunks and report.step_s:
-            self.steps.append((StepWork.of(chunks), report.step_s))
+        if report.timing:
+            self.steps.append((report.timing.work, report.timing.measured_s))

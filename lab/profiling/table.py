@@ -57,7 +57,7 @@ def fit_table(path: Path, conditions: Sequence[str]) -> TableFit:
         reply = _number(path, line, row, _REPLY_SIZE, whole=True) if _REPLY_SIZE in row else 0
         prompt, batch, context = int(prompt), int(batch), int(prompt + reply // 2)
         shapes.add((prompt, batch))
-        prefill = StepWork(1, batch * prompt, batch * prompt * (prompt - 1) // 2, 0, 0)
+        prefill = StepWork(1, batch * prompt, batch * prompt * (prompt - 1) // 2, 0, 0, prompt)
         decode = StepWork(1, 0, 0, batch, batch * context)
         for column, tokens, work in zip(_TIMES, (prompt, context), (prefill, decode), strict=True):
             times[column, f"{batch} x {tokens:,} tokens", work].append(_number(path, line, row, column) / 1000)

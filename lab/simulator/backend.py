@@ -136,7 +136,7 @@ class VirtualBackend:
         if steps < 2 or len(going) != load.decode:
             return []
         costs, starts_s = self._true_costs, [self._clock()]
-        first_s = costs.step_s + costs.of_decodes(len(going), sum([news.computed_tokens for news in going]))
+        first_s = costs.of_step(costs.decoding(len(going), sum([news.computed_tokens for news in going])))
         self._leap_growth_s = self.slowdown * costs.of_decodes(0, len(going))
         for step in range(steps - 1):
             starts_s.append(starts_s[-1] + self.slowdown * first_s + step * self._leap_growth_s)

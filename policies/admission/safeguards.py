@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-from kvgate.costs.step import StepCosts
+from kvgate.costs.step import NO_WORK, StepCosts
 from kvgate.policies.admission.ticket import target_gap_s
 from kvgate.policies.contract.model import Contract, Priority, TrafficClass
 
@@ -12,6 +12,7 @@ GUARD_RULE = "guards.reject_if_kv_pressure_above_percent"
 # An arrival waits out the step in progress, then fills a step of its own, so steps must be short beside its budget.
 _STEPS_IN_TIGHTEST_TTFT = 10
 _LEAST_PREFILL_TO_OVERHEAD = 4  # but a step that is mostly overhead would waste the backend, whatever the budgets
+_MOST_STEP_ROWS = 8192
 _LEAST_USEFUL_SHARE = 0.2  # a pace that no number of replicas could keep must not ask for them all
 
 
@@ -47,7 +48,8 @@ class Safeguards:
     def useful_share(self, costs: StepCosts) -> float:
         """Of a busy backend's time, what is left when steps as long as the budgets allow have paid their overhead."""
         longest_step_s = min(self.tightest_gap_s, costs.step_s + self.max_prefill_s(costs))
-        return max(1 - costs.step_s / longest_step_s, _LEAST_USEFUL_SHARE)
+        fixed_s = costs.fixed_s(costs.chunk_within(longest_step_s, NO_WORK, 0, _MOST_STEP_ROWS))
+        return max(1 - fixed_s / longest_step_s, _LEAST_USEFUL_SHARE)
 
     @property
     def guard_rule(self) -> str | None:

@@ -8,6 +8,7 @@ from kvgate.costs.profile import Origin, ProfileError, Sizes, read_profile, writ
 from kvgate.costs.step import StepCosts
 
 SAMPLE = Path(__file__).with_name("profile-v1.json")
+BENT = SAMPLE.with_name("profile-v2.json")
 TEXT = SAMPLE.read_text()
 
 
@@ -16,6 +17,31 @@ def test_a_profile_of_version_1_opens():
     assert profile.label == "HuggingFaceTB/SmolLM2-135M-Instruct on cpu, measured"
     assert profile.costs == StepCosts(0.01397, 0.002362, 1.1e-06, 0.001918, 3.223e-06, 0.05452)
     assert profile.capacity == Sizes(65536, 8192, 512, 128, 46080)
+
+
+def test_a_profile_of_version_2_opens_with_its_bends_and_is_written_alike(tmp_path):
+    profile = read_profile(BENT)
+    line = 0.0065, 2.1e-5, 1.5e-9, 2.4e-5, 4.4e-8
+    assert profile.costs == StepCosts(*line, 0.03, 4.4e-7, 0.016, bends=((16, 1e-4), (256, -0.0038)))
+    write_profile(profile, tmp_path / "p.json")
+    assert json.loads((tmp_path / "p.json").read_text()) == json.loads(BENT.read_text())
+
+
+@pytest.mark.parametrize(
+    ("bends", "said"),
+    [
+        ({"16": 1}, "bends must be a list"),
+        ([[16]], "must be a pair of rows and seconds"),
+        ([[64, 0], [16, 0]], "from 65 to"),
+        ([[16, -1]], "not -1"),
+    ],
+)
+def test_bends_that_make_no_curve_are_refused(bends, said, tmp_path):
+    whole = json.loads(BENT.read_text())
+    whole["costs"]["bends"] = bends
+    (tmp_path / "p.json").write_text(json.dumps(whole))
+    with pytest.raises(ProfileError, match=said):
+        read_profile(tmp_path / "p.json")
 
 
 def test_what_is_written_reads_back_the_same(tmp_path):
@@ -50,7 +76,7 @@ def test_it_reads_the_same_however_it_was_saved(content, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ('"version": 1', '"version": 2', ":2: this release reads profiles of version 1, not 2"),
+        ('"version": 1', '"version": 3', ":2: this release reads profiles up to version 2, not 3"),
         ('"measured"', '"guessed"', ":5: origin must be one of measured, table, estimate"),
         ("0.01397", "0", ":7: step_s must be a number from"),
         ("0.01397", "NaN", ":7: step_s must be a number from"),

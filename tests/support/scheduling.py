@@ -1,6 +1,7 @@
 """The real scheduler and the fake runner, on a virtual clock."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from kvgate.costs.step import StepCosts
 from kvgate.engine.calibration import work_of
@@ -16,11 +17,12 @@ def prompt(length, salt=0):
 
 
 class Bench:
-    """A scheduler whose steps take just what COSTS says."""
+    """A scheduler whose steps take just what its costs say."""
 
-    def __init__(self, **runner_settings):
+    def __init__(self, costs=COSTS, buckets=(), **runner_settings):
+        self.costs = costs
         self.runner = FakeRunner(**runner_settings)
-        self.scheduler = Scheduler(self.runner.capacity)
+        self.scheduler = Scheduler(replace(self.runner.capacity, buckets=buckets))
         self.now_s = 0.0
         self.outputs, self.times, self.ended, self.preempted = defaultdict(list), defaultdict(list), {}, []
 
@@ -30,8 +32,8 @@ class Bench:
         self.scheduler.submit(job)
 
     def step(self):
-        plan = self.scheduler.plan(self.now_s, COSTS)
-        self.now_s += COSTS.of_step(work_of(plan))
+        plan = self.scheduler.plan(self.now_s, self.costs)
+        self.now_s += self.costs.of_step(work_of(plan))
         for progress in self.scheduler.commit(plan, self.runner.run(plan), self.now_s):
             self.outputs[progress.job_id] += progress.tokens
             self.times[progress.job_id] += [self.now_s] * len(progress.tokens)

@@ -68,10 +68,15 @@ class Outlook:
 class Step(NamedTuple):
     decode_s: float  # with no prefill in it
     prefill_s: float  # the prefill that the budgets leave room for
+    surcharge_s: float = 0.0  # for having that prefill in it
+
+    @property
+    def whole_s(self) -> float:
+        return self.decode_s + self.prefill_s + self.surcharge_s
 
     @property
     def prefill_share(self) -> float:
-        return self.prefill_s / (self.decode_s + self.prefill_s)
+        return self.prefill_s / self.whole_s
 
 
 class Turn(NamedTuple):
@@ -159,7 +164,9 @@ class Forecaster:
             overtaken = self._stretch(share, overtaking_share)
             return (turn_s + turn.own_s) * overtaken if turn.overtaken_once_started else turn_s * overtaken + turn.own_s
 
-        rounding_s, overtaking = self._rounding_s(step, ahead), self._overtaking[rank]
+        # However short a prompt is, it pays for one step with a chunk.
+        surcharge_s = max(self._surcharge_s(ticket.kv_tokens, max(ticket.prompt_tokens - ticket.kv_tokens, 1)), 0.0)
+        rounding_s, overtaking = self._rounding_s(step, ahead) + surcharge_s, self._overtaking[rank]
         return Outlook(
             obstacle=obstacle,
             wait_s=turn_s * self._stretch(share, overtaking) if obstacle else 0.0,
@@ -205,14 +212,21 @@ class Forecaster:
         decode_s = self._decode_s + extra_decode_s
         attainable_s = min([s for s in (self._gap_s[rank], gap_s) if s > decode_s], default=inf)
         slack_s = max(attainable_s - decode_s, _LEAST_PREFILL_SHARE * decode_s)
-        return Step(decode_s, min(slack_s, self._full_prefill_s))
+        prefill_s = min(slack_s, self._full_prefill_s)
+        surcharge_s = self._surcharge_s(0, int(prefill_s / self._costs.prefill_token_s) + 1)
+        # The engine cuts no chunk that is smaller than its surcharge: it waits until the replies have banked more.
+        prefill_s = min(max(slack_s - surcharge_s, min(surcharge_s, slack_s / 2)), self._full_prefill_s)
+        return Step(decode_s, prefill_s, min(surcharge_s, slack_s - prefill_s))
+
+    def _surcharge_s(self, start: int, tokens: int) -> float:
+        return self._costs.surcharge_s(self._ledger.decode_work, start, min(tokens, self._ledger.machine.step_tokens))
 
     def _stretch(self, prefill_share: float, overtaking_share: float) -> float:
         return stretch(prefill_share, overtaking_share)
 
     def _rounding_s(self, step: Step, ahead: Backlog) -> float:
         if self._work_before[-1] or ahead.requests or self._ledger.in_lane:
-            return _STEPS_OF_ROUNDING * (step.decode_s + min(step.prefill_s, self._full_prefill_s))
+            return _STEPS_OF_ROUNDING * step.whole_s
         return 0.0 if self._ledger.is_unused else _STEPS_OF_ROUNDING * step.decode_s
 
     def _last_protected(self, ticket: Ticket, place: int, work_s: float, step: Step, now_s: float) -> int:
@@ -222,14 +236,14 @@ class Forecaster:
             if other.has_ttft_promise and (ticket.favoured or (other.rank == ticket.rank and not ticket.displaces)):
                 overtaken = stretch(step.prefill_share, ARRIVAL_BURST * self._overtaking[other.rank])
                 needs_s = self._margin * overtaken * (self._work_before[count] + work_s) / step.prefill_share
-                if now_s + needs_s + step.decode_s + step.prefill_s > other.promised_s:
+                if now_s + needs_s + step.whole_s > other.promised_s:
                     return count
         return 0
 
     def _expected_gap_s(self, step: Step, prefill_behind_s: float, reply_tokens: float) -> float:
-        prefill_share = min(self._overtaking[-1], step.prefill_share)
+        prefill_share = min(self._overtaking[-1], step.prefill_share) * (1 + step.surcharge_s / step.prefill_s)
         gap_s = (step.decode_s + prefill_behind_s / reply_tokens) / (1 - prefill_share)
-        return min(gap_s, step.decode_s + step.prefill_s)
+        return min(gap_s, step.whole_s)
 
 
 def _engine_order(ticket: Ticket) -> tuple[int, float]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from kvgate.costs.step import StepCosts
+from kvgate.costs.step import NO_WORK, StepCosts, StepWork
 from kvgate.policies.admission.ticket import Ticket
 from kvgate.policies.request import BackendLimits, Encoded
 
@@ -56,7 +56,7 @@ class Ledger:
         self.in_lane: dict[int, Ticket] = {}
         self.outside = Outside()
         self.changes = 0
-        self._totals = (-1, 0.0, 0.0)  # as of which change, then `backlog_s` and `decode_step_s`
+        self._totals = (-1, 0.0, NO_WORK)  # as of which change, then `backlog_s` and `decode_work`
         self._reported_blocks = self._reported_lane_blocks = 0
         self._unreported: dict[int, int] = {}  # prompt blocks by ticket, in the order handed over
         self._cached_keys: set[bytes] = set()
@@ -83,9 +83,13 @@ class Ledger:
         return self._current_totals()[1]
 
     @property
-    def decode_step_s(self) -> float:
+    def decode_work(self) -> StepWork:
         """A step with no prefill in it, were all that it holds decoding."""
         return self._current_totals()[2]
+
+    @property
+    def decode_step_s(self) -> float:
+        return self.costs.of_step(self.decode_work)
 
     @property
     def pressure_percent(self) -> float:
@@ -167,11 +171,11 @@ class Ledger:
         hits = bisect_left(keys, True, hi=reusable, key=lambda key: key not in self._cached_keys)
         return hits * self.limits.block_tokens
 
-    def _current_totals(self) -> tuple[int, float, float]:
+    def _current_totals(self) -> tuple[int, float, StepWork]:
         if self._totals[0] != self.changes:
             costs, outside, running = self.costs, self.outside, self.running.values()
             backlog_s = sum([self.prefill_left_s(ticket) for ticket in running if ticket.prefilling])
             context = sum([ticket.context_tokens for ticket in running]) + outside.context_tokens
-            step_s = costs.step_s + costs.of_decodes(len(running) + outside.decodes, context)
-            self._totals = self.changes, backlog_s + costs.of_prefill(0, outside.prefill_tokens), step_s
+            work = costs.decoding(len(running) + outside.decodes, context)
+            self._totals = self.changes, backlog_s + costs.of_prefill(0, outside.prefill_tokens), work
         return self._totals

@@ -122,6 +122,7 @@ class Room:
         blocks_ahead = ahead.tokens / ledger.limits.block_tokens
         decode_ahead_s = costs.of_decodes(ahead.requests, ahead.tokens)
         slots, sequences = min(ledger.machine.step_sequences, ledger.machine.step_tokens), ticket.form.sequences
+        fixed_s = costs.fixed_s(ledger.decode_work.rows + sequences)
 
         def limit(obstacle: Obstacle, of: str, from_rank: int, capacity: float, own: float, ahead: float) -> _Limit:
             freed = self._total_from(from_rank, of)
@@ -132,9 +133,7 @@ class Room:
         yield _Limit(full, self._total_from(0, "blocks"), self._guard, peak, blocks_ahead)
         yield limit(_NO_SLOT, "slots", 0, slots, sequences, ahead.requests)
         if gap_s < inf:
-            yield limit(
-                _TOO_SLOW, "decode_s", 0, _DECODE_SHARE * (gap_s - costs.step_s), ticket.decode_s, decode_ahead_s
-            )
+            yield limit(_TOO_SLOW, "decode_s", 0, _DECODE_SHARE * (gap_s - fixed_s), ticket.decode_s, decode_ahead_s)
 
         if levels_above := self._safeguards.levels_above[rank]:
             kept = Obstacle(Reason.KV_PRESSURE, rule, "the KV blocks left are kept for higher priorities", "kv")
@@ -146,7 +145,7 @@ class Room:
             yield limit(_NO_SLOT, "slots", rank, own_slots, sequences, ahead.requests)
             pace_s = self._safeguards.gap_above_s[rank]
             if pace_s < inf and can_keep_pace(pace_s, costs.decode_s, costs):
-                spare_s = _LOWER_PRIORITY_DECODE_SHARE * (pace_s - costs.step_s)
+                spare_s = _LOWER_PRIORITY_DECODE_SHARE * (pace_s - fixed_s)
                 yield limit(_TOO_SLOW, "decode_s", rank, spare_s, ticket.decode_s, decode_ahead_s)
 
     def _allowance(self, rank: int, now_s: float) -> float:

@@ -1,7 +1,7 @@
 """The real core, guessers and cost fit, on models that take just the time that their costs say."""
 
 from collections import Counter, defaultdict
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from random import Random
 
 import pytest
@@ -14,7 +14,7 @@ from kvgate.engine.speculation.speculator import Speculating
 from support.runner import EOS, FakeRunner, expected_output
 
 COSTS = StepCosts(0.02, 1.6e-3, 6e-7, 2e-3, 2e-6)
-DRAFT_COSTS = StepCosts(*(cost / 5 for cost in astuple(COSTS)))
+DRAFT_COSTS = COSTS.at_pace(1 / 5, error=0)
 PASSAGE = b"A guess stands only if the model drew that very token, so guessing cannot change a reply."
 QUOTING = list(b"[[" + PASSAGE + b"]]")
 

@@ -122,7 +122,7 @@ def test_with_no_budget_a_request_waits_a_minute():
     simulation = simulation_of({"any": traffic_class()})
     last = [simulation.add(arrival) for arrival in burst("any", 30, 2000)][-1]
     simulation.clock.run(59.9)
-    assert decisions(last) == [BUSY]
+    assert [decision for decision, _ in decisions(last)] == ["delay"]  # for prefill or for KV, which are about tied
     simulation.clock.run(60.2)
     assert last.refusal.reason == "queue_timeout"
 

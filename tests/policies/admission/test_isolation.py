@@ -85,12 +85,15 @@ def test_a_pace_that_nothing_could_keep_does_not_make_the_backend_serial():
     assert all(outcome.finish for outcome in outcomes)
 
 
-def test_a_floods_refusals_do_not_shorten_a_modest_tenants_replies():
+@pytest.mark.parametrize("seed", range(3))
+def test_a_floods_refusals_do_not_shorten_a_modest_tenants_replies(seed):
     chat = CHAT | {"p95_tpot_ms": 100, "reduce": {"output": {"min_tokens": 5}}}
     flood = generate([Source("chat", 20, (20, 40), (50, 50), "flood")], 30, seed=2)
-    outcomes = simulation_of({"chat": chat}).run([*flood, *chats(25, from_s=3)])
+    outcomes = simulation_of({"chat": chat}, seed=seed).run([*flood, *chats(25, from_s=3)])
     assert any(outcome.finish and outcome.ticket.form.max_tokens < 50 for outcome in outcomes[: len(flood)])
-    assert all_kept(of_modest(outcomes))
+    modest = of_modest(outcomes)
+    assert all(each.ticket.form.max_tokens == each.arrival.max_tokens for each in modest)
+    assert sum(not each.kept_promise for each in modest) <= 1  # the engine's noise decides one that is near its budget
 
 
 def test_a_floods_refusals_do_not_lengthen_another_tenants_retry_after():

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Protocol
 
 from kvgate.costs.fit import CostFit
+from kvgate.costs.regression import fit_line
 from kvgate.costs.step import StepCosts, StepWork
 from kvgate.gateway.backends.upstream.shadow.flight import Flight
 from kvgate.policies.admission.forecast.ledger import Outside, PrefillOrder
@@ -64,7 +65,7 @@ class Speed(Protocol):
 class SteppedSpeed:
     def __init__(self, habits: Habits, now_s: float) -> None:
         self.probe_cut_short = habits.cut_short
-        self._fit = CostFit(habits.samples)
+        self._fit = CostFit(habits.samples, fit_line)  # means over a stretch of steps show no bends
         self.costs = self._fit.costs
         self.chunk_tokens = habits.chunk_tokens
         self.prefill_order = habits.prefill_order
@@ -130,7 +131,7 @@ class SteppedSpeed:
         if steps >= 1 and self._seconds >= (_STRETCH_S if steps >= _STRETCH_STEPS else _LONG_STRETCH_S):
             decodes, context = self._decodes + steps * outside.decodes, self._context + steps * outside.context_tokens
             work = steps, self._prefill_tokens, self._prefill_pairs, decodes, context
-            self._fit.observe(StepWork._make(_TRUST * amount for amount in work), _TRUST * self._seconds)
+            self._fit.observe(StepWork(*(_TRUST * amount for amount in work)), _TRUST * self._seconds)
             self.costs = self._fit.costs
             self._begin_stretch()
 
