@@ -40,6 +40,7 @@ _DRAINING_RETRY_S = 1.0  # by then a load balancer has another gateway to offer
 class Options:
     model: str | None = None  # in place of the first backend's
     request_log: Path | None = None  # None: standard output
+    step_log: Path | None = None  # None: steps are not logged
     public_bind: bool = False  # known to listen beyond loopback
     limits: Limits = field(default_factory=Limits)
     runner_for: RunnerChoice = model_loader
@@ -137,7 +138,9 @@ class Gateway:
             stack.callback(self.grammars.close)
             stack.callback(self.checker.close)
             try:
-                self.telemetry = Telemetry(contract, self.dispatcher.states, self.options.request_log, self.clock)
+                self.telemetry = Telemetry(
+                    contract, self.dispatcher.states, self.options.request_log, self.clock, self.options.step_log
+                )
                 stack.callback(self.telemetry.close)
                 self.quotas = await self._open_store(contract, stack)
                 stack.push_async_callback(self.quotas.close)

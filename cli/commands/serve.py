@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=_port, default=DEFAULT_PORT, help="default: %(default)s; 0 takes any free port")
     add("--model", help="a hub id or a folder, in place of the first backend's model")
     add("--request-log", type=Path, metavar="FILE", help="append one JSON line a request here, not to standard output")
+    add("--step-log", type=Path, metavar="FILE", help="append each engine step's work, forecast and real time here")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -41,7 +42,9 @@ def run(args: argparse.Namespace) -> int:
     path = args.contract or Path(contracts.__file__).with_name("default.yaml")
     try:
         address = resolve(args.host)
-        options = Options(model=args.model, request_log=args.request_log, public_bind=not is_loopback(address))
+        options = Options(
+            model=args.model, request_log=args.request_log, step_log=args.step_log, public_bind=not is_loopback(address)
+        )
         try:
             gateway = Gateway(path, options)
         except OSError as error:

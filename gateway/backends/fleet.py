@@ -185,7 +185,7 @@ class Fleet:
 
     def backend_reported(self, name: str, report: Report, replica: str = "") -> None:
         self._dispatcher.backend_reported(name, report, replica)
-        self._telemetry.observe_report(name, report)
+        self._telemetry.observe_report(name, report, replica)
 
     def backend_down(self, name: str, cause: str, replica: str = "") -> None:
         self._dispatcher.backend_down(name, cause, replica)

@@ -2,4 +2,4 @@
 
 
 class TelemetryError(Exception):
-    """An OTEL_* variable or the request log's path cannot be used. The message says why and what to do."""
+    """An OTEL_* variable or a log's path cannot be used. The message says why and what to do."""

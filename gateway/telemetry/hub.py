@@ -12,15 +12,16 @@ from typing import Any, Literal
 
 from kvgate.engine.scheduling.report import Report, TierEvent, TierFault, TierMove
 from kvgate.gateway.backend_state import BackendState
+from kvgate.gateway.ending import prompt_tokens_done
 from kvgate.gateway.telemetry.export import exports, resource_for
 from kvgate.gateway.telemetry.facts import backend_of, facts_of, queue_s
+from kvgate.gateway.telemetry.json_log import JsonLog
 from kvgate.gateway.telemetry.latest import LatestDecisions
 from kvgate.gateway.telemetry.metrics.gauges import Activity, read_gauges
 from kvgate.gateway.telemetry.metrics.instruments import Metrics
 from kvgate.gateway.telemetry.metrics.labels import OTHER, TenantLabels, prompt_size
 from kvgate.gateway.telemetry.outcome import Outcome, outcome_of, refusal_of
 from kvgate.gateway.telemetry.record import Record
-from kvgate.gateway.telemetry.request_log import RequestLog
 from kvgate.gateway.telemetry.scoreboard import Scoreboard
 from kvgate.gateway.telemetry.spans import Spans
 from kvgate.gateway.telemetry.stages import missed_in
@@ -42,6 +43,7 @@ class Telemetry:
         states: Callable[[], Mapping[str, BackendState]],
         request_log: Path | None,
         clock: Callable[[], float] = time.monotonic,
+        step_log: Path | None = None,
     ) -> None:
         """Raises TelemetryError."""
         exports_spans, self._exports_metrics = exports("TRACES"), exports("METRICS")
@@ -55,10 +57,13 @@ class Telemetry:
         self._activities: defaultdict[str, Activity] = defaultdict(Activity)
         self._refresh: asyncio.TimerHandle | None = None
         self._closed = False
-        self._request_log = RequestLog(request_log)
+        self._request_log = JsonLog(request_log, "request log")
         resource = resource_for(contract)
         with ExitStack() as undo:
             undo.callback(self._request_log.close, CLOSE_WAIT_S)
+            self._step_log = None if step_log is None else JsonLog(step_log, "step log")
+            if self._step_log:
+                undo.callback(self._step_log.close, CLOSE_WAIT_S)
             self._spans = Spans(resource) if exports_spans else None
             if self._spans:
                 undo.callback(self._spans.close)
@@ -105,7 +110,12 @@ class Telemetry:
     def observe_gap(self, traffic_class: str, seconds: float) -> None:
         self._metrics.token_gap(seconds, {"kvgate.class": traffic_class})
 
-    def observe_report(self, backend: str, report: Report) -> None:
+    def observe_report(self, backend: str, report: Report, replica: str = "") -> None:
+        if self._step_log and (timing := report.timing):
+            where = {"ended_at": round(time.time(), 6), "backend": backend, "replica": replica or None}
+            times = {"forecast_s": round(timing.forecast_s, 6), "measured_s": round(timing.measured_s, 6)}
+            work = {name: amount for name, amount in timing.work._asdict().items() if name != "steps"}
+            self._step_log.append(where | work | times)
         if report.step_s > 0:
             self._activities[backend].add_step(report.step_s, self._clock())
             self._metrics.busy.add(report.step_s, {"kvgate.backend": backend})
@@ -167,7 +177,8 @@ class Telemetry:
         deadline_s = time.monotonic() + CLOSE_WAIT_S
         for closer in closers:
             closer.start()
-        self._request_log.close(CLOSE_WAIT_S)
+        for log in filter(None, (self._request_log, self._step_log)):
+            log.close(max(0.0, deadline_s - time.monotonic()))
         for closer in closers:
             closer.join(max(0.0, deadline_s - time.monotonic()))
         if any(closer.is_alive() for closer in closers):
@@ -209,7 +220,7 @@ class Telemetry:
             for histogram, seconds in ((metrics.ttft, ttft_s(ticket)), (metrics.tpot, tpot_s(ticket))):
                 if seconds is not None:
                     histogram(seconds, gen_ai)
-        prompt_tokens = ticket.prompt_tokens if ticket.generated_tokens else ticket.computed_tokens
+        prompt_tokens = prompt_tokens_done(ticket)
         counts = {"prompt": prompt_tokens, "cached": ticket.cached_tokens, "generated": ticket.generated_tokens}
         for kind, tokens in counts.items():
             metrics.tokens.add(tokens, of_caller | {"kvgate.backend": backend, "kvgate.kind": kind})

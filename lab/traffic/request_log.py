@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import ceil
 from random import Random
 
-from kvgate.gateway.telemetry.request_log import FORMAT_VERSION
+from kvgate.gateway.telemetry.json_log import FORMAT_VERSION
 from kvgate.lab.traffic import cells
 from kvgate.lab.traffic.arrival import Arrival, TrafficError
 from kvgate.lab.traffic.lines import Line, RowError

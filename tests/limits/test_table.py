@@ -118,7 +118,7 @@ ROWS = {
     "Unlisted": of("gateway.quotas.store", "MAX_UNLISTED_IN_USAGE"),
     "Series": of("gateway.telemetry.metrics.instruments", "MAX_SERIES"),
     "Budgets": of("gateway.telemetry.metrics.instruments", "MAX_BUDGET_BOUNDS"),
-    "Request log": of("gateway.telemetry.request_log", "MAX_WAITING_LINES"),
+    "Request log": of("gateway.telemetry.json_log", "MAX_WAITING_LINES"),
     "A line or a row": of("lab.traffic.lines", "MAX_LINE_CHARS"),
     "A request in": of("lab.traffic.cells", "MAX_TOKENS MAX_SEQUENCES MAX_NAME_CHARS"),
     "A mix": of("lab.traffic.mix_file", "_MAX_SECONDS _MAX_PER_SECOND _MAX_RETRIES")

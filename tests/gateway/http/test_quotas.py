@@ -74,6 +74,19 @@ def test_a_request_cancelled_in_mid_prefill_is_charged_what_was_computed(server)
     assert 0 < used(server, "early") <= 64  # one step's worth
 
 
+def test_a_list_of_prompts_that_is_cut_short_is_charged_and_counted_only_for_those_computed(tmp_path):
+    with serving(tmp_path, tenants={"*": TENANTS["*"]}) as server:
+        server.gate.shut()
+        server.gate.allow()
+        call = server.begin(["Hello", "x" * 500], stream=True, tenant_id="list", request_id="list", max_tokens=9)
+        assert call.response.status == 200
+        call.hang_up()
+        server.record("list")
+        assert len("Hello") < used(server, "list") <= 64 + 1  # one step's worth, and its token
+        assert server.metric("kvgate_tokens_total", 'kind="prompt"') + 1 == used(server, "list")
+        server.gate.open()
+
+
 def test_a_refusal_and_a_question_cost_nothing(server):
     server.occupy()
     assert server.complete(tenant_id="refused", task_type="impatient").status_code == 503

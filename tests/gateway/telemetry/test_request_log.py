@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvgate.gateway.telemetry import TelemetryError
-from kvgate.gateway.telemetry.request_log import RequestLog
+from kvgate.gateway.telemetry.json_log import JsonLog
 from kvgate.policies.contract.load import parse_contract
 from kvgate.policies.contract.model import REQUEST_FIELDS
 from kvgate.policies.request import Ask
@@ -113,7 +113,7 @@ def test_a_stalled_disk_blocks_nobody_and_every_line_is_written_or_counted(log, 
 
     reader = threading.Thread(target=read_late, daemon=True)
     reader.start()
-    request_log = RequestLog(log)
+    request_log = JsonLog(log, "request log")
     for index in range(25_000):
         request_log.append({"index": index})
     assert request_log.lost_lines > 0

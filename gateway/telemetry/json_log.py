@@ -19,16 +19,16 @@ _JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _log = logging.getLogger(__name__)
 
 
-class RequestLog:
-    def __init__(self, path: Path | None) -> None:
+class JsonLog:
+    def __init__(self, path: Path | None, title: str) -> None:
         """None is standard output. Raises TelemetryError."""
         self._path = path
-        self._name = "standard output" if path is None else str(path)
+        self._name = f"{title} on {'standard output' if path is None else path}"
         try:
             self._fd = _STDOUT if path is None else _open(path)
         except OSError as error:
             raise TelemetryError(
-                f"Cannot append to the request log {path}: {error.strerror}. Choose a file that this user can write."
+                f"Cannot append to the {title} {path}: {error.strerror}. Choose a file that this user can write."
             ) from error
         self.lost_lines = 0
         self._losing = False
@@ -37,7 +37,7 @@ class RequestLog:
         self._writing = 0
         self._closed = False
         self._changed = threading.Condition()
-        self._writer = threading.Thread(target=self._write_until_closed, name="kvgate-request-log", daemon=True)
+        self._writer = threading.Thread(target=self._write_until_closed, name="kvgate-log", daemon=True)
         self._writer.start()
 
     def append(self, fields: Mapping[str, Any]) -> None:
@@ -59,7 +59,7 @@ class RequestLog:
             self._changed.notify()
         self._writer.join(wait_s)
         if lost := self.lost_lines + len(self._waiting) + self._writing:
-            _log.warning("The request log on %s lost %d lines in all.", self._name, lost)
+            _log.warning("The %s lost %d lines in all.", self._name, lost)
 
     def _write_until_closed(self) -> None:
         while True:
@@ -93,7 +93,7 @@ class RequestLog:
         with self._changed:
             if self._losing and self.lost_lines == lost_before:
                 self._losing = False
-                _log.warning("The request log on %s has caught up; %d lines lost so far.", self._name, lost_before)
+                _log.warning("The %s has caught up; %d lines lost so far.", self._name, lost_before)
 
     def _follow_rotation(self) -> None:
         if self._path is None or (self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._fd))):
@@ -106,7 +106,7 @@ class RequestLog:
         self.lost_lines += lines
         if not self._losing:
             self._losing = True
-            _log.warning("The request log on %s is losing lines: %s.", self._name, cause)
+            _log.warning("The %s is losing lines: %s.", self._name, cause)
 
 
 def _open(path: Path) -> int:
