@@ -16,10 +16,9 @@ lint: install
 	$(BIN)/mypy
 	PYTHONPATH=.src $(BIN)/lint-imports
 
-# Installs nothing and needs no network: docs/gpu.md lists what it needs. The benchmark runs even if a test fails.
+# Installs nothing and needs no network: docs/gpu.md lists what it needs.
 gpu-check:
-	export PYTHONPATH=.src$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1; \
-	$(PYTHON) -m pytest -m gpu; tests=$$?; $(PYTHON) benchmarks/gpu.py && exit $$tests
+	$(PYTHON) benchmarks/gpu.py $(ARGS)
 
 install: .venv/.installed
 

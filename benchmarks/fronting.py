@@ -12,8 +12,8 @@ from random import Random
 from urllib.parse import urlsplit
 
 from harness.overload_cases import CLASSES, CONTRACT, MIX
-from harness.serving import Timing, complete, get, random_prompt, serve
-from overload import tally, verdict
+from harness.serving import Timing, complete, get, random_prompt, serve, verdict
+from overload import tally
 
 from kvgate.gateway.backends.upstream.wire.dialects import DIALECTS
 from kvgate.lab.traffic import Arrival, generate
@@ -68,7 +68,9 @@ def main() -> None:
             run["groups"] = tally(arrivals, timings)
             run["costs"] = get(port, "/kvgate/status")["backends"]["default"]["costs"]
             pairs = zip(arrivals, timings, strict=True)
-            run["late"] = [(a.traffic_class, t.first_token_s, t.tpot_s) for a, t in pairs if verdict(a, t) == "late"]
+            run["late"] = [
+                (a.traffic_class, t.first_token_s, t.tpot_s) for a, t in pairs if verdict(a, t, CLASSES) == "late"
+            ]
             print(json.dumps(run), flush=True)
 
 

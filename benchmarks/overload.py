@@ -16,7 +16,7 @@ from random import Random
 
 from batch_jobs import client_of, requests, start_job
 from harness.overload_cases import CLASSES, cases
-from harness.serving import Timing, complete, get, random_prompt, serve
+from harness.serving import Timing, complete, get, offer, random_prompt, serve, verdict
 
 from kvgate.lab.traffic import Arrival
 
@@ -30,18 +30,6 @@ async def prefill_tokens_per_second(port: int) -> float:
     if timing.first_token_s is None:
         raise SystemExit(f"the probe was not served: {timing}")
     return PROBE_TOKENS / timing.first_token_s
-
-
-async def offer(port: int, arrivals: list[Arrival]) -> list[Timing]:
-    """Open loop: each request is sent at its time, whatever became of the others."""
-    rng, started_s, sent = Random(), time.perf_counter(), []
-    for arrival in arrivals:
-        prompt = random_prompt(rng, arrival.prompt_tokens)
-        headers = {"X-Tenant-Id": arrival.tenant, "X-Traffic-Class": str(arrival.traffic_class)}
-        await asyncio.sleep(started_s + arrival.at_s - time.perf_counter())
-        request = complete(port, prompt, arrival.output_tokens, headers, arrival.leaves_after_s)
-        sent.append(asyncio.create_task(request))
-    return await asyncio.gather(*sent)
 
 
 @contextmanager
@@ -62,25 +50,15 @@ def batch_job(port: int, lines: int) -> Iterator[dict[str, object]]:
     done["job"] = {"tokens": last.usage.total_tokens - first.usage.total_tokens, "failed": last.request_counts.failed}
 
 
-def verdict(arrival: Arrival, timing: Timing) -> str:
-    if timing.hung_up:
-        return "cancelled"
-    if timing.status in (429, 503):
-        return "refused"
-    served = timing.status, timing.prompt_tokens, timing.output_tokens
-    if timing.first_token_s is None or served != (200, arrival.prompt_tokens, arrival.output_tokens):
-        return "failed"
-    budget = CLASSES[str(arrival.traffic_class)]
-    in_time = 1000 * timing.first_token_s <= budget["p95_ttft_ms"] and 1000 * timing.tpot_s <= budget["p95_tpot_ms"]
-    return "within_budget" if in_time else "late"
-
-
 def tally(arrivals: list[Arrival], timings: list[Timing]) -> dict[str, Counter[str]]:
     """By tenant where there are several, else by class."""
     by_tenant = len({arrival.tenant for arrival in arrivals}) > 1
     groups: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for arrival, timing in zip(arrivals, timings, strict=True):
-        counts, outcome = groups[arrival.tenant if by_tenant else str(arrival.traffic_class)], verdict(arrival, timing)
+        counts, outcome = (
+            groups[arrival.tenant if by_tenant else str(arrival.traffic_class)],
+            verdict(arrival, timing, CLASSES),
+        )
         counts[outcome] += 1
         if outcome == "within_budget":
             counts["tokens"] += timing.prompt_tokens + timing.output_tokens
@@ -89,7 +67,7 @@ def tally(arrivals: list[Arrival], timings: list[Timing]) -> dict[str, Counter[s
 
 def row_of(arrival: Arrival, timing: Timing) -> tuple[object, ...]:
     asked = round(arrival.at_s, 4), arrival.traffic_class, arrival.prompt_tokens, arrival.output_tokens
-    return *asked, verdict(arrival, timing), timing.first_token_s and round(timing.first_token_s, 4)
+    return *asked, verdict(arrival, timing, CLASSES), timing.first_token_s and round(timing.first_token_s, 4)
 
 
 def main() -> None:

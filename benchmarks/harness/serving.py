@@ -15,6 +15,8 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from kvgate.lab.traffic import Arrival
+
 _START_TIMEOUT_S = 300
 _REPLY_TIMEOUT_S = 120
 
@@ -40,21 +42,26 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+def write_contract(contract: Mapping[str, Any], folder: Path) -> Path:
+    """By a rename, so that a server that is running never reads half of it."""
+    (draft := folder / "draft.yaml").write_text(json.dumps({"state": {"dir": str(folder)}, **contract}))
+    return draft.replace(folder / "contract.yaml")
+
+
 def serve_command(contract: Mapping[str, Any], port: int, folder: Path) -> list[str]:
     """The contract, the state and the request log go in `folder`."""
-    path = folder / "contract.yaml"
-    path.write_text(json.dumps({"state": {"dir": str(folder)}, **contract}))
+    path = write_contract(contract, folder)
     flags = ["--port", str(port), "--request-log", str(folder / "requests.jsonl")]
     return [sys.executable, "-m", "kvgate.cli", "serve", str(path), *flags]
 
 
 @contextmanager
-def serve(contract: Mapping[str, Any]) -> Iterator[int]:
+def serve(contract: Mapping[str, Any], *flags: str, folder: Path | None = None) -> Iterator[int]:
     """Yields the port once the server is ready."""
     port = free_port()
     with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen(serve_command(contract, port, Path(folder))) as server,
+        tempfile.TemporaryDirectory() as scratch,
+        subprocess.Popen([*serve_command(contract, port, folder or Path(scratch)), *flags]) as server,
     ):
         try:
             _wait_until_ready(server, port)
@@ -102,6 +109,31 @@ async def complete(
         writer.close()
     timing.ended_s = time.perf_counter() - started_s
     return timing
+
+
+async def offer(port: int, arrivals: list[Arrival], more: Mapping[str, object] | None = None) -> list[Timing]:
+    """Open loop: each request is sent at its time, whatever became of the others."""
+    rng, started_s, sent = Random(), time.perf_counter(), []
+    for arrival in arrivals:
+        prompt = random_prompt(rng, arrival.prompt_tokens)
+        headers = {"X-Tenant-Id": arrival.tenant, "X-Traffic-Class": str(arrival.traffic_class)}
+        await asyncio.sleep(started_s + arrival.at_s - time.perf_counter())
+        request = complete(port, prompt, arrival.output_tokens, headers, arrival.leaves_after_s, more=more)
+        sent.append(asyncio.create_task(request))
+    return await asyncio.gather(*sent)
+
+
+def verdict(arrival: Arrival, timing: Timing, classes: Mapping[str, Mapping[str, Any]]) -> str:
+    if timing.hung_up:
+        return "cancelled"
+    if timing.status in (429, 503):
+        return "refused"
+    served = timing.status, timing.prompt_tokens, timing.output_tokens
+    if timing.first_token_s is None or served != (200, arrival.prompt_tokens, arrival.output_tokens):
+        return "failed"
+    budget = classes[str(arrival.traffic_class)]
+    in_time = 1000 * timing.first_token_s <= budget["p95_ttft_ms"] and 1000 * timing.tpot_s <= budget["p95_tpot_ms"]
+    return "within_budget" if in_time else "late"
 
 
 def _read_line(timing: Timing, line: bytes, now_s: float) -> None:

@@ -21,7 +21,6 @@ from kvgate.engine.process.worker import ModelLoader
 from kvgate.gateway.backends.process import EngineProcess
 from support.checkpoints import write_checkpoint
 from support.gate import Gate, until
-from support.server import CHAT, serving
 
 GIB = 2**30
 GPU = torch.device("cuda", 0)
@@ -121,6 +120,8 @@ def test_engines_that_cannot_all_fit_are_refused_at_the_first(llama):
 
 
 def test_the_gateway_tells_each_engine_which_others_have_loaded_and_what_it_had_before(tmp_path, monkeypatch):
+    from support.server import CHAT, serving  # a GPU host may lack its clients
+
     told, load = [], EngineProcess.load
 
     async def note_and_load_a_fake(process, loader):

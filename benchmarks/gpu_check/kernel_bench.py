@@ -1,4 +1,4 @@
-"""The kernels' half of gpu.py."""
+"""Makes the inputs of single kernels, and times them."""
 
 import statistics
 import time
@@ -34,20 +34,23 @@ class KernelBench:
     def copy_bytes_per_s(self, size_bytes: int) -> float:
         """Reads and writes together."""
         source = self._normal(size_bytes // self.dtype.itemsize)
-        return 2 * size_bytes / self._seconds(partial(torch.empty_like(source).copy_, source))
+        return 2 * size_bytes / self.seconds(partial(torch.empty_like(source).copy_, source))
+
+    def product_flops_per_s(self, side: int) -> float:
+        return 2 * side**3 / self.seconds(partial(linear, *self._normal(2, side, side)))
 
     def decode_bytes_per_s(self, sequences: int, context: int, int8: bool = False) -> float:
-        query, cache, pages = self._step(sequences, 1, context)
+        query, cache, pages = self.step(sequences, 1, context)
         if int8:
             scales = torch.ones(2, *cache.keys.shape[:3], device=self.device)
             cache = KvCache(cache.keys.to(torch.int8), cache.values.to(torch.int8), *scales)
         kv_bytes = sum(part.nbytes for part in cache if part is not None)
-        return kv_bytes / self._seconds(partial(self.kernels.attention, query, cache, pages))
+        return kv_bytes / self.seconds(partial(self.kernels.attention, query, cache, pages))
 
     def prefill_share(self, sequences: int, tokens: int) -> tuple[float, str]:
         """Our speed as a share of that of the fastest SDPA on contiguous KV, and its name."""
         config = self.config
-        ours_s = self._seconds(partial(self.kernels.attention, *self._step(sequences, tokens, tokens)))
+        ours_s = self.seconds(partial(self.kernels.attention, *self.step(sequences, tokens, tokens)))
         query = self._normal(sequences, config.heads, tokens, config.head_dim)
         rivals = []
         for kv_heads in (config.kv_heads, config.heads):  # not every backend takes grouped heads
@@ -60,7 +63,7 @@ class KernelBench:
                         sdpa()
                     except RuntimeError:
                         continue  # it has no kernel for this device or shape
-                    rivals.append((self._seconds(sdpa), backend.name.lower()))
+                    rivals.append((self.seconds(sdpa), backend.name.lower()))
         sdpa_s, name = min(rivals)
         return sdpa_s / ours_s, name
 
@@ -69,14 +72,14 @@ class KernelBench:
         matrix = self._normal(2 * self.config.intermediate_size, self.config.hidden_size)
         packed = pack(quantize(matrix, kind), self.device)
         return [
-            self._seconds(partial(linear, x, matrix)) / self._seconds(partial(self.kernels.product, x, packed))
+            self.seconds(partial(linear, x, matrix)) / self.seconds(partial(self.kernels.product, x, packed))
             for x in (self._normal(rows, self.config.hidden_size) for rows in row_counts)
         ]
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)
 
-    def _step(self, sequences: int, rows: int, context: int) -> tuple[Tensor, KvCache, Pages]:
+    def step(self, sequences: int, rows: int, context: int) -> tuple[Tensor, KvCache, Pages]:
         """Equal sequences whose pages are scattered over the pool."""
         config, blocks = self.config, sequences * blocks_for(context)
         longest_context = config.context_tokens if rows == 1 else context  # a decode's graph allows for any length
@@ -86,13 +89,21 @@ class KernelBench:
             context_lengths=torch.full((sequences,), context).to(self.device, torch.int32),
             block_tables=tables.to(self.device, torch.int32),
             decodes=sequences if rows == 1 else 0,
-            longest_chunk=rows,
             longest_context=longest_context,
         )
         cache = KvCache(*self._normal(2, blocks, config.kv_heads, BLOCK_TOKENS, config.head_dim))
         return self._normal(sequences * rows, config.heads, config.head_dim), cache, pages
 
-    def _seconds(self, call: Callable[[], object]) -> float:
+    def routed(self, rows: int) -> tuple[Tensor, ...]:
+        """The arguments of `experts`, with every expert as likely as the others."""
+        mixture, hidden = self.config.mixture, self.config.hidden_size
+        assert mixture
+        gate_up = self._normal(mixture.experts, 2 * mixture.inner_size, hidden) * hidden**-0.5
+        down = self._normal(mixture.experts, hidden, mixture.inner_size)
+        shares, choices = self._normal(rows, mixture.experts).float().softmax(1).topk(mixture.chosen)
+        return self._normal(rows, hidden), gate_up, down, choices.int(), shares
+
+    def seconds(self, call: Callable[[], object]) -> float:
         """On a GPU, the median time of one call from a cold L2 cache."""
         call()  # compiles
         if self.device.type != "cuda":
