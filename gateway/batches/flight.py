@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Coroutine
 from pathlib import Path
 
+from kvgate.gateway.batches.bill import Bill
 from kvgate.gateway.batches.errors import StorageError
 from kvgate.gateway.batches.lane import Result
 from kvgate.gateway.batches.lines import read_body
@@ -16,7 +17,6 @@ from kvgate.gateway.batches.objects import ROUTES, Answer, Line
 from kvgate.gateway.batches.storage import results
 from kvgate.gateway.batches.window import Seat
 from kvgate.gateway.batches.work import Work
-from kvgate.gateway.quotas import Bill
 from kvgate.policies.decisions import Reason
 
 MAX_STRIKES = 5
@@ -83,7 +83,7 @@ class Flight:
         self._spawn(self._see_through(line))
 
     async def _see_through(self, line: Line) -> None:
-        bill = Bill.open(self._work.gateway.quotas)
+        bill = Bill(self._work.gateway.quotas)
         try:
             result = await self._answer(line, bill)
         except BaseException:
@@ -103,7 +103,7 @@ class Flight:
         while True:
             least_s = 0.0
             if work.may_start_lines:
-                result = await self._try(line, body)
+                result = await self._try(line, body, bill)
                 if not _may_succeed_later(result):
                     return result
                 if result.backend is not None and not gateway.draining:
@@ -119,14 +119,14 @@ class Flight:
                 await bill.waive()
             await asyncio.sleep(max(least_s, work.tick_s * pause / 2) * random.uniform(0.75, 1.25))
 
-    async def _try(self, line: Line, body: bytes) -> Result:
+    async def _try(self, line: Line, body: bytes, bill: Bill) -> Result:
         work, approaching = self._work, self._seat.approaching
 
         def on_admitted() -> None:
             del approaching[line.number]
             work.changed.set()
 
-        result = await work.lane.run(work.require_caller, ROUTES[work.batch.endpoint], body, on_admitted)
+        result = await work.lane.run(work.require_caller, ROUTES[work.batch.endpoint], body, on_admitted, bill.defer)
         approaching.setdefault(line.number, work.gateway.clock())
         return result
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kvgate.gateway.generation.output import Output
 from kvgate.gateway.http.intake import Intake
-from kvgate.gateway.http.passage import Passage, whole_of
+from kvgate.gateway.http.passage import Passage, Settle, whole_of
 from kvgate.gateway.http.replies import Whole
 from kvgate.gateway.openai.request import Route
 from kvgate.gateway.quotas import LaneQuotas
@@ -41,9 +41,14 @@ class Lane:
         self._quotas = LaneQuotas(gateway.quotas)
 
     async def run(
-        self, current_caller: Callable[[], Caller], route: Route, content: bytes, on_admitted: Callable[[], None]
+        self,
+        current_caller: Callable[[], Caller],
+        route: Route,
+        content: bytes,
+        on_admitted: Callable[[], None],
+        settle: Settle,
     ) -> Result:
-        """Raises nothing. Cancelling it gives everything back, and charges for the work done.
+        """Raises nothing. Cancelling it gives everything back, and tells `settle` of the work done.
 
         A reload during its wait for quotas has it judged again, on the terms that `current_caller` then gives.
         `on_admitted` is called when that wait is over.
@@ -54,7 +59,7 @@ class Lane:
             whole = await self._answer(passage, current_caller, content, on_admitted)
             record.status = whole.status
         finally:
-            await passage.close()
+            await passage.close(settle)
         refusal = refusal_of(record)
         was_put_off = not (refusal and refusal.retry_is_futile) and _was_put_off(record.ticket)
         return Result(whole.status, record.request_id, whole.body, refusal, backend_of(record), was_put_off)

@@ -145,4 +145,4 @@ class Exchange:
         if self._watcher is not None:
             self._watcher.cancel()
             self._watcher = None  # its traceback will hold this exchange
-        await self._passage.close()
+        await self._passage.close(self._gateway.quotas.settle)

@@ -18,7 +18,7 @@ from kvgate.gateway.openai.errors import error_reply, refusal_reply
 from kvgate.gateway.openai.fields import invalid
 from kvgate.gateway.openai.reply import new_reply_id
 from kvgate.gateway.openai.request import Route, parse_request
-from kvgate.gateway.quotas import Bill, QuotaExceededError, Reservation, tokens_to_reserve
+from kvgate.gateway.quotas import QuotaExceededError, Reservation, tokens_to_reserve
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.telemetry import Record
 from kvgate.policies.decisions import RefusedError
@@ -27,6 +27,7 @@ from kvgate.policies.request import Ask, Caller, Order
 log = logging.getLogger(__name__)
 
 Reserve = Callable[[Caller, int], Awaitable[Reservation]]
+Settle = Callable[[Reservation, int | None], Awaitable[None]]
 
 
 class Passage:
@@ -107,7 +108,7 @@ class Passage:
         if self.record.ticket is not None:
             self._gateway.dispatcher.release(self.record.ticket)
 
-    async def close(self) -> None:
+    async def close(self, settle: Settle) -> None:
         """Gives everything back and leaves the one record. Safe to repeat."""
         if self._closed:
             return
@@ -124,9 +125,7 @@ class Passage:
             gateway.telemetry.record(record)
         finally:
             if self._reservation is not None:
-                settlement = self._reservation, self._tokens_used()
-                if not Bill.defers(*settlement):
-                    await gateway.quotas.settle(*settlement)
+                await settle(self._reservation, self._tokens_used())
 
     def _finish_reason(self) -> Literal["stop", "length", "cancelled", "deadline", "error"] | None:
         output, ticket = self._output, self.record.ticket

@@ -1,6 +1,5 @@
 """Where tenants' spending is kept."""
 
-from kvgate.gateway.quotas.bill import Bill
 from kvgate.gateway.quotas.daily import StateError
 from kvgate.gateway.quotas.lane import LaneQuotas
 from kvgate.gateway.quotas.local import LocalQuotaStore
@@ -8,7 +7,6 @@ from kvgate.gateway.quotas.store import QuotaExceededError, QuotaStore, Reservat
 from kvgate.policies.quotas import tokens_to_reserve
 
 __all__ = [
-    "Bill",
     "LaneQuotas",
     "LocalQuotaStore",
     "QuotaExceededError",

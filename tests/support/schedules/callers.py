@@ -114,7 +114,8 @@ class Line(Caller):
     async def call(self, lane):
         route = "chat" if "messages" in self.body else "text_completion"
         impatience = asyncio.get_running_loop().call_later(0.5, self.hang_up)
-        line = asyncio.create_task(lane.run(self._identify, route, self._unsent[0], impatience.cancel))
+        settle = self._gateway.quotas.settle
+        line = asyncio.create_task(lane.run(self._identify, route, self._unsent[0], impatience.cancel, settle))
         canceller = asyncio.create_task(self.gone.wait())
         canceller.add_done_callback(lambda _: line.cancel())
         await asyncio.wait([line])
