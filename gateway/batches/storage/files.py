@@ -1,7 +1,7 @@
 """Files: their rows and their contents.
 
 Deleting is how a tenant makes room, so it must work when the database cannot be written. A file counts as deleted once
-its contents are gone, or have an empty marker beside them. Its row follows when it can.
+it has an empty marker, and its row follows when it can. Missing contents prove nothing: they may be on their way back.
 """
 
 import sqlite3
@@ -18,7 +18,7 @@ from kvgate.gateway.batches.storage.room import Holder, Room, check_bytes, check
 from kvgate.gateway.batches.storage.schema import insert
 
 _DELETED = 0  # as `expires_at`
-_MARKER = ".deleted"  # after the id of a deleted file that a job still reads
+_MARKER = ".deleted"  # after the id of a deleted file
 _IN_USE = "SELECT input_file_id FROM batches WHERE ended_at IS NULL"
 _REMOVE_EXPIRED = f"DELETE FROM files WHERE expires_at <= ? AND id NOT IN ({_IN_USE}) RETURNING id"
 
@@ -92,10 +92,9 @@ def page(
 def delete(store: Store, tenant: str, file_id: str) -> None:
     with store.transaction() as db:
         path = path_of(store, get(store, tenant, file_id).id)
-        if (file_id,) in db.execute(_IN_USE).fetchall():
-            path.with_suffix(_MARKER).touch()
-        else:
-            path.unlink()
+        if (file_id,) not in db.execute(_IN_USE).fetchall():
+            path.unlink(missing_ok=True)  # first, since the marker may need the room
+        path.with_suffix(_MARKER).touch()
         sync(store.files)
     with suppress(sqlite3.OperationalError):  # left to `remove_strays`
         _record_deletions(store, [file_id])
@@ -116,12 +115,11 @@ def remove_strays(store: Store) -> None:
         for name in names:
             if name.removesuffix(_MARKER) not in known:
                 (store.files / name).unlink(missing_ok=True)
-    _record_deletions(store, [file_id for file_id in known if file_id not in names or file_id + _MARKER in names])
+    _record_deletions(store, [file_id for file_id in known if file_id + _MARKER in names])
 
 
 def _is_kept(store: Store, file_id: str) -> bool:
-    path = path_of(store, file_id)
-    return path.exists() and not path.with_suffix(_MARKER).exists()
+    return not path_of(store, file_id).with_suffix(_MARKER).exists()
 
 
 def _record_deletions(store: Store, file_ids: Sequence[str]) -> None:

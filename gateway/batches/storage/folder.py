@@ -2,6 +2,7 @@
 
 jobs.sqlite3     files, jobs, and the lines and results of unfinished jobs
 files/ID         contents, put there only inside the transaction that adds the file's row
+files/ID.*       an empty marker: the file is deleted, or the job cancelled, though its row may not say so
 gateways/NAME/   a gateway's half-written files. It holds a lock on this folder for as long as it lives.
 spare            holds the room that opening the database takes, for a start on a full disk
 """

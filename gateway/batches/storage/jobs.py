@@ -1,14 +1,17 @@
 """Jobs: their rows, who runs them, and their changes of status."""
 
 import json
+import os
+import sqlite3
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvgate.gateway.batches.errors import BatchError, not_found
 from kvgate.gateway.batches.objects import KEEP_S, Batch, Ending, Problem
 from kvgate.gateway.batches.storage import files
-from kvgate.gateway.batches.storage.folder import Store
+from kvgate.gateway.batches.storage.folder import Store, sync
 from kvgate.gateway.batches.storage.room import Holder, check_bytes, check_count
 from kvgate.gateway.batches.storage.schema import insert
 from kvgate.gateway.openai.fields import invalid
@@ -35,20 +38,27 @@ def create(store: Store, holder: Holder, batch: Batch) -> Batch:
 
 def get(store: Store, tenant: str, batch_id: str) -> Batch:
     if row := store.db.execute("SELECT * FROM batches WHERE id = ? AND tenant = ?", (batch_id, tenant)).fetchone():
-        return Batch(*row)
+        return _read(store, row)
     raise not_found("batch", batch_id)
 
 
 def page(store: Store, tenant: str, after: str | None, count: int) -> list[Batch]:
     query = "SELECT * FROM batches WHERE tenant = ? AND coalesce(id < ?, 1) ORDER BY id DESC LIMIT ?"
-    return [Batch(*row) for row in store.db.execute(query, (tenant, after, count))]
+    return [_read(store, row) for row in store.db.execute(query, (tenant, after, count))]
 
 
 def cancel(store: Store, tenant: str, batch_id: str) -> Batch:
+    """On a full disk it leaves an empty marker, or the job would go on spending as soon as there was room."""
+    now = store.now()
+    with suppress(sqlite3.OperationalError), store.transaction():
+        if (batch := get(store, tenant, batch_id)).ending is None:
+            return update(store, batch, **_cancelling(now))
     with store.transaction():
-        batch = get(store, tenant, batch_id)
-        if batch.ending is None:
-            return update(store, batch, status="cancelling", ending="cancelled", cancelling_at=store.now())
+        if (batch := get(store, tenant, batch_id)).ending is None:
+            (marker := _marker_of(store, batch)).touch()
+            os.utime(marker, (now, now))
+            sync(store.files)
+            return replace(batch, **_cancelling(now))
     if batch.ending != "cancelled":
         raise BatchError(409, "batch_not_cancellable", f"The batch is {batch.status}, so it is too late to cancel it.")
     return batch
@@ -59,7 +69,7 @@ def claim(store: Store) -> list[Batch]:
     with store.transaction() as db:
         db.execute(_ADOPT, (store.name, json.dumps(store.living_gateways())))
         rows = db.execute("SELECT * FROM batches WHERE ended_at IS NULL AND gateway = ? ORDER BY id", (store.name,))
-        return [Batch(*row) for row in rows]
+        return [_read(store, row) for row in rows]
 
 
 def conclude(store: Store, batch: Batch, ending: Ending, problem: Problem | None = None) -> Batch:
@@ -86,7 +96,9 @@ def finish(store: Store, batch: Batch, drafts: Drafts) -> None:
         }
         db.execute("DELETE FROM lines WHERE batch = ?", (batch.id,))
         failed = batch.total - batch.completed
+        update(store, batch, ending=batch.ending, cancelling_at=batch.cancelling_at)  # a marker's, if it has one
         update(store, batch, status=batch.ending, ended_at=store.now(), gateway=None, bytes=0, failed=failed, **ids)
+    _marker_of(store, batch).unlink(missing_ok=True)
 
 
 def remove_old(store: Store) -> None:
@@ -98,4 +110,19 @@ def update(store: Store, batch: Batch, **changes: object) -> Batch:
     """Call it in a transaction."""
     query = f"UPDATE batches SET {', '.join(f'{name} = ?' for name in changes)} WHERE id = ? RETURNING *"
     [row] = store.db.execute(query, (*changes.values(), batch.id)).fetchall()
-    return Batch(*row)
+    return _read(store, row)
+
+
+def _read(store: Store, row: tuple[Any, ...]) -> Batch:
+    if (batch := Batch(*row)).ending is None:
+        with suppress(FileNotFoundError):
+            return replace(batch, **_cancelling(int(_marker_of(store, batch).stat().st_mtime)))
+    return batch
+
+
+def _cancelling(at: int) -> dict[str, Any]:
+    return {"status": "cancelling", "ending": "cancelled", "cancelling_at": at}
+
+
+def _marker_of(store: Store, batch: Batch) -> Path:
+    return store.files / f"{batch.id}.cancelled"

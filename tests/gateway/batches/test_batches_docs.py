@@ -6,5 +6,5 @@ PAGE = Path(__file__).parents[3] / "docs" / "batches.md"
 
 
 def test_the_stated_figures_are_the_real_ones():
-    for stated in (f"kept for {objects.KEEP_S // 86400} days", f"After {flight.MAX_STRIKES} such failures"):
+    for stated in (f"kept for {objects.KEEP_S // 86400} days", f"After {flight.MAX_STRIKES} such tries"):
         assert stated in PAGE.read_text()

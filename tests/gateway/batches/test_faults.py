@@ -197,6 +197,37 @@ def test_files_are_deleted_for_good_on_a_disk_that_takes_no_more(tmp_path):
         caller.check_idle()
 
 
+@pytest.mark.skipif(not psutil.LINUX, reason="sets another process's limit on the size of a file")
+def test_a_job_is_cancelled_for_good_on_a_disk_that_takes_no_more(tmp_path):
+    gate, stored = Gate(tmp_path), tmp_path / "state" / "batches" / "test" / "files"
+    with process(tmp_path) as command, closing(command.caller()) as caller:
+        client, gateway = caller.openai, psutil.Process(command.process.pid)
+        batch = run_part(gate, client)
+        gateway.rlimit(psutil.RLIMIT_FSIZE, (0, gateway.rlimit(psutil.RLIMIT_FSIZE)[1]))
+        cancelling = client.batches.cancel(batch.id)
+        assert cancelling.status == "cancelling"
+        assert client.batches.list().data == [client.batches.retrieve(batch.id)] == [cancelling]
+        gate.open()
+        caller.check_idle()
+        command.process.kill()
+    with process(tmp_path) as command, closing(command.caller()) as caller:
+        batch = ended(caller.openai, batch)
+        assert (batch.status, batch.cancelling_at) == ("cancelled", cancelling.cancelling_at)
+        assert len(texts(caller.openai, batch)) == cancelling.request_counts.completed
+        until(lambda: all(path.name.startswith("file-") for path in stored.iterdir()))
+
+
+def test_contents_that_are_away_for_a_while_are_not_taken_for_deleted(tmp_path):
+    stored, away = tmp_path / "state" / "batches" / "test" / "files", tmp_path / "away"
+    with serving(tmp_path, limits=QUICK) as server:
+        kept = upload(server.openai, b"kept")
+    stored.rename(away)  # as while a backup is being restored
+    with serving(tmp_path, limits=QUICK) as server:
+        ended(server.openai, start(server.openai, lines(1)))  # by now it has swept
+        (away / kept.id).rename(stored / kept.id)
+        assert server.http.get(f"/v1/files/{kept.id}/content").content == b"kept"
+
+
 def test_one_gateway_on_a_folder_runs_a_job_and_another_goes_on_when_it_stops(tmp_path):
     settings = {"limits": QUICK, "state": {"dir": str(tmp_path / "state")}}
     with serving(tmp_path / "second", **settings) as second:
