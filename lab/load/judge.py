@@ -1,5 +1,7 @@
 """Judges a reply from outside, as a gateway judges its own from inside."""
 
+import re
+
 from kvgate.gateway.openai.errors import STATUS_OF_REASON
 from kvgate.lab.load.client.reply import Reply
 from kvgate.lab.results import Outcome, Sample
@@ -9,6 +11,7 @@ from kvgate.policies.decisions import Decision, Reason
 
 _BUSY_STATUSES = (429, 503)
 _STATUS_OF_ERROR: dict[str | None, int] = {reason.value: status for reason, status in STATUS_OF_REASON.items()}
+_WHOLE_MS = re.compile(r"[0-9]{1,12}")
 _WHOLE_PROMPT = 0.9  # of the tokens meant; a prompt of words never has quite that many
 
 
@@ -81,13 +84,19 @@ def _of_error(promise: TrafficClass, arrival: Arrival, reply: Reply) -> Outcome:
         return Outcome.REJECTED if is_client_error and is_too_long else Outcome.FAILED
     if is_client_error:
         return Outcome.REJECTED
-    has_started = status == 200 or Decision.ACCEPT in reply.decisions
     if reply.error == Reason.DEADLINE_UNREACHABLE:
-        if has_started:
+        if status == 200 or _passed_in_prefill(arrival, reply):
             return Outcome.LATE
         if reply.headers.get("x-should-retry") == "false" and Decision.DELAY not in reply.decisions:
             return Outcome.REJECTED
     return Outcome.REFUSED if status == 503 else Outcome.FAILED
+
+
+def _passed_in_prefill(arrival: Arrival, reply: Reply) -> bool:
+    """Only its message tells a deadline that has passed from one that was turned down at the door."""
+    queue_ms = reply.headers.get("x-kvgate-queue-ms", "")
+    has_left_queue = _WHOLE_MS.fullmatch(queue_ms) and int(queue_ms) < round(arrival.deadline_ms or 0)
+    return bool(has_left_queue) and "passed after" in reply.message
 
 
 def _was_cut(arrival: Arrival, reply: Reply, max_tokens: int) -> bool:

@@ -13,7 +13,7 @@ from kvgate.cli import main
 from kvgate.lab.load import blocks, doubts
 from kvgate.lab.traffic import Arrival, open_traffic
 from kvgate.policies import load_contract
-from support.bench import play
+from support.bench import outcomes, play
 from support.gate import until
 from support.scripted import scripted, whole
 from support.server import CHAT, serving, write_contract
@@ -116,9 +116,14 @@ def test_blocks_that_stay_held_fail_the_run(server, monkeypatch):
         server.skip(40)  # not long enough for the engine to seem hung
         result = playing.result()
     server.gate.open()
-    assert result.summary.total.refusals == {"deadline_unreachable": 1}
+    assert outcomes(result) == {"late": 1}  # its prefill had begun, so the deadline was not turned down
     assert result.blocks.came_back is False
     server.check_idle()
+
+
+def test_a_deadline_that_an_idle_server_could_not_meet_is_not_held_against_it(server):
+    result = play(f"{server.url}/v1", [Arrival(0, 100, 50, deadline_ms=0.001)], load_contract(server.contract))
+    assert outcomes(result) == {"rejected": 1}
 
 
 def test_a_search_runs_several_rates_and_writes_its_report(bench, tmp_path):
