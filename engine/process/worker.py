@@ -86,9 +86,8 @@ def _run(channel: socket.socket, outbox: Outbox) -> Failed:
         os._exit(0)
     except BaseException as error:  # a panic in a Rust library is no Exception
         log_fault(error)
-        return Failed(
-            str(error) if isinstance(error, ModelError | RankError) else cause_of(error)
-        )  # kvgate's own words
+        is_in_our_words = isinstance(error, ModelError | RankError)
+        return Failed(str(error) if is_in_our_words else cause_of(error))
 
 
 def _serve(core: EngineCore, channel: socket.socket, frames: Frames, outbox: Outbox) -> NoReturn:

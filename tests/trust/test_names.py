@@ -128,8 +128,9 @@ def test_unknown_tenants_leave_nothing_behind_but_the_first_few_labels(tmp_path,
             series = send_wave("early")
             assert len(texts_held_by(server, "early-")) > 2
             server.skip(120)
-            if not shared:
-                monkeypatch.setattr(quotas, "MINUTE_S", 0.001)  # the ledger keeps the real time
+            monkeypatch.setattr(quotas, "MINUTE_S", 0.001)  # the ledger keeps the real time
+            if shared:  # it remembers a day's usage until the day is over, in case Redis forgets
+                monkeypatch.setattr(quotas, "utc_day", lambda now_s, today=quotas.utc_day: today(now_s) + 1)
             assert send_wave("late") <= series
             # Daily usage holds a name until its next write to disk.
             until(lambda: texts_held_by(server, "early-") == {"early-0", "early-1"}, "all but two names to be let go")

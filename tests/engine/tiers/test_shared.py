@@ -223,6 +223,9 @@ def test_an_outage_costs_a_recompute_and_one_log_line_and_ends_by_itself(start, 
     assert second.events["unreachable"] <= 1
     assert (second.events["dropped"], caplog.text.count("cannot be used")) == (12, 1)
 
+    pool = second.store._redis.connection_pool  # patient again, or a stall of this machine would be a second outage
+    pool.connection_kwargs.update(socket_timeout=PATIENCE_S, socket_connect_timeout=PATIENCE_S)
+    pool.reset()
     redis.process.send_signal(signal.SIGCONT) if outage == "stopped" else redis.start()
     until(lambda: second.store.takes_blocks, "the breaker to close")
     reply = second.answer(prompt(100, salt=2))[1]

@@ -6,9 +6,10 @@ import time
 import pytest
 
 from kvgate.gateway.backends.upstream import replica
+from kvgate.gateway.backends.upstream.wire.link import Link
 from kvgate.gateway.dispatcher import TICK_S
 from kvgate.policies.admission import machine
-from support.gate import until
+from support.gate import PATIENCE_S, until
 from support.server import text_of
 from support.upstream import DIE, DONE, HANG, chunk, error, event, fronting, replica_states, usage, wait_for_states
 
@@ -144,12 +145,22 @@ def test_a_refused_request_waits_as_long_as_the_replica_asks_and_the_replica_sta
         assert server.backend()["replicas"][0]["ejections"] == 0
 
 
-def test_a_frozen_replica_gives_its_unanswered_requests_to_another(tmp_path):
-    with fronting(tmp_path, 2, limits={"upstream_check_timeout_s": 0.3}) as (server, first, second):
+def test_a_frozen_replica_gives_its_unanswered_requests_to_another(tmp_path, monkeypatch):
+    with fronting(tmp_path, 2, limits={"upstream_check_timeout_s": PATIENCE_S}) as (server, first, second):
         second.script = first.script
         first.script.append([HANG])
         call = server.begin(max_tokens=1)
         [frozen] = until(lambda: [mock for mock in (first, second) if mock.open], "the request to arrive")
+        get, hurried = Link.get, threading.Event()
+
+        def get_in_a_hurry_if_frozen(link, path, timeout_s):
+            if f":{frozen.port}/" not in str(link._base):
+                return get(link, path, timeout_s)
+            hurried.set()
+            return get(link, path, timeout_s / 200)
+
+        monkeypatch.setattr(Link, "get", get_in_a_hurry_if_frozen)
+        assert hurried.wait(PATIENCE_S)  # no patient check is left in flight
         frozen.pages["/health"] = HANG
         assert call.response.status == 200
         assert replica_states(server)[(first, second).index(frozen)] == "down"
