@@ -75,9 +75,9 @@ def counts_only_up(count):
 
 
 def records_twice(close):
-    async def close_again(self):
+    async def close_again(self, settle):
         self._closed = False
-        await close(self)
+        await close(self, settle)
 
     return close_again
 
