@@ -17,6 +17,7 @@ class PlanBuilder:
         self.scored_left = capacity.step_sequences  # each takes a row of logits, as wide as the vocabulary
         self.may_start = True  # once one sequence has to wait, none behind it may take its blocks
         self.has_prefill = False
+        self.is_out_of_time = False  # a prompt got less than it wanted, so any slack left is banked for that one
         self._work = NO_WORK
         self._decodes = 0
         self._prefill_s = 0.0
@@ -59,7 +60,8 @@ class PlanBuilder:
         if 0 < fitting < allowed and costs.is_wasteful(work, start, fitting):
             fitting = 0  # the replies bank their slack, and a later step can afford a larger chunk
         if 0 < fitting < wanted:
-            fitting = self._without_padding(fitting)
+            # Waiting brings more slack, but never a higher bound.
+            fitting = self._without_padding(fitting) or (fitting if fitting == allowed and not self.has_prefill else 0)
         return max(fitting, min(at_least, wanted))
 
     def add_decodes(self, sequences: Iterable[SequenceState], grow: Callable[[SequenceState], bool]) -> None:
@@ -90,6 +92,7 @@ class PlanBuilder:
         self.keys.update(sequence.keys()[start // BLOCK_TOKENS : end // BLOCK_TOKENS + 1])
         self.tokens_left -= count
         self.has_prefill = True
+        self.is_out_of_time |= sampling is None and (sequence.prompt_scores is None or self.scored_left > 0)
         self._prefill_s += self._costs.of_prefill(start, count)
         self._work = self._work.with_chunk(start, count)
         sequence.planned = end

@@ -113,8 +113,9 @@ class Scheduler:
                 prefilling.remove(starved)
         self._plan_prefills(builder, prefilling)
 
-        self._plan_background(builder, background)
-        self._plan_prefills(builder, _split(self._prefilling)[1])
+        if not builder.is_out_of_time:
+            self._plan_background(builder, background)
+            self._plan_prefills(builder, _split(self._prefilling)[1])
 
         if guesser and builder.chunks and not builder.has_prefill:
             guesser(find_openings(builder, self._residents, may_grow=not self._prefilling))
@@ -207,7 +208,7 @@ class Scheduler:
             if sequence.prompt_scores is not None and not builder.scored_left:
                 continue
             if not builder.prefill_size(sequence, at_least=0):
-                builder.may_start = False
+                builder.may_start, builder.is_out_of_time = False, True
                 return
             if not self._plan_prefill(builder, sequence):
                 builder.may_start = False

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from kvgate.costs.step import StepCosts
 from support.scheduling import Bench, prompt
 
@@ -53,3 +55,35 @@ def test_the_batch_lanes_decodes_come_before_the_chunks():
     bench.step()
     bench.submit(1, prompt(100, salt=1))
     assert list(bench.step().items()) == [(0, 1), (1, 100)]
+
+
+def first_token_s(costs, lane_replies, gap_s, **urgency):
+    """Of a long prompt that arrives beside one live reply."""
+    bench = Bench(costs, step_sequences=128, **ROOMY)
+    for job in range(2, 2 + lane_replies):
+        bench.submit(job, prompt(4, salt=job), 100, background=True)
+    bench.step()
+    bench.submit(0, prompt(8), 100, token_gap_s=gap_s)
+    bench.step()
+    bench.submit(1, prompt(3000, salt=1), 1, **urgency)
+    submitted_s = bench.now_s
+    bench.finish()
+    return bench.times[1][0] - submitted_s
+
+
+@pytest.mark.parametrize(
+    ("costs", "gap_s", "urgency"),
+    [
+        pytest.param(replace(DENSE, decode_s=2e-4), 1.0, {"max_prefill_s": 0.01}, id="cut by its bound"),
+        pytest.param(MIXTURE, 0.015, {}, id="banking slack for the experts"),
+        pytest.param(replace(DENSE, prefill_floor_s=0.02, decode_s=2e-4), 0.012, {}, id="banking slack for a floor"),
+    ],
+)
+def test_the_batch_lane_takes_no_time_from_a_live_prompt(costs, gap_s, urgency):
+    assert first_token_s(costs, 100, gap_s, **urgency) < 1.25 * first_token_s(costs, 0, gap_s, **urgency)
+
+
+def test_a_bound_that_reaches_no_bucket_still_gets_a_chunk_in_every_step():
+    bench = Bench(DENSE, (1, 256, 512), **ROOMY)
+    chunks, _ = beside_a_reply(bench, 1.0, tokens=1000, max_prefill_s=0.002)
+    assert sum(chunks) == 1000
