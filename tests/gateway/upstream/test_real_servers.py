@@ -54,7 +54,7 @@ def test_a_seeded_chat_is_sampled_as_llama_server_samples_it_alone(tmp_path, mod
         letters = {"logit_bias": {str(token): 20 for token in range(ord("A"), ord("z") + 1)}}
         filters_off = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
         texts = []
-        for fields in ({"seed": 7}, {"seed": 3_000_000_000}, {"seed": 7, "top_p": 0.5}, {"seed": 7, **filters_off}):
+        for fields in ({"seed": 7}, {"seed": -5}, {"seed": 7, "top_p": 0.5}, {"seed": 7, **filters_off}):
             asked = {"messages": user("Hello"), "max_tokens": 40, **letters, **fields}
             replies = [each.http.post("/v1/chat/completions", json=asked).json() for each in (llama, server)]
             alone, through = (reply["choices"][0]["message"]["content"] for reply in replies)

@@ -43,7 +43,7 @@ DIALECTS: Mapping[UpstreamKind, Dialect] = {
     UpstreamKind.LLAMA_CPP: Dialect(
         "/health",
         abort_s=1.0,
-        seeds=2**32 - 1,  # the next asks for a random one
+        seeds=2**32,
         hangs_up=True,
         is_llama_cpp=True,
         gbnf_field="grammar",
