@@ -55,19 +55,21 @@ class Controls:
         self._opening = _openings(self._aliases, _CUT_SHORT)
         self._special_opening = _openings(special, _CUT_SHORT)
         self._whole_special_opening = _openings(special)
+        # Where only the template's text can follow. That may end a spelling, but not one that has barely begun.
+        self._enclosed_opening = re.compile(f"(?:{self._opening.pattern})(?!{_CUT_SHORT})")
 
     def disarm(self, message: Message) -> Message:
         """Takes a tool's definition too."""
-        return self._marked(message, self._special_opening, self._marker)
+        # The assistant writes the unflagged tokens itself, and templates look for them in its past turns.
+        opening = self._special_opening if message.get("role") == "assistant" else self._opening
+        return _marked(message, opening, self._opening, self._marker)
 
     def escape(self, message: Message, *, is_last: bool) -> Message:
-        # A server may have the model go on from the assistant's last message, so its end must stay as it is.
-        return self._marked(message, self._whole_special_opening if is_last else self._special_opening, ESCAPE)
-
-    def _marked(self, message: Message, assistants_opening: re.Pattern[str], marker: str) -> Message:
-        # The assistant writes the unflagged tokens itself, and templates look for them in its past turns.
-        opening = assistants_opening if message.get("role") == "assistant" else self._opening
-        return {k: _broken(v, self._opening if k == "tool_calls" else opening, marker) for k, v in message.items()}
+        if message.get("role") == "assistant":  # a server may have the model go on from it, so its end must stay
+            opening = self._whole_special_opening if is_last else self._special_opening
+        else:
+            opening = self._enclosed_opening if is_last else self._opening
+        return _marked(message, opening, self._enclosed_opening, ESCAPE)
 
     def arm(self, text: str) -> str:
         """`text` for the tokenizer: whole spellings as aliases, and broken ones as they were written."""
@@ -77,6 +79,10 @@ class Controls:
         """Before each of `opener_ids`. The parts have the same tokens apart as together."""
         first, *rest = self._opener.split(armed)
         return [first, *map(str.__add__, rest[::2], rest[1::2])]
+
+
+def _marked(message: Message, in_texts: re.Pattern[str], in_others: re.Pattern[str], marker: str) -> Message:
+    return {key: _broken(v, in_texts if isinstance(v, str) else in_others, marker) for key, v in message.items()}
 
 
 def _broken(value: Any, opening: re.Pattern[str], marker: str) -> Any:

@@ -17,6 +17,7 @@ from kvgate.gateway.openai.logprobs import Logprob, Row, rows_of
 from kvgate.gateway.openai.reply import Said
 from kvgate.gateway.openai.request import Generation
 from kvgate.gateway.openai.source import Chat
+from kvgate.gateway.prompts.escaping import ArgumentUnescaper
 from kvgate.policies.admission.ticket import Ticket
 
 
@@ -156,14 +157,14 @@ class UpstreamChoice(Choice):
         super().__init__(ticket, request, tokenizer, echo)
         self.transcript = Transcript() if needs_checking(request) else None
         self._answer = answer
-        self._is_escaped = is_escaped
+        self._unescaper = ArgumentUnescaper() if is_escaped else None
 
     def add(self, tokens: Sequence[int], finish: Finish | None) -> None:
         answer = self._answer
         (text, reasoning, refusal), calls = answer.take(), answer.take_calls()
-        if self._is_escaped:  # an agent that quotes a file back must not write this into it
+        if unescaper := self._unescaper:  # an agent that quotes a file back must not write this into it
             text, reasoning = text.replace(ESCAPE, ""), reasoning.replace(ESCAPE, "")
-            calls = [call._replace(arguments=call.arguments.replace(ESCAPE, "")) for call in calls]
+            calls = [*map(unescaper.feed, calls), *(unescaper.flush() if finish else ())]
         self.tokens += len(tokens)
         self.prompt_tokens = answer.prompt_tokens or self.prompt_tokens
         self._reasoning += reasoning

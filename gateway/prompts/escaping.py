@@ -3,11 +3,31 @@
 import re
 from dataclasses import replace
 
+from kvgate.engine.text.controls import ESCAPE
 from kvgate.engine.text.template import Message
 from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.text.tools.delta import CallDelta
 from kvgate.gateway.openai.source import Chat
 
 _JSON_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))")
+_ESCAPE_IN_JSON = f"\\u{ord(ESCAPE):04x}"
+_JSON_PIECE = re.compile(r"\\u[0-9a-f]{0,4}|\\.?|[^\\]+", re.DOTALL)
+
+
+class ArgumentUnescaper:
+    """Takes the escapes out of a reply's calls. A server may spell one as `\\u2063`, and cut its stream inside that."""
+
+    def __init__(self) -> None:
+        self._held: dict[int, str] = {}  # by the call's position
+
+    def feed(self, call: CallDelta) -> CallDelta:
+        pieces = _JSON_PIECE.findall(self._held.pop(call.position, "") + call.arguments.replace(ESCAPE, ""))
+        if pieces and _ESCAPE_IN_JSON[:-1].startswith(pieces[-1]):
+            self._held[call.position] = pieces.pop()
+        return call._replace(arguments="".join(piece for piece in pieces if piece != _ESCAPE_IN_JSON))
+
+    def flush(self) -> list[CallDelta]:
+        return [CallDelta(position, None, None, held) for position, held in self._held.items()]
 
 
 def escaped(chat: Chat, tokenizer: Tokenizer) -> Chat:
