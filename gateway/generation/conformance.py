@@ -4,7 +4,7 @@ Patterns and formats are matched by llguidance, so they mean what they do on an 
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fractions import Fraction
 from functools import cache
 from typing import Any, NoReturn
@@ -13,10 +13,12 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
 from kvgate.engine.text.grammar.compile import string_matcher, text_matcher
-from kvgate.engine.text.grammar.constraint import Constraint, GrammarError
+from kvgate.engine.text.grammar.constraint import Constraint
 from kvgate.engine.text.grammar.schema import subschemas
 
 Errors = Iterator[ValidationError]
+
+_matcher = cache(string_matcher)
 
 
 def flaw_in(constraint: Constraint, text: str) -> str:
@@ -51,14 +53,6 @@ def _in_latest_draft(schema: dict[str, Any]) -> dict[str, Any]:
         if part.get("nullable") is True and isinstance(part.get("type"), str):
             part["type"] = [part["type"], "null"]
     return schema
-
-
-@cache
-def _matcher(keyword: str, rule: str) -> Callable[[str], bool]:
-    try:
-        return string_matcher(keyword, rule)
-    except GrammarError:  # no string keeps to it, as with a number's `format`
-        return lambda _: False
 
 
 def _pattern(validator: Any, pattern: str, value: object, schema: Any) -> Errors:

@@ -46,8 +46,8 @@ def text_matcher(constraint: Constraint) -> Callable[[str], bool]:
 
 
 def string_matcher(keyword: str, rule: str) -> Callable[[str], bool]:
-    """Tells whether a string keeps to a schema's `pattern` or `format`. Raises GrammarError."""
-    matches = _matcher(_checked(f"start: %json {json.dumps({'type': 'string', keyword: rule})}"))
+    """Tells whether a string keeps to a schema's `pattern` or `format`. None keeps to one that does not compile."""
+    matches = _matcher(_grammar(f"start: %json {json.dumps({'type': 'string', keyword: rule})}"))
     return lambda text: matches(_literal(text))
 
 
@@ -128,8 +128,12 @@ def _start_rule(style: CallFormat, forced: bool, several: bool, answer: object) 
     return f"start: TEXT | {opening} call\nTEXT: /(?s:.*)/ & ~/\\s*\\{{(?s:.*)/"
 
 
+def _grammar(lark: str) -> str:
+    return LLMatcher.grammar_from_lark(f"{lark}\n{_NO_FORCING}")
+
+
 def _checked(lark: str) -> str:
-    grammar = LLMatcher.grammar_from_lark(f"{lark}\n{_NO_FORCING}")
+    grammar = _grammar(lark)
     _, complaints = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
     if complaints:  # a warning is of something that would be ignored
         is_about_tokens = complaints[0].startswith("no tokenizer")
