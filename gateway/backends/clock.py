@@ -20,7 +20,7 @@ class AwakeClock:
 
     def __call__(self) -> float:
         # Whoever asks first after a stall may do so before the sleeper wakes.
-        if (late_s := self._loop_time() - self._due_s) > _LEAST_STALL_S:
+        if (late_s := self._loop_time() - self._due_s - _LEAST_STALL_S) > 0:  # only the excess, so it never runs back
             self._due_s += late_s
             self._stalled_s += late_s
             self.caught_up_s = self._clock() - self._stalled_s + _CATCHING_UP_S
