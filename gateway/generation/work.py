@@ -112,6 +112,7 @@ class Work:
             source=prompt.source_of(form.prompt, form.backend),
             answer=Answer(form.max_tokens, echoed_tokens=len(form.prompt.tokens) if request.scores_prompt else 0),
             on_rejection=on_rejection,
+            tenant=self._caller.tenant,
             failed_on=ticket.failed_on,
             block_keys=form.prompt.block_keys,
             stated_sampling=request.stated_sampling,

@@ -43,7 +43,10 @@ def outcome_of(record: Record, ended_s: float) -> Outcome:
     if record.ask.batch:
         return Outcome.BATCH_JOB
     ticket, finish = record.ticket, record.finish_reason
-    if finish is None and (refusal := refusal_of(record)) is not None:
+    refusal = refusal_of(record)
+    if refusal and refusal.retry_is_futile and refusal.reason is Reason.BACKEND_UNAVAILABLE:
+        return Outcome.REJECTED  # the backend serves others, and has failed this one twice alike
+    if finish is None and refusal is not None:
         # A deadline that even an idle backend could not meet is the caller's own fault.
         impossible = refusal.retry_is_futile and not (ticket and ticket.has_waited)
         return Outcome.REFUSED if refusal.reason in _LOAD_REASONS and not impossible else Outcome.REJECTED

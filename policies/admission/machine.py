@@ -115,19 +115,22 @@ class Admission:
         """A replica failed it. If it has not answered yet it is placed anew, once, and elsewhere if that can be."""
         gate = self.gates[ticket.form.backend]
         is_own = setback.serves_others and ticket.setback is not None and setback.cause == ticket.setback.cause
+        is_free = False  # of the budget, which one caller must not spend for everyone
         if setback.is_busy:
             backoff = gate.pool.replicas[ticket.replica].backoff
             is_own = is_own and ticket.order.batch and not backoff.refuses_others(ticket, now_s)
             backoff.note_refusal(ticket, setback.pause_s, now_s)
+            is_free = backoff.refuses_one_tenant  # whose own pause bounds its retries
         ticket.setback, ticket.paused_until_s = setback, now_s + setback.pause_s
         has_no_hope = setback.is_lasting and not (gate.up or ticket.order.routes)
+        is_over_budget = not is_free and self._retries < 1
         if is_own:
-            self._retries += 1  # the pool is not failing, and one caller must not spend everyone's retries
+            self._retries += not is_free  # it is given back, since the pool is not failing
             self.fail(ticket, wording.fails_alike(gate.name, setback), now_s)
-        elif ticket.has_answered or ticket.failed_on is not None or self._retries < 1 or has_no_hope:
+        elif ticket.has_answered or ticket.failed_on is not None or is_over_budget or has_no_hope:
             self.fail(ticket, wording.backend_failed(gate.name, setback.cause), now_s)
         else:
-            self._retries -= 1
+            self._retries -= not is_free
             ticket.failed_on = ticket.replica
             self.place_again(ticket, now_s)
 

@@ -4,7 +4,7 @@ import asyncio
 import json
 import socket
 import threading
-from collections import deque
+from collections import Counter, deque
 from contextlib import ExitStack, contextmanager
 
 from aiohttp import web
@@ -60,6 +60,7 @@ class Upstream:
         }
         self.requests = []  # less those of the probe
         self.probes = []
+        self.asked = Counter()  # for each page
         self.open = 0
         self.host, self.port = host, port
         self._loop = asyncio.new_event_loop()
@@ -99,6 +100,7 @@ class Upstream:
 
     async def _handle(self, request):
         if request.method == "GET":
+            self.asked[request.path] += 1
             page = self.pages.get(request.path, 404)
             if page is HANG:
                 await asyncio.Event().wait()

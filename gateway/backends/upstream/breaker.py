@@ -1,12 +1,13 @@
 """Whether a replica's failures are its own, and how long it stays out if they are.
 
 A server may answer 500 to a request that it cannot parse, so failures alone prove nothing, however many and however
-worded. There are two proofs: the replica fails a canary, a request so plain that no server could mind it, or other
-replicas serve the very requests that it failed.
+worded. There are three proofs: the replica fails a canary, a request so plain that no server could mind it; other
+replicas serve the very requests that it failed; or it breaks off every reply of a length that they finish.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from math import inf
 
@@ -19,6 +20,7 @@ from kvgate.gateway.limits import Limits
 from kvgate.gateway.openai.source import Chat, Source
 
 FAILURES_IN_A_ROW = 5
+_WITNESSES = 2  # tenants, since one may be able to break its own replies
 _MAX_CHECKS_OUT = 32
 _CANARY_PROMPT, _CANARY_TOKENS = "Hello", 16
 
@@ -33,15 +35,26 @@ class Breaker:
         self._clock = clock
         self._eject = eject
         self._failures = self._served_elsewhere = 0  # since its last whole reply
+        # The tokens and tenants of replies that broke off, with no longer one whole since.
+        self._breaks: deque[tuple[int, str]] = deque(maxlen=FAILURES_IN_A_ROW)
+        self._tenants: set[str] = set()  # the first few that it has served
         self._next_checks_to_skip = 1
         self._passed = False
         self._doubt = asyncio.Event()
         self._verdict = asyncio.Event()
 
-    def note_reply(self) -> None:
-        self._failures, self._served_elsewhere, self._next_checks_to_skip = 0, 0, 1
+    def note_reply(self, call: Call) -> None:
+        self._failures = self._served_elsewhere = 0
+        if len(self._tenants) < _WITNESSES:
+            self._tenants.add(call.tenant)
+        if self._breaks and call.answer.tokens > min(self._breaks)[0]:
+            self._breaks.clear()
+        if len(self._breaks) < FAILURES_IN_A_ROW - 1:  # or its short replies would cut each stay outside to the least
+            self._next_checks_to_skip = 1
 
-    def note_failure(self) -> None:
+    def note_failure(self, call: Call) -> None:
+        if call.answer.tokens >= _CANARY_TOKENS:  # a canary can tell of any that are shorter
+            self._breaks.append((call.answer.tokens, call.tenant))
         self._failures += 1
         if self._failures >= FAILURES_IN_A_ROW:
             self.doubt()
@@ -51,6 +64,17 @@ class Breaker:
         self._served_elsewhere = min(self._served_elsewhere + 1, self._failures)
         if self._served_elsewhere == FAILURES_IN_A_ROW:
             self._trip(UpstreamError(Fault.BROKEN, f"{FAILURES_IN_A_ROW} requests in a row failed that others served"))
+
+    def compare_lengths(self, finished_elsewhere: int, running_here: Iterable[int]) -> None:
+        """Both in tokens."""
+        breaks = self._breaks
+        if len(breaks) < FAILURES_IN_A_ROW or max(breaks)[0] >= finished_elsewhere:
+            return
+        witnesses = {tenant for _, tenant in breaks}
+        has_enough = len(witnesses) >= _WITNESSES or self._tenants <= witnesses
+        if has_enough and max(running_here, default=0) <= max(breaks)[0]:
+            breaks.popleft()  # so one more break ejects it again
+            self._trip(UpstreamError(Fault.BROKEN, f"{FAILURES_IN_A_ROW} long replies in a row broke off"))
 
     def doubt(self) -> bool:
         """Has a canary sent, unless one has just been: callers must not be able to flood a replica with them."""

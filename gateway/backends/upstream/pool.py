@@ -117,7 +117,9 @@ class UpstreamPool:
             # A replica whose load is unknown must look neither idle nor full, so it is taken to be like the others.
             known = [outside for watch in self.watches.values() if (outside := watch.outside) is not None]
             usual = Outside(*(round(fmean(figures)) for figures in zip(*known, strict=True)))
+            longest_reply = max((watch.take_longest_reply() for watch in self.watches.values()), default=0)
             for name, watch in list(self.watches.items()):
+                watch.compare_lengths(longest_reply)
                 watch.end_overdue(min(began_s, clock()))
                 watch.share(usual)
                 if watch.state == "leaving" and not watch.replica.tally.flights:

@@ -79,7 +79,7 @@ class Watch:
         self._outside = Outside()
         self._read_at_s = -inf
         self._size = Size()
-        self._sequences = self._missed_checks = 0
+        self._slots = self._missed_checks = self._longest_reply = 0
         self._down_for = ""
         self._is_lost = False  # so are its requests, unlike those of one that drains
 
@@ -146,8 +146,18 @@ class Watch:
         if silent and is_healthy and is_due and self._has_a_free_slot():
             self.breaker.doubt()
 
+    def take_longest_reply(self) -> int:
+        """The tokens of the longest that it has finished since the last call."""
+        tokens, self._longest_reply = self._longest_reply, 0
+        return tokens
+
+    def compare_lengths(self, longest_reply: int) -> None:
+        if self.state == "up":
+            running = (flight.tokens for flight in self.replica.tally.flights.values())
+            self.breaker.compare_lengths(longest_reply, running)
+
     def _has_a_free_slot(self) -> bool:
-        return len(self.replica.tally.flights) + self.replica.outside.decodes < self._sequences
+        return len(self.replica.tally.flights) + self.replica.outside.decodes < self._slots
 
     def _is_stuck(self) -> bool:
         """Nothing explains why it has left a canary unanswered: no queue, no long prefill, and no other reply."""
@@ -223,7 +233,9 @@ class Watch:
         capacity = setup.capacity(size, speed.chunk_tokens)
         replica.total_blocks, replica.outside = capacity.total_blocks, Outside(-1)
         replica.prefixes.reset(capacity.total_blocks if size.caches_prefixes and not link.dialect.is_hosted else 0)
-        self.state, self._sequences = "up", capacity.step_sequences
+        # A hosted API may have a single slot, as Ollama does, and a canary would then wait behind any reply.
+        self._slots = (setup.spec.max_concurrent_requests or 1) if link.dialect.is_hosted else capacity.step_sequences
+        self.state = "up"
         setup.observer.backend_up(setup.backend, replica, capacity, speed.costs, self.name, speed.prefill_order)
         self.share(Outside())
         replica.report_soon()
@@ -255,7 +267,8 @@ class Watch:
 
     def _note_outcome(self, call: Call, error: UpstreamError | None) -> None:
         if error is None:
-            self.breaker.note_reply()
+            self.breaker.note_reply(call)
+            self._longest_reply = max(self._longest_reply, call.answer.tokens)
             if call.failed_on is not None:
                 self._blame(call.failed_on)
         elif self.state == "up" and error.fault is Fault.UNREACHABLE:
@@ -264,7 +277,8 @@ class Watch:
             if error.fault is Fault.UNFIT and self.last_failure != error.cause:
                 log.warning("backend %s: %s refused a request: %s", self._setup.backend, self.name, error.cause)
             self.last_failure = error.cause
-            self.breaker.note_failure()
+            self.breaker.note_failure(call)
+            self._longest_reply = 0  # or it could be held against this very replica
 
     def _eject(self, error: UpstreamError) -> None:
         if self.state == "leaving":

@@ -32,6 +32,10 @@ class Backoff:
         self._tenants_in_a_row: set[str] = set()
         self._last_refused: int | None = None
 
+    @property
+    def refuses_one_tenant(self) -> bool:
+        return len(self._tenants_in_a_row) == 1
+
     def paused_for(self, tenant: str) -> float:
         """Until when, apart from the pause for everyone."""
         return streak.paused_until_s if (streak := self._streaks.get(tenant)) else -inf

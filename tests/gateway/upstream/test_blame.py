@@ -1,6 +1,7 @@
 """Whose fault a failure is: the request's, the replica's or the gateway's own."""
 
 import asyncio
+import errno
 import json
 import threading
 import time
@@ -68,10 +69,14 @@ def test_a_history_that_llama_server_cannot_parse_fails_alone_and_is_not_to_be_r
             assert "tool call arguments" in replies[-1].text
 
 
+def breaks_after(tokens):
+    return [chunk("a")] * tokens  # with no finish
+
+
 @KINDS
 @pytest.mark.parametrize(
     "failure",
-    [lambda: error(404), lambda: [event({"error": {"message": "In any words"}})], lambda: [chunk("a"), 0.01, DIE]],
+    [lambda: error(404), lambda: [event({"error": {"message": "In any words"}})], lambda: breaks_after(1)],
     ids=["status", "event", "mid-reply"],
 )
 def test_a_requests_own_failure_ejects_no_replica_and_spends_nobodys_retries(tmp_path, monkeypatch, kind, failure):
@@ -81,6 +86,22 @@ def test_a_requests_own_failure_ejects_no_replica_and_spends_nobodys_retries(tmp
         assert {server.complete("bad").status_code for _ in range(MANY)} == {503}
         upstream.script.append(error(500))
         assert (server.complete(tenant_id="other").status_code, ejections(server)) == (200, [0])
+
+
+def test_a_requests_own_failure_does_not_count_against_the_promise(tmp_path):
+    with fronting(tmp_path, limits=PATIENT) as (server, upstream):
+        upstream.script.extend([error(500), error(500), error(500), error(502)])
+        assert [server.complete(request_id=label).status_code for label in ("alike", "unlike")] == [503, 503]
+        assert [server.record(label)["outcome"] for label in ("alike", "unlike")] == ["rejected", "failed"]
+
+
+def test_one_tenants_429s_spend_nobodys_retries(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_MAX_RETRIES_SAVED", 1)
+    with fronting(tmp_path, keys={"kind": "openai"}) as (server, upstream):
+        upstream.otherwise = failing("large", lambda: error(429, retry_after_ms="1"))
+        assert server.complete("large").status_code == 503
+        upstream.script.append(error(500))
+        assert server.complete(tenant_id="other").status_code == 200
 
 
 def test_an_upstreams_word_that_a_request_is_not_to_be_retried_reaches_its_caller(tmp_path):
@@ -118,6 +139,64 @@ def test_a_replica_that_fails_what_another_serves_is_ejected_though_it_serves_a_
             assert server.complete(max_tokens=1, prompt_cache_key=f"s{session}").status_code == 200
         assert (ejections(server)[0] > 0, ejections(server)[1], "others served" in caplog.text) == (True, 0, True)
         wait_for_states(server, "up", "up")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "tenants", "is_ejected"),
+    [(20, "a", True), (20, "ab", True), (20, "b", False), (1, "ab", False), (40, "ab", False)],
+    ids=["its only tenant's", "two tenants'", "one tenant's of two", "within a canary", "longer than any finished"],
+)
+def test_replies_that_break_off_eject_a_replica_only_if_they_cannot_be_at_fault(tmp_path, tokens, tenants, is_ejected):
+    with fronting(tmp_path, 2, keys={"max_concurrent_requests": 1}) as (server, *mocks):
+        go_on, mocks[1].script = threading.Event(), mocks[0].script
+        mocks[0].script.append([chunk("a"), go_on, *[chunk("a")] * 29, chunk("", "stop"), DONE])
+        elsewhere = server.begin_stream(max_tokens=50)  # which leaves one replica for the rest
+        elsewhere.event()
+        for tenant in (tenants * MANY)[:MANY]:
+            assert server.complete(max_tokens=1, tenant_id="a").status_code == 200  # a short reply does not clear it
+            mocks[0].script.append(breaks_after(tokens))
+            assert server.complete(max_tokens=50, tenant_id=tenant).status_code == 503
+        go_on.set()
+        elsewhere.events()
+        checks = mocks[0].asked["/health"] + mocks[1].asked["/health"]
+        until(lambda: sum(mock.asked["/health"] for mock in mocks) > checks + 6, "the pool to be looked over")
+        assert ejections(server) == [is_ejected and len(mock.requests) > 1 for mock in mocks]
+        wait_for_states(server, "up", "up")
+
+
+def test_a_health_check_that_times_out_while_tokens_flow_ejects_nobody(tmp_path):
+    with fronting(tmp_path, limits={"upstream_check_timeout_s": 1}) as (server, upstream):
+        gates = [threading.Event() for _ in range(3)]
+        upstream.script.append([chunk("a"), *(step for gate in gates for step in (gate, chunk("a"))), HANG])
+        call = server.begin_stream(max_tokens=10)
+        call.event()
+        upstream.pages["/health"] = HANG
+        for checks, gate in enumerate(gates, upstream.asked["/health"] + 1):
+            until(lambda checks=checks: upstream.asked["/health"] >= checks, "a check to begin")
+            gate.set()
+            call.event()
+        upstream.pages["/health"] = ""
+        assert ejections(server) == [0]
+        call.hang_up()
+
+
+def test_a_gateway_that_runs_out_of_open_files_ejects_nobody(tmp_path, monkeypatch):
+    refused, connect, is_out = [], link.aiohttp.connector.aiohappyeyeballs.start_connection, threading.Event()
+
+    async def connecting(*arguments, **options):
+        if is_out.is_set():
+            refused.append(None)
+            raise OSError(errno.EMFILE, "Too many open files")
+        return await connect(*arguments, **options)
+
+    monkeypatch.setattr(link.aiohttp.connector.aiohappyeyeballs, "start_connection", connecting)
+    monkeypatch.setattr(link, "_KEEP_ALIVE_S", 0)
+    with fronting(tmp_path) as (server, _):
+        is_out.set()
+        until(lambda: len(refused) > MANY, "some checks to fail")
+        assert "too many open files" in server.complete().text
+        is_out.clear()
+        assert ejections(server) == [0]
 
 
 def test_a_hosted_api_whose_list_of_models_fails_is_used_while_it_serves(tmp_path):
@@ -259,13 +338,27 @@ def test_a_gateway_that_stalls_restarts_no_engine(tmp_path):
         assert (call.events()[-1].get("error"), server.backend()["restarts"]) == (None, 0)
 
 
+def test_a_canary_that_may_be_queued_behind_a_silent_reply_ends_nothing(tmp_path):
+    """Ollama has one slot unless it is told otherwise, holds back tool calls, and says neither."""
+    with fronting(tmp_path, keys={"kind": "openai"}, limits={"upstream_idle_s": 0.05}) as (server, upstream):
+        go_on = threading.Event()
+        upstream.script.append([chunk("a"), go_on, chunk("b", "stop"), DONE])
+        upstream.answer_probe = lambda body: [go_on, *honest(body)]
+        call = server.begin_stream(max_tokens=1000)
+        first = call.event()
+        time.sleep(0.5)
+        go_on.set()
+        assert (ejections(server), text_of([first, *call.events()])) == ([0], "ab")
+
+
 @KINDS
 @pytest.mark.parametrize("said", ["", "a"], ids=["from the start", "in mid-reply"])
 def test_a_healthy_replica_may_be_silent_for_as_long_as_the_rest_of_the_reply_could_take(tmp_path, kind, said):
     classes = {"chat": CHAT | {"max_output_tokens": 10_000}}
     with upstreams(1) as [upstream]:
         upstream.pages["/v1/models"] = json.dumps({"data": [{"id": "m", "max_model_len": 16_000}]})
-        with serving(tmp_path, backends={"main": backend(upstream, kind=kind)}, traffic_classes=classes) as server:
+        main = backend(upstream, kind=kind, max_concurrent_requests=2)
+        with serving(tmp_path, backends={"main": main}, traffic_classes=classes) as server:
             go_on = threading.Event()
             upstream.script.append([chunk(said), b": keep-alive\n\n", go_on, chunk("b", "stop"), DONE])
             call = server.begin(max_tokens=10_000)
@@ -282,7 +375,8 @@ def test_a_healthy_replica_may_be_silent_for_as_long_as_the_rest_of_the_reply_co
 @pytest.mark.parametrize("fault", ["its health route", "its engine"])
 def test_a_silent_replica_that_is_not_healthy_is_not_waited_for(tmp_path, fault):
     limits = {"upstream_idle_s": 0.3} if fault == "its engine" else {}
-    with fronting(tmp_path, keys={"kind": "openai" if limits else "vllm"}, limits=limits) as (server, upstream):
+    keys = {"kind": "openai" if limits else "vllm", "max_concurrent_requests": 2}
+    with fronting(tmp_path, keys=keys, limits=limits) as (server, upstream):
         upstream.script.append([chunk("a"), HANG])
         if limits:
             upstream.answer_probe = lambda _: [HANG]

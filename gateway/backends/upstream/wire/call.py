@@ -33,6 +33,7 @@ class Call(Job):
     source: Source
     answer: Answer  # where the text arrives
     on_rejection: Callable[[Ruling], None] = lambda _: None  # the server finds the request itself at fault
+    tenant: str = ""  # never sent
     failed_on: str | None = None  # in a request's second try, the replica of its first
     stated_sampling: Collection[str] = ("temperature",)  # the server has its own defaults for the other fields
     cache_claim: Claim = "none"  # on a server that takes no salt
