@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvgate.cli.failure import fail
 from kvgate.costs.profile import Origin, Profile, ProfileError, write_profile
+from kvgate.costs.step import NO_WORK
 
 if TYPE_CHECKING:
     from kvgate.policies import Contract
@@ -131,12 +132,12 @@ def _on_paper(args: argparse.Namespace, contract: "Contract", backend: str) -> t
 def _text(path: Path, profile: Profile, fit: dict[str, Any] | None) -> str:
     costs, sizes = profile.costs, profile.capacity
     prompt, replies = min(sizes.step_tokens, sizes.context_tokens), min(16, sizes.step_sequences)
-    prefill_s = costs.step_s + costs.of_prefill(0, prompt)
+    prefill_s = costs.of_step(NO_WORK.with_chunk(0, prompt))
+    one_ms, many_ms = (1000 * costs.of_step(costs.decoding(count, count * 512)) for count in (1, replies))
     lines = [
         f"Wrote {path}: {profile.label}.",
         f"  prefill  {prompt / prefill_s:,.0f} tokens a second, on {prompt:,} tokens",
-        f"  decode   {1000 * (costs.step_s + costs.of_decodes(1, 512)):,.1f} ms a token for one reply, and "
-        f"{1000 * (costs.step_s + costs.of_decodes(replies, replies * 512)):,.1f} ms for {replies}, after 512 tokens",
+        f"  decode   {one_ms:,.1f} ms a token for one reply, and {many_ms:,.1f} ms for {replies}, after 512 tokens",
         f"  KV pool  {sizes.kv_tokens:,} tokens, with a window of {sizes.context_tokens:,}",
     ]
     if profile.origin is Origin.MEASURED:

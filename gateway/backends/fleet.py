@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from threading import Thread
 from typing import Any
 
-from kvgate.costs.step import StepCosts
+from kvgate.costs.step import NO_WORK, StepCosts
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.process.channel import RunnerFactory
@@ -179,7 +179,7 @@ class Fleet:
             label_of(name, replica),
             capacity.device,
             capacity.total_blocks * BLOCK_TOKENS,
-            capacity.step_tokens / (costs.step_s + costs.of_prefill(0, capacity.step_tokens)),
+            capacity.step_tokens / costs.of_step(NO_WORK.with_chunk(0, capacity.step_tokens)),
             1 / (costs.step_s + costs.decode_s),
         )
 

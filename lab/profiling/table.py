@@ -9,6 +9,7 @@ from statistics import median
 
 from kvgate.costs.fit import CostFit
 from kvgate.costs.profile import ProfileError
+from kvgate.costs.regression import fit_line
 from kvgate.costs.step import StepCosts, StepWork
 from kvgate.lab.traffic import TrafficError, cells
 from kvgate.lab.traffic.lines import Line, RowError, read_lines
@@ -21,6 +22,7 @@ _TIMES = ("prompt_time", "token_time")  # milliseconds: to prefill the whole bat
 _REPLY_SIZE = "token_size"
 _SYSTEM_COLUMNS = ("model", "hardware", "tensor_parallel")  # rows that differ in one of these cannot share a fit
 _MOST_MS = 10**7
+_LEAST_SHARE_OF_LINE = 0.1
 
 Row = dict[str, str]
 
@@ -65,7 +67,10 @@ def fit_table(path: Path, conditions: Sequence[str]) -> TableFit:
         raise ProfileError(f"{path}:1: a fit needs rows of at least three prompt sizes and two batch sizes")
 
     medians = {key: median(seconds) for key, seconds in times.items()}
-    costs = CostFit([(work, seconds) for (_, _, work), seconds in medians.items()]).costs
+    samples = [(work, seconds) for (_, _, work), seconds in medians.items()]
+    costs, linear = CostFit(samples).costs, CostFit(samples, fit_line).costs
+    if linear.error > 1 or costs.prefill_token_s < _LEAST_SHARE_OF_LINE * linear.prefill_token_s:
+        costs = linear  # a row is far out, and bends that follow it would make prompt tokens free
     if costs.error > 1:
         cause = f"no step costs come near these times: the best miss them by {costs.error:.0%} on average"
         raise ProfileError(f"{path}:1: {cause}; look for a row with a wrong size, or a time that is not in ms")

@@ -86,6 +86,29 @@ def test_a_row_out_of_line_with_the_rest_is_named(capsys):
     assert "for the token_time of 64 x 512 tokens\nIf those rows are wrong" in capsys.readouterr().out
 
 
+def write_sweep(seconds_of):
+    """Of prompt sizes and then of batch sizes, as Splitwise's table is."""
+    rows = ["prompt_size,batch_size,prompt_time,token_time"]
+    for prompt, batch in [(128 << power, 1) for power in range(7)] + [(512, 2 << power) for power in range(6)]:
+        steps = StepWork.of([(0, prompt)] * batch), StepWork.of([(prompt, 1)] * batch)
+        rows.append(f"{prompt},{batch}," + ",".join(f"{1000 * seconds_of(work):.4f}" for work in steps))
+    Path("times.csv").write_text("\n".join(rows))
+
+
+def test_a_largest_batch_that_is_far_too_fast_is_refused_and_not_taken_for_free_tokens(capsys):
+    write_sweep(lambda work: TRUTH.of_step(work) / (16 if work.prefill_tokens == 64 * 512 else 1))
+    assert main(TABLE.split()) == 2
+    assert "look for a row with a wrong size" in capsys.readouterr().err
+
+
+def test_the_summary_follows_the_bends(capsys):
+    mixture = replace(TRUTH, bends=((16, 0.06),))
+    write_sweep(mixture.of_step)
+    assert main(TABLE.split()) == 0
+    decodes_ms = 1000 * mixture.of_step(StepWork.of([(512, 1)] * 16))
+    assert f"{decodes_ms:.1f} ms for 16" in capsys.readouterr().out
+
+
 def test_an_estimate_says_that_it_is_one_and_respects_the_data_sheet(capsys):
     assert main(["profile", "--model", "shape.json", "--gpu", "4xH100", "--output", "p.json"]) == 0
     assert "an ESTIMATE, not measured" in capsys.readouterr().out
