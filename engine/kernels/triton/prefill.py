@@ -55,7 +55,6 @@ def _prefill(
     dim = tl.arange(0, TILE_DIM)[None, :]
     inside = (token < tokens) & (dim < HEAD_DIM)
     queries = tl.load(query + row * row_stride + head.to(tl.int64) * head_stride + dim, mask=inside, other=0.0)
-    vector = (first_row + token) * (KV_HEADS * GROUP) + head  # 32 bits until the store, to spare registers
 
     # Every row sees the keys before `diagonal`, so only those from there on pay for a mask.
     diagonal = (earlier + tile * TILE_ROWS // GROUP + 1) // TILE_KEYS * TILE_KEYS
@@ -81,7 +80,11 @@ def _prefill(
         key_cache, value_cache, key_scales, value_scales, table, kv_head, diagonal, end,
         SCALE, KV_HEADS, HEAD_DIM, PAGE, TILE_KEYS, MASKED=True,
     )  # fmt: skip
-    tl.store(out + vector.to(tl.int64) * HEAD_DIM + dim, weighted / total[:, None], mask=inside)
+    # Worked out again rather than held through the loops, which have no register to spare.
+    out_row = tl.load(starts + sequence, volatile=True) + token
+    inside = (out_row < tl.load(starts + sequence + 1, volatile=True)) & (dim < HEAD_DIM)
+    vector = out_row.to(tl.int64) * (KV_HEADS * GROUP) + head
+    tl.store(out + vector * HEAD_DIM + dim, weighted / total[:, None], mask=inside)
 
 
 def attend_chunks(gpu: Gpu, query: Tensor, cache: KvCache, pages: Pages, out: Tensor, window: int | None) -> None:

@@ -157,7 +157,7 @@ def test_a_collector_that_hangs_does_not_hold_up_the_shutdown(receiver, start, m
 def test_with_no_variable_no_exporter_runs(start):
     before = set(threading.enumerate())
     start()
-    assert [thread.name for thread in set(threading.enumerate()) - before] == ["kvgate-request-log"]
+    assert [thread.name for thread in set(threading.enumerate()) - before] == ["kvgate-log"]
 
 
 def test_a_disabled_sdk_leaves_the_log_and_attainment(receiver, start, monkeypatch, log):
