@@ -78,6 +78,11 @@ class Step(NamedTuple):
     def prefill_share(self) -> float:
         return self.prefill_s / self.whole_s
 
+    def time_to_pay_s(self, surcharge_s: float) -> float:
+        """One that is more than a step's slack waits for the replies to bank it."""
+        slack_s = self.prefill_s + self.surcharge_s
+        return surcharge_s * self.whole_s / slack_s if surcharge_s > slack_s > 0 else surcharge_s
+
 
 class Turn(NamedTuple):
     """A request's way through prefill, were nothing more to arrive."""
@@ -166,7 +171,7 @@ class Forecaster:
 
         # However short a prompt is, it pays for one step with a chunk.
         surcharge_s = max(self._surcharge_s(ticket.kv_tokens, max(ticket.prompt_tokens - ticket.kv_tokens, 1)), 0.0)
-        rounding_s, overtaking = self._rounding_s(step, ahead) + surcharge_s, self._overtaking[rank]
+        rounding_s, overtaking = self._rounding_s(step, ahead) + step.time_to_pay_s(surcharge_s), self._overtaking[rank]
         return Outlook(
             obstacle=obstacle,
             wait_s=turn_s * self._stretch(share, overtaking) if obstacle else 0.0,
