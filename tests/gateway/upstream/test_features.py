@@ -134,6 +134,24 @@ def test_a_parameter_that_a_kind_takes_only_in_part_is_refused_with_the_case(eve
     assert ask(server, model=f"{kind}-model", **asked).json()["error"]["message"].startswith(said)
 
 
+@pytest.mark.parametrize(
+    ("part", "rule"),
+    [
+        ({"type": "integer", "multipleOf": 3}, "`multipleOf`"),
+        ({"type": "number", "maximum": 1}, "`maximum`"),
+        ({"type": "string", "format": "email"}, "'email'"),
+        ({"type": "string", "pattern": "a"}, "not anchored"),
+        ({"type": "string", "pattern": "^a+$", "maxLength": 3}, "a length"),
+    ],
+)
+def test_a_schema_that_llama_cpp_would_skip_is_refused_with_the_rule_and_its_place(every_kind, part, rule):
+    server, _ = every_kind
+    for asked, root in (outputs(json=closed(a=part)), "#"), ({"tools": [tool("f", closed(a=part), strict=True)]}, "f#"):
+        message = ask(server, model="llama.cpp-model", **asked).json()["error"]["message"]
+        assert rule in message
+        assert f"at '{root}/properties/a'" in message
+
+
 def test_calls_reach_the_official_client_whole_whatever_the_server_repeats_or_leaves_out(tmp_path):
     first = {"index": 3, "id": "x", "function": {"name": "weather", "arguments": '{"days"'}}
     steps = [calls_chunk(first), 0.01, calls_chunk(first | {"function": {"name": "weather", "arguments": ": 1}"}})]

@@ -11,13 +11,13 @@ from kvgate.gateway.backends.upstream.wire.dialects import DIALECTS
 from kvgate.gateway.openai.source import Chat, Source
 from kvgate.gateway.openai.structure import Structure, offered_tools
 from kvgate.policies.contract.model import UpstreamKind
+from kvgate.policies.wording import quoted
 
 _GBNF = re.compile(r"^\s*root\s*::=", re.MULTILINE)
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _LLAMA_SKIPS = {"multipleOf", "patternProperties", "minProperties", "maxProperties", "prefixItems"}
 _LLAMA_FORMATS = (None, "date", "time", "date-time", "uuid")
 _LLAMA_PATTERN = re.compile(r"\^(?:[^\\(]|\\[^A-Za-z0-9]|\((?!\?))*\$")  # anchored, with no \d and no (?:
-_SKIPPED_RULES = "with a schema that the server would enforce only in part"
 
 
 def unsupported(
@@ -51,8 +51,9 @@ def unsupported(
     if tools and kind is UpstreamKind.LLAMA_CPP:
         if sampling.logprobs is not None:  # it refuses the two together in a stream
             return "logprobs", "beside `tools`"
-        if not _llama_enforces([function.get("parameters") for function in tools.enforced]):
-            return "tools", _SKIPPED_RULES
+        for function in tools.enforced:
+            if case := _case_llama_skips(function.get("parameters"), function["name"]):
+                return "tools", case
     return None
 
 
@@ -65,22 +66,28 @@ def _case_not_taken(kind: UpstreamKind, structure: Structure, source: Source) ->
     if constraint.kind == "grammar" and dialect.gbnf_field and not _GBNF.search(constraint.text):
         return "in a form other than GBNF"
     if constraint.kind == "json" and kind is UpstreamKind.LLAMA_CPP:
-        return None if _llama_enforces(json.loads(constraint.text)) else _SKIPPED_RULES
+        return _case_llama_skips(json.loads(constraint.text))
     return None
 
 
-def _llama_enforces(schema: object) -> bool:
-    return all(_llama_enforces_keywords(part) for _, part in subschemas(schema))
+def _case_llama_skips(schema: object, tool: str = "") -> str | None:
+    for path, part in subschemas(schema, f"{tool}#"):
+        if rule := _rule_llama_skips(part):
+            return f"with a schema that has {rule} at {quoted(path)}"
+    return None
 
 
-def _llama_enforces_keywords(schema: Mapping[str, Any]) -> bool:
-    if not _LLAMA_SKIPS.isdisjoint(schema) or (schema.get("type") != "integer" and not _BOUNDS.isdisjoint(schema)):
-        return False
+def _rule_llama_skips(schema: Mapping[str, Any]) -> str | None:
+    if skipped := _LLAMA_SKIPS.intersection(schema):
+        return f"`{min(skipped)}`"
+    if schema.get("type") != "integer" and (bounds := _BOUNDS.intersection(schema)):
+        return f"`{min(bounds)}` on a type other than `integer`"
     if schema.get("type") not in ("integer", "number") and schema.get("format") not in _LLAMA_FORMATS:
-        return False
+        return f"the `format` {quoted(str(schema['format']))}"
     if "properties" in schema and ("anyOf" in schema or "oneOf" in schema):
-        return False
+        return "`properties` beside `anyOf` or `oneOf`"
     if "pattern" in schema and not _LLAMA_PATTERN.fullmatch(str(schema["pattern"])):
-        return False
-    # It keeps to one of a string's rules.
-    return ("pattern" in schema) + ("format" in schema) + ("minLength" in schema or "maxLength" in schema) <= 1
+        return r"a `pattern` that is not anchored or holds `(?` or a class like `\d`"
+    if ("pattern" in schema) + ("format" in schema) + ("minLength" in schema or "maxLength" in schema) > 1:
+        return "more than one of `pattern`, `format` and a length"
+    return None
