@@ -40,7 +40,7 @@ class CrossOrigin:
         if not origin or origin.partition("://")[2] == (peek_header(scope, b"host") or None):
             await self.app(scope, receive, send)
         elif {origin, "*"}.isdisjoint(self.gateway.policy.contract.cors_origins):
-            message = f"Pages from {quoted(origin)} may not call this service. Its operator can add to `cors.origins`."
+            message = f"Pages from {quoted(origin)} may not call this service, since `cors.origins` does not list it."
             await refuse(Ruling(Decision.REFUSE, Reason.ORIGIN_NOT_ALLOWED, "cors.origins", message), send)
         else:
             await self._admit(origin, scope, receive, send)
@@ -72,7 +72,7 @@ def foreign_host(contract: Contract, scope: Scope) -> Ruling | None:
     if not {host, name, "*"}.isdisjoint(contract.allowed_hosts) or _is_address(name):
         return None
     message = (
-        f"This route needs no key, so it does not answer to the host {quoted(name)}. "
+        f"This route needs no key, so it does not answer to the host {quoted(host)}. "
         "Call it by its address, or ask its operator to add the name to `allowed_hosts`."
     )
     return Ruling(Decision.REFUSE, Reason.HOST_NOT_ALLOWED, "allowed_hosts", message)

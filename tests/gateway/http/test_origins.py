@@ -99,6 +99,11 @@ def test_a_reload_admits_hosts_and_origins_and_shuts_them_out_again(tmp_path):
         assert statuses() == [403] * 5
 
 
+def test_a_host_that_is_listed_with_another_port_is_refused_with_its_own(tmp_path):
+    with serving(tmp_path, allowed_hosts=["kvgate:8000"]) as server:
+        assert "'kvgate:9000'" in server.complete(headers={"Host": "kvgate:9000"}).json()["error"]["message"]
+
+
 def test_a_mounted_app_checks_hosts_and_origins_too(server):
     async def statuses():
         app = Starlette(routes=[Mount("/llm", build_router(server.gateway))])
