@@ -49,8 +49,11 @@ def run(args: argparse.Namespace) -> int:
             gateway = Gateway(path, options)
         except OSError as error:
             return _fail(f"cannot read {path}: {error.strerror}", 2)
-        if not (find_spec("torch") or all(spec.upstream for spec in gateway.policy.contract.backends.values())):
+        has_engine = not all(spec.upstream for spec in gateway.policy.contract.backends.values())
+        if has_engine and not find_spec("torch"):
             return _lacking(["torch"])
+        if args.step_log and not has_engine:
+            return _fail("--step-log is for an embedded engine's steps, and every backend is an upstream", 2)
         with listen(address, args.port) as listener:
             gc.freeze()  # a full collection would otherwise walk every imported module, and pause every stream
             gc.set_threshold(_YOUNG_OBJECTS)

@@ -36,3 +36,11 @@ def test_the_server_streams_text_follows_a_schema_logs_its_steps_and_says_that_t
     assert [step["decodes"] for step in steps[:12]] == [0] + [1] * 11
     assert steps[0]["prefill_tokens"] == reply.usage.prompt_tokens
     assert all(step["forecast_s"] > 0 < step["measured_s"] and step["backend"] == "main" for step in steps)
+
+
+def test_a_step_log_with_no_engine_to_step_is_refused(tmp_path):
+    upstream = {"kind": "vllm", "urls": ["http://127.0.0.1:1/v1"], "model": "org/model"}
+    contract = write_contract(tmp_path / "contract.yaml", backends={"main": {"upstream": upstream}})
+    with running(tmp_path, sys.executable, "-m", "kvgate.cli", "serve", contract, "--step-log", "steps") as command:
+        assert command.exit_status() == 2
+        assert "every backend is an upstream" in command.stderr
