@@ -40,7 +40,10 @@ def test_a_stage_saves_a_result_beside_every_target(stage, tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would use the GPU")
-def test_the_stage_of_tests_finds_them(tmp_path):
+def test_the_stage_of_tests_finds_them_on_a_host_without_the_other_tests_clients(tmp_path, monkeypatch):
+    for module in ("openai", "selenium", "gguf"):
+        (tmp_path / f"{module}.py").write_text("raise ModuleNotFoundError(__name__)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     assert check("tests", "--tiny", "--output", tmp_path).returncode == 0
     assert (tmp_path / "tests.xml").read_text().count("<skipped") > 100
 
