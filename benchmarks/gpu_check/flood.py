@@ -56,9 +56,9 @@ async def _flood(sizes: Sizes, server: Server, seed: int) -> tuple[float, float]
         started_s = time.time() + filling_s
         timings = await offer(server.port, generate([scaled(CHATS, sizes)], filling_s + seconds, seed), TOP_P)
         await asyncio.sleep(started_s + seconds - time.time())
-        if not (job := await call("GET", path))["request_counts"]["completed"]:
-            raise SystemExit(f"the job did not run: {job}")
-        if job["status"] == "in_progress":
+        if (job := await call("GET", path))["status"] == "failed" or job["request_counts"]["failed"]:
+            raise SystemExit(f"the job failed: {job}")
+        if job["status"] in ("validating", "in_progress"):
             await call("POST", f"{path}/cancel")
 
     # A fast card may finish the job early, and the chats alone would then count as the flood's throughput.

@@ -67,7 +67,8 @@ class Server:
     def show_forecasts(self, results: Results) -> None:
         steps = self.steps(0, time.time())
         for kind, has_prefill in (("decodes alone", False), ("with a chunk", True)):
-            of_kind = [step for step in steps if bool(step["prefill_tokens"]) == has_prefill]
+            if not (of_kind := [step for step in steps if bool(step["prefill_tokens"]) == has_prefill]):
+                continue
             miss = mean(abs(step["forecast_s"] / step["measured_s"] - 1) for step in of_kind)
             results.show(f"{len(of_kind):,} steps, {kind}", f"forecast off by {miss:.1%}", "15%", miss < 0.15)
 
