@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvgate.engine.scheduling.job import GREEDY_BELOW, Sampling
+from kvgate.engine.scheduling.job import Sampling
 
 NOT_FINITE = -1
 GROUP_TOKENS = 128
@@ -35,7 +35,7 @@ def sample(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[in
     """
     # On a CPU, numpy's argmax is vectorized and torch's is not.
     tokens = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu and may_wait else logits.argmax(1)
-    if rows := [row for row, sampling in enumerate(samplings) if not _is_greedy(sampling)]:
+    if rows := [row for row, sampling in enumerate(samplings) if not sampling.is_greedy]:
         asked, index = [samplings[row] for row in rows], beside(logits, rows, np.int64)
         keys = beside(logits, [_noise_key(samplings[row].seed, positions[row]) for row in rows], np.int64)
         chosen = logits if len(rows) == len(samplings) else logits.index_select(0, index)
@@ -57,10 +57,6 @@ def beside(tensor: Tensor, values: ArrayLike, dtype: type[np.generic] = np.float
     """A copy from memory that is not pinned would wait for the device."""
     on_host = torch.from_numpy(np.array(values, dtype))
     return (on_host.pin_memory() if tensor.is_cuda else on_host).to(tensor.device, non_blocking=True)
-
-
-def _is_greedy(sampling: Sampling) -> bool:
-    return sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
 
 
 def _weigh(logits: Tensor, temperatures: Sequence[float]) -> Tensor:

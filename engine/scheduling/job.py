@@ -21,8 +21,12 @@ class Sampling:
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each one drawn; None: no report
 
     @property
+    def is_greedy(self) -> bool:
+        return self.temperature < GREEDY_BELOW or self.top_k == 1
+
+    @property
     def uses_top_p(self) -> bool:
-        return self.top_p < 1 and self.temperature >= GREEDY_BELOW and self.top_k != 1
+        return self.top_p < 1 and not self.is_greedy
 
     @property
     def penalizes(self) -> bool:
