@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvgate.engine.checkpoint import ModelError, find_checkpoint
+from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.loading import load_model
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.devices import choose_device
 from kvgate.engine.options import EngineOptions, KvDtype, Quantization
 from kvgate.engine.runner import build_batch
 from kvgate.engine.scheduling.plan import Chunk, blocks_for
-from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.text.tokenizer import load_tokenizer
 from kvgate.policies.contract.model import DEFAULT_MODEL
 
 WINDOW_TOKENS = 1024  # each starts with an empty context
@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4096, help="how much of the text to use")
     args = parser.parse_args()
 
-    tokenizer = Tokenizer(find_checkpoint(args.model, weights=False))
+    tokenizer = load_tokenizer(args.model)
     tokens = tokenizer.encode(args.text.read_text("utf-8-sig"))[: max(0, args.tokens)]
     if len(tokens) < 2:
         parser.error("--text and --tokens must give at least two tokens")

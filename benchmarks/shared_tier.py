@@ -19,8 +19,7 @@ from urllib.request import Request, urlopen
 
 from harness.serving import free_port, get, serve
 
-from kvgate.engine.checkpoint import find_checkpoint
-from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.text.tokenizer import load_tokenizer
 
 LEAST_GAIN = 5
 REPLY_TOKENS = 32
@@ -74,7 +73,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2000)
     parser.add_argument("--runs", type=int, default=5)
     args, rng = parser.parse_args(), Random(0)
-    tokenizer, sentences = Tokenizer(find_checkpoint(args.model, weights=False)), ENGLISH.read_text().split(". ")
+    tokenizer, sentences = load_tokenizer(args.model), ENGLISH.read_text().split(". ")
 
     def new_prompt() -> list[int]:
         text = f"Notes {rng.random()}: " + ". ".join(rng.choices(sentences, k=args.tokens // 4))

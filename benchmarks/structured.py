@@ -17,13 +17,12 @@ from harness.schemas import SCHEMAS
 from jsonschema import Draft202012Validator
 
 from kvgate.engine.arguments import grammar_of
-from kvgate.engine.checkpoint import find_checkpoint
 from kvgate.engine.core import EngineCore
 from kvgate.engine.loading import load_runner
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.scheduling.job import Job, Sampling
 from kvgate.engine.scheduling.report import Finish
-from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.text.tokenizer import load_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -37,7 +36,7 @@ class Run(NamedTuple):
 class Bench:
     def __init__(self, model: str = MODEL, device: str = "auto") -> None:
         self._core = EngineCore(load_runner(EngineOptions(model, device, kv_tokens=16_384)))
-        self._tokenizer = Tokenizer(find_checkpoint(model, weights=False))
+        self._tokenizer = load_tokenizer(model)
 
     def jobs(self, names: Sequence[str], max_tokens: int, temperature: float, seed: int = 0) -> list[Job]:
         return [

@@ -19,9 +19,8 @@ from replay import HARDWARE
 
 from harness.serving import free_port
 from kvgate.costs.profile import read_profile
-from kvgate.engine.checkpoint import find_checkpoint
 from kvgate.engine.scheduling.prefix import block_keys
-from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.text.tokenizer import Tokenizer, load_tokenizer
 from kvgate.gateway.http.routes import build_router
 from kvgate.gateway.prompts.cuts import cut_chat
 from kvgate.gateway.service import Gateway, Options
@@ -223,7 +222,7 @@ def _english(tokenizer: Tokenizer, tokens: int) -> str:
 
 @contextmanager
 def _reading(strategy: PromptStrategy | None, scale: int) -> Work:
-    tokenizer = Tokenizer(find_checkpoint(DEFAULT_MODEL, weights=False))
+    tokenizer = load_tokenizer(DEFAULT_MODEL)
     text = _english(tokenizer, PROMPT_TOKENS * scale)
     turns = [text[start : start + 400] for start in range(0, len(text), 400)]
     chat = [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]

@@ -5,9 +5,9 @@ import time
 from dataclasses import replace
 
 from kvgate.costs.profile import MAX_TOKENS, Origin, Profile, ProfileError, Sizes
-from kvgate.engine.checkpoint import ModelError, find_checkpoint
+from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
-from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.text.tokenizer import load_tokenizer
 from kvgate.gateway.backend_state import BackendState
 from kvgate.gateway.backends.upstream.discovery import resolve_by_system
 from kvgate.gateway.backends.upstream.pool import UpstreamPool
@@ -28,7 +28,7 @@ def measure_upstream(contract: Contract, backend: str, spec: UpstreamSpec) -> Pr
     if spec.kind is UpstreamKind.OPENAI:
         raise ProfileError(f"backend {backend} is a hosted API, whose speed does not depend on one caller's load")
     try:
-        tokenizer = Tokenizer(find_checkpoint(spec.tokenizer or spec.model, weights=False))
+        tokenizer = load_tokenizer(spec.tokenizer or spec.model)
         state = asyncio.run(_probe(contract, backend, spec, tokenizer.vocab_size))
     except ModelError as error:
         raise ProfileError(f"{error} Set {under}.tokenizer to the model's") from None
