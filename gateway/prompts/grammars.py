@@ -14,7 +14,7 @@ from kvgate.engine.text.tools.formats import CallFormat
 from kvgate.gateway.openai.fields import invalid
 from kvgate.gateway.openai.source import Source
 from kvgate.gateway.openai.structure import Structure, check_size, offered_tools
-from kvgate.gateway.prompts.sandboxes import Sandboxes, Verdict
+from kvgate.gateway.prompts.sandboxes import Sandboxes, SandboxResult
 from kvgate.policies.decisions import Reason, RefusedError
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Grammars:
 
     def __init__(self) -> None:
         self._compilers = Sandboxes(COMPILERS, "kvgate.engine.text.grammar.compile:compile_grammar", "compile")
-        self._known: OrderedDict[tuple[str, str, bytes], Verdict] = OrderedDict()
+        self._known: OrderedDict[tuple[str, str, bytes], SandboxResult] = OrderedDict()
         self._bytes = 0
 
     async def prepare(
@@ -77,7 +77,7 @@ class Grammars:
         # An engine caches grammars by their text, so this comment keeps it from sharing one between tenants.
         return f"{outcome.text}\n# {hashlib.sha256(tenant.encode()).hexdigest()}\n"
 
-    async def _in_turn(self, key: tuple[str, str, bytes], constraint: Constraint, tenant: str) -> Verdict:
+    async def _in_turn(self, key: tuple[str, str, bytes], constraint: Constraint, tenant: str) -> SandboxResult:
         compilers, keep = self._compilers, partial(self._remember, key)
         # No tenant takes more than half of the room that is left.
         if compilers.waiting_of(tenant) >= MAX_WAITING - compilers.waiting:
@@ -91,7 +91,7 @@ class Grammars:
             log.error("cannot compile a grammar: %s", error)
             raise _busy("The grammar compiler is not running.", Reason.BACKEND_UNAVAILABLE) from None
 
-    def _remember(self, key: tuple[str, str, bytes], outcome: Verdict) -> None:
+    def _remember(self, key: tuple[str, str, bytes], outcome: SandboxResult) -> None:
         self._known[key] = outcome
         self._bytes += _ENTRY_BYTES + len(outcome.text)
         while self._bytes > MAX_CACHED_BYTES:

@@ -12,7 +12,7 @@ from kvgate.engine.text.grammar.process import Sandbox
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class SandboxResult:
     text: str
     is_complaint: bool = False
 
@@ -32,7 +32,7 @@ class Sandboxes:
         for sandbox in self._all:
             self._idle.put(sandbox)
         self._lines: dict[str, _Line] = {}
-        self._running: dict[str, asyncio.Future[Verdict]] = {}  # by tenant
+        self._running: dict[str, asyncio.Future[SandboxResult]] = {}  # by tenant
 
     def waiting_of(self, tenant: str) -> int:
         return self._lines[tenant].length if tenant in self._lines else 0
@@ -54,14 +54,14 @@ class Sandboxes:
                 del self._lines[tenant]
 
     def call(
-        self, tenant: str, constraint: Constraint, *texts: str, keep: Callable[[Verdict], None] = lambda _: None
-    ) -> Awaitable[Verdict]:
+        self, tenant: str, constraint: Constraint, *texts: str, keep: Callable[[SandboxResult], None] = lambda _: None
+    ) -> Awaitable[SandboxResult]:
         """In the tenant's turn. Raises OSError.
 
         A child that has started cannot be called off, so the turn outlasts a caller who leaves, and `keep` still hears.
         """
 
-        def on_done(verdict: asyncio.Future[Verdict]) -> None:
+        def on_done(verdict: asyncio.Future[SandboxResult]) -> None:
             del self._running[tenant]
             if not (verdict.cancelled() or verdict.exception()):
                 keep(verdict.result())
@@ -78,11 +78,11 @@ class Sandboxes:
         for sandbox in self._all:
             sandbox.close()
 
-    def _call(self, constraint: Constraint, *texts: str) -> Verdict:
+    def _call(self, constraint: Constraint, *texts: str) -> SandboxResult:
         sandbox = self._idle.get()
         try:
-            return Verdict(sandbox.call(constraint, *texts))
+            return SandboxResult(sandbox.call(constraint, *texts))
         except GrammarError as error:
-            return Verdict(str(error), is_complaint=True)
+            return SandboxResult(str(error), is_complaint=True)
         finally:
             self._idle.put(sandbox)
