@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from kvgate.policies.admission import messages
 from kvgate.policies.admission.backend_queue import BackendQueue, Placement
+from kvgate.policies.admission.batch_lane import spare_replica
 from kvgate.policies.admission.demand import MAX_RETRY_AFTER_S
-from kvgate.policies.admission.dequeue import spare_replica
 from kvgate.policies.admission.request import USUAL_STANDING, AdmissionRequest
 from kvgate.policies.contract.model import BATCH_LANE, QueuePolicy
 from kvgate.policies.decisions import Decision, Reason, Ruling
