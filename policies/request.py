@@ -25,10 +25,11 @@ class AdmissionParams:
     priority: Priority | None = None
     max_tokens: int | None = None
     deadline_ms: float | None = None
-    session: str | None = None
+    session: str | None = None  # the caller's name for its session
     n: int = 1  # replies to each prompt
     structured: bool = False  # it has a format or a forced tool
     batch: bool = False  # it is a line of a batch job
+    unnamed_session: bytes = b""  # the id of the session that it continues or begins, if the caller names none
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,5 +134,6 @@ class ClassifiedRequest:
     primary: BackendCandidate
     # Where the class may route it, in order, less the targets that cannot take it. None is the batch lane.
     routes: tuple[BackendCandidate | None, ...] = ()
-    session: bytes = b""  # requests that share one prefer the same replica
+    session: bytes = b""  # the key that the turns of one session share, and no other tenant's; a batch line has none
     batch: bool = False  # it belongs in the batch lane, and waits there for as long as it takes
+    session_is_named: bool = False  # by the caller

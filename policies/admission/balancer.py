@@ -58,7 +58,7 @@ def shortlist(request: AdmissionRequest, members: Sequence[Replica], now_s: floa
         return members
     others = [replica for replica in members if replica.name != request.failed_on] or members
     unpaused = [replica for replica in others if replica.paused_until_s(request) <= now_s] or others
-    session = request.classified.session
+    session = request.classified.session if request.classified.session_is_named else b""
     sticky = [max(unpaused, key=lambda replica: _rendezvous_hash(session, replica))] if session else []
     if len(unpaused) <= 3 * _SHORTLIST:
         return list(dict.fromkeys([*sticky, *unpaused]))
@@ -80,7 +80,7 @@ def choose(request: AdmissionRequest, choices: Sequence[ReplicaChoice], now_s: f
         replica, estimate, forecast = choice
         reply_s = min(estimate.reply_tokens, _REPLY_TOKENS_WEIGHED) * forecast.tpot_s
         cost_s = forecast.ttft_s + _PREFILL_WEIGHT * estimate.prefill_s + reply_s
-        is_sticky = bool(request.classified.session) and choice is choices[0]
+        is_sticky = request.classified.session_is_named and choice is choices[0]
         is_late = now_s + forecast.cautious_ttft_s > request.ttft_deadline_s
         # A replica that has lately refused a request comes after those that are free, but not after a queue.
         is_doubtful = any_avoided and (forecast.wait_reason is not None or now_s < replica.backoff.avoid_until_s)

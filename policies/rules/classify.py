@@ -9,6 +9,7 @@ from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling, qu
 from kvgate.policies.request import AdmissionParams, BackendCandidate, BackendLimits, Caller, ClassifiedRequest, Prompt
 from kvgate.policies.rules.catalog import Catalog, may_use
 from kvgate.policies.rules.fitting import Fitter, max_tokens_lowered
+from kvgate.policies.rules.session_key import session_key
 
 # Another backend may have a larger window or pool. The tenant's limits count, since one is a share of the pool.
 _TOO_LARGE_HERE = (Reason.EXCEEDS_MODEL_CONTEXT, Reason.EXCEEDS_KV_CAPACITY, Reason.EXCEEDS_TENANT_LIMIT)
@@ -135,9 +136,12 @@ class Rules:
             route = Ruling(Decision.ROUTE, why.reason, rule, f"{fact}, so it was routed to {primary.backend}.")
             primary = replace(primary, rulings=(*primary.rulings, route))
         priority = traffic_class.priority if params.priority is None else max(traffic_class.priority, params.priority)
-        session = f"{caller.tenant}\0{params.session}".encode(errors="surrogatepass") if params.session else b""
+        session = session_key(caller.tenant, params)
+        is_named = bool(session and params.session)
         deadline_ms = None if params.batch else params.deadline_ms
-        return ClassifiedRequest(caller, traffic_class, priority, deadline_ms, primary, routes, session, params.batch)
+        return ClassifiedRequest(
+            caller, traffic_class, priority, deadline_ms, primary, routes, session, params.batch, is_named
+        )
 
     def _guard_output(self, traffic_class: TrafficClass, max_tokens: int | None) -> tuple[Ruling, ...]:
         limit = traffic_class.max_output_tokens
