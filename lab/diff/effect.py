@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, slots=True)
 class Shift:
-    """A group of one tenant's requests whose class or decision changed alike. Retries are not compared."""
+    """A group of one tenant's requests whose class or decision changed alike. Only first tries and turns count."""
 
     tenant: str
     old_class: str | None
@@ -71,12 +71,12 @@ def effect_of(
     shifts: Counter[tuple[str, _Treatment, _Treatment]] = Counter()
 
     def remember(place: int, result: RequestResult) -> None:
-        if not result.arrival.attempt:
+        if _is_first(result):
             before.extend([None] * (place + 1 - len(before)))
             before[place] = known.setdefault(treatment := _treatment(result), treatment)
 
     def compare(place: int, result: RequestResult) -> None:
-        if not result.arrival.attempt and (was := before[place]) and was != (now := _treatment(result)):
+        if _is_first(result) and (was := before[place]) and was != (now := _treatment(result)):
             shifts[result.arrival.tenant or ANONYMOUS, was, now] += 1
 
     first = replace(replay, progress=lambda share, _: replay.progress(share, "of the old")).run(*old, remember)
@@ -86,6 +86,11 @@ def effect_of(
         for (tenant, was, now), requests in shifts.most_common()
     ]
     return Effect(first.summary, second.summary, len(before), listed)
+
+
+def _is_first(result: RequestResult) -> bool:
+    """Whether it is sent under any contract. A retry or a later turn depends on what came before."""
+    return not (result.arrival.attempt or result.arrival.turn)
 
 
 def _treatment(result: RequestResult) -> _Treatment:

@@ -20,7 +20,7 @@ from kvgate.lab.reports.charts import (
     tone_of,
 )
 from kvgate.lab.reports.markup import Content, heading, notes, page, pill, quiet, table, tag
-from kvgate.lab.results import Group, Latency, Outcome, Summary
+from kvgate.lab.results import Group, Latency, Outcome, SessionOutcomes, Summary
 from kvgate.lab.results.summary import TARGET_ATTAINMENT
 from kvgate.lab.results.text import attainment_line, percent, percentiles, shown_outcomes
 
@@ -43,6 +43,7 @@ def sections(summary: Summary) -> list[Content]:
     found: list[Content] = [
         heading("Classes", "charts are by time of arrival"),
         tag("div", "cards", *(_class_card(summary, name) for name in summary.classes)),
+        *([heading("Sessions"), _sessions_card(summary.sessions)] if summary.sessions.offered else []),
         heading("Outcomes"),
         _timeline(summary),
     ]
@@ -70,6 +71,23 @@ def _class_card(summary: Summary, name: str) -> Element:
         _gauge("p95 first token", group.ttft, budget.p95_ttft_ms),
         _gauge("p95 per token", group.tpot, budget.p95_tpot_ms),
         *latency_charts(time_axis(summary), {"info": series_over_time(summary, name)}, budget),
+    )
+
+
+def _sessions_card(sessions: SessionOutcomes) -> Element:
+    tone = "bad" if not sessions.kept else "good" if sessions.finished else "idle"
+    share = tag("span", "figure", percent(sessions.finished_share))
+    ends = [
+        (Outcome.WITHIN_BUDGET, sessions.finished, "finished"),
+        (Outcome.REFUSED, sessions.refused, "refused at the first turn"),
+        (Outcome.FAILED, sessions.broken, "broken at a later one"),
+    ]
+    return tag(
+        "div",
+        "card",
+        tag("div", tone, share, " ", quiet(f"of begun sessions finished; {TARGET_ATTAINMENT:.0%} is promised")),
+        bar([(outcome.value, count) for outcome, count, _ in ends], sessions.offered),
+        legend((outcome, f"{count:,} {how}") for outcome, count, how in ends),
     )
 
 

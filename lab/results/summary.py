@@ -38,6 +38,11 @@ class RequestResult:
     cached_tokens: int = 0
     backend: str | None = None
 
+    @property
+    def was_answered(self) -> bool:
+        """Whether its caller got a reply, late or not, from which a session can go on."""
+        return self.generated_tokens > 0 and self.reason is None and self.outcome is not Outcome.FAILED
+
 
 @dataclass(frozen=True, slots=True)
 class Latency:
@@ -73,6 +78,26 @@ class Group:
 
 
 @dataclass(frozen=True, slots=True)
+class SessionOutcomes:
+    """How the scripted sessions of a run ended. A session ends at the first turn that no try gets a reply to."""
+
+    offered: int = 0
+    finished: int = 0
+    refused: int = 0  # at the first turn
+    broken: int = 0  # at a later one
+
+    @property
+    def finished_share(self) -> float | None:
+        """Of those that began."""
+        return self.finished / begun if (begun := self.finished + self.broken) else None
+
+    @property
+    def kept(self) -> bool:
+        """One refused turn loses all of a session's work, so begun sessions have the same target as requests."""
+        return self.finished_share is None or self.finished_share >= TARGET_ATTAINMENT
+
+
+@dataclass(frozen=True, slots=True)
 class Budget:
     """A class's latency SLO."""
 
@@ -101,6 +126,7 @@ class Summary:
     tenants: Mapping[str, Group]  # the busiest first
     prompt_sizes: Mapping[str, Group]  # the smallest first
     timeline: Sequence[Slot]  # equal slots with no gaps
+    sessions: SessionOutcomes
 
     @property
     def missed(self) -> list[str]:
@@ -110,7 +136,7 @@ class Summary:
 
     @property
     def kept(self) -> bool:
-        return self.total.outcomes[Outcome.WITHIN_BUDGET] > 0 and not self.missed
+        return self.total.outcomes[Outcome.WITHIN_BUDGET] > 0 and not self.missed and self.sessions.kept
 
     def as_json(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, "kept": self.kept, "missed": self.missed, **asdict(self)}
@@ -197,6 +223,7 @@ class Collector:
         self._cells: defaultdict[tuple[int, str | None], _GroupStats] = defaultdict(_GroupStats)  # by slot and class
         self._slot_s = 1.0
         self._last_s = 0.0
+        self._sessions: Counter[str] = Counter()
 
     def add(self, result: RequestResult) -> None:
         arrival = result.arrival
@@ -208,10 +235,15 @@ class Collector:
         while self._last_s >= _MAX_SLOTS * self._slot_s:
             self._widen_slots()
         self._cells[int(arrival.at_s / self._slot_s), result.traffic_class].add(result)
+        if arrival.script:
+            self._sessions["offered"] += not (arrival.turn or arrival.attempt)
+            self._sessions["begun"] += result.was_answered and not arrival.turn
+            self._sessions["finished"] += result.was_answered and arrival.script.is_at_end
 
     def summary(self) -> Summary:
         tenants = {name: stats.group() for name, stats in self._tenants.items()}
         slots = range(int(self._last_s / self._slot_s) + 1 if self._cells else 0)
+        offered, begun, finished = (self._sessions[key] for key in ("offered", "begun", "finished"))
         return Summary(
             seconds=self._last_s,
             budgets=self._budgets,
@@ -220,6 +252,7 @@ class Collector:
             tenants=dict(sorted(tenants.items(), key=lambda item: (-item[1].requests, item[0]))),
             prompt_sizes={size: self._sizes[size].group() for size in sorted(self._sizes, key=_lower_bound)},
             timeline=[self._slot(index) for index in slots],
+            sessions=SessionOutcomes(offered, finished, offered - begun, begun - finished),
         )
 
     def _widen_slots(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from kvgate.gateway.telemetry.outcome import Outcome
-from kvgate.lab.results.summary import TARGET_ATTAINMENT, Group, Latency, Summary
+from kvgate.lab.results.summary import TARGET_ATTAINMENT, Group, Latency, SessionOutcomes, Summary
 from kvgate.lab.traffic.arrival import DEFAULT_TENANT, Arrival
 from kvgate.policies.contract.diagnostics import printable, quote
 from kvgate.policies.contract.model import Contract
@@ -45,6 +45,8 @@ def summary_text(summary: Summary) -> str:
     lines = table([*rows, _row("all", total, shown), []])
     if len(summary.tenants) > _MAX_TENANT_ROWS:
         lines.append(f"These are the {_MAX_TENANT_ROWS} busiest tenants. --json has the others.")
+    if summary.sessions.offered:
+        lines.append(f"Sessions: {session_counts(summary.sessions)}.")
     if total.refusals:
         lines.append(f"Refusals: {counted(total.refusals)}.")
     if total.retries:
@@ -60,9 +62,17 @@ def attainment_line(summary: Summary) -> str:
         rejected = summary.total.outcomes[Outcome.REJECTED]
         aside = f" That leaves out {rejected:,} rejected by a rule or a quota." if rejected else ""
         return f"Kept: every class had at least {TARGET_ATTAINMENT:.0%} of its requests served within budget.{aside}"
-    if not summary.missed:
-        return "Missed: no request was served within budget."
-    return f"Missed: {'; '.join(_miss(name, summary.classes[name]) for name in summary.missed)}."
+    misses = [_miss(name, summary.classes[name]) for name in summary.missed]
+    if not (sessions := summary.sessions).kept:
+        misses.append(f"{percent(sessions.finished_share)} of begun sessions finished ({sessions.broken:,} broken)")
+    return f"Missed: {'; '.join(misses) or 'no request was served within budget'}."
+
+
+def session_counts(sessions: SessionOutcomes) -> str:
+    return (
+        f"{sessions.offered:,} offered, {sessions.finished:,} finished, {sessions.refused:,} refused at the first "
+        f"turn, {sessions.broken:,} broken at a later one"
+    )
 
 
 def shown_outcomes(total: Group) -> list[Outcome]:

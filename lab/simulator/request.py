@@ -29,9 +29,9 @@ class VirtualPrompt:
     def __init__(
         self, arrival: Arrival, serial: int, scopes: Mapping[str, bytes | None], limits: Mapping[str, BackendLimits]
     ) -> None:
-        """`serial` makes the rest of the prompt its own; a retry has that of its first try."""
+        """`serial` makes the rest of the prompt its own; a retry or a later turn has that of the first request."""
         self.scopes = scopes
-        self.is_unique = not (arrival.prefix or arrival.retries or arrival.n > 1)
+        self.is_unique = not (arrival.prefix or arrival.retries or arrival.script or arrival.n > 1)
         self._arrival = arrival
         self._serial = serial
         self._limits = limits
@@ -52,7 +52,11 @@ class VirtualPrompt:
         if prefix := self._arrival.prefix:
             for part in prefix.parts:
                 tokens += [2 * part] * min(prefix.part_tokens, shared - len(tokens))
-        return tokens + [2 * self._serial + 1] * (count - len(tokens))
+        tokens += [2 * self._serial + 1] * (count - len(tokens))
+        for start, end in self._arrival.script.replies if self._arrival.script else ():
+            if end <= shared:
+                tokens[start:end] = range(start, end)  # as the backend made them up
+        return tokens
 
     def _encode(self, backend: str, count: int) -> TokenizedPrompt:
         # Hashing is slow, and a key is of no use to a prompt that cannot run or that no other will ever match.
@@ -69,7 +73,7 @@ class SimulatedRequest:
     """One attempt at a request. It is the dispatcher's client, and its fields fill in as the clock runs."""
 
     arrival: Arrival
-    serial: int  # counts first tries; a retry has that of its first
+    serial: int  # counts the traffic's arrivals; a retry or a later turn has that of the first request
     on_end: Callable[["SimulatedRequest"], None]
     prompts: tuple[VirtualPrompt, ...] = ()
     traffic_class: str | None = None

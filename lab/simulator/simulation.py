@@ -6,12 +6,13 @@ clients are arrivals with sizes and no text, the model is a cost model, and time
 event to the next.
 
 An arrival is classified, reserves its quota and is submitted to the dispatcher, as in the server. When it ends, its
-quota is settled, and its client may retry. Events at the same time run in the order in which they were scheduled, and
-all noise is seeded, so the same inputs always give the same result.
+quota is settled, and its client may retry or send its session's next turn. Events at the same time run in the order in
+which they were scheduled, and all noise is seeded, so the same inputs always give the same result.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import lru_cache, partial
 from hashlib import sha256
 from itertools import count
@@ -156,7 +157,9 @@ class Simulation:
                 scopes[name] = _shared_scope("", adapter=adapter, tenant=tenant)
         serials = range(attempt.serial, arrival.prompts * _SERIALS, _SERIALS)
         attempt.prompts = tuple([VirtualPrompt(arrival, serial, scopes, limits) for serial in serials])
-        classified = self._rules.classify(caller, arrival.params, attempt.prompts, limits)
+        # A gateway cannot tell a lone request from a first turn, so each has the key of a session.
+        params = replace(arrival.params, unnamed_session=b"%d" % attempt.serial)
+        classified = self._rules.classify(caller, params, attempt.prompts, limits)
         attempt.traffic_class = classified.traffic_class.name
         return classified
 
@@ -169,7 +172,7 @@ class Simulation:
     def _time_out(self, attempt: SimulatedRequest) -> None:
         if attempt.admission and not attempt.ended and attempt.admission.usage.first_token_s is None:
             self._leave(attempt)
-            self._retry(attempt, None)
+            self._follow(attempt, attempt.arrival.retry(self.clock()))
 
     def _end(self, attempt: SimulatedRequest) -> None:
         admission, refusal = attempt.admission, attempt.refusal
@@ -180,10 +183,13 @@ class Simulation:
         self._on_end(attempt)
         has_begun = admission is not None and admission.usage.generated_tokens > 0
         if refusal and refusal.retry_after_s is not None and not (refusal.retry_is_futile or has_begun):
-            self._retry(attempt, refusal.retry_after_s)
+            self._follow(attempt, attempt.arrival.retry(self.clock(), refusal.retry_after_s))
+        elif attempt.arrival.script and (result := attempt.result()).was_answered:
+            self._follow(attempt, attempt.arrival.next_turn(self.clock(), result.generated_tokens))
 
-    def _retry(self, attempt: SimulatedRequest, retry_after_s: float | None) -> None:
-        if again := attempt.arrival.retry(self.clock(), retry_after_s):
+    def _follow(self, attempt: SimulatedRequest, again: Arrival | None) -> None:
+        """Schedules the same client's next request, if it has one."""
+        if again:
             self.clock.call_at(again.at_s, partial(self._arrive, SimulatedRequest(again, attempt.serial, self._end)))
 
     def _tick(self) -> None:

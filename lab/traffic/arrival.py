@@ -22,6 +22,28 @@ class Prefix:
 
 
 @dataclass(frozen=True, slots=True)
+class ScriptedTurn:
+    """A later turn of a session. Its prompt is the last prompt, the reply to that, and `added_tokens` more."""
+
+    pause_s: float  # after the last reply ends
+    added_tokens: int
+    output_tokens: int
+    max_tokens: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class SessionScript:
+    """A session's later turns, all drawn before it begins, and how far it has come."""
+
+    turns: tuple[ScriptedTurn, ...]
+    replies: tuple[tuple[int, int], ...] = ()  # where each earlier reply starts and ends in the prompt, in tokens
+
+    @property
+    def is_at_end(self) -> bool:
+        return len(self.replies) == len(self.turns)
+
+
+@dataclass(frozen=True, slots=True)
 class Arrival:
     """One request as sizes and times, with no text."""
 
@@ -43,6 +65,13 @@ class Arrival:
     n: int = 1  # replies to each prompt, each of `output_tokens`
     structured: bool = False
     batch: bool = False  # a line of a batch job: it is load, and is promised nothing
+    session: str | None = None  # the name that the caller gives its session
+    script: SessionScript | None = None  # if the session's next turn waits for this one's reply
+
+    @property
+    def turn(self) -> int:
+        """How many turns of its scripted session came before it."""
+        return len(self.script.replies) if self.script else 0
 
     @property
     def sequences(self) -> int:
@@ -50,7 +79,7 @@ class Arrival:
 
     @property
     def params(self) -> AdmissionParams:
-        stated = self.model, self.traffic_class, self.priority, self.max_tokens, self.deadline_ms
+        stated = self.model, self.traffic_class, self.priority, self.max_tokens, self.deadline_ms, self.session
         return AdmissionParams(*stated, n=self.n, structured=self.structured, batch=self.batch)
 
     def retry(self, now_s: float, retry_after_s: float | None = None) -> "Arrival | None":
@@ -59,6 +88,21 @@ class Arrival:
             return None
         wait_s = retry_after_s or min(_FIRST_BACKOFF_S * 2**self.attempt, _MAX_BACKOFF_S)
         return replace(self, at_s=now_s + wait_s, attempt=self.attempt + 1)
+
+    def next_turn(self, now_s: float, reply_tokens: int) -> "Arrival | None":
+        """The turn that follows a reply which has just ended. None if there is no other."""
+        if self.script is None or self.script.is_at_end:
+            return None
+        turn, end = self.script.turns[self.turn], self.prompt_tokens + reply_tokens
+        return replace(
+            self,
+            at_s=now_s + turn.pause_s,
+            prompt_tokens=end + turn.added_tokens,
+            output_tokens=turn.output_tokens,
+            max_tokens=turn.max_tokens,
+            attempt=0,
+            script=SessionScript(self.script.turns, (*self.script.replies, (self.prompt_tokens, end))),
+        )
 
 
 class TrafficError(LabError):
@@ -73,7 +117,10 @@ class Traffic(Protocol):
         """All that was assumed or left out in reading it."""
 
     def arrivals(self, rate: float = 1.0, seed: int = 0) -> Iterator[Arrival]:
-        """In order of time, from 0. `rate` times as many a second: a trace plays faster, and a mix is denser."""
+        """In order of time, from 0. `rate` times as many a second: a trace plays faster, and a mix is denser.
+
+        Of a scripted session it has the first turn. The client that sends it asks for the others with `next_turn`.
+        """
 
     def seconds(self, rate: float = 1.0) -> float:
         """For how long requests arrive."""

@@ -13,13 +13,13 @@ from random import Random
 from statistics import NormalDist
 from typing import Any
 
-from kvgate.lab.traffic.arrival import DEFAULT_TENANT, Arrival, Prefix, TrafficError
+from kvgate.lab.traffic.arrival import DEFAULT_TENANT, Arrival, Prefix, ScriptedTurn, SessionScript, TrafficError
 from kvgate.lab.traffic.rows import MAX_NAME_CHARS, MAX_SEQUENCES, MAX_TOKENS, TextLine
 from kvgate.policies.contract.diagnostics import Code, ContractError
 from kvgate.policies.contract.document import Document, KeyPath
 from kvgate.policies.contract.load import load_document
 from kvgate.policies.contract.model import Priority
-from kvgate.policies.contract.schema import FLAG, VERSION_1, choice, mapping, number
+from kvgate.policies.contract.schema import FLAG, VERSION_1, Schema, choice, mapping, number
 from kvgate.policies.contract.source import MAX_FILE_BYTES
 
 _Z_95 = NormalDist().inv_cdf(0.95)
@@ -28,6 +28,7 @@ MAX_VARIANTS = 1_000_000
 _MAX_SECONDS = 31 * 86_400
 _MAX_PER_SECOND = 100_000
 _MAX_RETRIES = 10
+MAX_TURNS = 1000
 _LEAST = 1e-6
 
 _NAME = {"type": "string", "maxLength": MAX_NAME_CHARS}
@@ -36,7 +37,15 @@ _SECONDS = number(_LEAST, _MAX_SECONDS, "number")
 _MILLISECONDS = number(_LEAST, 1000 * _MAX_SECONDS, "number")
 _NAMED = {"type": "object", "properties": {}, "minProperties": 1}
 _SIZE_KEYS = ("min", "median", "p95", "max")
-_LENGTHS = _TOKENS | mapping(**dict.fromkeys(_SIZE_KEYS, _TOKENS)) | {"type": ["integer", "object"]}
+_SESSION_RANGES = {"turns": (1, MAX_TURNS), "added_tokens": (0, MAX_TOKENS), "pause_ms": (0, 1000 * _MAX_SECONDS)}
+
+
+def _lengths(least: int, most: int) -> Schema:
+    bound, quantile = number(least, most), number(1, most)
+    return bound | mapping(min=bound, median=quantile, p95=quantile, max=bound) | {"type": ["integer", "object"]}
+
+
+_LENGTHS = _lengths(1, MAX_TOKENS)
 SOURCE_SCHEMA = mapping(
     {
         "per_second": "The mean rate outside bursts.",
@@ -65,6 +74,14 @@ SOURCE_SCHEMA = mapping(
     timeout_ms=_MILLISECONDS,
     retries=number(0, _MAX_RETRIES),
     shared_prefix=mapping({"tokens": "The prefix's length."}, tokens=_TOKENS, variants=number(1, MAX_VARIANTS)),
+    sessions=mapping(
+        {
+            "turns": "How many requests a session has.",
+            "added_tokens": "What each later prompt adds to the last prompt and its reply.",
+            "pause_ms": "From the end of a reply to the next turn.",
+        },
+        **{key: _lengths(*bounds) for key, bounds in _SESSION_RANGES.items()},
+    ),
     n=number(1, MAX_SEQUENCES),
     prompts=number(1, MAX_SEQUENCES),
     structured=FLAG,
@@ -111,8 +128,24 @@ class Bursts:
 
 
 @dataclass(frozen=True, slots=True)
+class SessionShape:
+    """The distributions from which a source's sessions are drawn."""
+
+    turns: Lengths
+    added_tokens: Lengths
+    pause_ms: Lengths
+
+    def draw(self, rng: Random, output_tokens: Lengths, max_tokens: int | None) -> SessionScript:
+        turns = []
+        for _ in range(self.turns.draw(rng) - 1):
+            pause_ms, added, output = (each.draw(rng) for each in (self.pause_ms, self.added_tokens, output_tokens))
+            turns.append(ScriptedTurn(pause_ms / 1000, added, output, max_tokens or output))
+        return SessionScript(tuple(turns))
+
+
+@dataclass(frozen=True, slots=True)
 class PoissonSource:
-    """One source of a mix: a Poisson process of similar requests."""
+    """One source of a mix: a Poisson process of similar requests, or of the first turns of similar sessions."""
 
     name: str
     per_second: float
@@ -125,8 +158,21 @@ class PoissonSource:
     cancel_within_s: float
     prefix_tokens: int
     prefix_variants: int
+    sessions: SessionShape | None = None
 
-    def arrivals(self, seconds: float, rate: float, seed: int, first_variant: int) -> Iterator[Arrival]:
+    def arrivals(self, seconds: float, rate: float, seed: int, place: int) -> Iterator[Arrival]:
+        """`place` is its own in the mix, and keeps its prefixes and its sessions' names apart from the others'."""
+        requests = self._requests(seconds, rate, seed, place * MAX_VARIANTS)
+        if self.sessions is None:
+            yield from requests
+            return
+        rng = Random(f"sessions {seed} {self.name}")
+        for index, first in enumerate(requests):
+            script = self.sessions.draw(rng, self.output_tokens, self.template.max_tokens)
+            prefix = first.prefix and Prefix(first.prefix.parts, min(self.prefix_tokens, first.prompt_tokens))
+            yield replace(first, prefix=prefix, session=f"{place}-{index}", script=script)
+
+    def _requests(self, seconds: float, rate: float, seed: int, first_variant: int) -> Iterator[Arrival]:
         # Seeded by name, so that adding a source leaves the others as they were.
         rng, steady_s = Random(f"{seed} {self.name}"), 0.0
         tenants, shares = list(self.tenants), list(accumulate(self.tenants.values()))
@@ -154,7 +200,7 @@ class TrafficMix:
         self._sources, self._seconds = sources, seconds
 
     def arrivals(self, rate: float = 1.0, seed: int = 0) -> Iterator[Arrival]:
-        each = [s.arrivals(self._seconds, rate, seed, at * MAX_VARIANTS) for at, s in enumerate(self._sources)]
+        each = [source.arrivals(self._seconds, rate, seed, place) for place, source in enumerate(self._sources)]
         return iter(merge(*each, key=lambda arrival: arrival.at_s))
 
     def seconds(self, rate: float = 1.0) -> float:
@@ -219,10 +265,24 @@ def _build_source(document: Document, name: str, spec: Mapping[str, Any]) -> Poi
         cancel_within_s=cancel.get("within_ms", 0) / 1000,
         prefix_tokens=prefix.get("tokens", 0),
         prefix_variants=prefix.get("variants", 1),
+        sessions=_build_sessions(document, path, spec, template) if "sessions" in spec else None,
     )
 
 
-def _build_lengths(document: Document, path: KeyPath, spec: int | Mapping[str, int]) -> Lengths:
+def _build_sessions(document: Document, path: KeyPath, spec: Mapping[str, Any], template: Arrival) -> SessionShape:
+    conflicts = {"n": template.n > 1, "prompts": template.prompts > 1, "batch": template.batch}
+    for key, is_set in (conflicts | {"cancel": "cancel" in spec}).items():
+        if is_set:
+            message = f"a source with `sessions` cannot have `{key}`, since each turn follows one whole reply"
+            document.report(Code.CONTRADICTION, (*path, key), message, "give those requests a source of their own")
+    shape = {
+        key: _build_lengths(document, (*path, "sessions", key), spec["sessions"][key], most)
+        for key, (_, most) in _SESSION_RANGES.items()
+    }
+    return SessionShape(**shape)
+
+
+def _build_lengths(document: Document, path: KeyPath, spec: int | Mapping[str, int], most: int = MAX_TOKENS) -> Lengths:
     if isinstance(spec, int):
         return Lengths(spec, spec)
     needed = ("median", "p95") if "median" in spec or "p95" in spec else ("min", "max")
@@ -233,7 +293,7 @@ def _build_lengths(document: Document, path: KeyPath, spec: int | Mapping[str, i
     if list(sizes.values()) != sorted(sizes.values()):
         message = f"the sizes of {document.dotted(path)} are out of order"
         document.report(Code.CONTRADICTION, path, message, f"they must rise: {', '.join(sizes)}")
-    return Lengths(spec.get("min", 1), spec.get("max", MAX_TOKENS), spec.get("median"), spec.get("p95"))
+    return Lengths(spec.get("min", 1), spec.get("max", most), spec.get("median"), spec.get("p95"))
 
 
 @dataclass(frozen=True, slots=True)
