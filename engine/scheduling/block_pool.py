@@ -7,10 +7,15 @@ prefix looks those hashes up and shares the blocks instead of computing them.
 Every block is in one of three states. It is held while its reference count is above zero. When the count falls to zero,
 a published block becomes cached and any other becomes free. Allocation takes free blocks first, and then evicts the
 cached block that was used least recently. So the cache costs nothing: it lives in memory that no sequence needs.
+
+A prefix can be kept for a time (see `keeps.py`). Its blocks are still cached and available, but they are evicted after
+all the others. A keep counts as a use, so when it ends its blocks are the most recently used.
 """
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+
+from kvgate.engine.scheduling.keeps import Keeps
 
 
 class BlockLeakError(RuntimeError):
@@ -27,6 +32,8 @@ class BlockPool:
         self._foreground_references = [0] * total
         self._free = list(reversed(range(total)))  # a stack, so that a light load keeps to few pages of memory
         self._cached: OrderedDict[int, bytes] = OrderedDict()  # with their keys, least recently used first
+        self._kept: dict[int, bytes] = {}  # the cached blocks that a keep wants, which are not in `_cached`
+        self._keeps = Keeps()
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: list[bytes | None] = [None] * total
         self._changes: dict[bytes, bool] = {}
@@ -37,11 +44,20 @@ class BlockPool:
 
     @property
     def cached(self) -> int:
-        return len(self._cached)
+        return len(self._cached) + len(self._kept)
+
+    @property
+    def kept(self) -> int:
+        return len(self._kept)
+
+    @property
+    def spare(self) -> int:
+        """The available blocks that are not kept."""
+        return len(self._free) + len(self._cached)
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._cached)
+        return len(self._free) + len(self._cached) + len(self._kept)
 
     @property
     def held(self) -> int:
@@ -59,9 +75,13 @@ class BlockPool:
     def count_with(self, references: int, blocks: Iterable[int]) -> int:
         return sum(self._references[block] == references for block in blocks)
 
+    def count_kept(self, blocks: Iterable[int]) -> int:
+        return len(self._kept.keys() & blocks)
+
     def share(self, blocks: Iterable[int], background: bool) -> None:
         for block in blocks:
-            self._cached.pop(block, None)
+            if not self._cached.pop(block, None) and self._kept:
+                self._kept.pop(block, None)
             self._references[block] += 1
             if not background:
                 self.foreground += self._foreground_references[block] == 0
@@ -75,6 +95,8 @@ class BlockPool:
         if self._free:
             block = self._free.pop()
         else:
+            if not self._cached:
+                self._make_evictable()
             block, key = self._cached.popitem(last=False)
             self._forget(block, key)
         self._references[block] = 1
@@ -84,6 +106,7 @@ class BlockPool:
         return block
 
     def release(self, blocks: Sequence[int], background: bool) -> None:
+        keepers = self._keeps.keepers
         for block in reversed(blocks):  # a tail is evicted before the prefix that it needs
             if not background:
                 self._foreground_references[block] -= 1
@@ -91,7 +114,7 @@ class BlockPool:
             self._references[block] -= 1
             if self._references[block] == 0:
                 if key := self._key_by_block[block]:
-                    self._cached[block] = key
+                    (self._kept if block in keepers else self._cached)[block] = key
                 else:
                     self._free.append(block)
 
@@ -105,10 +128,22 @@ class BlockPool:
     def unpublish(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             if key := self._key_by_block[block]:
+                if block in self._keeps.keepers:
+                    self._stop_keeping(self._keeps.drop_with(block))
                 self._forget(block, key)
                 if not self._references[block]:
                     del self._cached[block]
                     self._free.append(block)
+
+    def keep(self, keys: Iterable[bytes], until_s: float) -> None:
+        """Evict the longest published prefix last, until this time."""
+        if blocks := self.lookup(keys):
+            self._keeps.add(blocks, until_s)
+            self._kept.update({block: key for block in blocks if (key := self._cached.pop(block, None))})
+
+    def expire_keeps(self, now_s: float) -> None:
+        if self._keeps.keepers:
+            self._stop_keeping(self._keeps.expire(now_s))
 
     def take_changes(self) -> dict[bytes, bool]:
         """The keys that entered (True) or left the prefix cache since the last call."""
@@ -119,10 +154,23 @@ class BlockPool:
         used = Counter(block for table in block_tables for block in table)
         if wrong := [block for block, count in used.items() if self._references[block] != count]:
             raise BlockLeakError(f"blocks {wrong[:8]} have a reference count that no set of sequences explains")
-        if len(used) != self.held or len(used.keys() | self._free | self._cached.keys()) != self.total:
+        if len(used) != self.held or len({*used, *self._free, *self._cached, *self._kept}) != self.total:
             raise BlockLeakError(
                 f"sequences use {len(used)} blocks, {self.cached} are cached and {self.free} free, of {self.total}"
             )
+        keepers = self._keeps.keepers.keys()
+        if not self._keeps.is_consistent(self._key_by_block) or self._kept.keys() != keepers - used.keys():
+            raise BlockLeakError(f"{self.kept} blocks are kept, which the keeps in force do not explain")
+
+    def _make_evictable(self) -> None:
+        """Give up a kept block, if no other is cached."""
+        while not self._cached:
+            self._stop_keeping(self._keeps.shrink())
+
+    def _stop_keeping(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if key := self._kept.pop(block, None):
+                self._cached[block] = key
 
     def _forget(self, block: int, key: bytes) -> None:
         self._key_by_block[block] = None

@@ -5,7 +5,7 @@ Times are `time.monotonic()`, which processes on one host share.
 
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Protocol
 
@@ -71,6 +71,8 @@ class Urgency:
     token_gap_s: float = inf  # the TPOT budget: the mean gap between tokens to stay under
     max_prefill_s: float = inf  # the most prefill in a step that it joins, since arrivals wait a step out
     background: bool = False  # runs on spare time and blocks alone
+    # How long its blocks outlast other cached ones once it has ended. It has no bearing on who runs first.
+    keep_kv_s: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

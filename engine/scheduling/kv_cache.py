@@ -103,9 +103,12 @@ class KVCacheManager:
         return bool(slots)
 
     def make_room(self, sequence: SequenceState) -> bool:
-        """Whether all of a sequence's tokens fit the pool. Preempts lower priorities if that makes them fit."""
+        """Whether all of a sequence's tokens fit the pool. Preempts lower priorities if that makes them fit.
+
+        Kept blocks are not spare: background work is preempted to save them, and takes them only when it runs alone.
+        """
         running = len(self.running)
-        if running < self.max_running and sequence.blocks_to_start() + running <= self._pool.available:
+        if running < self.max_running and sequence.blocks_to_start() + running <= self._pool.spare:
             return True
         hits = self._pool.lookup(sequence.reusable_keys())
         wanted = sequence.blocks_to_start() - len(hits)
@@ -117,7 +120,10 @@ class KVCacheManager:
         def shortfall() -> int:
             return wanted + self._pool.count_with(0, hits) + staying - self._pool.available
 
-        if staying >= self.max_running:
+        def takes_kept() -> bool:
+            return self._pool.kept > 0 and shortfall() + self._pool.kept - self._pool.count_kept(hits) > 0
+
+        if staying >= self.max_running or (sequence.background and staying and takes_kept()):
             return False
         if shortfall() > 0 and shortfall() > sum(self._pool.count_with(1, other.blocks) for other in outranked):
             return False
@@ -125,6 +131,8 @@ class KVCacheManager:
         while shortfall() > 0 or len(self.running) >= self.max_running:
             if not outranked:
                 return False
+            self._preempt(outranked.pop())
+        while outranked and outranked[-1].background and takes_kept():
             self._preempt(outranked.pop())
         return True
 
@@ -140,8 +148,8 @@ class KVCacheManager:
 
     def grow(self, sequence: SequenceState) -> bool:
         """Allocate one more block, by preemption if need be. Returns False if this sequence has been preempted."""
-        while sequence.blocks and not self._pool.available:
-            self._preempt(max(self._preemptible(self.running.values()), key=SequenceState.preemption_order))
+        while sequence.blocks and not self._pool.spare and (victim := self._victim()):
+            self._preempt(victim)
         if sequence.blocks:
             sequence.blocks.append(self._pool.take(sequence.background))
         return bool(sequence.blocks)
@@ -149,7 +157,7 @@ class KVCacheManager:
     def reserve_lookahead(self, sequence: SequenceState, count: int, may_grow: bool) -> int:
         """How many of `count` draft tokens have KV slots. Takes a new block only if no other sequence needs it."""
         short = blocks_for(sequence.planned + count) > len(sequence.blocks)
-        if short and may_grow and self._pool.available > len(self.running):
+        if short and may_grow and self._pool.spare > len(self.running):
             self.grow(sequence)
         return min(count, len(sequence.blocks) * BLOCK_TOKENS - sequence.planned)
 
@@ -181,6 +189,14 @@ class KVCacheManager:
             self._adapters.join(sequence, sequence.adapter)
             if sequence.resources and (bring_in := sequence.resources.bring_in_adapter):
                 sequence.adapter_copy = bring_in(self._adapters.in_use)
+
+    def _victim(self) -> SequenceState | None:
+        """The sequence to preempt when no block is spare. None if a kept block should go instead."""
+        pool = self._pool
+        if pool.kept and (pool.held == pool.foreground or len(self.running) == 1):
+            return None
+        last = max(self._preemptible(self.running.values()), key=SequenceState.preemption_order)
+        return last if last.background or not pool.kept else None
 
     def _preemptible(self, sequences: Collection[SequenceState]) -> list[SequenceState]:
         planned = {chunk.job_id for chunk in self.plan} if sequences else ()

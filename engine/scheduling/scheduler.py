@@ -62,6 +62,7 @@ class Scheduler:
         self._keys_in_flight: deque[set[bytes]] = deque()  # for each plan not yet committed
         self._out_of_plan: list[Progress] = []  # what happened to jobs outside a plan
         self._step = 0
+        self._now_s = 0.0  # of the last plan or commit
         self._last_starvation_step = 0
         self._last_job_id = -1
 
@@ -94,6 +95,8 @@ class Scheduler:
     def cancel(self, job_id: int) -> None:
         if (sequence := self._sequences.pop(job_id, None)) and not self._preparing.pop(sequence, None):
             self._kv_cache.release(sequence)
+            if (keep_s := sequence.job.urgency.keep_kv_s) > 0:  # a reply that ends at a stop string is cancelled too
+                self.pool.keep(sequence.keys(), self._now_s + keep_s)
             (self._decoding if sequence.decoding else self._prefilling).remove(sequence)
 
     def fail(self, job_id: int, error: str) -> None:
@@ -103,6 +106,8 @@ class Scheduler:
     def plan(self, now_s: float, costs: StepCosts, proposer: Proposer | None = None) -> Plan:
         """Schedule one step, which will start to run at `now_s`."""
         self._step += 1
+        self._now_s = now_s
+        self.pool.expire_keeps(now_s)
         if self._preparing:
             self._queue_prepared()
         builder = PlanBuilder(self._capacity, costs)
@@ -144,6 +149,7 @@ class Scheduler:
     def commit(self, plan: Plan, results: Sequence[Sampled], now_s: float) -> list[Progress]:
         """Apply a plan's results, and free the blocks of the jobs that they end."""
         self._keys_in_flight.popleft()
+        self._now_s = now_s
         progress, self._out_of_plan = self._out_of_plan, []
         for chunk, sampled in zip(plan, results, strict=True):
             sequence = self._sequences.get(chunk.job_id)

@@ -31,6 +31,7 @@ class OffloadingBlockPool(BlockPool):
 
     def take(self, background: bool) -> int:
         if not self._free and self._host.pool.available:
+            self._make_evictable()
             block, key = next(iter(self._cached.items()))
             self._host.release(self._host.hold((block,), (key,)))
         return super().take(background)

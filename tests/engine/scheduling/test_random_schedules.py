@@ -32,6 +32,7 @@ def random_job(rng, job_id, stems, now_s):
         token_gap_s=rng.choice([inf, 0.005, 0.03, 0.1]),
         max_prefill_s=rng.choice([inf, 0.05]),
         background=rng.random() < 0.15,
+        keep_kv_s=rng.choice([0, 0, 0.3, 2, inf]),
     )
     job = Job(job_id, prompt, rng.randint(1, 70), cache_scope=rng.choice([None, b"a", b"a", b"b"]), urgency=urgency)
     return replace(job, adapter=rng.choice(ADAPTERS), wants_prompt_logprobs=rng.random() < 0.1)
@@ -121,6 +122,7 @@ def run_schedule(seed, has_tiers):
                     if rng.random() < 0.3:  # so that later prompts reuse the blocks that replies have filled
                         stems[rng.randrange(3)] = (job.prompt + outputs[job.id])[:64]
         scheduler.audit()
+        seen["only_kept"] += scheduler.pool.kept > 0 == scheduler.pool.spare
 
     load = scheduler.load()
     assert not live
@@ -141,6 +143,7 @@ def test_random_arrivals_cancels_preemptions_and_draft_tokens_keep_every_block_a
             error.add_note(f"seed {seed}")
             raise
     assert min(seen["cancels"], seen["hits"], seen["preemptions"], seen["pending"], seen["accepted_tokens"]) > 100, seen
+    assert seen["only_kept"] > 100
     if has_tiers:
         assert min(seen[event] for event in ("swapped", *TierMove, TierFault.SLOW, TierFault.UNREACHABLE)) > 50, seen
 
