@@ -18,6 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("contract", metavar="CONTRACT", help="the contract file")
     add_traffic_arguments(parser)
     add_fleet_arguments(parser, required=True)
+    parser.add_argument(
+        "--without-admission",
+        action="store_true",
+        help="admit every request at once, by priority, and judge that against the same budgets",
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     add_html_argument(parser)
 
@@ -31,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     print_notes(fleet.notes)
     tried: dict[int, SimulationResult] = {}
     with ProgressBar("simulating") as progress:
-        replay = Replay(traffic, args.rate, args.seed, progress)
+        replay = Replay(traffic, args.rate, args.seed, progress, args.without_admission)
         if fleet.to_size is None:
             result = replay.run(contract, fleet.hardware)
         else:
@@ -43,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
     if args.json:
         given = {"contract": args.contract, "trace": args.trace, "rate": args.rate, "seed": args.seed}
+        given["without_admission"] = args.without_admission
         sizing = [
             {"replicas": count, "kept": each.summary.kept, "attainment": each.summary.total.attainment}
             for count, each in tried.items()
@@ -66,7 +72,8 @@ def _facts(args: argparse.Namespace, fleet: SimulatedFleet, result: SimulationRe
         f"KV peak {use.peak_kv_percent:.0f}%, {use.preemptions:,} preemptions"
         for name, use in result.backends.items()
     }
-    return {"Contract": args.contract, "Traffic": traffic, **backends}
+    admission = {"Admission": "none; every request is let in at once"} if args.without_admission else {}
+    return {"Contract": args.contract, **admission, "Traffic": traffic, **backends}
 
 
 def _text(

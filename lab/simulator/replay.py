@@ -42,6 +42,7 @@ class Replay:
     rate: float = 1.0
     seed: int = 0
     progress: Callable[[float, str], None] = lambda *_: None  # called with the share done and a label
+    without_admission: bool = False
 
     def run(
         self,
@@ -56,7 +57,9 @@ class Replay:
             collector.add(result := attempt.result())
             on_result(attempt.serial, result)
 
-        simulation = Simulation(contract, hardware, self.seed, on_end, fast_forward=True)
+        simulation = Simulation(
+            contract, hardware, self.seed, on_end, fast_forward=True, without_admission=self.without_admission
+        )
         simulation.play(self._arrivals())
         usage = {name: _usage(replicas, simulation.clock()) for name, replicas in simulation.replicas.items()}
         return SimulationResult(collector.summary(), usage)

@@ -21,6 +21,7 @@ from kvgate.engine.scheduling.prefix import cache_scope
 from kvgate.gateway.charge import charge
 from kvgate.gateway.dispatcher import TICK_S, Dispatcher
 from kvgate.lab.simulator.backend import Hardware, VirtualBackend
+from kvgate.lab.simulator.baseline import PlainBalancer
 from kvgate.lab.simulator.clock import VirtualClock
 from kvgate.lab.simulator.request import SimulatedRequest, VirtualPrompt
 from kvgate.lab.traffic import Arrival
@@ -46,16 +47,18 @@ class Simulation:
         seed: int = 0,
         on_end: Callable[[SimulatedRequest], None] = lambda _: None,
         fast_forward: bool = False,
+        without_admission: bool = False,
     ) -> None:
         """`on_end` is called once for every attempt. Time 0 is 00:00 UTC, with every quota full.
 
         `fast_forward` saves time where only outcomes matter: the state at a given moment may be a few tokens behind.
+        `without_admission` puts a plain balancer in the dispatcher's place.
         """
         self.clock = VirtualClock()
-        self.dispatcher = Dispatcher(contract, self.clock)
+        self._gateway = PlainBalancer(self.clock) if without_admission else Dispatcher(contract, self.clock)
         self.replicas = {
             name: [
-                VirtualBackend(name, hardware[name], self.clock, self.dispatcher, seed, str(index or ""))
+                VirtualBackend(name, hardware[name], self.clock, self._gateway, seed, str(index or ""))
                 for index in range(hardware[name].replicas)
             ]
             for name in contract.backends
@@ -72,6 +75,11 @@ class Simulation:
         self._ticking = False
         # Batch lines, by tenant.
         self._awaiting_quota: dict[str, deque[tuple[SimulatedRequest, ClassifiedRequest]]] = {}
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        assert isinstance(self._gateway, Dispatcher), "a simulation without admission has no dispatcher"
+        return self._gateway
 
     def play(self, arrivals: Iterable[Arrival]) -> None:
         """Runs until every request has ended. Arrivals must be in order of time, and only open ones are kept."""
@@ -131,19 +139,19 @@ class Simulation:
     def _submit(self, attempt: SimulatedRequest, classified: ClassifiedRequest) -> None:
         arrival, now_s = attempt.arrival, self.clock()
         self._open += 1
-        attempt.admission = self.dispatcher.submit(classified, now_s, attempt)
+        attempt.admission = self._gateway.submit(classified, now_s, attempt)
         if attempt.ended:
             return
         if arrival.leaves_after_s is not None:
             self.clock.call_at(now_s + arrival.leaves_after_s, partial(self._leave, attempt))
         if arrival.timeout_s is not None:
             self.clock.call_at(now_s + arrival.timeout_s, partial(self._time_out, attempt))
-        if not self._ticking:
+        if not self._ticking and isinstance(self._gateway, Dispatcher):
             self._ticking = True
             self.clock.call_at(now_s + TICK_S, self._tick)
 
     def _classify(self, attempt: SimulatedRequest) -> ClassifiedRequest:
-        arrival, limits = attempt.arrival, self.dispatcher.limits()
+        arrival, limits = attempt.arrival, self._gateway.limits()
         if arrival.traffic_class in self._contract.traffic_classes:
             attempt.traffic_class = arrival.traffic_class
         caller = self._identity.identify(api_key=arrival.tenant, tenant_id=arrival.tenant, plan=None)
@@ -166,7 +174,7 @@ class Simulation:
     def _leave(self, attempt: SimulatedRequest) -> None:
         if attempt.admission and not attempt.ended:
             attempt.cancelled = True
-            self.dispatcher.release(attempt.admission)
+            self._gateway.release(attempt.admission)
             self._end(attempt)
 
     def _time_out(self, attempt: SimulatedRequest) -> None:
