@@ -54,6 +54,7 @@ from kvgate.gateway.prompts.grammar_cache import MAX_WAITING as MAX_WAITING_TO_C
 from kvgate.gateway.quotas.store import MAX_UNLISTED_IN_USAGE
 from kvgate.gateway.requests.preprocess import MAX_LOGPROBS
 from kvgate.gateway.sampling import MAX_BIASED_TOKENS, MAX_STOP_CHARS, MAX_STOP_STRINGS, MAX_STOP_TOKENS
+from kvgate.gateway.sessions.recogniser import MAX_ALIKE, MAX_MARKS, MAX_PAUSE_S
 from kvgate.gateway.telemetry.logs import MAX_WAITING_LINES
 from kvgate.gateway.telemetry.metrics import MAX_BUDGET_BOUNDS, MAX_SERIES
 from kvgate.lab.cases.files import MAX_EARLIER_REQUESTS, MAX_EARLIER_S
@@ -205,6 +206,8 @@ LIMIT_TABLES = {
         ("Compiled grammars in the gateway", size(MAX_CACHED_BYTES), EVICTED),
         ("Compiled grammars in an engine", f"{CACHED_GRAMMARS}, with {CACHED_CHARACTERS:,} characters of source", EVICTED),
         ("Blocks that the gateway believes an upstream replica has cached", f"{MAX_KEYS:,}", EVICTED),
+        ("Digests by which [sessions](http.md#sessions) are recognised: one for a name, and one or two for a reply", f"{MAX_MARKS:,}, each for {time(MAX_PAUSE_S)}", "The tenant that has most loses its oldest"),
+        ("Chats with the same latest turns that are kept apart", f"{MAX_ALIKE}", "The rest share the latest one's session"),
         ("Idle tenants whose past use a queue remembers for fairness", f"At least {_MIN_TENANTS_KEPT:,}", "The oldest start from zero"),
         ("Tenants with their own metric label", setting("observability.max_tenant_labels"), "The rest are `other`"),
         ("Unlisted tenants with daily usage", f"{LIMITS.unlisted_tenants_a_day:,} a day, and any whose requests are running by then", "429 `quota_exceeded` for a new one, until 00:00 UTC"),

@@ -119,6 +119,9 @@ class ChoiceDelta:
     refusal: str = ""  # the words in which a hosted model declines
 
 
+GivenReply = tuple[str, tuple[str, str] | None]  # all of a choice's text, and the id and name of its first tool call
+
+
 @dataclass(frozen=True, slots=True)
 class Usage:
     """The token counts that a reply reports."""

@@ -22,6 +22,7 @@ from kvgate.gateway.limits import Limits
 from kvgate.gateway.prompts.grammar_cache import GrammarCache
 from kvgate.gateway.quotas.local import LocalQuotaStore
 from kvgate.gateway.quotas.store import QuotaStore
+from kvgate.gateway.sessions.recogniser import SessionRecogniser
 from kvgate.gateway.telemetry.recorder import Telemetry
 from kvgate.policies.contract.diagnostics import ContractError
 from kvgate.policies.contract.load import CheckResult
@@ -78,6 +79,7 @@ class Gateway:
         self.policy = compile_policy(source, model=options.model, public_bind=options.public_bind)
         self.dispatcher = Dispatcher(self.policy.contract, self.clock)
         self.grammars = GrammarCache()
+        self.sessions = SessionRecogniser()
         self.cluster: ClusterNode | None = None  # with `state.redis`
         self.last_reload: Reload | None = None
         self.failure: str | None = None  # why it never came up, or cannot go on

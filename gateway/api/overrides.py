@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from kvgate.gateway.fields import Name, Schema, check_request_id, read
+from kvgate.gateway.fields import Name, Schema, check_request_id, invalid, read
 from kvgate.policies.contract.model import Priority
 
 MAX_SALT_CHARS = 1024
@@ -16,8 +16,9 @@ _HEADER_OF_FIELD = {
     "priority": "X-Priority",
     "deadline_ms": "X-Deadline-Ms",
     "request_id": "X-Request-Id",
-    "prompt_cache_key": "X-Session-Id",
 }
+# The first that is sent stands for `prompt_cache_key`. Those that say "session" come before a hint for routing.
+_SESSION_HEADERS = ("X-Session-Id", "Session-Id", "X-Claude-Code-Session-Id", "X-Session-Affinity")
 _DECIMAL = re.compile(r"[0-9]{1,20}(\.[0-9]{1,20})?")
 _PRIORITIES = [priority.name.lower() for priority in Priority]
 
@@ -33,7 +34,6 @@ class _HeaderFields(Schema, rename=_HEADER_OF_FIELD):
     priority: PriorityName = ""
     deadline_ms: Deadline | None = None
     request_id: str = ""
-    prompt_cache_key: Salt = ""
 
     def __post_init__(self) -> None:
         if self.request_id:
@@ -42,6 +42,8 @@ class _HeaderFields(Schema, rename=_HEADER_OF_FIELD):
 
 def with_headers(values: dict[str, Any], headers: Mapping[str, str]) -> dict[str, Any]:
     """A body with its headers laid over it. A blank header is absent, as proxies send for an unset variable."""
+    if session := _session_name(headers):
+        values = values | {"prompt_cache_key": session}
     stated: dict[str, Any] = {}
     for header in _HEADER_OF_FIELD.values():
         if text := headers.get(header.lower(), "").strip():
@@ -50,3 +52,12 @@ def with_headers(values: dict[str, Any], headers: Mapping[str, str]) -> dict[str
         return values
     read(_HeaderFields, stated)
     return values | {name: stated[header] for name, header in _HEADER_OF_FIELD.items() if header in stated}
+
+
+def _session_name(headers: Mapping[str, str]) -> str | None:
+    for header in _SESSION_HEADERS:
+        if name := headers.get(header.lower(), "").strip():
+            if len(name) > MAX_SALT_CHARS:
+                raise invalid(header, f"must be a string of at most {MAX_SALT_CHARS} characters")
+            return name
+    return None

@@ -16,8 +16,16 @@ from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tools import ToolCallDelta, ToolCallFormat
 from kvgate.gateway.backends.logprobs import Echo
 from kvgate.gateway.config.policy import Policy
-from kvgate.gateway.generation import ChoiceDelta, EncodedLogprob, FinishReason, GenerateRequest, LogprobEncoder
+from kvgate.gateway.generation import (
+    ChoiceDelta,
+    EncodedLogprob,
+    FinishReason,
+    GenerateRequest,
+    GivenReply,
+    LogprobEncoder,
+)
 from kvgate.gateway.prompts.prompt import BackendTokenizer, RequestPrompt
+from kvgate.gateway.sessions.recogniser import Turn
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.request import ClassifiedRequest
@@ -33,6 +41,7 @@ class PreparedRequest:
     prompts: Sequence[RequestPrompt]
     grammars: Mapping[ToolCallFormat, str]  # by how a model writes a tool call; empty if nothing constrains the reply
     record: RequestRecord
+    turn: Turn | None = None  # a line of a batch job has none
     encode_logprobs: LogprobEncoder = list  # its API's, once it has a reply to write
     _echo: Echo | None = None
 
@@ -71,6 +80,8 @@ class ChoiceStream(ABC):
         self._request = request
         self._is_new = True
         self._pieces: list[str] = []
+        self._taken_text: list[str] = []
+        self._first_call: tuple[str, str] | None = None
         self._reasoning = ""
         self._refusal = ""
         self._calls: list[ToolCallDelta] = []
@@ -95,8 +106,16 @@ class ChoiceStream(ABC):
     def shown_cached_tokens(self) -> int:
         return self.sequence.usage.cached_tokens
 
+    @property
+    def given(self) -> GivenReply:
+        """What has been taken so far. A model's words of refusal count as its text, as they do in a history."""
+        return "".join(self._taken_text), self._first_call
+
     def take(self) -> ChoiceDelta:
         text, logprobs = "".join(self._pieces), self._logprobs
+        self._taken_text.append(text or self._refusal)
+        if self._calls and not self._first_call:
+            self._first_call = self._calls[0].id or "", self._calls[0].name or ""
         if (echo := self.echo) is not None:
             text, self.echo = echo.text + text, None
             logprobs = None if logprobs is None else [*(echo.logprobs or ()), *logprobs]

@@ -31,7 +31,10 @@ async def decide(gateway: Gateway, bodies: BodyReader, http: Request) -> Respons
     rulings: Sequence[Ruling]
     try:
         with bodies.body(read_headers(http.scope), http.receive) as body:
-            classified = (await prepare(gateway, body, parse_description, record)).classified
+            prepared = await prepare(gateway, body, parse_description, record)
+        classified = prepared.classified
+        if prepared.turn:
+            gateway.sessions.finish(prepared.turn, prepared.request, (), gateway.clock())
         await gateway.quotas.check(classified.caller, tokens_to_reserve(classified))
         admission = gateway.dispatcher.preview(classified)
         rulings = admission.rulings

@@ -18,6 +18,7 @@ from kvgate.gateway.requests.body import RequestBody
 from kvgate.gateway.requests.output import OutputProcessor
 from kvgate.gateway.requests.preprocess import prepare
 from kvgate.gateway.service import Gateway
+from kvgate.gateway.sessions.recogniser import Turn
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.decisions import RefusedError
 from kvgate.policies.quotas import tokens_to_reserve
@@ -45,6 +46,7 @@ class RequestLifecycle:
         self.escaped_fields: list[str] = []  # those that hold control-token text, and reach the backend changed
         self._gateway = gateway
         self._api = api
+        self._turn: Turn | None = None
         self._reservation: Reservation | None = None
         self._output: OutputProcessor | None = None
         self._closed = False
@@ -52,6 +54,7 @@ class RequestLifecycle:
     async def prepare(self, body: RequestBody, job_owner: Caller | None = None) -> None:
         """Raises RefusedError and ClientDisconnect."""
         self._prepared = await prepare(self._gateway, body, self._api.parse, self.record, job_owner)
+        self._turn = self._prepared.turn
 
     async def admit(self, reserve: Reserve, on_overflow: Callable[[], None] = lambda: None) -> OutputProcessor:
         """Reserves its quotas and submits it. Raises RefusedError. Only a stream can overflow."""
@@ -112,6 +115,9 @@ class RequestLifecycle:
         self.refresh_record()
         record.ended_s, record.finish_reason = gateway.clock(), record.finish_reason or finish_reason
         try:
+            if self._turn:
+                replies = output.replies if output else ()
+                gateway.sessions.finish(self._turn, self._prepared.request, replies, record.ended_s)
             gateway.telemetry.record(record)
         finally:
             if self._reservation is not None:

@@ -8,7 +8,7 @@ from typing import Literal
 from kvgate.engine.scheduling.job import Job, Urgency
 from kvgate.engine.scheduling.report import Logprob, Progress
 from kvgate.gateway.backends.base import ChoiceStream, PreparedRequest
-from kvgate.gateway.generation import Usage
+from kvgate.gateway.generation import GivenReply, Usage
 from kvgate.gateway.requests.api_format import ReplyEncoder
 from kvgate.gateway.service import Gateway
 from kvgate.policies.admission.messages import backend_failed
@@ -47,6 +47,12 @@ class OutputProcessor:
     @property
     def ended(self) -> bool:
         return self.finish is not None or self.refusal is not None
+
+    @property
+    def replies(self) -> list[GivenReply]:
+        """What the caller has been given, even if it then left a stream. None of a request that failed counts."""
+        has_replied = self.finish or (self.begun and self._request.stream and not (self.refusal or self._fault))
+        return [choice.given for choice in self._choices.values()] if has_replied else []
 
     async def wait(self) -> None:
         """Until there are bytes to take, it has ended, or `wake` is called."""

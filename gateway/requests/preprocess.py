@@ -27,6 +27,11 @@ async def prepare(
     Raises RefusedError and ClientDisconnect.
     """
     request, caller, policy = await read_request(gateway, body, parse, record, job_owner)
+    params, turn = request.params, None
+    if not params.batch:
+        turn = gateway.sessions.recognise(caller.tenant, request, record.id.encode(), gateway.clock())
+        if not params.session:
+            params = replace(params, unnamed_session=turn.session_id)
     backends, limits = gateway.fleet.backends, gateway.dispatcher.limits()
     tokenizers = {name: backend.tokenizer for name, backend in backends.items()}
     check = partial(_check_backend, request, backends, [])
@@ -48,7 +53,7 @@ async def prepare(
         stated, backend = request.stated_tokens, None
         try:
             prompt = StatedPrompt(stated) if stated else tuple(prompts) if len(prompts) > 1 else prompts[0]
-            classified = policy.rules.classify(caller, request.params, prompt, limits)
+            classified = policy.rules.classify(caller, params, prompt, limits)
             if stated:
                 check(classified.primary.backend)
             _check_logprobs(request, classified)
@@ -59,11 +64,13 @@ async def prepare(
 
     classified = await body.run(classify)
     record.traffic_class = classified.traffic_class.name
+    if turn:
+        record.session, record.turn = classified.session, turn.number
     grammars = {}
     if request.structure or request.tools:
         formats = {each.base.call_format for each in tokenizers.values()}
         grammars = await gateway.grammars.prepare(request.structure, request.prompts[0], caller.tenant, formats)
-    return PreparedRequest(request, classified, policy, prompts, grammars, record)
+    return PreparedRequest(request, classified, policy, prompts, grammars, record, turn)
 
 
 async def read_request(

@@ -72,6 +72,8 @@ def request_fields(
         "max_tokens": params.max_tokens,
         "priority": None if params.priority is None else params.priority.name.lower(),
         "deadline_ms": params.deadline_ms,
+        "session": record.session.hex() or None,
+        "turn": record.turn,
         **{name: value for name, value in counts.items() if value > 1},
         **{name: True for name, value in flags.items() if value},
         **{name: optional[name] for name in emitted},

@@ -28,6 +28,8 @@ class RequestRecord:
     prompt_tokens: int | None = None  # as sent, before any reduction
     prompts: int = 1
     params: AdmissionParams = field(default_factory=AdmissionParams)  # less any name that is not the contract's
+    session: bytes = b""  # its key, which is a digest; empty until it has a class, and for a line of a batch job
+    turn: int | None = None  # in that session, from 1
     admission: AdmissionRequest | None = None  # None if it never reached admission
     rulings: Sequence[Ruling] = ()  # the last is a refusal if it was refused or failed
     status: int | None = None  # None if the client left before the status line

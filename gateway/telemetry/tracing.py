@@ -29,6 +29,7 @@ _CONVENTIONAL_NAMES = {
     "stream": "gen_ai.request.stream",
     "max_tokens": "gen_ai.request.max_tokens",
     "n": "gen_ai.request.choice.count",
+    "session": "gen_ai.conversation.id",
     "status": "http.response.status_code",
 }
 

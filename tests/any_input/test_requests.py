@@ -47,6 +47,7 @@ BODIES = {
 WORDS = ["prompt", "messages", "echo", "grammar", "json", "choice", "$ref", "enum", "not", "type", "object", "required"]
 HEADERS = [
     *("Authorization", "X-Tenant-Id", "X-Tenant-Plan", "X-Traffic-Class", "X-Priority", "X-Deadline-Ms"),
+    *("Session-Id", "X-Claude-Code-Session-Id", "X-Session-Affinity"),
     *("X-Request-Id", "X-Session-Id", "Traceparent", "Tracestate", "Accept", "Content-Type", "Content-Encoding"),
 ]
 ODD = [text.encode(errors="surrogatepass") for text in [*TEXTS, *map(written, NUMBERS)]] + [b"\xff", b"\xa0"]

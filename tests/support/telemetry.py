@@ -94,6 +94,8 @@ def served(*, ttft_s=0.5, tpot_s=0.0625, tokens=9, name="chat", tenant="acme", b
         "status": 200,
         "finish_reason": "stop",
         "prompt_tokens": 300,
+        "session": bytes.fromhex("9f2c41d07be35a8816c4e0d9a37b52f1"),
+        "turn": 1,
         "params": AdmissionParams(traffic_class=name, priority=Priority.HIGH, max_tokens=50, deadline_ms=8000.0),
         **fields,
     }

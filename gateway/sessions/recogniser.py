@@ -1,0 +1,70 @@
+"""The recogniser, which tells a request's session and turn from the replies that its tenant has been given.
+
+A reply is remembered under marks that the next turn will bring: the session's name if it has one, or else the marks of
+the reply itself. An API in which a request cites a reply by its id needs only to make that id one more mark, in
+`recognise` and in `finish`.
+
+Separate chats can be alike in all that is marked, as when each opens with "Hi" and is greeted in the same words. So a
+mark holds several replies, and a request takes one that no other has taken. One that gets no reply gives it back, so
+that its retry is the same turn of the same session. If all are taken, the request is a branch of the latest.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from kvgate.gateway.generation import Chat, GenerateRequest, GivenReply
+from kvgate.gateway.sessions.marks import context_of, marks_in, marks_of
+from kvgate.gateway.sessions.table import TenantTable
+
+MAX_MARKS = 50_000
+MAX_ALIKE = 16  # replies under one mark
+MAX_PAUSE_S = 900.0
+
+
+class _KnownReply(Struct, gc=False):
+    session_id: bytes
+    turn: int
+    is_taken: bool = False
+
+
+class Turn(Struct, gc=False):
+    """A request's place in its session."""
+
+    tenant: str
+    session_id: bytes  # counts only if the caller names no session
+    number: int  # from 1; a retry has the number of the try before it
+    follows: _KnownReply | None
+
+
+class SessionRecogniser:
+    """The recent replies of every tenant, as digests. Use it only on the event loop."""
+
+    def __init__(self) -> None:
+        self._replies = TenantTable[tuple[_KnownReply, ...]](MAX_MARKS, MAX_PAUSE_S)  # the latest first
+
+    def recognise(self, tenant: str, request: GenerateRequest, new_id: bytes, now_s: float) -> Turn:
+        """`new_id` is the id of the session, if the request begins one."""
+        name, chat = request.params.session, request.prompts[0]
+        marks = (hash(name),) if name else marks_in(chat.messages, request.stop) if isinstance(chat, Chat) else ()
+        for mark in marks:
+            if alike := self._replies.get(tenant, mark, now_s):
+                reply = next((each for each in alike if not each.is_taken), alike[0])
+                reply.is_taken = True
+                return Turn(tenant, reply.session_id, reply.turn + 1, reply)
+        return Turn(tenant, new_id, 1, None)
+
+    def finish(self, turn: Turn, request: GenerateRequest, replies: Sequence[GivenReply], now_s: float) -> None:
+        """`replies` has one for each choice, or none if the request was not served."""
+        table, tenant, chat = self._replies, turn.tenant, request.prompts[0]
+        known = _KnownReply(turn.session_id, turn.number)
+        if not replies:
+            if turn.follows:
+                turn.follows.is_taken = False
+        elif name := request.params.session:
+            table.put(tenant, hash(name), (known,), now_s)
+        elif isinstance(chat, Chat):
+            context = context_of(chat.messages, len(chat.messages))
+            for mark in {mark for reply in replies for mark in marks_of(reply, context, request.stop)}:
+                alike = table.get(tenant, mark, now_s) or ()
+                table.put(tenant, mark, (known, *alike[: MAX_ALIKE - 1]), now_s)
