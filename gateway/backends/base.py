@@ -25,7 +25,7 @@ from kvgate.gateway.generation import (
     LogprobEncoder,
 )
 from kvgate.gateway.prompts.prompt import BackendTokenizer, RequestPrompt
-from kvgate.gateway.sessions.recogniser import Turn
+from kvgate.gateway.sessions.recogniser import RecognisedTurn
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.request import ClassifiedRequest
@@ -41,7 +41,7 @@ class PreparedRequest:
     prompts: Sequence[RequestPrompt]
     grammars: Mapping[ToolCallFormat, str]  # by how a model writes a tool call; empty if nothing constrains the reply
     record: RequestRecord
-    turn: Turn | None = None  # a line of a batch job has none
+    turn: RecognisedTurn | None = None  # a line of a batch job has none
     encode_logprobs: LogprobEncoder = list  # its API's, once it has a reply to write
     _echo: Echo | None = None
 

@@ -18,7 +18,7 @@ from kvgate.gateway.requests.body import RequestBody
 from kvgate.gateway.requests.output import OutputProcessor
 from kvgate.gateway.requests.preprocess import prepare
 from kvgate.gateway.service import Gateway
-from kvgate.gateway.sessions.recogniser import Turn
+from kvgate.gateway.sessions.recogniser import RecognisedTurn
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.decisions import RefusedError
 from kvgate.policies.quotas import tokens_to_reserve
@@ -46,7 +46,7 @@ class RequestLifecycle:
         self.escaped_fields: list[str] = []  # those that hold control-token text, and reach the backend changed
         self._gateway = gateway
         self._api = api
-        self._turn: Turn | None = None
+        self._turn: RecognisedTurn | None = None
         self._reservation: Reservation | None = None
         self._output: OutputProcessor | None = None
         self._closed = False

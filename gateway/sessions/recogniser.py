@@ -28,7 +28,7 @@ class _KnownReply(Struct, gc=False):
     is_taken: bool = False
 
 
-class Turn(Struct, gc=False):
+class RecognisedTurn(Struct, gc=False):
     """A request's place in its session."""
 
     tenant: str
@@ -43,7 +43,7 @@ class SessionRecogniser:
     def __init__(self) -> None:
         self._replies = TenantTable[tuple[_KnownReply, ...]](MAX_MARKS, MAX_PAUSE_S)  # the latest first
 
-    def recognise(self, tenant: str, request: GenerateRequest, new_id: bytes, now_s: float) -> Turn:
+    def recognise(self, tenant: str, request: GenerateRequest, new_id: bytes, now_s: float) -> RecognisedTurn:
         """`new_id` is the id of the session, if the request begins one."""
         name, chat = request.params.session, request.prompts[0]
         marks = (hash(name),) if name else marks_in(chat.messages, request.stop) if isinstance(chat, Chat) else ()
@@ -51,10 +51,12 @@ class SessionRecogniser:
             if alike := self._replies.get(tenant, mark, now_s):
                 reply = next((each for each in alike if not each.is_taken), alike[0])
                 reply.is_taken = True
-                return Turn(tenant, reply.session_id, reply.turn + 1, reply)
-        return Turn(tenant, new_id, 1, None)
+                return RecognisedTurn(tenant, reply.session_id, reply.turn + 1, reply)
+        return RecognisedTurn(tenant, new_id, 1, None)
 
-    def finish(self, turn: Turn, request: GenerateRequest, replies: Sequence[GivenReply], now_s: float) -> None:
+    def finish(
+        self, turn: RecognisedTurn, request: GenerateRequest, replies: Sequence[GivenReply], now_s: float
+    ) -> None:
         """`replies` has one for each choice, or none if the request was not served."""
         table, tenant, chat = self._replies, turn.tenant, request.prompts[0]
         known = _KnownReply(turn.session_id, turn.number)
