@@ -63,6 +63,7 @@ REASONS = {
     "deadline_unreachable": "The caller's deadline cannot be met, or has passed.",
     "queue_full": "A queue is full, or the backend is busy and the class does not wait.",
     "queue_timeout": "The request waited as long as its class allows.",
+    "sessions_full": "The room is kept for the sessions that have begun, and this request continues none of them.",
     "backend_unavailable": "The backend is loading, restarting or down, or it failed this request.",
     "shutting_down": "The gateway is draining.",
     "backend_busy": "Never a refusal: it explains a delay, a route or a reduction.",

@@ -255,7 +255,12 @@ class Dispatcher:
     def _send(self, request: AdmissionRequest) -> None:
         estimate = request.estimate
         urgency = Urgency(
-            request.rank, estimate.due_s, estimate.tpot_target_s, estimate.max_prefill_s, request.in_batch_lane
+            request.rank,
+            estimate.due_s,
+            estimate.tpot_target_s,
+            estimate.max_prefill_s,
+            request.in_batch_lane,
+            keep_kv_s=request.keep_kv_s,
         )
         backend, client = self._backend_of(request), self._open[request.id][1]
         for child in request.children:
@@ -265,7 +270,7 @@ class Dispatcher:
 
     def _close(self, request: AdmissionRequest) -> None:
         del self._open[request.id]
-        self._controller.leave(request)
+        self._controller.leave(request, self.clock())
         if (parent := request.parent) and not any(child.id in self._open for child in reversed(parent.children)):
             del self._open[parent.id]
 

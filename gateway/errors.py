@@ -30,6 +30,7 @@ STATUS_OF_REASON: Mapping[Reason, int] = {
     Reason.DEADLINE_UNREACHABLE: 503,
     Reason.QUEUE_FULL: 503,
     Reason.QUEUE_TIMEOUT: 503,
+    Reason.SESSIONS_FULL: 503,
     Reason.BACKEND_UNAVAILABLE: 503,
     Reason.SHUTTING_DOWN: 503,
 }

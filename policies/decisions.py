@@ -46,6 +46,7 @@ class Reason(StrEnum):
     DEADLINE_UNREACHABLE = "deadline_unreachable"
     QUEUE_FULL = "queue_full"
     QUEUE_TIMEOUT = "queue_timeout"
+    SESSIONS_FULL = "sessions_full"
     BACKEND_UNAVAILABLE = "backend_unavailable"
     SHUTTING_DOWN = "shutting_down"
     BACKEND_BUSY = "backend_busy"  # explains a delay or a route, never a refusal

@@ -15,7 +15,7 @@ _TOUCHED_SHARE = 0.98  # of the pool, in use at once; a block that was never tak
 _PROMPTLY_S = 10.0
 _EXAMPLES = 5
 _UNAVAILABLE = "backend_unavailable"
-_OVERLOADED = {"budget_unreachable", "kv_pressure", "queue_full", "queue_timeout"}
+_OVERLOADED = {"budget_unreachable", "kv_pressure", "queue_full", "queue_timeout", "sessions_full"}
 _EXPECTED = {"served", "cancelled", "stalled", "quota_exceeded", *_OVERLOADED}
 
 Check = dict[str, Any]

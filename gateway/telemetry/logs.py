@@ -31,6 +31,7 @@ _SAFE_TO_QUOTE = {
     Reason.QUEUE_FULL,
     Reason.QUEUE_TIMEOUT,
     Reason.QUOTA_EXCEEDED,
+    Reason.SESSIONS_FULL,
 }
 
 _log = logging.getLogger(__name__)

@@ -14,6 +14,7 @@ from kvgate.policies.admission.forecast import Contention, Forecaster
 from kvgate.policies.admission.peers import SYNC_INTERVAL_S, PeerWaiter
 from kvgate.policies.admission.pool import Replica, ReplicaPool
 from kvgate.policies.admission.request import AdmissionRequest, Estimate, RequestState
+from kvgate.policies.admission.session_demand import SessionDemand
 from kvgate.policies.admission.waiting import WaitQueue
 from kvgate.policies.decisions import Reason, Ruling
 
@@ -40,6 +41,7 @@ class BackendQueue:
         self.pool = ReplicaPool()
         self.waiting = WaitQueue()
         self.demand = Demand()
+        self.sessions = SessionDemand()
         self.outage: str | None = None  # why its last replica went down
         self.peer_waiters: list[PeerWaiter] = []
         self._context = ForecastContext(self.demand, constraints, 1)
@@ -82,7 +84,7 @@ class BackendQueue:
             return Placement(self.down(), request, request.estimate)
         choice = self.choose_on_arrival(request, now_s)
         forecast, wait_reason = choice.since_arrival(request, now_s), choice.forecast.wait_reason
-        if not request.has_waited and self._is_above_guard(request, now_s):
+        if not (request.has_waited or request.turn.is_protected) and self._is_above_guard(request, now_s):
             ruling = messages.above_guard(self.pool.pressure_percent, self.constraints.guard_percent, forecast)
         elif wait_reason and not may_wait:
             ruling = messages.may_not_wait(request, wait_reason, forecast)

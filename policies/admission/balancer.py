@@ -11,12 +11,15 @@ pushes their prefixes out of the cache, and that term is what makes routing pref
 that would be late comes last, and one that has lately said that it is busy comes after those that are free. If any
 replica has room now, the request starts now, on the best of those where nothing worse than prefill is in its way.
 
-A session is sticky by rendezvous hashing: gateways agree on its replica without talking, and a new replica takes over
-few sessions. The stickiness is only a discount on the cost, so a session leaves a replica that is overloaded. In a
-large pool a full forecast for every replica would be too slow, so three cheap measures first make a shortlist.
+A session sticks to the replica of its last turn. A new one begins where rendezvous hashing puts it, among the replicas
+that have no more than their share of sessions, so gateways mostly agree without talking. An unnamed request that is
+unlikely to be continued sticks to none. The stickiness is only a discount on the cost, so a session leaves a replica
+that is overloaded. In a large pool a full forecast for every replica would be too slow, so three cheap measures first
+make a shortlist.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from hashlib import blake2b
 from heapq import nsmallest
 from typing import NamedTuple
@@ -58,8 +61,8 @@ def shortlist(request: AdmissionRequest, members: Sequence[Replica], now_s: floa
         return members
     others = [replica for replica in members if replica.name != request.failed_on] or members
     unpaused = [replica for replica in others if replica.paused_until_s(request) <= now_s] or others
-    session = request.classified.session if request.classified.session_is_named else b""
-    sticky = [max(unpaused, key=lambda replica: _rendezvous_hash(session, replica))] if session else []
+    homes = [replica for replica in unpaused if replica.name in request.turn.replicas] or unpaused
+    sticky = [max(homes, key=partial(_rendezvous_hash, request.classified.session))] if _is_sticky(request) else []
     if len(unpaused) <= 3 * _SHORTLIST:
         return list(dict.fromkeys([*sticky, *unpaused]))
 
@@ -80,7 +83,7 @@ def choose(request: AdmissionRequest, choices: Sequence[ReplicaChoice], now_s: f
         replica, estimate, forecast = choice
         reply_s = min(estimate.reply_tokens, _REPLY_TOKENS_WEIGHED) * forecast.tpot_s
         cost_s = forecast.ttft_s + _PREFILL_WEIGHT * estimate.prefill_s + reply_s
-        is_sticky = request.classified.session_is_named and choice is choices[0]
+        is_sticky = _is_sticky(request) and choice is choices[0]
         is_late = now_s + forecast.cautious_ttft_s > request.ttft_deadline_s
         # A replica that has lately refused a request comes after those that are free, but not after a queue.
         is_doubtful = any_avoided and (forecast.wait_reason is not None or now_s < replica.backoff.avoid_until_s)
@@ -92,6 +95,10 @@ def choose(request: AdmissionRequest, choices: Sequence[ReplicaChoice], now_s: f
     best = min((choice for choice in choices if choice.forecast.wait_reason in (None, PREFILL_AHEAD)), key=cost)
     best.forecast.wait_reason, best.forecast.wait_s = None, 0.0
     return best
+
+
+def _is_sticky(request: AdmissionRequest) -> bool:
+    return request.classified.session_is_named or bool(request.turn.replicas)
 
 
 def _rendezvous_hash(session: bytes, replica: Replica) -> bytes:

@@ -32,6 +32,7 @@ from kvgate.policies.admission.demand import MAX_RETRY_AFTER_S
 from kvgate.policies.admission.pool import Replica
 from kvgate.policies.admission.replica_load import ReplicaSpec
 from kvgate.policies.admission.request import AdmissionRequest, FailedAttempt, RequestState
+from kvgate.policies.admission.sessions import SessionTable
 from kvgate.policies.contract.model import Contract
 from kvgate.policies.decisions import Decision, Ruling
 from kvgate.policies.request import ClassifiedRequest
@@ -57,6 +58,7 @@ class AdmissionController:
 
     def __init__(self, contract: Contract) -> None:
         self.queues: dict[str, BackendQueue] = {}
+        self._sessions = SessionTable(self.queues)
         self._contract = contract
         self._jitter = Random(0)
         self._ids = count()
@@ -77,6 +79,8 @@ class AdmissionController:
 
     def arrive(self, request: AdmissionRequest, now_s: float) -> None:
         self._retry_budget = min(self._retry_budget + _RETRIES_PER_ARRIVAL, _MAX_RETRIES_SAVED)
+        request.take_turn(self._sessions.turn_of(request, now_s))
+        self._sessions.arrive(request, now_s)
         placed = placement.place(request, self.queues, now_s)
         if not request.classified.batch:  # a job takes what is spare, so it asks for no more replicas
             self.queues[request.classified.primary.backend].demand.offered_s.add(placed.estimate.work_s, now_s)
@@ -84,16 +88,18 @@ class AdmissionController:
 
     def preview(self, classified: ClassifiedRequest, now_s: float) -> AdmissionRequest:
         """A new request with the rulings that it would get on arriving now. Nothing is held for it."""
-        placed = placement.place(self.new_request(classified, now_s), self.queues, now_s)
+        request = self.new_request(classified, now_s)
+        request.take_turn(self._sessions.turn_of(request, now_s))
+        placed = placement.place(request, self.queues, now_s)
         request, ruling = placed.request, placed.ruling
         request.revise(placed.estimate, placed.wait_reason)
-        if ruling.decision is Decision.REFUSE:
+        if ruling.decision is Decision.REFUSE and ruling.retry_after_s is None:
             retry_in_s = placement.retry_after_s(request, ruling, self._queue_of(request), now_s)
             ruling = replace(ruling, retry_after_s=retry_in_s)
         request.note_ruling(ruling)
         return request
 
-    def leave(self, request: AdmissionRequest) -> None:
+    def leave(self, request: AdmissionRequest, now_s: float) -> None:
         """Ends a request or one child, unless it has ended. A waiter takes its place at the backend's next report."""
         if request.state is RequestState.ENDED:
             return
@@ -101,9 +107,10 @@ class AdmissionController:
             self._queue_of(request).pool.replicas[request.replica].remove(request)
         else:
             self._remove(request)
+            self._sessions.leave(request, now_s)
         request.end()
         if parent and all(child.state is RequestState.ENDED for child in reversed(parent.children)):
-            self.leave(parent)
+            self.leave(parent, now_s)
 
     def advance(self, backend: str, now_s: float) -> None:
         queue = self.queues[backend]
@@ -208,6 +215,7 @@ class AdmissionController:
             return
         queue = self._queue_of(request)
         queue.enqueue(request, now_s)
+        self._sessions.admit(request, now_s)
         heappush(self._expiries, (request.queue_deadline_s, request.id))
         shed = queue.waiting.last() if len(queue.waiting) > MAX_WAITING else None
         if shed is not request:
@@ -217,6 +225,7 @@ class AdmissionController:
 
     def _start(self, request: AdmissionRequest, replica: Replica, now_s: float) -> None:
         self._queue_of(request).start(request, replica, now_s, self._ids)
+        self._sessions.admit(request, now_s)
         self._actions.append(Action(request))
 
     def _remove(self, request: AdmissionRequest) -> None:
@@ -232,6 +241,7 @@ class AdmissionController:
 
     def _refuse(self, request: AdmissionRequest, refusal: Ruling, now_s: float) -> None:
         request.end()
+        self._sessions.refuse(request, refusal, now_s)
         if refusal.retry_after_s is None:
             queue = self._queue_of(request)
             retry_in_s = placement.retry_after_s(request, refusal, queue, now_s)

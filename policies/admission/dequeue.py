@@ -87,6 +87,7 @@ def late_prefills(queue: BackendQueue, now_s: float) -> list[AdmissionRequest]:
             late += [r for r in queue.forecaster(replica, now_s).late_prefills(now_s) if not r.has_answered]
     # A class with routes or a max_queue_ms would rather be late than refused.
     late = [r for r in late if not r.classified.routes and r.classified.traffic_class.max_queue_ms is None]
+    late = [r for r in late if not r.turn.is_protected]
     return [request.root for request in late if request.index == 0]  # a request's first token is its first child's
 
 

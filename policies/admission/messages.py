@@ -110,6 +110,19 @@ def above_guard(pressure_percent: float, guard_percent: float | None, forecast: 
     return _retry_later(Reason.KV_PRESSURE, GUARD_RULE, message, forecast)
 
 
+def sessions_full(live: int, load: float, retry_after_s: float) -> Ruling:
+    message = (
+        f"The backend's room is kept for the {live:,} sessions that have begun. With this request, the load would "
+        f"reach {100 * load:,.0f}% of what it can serve within their budgets."
+    )
+    return replace(_retry_later(Reason.SESSIONS_FULL, None, message), retry_after_s=retry_after_s)
+
+
+def follows_session(request: AdmissionRequest, target: str) -> Ruling:
+    message = f"Its session was routed to `{target}`, and stays where its KV is."
+    return Ruling(Decision.ROUTE, Reason.BACKEND_BUSY, _rule(request, "route_to"), message)
+
+
 def queue_full(limit: int) -> Ruling:
     return _retry_later(Reason.QUEUE_FULL, None, f"The queue holds {limit:,} requests with a better claim.")
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from kvgate.policies.admission import messages
+from kvgate.policies.admission import messages, sessions
 from kvgate.policies.admission.backend_queue import BackendQueue, Placement
 from kvgate.policies.admission.batch_lane import spare_replica
 from kvgate.policies.admission.demand import MAX_RETRY_AFTER_S
@@ -26,11 +26,15 @@ _Queues = Mapping[str, BackendQueue]
 
 def place(request: AdmissionRequest, queues: _Queues, now_s: float) -> Placement:
     """Decides on an arrival. A route or a reduction is among the rulings of the placement's request."""
+    request = _follow_session(request, queues)
     queue = queues[request.candidate.backend]
     if request.classified.batch:
         return _join_lane(request, queue, now_s)
     if not queue.up:  # it will get no other estimate, and its work still counts as demand
         request = replace(request, estimate=queue.estimate(request))
+    if refusal := sessions.refusal_if_full(request, queue, now_s):
+        refused = Placement(refusal, request, queue.estimate(request))
+        return _route(request, refusal, queues, now_s) or refused._replace(ruling=messages.unrouted(request, refusal))
     if (floor := request.classified.traffic_class.min_output_tokens) is not None:
         cap = max(floor, queue.demand.of(request).reply_caps[queue.is_under_share(request)].at(now_s))
         if cap < request.candidate.max_tokens:
@@ -58,6 +62,7 @@ def fall_back(refused: Placement, queues: _Queues, now_s: float) -> Placement:
     else:
         placed = (
             _promote(refused, queue, now_s)
+            or (_demote(refused, queue, now_s) if request.turn.is_protected and queue.up else None)
             or _route(request, refusal, queues, now_s)
             or _shorten_reply(request, refusal, queue, now_s)
             or _demote(refused, queue, now_s)
@@ -79,6 +84,22 @@ def retry_after_s(request: AdmissionRequest, refusal: Ruling, queue: BackendQueu
         clear_in_s += queue.forecaster(replica, now_s).capacity.empty_in_s
     service_s, retries = queue.service_time_s(retry, estimate, now_s), queue.demand.of(request).retries
     return retries.wait_s(request.tenant, max(clear_in_s, _MIN_RETRY_AFTER_S), service_s, now_s)
+
+
+def _follow_session(request: AdmissionRequest, queues: _Queues) -> AdmissionRequest:
+    """A turn of a session that has been routed starts from that target, for as long as it is up."""
+    for tried, candidate in enumerate(request.classified.routes, 1):
+        if candidate and candidate.backend == request.turn.backend and queues[candidate.backend].up:
+            trial = replace(request, candidate=candidate, standing=replace(request.standing, routes_tried=tried))
+            return _rerouted(trial, messages.follows_session(request, candidate.backend))
+    return request
+
+
+def _rerouted(request: AdmissionRequest, route: Ruling) -> AdmissionRequest:
+    """What was cut to fit the last backend does not apply to its new one."""
+    rulings = [earlier for earlier in request.rulings if earlier.decision is not Decision.REDUCE]
+    cuts = [own for own in request.candidate.rulings if own.decision is Decision.REDUCE]
+    return replace(request, rulings=[*rulings, route, *cuts])
 
 
 def _try(trial: AdmissionRequest, queue: BackendQueue, now_s: float) -> Placement | None:
@@ -120,17 +141,15 @@ def _route(request: AdmissionRequest, refusal: Ruling, queues: _Queues, now_s: f
         placed = None
         if candidate:
             trial = replace(request, candidate=candidate, standing=replace(standing, routes_tried=tried))
-            placed = _try(trial, queues[candidate.backend], now_s)
+            if not sessions.refusal_if_full(trial, queues[candidate.backend], now_s):
+                placed = _try(trial, queues[candidate.backend], now_s)
         elif (queue := queues[classified.primary.backend]).up and classified.deadline_ms is None:
             # The batch lane, whose spare capacity would be no cure for a deadline.
             placed = _join_lane(replace(request, candidate=classified.primary, in_batch_lane=True), queue, now_s)
         if placed:
-            # What was cut to fit the last backend does not apply to this one.
-            rulings = [earlier for earlier in request.rulings if earlier.decision is not Decision.REDUCE]
             target = candidate.backend if candidate else BATCH_LANE
-            rulings.append(messages.routed(request, target, refusal, placed.ruling.forecast))
-            rulings += [own for own in placed.request.candidate.rulings if own.decision is Decision.REDUCE]
-            return placed._replace(request=replace(placed.request, rulings=rulings))
+            route = messages.routed(request, target, refusal, placed.ruling.forecast)
+            return placed._replace(request=_rerouted(placed.request, route))
     return None
 
 
@@ -159,7 +178,7 @@ def _demote(refused: Placement, queue: BackendQueue, now_s: float) -> Placement 
     """Lets it run late. Only a TTFT budget ends a wait early, and `max_queue_ms` says that late beats refused."""
     refusal, request = refused.ruling, refused.request
     traffic_class = request.classified.traffic_class
-    if traffic_class.p95_ttft_ms is not None and traffic_class.max_queue_ms is None:
+    if traffic_class.p95_ttft_ms is not None and traffic_class.max_queue_ms is None and not request.turn.is_protected:
         return None
     demoted = replace(request, standing=replace(request.standing, demoted=True))
     if refusal.reason is Reason.BACKEND_UNAVAILABLE and request.has_waited and not request.standing.demoted:

@@ -87,6 +87,16 @@ class Standing:
     routes_tried: int = 0
 
 
+class Turn(NamedTuple):
+    """A request's place in its session, as of its arrival."""
+
+    number: int = 0  # from 1; a line of a batch job has none
+    is_protected: bool = False  # it runs late rather than be refused for load
+    earlier_tokens: int = 0  # in the last turn's prompt
+    backend: str = ""  # where the last turn ran
+    replicas: tuple[str, ...] = ()  # where its session is, or may begin; empty if that does not matter
+
+
 @dataclass(slots=True)
 class RequestUsage:
     """The work that a backend has done for a request so far."""
@@ -117,6 +127,7 @@ class FailedAttempt:
 
 USUAL_STANDING = Standing()
 _NO_ESTIMATE = Estimate()
+_NO_TURN = Turn()
 
 
 @dataclass(slots=True, eq=False)
@@ -133,6 +144,9 @@ class AdmissionRequest:
     standing: Standing = USUAL_STANDING
     estimate: Estimate = _NO_ESTIMATE  # under which it is queued or was started
     usage: RequestUsage = field(default_factory=RequestUsage)
+
+    turn: Turn = _NO_TURN
+    keep_kv_s: float = 0.0  # for its session's next turn
 
     has_waited: bool = False
     wait_reason: WaitReason | None = None  # the latest
@@ -189,6 +203,12 @@ class AdmissionRequest:
     def revise(self, estimate: Estimate, wait_reason: WaitReason | None = None) -> None:
         """Keeps the estimate that it was placed, reviewed or started under, and anything found in its way."""
         self.estimate, self.wait_reason = estimate, wait_reason or self.wait_reason
+
+    def take_turn(self, turn: Turn) -> None:
+        self.turn = turn
+
+    def keep_kv(self, for_s: float) -> None:
+        self.keep_kv_s = for_s
 
     def set_promoted(self, promoted: bool) -> None:
         self.standing = replace(self.standing, promoted=promoted)
@@ -296,6 +316,10 @@ class AdmissionRequest:
         return any(each.usage.first_token_s is not None for each in self.root.sequences)
 
     @property
+    def continues_session(self) -> bool:
+        return self.turn.number > 1
+
+    @property
     def tenant(self) -> str:
         return self.classified.caller.tenant
 
@@ -338,6 +362,8 @@ class AdmissionRequest:
         if self.in_batch_lane:
             return inf if self.classified.batch else LANE_MAX_WAIT_S
         traffic_class = self.classified.traffic_class
+        if self.turn.is_protected and traffic_class.max_queue_ms is None:
+            return max(DEFAULT_MAX_WAIT_S, (traffic_class.p95_ttft_ms or 0.0) / 1000)
         limit_ms = traffic_class.p95_ttft_ms if traffic_class.max_queue_ms is None else traffic_class.max_queue_ms
         return DEFAULT_MAX_WAIT_S if limit_ms is None else limit_ms / 1000
 
@@ -353,6 +379,8 @@ class AdmissionRequest:
             return self.arrived_s
         if (deadline_s := self.ttft_deadline_s) < inf:
             return deadline_s
+        if self.turn.is_protected and not self.in_batch_lane:  # late, but it must start well before it times out
+            return self.arrived_s + self.max_wait_s / 2
         return self.arrived_s + (LANE_MAX_WAIT_S if self.in_batch_lane else max(DEFAULT_MAX_WAIT_S, self.max_wait_s))
 
 

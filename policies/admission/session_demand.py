@@ -1,0 +1,307 @@
+"""The sessions of one backend: how many are live, and what past turns say about the turns to come.
+
+Each class is learned by itself, from what happens after a turn. Either the session's next turn comes within the hold
+time, which is a little over nearly all recent pauses, or the session lapses and counts as ended. That gives the chance
+`c(k)` that turn k is followed by another. The product of those chances is the Kaplan-Meier estimate of a session's
+length, in which a live session counts for the turns that it has survived so far. Nothing is known past the longest
+session yet seen, so a session is taken to last up to twice as long as that.
+
+Nobody announces a last turn, so a live session is counted as a fraction: the chance that it will send another. That is
+`c` while a turn runs. One that has ended looks paused for the whole hold time, and one that goes on only for a pause,
+so a paused session counts as
+
+    c * pause / (c * pause + (1 - c) * hold)
+
+Until a session of a class has come back, its hold time is zero and none of its sessions counts for anything.
+"""
+
+from collections import OrderedDict, defaultdict, deque
+from dataclasses import dataclass
+from itertools import accumulate
+from math import ceil
+from operator import mul
+from typing import NamedTuple, TypeVar
+
+from kvgate.policies.admission.demand import _DecayingSum
+from kvgate.policies.admission.request import AdmissionRequest
+from kvgate.policies.contract.model import Priority, TrafficClass
+
+WORK_HALF_LIFE_S = 30.0
+
+_MEMORY = 0.995  # for each observation: about the last two hundred count
+_PAUSES_KEPT = 128
+_HOLD_OVER_P95 = 1.25
+_LAST_TURN = 100  # later turns are counted with this one
+_LEAST_CHANCE = 0.05  # so that a session which outlives all before it still has a future
+_HORIZONS = 8
+_SESSIONS_PER_IGNORED_CHANGE = 16  # an outlook of many sessions outlives a few changes: making one costs time
+_FORGOTTEN_WORK_S = 1e-3
+_REFUSED_TENANTS_KEPT = 8
+
+_Key = TypeVar("_Key")
+
+
+class SessionCounts(NamedTuple):
+    """One class's sessions on one backend, for the status route and the metrics."""
+
+    live: int  # those that room is kept for, paused ones included
+    paused: int
+    kept_tokens: int  # the context of the paused ones
+    hold_s: float
+    begun: int  # those that came back for a second turn
+    refused: int  # first turns, with `sessions_full`
+    broken: int  # those that had a later turn refused
+
+
+class Cohort(NamedTuple):
+    """The live sessions as they will be some turns from now."""
+
+    sessions: float
+    tokens: float  # the mean prompt
+
+
+@dataclass(slots=True, eq=False)
+class Session:
+    """One session, as of its latest turn."""
+
+    of_class: "ClassSessions"
+    tenant: str
+    weight: float  # its tenant's
+    backend: str = ""
+    replica: str = ""
+    turn: int = 1
+    tokens: int = 0  # of that turn's prompt
+    paused_s: float | None = None  # None during a turn
+    chance: float = 0.0  # of another turn, as it is counted
+    has_lapsed: bool = False
+    is_broken: bool = False
+
+
+class _Mean:
+    """A mean of recent observations."""
+
+    def __init__(self, prior: float | None = None) -> None:
+        self._total, self._count = (0.0, 0.0) if prior is None else (prior, 1.0)
+
+    @property
+    def value(self) -> float:
+        return self._total / self._count if self._count else 0.0
+
+    def observe(self, value: float) -> None:
+        self._total, self._count = _MEMORY * self._total + value, _MEMORY * self._count + 1
+
+    def amend(self, by: float) -> None:
+        self._total += by
+
+
+@dataclass(slots=True)
+class Tally:
+    """Some live sessions, each counted by its chance of another turn."""
+
+    members: int = 0
+    sessions: float = 0.0
+    tokens: float = 0.0
+    weight: float = 1.0  # of their tenant, if they have one in common
+
+
+class ClassSessions:
+    """The sessions of one class on one backend."""
+
+    def __init__(self, traffic_class: TrafficClass, priority: Priority) -> None:
+        self.traffic_class, self.priority = traffic_class, priority  # as of its latest turn
+        self.hold_s = self.pause_s = 0.0
+        self.growth = _Mean()  # of the prompt, from one turn to the next
+        self.reply = _Mean()
+        self.fresh = _Mean()  # tokens that a turn prefills beyond the last turn's prompt
+        self.missed = _Mean()  # the share of the last turn's prompt that it prefills again
+        self.by_tenant: dict[str, Tally] = {}
+        self.by_replica: dict[str, Tally] = {}
+        self.begun = self.refused = self.broken = 0
+        self._by_turn: dict[int, Tally] = {}
+        self._paused: OrderedDict[Session, None] = OrderedDict()  # the longest first
+        self._paused_tokens = 0
+        self._continues = [_Mean(prior=1.0)]  # by turn, from the first to the latest ever reached
+        self._pauses: deque[float] = deque(maxlen=_PAUSES_KEPT)
+        self._live = self._changes = 0
+        self._outlook: tuple[list[Cohort], list[Cohort]] | None = None
+
+    def counts(self, now_s: float) -> SessionCounts:
+        self.expire(now_s)
+        held = self._live, len(self._paused), self._paused_tokens
+        return SessionCounts(*held, self.hold_s, self.begun, self.refused, self.broken)
+
+    def chance_after(self, turn: int) -> float:
+        """That this turn of a session is followed by another."""
+        if not self.hold_s:
+            return 0.0
+        index = min(turn, _LAST_TURN) - 1
+        return min(1.0, self._continues[index].value) if index < len(self._continues) else 1.0
+
+    def hold(self, session: Session) -> None:
+        """Counts a session, during a turn or from the start of a pause."""
+        chance = self.chance_after(session.turn)
+        if session.paused_s is not None:
+            chance = chance and chance * self.pause_s / (chance * self.pause_s + (1 - chance) * self.hold_s)
+            self._paused[session] = None
+            self._paused_tokens += session.tokens
+        session.chance = chance
+        self._count(session, 1)
+
+    def release(self, session: Session) -> None:
+        """Stops counting a session, if it is counted."""
+        if self._paused.pop(session, False) is None:
+            self._paused_tokens -= session.tokens
+        self._count(session, -1)
+        session.chance = 0.0
+
+    def expire(self, now_s: float) -> None:
+        while self._paused and ((session := next(iter(self._paused))).paused_s or 0.0) + self.hold_s <= now_s:
+            self.lapse(session)
+
+    def lapse(self, session: Session) -> None:
+        """Takes a paused session to have ended."""
+        if session in self._paused:
+            self.release(session)
+            self._continues_after(session.turn).observe(0)
+            session.has_lapsed = True
+
+    def observe_return(self, session: Session, prompt_tokens: int, now_s: float) -> None:
+        """Learns from a session's next turn, and stops counting it as paused."""
+        assert session.paused_s is not None
+        self.release(session)
+        if session.has_lapsed:
+            self._continues_after(session.turn).amend(1)
+        else:
+            self._continues_after(session.turn).observe(1)
+        self._continues_after(session.turn + 1)
+        self.growth.observe(prompt_tokens - session.tokens)
+        self._pauses.append(now_s - session.paused_s)
+        self.pause_s = sum(self._pauses) / len(self._pauses)
+        self.hold_s = _HOLD_OVER_P95 * sorted(self._pauses)[ceil(0.95 * len(self._pauses)) - 1]
+        self.begun += session.turn == 1
+
+    def observe_turn(self, request: AdmissionRequest) -> None:
+        """Learns what a later turn costs, from one that has been served."""
+        cached, earlier = request.estimate.cached_tokens, min(request.turn.earlier_tokens, request.prompt_tokens)
+        self.reply.observe(request.usage.generated_tokens)
+        self.fresh.observe(request.prompt_tokens - max(cached, earlier))
+        self.missed.observe(max(0.0, 1 - cached / earlier) if earlier else 0.0)
+
+    def outlook(self, newcomer_tokens: int | None = None) -> list[Cohort]:
+        """The live sessions at their next turn and at some later ones, with one that begins now if it is given."""
+        if self._outlook is None or self._changes > self._live // _SESSIONS_PER_IGNORED_CHANGE:
+            self._outlook, self._changes = self._project(), 0
+        cohorts, most = [], self.traffic_class.max_prompt_tokens
+        for (sessions, tokens), (chance, grown) in zip(*self._outlook, strict=True):
+            if newcomer_tokens is not None:
+                chance *= self.chance_after(1)
+                sessions, tokens = sessions + chance, tokens + chance * (newcomer_tokens + grown)
+            if sessions > 0:
+                cohorts.append(Cohort(sessions, min(tokens / sessions, most)))
+        return cohorts
+
+    def later_turns(self) -> float:
+        """The expected number of turns after the first, of a session that has a second."""
+        return sum(self._survival())
+
+    def _survival(self) -> list[float]:
+        """The chance that a session which has had a second turn reaches that one, its third, and so on."""
+        chances = [min(1.0, max(mean.value, _LEAST_CHANCE)) for mean in self._continues]
+        beyond = chances[-1] if len(chances) == _LAST_TURN else 1.0
+        return list(accumulate(chances[1:] + [beyond] * len(chances), mul, initial=1.0))
+
+    def _project(self) -> tuple[list[Cohort], list[Cohort]]:
+        """For each horizon, the live sessions with their total tokens, and a newcomer's survival with its growth."""
+        survival, growth = self._survival(), max(0.0, self.growth.value)
+        longest = len(survival) // 2
+        survival += [0.0] * longest
+        turns = [(k, t.sessions / survival[k - 1], t.tokens / survival[k - 1]) for k, t in self._by_turn.items()]
+        live, newcomer = [], []
+        for ahead in range(0, longest + 1, ceil(longest / _HORIZONS)):
+            sessions = sum([each * survival[turn - 1 + ahead] for turn, each, _ in turns])
+            tokens = sum([each * survival[turn - 1 + ahead] for turn, _, each in turns])
+            live.append(Cohort(sessions, tokens + sessions * (ahead + 1) * growth))
+            newcomer.append(Cohort(survival[ahead], (ahead + 1) * growth))
+        return live, newcomer
+
+    def _continues_after(self, turn: int) -> _Mean:
+        turn = min(turn, _LAST_TURN)
+        self._continues += [_Mean(prior=1.0) for _ in range(turn - len(self._continues))]
+        return self._continues[turn - 1]
+
+    def _count(self, session: Session, sign: int) -> None:
+        if session.chance:
+            self._live += sign
+            self._changes += 1
+            self._continues_after(session.turn)
+            _tally(self._by_turn, min(session.turn, _LAST_TURN), session, sign)
+            _tally(self.by_tenant, session.tenant, session, sign)
+            _tally(self.by_replica, session.replica, session, sign)
+
+
+class FirstTurnWork(NamedTuple):
+    """The backend's time that one tenant's first turns have lately taken in one class, one-shot requests included."""
+
+    work_s: _DecayingSum
+    weight: float
+
+
+class SessionDemand:
+    """The sessions of all classes on one backend, and the other traffic that they share it with."""
+
+    def __init__(self) -> None:
+        self.by_class: dict[tuple[str, Priority], ClassSessions] = {}  # a request may ask for a lower priority
+        # By tenant, the least recent first.
+        self.first_turns = defaultdict[ClassSessions, OrderedDict[str, FirstTurnWork]](OrderedDict)
+        self.turned_away: list[dict[str, float]] = [{} for _ in Priority]  # when, for the last few tenants
+
+    def of(self, request: AdmissionRequest) -> ClassSessions:
+        traffic_class, priority = request.classified.traffic_class, request.classified.priority
+        if (of_class := self.by_class.get((traffic_class.name, priority))) is None:
+            of_class = self.by_class[traffic_class.name, priority] = ClassSessions(traffic_class, priority)
+        of_class.traffic_class = traffic_class
+        return of_class
+
+    def counts(self, now_s: float) -> dict[str, SessionCounts]:
+        """By class, for those in which a session has come back or been refused."""
+        by_name = defaultdict[str, list[SessionCounts]](list)
+        for (name, _), of_class in self.by_class.items():
+            if of_class.hold_s or of_class.begun or of_class.refused or of_class.broken:
+                by_name[name].append(of_class.counts(now_s))
+        return {
+            name: SessionCounts._make(map(sum, zip(*each, strict=True)))._replace(hold_s=max(c.hold_s for c in each))
+            for name, each in by_name.items()
+        }
+
+    def holding(self, priority: Priority, now_s: float) -> list[ClassSessions]:
+        """The classes of this priority or above that have live sessions."""
+        holding = [each for each in self.by_class.values() if each.by_tenant and each.priority <= priority]
+        for of_class in holding:
+            of_class.expire(now_s)
+        return [each for each in holding if each.by_tenant]
+
+    def observe_refusal(self, request: AdmissionRequest, now_s: float) -> None:
+        turned_away = self.turned_away[request.classified.priority]
+        turned_away.pop(request.tenant, None)
+        turned_away[request.tenant] = now_s
+        if len(turned_away) > _REFUSED_TENANTS_KEPT:
+            del turned_away[next(iter(turned_away))]
+
+    def observe_first_turn(self, request: AdmissionRequest, now_s: float) -> None:
+        tenant, works = request.tenant, self.first_turns[self.of(request)]
+        work_s = works.pop(tenant).work_s if tenant in works else _DecayingSum(WORK_HALF_LIFE_S)
+        work_s.add(request.estimate.work_s, now_s)
+        while works and next(iter(works.values())).work_s.at(now_s) < _FORGOTTEN_WORK_S:
+            works.popitem(last=False)
+        works[tenant] = FirstTurnWork(work_s, request.classified.caller.terms.weight)
+
+
+def _tally(tallies: dict[_Key, Tally], key: _Key, session: Session, sign: int) -> None:
+    tally = tallies.get(key) or tallies.setdefault(key, Tally())
+    tally.members += sign
+    tally.sessions += sign * session.chance
+    tally.tokens += sign * session.chance * session.tokens
+    if sign > 0:
+        tally.weight = session.weight
+    elif not tally.members:
+        del tallies[key]

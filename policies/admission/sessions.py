@@ -1,0 +1,171 @@
+"""Admission of sessions: under overload new ones are turned away, so that those that have begun can finish.
+
+An agent that loses its thirtieth turn has wasted the other twenty-nine. Judged alone, each turn runs the same risk of
+refusal, and few long sessions survive. So the real decision is made once, at the first turn:
+
+    first turn   It is admitted if the live sessions, paused ones included, will still fit at their peak with it among
+                 them. `session_demand` learns what they will become, and `session_load` what that costs.
+    later turn   It runs late rather than be refused for load, and goes where its session's KV is.
+
+Every request has a session key, and nobody can tell a one-shot request from a first turn. A class whose requests never
+come back learns to hold nothing. Its requests meet the same test, against the present load of other classes' sessions,
+so that they do not take the room that is kept. Only sessions of a request's own priority or above count against it.
+
+A name buys no more than a fair share. Only one request at a time is a session's turn. A first turn that does not fit is
+still admitted if it would fit were no tenant to have more, for its weight, than its own. That overloads the backend,
+and the tenant that has too much pays: while one with clearly less is being turned away, its turns are judged like any
+other request.
+"""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+
+from kvgate.policies.admission import messages
+from kvgate.policies.admission.backend_queue import BackendQueue
+from kvgate.policies.admission.demand import MAX_RETRY_AFTER_S
+from kvgate.policies.admission.request import AdmissionRequest, Turn
+from kvgate.policies.admission.session_demand import WORK_HALF_LIFE_S, ClassSessions, Session
+from kvgate.policies.admission.session_load import SessionLoad
+from kvgate.policies.decisions import Reason, Ruling
+
+# Of paused sessions. Those of one turn are counted apart, so that one-shot requests cannot push the others out.
+MAX_REMEMBERED = 20_000
+MAX_PAUSE_S = 900.0
+
+_CLEARLY_MORE = 1.25  # times the load for its weight
+_LIKELY = 0.5
+_MIN_RETRY_AFTER_S = 1.0
+
+
+class SessionTable:
+    """The sessions of all backends, by key. A key is remembered for longer than it holds room."""
+
+    def __init__(self, queues: Mapping[str, BackendQueue]) -> None:
+        self._queues = queues
+        self._in_turn: dict[bytes, tuple[Session, AdmissionRequest]] = {}
+        self._opened: OrderedDict[bytes, Session] = OrderedDict()  # paused after one turn, the longest first
+        self._continued: OrderedDict[bytes, Session] = OrderedDict()  # likewise, after more
+
+    def turn_of(self, request: AdmissionRequest, now_s: float) -> Turn:
+        """An arrival's place in its session. This remembers nothing."""
+        key = request.classified.session
+        session = self._continued.get(key) or self._opened.get(key)
+        if session is None or now_s > (session.paused_s or 0.0) + MAX_PAUSE_S:
+            return Turn(1, replicas=self._replicas_for_new(request)) if key else Turn()
+        turn = Turn(session.turn + 1, False, session.tokens, session.backend, (session.replica,))
+        return turn._replace(is_protected=not _is_over_share(request, self._queues[session.backend], now_s))
+
+    def arrive(self, request: AdmissionRequest, now_s: float) -> None:
+        """Makes the request its session's turn, unless another is."""
+        key = request.classified.session
+        if not key or key in self._in_turn:
+            return
+        session = self._continued.pop(key, None) or self._opened.pop(key, None)
+        if session and request.continues_session:
+            session.of_class.observe_return(session, request.prompt_tokens, now_s)
+            session.paused_s, session.has_lapsed = None, False
+        else:
+            if session:
+                session.of_class.lapse(session)
+            weight = request.classified.caller.terms.weight
+            session = Session(self._queue_of(request).sessions.of(request), request.tenant, weight)
+        session.turn, session.tokens = request.turn.number, request.prompt_tokens
+        self._in_turn[key] = session, request
+
+    def admit(self, request: AdmissionRequest, now_s: float) -> None:
+        """Counts its session where the request has just been queued or started."""
+        sessions = self._queue_of(request).sessions
+        if request.started_s is not None and request.turn.number == 1 and not request.in_batch_lane:
+            sessions.observe_first_turn(request, now_s)
+        if session := self._session_of(request):
+            session.of_class.release(session)
+            if not request.in_batch_lane:
+                session.of_class, session.weight = sessions.of(request), request.classified.caller.terms.weight
+                session.backend, session.replica = request.candidate.backend, request.replica or session.replica
+                session.of_class.hold(session)
+                request.keep_kv(session.of_class.hold_s if session.chance >= _LIKELY else 0.0)
+
+    def leave(self, request: AdmissionRequest, now_s: float) -> None:
+        """A turn that has finished or been cancelled begins a pause."""
+        if (session := self._end_turn(request)) is None:
+            return
+        was_served = request.usage.generated_tokens > 0 and not request.in_batch_lane
+        if was_served and request.continues_session:
+            session.of_class.observe_turn(request)
+        if was_served or request.continues_session:
+            self._remember(request, session, now_s)
+            session.of_class.hold(session)
+            session.of_class.expire(now_s)
+
+    def refuse(self, request: AdmissionRequest, refusal: Ruling, now_s: float) -> None:
+        """A session that loses a later turn holds no room, but a retry of that turn continues it."""
+        sessions = self._queue_of(request).sessions
+        if refusal.reason is Reason.SESSIONS_FULL:
+            sessions.of(request).refused += 1
+        if request.turn.number and not refusal.retry_is_futile:
+            sessions.observe_refusal(request, now_s)
+        if (session := self._end_turn(request)) and request.continues_session:
+            session.of_class.broken += not session.is_broken
+            session.is_broken = True
+            self._remember(request, session, now_s)
+
+    def _queue_of(self, request: AdmissionRequest) -> BackendQueue:
+        return self._queues[request.candidate.backend]
+
+    def _session_of(self, request: AdmissionRequest) -> Session | None:
+        session, turn = self._in_turn.get(request.classified.session, (None, None))
+        return session if turn is request else None
+
+    def _end_turn(self, request: AdmissionRequest) -> Session | None:
+        if session := self._session_of(request):
+            del self._in_turn[request.classified.session]
+            session.of_class.release(session)
+        return session
+
+    def _remember(self, request: AdmissionRequest, session: Session, now_s: float) -> None:
+        paused = self._continued if request.continues_session else self._opened
+        session.paused_s, paused[request.classified.session] = now_s, session
+        while len(paused) > MAX_REMEMBERED or now_s > (next(iter(paused.values())).paused_s or 0.0) + MAX_PAUSE_S:
+            _, oldest = paused.popitem(last=False)
+            oldest.of_class.lapse(oldest)
+
+    def _replicas_for_new(self, request: AdmissionRequest) -> tuple[str, ...]:
+        """Those that hold no more than their share of sessions: the balancer sees only the turns that are running."""
+        queue = self._queue_of(request)
+        if len(queue.pool.members) == 1 or queue.sessions.of(request).chance_after(1) < _LIKELY:
+            return ()
+        held = {replica.name: 0.0 for replica in queue.pool.members}
+        for of_class in queue.sessions.by_class.values():
+            for name in held.keys() & of_class.by_replica.keys():
+                held[name] += of_class.by_replica[name].sessions
+        mean = sum(held.values()) / len(held)
+        return tuple(name for name, sessions in held.items() if sessions < mean + _LIKELY)
+
+
+def refusal_if_full(request: AdmissionRequest, queue: BackendQueue, now_s: float) -> Ruling | None:
+    """A refusal if this first turn would take the room of the sessions that have begun."""
+    if request.turn.number != 1 or not queue.up:
+        return None
+    if not (holding := queue.sessions.holding(request.classified.priority, now_s)):
+        return None
+    if not (request.has_ttft_deadline or queue.sessions.of(request) in holding):  # it can wait behind their turns
+        return None
+    load = SessionLoad(queue, holding, request, now_s)
+    if load.total <= 1 or (excess := load.within_share() - 1) <= 0 or queue.may_promote(request, now_s):
+        return None
+    retry_after_s = min(max(load.time_to_shed_s(excess), _MIN_RETRY_AFTER_S), MAX_RETRY_AFTER_S)
+    return messages.sessions_full(_live(holding, now_s), load.total, retry_after_s)
+
+
+def _live(holding: list[ClassSessions], now_s: float) -> int:
+    return sum(each.counts(now_s).live for each in holding)
+
+
+def _is_over_share(request: AdmissionRequest, queue: BackendQueue, now_s: float) -> bool:
+    """Whether the backend is overloaded, and a tenant with clearly less of it has lately been turned away."""
+    tenant, priority = request.tenant, request.classified.priority
+    refused = [name for name, at_s in queue.sessions.turned_away[priority].items() if now_s < at_s + WORK_HALF_LIFE_S]
+    if not set(refused) - {tenant} or not (holding := queue.sessions.holding(priority, now_s)):
+        return False
+    load = SessionLoad(queue, holding, request, now_s)
+    return load.total > 1 and load.level_of(tenant) > _CLEARLY_MORE * min(map(load.level_of, refused))
