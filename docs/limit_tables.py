@@ -69,6 +69,7 @@ from kvgate.lab.traffic.rows import MAX_NAME_CHARS as MAX_TRACE_NAME_CHARS
 from kvgate.policies.admission.controller import _MAX_RETRIES_SAVED, _RETRIES_PER_ARRIVAL, MAX_WAITING
 from kvgate.policies.admission.fair_queue import _MIN_TENANTS_KEPT
 from kvgate.policies.admission.request import DEFAULT_MAX_WAIT_S
+from kvgate.policies.admission.tier_mirror import MAX_SHARED_KEYS
 from kvgate.policies.contract.checks import MAX_PROCESSES
 from kvgate.policies.contract.schema import contract_schema, keys_of
 from kvgate.policies.contract.source import MAX_ERRORS, MAX_FILE_BYTES
@@ -208,6 +209,7 @@ LIMIT_TABLES = {
         ("Blocks that the gateway believes an upstream replica has cached", f"{MAX_KEYS:,}", EVICTED),
         ("Digests by which [sessions](http.md#sessions) are recognised: one for a name, and one or two for a reply", f"{MAX_MARKS:,}, each for {time(MAX_PAUSE_S)}", "The tenant that has most loses its oldest"),
         ("Chats with the same latest turns that are kept apart", f"{MAX_ALIKE}", "The rest share the latest one's session"),
+        ("Blocks that the gateway believes a backend's shared KV tier holds", f"{MAX_SHARED_KEYS:,}", EVICTED),
         ("Idle tenants whose past use a queue remembers for fairness", f"At least {_MIN_TENANTS_KEPT:,}", "The oldest start from zero"),
         ("Tenants with their own metric label", setting("observability.max_tenant_labels"), "The rest are `other`"),
         ("Unlisted tenants with daily usage", f"{LIMITS.unlisted_tenants_a_day:,} a day, and any whose requests are running by then", "429 `quota_exceeded` for a new one, until 00:00 UTC"),

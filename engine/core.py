@@ -117,6 +117,7 @@ class EngineCore:
             accepted_tokens=sum([len(update.tokens[1:]) for update in progress]) if step.drafted else 0,
             tier_events=self._scheduler.take_tier_events(),
             timing=timing,
+            tier_changes=self._scheduler.take_tier_changes(),
         )
 
     def _begin(self, start_s: float) -> _PlannedStep:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.job import Job, Urgency
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
-from kvgate.engine.scheduling.report import STALE_ADAPTER, Finish, Load, Progress, Report
+from kvgate.engine.scheduling.report import STALE_ADAPTER, Finish, Load, Progress, Report, TierChanges, TierFault
 from kvgate.gateway.backend_state import BackendState, state_of
 from kvgate.gateway.backends.interface import ModelServer
 from kvgate.policies.admission import messages
@@ -19,6 +19,7 @@ from kvgate.policies.admission.controller import AdmissionController
 from kvgate.policies.admission.pool import Replica
 from kvgate.policies.admission.replica_load import ExternalLoad, PrefillOrder, ReplicaLoad, ReplicaSpec
 from kvgate.policies.admission.request import AdmissionRequest, FailedAttempt
+from kvgate.policies.admission.tier_mirror import SharedTierMirror
 from kvgate.policies.contract.model import Contract
 from kvgate.policies.decisions import Ruling
 from kvgate.policies.request import BackendLimits, ClassifiedRequest
@@ -70,6 +71,7 @@ class Dispatcher:
         self.clock = clock
         self._upstreams = {name for name, spec in contract.backends.items() if spec.upstream}  # no reload changes them
         self._attached: dict[str, dict[str, _Attached]] = {}  # by backend, then replica
+        self._shared_tiers: dict[str, SharedTierMirror] = {}  # by backend, so that they outlive a replica
         self._open: dict[int, tuple[AdmissionRequest, Client]] = {}  # requests, and children that have been sent
 
     def submit(self, classified: ClassifiedRequest, arrived_s: float, client: Client) -> AdmissionRequest:
@@ -104,6 +106,8 @@ class Dispatcher:
 
     def tick(self) -> None:
         """Call every TICK_S: deadlines pass even while no backend reports."""
+        for shared in self._shared_tiers.values():
+            shared.expire(self.clock())
         self._controller.tick(self.clock())
         self._act()
 
@@ -167,6 +171,8 @@ class Dispatcher:
                     entry[1].on_progress(request, progress)
         known.load.apply_report(report.costs, load.claimed_blocks, load.held_blocks, load.last_job_id)
         known.load.mirror_cache(report.cache_changes)
+        if report.tier_changes:
+            self._mirror_tiers(name, known.load, report.tier_changes, report)
         self._controller.advance(name, now_s)
         self._act()
 
@@ -227,6 +233,15 @@ class Dispatcher:
         """None if it has never been up, or has retired and emptied."""
         queue = self._controller.queues.get(name)
         return queue.pool.replicas.get(replica) if queue else None
+
+    def _mirror_tiers(self, name: str, load: ReplicaLoad, changes: TierChanges, report: Report) -> None:
+        if changes.shared_lifetime_s is not None and name not in self._shared_tiers:
+            self._shared_tiers[name] = SharedTierMirror(changes.shared_lifetime_s)
+        if shared := self._shared_tiers.get(name):
+            shared.apply(changes.shared, self.clock())
+            if TierFault.UNREACHABLE in (report.tier_events or ()):  # it may come back empty
+                shared.forget_until(self.clock())
+        load.mirror_tiers(changes.costs, report.load.host_blocks, changes.host, shared)
 
     def _share(self, name: str, replica: Replica) -> None:
         attached = self._attached[name][replica.name]

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from kvgate.costs.step import StepCosts, StepWork
+from kvgate.costs.tiers import TierCosts
 
 STALE_ADAPTER = "the adapter's files have changed or gone since they were checked"  # a job's error that no retry mends
 
@@ -96,6 +97,15 @@ class StepTiming(NamedTuple):
     measured_s: float
 
 
+class TierChanges(NamedTuple):
+    """What admission needs to know of an engine's tiers, since the last report."""
+
+    costs: TierCosts
+    host: Mapping[bytes, bool]  # block keys that entered (True) or left the host tier
+    shared: Mapping[bytes, bool]  # those that the shared tier was seen to hold (True) or to lack
+    shared_lifetime_s: float | None  # None: there is no shared tier
+
+
 @dataclass(frozen=True, slots=True)
 class Report:
     """The outcome of one step: the jobs' updates, the engine's load, and its statistics."""
@@ -110,3 +120,4 @@ class Report:
     accepted_tokens: int = 0  # the draft tokens that became part of a reply
     tier_events: Mapping[TierEvent, int] | None = None  # None: the engine has no tier
     timing: StepTiming | None = None  # None: no step, or one whose time says little about its work
+    tier_changes: TierChanges | None = None

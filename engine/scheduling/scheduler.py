@@ -35,7 +35,7 @@ from kvgate.engine.scheduling.builder import PlanBuilder, Proposer
 from kvgate.engine.scheduling.job import Job, PendingResources, ResourceError
 from kvgate.engine.scheduling.kv_cache import KVCacheManager
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, PENDING, Capacity, Plan, Sampled
-from kvgate.engine.scheduling.report import Load, Progress, TierEvent
+from kvgate.engine.scheduling.report import Load, Progress, TierChanges, TierEvent
 from kvgate.engine.scheduling.sequence import SequenceState
 from kvgate.engine.tracebacks import kind_of, trace_of
 
@@ -191,6 +191,9 @@ class Scheduler:
         )
 
     def take_tier_events(self) -> Mapping[TierEvent, int] | None:
+        return None
+
+    def take_tier_changes(self) -> TierChanges | None:
         return None
 
     def audit(self) -> None:

@@ -15,6 +15,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import ReadOnlyError, ResponseError
 from redis.retry import Retry
 
+from kvgate.costs.tiers import FetchCosts
 from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.scheduling.report import TierFault
 from kvgate.engine.scheduling.tiers.interface import TransferResult
@@ -80,7 +81,7 @@ class RedisStore:
             )
         except ValueError:  # its message may quote the password
             raise ModelError("The shared KV tier's URL is not a redis://, rediss:// or unix:// URL.") from None
-        self._lifetime_s = lifetime_s
+        self.lifetime_s = lifetime_s
         self._format = BlockFormat(identity)
         self._memory = memory
         self._batch = max(1, _BATCH_BYTES // memory.block_bytes)
@@ -92,14 +93,20 @@ class RedisStore:
         self._refused_until_s = -inf
         self._logged_s: dict[TierFault, float] = {}
         self._first_s = self._block_s = 0.0  # what recent fetches took for their first block, and for each other
+        self._written_block_s = 0.0
         self._writer.submit(self._attempt, self._probe)  # so that a wrong URL is logged at once
 
     @property
     def takes_blocks(self) -> bool:
         return not self._breaker.locked() and time.monotonic() >= self._refused_until_s
 
+    @property
+    def fetch_costs(self) -> FetchCosts | None:
+        """Until a long read has been timed, writes stand in for it: they move and hash the same bytes."""
+        return None if self._breaker.locked() else FetchCosts(self._first_s, self._block_s or self._written_block_s)
+
     def may_deliver(self, blocks: int, within_s: float) -> bool:
-        if self._first_s + (blocks - 1) * self._block_s > within_s:
+        if FetchCosts(self._first_s, self._block_s).of(blocks) > within_s:
             self._first_s *= _SLOWNESS_DECAY
             self._block_s *= _SLOWNESS_DECAY
             return False
@@ -160,7 +167,7 @@ class RedisStore:
             return result
         rest = self._read_batches(keys[1:], blocks[1:])
         if rest.blocks >= self._batch:
-            self._block_s += _RECENT_WEIGHT * ((time.monotonic() - first_s) / rest.blocks - self._block_s)
+            self._block_s = _recent(self._block_s, (time.monotonic() - first_s) / rest.blocks)
         return TransferResult(1 + rest.blocks, rest.fault)
 
     def _read_batches(self, keys: Sequence[bytes], blocks: Sequence[memoryview]) -> TransferResult:
@@ -184,7 +191,7 @@ class RedisStore:
         pipeline = self._redis.pipeline(transaction=False)
         for name in map(self._format.name, keys):
             pipeline.getrange(name, 0, SEAL_BYTES + self._memory.block_bytes)  # at most a byte too many
-            pipeline.expire(name, self._lifetime_s)
+            pipeline.expire(name, self.lifetime_s)
         values = pipeline.execute(raise_on_error=False)[::2]
         for count, (key, block, value) in enumerate(zip(keys, blocks, values, strict=True)):
             if isinstance(value, Exception) and "WRONGTYPE" not in str(value):
@@ -198,14 +205,17 @@ class RedisStore:
 
     def _write(self, keys: Sequence[bytes], views: _Views) -> TransferResult:
         blocks = views()
+        started_s = time.monotonic()
         for first in range(0, len(keys), self._batch):
             pipeline, batch = self._redis.pipeline(transaction=False), slice(first, first + self._batch)
             for key, block in zip(keys[batch], blocks[batch], strict=True):
-                pipeline.set(self._format.name(key), self._format.seal(key, block), ex=self._lifetime_s)
+                pipeline.set(self._format.name(key), self._format.seal(key, block), ex=self.lifetime_s)
             try:
                 pipeline.execute()
             except ResponseError as error:
                 return TransferResult(first, self._pause_writes(error))
+        if len(keys) >= self._batch:
+            self._written_block_s = _recent(self._written_block_s, (time.monotonic() - started_s) / len(keys))
         return TransferResult(len(keys))
 
     def _extend(self, keys: Sequence[bytes]) -> TransferResult:
@@ -213,12 +223,12 @@ class RedisStore:
         for first in range(0, len(keys), _RENEWAL_KEYS):
             pipeline, batch = self._redis.pipeline(transaction=False), keys[first : first + _RENEWAL_KEYS]
             for key in batch:
-                pipeline.expire(self._format.name(key), self._lifetime_s)
+                pipeline.expire(self._format.name(key), self.lifetime_s)
             try:
                 missing += [key for key, is_there in zip(batch, pipeline.execute(), strict=True) if not is_there]
             except ResponseError as error:
                 return TransferResult(0, self._pause_writes(error))
-        return TransferResult(0, missing=missing)
+        return TransferResult(len(keys), missing=missing)
 
     def _pause_writes(self, error: ResponseError) -> TierFault:
         """Stop writing for a while to a store that is full or read-only. Reads go on."""
@@ -236,3 +246,8 @@ class RedisStore:
         if (now_s := time.monotonic()) >= self._logged_s.get(fault, -inf) + _QUIET_S:
             self._logged_s[fault] = now_s
             _log.warning(message)
+
+
+def _recent(mean_s: float, latest_s: float) -> float:
+    """A moving mean that starts at its first sample."""
+    return mean_s + _RECENT_WEIGHT * (latest_s - mean_s) if mean_s else latest_s

@@ -7,7 +7,9 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from kvgate.costs.step import NO_WORK, StepCosts, StepWork
+from kvgate.costs.tiers import TierCosts
 from kvgate.policies.admission.request import AdmissionRequest
+from kvgate.policies.admission.tier_mirror import SharedTierMirror, TierMirror
 from kvgate.policies.request import BackendCandidate, BackendLimits, TokenizedPrompt
 
 
@@ -49,6 +51,7 @@ class ReplicaLoad:
         self.running: dict[int, AdmissionRequest] = {}
         self.in_lane: dict[int, AdmissionRequest] = {}
         self.external = ExternalLoad()
+        self.tiers: TierMirror | None = None  # from the first report of an engine that has any
         self.changes = 0  # a version number, for whatever is computed from this
         self._backlog_s, self._decode_work = (-1, 0.0), (-1, NO_WORK)  # each with the version that it is of
         self._reported_blocks = self._reported_lane_blocks = 0
@@ -64,7 +67,7 @@ class ReplicaLoad:
     def lane_blocks(self) -> int:
         """The blocks that the batch lane holds, a shared prefix once, and that its newest requests will need."""
         waiting = [each for each in self.in_lane.values() if not (each.usage.peak_blocks and each.usage.kv_tokens)]
-        needed = [self.limits.blocks_for(each.context_tokens - each.usage.kv_tokens) for each in waiting]
+        needed = [self.limits.blocks_for(each.context_tokens - self._tokens_in_pool(each)) for each in waiting]
         return self._reported_lane_blocks + sum(needed)
 
     @property
@@ -115,22 +118,17 @@ class ReplicaLoad:
         return request.id in self.running or request.id in self.in_lane
 
     def cached_tokens(self, prompt: TokenizedPrompt) -> int:
-        keys = prompt.block_keys
-        if not keys or keys[0] not in self._cached_keys:
-            return 0
-        # Tails are evicted first, so what is cached of a prompt is a prefix of it.
-        reusable = min(len(keys), self.limits.shared_blocks(len(prompt.tokens)))
-        hits = bisect_left(keys, True, hi=reusable, key=lambda key: key not in self._cached_keys)
-        return hits * self.limits.block_tokens
+        """The tokens of a prompt that need no prefill here, because the pool or a tier has them."""
+        return self._lookup(prompt, self.tiers)[0]
 
     def prefill_of(self, candidate: BackendCandidate) -> tuple[int, float]:
-        """A new request's prompt tokens that are cached here, and the time to prefill the rest."""
+        """A new request's prompt tokens that are cached here, and the time to restore them and prefill the rest."""
         costs, block_tokens = self.costs, self.limits.block_tokens
         all_cached, prefill_s = 0, 0.0
         for prompt in candidate.prompts or (candidate.prompt,):
-            tokens, cached = len(prompt.tokens), self.cached_tokens(prompt)
+            tokens, (cached, restore_s) = len(prompt.tokens), self._lookup(prompt, self.tiers)
             all_cached += cached
-            prefill_s += costs.of_prefill(cached, tokens - cached)
+            prefill_s += restore_s + costs.of_prefill(cached, tokens - cached)
             if candidate.prompts:
                 shared = self.limits.shared_blocks(tokens) * block_tokens
                 prefill_s += (candidate.n - 1) * costs.of_prefill(shared, tokens - shared)
@@ -154,11 +152,14 @@ class ReplicaLoad:
             del self._unreported[next(iter(self._unreported))]
 
     def mirror_cache(self, changes: Mapping[bytes, bool]) -> None:
-        for key, cached in changes.items():
-            if cached:
-                self._cached_keys.add(key)
-            else:
-                self._cached_keys.discard(key)
+        _mirror(self._cached_keys, changes)
+
+    def mirror_tiers(
+        self, costs: TierCosts, host_blocks: int, host_changes: Mapping[bytes, bool], shared: SharedTierMirror | None
+    ) -> None:
+        self.tiers = self.tiers or TierMirror(host_blocks, self.limits.block_tokens, costs, shared)
+        self.tiers.costs = costs
+        _mirror(self.tiers.host_keys, host_changes)
 
     def add(self, request: AdmissionRequest) -> None:
         self.changes += 1
@@ -171,3 +172,30 @@ class ReplicaLoad:
         del (self.in_lane if request.in_batch_lane else self.running)[request.id]
         if request.id in self._unreported:  # it keeps its place, since a report may yet name it as the last
             self._unreported[request.id] = 0
+
+    def _lookup(self, prompt: TokenizedPrompt, tiers: TierMirror | None) -> tuple[int, float]:
+        """A prompt's cached tokens, and the time to bring back those that are in these tiers."""
+        keys, hits, restored, restore_s = prompt.block_keys, 0, 0, 0.0
+        is_in_pool = bool(keys) and keys[0] in self._cached_keys
+        if not (is_in_pool or tiers):
+            return 0, 0.0
+        reusable = min(len(keys), self.limits.shared_blocks(len(prompt.tokens)))
+        if is_in_pool:  # tails are evicted first, so what is cached of a prompt is a prefix of it
+            hits = bisect_left(keys, True, hi=reusable, key=lambda key: key not in self._cached_keys)
+        if tiers:
+            restored, restore_s = tiers.restore(keys, hits, reusable, self.costs, beside_steps=not self.is_empty)
+        return (hits + restored) * self.limits.block_tokens, restore_s
+
+    def _tokens_in_pool(self, request: AdmissionRequest) -> int:
+        """Those of a request that has no blocks yet. What comes from a tier saves it time, but takes new blocks."""
+        if self.tiers is None or request.shared_blocks:
+            return request.usage.kv_tokens
+        return min(request.usage.kv_tokens, self._lookup(request.candidate.prompt, None)[0])
+
+
+def _mirror(keys: set[bytes], changes: Mapping[bytes, bool]) -> None:
+    for key, is_there in changes.items():
+        if is_there:
+            keys.add(key)
+        else:
+            keys.discard(key)

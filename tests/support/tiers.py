@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
+from kvgate.costs.tiers import FetchCosts
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Chunk
 from kvgate.engine.scheduling.prefix import block_keys
 from kvgate.engine.scheduling.report import TierFault
@@ -72,6 +73,8 @@ class FakeStore:
     values: dict = field(default_factory=dict)
     pending: list = field(default_factory=list)
     takes_blocks: bool = True
+    lifetime_s = 600.0
+    fetch_costs = FetchCosts()
 
     def may_deliver(self, blocks, within_s):
         return True
@@ -92,7 +95,7 @@ class FakeStore:
         return self._later(write)
 
     def renew(self, keys):
-        return self._later(lambda: TransferResult(0, missing=[key for key in keys if key not in self.values]))
+        return self._later(lambda: TransferResult(len(keys), missing=[key for key in keys if key not in self.values]))
 
     def delete(self, keys):
         self._later(lambda: [self.values.pop(key, None) for key in keys])

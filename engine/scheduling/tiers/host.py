@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby, zip_longest
 from typing import NamedTuple
 
+from kvgate.costs.tiers import COPY_SHARE
 from kvgate.engine.scheduling.block_pool import BlockPool
 from kvgate.engine.scheduling.report import TierEvent, TierMove
 from kvgate.engine.scheduling.tiers.interface import HostMemory
 
-STEP_SHARE = 0.5  # of a step's time, for its piece. The rest is a margin for a bus that is busier than it was at start.
 LEAST_PIECE = 4  # blocks
 
 
@@ -73,7 +73,7 @@ class CopyQueue:
         if not (count := len(self._waiting)):
             return
         if count > LEAST_PIECE:
-            piece_s, whole_s = STEP_SHARE * forecast_step_s(), self._memory.round_trip_s(count) / 2
+            piece_s, whole_s = COPY_SHARE * forecast_step_s(), self._memory.round_trip_s(count) / 2
             if piece_s < whole_s:
                 count = max(LEAST_PIECE, int(count * piece_s / whole_s))
         with self._memory.beside_plan():

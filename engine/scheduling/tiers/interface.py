@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
+from kvgate.costs.tiers import FetchCosts
 from kvgate.engine.scheduling.report import TierFault
 
 
@@ -32,7 +33,7 @@ class HostMemory(Protocol):
 class TransferResult(NamedTuple):
     """The outcome of one call to the shared store."""
 
-    blocks: int  # from the first on
+    blocks: int  # read, written or renewed, from the first on
     fault: TierFault | None = None
     missing: Sequence[bytes] = ()  # of a renewal's keys
 
@@ -45,6 +46,14 @@ class SharedStore(Protocol):
 
     @property
     def takes_blocks(self) -> bool: ...
+
+    @property
+    def lifetime_s(self) -> float:
+        """How long a block lasts after it was last written, read or renewed."""
+
+    @property
+    def fetch_costs(self) -> FetchCosts | None:
+        """None while it cannot be read."""
 
     def may_deliver(self, blocks: int, within_s: float) -> bool: ...
 

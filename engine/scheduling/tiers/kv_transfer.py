@@ -7,25 +7,25 @@ from dataclasses import dataclass
 from math import inf
 
 from kvgate.costs.step import StepCosts
+from kvgate.costs.tiers import FetchCosts, fetch_wait_s
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.report import TierEvent, TierFault, TierMove
 from kvgate.engine.scheduling.tiers.host import HostTier
 from kvgate.engine.scheduling.tiers.interface import SharedStore, TransferResult
 
 ROUND_S = 5.0  # a block is renewed at most once a round; far below the shortest lifetime that a contract can set
-WAIT_SHARE = 0.5  # of the time that computing the blocks would take
-SHORTEST_WAIT_S = 0.01  # a job that may not wait even this long does not ask
-LONGEST_WAIT_S = 10.0  # or the engine would seem to have hung
 BACKLOG_SHARE = 0.5  # of the host tier
 
 
 class TtlRenewer:
     """A batcher of TTL renewals, which keep reused blocks alive in the shared tier and reveal the lost ones."""
 
-    def __init__(self, store: SharedStore, events: Counter[TierEvent]) -> None:
+    def __init__(self, store: SharedStore, events: Counter[TierEvent], changes: dict[bytes, bool]) -> None:
         self.future: Future[TransferResult] | None = None  # one at a time, so a slow store gets fewer
         self._store = store
         self._events = events
+        self._changes = changes
+        self._renewing: list[bytes] = []
         self._due: dict[bytes, None] = {}  # in order, so that a prefix is sent before what needs it
         self._seen: set[bytes] = set()  # in this round
         self._round_ends_s = -inf
@@ -42,13 +42,15 @@ class TtlRenewer:
 
     def flush(self) -> None:
         if self._due and self.future is None:
-            self.future, self._due = self._store.renew(list(self._due)), {}
+            self._renewing, self._due = list(self._due), {}
+            self.future = self._store.renew(self._renewing)
 
     def collect(self, now_s: float) -> Sequence[bytes]:
         """The keys that the store turned out to lack."""
         result = TransferResult(0)
         if self.future and self.future.done():
             result, self.future = self.future.result(), None
+            self._changes |= dict.fromkeys(self._renewing[: result.blocks], True) | dict.fromkeys(result.missing, False)
         if result.fault:
             self._events[result.fault] += 1
         if now_s >= self._round_ends_s or not self._store.takes_blocks:  # it may come back empty
@@ -75,7 +77,9 @@ class KVTransferManager:
     """The sends and fetches in flight, and the jobs that are waiting for them."""
 
     def __init__(self, store: SharedStore, host: HostTier, events: Counter[TierEvent]) -> None:
-        self.renewer = TtlRenewer(store, events)
+        self._changes: dict[bytes, bool] = {}
+        self.renewer = TtlRenewer(store, events, self._changes)
+        self.lifetime_s = store.lifetime_s
         self._store = store
         self._host = host
         self._events = events
@@ -95,6 +99,21 @@ class KVTransferManager:
         futures = [transfer.future for transfer in (*self._sends, *self._fetches)]
         return [*futures, self.renewer.future] if self.renewer.future else futures
 
+    @property
+    def fetch_costs(self) -> FetchCosts | None:
+        """None while no job would wait for a fetch."""
+        return None if self._is_stalled else self._store.fetch_costs
+
+    @property
+    def _is_stalled(self) -> bool:
+        return any(fetch.is_late for fetch in self._fetches)
+
+    def take_changes(self) -> dict[bytes, bool]:
+        """The keys that the store was seen to hold (True) or to lack since the last call."""
+        changes = self._changes.copy()
+        self._changes.clear()
+        return changes
+
     def held_slots(self) -> Iterator[Sequence[int]]:
         yield self._unsent_slots
         yield from (transfer.slots for transfer in (*self._sends, *self._fetches))
@@ -113,6 +132,7 @@ class KVTransferManager:
         self._host.copies.finish(slots=self._unsent_slots)
         self.flush()
         self._store.delete(keys)
+        self._changes |= dict.fromkeys(keys, False)
 
     def flush(self) -> None:
         """Send the offered blocks whose copy to the host is done."""
@@ -132,7 +152,9 @@ class KVTransferManager:
             self._fetches.remove(fetch)
             for key in fetch.keys:
                 del self._fetch_by_key[key]
-            count = fetch.future.result().blocks
+            count, fault, _ = fetch.future.result()
+            if count < len(fetch.keys) and fault is None and self._store.fetch_costs:  # it answered, and lacks this one
+                self._changes[fetch.keys[count]] = False
             self._host.pool.publish(fetch.slots[:count], fetch.keys[:count])
             self._close(fetch, TierMove.FETCHED)
 
@@ -163,9 +185,8 @@ class KVTransferManager:
     ) -> _Wait | None:
         host = self._host
         missing = keys[first : host.pool.total + first]
-        computing_s = costs.of_prefill(first * BLOCK_TOKENS, len(missing) * BLOCK_TOKENS)
-        wait_s = min(WAIT_SHARE * computing_s, LONGEST_WAIT_S)
-        if wait_s < SHORTEST_WAIT_S or any(fetch.is_late for fetch in self._fetches):
+        wait_s = fetch_wait_s(costs, first * BLOCK_TOKENS, len(missing) * BLOCK_TOKENS)
+        if not wait_s or self._is_stalled:
             return None
         if wait is None and not self._store.may_deliver(len(missing), wait_s):
             return None
@@ -185,5 +206,6 @@ class KVTransferManager:
         self._host.release(transfer.slots)
         blocks, fault, _ = transfer.future.result()
         self._events[move] += blocks
+        self._changes |= dict.fromkeys(transfer.keys[:blocks], True)
         if fault:
             self._events[fault] += 1

@@ -9,11 +9,12 @@ from math import inf
 from typing import Any, NamedTuple
 
 from kvgate.costs.step import StepCosts
+from kvgate.costs.tiers import TierCosts
 from kvgate.engine.scheduling.block_pool import BlockLeakError, BlockPool
 from kvgate.engine.scheduling.builder import Proposer
 from kvgate.engine.scheduling.kv_cache import KVCacheManager
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, blocks_for, work_of
-from kvgate.engine.scheduling.report import Load, TierEvent, TierMove
+from kvgate.engine.scheduling.report import Load, TierChanges, TierEvent, TierMove
 from kvgate.engine.scheduling.scheduler import Scheduler
 from kvgate.engine.scheduling.sequence import SequenceState
 from kvgate.engine.scheduling.tiers.host import HostTier
@@ -174,7 +175,6 @@ class TieredScheduler(Scheduler):
         plan = super().plan(now_s, costs, proposer)
         self._host.copies.finish(blocks=_written_by(plan))
         self._host.copies.advance(lambda: costs.of_step(work_of(plan)) if plan else inf)
-        self._host.pool.take_changes()  # nobody mirrors this pool
         if self._transfers:
             self._transfers.flush()
         self.has_restored = self._events[TierMove.RESTORED] > restored
@@ -195,6 +195,14 @@ class TieredScheduler(Scheduler):
         events = dict(+self._events)
         self._events.clear()
         return events
+
+    def take_tier_changes(self) -> TierChanges:
+        memory, transfers, on_host = self._memory, self._transfers, self._host.pool.take_changes()
+        round_trip_s = memory.round_trip_s(memory.slots) / memory.slots
+        if transfers is None:
+            return TierChanges(TierCosts(round_trip_s), on_host, {}, None)
+        costs = TierCosts(round_trip_s, transfers.fetch_costs)
+        return TierChanges(costs, on_host, transfers.take_changes(), transfers.lifetime_s)
 
     def audit(self) -> None:
         super().audit()

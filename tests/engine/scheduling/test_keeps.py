@@ -2,7 +2,9 @@ from itertools import count
 
 import pytest
 
+from kvgate.engine.channel import Frames, frame
 from kvgate.engine.scheduling.block_pool import BlockLeakError
+from kvgate.engine.scheduling.job import Job, Urgency
 from kvgate.engine.scheduling.prefix import block_keys
 from support.scheduling import Bench, prompt
 
@@ -33,6 +35,12 @@ def test_one_shot_prompts_do_not_flush_a_paused_session(keep_kv_s, cached):
     bench.turn(prompt(97), keep_kv_s=keep_kv_s)
     bench.flood()
     assert bench.turn(prompt(120)) == cached
+
+
+def test_a_keep_reaches_the_engines_process():
+    frames = Frames()
+    frames.feed(frame(Job(1, [1], 1, urgency=Urgency(keep_kv_s=7))))
+    assert [job.urgency.keep_kv_s for job in frames] == [7]
 
 
 def test_a_reply_that_is_cancelled_is_kept_with_its_prompt():

@@ -247,6 +247,13 @@ def test_a_slow_redis_is_left_behind_and_then_passed_over_until_its_record_fades
     assert any(second.store.may_deliver(6, within_s=0.01) for _ in range(100))
 
 
+def test_the_time_of_a_fetch_is_forecast_from_writes_before_any_block_has_been_read(start):
+    first = start()
+    assert first.store.fetch_costs.block_s == 0
+    first.answer()
+    assert first.events["fetched"] == 0 < first.store.fetch_costs.block_s
+
+
 def test_parallel_ranks_share_only_with_their_like(start):
     start().answer()
     group = start(tensor_parallel=2)

@@ -105,6 +105,16 @@ def test_an_evicted_prefix_comes_back_from_its_start_as_far_as_the_host_tier_kep
     assert bool(bench.events[TierMove.SAVED]) == bool(cached)
 
 
+def test_kept_blocks_that_must_go_are_saved_to_the_host_tier():
+    bench = TieredBench()
+    bench.submit(0, prompt(100), scope=b"a", keep_kv_s=60)
+    bench.finish()
+    bench.answer(1, prompt(20, salt=1))
+    assert not bench.events[TierMove.SAVED]
+    bench.answer(2, prompt(120, salt=2), scope=None)
+    assert (bench.scheduler.pool.kept, bench.answer(3, prompt(100))) == (0, 96)
+
+
 def with_a_long_prefix_on_the_host():
     """Job 2 is decoding, and the 48 blocks of `prompt(780)` would take several of its steps to copy either way."""
     bench = TieredBench(slots=128, block_s=0.002, total_blocks=56)
