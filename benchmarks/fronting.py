@@ -11,13 +11,13 @@ import time
 from random import Random
 from urllib.parse import urlsplit
 
-from harness.overload_cases import CLASSES, CONTRACT, MIX
+from harness.overload_cases import CLASSES, MIX, add_upstream_arguments, in_front_of
 from harness.serving import Timing, complete, get, random_prompt, serve, verdict
 from overload import tally
 
 from kvgate.gateway.backends.upstream.dialects import DIALECTS
 from kvgate.lab.traffic import Arrival, generate
-from kvgate.policies.contract.model import DEFAULT_MODEL, Priority, UpstreamKind
+from kvgate.policies.contract.model import Priority, UpstreamKind
 
 _SETTLE_S = 3
 
@@ -41,9 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("url", help="the server's base, such as http://127.0.0.1:8001/v1")
-    add("--kind", type=UpstreamKind, choices=list(UpstreamKind), default=UpstreamKind.VLLM)
-    add("--model", default=DEFAULT_MODEL, help="its name on the server, and its tokenizer")
-    add("--max-concurrent-requests", type=int, help="the server's own limit, where it does not tell")
+    add_upstream_arguments(parser)
     add("--sides", nargs="+", choices=["alone", "kvgate"], default=["alone", "kvgate"])
     add("--rate", type=float, default=2)
     add("--seeds", type=int, nargs="+", default=[1, 2, 3])
@@ -52,11 +50,8 @@ def main() -> None:
     url = urlsplit(args.url)
     if url.scheme != "http" or not url.port or url.path.rstrip("/") != "/v1":
         parser.error("the URL must look like http://HOST:PORT/v1")
-    upstream = {"kind": args.kind, "urls": [args.url], "model": args.model}
-    if args.max_concurrent_requests:
-        upstream["max_concurrent_requests"] = args.max_concurrent_requests
 
-    with serve(CONTRACT | {"backends": {"default": {"upstream": upstream}}}) as port:
+    with serve(in_front_of(args)) as port:
         if failure := get(port, "/kvgate/status")["backends"]["default"]["last_failure"]:
             raise SystemExit(f"{args.url} is down: {failure}")
         targets = {"alone": (url.hostname, url.port, args.kind), "kvgate": ("127.0.0.1", port, None)}

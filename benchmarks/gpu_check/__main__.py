@@ -4,7 +4,8 @@ import importlib
 import sys
 from pathlib import Path
 
-from gpu_check.results import Results
+from harness.results import Results
+
 from gpu_check.sizes import FULL, TINY
 
 

@@ -10,10 +10,11 @@ import time
 from random import Random
 
 import aiohttp
+from harness.attainment import admitting_all, percentile
+from harness.results import Results
 from harness.serving import offer, random_prompt
 
-from gpu_check.results import Results
-from gpu_check.server import CHAT, TOP_P, Server, admitting_all, percentile, scaled, serving
+from gpu_check.server import CHAT, TOP_P, Server, scaled, serving
 from gpu_check.sizes import Sizes
 from kvgate.lab.traffic import SteadySource, generate
 

@@ -9,9 +9,9 @@ from itertools import product
 from pathlib import Path
 
 import torch
+from harness.results import Results
 
 from gpu_check.kernel_bench import KernelBench
-from gpu_check.results import Results
 from gpu_check.sizes import Sizes
 from kvgate.engine.execution.devices import choose_device
 from kvgate.engine.model.families import read_config

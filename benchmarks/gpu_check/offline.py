@@ -13,9 +13,9 @@ from tempfile import TemporaryDirectory
 
 import torch
 from adapters import ADAPTERS, ALL_SEVEN, random_adapter
+from harness.results import Results
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gpu_check.results import Results
 from gpu_check.sizes import Sizes
 from kvgate.engine.core import EngineCore
 from kvgate.engine.loading import load_runner

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import ceil
@@ -11,23 +11,15 @@ from statistics import mean
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from harness.attainment import Classes
+from harness.results import Results
 from harness.serving import get, serve, write_contract
 
-from gpu_check.results import Results
 from gpu_check.sizes import Sizes
 from kvgate.lab.traffic import SteadySource
 
-Classes = Mapping[str, Mapping[str, Any]]
-
 TOP_P = {"temperature": 1.0, "top_p": 0.9}
 CHAT = {"max_prompt_tokens": 1024, "max_output_tokens": 256, "priority": "high", "p95_ttft_ms": 300, "p95_tpot_ms": 25}
-_HOUR_MS = 3_600_000
-
-
-def admitting_all(classes: Classes) -> Classes:
-    """As a server with no gateway does: one queue, with no budgets and no end to its patience."""
-    sizes = ("max_prompt_tokens", "max_output_tokens")
-    return {name: {key: each[key] for key in sizes} | {"max_queue_ms": _HOUR_MS} for name, each in classes.items()}
 
 
 def scaled(source: SteadySource, sizes: Sizes) -> SteadySource:
@@ -37,10 +29,6 @@ def scaled(source: SteadySource, sizes: Sizes) -> SteadySource:
     return SteadySource(
         source.traffic_class, source.per_second, lengths(source.prompt_tokens), lengths(source.output_tokens)
     )
-
-
-def percentile(values: list[float], share: float) -> float:
-    return sorted(values)[ceil(share * len(values)) - 1] if values else float("nan")
 
 
 @dataclass

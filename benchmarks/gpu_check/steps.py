@@ -9,10 +9,10 @@ from pathlib import Path
 from statistics import mean
 
 import torch
+from harness.results import Results
 from torch.profiler import ProfilerActivity, profile
 
 from gpu_check.kernel_bench import KernelBench
-from gpu_check.results import Results
 from gpu_check.sizes import Model, Sizes
 from kvgate.costs.fit import CostFit
 from kvgate.costs.step import StepWork

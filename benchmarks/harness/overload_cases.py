@@ -1,11 +1,13 @@
 """The overload benchmark's contract and traffic. Rate 1 is about all that 450 prompt tokens a second can serve."""
 
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
 from kvgate.lab.traffic import Arrival, SteadySource, generate
+from kvgate.policies.contract.model import DEFAULT_MODEL, UpstreamKind
 
 
 def _class(prompt: int, output: int, priority: str, ttft_ms: int, tpot_ms: int) -> dict[str, Any]:
@@ -45,6 +47,21 @@ def first_come_first_served(cap: int) -> dict[str, Any]:
     classes = {name: {key: limits[key] for key in kept} for name, limits in CLASSES.items()}
     tenants = {"*": {"quotas": {"max_concurrent_requests": cap}}}
     return {"service": "overload", "traffic_classes": classes, "tenants": tenants}
+
+
+def add_upstream_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--kind", type=UpstreamKind, choices=list(UpstreamKind), default=UpstreamKind.VLLM)
+    add("--model", default=DEFAULT_MODEL, help="its name on the server, and its tokenizer")
+    add("--max-concurrent-requests", type=int, help="the server's own limit, where it does not tell")
+
+
+def in_front_of(args: Namespace) -> dict[str, Any]:
+    """The contract, with the server at `args.url` for its backend."""
+    upstream = {"kind": args.kind, "urls": [args.url], "model": args.model}
+    if args.max_concurrent_requests:
+        upstream["max_concurrent_requests"] = args.max_concurrent_requests
+    return CONTRACT | {"backends": {"default": {"upstream": upstream}}}
 
 
 def mixed(rate: float, contract: dict[str, Any] = CONTRACT) -> Case:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -56,12 +57,15 @@ def serve_command(contract: Mapping[str, Any], port: int, folder: Path) -> list[
 
 
 @contextmanager
-def serve(contract: Mapping[str, Any], *flags: str, folder: Path | None = None) -> Iterator[int]:
-    """Yields the port once the server is ready."""
+def serve(
+    contract: Mapping[str, Any], *flags: str, folder: Path | None = None, checkout: Path | None = None
+) -> Iterator[int]:
+    """Yields the port once the server is ready. It runs the code in `checkout`, if one is given."""
     port = free_port()
+    environment = checkout and os.environ | {"PYTHONPATH": str(checkout.resolve() / ".src")}
     with (
         tempfile.TemporaryDirectory() as scratch,
-        subprocess.Popen([*serve_command(contract, port, folder or Path(scratch)), *flags]) as server,
+        subprocess.Popen([*serve_command(contract, port, folder or Path(scratch)), *flags], env=environment) as server,
     ):
         try:
             _wait_until_ready(server, port)
