@@ -229,7 +229,7 @@ LIMIT_TABLES = {
         ("A simulated backend", f"{MAX_REPLICAS:,} replicas and {_MAX_KV_TOKENS:,} KV tokens", ERROR),
         ("Tenants named in results", f"{MAX_TENANTS}", "The rest are `(others)`"),
         ("Traffic for `bench`", f"{MAX_PER_SECOND:,} requests a second, and prompts of {MAX_PROMPT_TOKENS:,} tokens", ERROR),
-        ("Requests that `bench` has open", f"{MAX_OPEN:,}", "The next waits, which shows as lag"),
+        ("Requests and sessions that `bench` has open", f"{MAX_OPEN:,}", "The next waits, which shows as lag"),
         ("The status that `diagnose` reads", size(MAX_STATUS_BYTES), ERROR),
     ],
 }

@@ -31,6 +31,14 @@ _TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 
 
 @dataclass(frozen=True, slots=True)
+class ChatHistory:
+    """The turns of a session so far, with the replies that the server really gave."""
+
+    messages: tuple[Mapping[str, str], ...] = ()
+    tokens: int = 0  # of the last prompt and its reply
+
+
+@dataclass(frozen=True, slots=True)
 class RequestStyle:
     """The route and prompt form that a server accepts. The default gives every server exactly the same work."""
 
@@ -38,12 +46,13 @@ class RequestStyle:
     ignore_eos: bool = True
     template_tokens: float = 0.0
     tokens_per_word: float = 1.0
+    turn_template_tokens: float = 0.0  # what the template adds with each later turn
 
     @property
     def route(self) -> str:
         return "chat/completions" if self.chat else "completions"
 
-    def body(self, arrival: Arrival, max_tokens: int, salt: str, serial: int) -> dict[str, Any]:
+    def body(self, arrival: Arrival, max_tokens: int, salt: str, serial: int, history: ChatHistory) -> dict[str, Any]:
         """Prompts with different salts share nothing. `serial` makes a prompt its own past its prefix."""
         body = {"max_tokens": max_tokens, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         if arrival.structured:
@@ -53,12 +62,20 @@ class RequestStyle:
         if arrival.n > 1:
             body["n"] = arrival.n
         if self.chat:
-            content = " ".join(self._draw(_WORDS, arrival, salt, serial))
-            return body | {"messages": [{"role": "user", "content": content}]}
+            return body | {"messages": self.messages(arrival, salt, serial, history)}
         if arrival.prompts > 1:
             serials = (f"{serial} {index}" for index in range(arrival.prompts))
             return body | {"prompt": [self._draw(_TOKEN_IDS, arrival, salt, each) for each in serials]}
         return body | {"prompt": self._draw(_TOKEN_IDS, arrival, salt, serial)}
+
+    def messages(self, arrival: Arrival, salt: str, serial: int, history: ChatHistory) -> list[Mapping[str, str]]:
+        """The history, and a new message that brings the prompt up to the arrival's size."""
+        if history.messages:
+            count = (arrival.prompt_tokens - history.tokens - self.turn_template_tokens) / self.tokens_per_word
+            words = Random(f"{salt} own {serial} turn {arrival.turn}").choices(_WORDS, k=max(1, int(count)))
+        else:
+            words = self._draw(_WORDS, arrival, salt, serial)
+        return [*history.messages, {"role": "user", "content": " ".join(words)}]
 
     def _draw(self, pieces: Sequence[_T], arrival: Arrival, salt: str, serial: int | str) -> list[_T]:
         count = max(1, int((arrival.prompt_tokens - self.template_tokens) / self.tokens_per_word))
@@ -81,6 +98,7 @@ class ObservedReply:
     last_s: float | None = None
     ended_s: float = 0.0
     chunks: int = 0  # those that held a token
+    content: list[str] = field(default_factory=list)  # of a chat's message, in the pieces that came
     prompt_tokens: int | None = None  # these three are the server's own counts
     completion_tokens: int | None = None
     cached_tokens: int = 0
@@ -194,6 +212,8 @@ def _parse_event(reply: ObservedReply, data: bytes, now_s: float) -> None:
             has_token = bool(choice.get("text")) or not finish_reason
         else:  # a chat may open with the role alone, before any token exists
             has_token = any(delta.get(name) for name in _TEXT_FIELDS)
+            if isinstance(content := delta.get("content"), str) and content:
+                reply.content.append(content)
         if has_token or (finish_reason and not reply.chunks):
             reply.chunks += 1
             reply.first_s = reply.first_s or now_s

@@ -82,7 +82,8 @@ def _outcome(
             return Outcome.LATE, cause
     if reply.hung_up:
         return Outcome.CANCELLED, None
-    return (Outcome.REDUCED, "reduced") if _was_cut(arrival, reply, max_tokens) else (Outcome.WITHIN_BUDGET, None)
+    was_cut = was_prompt_cut(arrival, reply) or _was_reply_cut(reply, max_tokens)
+    return (Outcome.REDUCED, "reduced") if was_cut else (Outcome.WITHIN_BUDGET, None)
 
 
 def _of_error(traffic_class: TrafficClass, arrival: Arrival, reply: ObservedReply) -> Outcome:
@@ -112,11 +113,16 @@ def _passed_in_prefill(arrival: Arrival, reply: ObservedReply) -> bool:
     return bool(has_left_queue) and "passed after" in reply.message
 
 
-def _was_cut(arrival: Arrival, reply: ObservedReply, max_tokens: int) -> bool:
-    """Whether the prompt or the reply was cut, by kvgate's header or by any server's own counts."""
+def was_prompt_cut(arrival: Arrival, reply: ObservedReply) -> bool:
+    """By kvgate's header, or by any server's own counts."""
     if "prompt_tokens=" in reply.headers.get("x-kvgate-reduced", ""):
         return True
-    if reply.prompt_tokens is not None and reply.prompt_tokens + 8 < _WHOLE_PROMPT * arrival.prompt_tokens:
-        return True
+    # A session's last reply may be shorter as history, which has none of its reasoning or control tokens.
+    start, end = arrival.script.replies[-1] if arrival.script and arrival.turn else (0, 0)
+    least = _WHOLE_PROMPT * (arrival.prompt_tokens - (end - start))
+    return reply.prompt_tokens is not None and reply.prompt_tokens + 8 < least
+
+
+def _was_reply_cut(reply: ObservedReply, max_tokens: int) -> bool:
     most = reply.sequences * max_tokens
     return reply.finish_reason == "length" and (reply.completion_tokens or most) < most

@@ -1,7 +1,7 @@
 """The result of each rate, and the search over rates for the stability frontier."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from kvgate.lab.results import Outcome, Summary
@@ -24,7 +24,7 @@ class Trial:
     """The traffic, played once at one rate."""
 
     rate: float
-    requests_per_second: float  # first tries, as planned
+    requests_per_second: float  # first tries, with every turn that a session came to
     summary: Summary
     misses: Mapping[str, Mapping[str, int]]  # by class, then by cause, the commonest first
     blocks: LeakResult
@@ -32,6 +32,7 @@ class Trial:
     lag_p99_ms: float  # how late the generator itself was
     fell_behind: bool
     warnings: Sequence[str]
+    refusal_p95_ms: Mapping[str, float] = field(default_factory=dict)  # how long one took, for each class that had any
 
     @property
     def sent_nothing(self) -> bool:
@@ -56,7 +57,7 @@ class FirstFailure:
 
     rate: float
     traffic_class: str | None  # None: the cause is not one class's
-    cause: str  # ttft, tpot, deadline, reduced, batch_lane, nothing_served, or the reason of a refusal or failure
+    cause: str  # ttft, tpot, deadline, reduced, batch_lane, broken_sessions, nothing_served, or a refusal's reason
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +86,8 @@ class BenchResult:
             return None
         summary = trial.summary
         name = None if trial.mostly_rejected else next(iter(summary.missed), None)
+        if not (name or trial.mostly_rejected or summary.sessions.kept):
+            return FirstFailure(trial.rate, None, "broken_sessions")
         causes = (trial.misses.get(name) or summary.classes[name].refusals) if name else summary.total.refusals
         return FirstFailure(trial.rate, name, next(iter(causes), "nothing_served"))
 
@@ -128,6 +131,7 @@ class BenchResult:
             "url": self.url,
             "passed": self.passed,
             "frontier": search if self.searched else None,
+            "sessions": asdict((frontier or self.trials[-1]).summary.sessions),
             "trials": [trial.as_json() for trial in self.trials],
         }
 

@@ -1,6 +1,7 @@
 """The open-loop load generator: each request goes out at its time, however many are still unanswered.
 
-A run probes the server, and then plays the traffic at one rate, or at several to find the highest that holds.
+A run probes the server, and then plays the traffic at one rate, or at several to find the highest that holds. Only a
+session's later turns wait for a reply, since their prompts contain it.
 """
 
 import asyncio
@@ -14,18 +15,19 @@ from time import perf_counter
 
 from kvgate.lab import LabError
 from kvgate.lab.load.checks import LeakCheck, ValidityCheck
-from kvgate.lab.load.client import ObservedReply
-from kvgate.lab.load.judge import Classifier, judge
+from kvgate.lab.load.client import ChatHistory, ObservedReply
+from kvgate.lab.load.judge import Classifier, judge, was_prompt_cut
 from kvgate.lab.load.result import BenchResult, Trial
 from kvgate.lab.load.target import Keys, ServerUnderTest, is_reachable, open_session, probe_server
-from kvgate.lab.results import Collector
+from kvgate.lab.results import Collector, Outcome, RequestResult
 from kvgate.lab.traffic import Arrival, Traffic
+from kvgate.policies.attainment import percentile
 from kvgate.policies.contract.model import Contract
 
 MAX_PROMPT_TOKENS = 1 << 21
 MAX_PER_SECOND = 20_000
 
-MAX_OPEN = 10_000  # a request past this waits, which shows as the generator's lag
+MAX_OPEN = 10_000  # a request or a session past this waits, which shows as the generator's lag
 _TICK_S = 0.05
 
 ProgressCallback = Callable[[float, str], None]
@@ -51,7 +53,7 @@ class BenchConfig:
     def check(self, rate: float) -> None:
         """Raises LabError for traffic that no single process could send."""
         for count, arrival in enumerate(self.arrivals(rate)):
-            if (tokens := arrival.prompts * arrival.prompt_tokens) > MAX_PROMPT_TOKENS:
+            if (tokens := _longest_prompt_tokens(arrival)) > MAX_PROMPT_TOKENS:
                 raise LabError(f"a prompt has {tokens:,} tokens; the limit is {MAX_PROMPT_TOKENS:,}")
             if arrival.batch:
                 raise LabError("the traffic has lines of batch jobs, which bench cannot send; take them out of it")
@@ -88,13 +90,13 @@ async def _run_trial(target: ServerUnderTest, config: BenchConfig, rate: float, 
     generator = _LoadGenerator(target)
     async with asyncio.TaskGroup() as group:
         helpers = group.create_task(leaks.watch()), group.create_task(generator.tick(seconds, progress))
-        sent = await generator.send_all(config.arrivals(rate))
+        await generator.send_all(config.arrivals(rate))
         for helper in helpers:
             helper.cancel()
     summary, validity = generator.collector.summary(), generator.validity
     return Trial(
         rate=rate,
-        requests_per_second=round(sent / (seconds or 1), 4),
+        requests_per_second=round((summary.total.requests - summary.total.retries) / (seconds or 1), 4),
         summary=summary,
         misses={name: dict(causes.most_common()) for name, causes in generator.misses.items()},
         blocks=await leaks.finish(),
@@ -102,6 +104,7 @@ async def _run_trial(target: ServerUnderTest, config: BenchConfig, rate: float, 
         lag_p99_ms=validity.lag_p99_ms,
         fell_behind=validity.fell_behind(summary),
         warnings=validity.warnings(summary),
+        refusal_p95_ms={name: percentile(ms, 95) for name in summary.classes if (ms := generator.refusals_ms[name])},
     )
 
 
@@ -110,20 +113,19 @@ class _LoadGenerator:
         self.collector = Collector(target.classifier.contract.traffic_classes)
         self.validity = ValidityCheck(target)
         self.misses: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.refusals_ms: defaultdict[str | None, Counter[int]] = defaultdict(Counter)  # how long they took, by class
         self._target = target
         self._salt = secrets.token_hex(8)  # so that no run finds an earlier one's prompts in the server's cache
         self._slots = asyncio.Semaphore(MAX_OPEN)
         self._open = self._ended = 0
         self._began_s = perf_counter()
 
-    async def send_all(self, arrivals: Iterable[Arrival]) -> int:
-        sent = 0
+    async def send_all(self, arrivals: Iterable[Arrival]) -> None:
         async with asyncio.TaskGroup() as clients:
-            for sent, arrival in enumerate(arrivals, 1):
+            for serial, arrival in enumerate(arrivals, 1):
                 await self._wait_until(arrival.at_s)
                 await self._slots.acquire()
-                clients.create_task(self._client(arrival, sent))
-        return sent
+                clients.create_task(self._client(arrival, serial))
 
     async def tick(self, seconds: float, progress: ProgressCallback) -> None:
         """A tick that comes late means that tokens were timed late too."""
@@ -136,29 +138,51 @@ class _LoadGenerator:
     async def _client(self, first: Arrival, serial: int) -> None:
         self._open += 1
         arrival: Arrival | None = first
+        history = ChatHistory()
         while arrival is not None:
             self.validity.add_send(self._now_s() - arrival.at_s)
-            reply = await self._target.send(arrival, self._salt, serial)
-            self._record(arrival, reply)
-            arrival = arrival.retry(self._now_s(), reply.retry_after_s) if _is_retried(arrival, reply) else None
+            reply = await self._target.send(arrival, self._salt, serial, history)
+            result = self._record(arrival, reply)
+            if arrival.script and result.was_answered:
+                history = self._extended(history, arrival, reply, serial)
+                arrival = arrival.next_turn(self._now_s(), reply.tokens)
+            else:
+                arrival = arrival.retry(self._now_s(), reply.retry_after_s) if _is_retried(arrival, reply) else None
             if arrival is not None:
                 await self._wait_until(arrival.at_s)
         self._open -= 1
         self._slots.release()
 
-    def _record(self, arrival: Arrival, reply: ObservedReply) -> None:
+    def _extended(self, history: ChatHistory, arrival: Arrival, reply: ObservedReply, serial: int) -> ChatHistory:
+        """Its size is by the server's count, so that errors do not add up, unless the server cut the prompt."""
+        sent = self._target.session_style.messages(arrival, self._salt, serial, history)
+        counted = None if was_prompt_cut(arrival, reply) else reply.prompt_tokens
+        answer = {"role": "assistant", "content": "".join(reply.content)}
+        return ChatHistory((*sent, answer), (counted or arrival.prompt_tokens) + reply.tokens)
+
+    def _record(self, arrival: Arrival, reply: ObservedReply) -> RequestResult:
         result, cause = judge(self._target.classifier, arrival, reply)
         self._ended += 1
         self.collector.add(result)
         self.validity.add_reply(result, reply)
         if cause and result.traffic_class:
             self.misses[result.traffic_class][cause] += 1
+        if result.outcome is Outcome.REFUSED:
+            self.refusals_ms[result.traffic_class][round(1000 * reply.ended_s)] += 1
+        return result
 
     async def _wait_until(self, at_s: float) -> None:
         await asyncio.sleep(at_s - self._now_s())
 
     def _now_s(self) -> float:
         return perf_counter() - self._began_s
+
+
+def _longest_prompt_tokens(first: Arrival) -> int:
+    """That of its last turn, if it opens a session."""
+    turns = first.script.turns if first.script else ()
+    replies = [first.output_tokens, *(turn.output_tokens for turn in turns)][:-1]
+    return first.prompts * first.prompt_tokens + sum(replies) + sum(turn.added_tokens for turn in turns)
 
 
 def _is_retried(arrival: Arrival, reply: ObservedReply) -> bool:

@@ -14,7 +14,7 @@ import aiohttp
 from kvgate.gateway.config.secret import read_secret
 from kvgate.gateway.errors import StartError
 from kvgate.lab import LabError
-from kvgate.lab.load.client import ObservedReply, RequestStyle, Timeouts, read_at_most, send_request
+from kvgate.lab.load.client import ChatHistory, ObservedReply, RequestStyle, Timeouts, read_at_most, send_request
 from kvgate.lab.load.judge import Classifier, max_tokens_of
 from kvgate.lab.traffic import Arrival
 from kvgate.policies.contract.diagnostics import printable, quote
@@ -26,7 +26,11 @@ _IDLE_CONNECTION_S = 2.0  # servers close theirs after 5 s, and a request sent j
 
 Keys = Mapping[str | None, str]  # by tenant; None has the key of every other
 
-_STYLES = (RequestStyle(), RequestStyle(chat=True), RequestStyle(chat=True, ignore_eos=False))
+_Caller = tuple[str | None, str | None, bool]  # a tenant, a class, and whether it asks for a format
+
+_CHAT_STYLES = (RequestStyle(chat=True), RequestStyle(chat=True, ignore_eos=False))
+_STYLES = (RequestStyle(), *_CHAT_STYLES)
+_NO_HISTORY = ChatHistory()
 _NOT_UNDERSTOOD = (400, 404, 405, 415, 422, 500, 501)
 _SHORT, _LONGER = 4, 12  # tokens or words
 _MAX_CALLERS_TRIED = 4
@@ -72,18 +76,21 @@ class ServerUnderTest:
     is_kvgate: bool = False
     hangs_up: bool = False  # after each stream, unannounced, so a request sent on that connection would be lost
     style: RequestStyle = field(default_factory=RequestStyle)
+    session_style: RequestStyle = _CHAT_STYLES[0]  # a reply comes as text, so it cannot join a prompt of token ids
 
     def key_of(self, tenant: str | None) -> str | None:
         return self.keys.get(tenant) or self.keys.get(None)
 
-    async def send(self, arrival: Arrival, salt: str, serial: int) -> ObservedReply:
+    async def send(self, arrival: Arrival, salt: str, serial: int, history: ChatHistory = _NO_HISTORY) -> ObservedReply:
+        style = self.session_style if arrival.script else self.style
         traffic_class = self.classifier.class_of(arrival)
-        body = self.style.body(arrival, max_tokens_of(arrival, traffic_class), salt, serial)
+        body = style.body(arrival, max_tokens_of(arrival, traffic_class), salt, serial, history)
         if model := self.model or arrival.model:
             body["model"] = model
         stated = {
             "x-tenant-id": arrival.tenant,
             "x-traffic-class": arrival.traffic_class,
+            "x-session-id": arrival.session and f"{salt}-{arrival.session}",
             "x-priority": None if arrival.priority is None else arrival.priority.name.lower(),
             "x-deadline-ms": None if arrival.deadline_ms is None else f"{arrival.deadline_ms:f}",
         }
@@ -96,8 +103,8 @@ class ServerUnderTest:
             math.inf if arrival.timeout_s is None else arrival.timeout_s,
             math.inf if arrival.leaves_after_s is None else arrival.leaves_after_s,
         )
-        sequences = arrival.n if self.style.chat else arrival.sequences  # a chat has one prompt
-        return await send_request(self.session, f"{self.url}/{self.style.route}", headers, body, timeouts, sequences)
+        sequences = arrival.n if style.chat else arrival.sequences  # a chat has one prompt
+        return await send_request(self.session, f"{self.url}/{style.route}", headers, body, timeouts, sequences)
 
     def quote(self, reply: ObservedReply) -> str:
         """An error in the server's words, which may well repeat the key that it was sent."""
@@ -109,20 +116,35 @@ class ServerUnderTest:
 
 
 async def probe_server(target: ServerUnderTest, arrivals: Iterable[Arrival]) -> ServerUnderTest:
-    """Finds the server's kind, keys, model and style with a few small requests. Raises LabError."""
-    callers = dict.fromkeys((arrival.tenant, arrival.traffic_class, arrival.structured) for arrival in arrivals)
-    if not callers:
+    """Finds the server's kind, keys, model and styles with a few small requests. Raises LabError."""
+    seen = dict.fromkeys(((a.tenant, a.traffic_class, a.structured), a.script is not None) for a in arrivals)
+    if not seen:
         raise LabError("the traffic has no request at this --rate and within these --seconds")
-    target = await _identify(target, list(dict.fromkeys(tenant for tenant, *_ in callers)))
+    target = await _identify(target, list(dict.fromkeys(tenant for (tenant, *_), _ in seen)))
+    if callers := [caller for caller, is_session in seen if not is_session]:
+        target = replace(target, style=await _find_style(target, callers, _STYLES))
+    if callers := [caller for caller, is_session in seen if is_session]:
+        style = await _find_style(target, callers, _CHAT_STYLES, has_turns=True)
+        target = replace(target, session_style=style)
+    return target
+
+
+async def _find_style(
+    target: ServerUnderTest,
+    callers: Sequence[_Caller],
+    styles: Sequence[RequestStyle],
+    *,
+    has_turns: bool = False,
+) -> RequestStyle:
     errors = []
     # Several, since a recorded trace may open with a caller whom the contract rejects.
-    for tenant, traffic_class, structured in list(callers)[:_MAX_CALLERS_TRIED]:
+    for tenant, traffic_class, structured in callers[:_MAX_CALLERS_TRIED]:
         probe = Arrival(0, _SHORT, 1, traffic_class=traffic_class, tenant=tenant, structured=structured)
-        for style in _STYLES:
+        for style in styles:
             candidate = replace(target, style=style)
             reply = await candidate.send(probe, secrets.token_hex(8), 0)
             if reply.error is None:
-                return await _count_words(candidate, probe, reply) if style.chat else candidate
+                return await _count_words(candidate, probe, reply, has_turns) if style.chat else style
             errors.append(target.quote(reply))
             if reply.status not in _NOT_UNDERSTOOD:
                 break
@@ -130,7 +152,8 @@ async def probe_server(target: ServerUnderTest, arrivals: Iterable[Arrival]) -> 
             break
     advice = " Name the key's variable with --key." if reply.status == 401 else ""
     said = " Then ".join(list(dict.fromkeys(errors))[:2])
-    raise LabError(f"{target.url} did not serve a first, small request. It gave {said}{advice}")
+    what = "chat, and sessions are played as chats" if has_turns else "request"
+    raise LabError(f"{target.url} did not serve a first, small {what}. It gave {said}{advice}")
 
 
 async def fetch(session: aiohttp.ClientSession, url: str, headers: Mapping[str, str]) -> tuple[int, bytes]:
@@ -174,14 +197,22 @@ def _first_model_and_error(page: bytes) -> tuple[dict[str, Any], dict[str, Any]]
         return {}, {}
 
 
-async def _count_words(target: ServerUnderTest, probe: Arrival, short: ObservedReply) -> ServerUnderTest:
-    """Two prompts give the tokens of a word and those of the chat template. Without counts, a word is a token."""
+async def _count_words(target: ServerUnderTest, probe: Arrival, short: ObservedReply, has_turns: bool) -> RequestStyle:
+    """Two prompts give the tokens of a word and those of the chat template, and a third those of a later turn.
+
+    Without counts, a word is a token.
+    """
     longer = await target.send(replace(probe, prompt_tokens=_LONGER), secrets.token_hex(8), 0)
     if not short.prompt_tokens or (longer.prompt_tokens or 0) <= short.prompt_tokens:
-        return target
+        return target.style
     per_word = ((longer.prompt_tokens or 0) - short.prompt_tokens) / (_LONGER - _SHORT)
-    template = short.prompt_tokens - _SHORT * per_word
-    return replace(target, style=replace(target.style, tokens_per_word=per_word, template_tokens=template))
+    style = replace(target.style, tokens_per_word=per_word, template_tokens=short.prompt_tokens - _SHORT * per_word)
+    if not has_turns:
+        return style
+    [asked] = target.style.messages(probe, secrets.token_hex(8), 0, _NO_HISTORY)
+    history = ChatHistory((asked, {**asked, "role": "assistant"}))
+    counted = (await target.send(probe, secrets.token_hex(8), 0, history)).prompt_tokens or 0
+    return replace(style, turn_template_tokens=max(0, counted - short.prompt_tokens - 2 * _SHORT * per_word))
 
 
 def stated_keys(options: Sequence[str]) -> dict[str | None, str]:

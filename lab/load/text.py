@@ -13,6 +13,7 @@ _CAUSES = {
     "deadline": "replies end after their deadlines",
     "reduced": "prompts or replies are cut",
     "batch_lane": "requests go to the batch lane",
+    "broken_sessions": "sessions break midway",
     "nothing_served": "no request is served",
 }
 
@@ -20,7 +21,13 @@ _CAUSES = {
 def bench_text(bench: BenchResult) -> str:
     lines = []
     for title, trial in notable_trials(bench):
-        lines += [f"{title}: {rate_text(trial)}", "", summary_text(trial.summary), leak_text(trial.blocks)]
+        lines += [
+            f"{title}: {rate_text(trial)}",
+            "",
+            summary_text(trial.summary),
+            *refusal_lines(trial),
+            leak_text(trial.blocks),
+        ]
         lines += [*(f"warning: {printable(warning)}" for warning in trial.warnings), ""]
     if bench.searched:
         lines += [*table(trial_rows(bench)), "", *map(printable, conclusion(bench))]
@@ -67,6 +74,12 @@ def result_text(trial: Trial) -> str:
 
 def rate_text(trial: Trial) -> str:
     return f"rate {trial.rate:g}, {_pace(trial.requests_per_second)} requests a second"
+
+
+def refusal_lines(trial: Trial) -> list[str]:
+    """Empty if nothing was refused."""
+    times = ", ".join(f"{name} {ms:,.0f} ms" for name, ms in trial.refusal_p95_ms.items())
+    return [printable(f"Time to refuse, at p95: {times}.")] if times else []
 
 
 def leak_text(blocks: LeakResult) -> str:

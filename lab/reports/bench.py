@@ -14,7 +14,7 @@ from kvgate.lab.results.text import attainment_line
 def bench_html(service: str, facts: Mapping[str, object], bench: BenchResult, assumed: Sequence[str] = ()) -> str:
     found: list[Content] = [notes(assumed), *(_search(bench) if bench.searched else ())]
     for title, trial in text.notable_trials(bench):
-        remarks = list(trial.warnings)
+        remarks = [*text.refusal_lines(trial), *trial.warnings]
         if bench.searched:
             found.append(tag("h2", "part", f"{title}: {text.rate_text(trial)}"))
             remarks = [attainment_line(trial.summary), text.leak_text(trial.blocks), *remarks]

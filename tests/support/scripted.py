@@ -21,13 +21,13 @@ def whole(body, tokens=None, prompt_tokens=None, finish_reason="length"):
 
 
 class Scripted(ThreadingHTTPServer):
-    """`answer(body)` gives a status and the pieces of a body, and may add headers. The first request is served."""
+    """`answer(body)` gives a status and the pieces of a body, and may add headers. `first` answers the probe."""
 
     request_queue_size = 128
 
-    def __init__(self, answer, metrics):
+    def __init__(self, answer, metrics, first):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.answer, self.metrics = answer, metrics
+        self.answer, self.metrics, self.first = answer, metrics, first
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.model = {"id": "their-model"}
         self.requests = []  # headers and body
@@ -44,7 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.requests.append((self.headers, body))
-        self._send(*self.server.answer(body) if len(self.server.requests) > 1 else (200, whole(body)))
+        self._send(*(self.server.answer if len(self.server.requests) > 1 else self.server.first)(body))
 
     def _send(self, status, pieces, headers=None):
         with suppress(ConnectionError):
@@ -59,9 +59,13 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+def _served(body):
+    return 200, whole(body)
+
+
 @contextmanager
-def scripted(answer=lambda body: (200, whole(body)), metrics=lambda: ""):
-    with Scripted(answer, metrics) as server:
+def scripted(answer=_served, metrics=lambda: "", first=_served):
+    with Scripted(answer, metrics, first) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -103,6 +103,18 @@ def test_a_refusal_is_retried_with_the_same_prompt_unless_the_server_says_not_to
     assert server.requests[1][1] == server.requests[2][1]
 
 
+def test_the_time_that_a_refusal_takes_is_given_for_each_class_that_had_one():
+    def answer(body):
+        time.sleep(0.05)
+        return (503, []) if len(body["prompt"]) > 100 else (200, whole(body))
+
+    with scripted(answer) as server:
+        result = play(server.url, [*ONE, Arrival(0, 500, 4)])
+    [(name, took_ms)] = result.as_json()["refusal_p95_ms"].items()
+    assert (name, took_ms >= 50) == ("long", True)
+    assert f"Time to refuse, at p95: long {took_ms:,} ms." in bench_text(BenchResult(server.url, False, [result]))
+
+
 def test_clients_who_give_up_are_misses_once_the_budget_has_passed(monkeypatch):
     def metrics():  # read after the first, small request, which may take longer
         monkeypatch.setattr(target, "SILENCE_S", 0.3)
