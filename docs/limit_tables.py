@@ -54,9 +54,10 @@ from kvgate.gateway.prompts.grammar_cache import MAX_WAITING as MAX_WAITING_TO_C
 from kvgate.gateway.quotas.store import MAX_UNLISTED_IN_USAGE
 from kvgate.gateway.requests.preprocess import MAX_LOGPROBS
 from kvgate.gateway.sampling import MAX_BIASED_TOKENS, MAX_STOP_CHARS, MAX_STOP_STRINGS, MAX_STOP_TOKENS
-from kvgate.gateway.sessions.recogniser import MAX_ALIKE, MAX_MARKS, MAX_PAUSE_S
+from kvgate.gateway.sessions.recogniser import MAX_ALIKE, MAX_MARKS
 from kvgate.gateway.telemetry.logs import MAX_WAITING_LINES
 from kvgate.gateway.telemetry.metrics import MAX_BUDGET_BOUNDS, MAX_SERIES
+from kvgate.gateway.telemetry.sessions import MAX_FOLLOWED
 from kvgate.lab.cases.files import MAX_EARLIER_REQUESTS, MAX_EARLIER_S
 from kvgate.lab.diagnosis.live import MAX_STATUS_BYTES
 from kvgate.lab.load.run import MAX_OPEN, MAX_PER_SECOND, MAX_PROMPT_TOKENS
@@ -69,6 +70,7 @@ from kvgate.lab.traffic.rows import MAX_NAME_CHARS as MAX_TRACE_NAME_CHARS
 from kvgate.policies.admission.controller import _MAX_RETRIES_SAVED, _RETRIES_PER_ARRIVAL, MAX_WAITING
 from kvgate.policies.admission.fair_queue import _MIN_TENANTS_KEPT
 from kvgate.policies.admission.request import DEFAULT_MAX_WAIT_S
+from kvgate.policies.admission.sessions import MAX_PAUSE_S
 from kvgate.policies.admission.tier_mirror import MAX_SHARED_KEYS
 from kvgate.policies.contract.checks import MAX_PROCESSES
 from kvgate.policies.contract.schema import contract_schema, keys_of
@@ -210,6 +212,7 @@ LIMIT_TABLES = {
         ("Digests by which [sessions](http.md#sessions) are recognised: one for a name, and one or two for a reply", f"{MAX_MARKS:,}, each for {time(MAX_PAUSE_S)}", "The tenant that has most loses its oldest"),
         ("Chats with the same latest turns that are kept apart", f"{MAX_ALIKE}", "The rest share the latest one's session"),
         ("Blocks that the gateway believes a backend's shared KV tier holds", f"{MAX_SHARED_KEYS:,}", EVICTED),
+        ("Begun sessions that [telemetry](telemetry.md#sessions) follows", f"{MAX_FOLLOWED:,}", "The longest paused count anew if they return"),
         ("Idle tenants whose past use a queue remembers for fairness", f"At least {_MIN_TENANTS_KEPT:,}", "The oldest start from zero"),
         ("Tenants with their own metric label", setting("observability.max_tenant_labels"), "The rest are `other`"),
         ("Unlisted tenants with daily usage", f"{LIMITS.unlisted_tenants_a_day:,} a day, and any whose requests are running by then", "429 `quota_exceeded` for a new one, until 00:00 UTC"),

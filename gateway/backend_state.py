@@ -8,6 +8,7 @@ from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.engine.scheduling.report import Load
 from kvgate.policies.admission.backend_queue import BackendQueue
 from kvgate.policies.admission.replica_load import ExternalLoad
+from kvgate.policies.admission.session_demand import SessionCounts
 
 UNLIMITED_TOKENS = 2**36  # what admission is told of a size that an upstream does not give
 
@@ -46,6 +47,7 @@ class BackendState:
     batch_lane: int  # waiting or running in the batch lane
     demand_replicas: float = 0.0  # how many the recent arrivals would keep busy, refused ones included
     replicas: Mapping[str, ReplicaState] = field(default_factory=dict)
+    sessions: Mapping[str, SessionCounts] = field(default_factory=dict)  # by class
 
 
 def state_of(queue: BackendQueue, capacity: Capacity, loads: Mapping[str, Load], now_s: float) -> BackendState:
@@ -66,4 +68,5 @@ def state_of(queue: BackendQueue, capacity: Capacity, loads: Mapping[str, Load],
             name: ReplicaState(r.up, r.retired, loads[name], r.load.external, r.load.costs, r.load.pressure_percent)
             for name, r in pool.replicas.items()
         },
+        sessions=queue.sessions.counts(now_s),
     )

@@ -68,6 +68,9 @@ def _json(evidence: Evidence, diagnosis: Diagnosis) -> dict[str, Any]:
             for name, stats in by_name.items()
         }
 
+    classes = stats_json(evidence.classes)
+    for name, stats in evidence.classes.items():
+        classes[name]["sessions"] = stats.sessions._asdict()
     return {
         "version": 1,
         "passed": diagnosis.bottleneck is None,
@@ -77,7 +80,7 @@ def _json(evidence: Evidence, diagnosis: Diagnosis) -> dict[str, Any]:
         "evidence": diagnosis.evidence,
         "changes": [change._asdict() for change in diagnosis.changes],
         "window": evidence.window,
-        "classes": stats_json(evidence.classes),
+        "classes": classes,
         "tenants": stats_json(evidence.tenants),
         "notes": evidence.notes,
     }

@@ -12,6 +12,7 @@ const FAULTS = {
   kv: "for want of KV blocks: requests are refused, cut or held too long because the pool is full",
   backend: "because a backend is down or failing",
 };
+const SESSIONS_FULL = "in admission: new sessions are turned away, so that those under way can finish";
 const STATES = {
   loading: ["warn", "Loading", "Requests are refused until the model has loaded."],
   restarting: ["bad", "An engine is restarting", "Its requests are routed or refused until it is back."],
@@ -19,7 +20,10 @@ const STATES = {
   failed: ["bad", "The gateway has failed", "It refuses requests and should be replaced. Its log has the cause."],
 };
 
-const isMissed = (summary) => summary.offered > 0 && summary.error_budget_left < 0;
+// A tenant's summary has no sessions.
+const isBreaking = (summary) => summary.sessions?.error_budget_left < 0;
+const isShort = (summary) => summary.offered > 0 && summary.error_budget_left < 0;
+const isMissed = (summary) => isShort(summary) || isBreaking(summary);
 const toneOf = (summary) => (!summary.offered ? "idle" : isMissed(summary) ? "bad" : "good");
 
 // Over the classes that miss their promise: how many misses each stage had, and the stage with most.
@@ -28,34 +32,56 @@ function blame(status) {
   const inStage = (stage) => sum(missed.map(([, { recent }]) => recent.missed_in[stage]));
   const misses = Object.fromEntries(Object.keys(FAULTS).map((stage) => [stage, inStage(stage)]));
   const worst = missed.length ? Object.keys(misses).reduce((a, b) => (misses[b] > misses[a] ? b : a)) : null;
-  return { classes: missed.map(([name]) => name), misses, worst };
+  return { missed, misses, worst };
+}
+
+function faultOf({ missed, misses, worst }) {
+  const all = sum(Object.values(misses));
+  const refused = sum(missed.map(([, { recent }]) => recent.sessions.refused));
+  const breaks = missed
+    .filter(([, { recent }]) => isBreaking(recent))
+    .map(([name, { recent: { sessions } }]) => `In ${name}, ${count(sessions.broken)} of ${count(sessions.begun)} sessions broke midway. `);
+  const [most, where] = 2 * refused > all ? [refused, SESSIONS_FULL] : [misses[worst], FAULTS[worst]];
+  return `${breaks.join("")}${count(most)} of ${count(all)} misses happened ${where}.`;
 }
 
 function verdictOf(status) {
   if (Object.hasOwn(STATES, status.state)) return STATES[status.state];
-  const { classes, misses, worst } = blame(status);
-  if (worst) {
-    const share = `${count(misses[worst])} of ${count(sum(Object.values(misses)))} misses`;
-    return ["bad", `The promise is missed for ${classes.join(", ")}`, `${share} happened ${FAULTS[worst]}.`];
-  }
+  const blamed = blame(status);
+  if (blamed.worst) return ["bad", `The promise is missed for ${blamed.missed.map(([name]) => name).join(", ")}`, faultOf(blamed)];
   const summaries = Object.values(status.classes).map(({ recent }) => recent);
   const [offered, kept] = ["offered", "within_budget"].map((key) => sum(summaries.map((summary) => summary[key])));
   if (!offered) return ["idle", "No recent traffic", "No request has tested the promise lately."];
   return ["good", "The promise holds", `${count(kept)} of ${count(offered)} requests were served whole and within budget.`];
 }
 
-function classCard([name, { budget, recent }]) {
+function sessionGauge({ live, paused, kept_tokens }, recent) {
+  const { begun, refused, broken } = recent.sessions;
+  if (!(live || begun || refused)) return null;
+  const tone = !begun ? "idle" : isBreaking(recent) ? "bad" : "good";
+  return el(
+    "div",
+    `gauge sessions ${tone}`,
+    el("div", "spread", "Sessions", el("span", "", el("b", "", `${count(broken)} broken`), quiet(` of ${count(begun)} begun`))),
+    bar([["good", begun - broken], ["bad", broken]], begun),
+    el("div", "quiet", `${count(refused)} new ones refused`),
+    el("div", "quiet", `${count(live)} live, ${count(paused)} paused with ${count(kept_tokens)} tokens`),
+  );
+}
+
+function classCard([name, { budget, recent, sessions }]) {
   const tone = toneOf(recent);
   const outcomes = OFFERED.filter((outcome) => recent[outcome]);
   return el(
     "article",
     "card",
     el("div", "spread", el("h3", "", name), pill(tone, { idle: "no traffic", good: "kept", bad: "missed" }[tone])),
-    el("div", tone, el("span", "figure", percent(recent.attainment)), " ", quiet("within budget; 95% is promised")),
+    el("div", recent.offered && !isShort(recent) ? "good" : tone, el("span", "figure", percent(recent.attainment)), " ", quiet("within budget; 95% is promised")),
     outcomeBar(recent),
     legend(outcomes.map((outcome) => [outcome, `${count(recent[outcome])} ${words(outcome)}`])),
     gauge("p95 first token", recent.p95_ttft_ms, budget.p95_ttft_ms),
     gauge("p95 per token", recent.p95_tpot_ms, budget.p95_tpot_ms),
+    sessionGauge(sessions, recent),
   );
 }
 

@@ -16,10 +16,10 @@ from msgspec import Struct
 from kvgate.gateway.generation import Chat, GenerateRequest, GivenReply
 from kvgate.gateway.sessions.marks import context_of, marks_in, marks_of
 from kvgate.gateway.sessions.table import TenantTable
+from kvgate.policies.admission.sessions import MAX_PAUSE_S
 
 MAX_MARKS = 50_000
 MAX_ALIKE = 16  # replies under one mark
-MAX_PAUSE_S = 900.0
 
 
 class _KnownReply(Struct, gc=False):

@@ -36,6 +36,7 @@ from kvgate.gateway.telemetry.export import sdk_disabled
 from kvgate.gateway.telemetry.labels import prompt_size
 from kvgate.gateway.telemetry.outcome import Outcome
 from kvgate.gateway.telemetry.record import RequestRecord
+from kvgate.gateway.telemetry.sessions import SessionEvent
 from kvgate.policies.contract.model import Contract
 
 MAX_SERIES = 20_000  # for each metric; any more are folded into one series marked as overflow
@@ -89,6 +90,12 @@ _TABLE: tuple[tuple[str, Literal["counter", "gauge", "histogram"], str, str, str
     ("kvgate.class.budget", "gauge", "s", "class latency", "The contract's p95 budgets for TTFT and TPOT"),
     ("kvgate.tenant.attainment", "gauge", "{ratio}", "tenant", "Share of recently offered requests that met the SLO"),
     ("kvgate.tenant.error_budget_left", "gauge", "{ratio}", "tenant", "Share of the 5% error budget that is left"),
+
+    ("kvgate.session.events", "counter", "{event}", "class event", "Sessions begun, refused, interrupted and resumed"),
+    ("kvgate.sessions.error_budget_left", "gauge", "{ratio}", "class", "What is left of the 5% that may break"),
+    ("kvgate.sessions.live", "gauge", "{session}", "class", "Sessions that room is kept for, paused ones included"),
+    ("kvgate.sessions.paused", "gauge", "{session}", "class", "Live sessions that are between turns"),
+    ("kvgate.sessions.kept_tokens", "gauge", "{token}", "class", "Tokens of context that paused sessions have"),
 
     ("kvgate.backend.up", "gauge", "", "backend", "1 while the backend takes requests"),
     ("kvgate.backend.replicas", "gauge", "{replica}", "backend", "Replicas that take requests"),
@@ -234,6 +241,12 @@ class Metrics:
         """Sets a metric that has no labels."""
         self._values[name][()] = value
 
+    def start_session_counters(self, contract: Contract) -> None:
+        """At zero, since the broken sessions are the difference of two of them."""
+        for name in contract.traffic_classes:
+            for event in SessionEvent:
+                self.add("kvgate.session.events", 0, name, event.value)
+
     def record_request(self, record: RequestRecord, tenant: str | None, outcome: Outcome) -> None:
         """`tenant` is the tenant's label, which is not always its name."""
         admission, traffic_class, error = record.admission, record.traffic_class, record.error_type
@@ -315,6 +328,7 @@ class Metrics:
         for outcome in ("applied", "rejected"):
             self.add("kvgate.reloads", 0, outcome)
         self.add("kvgate.request_log.lost", 0)
+        self.start_session_counters(contract)
 
     def _add_tier_events(self, backend: str, events: Mapping[TierEvent, int]) -> None:
         for event, count in events.items():
@@ -364,6 +378,9 @@ def _slo_gauges(attainment: Mapping[str, Any]) -> Iterator[_Sample]:
             for figure in ("attainment", "error_budget_left"):
                 yield f"kvgate.{kind}.{figure}", report["recent"][figure], (name,)
     for name, report in attainment["classes"].items():
+        yield "kvgate.sessions.error_budget_left", report["recent"]["sessions"]["error_budget_left"], (name,)
+        for figure, value in report["sessions"].items():
+            yield f"kvgate.sessions.{figure}", value, (name,)
         for gauge, part in (("kvgate.class.p95", "recent"), ("kvgate.class.budget", "budget")):
             for latency in ("ttft", "tpot"):
                 milliseconds = report[part][f"p95_{latency}_ms"]

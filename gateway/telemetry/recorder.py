@@ -25,6 +25,7 @@ from kvgate.policies.contract.model import Contract
 CLOSE_WAIT_S = 5.0
 RECENT_DECISIONS = 50
 _GAUGE_REFRESH_S = 1.0
+_HELD_KEYS = ("live", "paused", "kept_tokens")
 
 _log = logging.getLogger(__name__)
 
@@ -75,7 +76,8 @@ class Telemetry:
         stage = missed_in(record, outcome)
         tenant = None if record.tenant is None else self._tenant_labels.label(record.tenant)
         self.metrics.record_request(record, tenant, outcome)
-        self._slo.add(record, tenant, outcome, stage, self._clock())
+        for event in self._slo.add(record, tenant, outcome, stage, self._clock()):
+            self.metrics.add("kvgate.session.events", 1, record.traffic_class, event.value)
         if outcome is not Outcome.BATCH_JOB:  # a job's lines would crowd out every caller
             self.recent_decisions.appendleft(decision_summary(record, outcome))
 
@@ -101,6 +103,7 @@ class Telemetry:
         """Follows the new contract. Returns a sentence if some of it shows in telemetry only after a restart."""
         self._contract = contract
         self._tenant_labels.reload(contract)
+        self.metrics.start_session_counters(contract)
         self._slo.keep_tenants([OTHER, *self._tenant_labels.named])
         stale = [
             f"the new `{key}` as a label"
@@ -120,7 +123,11 @@ class Telemetry:
 
     def attainment(self) -> dict[str, Any]:
         """The `classes` and `tenants` parts of /kvgate/status."""
-        return self._slo.report(self._contract.traffic_classes.values(), self._clock())
+        report, states = self._slo.report(self._contract.traffic_classes.values(), self._clock()), self._states()
+        for name, of_class in report["classes"].items():
+            held = [state.sessions[name] for state in states.values() if name in state.sessions]
+            of_class["sessions"] = {key: sum(getattr(each, key) for each in held) for key in _HELD_KEYS}
+        return report
 
     def close(self) -> None:
         """Sends and writes what is waiting, waiting at most CLOSE_WAIT_S. Safe to repeat."""

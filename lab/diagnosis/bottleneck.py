@@ -19,6 +19,7 @@ _MEANINGS = {
     Stage.KV: "The KV pool, or a ceiling on it, is full.",
     Stage.BACKEND: "A backend is down or failing.",
 }
+_SESSIONS_FULL = "The backend has no room for more sessions, so new ones are turned away."
 
 
 class Suggestion(NamedTuple):
@@ -40,9 +41,9 @@ class Diagnosis:
 
 
 def diagnose(evidence: Evidence) -> Diagnosis:
-    missing = {name: stats for name, stats in evidence.classes.items() if stats.misses_slo}
+    missing = {name: stats for name, stats in evidence.classes.items() if stats.misses_slo or stats.breaks_sessions}
     facts = [f"Backend {name} is {state}." for name, state in evidence.down.items()]
-    context = [*evidence.now, *_rejections(evidence)]
+    context = [*_sessions(evidence), *evidence.now, *_rejections(evidence)]
     if evidence.down:  # whatever else is missed may follow from that
         worst_class = max(missing, key=lambda name: missing[name].missed, default="NAME")
         changes = list(_suggestions(Stage.BACKEND, worst_class, evidence))
@@ -58,23 +59,35 @@ def diagnose(evidence: Evidence) -> Diagnosis:
     stage, missed = max(Stage, key=lambda each: stages[each]), sum(stats.missed for stats in missing.values())
     worst_class = max(missing, key=lambda name: missing[name].missed_in[stage])
     kinds = (Outcome.REFUSED, Outcome.LATE, Outcome.REDUCED, Outcome.BATCH_LANE, Outcome.FAILED)
+    if short := [name for name, stats in missing.items() if stats.misses_slo]:
+        facts.append(f"Classes under 95% within budget: {', '.join(short)}.")
+    if breaking := [name for name, stats in missing.items() if stats.breaks_sessions]:
+        facts.append(f"Classes in which over 5% of sessions broke midway: {', '.join(breaking)}.")
     facts += [
-        f"Classes under 95% within budget: {', '.join(missing)}.",
         "Their misses: " + ", ".join(f"{outcomes[kind]:,} {kind}" for kind in kinds if outcomes[kind]) + ".",
         "Charged to: " + ", ".join(f"{name} {count:,}" for name, count in stages.most_common()) + ".",
     ]
     if missed < _SIGNIFICANT_MISSES:
         facts.append("That is too few to be sure of a pattern.")
-    changes = list(_suggestions(stage, worst_class, evidence))
+    meaning, changes = _MEANINGS[stage], list(_suggestions(stage, worst_class, evidence))
+    if 2 * sum(stats.sessions.refused for stats in missing.values()) > missed:
+        meaning, changes = _SESSIONS_FULL, list(_room_for_sessions(worst_class, evidence))
     # Admission turns a flood away. Requests that start and then run slowly would do so for any tenant.
     is_slow = stage in (Stage.PREFILL, Stage.DECODE) and 2 * outcomes[Outcome.LATE] > missed
     if stage is not Stage.BACKEND and not is_slow and (noisy := _noisy_tenant(evidence)):
         tenant, fact = noisy
-        summary = f"Tenant {tenant!r} sends most of the load. {_MEANINGS[stage]}"
+        summary = f"Tenant {tenant!r} sends most of the load. {meaning}"
         quota = Suggestion(f"tenants.{tenant}.quotas.tokens_per_minute", "set or lower it, to cap this tenant alone")
         weight = Suggestion(f"tenants.{tenant}.weight", "lower it, if the other tenants are the ones that miss")
         return Diagnosis("tenant", summary, [*facts, fact, *context], [quota, weight, changes[0]], tenant)
-    return Diagnosis(stage.value, _MEANINGS[stage], [*facts, *context], changes)
+    return Diagnosis(stage.value, meaning, [*facts, *context], changes)
+
+
+def _sessions(evidence: Evidence) -> Iterator[str]:
+    for name, stats in evidence.classes.items():
+        if any(sessions := stats.sessions):
+            begun, refused, broken = sessions
+            yield f"Sessions of {name}: {broken:,} of {begun:,} broke midway, and {refused:,} new ones were refused."
 
 
 def _rejections(evidence: Evidence) -> Iterator[str]:
@@ -103,6 +116,17 @@ def _noisy_tenant(evidence: Evidence) -> tuple[str, str] | None:
                 f"{sum(stats.missed for stats in others):,} of {sum(stats.offered for stats in others):,}."
             )
     return None
+
+
+def _room_for_sessions(worst_class: str, evidence: Evidence) -> Iterator[Suggestion]:
+    backend = next(iter(evidence.backends), "NAME")
+    yield Suggestion(f"backends.{backend}", "add a replica: in engine.replicas, or in upstream.urls")
+    yield _route_excess(worst_class)
+
+
+def _route_excess(traffic_class: str) -> Suggestion:
+    route = "with queue_policy delay_or_route, send the excess to another backend or `batch`"
+    return Suggestion(f"traffic_classes.{traffic_class}.route_to", route)
 
 
 def _suggestions(stage: Stage, worst_class: str, evidence: Evidence) -> Iterator[Suggestion]:
@@ -142,5 +166,4 @@ def _suggestions(stage: Stage, worst_class: str, evidence: Evidence) -> Iterator
         case Stage.BACKEND:
             yield Suggestion(f"backends.{backend}", "the server's own log has the cause")
     if worst_class != NO_CLASS:
-        route = "with queue_policy delay_or_route, send the excess to another backend or `batch`"
-        yield Suggestion(f"{own}.route_to", route)
+        yield _route_excess(worst_class)

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from kvgate.gateway.telemetry.outcome import NOT_OFFERED, Outcome, Stage
+from kvgate.gateway.telemetry.sessions import SessionTotals
 
 NO_CLASS = "(none)"  # of requests that were refused before they had one
 
@@ -20,6 +21,7 @@ class RequestStats:
     tpot_budget_ms: float | None = None
     prompt_tokens: int = 0  # only a log tells these two; of the requests offered
     generated_tokens: int = 0
+    sessions: SessionTotals = field(default_factory=SessionTotals)  # only of a class
 
     @property
     def offered(self) -> int:
@@ -37,6 +39,11 @@ class RequestStats:
     def misses_slo(self) -> bool:
         """Whether more requests miss than the one in twenty that a p95 allows."""
         return 20 * self.missed > self.offered
+
+    @property
+    def breaks_sessions(self) -> bool:
+        """Whether more than one in twenty of those begun are broken."""
+        return 20 * self.sessions.broken > self.sessions.begun
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from kvgate.gateway.telemetry.labels import OTHER
 from kvgate.gateway.telemetry.outcome import Outcome, Stage
+from kvgate.gateway.telemetry.sessions import SessionTotals
 from kvgate.gateway.telemetry.slo import WINDOW_S
 from kvgate.lab import LabError
 from kvgate.lab.diagnosis.evidence import Evidence, RequestStats
@@ -80,6 +81,9 @@ def _stats(recent: Mapping[str, Any], budget: Mapping[str, Any]) -> RequestStats
         milliseconds(recent["p95_tpot_ms"]),
         milliseconds(budget.get("p95_ttft_ms")),
         milliseconds(budget.get("p95_tpot_ms")),
+        sessions=SessionTotals(
+            *(int(_figure(recent.get("sessions", {}).get(key, 0))) for key in SessionTotals._fields)
+        ),
     )
 
 

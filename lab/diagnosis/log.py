@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from kvgate.gateway.telemetry.logs import FORMAT_VERSION
 from kvgate.gateway.telemetry.outcome import NOT_OFFERED, Outcome, Stage
+from kvgate.gateway.telemetry.sessions import EndedTurn, SessionEvent, SessionTotals, SessionTracker
+from kvgate.gateway.telemetry.slo import WINDOW_S
 from kvgate.lab import LabError
 from kvgate.lab.diagnosis.evidence import NO_CLASS, Evidence, RequestStats
 from kvgate.lab.traffic.rows import JsonRecord, RowError, read_lines
@@ -32,6 +34,9 @@ class _LogEntry(NamedTuple):
     tpot_s: float | None
     prompt_tokens: float | None
     generated_tokens: float | None
+    session: str | None
+    turn: int | None
+    refusal: str | None
 
 
 def read_log(file: str, last_minutes: float | None, progress: Callable[[float], None]) -> Evidence:
@@ -96,6 +101,9 @@ def _row(text: str) -> _LogEntry:
         number("time_per_output_token"),
         number("prompt_tokens"),
         number("generated_tokens"),
+        name("session"),
+        field("turn", "a whole number, 1 or more", lambda value: type(value) is int and value >= 1),
+        name("rejection_reason"),
     )
 
 
@@ -115,11 +123,15 @@ def _evidence(rows: Iterable[_LogEntry]) -> Evidence:
     classes, tenants = defaultdict[str, RequestStats](RequestStats), defaultdict[str, RequestStats](RequestStats)
     latencies = defaultdict[str, tuple["array[float]", ...]](lambda: (array("d"), array("d")))
     backends = Counter[str]()
+    sessions, events = SessionTracker(WINDOW_S), defaultdict[str, Counter[SessionEvent]](Counter)
     first, last = inf, -inf
     for row in rows:
         first, last = min(first, row.arrived_at), max(last, row.arrived_at)
         name = row.traffic_class or NO_CLASS
         _count(classes[name], row)
+        if row.session and row.turn:
+            turn = EndedTurn(name, row.session, row.turn, row.outcome, row.refusal)
+            events[name].update(sessions.add(turn, row.arrived_at))
         if row.tenant:
             _count(tenants[row.tenant], row)
         if row.backend:
@@ -129,6 +141,7 @@ def _evidence(rows: Iterable[_LogEntry]) -> Evidence:
                 samples.append(seconds)
     for name, stats in classes.items():
         stats.p95_ttft_ms, stats.p95_tpot_ms = map(p95_ms, latencies[name])
+        stats.sessions = SessionTotals.of(events[name])
     window = " to ".join(f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S}" for at in (first, last)) + " UTC"
     return Evidence(window, dict(classes), dict(tenants), [name for name, _ in backends.most_common()])
 

@@ -1,4 +1,4 @@
-"""Prometheus rules: how fast each class spends the misses that its p95 allows, and faults of the gateway's parts."""
+"""Prometheus rules: how fast each class misses requests and breaks sessions, and faults of the gateway's parts."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -33,6 +33,15 @@ def _burns(traffic_class: TrafficClass, queries: Queries) -> Iterator[Rule]:
             f"Over {share:.0%} of {name} requests in the last {long} were not served whole"
             + (f" within {within}" if within else "")
             + ". `kvgate diagnose` names the bottleneck.",
+            {"severity": severity, "kvgate_class": name, "window": long},
+            hold="2m",
+        )
+        # No ratio, since sessions can break while none begins.
+        rates = (queries.sessions(window, of_class(name)) for window in (long, short))
+        yield _rule(
+            "KvgateSessionsBreaking",
+            " and ".join(f"{broken} > {share} * {begun}" for broken, begun in rates),
+            f"Over {share:.0%} of {name} sessions in the last {long} broke midway. `kvgate diagnose` says why.",
             {"severity": severity, "kvgate_class": name, "window": long},
             hold="2m",
         )

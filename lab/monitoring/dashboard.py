@@ -59,6 +59,15 @@ def _of_class(traffic_class: TrafficClass, queries: Queries) -> Iterator[_Chart]
         )
     decisions = queries.rate("kvgate_decisions_total", _WINDOW, only, by="kvgate_decision, kvgate_reason")
     yield _Chart("Decisions", "reqps", {"{{kvgate_decision}} {{kvgate_reason}}": decisions})
+    left, live, paused, tokens = (
+        queries.series(f"kvgate_sessions_{metric}", only)
+        for metric in ("error_budget_left", "live", "paused", "kept_tokens")
+    )
+    yield _Chart("Sessions unbroken", "percentunit", {"{{instance}}": f"0.95 + 0.05 * {left}"}, 0.95)
+    events = queries.rate("kvgate_session_events_total", _WINDOW, only, by="kvgate_event")
+    yield _Chart("Sessions a second", "short", {"{{kvgate_event}}": events})
+    yield _Chart("Sessions now", "short", {"live": f"sum({live})", "paused": f"sum({paused})"})
+    yield _Chart("KV kept for paused sessions", "short", {"tokens": f"sum({tokens})"})
 
 
 def _of_backend(name: str, contract: Contract, queries: Queries) -> Iterator[_Chart]:

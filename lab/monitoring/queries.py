@@ -26,6 +26,14 @@ class Queries:
         )
         return f"({missed} or 0 * {offered}) / ({offered} > 0)"
 
+    def sessions(self, window: str, *matchers: str) -> tuple[str, str]:
+        """The rates at which sessions break and begin."""
+        interrupted, resumed, begun = (
+            self.rate("kvgate_session_events_total", window, *matchers, f'kvgate_event="{event}"')
+            for event in ("interrupted", "resumed", "begun")
+        )
+        return f"({interrupted} - {resumed})", begun
+
     def p95(self, histogram: str, window: str, *matchers: str) -> str:
         buckets = self.rate(f"{histogram}_bucket", window, *matchers, 'kvgate_lane=""', by="le")
         return f"histogram_quantile(0.95, {buckets})"

@@ -121,6 +121,34 @@ def test_requests_refused_before_they_had_a_class_suggest_no_key_of_one(tmp_path
     assert [change["key"] for change in diagnose(tmp_path / "log")["changes"]] == ["backends.NAME"]
 
 
+def write_turns(path, turns):
+    """Each is a session, a turn and the reason for refusing it, if it was refused."""
+    lines = [
+        {"version": 1, "arrived_at": 1, "class": "agent", "session": session, "turn": turn, "rejection_reason": reason}
+        | {"outcome": "refused" if reason else "within_budget", "missed_in": "kv" if reason else None}
+        for session, turn, reason in turns
+    ]
+    path.write_text("\n".join(map(json.dumps, lines)))
+    return path
+
+
+def test_broken_sessions_fail_a_class_whose_requests_are_within_budget(tmp_path, diagnose):
+    turns = [(session, turn, None) for session in "ab" for turn in range(1, 20)] + [("a", 20, "kv_pressure")]
+    found = diagnose(write_turns(tmp_path / "log", turns))
+    assert (found["bottleneck"], found["classes"]["agent"]["sessions"]) == (
+        "kv",
+        {"begun": 2, "refused": 0, "broken": 1},
+    )
+    assert found["evidence"][0] == "Classes in which over 5% of sessions broke midway: agent."
+    assert diagnose(write_turns(tmp_path / "log", [*turns, ("a", 20, None)]))["passed"]
+
+
+def test_sessions_that_are_turned_away_call_for_a_replica(tmp_path, diagnose):
+    found = diagnose(write_turns(tmp_path / "log", [("a", 1, None), ("a", 2, None), ("b", 1, "sessions_full")]))
+    assert found["summary"].startswith("The backend has no room for more sessions")
+    assert found["changes"][0]["how"].startswith("add a replica")
+
+
 def test_lines_that_are_not_records_are_counted_and_the_first_is_named(tmp_path, diagnose):
     log = write_log(tmp_path / "log", [chats(0.5, 50, 5)])
     log.write_bytes(gzip.compress(f'{log.read_text()}INFO draining\n{{"version": 1, "arr'.encode("utf-16")))
@@ -139,6 +167,7 @@ def test_lines_that_are_not_records_are_counted_and_the_first_is_named(tmp_path,
         ('{"version": 2, "arrived_at": 1, "outcome": "late"}', "reads logs of version 1, not `2`"),
         ('{"version": 1, "arrived_at": 1, "outcome": []}', "`outcome` must be an outcome"),
         ('{"version": 1, "arrived_at": 1, "outcome": "late"}', "has no `missed_in`"),
+        ('{"version": 1, "arrived_at": 1, "outcome": "rejected", "turn": 0}', "`turn` must be a whole number"),
         ('{"version": 1, "arrived_at": NaN, "outcome": "rejected"}', "`arrived_at` must be a number"),
     ],
 )

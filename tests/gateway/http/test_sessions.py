@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvgate.engine.text.tools import HERMES
-from kvgate.gateway.sessions.recogniser import MAX_PAUSE_S
+from kvgate.policies.admission.sessions import MAX_PAUSE_S
 from support.batches import as_tenant, ended, lines, start
 from support.gate import until
 from support.server import serving, user

@@ -6,7 +6,7 @@ import pytest
 
 from support.batches import as_tenant, ended, lines, start
 from support.server import CHAT, HOUR_MS, serving
-from support.upstream import fronting, wait_for_states
+from support.upstream import DIE, chunk, fronting, wait_for_states
 
 MARKUP = "<img src=x onerror=alert(1)>"
 KEY = "a-key-for-operators"
@@ -37,6 +37,22 @@ def test_it_follows_the_gateway_from_idle_to_a_missed_promise(browser, server):
     assert "1 of 1 misses happened in prefill" in browser.wait_for("#verdict", "The promise is missed for strict")
     assert browser.texts("#queues .at-fault h3") == ["Prefill"]
     assert browser.complaints() == []
+
+
+def test_a_broken_session_misses_the_promise_until_its_retry_is_served(browser, tmp_path):
+    with fronting(tmp_path) as (server, upstream):
+        for _ in range(20):
+            server.complete(prompt_cache_key="agent")
+        upstream.script.append([chunk("a"), 0.02, DIE])
+        server.complete(prompt_cache_key="agent")
+        browser.open(f"{server.url}/kvgate/")
+        browser.wait_for("#verdict", "The promise is missed for chatIn chat, 1 of 1 sessions broke midway.")
+        assert browser.texts("#classes .good .figure") == ["95.2%"]
+        browser.check_readable()
+        server.complete(prompt_cache_key="agent")
+        browser.wait_for("#verdict", "The promise holds")
+        browser.wait_for("#classes .sessions", "0 broken of 1 begun0 new ones refused")
+        assert browser.complaints() == []
 
 
 def test_it_shows_running_requests_and_their_blocks(browser, server):

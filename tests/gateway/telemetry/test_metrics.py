@@ -149,7 +149,7 @@ def test_the_docs_list_exactly_the_metrics_and_labels_that_are_shown(start):
     replicas = dict.fromkeys(contract.backends["default"].engine.replica_names, replica)
     telemetry = start(contract, lambda: {"default": replace(STATE, load=load, replicas=replicas)})
     telemetry.record(served())
-    telemetry.record(served(batch=True))
+    telemetry.record(served(batch=True, turn=2))
     telemetry.record(served(finish_reason="error", rulings=[refusal("backend_unavailable")]))
     telemetry.observe_gap("chat", 0.05)
     telemetry.observe_report("default", report(step_s=0.1))

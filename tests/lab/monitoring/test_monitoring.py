@@ -21,7 +21,7 @@ def generate(contract, folder):
     return json.loads((folder / "dashboard.json").read_text()), group["rules"]
 
 
-def test_a_class_is_alerted_on_by_how_fast_it_burns_its_budget(tmp_path):
+def test_a_class_is_alerted_on_by_how_fast_it_burns_its_budget_and_breaks_its_sessions(tmp_path):
     missed_of_100 = {"fine": 4, "slow": 10, "fast": 80, "all": 100}
     classes = dict.fromkeys([*missed_of_100, "idle"], CHAT)
     generate(
@@ -36,9 +36,21 @@ def test_a_class_is_alerted_on_by_how_fast_it_burns_its_budget(tmp_path):
         for outcome, count in {"refused": missed, "within_budget": 100 - missed, "rejected": 900}.items()
         if count
     ]
-    firing = 'count by (kvgate_class) (ALERTS{alertname="KvgateErrorBudgetBurn", alertstate="firing"})'
+    series += [
+        {
+            "series": f'kvgate_session_events_total{{job="kvgate", kvgate_class="{name}", kvgate_event="{event}"}}',
+            "values": f"0+{count}x20",
+        }
+        for name, broken in missed_of_100.items()
+        for event, count in {"begun": 100 * (broken < 100), "interrupted": broken + 50, "resumed": 50}.items()
+    ]
+    firing = 'count by (kvgate_class) (ALERTS{{alertname="{}", alertstate="firing"}})'
     expected = [{"labels": f'{{kvgate_class="{n}"}}', "value": v} for n, v in {"slow": 1, "fast": 3, "all": 3}.items()]
-    test = {"input_series": series, "promql_expr_test": [{"expr": firing, "eval_time": "15m", "exp_samples": expected}]}
+    checks = [
+        {"expr": firing.format(alert), "eval_time": "15m", "exp_samples": expected}
+        for alert in ("KvgateErrorBudgetBurn", "KvgateSessionsBreaking")
+    ]
+    test = {"input_series": series, "promql_expr_test": checks}
     (tmp_path / "test.yaml").write_text(
         yaml.safe_dump({"rule_files": ["alerts.yaml"], "tests": [test | {"interval": "1m"}]})
     )
@@ -56,13 +68,13 @@ def test_every_panel_and_alert_finds_its_series_in_a_prometheus_that_scrapes_kvg
         address = f"127.0.0.1:{free_port()}"
         flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
         panels = [each["expr"] for panel in dashboard["panels"] for each in panel.get("targets", ())]
-        faults = [rule["expr"].replace("== 0", ">= 0").replace("> 0", ">= 0") for rule in rules[4:]]
+        faults = [rule["expr"].replace("== 0", ">= 0").replace("> 0", ">= 0") for rule in rules[7:]]
         empty = [expression.replace("$__rate_interval", "1m") for expression in panels + faults]
         assert len(empty) > 15
 
         def all_have_data():
             for tenant in ("limited", "other-one"):
-                server.complete(headers={"x-tenant-id": tenant})
+                server.complete(headers={"x-tenant-id": tenant, "x-session-id": "one"})
             with suppress(httpx2.TransportError, json.JSONDecodeError):
                 while empty and client.get("/api/v1/query", params={"query": empty[0]}).json()["data"]["result"]:
                     del empty[0]
