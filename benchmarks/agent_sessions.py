@@ -12,8 +12,9 @@ import math
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import islice, pairwise
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -25,7 +26,7 @@ from harness.serving import serve
 from kvgate.lab.load.result import Trial
 from kvgate.lab.load.run import BenchConfig, run_bench
 from kvgate.lab.results import Outcome
-from kvgate.lab.traffic import Traffic, open_traffic
+from kvgate.lab.traffic import Arrival, Traffic, open_traffic
 from kvgate.lab.traffic.trace import Trace
 from kvgate.policies.contract.load import parse_contract
 
@@ -40,6 +41,19 @@ _TYPICAL = {
     "output_tokens": 16,
     "sessions": {"turns": 6, "added_tokens": 48, "pause_ms": 0},
 }
+
+
+@dataclass(frozen=True)
+class LoneTurn(Arrival):
+    """A turn that names a session of its own. The gateway then keeps no room or KV for the next, as no server does."""
+
+    def next_turn(self, now_s: float, reply_tokens: int) -> Arrival | None:
+        following = super().next_turn(now_s, reply_tokens)
+        return following and replace(following, session=f"{self.session}+")
+
+
+def in_lone_turns(firsts: Iterable[Arrival]) -> list[Arrival]:
+    return [LoneTurn(*(getattr(first, field.name) for field in fields(first))) for first in firsts]
 
 
 def contract_of(classes: Classes) -> dict[str, object]:
@@ -66,9 +80,9 @@ def agents(session_s: float, seconds: float) -> Traffic:
     return mix_of(source, seconds)
 
 
-def bench(port: int, judged_by: Classes, traffic: Traffic, rate: float = 1, seed: int = 0) -> Trial:
+def bench(port: int, judged_by: Classes, firsts: list[Arrival]) -> Trial:
     contract = parse_contract(json.dumps(contract_of(judged_by)))
-    config = BenchConfig(contract, traffic, f"http://127.0.0.1:{port}/v1", rate, seed, math.inf, False, None, {})
+    config = BenchConfig(contract, Trace(firsts), f"http://127.0.0.1:{port}/v1", 1, 0, math.inf, False, None, {})
     result = asyncio.run(run_bench(config, lambda _: nullcontext(lambda *_: None), lambda _: None))
     if result.server_degraded:
         raise SystemExit(f"the server stopped answering, or leaked KV blocks: {result.trials[0].blocks.detail}")
@@ -79,7 +93,7 @@ def seconds_for_a_session() -> float:
     """From sessions that never pause, and whose histories stay cached."""
     classes = admitting_all({"agent": LIMITS})
     typical = islice(mix_of(_TYPICAL | {"per_second": 1}, 1000).arrivals(), _AT_ONCE)
-    together = Trace([replace(arrival, at_s=0) for arrival in typical])
+    together = in_lone_turns(replace(arrival, at_s=0) for arrival in typical)
     with serve(contract_of(classes)) as port:
         started_s = time.perf_counter()
         if any(bench(port, classes, together).summary.sessions.finished < _AT_ONCE for _ in range(_ROUNDS)):
@@ -119,12 +133,13 @@ def main() -> None:
     results.show("capacity, with no pauses and no budgets", capacity, per_second=1 / session_s, **budgets)
 
     classes, traffic, finished = {"agent": LIMITS | budgets}, agents(session_s, args.seconds), {}
+    sides = {"admit all": (admitting_all(classes), in_lone_turns), "contract": (classes, list)}
     for load in sorted(args.loads):
-        for side, enforced in (("admit all", admitting_all(classes)), ("contract", classes)):
+        for side, (enforced, as_sent) in sides.items():
             counts: Counter[str] = Counter()
             with serve(contract_of(enforced)) as port:
                 for seed in args.seeds:
-                    counts.update(counts_of(bench(port, classes, traffic, load, seed)))
+                    counts.update(counts_of(bench(port, classes, as_sent(traffic.arrivals(load, seed)))))
             show(results, f"{load:g} x capacity, {side}", counts, side == "contract")
             finished[side, load] = counts["finished"]
         ours, theirs = finished["contract", load], finished["admit all", load]

@@ -3,6 +3,7 @@
 import itertools
 import json
 import time
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -15,7 +16,9 @@ from kvgate.lab.load.text import bench_text
 from kvgate.lab.results import SessionOutcomes
 from kvgate.lab.traffic import Arrival
 from kvgate.lab.traffic.arrival import ScriptedTurn, SessionScript
+from kvgate.policies import load_contract
 from support.bench import made_up_trial, outcomes, play, searched
+from support.gate import until
 from support.scripted import event, scripted, whole
 from support.server import serving
 
@@ -128,3 +131,14 @@ def test_a_gateway_finds_each_turns_history_in_its_prefix_cache(tmp_path, capsys
     offered, total = result["sessions"]["offered"], result["trials"][0]["summary"]["total"]
     assert (status, result["sessions"]["finished"], total["requests"]) == (0, offered, 3 * offered)
     assert total["cached_tokens"] > 0.85 * (160 + 223) * offered > 0
+
+
+def test_a_gateway_recognises_a_session_that_has_no_name_by_its_history(tmp_path):
+    firsts = [replace(session(None, added_tokens=60), prompt_tokens=160, tenant="agents")] * 2
+    with serving(tmp_path) as server:
+        play(f"{server.url}/v1", firsts, load_contract(server.contract))
+        logged = until(lambda: len(found := [r for r in server.records() if r["prompt_tokens"] > 150]) == 6 and found)
+    turns = defaultdict(list)
+    for record in logged:
+        turns[record["session"]].append(record["turn"])
+    assert list(turns.values()) == [[1, 2, 3]] * 2
