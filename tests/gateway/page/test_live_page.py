@@ -1,5 +1,6 @@
 """The live page in Chromium, against a real gateway."""
 
+import threading
 import time
 
 import pytest
@@ -43,8 +44,9 @@ def test_a_broken_session_misses_the_promise_until_its_retry_is_served(browser, 
     with fronting(tmp_path) as (server, upstream):
         for _ in range(20):
             server.complete(prompt_cache_key="agent")
-        upstream.script.append([chunk("a"), 0.02, DIE])
-        server.complete(prompt_cache_key="agent")
+        upstream.script.append([chunk("a"), heard := threading.Event(), DIE])
+        server.begin_stream(prompt_cache_key="agent").event()
+        heard.set()
         browser.open(f"{server.url}/kvgate/")
         browser.wait_for("#verdict", "The promise is missed for chatIn chat, 1 of 1 sessions broke midway.")
         assert browser.texts("#classes .good .figure") == ["95.2%"]
