@@ -3,14 +3,20 @@
 Two things change at different speeds. The machine's pace can halve in a second, when a neighbour wakes, and scales
 every cost alike. The proportions between the costs move slowly and take many steps to tell apart. So a fast moving
 average follows the pace, and a slow least-squares fit, on times with the pace divided out, follows the proportions.
+
+One pace will do where prefills and decodes alternate faster than it moves, and the model fits both. On another server
+neither holds. A few seconds of decodes that the model underprices would raise the pace, and the price of every prompt
+with it, before the slow fit had seen any error to learn from. So there each of the two has a pace of its own.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from kvgate.costs.regression import SHORTEST_STEP_S, NormalEquations, TimedStep, fit_curve, terms_of
+from kvgate.costs.regression import SHORTEST_STEP_S, NormalEquations, TimedStep, fit_curve, fit_line, terms_of
 from kvgate.costs.step import StepCosts, StepWork
+
+STALE_AFTER_S = 3.0  # with no prompt timed, after which costs are no longer taken on trust
 
 # All in seconds of stepping: an idle engine forgets nothing.
 _PACE_HALF_LIFE_S = 0.6
@@ -20,6 +26,9 @@ _REFIT_EVERY_S = 1.0
 _CALIBRATION_WEIGHT_S = 2.0  # never forgotten, so that costs which the traffic does not exercise stay sane
 
 _OUTLIER_RATIO = 3.0  # one frozen step must not teach that the machine is a hundred times slower
+
+_STEADY_RATIO = 1.5  # what an error has beyond this is taken for a change of pace
+_TELLING_SHARE = 0.25  # of a sample's time: a smaller part is lost in the noise of the rest
 
 _MEMORY_STEPS = 32  # of one shape
 _LONG_CONTEXT = 8  # times the chunk's own tokens
@@ -51,13 +60,20 @@ class CostFit:
         unpaced_s = self._unpaced_s(work)
         ratio = min(max(seconds / (unpaced_s * self._pace), 1 / _OUTLIER_RATIO), _OUTLIER_RATIO)
         seconds = ratio * unpaced_s * self._pace
-        self._error += _weight(seconds, _ERROR_HALF_LIFE_S) * (abs(ratio - 1) - self._error)
-        self._residuals.add(work, ratio - 1)
-        self._recent.add(terms_of(work, self._unpaced), ratio * unpaced_s, self._pace / unpaced_s)
         quickly = _weight(seconds, _PACE_HALF_LIFE_S)
-        self._pace *= 1 + quickly * (ratio - 1)
         if work.decodes:
             self._top_p_share += quickly * (min(work.top_p_rows / work.decodes, 1) - self._top_p_share)
+        self._note_error(work, ratio, seconds)
+        self._fit_proportions(work, unpaced_s, self._pace, ratio, seconds)
+        self._pace *= 1 + quickly * (ratio - 1)
+
+    def _note_error(self, work: StepWork, ratio: float, seconds: float) -> None:
+        self._error += _weight(seconds, _ERROR_HALF_LIFE_S) * (abs(ratio - 1) - self._error)
+        self._residuals.add(work, ratio - 1)
+
+    def _fit_proportions(self, work: StepWork, unpaced_s: float, pace: float, ratio: float, seconds: float) -> None:
+        """`ratio` is of its time to `unpaced_s * pace`."""
+        self._recent.add(terms_of(work, self._unpaced), ratio * unpaced_s, pace / unpaced_s)
         self._since_refit_s += seconds
         if self._since_refit_s >= _REFIT_EVERY_S:
             self._refit()
@@ -74,6 +90,51 @@ class CostFit:
     def _record_worst_shape(self) -> None:
         shape, error = self._residuals.worst()
         self._unpaced = replace(self._unpaced, worst_shape=shape, worst_error=error)
+
+
+class TwoPaceFit(CostFit):
+    """A linear fit in which prefill has a pace apart from the rest of a step, and a pace that has aged gives way."""
+
+    def __init__(self, calibration: Sequence[TimedStep], now_s: float) -> None:
+        super().__init__(calibration, fit_line)
+        self._paces = [1.0, 1.0]  # of prefill, and of the rest
+        self._timed_s = [now_s, now_s]
+
+    @property
+    def costs(self) -> StepCosts:
+        of_prefill, of_rest = (self._unpaced.at_pace(pace, self._error) for pace in self._paces)
+        return replace(of_rest, prefill_token_s=of_prefill.prefill_token_s, prefill_pair_s=of_prefill.prefill_pair_s)
+
+    def stale_parts(self, now_s: float) -> list[bool]:
+        """Of prefill, and of the rest. They age sooner than admission's trust, so that every trial finds them so."""
+        return [now_s - timed_s > STALE_AFTER_S / 2 for timed_s in self._timed_s]
+
+    def observe_stretch(self, work: StepWork, seconds: float, began_s: float, now_s: float) -> None:
+        """Each pace takes a part of the error, by its share of the forecast."""
+        costs, unpaced_s = self.costs, self._unpaced_s(work)
+        forecast_s = max(costs.of_step(work), SHORTEST_STEP_S)
+        prefill_s = work.prefill_tokens * costs.prefill_token_s + work.prefill_pairs * costs.prefill_pair_s
+        shares, ratio = (prefill_s / forecast_s, 1 - prefill_s / forecast_s), seconds / forecast_s
+        stale = [part for part, is_stale in enumerate(self.stale_parts(began_s)) if is_stale and shares[part]]
+        self._timed_s = [
+            now_s if share >= _TELLING_SHARE else s for share, s in zip(shares, self._timed_s, strict=True)
+        ]
+        if ratio < 1 and (stale_share := sum([shares[part] for part in stale])) >= _TELLING_SHARE:
+            for part in stale:
+                pace = self._paces[part]
+                # A cache hit that the gateway did not expect looks like speed, so a new record is believed by degrees.
+                self._paces[part] = max(pace * (1 + (ratio - 1) / stale_share), min(pace / _OUTLIER_RATIO, 1.0))
+            self._error *= ratio  # it was made at the old pace
+            return
+        ratio = min(max(ratio, 1 / _OUTLIER_RATIO), _OUTLIER_RATIO)
+        seconds = ratio * forecast_s
+        self._note_error(work, ratio, seconds)
+        change = _weight(max(seconds, forecast_s), _PACE_HALF_LIFE_S) * (ratio - 1)
+        for part, share in enumerate(shares):
+            self._paces[part] *= 1 + change * share / (shares[0] ** 2 + shares[1] ** 2)
+        # Only what the paces leave, and little of it, or the proportions would keep the mark of a slow spell.
+        left = min(max(ratio / (1 + change), 1 / _STEADY_RATIO), _STEADY_RATIO)
+        self._fit_proportions(work, unpaced_s, forecast_s * (1 + change) / unpaced_s, left, seconds)
 
 
 def _weight(seconds: float, half_life_s: float) -> float:

@@ -124,7 +124,10 @@ class BackendQueue:
             if yields:
                 forecast.postpone(SYNC_INTERVAL_S, _PEER_AHEAD)
             choices.append(ReplicaChoice(replica, estimate, forecast))
-        return choices[0] if len(choices) == 1 else choose(request, choices, now_s)
+        best = choices[0] if len(choices) == 1 else choose(request, choices, now_s)
+        if len(choices) > 1 and now_s + best.forecast.cautious_ttft_s > request.ttft_deadline_s:
+            return next((choice for choice in (best, *choices) if choice.is_trial(now_s)), best)
+        return best
 
     def refusal_if_late(
         self, request: AdmissionRequest, choice: ReplicaChoice, now_s: float, cautious: bool
@@ -141,10 +144,13 @@ class BackendQueue:
             # A class's own limit, which a caller who states none gets, says little of a reply's length.
             unstated = request.candidate.max_tokens >= request.classified.traffic_class.max_output_tokens
             tokens = 1 if unstated and not self.demand.of(request).knows_replies else estimate.reply_tokens
-            if now_s + forecast.ttft_s + (tokens - 1) * forecast.tpot_s > request.deadline_s:
+            takes_s = forecast.ttft_s + (tokens - 1) * forecast.tpot_s
+            if choice.is_trial(now_s):
+                takes_s = replica.load.cost_age.at_best_s(takes_s, replica.load.costs)
+            if now_s + takes_s > request.deadline_s:
                 shown, is_futile = choice.since_arrival(request, now_s), is_alone and not request.has_waited
                 return messages.deadline_unreachable(request, estimate.reply_tokens, shown, is_futile)
-        if request.standing.demoted or is_alone:
+        if request.standing.demoted or is_alone or choice.is_trial(now_s):
             return None
         if now_s + (forecast.cautious_ttft_s if cautious else forecast.ttft_s) > request.ttft_deadline_s:
             cautious_ms = 1000 * (now_s + forecast.cautious_ttft_s - request.arrived_s)

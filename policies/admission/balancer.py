@@ -42,6 +42,10 @@ class ReplicaChoice(NamedTuple):
     estimate: Estimate
     forecast: RelativeForecast
 
+    def is_trial(self, now_s: float) -> bool:
+        """Whether it would start now and test costs that have aged. See `cost_age`."""
+        return self.forecast.wait_reason is None and self.replica.load.needs_trial(now_s)
+
     def since_arrival(self, request: AdmissionRequest, now_s: float) -> Forecast:
         """The forecast as the caller is told it."""
         forecast, waited_s = self.forecast, now_s - request.arrived_s

@@ -142,6 +142,8 @@ class CapacityModel:
         """The time until there is room for it and for the waiters ahead. A request that is alone always has room."""
         longest_s, wait_reason = 0.0, None
         for limit in self._limits(request, estimate, tpot_s, ahead, now_s) if self.by_end else ():
+            if limit.wait_reason is _TOO_SLOW and self._load.is_empty and self._load.needs_trial(now_s):
+                continue
             wait_s = self._wait_s(limit)
             if wait_s is not None and (wait_reason is None or wait_s > longest_s):
                 longest_s, wait_reason = wait_s, limit.wait_reason

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kvgate.costs.step import NO_WORK, StepCosts, StepWork
 from kvgate.costs.tiers import TierCosts
+from kvgate.policies.admission.cost_age import CostAge
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.admission.tier_mirror import SharedTierMirror, TierMirror
 from kvgate.policies.request import BackendCandidate, BackendLimits, TokenizedPrompt
@@ -48,6 +49,7 @@ class ReplicaLoad:
         self.spec = spec
         self.limits = spec.limits
         self.costs = costs
+        self.cost_age = CostAge()
         self.running: dict[int, AdmissionRequest] = {}
         self.in_lane: dict[int, AdmissionRequest] = {}
         self.external = ExternalLoad()
@@ -102,6 +104,14 @@ class ReplicaLoad:
     @property
     def pressure_percent(self) -> float:
         return 100 * self.claimed_blocks / self.limits.total_blocks
+
+    def needs_trial(self, now_s: float) -> bool:
+        """Whether its costs are too old to refuse a request by. The engine learns them all from any step."""
+        if self.is_empty:
+            return self.cost_age.is_stale(now_s) or self.cost_age.have_fallen(self.costs)
+        if self.spec.prefill_order is PrefillOrder.BY_BUDGET or not self.cost_age.is_stale(now_s):
+            return False
+        return not any(each.prefilling for each in (*self.running.values(), *self.in_lane.values()))
 
     def worst_blocks(self, request: AdmissionRequest) -> int:
         return self.limits.blocks_of(request.candidate, request.candidate.max_tokens) - request.shared_blocks
@@ -163,6 +173,7 @@ class ReplicaLoad:
 
     def add(self, request: AdmissionRequest) -> None:
         self.changes += 1
+        self.cost_age.note_start(request, self.costs)
         blocks = self.limits.blocks_for(request.prompt_tokens) - request.shared_blocks
         self._unreported[request.id] = 0 if request.in_batch_lane else blocks
         (self.in_lane if request.in_batch_lane else self.running)[request.id] = request

@@ -25,8 +25,10 @@ class SteppingServer:
 
     dialect, model = DIALECTS[UpstreamKind.VLLM], "m"
 
-    def __init__(self, step_tokens, prompt_tokens, time_of=COSTS.of_step):
+    def __init__(self, step_tokens, prompt_tokens, time_of=COSTS.of_step, slots=None):
         self.now_s, self.slowness = 0.0, 1.0
+        self.outside = 0  # replies of other clients, in every step
+        self._slots = slots
         self._limits = step_tokens, prompt_tokens
         self._time_of = time_of
         self._running = []
@@ -43,11 +45,12 @@ class SteppingServer:
     async def step_until(self, is_over):
         while not is_over():
             (budget, most), plan = self._limits, []
-            for running in self._running:
+            for running in self._running[: self._slots]:
                 if count := min(max(len(running.call.prompt) - running.computed, 1), most, budget):
                     plan.append((running, count))
                     budget -= count
-            self.now_s += self.slowness * self._time_of(StepWork.of((r.computed, count) for r, count in plan))
+            chunks = [(running.computed, count) for running, count in plan] + [(0, 1)] * self.outside
+            self.now_s += self.slowness * self._time_of(StepWork.of(chunks))
             for running, count in plan:
                 running.computed += count
                 if (tokens := running.computed - len(running.call.prompt) + 1) > 0:
@@ -57,6 +60,8 @@ class SteppingServer:
                 await asyncio.sleep(0)
 
     async def probed(self):
-        probing = asyncio.create_task(Probe(self, 1000, 2000, 32, 0, lambda: self.now_s).run(timeout_s=600))
+        probing = asyncio.create_task(
+            Probe(self, 1000, 2000, self._slots or 32, 0, lambda: self.now_s).run(timeout_s=600)
+        )
         await self.step_until(probing.done)
         return probing.result()

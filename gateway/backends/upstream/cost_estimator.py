@@ -2,16 +2,16 @@
 
 Under continuous batching every decoding stream gets one token a step, so the streams count the server's steps. A
 prefill shows only when it ends, so until then its progress is estimated from the current costs. The work done over a
-stretch of time, with the length of that stretch, is one sample for the same fit that the embedded engine uses.
+stretch of time, with the length of that stretch, is one sample for the fit.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from math import inf
 from typing import Protocol
 
-from kvgate.costs.fit import CostFit
-from kvgate.costs.regression import fit_line
+from kvgate.costs.fit import STALE_AFTER_S, TwoPaceFit
 from kvgate.costs.step import StepCosts, StepWork
 from kvgate.gateway.backends.upstream.tracking import InFlightRequest
 from kvgate.policies.admission.replica_load import ExternalLoad, PrefillOrder
@@ -21,6 +21,7 @@ _MOST_GUESSED = 0.95  # of a prefill, until its first token says that it is done
 _STRETCH_S, _STRETCH_STEPS, _LONG_STRETCH_S = 0.25, 8, 1.5
 # It ends where little of its prefill is a guess, unless that takes too long.
 _GUESSED_SHARE, _LONGEST_STRETCH_S = 0.2, 6.0
+_TRIAL_STEPS = 3  # the shortest prefill that makes a stretch by itself
 _TRUST = 0.25  # the fit is made for exact steps, and at full weight it would chase the guesses in each stretch
 
 _LEAST_CAUTIOUS_GAP_S = 0.005
@@ -70,7 +71,7 @@ class StepCostEstimator:
 
     def __init__(self, traits: PrefillTraits, now_s: float) -> None:
         self.probe_cut_short = traits.cut_short
-        self._fit = CostFit(traits.samples, fit_line)  # means over a stretch of steps show no bends
+        self._fit = TwoPaceFit(traits.samples, now_s)  # means over a stretch of steps show no bends
         self.costs = self._fit.costs
         self.chunk_tokens = traits.chunk_tokens
         self.prefill_order = traits.prefill_order
@@ -85,6 +86,9 @@ class StepCostEstimator:
             guessed = sum([active.computed_tokens - active.cached_tokens for active in prefilling])
             if guessed <= _GUESSED_SHARE * self._prefill_tokens or self._seconds >= _LONGEST_STRETCH_S:
                 self._learn(outside)
+            if prefilling and not guessed and self._is_worth_timing_alone(prefilling, decoding, context):
+                self._begin_stretch()
+                self._is_trial = True
         elapsed_s, self._at_s, self._is_settled = now_s - self._at_s, now_s, not prefilling
         if prefilling or decoding:
             self._seconds += elapsed_s
@@ -120,6 +124,12 @@ class StepCostEstimator:
     def cautious_gap_s(self, decoding: int, context: int) -> float:
         return max(self.costs.step_s + self.costs.of_decodes(decoding, context), _LEAST_CAUTIOUS_GAP_S)
 
+    def _is_worth_timing_alone(self, prefilling: Collection[InFlightRequest], decoding: int, context: int) -> bool:
+        if not self._fit.stale_parts(self._at_s)[0]:
+            return False
+        prefill_s = sum([self.costs.of_prefill(f.cached_tokens, f.prompt_tokens - f.cached_tokens) for f in prefilling])
+        return prefill_s >= _TRIAL_STEPS * self.cautious_gap_s(decoding, context)
+
     def _chunk(self, active: InFlightRequest) -> int:
         return min(self.chunk_tokens, active.prompt_tokens - active.cached_tokens)
 
@@ -133,15 +143,18 @@ class StepCostEstimator:
 
     def _learn(self, outside: ExternalLoad) -> None:
         steps = self._steps
-        if steps >= 1 and self._seconds >= (_STRETCH_S if steps >= _STRETCH_STEPS else _LONG_STRETCH_S):
+        least_s = 0 if self._is_trial else _STRETCH_S if steps >= _STRETCH_STEPS else _LONG_STRETCH_S
+        if steps >= 1 and self._seconds > least_s:
             decodes, context = self._decodes + steps * outside.decodes, self._context + steps * outside.context_tokens
             work = steps, self._prefill_tokens, self._prefill_pairs, decodes, context
-            self._fit.observe(StepWork(*(_TRUST * amount for amount in work)), _TRUST * self._seconds)
+            trusted = StepWork(*(_TRUST * amount for amount in work))
+            self._fit.observe_stretch(trusted, _TRUST * self._seconds, self._at_s - self._seconds, self._at_s)
             self.costs = self._fit.costs
             self._begin_stretch()
 
     def _begin_stretch(self) -> None:
         self._seconds = self._steps = self._prefill_tokens = self._prefill_pairs = self._decodes = self._context = 0.0
+        self._is_trial = False  # it holds the first prompt for a while and no more, so that its time is learned at once
 
 
 class HostedCostEstimator:
@@ -151,6 +164,7 @@ class HostedCostEstimator:
         self.costs = StepCosts(_HOSTED_GAP_S, _HOSTED_TOKEN_S, 0.0, _HOSTED_TOKEN_S, 0.0)
         self.chunk_tokens = 2**30
         self.prefill_order = PrefillOrder.AT_ONCE
+        self._timed_s = -inf
 
     def advance(
         self, prefilling: Collection[InFlightRequest], decoding: int, context: int, outside: ExternalLoad, now_s: float
@@ -169,6 +183,8 @@ class HostedCostEstimator:
     def end(self, active: InFlightRequest, *, failed: bool) -> None:
         if active.tokens > 1 and not failed:
             gap_s = max((active.last_token_s - active.first_token_s) / (active.tokens - 1), _SHORTEST_GAP_S)
-            self.costs = replace(
-                self.costs, step_s=self.costs.step_s + _HOSTED_REPLY_WEIGHT * (gap_s - self.costs.step_s)
-            )
+            step_s, is_stale = self.costs.step_s, active.last_token_s - self._timed_s > STALE_AFTER_S / 2
+            # A reply that came all at once makes the server look fast, so that is believed by degrees.
+            step_s = min(step_s, max(gap_s, _HOSTED_GAP_S)) if is_stale else step_s
+            self.costs = replace(self.costs, step_s=step_s + _HOSTED_REPLY_WEIGHT * (gap_s - step_s))
+            self._timed_s = active.last_token_s

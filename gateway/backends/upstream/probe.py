@@ -30,6 +30,7 @@ _PACER_TOKENS = 256
 _BATCH = 8
 _CROWD = 4
 _LONG_ENOUGH_S = 1.0  # prompts double until one takes this long
+_LONG_ENOUGH_TOKENS = 128  # a CPU runs a few rows by other kernels than many, at up to ten times the price of each
 _USUAL_CHUNK_TOKENS = 2048
 _LEAST_STEPS_OF_A_CHUNKED_PROMPT = 2.5
 # A mid-sized model on a GPU, for a server that has let nothing be timed. Its replies correct it.
@@ -129,9 +130,10 @@ class Probe:
             stream = await self._complete(tokens, _REPLY_TOKENS)
             self._prefills.append((tokens, stream.first_token_s))
             self._add_decodes(1, tokens, stream.gap_s)
-            if tokens >= self._longest_prompt or stream.first_token_s >= _LONG_ENOUGH_S:
+            seconds = stream.first_token_s if tokens >= _LONG_ENOUGH_TOKENS else 0.0
+            if tokens >= self._longest_prompt or seconds >= _LONG_ENOUGH_S:
                 return
-            tokens = min(tokens * (4 if stream.first_token_s < _LONG_ENOUGH_S / 2 else 2), self._longest_prompt)
+            tokens = min(tokens * (4 if seconds < _LONG_ENOUGH_S / 2 else 2), self._longest_prompt)
 
     async def _time_a_batch(self) -> None:
         count = min(_BATCH, self._sequences)
