@@ -102,9 +102,14 @@ def _row(text: str) -> _LogEntry:
         number("prompt_tokens"),
         number("generated_tokens"),
         name("session"),
-        field("turn", "a whole number, 1 or more", lambda value: type(value) is int and value >= 1),
+        field("turn", "a whole number, 1 or more", _is_turn),
         name("rejection_reason"),
     )
+
+
+def _is_turn(value: Any) -> bool:
+    """Data frames write a column of whole numbers and nulls as 1.0."""
+    return type(value) in (int, float) and value >= 1 and value % 1 == 0
 
 
 def _latest(rows: Iterable[_LogEntry], seconds: float) -> list[_LogEntry]:

@@ -144,7 +144,7 @@ def test_broken_sessions_fail_a_class_whose_requests_are_within_budget(tmp_path,
 
 
 def test_sessions_that_are_turned_away_call_for_a_replica(tmp_path, diagnose):
-    found = diagnose(write_turns(tmp_path / "log", [("a", 1, None), ("a", 2, None), ("b", 1, "sessions_full")]))
+    found = diagnose(write_turns(tmp_path / "log", [("a", 1, None), ("a", 2, None), ("b", 1.0, "sessions_full")]))
     assert found["summary"].startswith("The backend has no room for more sessions")
     assert found["changes"][0]["how"].startswith("add a replica")
 
