@@ -110,9 +110,9 @@ def above_guard(pressure_percent: float, guard_percent: float | None, forecast: 
     return _retry_later(Reason.KV_PRESSURE, GUARD_RULE, message, forecast)
 
 
-def sessions_full(live: int, load: float, retry_after_s: float) -> Ruling:
+def sessions_full(load: float, retry_after_s: float) -> Ruling:
     message = (
-        f"The backend's room is kept for the {live:,} sessions that have begun. With this request, the load would "
+        f"The backend's room is kept for the sessions that have begun. With this request, the load would "
         f"reach {100 * load:,.0f}% of what it can serve within their budgets."
     )
     return replace(_retry_later(Reason.SESSIONS_FULL, None, message), retry_after_s=retry_after_s)

@@ -24,21 +24,27 @@ from typing import NamedTuple, TypeVar
 
 from kvgate.policies.admission.demand import _DecayingSum
 from kvgate.policies.admission.request import AdmissionRequest
+from kvgate.policies.attainment import within_budget
 from kvgate.policies.contract.model import Priority, TrafficClass
 
 WORK_HALF_LIFE_S = 30.0
+TENANTS_COMPARED = 32  # the most lately active, which the busiest are among
 
 _MEMORY = 0.995  # for each observation: about the last two hundred count
 _PAUSES_KEPT = 128
 _HOLD_OVER_P95 = 1.25
 _LAST_TURN = 100  # later turns are counted with this one
 _LEAST_CHANCE = 0.05  # so that a session which outlives all before it still has a future
+_NEGLIGIBLE_CHANCE = 0.01
 _HORIZONS = 8
+_LATE_TURNS_AIMED_AT = 0.03  # under the 5% that a p95 allows
+_MARGIN_GAIN = 2.0  # in the time that the live sessions take to be replaced, which is how long a change takes to show
+_MAX_MARGIN = 1.5
 _SESSIONS_PER_IGNORED_CHANGE = 16  # an outlook of many sessions outlives a few changes: making one costs time
 _FORGOTTEN_WORK_S = 1e-3
-_REFUSED_TENANTS_KEPT = 8
 
 _Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 
 class SessionCounts(NamedTuple):
@@ -103,6 +109,20 @@ class Tally:
     tokens: float = 0.0
     weight: float = 1.0  # of their tenant, if they have one in common
 
+    def add(self, session: Session, sign: int) -> None:
+        self.members += sign
+        self.sessions += sign * session.chance
+        self.tokens += sign * session.chance * session.tokens
+        if sign > 0:
+            self.weight = session.weight
+
+
+class FirstTurnWork(NamedTuple):
+    """The backend's time that one tenant's first turns have lately taken in one class."""
+
+    work_s: _DecayingSum
+    weight: float
+
 
 class ClassSessions:
     """The sessions of one class on one backend."""
@@ -114,7 +134,12 @@ class ClassSessions:
         self.reply = _Mean()
         self.fresh = _Mean()  # tokens that a turn prefills beyond the last turn's prompt
         self.missed = _Mean()  # the share of the last turn's prompt that it prefills again
-        self.by_tenant: dict[str, Tally] = {}
+        self.later_turns = 1.0  # of a session that has a second, as of the last outlook
+        self.margin = 1.0  # on the forecast load of its sessions
+        self.first_turns_s = _DecayingSum(WORK_HALF_LIFE_S)  # their work
+        self.first_turns_by_tenant: dict[str, FirstTurnWork] = {}
+        self.live = Tally()
+        self.by_tenant: dict[str, Tally] = {}  # the least lately active first
         self.by_replica: dict[str, Tally] = {}
         self.begun = self.refused = self.broken = 0
         self._by_turn: dict[int, Tally] = {}
@@ -122,12 +147,12 @@ class ClassSessions:
         self._paused_tokens = 0
         self._continues = [_Mean(prior=1.0)]  # by turn, from the first to the latest ever reached
         self._pauses: deque[float] = deque(maxlen=_PAUSES_KEPT)
-        self._live = self._changes = 0
+        self._changes = 0
         self._outlook: tuple[list[Cohort], list[Cohort]] | None = None
 
     def counts(self, now_s: float) -> SessionCounts:
         self.expire(now_s)
-        held = self._live, len(self._paused), self._paused_tokens
+        held = self.live.members, len(self._paused), self._paused_tokens
         return SessionCounts(*held, self.hold_s, self.begun, self.refused, self.broken)
 
     def chance_after(self, turn: int) -> float:
@@ -135,7 +160,8 @@ class ClassSessions:
         if not self.hold_s:
             return 0.0
         index = min(turn, _LAST_TURN) - 1
-        return min(1.0, self._continues[index].value) if index < len(self._continues) else 1.0
+        chance = min(1.0, self._continues[index].value) if index < len(self._continues) else 1.0
+        return chance if chance > _NEGLIGIBLE_CHANCE else 0.0
 
     def hold(self, session: Session) -> None:
         """Counts a session, during a turn or from the start of a pause."""
@@ -182,14 +208,27 @@ class ClassSessions:
 
     def observe_turn(self, request: AdmissionRequest) -> None:
         """Learns what a later turn costs, from one that has been served."""
-        cached, earlier = request.estimate.cached_tokens, min(request.turn.earlier_tokens, request.prompt_tokens)
+        cached = max(request.estimate.cached_tokens, request.usage.cached_tokens)  # an upstream may not say
+        earlier = min(request.turn.earlier_tokens, request.prompt_tokens)
         self.reply.observe(request.usage.generated_tokens)
         self.fresh.observe(request.prompt_tokens - max(cached, earlier))
         self.missed.observe(max(0.0, 1 - cached / earlier) if earlier else 0.0)
+        if request.turn.is_protected:
+            generation = max(self.live.sessions * self.later_turns, 1 / (1 - _MEMORY))  # in turns
+            step = _MARGIN_GAIN * ((not within_budget(request)) - _LATE_TURNS_AIMED_AT) / generation
+            self.margin = min(max(self.margin + step, 1.0), _MAX_MARGIN)
+
+    def observe_first_turn(self, request: AdmissionRequest, now_s: float) -> None:
+        known = self.first_turns_by_tenant.get(request.tenant)
+        work_s = known.work_s if known else _DecayingSum(WORK_HALF_LIFE_S)
+        work_s.add(request.estimate.work_s, now_s)
+        self.first_turns_s.add(request.estimate.work_s, now_s)
+        weight = request.classified.caller.terms.weight
+        _keep_recent(self.first_turns_by_tenant, request.tenant, FirstTurnWork(work_s, weight))
 
     def outlook(self, newcomer_tokens: int | None = None) -> list[Cohort]:
         """The live sessions at their next turn and at some later ones, with one that begins now if it is given."""
-        if self._outlook is None or self._changes > self._live // _SESSIONS_PER_IGNORED_CHANGE:
+        if self._outlook is None or self._changes > self.live.members // _SESSIONS_PER_IGNORED_CHANGE:
             self._outlook, self._changes = self._project(), 0
         cohorts, most = [], self.traffic_class.max_prompt_tokens
         for (sessions, tokens), (chance, grown) in zip(*self._outlook, strict=True):
@@ -200,10 +239,6 @@ class ClassSessions:
                 cohorts.append(Cohort(sessions, min(tokens / sessions, most)))
         return cohorts
 
-    def later_turns(self) -> float:
-        """The expected number of turns after the first, of a session that has a second."""
-        return sum(self._survival())
-
     def _survival(self) -> list[float]:
         """The chance that a session which has had a second turn reaches that one, its third, and so on."""
         chances = [min(1.0, max(mean.value, _LEAST_CHANCE)) for mean in self._continues]
@@ -213,7 +248,7 @@ class ClassSessions:
     def _project(self) -> tuple[list[Cohort], list[Cohort]]:
         """For each horizon, the live sessions with their total tokens, and a newcomer's survival with its growth."""
         survival, growth = self._survival(), max(0.0, self.growth.value)
-        longest = len(survival) // 2
+        longest, self.later_turns = len(survival) // 2, sum(survival)
         survival += [0.0] * longest
         turns = [(k, t.sessions / survival[k - 1], t.tokens / survival[k - 1]) for k, t in self._by_turn.items()]
         live, newcomer = [], []
@@ -231,7 +266,7 @@ class ClassSessions:
 
     def _count(self, session: Session, sign: int) -> None:
         if session.chance:
-            self._live += sign
+            self.live.add(session, sign)
             self._changes += 1
             self._continues_after(session.turn)
             _tally(self._by_turn, min(session.turn, _LAST_TURN), session, sign)
@@ -239,21 +274,13 @@ class ClassSessions:
             _tally(self.by_replica, session.replica, session, sign)
 
 
-class FirstTurnWork(NamedTuple):
-    """The backend's time that one tenant's first turns have lately taken in one class, one-shot requests included."""
-
-    work_s: _DecayingSum
-    weight: float
-
-
 class SessionDemand:
     """The sessions of all classes on one backend, and the other traffic that they share it with."""
 
     def __init__(self) -> None:
         self.by_class: dict[tuple[str, Priority], ClassSessions] = {}  # a request may ask for a lower priority
-        # By tenant, the least recent first.
-        self.first_turns = defaultdict[ClassSessions, OrderedDict[str, FirstTurnWork]](OrderedDict)
-        self.turned_away: list[dict[str, float]] = [{} for _ in Priority]  # when, for the last few tenants
+        self.turned_away: list[dict[str, float]] = [{} for _ in Priority]  # when, by tenant
+        self._with_returns: dict[ClassSessions, None] = {}
 
     def of(self, request: AdmissionRequest) -> ClassSessions:
         traffic_class, priority = request.classified.traffic_class, request.classified.priority
@@ -275,33 +302,35 @@ class SessionDemand:
 
     def holding(self, priority: Priority, now_s: float) -> list[ClassSessions]:
         """The classes of this priority or above that have live sessions."""
-        holding = [each for each in self.by_class.values() if each.by_tenant and each.priority <= priority]
-        for of_class in holding:
+        for of_class in self._with_returns:
             of_class.expire(now_s)
-        return [each for each in holding if each.by_tenant]
+        return [each for each in self._with_returns if each.live.members and each.priority <= priority]
+
+    def with_first_turns(self, priority: Priority, now_s: float) -> list[ClassSessions]:
+        """The classes of this priority or above that have lately started one."""
+        above = [each for each in self.by_class.values() if each.priority <= priority]
+        return [each for each in above if each.first_turns_s.at(now_s) > _FORGOTTEN_WORK_S]
+
+    def observe_start(self, request: AdmissionRequest, now_s: float) -> None:
+        if request.continues_session:
+            self._with_returns[self.of(request)] = None
+        elif self._with_returns:  # a backend that has never had a session spends no time on this
+            self.of(request).observe_first_turn(request, now_s)
 
     def observe_refusal(self, request: AdmissionRequest, now_s: float) -> None:
-        turned_away = self.turned_away[request.classified.priority]
-        turned_away.pop(request.tenant, None)
-        turned_away[request.tenant] = now_s
-        if len(turned_away) > _REFUSED_TENANTS_KEPT:
-            del turned_away[next(iter(turned_away))]
+        _keep_recent(self.turned_away[request.classified.priority], request.tenant, now_s)
 
-    def observe_first_turn(self, request: AdmissionRequest, now_s: float) -> None:
-        tenant, works = request.tenant, self.first_turns[self.of(request)]
-        work_s = works.pop(tenant).work_s if tenant in works else _DecayingSum(WORK_HALF_LIFE_S)
-        work_s.add(request.estimate.work_s, now_s)
-        while works and next(iter(works.values())).work_s.at(now_s) < _FORGOTTEN_WORK_S:
-            works.popitem(last=False)
-        works[tenant] = FirstTurnWork(work_s, request.classified.caller.terms.weight)
+
+def _keep_recent(by_tenant: dict[str, _Value], tenant: str, value: _Value) -> None:
+    by_tenant.pop(tenant, None)
+    by_tenant[tenant] = value
+    if len(by_tenant) > TENANTS_COMPARED:
+        del by_tenant[next(iter(by_tenant))]
 
 
 def _tally(tallies: dict[_Key, Tally], key: _Key, session: Session, sign: int) -> None:
-    tally = tallies.get(key) or tallies.setdefault(key, Tally())
-    tally.members += sign
-    tally.sessions += sign * session.chance
-    tally.tokens += sign * session.chance * session.tokens
-    if sign > 0:
-        tally.weight = session.weight
-    elif not tally.members:
-        del tallies[key]
+    """The tally moves to the end, and is dropped once it is empty."""
+    tally = tallies.pop(key, None) or Tally()
+    tally.add(session, sign)
+    if tally.members:
+        tallies[key] = tally

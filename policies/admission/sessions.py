@@ -24,7 +24,7 @@ from kvgate.policies.admission import messages
 from kvgate.policies.admission.backend_queue import BackendQueue
 from kvgate.policies.admission.demand import MAX_RETRY_AFTER_S
 from kvgate.policies.admission.request import AdmissionRequest, Turn
-from kvgate.policies.admission.session_demand import WORK_HALF_LIFE_S, ClassSessions, Session
+from kvgate.policies.admission.session_demand import WORK_HALF_LIFE_S, Session
 from kvgate.policies.admission.session_load import SessionLoad
 from kvgate.policies.decisions import Reason, Ruling
 
@@ -75,8 +75,8 @@ class SessionTable:
     def admit(self, request: AdmissionRequest, now_s: float) -> None:
         """Counts its session where the request has just been queued or started."""
         sessions = self._queue_of(request).sessions
-        if request.started_s is not None and request.turn.number == 1 and not request.in_batch_lane:
-            sessions.observe_first_turn(request, now_s)
+        if request.started_s is not None and not request.in_batch_lane:
+            sessions.observe_start(request, now_s)
         if session := self._session_of(request):
             session.of_class.release(session)
             if not request.in_batch_lane:
@@ -154,11 +154,7 @@ def refusal_if_full(request: AdmissionRequest, queue: BackendQueue, now_s: float
     if load.total <= 1 or (excess := load.within_share() - 1) <= 0 or queue.may_promote(request, now_s):
         return None
     retry_after_s = min(max(load.time_to_shed_s(excess), _MIN_RETRY_AFTER_S), MAX_RETRY_AFTER_S)
-    return messages.sessions_full(_live(holding, now_s), load.total, retry_after_s)
-
-
-def _live(holding: list[ClassSessions], now_s: float) -> int:
-    return sum(each.counts(now_s).live for each in holding)
+    return messages.sessions_full(load.total, retry_after_s)
 
 
 def _is_over_share(request: AdmissionRequest, queue: BackendQueue, now_s: float) -> bool:
