@@ -2,7 +2,8 @@
 
 `kvgate bench` plays them, so each turn sends the history with the engine's real replies. Pauses, budgets and the
 callers' patience are multiples of the engine's time for one session, which is measured first. So as many sessions
-are alive at once on any machine, and the same pool binds. Exits with 1 if a target is missed.
+are alive at once on any machine, and the same pool binds. A caller that runs out of patience ends its session as a
+refusal would, which is the only way that one ends early when everything is admitted. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -123,7 +124,7 @@ def show(results: Results, title: str, counts: Counter[str], has_target: bool) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--loads", type=float, nargs="+", default=[2, 3], help="as multiples of capacity")
-    add_run_arguments(parser, seconds=60)
+    add_run_arguments(parser, seconds=65)
     args = parser.parse_args()
     results = Results(args.output, "agent-sessions")
     session_s = seconds_for_a_session()
