@@ -13,7 +13,7 @@ the state that single steps would have left, and the gateway hears of each token
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from math import pi, sqrt
 from random import Random
@@ -66,6 +66,12 @@ class VirtualJob(Job):
     is_unique: bool = False  # no other prompt begins as its does
 
 
+class _TrustingCapacity(Capacity):
+    def why_impossible(self, job: Job) -> str | None:
+        """Made-up tokens are all in the vocabulary, and checking those of a long prompt is slow."""
+        return self.why_too_long("the prompt", len(job.prompt), job.max_tokens)
+
+
 class _ResumableCore(EngineCore):
     def resume(self) -> None:
         """The time since the last step went on other steps, so it says nothing of the next one's cost."""
@@ -81,7 +87,7 @@ class VirtualBackend:
     def __init__(
         self, name: str, hardware: Hardware, clock: VirtualClock, observer: BackendObserver, seed: int, replica: str
     ) -> None:
-        self.capacity = replace(hardware.capacity, vocab_size=_VOCAB_SIZE)
+        self.capacity: Capacity = _TrustingCapacity(*astuple(replace(hardware.capacity, vocab_size=_VOCAB_SIZE)))
         self.slowdown = 1.0
         self.preemptions = 0
         self.busy_s = 0.0

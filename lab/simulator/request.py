@@ -1,10 +1,10 @@
 """A simulated request: its made-up prompt, and the client that waits for its reply."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvgate.engine.scheduling.job import Job, Urgency
-from kvgate.engine.scheduling.prefix import block_keys
+from kvgate.engine.scheduling.prefix import block_keys, extend_block_keys
 from kvgate.engine.scheduling.report import Finish, Progress
 from kvgate.gateway.charge import finish_reason_of
 from kvgate.gateway.telemetry.outcome import Outcome, outcome_of
@@ -19,6 +19,9 @@ from kvgate.policies.decisions import Decision, Ruling
 from kvgate.policies.quotas import Lease
 from kvgate.policies.request import BackendLimits, TokenizedPrompt
 
+# The cache keys of a client's last uncut prompts, by scope and serial. Its next ones begin alike.
+KnownKeys = dict[tuple[bytes, int], list[bytes]]
+
 
 class VirtualPrompt:
     """A prompt of made-up tokens, equal to another exactly where the traffic says that they share a prefix.
@@ -27,7 +30,12 @@ class VirtualPrompt:
     """
 
     def __init__(
-        self, arrival: Arrival, serial: int, scopes: Mapping[str, bytes | None], limits: Mapping[str, BackendLimits]
+        self,
+        arrival: Arrival,
+        serial: int,
+        scopes: Mapping[str, bytes | None],
+        limits: Mapping[str, BackendLimits],
+        known_keys: KnownKeys,
     ) -> None:
         """`serial` makes the rest of the prompt its own; a retry or a later turn has that of the first request."""
         self.scopes = scopes
@@ -35,6 +43,7 @@ class VirtualPrompt:
         self._arrival = arrival
         self._serial = serial
         self._limits = limits
+        self._known_keys = known_keys
         self._keeps_head = False
         self._encoded: dict[tuple[bytes | None, int], TokenizedPrompt] = {}
 
@@ -63,9 +72,16 @@ class VirtualPrompt:
         fits = backend in self._limits and count <= self._limits[backend].context_tokens
         scope = self.scopes[backend] if fits and not self.is_unique else None
         if (scope, count) not in self._encoded:
-            keys = () if scope is None else block_keys(scope, self.tokens(count))
+            keys = () if scope is None else self._block_keys(scope, count)
             self._encoded[scope, count] = TokenizedPrompt(range(count), keys)
         return self._encoded[scope, count]
+
+    def _block_keys(self, scope: bytes, count: int) -> list[bytes]:
+        if count < self._arrival.prompt_tokens:
+            return block_keys(scope, self.tokens(count))
+        keys = self._known_keys[scope, self._serial] = [*self._known_keys.get((scope, self._serial), ())]
+        extend_block_keys(keys, scope, self.tokens(count))
+        return keys
 
 
 @dataclass(slots=True, eq=False)
@@ -75,6 +91,7 @@ class SimulatedRequest:
     arrival: Arrival
     serial: int  # counts the traffic's arrivals; a retry or a later turn has that of the first request
     on_end: Callable[["SimulatedRequest"], None]
+    known_keys: KnownKeys = field(default_factory=dict)
     prompts: tuple[VirtualPrompt, ...] = ()
     traffic_class: str | None = None
     lease: Lease | None = None

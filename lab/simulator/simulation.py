@@ -164,7 +164,9 @@ class Simulation:
                 tenant = caller.tenant if spec.prefix_sharing == "tenant" else None
                 scopes[name] = _shared_scope("", adapter=adapter, tenant=tenant)
         serials = range(attempt.serial, arrival.prompts * _SERIALS, _SERIALS)
-        attempt.prompts = tuple([VirtualPrompt(arrival, serial, scopes, limits) for serial in serials])
+        attempt.prompts = tuple(
+            [VirtualPrompt(arrival, serial, scopes, limits, attempt.known_keys) for serial in serials]
+        )
         # A gateway cannot tell a lone request from a first turn, so each has the key of a session.
         params = replace(arrival.params, unnamed_session=b"%d" % attempt.serial)
         classified = self._rules.classify(caller, params, attempt.prompts, limits)
@@ -198,7 +200,8 @@ class Simulation:
     def _follow(self, attempt: SimulatedRequest, again: Arrival | None) -> None:
         """Schedules the same client's next request, if it has one."""
         if again:
-            self.clock.call_at(again.at_s, partial(self._arrive, SimulatedRequest(again, attempt.serial, self._end)))
+            following = SimulatedRequest(again, attempt.serial, self._end, attempt.known_keys)
+            self.clock.call_at(again.at_s, partial(self._arrive, following))
 
     def _tick(self) -> None:
         self.dispatcher.tick()
