@@ -4,7 +4,7 @@ import argparse
 import time
 from random import Random
 
-from replay import HARDWARE
+from harness.hardware import HARDWARE
 
 from kvgate.lab.simulator import Simulation
 from kvgate.lab.traffic import Arrival

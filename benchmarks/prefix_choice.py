@@ -5,48 +5,30 @@ Nothing is refused, so each choice serves the same requests. Exits 1 if a target
 
 import argparse
 import sys
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from unittest.mock import patch
 
+from sweep.cases import LONG_CONTEXT_TOKENS, PROFILE
+from sweep.work import one_cache_hits
+
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.lab.profiling.profile_file import read_profile
 from kvgate.lab.simulator import Hardware, Replay
-from kvgate.lab.traffic import Arrival, open_traffic
+from kvgate.lab.traffic import open_traffic
 from kvgate.lab.traffic.trace import Trace
 from kvgate.policies.admission.pool import Replica
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.contract.load import parse_contract
 
-PROFILE = Path(__file__).parents[1] / "examples/planning/llama-2-70b-4xh100.json"
 CONTRACT = """
 service: prefixes
 traffic_classes:
   any: {max_prompt_tokens: 128000, max_output_tokens: 2048, max_queue_ms: 3600000}
 """
-_CONTEXT_TOKENS = 131_072  # the profile's costs are carried far past the lengths that it was fitted to
 _LEAST_SHARE_OF_ONE_CACHE = 0.85
-
-
-def one_cache_hits(arrivals: Iterable[Arrival], capacity_tokens: int) -> int:
-    """Tokens found in a least-recently-used cache that has each prompt at once, and gives no room to replies."""
-    cache: OrderedDict[int, int] = OrderedDict()  # tokens by part; equal parts have equal parts before them
-    held = hits = 0
-    for arrival in arrivals:
-        if prefix := arrival.prefix:
-            starts = range(0, arrival.prompt_tokens, prefix.part_tokens)
-            sizes = [min(prefix.part_tokens, arrival.prompt_tokens - start) for start in starts]
-            parts = list(zip(prefix.parts, sizes, strict=False))
-            hits += sum(min(size, cache.get(part, 0)) for part, size in parts)
-            for part, size in reversed(parts):  # a tail is evicted before its prefix
-                held += size - cache.pop(part, 0)
-                cache[part] = size
-            while held > capacity_tokens:
-                held -= cache.popitem(last=False)[1]
-    return hits
 
 
 def least_loaded(admission: AdmissionRequest, members: Sequence[Replica], now_s: float) -> Sequence[Replica]:
@@ -61,9 +43,9 @@ def main() -> None:
     parser.add_argument("--requests", type=int, help="use only this many, for a quick look")
     args = parser.parse_args()
     trace, profile = Trace(islice(open_traffic(args.trace).arrivals(), args.requests)), read_profile(PROFILE)
-    profile = replace(profile, capacity=replace(profile.capacity, context_tokens=_CONTEXT_TOKENS))
+    profile = replace(profile, capacity=replace(profile.capacity, context_tokens=LONG_CONTEXT_TOKENS))
     hardware = Hardware.of(profile, args.replicas)
-    ideal = one_cache_hits(trace.arrivals(), args.replicas * hardware.capacity.total_blocks * BLOCK_TOKENS)
+    ideal = sum(one_cache_hits(trace.arrivals(), args.replicas * hardware.capacity.total_blocks * BLOCK_TOKENS))
     offered = sum(arrival.prompt_tokens for arrival in trace.arrivals())
     print(f"simulated: {args.replicas} x {profile.label}\none cache: {ideal / offered:.1%} of prompt tokens hit")
 

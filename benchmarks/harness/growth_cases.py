@@ -15,8 +15,7 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-from replay import HARDWARE
-
+from harness.hardware import HARDWARE
 from harness.serving import free_port
 from kvgate.engine.scheduling.prefix import block_keys
 from kvgate.engine.text.tokenizer import Tokenizer, load_tokenizer
