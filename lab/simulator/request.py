@@ -108,6 +108,11 @@ class SimulatedRequest:
         return self.ended_s is not None
 
     @property
+    def is_at_risk(self) -> bool:
+        """Whether time alone could end it: it awaits its first token, or has a deadline."""
+        return self.arrival.deadline_ms is not None or not (self.admission and self.admission.usage.generated_tokens)
+
+    @property
     def kept_promise(self) -> bool:
         """Whether it was served whole and within budget."""
         return self.ended and self.result().outcome is Outcome.WITHIN_BUDGET

@@ -10,12 +10,13 @@ quota is settled, and its client may retry or send its session's next turn. Even
 which they were scheduled, and all noise is seeded, so the same inputs always give the same result.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from hashlib import sha256
 from itertools import count
+from math import inf
 
 from kvgate.engine.scheduling.prefix import cache_scope
 from kvgate.gateway.charge import charge
@@ -35,6 +36,7 @@ from kvgate.policies.rules.classify import Rules
 _shared_scope = lru_cache(maxsize=4096)(cache_scope)
 _SERIALS = 1 << 40  # more than any traffic has requests
 _MOST_QUOTA_WAIT_S = 1.0
+_QUIET_TICK_S = 1.0  # when fast-forwarding, while no open request can time out or be overtaken
 
 
 class Simulation:
@@ -72,7 +74,8 @@ class Simulation:
         self._on_end, self._fast_forward = on_end, fast_forward
         self._serials = count()
         self._open = 0  # requests that the dispatcher has
-        self._ticking = False
+        self._next_tick_s = inf
+        self._at_risk: OrderedDict[SimulatedRequest, None] = OrderedDict()  # has each open one that a tick could end
         # Batch lines, by tenant.
         self._awaiting_quota: dict[str, deque[tuple[SimulatedRequest, ClassifiedRequest]]] = {}
 
@@ -146,9 +149,9 @@ class Simulation:
             self.clock.call_at(now_s + arrival.leaves_after_s, partial(self._leave, attempt))
         if arrival.timeout_s is not None:
             self.clock.call_at(now_s + arrival.timeout_s, partial(self._time_out, attempt))
-        if not self._ticking and isinstance(self._gateway, Dispatcher):
-            self._ticking = True
-            self.clock.call_at(now_s + TICK_S, self._tick)
+        if isinstance(self._gateway, Dispatcher):
+            self._at_risk[attempt] = None
+            self._tick_by(now_s + TICK_S)
 
     def _classify(self, attempt: SimulatedRequest) -> ClassifiedRequest:
         arrival, limits = attempt.arrival, self._gateway.limits()
@@ -189,6 +192,7 @@ class Simulation:
         attempt.ended_s, attempt.prompts = self.clock(), ()
         if admission and attempt.lease:
             self._open -= 1
+            self._at_risk.pop(attempt, None)
             self.quotas.settle(attempt.lease, charge(admission, refusal), self.clock())
         self._on_end(attempt)
         has_begun = admission is not None and admission.usage.generated_tokens > 0
@@ -203,8 +207,17 @@ class Simulation:
             following = SimulatedRequest(again, attempt.serial, self._end, attempt.known_keys)
             self.clock.call_at(again.at_s, partial(self._arrive, following))
 
-    def _tick(self) -> None:
+    def _tick_by(self, at_s: float) -> None:
+        if at_s < self._next_tick_s:
+            self._next_tick_s = at_s
+            self.clock.call_at(at_s, partial(self._tick, at_s))
+
+    def _tick(self, at_s: float) -> None:
+        if at_s != self._next_tick_s:  # an earlier one took its place
+            return
+        self._next_tick_s = inf
         self.dispatcher.tick()
-        self._ticking = self._open > 0
-        if self._ticking:
-            self.clock.call_at(self.clock() + TICK_S, self._tick)
+        while self._at_risk and not next(iter(self._at_risk)).is_at_risk:
+            self._at_risk.popitem(last=False)
+        if self._open:
+            self._tick_by(self.clock() + (TICK_S if self._at_risk or not self._fast_forward else _QUIET_TICK_S))
