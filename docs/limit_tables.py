@@ -64,7 +64,7 @@ from kvgate.lab.load.run import MAX_OPEN, MAX_PER_SECOND, MAX_PROMPT_TOKENS
 from kvgate.lab.profiling.profile_file import MAX_FILE_BYTES as MAX_PROFILE_BYTES
 from kvgate.lab.profiling.table import MAX_FILE_CHARS
 from kvgate.lab.results.summary import MAX_TENANTS
-from kvgate.lab.traffic.mix import _MAX_PER_SECOND, _MAX_RETRIES, _MAX_SECONDS, MAX_VARIANTS
+from kvgate.lab.traffic.mix import _MAX_PER_SECOND, _MAX_RETRIES, _MAX_SECONDS, MAX_TURNS, MAX_VARIANTS
 from kvgate.lab.traffic.rows import MAX_LINE_CHARS, MAX_SEQUENCES, MAX_TOKENS
 from kvgate.lab.traffic.rows import MAX_NAME_CHARS as MAX_TRACE_NAME_CHARS
 from kvgate.policies.admission.controller import _MAX_RETRIES_SAVED, _RETRIES_PER_ARRIVAL, MAX_WAITING
@@ -225,7 +225,7 @@ LIMIT_TABLES = {
         ("A line or a row of a trace or a log", f"{MAX_LINE_CHARS:,} characters", ERROR),
         ("A request in a trace or a mix", f"{MAX_TOKENS:,} tokens in its prompt or reply, {MAX_SEQUENCES:,} replies, and names of {MAX_TRACE_NAME_CHARS} characters", ERROR),
         ("The length of a mix", time(_MAX_SECONDS), ERROR),
-        ("A source in a mix", f"{_MAX_PER_SECOND:,} requests a second, {_MAX_RETRIES} retries and {MAX_VARIANTS:,} prefixes", ERROR),
+        ("A source in a mix", f"{_MAX_PER_SECOND:,} requests a second, {_MAX_RETRIES} retries, {MAX_VARIANTS:,} prefixes, and {MAX_TURNS:,} turns in a session", ERROR),
         ("Earlier requests in a load", f"{MAX_EARLIER_REQUESTS:,}, over {time(MAX_EARLIER_S)}", ERROR),
         ("A profile", size(MAX_PROFILE_BYTES), ERROR),
         ("A table of step times", f"{MAX_FILE_CHARS:,} characters", ERROR),

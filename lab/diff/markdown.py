@@ -40,7 +40,8 @@ def _change_row(change: Change) -> list[str]:
 
 def _effect(effect: Effect) -> list[str]:
     old, new = effect.old, effect.new
-    missed = f" by {', '.join(map(_code, new.missed))}" if new.missed else ""
+    causes = [*map(_code, new.missed), *([] if new.sessions.kept else [f"{new.sessions.broken:,} broken sessions"])]
+    missed = f" by {', '.join(causes)}" if causes else ""
     verdict = "**The new contract is kept**" if new.kept else f"**The new contract is missed**{missed}"
     lines = [f"{verdict}. The old one is {'kept' if old.kept else 'missed'}.", ""]
     if (more := new.total.outcomes[Outcome.REJECTED] - old.total.outcomes[Outcome.REJECTED]) > 0:

@@ -171,7 +171,7 @@ class Simulation:
             [VirtualPrompt(arrival, serial, scopes, limits, attempt.known_keys) for serial in serials]
         )
         # A gateway cannot tell a lone request from a first turn, so each has the key of a session.
-        params = replace(arrival.params, unnamed_session=b"%d" % attempt.serial)
+        params = replace(arrival.params, unnamed_session=arrival.unnamed_session or b"#%d" % attempt.serial)
         classified = self._rules.classify(caller, params, attempt.prompts, limits)
         attempt.traffic_class = classified.traffic_class.name
         return classified

@@ -66,6 +66,7 @@ class Arrival:
     structured: bool = False
     batch: bool = False  # a line of a batch job: it is load, and is promised nothing
     session: str | None = None  # the name that the caller gives its session
+    unnamed_session: bytes = b""  # the key that a request log gave its session
     script: SessionScript | None = None  # if the session's next turn waits for this one's reply
 
     @property

@@ -100,6 +100,7 @@ class RequestLogReader:
             n=n,
             structured=parse_flag(record.text("structured"), "structured"),
             batch=parse_flag(record.text("batch"), "batch"),
+            unnamed_session=(parse_name(record.text("session"), "session") or "").encode(errors="surrogatepass"),
         )
 
     def _stay_s(self, record: JsonRecord, generated: int, line: int) -> float | None:

@@ -54,6 +54,14 @@ def test_simulate_runs_the_contracts_replicas_and_names_what_it_leaves_out(capsy
     assert "backend main is simulated without its KV tiers" in result["notes"]
 
 
+def test_without_admission_nothing_is_refused_and_the_budgets_still_judge(capsys):
+    status, result = run(capsys, "simulate", "old.yaml", *PLAY, "--rate", "50", "--without-admission")
+    outcomes = result["total"]["outcomes"]
+    assert (status, result["without_admission"], outcomes["refused"]) == (1, True, 0)
+    assert outcomes["late"] > 0
+    assert result["sessions"] == {"offered": 0, "finished": 0, "refused": 0, "broken": 0}
+
+
 def test_simulate_exits_1_when_the_contract_is_missed_and_replicas_mend_it(capsys):
     status, result = run(capsys, "simulate", "old.yaml", *PLAY)
     assert (status, result["kept"], result["total"]["requests"], list(result["tenants"])) == (

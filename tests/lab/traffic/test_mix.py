@@ -10,6 +10,7 @@ from kvgate.lab.traffic.mix import SOURCE_SCHEMA
 
 ROOT = Path(__file__).parents[3]
 PLAIN = {"per_second": 20, "prompt_tokens": 100, "output_tokens": 10}
+SESSIONS = "{turns: {min: 1, max: 4}, added_tokens: {min: 0, max: 50}, pause_ms: 1500 ms}"
 
 
 @pytest.fixture
@@ -61,6 +62,19 @@ def test_sizes_tenants_cancels_and_prefixes_come_as_described(mix):
     assert len({a.prefix for a in arrivals}) == 3
 
 
+def test_a_turn_extends_the_reply_that_came_and_its_draws_do_not_depend_on_that(mix):
+    firsts = list(mix(per_second=1, sessions=SESSIONS, retries=1).arrivals())
+    assert [each.at_s for each in firsts] == [each.at_s for each in mix(per_second=1).arrivals()]
+    assert len({each.params.session for each in firsts}) == len(firsts)
+    assert {len(each.script.turns) for each in firsts} == {0, 1, 2, 3}
+    first = next(each for each in firsts if len(each.script.turns) == 1)
+    whole, cut = first.next_turn(200, 10), first.retry(200).next_turn(300, 4)
+    added = first.script.turns[0].added_tokens
+    assert (whole.at_s, whole.prompt_tokens, whole.session) == (201.5, 110 + added, first.session)
+    assert (cut.at_s, cut.prompt_tokens, cut.attempt) == (301.5, 104 + added, 0)
+    assert whole.next_turn(400, 10) is None
+
+
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
@@ -76,6 +90,9 @@ def test_sizes_tenants_cancels_and_prefixes_come_as_described(mix):
         ({"cancel": "{percent: 0.2, within_ms: 1}"}, "could be a fraction"),
         ({"bursts": "{every_s: 1, for_s: 2, times: 2}"}, "`for_s` is out of range"),
         ({"shared_prefix": "{tokens: 101}"}, "longer than any prompt"),
+        ({"sessions": "{turns: 2, pause_ms: 0}"}, "`sources.chat.sessions` needs `added_tokens`"),
+        ({"sessions": "{turns: 0, added_tokens: 0, pause_ms: 0}"}, "must be at least 1"),
+        ({"sessions": SESSIONS, "n": 2}, "mix:8:8: a source with `sessions` cannot have `n`"),
         ({"priority": "urgent"}, "high, normal, low"),
         ({"more": "version: 2\n"}, "mix files of version 1"),
         ({"more": "seconds: 5\n"}, "already set on line 1"),
