@@ -77,7 +77,7 @@ def _mix(name: str, title: str, **settings: float) -> Case:
     return Case(name, title, _FILES / f"{name}.yaml", _FILES / f"{name}-mix.yaml", **settings)
 
 
-MIXED = _mix("mixed", "Chats, extractions and summaries", is_stretched=True, pool_share=1 / 3)
+MIXED = _mix("mixed", "Short and long prompts", is_stretched=True, pool_share=1 / 3)
 REASONING = _mix("reasoning", "Long reasoning", is_stretched=True, pool_share=0.5)
 AGENTS = _mix("agents", "Agents' sessions", pool_share=0.5)
 RETRYING = replace(MIXED, name="retrying", retries=2)  # as OpenAI's clients do
