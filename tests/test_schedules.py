@@ -12,6 +12,7 @@ from kvgate.gateway.dispatcher import Dispatcher
 from kvgate.gateway.requests.lifecycle import RequestLifecycle
 from kvgate.policies.admission.controller import AdmissionController
 from kvgate.policies.admission.pool import ReplicaPool
+from kvgate.policies.admission.sessions import SessionTable
 from kvgate.policies.quotas import RateLimiter
 from support.programs import redis_server
 from support.schedules.store import FAULTS
@@ -21,6 +22,7 @@ from support.tokenizer import write_tokenizer
 QUICK_SEEDS = range(150)
 EVENTS = [
     *("preemptions", "prefix hits", "several choices", "batch lines", "sent to the lane", "tried again"),
+    "later turns",
     *(f"cancelled while {stage}" for stage in ("waiting", "prefilling", "decoding")),
     *(f"ended: {how}" for how in ("length", "stop", "deadline", "error")),
     *("delay: kv_pressure", "reduce: exceeds_kv_capacity", "route: kv_pressure"),
@@ -94,6 +96,7 @@ def does_nothing(_):
         (ReplicaPool, "_count", counts_only_up, "blocks are miscounted"),
         (RequestLifecycle, "close", records_twice, "settled twice|has 2 records"),
         (Dispatcher, "_cancel", does_nothing, "load and its engine disagree"),
+        (SessionTable, "leave", does_nothing, "turn outlived its request"),
         (AdmissionController, "advance", does_nothing, "never ended"),
         (SharedQuotaStore, "_resync", does_nothing, "in Redis (is|are) off"),
     ],

@@ -111,9 +111,10 @@ def above_guard(pressure_percent: float, guard_percent: float | None, forecast: 
 
 
 def sessions_full(load: float, retry_after_s: float) -> Ruling:
+    kept_for = "the sessions that have begun" if load > 1 else "tenants that have less than their share"
     message = (
-        f"The backend's room is kept for the sessions that have begun. With this request, the load would "
-        f"reach {100 * load:,.0f}% of what it can serve within their budgets."
+        f"The backend's room is kept for {kept_for}. With this request, its load would reach {100 * load:,.0f}% of "
+        "what it can serve within the budgets."
     )
     return replace(_retry_later(Reason.SESSIONS_FULL, None, message), retry_after_s=retry_after_s)
 

@@ -3,6 +3,9 @@
 A request is accepted or delayed if its own backend can serve it in time. Otherwise the fallbacks that its class allows
 are tried in this order: promotion of a starved class, each `route_to` target, a shorter reply, and running late. It is
 refused if none of them would work. Each fallback is tried on a copy, so nothing here changes a request or a queue.
+
+A first turn for which `sessions` has no room can only be routed. A later turn runs late before any other fallback but
+promotion, since its KV is where it is.
 """
 
 from collections import Counter

@@ -96,6 +96,11 @@ class Turn(NamedTuple):
     backend: str = ""  # where the last turn ran
     replicas: tuple[str, ...] = ()  # where its session is, or may begin; empty if that does not matter
 
+    @property
+    def needs_room(self) -> bool:
+        """Whether it must be admitted as a new session is."""
+        return self.number > 0 and not self.is_protected
+
 
 @dataclass(slots=True)
 class RequestUsage:

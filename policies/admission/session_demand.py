@@ -4,7 +4,8 @@ Each class is learned by itself, from what happens after a turn. Either the sess
 time, which is a little over nearly all recent pauses, or the session lapses and counts as ended. That gives the chance
 `c(k)` that turn k is followed by another. The product of those chances is the Kaplan-Meier estimate of a session's
 length, in which a live session counts for the turns that it has survived so far. Nothing is known past the longest
-session yet seen, so a session is taken to last up to twice as long as that.
+session yet seen. A wary outlook takes sessions to last up to twice as long as that. A plain one gives them an even
+chance of one more turn.
 
 Nobody announces a last turn, so a live session is counted as a fraction: the chance that it will send another. That is
 `c` while a turn runs. One that has ended looks paused for the whole hold time, and one that goes on only for a pause,
@@ -17,6 +18,7 @@ Until a session of a class has come back, its hold time is zero and none of its 
 
 from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import accumulate
 from math import ceil
 from operator import mul
@@ -57,6 +59,14 @@ class SessionCounts(NamedTuple):
     begun: int  # those that came back for a second turn
     refused: int  # first turns, with `sessions_full`
     broken: int  # those that had a later turn refused
+
+
+class View(Enum):
+    """How far ahead an outlook goes."""
+
+    NOW = auto()
+    PEAK = auto()
+    WARY_PEAK = auto()  # if sessions outlast all that have been seen
 
 
 class Cohort(NamedTuple):
@@ -124,6 +134,12 @@ class FirstTurnWork(NamedTuple):
     weight: float
 
 
+class _Refusal(NamedTuple):
+    at_s: float
+    weight: float  # of its tenant
+    was_full: bool  # the reason was `sessions_full`
+
+
 class ClassSessions:
     """The sessions of one class on one backend."""
 
@@ -146,9 +162,10 @@ class ClassSessions:
         self._paused: OrderedDict[Session, None] = OrderedDict()  # the longest first
         self._paused_tokens = 0
         self._continues = [_Mean(prior=1.0)]  # by turn, from the first to the latest ever reached
+        self._turns = _Mean()  # of the sessions that have ended, but for one-shot requests
         self._pauses: deque[float] = deque(maxlen=_PAUSES_KEPT)
         self._changes = 0
-        self._outlook: tuple[list[Cohort], list[Cohort]] | None = None
+        self._outlooks: dict[View, tuple[list[Cohort], list[Cohort]]] = {}
 
     def counts(self, now_s: float) -> SessionCounts:
         self.expire(now_s)
@@ -162,6 +179,10 @@ class ClassSessions:
         index = min(turn, _LAST_TURN) - 1
         chance = min(1.0, self._continues[index].value) if index < len(self._continues) else 1.0
         return chance if chance > _NEGLIGIBLE_CHANCE else 0.0
+
+    def has_outlasted(self, session: Session) -> bool:
+        """Whether it has had twice as many turns as is usual."""
+        return 0 < 2 * self._turns.value < session.turn
 
     def hold(self, session: Session) -> None:
         """Counts a session, during a turn or from the start of a pause."""
@@ -190,6 +211,8 @@ class ClassSessions:
             self.release(session)
             self._continues_after(session.turn).observe(0)
             session.has_lapsed = True
+            if session.turn > 1:
+                self._turns.observe(session.turn)
 
     def observe_return(self, session: Session, prompt_tokens: int, now_s: float) -> None:
         """Learns from a session's next turn, and stops counting it as paused."""
@@ -226,12 +249,14 @@ class ClassSessions:
         weight = request.classified.caller.terms.weight
         _keep_recent(self.first_turns_by_tenant, request.tenant, FirstTurnWork(work_s, weight))
 
-    def outlook(self, newcomer_tokens: int | None = None) -> list[Cohort]:
+    def outlook(self, view: View, newcomer_tokens: int | None) -> list[Cohort]:
         """The live sessions at their next turn and at some later ones, with one that begins now if it is given."""
-        if self._outlook is None or self._changes > self.live.members // _SESSIONS_PER_IGNORED_CHANGE:
-            self._outlook, self._changes = self._project(), 0
+        if self._changes > self.live.members // _SESSIONS_PER_IGNORED_CHANGE:
+            self._outlooks, self._changes = {}, 0
+        if view not in self._outlooks:
+            self._outlooks[view] = self._project(view)
         cohorts, most = [], self.traffic_class.max_prompt_tokens
-        for (sessions, tokens), (chance, grown) in zip(*self._outlook, strict=True):
+        for (sessions, tokens), (chance, grown) in zip(*self._outlooks[view], strict=True):
             if newcomer_tokens is not None:
                 chance *= self.chance_after(1)
                 sessions, tokens = sessions + chance, tokens + chance * (newcomer_tokens + grown)
@@ -245,14 +270,16 @@ class ClassSessions:
         beyond = chances[-1] if len(chances) == _LAST_TURN else 1.0
         return list(accumulate(chances[1:] + [beyond] * len(chances), mul, initial=1.0))
 
-    def _project(self) -> tuple[list[Cohort], list[Cohort]]:
+    def _project(self, view: View) -> tuple[list[Cohort], list[Cohort]]:
         """For each horizon, the live sessions with their total tokens, and a newcomer's survival with its growth."""
         survival, growth = self._survival(), max(0.0, self.growth.value)
         longest, self.later_turns = len(survival) // 2, sum(survival)
-        survival += [0.0] * longest
         turns = [(k, t.sessions / survival[k - 1], t.tokens / survival[k - 1]) for k, t in self._by_turn.items()]
+        if view is not View.WARY_PEAK and longest < _LAST_TURN:
+            survival[longest - 1 :] = [survival[longest - 1] / 2]
+        survival += [0.0] * longest
         live, newcomer = [], []
-        for ahead in range(0, longest + 1, ceil(longest / _HORIZONS)):
+        for ahead in range(0, 1 if view is View.NOW else longest + 1, ceil(longest / _HORIZONS)):
             sessions = sum([each * survival[turn - 1 + ahead] for turn, each, _ in turns])
             tokens = sum([each * survival[turn - 1 + ahead] for turn, _, each in turns])
             live.append(Cohort(sessions, tokens + sessions * (ahead + 1) * growth))
@@ -279,7 +306,7 @@ class SessionDemand:
 
     def __init__(self) -> None:
         self.by_class: dict[tuple[str, Priority], ClassSessions] = {}  # a request may ask for a lower priority
-        self.turned_away: list[dict[str, float]] = [{} for _ in Priority]  # when, by tenant
+        self._refusals: list[dict[str, _Refusal]] = [{} for _ in Priority]  # the latest, by tenant
         self._with_returns: dict[ClassSessions, None] = {}
 
     def of(self, request: AdmissionRequest) -> ClassSessions:
@@ -317,8 +344,17 @@ class SessionDemand:
         elif self._with_returns:  # a backend that has never had a session spends no time on this
             self.of(request).observe_first_turn(request, now_s)
 
-    def observe_refusal(self, request: AdmissionRequest, now_s: float) -> None:
-        _keep_recent(self.turned_away[request.classified.priority], request.tenant, now_s)
+    def recent_refusals(self, request: AdmissionRequest, now_s: float) -> dict[str, _Refusal]:
+        """Of the other tenants at its priority."""
+        refusals, since_s = self._refusals[request.classified.priority].items(), now_s - WORK_HALF_LIFE_S
+        return {name: each for name, each in refusals if each.at_s > since_s and name != request.tenant}
+
+    def observe_refusal(self, request: AdmissionRequest, was_full: bool, now_s: float) -> None:
+        self.of(request).refused += was_full and not request.continues_session
+        refusals = self._refusals[request.classified.priority]
+        last = refusals.get(request.tenant)
+        if was_full or not (last and last.was_full and now_s < last.at_s + WORK_HALF_LIFE_S):
+            _keep_recent(refusals, request.tenant, _Refusal(now_s, request.classified.caller.terms.weight, was_full))
 
 
 def _keep_recent(by_tenant: dict[str, _Value], tenant: str, value: _Value) -> None:

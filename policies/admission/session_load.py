@@ -6,8 +6,9 @@ the tightest TPOT budget. With that many running, a turn takes `turn_s`, and a s
 
     busy = turn_s / (turn_s + pause + half the wait that its class allows)
 
-The number in a turn is then binomial, and the load is its 95th percentile over `most`. What this model misses shows as
-late turns, which raise their class's margin.
+The number in a turn is then binomial. A crowd that clears within the allowed wait harms nobody, so that number is
+averaged over the wait, and the load is its 95th percentile over `most`. What this model misses shows as late turns,
+which raise their class's margin.
 
 The KV of paused sessions is no hard limit, since a turn can prefill its history again. If the sessions' contexts
 outgrow the pool, the excess is charged to every turn as prefill. That stops long agents soon after their KV is full,
@@ -19,7 +20,7 @@ taken.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from math import inf, log, sqrt
 from typing import NamedTuple
@@ -27,7 +28,7 @@ from typing import NamedTuple
 from kvgate.policies.admission.backend_queue import BackendQueue
 from kvgate.policies.admission.constraints import tpot_target_s
 from kvgate.policies.admission.request import DEFAULT_MAX_WAIT_S, AdmissionRequest
-from kvgate.policies.admission.session_demand import TENANTS_COMPARED, WORK_HALF_LIFE_S, ClassSessions, Cohort
+from kvgate.policies.admission.session_demand import TENANTS_COMPARED, WORK_HALF_LIFE_S, ClassSessions, Cohort, View
 
 _P95_DEVIATIONS = 1.645
 
@@ -41,12 +42,16 @@ class _ClassLoad(NamedTuple):
 class SessionLoad:
     """A snapshot of the load at a request's priority and above.
 
-    The first turn of a class that has sessions counts as one more, and sees all at their peak. Any other request sees
-    them as they are now.
+    The first turn of a class that has sessions counts as one more.
     """
 
     def __init__(
-        self, queue: BackendQueue, holding: list[ClassSessions], request: AdmissionRequest, now_s: float
+        self,
+        queue: BackendQueue,
+        holding: list[ClassSessions],
+        request: AdmissionRequest,
+        now_s: float,
+        view: View = View.NOW,
     ) -> None:
         self._queue, self._request, self._now_s = queue, request, now_s
         self._own = own = queue.sessions.of(request)
@@ -56,10 +61,10 @@ class SessionLoad:
         self._open = queue.sessions.with_first_turns(own.priority, now_s)
         self._tpot_s = min([tpot_target_s(each.traffic_class.p95_tpot_ms) for each in (*holding, *self._open)])
 
-        begins = not request.continues_session and own in holding
+        begins = request.turn.needs_room and own in holding
         self._newcomer = own.chance_after(1) if begins else 0.0
-        outlooks = {each: each.outlook(request.prompt_tokens if begins and each is own else None) for each in holding}
-        self._loads = self._peak_loads({each: o if begins else o[:1] for each, o in outlooks.items() if o})
+        newcomers = {own: request.prompt_tokens} if begins else {}
+        self._loads = self._peak_loads({each: o for each in holding if (o := each.outlook(view, newcomers.get(each)))})
         mean = sum([load.mean for load in self._loads.values()])
         deviation = sqrt(sum([load.variance for load in self._loads.values()]))
         to_p95 = 1 + _P95_DEVIATIONS * deviation / mean if mean else 1.0
@@ -80,17 +85,39 @@ class SessionLoad:
         others = [self._parts_of(other) for other in self._busiest_tenants() if other != tenant]
         return self.total - yielded - sum([max(0.0, sum(parts.values()) - level * w) for parts, w in others])
 
-    def level_of(self, tenant: str) -> float:
-        """Its load at the request's priority, for its weight."""
-        by_class, weight = self._parts_of(tenant)
-        return sum(by_class.values()) / weight
+    def owed(self) -> float:
+        """What the tenants that are being refused sessions lack, to be level with the request's own as it is."""
+        tenant, weight = self._request.tenant, self._request.classified.caller.terms.weight
+        refusals = self._queue.sessions.recent_refusals(self._request, self._now_s)
+        claimants = {name: each.weight for name, each in refusals.items() if each.was_full}
+        if not (claimants and (level := sum(self._parts_of(tenant, with_newcomer=False)[0].values()) / weight)):
+            return 0.0
+        return sum([max(0.0, level * w - self._load_of_tenant(name)) for name, w in claimants.items()])
+
+    def has_more_than(self, tenants: Mapping[str, float], times: float) -> bool:
+        """Whether the request's tenant would still have this much more than one of these, had it given it a session.
+
+        `tenants` has their weights.
+        """
+        one, weight = self._one_session(), self._request.classified.caller.terms.weight
+        least = min(
+            [(self._load_of_tenant(name) + one) / its_weight for name, its_weight in tenants.items()], default=inf
+        )
+        return (self._load_of_tenant(self._request.tenant) - one) / weight > times * least
 
     def time_to_shed_s(self, excess: float) -> float:
-        """How long it takes for this much load to end, if nothing takes its place."""
+        """How long it takes for this much load to end, if nothing takes its place. Sessions end whole."""
         per_second = self._first_turns * log(2) / WORK_HALF_LIFE_S
         for each, load in self._sessions.items():
             per_second += load / (each.later_turns * self._loads[each].cycle_s)
-        return excess / per_second if per_second else inf
+        return (excess + self._newcomer * self._one_session()) / per_second if per_second else inf
+
+    def _one_session(self) -> float:
+        """The load of a session of the request's class."""
+        return self._sessions.get(self._own, 0.0) / max(1.0, self._own.live.sessions + self._newcomer)
+
+    def _load_of_tenant(self, tenant: str) -> float:
+        return sum(self._parts_of(tenant)[0].values())
 
     def _peak_loads(self, outlooks: dict[ClassSessions, list[Cohort]]) -> dict[ClassSessions, _ClassLoad]:
         in_use = self._queue.pool.blocks_by_owner
@@ -118,22 +145,24 @@ class SessionLoad:
             most = min(most, reply * (self._tpot_s - fixed_s) / work_s)
         most = max(1.0, most)
         turn_s, budget_ms = reply * fixed_s + most * work_s, of_class.traffic_class.p95_ttft_ms
-        cycle_s = turn_s + of_class.pause_s + (DEFAULT_MAX_WAIT_S if budget_ms is None else budget_ms / 1000) / 2
+        wait_s = DEFAULT_MAX_WAIT_S if budget_ms is None else budget_ms / 1000
+        cycle_s = turn_s + of_class.pause_s + wait_s / 2
         busy = turn_s / cycle_s
-        return _ClassLoad(sessions * busy / most, sessions * busy * (1 - busy) / most**2, cycle_s)
+        variance = sessions * busy * (1 - busy) * turn_s / (turn_s + wait_s)
+        return _ClassLoad(sessions * busy / most, variance / most**2, cycle_s)
 
     def _busiest_tenants(self) -> Iterable[str]:
         """Those most lately active, since to compare all would be slow. Any other counts in full."""
         names = [name for each in self._sessions for name in islice(reversed(each.by_tenant), TENANTS_COMPARED)]
         return dict.fromkeys([*names, *(name for each in self._open for name in each.first_turns_by_tenant)])
 
-    def _parts_of(self, tenant: str) -> tuple[dict[ClassSessions, float], float]:
+    def _parts_of(self, tenant: str, with_newcomer: bool = True) -> tuple[dict[ClassSessions, float], float]:
         """A tenant's load in each class of the request's priority, and its weight."""
         by_class, weight, priority = defaultdict[ClassSessions, float](float), 1.0, self._own.priority
         for each, load in self._sessions.items():
             if each.priority == priority:
                 newcomer = self._newcomer if each is self._own else 0.0
-                sessions = newcomer if tenant == self._request.tenant else 0.0
+                sessions = newcomer if with_newcomer and tenant == self._request.tenant else 0.0
                 if tally := each.by_tenant.get(tenant):
                     sessions, weight = sessions + tally.sessions, tally.weight
                 by_class[each] = load * sessions / max(each.live.sessions + newcomer, sessions) if sessions > 0 else 0

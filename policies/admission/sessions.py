@@ -11,10 +11,11 @@ Every request has a session key, and nobody can tell a one-shot request from a f
 come back learns to hold nothing. Its requests meet the same test, against the present load of other classes' sessions,
 so that they do not take the room that is kept. Only sessions of a request's own priority or above count against it.
 
-A name buys no more than a fair share. Only one request at a time is a session's turn. A first turn that does not fit is
-still admitted if it would fit were no tenant to have more, for its weight, than its own. That overloads the backend,
-and the tenant that has too much pays: while one with clearly less is being turned away, its turns are judged like any
-other request.
+A name buys no more than a fair share. Only one request at a time is a session's turn. In the test of a first turn, no
+other tenant counts for more than its own, by weight, and one that is being refused sessions counts for no less. So a
+tenant under its share gets in even when the backend is full. The one that has too much pays for that overload: the fair
+queue serves it last. Its sessions are left to end by themselves, unless the overload is plain or one has lasted far
+longer than usual. Then its turn must be admitted as a first turn is.
 """
 
 from collections import OrderedDict
@@ -24,7 +25,7 @@ from kvgate.policies.admission import messages
 from kvgate.policies.admission.backend_queue import BackendQueue
 from kvgate.policies.admission.demand import MAX_RETRY_AFTER_S
 from kvgate.policies.admission.request import AdmissionRequest, Turn
-from kvgate.policies.admission.session_demand import WORK_HALF_LIFE_S, Session
+from kvgate.policies.admission.session_demand import Session, View
 from kvgate.policies.admission.session_load import SessionLoad
 from kvgate.policies.decisions import Reason, Ruling
 
@@ -32,7 +33,8 @@ from kvgate.policies.decisions import Reason, Ruling
 MAX_REMEMBERED = 20_000
 MAX_PAUSE_S = 900.0
 
-_CLEARLY_MORE = 1.25  # times the load for its weight
+_WARY_FROM = 0.75  # of the load now. Below it, nobody is refused on a guess about how long sessions last.
+_CLEARLY_MORE = 1.25
 _LIKELY = 0.5
 _MIN_RETRY_AFTER_S = 1.0
 
@@ -53,7 +55,7 @@ class SessionTable:
         if session is None or now_s > (session.paused_s or 0.0) + MAX_PAUSE_S:
             return Turn(1, replicas=self._replicas_for_new(request)) if key else Turn()
         turn = Turn(session.turn + 1, False, session.tokens, session.backend, (session.replica,))
-        return turn._replace(is_protected=not _is_over_share(request, self._queues[session.backend], now_s))
+        return turn._replace(is_protected=not _is_over_share(request, session, self._queues[session.backend], now_s))
 
     def arrive(self, request: AdmissionRequest, now_s: float) -> None:
         """Makes the request its session's turn, unless another is."""
@@ -98,16 +100,14 @@ class SessionTable:
             session.of_class.expire(now_s)
 
     def refuse(self, request: AdmissionRequest, refusal: Ruling, now_s: float) -> None:
-        """A session that loses a later turn holds no room, but a retry of that turn continues it."""
-        sessions = self._queue_of(request).sessions
-        if refusal.reason is Reason.SESSIONS_FULL:
-            sessions.of(request).refused += 1
+        """A session that loses a later turn holds no room. A retry continues it, unless its tenant had too much."""
         if request.turn.number and not refusal.retry_is_futile:
-            sessions.observe_refusal(request, now_s)
+            self._queue_of(request).sessions.observe_refusal(request, refusal.reason is Reason.SESSIONS_FULL, now_s)
         if (session := self._end_turn(request)) and request.continues_session:
             session.of_class.broken += not session.is_broken
             session.is_broken = True
-            self._remember(request, session, now_s)
+            if request.turn.is_protected:
+                self._remember(request, session, now_s)
 
     def _queue_of(self, request: AdmissionRequest) -> BackendQueue:
         return self._queues[request.candidate.backend]
@@ -143,25 +143,32 @@ class SessionTable:
 
 
 def refusal_if_full(request: AdmissionRequest, queue: BackendQueue, now_s: float) -> Ruling | None:
-    """A refusal if this first turn would take the room of the sessions that have begun."""
-    if request.turn.number != 1 or not queue.up:
+    """A refusal if this first turn would take the room of the sessions that have begun, or another tenant's share."""
+    if not request.turn.needs_room or not queue.up:
         return None
     if not (holding := queue.sessions.holding(request.classified.priority, now_s)):
         return None
-    if not (request.has_ttft_deadline or queue.sessions.of(request) in holding):  # it can wait behind their turns
+    begins = queue.sessions.of(request) in holding
+    if not (begins or request.has_ttft_deadline):  # it can wait behind their turns
         return None
     load = SessionLoad(queue, holding, request, now_s)
-    if load.total <= 1 or (excess := load.within_share() - 1) <= 0 or queue.may_promote(request, now_s):
+    if begins:
+        load = SessionLoad(queue, holding, request, now_s, View.WARY_PEAK if load.total > _WARY_FROM else View.PEAK)
+    owed = load.owed()
+    if load.total + owed <= 1 or (excess := load.within_share() + owed - 1) <= 0 or queue.may_promote(request, now_s):
         return None
     retry_after_s = min(max(load.time_to_shed_s(excess), _MIN_RETRY_AFTER_S), MAX_RETRY_AFTER_S)
     return messages.sessions_full(load.total, retry_after_s)
 
 
-def _is_over_share(request: AdmissionRequest, queue: BackendQueue, now_s: float) -> bool:
-    """Whether the backend is overloaded, and a tenant with clearly less of it has lately been turned away."""
-    tenant, priority = request.tenant, request.classified.priority
-    refused = [name for name, at_s in queue.sessions.turned_away[priority].items() if now_s < at_s + WORK_HALF_LIFE_S]
-    if not set(refused) - {tenant} or not (holding := queue.sessions.holding(priority, now_s)):
+def _is_over_share(request: AdmissionRequest, session: Session, queue: BackendQueue, now_s: float) -> bool:
+    """Whether a tenant with clearly less is being turned away, and cannot be left to wait for this session's end."""
+    refused = queue.sessions.recent_refusals(request, now_s)
+    if not (refused and (holding := queue.sessions.holding(request.classified.priority, now_s))):
         return False
     load = SessionLoad(queue, holding, request, now_s)
-    return load.total > 1 and load.level_of(tenant) > _CLEARLY_MORE * min(map(load.level_of, refused))
+    if load.total <= _CLEARLY_MORE:
+        if not session.of_class.has_outlasted(session):
+            return False
+        refused = {name: each for name, each in refused.items() if each.was_full}
+    return load.has_more_than({name: each.weight for name, each in refused.items()}, _CLEARLY_MORE)

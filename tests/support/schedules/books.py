@@ -129,6 +129,19 @@ def check_admission(dispatcher):
     assert sorted(owned) == live, "admission and the dispatcher disagree on who is here"
 
 
+def check_sessions(dispatcher):
+    """Only a live request is a session's turn, and room is held only for a session that is in one or remembered."""
+    controller = dispatcher._controller
+    table = controller._sessions
+    assert all(turn.id in controller._live for _, turn in table._in_turn.values()), "a turn outlived its request"
+    known = [*(session for session, _ in table._in_turn.values()), *table._opened.values(), *table._continued.values()]
+    held = Counter(session.of_class for session in known if session.chance)
+    for queue in controller.queues.values():
+        for of_class in queue.sessions.by_class.values():
+            by_tenant = sum(tally.members for tally in of_class.by_tenant.values())
+            assert of_class.live.members == by_tenant == held[of_class], "sessions are miscounted"
+
+
 def check_ending(caller):
     """Its reply, its one record and its charge tell the same story."""
     label = caller.label

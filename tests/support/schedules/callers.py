@@ -23,6 +23,7 @@ def random_request(rng, contract, stems):
     body |= some(rng, 0.9, max_tokens=(1, 4, 8, 12, 24), task_type=list(contract["traffic_classes"]))
     body |= some(rng, 0.15, n=(2, 3), deadline_ms=(30, 150, 300, 600), stop=("e", "k"), priority=("low",))
     body |= some(rng, 0.02, task_type=CLASSES, top_p=(7,))
+    body |= some(rng, 0.3, prompt_cache_key=("one", "two"))
     if rng.random() < 0.6:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     listed = [name for name in contract["tenants"] if name != "*"]

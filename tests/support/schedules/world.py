@@ -26,12 +26,20 @@ from kvgate.gateway.errors import StateError
 from kvgate.gateway.http.routes import APIS, build_router
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.quotas.daily import FILE_NAME, DailyUsage
+from kvgate.policies.admission.sessions import MAX_PAUSE_S
 from kvgate.policies.contract.build import build_contract
 from kvgate.policies.contract.load import CheckResult, check_file
 from kvgate.policies.quotas import DAY_S, utc_day
 from support.quotas import NOON
 from support.schedules import contracts
-from support.schedules.books import QuotaBook, check_admission, check_ending, check_timing, current_caller
+from support.schedules.books import (
+    QuotaBook,
+    check_admission,
+    check_ending,
+    check_sessions,
+    check_timing,
+    current_caller,
+)
 from support.schedules.callers import Caller, Line, random_request
 from support.schedules.engines import Process, TimedRunner
 from support.schedules.loop import VirtualLoop
@@ -185,6 +193,7 @@ class World:
             self.seen["turns"] += 1
             try:
                 check_admission(gateway.dispatcher)
+                check_sessions(gateway.dispatcher)
                 self._book.check(at_rest)
             except Exception as error:
                 self._fail(error)
@@ -233,6 +242,9 @@ class World:
         elif rng.random() < 0.1:
             caller.hangs_up_after = rng.randint(1, 4)
         await self._call(caller)
+        while "prompt_cache_key" in body and caller.status == 200 and rng.random() < 0.5:  # its session goes on
+            await asyncio.sleep(rng.choice((0, 0.01, 0.1)))
+            await self._call(caller := Caller(f"r{len(self.callers)}", tenant, body))
 
     async def _call(self, caller):
         self.callers.append(caller)
@@ -254,6 +266,7 @@ class World:
             seen["several choices"] += bool(admission.children)
             seen["prefix hits"] += admission.usage.cached_tokens > 0
             seen["batch lines" if record.params.batch else "sent to the lane"] += admission.in_batch_lane
+            seen["later turns"] += admission.continues_session
             seen["tried again"] += admission.failed_on is not None
             seen["outlived a reload"] += admission.classified.traffic_class not in self._classes()
         story = (
@@ -362,6 +375,9 @@ class World:
         is_spent = caller.status == 429 and "max_concurrent" not in rule
         assert caller.status == 200 or is_spent, f"an ordinary request got {caller.content}"
         self.seen["ordinary requests served"] += caller.status == 200
+        for queue in gateway.dispatcher._controller.queues.values():
+            later = queue.sessions.counts(self.loop.time() + 2 * MAX_PAUSE_S)
+            assert not any(each.live or each.paused or each.kept_tokens for each in later.values()), "room stays held"
 
     async def _until(self, condition, what, every_s=0.1):
         gives_up_s = self.loop.time() + _RECOVERY_S + 4 * 70

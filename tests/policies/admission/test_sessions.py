@@ -1,0 +1,215 @@
+"""Admission of sessions, through the real dispatcher and schedulers in virtual time."""
+
+from collections import Counter
+from dataclasses import replace
+from math import inf
+from random import Random
+
+import pytest
+
+from kvgate.lab.simulator import Simulation
+from kvgate.lab.traffic import Arrival
+from kvgate.lab.traffic.arrival import ScriptedTurn, SessionScript
+from kvgate.policies.admission import sessions
+from support.virtual import contract_of, decisions, hardware, request, traffic_class
+
+# The machine can keep this budget for about a dozen of these sessions, which last about half a minute.
+AGENT = traffic_class(p95_ttft_ms=1500, p95_tpot_ms=60)
+TWO_BACKENDS = {"backends": {name: {"engine": {"model": "m"}} for name in ("main", "spare")}}
+
+
+class Gateway:
+    """A simulation that keeps every attempt."""
+
+    def __init__(self, classes=None, replicas=1, blocks=2048, **keys):
+        self.ended = []
+        contract = contract_of(classes or {"agent": AGENT}, **keys)
+        fleet = dict.fromkeys(contract.backends, replace(hardware(blocks), replicas=replicas))
+        self.simulation = Simulation(contract, fleet, 0, self.ended.append, fast_forward=True)
+
+    def play(self, arrivals, until_s=inf):
+        for arrival in arrivals:
+            self.simulation.add(arrival)
+        self.simulation.clock.run(until_s)
+        return self
+
+    def counts(self):
+        return next(iter(self.simulation.dispatcher.states().values())).sessions
+
+    def preview(self, arrival):
+        return self.simulation.dispatcher.preview(self.simulation.classify(arrival))
+
+    def fates(self, tenant=None):
+        fates = Counter()
+        for each in self.ended:
+            if each.arrival.script and tenant in (None, each.arrival.tenant):
+                if each.refusal:
+                    fates["broken" if each.arrival.turn else "refused"] += 1
+                else:
+                    fates.update(turns=1, late=int(not each.kept_promise), finished=int(each.arrival.script.is_at_end))
+        return fates
+
+
+def session(at_s, name, turns=8, pause_s=2.0, prompt=100, added=40, output=24, of_class="agent", **keys):
+    rng = Random(name)
+    later = [ScriptedTurn(pause_s * rng.uniform(0.5, 1.5), added, output, output) for _ in range(turns - 1)]
+    script = SessionScript(tuple(later))
+    return Arrival(at_s, prompt, output, output, of_class, session=name, script=script, **keys)
+
+
+def stream(per_second, until_s, from_s=0.0, **keys):
+    starts = [from_s + index / per_second for index in range(int(per_second * (until_s - from_s)))]
+    return [session(at_s, f"{keys.get('tenant')} {at_s}", **keys) for at_s in starts]
+
+
+def turn(at_s, name, **keys):
+    return request(at_s, "agent", **keys, session=name)
+
+
+def reasons(attempts):
+    return Counter(each.refusal.reason for each in attempts if each.refusal)
+
+
+@pytest.fixture(scope="module")
+def overloaded():
+    return Gateway().play(stream(1, 120))
+
+
+def test_under_overload_new_sessions_are_refused_and_those_begun_finish(overloaded):
+    fates, counts = overloaded.fates(), overloaded.counts()["agent"]
+    assert fates["broken"] == counts.broken == 0
+    assert fates["finished"] == counts.begun > 35
+    assert reasons(overloaded.ended)["sessions_full"] == counts.refused > 40
+    assert fates["late"] <= 0.05 * fates["turns"]
+
+
+def test_more_load_finishes_no_fewer(overloaded):
+    assert Gateway().play(stream(2, 120)).fates()["finished"] >= overloaded.fates()["finished"]
+
+
+def test_below_capacity_no_session_is_refused():
+    assert Gateway().play(stream(0.25, 120)).fates() == Counter(turns=240, finished=30)
+
+
+def test_paused_sessions_may_outgrow_the_pool_if_their_history_is_cheap_to_prefill():
+    chats = stream(0.4, 200, turns=3, pause_s=40, added=10, output=8)  # 32 live, with twice the pool's tokens
+    assert Gateway(blocks=100).play(chats).fates() == Counter(turns=240, finished=80)
+
+
+def test_a_retry_after_the_time_given_is_admitted_if_nobody_else_comes():
+    gateway = Gateway().play(stream(1, 60), until_s=60)
+    arrivals = [session(60, f"burst {index}", prompt=10) for index in range(8)]
+    refused = [each for each in gateway.play(arrivals, until_s=60.01).ended if each.arrival in arrivals]
+    assert set(reasons(refused)) == {"sessions_full"}
+    wait_s = refused[-1].refusal.retry_after_s
+    assert wait_s < 10
+    gateway.play([], until_s=60 + wait_s + 1)
+    assert gateway.preview(session(0, "retry", prompt=10)).rulings[-1].decision != "refuse"
+
+
+def test_a_later_turn_runs_late_where_a_first_turn_is_refused():
+    arrivals = [turn(0, "begun"), request(5, "agent", 600), turn(5, "new", prompt=600), turn(5, "begun", prompt=700)]
+    *_, new, begun = Gateway().simulation.run(arrivals)
+    assert decisions(new) == [("refuse", "budget_unreachable")]
+    assert (begun.admission.continues_session, bool(begun.finish), begun.kept_promise) == (True, True, False)
+
+
+def test_only_one_request_at_a_time_is_the_turn_of_a_name():
+    _, *together = Gateway().simulation.run([turn(0, "shared"), *(turn(5, "shared") for _ in range(4))])
+    assert [each.admission.continues_session for each in together] == [True, False, False, False]
+
+
+def test_room_and_kv_are_kept_for_a_time_learned_from_the_pauses():
+    gateway = Gateway().play([session(0, "one", turns=12, pause_s=4)])
+    last, counts = gateway.ended[-1], gateway.counts()["agent"]
+    assert 4 < counts.hold_s == last.admission.keep_kv_s < 8
+    assert (counts.live, counts.paused, counts.kept_tokens) == (1, 1, last.arrival.prompt_tokens)
+    gateway.play([], until_s=last.ended_s + counts.hold_s + 0.1)
+    assert gateway.counts()["agent"][:3] == (0, 0, 0)
+
+
+def test_a_session_is_known_for_longer_than_it_holds_room_but_not_for_ever():
+    times_s = 0, 2, 200, 210 + sessions.MAX_PAUSE_S
+    attempts = Gateway().simulation.run([turn(at_s, "slow") for at_s in times_s])
+    assert [each.admission.turn.number for each in attempts] == [1, 2, 3, 1]
+
+
+def test_a_class_that_never_continues_holds_nothing():
+    gateway = Gateway().play([turn(index / 10, f"lone {index}") for index in range(100)])
+    assert set(reasons(gateway.ended)) == {"budget_unreachable"}
+    assert gateway.counts() == {}
+    assert not any(each.admission.keep_kv_s for each in gateway.ended)
+
+
+def test_one_shot_requests_do_not_push_out_sessions_that_have_continued(monkeypatch):
+    monkeypatch.setattr(sessions, "MAX_REMEMBERED", 5)
+    lone = [turn(4 + index, f"lone {index}") for index in range(6)]
+    arrivals = [turn(0, "long"), turn(2, "long"), *lone, turn(20, "lone 0"), turn(21, "long")]
+    *_, forgotten, kept = Gateway().simulation.run(arrivals)
+    assert (forgotten.admission.turn.number, kept.admission.turn.number) == (1, 3)
+
+
+def test_a_dry_run_and_a_batch_line_are_no_turns():
+    gateway = Gateway().play([turn(0, "one"), turn(2, "one", batch=True)])
+    assert [gateway.preview(turn(0, name)).turn.number for name in ("one", "one", "two", "two")] == [2, 2, 1, 1]
+
+
+def test_a_session_survives_a_cancel_several_choices_a_reload_and_a_crash():
+    gateway = Gateway(replicas=2)
+    simulation = gateway.simulation
+    simulation.clock.call_at(7, lambda: simulation.dispatcher.reload(contract_of({"agent": AGENT})))
+    simulation.clock.call_at(8, lambda: simulation.replicas["default"][int(first.admission.replica or 0)].crash())
+    first = simulation.add(turn(0, "one"))
+    *_, last = simulation.run([turn(2, "one", leaves_after_s=0.01), turn(4, "one", n=3), turn(9, "one")])
+    assert (last.admission.turn.number, last.kept_promise) == (4, True)
+    assert last.admission.replica != first.admission.replica
+
+
+@pytest.mark.parametrize(("priority", "is_refused"), [("high", False), ("normal", True)])
+def test_other_requests_leave_the_room_unless_their_priority_is_higher(priority, is_refused):
+    classes = {"agent": AGENT, "lone": {**AGENT, "priority": priority, "p95_ttft_ms": 10_000}}
+    flood = [request(30 + index / 2, "lone", 100, 24) for index in range(120)]
+    gateway = Gateway(classes).play([*stream(1, 16, turns=24, added=4), *flood])
+    assert (reasons(each for each in gateway.ended if not each.arrival.script)["sessions_full"] > 0) == is_refused
+    assert gateway.fates()["broken"] == 0
+
+
+def test_a_refused_session_is_routed_and_stays_where_its_kv_is():
+    routed = {**AGENT, "backend": "main", "queue_policy": "delay_or_route", "route_to": ["spare"]}
+    gateway = Gateway({"agent": routed}, **TWO_BACKENDS).play(stream(0.7, 60))
+    backends = {(each.arrival.session, each.admission.candidate.backend) for each in gateway.ended if each.finish}
+    assert len(backends) == gateway.fates()["finished"]
+    assert any(("route", "sessions_full") in decisions(each) for each in gateway.ended)
+
+
+def test_sessions_are_spread_over_the_replicas_and_stay_on_theirs():
+    gateway = Gateway(replicas=3).play(stream(0.5, 36, turns=14, added=10))
+    homes = Counter(each.admission.replica for each in gateway.ended if each.arrival.turn == 13)
+    assert max(homes.values()) - min(homes.values()) <= 2
+    assert len({(each.arrival.session, each.admission.replica) for each in gateway.ended}) <= 20
+
+
+def test_a_tenant_with_one_session_never_loses_it_to_those_that_have_none():
+    arrivals = [replace(each, tenant=f"tenant {each.at_s}") for each in stream(2, 50)]
+    fates = Gateway(tenants={"*": {"weight": 1}}).play(arrivals).fates()
+    assert (fates["broken"], fates["refused"] > 50) == (0, True)
+
+
+HOGS = {
+    "floods": stream(3, 130, tenant="hog"),
+    "never ends one": stream(1, 20, tenant="hog", turns=42, added=0, prompt=240, retries=3),
+    "opens them all first": stream(4, 15, tenant="hog", turns=12, pause_s=12, prompt=10, output=60),
+}
+
+
+@pytest.mark.parametrize("how", HOGS)
+def test_naming_sessions_buys_no_more_than_a_fair_share(how):
+    tenants = {"hog": {"weight": 1}, "fair": {"weight": 2}}
+    gateway = Gateway(tenants=tenants).play([*HOGS[how], *stream(1, 130, from_s=25, tenant="fair")], until_s=130)
+    work_s = Counter()
+    for each in gateway.ended:
+        if each.finish and each.ended_s > 80:
+            work_s[each.arrival.tenant] += each.admission.estimate.work_s
+    assert work_s["hog"] < 0.42 * work_s.total()  # a third, and what its overload adds
+    assert gateway.fates("fair")["broken"] == 0
+    assert gateway.fates("fair")["finished"] > 15
