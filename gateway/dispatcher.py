@@ -165,7 +165,7 @@ class Dispatcher:
                 if finish:
                     if finish is Finish.STOP:
                         request.note_stop()
-                    known.backoff.note_reply(request)
+                    known.note_reply(request, now_s)
                     self._close(request)
                 if new_tokens or finish:
                     entry[1].on_progress(request, progress)

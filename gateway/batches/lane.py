@@ -29,6 +29,11 @@ class LineAttempt:
         return self.response.status in (429, 503) or (refusal is not None and refusal.reason is Reason.UNKNOWN_TENANT)
 
     @property
+    def was_withdrawn(self) -> bool:
+        """To make room for live requests. A line has no budget of its own to be refused for."""
+        return self.record.refusal is not None and self.record.refusal.reason is Reason.BUDGET_UNREACHABLE
+
+    @property
     def was_throttled(self) -> bool:
         """By a backend that is busy or out of credit, which says nothing against the line."""
         admission, refusal = self.record.admission, self.record.refusal

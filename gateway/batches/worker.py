@@ -45,6 +45,9 @@ class JobWorker:
     has_turn: bool = False  # it is among its tenant's oldest few jobs
     storage_limit: str | None = None  # the storage limit that its results have reached
     fault: str | None = None  # an error's code, while the disk or the worker itself fails
+    throttled_lines: set[int] = field(
+        default_factory=set
+    )  # by number: those unanswered ones that a busy backend has refused
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -56,7 +59,8 @@ class JobWorker:
         """The reason that the job starts no lines, for /kvgate/status."""
         if self.caller is None:
             return Reason.UNKNOWN_TENANT
-        return self.fault or self.storage_limit or (None if self.has_turn else "earlier_jobs")
+        busy = Reason.BACKEND_BUSY if self.throttled_lines else None
+        return self.fault or self.storage_limit or (busy if self.has_turn else "earlier_jobs")
 
     @property
     def caller(self) -> Caller | None:
@@ -235,6 +239,8 @@ class _LineFeeder:
         except BaseException:
             await (charge.commit() if self._worker.is_over else charge.refund())
             raise
+        finally:
+            self._worker.throttled_lines.discard(line.number)
         self._share.lines -= 1
         self._share.bytes -= line.length
         del self._share.pending[line.number]
@@ -252,6 +258,12 @@ class _LineFeeder:
                 attempt = await self._attempt(line, body, charge)
                 if not attempt.may_succeed_later:
                     return attempt.response
+                if attempt.was_withdrawn:
+                    del attempt
+                    await charge.refund()
+                    continue  # at once, since it waits in the lane until there is room
+                if attempt.was_throttled:
+                    worker.throttled_lines.add(line.number)
                 if (backend := attempt.record.backend) is not None and not gateway.draining:
                     # An outage counts as one failure, since a replica that fails everything gets no more lines.
                     failures += not attempt.was_throttled

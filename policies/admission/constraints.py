@@ -42,7 +42,7 @@ class SloConstraints:
 
     def __init__(self, contract: Contract, backend: str) -> None:
         every_class = contract.traffic_classes.values()
-        classes = [c for c in every_class if c.backend in (None, backend) or backend in c.route_to]
+        self.classes = classes = [c for c in every_class if c.backend in (None, backend) or backend in c.route_to]
         self.guard_percent = contract.guards.reject_if_kv_pressure_above_percent
         rule = None if self.guard_percent is None else GUARD_RULE
         self.kv_full = WaitReason(Reason.KV_PRESSURE, rule, "the KV pool has no room for it", "kv")

@@ -25,7 +25,7 @@ from random import Random
 from typing import NamedTuple
 
 from kvgate.costs.step import StepCosts
-from kvgate.policies.admission import dequeue, messages, placement
+from kvgate.policies.admission import batch_lane, dequeue, messages, placement
 from kvgate.policies.admission.backend_queue import BackendQueue, Placement
 from kvgate.policies.admission.constraints import SloConstraints
 from kvgate.policies.admission.demand import MAX_RETRY_AFTER_S
@@ -126,6 +126,9 @@ class AdmissionController:
         for name, queue in self.queues.items():
             for request in dequeue.late_prefills(queue, now_s):
                 self.fail(request, messages.overtaken(request), now_s)
+            for line in batch_lane.lines_in_the_way(queue, now_s):
+                queue.pool.replicas[line.replica].lane_progress.note_withdrawal(line)
+                self.fail(line, messages.withdrawn(), now_s)
             queue.resume_paused(now_s)
             if queue.waiting and now_s >= self._next_review_s.get(name, -inf):
                 self._next_review_s[name] = now_s + _REVIEW_S_PER_WAITER * len(queue.waiting)

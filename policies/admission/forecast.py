@@ -290,7 +290,19 @@ class UpstreamForecaster(Forecaster):
     Such a server takes a fixed chunk of prefill a step, whoever is decoding, and either finishes prompts in the order
     of their arrival or interleaves them all. Nothing can be changed once a request is there, so every budget is kept by
     what the gateway holds back.
+
+    The batch lane's work delays a request there as any other does. Its decodes hold no prefill back, though, since its
+    lines are withdrawn when replies run out of slack.
     """
+
+    def __init__(self, load: ReplicaLoad, context: ForecastContext, now_s: float) -> None:
+        super().__init__(load, context, now_s)
+        self._lane_prefilling = [line for line in load.in_lane.values() if line.prefilling]
+        self._lane_decode_s = load.decodes_s(load.in_lane.values())
+        self._decode_s += self._lane_decode_s
+        if self._lane_prefilling and not self._interleaves:
+            lane_s = sum(map(load.prefill_left_s, self._lane_prefilling))
+            self._work_before = [work_s + lane_s for work_s in self._work_before]
 
     def _step(self, rank: int, extra_decode_s: float = 0.0, tpot_target_s: float = inf) -> _StepTimes:
         return _StepTimes(self._decode_s + extra_decode_s, self._costs.of_prefill(0, self._load.spec.step_tokens))
@@ -298,6 +310,13 @@ class UpstreamForecaster(Forecaster):
     def _stretch(self, prefill_share: float, overtaking_share: float) -> float:
         """An interleaved prompt loses none of its steps to another: they only grow longer."""
         return _stretch(1.0 if self._interleaves else prefill_share, overtaking_share)
+
+    def _rounding_s(self, step: _StepTimes, ahead: Backlog) -> float:
+        """A step holds only the prompts that there are, which may be far less than the server would take."""
+        work_s = ahead.prefill_s + (sum([work_s for _, work_s in self._left]) if self._interleaves else 0.0)
+        if self._load.is_empty and not (work_s or self._load.external.decodes):
+            return 0.0
+        return _STEPS_OF_ROUNDING * (step.decode_s + min(step.prefill_s, work_s))
 
     def _prefill(
         self,
@@ -315,6 +334,7 @@ class UpstreamForecaster(Forecaster):
         else:
             in_its_way_s, ahead_s, beside_s = self._work_before[-1], ahead.prefill_s / share, 0.0
 
+        with_it = with_it._replace(decode_s=with_it.decode_s - self._lane_decode_s)
         wait_s, wait_reason = in_its_way_s / share, None
         if (held_s := self._wait_for_replies_s(rank, own_s, with_it, now_s)) is not None:
             wait_s, wait_reason = max(wait_s, held_s), _BREAKS_TPOT
@@ -332,7 +352,9 @@ class UpstreamForecaster(Forecaster):
 
     @cached_property
     def _left(self) -> list[tuple[AdmissionRequest, float]]:
-        return [(request, self._load.prefill_left_s(request)) for request in self._prefilling]
+        return [
+            (request, self._load.prefill_left_s(request)) for request in (*self._prefilling, *self._lane_prefilling)
+        ]
 
     def _wait_for_prefills_s(self, rank: int, own_s: float, step: _StepTimes, now_s: float) -> float | None:
         """Until the last prefill ends whose first token it would make late."""
@@ -347,7 +369,7 @@ class UpstreamForecaster(Forecaster):
 
     def _wait_for_headroom_s(self, rank: int, step: _StepTimes) -> float | None:
         """A started prefill cannot be made to yield, so lower ranks together leave a higher one room in each step."""
-        left_s = [work_s for other, work_s in self._left if other.rank >= rank]
+        left_s = [work_s for other, work_s in self._left if other.rank >= rank and not other.in_batch_lane]
         step_s = step.decode_s + (len(left_s) + 2) * step.prefill_s
         if left_s and self._margin * step_s > self.context.constraints.tpot_above_s[rank]:
             return min(left_s) / step.prefill_share

@@ -44,6 +44,11 @@ def in_lane(starts_now: bool) -> Ruling:
     return Ruling(decision, reason, None, "It runs on spare capacity.")
 
 
+def withdrawn() -> Ruling:
+    message = "It was withdrawn to make room for live requests, and its job will run it again."
+    return Ruling(Decision.REFUSE, Reason.BUDGET_UNREACHABLE, None, message, retry_after_s=0.0)
+
+
 def reduced(request: AdmissionRequest, max_tokens: int, reason: Reason | None) -> Ruling:
     before = request.candidate.max_tokens
     why = "To meet its deadline" if reason is Reason.DEADLINE_UNREACHABLE else "Under load"

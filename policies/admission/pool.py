@@ -9,6 +9,7 @@ from kvgate.costs.step import StepCosts
 from kvgate.policies.admission.capacity import ForecastContext
 from kvgate.policies.admission.constraints import KVCap, Owner, kv_caps_of, owners_of
 from kvgate.policies.admission.forecast import Forecaster, RelativeForecast, UpstreamForecaster
+from kvgate.policies.admission.lane_history import LaneProgress, LiveTraffic
 from kvgate.policies.admission.replica_load import PrefillOrder, ReplicaLoad, ReplicaSpec
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.request import BackendLimits
@@ -87,6 +88,7 @@ class Replica:
         self.up = True
         self.retired = False  # it finishes what it has, and takes no more
         self.backoff = Backoff()
+        self.lane_progress = LaneProgress()
         self._forecaster: Forecaster | None = None
         self._forecast_of = 0
 
@@ -102,6 +104,11 @@ class Replica:
         """The end of the pause for this request or its tenant, which holds back nobody else."""
         until_s = self.backoff.tenant_paused_until_s(request.tenant)
         return max(until_s, request.retry_at_s) if request.failed_on == self.name else until_s
+
+    def note_reply(self, request: AdmissionRequest, now_s: float) -> None:
+        self.backoff.note_reply(request)
+        if request.in_batch_lane:
+            self.lane_progress.note_progress(now_s)
 
     def remove(self, request: AdmissionRequest) -> None:
         self.load.remove(request)
@@ -144,6 +151,7 @@ class ReplicaPool:
         self.up = False
         self.running = 0  # requests, outside the batch lane
         self.blocks_by_owner: Counter[Owner] = Counter()  # KV caps are hard, so this counts the worst case
+        self.live_traffic = LiveTraffic()
 
     @property
     def pressure_percent(self) -> float:
@@ -174,6 +182,10 @@ class ReplicaPool:
         for each in request.sequences:
             self.replicas[request.replica].load.add(each)
         self._count(request, 1)
+        if request.in_batch_lane:
+            self.replicas[request.replica].lane_progress.note_start(request)
+        else:
+            self.live_traffic.note_start(request)
 
     def remove(self, request: AdmissionRequest) -> None:
         replica = self.replicas[request.replica]

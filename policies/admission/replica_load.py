@@ -1,7 +1,7 @@
 """The load of one replica as the gateway counts it, so that a burst cannot outrun the replica's last report."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -115,6 +115,10 @@ class ReplicaLoad:
 
     def worst_blocks(self, request: AdmissionRequest) -> int:
         return self.limits.blocks_of(request.candidate, request.candidate.max_tokens) - request.shared_blocks
+
+    def decodes_s(self, sequences: Collection[AdmissionRequest]) -> float:
+        """What they add to each step."""
+        return self.costs.of_decodes(len(sequences), sum([each.context_tokens for each in sequences]))
 
     def prefill_left_s(self, request: AdmissionRequest) -> float:
         kv_tokens = request.usage.kv_tokens

@@ -21,6 +21,7 @@ _MOST_GUESSED = 0.95  # of a prefill, until its first token says that it is done
 _STRETCH_S, _STRETCH_STEPS, _LONG_STRETCH_S = 0.25, 8, 1.5
 # It ends where little of its prefill is a guess, unless that takes too long.
 _GUESSED_SHARE, _LONGEST_STRETCH_S = 0.2, 6.0
+_SAME_STEP_S = 0.003  # between the tokens of one step, as they are read
 _TRIAL_STEPS = 3  # the shortest prefill that makes a stretch by itself
 _TRUST = 0.25  # the fit is made for exact steps, and at full weight it would chase the guesses in each stretch
 
@@ -82,6 +83,8 @@ class StepCostEstimator:
     def advance(
         self, prefilling: Collection[InFlightRequest], decoding: int, context: int, outside: ExternalLoad, now_s: float
     ) -> None:
+        if self._is_settled and prefilling and now_s - self._at_s < _SAME_STEP_S:
+            return  # their first tokens may be of the same step
         if self._is_settled:
             guessed = sum([active.computed_tokens - active.cached_tokens for active in prefilling])
             if guessed <= _GUESSED_SHARE * self._prefill_tokens or self._seconds >= _LONGEST_STRETCH_S:
@@ -95,13 +98,15 @@ class StepCostEstimator:
         if not (prefilling and elapsed_s > 0):
             return
         costs = self.costs
-        served = prefilling if self.prefill_order is PrefillOrder.TOGETHER else list(islice(prefilling, 1))
+        served = prefilling
+        if self.prefill_order is not PrefillOrder.TOGETHER:
+            served = list(islice((f for f in prefilling if f.computed_tokens < _most_guessed(f)), 1))
         step_s = costs.step_s + costs.of_decodes(decoding + outside.decodes, context + outside.context_tokens)
         steps = elapsed_s / (step_s + sum(costs.of_prefill(int(f.computed_tokens), self._chunk(f)) for f in served))
         taken = 0.0
         for active in served:
-            most = active.cached_tokens + _MOST_GUESSED * (active.prompt_tokens - active.cached_tokens)
-            taken = max(taken, self._compute(active, min(active.computed_tokens + steps * self._chunk(active), most)))
+            up_to = min(active.computed_tokens + steps * self._chunk(active), _most_guessed(active))
+            taken = max(taken, self._compute(active, up_to))
         if not decoding:
             self._steps += taken
 
@@ -155,6 +160,10 @@ class StepCostEstimator:
     def _begin_stretch(self) -> None:
         self._seconds = self._steps = self._prefill_tokens = self._prefill_pairs = self._decodes = self._context = 0.0
         self._is_trial = False  # it holds the first prompt for a while and no more, so that its time is learned at once
+
+
+def _most_guessed(active: InFlightRequest) -> float:
+    return active.cached_tokens + _MOST_GUESSED * (active.prompt_tokens - active.cached_tokens)
 
 
 class HostedCostEstimator:

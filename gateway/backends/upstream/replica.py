@@ -85,7 +85,8 @@ class UpstreamReplica:
         if active := self.in_flight.requests.get(job_id):
             self._finish(active, failed=False)
             self._changed_requests.pop(active, None)
-            if abort_s := self.client.dialect.abort_s:
+            # A withdrawn line that still counted would have the next one withdrawn for the same slot.
+            if (abort_s := self.client.dialect.abort_s) and not active.request.urgency.background:
                 self.aborted.append((self._clock() + abort_s, active.context_tokens))
 
     def fail(self, active: InFlightRequest, error: UpstreamError) -> None:

@@ -48,7 +48,7 @@ class InFlightLoad:
         self.prefilling: dict[int, InFlightRequest] = {}  # in the order sent
         self.decoding_context = 0
         self.tokens = 0
-        self._blocks = 0
+        self._blocks = self._lane_blocks = 0
         self._last_job_id = -1
         self._usual_prompt_tokens: float = _USUAL_PROMPT_TOKENS
         self._really_held = 1.0  # of the blocks counted here; less where requests share a prefix
@@ -83,7 +83,8 @@ class InFlightLoad:
         empty_slots = self._blocks * BLOCK_TOKENS - self.tokens
         queues = len(self.prefilling), self.decoding
         free = total_blocks - held - cached
-        return Load(total_blocks, held, cached, free, held, self.tokens, empty_slots, *queues, self._last_job_id)
+        claimed = min(round((self._blocks - self._lane_blocks) * self._really_held), held)
+        return Load(total_blocks, held, cached, free, claimed, self.tokens, empty_slots, *queues, self._last_job_id)
 
     def compare(self, reported: ServerLoad, total_blocks: int | None) -> ExternalLoad:
         """What the server has beyond ours. Gauges lag, so ours is the most that we have had since the last."""
@@ -108,6 +109,8 @@ class InFlightLoad:
         context = active.context_tokens
         self.tokens += sign * context
         self._blocks += sign * blocks_for(context)
+        if active.request.urgency.background:
+            self._lane_blocks += sign * blocks_for(context)
         if active.tokens:
             self.decoding_context += sign * context
         if sign > 0:

@@ -4,6 +4,7 @@ import shutil
 import signal
 import sqlite3
 import sys
+import threading
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from support.gate import Gate, until
 from support.programs import redis_server
 from support.server import reply_to, serving, write_contract
 from support.tokenizer import write_tokenizer
-from support.upstream import DIE, DONE, chunk, error, fronting, honest, wait_for_states
+from support.upstream import DIE, DONE, HANG, chunk, error, fronting, honest, wait_for_states
 
 COUNT = 200
 EXPECTED = [(f"id-{index}", reply_to(f"Prompt {index}", 4)) for index in range(COUNT)]
@@ -303,6 +304,36 @@ def test_a_last_line_whose_reply_an_upstream_always_spoils_is_given_up(tmp_path)
         [result] = results(server.openai, batch.error_file_id)
         assert (batch.status, result["response"]["status_code"]) == ("completed", 503)
         assert len(upstream.requests) == MAX_LINE_FAILURES
+
+
+@pytest.mark.parametrize("kind", ["vllm", "openai"])
+def test_a_line_that_is_withdrawn_for_live_requests_runs_again_and_is_charged_once(tmp_path, kind):
+    keys = {"kind": kind, "max_concurrent_requests": 1}
+    with fronting(tmp_path, keys=keys, limits=QUICK, tenants=METERED) as (server, upstream):
+        client, withdrawals = as_tenant(server, "acme"), MAX_LINE_FAILURES + 1
+        upstream.otherwise = lambda _: [chunk("lost"), HANG]
+        batch = start(client, lines(1))
+        for tries in range(1, withdrawals + 1):
+            until(lambda tries=tries: len(upstream.requests) == 2 * tries - 1, "the line to run")
+            if tries == withdrawals:
+                upstream.otherwise = None
+            upstream.script.append([answers := threading.Event(), *honest({"max_tokens": 4})])
+            live = server.begin()
+            until(lambda tries=tries: len(upstream.requests) == 2 * tries and upstream.open == 1, "its withdrawal")
+            answers.set()
+            assert live.response.status == 200
+        batch = ended(client, batch)
+        assert texts(client, batch) == [("id-0", "aaaa")]
+        until(lambda: charged(server) == batch.usage.total_tokens, "the one charge")
+
+
+def test_a_job_whose_line_an_upstream_keeps_refusing_says_so(tmp_path):
+    with fronting(tmp_path, limits=QUICK) as (server, upstream):
+        upstream.otherwise = upstream.answer_probe = lambda _: error(429, retry_after="0")
+        batch = start(server.openai, lines(1))
+        until(lambda: held_by(server) == ["backend_busy"])
+        upstream.otherwise = None
+        assert ended(server.openai, batch).request_counts.completed == 1
 
 
 def restore_sample(folder):

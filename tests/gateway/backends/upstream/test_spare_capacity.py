@@ -1,0 +1,68 @@
+"""A job's lines on an upstream beside live requests. All in virtual time."""
+
+import pytest
+
+from kvgate.lab.traffic import SteadySource, generate
+from kvgate.policies.admission.lane_history import LIVE_FOR_S, OVERDUE_FACTOR
+from support.fronted import Fronted
+from support.stepping import SteppingServer
+from support.virtual import request, traffic_class
+
+CLASSES = {"chat": traffic_class(priority="high", p95_ttft_ms=1500, p95_tpot_ms=150), "any": traffic_class()}
+EACH_ORDER = pytest.mark.parametrize("limits", [(256, 32), (512, 512)], ids=["together", "in turn"])
+
+
+def fronted(limits, slots=8, **sizes):
+    return Fronted(SteppingServer(*limits, slots=slots), CLASSES, slots=slots, **sizes)
+
+
+def lines(count, prompt=200, output=30, at_s=0):
+    return [request(at_s, "any", prompt, output, batch=True)] * count
+
+
+def all_kept(run):
+    return run.kept(run.of_class("chat")) == run.of_class("chat")
+
+
+@EACH_ORDER
+def test_a_job_gets_most_of_a_server_beside_light_traffic_that_keeps_its_budgets(limits):
+    chats = generate([SteadySource("chat", 0.4, (50, 150), (15, 45))], 30, seed=1)
+    alone, beside = (fronted(limits).run(live, job=lines(200), until_s=30) for live in ([], chats))
+    assert all_kept(beside)
+    assert len(beside.lines_done()) / beside.now_s() > 0.7 * len(alone.lines_done()) / alone.now_s()
+
+
+@EACH_ORDER
+@pytest.mark.parametrize(
+    ("sizes", "line"),
+    [({"slots": 4}, (20, 200)), ({"blocks": 60}, (20, 200)), ({"slots": 32}, (20, 100))],
+    ids=["slots", "blocks", "time"],
+)
+def test_lines_make_way_for_a_surge_and_all_finish_afterwards(limits, sizes, line):
+    surge = [request(4 + index / 3, "chat", 100, 30) for index in range(4)]
+    job = lines(32 if sizes.get("slots") == 32 else 4, *line)
+    run = fronted(limits, **sizes).run(surge, job=job, until_s=28)
+    assert all_kept(run)
+    assert run.refused
+    assert len(run.lines_done()) == len(job)
+
+
+def test_the_forecast_counts_a_lines_prefill():
+    def forecast_ms(job):
+        [live] = fronted((2048, 2048)).run([request(0.01, "any", 100)], job=job).of_class("any")
+        return live.rulings[0].forecast.ttft_ms
+
+    assert forecast_ms(lines(1, prompt=1000)) > forecast_ms([]) + 700
+
+
+def test_a_line_too_long_for_the_live_budget_runs_once_it_is_overdue():
+    chats = [request(at_s, "chat", 50, 2) for at_s in range(0, 80, 4)]
+    run = fronted((2048, 2048)).run(chats, job=lines(2, prompt=1200, output=2, at_s=1))
+    [line] = run.lines_done()
+    assert line.started_s - 1 == pytest.approx(OVERDUE_FACTOR * line.estimate.work_s, abs=2)
+    assert len(run.kept(run.of_class("chat"))) >= len(chats) - 1
+
+
+def test_a_class_that_has_gone_quiet_holds_no_line_back():
+    run = fronted((2048, 2048)).run([request(0, "chat", 50, 2)], job=lines(1, 1200, 2, at_s=1), until_s=35)
+    assert [line.started_s for line in run.lines_done()] == [pytest.approx(LIVE_FOR_S, abs=0.1)]
