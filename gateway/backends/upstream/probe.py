@@ -183,7 +183,9 @@ class Probe:
     def _traits(self) -> PrefillTraits:
         chunk = self._chunk_tokens or max([_USUAL_CHUNK_TOKENS, *(tokens for tokens, _ in self._prefills)])
         samples = list(self._samples)
-        for tokens, seconds in self._prefills:
+        for index, (tokens, seconds) in enumerate(self._prefills):
+            if tokens < _LONG_ENOUGH_TOKENS and any(seconds > 2 * later_s for _, later_s in self._prefills[index:]):
+                continue  # it ran by other kernels than the prompts that matter
             steps = ceil(tokens / chunk)
             samples.append((StepWork(steps, tokens, tokens * (tokens - 1) // 2, steps * self._others, 0), seconds))
         return PrefillTraits(samples or _GUESSES, chunk, self._order)
