@@ -48,7 +48,8 @@ def next_to_start(queue: BackendQueue, now_s: float) -> NextWaiter | None:
             if not _full_cap(queue, request):
                 return NextWaiter(request, choice.replica, queue.refusal_if_late(request, choice, now_s, cautious=True))
         elif request is not queue.waiting.promoted and (
-            wait_reason.reason is not Reason.KV_PRESSURE or _is_past_half_its_wait(request, now_s)
+            not (wait_reason.reason is Reason.KV_PRESSURE or _waits_for_its_replica(queue, request))
+            or _is_past_half_its_wait(request, now_s)
         ):
             break
     return None
@@ -109,6 +110,11 @@ def _contenders(queue: BackendQueue) -> Iterator[AdmissionRequest]:
         if queue.promoted_ahead_of(request).requests:
             return
         yield request
+
+
+def _waits_for_its_replica(queue: BackendQueue, request: AdmissionRequest) -> bool:
+    """A session's turn may, while the others have room."""
+    return request.continues_session and len(queue.pool.members) > 1
 
 
 def _is_past_half_its_wait(request: AdmissionRequest, now_s: float) -> bool:
