@@ -95,10 +95,11 @@ def choose(request: AdmissionRequest, choices: Sequence[ReplicaChoice], now_s: f
 
     if all(choice.forecast.wait_reason for choice in choices):
         return min(choices, key=cost)
-    if request.continues_session and choices[0].forecast.wait_reason not in (None, PREFILL_AHEAD):
-        # To prefill its history elsewhere costs more than a short wait for the replica that holds it.
-        if (home := choices[0]).estimate.cached_tokens and min(choices, key=cost) is home:
-            return home
+    # To prefill a session's history elsewhere costs more than a short wait for the replica that holds it.
+    home = choices[0]
+    is_held = request.continues_session and home.estimate.cached_tokens > 0
+    if is_held and home.forecast.wait_reason not in (None, PREFILL_AHEAD) and min(choices, key=cost) is home:
+        return home
     # Waiting here for a better replica would leave the free one idle, so it waits in the better one's own queue.
     best = min((choice for choice in choices if choice.forecast.wait_reason in (None, PREFILL_AHEAD)), key=cost)
     best.forecast.wait_reason, best.forecast.wait_s = None, 0.0

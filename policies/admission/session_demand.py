@@ -20,7 +20,7 @@ from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import accumulate
-from math import ceil
+from math import ceil, inf
 from operator import mul
 from typing import NamedTuple, TypeVar
 
@@ -91,6 +91,19 @@ class Session:
     chance: float = 0.0  # of another turn, as it is counted
     has_lapsed: bool = False
     is_broken: bool = False
+    mark: tuple[int, bytes] | None = None  # a late block of that prompt, and its prefix-cache key
+
+    def take_turn(self, request: AdmissionRequest) -> None:
+        keys = request.classified.primary.prompt.block_keys
+        self.turn, self.tokens = request.turn.number, request.prompt_tokens
+        # A chat template may write the very end of a prompt otherwise once the reply follows it.
+        self.mark = (len(keys) - 2, keys[-2]) if len(keys) > 1 else None
+
+    def is_extended_by(self, request: AdmissionRequest) -> bool:
+        if request.prompt_tokens < self.tokens:
+            return False
+        keys = request.classified.primary.prompt.block_keys
+        return self.mark is None or len(keys) <= self.mark[0] or keys[self.mark[0]] == self.mark[1]
 
 
 class _Mean:
@@ -164,7 +177,8 @@ class ClassSessions:
         self._continues = [_Mean(prior=1.0)]  # by turn, from the first to the latest ever reached
         self._turns = _Mean()  # of the sessions that have ended, but for one-shot requests
         self._pauses: deque[float] = deque(maxlen=_PAUSES_KEPT)
-        self._changes = 0
+        self._changes = self._first_turns = 0
+        self._far_from_full = 0, -inf  # until this many first turns, or this time
         self._outlooks: dict[View, tuple[list[Cohort], list[Cohort]]] = {}
 
     def counts(self, now_s: float) -> SessionCounts:
@@ -183,6 +197,13 @@ class ClassSessions:
     def has_outlasted(self, session: Session) -> bool:
         """Whether it has had twice as many turns as is usual."""
         return 0 < 2 * self._turns.value < session.turn
+
+    def is_far_from_full(self, now_s: float) -> bool:
+        """Whether a test of the load has lately found so much room that another would be a waste of time."""
+        return self._first_turns < self._far_from_full[0] and now_s < self._far_from_full[1]
+
+    def note_far_from_full(self, live_sessions: int, now_s: float) -> None:
+        self._far_from_full = self._first_turns + live_sessions // 4, now_s + 1
 
     def hold(self, session: Session) -> None:
         """Counts a session, during a turn or from the start of a pause."""
@@ -242,6 +263,7 @@ class ClassSessions:
             self.margin = min(max(self.margin + step, 1.0), _MAX_MARGIN)
 
     def observe_first_turn(self, request: AdmissionRequest, now_s: float) -> None:
+        self._first_turns += 1
         known = self.first_turns_by_tenant.get(request.tenant)
         work_s = known.work_s if known else _DecayingSum(WORK_HALF_LIFE_S)
         work_s.add(request.estimate.work_s, now_s)

@@ -15,7 +15,8 @@ A name buys no more than a fair share. Only one request at a time is a session's
 other tenant counts for more than its own, by weight, and one that is being refused sessions counts for no less. So a
 tenant under its share gets in even when the backend is full. The one that has too much pays for that overload: the fair
 queue serves it last. Its sessions are left to end by themselves, unless the overload is plain or one has lasted far
-longer than usual. Then its turn must be admitted as a first turn is.
+longer than usual. Then its turn must be admitted as a first turn is. In plain overload the same holds for a request
+that only shares a name with the last one, and does not extend its prompt.
 """
 
 from collections import OrderedDict
@@ -35,6 +36,7 @@ MAX_PAUSE_S = 900.0
 
 _WARY_FROM = 0.75  # of the load now. Below it, nobody is refused on a guess about how long sessions last.
 _CLEARLY_MORE = 1.25
+_FAR_FROM_FULL = 0.5
 _LIKELY = 0.5
 _MIN_RETRY_AFTER_S = 1.0
 
@@ -55,7 +57,7 @@ class SessionTable:
         if session is None or now_s > (session.paused_s or 0.0) + MAX_PAUSE_S:
             return Turn(1, replicas=self._replicas_for_new(request)) if key else Turn()
         turn = Turn(session.turn + 1, False, session.tokens, session.backend, (session.replica,))
-        return turn._replace(is_protected=not _is_over_share(request, session, self._queues[session.backend], now_s))
+        return turn._replace(is_protected=_is_protected(request, session, self._queues[session.backend], now_s))
 
     def arrive(self, request: AdmissionRequest, now_s: float) -> None:
         """Makes the request its session's turn, unless another is."""
@@ -71,7 +73,7 @@ class SessionTable:
                 session.of_class.lapse(session)
             weight = request.classified.caller.terms.weight
             session = Session(self._queue_of(request).sessions.of(request), request.tenant, weight)
-        session.turn, session.tokens = request.turn.number, request.prompt_tokens
+        session.take_turn(request)
         self._in_turn[key] = session, request
 
     def admit(self, request: AdmissionRequest, now_s: float) -> None:
@@ -148,27 +150,34 @@ def refusal_if_full(request: AdmissionRequest, queue: BackendQueue, now_s: float
         return None
     if not (holding := queue.sessions.holding(request.classified.priority, now_s)):
         return None
-    begins = queue.sessions.of(request) in holding
+    own = queue.sessions.of(request)
+    begins = own in holding
     if not (begins or request.has_ttft_deadline):  # it can wait behind their turns
+        return None
+    if own.is_far_from_full(now_s):
         return None
     load = SessionLoad(queue, holding, request, now_s)
     if begins:
         load = SessionLoad(queue, holding, request, now_s, View.WARY_PEAK if load.total > _WARY_FROM else View.PEAK)
     owed = load.owed()
+    if load.total + owed < _FAR_FROM_FULL:
+        own.note_far_from_full(own.live.members if begins else holding[0].live.members, now_s)
     if load.total + owed <= 1 or (excess := load.within_share() + owed - 1) <= 0 or queue.may_promote(request, now_s):
         return None
     retry_after_s = min(max(load.time_to_shed_s(excess), _MIN_RETRY_AFTER_S), MAX_RETRY_AFTER_S)
     return messages.sessions_full(load.total, retry_after_s)
 
 
-def _is_over_share(request: AdmissionRequest, session: Session, queue: BackendQueue, now_s: float) -> bool:
-    """Whether a tenant with clearly less is being turned away, and cannot be left to wait for this session's end."""
-    refused = queue.sessions.recent_refusals(request, now_s)
-    if not (refused and (holding := queue.sessions.holding(request.classified.priority, now_s))):
-        return False
+def _is_protected(request: AdmissionRequest, session: Session, queue: BackendQueue, now_s: float) -> bool:
+    """Whether a later turn is admitted whatever the load."""
+    refused, extends = queue.sessions.recent_refusals(request, now_s), session.is_extended_by(request)
+    if (extends and not refused) or not (holding := queue.sessions.holding(request.classified.priority, now_s)):
+        return True
     load = SessionLoad(queue, holding, request, now_s)
     if load.total <= _CLEARLY_MORE:
         if not session.of_class.has_outlasted(session):
-            return False
+            return True
         refused = {name: each for name, each in refused.items() if each.was_full}
-    return load.has_more_than({name: each.weight for name, each in refused.items()}, _CLEARLY_MORE)
+    elif not extends:
+        return False
+    return not load.has_more_than({name: each.weight for name, each in refused.items()}, _CLEARLY_MORE)

@@ -195,6 +195,18 @@ def test_a_tenant_with_one_session_never_loses_it_to_those_that_have_none():
     assert (fates["broken"], fates["refused"] > 50) == (0, True)
 
 
+def test_unrelated_requests_under_recurring_names_are_still_refused_in_a_surge():
+    def user(index, at_s):
+        return turn(at_s, f"user {index % 60}", prompt=200 - index // 60, output=4)
+
+    calm, surge = (
+        (user(index, index) for index in range(60)),
+        (user(60 + index, 60 + index / 8) for index in range(480)),
+    )
+    last = [each for each in Gateway().play([*calm, *surge]).ended if each.arrival.at_s > 90]
+    assert sum(each.kept_promise for each in last) > 0.7 * sum(bool(each.finish) for each in last) > 20
+
+
 HOGS = {
     "floods": stream(3, 130, tenant="hog"),
     "never ends one": stream(1, 20, tenant="hog", turns=42, added=0, prompt=240, retries=3),
