@@ -17,7 +17,8 @@ def finish_reason_of(request: AdmissionRequest, refusal: Ruling) -> Literal["dea
 
 def charge(request: AdmissionRequest, refusal: Ruling | None) -> int | None:
     """The tokens that an ended request costs. None for a refusal, which does not count as a request either."""
-    if not request.usage.generated_tokens and refusal is not None and _turned_away(request, refusal):
+    has_a_reply = request.usage.generated_tokens and not request.classified.batch  # a withdrawn line's is dropped
+    if not has_a_reply and refusal is not None and _turned_away(request, refusal):
         return None
     return prompt_tokens_done(request, as_billed=True) + request.usage.generated_tokens or (None if refusal else 0)
 

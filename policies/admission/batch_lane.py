@@ -154,28 +154,29 @@ def _to_withdraw(queue: BackendQueue, replica: Replica, now_s: float) -> list[Ad
     load, waiters = replica.load, ceil((queue.waiting.contenders + len(queue.peer_waiters)) / len(queue.pool.members))
     if load.is_unused and not waiters:
         return []
-    in_lane = list(dict.fromkeys(each.root for each in load.in_lane.values()))
+    in_lane = dict.fromkeys(each.root for each in load.in_lane.values())
     lines = [each for each in in_lane if each.classified.batch and each.id != replica.lane_progress.overdue_id]
+    slots = load.spec.step_sequences - len(load.running) - load.external.decodes - waiters
+    blocks = _guard_blocks(queue, load) - load.claimed_blocks
 
     def staying(count: int) -> list[AdmissionRequest]:
         leaving = set(lines[count:])
         return [each for each in load.in_lane.values() if each.root not in leaving]
 
-    lives = []
+    held_up: list[_LiveRequest] = []  # those that would be late only because of these lines
     if load.spec.prefill_order is not PrefillOrder.AT_ONCE:
-        lives = [
-            *_running(queue, load, now_s),
-            *(_waiting(r, now_s) for r in islice(queue.waiting.ready, waiters and 1)),
-        ]
-        lives = list(filter(_SharedSteps(load, staying(0)).are_in_time_for, lives))
-    slots = load.spec.step_sequences - len(load.running) - load.external.decodes - waiters
-    blocks = _guard_blocks(queue, load) - load.claimed_blocks
+        next_waiter = (_waiting(request, now_s) for request in islice(queue.waiting.ready, 1))
+        with_all = _SharedSteps(load, load.in_lane.values())
+        if late := [
+            live for live in (*_running(queue, load, now_s), *next_waiter) if not with_all.are_in_time_for(live)
+        ]:
+            held_up = list(filter(_SharedSteps(load, staying(0)).are_in_time_for, late))
 
     def are_too_many(count: int) -> bool:
         lane = staying(count)
         if len(lane) > slots or sum(map(load.worst_blocks, lane)) > blocks:
             return True
-        return bool(lives) and not all(map(_SharedSteps(load, lane).are_in_time_for, lives))
+        return bool(held_up) and not all(map(_SharedSteps(load, lane).are_in_time_for, held_up))
 
     if not are_too_many(len(lines)):
         return []

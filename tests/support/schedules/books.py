@@ -155,7 +155,8 @@ def check_ending(caller):
     assert (used or 0) <= reserved, f"{label} was charged {used} tokens, over the {reserved} that it reserved"
     if record.finish_reason is None:
         assert used is None, f"{label} was refused, and charged"
-    if admission and admission.usage.generated_tokens:
+    was_withdrawn = record.finish_reason is None and record.params.batch
+    if admission and admission.usage.generated_tokens and not was_withdrawn:
         assert used > admission.usage.generated_tokens, f"{label} was not charged for its prompt and its reply"
     if not caller.is_answered:
         return
