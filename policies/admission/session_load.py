@@ -132,7 +132,8 @@ class SessionLoad:
     def _load_of(self, of_class: ClassSessions, cohort: Cohort, others_tokens: float, cache_tokens: int) -> _ClassLoad:
         """`others_tokens` is the context of other classes' sessions, which share the cache."""
         costs, spec, tokens = self._replica.costs, self._replica.spec, cohort.tokens
-        missed = max(of_class.missed.value, 1 - cache_tokens / (cohort.sessions * tokens + others_tokens + 1))
+        crowd = cohort.sessions + _P95_DEVIATIONS * sqrt(cohort.sessions / 4)  # which of them end is chance
+        missed = max(of_class.missed.value, 1 - cache_tokens / (crowd * tokens + others_tokens + 1))
         fresh, reply = int(min(of_class.fresh.value, tokens)), max(1.0, of_class.reply.value)
         history = int(tokens) - fresh
         work_s = costs.of_prefill(history, fresh) + missed * costs.of_prefill(0, history)
