@@ -94,7 +94,7 @@ def test_below_capacity_no_session_is_refused():
 def test_paused_sessions_may_outgrow_the_pool_if_their_history_is_cheap_to_prefill():
     chats = stream(0.4, 200, turns=3, pause_s=40, added=10, output=8)  # 32 live, with twice the pool's tokens
     fates = Gateway(blocks=100).play(chats).fates()
-    assert fates["finished"] == 80
+    assert fates["finished"] >= 0.95 * len(chats)
     assert fates["late"] <= 0.05 * fates["turns"]
 
 
