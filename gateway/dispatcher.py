@@ -275,6 +275,8 @@ class Dispatcher:
             estimate.tpot_target_s,
             estimate.max_prefill_s,
             request.in_batch_lane,
+            estimate.least_tokens,
+            estimate.overdraft,
             keep_kv_s=request.keep_kv_s,
         )
         backend, client = self._backend_of(request), self._open[request.id][1]

@@ -4,7 +4,9 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
+from typing import NamedTuple
 
+from kvgate.costs.pacing import LEAST_PREFILL_SHARE, slack_s
 from kvgate.costs.step import NO_WORK, StepCosts, StepWork
 from kvgate.engine.scheduling.kv_cache import KVCacheManager
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, PENDING, Capacity, Chunk
@@ -34,10 +36,20 @@ class DraftBudget:
 Proposer = Callable[[DraftBudget], None]  # sets the `draft_tokens` of any of the chunks
 
 
+class _Pace(NamedTuple):
+    """The bound that the reply with the least slack puts on a step."""
+
+    longest_s: float
+    catch_up_s: float  # however far behind it is, prefills of its own priority may make a step this long
+
+
+_UNPACED = _Pace(inf, inf)
+
+
 class PlanBuilder:
     """A plan under construction. The scheduler decides who goes next, and the builder how many tokens fit."""
 
-    def __init__(self, capacity: Capacity, costs: StepCosts) -> None:
+    def __init__(self, capacity: Capacity, costs: StepCosts, now_s: float) -> None:
         self.chunks: list[Chunk] = []
         self.keys: set[bytes] = set()  # of the blocks that its prefills compute
         self.tokens_left = capacity.step_tokens
@@ -48,23 +60,25 @@ class PlanBuilder:
         self._work = NO_WORK
         self._decodes = 0
         self._prefill_s = 0.0
-        self._longest_step_s: dict[int, float] = {}  # by the rank of the decoding sequences that set it
+        self._pace: dict[int, _Pace] = {}  # by the rank of the decoding sequences that set it
         self._costs = costs
+        self._now_s = now_s
         self._buckets = capacity.buckets
 
-    def pace_by_tpot(self, decoding: Sequence[SequenceState], now_s: float) -> None:
-        """Find the longest step that keeps each sequence within its TPOT budget, even if this token is its last."""
-        decode_s, longest_by_rank = self._costs.of_step(self._work), self._longest_step_s
+    def pace_by_tpot(self, decoding: Sequence[SequenceState]) -> None:
+        """Find the longest step after which each sequence can still end within its TPOT budget."""
+        decode_s, pace_by_rank, now_s = self._costs.of_step(self._work), self._pace, self._now_s
         for sequence in reversed(decoding):  # the newest tend to have the least slack, so few others change anything
             gap_s = sequence.token_gap_s
             # If decodes alone miss its TPOT budget, holding prefills back would not save it.
             if decode_s < gap_s < inf and sequence.blocks:
                 # A first token that is still in flight comes as this step starts.
                 elapsed_s = 0.0 if sequence.first_token_s is None else now_s - sequence.first_token_s
-                longest_s = (sequence.planned - sequence.prompt_tokens) * gap_s - elapsed_s
-                if longest_s < (known_s := longest_by_rank.get(sequence.rank, inf)):
-                    # After a stall it catches up with half of the prefill time, not all of it.
-                    longest_by_rank[sequence.rank] = min(known_s, max(longest_s, (gap_s + decode_s) / 2))
+                gaps = sequence.planned - sequence.prompt_tokens
+                longest_s = slack_s(gaps, elapsed_s, sequence.least_tokens, gap_s, decode_s)
+                if longest_s < pace_by_rank.get(sequence.rank, _UNPACED).longest_s:
+                    catch_up_s = decode_s + max((gap_s - decode_s) / 2, LEAST_PREFILL_SHARE * decode_s)
+                    pace_by_rank[sequence.rank] = _Pace(longest_s, catch_up_s)
 
     def has_time_to_decode(self, sequences: Sequence[SequenceState]) -> bool:
         """Whether these background sequences all fit in the step."""
@@ -143,9 +157,22 @@ class PlanBuilder:
 
     def _longest_s(self, sequence: SequenceState) -> float:
         """The longest step that a sequence may join. The TPOT budget of a lower priority does not bind it."""
-        urgency = sequence.job.urgency
-        binding = [s for rank, s in self._longest_step_s.items() if rank <= urgency.rank or urgency.background]
-        return min(binding, default=inf) / (1 + 2 * self._costs.error)
+        urgency, longest_s = sequence.job.urgency, inf
+        overdraft_s = self._overdraft_s(sequence) if self._pace and not sequence.decoding else 0.0
+        for rank, pace in self._pace.items():
+            if rank <= urgency.rank or urgency.background:
+                allowed_s = (pace.longest_s + overdraft_s) / (1 + 2 * self._costs.error)
+                is_peer = rank == urgency.rank and not urgency.background
+                longest_s = min(longest_s, max(allowed_s, pace.catch_up_s) if is_peer else allowed_s)
+        return longest_s
+
+    def _overdraft_s(self, sequence: SequenceState) -> float:
+        """A prompt has its last chance if this step could finish it in time, and the next might not."""
+        urgency, costs = sequence.job.urgency, self._costs
+        left_s = costs.of_prefill(sequence.planned, len(sequence.tokens) - sequence.planned)
+        spare_s, most_s = urgency.due_s - self._now_s - left_s, urgency.max_prefill_s
+        is_last_chance = left_s <= most_s and 0 < spare_s < most_s + 2 * costs.of_step(self._work)
+        return urgency.overdraft.last_chance_s if is_last_chance else urgency.overdraft.usual_s
 
     def _without_padding(self, count: int) -> int:
         """Shorten a chunk so that the step ends at a bucket's size, since padding costs as much as tokens do."""

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Protocol
 
+from kvgate.costs.pacing import NO_OVERDRAFT, Overdraft
+
 GREEDY_BELOW = 1e-4  # a lower temperature would overflow the logits
 
 
@@ -71,7 +73,8 @@ class Urgency:
     token_gap_s: float = inf  # the TPOT budget: the mean gap between tokens to stay under
     max_prefill_s: float = inf  # the most prefill in a step that it joins, since arrivals wait a step out
     background: bool = False  # runs on spare time and blocks alone
-    # How long its blocks outlast other cached ones once it has ended. It has no bearing on who runs first.
+    least_tokens: int = 0  # how long its reply is trusted to be: until then it may lag behind its TPOT budget
+    overdraft: Overdraft = NO_OVERDRAFT
     keep_kv_s: float = field(default=0.0, compare=False)
 
 

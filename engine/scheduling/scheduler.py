@@ -8,8 +8,8 @@ deadline. A prompt that does not fit is cut into chunks, which run beside the de
 
 Pacing by TPOT. Every prefill token makes the step longer, and so delays every decode in it. A sequence that is ahead of
 its TPOT budget has slack, and the cost model sizes a chunk to the least slack among the decoding sequences of the same
-or a higher priority. Background work gets the time that remains, and a step with no prefill offers its slack to
-speculative decoding.
+or a higher priority, plus the prompt's overdraft (see `costs/pacing.py`). Background work gets the time that remains,
+and a step with no prefill offers its slack to speculative decoding.
 
 Preemption. A sequence gets the blocks of its prompt when it starts, and one more whenever its reply fills a block. When
 the pool runs out, the sequence of the lowest priority gives up its blocks and goes back to the prefill queue, to be
@@ -110,7 +110,7 @@ class Scheduler:
         self.pool.expire_keeps(now_s)
         if self._preparing:
             self._queue_prepared()
-        builder = PlanBuilder(self._capacity, costs)
+        builder = PlanBuilder(self._capacity, costs, now_s)
         self._kv_cache.plan = builder.chunks
         self._keys_in_flight.append(builder.keys)
         # Make room before the decodes are planned, since a sequence in the plan cannot be preempted.
@@ -121,7 +121,7 @@ class Scheduler:
         builder.add_decodes(foreground, self._kv_cache.grow)
         if not (self._prefilling or background or proposer):
             return builder.chunks
-        builder.pace_by_tpot(foreground, now_s)
+        builder.pace_by_tpot(foreground)
 
         prefilling = _split(self._prefilling)[0]
         if starved := self._starved(prefilling):

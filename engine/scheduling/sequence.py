@@ -24,6 +24,7 @@ class SequenceState:
     background: bool
     rank: int
     token_gap_s: float
+    least_tokens: int
     prompt_tokens: int
     last_position: int  # of its last token, which needs no KV
     tokens: list[int]
@@ -58,6 +59,7 @@ class SequenceState:
             background=job.urgency.background,
             rank=job.urgency.rank,
             token_gap_s=job.urgency.token_gap_s,
+            least_tokens=job.urgency.least_tokens,
             prompt_tokens=len(job.prompt),
             last_position=len(job.prompt) + job.max_tokens - 1,
             tokens=tokens,

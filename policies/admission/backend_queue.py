@@ -4,15 +4,19 @@ from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
+from kvgate.costs.pacing import Overdraft
+from kvgate.policies import attainment
 from kvgate.policies.admission import messages
 from kvgate.policies.admission.balancer import ReplicaChoice, choose, shortlist
 from kvgate.policies.admission.capacity import ForecastContext, can_keep_tpot
 from kvgate.policies.admission.constraints import KVCap, Owner, SloConstraints, WaitReason, owners_of, tpot_target_s
 from kvgate.policies.admission.demand import Demand
+from kvgate.policies.admission.error_budget import CLOSE_CALL
 from kvgate.policies.admission.fair_queue import Backlog
 from kvgate.policies.admission.forecast import Contention, Forecaster
 from kvgate.policies.admission.peers import SYNC_INTERVAL_S, PeerWaiter
 from kvgate.policies.admission.pool import Replica, ReplicaPool
+from kvgate.policies.admission.replica_load import PrefillOrder
 from kvgate.policies.admission.request import AdmissionRequest, Estimate, RequestState
 from kvgate.policies.admission.session_demand import SessionDemand
 from kvgate.policies.admission.waiting import WaitQueue
@@ -67,16 +71,18 @@ class BackendQueue:
         """The request's cost and targets on the given replica, or on the first."""
         load, candidate = (replica or self.pool.members[0]).load, request.candidate
         cached_tokens, prefill_s = load.prefill_of(candidate)
-        reply_tokens = self.demand.of(request).tokens_to_come(candidate.max_tokens)
+        demand = self.demand.of(request)
+        reply_tokens = demand.tokens_to_come(candidate.max_tokens)
         all_replies = candidate.sequences * reply_tokens
         decode_s = load.costs.of_decodes(candidate.sequences, candidate.n * candidate.prompt_tokens + all_replies / 2)
         tpot_s = tpot_target_s(request.classified.traffic_class.p95_tpot_ms)
         # Holding others back for a TPOT that it would miss even alone helps nobody.
         if request.in_batch_lane or not can_keep_tpot(tpot_s, decode_s, load.costs):
             tpot_s = inf
+        tpot_s *= demand.error_budget.tpot_share
         total_tokens, due_s = candidate.prompt_tokens + all_replies, request.due_s
-        max_prefill_s = self.constraints.max_prefill_s(load.costs)
-        return Estimate(cached_tokens, prefill_s, reply_tokens, total_tokens, decode_s, due_s, tpot_s, max_prefill_s)
+        pacing = tpot_s, self.constraints.max_prefill_s(load.costs), demand.least_tokens(candidate.max_tokens)
+        return Estimate(cached_tokens, prefill_s, reply_tokens, total_tokens, decode_s, due_s, *pacing)
 
     def evaluate(self, request: AdmissionRequest, now_s: float, may_wait: bool) -> Placement:
         """Whether to accept, delay or refuse a request that is neither waiting nor running."""
@@ -101,9 +107,7 @@ class BackendQueue:
         estimate, promoted, ahead = self.estimate(request), request.standing.promoted, self.promoted_ahead_of(request)
         if self.waiting.contenders and not promoted:
             ahead = ahead.plus(self.waiting.ready.ahead_of(request, estimate))
-        # One long prefill costs several short ones their place, so it yields while those are being refused.
-        reserved_share = 0.0 if promoted or self.is_under_share(request) else self.demand.crowded_out(request, now_s)
-        contention = Contention(ahead, self.capped_by(request, estimate), reserved_share)
+        contention = Contention(ahead, self.capped_by(request, estimate))
         return self.choose_replica(request, estimate, contention, now_s)
 
     def choose_replica(
@@ -134,8 +138,8 @@ class BackendQueue:
     ) -> Ruling | None:
         """A refusal if the request would miss its deadline, its TTFT budget or its limit on waiting.
 
-        Joining the queue and starting are `cautious`, and need the safety margin. Staying in the queue does not, so
-        that noise in the forecast evicts nobody.
+        Being admitted is `cautious`, and needs the class's margin. After that the request is kept even if it will be
+        somewhat late, so that refusals come at once.
         """
         replica, estimate, forecast = choice
         others_waiting = self.waiting.contenders - (request.state is RequestState.WAITING)
@@ -152,11 +156,16 @@ class BackendQueue:
                 return messages.deadline_unreachable(request, estimate.reply_tokens, shown, is_futile)
         if request.standing.demoted or is_alone or choice.is_trial(now_s):
             return None
-        if now_s + (forecast.cautious_ttft_s if cautious else forecast.ttft_s) > request.ttft_deadline_s:
+        if cautious:
+            is_late = now_s + forecast.cautious_ttft_s > request.ttft_deadline_s
+        else:
+            is_late = now_s + forecast.ttft_s > request.give_up_s
+        if is_late:
             cautious_ms = 1000 * (now_s + forecast.cautious_ttft_s - request.arrived_s)
             shown = choice.since_arrival(request, now_s)
             return messages.budget_unreachable(request, forecast.wait_reason, shown, cautious_ms)
-        if forecast.wait_reason and now_s + forecast.wait_s > request.queue_deadline_s:
+        has_limit = not request.is_patient or forecast.wait_reason is _BACKING_OFF
+        if has_limit and forecast.wait_reason and now_s + forecast.wait_s > request.queue_deadline_s:
             return messages.wait_too_long(request, choice.since_arrival(request, now_s))
         return None
 
@@ -167,6 +176,14 @@ class BackendQueue:
             lead = self.waiting.share_queue(request).lead_of(request, request.estimate)
             return PeerWaiter.of(request, request.estimate, lead, replicas, now_s)
         return None
+
+    def is_moving(self, request: AdmissionRequest, now_s: float) -> bool:
+        """Whether a waiter's class is being served, so that its own turn will come."""
+        if not self.up or request in self.waiting.paused:
+            return False
+        name = request.classified.traffic_class.name
+        has_running = ("class", name) in self.pool.blocks_by_owner
+        return has_running or now_s < self.demand.of(request).started_s + request.max_wait_s
 
     def is_under_share(self, request: AdmissionRequest) -> bool:
         return self.waiting.share_queue(request).is_under_share(request.tenant)
@@ -236,9 +253,13 @@ class BackendQueue:
         if request.state is RequestState.WAITING:
             self.waiting.remove(request)
         estimate = self.estimate(request, replica)
-        if now_s + estimate.prefill_s > request.ttft_deadline_s:
+        if estimate.prefill_s > min(request.give_up_s - now_s, request.ttft_deadline_s - request.arrived_s):
             request.demote()
             estimate = self.estimate(request, replica)
+        if request.has_ttft_deadline and replica.load.spec.prefill_order is PrefillOrder.BY_BUDGET:
+            estimate = estimate._replace(overdraft=self._overdraft(request, estimate, replica, now_s))
+        if not request.in_batch_lane:
+            self.demand.observe_lull(not (request.has_waited or replica.load.backlog_s))
         request.start(replica.name, estimate, now_s)
         if prompts := request.candidate.prompts:
             request.split(ids, replica.load.limits, [replica.load.cached_tokens(prompt) for prompt in prompts])
@@ -256,7 +277,7 @@ class BackendQueue:
             request.gather()
             self.waiting.share_queue(request).charge_end(request)
             for each in request.sequences:
-                self.demand.of(request).observe_reply(each.usage.generated_tokens, each.usage.stopped)
+                self.demand.of(request).observe_reply(each)
         for owner in owners_of(request.classified):
             self._unpark(owner)
         if self.idle:
@@ -264,14 +285,27 @@ class BackendQueue:
                 queue.forget_idle_tenants()
             self.demand.forget_refusals()
 
+    def note_served(self, request: AdmissionRequest, now_s: float) -> None:
+        """Learns from a request that has had a token whether it kept its budgets."""
+        first_token_s = request.usage.first_token_s
+        if first_token_s is not None and not request.in_batch_lane:
+            self.demand.of(request).error_budget.observe_served(was_late=not attainment.within_budget(request))
+            self.demand.of(request).observe_ttft(request, first_token_s, now_s)
+
     def note_refusal(self, request: AdmissionRequest, reason: Reason | None, retry_in_s: float, now_s: float) -> None:
-        """Learns from a refusal for lack of room: books its retry, and makes later requests leave more."""
+        """Learns from a refusal for lack of room: books its retry, and charges its class's error budget."""
         if reason in (Reason.BACKEND_UNAVAILABLE, Reason.DEADLINE_UNREACHABLE) or request.in_batch_lane or self.idle:
             return
         if self.own_pause_until_s(request, now_s) > now_s:  # so it says nothing of the room for others
             return
         demand, estimate = self.demand.of(request), request.estimate
         self.demand.refused_classes.add(demand)
+        demand.error_budget.observe_refusal()
+        if request.has_waited or request.started_s is not None:
+            demand.observe_ttft(request, inf, now_s)
+        # Others need not make way for one that more room would not have helped.
+        if request.arrived_s + estimate.prefill_s < request.ttft_deadline_s and not self.capped_by(request, estimate):
+            self.demand.observe_crowded_out(request, now_s)
         demand.retries.book(request.tenant, retry_in_s, self.service_time_s(request, estimate, now_s), now_s)
 
         # Shorter replies help only where replies are a fair part of the cost.
@@ -279,9 +313,14 @@ class BackendQueue:
         if floor is not None and (3 * reply_s > estimate.prefill_s or reason is Reason.KV_PRESSURE):
             demand.reply_caps[self.is_under_share(request)].shrink(estimate.reply_tokens, floor, now_s)
 
-        # Others need not make way for one that more room would not have helped.
-        if request.arrived_s + estimate.prefill_s < request.ttft_deadline_s and not self.capped_by(request, estimate):
-            self.demand.observe_crowded_out(request, now_s)
+    def _overdraft(self, request: AdmissionRequest, estimate: Estimate, replica: Replica, now_s: float) -> Overdraft:
+        """No reply is put at risk for a prompt that has time to spare and nobody behind it."""
+        forecaster = self.forecaster(replica, now_s)
+        overdraft = forecaster.context.overdraft(request.classified.priority, now_s)
+        paced_s = forecaster.time_for(replica.load.backlog_s + estimate.prefill_s, request.rank)
+        if self.waiting.contenders or paced_s > CLOSE_CALL * (request.ttft_deadline_s - now_s):
+            return overdraft
+        return overdraft._replace(usual_s=min(overdraft.usual_s, 0.0))
 
     def _add_waiter(self, request: AdmissionRequest, now_s: float) -> None:
         if (until_s := self.own_pause_until_s(request, now_s)) > now_s:

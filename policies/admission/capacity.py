@@ -2,9 +2,9 @@
 
 A running sequence holds three things until it ends: KV blocks, a slot in the batch, and a part of every decode step.
 Each has a limit. Blocks may fill the pool up to the contract's guard, slots are the server's batch size, and the
-decodes together may take only a share of the tightest TPOT target, so that prefills keep moving. Each limit applies a
-second time, and more tightly, to the request's priority and those below it, which keeps headroom for the priorities
-above.
+decodes together must fit the tightest TPOT target, less half of the part that prefill has in the recent mix of work.
+A class with error budget saved may overrun that a little, since its replies are then ahead of their budgets. Each limit
+applies a second time, and more tightly, to lower priorities, which keeps headroom for those above.
 
 Blocks are counted at their future peak. Reserving every `max_tokens` would leave most of the pool empty, and counting
 only the blocks held now would lead to preemptions. All sequences grow by a token a step, so the peak comes just as one
@@ -23,12 +23,13 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from math import inf
+from math import inf, sqrt
 from operator import attrgetter, neg
 from typing import NamedTuple
 
+from kvgate.costs.pacing import NO_OVERDRAFT, Overdraft
 from kvgate.costs.step import StepCosts
-from kvgate.policies.admission.constraints import KVCap, SloConstraints, WaitReason, owners_of
+from kvgate.policies.admission.constraints import KVCap, SloConstraints, WaitReason, owners_of, tpot_target_s
 from kvgate.policies.admission.demand import Demand
 from kvgate.policies.admission.fair_queue import Backlog
 from kvgate.policies.admission.replica_load import ReplicaLoad
@@ -36,10 +37,12 @@ from kvgate.policies.admission.request import AdmissionRequest, Estimate
 from kvgate.policies.contract.model import Priority
 from kvgate.policies.decisions import Reason
 
-# Of the time that the tightest TPOT target allows a step, decodes may take this much. The rest keeps prefills moving.
-_DECODE_SHARE = 0.8
-_LOWER_PRIORITY_DECODE_SHARE = 0.6
-_SLOTS_KEPT_FOR_EACH_PRIORITY_ABOVE = 0.2
+# The risks that a class runs when it has saved all the error budget that it can.
+_MOST_OVERDRAFT = 0.4  # of the time that its TPOT budget gives a mean reply
+_MOST_OVERRUN = 0.1  # of its TPOT budget, by the decodes alone
+_LAST_CHANCE = 3  # times the overdraft
+
+_KEPT_FOR_EACH_PRIORITY_ABOVE = 0.2  # of the slots and of the decodes' time, at most
 _MAX_HEADROOM = 0.5  # of the blocks under the guard
 
 _NO_SLOT = WaitReason(Reason.BACKEND_BUSY, None, "the backend runs as many sequences as it may", "decode")
@@ -48,7 +51,7 @@ _TOO_SLOW = WaitReason(Reason.BACKEND_BUSY, None, "one more sequence would slow 
 
 def can_keep_tpot(tpot_s: float, decode_s: float, costs: StepCosts) -> bool:
     """Whether a sequence that adds `decode_s` to each step could keep this TPOT, at least alone."""
-    return decode_s <= _DECODE_SHARE * (tpot_s - costs.step_s)
+    return costs.step_s + decode_s < tpot_s
 
 
 class ForecastContext(NamedTuple):
@@ -57,6 +60,20 @@ class ForecastContext(NamedTuple):
     demand: Demand
     constraints: SloConstraints
     replicas: int
+
+    def overdraft(self, priority: int, now_s: float) -> Overdraft:
+        """What the classes whose replies a prefill of this priority slows can all afford.
+
+        Replies catch up in lulls between prefills. With few of those, an overdraft would only leave them all behind.
+        """
+        usual_s = own_s = inf
+        most = _MOST_OVERDRAFT * min(2 * self.demand.lull_share, 1.0) ** 2
+        for each, demand in self.demand.active(self.constraints.classes, now_s):
+            if each.p95_tpot_ms is not None and each.priority <= priority:
+                most_s = most * demand.mean_tokens * tpot_target_s(each.p95_tpot_ms)
+                usual_s = min(usual_s, most_s * demand.error_budget.risk(for_lower_priority=each.priority < priority))
+                own_s = min(own_s, most_s * demand.error_budget.risk(for_lower_priority=False))
+        return NO_OVERDRAFT if own_s == inf else Overdraft(usual_s, _LAST_CHANCE * own_s)
 
 
 @dataclass(slots=True)
@@ -137,14 +154,19 @@ class CapacityModel:
         return not overgrowth or self._total_from(0, "blocks")[-1] - overgrowth > self._guard
 
     def wait(
-        self, request: AdmissionRequest, estimate: Estimate, tpot_s: float, ahead: Backlog, now_s: float
+        self, request: AdmissionRequest, estimate: Estimate, tpot_s: float, ahead: Backlog, most_s: float, now_s: float
     ) -> tuple[float, WaitReason | None]:
-        """The time until there is room for it and for the waiters ahead. A request that is alone always has room."""
+        """The time until there is room for it and for the waiters ahead. A request that is alone always has room.
+
+        It waits no more than `most_s` for room among the decodes.
+        """
         longest_s, wait_reason = 0.0, None
         for limit in self._limits(request, estimate, tpot_s, ahead, now_s) if self.by_end else ():
             if limit.wait_reason is _TOO_SLOW and self._load.is_empty and self._load.needs_trial(now_s):
                 continue
             wait_s = self._wait_s(limit)
+            if wait_s is not None and limit.wait_reason is _TOO_SLOW:
+                wait_s = min(wait_s, most_s) if most_s > 0 else None
             if wait_s is not None and (wait_reason is None or wait_s > longest_s):
                 longest_s, wait_reason = wait_s, limit.wait_reason
         return longest_s, wait_reason
@@ -187,18 +209,30 @@ class CapacityModel:
         peak = self.peak_blocks(request, estimate) - self._overgrowth_below(rank, now_s)
         yield _Limit(constraints.kv_full, self._total_from(0, "blocks"), self._guard, peak, blocks_ahead)
         yield limit(_NO_SLOT, "slots", 0, slots, sequences, ahead.requests)
+        decode_part = 1 - self._demand.prefill_part(now_s) / 2
         if tpot_s < inf:
-            yield limit(_TOO_SLOW, "decode_s", 0, _DECODE_SHARE * (tpot_s - fixed_s), estimate.decode_s, decode_ahead_s)
+            risked_s = _MOST_OVERRUN * tpot_s * sqrt(self._demand.of(request).error_budget.saved)
+            spare_s = decode_part * (tpot_s - fixed_s) + risked_s
+            yield limit(_TOO_SLOW, "decode_s", 0, spare_s, estimate.decode_s, decode_ahead_s)
 
         if levels_above := constraints.levels_above[rank]:
             blocks = (load.limits.tokens_at_start(request.candidate) + sequences * estimate.reply_tokens) / block_tokens
             yield limit(constraints.kv_kept, "blocks", rank, self._allowance(rank, now_s), blocks, blocks_ahead)
-            own_slots = slots * (1 - _SLOTS_KEPT_FOR_EACH_PRIORITY_ABOVE * levels_above)
-            yield limit(_NO_SLOT, "slots", rank, own_slots, sequences, ahead.requests)
+            own_part = 1 - levels_above * _KEPT_FOR_EACH_PRIORITY_ABOVE * (
+                1 - self._lent_by_those_above(request, now_s)
+            )
+            yield limit(_NO_SLOT, "slots", rank, own_part * slots, sequences, ahead.requests)
             above_s = constraints.tpot_above_s[rank]
             if above_s < inf and can_keep_tpot(above_s, costs.decode_s, costs):
-                spare_s = _LOWER_PRIORITY_DECODE_SHARE * (above_s - fixed_s)
-                yield limit(_TOO_SLOW, "decode_s", rank, spare_s, estimate.decode_s, decode_ahead_s)
+                spare_s = own_part * decode_part * (above_s - fixed_s)
+                yield limit(_TOO_SLOW, "decode_s", 0, spare_s, estimate.decode_s, decode_ahead_s)
+
+    def _lent_by_those_above(self, request: AdmissionRequest, now_s: float) -> float:
+        """The part of their headroom that it may use, as far as they have error budget left. It must need it."""
+        if not request.has_ttft_deadline:
+            return 0.0
+        above = self._demand.active(self._constraints.classes_above[request.rank], now_s)
+        return min([demand.error_budget.saved for _, demand in above], default=1.0)
 
     def _allowance(self, rank: int, now_s: float) -> float:
         """The blocks under the guard, less what the classes above have lately needed and their largest request."""

@@ -10,10 +10,11 @@ from kvgate.policies.request import BackendLimits, ClassifiedRequest
 
 GUARD_RULE = "guards.reject_if_kv_pressure_above_percent"
 
-_TPOT_TARGET_SHARE = 0.9  # of the TPOT budget; the rest absorbs delivery and a last step that runs long
+_TPOT_TARGET_SHARE = 0.99  # of the TPOT budget; the rest absorbs delivery
 # An arrival waits out the step in progress, then fills a step of its own, so steps must be short beside its budget.
 _STEPS_IN_TIGHTEST_TTFT = 10
-_LEAST_PREFILL_TO_OVERHEAD = 4  # but a step that is mostly overhead would waste the backend, whatever the budgets
+_PREFILL_TO_OVERHEAD = 8  # but a step that is mostly overhead wastes the backend, so it may be longer
+_LEAST_STEPS_IN_TIGHTEST_TTFT = 4  # for as long as the budget has room for these, and half as long in any case
 _MOST_STEP_ROWS = 8192
 _LEAST_USEFUL_SHARE = 0.2  # a TPOT that no number of replicas could keep must not ask for them all
 
@@ -56,7 +57,9 @@ class SloConstraints:
 
     def max_prefill_s(self, costs: StepCosts) -> float:
         """The most prefill that one step may hold."""
-        return max(self._tightest_ttft_s / _STEPS_IN_TIGHTEST_TTFT, _LEAST_PREFILL_TO_OVERHEAD * costs.step_s)
+        ttft_s, efficient_s = self._tightest_ttft_s, _PREFILL_TO_OVERHEAD * costs.step_s
+        affordable_s = min(efficient_s, ttft_s / _LEAST_STEPS_IN_TIGHTEST_TTFT)
+        return max(ttft_s / _STEPS_IN_TIGHTEST_TTFT, affordable_s, efficient_s / 2)
 
     def useful_share(self, costs: StepCosts) -> float:
         """The share of a busy backend's time that is not overhead, with steps as long as the budgets allow."""

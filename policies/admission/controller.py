@@ -43,6 +43,7 @@ _MAX_JITTER = 1.1
 _RETRIES_PER_ARRIVAL = 0.2
 _MAX_RETRIES_SAVED = 256
 _MAX_EXPIRED = 100  # in one tick, so that a long queue does not stall the streams
+_PATIENT_CHECK_S = 10.0
 _REVIEW_S_PER_WAITER = 0.0002  # spaces reviews so that they take a few percent of the time, however long the queue
 
 
@@ -75,7 +76,11 @@ class AdmissionController:
 
     def new_request(self, classified: ClassifiedRequest, arrived_s: float) -> AdmissionRequest:
         primary = classified.primary
-        return AdmissionRequest(next(self._ids), classified, arrived_s, primary, [*primary.rulings], classified.batch)
+        request = AdmissionRequest(
+            next(self._ids), classified, arrived_s, primary, [*primary.rulings], classified.batch
+        )
+        request.note_share(is_under=self._queue_of(request).is_under_share(request))
+        return request
 
     def arrive(self, request: AdmissionRequest, now_s: float) -> None:
         self._retry_budget = min(self._retry_budget + _RETRIES_PER_ARRIVAL, _MAX_RETRIES_SAVED)
@@ -107,6 +112,7 @@ class AdmissionController:
             self._queue_of(request).pool.replicas[request.replica].remove(request)
         else:
             self._remove(request)
+            self._queue_of(request).note_served(request, now_s)
             self._sessions.leave(request, now_s)
         request.end()
         if parent and all(child.state is RequestState.ENDED for child in reversed(parent.children)):
@@ -272,4 +278,7 @@ class AdmissionController:
             # A move to the batch lane may have extended its wait.
             if request and request.state is RequestState.WAITING and now_s >= request.queue_deadline_s:
                 queue, expired = self._queue_of(request), expired + 1
-                self._evict(request, messages.waited_too_long(request) if queue.up else queue.down(), now_s)
+                if request.is_patient and (dequeue.promote(queue, request, now_s) or queue.is_moving(request, now_s)):
+                    heappush(self._expiries, (now_s + _PATIENT_CHECK_S, request.id))
+                else:
+                    self._evict(request, messages.waited_too_long(request) if queue.up else queue.down(), now_s)

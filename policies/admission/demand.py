@@ -5,29 +5,38 @@ is the last with the same chance, estimated as the replies that stopped by thems
 That counts a reply that max_tokens cut off for what it shows, which a mean of lengths would not.
 """
 
-from collections import defaultdict
+from bisect import insort
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from math import expm1, inf, log
+from math import expm1, inf, log, log2
+from typing import NamedTuple
 
+from kvgate.policies.admission.error_budget import ErrorBudget, TtftMargin
 from kvgate.policies.admission.request import AdmissionRequest
-from kvgate.policies.contract.model import Priority
+from kvgate.policies.contract.model import Priority, TrafficClass
 
 MAX_RETRY_AFTER_S = 60.0  # OpenAI's clients ignore a longer one and come back sooner
 
 _ARRIVAL_HALF_LIFE_S = 10.0
 _SERVICE_HALF_LIFE_S = 30.0
+_ACTIVE_FOR_S = 300.0
+_LULL_MEMORY = 0.97  # for each request
 _REPLY_MEMORY = 0.99  # for each reply: about the last hundred count
 _REPLIES_FOR_EVIDENCE = 5
+_LENGTHS_KEPT = 200
+_TRUSTED_PART = 0.75  # of max_tokens, so that a reply which runs to it has room to catch up
+_SHORT_REPLIES = 0.05  # of a class's may end sooner than they are trusted to
 
 # A class with less than this share of recent work is being starved. Many classes divide the total between them.
 _CLASS_FLOOR = 0.05
 _ALL_FLOORS = 0.25
+_MUCH_REFUSED = 0.2  # of the backend's time
 
 _SHRINK_FACTOR = 0.75
 _REGROW_DOUBLING_S = 5.0
 
 
-class _DecayingSum:
+class DecayingSum:
     """A sum that decays exponentially with time."""
 
     def __init__(self, half_life_s: float) -> None:
@@ -52,7 +61,7 @@ class ReplyCap:
     """A cap on max_tokens that each refusal cuts by a factor, and that doubles at intervals between them."""
 
     def __init__(self) -> None:
-        self._shrinkage = _DecayingSum(_REGROW_DOUBLING_S)  # one over the cap on replies
+        self._shrinkage = DecayingSum(_REGROW_DOUBLING_S)  # one over the cap on replies
 
     def at(self, now_s: float) -> float:
         shrinkage = self._shrinkage.at(now_s)
@@ -87,17 +96,32 @@ class ClassDemand:
     """The recent traffic of one class on one backend."""
 
     def __init__(self) -> None:
-        self.service_s = _DecayingSum(_SERVICE_HALF_LIFE_S)
-        self.peak_blocks = _DecayingSum(_SERVICE_HALF_LIFE_S)
+        self.service_s = DecayingSum(_SERVICE_HALF_LIFE_S)
+        self.peak_blocks = DecayingSum(_SERVICE_HALF_LIFE_S)
         # By whether the tenant is under its share, so that a flood's refusals do not fall on the others.
         self.reply_caps: defaultdict[bool, ReplyCap] = defaultdict(ReplyCap)
+        self.margins: defaultdict[bool, TtftMargin] = defaultdict(TtftMargin)
         self.retries = RetrySchedule()
+        self.error_budget = ErrorBudget()
+        self.started_s = -inf  # its latest request
         self._replies = 0
-        self._early_ends = self._reply_tokens = 0.0
+        self._recent_replies = self._early_ends = self._reply_tokens = 0.0
+        self._lengths: deque[float] = deque()  # infinite where max_tokens cut a reply off
+        self._shortest_first: list[float] = []  # the same
 
     @property
     def knows_replies(self) -> bool:
         return self._replies >= _REPLIES_FOR_EVIDENCE
+
+    @property
+    def mean_tokens(self) -> float:
+        """Of recent replies, or 0 until there are a few."""
+        return self._reply_tokens / self._recent_replies if self.knows_replies else 0.0
+
+    def least_tokens(self, at_most: int) -> int:
+        """The length that all but the shortest replies with this max_tokens reach."""
+        shorter = int(_SHORT_REPLIES * (len(self._lengths) + 1))
+        return int(min(self._shortest_first[shorter - 1], _TRUSTED_PART * at_most)) if shorter else 0
 
     def tokens_to_come(self, at_most: int) -> float:
         """The expected length of a reply with this max_tokens."""
@@ -111,14 +135,36 @@ class ClassDemand:
             return [min(most, -log(1 - (index + 0.5) / len(left)) / chance) for index, most in enumerate(left)]
         return left
 
-    def observe_reply(self, tokens: int, stopped: bool) -> None:
-        if tokens:
-            self._replies += 1
-            self._early_ends = _REPLY_MEMORY * self._early_ends + (1 if stopped else 0)
-            self._reply_tokens = _REPLY_MEMORY * self._reply_tokens + tokens
+    def observe_reply(self, sequence: AdmissionRequest) -> None:
+        tokens, stopped = sequence.usage.generated_tokens, sequence.usage.stopped
+        if not tokens:
+            return
+        self._replies += 1
+        self._recent_replies = _REPLY_MEMORY * self._recent_replies + 1
+        self._early_ends = _REPLY_MEMORY * self._early_ends + (1 if stopped else 0)
+        self._reply_tokens = _REPLY_MEMORY * self._reply_tokens + tokens
+        self._lengths.append(inf if tokens >= sequence.candidate.max_tokens else tokens)
+        insort(self._shortest_first, self._lengths[-1])
+        if len(self._lengths) > _LENGTHS_KEPT:
+            self._shortest_first.remove(self._lengths.popleft())
+
+    def observe_ttft(self, request: AdmissionRequest, first_token_s: float, now_s: float) -> None:
+        """Compares an admitted request's first token with the forecast that it was admitted on."""
+        forecast = next((ruling.forecast for ruling in request.rulings if ruling.forecast), None)
+        if forecast and (deadline_s := request.ttft_deadline_s) < inf:
+            share = forecast.ttft_ms / 1000 / (deadline_s - request.arrived_s)
+            self.margins[request.is_under_share].observe(share, now_s, was_late=first_token_s > deadline_s)
 
     def _chance_to_end(self) -> float:
         return self._early_ends / self._reply_tokens if self.knows_replies else 0.0
+
+
+class PrefillDemand(NamedTuple):
+    """The share of a backend's time that the prompts of one priority and TTFT budget have lately taken."""
+
+    priority: Priority
+    budget_s: float
+    share: float
 
 
 class Demand:
@@ -128,13 +174,13 @@ class Demand:
         self.by_class: defaultdict[str, ClassDemand] = defaultdict(ClassDemand)
         self._of_jobs: defaultdict[str, ClassDemand] = defaultdict(ClassDemand)  # their replies are unlike the class's
         self.refused_classes: set[ClassDemand] = set()  # since the backend was last idle
-        self._prefill_s = [_DecayingSum(_ARRIVAL_HALF_LIFE_S) for _ in Priority]
-        self._service_s = _DecayingSum(_SERVICE_HALF_LIFE_S)
-        self.offered_s = _DecayingSum(_ARRIVAL_HALF_LIFE_S)  # the work of all arrivals, refused ones too
-        # By priority, then by TTFT budget.
-        self._refused_s = [
-            defaultdict[float, _DecayingSum](lambda: _DecayingSum(_ARRIVAL_HALF_LIFE_S)) for _ in Priority
-        ]
+        self.lull_share = 0.5  # of the time, a replica has no prefill to do: arrivals sample it
+        self._prefills_s = defaultdict[tuple[Priority, float], DecayingSum](lambda: DecayingSum(_ARRIVAL_HALF_LIFE_S))
+        self._first_start_s = inf
+        self._refused_s = [DecayingSum(_ARRIVAL_HALF_LIFE_S) for _ in Priority]
+        self._prefill_s = DecayingSum(_SERVICE_HALF_LIFE_S)
+        self._service_s = DecayingSum(_SERVICE_HALF_LIFE_S)
+        self.offered_s = DecayingSum(_ARRIVAL_HALF_LIFE_S)  # the work of all arrivals, refused ones too
 
     def of(self, request: AdmissionRequest) -> ClassDemand:
         return (self._of_jobs if request.classified.batch else self.by_class)[request.classified.traffic_class.name]
@@ -149,7 +195,11 @@ class Demand:
 
     def observe_start(self, request: AdmissionRequest, class_blocks: int, now_s: float) -> None:
         of_class, service_s = self.of(request), request.estimate.work_s
-        self._prefill_s[request.classified.priority].add(request.estimate.prefill_s, now_s)
+        self._first_start_s = min(self._first_start_s, now_s)
+        budget_s = (request.classified.traffic_class.p95_ttft_ms or inf) / 1000
+        self._prefills_s[request.classified.priority, budget_s].add(request.estimate.prefill_s, now_s)
+        self._prefill_s.add(request.estimate.prefill_s, now_s)
+        of_class.started_s = now_s
         self._service_s.add(service_s, now_s)
         of_class.service_s.add(service_s, now_s)
         of_class.peak_blocks.set(max(of_class.peak_blocks.at(now_s), class_blocks), now_s)
@@ -160,19 +210,32 @@ class Demand:
             of_class.reply_caps.clear()
             of_class.retries = RetrySchedule()
 
-    def prefill_shares(self, now_s: float) -> list[float]:
-        """By priority: the share of the backend's time that its prefills have been taking."""
-        return [prefill_s.per_second(now_s) for prefill_s in self._prefill_s]
+    def observe_lull(self, is_lull: bool) -> None:
+        """Whether a request found no prefill ahead of it."""
+        self.lull_share += (1 - _LULL_MEMORY) * (is_lull - self.lull_share)
 
     def observe_crowded_out(self, request: AdmissionRequest, now_s: float) -> None:
-        if (budget_ms := request.classified.traffic_class.p95_ttft_ms) is not None:
-            self._refused_s[request.classified.priority][budget_ms].add(request.estimate.prefill_s, now_s)
+        self._refused_s[request.classified.priority].add(request.estimate.work_s, now_s)
 
-    def crowded_out(self, request: AdmissionRequest, now_s: float) -> float:
-        """The share of the backend's time that classes of its priority with tighter budgets wanted and did not get."""
-        own_ms = request.classified.traffic_class.p95_ttft_ms or 0.0
-        refused = self._refused_s[request.classified.priority].items()
-        return sum(prefill_s.per_second(now_s) for budget_ms, prefill_s in refused if budget_ms < own_ms)
+    def yield_s(self, rank: int, replicas: int, now_s: float) -> float:
+        """For how long a request must give way, because much work of higher priorities has lately been refused."""
+        refused = sum([work_s.per_second(now_s) for work_s in self._refused_s[:rank]]) / replicas
+        return _ARRIVAL_HALF_LIFE_S * log2(max(refused / _MUCH_REFUSED, 1.0))
+
+    def prefills(self, now_s: float) -> list[PrefillDemand]:
+        # A sum that began lately has yet to reach its level. It is scaled up, but a first burst is not taken as a rate.
+        reached = 1 - float(0.5 ** max((now_s - self._first_start_s) / _ARRIVAL_HALF_LIFE_S, 0.5))
+        return [PrefillDemand(*key, sum_s.per_second(now_s) / reached) for key, sum_s in self._prefills_s.items()]
+
+    def prefill_part(self, now_s: float) -> float:
+        """Of the work that has lately started."""
+        service_s = self._service_s.at(now_s)
+        return self._prefill_s.at(now_s) / service_s if service_s else 0.0
+
+    def active(self, classes: Iterable[TrafficClass], now_s: float) -> list[tuple[TrafficClass, ClassDemand]]:
+        """Those of the classes that have lately had a request started."""
+        seen = [(each, self.by_class[each.name]) for each in classes if each.name in self.by_class]
+        return [(each, demand) for each, demand in seen if now_s < demand.started_s + _ACTIVE_FOR_S]
 
     def is_starved(self, request: AdmissionRequest, now_s: float) -> bool:
         """Whether its class has lately had less than the minimum share of the backend's work."""

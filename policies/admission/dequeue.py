@@ -46,7 +46,9 @@ def next_to_start(queue: BackendQueue, now_s: float) -> NextWaiter | None:
         request.revise(choice.estimate, wait_reason := choice.forecast.wait_reason)
         if wait_reason is None:
             if not _full_cap(queue, request):
-                return NextWaiter(request, choice.replica, queue.refusal_if_late(request, choice, now_s, cautious=True))
+                return NextWaiter(
+                    request, choice.replica, queue.refusal_if_late(request, choice, now_s, cautious=False)
+                )
         elif request is not queue.waiting.promoted and (
             not (wait_reason.reason is Reason.KV_PRESSURE or _waits_for_its_replica(queue, request))
             or _is_past_half_its_wait(request, now_s)
@@ -95,11 +97,17 @@ def late_prefills(queue: BackendQueue, now_s: float) -> list[AdmissionRequest]:
 def promote_starved(queue: BackendQueue, now_s: float) -> None:
     """Grants the minimum share to classes with no TTFT budget. Others get it when they are about to be refused."""
     for request in [next(iter(waiters)) for waiters in queue.waiting.ready.by_priority if waiters]:
-        is_overdue = not request.has_ttft_deadline and _is_past_half_its_wait(request, now_s)
-        if is_overdue and queue.may_promote(request, now_s):
-            queue.waiting.remove(request)
-            request.set_promoted(True)
-            queue.waiting.add(request)
+        if not request.has_ttft_deadline and _is_past_half_its_wait(request, now_s):
+            promote(queue, request, now_s)
+
+
+def promote(queue: BackendQueue, request: AdmissionRequest, now_s: float) -> bool:
+    """Puts a waiter first if its class is being starved. Returns whether it is promoted."""
+    if queue.up and queue.waiting.is_ready(request) and queue.may_promote(request, now_s):
+        queue.waiting.remove(request)
+        request.set_promoted(True)
+        queue.waiting.add(request)
+    return queue.up and request.standing.promoted
 
 
 def _contenders(queue: BackendQueue) -> Iterator[AdmissionRequest]:
@@ -147,7 +155,7 @@ def _review(
     request.revise(choice.estimate, choice.forecast.wait_reason)
     if not request.standing.promoted:
         queue.waiting.queue_holding(request).refresh(request)
-    latest_s = min(request.queue_deadline_s, request.ttft_deadline_s, request.deadline_s)
+    latest_s = min(inf if request.is_patient else request.queue_deadline_s, request.give_up_s, request.deadline_s)
     queue.waiting.review_at_s[request] = now_s + (latest_s - now_s - choice.forecast.ttft_s) / _REVIEWS_IN_SLACK
     refusal = queue.refusal_if_late(request, choice, now_s, cautious=False)
     return queue.down() if refusal and not queue.up else refusal

@@ -71,7 +71,9 @@ def budget_unreachable(
     request: AdmissionRequest, wait_reason: WaitReason | None, forecast: Forecast, cautious_ms: float
 ) -> Ruling:
     cause = wait_reason.cause if wait_reason else "its prompt is too long for the time that running requests leave"
-    takes = f"about {forecast.ttft_ms:,.0f} ms, or {cautious_ms:,.0f} ms with a margin for error"
+    takes = f"about {forecast.ttft_ms:,.0f} ms"
+    if cautious_ms > forecast.ttft_ms:
+        takes += f", or {cautious_ms:,.0f} ms with a margin for error"
     return _over_budget(request, f"This one would take {takes}: {cause}.", forecast)
 
 

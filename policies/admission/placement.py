@@ -75,7 +75,7 @@ def fall_back(refused: Placement, queues: _Queues, now_s: float) -> Placement:
 
 
 def retry_after_s(request: AdmissionRequest, refusal: Ruling, queue: BackendQueue, now_s: float) -> float:
-    """The time until the work now ahead of a refused request is done, and that of those refused before it."""
+    """The time until the work now in a refused request's way is done, and that of those refused before it."""
     if refusal.reason is Reason.BACKEND_UNAVAILABLE:
         return max(_RESTART_RETRY_AFTER_S, request.retry_at_s - now_s)
     if request.in_batch_lane:
@@ -83,8 +83,8 @@ def retry_after_s(request: AdmissionRequest, refusal: Ruling, queue: BackendQueu
     retry = replace(request, arrived_s=now_s, standing=USUAL_STANDING)
     replica, estimate, forecast = queue.choose_on_arrival(retry, now_s)
     clear_in_s = forecast.wait_s
-    if now_s + forecast.cautious_ttft_s - forecast.wait_s > retry.ttft_deadline_s:  # only an idle backend takes it
-        clear_in_s += queue.forecaster(replica, now_s).capacity.empty_in_s
+    if now_s + forecast.cautious_ttft_s - forecast.wait_s > retry.ttft_deadline_s:  # even with nobody ahead
+        clear_in_s = max(clear_in_s, queue.forecaster(replica, now_s).time_to_speed_up_s(retry, estimate))
     service_s, retries = queue.service_time_s(retry, estimate, now_s), queue.demand.of(request).retries
     return retries.wait_s(request.tenant, max(clear_in_s, _MIN_RETRY_AFTER_S), service_s, now_s)
 

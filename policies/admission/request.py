@@ -24,12 +24,14 @@ from enum import IntEnum, auto
 from math import inf
 from typing import NamedTuple
 
+from kvgate.costs.pacing import NO_OVERDRAFT, Overdraft
 from kvgate.policies.admission.constraints import WaitReason
 from kvgate.policies.contract.model import Priority
 from kvgate.policies.decisions import Decision, Ruling
 from kvgate.policies.request import BackendCandidate, BackendLimits, ClassifiedRequest
 
 DEFAULT_MAX_WAIT_S = 60.0
+_GRACE = 2.0  # times its TTFT budget
 LANE_MAX_WAIT_S = 600.0  # OpenAI's clients give up then anyway
 
 
@@ -71,6 +73,8 @@ class Estimate(NamedTuple):
     due_s: float = inf  # within a priority, the earliest goes first
     tpot_target_s: float = inf
     max_prefill_s: float = inf  # in one step
+    least_tokens: int = 0  # that its reply is trusted to reach
+    overdraft: Overdraft = NO_OVERDRAFT  # granted as it starts
 
     @property
     def work_s(self) -> float:
@@ -150,6 +154,7 @@ class AdmissionRequest:
     estimate: Estimate = _NO_ESTIMATE  # under which it is queued or was started
     usage: RequestUsage = field(default_factory=RequestUsage)
 
+    is_under_share: bool = False  # its tenant was, when it arrived
     turn: Turn = _NO_TURN
     keep_kv_s: float = 0.0  # for its session's next turn
 
@@ -208,6 +213,9 @@ class AdmissionRequest:
     def revise(self, estimate: Estimate, wait_reason: WaitReason | None = None) -> None:
         """Keeps the estimate that it was placed, reviewed or started under, and anything found in its way."""
         self.estimate, self.wait_reason = estimate, wait_reason or self.wait_reason
+
+    def note_share(self, *, is_under: bool) -> None:
+        self.is_under_share = is_under
 
     def take_turn(self, turn: Turn) -> None:
         self.turn = turn
@@ -359,6 +367,24 @@ class AdmissionRequest:
         return _after(self.arrived_s, self.classified.traffic_class.p95_ttft_ms)
 
     @property
+    def give_up_s(self) -> float:
+        """When a first token would be too late to keep it for, once it has been admitted."""
+        return self.arrived_s + self._grace * (self.ttft_deadline_s - self.arrived_s)
+
+    @property
+    def _grace(self) -> float:
+        """A little late beats a refusal that comes late, unless it can be routed or has terms for running late."""
+        classified = self.classified
+        has_fallback = classified.routes or classified.traffic_class.max_queue_ms is not None or self.turn.is_protected
+        return 1.0 if has_fallback else _GRACE
+
+    @property
+    def is_patient(self) -> bool:
+        """Whether the contract sets no limit on its wait, so that it times out only if its queue stands still."""
+        traffic_class = self.classified.traffic_class
+        return traffic_class.p95_ttft_ms is None and traffic_class.max_queue_ms is None and not self.in_batch_lane
+
+    @property
     def has_ttft_deadline(self) -> bool:
         return self.ttft_deadline_s < inf
 
@@ -369,8 +395,10 @@ class AdmissionRequest:
         traffic_class = self.classified.traffic_class
         if self.turn.is_protected and traffic_class.max_queue_ms is None:
             return max(DEFAULT_MAX_WAIT_S, (traffic_class.p95_ttft_ms or 0.0) / 1000)
-        limit_ms = traffic_class.p95_ttft_ms if traffic_class.max_queue_ms is None else traffic_class.max_queue_ms
-        return DEFAULT_MAX_WAIT_S if limit_ms is None else limit_ms / 1000
+        if traffic_class.max_queue_ms is not None:
+            return traffic_class.max_queue_ms / 1000
+        budget_ms = traffic_class.p95_ttft_ms
+        return DEFAULT_MAX_WAIT_S if budget_ms is None else self._grace * budget_ms / 1000
 
     @property
     def queue_deadline_s(self) -> float:
@@ -386,7 +414,9 @@ class AdmissionRequest:
             return deadline_s
         if self.turn.is_protected and not self.in_batch_lane:  # late, but it must start well before it times out
             return self.arrived_s + self.max_wait_s / 2
-        return self.arrived_s + (LANE_MAX_WAIT_S if self.in_batch_lane else max(DEFAULT_MAX_WAIT_S, self.max_wait_s))
+        if self.in_batch_lane or self.is_patient:
+            return self.arrived_s + LANE_MAX_WAIT_S
+        return self.arrived_s + max(DEFAULT_MAX_WAIT_S, self.max_wait_s)
 
 
 def _after(start_s: float, milliseconds: float | None) -> float:

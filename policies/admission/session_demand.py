@@ -24,7 +24,7 @@ from math import ceil, inf
 from operator import mul
 from typing import NamedTuple, TypeVar
 
-from kvgate.policies.admission.demand import _DecayingSum
+from kvgate.policies.admission.demand import DecayingSum
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.attainment import within_budget
 from kvgate.policies.contract.model import Priority, TrafficClass
@@ -143,7 +143,7 @@ class Tally:
 class FirstTurnWork(NamedTuple):
     """The backend's time that one tenant's first turns have lately taken in one class."""
 
-    work_s: _DecayingSum
+    work_s: DecayingSum
     weight: float
 
 
@@ -165,7 +165,7 @@ class ClassSessions:
         self.missed = _Mean()  # the share of the last turn's prompt that it prefills again
         self.later_turns = 1.0  # of a session that has a second, as of the last outlook
         self.margin = 1.0  # on the forecast load of its sessions
-        self.first_turns_s = _DecayingSum(WORK_HALF_LIFE_S)  # their work
+        self.first_turns_s = DecayingSum(WORK_HALF_LIFE_S)  # their work
         self.first_turns_by_tenant: dict[str, FirstTurnWork] = {}
         self.live = Tally()
         self.by_tenant: dict[str, Tally] = {}  # the least lately active first
@@ -265,7 +265,7 @@ class ClassSessions:
     def observe_first_turn(self, request: AdmissionRequest, now_s: float) -> None:
         self._first_turns += 1
         known = self.first_turns_by_tenant.get(request.tenant)
-        work_s = known.work_s if known else _DecayingSum(WORK_HALF_LIFE_S)
+        work_s = known.work_s if known else DecayingSum(WORK_HALF_LIFE_S)
         work_s.add(request.estimate.work_s, now_s)
         self.first_turns_s.add(request.estimate.work_s, now_s)
         weight = request.classified.caller.terms.weight

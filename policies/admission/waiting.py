@@ -49,6 +49,10 @@ class WaitQueue:
     def __len__(self) -> int:
         return self._count
 
+    def is_ready(self, request: AdmissionRequest) -> bool:
+        """Whether a live waiter is held back by nothing of its own."""
+        return request not in self.paused and request.id not in self._parked_by
+
     def share_queue(self, request: AdmissionRequest) -> FairQueue:
         """The queue in which the request counts towards its tenant's share, whether or not it waits there."""
         return self.batch_lane if request.in_batch_lane else self.ready.by_priority[request.classified.priority]

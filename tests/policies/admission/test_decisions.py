@@ -91,21 +91,21 @@ def test_an_equal_priority_may_not_push_a_started_request_past_its_budget():
 
 
 def test_a_started_request_overtaken_beyond_hope_is_refused_rather_than_served_late():
-    classes = {"chat": traffic_class(priority="high", p95_ttft_ms=3000), "long": traffic_class(p95_ttft_ms=7000)}
+    classes = {"chat": traffic_class(priority="high", p95_ttft_ms=3000), "long": traffic_class(p95_ttft_ms=6000)}
     simulation = simulation_of(classes)
-    long, *chats = simulation.run([request(0, "long", 2000), *(request(1 + i / 2, "chat", 280) for i in range(14))])
+    long, *chats = simulation.run([request(0, "long", 2000), *(request(1 + i / 2, "chat", 260) for i in range(28))])
     assert decisions(long) == [("accept", None), ("refuse", "budget_unreachable")]
     assert all(chat.kept_promise for chat in chats)
     assert_idle(simulation, "chat")
 
 
-def test_a_waiter_is_refused_as_soon_as_its_budget_is_out_of_reach():
+def test_a_waiter_is_refused_as_soon_as_it_would_be_far_too_late():
     classes = {"urgent": traffic_class(priority="high"), "chat": traffic_class(p95_ttft_ms=10_000)}
     simulation = simulation_of(classes)
     waiter = [simulation.add(arrival) for arrival in burst("chat", 5)][-1]
-    for _ in range(2):
+    for _ in range(3):
         simulation.add(request(0.5, "urgent", 4000))
-    simulation.clock.run(1.5)
+    simulation.clock.run(3)
     assert decisions(waiter) == [BUSY, ("refuse", "budget_unreachable")]
 
 
@@ -120,13 +120,36 @@ def test_max_queue_ms_waits_past_the_budget_and_no_longer():
     assert_idle(simulation, "chat")
 
 
-def test_with_no_budget_a_request_waits_a_minute():
+def test_a_waiter_that_will_be_a_little_late_is_served_rather_than_refused_late():
+    classes = {"urgent": traffic_class(priority="high"), "chat": traffic_class(p95_ttft_ms=6000)}
+    *chats, _ = simulation_of(classes).run([*burst("chat", 4), request(2, "urgent", 1500)])
+    assert all(chat.finish for chat in chats)
+    assert 6 < ttft_s(chats[-1].admission) < 12
+
+
+@pytest.mark.parametrize(("prompt", "output", "sequences"), [(2000, 10, 128), (10, 1000, 1)])
+def test_with_no_budget_a_request_waits_for_as_long_as_its_queue_moves(prompt, output, sequences):
+    simulation = simulation_of({"any": traffic_class()}, sequences=sequences)
+    simulation.backends["default"].slowdown = 5  # one reply then takes over a minute
+    outcomes = simulation.run(burst("any", 8, prompt, output))
+    assert all(outcome.finish for outcome in outcomes)
+    assert outcomes[-1].admission.started_s > 120
+
+
+def test_with_no_budget_a_request_times_out_when_its_queue_has_stood_still_for_a_minute():
     simulation = simulation_of({"any": traffic_class()})
-    last = [simulation.add(arrival) for arrival in burst("any", 30, 2000)][-1]
+    last = [simulation.add(arrival) for arrival in burst("any", 3, 2000)][-1]
+    simulation.clock.call_at(1, simulation.backends["default"].crash)
     simulation.clock.run(59.9)
-    assert [decision for decision, _ in decisions(last)] == ["delay"]  # for prefill or for KV, which are about tied
+    assert not last.ended
     simulation.clock.run(60.2)
-    assert last.refusal.reason == "queue_timeout"
+    assert last.refusal.reason == "backend_unavailable"
+
+
+def test_a_backlog_with_no_budget_is_not_in_the_way_of_a_class_that_has_one():
+    simulation = simulation_of({"any": traffic_class(), "chat": traffic_class(p95_ttft_ms=3000)})
+    outcomes = simulation.run([*burst("any", 40, 2000), *(request(70 + 5 * index, "chat") for index in range(15))])
+    assert all(outcome.kept_promise for outcome in outcomes)
 
 
 def test_queue_policy_refuse_never_waits():

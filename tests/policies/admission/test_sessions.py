@@ -98,14 +98,15 @@ def test_paused_sessions_may_outgrow_the_pool_if_their_history_is_cheap_to_prefi
     assert fates["late"] <= 0.05 * fates["turns"]
 
 
-def test_room_comes_within_twice_the_retry_after_if_nobody_else_takes_it():
+def test_room_comes_by_the_second_retry_if_nobody_else_takes_it():
     gateway = Gateway().play(stream(1, 60), until_s=60)
     arrivals = [session(60, f"burst {index}", prompt=10) for index in range(8)]
     refused = [each for each in gateway.play(arrivals, until_s=60.01).ended if each.arrival in arrivals]
     assert set(reasons(refused)) == {"sessions_full"}
     wait_s = refused[-1].refusal.retry_after_s
     assert wait_s < 10
-    gateway.play([], until_s=60 + 2 * wait_s)
+    gateway.play([], until_s=60 + wait_s)
+    gateway.play([], until_s=60 + wait_s + (gateway.preview(session(0, "retry")).rulings[-1].retry_after_s or 0))
     assert gateway.preview(session(0, "retry", prompt=10)).rulings[-1].decision != "refuse"
 
 

@@ -1,0 +1,81 @@
+"""Feedback from attainment: how much risk admission may take with one class on one backend.
+
+A p95 allows 5% of requests to miss, and a refusal is a miss too. No fixed safety margin is right at every load: below
+capacity it refuses requests that would have been in time, and leaves that allowance unspent. So each class has two
+integrators, which its outcomes move.
+
+The balance is the error budget, counted in requests. Each request earns `_AIM` of one, and each miss costs one. The
+more is saved, the further prefills may put the class's replies behind their TPOT, so that fewer requests are refused.
+Under overload the refusals use the savings up within seconds, and that is what makes admission strict. Only requests
+that were served late take the balance below zero, where it also tightens the TPOT that replies are paced to.
+
+The margin multiplies the class's TTFT forecast. Each admitted request that misses its first token raises it. Each close
+call that is in time lowers it, so it also corrects a forecast that is too gloomy. It ages back to 1, since a class that
+is being refused gives no evidence.
+"""
+
+from math import exp, inf, log
+
+_AIM = 0.035
+_MOST_SAVED = 20.0  # misses, and likewise owed
+_MOST_TIGHTENING = 0.1  # of the TPOT target
+
+CLOSE_CALL = 0.5  # of the time that a request has for its first token
+_MARGIN_STEP = 0.1  # for one miss
+_MARGIN_RANGE = log(2)  # either way
+_MARGIN_HALF_LIFE_S = 300.0
+
+
+class ErrorBudget:
+    """The misses that one class can still afford."""
+
+    def __init__(self) -> None:
+        self._balance = 0.0  # from -1 to 1, of the most that can be saved
+
+    @property
+    def saved(self) -> float:
+        """From 0 when it is spent, to 1 when no more can be saved."""
+        return max(self._balance, 0.0)
+
+    @property
+    def tpot_share(self) -> float:
+        """Of the usual TPOT target."""
+        return 1 + _MOST_TIGHTENING * min(self._balance, 0.0)
+
+    def risk(self, *, for_lower_priority: bool) -> float:
+        """The part of the greatest risk that may be run with its replies. Lower priorities get only what is saved."""
+        return _risk(self._balance) - (_risk(0.0) if for_lower_priority else 0.0)
+
+    def observe_served(self, *, was_late: bool) -> None:
+        self._balance = min(max(self._balance + (_AIM - was_late) / _MOST_SAVED, -1.0), 1.0)
+
+    def observe_refusal(self) -> None:
+        self._balance = max(self._balance + (_AIM - 1) / _MOST_SAVED, min(self._balance, 0.0))
+
+
+class TtftMargin:
+    """The factor that one class's TTFT forecasts have turned out to need."""
+
+    def __init__(self) -> None:
+        self._log_margin, self._as_of_s = 0.0, -inf
+
+    def at(self, now_s: float) -> float:
+        return exp(self._log_margin_at(now_s))
+
+    def observe(self, forecast_share: float, now_s: float, *, was_late: bool) -> None:
+        """Learns from an admitted request, whose TTFT was forecast to take this share of its budget.
+
+        One that the margin would now refuse has been learned from already, and one with time to spare tests nothing.
+        """
+        cautious_share = self.at(now_s) * forecast_share
+        if cautious_share <= 1 and (was_late or cautious_share > CLOSE_CALL):
+            moved = self._log_margin_at(now_s) + _MARGIN_STEP * (was_late - _AIM / 2)
+            self._log_margin, self._as_of_s = min(max(moved, -_MARGIN_RANGE), _MARGIN_RANGE), now_s
+
+    def _log_margin_at(self, now_s: float) -> float:
+        return self._log_margin * float(0.5 ** (max(now_s - self._as_of_s, 0.0) / _MARGIN_HALF_LIFE_S))
+
+
+def _risk(balance: float) -> float:
+    """It rises steeply, so that a class with savings is hardly paced and one with none nearly always is."""
+    return ((1 + balance) / 2) ** 4
