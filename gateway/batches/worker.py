@@ -45,9 +45,7 @@ class JobWorker:
     has_turn: bool = False  # it is among its tenant's oldest few jobs
     storage_limit: str | None = None  # the storage limit that its results have reached
     fault: str | None = None  # an error's code, while the disk or the worker itself fails
-    throttled_lines: set[int] = field(
-        default_factory=set
-    )  # by number: those unanswered ones that a busy backend has refused
+    throttled_lines: set[int] = field(default_factory=set)  # unanswered, and refused by a busy backend
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property

@@ -178,12 +178,16 @@ class BackendQueue:
         return None
 
     def is_moving(self, request: AdmissionRequest, now_s: float) -> bool:
-        """Whether a waiter's class is being served, so that its own turn will come."""
+        """Whether a waiter's turn will come: its class is being served at its priority, or it has the next room."""
         if not self.up or request in self.waiting.paused:
             return False
-        name = request.classified.traffic_class.name
-        has_running = ("class", name) in self.pool.blocks_by_owner
-        return has_running or now_s < self.demand.of(request).started_s + request.max_wait_s
+        if request.standing.promoted and self.pool.running:
+            return True
+        name, priority = request.classified.traffic_class.name, request.classified.priority
+        if now_s < self.demand.of(request).started_s[priority] + request.max_wait_s:
+            return True
+        running = (other.classified for other in self.pool.requests())
+        return any(other.priority == priority and other.traffic_class.name == name for other in running)
 
     def is_under_share(self, request: AdmissionRequest) -> bool:
         return self.waiting.share_queue(request).is_under_share(request.tenant)

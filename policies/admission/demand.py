@@ -103,7 +103,7 @@ class ClassDemand:
         self.margins: defaultdict[bool, TtftMargin] = defaultdict(TtftMargin)
         self.retries = RetrySchedule()
         self.error_budget = ErrorBudget()
-        self.started_s = -inf  # its latest request
+        self.started_s = [-inf for _ in Priority]  # its latest request of each, since one may ask for a lower
         self._replies = 0
         self._recent_replies = self._early_ends = self._reply_tokens = 0.0
         self._lengths: deque[float] = deque()  # infinite where max_tokens cut a reply off
@@ -199,7 +199,7 @@ class Demand:
         budget_s = (request.classified.traffic_class.p95_ttft_ms or inf) / 1000
         self._prefills_s[request.classified.priority, budget_s].add(request.estimate.prefill_s, now_s)
         self._prefill_s.add(request.estimate.prefill_s, now_s)
-        of_class.started_s = now_s
+        of_class.started_s[request.classified.priority] = now_s
         self._service_s.add(service_s, now_s)
         of_class.service_s.add(service_s, now_s)
         of_class.peak_blocks.set(max(of_class.peak_blocks.at(now_s), class_blocks), now_s)
@@ -235,7 +235,7 @@ class Demand:
     def active(self, classes: Iterable[TrafficClass], now_s: float) -> list[tuple[TrafficClass, ClassDemand]]:
         """Those of the classes that have lately had a request started."""
         seen = [(each, self.by_class[each.name]) for each in classes if each.name in self.by_class]
-        return [(each, demand) for each, demand in seen if now_s < demand.started_s + _ACTIVE_FOR_S]
+        return [(each, demand) for each, demand in seen if now_s < max(demand.started_s) + _ACTIVE_FOR_S]
 
     def is_starved(self, request: AdmissionRequest, now_s: float) -> bool:
         """Whether its class has lately had less than the minimum share of the backend's work."""

@@ -102,12 +102,13 @@ def promote_starved(queue: BackendQueue, now_s: float) -> None:
 
 
 def promote(queue: BackendQueue, request: AdmissionRequest, now_s: float) -> bool:
-    """Puts a waiter first if its class is being starved. Returns whether it is promoted."""
-    if queue.up and queue.waiting.is_ready(request) and queue.may_promote(request, now_s):
-        queue.waiting.remove(request)
-        request.set_promoted(True)
-        queue.waiting.add(request)
-    return queue.up and request.standing.promoted
+    """Puts a waiter first if its class is being starved. Returns whether it did."""
+    if not (queue.up and queue.waiting.is_ready(request) and queue.may_promote(request, now_s)):
+        return False
+    queue.waiting.remove(request)
+    request.set_promoted(True)
+    queue.waiting.add(request)
+    return True
 
 
 def _contenders(queue: BackendQueue) -> Iterator[AdmissionRequest]:

@@ -380,8 +380,10 @@ class AdmissionRequest:
 
     @property
     def is_patient(self) -> bool:
-        """Whether the contract sets no limit on its wait, so that it times out only if its queue stands still."""
+        """Whether it has no limit on its wait and no route left, so it times out only if its queue stands still."""
         traffic_class = self.classified.traffic_class
+        if self.standing.routes_tried < len(self.classified.routes):
+            return False
         return traffic_class.p95_ttft_ms is None and traffic_class.max_queue_ms is None and not self.in_batch_lane
 
     @property
