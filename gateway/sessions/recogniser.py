@@ -34,7 +34,7 @@ class RecognisedTurn(Struct, gc=False):
     tenant: str
     session_id: bytes  # counts only if the caller names no session
     number: int  # from 1; a retry has the number of the try before it
-    follows: _KnownReply | None
+    taken: _KnownReply | None  # by this request; a branch takes none
 
 
 class SessionRecogniser:
@@ -50,8 +50,8 @@ class SessionRecogniser:
         for mark in marks:
             if alike := self._replies.get(tenant, mark, now_s):
                 reply = next((each for each in alike if not each.is_taken), alike[0])
-                reply.is_taken = True
-                return RecognisedTurn(tenant, reply.session_id, reply.turn + 1, reply)
+                taken, reply.is_taken = None if reply.is_taken else reply, True
+                return RecognisedTurn(tenant, reply.session_id, reply.turn + 1, taken)
         return RecognisedTurn(tenant, new_id, 1, None)
 
     def finish(
@@ -61,8 +61,8 @@ class SessionRecogniser:
         table, tenant, chat = self._replies, turn.tenant, request.prompts[0]
         known = _KnownReply(turn.session_id, turn.number)
         if not replies:
-            if turn.follows:
-                turn.follows.is_taken = False
+            if turn.taken:
+                turn.taken.is_taken = False
         elif name := request.params.session:
             table.put(tenant, hash(name), (known,), now_s)
         elif isinstance(chat, Chat):

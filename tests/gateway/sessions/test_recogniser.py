@@ -113,3 +113,15 @@ def test_asking_for_a_reply_again_is_the_same_turn(chats):
     history = [*user("Hi"), *said("Hello"), *user("Why?")]
     assert [chats.ask(history, text) for text in ("Because", "Well")] == [(0, 2), (0, 2)]
     assert chats.ask([*history, *said("Because"), *user("And?")]) == (0, 3)
+
+
+def test_a_branch_that_gets_no_reply_does_not_give_back_what_another_took(chats):
+    history = [*user("Hi"), *said("Hello"), *user("And?")]
+    for _ in range(2):
+        chats.ask(user("Hi"), "Hello")
+    request = parse_generation(json.dumps({"messages": history}).encode(), {}, "messages")
+    recogniser = chats._recogniser
+    _, refused, branch = (recogniser.recognise("acme", request, b"9", 0.0) for _ in range(3))
+    for turn in (refused, branch):
+        recogniser.finish(turn, request, (), 0.0)
+    assert chats.ask(history) == (int(refused.session_id), 2)
