@@ -38,7 +38,7 @@ from kvgate.policies.contract.model import Priority
 from kvgate.policies.decisions import Reason
 
 # The risks that a class runs when it has saved all the error budget that it can.
-_MOST_OVERDRAFT = 0.4  # of the time that its TPOT budget gives a mean reply
+_MOST_OVERDRAFT = 0.6  # of the time that its TPOT budget gives a mean reply
 _MOST_OVERRUN = 0.1  # of its TPOT budget, by the decodes alone
 _LAST_CHANCE = 3  # times the overdraft
 
