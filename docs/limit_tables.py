@@ -153,7 +153,7 @@ LIMIT_TABLES = {
         ("Larger bodies waiting to be tokenized", size(LIMITS.large_backlog_bytes), QUEUE_FULL),
         ("Requests waiting for a grammar to compile. One tenant gets half of the free places.", f"{MAX_WAITING_TO_COMPILE}, for {time(MAX_WAIT_S)}", QUEUE_FULL),
         ("Requests waiting for one backend", f"{MAX_WAITING:,}", f"{QUEUE_FULL}, for the request that ranks last"),
-        ("The wait of a request whose class has no TTFT budget", f"{time(DEFAULT_MAX_WAIT_S)}, or the class's `max_queue_ms`", "503 `queue_timeout`"),
+        ("The wait of a request whose class has no TTFT budget", f"{time(DEFAULT_MAX_WAIT_S)} in a queue that stands still, or the class's `max_queue_ms`", "503 `queue_timeout`"),
     ],
     "batches": [
         ("A file", size(LIMITS.file_bytes), "413 `file_too_large`"),
