@@ -245,7 +245,8 @@ class Forecaster:
         place = bisect(self._prefilling, (request.rank, estimate.due_s), key=_engine_order)
         protected = self._last_protected(request, place, ahead.prefill_s + estimate.prefill_s, with_it, now_s)
         started_s, share = self._work_before[max(place, protected)], step.prefill_share
-        is_full = started_s > self.pipeline_s
+        most_s = min(step.prefill_s + self._credit_s(request.rank), self._full_prefill_s)  # in the next step
+        is_full = started_s > _PIPELINE_STEPS * most_s
         wait_reason = _BREAKS_TTFT if protected > place else PREFILL_AHEAD if is_full else None
         passed_s = self._work_before[-1] - started_s
         return _PrefillTimes((started_s + ahead.prefill_s) / share, wait_reason, estimate.prefill_s / share, passed_s)
@@ -296,8 +297,12 @@ class Forecaster:
         share = step.prefill_share
         unpaced_share = step._replace(prefill_s=self._full_prefill_s).prefill_share
         unpaced_s = paced_s * share / unpaced_share * _stretch(unpaced_share, overtaking_share)
-        saved_s = max(self._slack_s[rank] + self._overdraft_s(rank), 0.0) * (1 - share) / share
+        saved_s = self._credit_s(rank) * (1 - share) / share
         return max(unpaced_s, (paced_s - saved_s) * _stretch(share, overtaking_share))
+
+    def _credit_s(self, rank: int) -> float:
+        """The time that prefills of this rank may take beyond their share of the steps."""
+        return max(self._slack_s[rank] + self._overdraft_s(rank), 0.0)
 
     @cached_property
     def _slack_s(self) -> list[float]:
