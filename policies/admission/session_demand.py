@@ -212,6 +212,8 @@ class ClassSessions:
             chance = chance and chance * self.pause_s / (chance * self.pause_s + (1 - chance) * self.hold_s)
             self._paused[session] = None
             self._paused_tokens += session.tokens
+        elif session.turn == 1:  # as it is queued too, or a burst that waits would never be tested
+            self._first_turns += 1
         session.chance = chance
         self._count(session, 1)
 
@@ -263,7 +265,6 @@ class ClassSessions:
             self.margin = min(max(self.margin + step, 1.0), _MAX_MARGIN)
 
     def observe_first_turn(self, request: AdmissionRequest, now_s: float) -> None:
-        self._first_turns += 1
         known = self.first_turns_by_tenant.get(request.tenant)
         work_s = known.work_s if known else DecayingSum(WORK_HALF_LIFE_S)
         work_s.add(request.estimate.work_s, now_s)

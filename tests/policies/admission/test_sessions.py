@@ -228,3 +228,10 @@ def test_naming_sessions_buys_no_more_than_a_fair_share(how):
     assert work_s["hog"] < 0.42 * work_s.total()  # a third, and what its overload adds
     assert gateway.fates("fair")["broken"] == 0
     assert gateway.fates("fair")["finished"] > 15
+
+
+def test_a_burst_after_a_quiet_spell_is_tested_for_room_though_it_only_waits():
+    quiet = stream(0.5, 80, turns=4, pause_s=15.0, prompt=20, added=10, output=4)
+    burst = [session(80 + index / 10_000, f"burst {index}", turns=4, prompt=200) for index in range(400)]
+    gateway = Gateway({"agent": traffic_class(p95_tpot_ms=400)}).play([*quiet, *burst], until_s=80.5)
+    assert reasons(gateway.ended)["sessions_full"] > 100
