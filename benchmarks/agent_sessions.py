@@ -3,7 +3,7 @@
 `kvgate bench` plays them, so each turn sends the history with the engine's real replies. Pauses, budgets and the
 callers' patience are multiples of the engine's time for one session, which is measured first. So as many sessions
 are alive at once on any machine, and the same pool binds. A caller that runs out of patience ends its session as a
-refusal would, which is the only way that one ends early when everything is admitted. Exits with 1 if a target is missed.
+refusal would, which is the only way that one ends early when everything is admitted. Exits with 1 on a missed target.
 """
 
 import argparse
