@@ -46,6 +46,8 @@ from kvgate.policies.decisions import Reason
 _PIPELINE_STEPS = 2
 _STEPS_OF_ROUNDING = 1.5  # an arrival waits for the step in progress, and its last chunk may share a step with others'
 
+_BURST = 2.0  # times their mean rate, at which prompts may well come during one reply
+
 _EXTERNAL_GROUPS = 4
 _EXTERNAL_REPLY_TOKENS = 64
 
@@ -467,6 +469,8 @@ class UpstreamForecaster(Forecaster):
             spent_s = 0.0 if usage.first_token_s is None else now_s - usage.first_token_s
             spare_s = (usage.generated_tokens + steps - 1) * target_s - spent_s - steps * step.decode_s
             stall_s = self._fit_margin * self._stall_s(other, own_s, steps * step.prefill_s)
+            # It must leave room for the prompts of higher ranks that will come while the reply lasts.
+            stall_s += (stall_s + steps * step.decode_s) * (_stretch(1.0, _BURST * self._overtaking[rank]) - 1)
             if 0 < spare_s < stall_s - self._overdraft_s(rank):
                 wait_s = running.ends_in_s
         return wait_s
