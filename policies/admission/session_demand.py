@@ -56,9 +56,6 @@ class SessionCounts(NamedTuple):
     paused: int
     kept_tokens: int  # the context of the paused ones
     hold_s: float
-    begun: int  # those that came back for a second turn
-    refused: int  # first turns, with `sessions_full`
-    broken: int  # those that had a later turn refused
 
 
 class View(Enum):
@@ -90,7 +87,6 @@ class Session:
     paused_s: float | None = None  # None during a turn
     chance: float = 0.0  # of another turn, as it is counted
     has_lapsed: bool = False
-    is_broken: bool = False
     mark: tuple[int, bytes] | None = None  # a late block of that prompt, and its prefix-cache key
 
     def take_turn(self, request: AdmissionRequest) -> None:
@@ -170,7 +166,6 @@ class ClassSessions:
         self.live = Tally()
         self.by_tenant: dict[str, Tally] = {}  # the least lately active first
         self.by_replica: dict[str, Tally] = {}
-        self.begun = self.refused = self.broken = 0
         self._by_turn: dict[int, Tally] = {}
         self._paused: OrderedDict[Session, None] = OrderedDict()  # the longest first
         self._paused_tokens = 0
@@ -183,8 +178,7 @@ class ClassSessions:
 
     def counts(self, now_s: float) -> SessionCounts:
         self.expire(now_s)
-        held = self.live.members, len(self._paused), self._paused_tokens
-        return SessionCounts(*held, self.hold_s, self.begun, self.refused, self.broken)
+        return SessionCounts(self.live.members, len(self._paused), self._paused_tokens, self.hold_s)
 
     def chance_after(self, turn: int) -> float:
         """That this turn of a session is followed by another."""
@@ -250,7 +244,6 @@ class ClassSessions:
         self._pauses.append(now_s - session.paused_s)
         self.pause_s = sum(self._pauses) / len(self._pauses)
         self.hold_s = _HOLD_OVER_P95 * sorted(self._pauses)[ceil(0.95 * len(self._pauses)) - 1]
-        self.begun += session.turn == 1
 
     def observe_turn(self, request: AdmissionRequest) -> None:
         """Learns what a later turn costs, from one that has been served."""
@@ -340,10 +333,10 @@ class SessionDemand:
         return of_class
 
     def counts(self, now_s: float) -> dict[str, SessionCounts]:
-        """By class, for those in which a session has come back or been refused."""
+        """By class, for those in which a session has come back."""
         by_name = defaultdict[str, list[SessionCounts]](list)
         for (name, _), of_class in self.by_class.items():
-            if of_class.hold_s or of_class.begun or of_class.refused or of_class.broken:
+            if of_class.hold_s:
                 by_name[name].append(of_class.counts(now_s))
         return {
             name: SessionCounts._make(map(sum, zip(*each, strict=True)))._replace(hold_s=max(c.hold_s for c in each))
@@ -373,7 +366,6 @@ class SessionDemand:
         return {name: each for name, each in refusals if each.at_s > since_s and name != request.tenant}
 
     def observe_refusal(self, request: AdmissionRequest, was_full: bool, now_s: float) -> None:
-        self.of(request).refused += was_full and not request.continues_session
         refusals = self._refusals[request.classified.priority]
         last = refusals.get(request.tenant)
         if was_full or not (last and last.was_full and now_s < last.at_s + WORK_HALF_LIFE_S):

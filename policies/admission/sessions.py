@@ -105,11 +105,8 @@ class SessionTable:
         """A session that loses a later turn holds no room. A retry continues it, unless its tenant had too much."""
         if request.turn.number and not refusal.retry_is_futile:
             self._queue_of(request).sessions.observe_refusal(request, refusal.reason is Reason.SESSIONS_FULL, now_s)
-        if (session := self._end_turn(request)) and request.continues_session:
-            session.of_class.broken += not session.is_broken
-            session.is_broken = True
-            if request.turn.is_protected:
-                self._remember(request, session, now_s)
+        if (session := self._end_turn(request)) and request.continues_session and request.turn.is_protected:
+            self._remember(request, session, now_s)
 
     def _queue_of(self, request: AdmissionRequest) -> BackendQueue:
         return self._queues[request.candidate.backend]
