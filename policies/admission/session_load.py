@@ -19,8 +19,8 @@ turns, and so all one-shot requests, are open traffic beside the sessions: they 
 taken.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from itertools import islice
 from math import inf, log, sqrt
 from typing import NamedTuple
@@ -37,6 +37,17 @@ class _ClassLoad(NamedTuple):
     mean: float
     variance: float
     cycle_s: float  # from one turn to the next
+
+
+@dataclass(slots=True)
+class _TenantPart:
+    by_class: dict[ClassSessions, float]
+    load: float = 0.0
+    weight: float = 1.0
+
+    def add(self, of_class: ClassSessions, load: float) -> None:
+        self.by_class[of_class] = self.by_class.get(of_class, 0.0) + load
+        self.load += load
 
 
 class SessionLoad:
@@ -78,21 +89,22 @@ class SessionLoad:
         A tenant's one-shot requests yield to its sessions at once, so they count for no more than those do.
         """
         tenant, weight = self._request.tenant, self._request.classified.caller.terms.weight
-        by_class, _ = self._parts_of(tenant)
-        own_class = by_class[self._own]
+        parts = self._parts_of([tenant, *self._busiest_tenants()])
+        by_class = parts.pop(tenant).by_class
+        own_class = by_class.get(self._own, 0.0)
         yielded = sum([max(0.0, load - own_class) for each, load in by_class.items() if each not in self._sessions])
         level = (sum(by_class.values()) - yielded) / weight
-        others = [self._parts_of(other) for other in self._busiest_tenants() if other != tenant]
-        return self.total - yielded - sum([max(0.0, sum(parts.values()) - level * w) for parts, w in others])
+        return self.total - yielded - sum([max(0.0, other.load - level * other.weight) for other in parts.values()])
 
     def owed(self) -> float:
         """What the tenants that are being refused sessions lack, to be level with the request's own as it is."""
         tenant, weight = self._request.tenant, self._request.classified.caller.terms.weight
         refusals = self._queue.sessions.recent_refusals(self._request, self._now_s)
         claimants = {name: each.weight for name, each in refusals.items() if each.was_full}
-        if not (claimants and (level := sum(self._parts_of(tenant, with_newcomer=False)[0].values()) / weight)):
+        if not (claimants and (level := self._parts_of([tenant], with_newcomer=False)[tenant].load / weight)):
             return 0.0
-        return sum([max(0.0, level * w - self._load_of_tenant(name)) for name, w in claimants.items()])
+        parts = self._parts_of(claimants)
+        return sum([max(0.0, level * w - parts[name].load) for name, w in claimants.items()])
 
     def has_more_than(self, tenants: Mapping[str, float], times: float) -> bool:
         """Whether the request's tenant would still have this much more than one of these, had it given it a session.
@@ -100,10 +112,9 @@ class SessionLoad:
         `tenants` has their weights.
         """
         one, weight = self._one_session(), self._request.classified.caller.terms.weight
-        least = min(
-            [(self._load_of_tenant(name) + one) / its_weight for name, its_weight in tenants.items()], default=inf
-        )
-        return (self._load_of_tenant(self._request.tenant) - one) / weight > times * least
+        parts = self._parts_of([self._request.tenant, *tenants])
+        least = min([(parts[name].load + one) / its_weight for name, its_weight in tenants.items()], default=inf)
+        return (parts[self._request.tenant].load - one) / weight > times * least
 
     def time_to_shed_s(self, excess: float) -> float:
         """How long it takes for this much load to end, if nothing takes its place. Sessions end whole."""
@@ -115,9 +126,6 @@ class SessionLoad:
     def _one_session(self) -> float:
         """The load of a session of the request's class."""
         return self._sessions.get(self._own, 0.0) / max(1.0, self._own.live.sessions + self._newcomer)
-
-    def _load_of_tenant(self, tenant: str) -> float:
-        return sum(self._parts_of(tenant)[0].values())
 
     def _peak_loads(self, outlooks: dict[ClassSessions, list[Cohort]]) -> dict[ClassSessions, _ClassLoad]:
         in_use = self._queue.pool.blocks_by_owner
@@ -155,20 +163,24 @@ class SessionLoad:
     def _busiest_tenants(self) -> Iterable[str]:
         """Those most lately active, since to compare all would be slow. Any other counts in full."""
         names = [name for each in self._sessions for name in islice(reversed(each.by_tenant), TENANTS_COMPARED)]
-        return dict.fromkeys([*names, *(name for each in self._open for name in each.first_turns_by_tenant)])
+        return [*names, *(name for each in self._open for name in each.first_turns_by_tenant)]
 
-    def _parts_of(self, tenant: str, with_newcomer: bool = True) -> tuple[dict[ClassSessions, float], float]:
-        """A tenant's load in each class of the request's priority, and its weight."""
-        by_class, weight, priority = defaultdict[ClassSessions, float](float), 1.0, self._own.priority
+    def _parts_of(self, tenants: Iterable[str], with_newcomer: bool = True) -> dict[str, _TenantPart]:
+        """These tenants' load at the request's priority. Each class is read once, for the tenants that it has."""
+        parts, priority = {name: _TenantPart({}) for name in dict.fromkeys(tenants)}, self._own.priority
         for each, load in self._sessions.items():
             if each.priority == priority:
-                newcomer = self._newcomer if each is self._own else 0.0
-                sessions = newcomer if with_newcomer and tenant == self._request.tenant else 0.0
-                if tally := each.by_tenant.get(tenant):
-                    sessions, weight = sessions + tally.sessions, tally.weight
-                by_class[each] = load * sessions / max(each.live.sessions + newcomer, sessions) if sessions > 0 else 0
+                newcomer, held = self._newcomer if each is self._own else 0.0, {}
+                for name in parts.keys() & each.by_tenant.keys():
+                    held[name], parts[name].weight = each.by_tenant[name].sessions, each.by_tenant[name].weight
+                if with_newcomer and (own := self._request.tenant) in parts:
+                    held[own] = held.get(own, 0.0) + newcomer
+                for name, sessions in held.items():
+                    if sessions > 0:
+                        parts[name].add(each, load * sessions / max(each.live.sessions + newcomer, sessions))
         for each in self._open:
-            if each.priority == priority and (work := each.first_turns_by_tenant.get(tenant)):
-                by_class[each] += work.work_s.per_second(self._now_s) / self._useful_share
-                weight = work.weight
-        return by_class, weight
+            if each.priority == priority:
+                for name in parts.keys() & each.first_turns_by_tenant.keys():
+                    work_s, parts[name].weight = each.first_turns_by_tenant[name]
+                    parts[name].add(each, work_s.per_second(self._now_s) / self._useful_share)
+        return parts
