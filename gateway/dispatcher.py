@@ -239,7 +239,7 @@ class Dispatcher:
             self._shared_tiers[name] = SharedTierMirror(changes.shared_lifetime_s)
         if shared := self._shared_tiers.get(name):
             shared.apply(changes.shared, self.clock())
-            if TierFault.UNREACHABLE in (report.tier_events or ()):  # it may come back empty
+            if changes.is_shared_down or TierFault.UNREACHABLE in (report.tier_events or ()):  # it may come back empty
                 shared.forget_until(self.clock())
         load.mirror_tiers(changes.costs, report.load.host_blocks, changes.host, shared)
 

@@ -104,6 +104,7 @@ class TierChanges(NamedTuple):
     host: Mapping[bytes, bool]  # block keys that entered (True) or left the host tier
     shared: Mapping[bytes, bool]  # those that the shared tier was seen to hold (True) or to lack
     shared_lifetime_s: float | None  # None: there is no shared tier
+    is_shared_down: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -105,6 +105,10 @@ class KVTransferManager:
         return None if self._is_stalled else self._store.fetch_costs
 
     @property
+    def is_down(self) -> bool:
+        return self._store.fetch_costs is None
+
+    @property
     def _is_stalled(self) -> bool:
         return any(fetch.is_late for fetch in self._fetches)
 
@@ -153,7 +157,7 @@ class KVTransferManager:
             for key in fetch.keys:
                 del self._fetch_by_key[key]
             count, fault, _ = fetch.future.result()
-            if count < len(fetch.keys) and fault is None and self._store.fetch_costs:  # it answered, and lacks this one
+            if count < len(fetch.keys) and fault is None and not self.is_down:  # it answered, and lacks this one
                 self._changes[fetch.keys[count]] = False
             self._host.pool.publish(fetch.slots[:count], fetch.keys[:count])
             self._close(fetch, TierMove.FETCHED)

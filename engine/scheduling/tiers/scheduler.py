@@ -202,7 +202,7 @@ class TieredScheduler(Scheduler):
         if transfers is None:
             return TierChanges(TierCosts(round_trip_s), on_host, {}, None)
         costs = TierCosts(round_trip_s, transfers.fetch_costs)
-        return TierChanges(costs, on_host, transfers.take_changes(), transfers.lifetime_s)
+        return TierChanges(costs, on_host, transfers.take_changes(), transfers.lifetime_s, transfers.is_down)
 
     def audit(self) -> None:
         super().audit()

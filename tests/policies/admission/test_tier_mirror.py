@@ -191,11 +191,17 @@ def test_one_miss_is_charged_as_computed_and_corrects_the_belief_in_all_older_bl
     assert gateway.ask_while_busy(3).kept_promise
 
 
-def test_nothing_is_expected_of_a_redis_that_is_down_or_has_come_back(start, redis):
+@pytest.mark.parametrize("is_down_at_start", [False, True])
+def test_nothing_is_expected_of_a_redis_that_is_down_or_has_come_back(start, redis, is_down_at_start):
     gateway = start(url=redis.url)
     gateway.read(1, 2)
-    gateway.restart()
-    redis.kill()
+    if is_down_at_start:
+        redis.kill()
+        gateway.restart()
+        until(lambda: start.stores[-1].fetch_costs is None)
+    else:
+        gateway.restart()
+        redis.kill()
     gateway.read(3)
     assert is_forecast_cold(gateway.ask_while_busy(1))
     redis.start()
