@@ -105,7 +105,7 @@ def test_a_withdrawn_prefill_is_a_refusal_and_costs_nothing(tmp_path, stream):
         until(lambda: server.backend()["kv"]["held_blocks"])
         server.begin(tenant_id="rival", max_tokens=1)
         server.wait_for_requests(2)
-        server.skip(601)
+        server.skip(1201)  # past twice its budget
 
         headers = call.response.headers
         assert (call.response.status, headers["x-kvgate-decision"], "retry-after" in headers) == (503, "refuse", True)
