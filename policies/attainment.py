@@ -25,9 +25,12 @@ def tpot_s(request: AdmissionRequest) -> float | None:
 
 def within_budget(request: AdmissionRequest) -> bool:
     """Whether it produced a token and kept each budget that its class has. Says nothing of how it ended."""
-    budgets = request.classified.traffic_class
     first_s = ttft_s(request)
-    return first_s is not None and _keeps(first_s, budgets.p95_ttft_ms) and _keeps(tpot_s(request), budgets.p95_tpot_ms)
+    return first_s is not None and _keeps(first_s, request.classified.traffic_class.p95_ttft_ms) and keeps_tpot(request)
+
+
+def keeps_tpot(request: AdmissionRequest) -> bool:
+    return _keeps(tpot_s(request), request.classified.traffic_class.p95_tpot_ms)
 
 
 def missed_budget(request: AdmissionRequest, now_s: float) -> bool:

@@ -179,7 +179,7 @@ class BackendQueue:
 
     def is_moving(self, request: AdmissionRequest, now_s: float) -> bool:
         """Whether a waiter's turn will come: its class is being served at its priority, or it has the next room."""
-        if not self.up or request in self.waiting.paused:
+        if request in self.waiting.paused:
             return False
         if request.standing.promoted and self.pool.running:
             return True
@@ -281,7 +281,7 @@ class BackendQueue:
             request.gather()
             self.waiting.share_queue(request).charge_end(request)
             for each in request.sequences:
-                self.demand.of(request).observe_reply(each)
+                self.demand.of(request).observe_reply(each.usage.generated_tokens, each.usage.stopped)
         for owner in owners_of(request.classified):
             self._unpark(owner)
         if self.idle:
@@ -291,10 +291,15 @@ class BackendQueue:
 
     def note_served(self, request: AdmissionRequest, now_s: float) -> None:
         """Learns from a request that has had a token whether it kept its budgets."""
-        first_token_s = request.usage.first_token_s
-        if first_token_s is not None and not request.in_batch_lane:
-            self.demand.of(request).error_budget.observe_served(was_late=not attainment.within_budget(request))
-            self.demand.of(request).observe_ttft(request, first_token_s, now_s)
+        first_token_s, demand = request.usage.first_token_s, self.demand.of(request)
+        if first_token_s is None or request.in_batch_lane:
+            return
+        demand.observe_ttft(request, first_token_s, now_s)
+        if attainment.within_budget(request):
+            demand.error_budget.observe_hit()
+        else:
+            was_paced = request.estimate.tpot_target_s < inf
+            demand.error_budget.observe_miss(was_slow=was_paced and not attainment.keeps_tpot(request))
 
     def note_refusal(self, request: AdmissionRequest, reason: Reason | None, retry_in_s: float, now_s: float) -> None:
         """Learns from a refusal for lack of room: books its retry, and charges its class's error budget."""
@@ -304,7 +309,7 @@ class BackendQueue:
             return
         demand, estimate = self.demand.of(request), request.estimate
         self.demand.refused_classes.add(demand)
-        demand.error_budget.observe_refusal()
+        demand.error_budget.observe_miss()
         if request.has_waited or request.started_s is not None:
             demand.observe_ttft(request, inf, now_s)
         # Others need not make way for one that more room would not have helped.

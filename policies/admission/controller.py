@@ -34,7 +34,7 @@ from kvgate.policies.admission.replica_load import ReplicaSpec
 from kvgate.policies.admission.request import AdmissionRequest, FailedAttempt, RequestState
 from kvgate.policies.admission.sessions import SessionTable
 from kvgate.policies.contract.model import Contract
-from kvgate.policies.decisions import Decision, Ruling
+from kvgate.policies.decisions import Decision, Reason, Ruling
 from kvgate.policies.request import ClassifiedRequest
 
 MAX_WAITING = 10_000  # for each backend
@@ -251,10 +251,11 @@ class AdmissionController:
     def _refuse(self, request: AdmissionRequest, refusal: Ruling, now_s: float) -> None:
         request.end()
         self._sessions.refuse(request, refusal, now_s)
-        if refusal.retry_after_s is None:
+        if (retry_in_s := refusal.retry_after_s) is None:
             queue = self._queue_of(request)
             retry_in_s = placement.retry_after_s(request, refusal, queue, now_s)
             queue.note_refusal(request, refusal.reason, retry_in_s, now_s)
+        if refusal.retry_after_s is None or refusal.reason is Reason.SESSIONS_FULL:
             retry_in_s = min(retry_in_s, MAX_RETRY_AFTER_S / _MAX_JITTER)
             refusal = replace(refusal, retry_after_s=retry_in_s * self._jitter.uniform(1, _MAX_JITTER))
         request.note_ruling(refusal)

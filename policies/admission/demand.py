@@ -106,8 +106,8 @@ class ClassDemand:
         self.started_s = [-inf for _ in Priority]  # its latest request of each, since one may ask for a lower
         self._replies = 0
         self._recent_replies = self._early_ends = self._reply_tokens = 0.0
-        self._lengths: deque[float] = deque()  # infinite where max_tokens cut a reply off
-        self._shortest_first: list[float] = []  # the same
+        self._lengths: deque[int] = deque()  # of the latest replies
+        self._shortest_first: list[int] = []  # the same
 
     @property
     def knows_replies(self) -> bool:
@@ -135,16 +135,15 @@ class ClassDemand:
             return [min(most, -log(1 - (index + 0.5) / len(left)) / chance) for index, most in enumerate(left)]
         return left
 
-    def observe_reply(self, sequence: AdmissionRequest) -> None:
-        tokens, stopped = sequence.usage.generated_tokens, sequence.usage.stopped
+    def observe_reply(self, tokens: int, stopped: bool) -> None:
         if not tokens:
             return
         self._replies += 1
         self._recent_replies = _REPLY_MEMORY * self._recent_replies + 1
         self._early_ends = _REPLY_MEMORY * self._early_ends + (1 if stopped else 0)
         self._reply_tokens = _REPLY_MEMORY * self._reply_tokens + tokens
-        self._lengths.append(inf if tokens >= sequence.candidate.max_tokens else tokens)
-        insort(self._shortest_first, self._lengths[-1])
+        self._lengths.append(tokens)
+        insort(self._shortest_first, tokens)
         if len(self._lengths) > _LENGTHS_KEPT:
             self._shortest_first.remove(self._lengths.popleft())
 

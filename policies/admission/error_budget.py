@@ -6,8 +6,8 @@ integrators, which its outcomes move.
 
 The balance is the error budget, counted in requests. Each request earns `_AIM` of one, and each miss costs one. The
 more is saved, the further prefills may put the class's replies behind their TPOT, so that fewer requests are refused.
-Under overload the refusals use the savings up within seconds, and that is what makes admission strict. Only requests
-that were served late take the balance below zero, where it also tightens the TPOT that replies are paced to.
+Under overload the refusals use the savings up within seconds, and that is what makes admission strict. Only replies
+that miss their TPOT take the balance below zero, where it also tightens the target that they are paced to.
 
 The margin multiplies the class's TTFT forecast. Each admitted request that misses its first token raises it. Each close
 call that is in time lowers it, so it also corrects a forecast that is too gloomy. It ages back to 1, since a class that
@@ -46,11 +46,12 @@ class ErrorBudget:
         """The part of the greatest risk that may be run with its replies. Lower priorities get only what is saved."""
         return _risk(self._balance) - (_risk(0.0) if for_lower_priority else 0.0)
 
-    def observe_served(self, *, was_late: bool) -> None:
-        self._balance = min(max(self._balance + (_AIM - was_late) / _MOST_SAVED, -1.0), 1.0)
+    def observe_hit(self) -> None:
+        self._balance = min(self._balance + _AIM / _MOST_SAVED, 1.0)
 
-    def observe_refusal(self) -> None:
-        self._balance = max(self._balance + (_AIM - 1) / _MOST_SAVED, min(self._balance, 0.0))
+    def observe_miss(self, *, was_slow: bool = False) -> None:
+        """`was_slow` says that its reply missed the TPOT that it was paced to."""
+        self._balance = max(self._balance + (_AIM - 1) / _MOST_SAVED, -1.0 if was_slow else min(self._balance, 0.0))
 
 
 class TtftMargin:

@@ -15,9 +15,9 @@ CHAT = traffic_class(p95_ttft_ms=1500, p95_tpot_ms=30)
 def budget_after(in_time=0, late=0, refused=0):
     budget = ErrorBudget()
     for was_late in [False] * in_time + [True] * late:
-        budget.observe_served(was_late=was_late)
+        budget.observe_miss(was_slow=True) if was_late else budget.observe_hit()
     for _ in range(refused):
-        budget.observe_refusal()
+        budget.observe_miss()
     return budget
 
 
@@ -137,3 +137,10 @@ def test_a_burst_that_a_plain_server_serves_in_time_is_served_in_time(prompts):
     for without_admission in (True, False):
         outcomes = Simulation(contract, {"default": hardware()}, without_admission=without_admission).run(arrivals)
         assert all(each.kept_promise for each in outcomes), without_admission
+
+
+def test_one_callers_hopeless_prompts_do_not_tighten_the_pace_of_its_class():
+    simulation = simulation_of({"chat": traffic_class(p95_ttft_ms=200, p95_tpot_ms=100)})
+    *hopeless, last = simulation.run([request(5 * index, "chat", 1000 if index < 25 else 10) for index in range(26)])
+    assert all(each.finish and not each.kept_promise for each in hopeless)
+    assert last.admission.estimate.tpot_target_s == pytest.approx(0.099)
