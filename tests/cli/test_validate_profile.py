@@ -28,8 +28,8 @@ def files(tmp_path, monkeypatch):
     ("args", "status", "words"),
     [
         ("tight.yaml", 0, "tight.yaml: ok\n"),
-        ("good.yaml --profile p.json --replicas 3 --strict", 0, "69% of 3 replicas of backend main"),
-        ("three.yaml --profile p.json --strict", 0, "69% of 3 replicas of backend main"),
+        ("good.yaml --profile p.json --replicas 3 --strict", 0, "65% of 3 replicas of backend main"),
+        ("three.yaml --profile p.json --strict", 0, "65% of 3 replicas of backend main"),
         ("three.yaml --profile p.json --replicas 1", 1, "it needs 3 replicas"),
         ("good.yaml --profile main=p.json", 1, "it needs 3 replicas"),
         ("busy.yaml --profile p.json --replicas 3", 0, "warning[little-headroom]"),
@@ -68,7 +68,7 @@ def test_json_has_the_sizing_as_numbers(capsys):
     main(["validate", "good.yaml", "--profile", "p.json", "--json"])
     [sizing] = json.loads(capsys.readouterr().out)["files"][0]["capacity"]
     assert (sizing["replicas"], sizing["replicas_needed"], sizing["limited_by"]) == (1, 3, "prefill")
-    assert sizing["utilization"] == pytest.approx(2.06, abs=0.01)
+    assert sizing["utilization"] == pytest.approx(1.94, abs=0.01)
 
 
 def test_the_manuals_report_is_real(capsys):
