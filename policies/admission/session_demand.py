@@ -367,8 +367,10 @@ class SessionDemand:
 
     def observe_refusal(self, request: AdmissionRequest, was_full: bool, now_s: float) -> None:
         refusals = self._refusals[request.classified.priority]
+        while refusals and refusals[oldest := next(iter(refusals))].at_s + WORK_HALF_LIFE_S <= now_s:
+            del refusals[oldest]
         last = refusals.get(request.tenant)
-        if was_full or not (last and last.was_full and now_s < last.at_s + WORK_HALF_LIFE_S):
+        if was_full or not (last and last.was_full):
             _keep_recent(refusals, request.tenant, _Refusal(now_s, request.classified.caller.terms.weight, was_full))
 
 

@@ -15,6 +15,7 @@ from kvgate.gateway.prompts import grammar_cache
 from kvgate.gateway.telemetry import recorder
 from kvgate.policies import quotas
 from kvgate.policies.admission import fair_queue
+from kvgate.policies.admission.sessions import MAX_PAUSE_S
 from support.batches import as_tenant, upload
 from support.gate import until
 from support.quotas import Clock, shared_store, spend
@@ -127,7 +128,7 @@ def test_unknown_tenants_leave_nothing_behind_but_the_first_few_labels(tmp_path,
         with serving(tmp_path, backends=backends, **settings) as server:
             series = send_wave("early")
             assert len(texts_held_by(server, "early-")) > 2
-            server.skip(120)
+            server.skip(MAX_PAUSE_S + 1)  # a session keeps its name for that long
             monkeypatch.setattr(quotas, "MINUTE_S", 0.001)  # the ledger keeps the real time
             if shared:  # it remembers a day's usage until the day is over, in case Redis forgets
                 monkeypatch.setattr(quotas, "utc_day", lambda now_s, today=quotas.utc_day: today(now_s) + 1)
