@@ -190,7 +190,9 @@ class Forecaster:
         step = with_it if ahead.requests else self._step(rank)
         share = step.prefill_share
 
-        overtaking = self._overtaking[rank] + self._passing_share(request, now_s)
+        # A waiter that would be refused is not given up on for arrivals that may never come.
+        is_kept = request.state is RequestState.WAITING and request.give_up_s > request.ttft_deadline_s
+        overtaking = 0.0 if is_kept else self._overtaking[rank] + self._passing_share(request, now_s)
         stretch = self._stretch(share, overtaking)
         prefill = self._prefill(request, estimate, ahead, step, with_it, now_s)
         own_s = (
