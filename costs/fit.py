@@ -11,6 +11,7 @@ with it, before the slow fit had seen any error to learn from. So there each of 
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from math import inf
 from typing import NamedTuple
 
 from kvgate.costs.regression import SHORTEST_STEP_S, NormalEquations, TimedStep, fit_curve, fit_line, terms_of
@@ -115,6 +116,8 @@ class TwoPaceFit(CostFit):
         forecast_s = max(costs.of_step(work), SHORTEST_STEP_S)
         prefill_s = work.prefill_tokens * costs.prefill_token_s + work.prefill_pairs * costs.prefill_pair_s
         shares, ratio = (prefill_s / forecast_s, 1 - prefill_s / forecast_s), seconds / forecast_s
+        if ratio < 1 / _STEADY_RATIO and min(self._paces) > _STEADY_RATIO:
+            self._timed_s = [-inf, -inf]  # a slow spell is over, and both paces are of it
         stale = [part for part, is_stale in enumerate(self.stale_parts(began_s)) if is_stale and shares[part]]
         self._timed_s = [
             now_s if share >= _TELLING_SHARE else s for share, s in zip(shares, self._timed_s, strict=True)
@@ -123,7 +126,9 @@ class TwoPaceFit(CostFit):
             for part in stale:
                 pace = self._paces[part]
                 # A cache hit that the gateway did not expect looks like speed, so a new record is believed by degrees.
-                self._paces[part] = max(pace * (1 + (ratio - 1) / stale_share), min(pace / _OUTLIER_RATIO, 1.0))
+                # A part that the stretch says little of may only come back from a slow spell, and set no record.
+                least = min(pace / _OUTLIER_RATIO if shares[part] >= _TELLING_SHARE else pace, 1.0)
+                self._paces[part] = max(pace * (1 + (ratio - 1) / stale_share), least)
             self._error *= ratio  # it was made at the old pace
             return
         ratio = min(max(ratio, 1 / _OUTLIER_RATIO), _OUTLIER_RATIO)

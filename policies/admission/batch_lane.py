@@ -4,7 +4,8 @@ The engine preempts the lane itself, so there the lane needs only a slot, blocks
 
 An upstream cannot be told to preempt. There a job's line starts only if, with it, every live request keeps its budgets:
 those that run, and the next arrival of each class that has lately been seen. Each is taken to sit through the prefill
-that the server then has, and to share every step with all its replies. Slots and blocks are left for them too.
+that the server then has, and to share every step with all its replies. Slots and blocks are left for them too. A line
+gains less on a server that is at work already, so there it must leave time for two arrivals at once.
 
 Live requests are admitted as though the lane held no slot and no block. When they need those, or would be late only
 because of the lane, its newest lines are withdrawn: their connections are closed, and their jobs run them again later.
@@ -17,6 +18,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from itertools import islice
 from math import ceil, inf
+from operator import attrgetter
 from typing import NamedTuple
 
 from kvgate.policies.admission.backend_queue import BackendQueue
@@ -74,9 +76,9 @@ class _SharedSteps:
         self._prefills_s = [load.prefill_left_s(each) for each in (*load.running.values(), *lane) if each.prefilling]
         self._prefills_s.append(load.costs.of_prefill(0, load.external.prefill_tokens))
 
-    def add(self, line: Estimate) -> None:
-        self._prefills_s.append(line.prefill_s)
-        self._step_s += line.decode_s
+    def add(self, prefill_s: float, decode_s: float) -> None:
+        self._prefills_s.append(prefill_s)
+        self._step_s += decode_s
 
     def are_in_time_for(self, live: _LiveRequest, margin: float = 1.0) -> bool:
         own_s, step_s = live.prefill_s, self._step_s + (live.decode_s or 0.0)
@@ -92,7 +94,7 @@ class _SharedSteps:
             steps = ceil((before_s + own_s) / self._chunk_s) + 1
             stall_s = min(self._arrival_s + (before_s if live.decode_s is None else 0.0), live.steps * self._chunk_s)
         return (
-            margin * (before_s + own_s + steps * step_s) <= live.ttft_left_s
+            margin * (before_s + own_s + steps * self._step_s) <= live.ttft_left_s
             and margin * (stall_s + live.steps * step_s) <= live.reply_left_s
         )
 
@@ -145,8 +147,11 @@ def _upstream_has_room(queue: BackendQueue, replica: Replica, request: Admission
         return True
 
     arrivals = [_arriving(each, load) for each in expected]
-    steps = _SharedSteps(load, lane, max((each.prefill_s for each in arrivals), default=0.0))
-    steps.add(estimate)
+    longest = max(arrivals, key=attrgetter("prefill_s"), default=None)
+    steps = _SharedSteps(load, lane, longest.prefill_s if longest else 0.0)
+    steps.add(estimate.prefill_s, estimate.decode_s)
+    if longest and not load.is_empty:
+        steps.add(longest.prefill_s, longest.decode_s or 0.0)
     return all(steps.are_in_time_for(live, _START_MARGIN) for live in (*arrivals, *_running(queue, load, now_s)))
 
 

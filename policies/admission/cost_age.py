@@ -3,7 +3,10 @@
 Costs are learned from the work that runs, so costs that refuse everything would never be corrected. Once no prompt has
 been timed for `STALE_AFTER_S`, the next request that could start is a trial: it runs though the forecast says that it
 will be late. Its own prefill makes the costs fresh again, so trials come one at a time and seconds apart, and a replica
-that is kept busy has none. Only a trial that lowered the costs is followed by another at once.
+that is kept busy has none. Only when the costs have fallen since the last start does another follow at once.
+
+On an upstream they may fall from a peak that came after that start: replies that speed up say that a slow spell is
+over, but leave the price of prompts as it was.
 """
 
 from math import inf
@@ -22,13 +25,16 @@ class CostAge:
     def __init__(self) -> None:
         self._started_s = -inf
         self._usage = RequestUsage()  # of the request that started last
-        self._step_s = 0.0  # when it did
+        self._step_s = 0.0  # when it did, or the highest noted since
         self._shortest_step_s = inf
 
     def note_start(self, request: AdmissionRequest, costs: StepCosts) -> None:
         assert request.started_s is not None
         self._started_s, self._usage, self._step_s = request.started_s, request.usage, costs.of_step(_TYPICAL_STEP)
         self._shortest_step_s = min(self._shortest_step_s, self._step_s)
+
+    def note_peak(self, costs: StepCosts) -> None:
+        self._step_s = max(self._step_s, costs.of_step(_TYPICAL_STEP))
 
     def is_stale(self, now_s: float) -> bool:
         return now_s >= (self._usage.first_token_s or self._started_s) + STALE_AFTER_S

@@ -107,9 +107,9 @@ class ReplicaLoad:
 
     def needs_trial(self, now_s: float) -> bool:
         """Whether its costs are too old to refuse a request by. The engine learns them all from any step."""
-        if self.is_empty:
-            return self.cost_age.is_stale(now_s) or self.cost_age.have_fallen(self.costs)
-        if self.spec.prefill_order is PrefillOrder.BY_BUDGET or not self.cost_age.is_stale(now_s):
+        if self.spec.prefill_order is PrefillOrder.BY_BUDGET and not self.is_empty:
+            return False
+        if not (self.cost_age.is_stale(now_s) or self.cost_age.have_fallen(self.costs)):
             return False
         return not any(each.prefilling for each in (*self.running.values(), *self.in_lane.values()))
 
@@ -160,6 +160,8 @@ class ReplicaLoad:
     def apply_report(self, costs: StepCosts, claimed_blocks: int, held_blocks: int, last_id: int | None) -> None:
         """Takes in the replica's own counts, as of the request `last_id`. Held blocks include the batch lane's."""
         self.changes += 1
+        if costs is not self.costs and self.spec.prefill_order is not PrefillOrder.BY_BUDGET:
+            self.cost_age.note_peak(costs)
         self.costs = costs
         self._reported_blocks, self._reported_lane_blocks = claimed_blocks, max(0, held_blocks - claimed_blocks)
         while last_id in self._unreported:

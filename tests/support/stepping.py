@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from math import inf
 
 from kvgate.costs.step import StepCosts, StepWork
 from kvgate.gateway.backends.upstream.dialects import DIALECTS
@@ -25,10 +26,11 @@ class SteppingServer:
 
     dialect, model = DIALECTS[UpstreamKind.VLLM], "m"
 
-    def __init__(self, step_tokens, prompt_tokens, time_of=COSTS.of_step, slots=None):
+    def __init__(self, step_tokens, prompt_tokens, time_of=COSTS.of_step, slots=None, slice_s=inf):
+        """With a `slice_s`, the client acts that often while a step is in progress."""
         self.now_s, self.slowness = 0.0, 1.0
         self.outside = 0  # replies of other clients, in every step
-        self._slots = slots
+        self._slots, self._slice_s = slots, slice_s
         self._limits = step_tokens, prompt_tokens
         self._time_of = time_of
         self._running = []
@@ -50,14 +52,18 @@ class SteppingServer:
                     plan.append((running, count))
                     budget -= count
             chunks = [(running.computed, count) for running, count in plan] + [(0, 1)] * self.outside
-            self.now_s += self.slowness * self._time_of(StepWork.of(chunks))
+            left_s = self._time_of(StepWork.of(chunks))
+            while self.slowness * left_s > self._slice_s:
+                self.now_s, left_s = self.now_s + self._slice_s, left_s - self._slice_s / self.slowness
+                is_over()
+                await _let_the_client_answer()
+            self.now_s += self.slowness * left_s
             for running, count in plan:
                 running.computed += count
                 if (tokens := running.computed - len(running.call.prompt) + 1) > 0:
                     is_last = tokens == running.call.max_tokens
                     running.events.put_nowait(chunk("a", "length") + DONE if is_last else chunk("a"))
-            for _ in range(8):  # for the client to answer
-                await asyncio.sleep(0)
+            await _let_the_client_answer()
 
     async def probed(self):
         probing = asyncio.create_task(
@@ -65,3 +71,8 @@ class SteppingServer:
         )
         await self.step_until(probing.done)
         return probing.result()
+
+
+async def _let_the_client_answer():
+    for _ in range(8):
+        await asyncio.sleep(0)

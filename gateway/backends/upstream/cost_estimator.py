@@ -122,6 +122,8 @@ class StepCostEstimator:
     def end(self, active: InFlightRequest, *, failed: bool) -> None:
         if failed:
             self.disregard()
+        elif active.request.urgency.background and not active.request.parser.is_over:
+            self._has_unseen_work = True
 
     def disregard(self) -> None:
         self._begin_stretch()
@@ -153,13 +155,15 @@ class StepCostEstimator:
             decodes, context = self._decodes + steps * outside.decodes, self._context + steps * outside.context_tokens
             work = steps, self._prefill_tokens, self._prefill_pairs, decodes, context
             trusted = StepWork(*(_TRUST * amount for amount in work))
-            self._fit.observe_stretch(trusted, _TRUST * self._seconds, self._at_s - self._seconds, self._at_s)
-            self.costs = self._fit.costs
+            if not self._has_unseen_work:
+                self._fit.observe_stretch(trusted, _TRUST * self._seconds, self._at_s - self._seconds, self._at_s)
+                self.costs = self._fit.costs
             self._begin_stretch()
 
     def _begin_stretch(self) -> None:
         self._seconds = self._steps = self._prefill_tokens = self._prefill_pairs = self._decodes = self._context = 0.0
         self._is_trial = False  # it holds the first prompt for a while and no more, so that its time is learned at once
+        self._has_unseen_work = False  # a withdrawn line runs on until the server notices
 
 
 def _most_guessed(active: InFlightRequest) -> float:

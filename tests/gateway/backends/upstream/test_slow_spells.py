@@ -4,12 +4,12 @@ from itertools import pairwise
 
 import pytest
 
-from kvgate.costs.fit import STALE_AFTER_S
+from kvgate.costs.fit import STALE_AFTER_S, TwoPaceFit
 from kvgate.costs.step import StepWork
 from kvgate.gateway.backends.upstream.cost_estimator import HostedCostEstimator
 from kvgate.gateway.backends.upstream.tracking import InFlightRequest
 from support.fronted import Fronted
-from support.stepping import SteppingServer
+from support.stepping import COSTS, SteppingServer
 from support.virtual import request, traffic_class
 
 CLASSES = {"chat": traffic_class(priority="high", p95_ttft_ms=1300, p95_tpot_ms=150), "any": traffic_class()}
@@ -63,3 +63,19 @@ def test_one_quick_reply_after_a_silence_restores_a_hosted_apis_pace():
     assert estimator.costs.step_s == pytest.approx(0.2, rel=0.05)
     reply(45, 0.03)
     assert estimator.costs.step_s == pytest.approx(0.03)
+
+
+def test_replies_that_speed_up_bring_the_next_trial_forward_and_it_is_believed_at_once():
+    fronted = Fronted(SteppingServer(256, 32), CLASSES)
+    fronted.run([request(0, "any", 20, 500), *chats(26)], slowness=lambda now_s: 5 if 3 < now_s < RECOVERS_S else 1)
+    after = fronted.of_class("chat")[RECOVERS_S + 1 :]
+    assert fronted.kept(after) == after
+    assert after[1].rulings[0].forecast.ttft_ms < CLASSES["chat"]["p95_ttft_ms"]
+
+
+def test_a_quick_prompt_does_not_make_replies_cheaper_than_they_were_ever_timed():
+    decode, prompt = StepWork.of([(100, 1)]), StepWork.of([(0, 500)])
+    fit = TwoPaceFit([(work, COSTS.of_step(work)) for work in (decode, prompt, StepWork.of([(10, 1)] * 8))], now_s=0)
+    fit.observe_stretch(prompt, COSTS.of_step(prompt) / 2, began_s=10, now_s=11)
+    assert fit.costs.of_step(prompt) == pytest.approx(COSTS.of_step(prompt) / 2, rel=0.1)
+    assert fit.costs.of_step(decode) == pytest.approx(COSTS.of_step(decode), rel=0.01)

@@ -2,10 +2,11 @@
 
 import pytest
 
+from kvgate.costs.step import StepWork
 from kvgate.lab.traffic import SteadySource, generate
 from kvgate.policies.admission.lane_history import LIVE_FOR_S, OVERDUE_FACTOR
 from support.fronted import Fronted
-from support.stepping import SteppingServer
+from support.stepping import COSTS, SteppingServer
 from support.virtual import request, traffic_class
 
 CLASSES = {"chat": traffic_class(priority="high", p95_ttft_ms=1500, p95_tpot_ms=150), "any": traffic_class()}
@@ -66,3 +67,20 @@ def test_a_line_too_long_for_the_live_budget_runs_once_it_is_overdue():
 def test_a_class_that_has_gone_quiet_holds_no_line_back():
     run = fronted((2048, 2048)).run([request(0, "chat", 50, 2)], job=lines(1, 1200, 2, at_s=1), until_s=35)
     assert [line.started_s for line in run.lines_done()] == [pytest.approx(LIVE_FOR_S, abs=0.1)]
+
+
+def test_a_line_beside_a_reply_leaves_time_for_two_arrivals():
+    burst = [request(0, "chat", 400, 60), request(0.6, "chat", 400, 60), request(0.6, "chat", 400, 60)]
+    assert all_kept(fronted((2048, 2048)).run(burst))
+    run = fronted((2048, 2048)).run(burst, job=lines(1, prompt=550, output=2, at_s=0.5), until_s=8)
+    assert all_kept(run)
+    [line] = run.lines_done()
+    assert line.started_s >= run.of_class("chat")[0].usage.last_token_s
+
+
+def test_the_work_of_a_withdrawn_line_is_not_charged_to_live_prompts():
+    server = SteppingServer(2048, 2048, slots=1, slice_s=0.05)
+    run = Fronted(server, CLASSES, slots=1).run([request(0.2, "chat", 100, 30)], job=lines(1, prompt=1000))
+    assert run.refused
+    prompt = StepWork.of([(0, 100)])
+    assert run.estimator.costs.of_step(prompt) == pytest.approx(COSTS.of_step(prompt), rel=0.1)
