@@ -18,6 +18,8 @@ from kvgate.policies.contract.model import Priority, TrafficClass
 MAX_RETRY_AFTER_S = 60.0  # OpenAI's clients ignore a longer one and come back sooner
 
 _ARRIVAL_HALF_LIFE_S = 10.0
+_ARRIVAL_MEMORY = 0.975  # for each request
+_SHORTEST_WINDOW_S = 1.0  # so that a burst is not taken for a rate
 _SERVICE_HALF_LIFE_S = 30.0
 _ACTIVE_FOR_S = 300.0
 _LULL_MEMORY = 0.97  # for each request
@@ -166,6 +168,32 @@ class PrefillDemand(NamedTuple):
     share: float
 
 
+class _PrefillRates:
+    """Recent prefill time over elapsed time. Each request ages both too, so busy traffic shows its rate sooner."""
+
+    def __init__(self) -> None:
+        self._prefill_s: dict[tuple[Priority, float], float] = {}
+        self._window_s, self._as_of_s = 0.0, inf
+
+    def at(self, now_s: float) -> list[PrefillDemand]:
+        kept, window_s = self._aged(now_s)
+        window_s = max(window_s, _SHORTEST_WINDOW_S)
+        return [PrefillDemand(*key, kept * prefill_s / window_s) for key, prefill_s in self._prefill_s.items()]
+
+    def add(self, request: AdmissionRequest, now_s: float) -> None:
+        kept, window_s = self._aged(now_s)
+        memory = _ARRIVAL_MEMORY if window_s > _SHORTEST_WINDOW_S else 1.0
+        self._prefill_s = {key: memory * kept * prefill_s for key, prefill_s in self._prefill_s.items()}
+        self._window_s, self._as_of_s = memory * window_s, now_s
+        key = request.classified.priority, (request.classified.traffic_class.p95_ttft_ms or inf) / 1000
+        self._prefill_s[key] = self._prefill_s.get(key, 0.0) + request.estimate.prefill_s
+
+    def _aged(self, now_s: float) -> tuple[float, float]:
+        """The part of the sums that is left, and the time that they now span."""
+        kept = float(0.5 ** (max(now_s - self._as_of_s, 0.0) / _ARRIVAL_HALF_LIFE_S))
+        return kept, kept * self._window_s + (1 - kept) * _ARRIVAL_HALF_LIFE_S / log(2)
+
+
 class Demand:
     """The recent traffic of all classes on one backend."""
 
@@ -174,8 +202,7 @@ class Demand:
         self._of_jobs: defaultdict[str, ClassDemand] = defaultdict(ClassDemand)  # their replies are unlike the class's
         self.refused_classes: set[ClassDemand] = set()  # since the backend was last idle
         self.lull_share = 0.5  # of the time, a replica has no prefill to do: arrivals sample it
-        self._prefills_s = defaultdict[tuple[Priority, float], DecayingSum](lambda: DecayingSum(_ARRIVAL_HALF_LIFE_S))
-        self._first_start_s = inf
+        self._prefills = _PrefillRates()
         self._refused_s = [DecayingSum(_ARRIVAL_HALF_LIFE_S) for _ in Priority]
         self._prefill_s = DecayingSum(_SERVICE_HALF_LIFE_S)
         self._service_s = DecayingSum(_SERVICE_HALF_LIFE_S)
@@ -194,9 +221,7 @@ class Demand:
 
     def observe_start(self, request: AdmissionRequest, class_blocks: int, now_s: float) -> None:
         of_class, service_s = self.of(request), request.estimate.work_s
-        self._first_start_s = min(self._first_start_s, now_s)
-        budget_s = (request.classified.traffic_class.p95_ttft_ms or inf) / 1000
-        self._prefills_s[request.classified.priority, budget_s].add(request.estimate.prefill_s, now_s)
+        self._prefills.add(request, now_s)
         self._prefill_s.add(request.estimate.prefill_s, now_s)
         of_class.started_s[request.classified.priority] = now_s
         self._service_s.add(service_s, now_s)
@@ -222,9 +247,7 @@ class Demand:
         return _ARRIVAL_HALF_LIFE_S * log2(max(refused / _MUCH_REFUSED, 1.0))
 
     def prefills(self, now_s: float) -> list[PrefillDemand]:
-        # A sum that began lately has yet to reach its level. It is scaled up, but a first burst is not taken as a rate.
-        reached = 1 - float(0.5 ** max((now_s - self._first_start_s) / _ARRIVAL_HALF_LIFE_S, 0.5))
-        return [PrefillDemand(*key, sum_s.per_second(now_s) / reached) for key, sum_s in self._prefills_s.items()]
+        return self._prefills.at(now_s)
 
     def prefill_part(self, now_s: float) -> float:
         """Of the work that has lately started."""

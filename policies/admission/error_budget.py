@@ -16,7 +16,7 @@ is being refused gives no evidence.
 
 from math import exp, inf, log
 
-_AIM = 0.035
+_AIM = 0.03
 _MOST_SAVED = 20.0  # misses, and likewise owed
 _MOST_TIGHTENING = 0.1  # of the TPOT target
 

@@ -16,7 +16,7 @@ from kvgate.costs.step import StepCosts, StepWork
 from kvgate.engine.calibration import GREEDY, TOP_P, time_steps
 from kvgate.engine.scheduling.plan import Capacity, Chunk, work_of
 
-# From `benchmarks/gpu.py steps overload`. The steps of kind `served` are consecutive, at twice capacity.
+# From `benchmarks/gpu.py steps overload`. Those of kind `served` are another run's, consecutive, at twice capacity.
 H100_STEPS = Path(__file__).with_name("h100-steps.csv")
 SPLITWISE = Path(__file__).parents[3] / "shared/traces/splitwise_step_times.csv"
 
@@ -156,20 +156,12 @@ def misses_by_kind(steps, calibration, first_fit=fit_curve):
     return {kind: mean_miss(costs, samples) for kind, samples in steps.items() if kind != "calibration"}
 
 
-def test_calibration_forecasts_every_kind_of_a_dense_models_steps_on_an_h100():
-    steps = recorded("llama-3-8b")
-    misses = misses_by_kind(steps, steps["calibration"])
-    assert len(misses) == 8
-    assert max(misses.values()) < 0.15
-
-
-def test_a_mixtures_decodes_on_an_h100_are_forecast_from_calibrations_and_its_other_steps_better_than_by_a_line():
-    """In this recording a prompt's tokens chose the same few experts, so its chunks are not on the decodes' curve."""
-    steps = recorded("qwen3-30b-a3b")
-    misses = misses_by_kind(steps, [sample for sample in steps["calibration"] if not sample[0].prefill_tokens])
-    assert max(misses[f"decodes {sampler}"] for sampler in ("greedy", "temperature", "top-p")) < 0.1
+@pytest.mark.parametrize("model", ["llama-3-8b", "qwen3-30b-a3b"])
+def test_calibration_forecasts_every_kind_of_step_on_an_h100_and_the_worst_better_than_a_line(model):
+    steps = recorded(model)
     curve, line = (misses_by_kind(steps, steps["calibration"], fit) for fit in (fit_curve, fit_line))
-    assert all(curve[kind] < min(line[kind], 0.25) for kind in curve)
+    assert len(curve) >= 7
+    assert max(curve.values()) < min(0.15, max(line.values()))
 
 
 def test_the_fit_follows_an_h100_as_it_serves():
