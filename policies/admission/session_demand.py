@@ -4,8 +4,8 @@ Each class is learned by itself, from what happens after a turn. Either the sess
 time, which is a little over nearly all recent pauses, or the session lapses and counts as ended. That gives the chance
 `c(k)` that turn k is followed by another. The product of those chances is the Kaplan-Meier estimate of a session's
 length, in which a live session counts for the turns that it has survived so far. Nothing is known past the longest
-session yet seen. A wary outlook takes sessions to last up to twice as long as that. A plain one gives them an even
-chance of one more turn.
+session yet seen. A wary outlook takes sessions to last up to twice as long as that, ending at the rate of the latest
+turns that have seen a few ends. A plain one gives them an even chance of one more turn.
 
 Nobody announces a last turn, so a live session is counted as a fraction: the chance that it will send another. That is
 `c` while a turn runs. One that has ended looks paused for the whole hold time, and one that goes on only for a pause,
@@ -38,6 +38,7 @@ _HOLD_OVER_P95 = 1.25
 _LAST_TURN = 100  # later turns are counted with this one
 _LEAST_CHANCE = 0.05  # so that a session which outlives all before it still has a future
 _NEGLIGIBLE_CHANCE = 0.01
+_ENDS_POOLED = 3
 _HORIZONS = 8
 _LATE_TURNS_AIMED_AT = 0.03  # under the 5% that a p95 allows
 _MARGIN_GAIN = 2.0  # in the time that the live sessions take to be replaced, which is how long a change takes to show
@@ -106,14 +107,14 @@ class _Mean:
     """A mean of recent observations."""
 
     def __init__(self, prior: float | None = None) -> None:
-        self._total, self._count = (0.0, 0.0) if prior is None else (prior, 1.0)
+        self._total, self.count = (0.0, 0.0) if prior is None else (prior, 1.0)
 
     @property
     def value(self) -> float:
-        return self._total / self._count if self._count else 0.0
+        return self._total / self.count if self.count else 0.0
 
     def observe(self, value: float) -> None:
-        self._total, self._count = _MEMORY * self._total + value, _MEMORY * self._count + 1
+        self._total, self.count = _MEMORY * self._total + value, _MEMORY * self.count + 1
 
     def amend(self, by: float) -> None:
         self._total += by
@@ -280,15 +281,28 @@ class ClassSessions:
                 cohorts.append(Cohort(sessions, min(tokens / sessions, most)))
         return cohorts
 
-    def _survival(self) -> list[float]:
+    def _survival(self, view: View) -> list[float]:
         """The chance that a session which has had a second turn reaches that one, its third, and so on."""
-        chances = [min(1.0, max(mean.value, _LEAST_CHANCE)) for mean in self._continues]
+        chances = [mean.value for mean in self._continues]
         beyond = chances[-1] if len(chances) == _LAST_TURN else 1.0
-        return list(accumulate(chances[1:] + [beyond] * len(chances), mul, initial=1.0))
+        if view is View.WARY_PEAK and len(chances) > 1:
+            pooled, beyond = self._latest_turns()
+            chances[-pooled:] = [beyond] * pooled
+        chances = [min(1.0, max(chance, _LEAST_CHANCE)) for chance in chances[1:] + [beyond] * len(chances)]
+        return list(accumulate(chances, mul, initial=1.0))
+
+    def _latest_turns(self) -> tuple[int, float]:
+        """How many of them it takes to hold a few ends, and their joint chance. One end alone says little."""
+        pooled, turns, ends = 0, 0.0, 0.0
+        while ends < _ENDS_POOLED and pooled < len(self._continues) - 1:
+            pooled += 1
+            mean = self._continues[-pooled]
+            turns, ends = turns + mean.count, ends + mean.count * (1 - mean.value)
+        return pooled, 1 - ends / turns
 
     def _project(self, view: View) -> tuple[list[Cohort], list[Cohort]]:
         """For each horizon, the live sessions with their total tokens, and a newcomer's survival with its growth."""
-        survival, growth = self._survival(), max(0.0, self.growth.value)
+        survival, growth = self._survival(view), max(0.0, self.growth.value)
         longest, self.later_turns = len(survival) // 2, sum(survival)
         turns = [(k, t.sessions / survival[k - 1], t.tokens / survival[k - 1]) for k, t in self._by_turn.items()]
         if view is not View.WARY_PEAK and longest < _LAST_TURN:

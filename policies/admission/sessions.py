@@ -34,7 +34,7 @@ from kvgate.policies.decisions import Reason, Ruling
 MAX_REMEMBERED = 20_000
 MAX_PAUSE_S = 900.0
 
-_WARY_FROM = 0.75  # of the load now. Below it, nobody is refused on a guess about how long sessions last.
+_WARY_FROM = 2 / 3  # of the load. Below it, nobody is refused on a guess about how long sessions last.
 _CLEARLY_MORE = 1.25
 _FAR_FROM_FULL = 0.5
 _LIKELY = 0.5
@@ -153,9 +153,12 @@ def refusal_if_full(request: AdmissionRequest, queue: BackendQueue, now_s: float
         return None
     if own.is_far_from_full(now_s):
         return None
-    load = SessionLoad(queue, holding, request, now_s)
-    if begins:
-        load = SessionLoad(queue, holding, request, now_s, View.WARY_PEAK if load.total > _WARY_FROM else View.PEAK)
+    load = SessionLoad(queue, holding, request, now_s, View.PEAK if begins else View.NOW)
+    if begins and _WARY_FROM < load.total <= 1:
+        # Sessions may outlast all that have been seen, and that shows only when it is too late to refuse them.
+        wary = SessionLoad(queue, holding, request, now_s, View.WARY_PEAK)
+        if (load.total + wary.total) / 2 > 1:  # it is a guess, so it gets even odds
+            load = wary
     owed = load.owed()
     if load.total + owed < _FAR_FROM_FULL:
         own.note_far_from_full(own.live.members if begins else holding[0].live.members, now_s)

@@ -11,6 +11,8 @@ from kvgate.lab.simulator import Simulation
 from kvgate.lab.traffic import Arrival
 from kvgate.lab.traffic.arrival import ScriptedTurn, SessionScript
 from kvgate.policies.admission import sessions
+from kvgate.policies.admission.session_demand import ClassSessions, Session, View
+from kvgate.policies.contract.model import Priority
 from support.virtual import contract_of, decisions, hardware, request, traffic_class
 
 # The machine can keep this budget for about a dozen of these sessions, which last about half a minute.
@@ -98,13 +100,28 @@ def test_paused_sessions_may_outgrow_the_pool_if_their_history_is_cheap_to_prefi
     assert fates["late"] <= 0.05 * fates["turns"]
 
 
+@pytest.mark.parametrize(("ended", "may_last_longer"), [(1, True), (4, False)])
+def test_it_takes_a_few_ends_to_show_how_long_sessions_last(ended, may_last_longer):
+    of_class = ClassSessions(contract_of({"agent": AGENT}).traffic_classes["agent"], next(iter(Priority)))
+    for index, turns in enumerate([10] * ended + [5] * 20):
+        each = Session(of_class, "tenant", 1.0, tokens=100, paused_s=0.0)
+        while each.turn < turns:
+            of_class.observe_return(each, 100, 1.0)
+            each.turn += 1
+        each.paused_s = 0.0 if index < ended else None
+        of_class.hold(each)
+    of_class.expire(60.0)
+    now, *_, furthest = of_class.outlook(View.WARY_PEAK, None)
+    assert (furthest.sessions > 0.5 * now.sessions) == may_last_longer
+
+
 def told_and_true_wait_s(at_s):
     """The Retry-After of the last of a burst, and the time until there is room if nobody else takes it."""
     gateway = Gateway().play(stream(1, at_s), until_s=at_s)
     burst = [session(at_s, f"burst {index}", prompt=10) for index in range(8)]
     refused = [each for each in gateway.play(burst, until_s=at_s + 0.01).ended if each.arrival in burst]
     assert set(reasons(refused)) == {"sessions_full"}
-    for waited_s in range(1, 15):
+    for waited_s in range(1, 30):  # sessions that began together end together
         gateway.play([], until_s=at_s + waited_s)
         if gateway.preview(session(0, "retry", prompt=10)).rulings[-1].decision != "refuse":
             return refused[-1].refusal.retry_after_s, waited_s
@@ -112,7 +129,7 @@ def told_and_true_wait_s(at_s):
 
 
 def test_retry_after_is_about_the_mean_time_until_there_is_room():
-    told_s, true_s = zip(*map(told_and_true_wait_s, range(50, 75, 5)), strict=True)  # sessions end by chance
+    told_s, true_s = zip(*map(told_and_true_wait_s, range(50, 90, 5)), strict=True)  # sessions end by chance
     assert max(told_s) < 10
     assert 1 / 1.5 < sum(true_s) / sum(told_s) < 1.5
 
