@@ -416,7 +416,8 @@ class AdmissionRequest:
             return deadline_s
         if self.turn.is_protected and not self.in_batch_lane:  # late, but it must start well before it times out
             return self.arrived_s + self.max_wait_s / 2
-        if self.in_batch_lane or self.is_patient:
+        traffic_class = self.classified.traffic_class
+        if self.in_batch_lane or (traffic_class.p95_ttft_ms is None and traffic_class.max_queue_ms is None):
             return self.arrived_s + LANE_MAX_WAIT_S
         return self.arrived_s + max(DEFAULT_MAX_WAIT_S, self.max_wait_s)
 

@@ -106,6 +106,6 @@ def test_a_floods_refusals_do_not_lengthen_another_tenants_retry_after():
 def test_a_request_that_finds_no_spare_capacity_leaves_the_batch_lane_after_ten_minutes():
     classes = {"busy": traffic_class(), "bulk": traffic_class(queue_policy="route", route_to=["batch"])}
     simulation = simulation_of(classes)
-    bulk, *_ = simulation.run([request(11, "bulk"), *(request(5 * index, "busy", 4000, 1) for index in range(125))])
+    bulk, *_ = simulation.run([request(10, "bulk"), *(request(5 * index, "busy", 4000, 1) for index in range(125))])
     assert decisions(bulk) == [("route", "backend_busy"), ("refuse", "queue_timeout")]
     assert_idle(simulation, "busy")
