@@ -84,7 +84,7 @@ def late_prefills(queue: BackendQueue, now_s: float) -> list[AdmissionRequest]:
     late: list[AdmissionRequest] = []
     for replica in queue.pool.replicas.values():
         if replica.load.spec.prefill_order is not PrefillOrder.BY_BUDGET:
-            continue  # its progress is only inferred, which is no ground for cancelling a request
+            continue  # it has none, and may run thousands of requests
         unanswered = [request for request in replica.load.running.values() if request.usage.first_token_s is None]
         if len(unanswered) + queue.waiting.contenders > 1 and any(request.has_ttft_deadline for request in unanswered):
             late += [r for r in queue.forecaster(replica, now_s).late_prefills(now_s) if not r.has_answered]

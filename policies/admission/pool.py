@@ -8,10 +8,12 @@ from math import inf
 from kvgate.costs.step import StepCosts
 from kvgate.policies.admission.capacity import ForecastContext
 from kvgate.policies.admission.constraints import KVCap, Owner, kv_caps_of, owners_of
-from kvgate.policies.admission.forecast import Forecaster, RelativeForecast, UpstreamForecaster
+from kvgate.policies.admission.engine_forecast import EngineForecaster
+from kvgate.policies.admission.forecast import Forecaster, RelativeForecast
 from kvgate.policies.admission.lane_history import LaneProgress, LiveTraffic
 from kvgate.policies.admission.replica_load import PrefillOrder, ReplicaLoad, ReplicaSpec
 from kvgate.policies.admission.request import AdmissionRequest
+from kvgate.policies.admission.upstream_forecast import UpstreamForecaster
 from kvgate.policies.request import BackendLimits
 
 _FIRST_PAUSE_S = 0.25
@@ -120,7 +122,7 @@ class Replica:
         tolerated = max(0, len(load.running) - _EXACT_UP_TO) // _RUNNING_PER_IGNORED_CHANGE
         if last and last.context is context and load.running and load.changes - self._forecast_of <= tolerated:
             return last
-        kind = Forecaster if load.spec.prefill_order is PrefillOrder.BY_BUDGET else UpstreamForecaster
+        kind = EngineForecaster if load.spec.prefill_order is PrefillOrder.BY_BUDGET else UpstreamForecaster
         self._forecaster, self._forecast_of = kind(load, context, now_s), load.changes
         return self._forecaster
 

@@ -381,10 +381,13 @@ class AdmissionRequest:
     @property
     def is_patient(self) -> bool:
         """Whether it has no limit on its wait and no route left, so it times out only if its queue stands still."""
+        has_routes_left = self.standing.routes_tried < len(self.classified.routes)
+        return self._class_has_no_wait_limit and not (has_routes_left or self.in_batch_lane)
+
+    @property
+    def _class_has_no_wait_limit(self) -> bool:
         traffic_class = self.classified.traffic_class
-        if self.standing.routes_tried < len(self.classified.routes):
-            return False
-        return traffic_class.p95_ttft_ms is None and traffic_class.max_queue_ms is None and not self.in_batch_lane
+        return traffic_class.p95_ttft_ms is None and traffic_class.max_queue_ms is None
 
     @property
     def has_ttft_deadline(self) -> bool:
@@ -416,8 +419,7 @@ class AdmissionRequest:
             return deadline_s
         if self.turn.is_protected and not self.in_batch_lane:  # late, but it must start well before it times out
             return self.arrived_s + self.max_wait_s / 2
-        traffic_class = self.classified.traffic_class
-        if self.in_batch_lane or (traffic_class.p95_ttft_ms is None and traffic_class.max_queue_ms is None):
+        if self.in_batch_lane or self._class_has_no_wait_limit:
             return self.arrived_s + LANE_MAX_WAIT_S
         return self.arrived_s + max(DEFAULT_MAX_WAIT_S, self.max_wait_s)
 
