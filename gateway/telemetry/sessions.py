@@ -2,7 +2,7 @@
 
 Nobody can tell a first turn from a request that stands alone, so a session has begun only once it is back for a later
 turn. Otherwise one-shot traffic, which cannot break, would hide the sessions that do. Nor does anyone announce that
-they have given up, so a session is broken from when a later turn is refused or fails until a retry is served.
+they have given up, so a session is broken from when a later turn gets no reply until a retry is served.
 """
 
 from collections import Counter, OrderedDict
@@ -14,6 +14,7 @@ from kvgate.gateway.telemetry.outcome import NOT_OFFERED, Outcome
 from kvgate.policies.decisions import Reason
 
 MAX_FOLLOWED = 10_000
+_LOST = (Outcome.REFUSED, Outcome.FAILED)
 
 
 class SessionEvent(Enum):
@@ -33,6 +34,12 @@ class EndedTurn(NamedTuple):
     number: int
     outcome: Outcome
     refusal: str | None  # its reason
+    ttft_s: float | None
+
+    @property
+    def is_lost(self) -> bool:
+        """A session goes on from a late reply, but not from a wait that ended before any token."""
+        return self.ttft_s is None if self.outcome is Outcome.LATE else self.outcome in _LOST
 
 
 class SessionTotals(NamedTuple):
@@ -72,7 +79,7 @@ class SessionTracker:
             self._begun[name] += 1
             events.append(SessionEvent.BEGUN)
         _, was_broken = self._latest.pop(key, (0.0, False))
-        is_broken = turn.outcome in (Outcome.REFUSED, Outcome.FAILED)
+        is_broken = turn.is_lost
         self._latest[key] = now_s, is_broken
         if is_broken != was_broken:
             self._broken[name] += is_broken - was_broken

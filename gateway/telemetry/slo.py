@@ -76,9 +76,8 @@ class SloTracker:
             self._tenants[tenant].add(counted, latencies_s, now_s)
         if (name := record.traffic_class) is not None:
             if record.turn:
-                events = self._sessions.add(
-                    EndedTurn(name, record.session, record.turn, outcome, record.error_type), now_s
-                )
+                turn = EndedTurn(name, record.session, record.turn, outcome, record.error_type, record.ttft_s)
+                events = self._sessions.add(turn, now_s)
             self._classes[name].add([*counted, *events], latencies_s, now_s)
         return events
 

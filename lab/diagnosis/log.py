@@ -135,7 +135,7 @@ def _evidence(rows: Iterable[_LogEntry]) -> Evidence:
         name = row.traffic_class or NO_CLASS
         _count(classes[name], row)
         if row.session and row.turn:
-            turn = EndedTurn(name, row.session, row.turn, row.outcome, row.refusal)
+            turn = EndedTurn(name, row.session, row.turn, row.outcome, row.refusal, row.ttft_s)
             events[name].update(sessions.add(turn, row.arrived_at))
         if row.tenant:
             _count(tenants[row.tenant], row)

@@ -143,6 +143,13 @@ def test_broken_sessions_fail_a_class_whose_requests_are_within_budget(tmp_path,
     assert diagnose(write_turns(tmp_path / "log", [*turns, ("a", 20, None)]))["passed"]
 
 
+@pytest.mark.parametrize(("ttft_s", "broken"), [(None, 1), (99, 0)])
+def test_a_late_turn_breaks_its_session_if_it_got_no_token(tmp_path, diagnose, ttft_s, broken):
+    line = {"version": 1, "arrived_at": 1, "class": "agent", "session": "a", "turn": 2, "time_to_first_token": ttft_s}
+    (tmp_path / "log").write_text(json.dumps(line | {"outcome": "late", "missed_in": "prefill"}))
+    assert diagnose(tmp_path / "log")["classes"]["agent"]["sessions"] == {"begun": 1, "refused": 0, "broken": broken}
+
+
 def test_sessions_that_are_turned_away_call_for_a_replica(tmp_path, diagnose):
     found = diagnose(write_turns(tmp_path / "log", [("a", 1, None), ("a", 2, None), ("b", 1.0, "sessions_full")]))
     assert found["summary"].startswith("The backend has no room for more sessions")

@@ -38,6 +38,15 @@ def test_only_a_later_turn_that_is_lost_and_not_made_good_breaks_a_session(start
     assert values(telemetry, "kvgate_sessions_error_budget_left") == [-3]
 
 
+def test_a_turn_whose_client_gives_up_before_any_token_breaks_its_session_and_mends_none(start):
+    telemetry = start()
+    telemetry.record(turned_away("kv_pressure", b"retried", 2))
+    for session in (b"retried", b"waited"):
+        telemetry.record(served(session=session, turn=2, ttft_s=99, tokens=0, finish_reason="cancelled"))
+    assert counts(telemetry) == counts(telemetry, "total") == (2, 0, 2)
+    assert values(telemetry, "kvgate_session_events_total", kvgate_class="chat") == [2, 0, 2, 0]
+
+
 def test_the_window_holds_the_sessions_that_had_a_turn_in_it(start, clock):
     telemetry = start()
     for record in (served(session=b"long", turn=2), served(session=b"lost", turn=2, **FAILED)):
