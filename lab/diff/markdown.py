@@ -40,7 +40,10 @@ def _change_row(change: Change) -> list[str]:
 
 def _effect(effect: Effect) -> list[str]:
     old, new = effect.old, effect.new
-    causes = [*map(_code, new.missed), *([] if new.sessions.kept else [f"{new.sessions.broken:,} broken sessions"])]
+    broken = [f"{each.broken:,} broken sessions in {_code(name)}" for name, each in new.breaking.items()]
+    if not (broken or new.sessions.kept):
+        broken = [f"{new.sessions.broken:,} broken sessions"]
+    causes = [*map(_code, new.missed), *broken]
     missed = f" by {', '.join(causes)}" if causes else ""
     verdict = "**The new contract is kept**" if new.kept else f"**The new contract is missed**{missed}"
     lines = [f"{verdict}. The old one is {'kept' if old.kept else 'missed'}.", ""]

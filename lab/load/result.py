@@ -76,7 +76,7 @@ class BenchResult:
     @property
     def frontier(self) -> Trial | None:
         """The highest rate that held. A rate so low that the breaking class sent nothing shows nothing."""
-        needed = set(self.first_miss.summary.missed if self.first_miss else ())
+        needed = {*miss.summary.missed, *miss.summary.breaking} if (miss := self.first_miss) else set()
         held = (t for t in self.trials if t.holds and not t.fell_behind and needed <= t.summary.classes.keys())
         return max(held, key=lambda trial: trial.rate, default=None)
 
@@ -86,8 +86,8 @@ class BenchResult:
             return None
         summary = trial.summary
         name = None if trial.mostly_rejected else next(iter(summary.missed), None)
-        if not (name or trial.mostly_rejected or summary.sessions.kept):
-            return FirstFailure(trial.rate, None, "broken_sessions")
+        if not (name or trial.mostly_rejected or summary.sessions_kept):
+            return FirstFailure(trial.rate, next(iter(summary.breaking), None), "broken_sessions")
         causes = (trial.misses.get(name) or summary.classes[name].refusals) if name else summary.total.refusals
         return FirstFailure(trial.rate, name, next(iter(causes), "nothing_served"))
 

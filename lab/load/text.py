@@ -135,6 +135,8 @@ def _first_failure(bench: BenchResult, trial: Trial) -> str:
     what = _CAUSES.get(cause, f"requests end in {cause}")
     if broken.traffic_class is None:
         return f"{opening} {f'most requests are rejected, mainly with {cause}' if trial.mostly_rejected else what}."
+    if cause == "broken_sessions":
+        return f"{opening} in {broken.traffic_class}, {what}."
     group, budget = trial.summary.classes[broken.traffic_class], trial.summary.budgets[broken.traffic_class]
     latencies = {"ttft": (group.ttft, budget.p95_ttft_ms), "tpot": (group.tpot, budget.p95_tpot_ms)}
     latency, budget_ms = latencies.get(cause, (None, None))

@@ -20,9 +20,9 @@ from kvgate.lab.reports.charts import (
     tone_of,
 )
 from kvgate.lab.reports.markup import Content, heading, notes, page, pill, quiet, table, tag
-from kvgate.lab.results import Group, Latency, Outcome, SessionOutcomes, Summary
+from kvgate.lab.results import Group, Latency, Outcome, Summary
 from kvgate.lab.results.summary import TARGET_ATTAINMENT
-from kvgate.lab.results.text import attainment_line, percent, percentiles, shown_outcomes
+from kvgate.lab.results.text import attainment_line, percent, percentiles, session_misses, shown_outcomes
 
 
 def simulate_html(
@@ -43,7 +43,7 @@ def sections(summary: Summary) -> list[Content]:
     found: list[Content] = [
         heading("Classes", "charts are by time of arrival"),
         tag("div", "cards", *(_class_card(summary, name) for name in summary.classes)),
-        *([heading("Sessions"), _sessions_card(summary.sessions)] if summary.sessions.offered else []),
+        *([heading("Sessions"), _sessions_card(summary)] if summary.sessions.offered else []),
         heading("Outcomes"),
         _timeline(summary),
     ]
@@ -74,8 +74,9 @@ def _class_card(summary: Summary, name: str) -> Element:
     )
 
 
-def _sessions_card(sessions: SessionOutcomes) -> Element:
-    tone = "bad" if not sessions.kept else "good" if sessions.finished else "idle"
+def _sessions_card(summary: Summary) -> Element:
+    sessions = summary.sessions
+    tone = "bad" if not summary.sessions_kept else "good" if sessions.finished else "idle"
     share = tag("span", "figure", percent(sessions.finished_share))
     ends = [
         (Outcome.WITHIN_BUDGET, sessions.finished, "finished"),
@@ -85,7 +86,14 @@ def _sessions_card(sessions: SessionOutcomes) -> Element:
     return tag(
         "div",
         "card",
-        tag("div", tone, share, " ", quiet(f"of begun sessions finished; {TARGET_ATTAINMENT:.0%} is promised")),
+        tag(
+            "div",
+            tone,
+            share,
+            " ",
+            quiet(f"of begun sessions finished; each class is promised {TARGET_ATTAINMENT:.0%}"),
+        ),
+        *(tag("div", "bad", miss) for miss in session_misses(summary) if summary.breaking),
         bar([(outcome.value, count) for outcome, count, _ in ends], sessions.offered),
         legend((outcome, f"{count:,} {how}") for outcome, count, how in ends),
     )

@@ -98,6 +98,18 @@ class SessionOutcomes:
 
 
 @dataclass(frozen=True, slots=True)
+class BegunSessions:
+    """The sessions that came back to one class for a later turn. One of a single turn cannot break."""
+
+    begun: int
+    broken: int
+
+    @property
+    def finished_share(self) -> float:
+        return (self.begun - self.broken) / self.begun
+
+
+@dataclass(frozen=True, slots=True)
 class Budget:
     """A class's latency SLO."""
 
@@ -127,6 +139,7 @@ class Summary:
     prompt_sizes: Mapping[str, Group]  # the smallest first
     timeline: Sequence[Slot]  # equal slots with no gaps
     sessions: SessionOutcomes
+    class_sessions: Mapping[str, BegunSessions]
 
     @property
     def missed(self) -> list[str]:
@@ -135,8 +148,19 @@ class Summary:
         return sorted(missed, key=lambda name: self.classes[name].attainment or 0)
 
     @property
+    def breaking(self) -> dict[str, BegunSessions]:
+        """The classes in which too many sessions broke, the worst first."""
+        ranked = sorted(self.class_sessions.items(), key=lambda item: item[1].finished_share)
+        return {name: each for name, each in ranked if each.finished_share < TARGET_ATTAINMENT}
+
+    @property
+    def sessions_kept(self) -> bool:
+        """The total counts too, since a turn may be rejected before it has a class."""
+        return not self.breaking and self.sessions.kept
+
+    @property
     def kept(self) -> bool:
-        return self.total.outcomes[Outcome.WITHIN_BUDGET] > 0 and not self.missed and self.sessions.kept
+        return self.total.outcomes[Outcome.WITHIN_BUDGET] > 0 and not self.missed and self.sessions_kept
 
     def as_json(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, "kept": self.kept, "missed": self.missed, **asdict(self)}
@@ -213,6 +237,24 @@ class _GroupStats:
         )
 
 
+class _LaterTurns:
+    """The running counts of one class's later turns, which need no order and no memory of each session."""
+
+    def __init__(self) -> None:
+        self._second = self._finished = self._broken = 0
+
+    def add(self, result: RequestResult, is_last: bool) -> None:
+        is_retry = result.arrival.attempt > 0
+        self._second += result.arrival.turn == 1 and not is_retry
+        self._finished += result.was_answered and is_last
+        self._broken += (not result.was_answered) - is_retry  # a retry takes back the loss of the try before it
+
+    def sessions(self) -> BegunSessions:
+        """A session that outgrows a class has its second turn in one and its end in another, and counts in both."""
+        broken = max(0, self._broken)  # the try before a retry may have had no class
+        return BegunSessions(max(self._second, self._finished + broken), broken)
+
+
 class Collector:
     """A builder of a summary from any number of results, in any order."""
 
@@ -224,6 +266,7 @@ class Collector:
         self._slot_s = 1.0
         self._last_s = 0.0
         self._sessions: Counter[str] = Counter()
+        self._later_turns: defaultdict[str, _LaterTurns] = defaultdict(_LaterTurns)  # by class
 
     def add(self, result: RequestResult) -> None:
         arrival = result.arrival
@@ -239,11 +282,14 @@ class Collector:
             self._sessions["offered"] += not (arrival.turn or arrival.attempt)
             self._sessions["begun"] += result.was_answered and not arrival.turn
             self._sessions["finished"] += result.was_answered and arrival.script.is_at_end
+            if arrival.turn and (name := result.traffic_class or arrival.traffic_class):
+                self._later_turns[name].add(result, arrival.script.is_at_end)
 
     def summary(self) -> Summary:
         tenants = {name: stats.group() for name, stats in self._tenants.items()}
         slots = range(int(self._last_s / self._slot_s) + 1 if self._cells else 0)
         offered, begun, finished = (self._sessions[key] for key in ("offered", "begun", "finished"))
+        class_sessions = {name: turns.sessions() for name, turns in sorted(self._later_turns.items())}
         return Summary(
             seconds=self._last_s,
             budgets=self._budgets,
@@ -253,6 +299,7 @@ class Collector:
             prompt_sizes={size: self._sizes[size].group() for size in sorted(self._sizes, key=_lower_bound)},
             timeline=[self._slot(index) for index in slots],
             sessions=SessionOutcomes(offered, finished, offered - begun, begun - finished),
+            class_sessions={name: each for name, each in class_sessions.items() if each.begun},
         )
 
     def _widen_slots(self) -> None:

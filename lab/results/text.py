@@ -63,9 +63,14 @@ def attainment_line(summary: Summary) -> str:
         aside = f" That leaves out {rejected:,} rejected by a rule or a quota." if rejected else ""
         return f"Kept: every class had at least {TARGET_ATTAINMENT:.0%} of its requests served within budget.{aside}"
     misses = [_miss(name, summary.classes[name]) for name in summary.missed]
-    if not (sessions := summary.sessions).kept:
-        misses.append(f"{percent(sessions.finished_share)} of begun sessions finished ({sessions.broken:,} broken)")
-    return f"Missed: {'; '.join(misses) or 'no request was served within budget'}."
+    return f"Missed: {'; '.join([*misses, *session_misses(summary)]) or 'no request was served within budget'}."
+
+
+def session_misses(summary: Summary) -> Iterator[str]:
+    for name, each in summary.breaking.items():
+        yield f"{name} had {percent(each.finished_share)} of begun sessions finish ({each.broken:,} broken)"
+    if not (summary.breaking or (sessions := summary.sessions).kept):
+        yield f"{percent(sessions.finished_share)} of begun sessions finished ({sessions.broken:,} broken)"
 
 
 def session_counts(sessions: SessionOutcomes) -> str:

@@ -91,6 +91,7 @@ def test_a_broken_session_fails_a_run_whose_requests_keep_the_contract():
         bench = BenchResult(server.url, False, [play(server.url, [session("a", turns=21, traffic_class="long")])])
     assert (bench.trials[0].summary.missed, bench.passed) == ([], False)
     assert bench.as_json()["sessions"] == {"offered": 1, "finished": 0, "refused": 0, "broken": 1}
+    assert (bench.first_failure.traffic_class, bench.first_failure.cause) == ("long", "broken_sessions")
 
 
 def test_a_search_names_broken_sessions_as_what_breaks_first():

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from kvgate.lab.reports.summary import simulate_html
-from kvgate.lab.results import SessionOutcomes
+from kvgate.lab.results import Collector, Outcome, RequestResult, SessionOutcomes
 from kvgate.lab.results.text import summary_text
 from kvgate.lab.simulator import Replay
 from kvgate.lab.traffic import Prefix, open_traffic
@@ -41,7 +41,7 @@ def test_broken_sessions_miss_a_contract_whose_requests_are_all_in_budget():
     summary, _ = play([session(0, 3), session(20, 3, prompt=1001), session(40, 5, added=400)])
     assert summary.sessions == SessionOutcomes(offered=3, finished=1, refused=1, broken=1)
     assert (summary.total.attainment, summary.missed, summary.kept) == (1, [], False)
-    assert "Missed: 50.0% of begun sessions finished (1 broken)." in summary_text(summary)
+    assert "Missed: chat had 50.0% of begun sessions finish (1 broken)." in summary_text(summary)
     assert "1 broken at a later one" in simulate_html("test", {}, summary, [], {})
 
 
@@ -49,6 +49,26 @@ def test_broken_sessions_miss_a_contract_whose_requests_are_all_in_budget():
 def test_a_refusal_ends_a_session_only_if_it_outlasts_the_retries(retries, finished):
     summary, _ = play([session(0, 3, retries=retries)], tenants={"*": {"quotas": {"requests_per_minute": 2}}})
     assert summary.sessions == SessionOutcomes(offered=1, finished=finished, broken=1 - finished)
+    assert summary.as_json()["class_sessions"] == {"chat": {"begun": 1, "broken": 1 - finished}}
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+@pytest.mark.parametrize(("crowd_class", "crowd_turns"), [("chat", 2), ("agent", 1)])
+def test_neither_another_class_nor_single_turns_hide_broken_sessions(order, crowd_class, crowd_turns):
+    def served(arrival, name):
+        while arrival:
+            yield RequestResult(arrival, Outcome.WITHIN_BUDGET, name, generated_tokens=1)
+            arrival = arrival.next_turn(0, 1)
+
+    first, second = served(session(0, 2), "agent")
+    lost = RequestResult(second.arrival, Outcome.REJECTED, "agent", reason="quota_exceeded")
+    retried = replace(second, arrival=replace(second.arrival, attempt=1))
+    collector = Collector({})
+    for result in order([*served(session(0, crowd_turns), crowd_class)] * 100 + [first, lost] * 2 + [retried]):
+        collector.add(result)
+    summary = collector.summary()
+    assert summary.as_json()["sessions"] == {"offered": 102, "finished": 101, "refused": 0, "broken": 1}
+    assert summary_text(summary).endswith("Missed: agent had 50.0% of begun sessions finish (1 broken).")
 
 
 def test_a_logs_turns_share_their_session_and_every_other_request_has_its_own(tmp_path):
