@@ -70,7 +70,7 @@ from kvgate.lab.traffic.rows import MAX_NAME_CHARS as MAX_TRACE_NAME_CHARS
 from kvgate.policies.admission.controller import _MAX_RETRIES_SAVED, _RETRIES_PER_ARRIVAL, MAX_WAITING
 from kvgate.policies.admission.fair_queue import _MIN_TENANTS_KEPT
 from kvgate.policies.admission.request import DEFAULT_MAX_WAIT_S
-from kvgate.policies.admission.sessions import MAX_PAUSE_S, MAX_REMEMBERED
+from kvgate.policies.admission.sessions import MAX_PAUSE_S, MAX_REMEMBERED, MAX_SIDE_CALLS
 from kvgate.policies.admission.tier_mirror import MAX_SHARED_KEYS
 from kvgate.policies.contract.checks import MAX_PROCESSES
 from kvgate.policies.contract.schema import contract_schema, keys_of
@@ -211,6 +211,7 @@ LIMIT_TABLES = {
         ("Blocks that the gateway believes an upstream replica has cached", f"{MAX_KEYS:,}", EVICTED),
         ("Digests by which [sessions](http.md#sessions) are recognised: one for a name, and one or two for a reply", f"{MAX_MARKS:,}, each for {time(MAX_PAUSE_S)}", "The tenant that has most loses its oldest"),
         ("Paused [sessions](sessions.md) that admission remembers", f"{MAX_REMEMBERED:,} of one turn and as many of more, each for {time(MAX_PAUSE_S)}", "The longest paused begin anew if they return"),
+        ("[Side calls](sessions.md) of one session at once", f"{MAX_SIDE_CALLS}", "The rest are first turns"),
         ("Chats with the same latest turns that are kept apart", f"{MAX_ALIKE}", "The rest share the latest one's session"),
         ("Blocks that the gateway believes a backend's shared KV tier holds", f"{MAX_SHARED_KEYS:,}", EVICTED),
         ("Begun sessions that [telemetry](telemetry.md#sessions) follows", f"{MAX_FOLLOWED:,}", "The longest paused count anew if they return"),

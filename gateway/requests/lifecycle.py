@@ -64,6 +64,8 @@ class RequestLifecycle:
         gateway.check_open()  # a shutdown may have begun while it was being tokenized
         self._output = OutputProcessor(gateway, prepared, self._api.encoder(prepared.request, record.id), on_overflow)
         record.admission = gateway.dispatcher.submit(prepared.classified, record.arrived_s, self._output)
+        if record.admission.turn.overlaps:  # it may share no more than a name with the session, so it cannot break it
+            record.turn = 1
         return self._output
 
     def response(self, output: OutputProcessor) -> Response:

@@ -11,6 +11,7 @@ from kvgate.gateway.generation import GenerateRequest
 from kvgate.gateway.prompts.prompt import RequestPrompt
 from kvgate.gateway.requests.body import Headers, RequestBody
 from kvgate.gateway.service import Gateway
+from kvgate.gateway.sessions.recogniser import RecognisedTurn
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.request import AdmissionParams, Caller, ClassifiedRequest, StatedPrompt
 
@@ -27,11 +28,28 @@ async def prepare(
     Raises RefusedError and ClientDisconnect.
     """
     request, caller, policy = await read_request(gateway, body, parse, record, job_owner)
-    params, turn = request.params, None
-    if not params.batch:
-        turn = gateway.sessions.recognise(caller.tenant, request, record.id.encode(), gateway.clock())
-        if not params.session:
-            params = replace(params, unnamed_session=turn.session_id)
+    if request.params.batch:
+        return await _classified(gateway, body, request, caller, policy, record, None)
+    turn = gateway.sessions.recognise(caller.tenant, request, record.id.encode(), gateway.clock())
+    try:
+        return await _classified(gateway, body, request, caller, policy, record, turn)
+    except BaseException:  # so that a retry is the same turn
+        gateway.sessions.finish(turn, request, (), gateway.clock())
+        raise
+
+
+async def _classified(
+    gateway: Gateway,
+    body: RequestBody,
+    request: GenerateRequest,
+    caller: Caller,
+    policy: Policy,
+    record: RequestRecord,
+    turn: RecognisedTurn | None,
+) -> PreparedRequest:
+    params = request.params
+    if turn and not params.session:
+        params = replace(params, unnamed_session=turn.session_id)
     backends, limits = gateway.fleet.backends, gateway.dispatcher.limits()
     tokenizers = {name: backend.tokenizer for name, backend in backends.items()}
     check = partial(_check_backend, request, backends, [])

@@ -94,11 +94,16 @@ class Standing:
 class Turn(NamedTuple):
     """A request's place in its session, as of its arrival."""
 
-    number: int = 0  # from 1; a line of a batch job has none
+    number: int = 0  # from 1; a side call and a line of a batch job have none
     is_protected: bool = False  # it runs late rather than be refused for load
     earlier_tokens: int = 0  # in the last turn's prompt
     backend: str = ""  # where the last turn ran
     replicas: tuple[str, ...] = ()  # where its session is, or may begin; empty if that does not matter
+    overlaps: bool = False  # another request is its session's turn
+
+    @property
+    def is_side_call(self) -> bool:
+        return self.overlaps and not self.number
 
     @property
     def needs_room(self) -> bool:
@@ -417,8 +422,9 @@ class AdmissionRequest:
             return self.arrived_s
         if (deadline_s := self.ttft_deadline_s) < inf:
             return deadline_s
-        if self.turn.is_protected and not self.in_batch_lane:  # late, but it must start well before it times out
-            return self.arrived_s + self.max_wait_s / 2
+        if self.turn.is_protected and not self.in_batch_lane:  # late, but it must start before anyone gives up on it
+            budget_ms = self.classified.traffic_class.p95_ttft_ms
+            return min(self.arrived_s + self.max_wait_s / 2, _after(self.arrived_s, budget_ms and _GRACE * budget_ms))
         if self.in_batch_lane or self._class_has_no_wait_limit:
             return self.arrived_s + LANE_MAX_WAIT_S
         return self.arrived_s + max(DEFAULT_MAX_WAIT_S, self.max_wait_s)

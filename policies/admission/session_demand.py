@@ -13,6 +13,10 @@ so a paused session counts as
 
     c * pause / (c * pause + (1 - c) * hold)
 
+While new sessions are in surplus, each that ends is replaced, and their ages even out. Young sessions are small, so a
+test of the live ones alone would let in a wave, and then nobody until it had passed. So in surplus the live sessions
+count at no less than their size at the mean age, and they begin at an even rate.
+
 Until a session of a class has come back, its hold time is zero and none of its sessions counts for anything.
 """
 
@@ -33,7 +37,10 @@ WORK_HALF_LIFE_S = 30.0
 TENANTS_COMPARED = 32  # the most lately active, which the busiest are among
 
 _MEMORY = 0.995  # for each observation: about the last two hundred count
+_FIRST_TURN_MEMORY = 0.97
+_SURPLUS_FROM = 0.2  # of first turns refused, which a passing burst does not reach
 _PAUSES_KEPT = 128
+_SHORTEST_PAUSE_S = 1e-3  # a hold time of zero would say that none has come back
 _HOLD_OVER_P95 = 1.25
 _LAST_TURN = 100  # later turns are counted with this one
 _LEAST_CHANCE = 0.05  # so that a session which outlives all before it still has a future
@@ -56,7 +63,6 @@ class SessionCounts(NamedTuple):
     live: int  # those that room is kept for, paused ones included
     paused: int
     kept_tokens: int  # the context of the paused ones
-    hold_s: float
 
 
 class View(Enum):
@@ -85,12 +91,14 @@ class Session:
     replica: str = ""
     turn: int = 1
     tokens: int = 0  # of that turn's prompt
+    reply_tokens: int = 0  # if it has none once the turn has ended, the next request is a retry
     paused_s: float | None = None  # None during a turn
     chance: float = 0.0  # of another turn, as it is counted
     has_lapsed: bool = False
     mark: tuple[int, bytes] | None = None  # a late block of that prompt, and its prefix-cache key
 
     def take_turn(self, request: AdmissionRequest) -> None:
+        self.reply_tokens = 0
         keys = request.classified.primary.prompt.block_keys
         self.turn, self.tokens = request.turn.number, request.prompt_tokens
         # A chat template may write the very end of a prompt otherwise once the reply follows it.
@@ -106,7 +114,8 @@ class Session:
 class _Mean:
     """A mean of recent observations."""
 
-    def __init__(self, prior: float | None = None) -> None:
+    def __init__(self, prior: float | None = None, memory: float = _MEMORY) -> None:
+        self._memory = memory
         self._total, self.count = (0.0, 0.0) if prior is None else (prior, 1.0)
 
     @property
@@ -114,7 +123,7 @@ class _Mean:
         return self._total / self.count if self.count else 0.0
 
     def observe(self, value: float) -> None:
-        self._total, self.count = _MEMORY * self._total + value, _MEMORY * self.count + 1
+        self._total, self.count = self._memory * self._total + value, self._memory * self.count + 1
 
     def amend(self, by: float) -> None:
         self._total += by
@@ -160,6 +169,7 @@ class ClassSessions:
         self.reply = _Mean()
         self.fresh = _Mean()  # tokens that a turn prefills beyond the last turn's prompt
         self.missed = _Mean()  # the share of the last turn's prompt that it prefills again
+        self.refused = _Mean(0.0, _FIRST_TURN_MEMORY)  # the share of first turns that find no room
         self.later_turns = 1.0  # of a session that has a second, as of the last outlook
         self.margin = 1.0  # on the forecast load of its sessions
         self.first_turns_s = DecayingSum(WORK_HALF_LIFE_S)  # their work
@@ -169,7 +179,7 @@ class ClassSessions:
         self.by_replica: dict[str, Tally] = {}
         self._by_turn: dict[int, Tally] = {}
         self._paused: OrderedDict[Session, None] = OrderedDict()  # the longest first
-        self._paused_tokens = 0
+        self._live_paused = self._paused_tokens = 0  # of those that count for something
         self._continues = [_Mean(prior=1.0)]  # by turn, from the first to the latest ever reached
         self._turns = _Mean()  # of the sessions that have ended, but for one-shot requests
         self._pauses: deque[float] = deque(maxlen=_PAUSES_KEPT)
@@ -177,9 +187,14 @@ class ClassSessions:
         self._far_from_full = 0, -inf  # until this many first turns, or this time
         self._outlooks: dict[View, tuple[list[Cohort], list[Cohort]]] = {}
 
+    @property
+    def is_in_surplus(self) -> bool:
+        """Whether more sessions want to begin than can, so that any room will soon be taken."""
+        return self.refused.value > _SURPLUS_FROM
+
     def counts(self, now_s: float) -> SessionCounts:
         self.expire(now_s)
-        return SessionCounts(self.live.members, len(self._paused), self._paused_tokens, self.hold_s)
+        return SessionCounts(self.live.members, self._live_paused, self._paused_tokens)
 
     def chance_after(self, turn: int) -> float:
         """That this turn of a session is followed by another."""
@@ -206,7 +221,6 @@ class ClassSessions:
         if session.paused_s is not None:
             chance = chance and chance * self.pause_s / (chance * self.pause_s + (1 - chance) * self.hold_s)
             self._paused[session] = None
-            self._paused_tokens += session.tokens
         elif session.turn == 1:  # as it is queued too, or a burst that waits would never be tested
             self._first_turns += 1
         session.chance = chance
@@ -214,9 +228,8 @@ class ClassSessions:
 
     def release(self, session: Session) -> None:
         """Stops counting a session, if it is counted."""
-        if self._paused.pop(session, False) is None:
-            self._paused_tokens -= session.tokens
         self._count(session, -1)
+        self._paused.pop(session, None)
         session.chance = 0.0
 
     def expire(self, now_s: float) -> None:
@@ -236,13 +249,16 @@ class ClassSessions:
         """Learns from a session's next turn, and stops counting it as paused."""
         assert session.paused_s is not None
         self.release(session)
+        if not session.reply_tokens:
+            return
         if session.has_lapsed:
             self._continues_after(session.turn).amend(1)
         else:
             self._continues_after(session.turn).observe(1)
         self._continues_after(session.turn + 1)
         self.growth.observe(prompt_tokens - session.tokens)
-        self._pauses.append(now_s - session.paused_s)
+        self.reply.observe(session.reply_tokens)
+        self._pauses.append(max(now_s - session.paused_s, _SHORTEST_PAUSE_S))
         self.pause_s = sum(self._pauses) / len(self._pauses)
         self.hold_s = _HOLD_OVER_P95 * sorted(self._pauses)[ceil(0.95 * len(self._pauses)) - 1]
 
@@ -250,7 +266,6 @@ class ClassSessions:
         """Learns what a later turn costs, from one that has been served."""
         cached = max(request.estimate.cached_tokens, request.usage.cached_tokens)  # an upstream may not say
         earlier = min(request.turn.earlier_tokens, request.prompt_tokens)
-        self.reply.observe(request.usage.generated_tokens)
         self.fresh.observe(request.prompt_tokens - max(cached, earlier))
         self.missed.observe(max(0.0, 1 - cached / earlier) if earlier else 0.0)
         if request.turn.is_protected:
@@ -259,6 +274,7 @@ class ClassSessions:
             self.margin = min(max(self.margin + step, 1.0), _MAX_MARGIN)
 
     def observe_first_turn(self, request: AdmissionRequest, now_s: float) -> None:
+        self.refused.observe(0)
         known = self.first_turns_by_tenant.get(request.tenant)
         work_s = known.work_s if known else DecayingSum(WORK_HALF_LIFE_S)
         work_s.add(request.estimate.work_s, now_s)
@@ -279,7 +295,9 @@ class ClassSessions:
                 sessions, tokens = sessions + chance, tokens + chance * (newcomer_tokens + grown)
             if sessions > 0:
                 cohorts.append(Cohort(sessions, min(tokens / sessions, most)))
-        return cohorts
+        # Past the peak of their total context there are fewer sessions too, so the load only falls.
+        totals = [cohort.sessions * cohort.tokens for cohort in cohorts]
+        return cohorts[: totals.index(max(totals)) + 1] if cohorts else []
 
     def _survival(self, view: View) -> list[float]:
         """The chance that a session which has had a second turn reaches that one, its third, and so on."""
@@ -314,6 +332,11 @@ class ClassSessions:
             tokens = sum([each * survival[turn - 1 + ahead] for turn, _, each in turns])
             live.append(Cohort(sessions, tokens + sessions * (ahead + 1) * growth))
             newcomer.append(Cohort(survival[ahead], (ahead + 1) * growth))
+        if view is not View.NOW and self.is_in_surplus:
+            steady = sum([turn * chance for turn, chance in enumerate(survival, 1)]) / sum(survival)
+            grown = sum([tally.sessions * (steady - turn + 1) * growth for turn, tally in self._by_turn.items()])
+            if self.live.tokens + grown > live[0].tokens:
+                live[0], newcomer[0] = Cohort(self.live.sessions, self.live.tokens + grown), Cohort(1, steady * growth)
         return live, newcomer
 
     def _continues_after(self, turn: int) -> _Mean:
@@ -324,6 +347,9 @@ class ClassSessions:
     def _count(self, session: Session, sign: int) -> None:
         if session.chance:
             self.live.add(session, sign)
+            if session in self._paused:
+                self._live_paused += sign
+                self._paused_tokens += sign * session.tokens
             self._changes += 1
             self._continues_after(session.turn)
             _tally(self._by_turn, min(session.turn, _LAST_TURN), session, sign)
@@ -352,10 +378,7 @@ class SessionDemand:
         for (name, _), of_class in self.by_class.items():
             if of_class.hold_s:
                 by_name[name].append(of_class.counts(now_s))
-        return {
-            name: SessionCounts._make(map(sum, zip(*each, strict=True)))._replace(hold_s=max(c.hold_s for c in each))
-            for name, each in by_name.items()
-        }
+        return {name: SessionCounts._make(map(sum, zip(*each, strict=True))) for name, each in by_name.items()}
 
     def holding(self, priority: Priority, now_s: float) -> list[ClassSessions]:
         """The classes of this priority or above that have live sessions."""
@@ -380,6 +403,8 @@ class SessionDemand:
         return {name: each for name, each in refusals if each.at_s > since_s and name != request.tenant}
 
     def observe_refusal(self, request: AdmissionRequest, was_full: bool, now_s: float) -> None:
+        if was_full:
+            self.of(request).refused.observe(1)
         refusals = self._refusals[request.classified.priority]
         while refusals and refusals[oldest := next(iter(refusals))].at_s + WORK_HALF_LIFE_S <= now_s:
             del refusals[oldest]

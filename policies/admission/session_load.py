@@ -12,17 +12,19 @@ which raise their class's margin.
 
 The KV of paused sessions is no hard limit, since a turn can prefill its history again. If the sessions' contexts
 outgrow the pool, the excess is charged to every turn as prefill. That stops long agents soon after their KV is full,
-and lets short chats with long pauses far outnumber what the pool could hold.
+and lets short chats with long pauses far outnumber what the pool could hold. But on a backend with no idle time, such
+prefill is taken from other turns, so one more session means that fewer finish. While new sessions are in surplus, the
+load is therefore at least the lesser of the pool's fill and the backend's utilization.
 
 Sessions grow, and a wave that began together peaks together, so a class's load is the highest over its outlook. First
 turns, and so all one-shot requests, are open traffic beside the sessions: they count by the time that they have lately
 taken.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from math import inf, log, sqrt
+from math import ceil, inf, log, sqrt
 from typing import NamedTuple
 
 from kvgate.policies.admission.backend_queue import BackendQueue
@@ -37,6 +39,10 @@ class _ClassLoad(NamedTuple):
     mean: float
     variance: float
     cycle_s: float  # from one turn to the next
+    utilization: float  # the share of the time that its turns would take, if none slowed another
+
+
+_NO_LOAD = _ClassLoad(0.0, 0.0, 0.0, 0.0)
 
 
 @dataclass(slots=True)
@@ -75,13 +81,24 @@ class SessionLoad:
         begins = request.turn.needs_room and own in holding
         self._newcomer = own.chance_after(1) if begins else 0.0
         newcomers = {own: request.prompt_tokens} if begins else {}
-        self._loads = self._peak_loads({each: o for each in holding if (o := each.outlook(view, newcomers.get(each)))})
-        mean = sum([load.mean for load in self._loads.values()])
-        deviation = sqrt(sum([load.variance for load in self._loads.values()]))
-        to_p95 = 1 + _P95_DEVIATIONS * deviation / mean if mean else 1.0
+        outlooks = {each: cohorts for each in holding if (cohorts := each.outlook(view, newcomers.get(each)))}
+        cache_tokens = self._cache_tokens(outlooks)
+        peaks = {each: max(map(_most_tokens, cohorts)) for each, cohorts in outlooks.items()}
+        all_tokens = sum(peaks.values())
+        self._loads = {
+            each: max([self._load_of(each, cohort, all_tokens - peaks[each], cache_tokens) for cohort in cohorts])
+            for each, cohorts in outlooks.items()
+        }
+        means, variances, _, utilizations = zip(*self._loads.values(), _NO_LOAD, strict=True)
+        to_p95 = 1 + _P95_DEVIATIONS * sqrt(sum(variances)) / sum(means) if sum(means) else 1.0
         self._sessions = {each: load.mean * to_p95 * each.margin for each, load in self._loads.items()}
         self._first_turns = sum([each.first_turns_s.per_second(now_s) for each in self._open]) / self._useful_share
-        self.total = sum(self._sessions.values()) + self._first_turns
+        of_sessions = sum(self._sessions.values())
+        self.total = of_sessions + self._first_turns
+        least = min(all_tokens / cache_tokens, sum(utilizations) + self._first_turns)
+        if own.is_in_surplus and of_sessions and least > self.total:
+            scale = (least - self._first_turns) / of_sessions
+            self._sessions, self.total = {each: scale * load for each, load in self._sessions.items()}, least
 
     def within_share(self) -> float:
         """The load if no tenant had more for its weight than the request's own. This is max-min fairness.
@@ -121,28 +138,26 @@ class SessionLoad:
         per_second = self._first_turns * log(2) / WORK_HALF_LIFE_S
         for each, load in self._sessions.items():
             per_second += load / (each.later_turns * self._loads[each].cycle_s)
-        return (excess + self._newcomer * self._one_session()) / per_second if per_second else inf
+        if self._newcomer and (one := self._one_session()):
+            excess = one * ceil(excess / one)
+        return excess / per_second if per_second else inf
 
     def _one_session(self) -> float:
         """The load of a session of the request's class."""
         return self._sessions.get(self._own, 0.0) / max(1.0, self._own.live.sessions + self._newcomer)
 
-    def _peak_loads(self, outlooks: dict[ClassSessions, list[Cohort]]) -> dict[ClassSessions, _ClassLoad]:
+    def _cache_tokens(self, with_sessions: Container[ClassSessions]) -> int:
+        """The room for sessions' contexts that one-shot requests leave."""
         in_use = self._queue.pool.blocks_by_owner
-        one_shots = sum([in_use["class", each.traffic_class.name] for each in self._open if each not in outlooks])
-        cache_tokens = max(0, self._replicas * self._guard_blocks - one_shots) * self._replica.limits.block_tokens
-        peaks = {each: max([c.sessions * c.tokens for c in cohorts]) for each, cohorts in outlooks.items()}
-        return {
-            each: max([self._load_of(each, c, sum(peaks.values()) - peaks[each], cache_tokens) for c in cohorts])
-            for each, cohorts in outlooks.items()
-        }
+        one_shots = sum([in_use["class", each.traffic_class.name] for each in self._open if each not in with_sessions])
+        return max(1, self._replicas * self._guard_blocks - one_shots) * self._replica.limits.block_tokens
 
     def _load_of(self, of_class: ClassSessions, cohort: Cohort, others_tokens: float, cache_tokens: int) -> _ClassLoad:
         """`others_tokens` is the context of other classes' sessions, which share the cache."""
         costs, spec, tokens = self._replica.costs, self._replica.spec, cohort.tokens
-        crowd = cohort.sessions + _P95_DEVIATIONS * sqrt(cohort.sessions / 4)  # which of them end is chance
-        missed = max(of_class.missed.value, 1 - cache_tokens / (crowd * tokens + others_tokens + 1))
-        fresh, reply = int(min(of_class.fresh.value, tokens)), max(1.0, of_class.reply.value)
+        missed = max(of_class.missed.value, 1 - cache_tokens / (_most_tokens(cohort) + others_tokens + 1))
+        fresh = int(min(max((of_class.fresh if of_class.fresh.count else of_class.growth).value, 0), tokens))
+        reply = max(1.0, of_class.reply.value)
         history = int(tokens) - fresh
         work_s = costs.of_prefill(history, fresh) + missed * costs.of_prefill(0, history)
         work_s += reply * costs.of_decodes(1, tokens + reply / 2)
@@ -158,7 +173,8 @@ class SessionLoad:
         cycle_s = turn_s + of_class.pause_s + wait_s / 2
         busy = turn_s / cycle_s
         variance = sessions * busy * (1 - busy) * turn_s / (turn_s + wait_s)
-        return _ClassLoad(sessions * busy / most, variance / most**2, cycle_s)
+        utilization = sessions * work_s / (of_class.pause_s + reply * fixed_s + work_s)
+        return _ClassLoad(sessions * busy / most, variance / most**2, cycle_s, utilization)
 
     def _busiest_tenants(self) -> Iterable[str]:
         """Those most lately active, since to compare all would be slow. Any other counts in full."""
@@ -184,3 +200,8 @@ class SessionLoad:
                     work_s, parts[name].weight = each.first_turns_by_tenant[name]
                     parts[name].add(each, work_s.per_second(self._now_s) / self._useful_share)
         return parts
+
+
+def _most_tokens(cohort: Cohort) -> float:
+    """The context of a cohort at p95: which of its sessions end is chance."""
+    return (cohort.sessions + _P95_DEVIATIONS * sqrt(cohort.sessions / 4)) * cohort.tokens

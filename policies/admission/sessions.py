@@ -6,6 +6,7 @@ refusal, and few long sessions survive. So the real decision is made once, at th
     first turn   It is admitted if the live sessions, paused ones included, will still fit at their peak with it among
                  them. `session_demand` learns what they will become, and `session_load` what that costs.
     later turn   It runs late rather than be refused for load, and goes where its session's KV is.
+    side call    It comes during a later turn of its session, as a subagent's does, and is judged as any request is.
 
 Every request has a session key, and nobody can tell a one-shot request from a first turn. A class whose requests never
 come back learns to hold nothing. Its requests meet the same test, against the present load of other classes' sessions,
@@ -19,7 +20,7 @@ longer than usual. Then its turn must be admitted as a first turn is. In plain o
 that only shares a name with the last one, and does not extend its prompt.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 
 from kvgate.policies.admission import messages
@@ -33,6 +34,7 @@ from kvgate.policies.decisions import Reason, Ruling
 # Of paused sessions. Those of one turn are counted apart, so that one-shot requests cannot push the others out.
 MAX_REMEMBERED = 20_000
 MAX_PAUSE_S = 900.0
+MAX_SIDE_CALLS = 8  # of one session at once
 
 _WARY_FROM = 2 / 3  # of the load. Below it, nobody is refused on a guess about how long sessions last.
 _CLEARLY_MORE = 1.25
@@ -47,27 +49,38 @@ class SessionTable:
     def __init__(self, queues: Mapping[str, BackendQueue]) -> None:
         self._queues = queues
         self._in_turn: dict[bytes, tuple[Session, AdmissionRequest]] = {}
+        self._side_calls = Counter[bytes]()
         self._opened: OrderedDict[bytes, Session] = OrderedDict()  # paused after one turn, the longest first
         self._continued: OrderedDict[bytes, Session] = OrderedDict()  # likewise, after more
 
     def turn_of(self, request: AdmissionRequest, now_s: float) -> Turn:
         """An arrival's place in its session. This remembers nothing."""
         key = request.classified.session
+        if key in self._in_turn:
+            return self._beside(request)
         session = self._continued.get(key) or self._opened.get(key)
         if session is None or now_s > (session.paused_s or 0.0) + MAX_PAUSE_S:
             return Turn(1, replicas=self._replicas_for_new(request)) if key else Turn()
-        turn = Turn(session.turn + 1, False, session.tokens, session.backend, (session.replica,))
+        number = session.turn + 1 if session.reply_tokens else session.turn
+        turn = Turn(number, False, session.tokens, session.backend, (session.replica,))
         return turn._replace(is_protected=_is_protected(request, session, self._queues[session.backend], now_s))
 
     def arrive(self, request: AdmissionRequest, now_s: float) -> None:
         """Makes the request its session's turn, unless another is."""
         key = request.classified.session
-        if not key or key in self._in_turn:
+        if request.turn.is_side_call:
+            self._side_calls[key] += 1
+        if not key or request.turn.overlaps:
             return
         session = self._continued.pop(key, None) or self._opened.pop(key, None)
         if session and request.continues_session:
-            session.of_class.observe_return(session, request.prompt_tokens, now_s)
+            of_class, is_first_return = session.of_class, not session.of_class.hold_s
+            of_class.observe_return(session, request.prompt_tokens, now_s)
             session.paused_s, session.has_lapsed = None, False
+            if is_first_return and of_class.hold_s:  # the first turns in progress have counted for nothing
+                for other, _ in self._in_turn.values():
+                    if other.of_class is of_class:
+                        of_class.hold(other)
         else:
             if session:
                 session.of_class.lapse(session)
@@ -94,6 +107,7 @@ class SessionTable:
         if (session := self._end_turn(request)) is None:
             return
         was_served = request.usage.generated_tokens > 0 and not request.in_batch_lane
+        session.reply_tokens = request.usage.generated_tokens
         if was_served and request.continues_session:
             session.of_class.observe_turn(request)
         if was_served or request.continues_session:
@@ -108,6 +122,13 @@ class SessionTable:
         if (session := self._end_turn(request)) and request.continues_session and request.turn.is_protected:
             self._remember(request, session, now_s)
 
+    def _beside(self, request: AdmissionRequest) -> Turn:
+        """The place of a request that comes during another's turn."""
+        session, turn = self._in_turn[key := request.classified.session]
+        if turn.turn.is_protected and self._side_calls[key] < MAX_SIDE_CALLS:
+            return Turn(backend=session.backend, overlaps=True)
+        return Turn(1, replicas=self._replicas_for_new(request), overlaps=True)
+
     def _queue_of(self, request: AdmissionRequest) -> BackendQueue:
         return self._queues[request.candidate.backend]
 
@@ -116,9 +137,14 @@ class SessionTable:
         return session if turn is request else None
 
     def _end_turn(self, request: AdmissionRequest) -> Session | None:
+        key = request.classified.session
         if session := self._session_of(request):
-            del self._in_turn[request.classified.session]
+            del self._in_turn[key]
             session.of_class.release(session)
+        elif request.turn.is_side_call:
+            self._side_calls[key] -= 1
+            if not self._side_calls[key]:
+                del self._side_calls[key]
         return session
 
     def _remember(self, request: AdmissionRequest, session: Session, now_s: float) -> None:

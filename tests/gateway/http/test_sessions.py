@@ -106,6 +106,25 @@ def test_a_dry_run_and_a_failed_try_leave_the_turn_to_the_retry(fronted):
     assert {place_of(server, each) for each in tries} == {(place_of(server, latest)[0], 2)}
 
 
+def test_a_try_that_the_rules_refuse_leaves_its_session_to_the_retry(fronted):
+    server, _ = fronted
+    _, latest = [chat(server, asked := user("Hello")) for _ in range(2)]
+    assert chat(server, answered(asked, latest), traffic_class="unheard of").is_client_error
+    assert place_of(server, chat(server, answered(asked, latest))) == (place_of(server, latest)[0], 2)
+
+
+def test_a_request_that_overlaps_another_of_its_name_is_no_later_turn(fronted):
+    server, upstream = fronted
+    chat(server, user("One"), prompt_cache_key="for all")
+    upstream.script.append([chunk("Well"), HANG])
+    asked = {"messages": user("Two"), "stream": True, "prompt_cache_key": "for all"}
+    with server.http.stream("POST", "/v1/chat/completions", json=asked) as held:
+        next(events := held.iter_lines())
+        beside = chat(server, user("Three"), prompt_cache_key="for all")
+        events.close()
+    assert [place_of(server, each)[1] for each in (held, beside)] == [2, 1]
+
+
 def test_a_stream_that_its_caller_cut_short_is_known_by_what_was_sent(fronted):
     server, upstream = fronted
     upstream.script.append([chunk("Well"), HANG])

@@ -104,15 +104,15 @@ def test_paused_sessions_may_outgrow_the_pool_if_their_history_is_cheap_to_prefi
 def test_it_takes_a_few_ends_to_show_how_long_sessions_last(ended, may_last_longer):
     of_class = ClassSessions(contract_of({"agent": AGENT}).traffic_classes["agent"], next(iter(Priority)))
     for index, turns in enumerate([10] * ended + [5] * 20):
-        each = Session(of_class, "tenant", 1.0, tokens=100, paused_s=0.0)
+        each = Session(of_class, "tenant", 1.0, tokens=100, reply_tokens=10, paused_s=0.0)
         while each.turn < turns:
-            of_class.observe_return(each, 100, 1.0)
+            of_class.observe_return(each, 200, 1.0)
             each.turn += 1
         each.paused_s = 0.0 if index < ended else None
         of_class.hold(each)
     of_class.expire(60.0)
-    now, *_, furthest = of_class.outlook(View.WARY_PEAK, None)
-    assert (furthest.sessions > 0.5 * now.sessions) == may_last_longer
+    turns_to_the_peak = of_class.outlook(View.WARY_PEAK, None)[-1].tokens / 100 - 1
+    assert (turns_to_the_peak > 7) == may_last_longer
 
 
 def told_and_true_wait_s(at_s):
@@ -129,7 +129,7 @@ def told_and_true_wait_s(at_s):
 
 
 def test_retry_after_is_about_the_mean_time_until_there_is_room():
-    told_s, true_s = zip(*map(told_and_true_wait_s, range(50, 90, 5)), strict=True)  # sessions end by chance
+    told_s, true_s = zip(*map(told_and_true_wait_s, range(50, 86, 3)), strict=True)  # sessions end by chance
     assert max(told_s) < 10
     assert 1 / 1.5 < sum(true_s) / sum(told_s) < 1.5
 
@@ -146,13 +146,53 @@ def test_only_one_request_at_a_time_is_the_turn_of_a_name():
     assert [each.admission.continues_session for each in together] == [True, False, False, False]
 
 
+def test_a_few_side_calls_of_a_begun_session_get_in_where_new_sessions_do_not():
+    gateway = Gateway().play([*stream(1, 60), turn(0, "main"), turn(30, "main")], until_s=60)
+    new = [turn(60, f"new {index}", prompt=10, output=2) for index in range(12)]
+    calls = [turn(60, "main", prompt=10, output=2) for _ in range(sessions.MAX_SIDE_CALLS + 2)]
+    gateway.play([*new, turn(60, "main", prompt=200), *calls], until_s=60.001)
+    assert reasons(each for each in gateway.ended if each.arrival in new)["sessions_full"]
+    assert reasons(each for each in gateway.ended if each.arrival in calls)["sessions_full"] == 2
+    assert not gateway.play([]).simulation.dispatcher.states()["default"].admission
+
+
+def test_the_retry_of_a_turn_is_not_one_more_turn():
+    arrivals = [turn(0, "one"), turn(2, "one", prompt=900, leaves_after_s=0.01), turn(3, "one"), turn(5, "one")]
+    assert [each.admission.turn.number for each in Gateway().simulation.run(arrivals)] == [1, 2, 2, 3]
+
+
+def test_sessions_that_never_pause_are_still_counted():
+    assert reasons(Gateway().play(stream(1, 60, pause_s=0)).ended)["sessions_full"] > 10
+
+
+def test_one_shot_requests_beside_a_rare_session_are_not_counted_as_paused():
+    lone = [turn(12 + index / 2, f"lone {index}", prompt=10, output=2) for index in range(400)]
+    counts = Gateway().play([turn(0, "one"), turn(10, "one"), *lone]).counts()["agent"]
+    assert counts == (0, 0, 0)
+
+
+def test_a_late_turn_does_not_yield_to_requests_that_have_much_longer():
+    gateway = Gateway({"agent": AGENT, "summary": traffic_class(p95_ttft_ms=20_000)})
+    arrivals = [turn(0, "begun"), request(5, "summary", 1500, 2), turn(5.1, "begun", prompt=900)]
+    _, summary, late = gateway.simulation.run(arrivals)
+    assert (summary.kept_promise, late.kept_promise) == (True, False)
+    assert late.admission.usage.first_token_s < summary.admission.usage.first_token_s
+
+
+def test_in_surplus_no_session_is_let_in_that_would_push_the_others_out_of_the_cache():
+    classes = {"agent": traffic_class(p95_ttft_ms=2500, p95_tpot_ms=250)}
+    gateway = Gateway(classes, blocks=190).play(stream(1.5, 120, turns=6, pause_s=1.5, output=16))
+    later = [each for each in gateway.ended if each.arrival.turn and each.arrival.at_s > 40]
+    assert sum(each.admission.usage.cached_tokens for each in later) > 0.7 * sum(e.arrival.prompt_tokens for e in later)
+
+
 def test_room_and_kv_are_kept_for_a_time_learned_from_the_pauses():
     gateway = Gateway().play([session(0, "one", turns=12, pause_s=4)])
     last, counts = gateway.ended[-1], gateway.counts()["agent"]
-    assert 4 < counts.hold_s == last.admission.keep_kv_s < 8
+    assert 4 < last.admission.keep_kv_s < 8
     assert (counts.live, counts.paused, counts.kept_tokens) == (1, 1, last.arrival.prompt_tokens)
-    gateway.play([], until_s=last.ended_s + counts.hold_s + 0.1)
-    assert gateway.counts()["agent"][:3] == (0, 0, 0)
+    gateway.play([], until_s=last.ended_s + last.admission.keep_kv_s + 0.1)
+    assert gateway.counts()["agent"] == (0, 0, 0)
 
 
 def test_a_session_is_known_for_longer_than_it_holds_room_but_not_for_ever():
@@ -188,7 +228,7 @@ def test_a_session_survives_a_cancel_several_choices_a_reload_and_a_crash():
     simulation.clock.call_at(8, lambda: simulation.replicas["default"][int(first.admission.replica or 0)].crash())
     first = simulation.add(turn(0, "one"))
     *_, last = simulation.run([turn(2, "one", leaves_after_s=0.01), turn(4, "one", n=3), turn(9, "one")])
-    assert (last.admission.turn.number, last.kept_promise) == (4, True)
+    assert (last.admission.turn.number, last.kept_promise) == (3, True)
     assert last.admission.replica != first.admission.replica
 
 
