@@ -11,6 +11,7 @@ import json
 import signal
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate, count, takewhile
@@ -26,9 +27,8 @@ from kvgate.policies.contract.model import DEFAULT_MODEL
 
 PROMPT_TOKENS, REPLY_TOKENS = 64, 8
 SIZES = {"max_prompt_tokens": 256, "max_output_tokens": 64}
-_BUDGET = 5  # times what a chat takes alone
 _LIGHT_LOAD = 0.25
-_SLOWDOWN, _PAUSE_CYCLE_S = 8, 0.2
+_SLOWDOWN, _PAUSE_CYCLE_S = 12, 0.2
 _OUTSIDE_REPLY_TOKENS = 512
 
 
@@ -100,8 +100,8 @@ def job_beside_chats(port: int, classes: dict[str, Any], chat_s: float, seconds:
         "lines_a_second": {"alone": round(alone, 3), "spare": round(spare, 3), "beside_chats": round(beside, 3)},
         "share_of_spare": round(beside / spare, 2) if spare > 0 else None,
         "chats": len(arrivals),
-        "within_budget_with_job": verdicts(arrivals, with_job, classes).count("within_budget"),
-        "within_budget_without_job": verdicts(arrivals, without_job, classes).count("within_budget"),
+        "with_job": Counter(verdicts(arrivals, with_job, classes)),
+        "without_job": Counter(verdicts(arrivals, without_job, classes)),
     }
 
 
@@ -144,6 +144,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--cases", nargs="+", choices=["job", "spell"], default=["job", "spell"])
     parser.add_argument("--seconds", type=float, default=50, help="of chats beside the job; the spell is half as long")
+    parser.add_argument("--budget", type=float, default=8, help="as a multiple of what a chat takes alone")
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
 
@@ -152,7 +153,7 @@ def main() -> None:
         lone = [asyncio.run(complete(server_port, prompt, REPLY_TOKENS, {})) for prompt in prompts]
         ttft_s, tpot_s = median(each.first_token_s or 0.0 for each in lone), median(each.tpot_s for each in lone)
         chat_s = median(each.ended_s for each in lone)
-        budgets = {"p95_ttft_ms": round(1000 * _BUDGET * ttft_s), "p95_tpot_ms": round(1000 * _BUDGET * tpot_s)}
+        budgets = {"p95_ttft_ms": round(args.budget * 1e3 * ttft_s), "p95_tpot_ms": round(args.budget * 1e3 * tpot_s)}
         classes = {"chat": SIZES | budgets}
         print(json.dumps({"a_chat_alone_s": round(chat_s, 2), **budgets}), flush=True)
         upstream = {"kind": "llama.cpp", "urls": [f"http://127.0.0.1:{server_port}/v1"], "model": args.tokenizer}

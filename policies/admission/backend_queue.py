@@ -13,7 +13,7 @@ from kvgate.policies.admission.constraints import KVCap, Owner, SloConstraints, 
 from kvgate.policies.admission.demand import Demand
 from kvgate.policies.admission.error_budget import CLOSE_CALL
 from kvgate.policies.admission.fair_queue import Backlog
-from kvgate.policies.admission.forecast import Contention, Forecaster
+from kvgate.policies.admission.forecast import BREAKS_TTFT, Contention, Forecaster
 from kvgate.policies.admission.peers import SYNC_INTERVAL_S, PeerWaiter
 from kvgate.policies.admission.pool import Replica, ReplicaPool
 from kvgate.policies.admission.replica_load import PrefillOrder
@@ -105,9 +105,11 @@ class BackendQueue:
     def choose_on_arrival(self, request: AdmissionRequest, now_s: float) -> ReplicaChoice:
         """The best replica for a request that would join the queue now."""
         estimate, promoted, ahead = self.estimate(request), request.standing.promoted, self.promoted_ahead_of(request)
+        contention = Contention(ahead, self.capped_by(request, estimate))
         if self.waiting.contenders and not promoted:
             ahead = ahead.plus(self.waiting.ready.ahead_of(request, estimate))
-        contention = Contention(ahead, self.capped_by(request, estimate))
+            passed = self.waiting.ready.by_priority[request.rank].passed_by(request, estimate)
+            contention = contention._replace(ahead=ahead, passed=passed)
         return self.choose_replica(request, estimate, contention, now_s)
 
     def choose_replica(
@@ -315,6 +317,8 @@ class BackendQueue:
         # Others need not make way for one that more room would not have helped.
         if request.arrived_s + estimate.prefill_s < request.ttft_deadline_s and not self.capped_by(request, estimate):
             self.demand.observe_crowded_out(request, now_s)
+        if request.wait_reason is BREAKS_TTFT:  # or the requests that it made way for would be let in more readily
+            self.demand.observe_prefill(request, now_s)
         demand.retries.book(request.tenant, retry_in_s, self.service_time_s(request, estimate, now_s), now_s)
 
         # Shorter replies help only where replies are a fair part of the cost.
@@ -325,7 +329,7 @@ class BackendQueue:
     def _overdraft(self, request: AdmissionRequest, estimate: Estimate, replica: Replica, now_s: float) -> Overdraft:
         """No reply is put at risk for a prompt that has time to spare and nobody behind it."""
         forecaster = self.forecaster(replica, now_s)
-        overdraft = forecaster.context.overdraft(request.classified.priority, now_s)
+        overdraft = forecaster.context.overdraft(request.rank, now_s)
         paced_s = forecaster.time_for(replica.load.backlog_s + estimate.prefill_s, request.rank)
         if self.waiting.contenders or paced_s > CLOSE_CALL * (request.ttft_deadline_s - now_s):
             return overdraft

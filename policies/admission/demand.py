@@ -221,12 +221,15 @@ class Demand:
 
     def observe_start(self, request: AdmissionRequest, class_blocks: int, now_s: float) -> None:
         of_class, service_s = self.of(request), request.estimate.work_s
-        self._prefills.add(request, now_s)
+        self.observe_prefill(request, now_s)
         self._prefill_s.add(request.estimate.prefill_s, now_s)
         of_class.started_s[request.classified.priority] = now_s
         self._service_s.add(service_s, now_s)
         of_class.service_s.add(service_s, now_s)
         of_class.peak_blocks.set(max(of_class.peak_blocks.at(now_s), class_blocks), now_s)
+
+    def observe_prefill(self, request: AdmissionRequest, now_s: float) -> None:
+        self._prefills.add(request, now_s)
 
     def forget_refusals(self) -> None:
         while self.refused_classes:

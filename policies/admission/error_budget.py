@@ -66,10 +66,10 @@ class TtftMargin:
     def observe(self, forecast_share: float, now_s: float, *, was_late: bool) -> None:
         """Learns from an admitted request, whose TTFT was forecast to take this share of its budget.
 
-        One that the margin would now refuse has been learned from already, and one with time to spare tests nothing.
+        One that was known to be late tests nothing, and nor does one with time to spare.
         """
         cautious_share = self.at(now_s) * forecast_share
-        if cautious_share <= 1 and (was_late or cautious_share > CLOSE_CALL):
+        if min(forecast_share, cautious_share) <= 1 and (was_late or cautious_share > CLOSE_CALL):
             moved = self._log_margin_at(now_s) + _MARGIN_STEP * (was_late - _AIM / 2)
             self._log_margin, self._as_of_s = min(max(moved, -_MARGIN_RANGE), _MARGIN_RANGE), now_s
 

@@ -30,6 +30,7 @@ from kvgate.policies.admission.request import AdmissionRequest, Estimate
 _MIN_TENANTS_KEPT = 1024
 _MOST_TENANTS_COUNTED = 128  # of those ahead of an arrival; an even sample of this many stands for more
 _MOST_WAITERS_COUNTED = 256  # likewise, on either side of a place in one tenant's waiters
+_MOST_PASSED_CHECKED = 8
 
 
 class Backlog(NamedTuple):
@@ -231,6 +232,13 @@ class FairQueue:
                 prefill_s += share * flow.total_prefill_s
                 tokens += share * flow.total_tokens
         return Backlog(requests, prefill_s, tokens)
+
+    def passed_by(self, request: AdmissionRequest, estimate: Estimate) -> list[AdmissionRequest]:
+        """The first few of its own tenant's waiters that an arrival would go ahead of."""
+        if not (own := self._flows.get(request.tenant)):
+            return []
+        place = bisect(own.keys, _key_of(estimate))
+        return own.requests[place : place + _MOST_PASSED_CHECKED]
 
     def is_under_share(self, tenant: str) -> bool:
         flow = self._flows.get(tenant)

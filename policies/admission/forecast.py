@@ -24,7 +24,7 @@ its attainment (see `error_budget`). On a busy replica, the cautious figure must
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -49,7 +49,7 @@ _EXTERNAL_REPLY_TOKENS = 64
 
 PREFILL_AHEAD = WaitReason(Reason.BACKEND_BUSY, None, "there is prefill work ahead of it", "prefill")
 _YIELDS = PREFILL_AHEAD._replace(cause="requests of a higher priority are being refused")
-BREAKS_TTFT = PREFILL_AHEAD._replace(cause="it would push a started request past its budget")
+BREAKS_TTFT = PREFILL_AHEAD._replace(cause="it would push an admitted request past its budget")
 
 
 class Contention(NamedTuple):
@@ -57,10 +57,11 @@ class Contention(NamedTuple):
 
     ahead: Backlog = Backlog()
     capped: tuple[KVCap, Backlog] | None = None  # a KV cap that it waits under, and the waiters that it holds ahead
+    passed: Sequence[AdmissionRequest] = ()  # waiters that it would go ahead of, in their order
 
     def shared_by(self, replicas: int) -> "Contention":
         capped = self.capped and (self.capped[0], self.capped[1].shared_by(replicas))
-        return Contention(self.ahead.shared_by(replicas), capped)
+        return Contention(self.ahead.shared_by(replicas), capped, self.passed)
 
 
 @dataclass(slots=True)
@@ -171,7 +172,7 @@ class Forecaster(ABC):
     def forecast(
         self, request: AdmissionRequest, estimate: Estimate, contention: Contention, now_s: float
     ) -> RelativeForecast:
-        (ahead, capped), rank = contention, request.rank
+        (ahead, capped, passed), rank = contention, request.rank
         with_it = self._step(rank, estimate.decode_s, estimate.tpot_target_s)
         # Its own TPOT target binds only once it decodes, but that of the waiters ahead is likely the same.
         step = with_it if ahead.requests else self._step(rank)
@@ -192,6 +193,8 @@ class Forecaster(ABC):
         room_s, wait_reason = self._room(request, estimate, contention, step, overtaking, own_s + rounding_s, now_s)
         if ahead.requests and turn_s >= room_s and not capped:
             wait_reason = PREFILL_AHEAD
+        if passed and (behind_s := self._wait_behind_s(passed, ahead.prefill_s, estimate, step, now_s)) > room_s:
+            room_s, wait_reason = behind_s, BREAKS_TTFT
         wait_reason = wait_reason or prefill.wait_reason
 
         ttft_s = max(through_s, room_s + own_s)
@@ -242,7 +245,7 @@ class Forecaster(ABC):
         now_s: float,
     ) -> tuple[float, WaitReason | None]:
         """Its wait for blocks, a slot and time among the decodes. `takes_s` is from its start to its first token."""
-        (ahead, capped), rank, share = contention, request.rank, step.prefill_share
+        (ahead, capped, _), rank, share = contention, request.rank, step.prefill_share
         stretch = self._stretch(share, overtaking_share)
         target_s = min(self._tpot_target_s[rank], estimate.tpot_target_s)
         # The limit on decodes rests on averages, so it gives way to a waiter whose time is running out.
@@ -256,6 +259,22 @@ class Forecaster(ABC):
         if capped:
             return max(room_s, self.capacity.wait_under(*capped, request) * stretch), capped[0].wait_reason
         return room_s, wait_reason
+
+    def _wait_behind_s(
+        self, passed: Sequence[AdmissionRequest], ahead_s: float, estimate: Estimate, step: StepTimes, now_s: float
+    ) -> float:
+        """Until the first token of the last waiter that it would make late by passing it. That one was promised."""
+        wait_s, work_s, replicas = 0.0, self._work_before[-1] + ahead_s, self.context.replicas
+        for other in passed:
+            own_s, rank, left_s = other.estimate.prefill_s, other.rank, other.ttft_deadline_s - now_s - step.whole_s
+            takes_s, if_passed_s = (
+                self._elapsed_s((work_s + own_s + more_s) / step.prefill_share, step, rank, self._overtaking[rank])
+                for more_s in (0.0, estimate.prefill_s / replicas)
+            )
+            if takes_s <= left_s < self._margin(other, now_s) * if_passed_s:
+                wait_s = takes_s
+            work_s += own_s / replicas
+        return wait_s
 
     def _own_requests(self) -> Iterator[RunningRequest]:
         step, block_tokens = self._step(Priority.LOW), self._load.limits.block_tokens

@@ -57,8 +57,8 @@ def test_the_margin_rises_with_each_miss_up_to_double():
     assert margin_after(100, 0.1, True).at(0) == pytest.approx(2)
 
 
-def test_misses_that_the_margin_would_already_refuse_raise_it_no_further():
-    assert margin_after(100, 0.95, True).at(0) == margin_after(1, 0.95, True).at(0) > 1
+def test_a_miss_that_was_foreseen_does_not_raise_the_margin():
+    assert margin_after(100, 1.2, True).at(0) == 1
 
 
 def test_only_close_calls_lower_the_margin():

@@ -36,7 +36,7 @@ def tokens_served(outcomes):
 def assert_promises_kept(outcomes):
     assert share_kept(of_class(outcomes, "chat")) >= 0.95
     assert share_kept([outcome for outcome in outcomes if outcome.finish]) >= 0.95
-    for name in CLASSES:  # a class's margin is learned from its first few misses
+    for name in CLASSES:  # a burst of chats can make any admitted request of a lower priority late
         served = [outcome for outcome in of_class(outcomes, name) if outcome.finish]
         assert sum(not outcome.kept_promise for outcome in served) <= 0.1 * len(served) + 2 < len(served)
 
@@ -52,6 +52,14 @@ def test_under_overload_chats_are_served_few_are_late_and_the_machine_stays_busy
     assert_promises_kept(outcomes)
     assert tokens_served(outcomes) > 0.6 * 500 * 240
     assert_idle(simulation, "chat")
+
+
+def test_a_waiter_is_not_made_late_by_a_stream_of_tighter_budgets_at_its_priority():
+    summaries = [request(0, "summary", 2500, 2) for _ in range(2)]
+    extractions = [request(0.5 + index, "extract", 500, 2) for index in range(40)]
+    outcomes = simulation_of(CLASSES).run(summaries + extractions)
+    assert share_kept(of_class(outcomes, "summary")) == 1
+    assert share_kept([outcome for outcome in outcomes if outcome.finish]) == 1 > share_kept(outcomes) > 0.6
 
 
 def test_a_small_pool_with_cancels_serves_every_class_and_leaks_nothing():
@@ -88,8 +96,7 @@ def test_a_flooding_tenant_does_not_hurt_a_modest_one():
     sources = [replace(CHAT, tenant="flood", per_second=40), replace(CHAT, tenant="modest")]
     outcomes = simulation_of(CLASSES).run(generate(sources, 60, seed=1))
     assert share_kept([outcome for outcome in outcomes if outcome.arrival.tenant == "modest"]) >= 0.95
-    # The flood is admitted up to its budget, so each request that passes it makes a few of its own late.
-    assert share_kept([outcome for outcome in outcomes if outcome.finish]) >= 0.9
+    assert share_kept([outcome for outcome in outcomes if outcome.finish]) >= 0.95
 
 
 def test_saturating_tenants_share_tokens_by_weight_whatever_their_request_sizes():
