@@ -79,7 +79,7 @@ def _mix(name: str, title: str, **settings: float) -> Case:
 
 MIXED = _mix("mixed", "Short and long prompts", is_stretched=True, pool_share=1 / 3)
 REASONING = _mix("reasoning", "Long reasoning", is_stretched=True, pool_share=0.5)
-AGENTS = _mix("agents", "Agents' sessions", pool_share=0.5)
+AGENTS = _mix("agents", "Agents' sessions", pool_share=1 / 3)
 RETRYING = replace(MIXED, name="retrying", retries=2)  # as OpenAI's clients do
 
 

@@ -1,5 +1,5 @@
 # Agents that call a tool between turns. A session lasts about ten minutes.
-seconds: 1500
+seconds: 2400
 sources:
   agent:
     per_second: 0.05
