@@ -108,7 +108,8 @@ class BackendQueue:
         contention = Contention(ahead, self.capped_by(request, estimate))
         if self.waiting.contenders and not promoted:
             ahead = ahead.plus(self.waiting.ready.ahead_of(request, estimate))
-            passed = self.waiting.ready.by_priority[request.rank].passed_by(request, estimate)
+            # A later turn cannot be refused for them, and would pass them all the same.
+            passed = () if request.turn.is_protected else self.waiting.share_queue(request).passed_by(request, estimate)
             contention = contention._replace(ahead=ahead, passed=passed)
         return self.choose_replica(request, estimate, contention, now_s)
 

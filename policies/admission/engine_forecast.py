@@ -83,6 +83,9 @@ class EngineForecaster(Forecaster):
         passed_s = self._work_before[-1] - started_s
         return PrefillTimes((started_s + ahead.prefill_s) / share, wait_reason, estimate.prefill_s / share, passed_s)
 
+    def _started_ahead_s(self, waiter: AdmissionRequest) -> float:
+        return self._work_before[bisect(self._prefilling, engine_order(waiter), key=engine_order)]
+
     def _credit_s(self, rank: int) -> float:
         """The time that prefills of this rank may take beyond their share of the steps."""
         return max(self._slack_s[rank] + self._overdraft_s(rank), 0.0)

@@ -234,6 +234,10 @@ class Forecaster(ABC):
     def _stretch(self, prefill_share: float, overtaking_share: float) -> float:
         return stretch_of(prefill_share, overtaking_share)
 
+    def _started_ahead_s(self, waiter: AdmissionRequest) -> float:
+        """The started prefill that it will not pass."""
+        return self._work_before[-1]
+
     def _room(
         self,
         request: AdmissionRequest,
@@ -264,16 +268,17 @@ class Forecaster(ABC):
         self, passed: Sequence[AdmissionRequest], ahead_s: float, estimate: Estimate, step: StepTimes, now_s: float
     ) -> float:
         """Until the first token of the last waiter that it would make late by passing it. That one was promised."""
-        wait_s, work_s, replicas = 0.0, self._work_before[-1] + ahead_s, self.context.replicas
+        wait_s, replicas = 0.0, self.context.replicas
         for other in passed:
             own_s, rank, left_s = other.estimate.prefill_s, other.rank, other.ttft_deadline_s - now_s - step.whole_s
+            work_s = self._started_ahead_s(other) + ahead_s + own_s
             takes_s, if_passed_s = (
-                self._elapsed_s((work_s + own_s + more_s) / step.prefill_share, step, rank, self._overtaking[rank])
+                self._elapsed_s((work_s + more_s) / step.prefill_share, step, rank, self._overtaking[rank])
                 for more_s in (0.0, estimate.prefill_s / replicas)
             )
             if takes_s <= left_s < self._margin(other, now_s) * if_passed_s:
                 wait_s = takes_s
-            work_s += own_s / replicas
+            ahead_s += own_s / replicas
         return wait_s
 
     def _own_requests(self) -> Iterator[RunningRequest]:

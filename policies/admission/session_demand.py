@@ -240,6 +240,8 @@ class ClassSessions:
         """Takes a paused session to have ended."""
         if session in self._paused:
             self.release(session)
+            if not session.reply_tokens:  # it was cut short, which says nothing of how long sessions last
+                return
             self._continues_after(session.turn).observe(0)
             session.has_lapsed = True
             if session.turn > 1:
@@ -274,7 +276,8 @@ class ClassSessions:
             self.margin = min(max(self.margin + step, 1.0), _MAX_MARGIN)
 
     def observe_first_turn(self, request: AdmissionRequest, now_s: float) -> None:
-        self.refused.observe(0)
+        if not request.turn.is_side_call:
+            self.refused.observe(0)
         known = self.first_turns_by_tenant.get(request.tenant)
         work_s = known.work_s if known else DecayingSum(WORK_HALF_LIFE_S)
         work_s.add(request.estimate.work_s, now_s)
