@@ -3,12 +3,13 @@
 import argparse
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 
 from kvgate.cli.fleet import SimulatedFleet, add_fleet_arguments, labels_of, profile_files, read_fleets
 from kvgate.cli.output import ProgressBar, add_html_argument, check_html_path, write_html
 from kvgate.cli.traffic import add_traffic_arguments, print_notes, read_traffic
 from kvgate.lab.reports.summary import simulate_html
-from kvgate.lab.results.text import mismatch_notes, percent, summary_text, table
+from kvgate.lab.results.text import mismatch_notes, percent, search_verdict, summary_text, table, too_few_began
 from kvgate.lab.simulator import Replay, SimulationResult
 from kvgate.policies import load_contract
 from kvgate.policies.contract.diagnostics import printable
@@ -41,7 +42,8 @@ def run(args: argparse.Namespace) -> int:
             result = replay.run(contract, fleet.hardware)
         else:
             tried = replay.size_fleet(contract, fleet.hardware, fleet.to_size, fleet.most_replicas(fleet.to_size))
-            result = tried[min((count for count in tried if tried[count].summary.kept), default=max(tried))]
+            result = tried[min((count for count in tried if tried[count].summary.has_capacity), default=max(tried))]
+    passed = result.summary.has_capacity if tried else result.summary.kept
     mismatches = list(mismatch_notes(contract, traffic.arrivals(args.rate, args.seed), result.summary))
     print_notes(mismatches)
     notes = [*fleet.notes, *traffic.notes, *mismatches]
@@ -51,17 +53,18 @@ def run(args: argparse.Namespace) -> int:
         given["without_admission"] = args.without_admission
         sizing = [
             {"replicas": count, "kept": each.summary.kept, "attainment": each.summary.total.attainment}
+            | {"passed": each.summary.has_capacity, "sessions": asdict(each.summary.sessions)}
             for count, each in tried.items()
         ]
         facts = {"simulated": True, **given, "profiles": labels_of(fleet.profiles), "notes": notes, "sizing": sizing}
-        print(json.dumps({"passed": result.summary.kept} | result.as_json() | facts, indent=2))
+        print(json.dumps({"passed": passed} | result.as_json() | facts, indent=2))
     else:
         print(_text(_facts(args, fleet, result), result, tried, fleet.to_size))
     if args.html:
         fleets = {count: each.summary for count, each in tried.items()}
         report = simulate_html(contract.service, _facts(args, fleet, result), result.summary, notes, fleets)
         write_html(args.html, report)
-    return 0 if result.summary.kept else 1
+    return 0 if passed else 1
 
 
 def _facts(args: argparse.Namespace, fleet: SimulatedFleet, result: SimulationResult) -> dict[str, str]:
@@ -85,8 +88,11 @@ def _text(
         rows = [["replicas", *classes, "contract"]]
         for count, each in tried.items():
             shares = [percent(group.attainment if (group := each.summary.classes.get(n)) else None) for n in classes]
-            rows.append([str(count), *shares, "kept" if each.summary.kept else "missed"])
+            rows.append([str(count), *shares, search_verdict(each.summary)])
         count = result.backends[sized].replicas
-        found = f"It takes {count} to keep" if result.summary.kept else f"Even {count} replicas do not keep"
-        lines += [*table(rows), f"{found} the contract on backend {sized}.", ""]
+        found = f"It takes {count} to keep" if result.summary.has_capacity else f"Even {count} replicas do not keep"
+        short = {n: each.summary for n, each in tried.items() if each.summary.kept and not each.summary.has_capacity}
+        goal = "the contract and let sessions in" if short else "the contract"
+        lines += [*table(rows), f"{found} {goal} on backend {sized}."]
+        lines += [*(f"With {n}, {too_few_began(each.sessions)}." for n, each in short.items()), ""]
     return "\n".join([*lines, summary_text(result.summary)])

@@ -45,7 +45,7 @@ class Trial:
     @property
     def holds(self) -> bool:
         """Quotas can keep any promise at any rate by turning callers away, and that is no capacity."""
-        return self.summary.kept and not self.mostly_rejected
+        return self.summary.has_capacity and not self.mostly_rejected
 
     def as_json(self) -> dict[str, Any]:
         return {**asdict(self), "summary": self.summary.as_json()}
@@ -57,7 +57,8 @@ class FirstFailure:
 
     rate: float
     traffic_class: str | None  # None: the cause is not one class's
-    cause: str  # ttft, tpot, deadline, reduced, batch_lane, broken_sessions, nothing_served, or a refusal's reason
+    # ttft, tpot, deadline, reduced, batch_lane, broken_sessions, refused_sessions, nothing_served or a refusal's reason
+    cause: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +79,8 @@ class BenchResult:
         """The highest rate that held. A rate so low that the breaking class sent nothing shows nothing."""
         needed = {*miss.summary.missed, *miss.summary.breaking} if (miss := self.first_miss) else set()
         held = (t for t in self.trials if t.holds and not t.fell_behind and needed <= t.summary.classes.keys())
+        if miss and not miss.summary.sessions.enough_began:
+            held = (trial for trial in held if trial.summary.sessions.offered)
         return max(held, key=lambda trial: trial.rate, default=None)
 
     @property
@@ -88,6 +91,8 @@ class BenchResult:
         name = None if trial.mostly_rejected else next(iter(summary.missed), None)
         if not (name or trial.mostly_rejected or summary.sessions_kept):
             return FirstFailure(trial.rate, next(iter(summary.breaking), None), "broken_sessions")
+        if summary.kept and not trial.mostly_rejected:
+            return FirstFailure(trial.rate, None, "refused_sessions")
         causes = (trial.misses.get(name) or summary.classes[name].refusals) if name else summary.total.refusals
         return FirstFailure(trial.rate, name, next(iter(causes), "nothing_served"))
 

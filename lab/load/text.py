@@ -3,7 +3,15 @@
 from kvgate.lab.load.checks import ENOUGH_REQUESTS
 from kvgate.lab.load.result import BenchResult, LeakResult, Trial
 from kvgate.lab.results import Outcome
-from kvgate.lab.results.text import attainment_line, milliseconds, percent, summary_text, table
+from kvgate.lab.results.text import (
+    attainment_line,
+    milliseconds,
+    percent,
+    search_verdict,
+    summary_text,
+    table,
+    too_few_began,
+)
 from kvgate.policies.contract.diagnostics import printable
 
 _GONE = "The server stopped answering"
@@ -69,7 +77,7 @@ def result_text(trial: Trial) -> str:
         return "blocks leaked"
     if trial.sent_nothing:
         return "nothing sent"
-    return "kept" if trial.holds else "mostly rejected" if trial.mostly_rejected else "missed"
+    return "mostly rejected" if trial.mostly_rejected else search_verdict(trial.summary)
 
 
 def rate_text(trial: Trial) -> str:
@@ -132,6 +140,8 @@ def _first_failure(bench: BenchResult, trial: Trial) -> str:
     broken = bench.first_failure
     assert broken is not None
     opening, cause = f"What breaks first, at rate {trial.rate:g}:", broken.cause
+    if cause == "refused_sessions":
+        return f"{opening} {too_few_began(trial.summary.sessions)}."
     what = _CAUSES.get(cause, f"requests end in {cause}")
     if broken.traffic_class is None:
         return f"{opening} {f'most requests are rejected, mainly with {cause}' if trial.mostly_rejected else what}."

@@ -22,7 +22,15 @@ from kvgate.lab.reports.charts import (
 from kvgate.lab.reports.markup import Content, heading, notes, page, pill, quiet, table, tag
 from kvgate.lab.results import Group, Latency, Outcome, Summary
 from kvgate.lab.results.summary import TARGET_ATTAINMENT
-from kvgate.lab.results.text import attainment_line, percent, percentiles, session_misses, shown_outcomes
+from kvgate.lab.results.text import (
+    attainment_line,
+    percent,
+    percentiles,
+    search_verdict,
+    session_misses,
+    shown_outcomes,
+    too_few_began,
+)
 
 
 def simulate_html(
@@ -32,6 +40,8 @@ def simulate_html(
     lines = [f"Simulated: the promise {'holds' if summary.kept else 'is missed'}", attainment_line(summary)]
     sizing = [heading("Fleets tried"), _fleets(fleets, list(summary.classes))] if fleets else []
     tone = "good" if summary.kept else "bad"
+    if fleets and summary.kept and not summary.has_capacity:
+        tone, lines[0] = "bad", f"Simulated: with the most replicas tried, {too_few_began(summary.sessions)}"
     return page("simulate", service, facts, tone, lines, notes(remarks), *sizing, *sections(summary))
 
 
@@ -156,7 +166,7 @@ def _fleets(fleets: Mapping[int, Summary], classes: Sequence[str]) -> Element:
     rows: Iterator[list[Content]] = (
         [
             str(replicas),
-            pill("good", "kept") if each.kept else pill("bad", "missed"),
+            pill("good" if each.has_capacity else "bad", search_verdict(each)),
             *(attainment_cell(each.classes[name]) if name in each.classes else "-" for name in classes),
         ]
         for replicas, each in fleets.items()

@@ -87,6 +87,14 @@ class SessionOutcomes:
     broken: int = 0  # at a later one
 
     @property
+    def begun_share(self) -> float | None:
+        return (self.offered - self.refused) / self.offered if self.offered else None
+
+    @property
+    def enough_began(self) -> bool:
+        return self.begun_share is None or self.begun_share >= TARGET_ATTAINMENT
+
+    @property
     def finished_share(self) -> float | None:
         """Of those that began."""
         return self.finished / begun if (begun := self.finished + self.broken) else None
@@ -161,6 +169,11 @@ class Summary:
     @property
     def kept(self) -> bool:
         return self.total.outcomes[Outcome.WITHIN_BUDGET] > 0 and not self.missed and self.sessions_kept
+
+    @property
+    def has_capacity(self) -> bool:
+        """What a search asks. Attainment hardly sees a refused session, whose later turns are never sent."""
+        return self.kept and self.sessions.enough_began
 
     def as_json(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, "kept": self.kept, "missed": self.missed, **asdict(self)}

@@ -61,6 +61,8 @@ def attainment_line(summary: Summary) -> str:
     if summary.kept:
         rejected = summary.total.outcomes[Outcome.REJECTED]
         aside = f" That leaves out {rejected:,} rejected by a rule or a quota." if rejected else ""
+        if (sessions := summary.sessions).refused:
+            aside += f" But {sessions.refused:,} of {sessions.offered:,} sessions were turned away at their first turn."
         return f"Kept: every class had at least {TARGET_ATTAINMENT:.0%} of its requests served within budget.{aside}"
     misses = [_miss(name, summary.classes[name]) for name in summary.missed]
     return f"Missed: {'; '.join([*misses, *session_misses(summary)]) or 'no request was served within budget'}."
@@ -71,6 +73,15 @@ def session_misses(summary: Summary) -> Iterator[str]:
         yield f"{name} had {percent(each.finished_share)} of begun sessions finish ({each.broken:,} broken)"
     if not (summary.breaking or (sessions := summary.sessions).kept):
         yield f"{percent(sessions.finished_share)} of begun sessions finished ({sessions.broken:,} broken)"
+
+
+def too_few_began(sessions: SessionOutcomes) -> str:
+    return f"only {percent(sessions.begun_share)} of sessions begin, and {TARGET_ATTAINMENT:.0%} must"
+
+
+def search_verdict(summary: Summary) -> str:
+    """What a search makes of one fleet or rate."""
+    return "kept" if summary.has_capacity else "sessions refused" if summary.kept else "missed"
 
 
 def session_counts(sessions: SessionOutcomes) -> str:

@@ -74,7 +74,7 @@ class Replay:
             fleet = {**hardware, backend: replace(hardware[backend], replicas=replicas)}
             labelled = replace(self, progress=lambda share, _: self.progress(share, f"on a fleet of {replicas}"))
             tried[replicas] = labelled.run(contract, fleet)
-            return tried[replicas].summary.kept
+            return tried[replicas].summary.has_capacity
 
         too_few, enough = 0, 1
         while not keeps(enough):

@@ -227,3 +227,30 @@ def test_a_comment_keeps_users_text_as_text_and_stays_short(capsys):
     assert "<a " not in html
     assert "more rows, which `--json` lists" in markdown
     assert len(markdown) < 65_536
+
+
+def agents(per_second, seconds, turns):
+    sessions = {"turns": turns, "added_tokens": 50, "pause_ms": 100}
+    source = {"per_second": per_second, "prompt_tokens": 300, "output_tokens": 5, "sessions": sessions}
+    Path("mix.yaml").write_text(yaml.safe_dump({"seconds": seconds, "sources": {"agent": source}}))
+    return ["--trace", "mix.yaml", "--profile", PROFILE]
+
+
+def test_a_fleet_is_not_sized_by_turning_sessions_away(capsys):
+    burst = ["simulate", write("new.yaml", {"p95_ttft_ms": 400}), *agents(200, 0.05, 20)]
+    assert main(burst) == 0
+    assert "sessions were turned away at their first turn." in capsys.readouterr().out.splitlines()[-1]
+    status, result = run(capsys, *burst, "--replicas", "auto")
+    assert (status, result["sessions"]["refused"]) == (0, 0)
+    assert [result["sizing"][0][key] for key in ("replicas", "kept", "passed")] == [1, True, False]
+
+
+def test_sizing_fails_if_no_fleet_lets_the_sessions_in(capsys):
+    play = agents(1, 5, 2)
+    with Path("mix.yaml").open("a") as mix:
+        sessions = "{turns: 2, added_tokens: 1, pause_ms: 1}"
+        mix.write(f"  huge: {{per_second: 1, prompt_tokens: 3000, output_tokens: 5, sessions: {sessions}}}\n")
+    assert main(["simulate", "old.yaml", *play, "--replicas", "auto", "--html", "report.html"]) == 1
+    assert "With 2, only " in capsys.readouterr().out
+    report = Path("report.html").read_text()
+    assert ("the promise holds" in report, "sessions refused" in report) == (False, True)

@@ -104,6 +104,22 @@ def test_a_search_names_broken_sessions_as_what_breaks_first():
     assert "sessions break midway" in bench_text(bench)
 
 
+@pytest.mark.parametrize("below", [SessionOutcomes(20, 19, 1), SessionOutcomes()])
+def test_a_search_needs_sessions_to_begin_and_a_plain_run_only_counts_them(below):
+    def trial_at(rate):
+        trial = made_up_trial(rate)
+        sessions = SessionOutcomes(20, 18, 2) if rate > 3 else below
+        return replace(trial, summary=replace(trial.summary, sessions=sessions))
+
+    bench = searched(trial_at)
+    assert bench.first_failure.cause == "refused_sessions"
+    assert 2.7 < bench.frontier.rate <= 3 if below.offered else bench.frontier is None
+    assert "only 90.0% of sessions begin, and 95% must." in bench_text(bench)
+    plain = BenchResult("url", False, [trial_at(4)])
+    assert plain.passed
+    assert "within budget. But 2 of 20 sessions were turned away at their first turn." in bench_text(plain)
+
+
 def test_a_history_that_the_server_cuts_is_a_miss_and_one_without_the_reasoning_is_not():
     with chatting(window=50) as server:
         assert outcomes(play(server.url, [session("a", turns=4)])) == {"within_budget": 1, "reduced": 3}
