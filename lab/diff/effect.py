@@ -38,6 +38,21 @@ class Effect:
     def shifted(self) -> int:
         return sum(shift.requests for shift in self.shifts)
 
+    @property
+    def has_sessions(self) -> bool:
+        return self.new.sessions.offered > 0
+
+    @property
+    def compared(self) -> str:
+        """What `requests` counts, in words."""
+        return f"{self.requests:,} {'first turns and one-shot requests' if self.has_sessions else 'requests'}"
+
+    def session_rows(self) -> list[list[str]]:
+        """A table of how sessions ended under each contract, with its heading first."""
+        sides = {"Old": self.old.sessions, "New": self.new.sessions}
+        rows = ([side, *(f"{n:,}" for n in (s.offered, s.finished, s.refused, s.broken))] for side, s in sides.items())
+        return [["Sessions", "Offered", "Finished", "Refused at the first turn", "Broken at a later one"], *rows]
+
 
 @dataclass(frozen=True, slots=True)
 class Diff:

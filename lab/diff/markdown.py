@@ -49,14 +49,21 @@ def _effect(effect: Effect) -> list[str]:
     lines = [f"{verdict}. The old one is {'kept' if old.kept else 'missed'}.", ""]
     if (more := new.total.outcomes[Outcome.REJECTED] - old.total.outcomes[Outcome.REJECTED]) > 0:
         lines[0] += f" **Its rules and quotas reject {more:,} more**, which attainment leaves out."
+        if new.sessions.broken:
+            lines[0] += " A rejected later turn is counted both there and as a broken session."
     classes = [_group_row(_cell(n), old.classes.get(n), new.classes.get(n)) for n in {**new.classes, **old.classes}]
     lines += _table(["Class", *_COLUMNS], [_group_row("all", old.total, new.total), *classes])
-    if not effect.shifts:
-        return [*lines, f"None of the {effect.requests:,} requests changes its decision.", ""]
+    if effect.has_sessions:
+        heading, *rows = effect.session_rows()
+        lines += _table(heading, rows)
     moved = [n for n in new.tenants if n in old.tenants and old.tenants[n].outcomes != new.tenants[n].outcomes]
-    if moved and len(new.tenants) > 1:
+    if moved and len(new.tenants) > 1 and (effect.shifts or effect.has_sessions):
         lines += _table(["Tenant", *_COLUMNS], [_group_row(_cell(n), old.tenants[n], new.tenants[n]) for n in moved])
-    lines += [f"{effect.shifted:,} of {effect.requests:,} requests change their decision or class:", ""]
+    if effect.has_sessions:
+        lines += ["The figures above count every turn, but later turns are not compared one by one.", ""]
+    if not effect.shifts:
+        return [*lines, f"None of the {effect.compared} changes its decision.", ""]
+    lines += [f"{effect.shifted:,} of {effect.compared} change their decision or class:", ""]
     return lines + _table(["Tenant", "Class", "Old", "New", "Requests"], list(map(_shift_row, effect.shifts)))
 
 

@@ -33,7 +33,7 @@ def diff_html(service: str, facts: Mapping[str, object], diff: Diff, remarks: Se
         return page("diff", service, facts, "info", [changed, "Add --trace to see the effect on traffic."], *found)
     lines = [
         f"Simulated: the new contract is {'kept' if effect.new.kept else 'missed'}",
-        f"{changed}. {effect.shifted:,} of {effect.requests:,} requests change their decision or class.",
+        f"{changed}. {effect.shifted:,} of {effect.compared} change their decision or class.",
         f"Old. {attainment_line(effect.old)}",
         f"New. {attainment_line(effect.new)}",
     ]
@@ -52,6 +52,9 @@ def _effect(effect: Effect) -> list[Content]:
     old, new = effect.old, effect.new
     cards = (_class_card(effect, name) for name in {**new.classes, **old.classes})
     found: list[Content] = [heading("Classes", "charts are by time of arrival"), tag("div", "cards", *cards)]
+    if effect.has_sessions:
+        (side, *ends), *counts = effect.session_rows()
+        found += [heading("Sessions"), table([(side, "name"), *((end, "number") for end in ends)], counts)]
     if effect.shifts:
         left_out = len(effect.shifts) - _MAX_SHIFTS
         aside = f"--json has {left_out:,} more rows" if left_out > 0 else "the largest groups first"

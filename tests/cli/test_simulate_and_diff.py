@@ -254,3 +254,15 @@ def test_sizing_fails_if_no_fleet_lets_the_sessions_in(capsys):
     assert "With 2, only " in capsys.readouterr().out
     report = Path("report.html").read_text()
     assert ("the promise holds" in report, "sessions refused" in report) == (False, True)
+
+
+def test_a_diff_shows_how_sessions_end_and_says_that_it_compares_first_turns(capsys):
+    tight = write("new.yaml", {"max_prompt_tokens": 320})
+    arguments = ["diff", "old.yaml", tight, *agents(1, 5, 2)]
+    count = run(capsys, *arguments)[1]["effect"]["requests"]
+    assert main([*arguments, "--html", "report.html"]) == 1
+    text = " ".join(capsys.readouterr().out.split())
+    assert f"| Old | {count} | {count} | 0 | 0 | | New | {count} | 0 | 0 | {count} |" in text
+    assert f"None of the {count} first turns and one-shot requests changes" in text
+    assert "counted both there and as a broken session" in text
+    assert "Broken at a later one" in Path("report.html").read_text()
