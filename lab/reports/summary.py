@@ -86,8 +86,9 @@ def _class_card(summary: Summary, name: str) -> Element:
 
 def _sessions_card(summary: Summary) -> Element:
     sessions = summary.sessions
-    tone = "bad" if not summary.sessions_kept else "good" if sessions.finished else "idle"
-    share = tag("span", "figure", percent(sessions.finished_share))
+    tone = "bad" if not summary.sessions_kept else "good" if sessions.enough_began else "warn"
+    share = tag("span", "figure", percent(sessions.finished / sessions.offered))
+    promise = f"Of those that began, {percent(sessions.finished_share)} finished; each class is promised"
     ends = [
         (Outcome.WITHIN_BUDGET, sessions.finished, "finished"),
         (Outcome.REFUSED, sessions.refused, "refused at the first turn"),
@@ -96,16 +97,11 @@ def _sessions_card(summary: Summary) -> Element:
     return tag(
         "div",
         "card",
-        tag(
-            "div",
-            tone,
-            share,
-            " ",
-            quiet(f"of begun sessions finished; each class is promised {TARGET_ATTAINMENT:.0%}"),
-        ),
+        tag("div", tone, share, " ", quiet(f"of the {sessions.offered:,} sessions offered finished")),
         *(tag("div", "bad", miss) for miss in session_misses(summary) if summary.breaking),
         bar([(outcome.value, count) for outcome, count, _ in ends], sessions.offered),
         legend((outcome, f"{count:,} {how}") for outcome, count, how in ends),
+        tag("p", "quiet", f"{promise} {TARGET_ATTAINMENT:.0%}.") if sessions.finished_share is not None else None,
     )
 
 

@@ -78,3 +78,10 @@ def test_a_logs_turns_share_their_session_and_every_other_request_has_its_own(tm
     attempts = simulation_of({"chat": traffic_class()}).run(open_traffic(tmp_path / "log").arrivals())
     keys = [attempt.admission.classified.session for attempt in attempts]
     assert [keys.index(key) for key in keys] == [0, 1, 0, 3, 4]
+
+
+def test_the_reports_figure_is_of_all_sessions_and_is_not_green_when_many_are_refused():
+    summary, _ = play([session(0, 2), *(session(at_s, 2, prompt=1001) for at_s in (1, 2, 3))])
+    report = simulate_html("test", {}, summary, [], {})
+    assert '<div class="warn"><span class="figure">25.0%</span>' in report
+    assert "Of those that began, 100.0% finished" in report
