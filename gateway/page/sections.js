@@ -64,7 +64,7 @@ function sessionGauge({ live, paused, kept_tokens }, recent) {
     `gauge sessions ${tone}`,
     el("div", "spread", "Sessions", el("span", "", el("b", "", `${count(broken)} broken`), quiet(` of ${count(begun)} begun`))),
     bar([["good", begun - broken], ["bad", broken]], begun),
-    el("div", "quiet", `${count(refused)} new ones refused`),
+    el("div", "quiet", `${count(refused)} first turns got sessions_full; other refusals are not counted here`),
     el("div", "quiet", `${count(live)} live, ${count(paused)} paused with ${count(kept_tokens)} tokens`),
   );
 }

@@ -87,7 +87,10 @@ def _sessions(evidence: Evidence) -> Iterator[str]:
     for name, stats in evidence.classes.items():
         if any(sessions := stats.sessions):
             begun, refused, broken = sessions
-            yield f"Sessions of {name}: {broken:,} of {begun:,} broke midway, and {refused:,} new ones were refused."
+            yield (
+                f"Sessions of {name}: {broken:,} of {begun:,} broke midway. {refused:,} first turns got sessions_full; "
+                "other refusals are not counted here."
+            )
 
 
 def _rejections(evidence: Evidence) -> Iterator[str]:

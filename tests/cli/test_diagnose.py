@@ -153,6 +153,7 @@ def test_a_late_turn_breaks_its_session_if_it_got_no_token(tmp_path, diagnose, t
 def test_sessions_that_are_turned_away_call_for_a_replica(tmp_path, diagnose):
     found = diagnose(write_turns(tmp_path / "log", [("a", 1, None), ("a", 2, None), ("b", 1.0, "sessions_full")]))
     assert found["summary"].startswith("The backend has no room for more sessions")
+    assert "1 first turns got sessions_full; other refusals are not counted here." in " ".join(found["evidence"])
     assert found["changes"][0]["how"].startswith("add a replica")
 
 

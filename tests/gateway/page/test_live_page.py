@@ -53,7 +53,7 @@ def test_a_broken_session_misses_the_promise_until_its_retry_is_served(browser, 
         browser.check_readable()
         server.complete(prompt_cache_key="agent")
         browser.wait_for("#verdict", "The promise holds")
-        browser.wait_for("#classes .sessions", "0 broken of 1 begun0 new ones refused")
+        browser.wait_for("#classes .sessions", "0 broken of 1 begun0 first turns got sessions_full")
         assert browser.complaints() == []
 
 
