@@ -266,3 +266,11 @@ def test_a_diff_shows_how_sessions_end_and_says_that_it_compares_first_turns(cap
     assert f"None of the {count} first turns and one-shot requests changes" in text
     assert "counted both there and as a broken session" in text
     assert "Broken at a later one" in Path("report.html").read_text()
+
+
+def test_the_agents_example_is_late_without_admission_as_the_guide_says(capsys, monkeypatch):
+    monkeypatch.chdir(ROOT / "examples/planning")
+    [command] = [line for line in (ROOT / "docs/planning.md").read_text().splitlines() if "simulate agents" in line]
+    status, result = run(capsys, *command.split()[1:], "--without-admission")
+    assert (status, result["missed"]) == (1, ["agent"])
+    assert result["sessions"]["finished"] == result["sessions"]["offered"] > 0
