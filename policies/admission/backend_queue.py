@@ -141,8 +141,8 @@ class BackendQueue:
     ) -> Ruling | None:
         """A refusal if the request would miss its deadline, its TTFT budget or its limit on waiting.
 
-        Being admitted is `cautious`, and needs the class's margin. After that the request is kept even if it will be
-        somewhat late, so that refusals come at once.
+        Being admitted is `cautious`, and needs the class's margin. After that the request is as a rule kept even if it
+        will be somewhat late, so that refusals come at once.
         """
         replica, estimate, forecast = choice
         others_waiting = self.waiting.contenders - (request.state is RequestState.WAITING)
@@ -162,7 +162,7 @@ class BackendQueue:
         if cautious:
             is_late = now_s + forecast.cautious_ttft_s > request.ttft_deadline_s
         else:
-            is_late = now_s + forecast.ttft_s > request.give_up_s
+            is_late = now_s + forecast.ttft_s > self.give_up_s(request)
         if is_late:
             cautious_ms = 1000 * (now_s + forecast.cautious_ttft_s - request.arrived_s)
             shown = choice.since_arrival(request, now_s)
@@ -171,6 +171,10 @@ class BackendQueue:
         if has_limit and forecast.wait_reason and now_s + forecast.wait_s > request.queue_deadline_s:
             return messages.wait_too_long(request, choice.since_arrival(request, now_s))
         return None
+
+    def give_up_s(self, request: AdmissionRequest) -> float:
+        """When a first token would be too late to keep a waiter for."""
+        return request.ttft_deadline_s if self.demand.of(request).late_refusals.are_allowed else request.give_up_s
 
     def first_waiter(self, now_s: float) -> PeerWaiter | None:
         """The waiter that other gateways are asked to make way for."""
@@ -313,7 +317,9 @@ class BackendQueue:
         demand, estimate = self.demand.of(request), request.estimate
         self.demand.refused_classes.add(demand)
         demand.error_budget.observe_miss()
-        if request.has_waited or request.started_s is not None:
+        was_admitted = request.has_waited or request.started_s is not None
+        demand.late_refusals.observe(was_late=was_admitted)
+        if was_admitted:
             demand.observe_ttft(request, inf, now_s)
         # Others need not make way for one that more room would not have helped.
         if request.arrived_s + estimate.prefill_s < request.ttft_deadline_s and not self.capped_by(request, estimate):

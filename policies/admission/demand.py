@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from math import expm1, inf, log, log2
 from typing import NamedTuple
 
-from kvgate.policies.admission.error_budget import ErrorBudget, TtftMargin
+from kvgate.policies.admission.error_budget import ErrorBudget, LateRefusals, TtftMargin
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.contract.model import Priority, TrafficClass
 
@@ -105,6 +105,7 @@ class ClassDemand:
         self.margins: defaultdict[bool, TtftMargin] = defaultdict(TtftMargin)
         self.retries = RetrySchedule()
         self.error_budget = ErrorBudget()
+        self.late_refusals = LateRefusals()
         self.started_s = [-inf for _ in Priority]  # its latest request of each, since one may ask for a lower
         self._replies = 0
         self._recent_replies = self._early_ends = self._reply_tokens = 0.0
@@ -235,7 +236,7 @@ class Demand:
         while self.refused_classes:
             of_class = self.refused_classes.pop()
             of_class.reply_caps.clear()
-            of_class.retries = RetrySchedule()
+            of_class.retries, of_class.late_refusals = RetrySchedule(), LateRefusals()
 
     def observe_lull(self, is_lull: bool) -> None:
         """Whether a request found no prefill ahead of it."""

@@ -20,7 +20,7 @@ from kvgate.policies.admission.replica_load import PrefillOrder
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.decisions import Reason, Ruling
 
-# Smaller requests may pass one that waits for blocks: this many at a time, for the first half of its longest wait.
+# Smaller requests may pass one that waits for blocks: this many at a time, for the first half of its time.
 _MAX_PASSED = 8
 _REVIEWS_IN_SLACK = 8  # a waiter with time to spare is looked at less often
 _MAX_REVIEWED = 200  # at once, so that a long queue does not stall the streams
@@ -127,7 +127,7 @@ def _waits_for_its_replica(queue: BackendQueue, request: AdmissionRequest) -> bo
 
 
 def _is_past_half_its_wait(request: AdmissionRequest, now_s: float) -> bool:
-    return now_s > request.arrived_s + request.max_wait_s / 2
+    return now_s > (request.arrived_s + min(request.queue_deadline_s, request.ttft_deadline_s)) / 2
 
 
 def _unblock_head(queue: BackendQueue, now_s: float) -> None:
@@ -156,7 +156,9 @@ def _review(
     request.revise(choice.estimate, choice.forecast.wait_reason)
     if not request.standing.promoted:
         queue.waiting.queue_holding(request).refresh(request)
-    latest_s = min(inf if request.is_patient else request.queue_deadline_s, request.give_up_s, request.deadline_s)
+    latest_s = min(
+        inf if request.is_patient else request.queue_deadline_s, queue.give_up_s(request), request.deadline_s
+    )
     queue.waiting.review_at_s[request] = now_s + (latest_s - now_s - choice.forecast.ttft_s) / _REVIEWS_IN_SLACK
     refusal = queue.refusal_if_late(request, choice, now_s, cautious=False)
     return queue.down() if refusal and not queue.up else refusal

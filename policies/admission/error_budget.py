@@ -12,6 +12,9 @@ that miss their TPOT take the balance below zero, where it also tightens the tar
 The margin multiplies the class's TTFT forecast. Each admitted request that misses its first token raises it. Each close
 call that is in time lowers it, so it also corrects a forecast that is too gloomy. It ages back to 1, since a class that
 is being refused gives no evidence.
+
+Refusals have a p95 of their own: they are to come at once. A waiter that turns out late is therefore served, but under
+overload that takes the place of one which would have been in time. So a few refusals may come late.
 """
 
 from math import exp, inf, log
@@ -24,6 +27,9 @@ CLOSE_CALL = 0.5  # of the time that a request has for its first token
 _MARGIN_STEP = 0.1  # for one miss
 _MARGIN_RANGE = log(2)  # either way
 _MARGIN_HALF_LIFE_S = 300.0
+
+_LATE_REFUSALS = 0.04  # for each that comes at once
+_MOST_LATE_REFUSALS_SAVED = 5.0
 
 
 class ErrorBudget:
@@ -75,6 +81,20 @@ class TtftMargin:
 
     def _log_margin_at(self, now_s: float) -> float:
         return self._log_margin * float(0.5 ** (max(now_s - self._as_of_s, 0.0) / _MARGIN_HALF_LIFE_S))
+
+
+class LateRefusals:
+    """The waiters of one class that can be refused, with its refusals still coming at once at p95."""
+
+    def __init__(self) -> None:
+        self._saved = 0.0
+
+    @property
+    def are_allowed(self) -> bool:
+        return self._saved >= 1
+
+    def observe(self, *, was_late: bool) -> None:
+        self._saved = min(max(self._saved + (-1 if was_late else _LATE_REFUSALS), -1), _MOST_LATE_REFUSALS_SAVED)
 
 
 def _risk(balance: float) -> float:

@@ -62,6 +62,15 @@ def test_a_waiter_is_not_made_late_by_a_stream_of_tighter_budgets_at_its_priorit
     assert share_kept([outcome for outcome in outcomes if outcome.finish]) == 1 > share_kept(outcomes) > 0.6
 
 
+def test_when_blocks_bind_few_are_served_late_and_few_refusals_come_late():
+    classes = {"long": traffic_class(p95_ttft_ms=12_000, max_output_tokens=400)}
+    arrivals = generate([SteadySource("long", 0.8, (100, 700), (100, 400))], 500, seed=1)
+    outcomes = simulation_of(classes, blocks=200).run(arrivals)
+    refused_after_s = [outcome.ended_s - outcome.arrival.at_s for outcome in outcomes if outcome.refusal]
+    assert 0 < sum(seconds > 0 for seconds in refused_after_s) < 0.05 * len(refused_after_s)
+    assert share_kept([outcome for outcome in outcomes if outcome.finish]) >= 0.98
+
+
 def test_a_small_pool_with_cancels_serves_every_class_and_leaks_nothing():
     rng = Random(0)
     arrivals = [
