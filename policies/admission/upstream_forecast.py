@@ -12,6 +12,7 @@ from functools import cached_property
 from math import inf
 
 from kvgate.policies.admission.capacity import ForecastContext
+from kvgate.policies.admission.error_budget import CLOSE_CALL
 from kvgate.policies.admission.fair_queue import Backlog
 from kvgate.policies.admission.forecast import (
     BREAKS_TTFT,
@@ -77,7 +78,7 @@ class UpstreamForecaster(Forecaster):
 
         with_it = with_it._replace(decode_s=with_it.decode_s - self._lane_decode_s)
         wait_s, wait_reason = in_its_way_s / share, None
-        if (held_s := self._wait_for_replies_s(rank, own_s, with_it, now_s)) is not None:
+        if (held_s := self._wait_for_replies_s(request, own_s, with_it, now_s)) is not None:
             wait_s, wait_reason = max(wait_s, held_s), _BREAKS_TPOT
         elif interleaves and (held_s := self._wait_for_prefills_s(rank, own_s, step, now_s)) is not None:
             wait_s, wait_reason = max(wait_s, held_s), BREAKS_TTFT
@@ -116,10 +117,18 @@ class UpstreamForecaster(Forecaster):
             return min(left_s) / step.prefill_share
         return None
 
-    def _wait_for_replies_s(self, rank: int, own_s: float, step: StepTimes, now_s: float) -> float | None:
-        """Until the last reply ends that its prefill would push past a TPOT target. It may do that to lower ranks."""
-        if self._tpot_target_s[rank] == inf:
+    def _wait_for_replies_s(
+        self, request: AdmissionRequest, own_s: float, step: StepTimes, now_s: float
+    ) -> float | None:
+        """Until the last reply ends that its prefill would push past a TPOT target. It may do that to lower ranks.
+
+        A step that mixes a prompt with replies can take twice what the fit says. So a prompt that has time to spare
+        also waits for a close call.
+        """
+        if self._tpot_target_s[rank := request.rank] == inf:
             return None
+        left_s = request.ttft_deadline_s - now_s if request.has_ttft_deadline else 0.0
+        can_wait_s = CLOSE_CALL * left_s - self.time_for(own_s, rank)
         wait_s = None
         for running in self.capacity.by_end:
             other, steps = running.request, running.tokens_to_come
@@ -131,7 +140,8 @@ class UpstreamForecaster(Forecaster):
             stall_s = self._fit_margin * self._stall_s(other, own_s, steps * step.prefill_s)
             # It must leave room for the prompts of higher ranks that will come while the reply lasts.
             stall_s += (stall_s + steps * step.decode_s) * (stretch_of(1.0, _BURST * self._overtaking[rank]) - 1)
-            if 0 < spare_s < stall_s - self._overdraft_s(rank):
+            needed_s = stall_s / CLOSE_CALL if running.ends_in_s < can_wait_s else stall_s - self._overdraft_s(rank)
+            if 0 < spare_s < needed_s:
                 wait_s = running.ends_in_s
         return wait_s
 

@@ -84,3 +84,12 @@ def test_the_work_of_a_withdrawn_line_is_not_charged_to_live_prompts():
     assert run.refused
     prompt = StepWork.of([(0, 100)])
     assert run.estimator.costs.of_step(prompt) == pytest.approx(COSTS.of_step(prompt), rel=0.1)
+
+
+def test_chats_in_a_row_are_spaced_so_that_a_step_slower_than_the_fit_makes_none_late():
+    def time_of(work):
+        return COSTS.of_step(work) * (1.7 if work.prefill_tokens and work.decodes > 1 else 1)
+
+    chats = [request(index * 0.35, "chat", 200, 8) for index in range(5)]
+    classes = {"chat": traffic_class(p95_ttft_ms=3000, p95_tpot_ms=150)}
+    assert all_kept(Fronted(SteppingServer(2048, 2048, time_of, slots=8, slice_s=0.05), classes, slots=8).run(chats))
