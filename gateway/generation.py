@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.text.constraint import Constraint
+from kvgate.engine.text.template import NO_THINKING, TemplateOptions
 from kvgate.engine.text.tools import ToolCallDelta, Tools
 from kvgate.policies.request import AdmissionParams
 
@@ -20,8 +21,22 @@ class Chat:
 
     messages: tuple[Mapping[str, Any], ...]
     tools: Tools | None = None
-    may_think: bool = True
+    param: str = "messages"  # where the request states it
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None  # in tokens
+    template_variables: Mapping[str, Any] = field(default_factory=dict)  # `chat_template_kwargs`
+    is_prefilled: bool = False  # the reply goes on from the last message, which is the assistant's
     new_turn_field: str | None = None  # one that says to answer the assistant's last message, and not to go on with it
+
+    @property
+    def may_think(self) -> bool:
+        return self.reasoning_effort != "none"
+
+    @property
+    def template_options(self) -> TemplateOptions:
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        variables = effort if self.may_think else NO_THINKING
+        return TemplateOptions({**variables, **self.template_variables}, self.is_prefilled)
 
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
@@ -51,12 +66,15 @@ class GenerateRequest:
     is_seeded: bool = False  # by the caller
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    min_tokens: int = 0
     cache_salt: str | None = None
     stream: bool = False
     include_usage: bool = False
     continuous_usage: bool = False
     pads_chunks: bool = False
     bookkeeping: Mapping[str, Any] = field(default_factory=dict)  # for a hosted API, as the caller wrote them
+    extensions: Mapping[str, Any] = field(default_factory=dict)  # fields that only an upstream may know
+    ignored: tuple[str, ...] = ()  # the places in the body of what its API has left out, whatever the backend
     structure: Structure | None = None
     tools: Tools | None = None  # those that may be called
     stop_tokens: frozenset[int] = frozenset()
@@ -117,6 +135,7 @@ class ChoiceDelta:
     calls: Sequence[ToolCallDelta] = ()
     logprobs: Sequence[EncodedLogprob] | None = None
     refusal: str = ""  # the words in which a hosted model declines
+    stop_string: str | None = None  # the one that ended it, if the backend has said
 
 
 GivenReply = tuple[str, tuple[str, str] | None]  # all of a choice's text, and the id and name of its first tool call

@@ -13,7 +13,8 @@ import tokenizers
 from kvgate.engine.checkpoint import ModelError, find_checkpoint, find_config, read_settings, read_small_file
 from kvgate.engine.text.controls import ControlTokens
 from kvgate.engine.text.generated import SETTINGS, generate_tokenizer
-from kvgate.engine.text.template import TAGS, ChatError, ChatTemplate, Message, ToolTemplate
+from kvgate.engine.text.template import PLAIN, ChatError, ChatTemplate, Message, TemplateOptions
+from kvgate.engine.text.tool_template import TAGS, ToolTemplate
 from kvgate.engine.text.tools import HERMES, PROMPTED, ToolCallFormat, Tools
 from kvgate.engine.text.turns import TurnCache
 
@@ -86,8 +87,7 @@ class Tokenizer:
         messages: Sequence[Message],
         scope: bytes | None = None,
         tools: Tools | None = None,
-        *,
-        may_think: bool = True,
+        options: TemplateOptions = PLAIN,
     ) -> list[int]:
         """A conversation, ready for the assistant's reply. Raises ChatError if the model cannot read it.
 
@@ -98,7 +98,7 @@ class Tokenizer:
         disarm = self._controls.disarm
         definitions = [disarm(tool) for tool in tools.definitions] if tools and tools.may_call else None
         disarmed = [disarm(message) for message in messages]
-        text = self._controls.arm(self._template.render(disarmed, definitions, may_think=may_think))
+        text = self._controls.arm(self._template.render(disarmed, definitions, options))
         tokens = self._tokenize(text) if scope is None else self._turn_cache.encode(self._controls.split(text), scope)
         if not self._template_only.isdisjoint(tokens):
             raise ChatError("A message spells a control token, which this model's tokenizer cannot read as text.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta
 
@@ -40,10 +40,6 @@ class PastToolCall(Schema):
     function: CalledFunction
     type: Literal["function"] = "function"
 
-    def for_template(self) -> dict[str, Any]:
-        function = {"name": self.function.name, "arguments": self.function.arguments or "{}"}
-        return {"id": self.id, "type": self.type, "function": function}
-
 
 class ChatMessage(Schema):
     """One turn of a chat."""
@@ -68,32 +64,60 @@ class ChatMessage(Schema):
             raise invalid("refusal", "must be a string")
 
     def for_template(self) -> dict[str, Any]:
-        """Templates ask whether a key is there, so an empty one is left out."""
-        content = self.refusal if self.content is None else self.content
+        content: Any = self.refusal if self.content is None else self.content
         if isinstance(content, list):
-            content = "\n".join(part.text if isinstance(part, TextPart) else part.refusal for part in content)
-        turn = {"role": "system" if self.role == "developer" else self.role, "content": content}
-        if self.name:
-            turn["name"] = self.name
-        if self.reasoning_content:
-            turn["reasoning_content"] = self.reasoning_content
-        if self.tool_calls:
-            turn["tool_calls"] = [call.for_template() for call in self.tool_calls]
-        if self.tool_call_id:
-            turn["tool_call_id"] = self.tool_call_id
-        return turn
+            content = [part.text if isinstance(part, TextPart) else part.refusal for part in content]
+        calls = [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()]
+        return turn(
+            self.role, content, name=self.name, reasoning=self.reasoning_content, calls=calls, call_id=self.tool_call_id
+        )
 
 
-def template_messages(messages: Sequence[ChatMessage], tools: Tools | None) -> tuple[dict[str, Any], ...]:
+class Image(NamedTuple):
+    """A picture in a message."""
+
+    url: str  # a `data:` URL, or one that the upstream will fetch
+    detail: str = ""
+
+
+def turn(
+    role: str,
+    content: str | Sequence[str | Image],
+    *,
+    name: str = "",
+    reasoning: str = "",
+    calls: Sequence[dict[str, Any]] = (),
+    call_id: str = "",
+) -> dict[str, Any]:
+    """One message of a `Chat`. Templates ask whether a key is there, so an empty one is left out."""
+    text = content if isinstance(content, str) else "\n".join(part for part in content if isinstance(part, str))
+    message: dict[str, Any] = {"role": "system" if role == "developer" else role, "content": text}
+    if name:
+        message["name"] = name
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = list(calls)
+    if call_id:
+        message["tool_call_id"] = call_id
+    return message
+
+
+def tool_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """One of a turn's `calls`."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments or {}}}
+
+
+def checked_turns(param: str, turns: Sequence[dict[str, Any]], tools: Tools | None) -> tuple[dict[str, Any], ...]:
     """The tools count towards the limit on text, since a template prints them too. Raises RefusedError."""
-    turns = tuple(message.for_template() for message in messages)
     texts = [str(value) for turn in turns for value in turn.values()]
-    check_text_size("messages", texts)
+    check_text_size(param, texts)
     if tools:
-        check_text_size("tools", [*texts, str(tools.definitions)], "of text together with `messages`")
-    if functions := [call["function"] for turn in turns for call in turn.get("tool_calls", ())]:
-        _parse_arguments(functions)
-    return turns
+        check_text_size("tools", [*texts, str(tools.definitions)], f"of text together with `{param}`")
+    functions = [call["function"] for turn in turns for call in turn.get("tool_calls", ())]
+    if unparsed := [function for function in functions if isinstance(function["arguments"], str)]:
+        _parse_arguments(param, unparsed)
+    return tuple(turns)
 
 
 def check_text_size(param: str, texts: Iterable[str], what: str = "of text") -> None:
@@ -101,11 +125,11 @@ def check_text_size(param: str, texts: Iterable[str], what: str = "of text") -> 
         raise invalid(param, f"must hold at most {MAX_PROMPT_BYTES} bytes {what}, not {size}")
 
 
-def _parse_arguments(functions: list[dict[str, Any]]) -> None:
+def _parse_arguments(param: str, functions: list[dict[str, Any]]) -> None:
     """In place, since templates expect objects. Together they get the allowance of one body."""
     # No call's broken quoting may hide another's values, so quotes count for nothing here.
     if is_crowded("".join(function["arguments"] for function in functions).replace('"', "")):
-        raise invalid("messages", f"holds more than {MAX_VALUES} values in the arguments of its tool calls")
+        raise invalid(param, f"holds more than {MAX_VALUES} values in the arguments of its tool calls")
     for function in functions:
         with suppress(RefusedError):  # a model wrote these, and its mistakes are part of the history
             function["arguments"] = load_object(function["arguments"])

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, field
 
-from kvgate.gateway.api.conversation import MAX_MESSAGES, ChatMessage, check_text_size, template_messages
+from kvgate.gateway.api.conversation import MAX_MESSAGES, ChatMessage, check_text_size, checked_turns
 from kvgate.gateway.api.overrides import Deadline, PriorityName, Salt, with_headers
 from kvgate.gateway.api.structured import (
     MAX_TOOLS,
@@ -144,7 +144,8 @@ class ChatBody(GenerateBody, kw_only=True):
         if self.messages[-1].role == "assistant":
             names = ("add_generation_prompt", "continue_final_message")
             new_turn = next((name for name in names if getattr(self, name) is not None), None)
-        return (Chat(template_messages(self.messages, tools), tools, self.reasoning_effort != "none", new_turn),)
+        turns = checked_turns("messages", [message.for_template() for message in self.messages], tools)
+        return (Chat(turns, tools, reasoning_effort=self.reasoning_effort, new_turn_field=new_turn),)
 
     def wanted_logprobs(self) -> int | None:
         if self.top_logprobs and not self.logprobs:

@@ -76,6 +76,7 @@ class ChoiceStream(ABC):
         self.tokens = 0  # up to the stop
         self.reasoning_tokens: int | None = None  # among them, if the backend has said
         self.finish_reason: FinishReason | None = None
+        self.stop_string: str | None = None
         self.last_token_s: float | None = None
         self._request = request
         self._is_new = True
@@ -121,6 +122,7 @@ class ChoiceStream(ABC):
             logprobs = None if logprobs is None else [*(echo.logprobs or ()), *logprobs]
         index, finish_reason = self.sequence.index, self.finish_reason
         delta = ChoiceDelta(index, text, finish_reason, self._reasoning, self._calls, logprobs, self._refusal)
+        delta.stop_string = self.stop_string
         may_call = self._request.tools and (self._calls or finish_reason in (None, "tool_calls"))
         if not text and (may_call or self._refusal):
             delta.text = None
@@ -156,6 +158,10 @@ class Backend(ABC):
     @abstractmethod
     def check(self, request: GenerateRequest) -> None:
         """Raises RefusedError, naming the field, for a request that this backend cannot honour."""
+
+    def ignored(self, request: GenerateRequest) -> list[str]:
+        """The request's fields that this backend does not know, and so leaves out."""
+        return list(request.extensions)
 
     @abstractmethod
     def open(self, prepared: PreparedRequest, sequence: AdmissionRequest, urgency: Urgency) -> ChoiceStream:

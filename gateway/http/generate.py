@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from kvgate.gateway.errors import retry_headers
-from kvgate.gateway.http.headers import decision_headers, raw_headers, read_headers, request_label
+from kvgate.gateway.http.headers import decision_headers, field_list, raw_headers, read_headers, request_label
 from kvgate.gateway.requests.api_format import ApiFormat
 from kvgate.gateway.requests.body import BodyReader
 from kvgate.gateway.requests.lifecycle import RequestLifecycle
@@ -127,6 +127,8 @@ class GenerateHandler:
         last = {"connection": "close"} if self._gateway.draining else {}
         if escaped := self._lifecycle.escaped_fields:
             last["x-kvgate-escaped"] = ",".join(escaped)
+        if ignored := self._lifecycle.ignored_fields:
+            last["x-kvgate-ignored"] = field_list(ignored)
         return {**decision_headers(self._record, self._gateway.clock()), **self._lifecycle.quota_headers, **last}
 
     async def _watch_for_disconnect(self) -> None:

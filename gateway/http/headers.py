@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from urllib.parse import quote
 
 from starlette.types import Scope
 
@@ -12,7 +13,12 @@ from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.decisions import Decision, Reason, Reduction, RefusedError, Ruling
 
 # A proxy that appends its own header to a caller's would otherwise leave the caller to choose which one counts.
-_AT_MOST_ONCE = {"authorization", "x-tenant-id", "x-tenant-plan", "x-traffic-class", "x-priority", "x-deadline-ms"}
+_AT_MOST_ONCE = {
+    *("authorization", "x-api-key", "api-key"),
+    *("x-tenant-id", "x-tenant-plan", "x-traffic-class", "x-priority", "x-deadline-ms"),
+}
+MAX_LISTED_FIELDS = 16  # proxies refuse a reply whose headers pass 4 KiB
+_MAX_LISTED_CHARS = 96
 
 
 def read_headers(scope: Scope) -> Headers:
@@ -42,6 +48,13 @@ def request_label(headers: Headers) -> str | None:
 
 def raw_headers(headers: Headers) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), value.encode()) for name, value in headers.items()]
+
+
+def field_list(names: Sequence[str]) -> str:
+    """Names of the caller's choosing, each once, percent-encoded. `...` stands for what does not fit."""
+    listed = [quote(name, safe="[]") for name in list(dict.fromkeys(names))[: MAX_LISTED_FIELDS + 1]]
+    shown = [name[:_MAX_LISTED_CHARS] + "..." * (len(name) > _MAX_LISTED_CHARS) for name in listed]
+    return ",".join(shown[:MAX_LISTED_FIELDS] + ["..."] * (len(shown) > MAX_LISTED_FIELDS))
 
 
 def decision_headers(record: RequestRecord, now_s: float) -> dict[str, str]:

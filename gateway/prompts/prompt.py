@@ -46,7 +46,7 @@ class RequestPrompt:
     ) -> None:
         """`adapter_on` identifies the request's adapter on a backend, and `check` refuses one that cannot serve it."""
         self._input = prompt
-        self._param = "messages" if isinstance(prompt, Chat) else "prompt"
+        self._param = prompt.param if isinstance(prompt, Chat) else "prompt"
         self._tokenizers = tokenizers
         self._tenant = tenant
         self._salt = salt
@@ -121,7 +121,7 @@ class RequestPrompt:
         tried = [(whole, prompt)]
 
         def encode(messages: Sequence[Message]) -> Sequence[int]:
-            tokens = tokenizer.encode_chat(messages, None, prompt.tools, may_think=prompt.may_think)
+            tokens = tokenizer.encode_chat(messages, None, prompt.tools, prompt.template_options)
             tried.append((tokens, replace(prompt, messages=tuple(messages))))
             return tokens
 
@@ -135,7 +135,7 @@ class RequestPrompt:
             if reader.obeys_control_text and (chat := escaped(prompt, tokenizer)) != prompt:
                 prompt = self._escaped[backend] = chat
             scope = None if reader.prefix_sharing == "none" else self.cache_scope(backend)
-            return tokenizer.encode_chat(prompt.messages, scope, prompt.tools, may_think=prompt.may_think)
+            return tokenizer.encode_chat(prompt.messages, scope, prompt.tools, prompt.template_options)
         if isinstance(prompt, str):
             return tokenizer.encode(prompt)
         self._ids_fingerprint = self._ids_fingerprint or tokenizer.fingerprint

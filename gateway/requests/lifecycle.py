@@ -44,6 +44,7 @@ class RequestLifecycle:
             self.record.params = AdmissionParams(batch=True)  # even if its body cannot be read
         self.quota_headers: Mapping[str, str] = {}
         self.escaped_fields: list[str] = []  # those that hold control-token text, and reach the backend changed
+        self.ignored_fields: list[str] = []  # those that do not reach it
         self._gateway = gateway
         self._api = api
         self._turn: RecognisedTurn | None = None
@@ -91,7 +92,9 @@ class RequestLifecycle:
         if (admission := self.record.admission) is not None:
             self.record.rulings = admission.rulings
             self.record.model = self._gateway.model_of(admission.candidate)
-            self.escaped_fields = self._prepared.prompts[0].escaped_fields(admission.candidate.backend)
+            backend, request = admission.candidate.backend, self._prepared.request
+            self.escaped_fields = self._prepared.prompts[0].escaped_fields(backend)
+            self.ignored_fields = [*request.ignored, *self._gateway.fleet.backends[backend].ignored(request)]
 
     def release(self) -> None:
         """Gives back its place in the queue, or its KV blocks."""

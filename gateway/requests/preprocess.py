@@ -118,7 +118,9 @@ async def read_request(
 def identify(policy: Policy, headers: Headers, body_tenant_id: str | None = None) -> Caller:
     """Raises RefusedError."""
     tenant_id = headers.get("x-tenant-id") or body_tenant_id
-    return policy.identity.identify(api_key=bearer_key(headers), tenant_id=tenant_id, plan=headers.get("x-tenant-plan"))
+    # Anthropic's clients, and Azure's, have headers of their own.
+    key = bearer_key(headers) or (headers.get("x-api-key") or headers.get("api-key") or "").strip() or None
+    return policy.identity.identify(api_key=key, tenant_id=tenant_id, plan=headers.get("x-tenant-plan"))
 
 
 def bearer_key(headers: Headers) -> str | None:

@@ -5,8 +5,8 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from kvgate.engine.text.detokenizer import Detokenizer
-from kvgate.engine.text.template import TAGS
 from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.text.tool_template import TAGS
 from kvgate.engine.text.tools import HERMES, LLAMA3, Tools
 from support.tokenizer import CHATML, HERMES_TEMPLATE, LLAMA_TEMPLATE, write_trained_tokenizer
 from support.tools import CLOCK, WEATHER, closed, tool
