@@ -18,7 +18,7 @@ class Detokenizer:
         """The `omitted` tokens are counted, and add no text."""
         self.tokens = 0  # up to the one that completed a stop string; a speculative step may run on past it
         self.finish: Finish | None = None
-        self.stopped = False  # a stop string came; neither it nor anything after it is returned
+        self.stop_string: str | None = None  # the one that came; neither it nor anything after it is returned
         self._omitted = omitted
         self._token_bytes = tokenizer.token_bytes
         self._stop = tuple(filter(None, stop))
@@ -26,6 +26,10 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # A prompt of token ids may end inside a character, which the reply then finishes.
         self._utf8.decode(b"".join(map(self._token_bytes, prompt_tokens[-_MAX_UNFINISHED_BYTES:])))
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def update(self, tokens: Sequence[int], finish: Finish | None = None) -> str:
         """Take a step's tokens, and return the text that is certain. After a stop string, cancel the job."""
@@ -54,8 +58,9 @@ class Detokenizer:
         matches = [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]
         if matches:
             # The one that ends first, as if the text had come a character at a time.
-            self.stopped, self.finish, self._held = True, Finish.STOP, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.stop_string, self.finish, self._held = text[start:end], Finish.STOP, ""
+            return text[:start]
         certain = 0
         while certain < len(text) and not self._could_stop(text[certain:]):
             certain += 1

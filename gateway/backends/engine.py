@@ -107,6 +107,7 @@ class _EngineChoice(ChoiceStream):
         self._add_text(text)
         if detokenizer.finish:
             self.flush()
+            self.stop_string = detokenizer.stop_string
             if detokenizer.finish is Finish.LENGTH:
                 self.finish_reason = "length"
             else:

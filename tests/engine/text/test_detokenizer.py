@@ -65,6 +65,11 @@ def test_a_stop_string_within_a_step_ends_the_count_and_overrides_the_engine_s_f
     )
 
 
+def test_the_stop_string_that_ends_first_is_the_one_named(tokenizer):
+    detokenizer = Detokenizer(tokenizer, [], ["abcd", "bc"])
+    assert (detokenizer.update(b"xabcd"), detokenizer.stop_string) == ("xa", "bc")
+
+
 def test_an_omitted_token_is_counted_and_adds_no_text(tokenizer):
     detokenizer = Detokenizer(tokenizer, [], [], omitted={ord("!")})
     assert (detokenizer.update(b"ab!", Finish.STOP), detokenizer.tokens, detokenizer.finish) == ("ab", 3, Finish.STOP)
