@@ -18,7 +18,8 @@ class _Message(Struct, gc=False):
     role: str | UnsetType
     content: str | Raw | None
     refusal: str | Raw | UnsetType | None
-    reasoning_content: str | Raw | UnsetType | None  # only an upstream tells its reasoning from its text
+    reasoning: str | Raw | UnsetType | None  # some clients read this name, and some the next
+    reasoning_content: str | Raw | UnsetType | None
     tool_calls: Raw | UnsetType = UNSET
 
 
@@ -94,7 +95,8 @@ class ChatEncoder(OpenAiEncoder):
 
 def _message(delta: ChoiceDelta, role: str | UnsetType, no_refusal: UnsetType | None) -> _Message:
     refusal = in_ascii(delta.refusal) if delta.refusal else no_refusal
-    return _Message(role, in_ascii(delta.text), refusal, in_ascii(delta.reasoning) if delta.reasoning else UNSET)
+    reasoning = in_ascii(delta.reasoning) if delta.reasoning else UNSET
+    return _Message(role, in_ascii(delta.text), refusal, reasoning, reasoning)
 
 
 def _entry(entry: LogprobEntry) -> Raw:

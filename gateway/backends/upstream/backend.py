@@ -114,6 +114,7 @@ class _UpstreamChoice(ChoiceStream):
             self._transcript.calls += calls
             self._transcript.has_logprobs |= bool(self._logprobs)
         if finish:
+            self.stop_string = next((stop for stop in self._request.stop if stop == parser.matched_stop), None)
             self.flush()
             if not self._transcript:
                 self.finish_reason = parser.finish_reason

@@ -48,6 +48,7 @@ class StreamParser:
         self.cached_tokens = 0
         self.hides_cached_tokens = False  # from the caller, since they may be another tenant's
         self.finish_reason: FinishReason | None = None
+        self.matched_stop: object = None  # a string or a token id, if the server says
         self.is_over = False
         self.is_behind = False  # if so after `feed`, call `catch_up`
         self._max_tokens = max_tokens
@@ -170,6 +171,7 @@ class StreamParser:
             self.is_behind = self.logprob_parser.read_slice()
         if (reason := choice.get("finish_reason")) in _FINISHES:
             reason = _FINISHES[reason]
+            self.matched_stop = choice.get("stop_reason") or choice.get("matched_stop")  # vLLM's name, and SGLang's
             self.finish_reason = "tool_calls" if reason == "stop" and self._calls.count else reason
         elif reason:
             raise UpstreamError(FailureKind.BROKEN, "it gave the reply up", f"finish_reason is {reason!r}")

@@ -100,6 +100,7 @@ def test_text_reasoning_usage_and_finish_reach_the_official_client_streamed_or_w
         [choice], choices = whole.choices, [each.choices[0] for each in chunks]
         assert choice.message.content == "".join(each.delta.content for each in choices) == "日本語"
         assert choice.message.reasoning_content == choices[0].delta.reasoning_content == "Hm"
+        assert choice.message.reasoning == choices[0].delta.reasoning == "Hm"
         assert choice.finish_reason == choices[-1].finish_reason == "content_filter"
         assert whole.usage == last.usage
         assert (last.usage.total_tokens, last.usage.prompt_tokens_details.cached_tokens) == (46, 32)
