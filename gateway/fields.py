@@ -4,6 +4,9 @@
 msgspec checks one object at a time, innermost first. So other threads get the GIL between objects, and an error
 gathers its path, such as `messages[3].content`, on the way out. msgspec's own message is never shown, since it may
 quote the caller's text and gives only the bound that was crossed. The refusal is worded from the field's annotation.
+
+`read` refuses a field that the schema does not know. Clients of the model APIs add fields all the time, so those
+bodies go through `read_leniently`, which sets such fields aside for the reply to name.
 """
 
 import difflib
@@ -11,7 +14,7 @@ import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import inspect
@@ -22,6 +25,7 @@ from kvgate.policies.decisions import Reason, RefusedError
 MAX_NAME_CHARS = 256  # of a model, class, tenant, author, function or tool call
 MAX_CONSTRAINT_CHARS = 256 << 10
 MAX_REQUEST_ID_CHARS = 128
+MAX_IGNORED_FIELDS = 32  # that a reply names
 _REQUEST_ID = re.compile(r"[!-~]([ -~]*[!-~])?")
 _MAX_QUOTED_CHARS = 64
 _FIELD_AT_FAULT = re.compile(r"(?:required field `|`\$\.)(\w[\w-]*)[^`]*`$")  # how msgspec's messages end
@@ -38,7 +42,7 @@ class Schema(msgspec.Struct, kw_only=True):
 
     unsupported: ClassVar[NeutralValues] = {}  # features that kvgate lacks, each with the values that ask for nothing
     unchecked: ClassVar[Collection[str]] = ()  # fields that may hold anything
-    allows_unknown: ClassVar[bool] = False
+    allows_unknown: ClassVar[bool] = False  # any other field is passed over: it is neither refused nor named
     other_types: ClassVar[str] = "other types"  # for the refusal of a `type` that no member of its union has
 
 
@@ -64,18 +68,43 @@ def printable_name(name: str) -> str:
     return name[:_MAX_QUOTED_CHARS].encode("unicode_escape").decode() + "..." * (len(name) > _MAX_QUOTED_CHARS)
 
 
+class LenientRead(NamedTuple, Generic[S]):
+    """A body, and the fields in it that its schema does not know."""
+
+    body: S
+    extensions: dict[str, Any]  # those at the top level, which an upstream may know
+    ignored: tuple[str, ...]  # the places of those further in, each once, such as `messages[].mood`
+
+
 def read(schema: type[S], values: Mapping[str, Any], path: str = "") -> S:
     """`values` as an instance of `schema`. `path` is where they are in the body. Raises RefusedError."""
+    return _read(schema, values, path, "", None)
+
+
+def read_leniently(schema: type[S], values: Mapping[str, Any]) -> LenientRead[S]:
+    """A whole body, whose unknown fields are set aside at any depth. Raises RefusedError."""
+    known = known_fields(schema)
+    ignored: dict[str, None] = {}
+    body = _read(schema, {name: value for name, value in values.items() if name in known}, "", "", ignored)
+    extensions = {name: value for name, value in values.items() if name not in known and value is not None}
+    return LenientRead(body, extensions, tuple(ignored))
+
+
+def _read(schema: type[S], values: Mapping[str, Any], path: str, place: str, ignored: dict[str, None] | None) -> S:
+    """`place` is the whole path with no indexes. Unknown fields are noted in `ignored`, or refused if it is None."""
     fields, known = _declared(schema), known_fields(schema)
     try:
         if not (schema.allows_unknown or known.issuperset(values)):
-            check_known(values, known)
+            if ignored is None:
+                check_known(values, known)
+            elif len(ignored) <= MAX_IGNORED_FIELDS:
+                ignored |= {place + name: None for name in values if name not in known and values[name] is not None}
         if not schema.unsupported.keys().isdisjoint(values):
             check_neutral(values, schema.unsupported)
         stated = {}
         for name, value in values.items():
             if value is not None and (field := fields.get(name)):
-                stated[name] = value if isinstance(value, str) else _prepared(field, name, value)
+                stated[name] = value if isinstance(value, str) else _prepared(field, name, value, place, ignored)
         try:
             return msgspec.convert(stated, schema)
         except msgspec.ValidationError as error:
@@ -144,23 +173,26 @@ def _options(annotation: inspect.Type) -> list[inspect.Type]:
     return [annotation]
 
 
-def _prepared(field: _DeclaredField, name: str, value: object) -> object:
+def _prepared(field: _DeclaredField, name: str, value: object, place: str, ignored: dict[str, None] | None) -> object:
     """The value as msgspec should see it, with the objects inside it read already."""
     if field.schemas and isinstance(value, dict):
-        return _read_one_of(field.schemas, value, name)
+        return _read_one_of(field.schemas, value, name, f"{place}{name}.", ignored)
     if field.item_schemas and isinstance(value, list):
-        return [_read_one_of(field.item_schemas, item, f"{name}[{index}]") for index, item in enumerate(value)]
+        schemas, place = field.item_schemas, f"{place}{name}[]."
+        return [_read_one_of(schemas, item, f"{name}[{index}]", place, ignored) for index, item in enumerate(value)]
     if field.is_whole_number and isinstance(value, float) and value.is_integer():
         return int(value)
     return value
 
 
-def _read_one_of(schemas: Sequence[type[Schema]], value: object, path: str) -> Schema:
+def _read_one_of(
+    schemas: Sequence[type[Schema]], value: object, path: str, place: str, ignored: dict[str, None] | None
+) -> Schema:
     if not isinstance(value, dict):
         raise invalid(path, "must be an object")
     for schema in schemas:
         if schema.__struct_config__.tag in (None, value.get("type")):
-            return read(schema, value, path)
+            return _read(schema, value, path, place, ignored)
     tags = [f"`{schema.__struct_config__.tag}`" for schema in schemas]
     if value.get("type") is None:
         raise invalid(f"{path}.type", f"is required, and must be {_either(tags)}")

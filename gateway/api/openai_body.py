@@ -19,6 +19,7 @@ from kvgate.gateway.api.structured import (
     read_structure,
     read_tools,
 )
+from kvgate.gateway.api.template_fields import ReasoningEffort, is_reserved, template_variables
 from kvgate.gateway.bounded_json import MAX_PROMPT_IDS, load_object
 from kvgate.gateway.fields import (
     Name,
@@ -28,8 +29,8 @@ from kvgate.gateway.fields import (
     check_neutral,
     check_request_id,
     invalid,
-    known_fields,
     read,
+    read_leniently,
 )
 from kvgate.gateway.generation import MAX_TOKEN_ID, Chat, GenerateRequest, PromptInput, offered_tools
 from kvgate.gateway.sampling import MAX_TOP_LOGPROBS, SamplingFields, TokenId, TopLogprobs
@@ -41,20 +42,15 @@ MAX_CHOICES = 128  # `n` times the prompts
 
 # Features that kvgate lacks, each with the values that it takes all the same.
 UNSUPPORTED_FIELDS: NeutralValues = {
-    "add_generation_prompt": (True,),
     "audio": (),
     "best_of": (1,),
-    "chat_template_kwargs": ({},),
-    "continue_final_message": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
-    "min_tokens": (0,),
     "modalities": (["text"],),
     "moderation": (),
     "prompt_logprobs": (),
-    "reasoning_effort": ("none",),  # which turns thinking off
     "skip_special_tokens": (True,),
     "suffix": ("",),
     "use_beam_search": (False,),
@@ -86,6 +82,7 @@ _PROMPTS = (
 )
 
 _OutputCap = Annotated[int, Meta(ge=0, le=MAX_COUNT, description=_OUTPUT_CAPS)]  # 0 only with `echo`
+_ThinkingBudget = Annotated[int, Meta(ge=-1, le=MAX_COUNT)]  # -1 for none
 _TokenIds = Annotated[tuple[TokenId, ...], Meta(min_length=1)]
 
 
@@ -104,6 +101,7 @@ class GenerateBody(SamplingFields):
     model: Name = ""
     max_tokens: _OutputCap | None = None
     max_completion_tokens: _OutputCap | None = None
+    min_tokens: Annotated[int, Meta(ge=0, le=MAX_COUNT)] = 0
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     echo: bool = False
     top_logprobs: TopLogprobs = 0
@@ -132,20 +130,46 @@ class ChatBody(GenerateBody, kw_only=True):
 
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
-    reasoning_effort: Any = None  # these three have only their neutral values
-    add_generation_prompt: Any = None
-    continue_final_message: Any = None
+    reasoning_effort: ReasoningEffort | None = None
+    thinking_token_budget: _ThinkingBudget = -1  # vLLM's name
+    reasoning_budget_tokens: _ThinkingBudget = -1  # llama.cpp's
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
     def prompts(self) -> tuple[PromptInput, ...]:
         if self.echo:
             raise invalid("echo", "is not supported in a chat. Remove it, or use /v1/completions")
         tools = read_tools(self.tools or (), self.tool_choice, self.parallel_tool_calls)
-        new_turn = None
-        if self.messages[-1].role == "assistant":
-            names = ("add_generation_prompt", "continue_final_message")
-            new_turn = next((name for name in names if getattr(self, name) is not None), None)
         turns = checked_turns("messages", [message.for_template() for message in self.messages], tools)
-        return (Chat(turns, tools, reasoning_effort=self.reasoning_effort, new_turn_field=new_turn),)
+        budgets = [budget for budget in (self.thinking_token_budget, self.reasoning_budget_tokens) if budget >= 0]
+        chat = Chat(
+            turns,
+            tools,
+            reasoning_effort=self.reasoning_effort,
+            thinking_budget=min(budgets, default=None),
+            template_variables=template_variables(self.chat_template_kwargs),
+            is_prefilled=self._is_prefilled(),
+            new_turn_field=self._new_turn_field(),
+        )
+        return (chat,)
+
+    def _is_prefilled(self) -> bool:
+        if not self.continue_final_message:
+            if self.add_generation_prompt is False:
+                raise invalid("add_generation_prompt", "may be false only beside `continue_final_message`")
+            return False
+        if self.add_generation_prompt:
+            raise invalid("continue_final_message", "and `add_generation_prompt` cannot both be true")
+        if self.messages[-1].role != "assistant":
+            raise invalid("continue_final_message", "needs the last message to be the assistant's")
+        return True
+
+    def _new_turn_field(self) -> str | None:
+        if self.messages[-1].role != "assistant" or self.continue_final_message:
+            return None
+        names = ("add_generation_prompt", "continue_final_message")
+        return next((name for name in names if getattr(self, name) is not None), None)
 
     def wanted_logprobs(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
@@ -196,7 +220,6 @@ def parse_generation(body: bytes, headers: Mapping[str, str], prompt_field: str)
 def parse_description(body: bytes, headers: Mapping[str, str]) -> GenerateRequest:
     """A body for /kvgate/decide, which may have `prompt_tokens` in place of the prompt. Raises RefusedError."""
     values = load_object(body)
-    check_known(values, {*known_fields(ChatBody), "prompt", "prompt_tokens"})
     prompt_field = _only_one_of(values, "prompt_tokens", "messages", "prompt")
     if prompt_field != "prompt_tokens":
         return _request(values, headers, prompt_field)
@@ -233,8 +256,12 @@ def _request(
     values: dict[str, Any], headers: Mapping[str, str], prompt_field: str, stated_tokens: int | None = None
 ) -> GenerateRequest:
     overlaid = with_headers(values, headers)
-    body = read(ChatBody, overlaid) if prompt_field == "messages" else read(CompletionBody, overlaid)
+    body, extensions, ignored = (
+        read_leniently(ChatBody, overlaid) if prompt_field == "messages" else read_leniently(CompletionBody, overlaid)
+    )
     prompts = body.prompts()
+    if isinstance(body, ChatBody):
+        ignored += tuple(f"chat_template_kwargs.{name}" for name in body.chat_template_kwargs if is_reserved(name))
     is_raw = isinstance(body, CompletionBody)
     if is_raw and read_tools(body.tools or (), body.tool_choice, body.parallel_tool_calls) and not stated_tokens:
         raise invalid("tools", "needs `messages`. Use /v1/chat/completions")
@@ -246,6 +273,8 @@ def _request(
             if getattr(body, name):
                 raise invalid(name, f"cannot be combined with {cause}, whose grammar says where the reply ends")
     caps = [cap for cap in (body.max_tokens, body.max_completion_tokens) if cap is not None]
+    if caps and body.min_tokens > min(caps):
+        raise invalid("min_tokens", f"must be at most the limit on the reply, which is {min(caps)} tokens")
     sampling = body.sampling(body.wanted_logprobs())
     return GenerateRequest(
         params=AdmissionParams(
@@ -268,12 +297,15 @@ def _request(
         stop=(body.stop,) if isinstance(body.stop, str) else body.stop,
         stop_tokens=frozenset(body.stop_token_ids),
         ignore_eos=body.ignore_eos,
+        min_tokens=body.min_tokens,
         cache_salt=body.cache_salt or None,
         stream=body.stream,
         include_usage=body.stream_options.include_usage,
         continuous_usage=body.stream_options.continuous_usage_stats,
         pads_chunks=body.stream_options.include_obfuscation,
         bookkeeping={name: values[name] for name in BOOKKEEPING_FIELDS if values.get(name) is not None},
+        extensions=extensions,
+        ignored=ignored,
         structure=structure,
         tools=tools,
         echo=body.echo,

@@ -10,9 +10,15 @@ from openai.types.chat import completion_create_params as chat_create_params
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.gateway.api.conversation import MAX_MESSAGES, MAX_PROMPT_BYTES
 from kvgate.gateway.api.openai import refusal_response
-from kvgate.gateway.api.openai_body import UNSUPPORTED_FIELDS, parse_description, parse_generation
+from kvgate.gateway.api.openai_body import (
+    UNSUPPORTED_FIELDS,
+    ChatBody,
+    CompletionBody,
+    parse_description,
+    parse_generation,
+)
 from kvgate.gateway.bounded_json import MAX_DEPTH, MAX_PROMPT_IDS, MAX_VALUES
-from kvgate.gateway.fields import check_request_id
+from kvgate.gateway.fields import check_request_id, known_fields
 from kvgate.gateway.generation import Chat
 from kvgate.policies.contract.model import Priority
 from kvgate.policies.decisions import Reason, RefusedError
@@ -108,8 +114,7 @@ def test_every_field_of_the_openai_client_is_known_and_null_is_absent():
     for parse, params in ((chat, chat_create_params), (completion, completion_create_params)):
         names = set(params.CompletionCreateParamsBase.__annotations__) - {"messages", "prompt"}
         assert parse(**dict.fromkeys(names)).params == AdmissionParams()
-        # Unknown fields are looked for first, in the body's order.
-        assert refusal(parse, **dict.fromkeys(names, 1), zebra=1).param == "zebra"
+        assert names <= known_fields(ChatBody if parse is chat else CompletionBody)
 
 
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
@@ -139,7 +144,7 @@ def test_what_clients_send_by_default_passes(parse, fields):
 
 
 UNSUPPORTED = [
-    *[("best_of", 2), ("best_of", True), ("echo", True), ("suffix", "end"), ("min_tokens", 5), ("prompt_logprobs", 0)],
+    *[("best_of", 2), ("best_of", True), ("echo", True), ("suffix", "end"), ("prompt_logprobs", 0)],
     *[("functions", [{"name": "f"}]), ("modalities", ["audio"]), ("use_beam_search", True)],
 ]
 OUT_OF_BOUNDS = [
@@ -200,12 +205,23 @@ def test_a_tool_keeps_the_callers_order_of_keys():
     assert json.dumps(tool["function"]) == '{"parameters": {"b": null, "a": 1.0}, "name": "f"}'
 
 
-def test_an_unknown_field_gets_the_nearest_name_if_one_is_near():
-    assert "did you mean `max_tokens`?" in refusal(chat, max_tokns=5).message
-    assert "did you mean `include_usage`?" in refusal(chat, stream_options={"includeUsage": True}).message
-    assert "did you mean" not in refusal(chat, zebra=5).message
-    assert len(refusal(chat, **{"\n" + "z" * 9999: 5}).message) < 200
-    assert refusal(chat, **{"\ud800": 5}).param == "\\ud800"
+def test_unknown_fields_are_set_aside_and_each_place_is_named_once():
+    request = chat(max_tokns=5, stream_options={"includeUsage": True}, messages=[HELLO[0] | {"mood": "glad"}] * 3)
+    assert request.extensions == {"max_tokns": 5}
+    assert set(request.ignored) == {"stream_options.includeUsage", "messages[].mood"}
+    assert request.prompts == (Chat(tuple(HELLO * 3)),)
+
+
+def test_what_a_template_is_told_arrives_without_the_names_that_would_replace_the_prompt():
+    variables = {"enable_thinking": False, "chat_template": "{{ 1 }}", "messages": [], "eos_token": "x"}
+    begun = [*HELLO, {"role": "assistant", "content": "Well"}]
+    fields = {"reasoning_effort": "high", "thinking_token_budget": 9, "continue_final_message": True, "min_tokens": 3}
+    request = chat(messages=begun, chat_template_kwargs=variables, **fields)
+    told = {"reasoning_effort": "high", "thinking_budget": 9, "template_variables": {"enable_thinking": False}}
+    assert (request.prompts, request.min_tokens) == ((Chat(tuple(begun), is_prefilled=True, **told),), 3)
+    assert request.ignored == tuple(f"chat_template_kwargs.{name}" for name in list(variables)[1:])
+    assert refusal(chat, messages=begun, add_generation_prompt=True, **fields).param == "continue_final_message"
+    assert refusal(chat, min_tokens=3, max_tokens=2).param == "min_tokens"
 
 
 @pytest.mark.parametrize(
@@ -317,7 +333,7 @@ def test_a_history_is_put_in_the_shape_that_templates_expect():
         ([*HELLO, PRIVATE], "messages[1]"),
         ([{"role": PRIVATE, "content": ""}], "messages[0].role"),
         ([{"role": "user"}], "messages[0].content"),
-        ([{"role": "user", "contents": ""}], "messages[0].contents"),
+        ([{"role": "user", "contents": ""}], "messages[0].content"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "messages[0].content[0].type"),
         ([{"role": "assistant", "tool_calls": [{"id": "c"}]}], "messages[0].tool_calls[0].function.name"),
     ],
@@ -335,7 +351,7 @@ def test_a_description_states_a_count_or_carries_a_prompt():
     assert describe(prompt=[1]).prompts == ((1,),)
     for fields in ({}, {"prompt_tokens": 0}, {"prompt_tokens": 5, "prompt": "a"}):
         assert refusal(describe, **fields).param == "prompt_tokens"
-    assert refusal(chat, prompt_tokens=5).param == "prompt_tokens"
+    assert chat(prompt_tokens=5).stated_tokens is None
 
 
 VALID = {
