@@ -81,6 +81,9 @@ class GenerateRequest:
     echo: bool = False
     only_echoes: bool = False  # `max_tokens: 0`; a token is still drawn, and left out
     wants_prompt_logprobs: bool = False
+    previous_reply_id: str | None = None  # of the stored reply that it goes on from
+    is_stored: bool = False  # its API keeps the reply, so a later request may cite it by its id
+    encoder_state: Any = None  # what its API's parser leaves for the encoder; nothing else reads it
 
 
 def offered_tools(prompt: PromptInput) -> Tools | None:

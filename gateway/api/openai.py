@@ -14,6 +14,7 @@ from starlette.responses import Response
 
 from kvgate.gateway.errors import STATUS_OF_REASON, retry_headers
 from kvgate.gateway.generation import ChoiceDelta, GenerateRequest, Usage
+from kvgate.gateway.requests.api_format import KEEP_ALIVE_COMMENT
 from kvgate.policies.decisions import Reason, Ruling
 
 # LiteLLM goes by the body before the status: any that says `invalid_request_error` is a bad request to it.
@@ -126,6 +127,9 @@ class OpenAiEncoder(ABC):
 
     def error(self, refusal: Ruling) -> bytes:
         return b"data: %b\n\n%b" % (bytes(refusal_response(refusal).body), _DONE)
+
+    def keep_alive(self) -> bytes:
+        return KEEP_ALIVE_COMMENT
 
     @abstractmethod
     def _chunk_choice(self, delta: ChoiceDelta) -> Struct: ...

@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _TRACE_HEADERS = ("traceparent", "tracestate")
-_KEEP_ALIVE = b": keep-alive\n\n"  # load balancers close a connection that stays silent
 _TIMER_GRAIN_S = 0.001
 
 
@@ -92,7 +91,7 @@ class GenerateHandler:
             await self._await_first_token(output, headers)
         while not output.ended:
             silence.reset()
-            await self._write(output.take() or _KEEP_ALIVE, more=True)
+            await self._write(output.take() or output.keep_alive(), more=True)
             await output.wait()
         await self._close()
         await self._write(output.take(), more=False)
@@ -100,7 +99,7 @@ class GenerateHandler:
     async def _await_first_token(self, output: OutputProcessor, sent_headers: dict[str, str]) -> None:
         """Until then it can still be routed, reduced or refused, so headers that have changed follow as comments."""
         while not (output.begun or output.ended):
-            await self._write(_KEEP_ALIVE, more=True)
+            await self._write(output.keep_alive(), more=True)
             await output.wait()
         self._lifecycle.refresh_record()
         final = self._headers() | (retry_headers(output.refusal) if output.refusal else {})

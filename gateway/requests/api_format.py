@@ -4,13 +4,23 @@ To add an API, implement `ApiFormat` in a file of `gateway/api/`, and give it a 
 Classes, quotas, admission, backends and telemetry then apply to it as they are.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from starlette.responses import Response
 
 from kvgate.gateway.generation import ChoiceDelta, EncodedLogprob, GenerateRequest, LogprobEntry, Usage
+from kvgate.gateway.requests.body import RequestBody
 from kvgate.policies.decisions import Ruling
+
+KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
+
+
+class PendingRequest(NamedTuple):
+    """A parsed body that depends on what its tenant has stored. The tenant may be known only after parsing."""
+
+    tenant_id: str | None  # the body's
+    complete: Callable[[str, RequestBody], Awaitable[GenerateRequest]]  # given the tenant; raises RefusedError
 
 
 class ReplyEncoder(Protocol):
@@ -33,6 +43,9 @@ class ReplyEncoder(Protocol):
     def error(self, refusal: Ruling) -> bytes:
         """Ends a stream whose status line has gone out already."""
 
+    def keep_alive(self) -> bytes:
+        """Breaks a stream's silence, even before `start`, since load balancers and some clients would close it."""
+
     def logprobs(self, entries: Iterable[LogprobEntry]) -> list[EncodedLogprob]:
         """What it returns comes back in a `ChoiceDelta`."""
 
@@ -43,8 +56,8 @@ class ApiFormat(Protocol):
     operation: str  # its `gen_ai.operation.name` in telemetry
     id_prefix: str  # of its replies' ids
 
-    def parse(self, body: bytes, headers: Mapping[str, str]) -> GenerateRequest:
-        """Header names are in lower case. Raises RefusedError."""
+    def parse(self, body: bytes, headers: Mapping[str, str]) -> GenerateRequest | PendingRequest:
+        """It may run in a thread. Header names are in lower case. Raises RefusedError."""
 
     def encoder(self, request: GenerateRequest, reply_id: str) -> ReplyEncoder: ...
 

@@ -64,6 +64,10 @@ class RequestBody:
             return parser(content, self.headers)
         return await self.run(lambda: parser(content, self.headers))
 
+    def include(self, size: int) -> None:
+        """Counts stored text that the body cites, under the same limits and for the same threads as its own."""
+        self._grow_to(self._size + size)
+
     async def run(self, work: Callable[[], T]) -> T:
         if self._size <= self._limits.tiny_body_bytes:
             return work()

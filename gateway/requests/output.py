@@ -40,7 +40,8 @@ class OutputProcessor:
         self._unfinished = self._request.params.n * len(prepared.prompts)  # choices, and echoes being encoded
         self._tasks: list[asyncio.Task[None]] = []
         self._unsent = bytearray()
-        self._echo_bytes = 0  # among the unsent; they come at once, however fast the caller reads
+        self._echo_bytes = 0  # among the unsent, of the request's own text; they come at once
+        self._longest_write = 0  # nor is the caller to blame for one event that repeats a long text
         self._fault: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -69,8 +70,12 @@ class OutputProcessor:
     def take(self) -> bytes:
         taken = bytes(self._unsent)
         self._unsent.clear()
-        self._echo_bytes = 0
+        self._echo_bytes = self._longest_write = 0
         return taken
+
+    def keep_alive(self) -> bytes:
+        """Call it only when there is nothing to take."""
+        return self._encoder.keep_alive()
 
     def close(self) -> None:
         """Settles the usage of each choice, however it ended."""
@@ -105,7 +110,9 @@ class OutputProcessor:
         sequence, gateway = choice.sequence, self._gateway
         if not self.begun:
             opening = self._encoder.start(gateway.model_of(sequence.candidate), self.usage())
-            self._unsent += opening if self._request.stream else b""
+            if self._request.stream:
+                self._unsent += opening
+                self._echo_bytes += len(opening)
             self.begun = True
         if choice.job.wants_prompt_logprobs and not choice.tokens:
             self._unfinished += 1
@@ -162,13 +169,16 @@ class OutputProcessor:
                 self._send(choice)
         if not self._unfinished:
             self._end()
-        elif len(self._unsent) - self._echo_bytes > self._gateway.limits.unsent_bytes:
+        elif len(self._unsent) - self._echo_bytes - self._longest_write > self._gateway.limits.unsent_bytes:
             self._on_overflow()
 
     def _send(self, choice: ChoiceStream) -> None:
         if choice.has_delta:
             usage = self.usage() if self._request.continuous_usage else None
-            self._unsent += self._encoder.delta(choice.take(), usage)
+            written = self._encoder.delta(choice.take(), usage)
+            self._unsent += written
+            if len(written) > self._longest_write and not self._request.echo:
+                self._longest_write = len(written)
             self.wake()
 
     def _send_echoes(self, latest: ChoiceStream) -> None:

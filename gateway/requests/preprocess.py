@@ -9,6 +9,7 @@ from kvgate.gateway.config.policy import Policy
 from kvgate.gateway.fields import invalid
 from kvgate.gateway.generation import GenerateRequest
 from kvgate.gateway.prompts.prompt import RequestPrompt
+from kvgate.gateway.requests.api_format import PendingRequest
 from kvgate.gateway.requests.body import Headers, RequestBody
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.sessions.recogniser import RecognisedTurn
@@ -17,7 +18,7 @@ from kvgate.policies.request import AdmissionParams, Caller, ClassifiedRequest, 
 
 MAX_LOGPROBS = 1 << 19  # in one reply, each of the likeliest tokens counted too
 
-RequestParser = Callable[[bytes, Headers], GenerateRequest]
+RequestParser = Callable[[bytes, Headers], GenerateRequest | PendingRequest]
 
 
 async def prepare(
@@ -101,6 +102,12 @@ async def read_request(
     record.tenant = caller.tenant if caller else None
     gateway.check_open()
     request = await body.parse(parse)
+    if isinstance(request, PendingRequest):
+        if caller is None or not (job_owner or gateway.policy is policy):
+            policy = gateway.policy
+            caller = identify(policy, body.headers, request.tenant_id)
+        record.tenant = caller.tenant
+        request = await request.complete(caller.tenant, body)
     if job_owner:
         request = replace(request, params=replace(request.params, batch=True))
     elif gateway.policy is not policy:  # its key may have been revoked, and its old terms may name classes now gone

@@ -1,8 +1,7 @@
 """The recogniser, which tells a request's session and turn from the replies that its tenant has been given.
 
 A reply is remembered under marks that the next turn will bring: the session's name if it has one, or else the marks of
-the reply itself. An API in which a request cites a reply by its id needs only to make that id one more mark, in
-`recognise` and in `finish`.
+the reply itself. If its API stores the reply, its id is one more mark, for a request that cites it.
 
 Separate chats can be alike in all that is marked, as when each opens with "Hi" and is greeted in the same words. So a
 mark holds several replies, and a request takes one that no other has taken. One that gets no reply gives it back, so
@@ -10,6 +9,7 @@ that its retry is the same turn of the same session. If all are taken, the reque
 """
 
 from collections.abc import Sequence
+from itertools import chain
 
 from msgspec import Struct
 
@@ -35,6 +35,7 @@ class RecognisedTurn(Struct, gc=False):
     session_id: bytes  # counts only if the caller names no session
     number: int  # from 1; a retry has the number of the try before it
     taken: _KnownReply | None  # by this request; a branch takes none
+    reply_id: bytes = b""
 
 
 class SessionRecogniser:
@@ -44,15 +45,16 @@ class SessionRecogniser:
         self._replies = TenantTable[tuple[_KnownReply, ...]](MAX_MARKS, MAX_PAUSE_S)  # the latest first
 
     def recognise(self, tenant: str, request: GenerateRequest, new_id: bytes, now_s: float) -> RecognisedTurn:
-        """`new_id` is the id of the session, if the request begins one."""
+        """`new_id` is the id of the reply, and of the session if the request begins one."""
         name, chat = request.params.session, request.prompts[0]
         marks = (hash(name),) if name else marks_in(chat.messages, request.stop) if isinstance(chat, Chat) else ()
-        for mark in marks:
+        cited = [hash(request.previous_reply_id.encode())] if request.previous_reply_id and not name else []
+        for mark in chain(cited, marks):
             if alike := self._replies.get(tenant, mark, now_s):
                 reply = next((each for each in alike if not each.is_taken), alike[0])
                 taken, reply.is_taken = None if reply.is_taken else reply, True
-                return RecognisedTurn(tenant, reply.session_id, reply.turn + 1, taken)
-        return RecognisedTurn(tenant, new_id, 1, None)
+                return RecognisedTurn(tenant, reply.session_id, reply.turn + 1, taken, new_id)
+        return RecognisedTurn(tenant, new_id, 1, None, new_id)
 
     def finish(
         self, turn: RecognisedTurn, request: GenerateRequest, replies: Sequence[GivenReply], now_s: float
@@ -67,6 +69,7 @@ class SessionRecogniser:
             table.put(tenant, hash(name), (known,), now_s)
         elif isinstance(chat, Chat):
             context = context_of(chat.messages, len(chat.messages))
-            for mark in {mark for reply in replies for mark in marks_of(reply, context, request.stop)}:
+            marks = {mark for reply in replies for mark in marks_of(reply, context, request.stop)}
+            for mark in marks | {hash(turn.reply_id)} if request.is_stored else marks:
                 alike = table.get(tenant, mark, now_s) or ()
                 table.put(tenant, mark, (known, *alike[: MAX_ALIKE - 1]), now_s)
