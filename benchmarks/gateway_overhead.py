@@ -10,13 +10,12 @@ import json
 import os
 import secrets
 import shlex
-import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -27,13 +26,12 @@ import httptools
 import psutil
 import uvloop
 from harness.instant_upstream import SLOWLY, TEXT
-from harness.serving import free_port, get, serve_command
+from harness.serving import free_port, get, serve_command, started
 
 from kvgate.cli.open_files import allow_many_connections
 from kvgate.policies.contract.model import DEFAULT_MODEL
 
 KEY = os.environ.get("LITELLM_MASTER_KEY") or f"sk-{secrets.token_hex(16)}"
-_START_TIMEOUT_S = 300
 _PLENTY = 10**12
 _OPENING_AT_ONCE = 32
 _numbers = count()
@@ -121,26 +119,6 @@ def contract(upstream: str, folder: Path, tokenizer: str) -> dict[str, Any]:
         "tenants": {"acme": {"api_keys": [{"env": "KEY"}], "quotas": dict.fromkeys(quotas, _PLENTY)}},
         "state": {"dir": str(folder)},
     }
-
-
-@contextmanager
-def started(command: Sequence[str], port: int, probe: str, environment: Mapping[str, str]) -> Iterator[psutil.Process]:
-    with psutil.Popen(command, env={**os.environ, **environment}, stdout=subprocess.DEVNULL) as process:
-        try:
-            give_up_s = time.monotonic() + _START_TIMEOUT_S
-            while not _answers(port, probe):
-                if process.poll() is not None or time.monotonic() > give_up_s:
-                    raise SystemExit(f"{shlex.join(command)} did not start")
-                time.sleep(0.25)
-            yield process
-        finally:
-            process.terminate()
-
-
-def _answers(port: int, path: str) -> bool:
-    with suppress(OSError):
-        return get(port, path) is not None
-    return False
 
 
 def start_litellm(stack: ExitStack, command: str, upstream: str, folder: Path) -> int:

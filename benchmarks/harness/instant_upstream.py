@@ -4,6 +4,7 @@ A request that mentions SLOWLY gets a token a second for as long as its caller s
 """
 
 import asyncio
+import base64
 import json
 import sys
 from collections import Counter
@@ -16,6 +17,8 @@ SLOWLY = "one word a second"
 
 _COMMON = {"id": "chatcmpl-1", "created": 1, "model": "instant"}
 _WORDS = [f" {word}" if index else word for index, word in enumerate(TEXT.split())]
+_VECTOR = base64.b64encode(bytes(4 * 768)).decode()  # as the official client asks for it
+_INPUT_USAGE = {"prompt_tokens": 50, "total_tokens": 50}
 _USAGE = {"prompt_tokens": 50, "completion_tokens": len(_WORDS), "total_tokens": 50 + len(_WORDS)}
 
 
@@ -51,6 +54,17 @@ _DRIP = _chunk({"role": "assistant", "content": " drip"})
 _seen: Counter[str] = Counter()
 
 
+def _vectors(texts: str | list[str]) -> bytes:
+    count = 1 if isinstance(texts, str) else len(texts)
+    data = [{"object": "embedding", "index": index, "embedding": _VECTOR} for index in range(count)]
+    return _whole({"object": "list", "model": "instant", "data": data, "usage": _INPUT_USAGE})
+
+
+def _scores(documents: list[str]) -> bytes:
+    results = [{"index": index, "relevance_score": 1 / (1 + index)} for index in range(len(documents))]
+    return _whole({"model": "instant", "results": results, "usage": _INPUT_USAGE})
+
+
 class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:
         self._transport, self._parser = transport, httptools.HttpRequestParser(self)
@@ -68,7 +82,11 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         path, body, self._path, self._body = self._path.decode(), self._body, b"", b""
         _seen[path] += 1
-        if not path.endswith("/chat/completions"):
+        if path.endswith("/embeddings"):
+            self._transport.write(_vectors(json.loads(body)["input"]))
+        elif path.endswith("/rerank"):
+            self._transport.write(_scores(json.loads(body)["documents"]))
+        elif not path.endswith("/chat/completions"):
             self._transport.write(_whole({"data": [], "seen": _seen}))
         elif SLOWLY.encode() in body:
             self._transport.write(_STREAM_HEAD)

@@ -3,18 +3,21 @@
 import asyncio
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 from typing import Any
+
+import psutil
 
 from kvgate.lab.traffic import Arrival
 
@@ -72,6 +75,26 @@ def serve(
             yield port
         finally:
             server.terminate()
+
+
+@contextmanager
+def started(command: Sequence[str], port: int, probe: str, environment: Mapping[str, str]) -> Iterator[psutil.Process]:
+    with psutil.Popen(command, env={**os.environ, **environment}, stdout=subprocess.DEVNULL) as process:
+        try:
+            give_up_s = time.monotonic() + _START_TIMEOUT_S
+            while not _answers(port, probe):
+                if process.poll() is not None or time.monotonic() > give_up_s:
+                    raise SystemExit(f"{shlex.join(command)} did not start")
+                time.sleep(0.25)
+            yield process
+        finally:
+            process.terminate()
+
+
+def _answers(port: int, path: str) -> bool:
+    with suppress(OSError):
+        return get(port, path) is not None
+    return False
 
 
 def get(port: int, path: str, host: str = "127.0.0.1") -> Any:
