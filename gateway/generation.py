@@ -9,6 +9,7 @@ from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.text.constraint import Constraint
 from kvgate.engine.text.template import NO_THINKING, TemplateOptions
 from kvgate.engine.text.tools import ToolCallDelta, Tools
+from kvgate.gateway.extras import ExtraFields
 from kvgate.policies.request import AdmissionParams
 
 MAX_TOKEN_ID = 2**31 - 1
@@ -96,6 +97,7 @@ class SpelledToken(NamedTuple):
 
     name: str
     data: bytes | None  # what it adds to the text; None for a special token
+    id: int | None = None  # if an upstream gives it
 
 
 class LogprobEntry(NamedTuple):
@@ -139,6 +141,7 @@ class ChoiceDelta:
     logprobs: Sequence[EncodedLogprob] | None = None
     refusal: str = ""  # the words in which a hosted model declines
     stop_string: str | None = None  # the one that ended it, if the backend has said
+    extras: ExtraFields | None = None  # what an upstream has added to it
 
 
 GivenReply = tuple[str, tuple[str, str] | None]  # all of a choice's text, and the id and name of its first tool call
@@ -152,3 +155,4 @@ class Usage:
     completion_tokens: int
     cached_tokens: int = 0  # among the prompt's
     reasoning_tokens: int | None = None  # among the completion's, if they are known
+    extras: Mapping[str, Any] | None = None  # an upstream's further details, in OpenAI's form

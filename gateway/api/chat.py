@@ -1,15 +1,14 @@
 """OpenAI's chat completions."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 
-import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from kvgate.engine.text.tools import ToolCallDelta, whole_calls
-from kvgate.gateway.api.openai import OpenAiEncoder, OpenAiFormat, finite_logprob, in_ascii
+from kvgate.gateway.api.openai import OpenAiEncoder, OpenAiFormat, ascii_json, in_ascii, token_logprobs, with_fields
 from kvgate.gateway.api.openai_body import parse_generation
-from kvgate.gateway.generation import ChoiceDelta, GenerateRequest, LogprobEntry, SpelledToken, Usage
+from kvgate.gateway.extras import ExtraFields, Fields
+from kvgate.gateway.generation import ChoiceDelta, GenerateRequest, LogprobEntry, Usage
 
 
 class _Message(Struct, gc=False):
@@ -30,17 +29,10 @@ class _ChatLogprobs(Struct, gc=False):
 
 class _ChatChoice(Struct, gc=False):
     index: int
-    message: _Message | UnsetType
-    delta: _Message | UnsetType
+    message: _Message | Raw | UnsetType
+    delta: _Message | Raw | UnsetType
     logprobs: _ChatLogprobs | None
     finish_reason: str | None
-
-
-class _TokenLogprob(Struct, gc=False):
-    token: str | Raw | None
-    bytes: list[int] | None
-    logprob: float | None
-    top_logprobs: "list[_TokenLogprob] | UnsetType" = UNSET
 
 
 class ChatFormat(OpenAiFormat):
@@ -75,20 +67,24 @@ class ChatEncoder(OpenAiEncoder):
         return b"".join(self.delta(ChoiceDelta(index, blank), None) for index in range(request.params.n))
 
     def logprobs(self, entries: Iterable[LogprobEntry]) -> list[Raw]:
-        return list(map(_entry, entries))
+        return list(map(token_logprobs, entries))
 
     def _chunk_choice(self, delta: ChoiceDelta) -> Struct:
         message = _message(delta, UNSET if delta.index in self._begun else "assistant", UNSET)
         self._begun.add(delta.index)
         if delta.calls:
-            message.tool_calls = Raw(json.dumps([call.as_json() for call in _merged(delta.calls)]))
+            message.tool_calls = _calls({call.position: call.as_json() for call in _merged(delta.calls)}, delta.extras)
+        if delta.extras:
+            message = with_fields(message, delta.extras.message)
         logprobs = None if delta.logprobs is None else _ChatLogprobs(delta.logprobs)
         return _ChatChoice(delta.index, UNSET, message, logprobs, delta.finish_reason)
 
     def _whole_choice(self, delta: ChoiceDelta) -> Struct:
         message = _message(delta, "assistant", None)
         if delta.calls:
-            message.tool_calls = Raw(json.dumps(whole_calls(delta.calls)))
+            message.tool_calls = _calls(dict(enumerate(whole_calls(delta.calls))), delta.extras)
+        if delta.extras:
+            message = with_fields(message, delta.extras.message)
         logprobs = None if delta.logprobs is None else _ChatLogprobs(delta.logprobs)
         return _ChatChoice(delta.index, message, UNSET, logprobs, delta.finish_reason)
 
@@ -99,14 +95,9 @@ def _message(delta: ChoiceDelta, role: str | UnsetType, no_refusal: UnsetType | 
     return _Message(role, in_ascii(delta.text), refusal, reasoning, reasoning)
 
 
-def _entry(entry: LogprobEntry) -> Raw:
-    drawn = _token(entry.token, entry.logprob)
-    drawn.top_logprobs = [_token(token, logprob) for token, logprob in entry.top]
-    return Raw(msgspec.json.encode(drawn))
-
-
-def _token(token: SpelledToken, logprob: float | None) -> _TokenLogprob:
-    return _TokenLogprob(in_ascii(token.name), list(token.data) if token.data else None, finite_logprob(logprob))
+def _calls(by_position: Mapping[int, Fields], extras: ExtraFields | None) -> Raw:
+    added = extras.calls if extras else {}
+    return Raw(ascii_json([call | added.get(position, {}) for position, call in by_position.items()]))
 
 
 def _merged(deltas: Sequence[ToolCallDelta]) -> Iterable[ToolCallDelta]:

@@ -6,12 +6,12 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from kvgate.gateway.api.openai import OpenAiEncoder, OpenAiFormat, finite_logprob, in_ascii
+from kvgate.gateway.api.openai import OpenAiEncoder, OpenAiFormat, finite_logprob, in_ascii, token_logprobs
 from kvgate.gateway.api.openai_body import parse_generation
 from kvgate.gateway.generation import ChoiceDelta, GenerateRequest, LogprobEntry
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-_LogprobRow = tuple[object, ...]  # one token's value in each column
+_LogprobRow = tuple[object, ...]  # one token's value in each column, and its entry in a chat's form or None
 
 
 class _TextChoice(Struct, gc=False):
@@ -46,7 +46,10 @@ class CompletionEncoder(OpenAiEncoder):
 
 
 def _columns(rows: Sequence[_LogprobRow]) -> dict[str, list[Any]]:
-    return {name: [row[at] for row in rows] for at, name in enumerate(_COLUMNS)}
+    columns = {name: [row[at] for row in rows] for at, name in enumerate(_COLUMNS)}
+    if rows and rows[-1][-1] is not None:
+        columns["content"] = [row[-1] for row in rows]
+    return columns
 
 
 def _row(entry: LogprobEntry) -> _LogprobRow:
@@ -56,4 +59,5 @@ def _row(entry: LogprobEntry) -> _LogprobRow:
         for token, logprob in (*entry.top, (entry.token, entry.logprob)):
             named.setdefault(token.name, finite_logprob(logprob))  # two tokens may spell the same text
         top = Raw(json.dumps(named))
-    return in_ascii(entry.token.name), finite_logprob(entry.logprob), top, entry.offset
+    as_in_a_chat = None if entry.token.id is None else token_logprobs(entry)  # as llama.cpp's own clients read it
+    return in_ascii(entry.token.name), finite_logprob(entry.logprob), top, entry.offset, as_in_a_chat

@@ -16,6 +16,7 @@ from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tools import ToolCallDelta, ToolCallFormat
 from kvgate.gateway.backends.logprobs import Echo
 from kvgate.gateway.config.policy import Policy
+from kvgate.gateway.extras import ExtraFields, Fields
 from kvgate.gateway.generation import (
     ChoiceDelta,
     EncodedLogprob,
@@ -77,6 +78,7 @@ class ChoiceStream(ABC):
         self.reasoning_tokens: int | None = None  # among them, if the backend has said
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
+        self.usage_extras: Fields | None = None
         self.last_token_s: float | None = None
         self._request = request
         self._is_new = True
@@ -86,6 +88,7 @@ class ChoiceStream(ABC):
         self._reasoning = ""
         self._refusal = ""
         self._calls: list[ToolCallDelta] = []
+        self._extras: ExtraFields | None = None
         self._logprobs: list[EncodedLogprob] | None = None if request.sampling.logprobs is None else []
 
     @property
@@ -100,6 +103,7 @@ class ChoiceStream(ABC):
             or self._reasoning
             or self._refusal
             or self._logprobs
+            or self._extras
             or (self._is_new and self.tokens)
         )
 
@@ -122,7 +126,7 @@ class ChoiceStream(ABC):
             logprobs = None if logprobs is None else [*(echo.logprobs or ()), *logprobs]
         index, finish_reason = self.sequence.index, self.finish_reason
         delta = ChoiceDelta(index, text, finish_reason, self._reasoning, self._calls, logprobs, self._refusal)
-        delta.stop_string = self.stop_string
+        delta.stop_string, delta.extras, self._extras = self.stop_string, self._extras, None
         may_call = self._request.tools and (self._calls or finish_reason in (None, "tool_calls"))
         if not text and (may_call or self._refusal):
             delta.text = None

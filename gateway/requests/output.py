@@ -8,6 +8,7 @@ from typing import Literal
 from kvgate.engine.scheduling.job import Job, Urgency
 from kvgate.engine.scheduling.report import Logprob, Progress
 from kvgate.gateway.backends.base import ChoiceStream, PreparedRequest
+from kvgate.gateway.extras import Fields, summed
 from kvgate.gateway.generation import GivenReply, Usage
 from kvgate.gateway.requests.api_format import ReplyEncoder
 from kvgate.gateway.service import Gateway
@@ -16,6 +17,7 @@ from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.decisions import Ruling
 
 _TOKENS_OF = attrgetter("tokens")
+_USAGE_EXTRAS_OF = attrgetter("usage_extras")
 
 
 class OutputProcessor:
@@ -205,7 +207,16 @@ class OutputProcessor:
             prompt, cached = prompt + choice.prompt_tokens, cached + choice.shown_cached_tokens
         stated = [choice.reasoning_tokens for choice in choices if choice.reasoning_tokens is not None]
         generated = 0 if self._request.only_echoes else sum(map(_TOKENS_OF, choices))
-        return Usage(prompt, generated, cached, sum(stated) if stated else None)
+        extras = self._usage_extras() if any(map(_USAGE_EXTRAS_OF, choices)) else None
+        return Usage(prompt, generated, cached, sum(stated) if stated else None, extras)
+
+    def _usage_extras(self) -> Fields:
+        """An upstream bills each choice as a request, so a cost adds up over them all, but a prompt counts once."""
+        firsts = self._first_of_each_prompt()
+        return summed(
+            {k: v for k, v in (choice.usage_extras or {}).items() if choice in firsts or not k.startswith("prompt_")}
+            for choice in self._choices.values()
+        )
 
     def _first_of_each_prompt(self) -> list[ChoiceStream]:
         """For each prompt, the choice that computed it."""

@@ -6,8 +6,9 @@ from kvgate.engine.text.controls import ESCAPE
 from kvgate.gateway.backends.base import Backend, ChoiceStream, PreparedRequest
 from kvgate.gateway.backends.upstream.cache_owner import Claim, claim_of
 from kvgate.gateway.backends.upstream.dialects import DIALECTS, unsupported
+from kvgate.gateway.backends.upstream.logprobs import LogprobParser
 from kvgate.gateway.backends.upstream.request import UpstreamRequest
-from kvgate.gateway.backends.upstream.stream import LogprobParser, StreamParser
+from kvgate.gateway.backends.upstream.stream import StreamParser
 from kvgate.gateway.backends.upstream.validation import ReplyValidator, Transcript, needs_checking
 from kvgate.gateway.fields import invalid
 from kvgate.gateway.generation import GenerateRequest
@@ -51,7 +52,8 @@ class UpstreamBackend(Backend):
                 scope = None  # it cannot keep a request's own scope apart from the others
         # To give a prompt's log-probabilities, the server must echo the prompt itself.
         echoed_tokens = len(candidate.prompt.tokens) if request.wants_prompt_logprobs else 0
-        parser = StreamParser(candidate.max_tokens, echoed_tokens)
+        tool_names = [function["name"] for function in request.tools.functions] if request.tools else ()
+        parser = StreamParser(candidate.max_tokens, echoed_tokens, tool_names)
         if (top := sampling.logprobs) is not None:
             parser.logprob_parser = LogprobParser(top, candidate.max_tokens + echoed_tokens, prepared.encode_logprobs)
         job = UpstreamRequest(
@@ -90,7 +92,7 @@ class _UpstreamChoice(ChoiceStream):
 
     @property
     def shown_cached_tokens(self) -> int:
-        return 0 if self._parser.hides_cached_tokens else self.sequence.usage.cached_tokens
+        return 0 if self._parser.extras.hides_cache else self.sequence.usage.cached_tokens
 
     def add(self, progress: Progress) -> None:
         parser, finish = self._parser, progress.finish
@@ -105,6 +107,8 @@ class _UpstreamChoice(ChoiceStream):
         if text:
             self._pieces.append(text)
         self._calls += calls
+        if extras := parser.extras.take():
+            self._extras = self._extras.add(extras) if self._extras else extras
         if self._logprobs is not None and parser.logprob_parser is not None:
             self._logprobs += parser.logprob_parser.take()
         if refusal or (finish and parser.finish_reason not in ("stop", "tool_calls")):
@@ -112,8 +116,9 @@ class _UpstreamChoice(ChoiceStream):
         if self._transcript:
             self._transcript.pieces.append(text)
             self._transcript.calls += calls
-            self._transcript.has_logprobs |= bool(self._logprobs)
+            self._transcript.has_logprobs |= bool(self._logprobs or (extras and "logprobs" in extras.choice))
         if finish:
+            self.usage_extras = parser.usage_extras
             self.stop_string = next((stop for stop in self._request.stop if stop == parser.matched_stop), None)
             self.flush()
             if not self._transcript:

@@ -147,7 +147,7 @@ class UpstreamReplica:
         if not owner.is_mixed:
             return request
         if self.client.dialect.is_hosted:  # it cannot be told to reuse nothing
-            request.parser.hides_cached_tokens = True
+            request.parser.extras.hides_cache = True
             return request
         if not was_mixed and request.cache_scope is not None:
             self.prefixes.reset(0)

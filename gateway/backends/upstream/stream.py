@@ -1,88 +1,69 @@
-"""The parser of an upstream's event stream: its text, tool calls, log-probabilities and usage."""
+"""The parser of an upstream's chunks: their text, finish reason and usage, and which reader gets the rest."""
 
 import asyncio
-import json
-import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from kvgate.engine.text.tools import ToolCallDelta, new_call_id
+from kvgate.engine.text.tools import ToolCallDelta
 from kvgate.gateway.backends.upstream.errors import FailureKind, UpstreamError, error_of_event
-from kvgate.gateway.generation import (
-    LOGPROBS_AT_ONCE,
-    EncodedLogprob,
-    FinishReason,
-    LogprobEncoder,
-    LogprobEntry,
-    SpelledToken,
-    TextCursor,
-)
+from kvgate.gateway.backends.upstream.events import DONE, EventReader, not_a_chunk
+from kvgate.gateway.backends.upstream.extra_fields import ExtraFieldReader
+from kvgate.gateway.backends.upstream.logprobs import LogprobParser
+from kvgate.gateway.backends.upstream.tool_calls import ToolCallReader, text_of
+from kvgate.gateway.extras import Fields
+from kvgate.gateway.generation import FinishReason
 
-MAX_EVENT_BYTES = 1 << 20
+MAX_EVENT_BYTES = 4 << 20
 _MAX_COUNT = 2**31
-_parse_start = json.JSONDecoder().raw_decode  # half the time of json.loads, and it runs for every token
 _MAX_TOKEN_CHARS = 256
 _MAX_LOGPROB_BYTES = 2048  # of one token's, in JSON
 _MISSHAPEN = (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError)
-_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_FINISHES: dict[str, FinishReason] = {
-    **dict.fromkeys(("stop", "eos", "eos_token", "stop_sequence", "end_turn", "tool_calls"), "stop"),
-    **dict.fromkeys(("length", "max_tokens"), "length"),
-    "content_filter": "content_filter",
-}
-_SPARE_TOKENS = 16  # the server's tokens for a prompt may not be quite ours
-
-_RawEntry = tuple[SpelledToken, float | None, list[tuple[SpelledToken, float]]]
+_NOTHING: Fields = {}
+_USUAL_FINISHES = ("stop", "length", "tool_calls", "content_filter")
+# Servers and proxies pass on the finish reasons of whatever is behind them. One that matches none of these is a stop.
+_GAVE_UP = re.compile("abort|error|cancel|fail|interrupt|time_?out|insufficient|malformed|unexpected")
+_AT_LIMIT = re.compile("length|max_.*tokens|token_limit|context_window")
+_FILTERED = re.compile("filter|safety|refusal|recitation|block|prohibited|spii|sensitive|guardrail")
 
 
 class StreamParser:
-    """A parser of server-sent events, whose result is the same at whatever bytes the stream is cut."""
+    """A parser of one choice's reply, whose result is the same at whatever bytes the stream is cut."""
 
-    def __init__(self, max_tokens: int, echoed_tokens: int = 0) -> None:
+    def __init__(self, max_tokens: int, echoed_tokens: int = 0, tool_names: Collection[str] = ()) -> None:
         self.logprob_parser: LogprobParser | None = None  # if they were asked for
+        self.extras = ExtraFieldReader(max_tokens)
+        self.usage_extras: Fields = {}  # once it is over
         self.tokens = 0  # streamed ones: by the server's last count, plus one for each chunk since
         self.hidden_tokens = 0  # that the server counted and did not send
         self.reasoning_tokens: int | None = None  # by the server's count, sent or not
         self.prompt_tokens: int | None = None
         self.cached_tokens = 0
-        self.hides_cached_tokens = False  # from the caller, since they may be another tenant's
         self.finish_reason: FinishReason | None = None
         self.matched_stop: object = None  # a string or a token id, if the server says
         self.is_over = False
-        self.is_behind = False  # if so after `feed`, call `catch_up`
+        self.is_behind = False  # if so after `feed` or `end`, call `catch_up`
         self._max_tokens = max_tokens
         self._max_chunks = max_tokens + bool(echoed_tokens)
-        self._max_event_bytes = MAX_EVENT_BYTES + echoed_tokens * _MAX_LOGPROB_BYTES
         self._chars_left = (max_tokens + echoed_tokens) * _MAX_TOKEN_CHARS
-        self._calls = _ToolCallParser()
-        self._deltas: list[ToolCallDelta] = []
+        self._reader = EventReader(MAX_EVENT_BYTES + echoed_tokens * _MAX_LOGPROB_BYTES)
+        self._events: Iterator[Any] = iter(())
+        self._calls = ToolCallReader(tool_names, self.extras)
         self._text = ""
         self._reasoning = ""
         self._refusal = ""
+        self._usage = _NOTHING
         self._uncounted: list[str] = []
-        self._chunks = self._reasoning_chunks = self._reasoning_bytes = 0
-        self._unended = b""
-        self._data = b""
+        self._chunks = self._message_chunks = self._reasoning_chunks = self._reasoning_bytes = 0
+        self._ends_in_usage = False
 
     def feed(self, data: bytes) -> None:
         """Raises UpstreamError."""
-        *lines, self._unended = (self._unended + data).split(b"\n")
-        for at, line in enumerate(lines):
-            if self.is_over:
-                return
-            if line.startswith(b"data:"):
-                self._data += line[5:]
-            elif line.startswith(b"error:"):  # older llama.cpp
-                self._data = b'{"error":%b}' % line[6:]
-            elif self._data and line in (b"", b"\r"):
-                event, self._data = self._data.strip(), b""
-                self._read(event)
-                if self.is_behind:
-                    self._unended = b"\n".join([*lines[at + 1 :], self._unended])
-                    return
-        if len(self._unended) + len(self._data) > self._max_event_bytes:
-            raise UpstreamError(FailureKind.BROKEN, f"it sent an event of more than {self._max_event_bytes} bytes")
+        self._read_all(self._reader.read(data))
+
+    def end(self) -> None:
+        """The server has sent its last byte. Raises UpstreamError if nothing shows that the reply is whole."""
+        self._read_all(self._last_events())
 
     async def catch_up(self) -> None:
         """Reads the rest of a long list of scores, and what came after it, between turns of the event loop."""
@@ -92,15 +73,9 @@ class StreamParser:
             try:
                 self.is_behind = self.logprob_parser.read_slice()
             except _MISSHAPEN:
-                raise _not_a_chunk() from None
+                raise not_a_chunk() from None
             if not self.is_behind:
-                self.feed(b"")
-
-    def end(self) -> None:
-        """There is no more. Raises UpstreamError unless the server has said why it finished."""
-        if self.finish_reason is None:
-            raise UpstreamError(FailureKind.BROKEN, "its reply ended without a finish_reason")
-        self.is_over = True
+                self._read_all(self._events)
 
     def take(self) -> tuple[str, str, str]:
         """The text, the reasoning and the model's words of refusal that have come since the last call."""
@@ -109,7 +84,7 @@ class StreamParser:
         return taken
 
     def take_calls(self) -> list[ToolCallDelta]:
-        taken, self._deltas = self._deltas, []
+        taken, self._calls.unread = self._calls.unread, []
         return taken
 
     def recount(self, count_tokens: Callable[[str], int]) -> int:
@@ -120,38 +95,94 @@ class StreamParser:
             self.tokens, self._uncounted = max(self.tokens, min(counted, self._max_tokens)), []
         return self.tokens + self.hidden_tokens
 
-    def _read(self, event: bytes) -> None:
-        if event == b"[DONE]":
-            self.end()
-        elif event:
-            try:
-                chunk, end = _parse_start(text := event.decode(errors="replace"))
-                if end < len(text):
-                    raise ValueError
-                if _SURROGATE.search(text):
-                    chunk = _in_valid_unicode(chunk)
-                if chunk.get("error") or chunk.get("object") == "error":
-                    raise error_of_event(chunk)
-                if choices := chunk.get("choices"):
-                    self._read_choice(choices[0])
-                if usage := chunk.get("usage"):
-                    self._read_usage(usage)
-            except _MISSHAPEN:
-                raise _not_a_chunk() from None
+    def _last_events(self) -> Iterator[Any]:
+        try:
+            yield from self._reader.read_last()
+        except UpstreamError:
+            if self.finish_reason is None:  # or else only the usage is lost
+                raise
+        if not (self.finish_reason or self._ends_in_usage or (self._reader.is_plain and self._chunks == 1)):
+            raise _cut_off()
+        yield DONE
 
-    def _read_choice(self, choice: dict[str, Any]) -> None:
-        delta = choice.get("delta") or {}
-        text = choice.get("text") or delta.get("content") or ""
+    def _read_all(self, events: Iterator[Any]) -> None:
+        if self.is_over:
+            return
+        try:
+            for event in events:
+                self._finish() if event is DONE else self._read(event)
+                if self.is_behind:
+                    self._events = events
+                if self.is_behind or self.is_over:
+                    return
+        except _MISSHAPEN:
+            raise not_a_chunk() from None
+
+    def _finish(self) -> None:
+        self._calls.end()
+        if self.finish_reason is None:
+            is_at_limit = self.tokens + self.hidden_tokens >= self._max_tokens
+            if not self._chunks or (self._calls.is_cut_off and not is_at_limit):
+                raise _cut_off()
+            self.finish_reason = "length" if is_at_limit else "stop"
+        if self.finish_reason == "stop" and self._calls.count:
+            self.finish_reason = "tool_calls"
+        self.usage_extras = self.extras.of_usage(self._usage)
+        self.is_over = True
+
+    def _read(self, chunk: Fields) -> None:
+        if chunk.get("error") or chunk.get("object") == "error":
+            raise error_of_event(chunk)
+        is_first, usage = not self._chunks, chunk.get("usage")
+        if choices := chunk.get("choices"):
+            choice = choices[0]
+            delta = self._read_choice(choice)
+            usage = usage or choice.get("usage")  # where Moonshot has it
+            if self.is_over:
+                return
+        elif usage or "choices" in chunk:
+            choice = delta = _NOTHING
+        else:
+            return  # a ping
+        self.extras.read(chunk, choice, delta, is_edge=is_first or not choices or self.finish_reason is not None)
+        self._ends_in_usage = not choices and bool(usage or self._ends_in_usage)
+        if usage:
+            self._read_usage(usage)
+
+    def _read_choice(self, choice: Fields) -> Fields:
+        """Returns its delta."""
+        delta: Fields = choice.get("delta") or _NOTHING
+        # Some servers send a `message` in place of each delta, and others as a copy of all the deltas so far.
+        if "message" in choice and self._chunks == self._message_chunks and not _has_output(delta):
+            self._read_delta(delta := choice["message"] or _NOTHING, choice.get("text"))
+            self._message_chunks = self._chunks
+        else:
+            self._read_delta(delta, choice.get("text"))
+        if self.is_over:
+            return delta
+        if logprobs := choice.get("logprobs"):
+            self._read_logprobs(logprobs)
+        if reason := choice.get("finish_reason"):
+            self._read_finish(reason, choice)
+        return delta
+
+    def _read_delta(self, delta: Fields, text: Any) -> None:
+        text = text or delta.get("content") or ""
         reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
         refusal = delta.get("refusal") or ""
+        if type(text) is list:
+            text, thought = self._read_parts(text)
+            reasoning = reasoning or thought
         written = reasoning + text + refusal
-        if pieces := delta.get("tool_calls"):
-            pieces = [self._calls.read(piece) for piece in pieces]
-            written += "".join(f"{piece.name or ''}{piece.arguments}" for piece in pieces)
+        pieces = delta.get("tool_calls")
+        if not pieces and (function := delta.get("function_call")):
+            pieces = [{"function": function}]
+        if len(self._uncounted) >= self._max_chunks and (written or (pieces and any(map(_has_arguments, pieces)))):
+            self.finish_reason, self.is_over = "length", True  # it has ignored max_tokens, so the limit is kept here
+            return
+        if pieces:
+            written += "".join(map(self._calls.read, pieces))
         if written:
-            if len(self._uncounted) >= self._max_chunks:  # it has ignored max_tokens, so the limit is kept here
-                self.finish_reason, self.is_over = "length", True
-                return
             self._chars_left -= len(written)
             if self._chars_left < 0:
                 raise UpstreamError(FailureKind.BROKEN, "it sent more text than max_tokens can hold")
@@ -164,19 +195,43 @@ class StreamParser:
             if reasoning:
                 self._reasoning_chunks += 1
                 self._reasoning_bytes += len(reasoning.encode())
-            if pieces:
-                self._deltas += pieces
-        if self.logprob_parser is not None and (logprobs := choice.get("logprobs")):
+
+    def _read_parts(self, parts: list[Any]) -> tuple[str, str]:
+        """The text and the reasoning of content that is a list, as Mistral and Databricks write it."""
+        text = reasoning = ""
+        for part in parts:
+            kind = "text" if type(part) is str else part.get("type", "text")
+            if kind in ("text", "output_text"):
+                text += _joined([part])
+            elif kind in ("thinking", "reasoning"):
+                reasoning += _joined(part.get(kind) or part.get("summary") or part.get("text"))
+            else:
+                self.extras.add_to_message({"content_parts": [part]})
+        return text, reasoning
+
+    def _read_logprobs(self, logprobs: Fields) -> None:
+        """llama.cpp's `n_probs` brings them unasked, and its `post_sampling_probs` in a form of its own."""
+        entries = logprobs.get("content")
+        if self.logprob_parser is not None and not (entries and "prob" in entries[0]):
             self.logprob_parser.receive(logprobs)
             self.is_behind = self.logprob_parser.read_slice()
-        if (reason := choice.get("finish_reason")) in _FINISHES:
-            reason = _FINISHES[reason]
-            self.matched_stop = choice.get("stop_reason") or choice.get("matched_stop")  # vLLM's name, and SGLang's
-            self.finish_reason = "tool_calls" if reason == "stop" and self._calls.count else reason
-        elif reason:
-            raise UpstreamError(FailureKind.BROKEN, "it gave the reply up", f"finish_reason is {reason!r}")
+        elif entries:
+            self.extras.add_to_choice({"logprobs": logprobs})
 
-    def _read_usage(self, usage: dict[str, Any]) -> None:
+    def _read_finish(self, stated: str, choice: Fields) -> None:
+        if (reason := stated.lower()) in ("null", "none"):
+            return
+        if _GAVE_UP.search(reason):
+            raise UpstreamError(FailureKind.BROKEN, "it gave the reply up", f"finish_reason is {stated!r}")
+        if self.finish_reason in (None, "stop"):  # a proxy may add a stop of its own after the real reason
+            is_cut, is_filtered = _AT_LIMIT.search(reason), _FILTERED.search(reason)
+            self.finish_reason = "length" if is_cut else "content_filter" if is_filtered else "stop"
+        self.matched_stop = choice.get("stop_reason") or choice.get("matched_stop") or self.matched_stop
+        if stated not in _USUAL_FINISHES:
+            self.extras.add_to_choice({"native_finish_reason": stated})
+
+    def _read_usage(self, usage: Fields) -> None:
+        self._usage = usage
         output = usage.get("completion_tokens_details") or usage  # SGLang has the count beside the others
         if (reasoning_tokens := output.get("reasoning_tokens")) is not None:
             self.reasoning_tokens = _count(reasoning_tokens)
@@ -185,7 +240,7 @@ class StreamParser:
             self.tokens = tokens - self.hidden_tokens
             self._uncounted.clear()
         self.prompt_tokens = _count(usage.get("prompt_tokens")) or self.prompt_tokens
-        details = usage.get("prompt_tokens_details") or {}
+        details = usage.get("prompt_tokens_details") or usage  # as Moonshot has this one
         self.cached_tokens = _count(details.get("cached_tokens")) or self.cached_tokens
 
     def _hidden_among(self, tokens: int) -> int:
@@ -198,96 +253,23 @@ class StreamParser:
         return 0
 
 
-def _in_valid_unicode(chunk: Any) -> Any:
-    """JSON can spell half of a surrogate pair, which strict clients cannot read and no next request may hold."""
-    units = json.dumps(chunk, ensure_ascii=False).encode("utf-16", "surrogatepass")
-    return json.loads(units.decode("utf-16", "replace"))
+def _has_output(delta: Fields) -> bool:
+    return any(value for name, value in delta.items() if name != "role")
 
 
-def _not_a_chunk() -> UpstreamError:
-    return UpstreamError(FailureKind.BROKEN, "it sent an event that is not a completion chunk")
+def _has_arguments(piece: Fields) -> bool:
+    return bool((piece.get("function") or _NOTHING).get("arguments"))
+
+
+def _joined(parts: Any) -> str:
+    if not isinstance(parts, list):
+        return text_of(parts)
+    return "".join(part if isinstance(part, str) else text_of(part.get("text")) for part in parts)
+
+
+def _cut_off() -> UpstreamError:
+    return UpstreamError(FailureKind.BROKEN, "its reply ended without a finish_reason")
 
 
 def _count(value: object) -> int:
     return value if type(value) is int and 0 < value < _MAX_COUNT else 0
-
-
-class LogprobParser:
-    """A parser of log-probabilities. An echoed prompt's all come in one chunk, so it reads a slice at a time."""
-
-    def __init__(self, top: int, max_tokens: int, encode: LogprobEncoder) -> None:
-        self._top = top
-        self._tokens_left = max_tokens + _SPARE_TOKENS
-        self._encode = encode
-        self._cursor = TextCursor()
-        self._unread: Iterator[_RawEntry] = iter(())
-        self._encoded: list[EncodedLogprob] = []
-
-    def receive(self, logprobs: dict[str, Any]) -> None:
-        self._unread = _each_token(logprobs)
-
-    def read_slice(self) -> bool:
-        """Whether there may be more."""
-        entries = 0
-        for token, logprob, alternatives in self._unread:
-            self._tokens_left -= 1
-            if self._tokens_left < 0:
-                raise UpstreamError(FailureKind.BROKEN, "it sent more log-probabilities than max_tokens can hold")
-            top = sorted(alternatives, key=lambda other: -other[1])[: self._top]
-            entry = LogprobEntry(token, logprob, top, self._cursor.advance(token.data or b""))
-            self._encoded += self._encode([entry])
-            if (entries := entries + 1 + len(alternatives)) >= LOGPROBS_AT_ONCE:
-                return True
-        return False
-
-    def take(self) -> list[EncodedLogprob]:
-        taken, self._encoded = self._encoded, []
-        return taken
-
-
-def _each_token(logprobs: dict[str, Any]) -> Iterator[_RawEntry]:
-    """In a chat's form, which llama.cpp uses for completions too, or in the older one."""
-    for entry in logprobs.get("content") or ():
-        alternatives = [
-            (_token(r["token"], r.get("bytes")), _number(r["logprob"])) for r in entry.get("top_logprobs") or ()
-        ]
-        yield _token(entry["token"], entry.get("bytes")), _number(entry["logprob"]), alternatives
-    for at, name in enumerate(logprobs.get("tokens") or ()):
-        others = logprobs["top_logprobs"][at] if logprobs.get("top_logprobs") else None
-        alternatives = [(_token(other), _number(logprob)) for other, logprob in (others or {}).items()]
-        stated = logprobs["token_logprobs"][at]  # None for an echoed prompt's first token
-        yield _token(name), None if stated is None else _number(stated), alternatives
-
-
-def _token(name: object, utf8: Any = None) -> SpelledToken:
-    text = _text_of(name)
-    return SpelledToken(text, bytes(list(utf8)) if utf8 else text.encode(errors="replace"))
-
-
-def _number(logprob: Any) -> float:
-    return float(logprob) if logprob is not None and math.isfinite(logprob) else -math.inf
-
-
-class _ToolCallParser:
-    """A parser that numbers calls from 0 and names each once, whatever the server repeats or leaves out."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._open: dict[object, tuple[int, str]] = {}  # by the server's index: the position, and the id
-
-    def read(self, piece: dict[str, Any]) -> ToolCallDelta:
-        function, index = piece.get("function") or {}, piece.get("index")
-        call_id, name, arguments = map(_text_of, (piece.get("id"), function.get("name"), function.get("arguments")))
-        if index in self._open and not (name and call_id not in ("", self._open[index][1])):
-            return ToolCallDelta(self._open[index][0], None, None, arguments)
-        if not name:
-            raise ValueError
-        position, call_id = self._open[index] = self.count, call_id or new_call_id()
-        self.count += 1
-        return ToolCallDelta(position, call_id, name, arguments)
-
-
-def _text_of(value: object) -> str:
-    if not isinstance(value, str | None):
-        raise TypeError
-    return value or ""

@@ -69,7 +69,9 @@ def test_callers_who_leave_leave_nothing_open_at_the_upstream(tmp_path, before_h
 def test_a_reply_that_breaks_off_is_an_error_and_is_never_tried_again(tmp_path):
     with fronting(tmp_path, 2) as (server, *mocks):
         mocks[1].script = mocks[0].script
-        for index, ending in enumerate([[DIE], [], [DONE], [event({"error": {"message": "boom"}})], [HANG]]):
+        for index, ending in enumerate(
+            [[DIE], [], [chunk("", "abort"), DONE], [event({"error": {"message": "boom"}})], [HANG]]
+        ):
             heard = threading.Event()
             mocks[0].script.append([chunk("ab"), heard, *ending])
             call = server.begin_stream(request_id=f"r{index}", max_tokens=4)

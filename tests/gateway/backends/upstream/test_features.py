@@ -6,7 +6,7 @@ import json
 import jsonschema
 import pytest
 
-from kvgate.gateway.backends.upstream import stream as stream_module
+from kvgate.gateway.backends.upstream import logprobs as logprobs_module
 from kvgate.gateway.generation import LogprobEntry
 from support.llama import llama_server, write_gguf
 from support.server import CHAT, serving, user
@@ -252,7 +252,7 @@ def test_the_event_loop_has_turns_while_a_long_echo_is_written(tmp_path, monkeyp
         rows_by_turn[-1] += 1
         return LogprobEntry(*fields)
 
-    monkeypatch.setattr(stream_module, "LogprobEntry", spy)
+    monkeypatch.setattr(logprobs_module, "LogprobEntry", spy)
     with fronting(tmp_path) as (server, upstream):
         upstream.script.append([echo + DONE])
         [choice] = ask(server, prompt="a" * count, echo=True, logprobs=20).json()["choices"]

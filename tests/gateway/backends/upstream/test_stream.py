@@ -48,7 +48,7 @@ def test_a_server_that_ignores_max_tokens_is_cut_off_at_it():
 @pytest.mark.parametrize(
     "stream",
     [
-        chunk("a") + DONE,
+        ROLE + DONE,
         chunk("a", "abort"),
         (chunk("a" * 1000) + usage(1, 1)) * 100,
         b"data: {broken\n\n",
