@@ -134,6 +134,7 @@ def _upstream(spec: Data, folder: Path | None) -> UpstreamSpec:
         spec["model"],
         api_key=_key_source(spec["api_key"], folder) if "api_key" in spec else None,
         tokenizer=tokenizer and _model(tokenizer, folder),
+        forward_fields=tuple(spec.get("forward_fields", ())),
         max_concurrent_requests=spec.get("max_concurrent_requests"),
         kv_tokens=kv_cache.get("tokens"),
         prefix_sharing=kv_cache.get("prefix_sharing", "tenant"),

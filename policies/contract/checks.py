@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from kvgate.policies.contract.build import DEFAULT_BACKENDS, PARALLEL_KEYS, Data, identity_of, terms_of
 from kvgate.policies.contract.diagnostics import Code, quote, suggest
 from kvgate.policies.contract.document import Document, KeyPath
+from kvgate.policies.contract.guarded_fields import GUARDED_FIELDS
 from kvgate.policies.contract.model import BATCH_LANE, DEFAULT_MODEL, OTHER_TENANTS, QueuePolicy
 
 _NOUNS = {"backends": "backend", "traffic_classes": "traffic class", "plans": "plan"}
@@ -289,6 +290,10 @@ def _check_upstreams(document: Document) -> None:
             document.report(Code.CONTRADICTION, path, message, fix, at_key=True)
         for index, url in enumerate(upstream.get("urls", ())):
             _check_url(document, (*path, "urls", index), url, upstream.get("kind"))
+        for index, field in enumerate(upstream.get("forward_fields", ())):
+            if effect := GUARDED_FIELDS.get(field):
+                message = f"`{field}` is never forwarded, because it would let a caller {effect}"
+                document.report(Code.GUARDED_FIELD, (*path, "forward_fields", index), message, "remove it")
         if upstream.get("kind") == "llama.cpp" and upstream.get("adapters"):
             message = "`adapters` selects nothing, because llama.cpp does not choose an adapter by a request's `model`"
             fix = "give each adapter a server and a backend of its own"

@@ -43,6 +43,7 @@ class Code(StrEnum):
     NAME_CLASH = "name-clash", "error", "One name stands for two things that a request's `model` can select."
     RESERVED_NAME = "reserved-name", "error", "A backend is named `batch`."
     CONTRADICTION = "contradiction", "error", "Two settings cannot both hold."
+    GUARDED_FIELD = "guarded-field", "error", "`forward_fields` names a field that would get round the contract."
     LITERAL_KEY = "literal-key", "error", "An API key is written in the file."
     SHARED_KEY = "shared-key", "error", "Two tenants have the same API key."
     UNUSED_SETTING = "unused-setting", "warning", "Another setting leaves this one without effect."

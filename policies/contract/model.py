@@ -111,6 +111,7 @@ class UpstreamSpec:
     max_concurrent_requests: int | None = None
     kv_tokens: int | None = None
     prefix_sharing: Literal["tenant", "all", "none"] = "tenant"
+    forward_fields: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
