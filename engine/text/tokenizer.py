@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,8 +34,11 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
 class Tokenizer:
     """A model's tokenizer with its chat template. It is thread-safe, and encoding releases the GIL."""
 
-    def __init__(self, folder: Path, *, generated: bool = False) -> None:
-        """A `generated` one, for random weights, needs only the folder's config.json."""
+    def __init__(self, folder: Path, *, generated: bool = False, only_counts: bool = False) -> None:
+        """A `generated` one, for random weights, needs only the folder's config.json.
+
+        One that `only_counts`, for another server, does without a chat template that does not compile.
+        """
         self._backend = backend = generate_tokenizer(folder) if generated else _load(folder / "tokenizer.json")
         files = ("special_tokens_map.json", "tokenizer_config.json")
         settings = SETTINGS if generated else read_settings(folder / files[0]) | read_settings(folder / files[1])
@@ -53,7 +57,10 @@ class Tokenizer:
         special = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
 
         source = SETTINGS["chat_template"] if generated else _template_source(folder, settings)
-        self._template = ToolTemplate(ChatTemplate(source, named)) if source else None
+        self.chat_template: ChatTemplate | None = None
+        with suppress(ModelError) if only_counts else nullcontext():
+            self.chat_template = ChatTemplate(source, named) if source else None
+        self._template = ToolTemplate(self.chat_template) if self.chat_template else None
         self._controls = ControlTokens(backend, " ".join([source, *TAGS]))
         self._turn_cache = TurnCache(self._tokenize, self._controls.opener_ids)
         self._template_only = special - {named_ids.get("unk_token")}
@@ -98,11 +105,14 @@ class Tokenizer:
         disarm = self._controls.disarm
         definitions = [disarm(tool) for tool in tools.definitions] if tools and tools.may_call else None
         disarmed = [disarm(message) for message in messages]
-        text = self._controls.arm(self._template.render(disarmed, definitions, options))
-        tokens = self._tokenize(text) if scope is None else self._turn_cache.encode(self._controls.split(text), scope)
+        tokens = self._tokenize_turns(self._template.render(disarmed, definitions, options), scope)
         if not self._template_only.isdisjoint(tokens):
             raise ChatError("A message spells a control token, which this model's tokenizer cannot read as text.")
         return self._without_aliases(tokens)
+
+    def encode_rendered(self, text: str, scope: bytes | None = None) -> list[int]:
+        """A chat that has been rendered already, as another server reads it: control-token text is the tokens."""
+        return self._without_aliases(self._tokenize_turns(text, scope))
 
     def count(self, text: str) -> int:
         """The number of tokens in a reply, so with no BOS."""
@@ -133,6 +143,10 @@ class Tokenizer:
         [encoding] = self._backend.encode_batch_fast([armed], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
+    def _tokenize_turns(self, text: str, scope: bytes | None) -> list[int]:
+        armed = self._controls.arm(text)
+        return self._tokenize(armed) if scope is None else self._turn_cache.encode(self._controls.split(armed), scope)
+
     def _without_aliases(self, tokens: list[int]) -> list[int]:
         return list(map(self._controls.by_alias_id.get, tokens, tokens))
 
@@ -149,9 +163,10 @@ class Tokenizer:
         return text.encode()
 
 
-def load_tokenizer(model: str, *, generated: bool = False) -> Tokenizer:
+def load_tokenizer(model: str, *, generated: bool = False, only_counts: bool = False) -> Tokenizer:
     """The tokenizer of a folder or a hub id. Raises ModelError."""
-    return Tokenizer(find_config(model) if generated else find_checkpoint(model, weights=False), generated=generated)
+    folder = find_config(model) if generated else find_checkpoint(model, weights=False)
+    return Tokenizer(folder, generated=generated, only_counts=only_counts)
 
 
 def _load(path: Path) -> tokenizers.Tokenizer:
