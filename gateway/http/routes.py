@@ -14,7 +14,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kvgate.gateway.api.chat import ChatFormat
 from kvgate.gateway.api.completions import CompletionFormat
 from kvgate.gateway.api.openai import error_response, json_response, refusal_response
+from kvgate.gateway.api.response_store import ResponseStore
+from kvgate.gateway.api.responses import ResponsesFormat
 from kvgate.gateway.batches.runner import BatchRunner
+from kvgate.gateway.fields import invalid
 from kvgate.gateway.http.access import ADMIN_KEY, METRICS_KEY, CrossOrigin, OperatorKeys, foreign_host
 from kvgate.gateway.http.batches import BatchRoutes, Handler
 from kvgate.gateway.http.generate import GenerateHandler
@@ -29,7 +32,7 @@ from kvgate.gateway.service import Gateway
 from kvgate.gateway.status import status_of
 from kvgate.policies.decisions import RefusedError, quoted
 
-# The generating APIs. A batch job may use any of them too.
+# The generating APIs that keep no state. A batch job may use any of them too.
 APIS: Mapping[str, ApiFormat] = {
     "/v1/chat/completions": ChatFormat(),
     "/v1/completions": CompletionFormat(),
@@ -41,8 +44,11 @@ def build_router(gateway: Gateway) -> Router:
     admins = OperatorKeys(ADMIN_KEY, public_bind=gateway.options.public_bind)
     scrapers = OperatorKeys(METRICS_KEY, ADMIN_KEY, public_bind=gateway.options.public_bind)
     bodies = BodyReader(gateway.limits)
-    batches = BatchRunner(gateway, APIS)
-    gateway.background.append(batches.run)
+    store = ResponseStore(gateway.limits.stored_response_bytes, gateway.limits.stored_response_s, gateway.clock)
+    responses = ResponsesFormat(store)
+    apis = {**APIS, "/v1/responses": responses}
+    batches = BatchRunner(gateway, apis)
+    gateway.background += (batches.run, store.sweep)
     started = int(time.time())
 
     def generating(path: str, api: ApiFormat) -> Route:
@@ -60,6 +66,12 @@ def build_router(gateway: Gateway) -> Router:
         names = policy.rules.catalog.models(identify(policy, read_headers(http.scope)))
         entries = [{"id": name, "object": "model", "created": started, "owned_by": "kvgate"} for name in names]
         return json_response({"object": "list", "data": entries})
+
+    async def stored_response(http: Request) -> Response:
+        tenant = identify(gateway.policy, read_headers(http.scope)).tenant
+        if http.query_params.get("stream", "false").lower() != "false":
+            raise invalid("stream", "is not supported for a stored response. Remove it")
+        return (responses.delete if http.method == "DELETE" else responses.retrieve)(tenant, http.path_params["id"])
 
     async def health(http: Request) -> Response:
         return json_response(gateway.health(), 503 if gateway.state == "failed" else 200)
@@ -89,7 +101,8 @@ def build_router(gateway: Gateway) -> Router:
 
     batch_routes = BatchRoutes(gateway, bodies, batches).by_path()
     routes = [
-        *(generating(path, api) for path, api in APIS.items()),
+        *(generating(path, api) for path, api in apis.items()),
+        route("/v1/responses/{id}", GET=stored_response, DELETE=stored_response),
         route("/v1/models", GET=models),
         *(route(path, checks_host=None, **handlers) for path, handlers in batch_routes.items()),
         route("/kvgate/decide", POST=partial(decide, gateway, bodies)),
