@@ -15,6 +15,7 @@ from kvgate.engine.text.turns import MAX_BYTES
 from kvgate.gateway.api.conversation import MAX_CONTENT_PARTS, MAX_MESSAGES, MAX_PROMPT_BYTES, MAX_TOOL_CALLS
 from kvgate.gateway.api.openai_body import MAX_CHOICES, MAX_COUNT
 from kvgate.gateway.api.overrides import MAX_DEADLINE_MS, MAX_SALT_CHARS
+from kvgate.gateway.api.responses import MAX_ITEMS
 from kvgate.gateway.api.structured import MAX_CHOICES as MAX_CHOICE_STRINGS
 from kvgate.gateway.api.structured import MAX_TOOL_NAME_CHARS, MAX_TOOLS
 from kvgate.gateway.backends.upstream.client import _MAX_ERROR_BYTES, _MAX_PAGE_BYTES
@@ -127,6 +128,7 @@ LIMIT_TABLES = {
         ("JSON, apart from token ids. The `arguments` of a chat's tool calls together get as much again.", f"{MAX_JSON_DEPTH} levels and {MAX_VALUES:,} values", "400"),
         ("Prompt, or all the prompts of a list", f"{size(MAX_PROMPT_BYTES)} of text with its tools, or {MAX_PROMPT_IDS:,} token ids", "400"),
         ("Chat", f"{MAX_MESSAGES:,} messages, each with {MAX_CONTENT_PARTS:,} parts and {MAX_TOOL_CALLS} tool calls", "400"),
+        ("The history of a [response](responses.md), with what it cites", f"{MAX_ITEMS:,} items, within the limits of a body and of a chat", "400, or 413"),
         ("Choices: `n` times the prompts", f"{MAX_CHOICES}", "400"),
         ("`max_tokens` and `prompt_tokens`", f"{MAX_COUNT:,}", "400"),
         ("A token id", f"{MAX_TOKEN_ID:,}", "400"),
@@ -210,6 +212,7 @@ LIMIT_TABLES = {
         ("Compiled grammars in an engine", f"{CACHED_GRAMMARS}, with {CACHED_CHARACTERS:,} characters of source", EVICTED),
         ("Blocks that the gateway believes an upstream replica has cached", f"{MAX_KEYS:,}", EVICTED),
         ("Digests by which [sessions](http.md#sessions) are recognised: one for a name, and one or two for a reply", f"{MAX_MARKS:,}, each for {time(MAX_PAUSE_S)}", "The tenant that has most loses its oldest"),
+        ("[Stored responses](responses.md#stored-responses)", f"{size(LIMITS.stored_response_bytes)}, each for {time(LIMITS.stored_response_s)} after its last use", "The tenant that has most loses its least recently used"),
         ("Paused [sessions](sessions.md) that admission remembers", f"{MAX_REMEMBERED:,} of one turn and as many of more, each for {time(MAX_PAUSE_S)}", "The longest paused begin anew if they return"),
         ("[Side calls](sessions.md) of one session at once", f"{MAX_SIDE_CALLS}", "The rest are first turns"),
         ("Chats with the same latest turns that are kept apart", f"{MAX_ALIKE}", "The rest share the latest one's session"),

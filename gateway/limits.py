@@ -37,7 +37,7 @@ class Limits:
     lease_s: float = 10.0  # what a gateway holds in Redis outlives its last sign of life by this long
     unlisted_tenants_a_day: int = 100_000  # with usage under tokens_per_day, each a row on disk or a key in Redis
 
-    stored_response_bytes: int = 512 << 20  # of all tenants' past responses, in memory
+    stored_response_bytes: int = 256 << 20  # of all tenants' past responses, in memory
     stored_response_s: float = 24 * 3600.0  # since one was last used
 
     file_bytes: int = 200 << 20

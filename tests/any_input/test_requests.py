@@ -32,7 +32,25 @@ SCHEMA = closed(
     b={"type": "array", "items": {"type": "number", "minimum": 0, "multipleOf": 2}, "minItems": 1, "maxItems": 2},
     c={"anyOf": [{"const": "x"}, {"type": ["string", "null"], "pattern": "^a+$", "maxLength": 3}]},
 ) | {"$defs": {"a": {"allOf": [{"type": "string", "format": "date"}]}}}
+RESPONSES = "/v1/responses"
+ITEMS = [
+    {"role": "developer", "content": [{"type": "input_text", "text": "Be brief."}]},
+    {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]},
+    {"type": "function_call", "call_id": "c", "namespace": "n", "name": "clock", "arguments": "{}"},
+    {"type": "custom_tool_call", "call_id": "d", "name": "patch", "input": "x"},
+    {"type": "function_call_output", "call_id": "c", "output": "Noon."},
+]
+FLAT_TOOLS = [
+    {"type": "namespace", "name": "n", "description": "d", "tools": [{"type": "function", **WEATHER["function"]}]},
+    {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "x"}},
+    {"type": "web_search"},
+]
+ALLOWED = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "patch"}]}
+FLAT_FORMAT = {"format": {"type": "json_schema", "name": "r", "schema": {"type": "object"}}}
 BODIES = {
+    "response": (RESPONSES, {"input": ITEMS, "instructions": "i", "top_logprobs": 1, "stream": True, **TERMS}),
+    "response tools": (RESPONSES, {"input": "Hi", "tools": FLAT_TOOLS, "tool_choice": ALLOWED, "store": False}),
+    "response schema": (RESPONSES, {"input": "Hi", "text": FLAT_FORMAT, "reasoning": {"effort": "low"}, **LABELS}),
     "chat": (CHAT, {"messages": HISTORY, "logprobs": True, "top_logprobs": 2, **TERMS, **STREAM}),
     "tools": (CHAT, {"messages": user("Hi"), "tools": [CLOCK, WEATHER], "tool_choice": named("weather")}),
     "schema": (CHAT, {"messages": user("Hi"), "response_format": schema_format(SCHEMA)}),
@@ -45,6 +63,7 @@ BODIES = {
     "tokenize ids": ("/tokenize", {"prompt": [72, 105], "tenant_id": "acme"}),
 }
 WORDS = ["prompt", "messages", "echo", "grammar", "json", "choice", "$ref", "enum", "not", "type", "object", "required"]
+WORDS += ["previous_response_id", "item_reference", "id"]
 HEADERS = [
     *("Authorization", "X-Tenant-Id", "X-Tenant-Plan", "X-Traffic-Class", "X-Priority", "X-Deadline-Ms"),
     *("Session-Id", "X-Claude-Code-Session-Id", "X-Session-Affinity"),
@@ -64,6 +83,8 @@ TARGETS = [
     *(("GET", f"/v1/files?{name}={{}}") for name in ("after", "limit", "order", "purpose", "{}")),
     *(("GET", f"/v1/batches?{name}={{}}") for name in ("after", "limit", "{}")),
     ("DELETE", "/v1/files/{}"),
+    ("GET", "/v1/responses/{}?stream={}"),
+    ("DELETE", "/v1/responses/{}"),
     ("POST", "/v1/batches/{}/cancel"),
 ]
 
@@ -96,7 +117,7 @@ def test_the_bodies_that_get_damaged_are_valid(server, kind):
     path, body = BODIES[kind]
     reply = server.http.post(path, json=body)
     assert reply.status_code == 200, reply.text
-    assert '"error"' not in reply.text
+    assert '"error"' not in reply.text.replace('"error":null', "")
     assert '"refuse"' not in reply.text
 
 

@@ -19,6 +19,10 @@ def objects_of(reply):
     """A whole reply's one, or a stream's."""
     if reply.headers["content-type"] != "text/event-stream":
         return [strict_json(reply.content)]
+    if reply.content.startswith(b"event: "):
+        *events, rest = reply.content.split(b"\n\n")
+        assert not rest
+        return [strict_json(event.partition(b"\ndata: ")[2]) for event in events]
     *events, done, rest = reply.content.split(b"\n\n")
     assert (done, rest) == (b"data: [DONE]", b"")
     return [strict_json(event.removeprefix(b"data: ")) for event in events]
