@@ -23,6 +23,8 @@ USAGE = {"prompt_tokens": 20, "completion_tokens": 2, "prompt_tokens_details": {
 TOKEN = {"token": "a", "logprob": -0.5, "bytes": [97]}
 CALL = {"index": 0, "id": "c", "function": {"name": "clock", "arguments": "{"}}
 OLD_SCORES = {"tokens": ["Hi", "a"], "token_logprobs": [None, -1], "top_logprobs": [None, {"a": -1}]}
+DETAIL = {"type": "reasoning.text", "index": 0, "text": "Hm"}
+LABELS = {"system_fingerprint": "fp", "service_tier": "default"}
 ERROR = {"error": {"message": "The maximum context length is 8.", "code": 400}}
 
 
@@ -60,9 +62,28 @@ EXCHANGES = {
         CHAT | {"response_format": {"type": "json_object"}},
         [last(delta={"content": "{}"})],
     ),
+    "extra fields": (
+        CHAT | {"tools": [CLOCK]},
+        [
+            choice(delta={"content": "a", "reasoning_details": [DETAIL]}, token_ids=[97]) | LABELS,
+            choice(delta={"reasoning_details": [DETAIL], "audio": {"id": "a", "data": "YQ=="}}, token_ids=[98]),
+            last(delta={"audio": {"data": "Yg=="}, "tool_calls": [CALL | {"extra_content": {"é": 1}}]}, stop_reason=7),
+            {"choices": [], "usage": USAGE | {"cost": 0.5, "completion_tokens_details": {"a": 1}}, "timings": {"n": 1}},
+        ],
+    ),
+    "departures": (
+        CHAT | {"tools": [CLOCK]},
+        [
+            choice(message={"content": [{"type": "thinking", "thinking": [{"text": "Hm."}]}, {"text": "a"}]}),
+            choice(delta={"tool_calls": [{"id": "c"}]}, logprobs={"content": [TOKEN]}),
+            choice(delta={"tool_calls": [{"function": {"name": "clock", "arguments": {}}}]}, usage=USAGE),
+            choice(finish_reason="tool_use"),
+        ],
+    ),
     "error": (CHAT, [ERROR]),
     "late error": (CHAT, [choice(delta={"content": "a"}), ERROR]),
 }
+LINES = [json.dumps(event).encode() for event in (choice(text="a"), last(), {"usage": USAGE})]
 KINDS = ("vllm", "sglang", "llama.cpp", "kvgate")
 KV = {"total_blocks": 500, "block_tokens": 16, "pressure_percent": 10}
 QUEUES = {"admission": 0, "prefill": 0, "decode": 1, "swapped": 0}
@@ -120,16 +141,26 @@ def test_the_streams_that_get_damaged_are_understood(fronted, kind):
     assert len(fronted[1].requests) == before + 2  # with the idle check's, so it was not tried again
 
 
-@examples(60)
+@examples(75)
 @given(
     st.one_of(st.tuples(st.just(asked), damaged(events, stream_of)) for asked, events in EXCHANGES.values()),
     st.booleans(),
 )
 @example((CHAT, stream_of([last(delta={"content": "\ud83d"})])), True)
 @example((CHAT, stream_of([last(text="a"), {"usage": USAGE | {"prompt_tokens": 1}}])), False)
+@example((CHAT, stream_of([last(text="a", odd=["\ud83d", float("nan")]) | {"\u2028": 10**40}])), True)
 def test_any_stream_is_passed_on_soundly(fronted, exchange, stream):
     asked, content = exchange
     relay(fronted, asked, [content], stream=stream)
+
+
+@examples(20)
+@given(
+    st.lists(st.sampled_from([b"\n", b"\r", b"data:", b"event: error", b"event: ping", b"null", b"{", DONE, *LINES])),
+    st.booleans(),
+)
+def test_any_framing_is_passed_on_soundly(fronted, pieces, stream):
+    relay(fronted, CHAT, [b"".join(pieces)], stream=stream)
 
 
 @examples(20)
