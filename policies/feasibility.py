@@ -17,7 +17,7 @@ from kvgate.costs.profile import Profile
 from kvgate.costs.step import NO_WORK, StepCosts
 from kvgate.policies.admission.constraints import SloConstraints
 from kvgate.policies.contract.diagnostics import Code, Finding
-from kvgate.policies.contract.model import Contract, Expected, Terms, TrafficClass
+from kvgate.policies.contract.model import Contract, Expected, Task, Terms, TrafficClass
 from kvgate.policies.request import BackendLimits
 from kvgate.policies.rules.fitting import total_limits
 
@@ -43,7 +43,7 @@ def oversized_limits(contract: Contract, limits: Mapping[str, BackendLimits]) ->
     for traffic_class in contract.traffic_classes.values():
         largest = traffic_class.max_prompt_tokens + traffic_class.max_output_tokens
         for backend in [traffic_class.backend] if traffic_class.backend else contract.backends:
-            if backend not in limits:
+            if backend not in limits or contract.backends[backend].task is not Task.GENERATE:
                 continue
             on_total = total_limits(traffic_class, Terms(), contract.backends[backend].path, limits[backend])
             tightest = min(on_total, key=lambda each: each.tokens)
@@ -85,7 +85,8 @@ def feasibility_findings(contract: Contract, profiles: Mapping[str, Profile]) ->
 
 
 def _classes_on(contract: Contract, backend: str) -> list[TrafficClass]:
-    return [each for each in contract.traffic_classes.values() if each.backend in (None, backend)]
+    """None on a pooling backend, since the costs and sizes here are those of one prompt and its reply."""
+    return contract.classes_on(backend) if contract.backends[backend].task is Task.GENERATE else []
 
 
 def _budgets(
@@ -215,8 +216,8 @@ def sizing_findings(contract: Contract, sizings: Iterable[Sizing]) -> Iterator[F
 
 
 def _expected_on(contract: Contract, backend: str) -> dict[str, Expected]:
-    """A class with no backend of its own is counted on the first."""
-    first = next(iter(contract.backends))
+    """A class with no backend of its own is counted on the first that generates."""
+    first = next((name for name, spec in contract.backends.items() if spec.task is Task.GENERATE), None)
     classes = contract.traffic_classes.values()
     return {each.name: each.expected for each in classes if each.expected and (each.backend or first) == backend}
 

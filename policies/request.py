@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvgate.policies.contract.model import Priority, PromptStrategy, Terms, TrafficClass
+from kvgate.policies.contract.model import Priority, PromptStrategy, Task, Terms, TrafficClass
 from kvgate.policies.decisions import Ruling
 
 
@@ -30,6 +30,7 @@ class AdmissionParams:
     structured: bool = False  # it has a format or a forced tool
     batch: bool = False  # it is a line of a batch job
     unnamed_session: bytes = b""  # the id of the session that it continues or begins, if the caller names none
+    task: Task = Task.GENERATE
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,15 @@ class TokenizedPrompt:
 
     tokens: Sequence[int]  # the policy reads only the length, so a `range` stands for a stated count
     block_keys: Sequence[bytes] = ()  # prefix-cache keys of its full blocks
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TokenizedInputs(TokenizedPrompt):
+    """The inputs of a pooling request. Admission takes them for one prompt, so `tokens` stands for their sum."""
+
+    lengths: Sequence[int]
+    param: str  # where the request lists them
+    may_be_cut: bool = False  # the caller has asked the server to cut any that is too long
 
 
 class Prompt(Protocol):
@@ -107,6 +117,7 @@ class BackendCandidate:
     adapter: str | None = None
     prompts: tuple[TokenizedPrompt, ...] = ()  # all of them, if it has more than one sequence
     sequences: int = 1
+    generates: bool = True  # a pooling request's whole reply is one token to admission, and none to quotas
     prompt_tokens: int = field(init=False)  # every prompt once
 
     def __post_init__(self) -> None:
@@ -120,7 +131,7 @@ class BackendCandidate:
 
     @property
     def most_tokens(self) -> int:
-        return self.prompt_tokens + self.sequences * self.max_tokens
+        return self.prompt_tokens + (self.sequences * self.max_tokens if self.generates else 0)
 
 
 @dataclass(frozen=True, slots=True)

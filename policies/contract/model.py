@@ -57,6 +57,14 @@ class UpstreamKind(StrEnum):
     OPENAI = "openai"
 
 
+class Task(StrEnum):
+    """What a model does with its input. The two that generate nothing are called pooling."""
+
+    GENERATE = "generate"
+    EMBED = "embed"
+    RERANK = "rerank"
+
+
 @dataclass(frozen=True, slots=True)
 class KeySource:
     """The location of an API key, or its digest; never the key itself."""
@@ -112,6 +120,7 @@ class UpstreamSpec:
     kv_tokens: int | None = None
     prefix_sharing: Literal["tenant", "all", "none"] = "tenant"
     forward_fields: tuple[str, ...] = ()
+    task: Task = Task.GENERATE
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +142,10 @@ class BackendSpec:
     @property
     def model(self) -> str:
         return (self.upstream or self.engine).model
+
+    @property
+    def task(self) -> Task:
+        return self.upstream.task if self.upstream else Task.GENERATE
 
     @property
     def kv_tokens(self) -> int | None:
@@ -258,3 +271,11 @@ class Contract:
     path: Path | None = field(default=None, compare=False)
     allowed_hosts: tuple[str, ...] = ()  # in lower case, as the origins are
     cors_origins: tuple[str, ...] = ()
+
+    def classes_on(self, backend: str) -> list[TrafficClass]:
+        """Those that a request may get there without naming one. A pooling backend's own shut out the shared ones."""
+        classes = self.traffic_classes.values()
+        own = [each for each in classes if each.backend == backend]
+        if own and self.backends[backend].task is not Task.GENERATE:
+            return own
+        return [each for each in classes if each.backend in (None, backend)]

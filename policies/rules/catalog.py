@@ -1,10 +1,13 @@
 """Name resolution: the class, backend and adapter that a request's names select, and which a tenant may use."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from kvgate.policies.contract.model import Contract, TrafficClass
+from kvgate.policies.contract.model import Contract, Task, TrafficClass
 from kvgate.policies.decisions import Reason, RefusedError, listed, quoted, rule_of
 from kvgate.policies.request import AdmissionParams, Caller
+
+_WORK = {Task.GENERATE: "text generation", Task.EMBED: "embeddings", Task.RERANK: "reranking"}
 
 
 class Catalog:
@@ -13,6 +16,9 @@ class Catalog:
     def __init__(self, contract: Contract) -> None:
         self._classes = contract.traffic_classes
         self._backends = tuple(contract.backends)
+        self._specs = specs = contract.backends
+        self._backends_for = {task: [name for name in specs if specs[name].task is task] for task in Task}
+        self._has_several_embedders = len({specs[name].model for name in self._backends_for[Task.EMBED]}) > 1
         self._refuses_unknown_models = any(spec.model_names or spec.adapters for spec in contract.backends.values())
         # A name can have several backends, since two may run the same model.
         self._backends_named: dict[str, list[str]] = {}
@@ -40,9 +46,21 @@ class Catalog:
     def adapter(self, model: str | None) -> str | None:
         return model if model in self._backends_with else None
 
-    def can_serve(self, backend: str, model: str | None) -> bool:
-        """Any backend can stand in for another's model, but not for an adapter that it lacks."""
-        return model not in self._backends_with or backend in self._backends_with[model]
+    def can_serve(self, backend: str, params: AdmissionParams) -> bool:
+        """Whether it can stand in for the backend that `model` names. It cannot for an adapter that it lacks."""
+        model = params.model
+        if self._specs[backend].task is not params.task:
+            return False
+        if model in self._backends_with:
+            return backend in self._backends_with[model]
+        if params.task is not Task.EMBED or model not in self._backends_named:
+            return True
+        return any(self.are_interchangeable(backend, named) for named in self._backends_named[model])
+
+    def are_interchangeable(self, backend: str, other: str) -> bool:
+        """Any model can write or rank in another's place, but the vectors of two models do not compare."""
+        first, second = self._specs[backend], self._specs[other]
+        return first.task is second.task and (first.task is not Task.EMBED or first.model == second.model)
 
     def classes(self, caller: Caller) -> Sequence[TrafficClass]:
         """The classes that the caller may use, in its own order, else the file's."""
@@ -66,43 +84,64 @@ class Catalog:
             raise RefusedError(Reason.CLASS_NOT_ALLOWED, message, rule=rule, param=param)
         return self._classes[name]
 
-    def stated_backend(self, caller: Caller, model: str | None) -> str:
+    def stated_backend(self, caller: Caller, params: AdmissionParams) -> str:
         """The backend for a class that has none of its own. The tenant may still be barred from it."""
-        backends: Sequence[str] = self._backends
+        model, task = params.model, params.task
+        if not (backends := self._backends_for[task]):
+            raise _nothing_for(task)
         if model in self._backends_named:
-            backends = self._backends_named[model]
+            if not (backends := [name for name in self._backends_named[model] if name in backends]):
+                raise self._for_other_work(caller, model, task)
             if model in self._backends_with and not _may_use_adapter(caller, model):
                 rule = rule_of(caller.terms, "adapters")
                 fact = f"Tenant {quoted(caller.tenant)} may not use adapter {model} ({rule})"
                 raise self._model_refusal(caller, Reason.MODEL_NOT_ALLOWED, rule, fact)
-        elif model and self._refuses_unknown_models and model not in self._classes:
-            fact = f"The model {quoted(model)} does not exist under `backends`"
-            raise self._model_refusal(caller, Reason.UNKNOWN_MODEL, "backends", fact)
+        elif model not in self._classes:
+            is_in_doubt = task is Task.EMBED and self._has_several_embedders
+            if model and (self._refuses_unknown_models or is_in_doubt):
+                fact = f"The model {quoted(model)} does not exist under `backends`"
+                raise self._model_refusal(caller, Reason.UNKNOWN_MODEL, "backends", fact)
+            if is_in_doubt:
+                raise self._model_refusal(caller, Reason.INVALID_REQUEST, "backends", "Several models embed here")
         return next((backend for backend in backends if may_use(caller, backend)), backends[0])
 
     def primary_backend(
-        self, caller: Caller, model: str | None, traffic_class: TrafficClass | None, stated_backend: str
+        self, caller: Caller, params: AdmissionParams, traffic_class: TrafficClass | None, stated_backend: str
     ) -> str:
         """The class's own backend, else the stated one. Raises RefusedError."""
         backend = (traffic_class and traffic_class.backend) or stated_backend
         if not may_use(caller, backend):
             raise self.barred(caller, backend)
-        if traffic_class and not self.can_serve(backend, model):
+        if traffic_class and not self.can_serve(backend, params):
+            if self._specs[backend].task is not params.task:
+                lack = f"is not for {_WORK[params.task]}"
+            else:
+                lack = f"does not have {'adapter' if self.adapter(params.model) else 'model'} {params.model}"
             rule = f"traffic_classes.{traffic_class.name}.backend"
-            fact = f"Class {traffic_class.name} runs on backend {backend} ({rule}), which does not have adapter {model}"
+            fact = f"Class {traffic_class.name} runs on backend {backend} ({rule}), which {lack}"
             message = f"{fact}. Use another class or another `model`."
             raise RefusedError(Reason.INVALID_REQUEST, message, rule=rule, param="model")
         return backend
 
     def named_backend(self, caller: Caller, params: AdmissionParams) -> str:
-        """The backend that a request names, whatever its size. Raises RefusedError."""
-        stated, backend = self.stated_class(caller, params), self.stated_backend(caller, params.model)
-        return self.primary_backend(caller, params.model, stated, backend)
+        """The backend that a request names, whatever its size and its task. Raises RefusedError."""
+        stated = self.stated_class(caller, params)
+        named = self._backends_named.get(params.model or "") or self._backends_for[Task.GENERATE] or self._backends
+        params = replace(params, task=self._specs[(stated and stated.backend) or named[0]].task)
+        return self.primary_backend(caller, params, stated, self.stated_backend(caller, params))
 
     def barred(self, caller: Caller, backend: str) -> RefusedError:
         rule = rule_of(caller.terms, "backends")
         fact = f"The request would run on backend {backend}, which tenant {quoted(caller.tenant)} may not use ({rule})"
         return self._model_refusal(caller, Reason.MODEL_NOT_ALLOWED, rule, fact)
+
+    def _for_other_work(self, caller: Caller, model: str, task: Task) -> RefusedError:
+        names = [self._specs[name].model for name in self._backends_for[task] if may_use(caller, name)]
+        advice = (
+            f"Send as `model` one of: {listed(list(dict.fromkeys(names)))}" if names else "Ask the operator for one"
+        )
+        message = f"The model {quoted(model)} is not for {_WORK[task]}. {advice}."
+        return RefusedError(Reason.INVALID_REQUEST, message, rule="backends", param="model")
 
     def _class_advice(self, caller: Caller) -> str:
         return f"Use one of: {listed([c.name for c in self.classes(caller)])}."
@@ -110,6 +149,12 @@ class Catalog:
     def _model_refusal(self, caller: Caller, reason: Reason, rule: str, fact: str) -> RefusedError:
         message = f"{fact}. Send as `model` one of: {listed(self.models(caller))}."
         return RefusedError(reason, message, rule=rule, param="model")
+
+
+def _nothing_for(task: Task) -> RefusedError:
+    engine = "" if task is Task.GENERATE else ", since the embedded engine only generates text"
+    message = f"No backend here is for {_WORK[task]}. The contract needs an `upstream` with `task: {task}`{engine}."
+    return RefusedError(Reason.INVALID_REQUEST, message, rule="backends", param="model")
 
 
 def may_use(caller: Caller, backend: str) -> bool:

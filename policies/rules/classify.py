@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from kvgate.policies.contract.model import BATCH_LANE, Contract, QueuePolicy, TrafficClass
+from kvgate.policies.contract.model import BATCH_LANE, Contract, QueuePolicy, Task, TrafficClass
 from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling, quoted, rule_of
 from kvgate.policies.request import AdmissionParams, BackendCandidate, BackendLimits, Caller, ClassifiedRequest, Prompt
 from kvgate.policies.rules.catalog import Catalog, may_use
@@ -23,12 +23,15 @@ class Rules:
         self._guards = contract.guards
         self._backends = contract.backends
         classes = contract.traffic_classes
-        bare = {name: replace(each, backend=None, require_structured_output=False) for name, each in classes.items()}
+        bare = {
+            name: replace(each, backend=None, require_structured_output=False) if self._generates(each) else each
+            for name, each in classes.items()
+        }
         self._for_lane = None if bare == classes else Rules(replace(contract, traffic_classes=bare))
 
     def class_by_size(self, caller: Caller, params: AdmissionParams, prompt_tokens: int) -> TrafficClass:
         """The class of a request that names none. Raises RefusedError."""
-        backend = self.catalog.stated_backend(caller, params.model)
+        backend = self.catalog.stated_backend(caller, params)
         return self._choose_class(caller, params, backend, lambda _: prompt_tokens)
 
     def classify(
@@ -40,7 +43,7 @@ class Rules:
     ) -> ClassifiedRequest:
         """Raises RefusedError."""
         stated = self.catalog.stated_class(caller, params)
-        backend = self.catalog.stated_backend(caller, params.model)
+        backend = self.catalog.stated_backend(caller, params)
         if params.batch and self._for_lane and self._could_send(caller, params, backend):
             return self._for_lane.classify(caller, params, prompt, limits)
         prompts = prompt if isinstance(prompt, tuple) else (prompt,)
@@ -65,6 +68,8 @@ class Rules:
 
     def _could_send(self, caller: Caller, params: AdmissionParams, backend: str) -> bool:
         """A batch line takes only sizes from its class, but must not reach what none of its tenant's classes allows."""
+        if params.task is not Task.GENERATE:
+            return False  # it is classified as a live request is, so that its vectors are those of the same model
         reaching = (each for each in self.catalog.classes(caller) if each.backend in (None, backend))
         return may_use(caller, backend) and any(self._suits(each, params, backend) for each in reaching)
 
@@ -80,15 +85,22 @@ class Rules:
         usable = [each for each in allowed if may_use(caller, each.backend or backend)]
         if not usable:
             raise self.catalog.barred(caller, allowed[0].backend or backend)
+        generates = params.task is Task.GENERATE
+        usable = [each for each in usable if not generates or self._generates(each)] or usable
         usable = [each for each in usable if self._suits(each, params, backend)] or usable
+        if not generates:  # classes that were written for pooling shut out those that it could share with chats
+            usable = [each for each in usable if each.backend] or usable
         for each in usable:
             if prompt_tokens(each.backend or backend) <= each.max_prompt_tokens:
                 return each
-        return max(usable, key=lambda each: (each.prompt_strategy is not None, each.max_prompt_tokens))
+        return max(usable, key=lambda each: (generates and each.prompt_strategy is not None, each.max_prompt_tokens))
+
+    def _generates(self, traffic_class: TrafficClass) -> bool:
+        return traffic_class.backend is None or self._backends[traffic_class.backend].task is Task.GENERATE
 
     def _suits(self, traffic_class: TrafficClass, params: AdmissionParams, backend: str) -> bool:
         has_format = params.structured or not traffic_class.require_structured_output
-        return has_format and self.catalog.can_serve(traffic_class.backend or backend, params.model)
+        return has_format and self.catalog.can_serve(traffic_class.backend or backend, params)
 
     def _classify_as(
         self,
@@ -99,7 +111,7 @@ class Rules:
         fitter: Fitter,
         earlier: tuple[Ruling, ...] = (),
     ) -> ClassifiedRequest:
-        backend = self.catalog.primary_backend(caller, params.model, traffic_class, stated_backend)
+        backend = self.catalog.primary_backend(caller, params, traffic_class, stated_backend)
         if traffic_class.require_structured_output and not params.structured:
             raise _lacks_format(traffic_class)
         max_tokens = None if params.max_tokens is None else min(params.max_tokens, traffic_class.max_output_tokens)
@@ -117,7 +129,7 @@ class Rules:
         for target in () if params.batch else _targets(traffic_class):
             if target == BATCH_LANE:
                 candidates.append(None)
-            elif target != backend and may_use(caller, target) and self.catalog.can_serve(target, params.model):
+            elif target != backend and may_use(caller, target) and self._can_stand_in(target, backend, params):
                 with suppress(RefusedError):
                     candidates.append(fitter.fit(traffic_class, target, max_tokens))
         if earlier:
@@ -142,6 +154,9 @@ class Rules:
         return ClassifiedRequest(
             caller, traffic_class, priority, deadline_ms, primary, routes, session, params.batch, is_named
         )
+
+    def _can_stand_in(self, target: str, backend: str, params: AdmissionParams) -> bool:
+        return self.catalog.can_serve(target, params) and self.catalog.are_interchangeable(target, backend)
 
     def _guard_output(self, traffic_class: TrafficClass, max_tokens: int | None) -> tuple[Ruling, ...]:
         limit = traffic_class.max_output_tokens

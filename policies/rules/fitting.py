@@ -2,7 +2,7 @@
 
 A request that is too large has its prompt cut or its max_tokens lowered, if its class allows that, and is refused
 otherwise. One with several sequences has each prompt fitted as if it were alone, then all of them together, and all its
-replies get the same max_tokens.
+replies get the same max_tokens. The inputs of a pooling request are never cut.
 """
 
 from bisect import bisect
@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from kvgate.policies.contract.model import BackendSpec, Terms, TrafficClass
+from kvgate.policies.contract.model import BackendSpec, Task, Terms, TrafficClass
 from kvgate.policies.decisions import Decision, Reason, Reduction, RefusedError, Ruling, rule_of
-from kvgate.policies.request import BackendCandidate, BackendLimits, Prompt, TokenizedPrompt
+from kvgate.policies.request import BackendCandidate, BackendLimits, Prompt, TokenizedInputs, TokenizedPrompt
 
 _LOADING_RETRY_S = 5.0
 
@@ -104,6 +104,8 @@ class Fitter:
 
     def fit(self, traffic_class: TrafficClass, backend: str, max_tokens: int | None) -> BackendCandidate:
         """`max_tokens` is already within the class's limit. Raises RefusedError."""
+        if self.specs[backend].task is not Task.GENERATE:
+            return self._fit_inputs(traffic_class, backend)
         if len(self.prompts) == self.n == 1:
             return self._fit_prompt(0, traffic_class, backend, max_tokens)
         alone = [self._fit_prompt(index, traffic_class, backend, max_tokens) for index in range(len(self.prompts))]
@@ -131,6 +133,23 @@ class Fitter:
                 raise RefusedError(Reason.BACKEND_UNAVAILABLE, message, rule=rule, retry_after_s=_LOADING_RETRY_S)
             self._encoded[index, backend] = self.prompts[index].encode(backend)
         return self._encoded[index, backend]
+
+    def _fit_inputs(self, traffic_class: TrafficClass, backend: str) -> BackendCandidate:
+        """A limit on prompts applies to each input, unless it is that of a class which was written for pooling."""
+        inputs = self._encode(0, backend)
+        assert isinstance(inputs, TokenizedInputs)
+        total, longest, param = len(inputs.tokens), max(inputs.lengths), inputs.param
+        window, *on_total = total_limits(traffic_class, self.terms, self.specs[backend].path, self.limits[backend])
+        of_class, *on_each = prompt_limits(traffic_class, self.terms)
+        (on_total if traffic_class.backend else on_each).insert(0, of_class)
+        for limit in on_each if inputs.may_be_cut else (window, *on_each):
+            if longest > limit.tokens:
+                name = f"{param}[{inputs.lengths.index(longest)}]"
+                raise limit.refusal(f"`{name}` has {longest}. Shorten it by {longest - limit.tokens} tokens", name)
+        for limit in on_total:
+            if total > limit.tokens:
+                raise limit.refusal(f"`{param}` has {total} in all. Send less in each request", param)
+        return BackendCandidate(backend, inputs, 1, generates=False)
 
     def _fit_prompt(
         self, index: int, traffic_class: TrafficClass, backend: str, max_tokens: int | None

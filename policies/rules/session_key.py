@@ -3,14 +3,15 @@
 from hashlib import blake2b
 from itertools import count
 
+from kvgate.policies.contract.model import Task
 from kvgate.policies.request import AdmissionParams
 
 _lone_requests = count()
 
 
 def session_key(tenant: str, params: AdmissionParams) -> bytes:
-    """Empty for a line of a batch job. A request with neither a name nor an id gets a key that no other has."""
-    if params.batch:
+    """Empty for pooling and for a line of a batch job. A request with no name and no id gets a key of its own."""
+    if params.batch or params.task is not Task.GENERATE:
         return b""
     if params.session:
         source = b"name" + params.session.encode(errors="surrogatepass")
