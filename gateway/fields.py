@@ -133,11 +133,14 @@ def check_known(values: Mapping[str, Any], known: Collection[str]) -> None:
 def check_neutral(values: Mapping[str, Any], unsupported: NeutralValues) -> None:
     """Refuses a feature that kvgate lacks, unless its value asks for nothing."""
     for name in filter(unsupported.__contains__, values):
-        value, neutral = values[name], unsupported[name]
-        # In Python True == 1, but `best_of: true` is not `best_of: 1`.
-        if not any(value == v and isinstance(value, bool) == isinstance(v, bool) for v in (None, *neutral)):
+        if not is_neutral(values[name], neutral := unsupported[name]):
             otherwise = f", or send {json.dumps(neutral[0])}" if neutral else ""
             raise invalid(name, f"is not supported. Remove it{otherwise}")
+
+
+def is_neutral(value: object, neutral: Sequence[object]) -> bool:
+    # In Python True == 1, but `best_of: true` is not `best_of: 1`.
+    return any(value == v and isinstance(value, bool) == isinstance(v, bool) for v in (None, *neutral))
 
 
 class _DeclaredField(NamedTuple):

@@ -25,6 +25,7 @@ class Chat:
     param: str = "messages"  # where the request states it
     reasoning_effort: str | None = None
     thinking_budget: int | None = None  # in tokens
+    budget_param: str = "thinking_token_budget"  # where the request states that
     template_variables: Mapping[str, Any] = field(default_factory=dict)  # `chat_template_kwargs`
     is_prefilled: bool = False  # the reply goes on from the last message, which is the assistant's
     new_turn_field: str | None = None  # one that says to answer the assistant's last message, and not to go on with it
@@ -68,6 +69,7 @@ class GenerateRequest:
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     min_tokens: int = 0
+    hides_reasoning: bool = False  # the model thinks as usual, and the reply leaves it out
     cache_salt: str | None = None
     stream: bool = False
     include_usage: bool = False

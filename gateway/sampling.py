@@ -12,7 +12,7 @@ from kvgate.gateway.fields import Schema, invalid, read
 from kvgate.gateway.generation import MAX_TOKEN_ID
 from kvgate.policies.decisions import RefusedError
 
-MAX_TEMPERATURE = 2
+MAX_TEMPERATURE = 100  # OpenAI stops at 2, but llama.cpp's and SGLang's users go higher beside `min_p`
 MIN_SEED, MAX_SEED = SamplingRange.seed
 MAX_PENALTY = SamplingRange.penalty[1]
 MIN_REPETITION_PENALTY, MAX_REPETITION_PENALTY = SamplingRange.repetition_penalty

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from msgspec import Meta, field
 
@@ -18,14 +18,14 @@ from kvgate.gateway.api.structured import (
     ToolChoice,
     read_structure,
     read_tools,
+    unknown_in_tools,
 )
 from kvgate.gateway.api.template_fields import ReasoningEffort, is_reserved, template_variables
 from kvgate.gateway.bounded_json import MAX_PROMPT_IDS, load_object
+from kvgate.gateway.extensions import CONSTRAINT_FIELDS, asking
 from kvgate.gateway.fields import (
     Name,
-    NeutralValues,
     Schema,
-    check_known,
     check_neutral,
     check_request_id,
     invalid,
@@ -40,23 +40,6 @@ from kvgate.policies.request import AdmissionParams
 MAX_COUNT = 2**31 - 1  # of max_tokens and prompt_tokens
 MAX_CHOICES = 128  # `n` times the prompts
 
-# Features that kvgate lacks, each with the values that it takes all the same.
-UNSUPPORTED_FIELDS: NeutralValues = {
-    "audio": (),
-    "best_of": (1,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
-    "modalities": (["text"],),
-    "moderation": (),
-    "prompt_logprobs": (),
-    "skip_special_tokens": (True,),
-    "suffix": ("",),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-}
 # What a hosted API may keep, and on whose behalf. They mean nothing to other servers, which keep no request.
 BOOKKEEPING_FIELDS = (
     "metadata",
@@ -68,11 +51,7 @@ BOOKKEEPING_FIELDS = (
     "store",
     "user",
 )
-_TOKENIZING_FIELDS = {
-    *("model", "prompt", "messages", "tools", "tool_choice", "parallel_tool_calls", "tenant_id", "task_type"),
-    *("add_special_tokens", "add_generation_prompt", "continue_final_message", "chat_template_kwargs"),
-    "return_token_strs",
-}
+_BUDGET_FIELDS = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens")
 _OUTPUT_CAPS = f"a whole number from 1 to {MAX_COUNT}"
 _LOGPROBS = f"a whole number from 0 to {MAX_TOP_LOGPROBS}"
 _TOOL_CHOICES = "`auto`, `required`, `none` or an object that names a function"
@@ -81,7 +60,7 @@ _PROMPTS = (
     f"or a list of at most {MAX_CHOICES} prompts of one of those kinds"
 )
 
-_OutputCap = Annotated[int, Meta(ge=0, le=MAX_COUNT, description=_OUTPUT_CAPS)]  # 0 only with `echo`
+_OutputCap = Annotated[int, Meta(ge=-1, le=MAX_COUNT, description=_OUTPUT_CAPS)]  # 0 with `echo`, -1 for none
 _ThinkingBudget = Annotated[int, Meta(ge=-1, le=MAX_COUNT)]  # -1 for none
 _TokenIds = Annotated[tuple[TokenId, ...], Meta(min_length=1)]
 
@@ -95,15 +74,13 @@ class StreamOptions(Schema):
 class GenerateBody(SamplingFields):
     """The fields that a chat and a completion share."""
 
-    unsupported: ClassVar[NeutralValues] = UNSUPPORTED_FIELDS
-    unchecked = (*BOOKKEEPING_FIELDS, "prediction")
+    unchecked = BOOKKEEPING_FIELDS
 
     model: Name = ""
     max_tokens: _OutputCap | None = None
     max_completion_tokens: _OutputCap | None = None
     min_tokens: Annotated[int, Meta(ge=0, le=MAX_COUNT)] = 0
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
-    echo: bool = False
     top_logprobs: TopLogprobs = 0
     stream: bool = False
     stream_options: StreamOptions = field(default_factory=StreamOptions)
@@ -120,9 +97,11 @@ class GenerateBody(SamplingFields):
     deadline_ms: Deadline | None = None
     request_id: str = ""
 
-    def __post_init__(self) -> None:
-        if not self.echo and 0 in (self.max_tokens, self.max_completion_tokens):
+    def output_cap(self, *, may_be_zero: bool) -> int | None:
+        caps = [cap for cap in (self.max_tokens, self.max_completion_tokens) if cap is not None and cap >= 0]
+        if 0 in caps and not may_be_zero:
             raise invalid("max_tokens" if self.max_tokens == 0 else "max_completion_tokens", f"must be {_OUTPUT_CAPS}")
+        return min(caps, default=None)
 
 
 class ChatBody(GenerateBody, kw_only=True):
@@ -133,37 +112,43 @@ class ChatBody(GenerateBody, kw_only=True):
     reasoning_effort: ReasoningEffort | None = None
     thinking_token_budget: _ThinkingBudget = -1  # vLLM's name
     reasoning_budget_tokens: _ThinkingBudget = -1  # llama.cpp's
+    thinking_budget_tokens: _ThinkingBudget = -1  # its older one
+    include_reasoning: bool = True
+    documents: list[Any] | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
     def prompts(self) -> tuple[PromptInput, ...]:
-        if self.echo:
-            raise invalid("echo", "is not supported in a chat. Remove it, or use /v1/completions")
         tools = read_tools(self.tools or (), self.tool_choice, self.parallel_tool_calls)
         turns = checked_turns("messages", [message.for_template() for message in self.messages], tools)
-        budgets = [budget for budget in (self.thinking_token_budget, self.reasoning_budget_tokens) if budget >= 0]
+        budgets = [(getattr(self, name), name) for name in _BUDGET_FIELDS if getattr(self, name) >= 0]
+        budget, budget_param = min(budgets) if budgets else (None, _BUDGET_FIELDS[0])
+        documents = {"documents": self.documents} if self.documents else {}  # vLLM hands them to the template
         chat = Chat(
             turns,
             tools,
             reasoning_effort=self.reasoning_effort,
-            thinking_budget=min(budgets, default=None),
-            template_variables=template_variables(self.chat_template_kwargs),
+            thinking_budget=budget,
+            budget_param=budget_param,
+            template_variables=template_variables(self.chat_template_kwargs | documents),
             is_prefilled=self._is_prefilled(),
             new_turn_field=self._new_turn_field(),
         )
         return (chat,)
 
+    def unusual_turn_fields(self) -> dict[str, bool]:
+        """Those that ask for neither a new turn nor the rest of the assistant's, which only some servers can give."""
+        if self._is_prefilled():
+            return {}
+        if self.continue_final_message:
+            return {"continue_final_message": True, "add_generation_prompt": False}
+        return {"add_generation_prompt": False} if self.add_generation_prompt is False else {}
+
     def _is_prefilled(self) -> bool:
-        if not self.continue_final_message:
-            if self.add_generation_prompt is False:
-                raise invalid("add_generation_prompt", "may be false only beside `continue_final_message`")
-            return False
-        if self.add_generation_prompt:
+        if self.continue_final_message and self.add_generation_prompt:
             raise invalid("continue_final_message", "and `add_generation_prompt` cannot both be true")
-        if self.messages[-1].role != "assistant":
-            raise invalid("continue_final_message", "needs the last message to be the assistant's")
-        return True
+        return bool(self.continue_final_message) and self.messages[-1].role == "assistant"
 
     def _new_turn_field(self) -> str | None:
         if self.messages[-1].role != "assistant" or self.continue_final_message:
@@ -182,6 +167,7 @@ class CompletionBody(GenerateBody, kw_only=True):
 
     prompt: Annotated[str | tuple[TokenId | str | _TokenIds, ...], Meta(description=_PROMPTS)]
     logprobs: Annotated[TopLogprobs | bool, Meta(description=_LOGPROBS)] = False
+    echo: bool = False
 
     def prompts(self) -> tuple[PromptInput, ...]:
         kinds = {str} if isinstance(self.prompt, str) else set(map(type, self.prompt))
@@ -234,7 +220,6 @@ def parse_description(body: bytes, headers: Mapping[str, str]) -> GenerateReques
 def parse_tokenizing(body: bytes, headers: Mapping[str, str]) -> GenerateRequest:
     """A body for /tokenize. Raises RefusedError."""
     values = load_object(body)
-    check_known(values, _TOKENIZING_FIELDS)
     prompt_field = _only_one_of(values, "prompt", "messages")
     # A chat's template writes the special tokens itself.
     options = {"add_special_tokens": (prompt_field == "prompt",), "return_token_strs": (False,)}
@@ -255,33 +240,32 @@ def _only_one_of(values: Mapping[str, Any], *names: str) -> str:
 def _request(
     values: dict[str, Any], headers: Mapping[str, str], prompt_field: str, stated_tokens: int | None = None
 ) -> GenerateRequest:
+    ignored: list[str] = []
+    if type(values.get("priority")) is int:  # vLLM's and SGLang's, which the contract sets
+        values, ignored = values | {"priority": None}, ["priority"]
     overlaid = with_headers(values, headers)
-    body, extensions, ignored = (
+    body, extensions, unknown = (
         read_leniently(ChatBody, overlaid) if prompt_field == "messages" else read_leniently(CompletionBody, overlaid)
     )
     prompts = body.prompts()
+    ignored += [*unknown, *unknown_in_tools(body.tools or ())]
     if isinstance(body, ChatBody):
-        ignored += tuple(f"chat_template_kwargs.{name}" for name in body.chat_template_kwargs if is_reserved(name))
-    is_raw = isinstance(body, CompletionBody)
-    if is_raw and read_tools(body.tools or (), body.tool_choice, body.parallel_tool_calls) and not stated_tokens:
+        ignored += [f"chat_template_kwargs.{name}" for name in body.chat_template_kwargs if is_reserved(name)]
+        extensions |= body.unusual_turn_fields()
+    elif read_tools(body.tools or (), body.tool_choice, body.parallel_tool_calls) and not stated_tokens:
         raise invalid("tools", "needs `messages`. Use /v1/chat/completions")
-    tools = offered_tools(prompts[0])
-    structure = read_structure(body.response_format, body.structured_outputs, tools)
-    if structure or (tools and tools.needs_grammar):
-        cause = f"`{structure.param}`" if structure else "forced, strict or single tool calls"
-        for name in ("stop", "stop_token_ids", "ignore_eos"):
-            if getattr(body, name):
-                raise invalid(name, f"cannot be combined with {cause}, whose grammar says where the reply ends")
-    caps = [cap for cap in (body.max_tokens, body.max_completion_tokens) if cap is not None]
-    if caps and body.min_tokens > min(caps):
-        raise invalid("min_tokens", f"must be at most the limit on the reply, which is {min(caps)} tokens")
+    tools, echo = offered_tools(prompts[0]), isinstance(body, CompletionBody) and body.echo
+    structure = read_structure(body.response_format, body.structured_outputs, extensions)
+    cap = body.output_cap(may_be_zero=echo)
+    if cap is not None and body.min_tokens > cap:
+        raise invalid("min_tokens", f"must be at most the limit on the reply, which is {cap} tokens")
     sampling = body.sampling(body.wanted_logprobs())
     return GenerateRequest(
         params=AdmissionParams(
             model=body.model or None,
             traffic_class=body.task_type or None,
             priority=Priority[body.priority.upper()] if body.priority else None,
-            max_tokens=max(min(caps), 1) if caps else None,
+            max_tokens=None if cap is None else max(cap, 1),
             deadline_ms=body.deadline_ms,
             session=body.prompt_cache_key or None,
             n=body.n,
@@ -298,17 +282,18 @@ def _request(
         stop_tokens=frozenset(body.stop_token_ids),
         ignore_eos=body.ignore_eos,
         min_tokens=body.min_tokens,
+        hides_reasoning=isinstance(body, ChatBody) and not body.include_reasoning,
         cache_salt=body.cache_salt or None,
         stream=body.stream,
         include_usage=body.stream_options.include_usage,
         continuous_usage=body.stream_options.continuous_usage_stats,
         pads_chunks=body.stream_options.include_obfuscation,
         bookkeeping={name: values[name] for name in BOOKKEEPING_FIELDS if values.get(name) is not None},
-        extensions=extensions,
-        ignored=ignored,
+        extensions={name: value for name, value in asking(extensions).items() if name not in CONSTRAINT_FIELDS},
+        ignored=tuple(ignored),
         structure=structure,
         tools=tools,
-        echo=body.echo,
-        only_echoes=0 in caps,
-        wants_prompt_logprobs=body.echo and sampling.logprobs is not None,
+        echo=echo,
+        only_echoes=cap == 0,
+        wants_prompt_logprobs=echo and sampling.logprobs is not None,
     )

@@ -30,7 +30,7 @@ from kvgate.gateway.api.openai import (
     json_response,
     refusal_response,
 )
-from kvgate.gateway.api.openai_body import BOOKKEEPING_FIELDS, MAX_COUNT, UNSUPPORTED_FIELDS
+from kvgate.gateway.api.openai_body import BOOKKEEPING_FIELDS, MAX_COUNT
 from kvgate.gateway.api.overrides import Deadline, PriorityName, Salt, with_headers
 from kvgate.gateway.api.response_store import HistoryItem, ResponseStore, StoredResponse
 from kvgate.gateway.api.response_tools import (
@@ -51,6 +51,7 @@ from kvgate.gateway.api.structured import (
 from kvgate.gateway.api.template_fields import ReasoningEffort, is_reserved, template_variables
 from kvgate.gateway.bounded_json import load_object
 from kvgate.gateway.errors import STATUS_OF_REASON, retry_headers
+from kvgate.gateway.extensions import asking
 from kvgate.gateway.fields import (
     MAX_IGNORED_FIELDS,
     Name,
@@ -193,7 +194,6 @@ class _ReasoningOptions(Schema):
 
 class _ResponsesBody(SamplingFields):
     unsupported: ClassVar[NeutralValues] = {
-        **UNSUPPORTED_FIELDS,
         "background": (False,),
         "conversation": (),
         "prompt": (),
@@ -353,7 +353,7 @@ class _Exchange:
             cache_salt=body.cache_salt or None,
             stream=body.stream,
             bookkeeping={name: value for name, value in self._bookkeeping.items() if name != "store"},
-            extensions=self._extensions,
+            extensions=asking(self._extensions),
             ignored=tuple(ignored)[:MAX_IGNORED_FIELDS],
             structure=structure,
             tools=tools,

@@ -8,21 +8,23 @@ from msgspec import Meta, field
 from kvgate.engine.text.constraint import Constraint
 from kvgate.engine.text.tools import Tools
 from kvgate.gateway.bounded_json import load_object
-from kvgate.gateway.fields import Name, Schema, check_constraint_size, invalid, read
+from kvgate.gateway.extensions import CONSTRAINT_FIELDS
+from kvgate.gateway.fields import Name, Schema, check_constraint_size, invalid, known_fields, read
 from kvgate.gateway.generation import Structure
 from kvgate.policies.decisions import RefusedError
 
-MAX_TOOLS = 128
+MAX_TOOLS = 1024
 MAX_TOOL_NAME_CHARS = 128
 MAX_CHOICES = 4096
 
 _ANY_OBJECT = Constraint.of_schema({"type": "object"})
-_TOOL_NAMES = f"1 to {MAX_TOOL_NAME_CHARS} letters, digits, underscores, hyphens, dots or colons"
+_TOOL_NAMES = f"1 to {MAX_TOOL_NAME_CHARS} letters, digits, spaces, underscores, hyphens, dots, colons or slashes"
 _JSON_SCHEMAS = "a JSON Schema: an object, or the JSON text of one within the limits of a body"
 
 
 class FunctionDefinition(Schema):
-    name: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.:-]+\Z", max_length=MAX_TOOL_NAME_CHARS, description=_TOOL_NAMES)]
+    allows_unknown = True  # `unknown_in_tools` names them
+    name: Annotated[str, Meta(pattern=r"\A[\w .:/-]+\Z", max_length=MAX_TOOL_NAME_CHARS, description=_TOOL_NAMES)]
     description: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)
     strict: bool = False
@@ -43,7 +45,6 @@ class FunctionTool(Schema, tag="function"):
 
 
 class ChosenFunction(Schema):
-    allows_unknown = True
     name: str
 
 
@@ -57,10 +58,11 @@ ToolChoice = Literal["auto", "required", "none"] | NamedToolChoice
 def read_tools(tools: Sequence[FunctionTool], choice: ToolChoice, parallel: object) -> Tools | None:
     """Raises RefusedError."""
     definitions: dict[str, dict[str, Any]] = {}
+    known = known_fields(FunctionDefinition)
     for index, tool in enumerate(tools):
         if (name := tool.function["name"]) in definitions:
             raise invalid(f"tools[{index}].function.name", f"repeats `{name}`. Give each tool its own name")
-        function = {key: value for key, value in tool.function.items() if value is not None}
+        function = {key: value for key, value in tool.function.items() if value is not None and key in known}
         definitions[name] = {"type": "function", "function": function}
     named = None
     if isinstance(choice, NamedToolChoice):
@@ -76,13 +78,24 @@ def read_tools(tools: Sequence[FunctionTool], choice: ToolChoice, parallel: obje
     return Tools(tuple(definitions.values()), choice, named, parallel)
 
 
+def unknown_in_tools(tools: Sequence[FunctionTool]) -> list[str]:
+    """The places of what `read_tools` leaves out."""
+    known = known_fields(FunctionDefinition)
+    keys = {key: None for tool in tools for key in tool.function if key not in known and tool.function[key] is not None}
+    return [f"tools[].function.{key}" for key in keys]
+
+
 class TextFormat(Schema, tag="text"):
     def structure(self) -> None:
         return None
 
 
 class JsonObjectFormat(Schema, tag="json_object"):
+    schema: dict[str, Any] | None = None  # llama.cpp's
+
     def structure(self) -> Structure:
+        if self.schema:
+            return _of_schema("response_format", self.schema, {})
         return Structure("response_format", _ANY_OBJECT, {"type": "json_object"})
 
 
@@ -117,40 +130,50 @@ class StructuredOutputs(Schema):
         if sum(map(bool, (self.json is not None, self.regex, self.choice, self.grammar))) != 1:
             raise invalid(None, "must have exactly one of `json`, `regex`, `choice` and `grammar`")
 
-    def structure(self) -> Structure:
+    def structure(self, param: str = "") -> Structure:
+        """`param` is where the request states it, if not in `structured_outputs`."""
         if self.json is not None:
-            return _of_schema("structured_outputs.json", _schema_object(self.json), {"strict": True})
+            param = param or "structured_outputs.json"
+            return _of_schema(param, _schema_object(param, self.json), {"strict": True})
         if self.choice:
             constraint = Constraint.of_choices(self.choice)
         else:
             constraint = Constraint("regex", self.regex) if self.regex else Constraint("grammar", self.grammar)
-        return Structure(f"structured_outputs.{constraint.kind}", constraint, None)
+        return Structure(param or f"structured_outputs.{constraint.kind}", constraint, None)
 
 
 def read_structure(
-    response_format: ResponseFormat | None, outputs: StructuredOutputs | None, tools: Tools | None
+    response_format: ResponseFormat | None, outputs: StructuredOutputs | None, extensions: Mapping[str, Any]
 ) -> Structure | None:
-    """`tools` are those that may be called. Raises RefusedError."""
-    structure = response_format.structure() if response_format else None
-    if outputs:
-        if structure:
-            raise invalid("structured_outputs", "and `response_format` both constrain the reply. Send one")
-        structure = outputs.structure()
-    if structure:
-        check_constraint_size(structure.param, structure.constraint)
-        if tools and not structure.response_format:
-            raise invalid(structure.param, "cannot be combined with tools that may be called. Use a JSON Schema")
-    return structure
+    """`extensions` may hold a constraint under a server's own name. Raises RefusedError."""
+    stated = [each.structure() for each in (outputs, response_format) if each]
+    stated += [_native_structure(name, extensions[name]) for name in CONSTRAINT_FIELDS if extensions.get(name)]
+    if not (structures := [each for each in stated if each]):
+        return None
+    if len(structures) > 1:
+        name, other = (each.param.partition(".")[0] for each in structures[:2])
+        raise invalid(name, f"and `{other}` both constrain the reply. Send one")
+    check_constraint_size(structures[0].param, structures[0].constraint)
+    return structures[0]
 
 
-def _schema_object(schema: dict[str, Any] | str) -> dict[str, Any]:
+def _native_structure(name: str, value: object) -> Structure:
+    kind = CONSTRAINT_FIELDS[name]
+    try:
+        outputs = read(StructuredOutputs, {kind: value})
+    except RefusedError as error:
+        raise invalid(name, error.ruling.message.removeprefix(f"`{kind}` ").removesuffix(".")) from None
+    return outputs.structure(name)
+
+
+def _schema_object(param: str, schema: dict[str, Any] | str) -> dict[str, Any]:
     if isinstance(schema, dict):
         return schema
-    check_constraint_size("structured_outputs.json", Constraint("json", schema))
+    check_constraint_size(param, Constraint("json", schema))
     try:
         return load_object(schema)
     except RefusedError:
-        raise invalid("structured_outputs.json", f"must be {_JSON_SCHEMAS}") from None
+        raise invalid(param, f"must be {_JSON_SCHEMAS}") from None
 
 
 def _of_schema(param: str, schema: Mapping[str, Any], notes: Mapping[str, object]) -> Structure:

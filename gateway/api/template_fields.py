@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from kvgate.gateway.fields import invalid
+from kvgate.policies.contract.guarded_fields import GUARDED_FIELDS
 
 MAX_TEMPLATE_VARIABLE_BYTES = 256 << 10  # of them all, as JSON
 
@@ -19,7 +20,7 @@ ReasoningEffort = Annotated[
 # the template, the prompt that was counted or the helpers that the template calls, or would pad or cut the result.
 _RESERVED = frozenset(
     (
-        *("chat_template", "messages", "conversation", "tools", "add_generation_prompt", "continue_final_message"),
+        *("conversation", "add_generation_prompt", "continue_final_message"),
         *("tokenize", "tokenizer_kwargs", "padding", "truncation", "max_length", "add_special_tokens"),
         *("return_tensors", "return_dict", "return_assistant_tokens_mask", "self"),
         *("raise_exception", "strftime_now", "namespace", "range"),
@@ -28,8 +29,8 @@ _RESERVED = frozenset(
 
 
 def is_reserved(name: str) -> bool:
-    """Names such as `bos_token` stand for the model's special tokens."""
-    return name in _RESERVED or name.endswith("_token")
+    """Names such as `bos_token` stand for the model's special tokens. As a variable, `documents` is counted."""
+    return name in _RESERVED or (name in GUARDED_FIELDS and name != "documents") or name.endswith("_token")
 
 
 def template_variables(stated: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ that an upstream has sent.
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from kvgate.engine.scheduling.job import Job, Sampling, Urgency
 from kvgate.engine.scheduling.report import Progress
@@ -44,6 +44,7 @@ class PreparedRequest:
     record: RequestRecord
     turn: RecognisedTurn | None = None  # a line of a batch job has none
     encode_logprobs: LogprobEncoder = list  # its API's, once it has a reply to write
+    ignored: list[str] = field(default_factory=list)  # the fields that a replica has turned out not to act on
     _echo: Echo | None = None
 
     def prompt_of(self, sequence: AdmissionRequest) -> RequestPrompt:
@@ -125,7 +126,8 @@ class ChoiceStream(ABC):
             text, self.echo = echo.text + text, None
             logprobs = None if logprobs is None else [*(echo.logprobs or ()), *logprobs]
         index, finish_reason = self.sequence.index, self.finish_reason
-        delta = ChoiceDelta(index, text, finish_reason, self._reasoning, self._calls, logprobs, self._refusal)
+        reasoning = "" if self._request.hides_reasoning else self._reasoning
+        delta = ChoiceDelta(index, text, finish_reason, reasoning, self._calls, logprobs, self._refusal)
         delta.stop_string, delta.extras, self._extras = self.stop_string, self._extras, None
         may_call = self._request.tools and (self._calls or finish_reason in (None, "tool_calls"))
         if not text and (may_call or self._refusal):
@@ -158,6 +160,7 @@ class Backend(ABC):
     """One backend of the contract, with all its replicas: an embedded engine or an upstream server."""
 
     tokenizer: BackendTokenizer  # once it has loaded
+    needs_grammars = True  # compiled by the gateway; an upstream compiles its own
 
     @abstractmethod
     def check(self, request: GenerateRequest) -> None:

@@ -147,7 +147,7 @@ class Fleet:
         reader = BackendTokenizer(
             tokenizer, tokenizer.vocab_size, spec.model, spec.prefix_sharing, is_hosted, obeys_control_text=obeys
         )
-        self.backends[name] = UpstreamBackend(name, spec.kind, reader, self._validator)
+        self.backends[name] = UpstreamBackend(name, spec, reader, self._validator)
         settings = PoolSettings(name, spec, tokenizer.vocab_size, self._dispatcher, self._limits, self._clock)
         self.upstreams[name] = UpstreamPool(settings, self._resolve)
         self.follow(self._policy)

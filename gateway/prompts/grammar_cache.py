@@ -41,6 +41,8 @@ class GrammarCache:
         """
         tools = offered_tools(prompt)
         if structure:
+            if tools and not structure.response_format:
+                raise invalid(structure.param, "cannot be combined with tools that may be called. Use a JSON Schema")
             grammar = await self._grammar(structure.param, structure.constraint, tenant)
             if not tools:
                 return dict.fromkeys(formats, grammar)

@@ -94,7 +94,8 @@ class RequestLifecycle:
             self.record.model = self._gateway.model_of(admission.candidate)
             backend, request = admission.candidate.backend, self._prepared.request
             self.escaped_fields = self._prepared.prompts[0].escaped_fields(backend)
-            self.ignored_fields = [*request.ignored, *self._gateway.fleet.backends[backend].ignored(request)]
+            left_out = self._gateway.fleet.backends[backend].ignored(request)
+            self.ignored_fields = [*request.ignored, *left_out, *self._prepared.ignored]
 
     def release(self) -> None:
         """Gives back its place in the queue, or its KV blocks."""

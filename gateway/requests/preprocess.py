@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from kvgate.engine.text.tools import ToolCallFormat
 from kvgate.gateway.backends.base import Backend, PreparedRequest
 from kvgate.gateway.config.policy import Policy
+from kvgate.gateway.extensions import check_for_engine
 from kvgate.gateway.fields import invalid
 from kvgate.gateway.generation import GenerateRequest
 from kvgate.gateway.prompts.prompt import RequestPrompt
@@ -14,6 +16,7 @@ from kvgate.gateway.requests.body import Headers, RequestBody
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.sessions.recogniser import RecognisedTurn
 from kvgate.gateway.telemetry.record import RequestRecord
+from kvgate.policies.decisions import RefusedError
 from kvgate.policies.request import AdmissionParams, Caller, ClassifiedRequest, StatedPrompt
 
 MAX_LOGPROBS = 1 << 19  # in one reply, each of the likeliest tokens counted too
@@ -85,11 +88,29 @@ async def _classified(
     record.traffic_class = classified.traffic_class.name
     if turn:
         record.session, record.turn = classified.session, turn.number
-    grammars = {}
+    grammars: Mapping[ToolCallFormat, str] = {}
     if request.structure or request.tools:
-        formats = {each.base.call_format for each in tokenizers.values()}
-        grammars = await gateway.grammars.prepare(request.structure, request.prompts[0], caller.tenant, formats)
+        classified, grammars = await _with_grammars(gateway, request, classified)
     return PreparedRequest(request, classified, policy, prompts, grammars, record, turn)
+
+
+async def _with_grammars(
+    gateway: Gateway, request: GenerateRequest, classified: ClassifiedRequest
+) -> tuple[ClassifiedRequest, Mapping[ToolCallFormat, str]]:
+    """Only engines need them. If they cannot be had, a request that is bound for an upstream loses those routes."""
+    backends = gateway.fleet.backends
+    names = {each.backend for each in (classified.primary, *classified.routes) if each is not None}
+    engines = {name for name in names if backends[name].needs_grammars}
+    if not engines:
+        return classified, {}
+    formats, tenant = {backends[name].tokenizer.base.call_format for name in engines}, classified.caller.tenant
+    try:
+        return classified, await gateway.grammars.prepare(request.structure, request.prompts[0], tenant, formats)
+    except RefusedError:
+        if classified.primary.backend in engines:
+            raise
+    routes = tuple(each for each in classified.routes if each is None or each.backend not in engines)
+    return replace(classified, routes=routes), {}
 
 
 async def read_request(
@@ -159,6 +180,8 @@ def _adapter_id(policy: Policy, name: str | None, backend: str) -> str | None:
 def _check_backend(request: GenerateRequest, backends: Mapping[str, Backend], seen: list[str], name: str) -> None:
     """Token ids in a field are those of the first backend to be checked, whose fingerprint `seen` remembers."""
     backends[name].check(request)
+    if backends[name].needs_grammars:
+        check_for_engine(request)
     reader = backends[name].tokenizer
     for field, ids in (("logit_bias", dict(request.sampling.logit_bias)), ("stop_token_ids", request.stop_tokens)):
         if ids:

@@ -1,11 +1,13 @@
 """An upstream server as a backend: what it can honour, the requests that it is sent, and the deltas of its replies."""
 
+from dataclasses import replace
+
 from kvgate.engine.scheduling.job import Urgency
 from kvgate.engine.scheduling.report import Progress
 from kvgate.engine.text.controls import ESCAPE
 from kvgate.gateway.backends.base import Backend, ChoiceStream, PreparedRequest
 from kvgate.gateway.backends.upstream.cache_owner import Claim, claim_of
-from kvgate.gateway.backends.upstream.dialects import DIALECTS, unsupported
+from kvgate.gateway.backends.upstream.dialects import dialect_of, left_out, unsupported
 from kvgate.gateway.backends.upstream.logprobs import LogprobParser
 from kvgate.gateway.backends.upstream.request import UpstreamRequest
 from kvgate.gateway.backends.upstream.stream import StreamParser
@@ -16,7 +18,7 @@ from kvgate.gateway.prompts.escaping import ArgumentUnescaper
 from kvgate.gateway.prompts.prompt import BackendTokenizer
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.admission.request import AdmissionRequest
-from kvgate.policies.contract.model import UpstreamKind
+from kvgate.policies.contract.model import UpstreamSpec
 
 _USUAL_TIERS = ("auto", "default")  # any other changes the operator's price and the contract's latency
 _MAX_TRACE_CHARS = 512
@@ -25,28 +27,34 @@ _MAX_TRACE_CHARS = 512
 class UpstreamBackend(Backend):
     """A backend whose replicas are servers of one kind, called over HTTP."""
 
-    def __init__(self, name: str, kind: UpstreamKind, tokenizer: BackendTokenizer, validator: ReplyValidator) -> None:
+    needs_grammars = False
+
+    def __init__(self, name: str, spec: UpstreamSpec, tokenizer: BackendTokenizer, validator: ReplyValidator) -> None:
         self.name = name
         self.tokenizer = tokenizer
         self.validator = validator
-        self._kind = kind
+        self._kind = spec.kind
+        self._dialect = dialect_of(spec)
 
     def check(self, request: GenerateRequest) -> None:
         if self.tokenizer.is_hosted and request.bookkeeping.get("service_tier", "auto") not in _USUAL_TIERS:
             raise invalid("service_tier", f"is the operator's to choose on backend `{self.name}`. Remove it")
-        if lack := unsupported(self._kind, request):
+        if lack := unsupported(self._dialect, request):
             name, case = lack
             complaint = f"is not supported by backend `{self.name}`, whose kind is {self._kind.value}"
             raise invalid(name, f"{case} {complaint}".lstrip())
         if request.only_echoes:
             raise invalid("max_tokens", f"must be at least 1 on backend `{self.name}`, which is an upstream")
 
+    def ignored(self, request: GenerateRequest) -> list[str]:
+        return left_out(self._dialect, request)
+
     def open(self, prepared: PreparedRequest, sequence: AdmissionRequest, urgency: Urgency) -> ChoiceStream:
         request, candidate, prompt = prepared.request, sequence.candidate, prepared.prompt_of(sequence)
         tenant, sampling = prepared.classified.caller.tenant, prepared.sampling_of(sequence)
         scope = prompt.cache_scope(self.name)
         claim: Claim = "none"
-        if not DIALECTS[self._kind].takes_salt:
+        if not self._dialect.takes_salt:
             claim = claim_of(prepared.policy.contract, self.name, tenant, is_salted=request.cache_salt is not None)
             if self.tokenizer.prefix_sharing == "none":
                 scope = None  # it cannot keep a request's own scope apart from the others
@@ -70,6 +78,7 @@ class UpstreamBackend(Backend):
             tenant=tenant,
             failed_on=sequence.failed_on,
             original=request,
+            ignored=prepared.ignored,
             headers=_headers(prepared.record, sequence.index),
             model=candidate.adapter,
         )
@@ -87,6 +96,7 @@ class _UpstreamChoice(ChoiceStream):
         super().__init__(request, sequence, job, echo)
         self._backend = backend
         self._parser = job.parser
+        self._ignored = job.ignored
         self._transcript = Transcript() if needs_checking(request) else None
         self._unescaper = ArgumentUnescaper() if is_escaped else None
 
@@ -126,8 +136,10 @@ class _UpstreamChoice(ChoiceStream):
 
     async def validate(self) -> str | None:
         assert self._transcript is not None
-        tenant = self.sequence.classified.caller.tenant
-        if not (fault := await self._backend.validator.fault_of(self._request, self._transcript, tenant)):
+        classified, request = self.sequence.classified, self._request
+        if "tools" in self._ignored and not classified.traffic_class.require_structured_output:
+            request = replace(request, tools=None)  # the caller is told that the model never saw them
+        if not (fault := await self._backend.validator.fault_of(request, self._transcript, classified.caller.tenant)):
             self.finish_reason = self._parser.finish_reason
         return fault
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 import aiohttp
 from yarl import URL
@@ -14,7 +15,7 @@ from kvgate.gateway.backends.upstream.dialects import Dialect
 from kvgate.gateway.backends.upstream.errors import FailureKind, UpstreamError, error_of_reply
 from kvgate.gateway.backends.upstream.request import UpstreamRequest, body_of
 from kvgate.gateway.config.secret import Secret
-from kvgate.gateway.generation import offered_tools
+from kvgate.gateway.generation import Chat, offered_tools
 
 CONNECT_TIMEOUT_S = 3.0
 _KEEP_ALIVE_S = 3.0  # under the 5 s of uvicorn and llama.cpp, so that it is never they who close on our request
@@ -70,14 +71,14 @@ class UpstreamClient:
             raise _worded(error, key, timeout_s) from None
 
     async def generate(self, request: UpstreamRequest, on_data: Callable[[], None]) -> None:
-        """Fills `call.answer`, and calls `on_news` after each read."""
+        """Feeds the request's parser, and calls `on_data` after each read."""
         if not self.shows_tools and offered_tools(request.prompt_input):
-            raise UpstreamError(FailureKind.REQUEST, "its chat template does not show `tools` to the model")
+            request.ignored.append("tools")
         parser, key = request.parser, self.key
-        body = aiohttp.BytesPayload(body_of(request, self.model, self.dialect), content_type="application/json")
-        headers = dict(request.headers) | ({"Connection": "close"} if self.dialect.hangs_up else {})
         try:
-            async with await self._send("POST", request.path, body, headers, key) as response:
+            async with await self._post(request, self.dialect, key) as response:
+                if self.dialect.is_kvgate and (names := response.headers.get("x-kvgate-ignored")):
+                    request.ignored.extend(map(unquote, names.split(",")))
                 content = response.content
                 while not parser.is_over:
                     try:
@@ -96,6 +97,21 @@ class UpstreamClient:
                             await content.readany()
         except (UpstreamError, *_NETWORK_ERRORS) as error:
             raise _worded(error, key) from None
+
+    async def _post(self, request: UpstreamRequest, dialect: Dialect, key: Secret | None) -> aiohttp.ClientResponse:
+        """A new spelling is kept only once it has worked, since a complaint may quote the caller's own words."""
+        body = aiohttp.BytesPayload(body_of(request, self.model, dialect), content_type="application/json")
+        headers = dict(request.headers) | ({"Connection": "close"} if dialect.hangs_up else {})
+        try:
+            return await self._send("POST", request.path, body, headers, key)
+        except UpstreamError as error:
+            is_of_a_chat = error.fault is FailureKind.REQUEST and isinstance(request.prompt_input, Chat)
+            if not (is_of_a_chat and (respelled := dialect.respelled(error.detail))):
+                raise
+        response = await self._post(request, respelled, key)
+        if self.dialect is dialect:  # else a further spelling has been kept
+            self.dialect = respelled
+        return response
 
     async def _send(
         self, method: str, path: str, body: aiohttp.Payload | None, headers: dict[str, str], key: Secret | None

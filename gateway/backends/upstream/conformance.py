@@ -17,6 +17,8 @@ from kvgate.engine.text.grammar import string_matcher, text_matcher
 
 Errors = Iterator[ValidationError]
 
+NOT_JSON, NO_MATCH = "It is not JSON", "It does not match"  # the flaws that a part of a good text has too
+
 _matcher = cache(string_matcher)
 
 
@@ -24,12 +26,12 @@ def flaw_in(constraint: Constraint, text: str) -> str:
     """Empty if there is none. It quotes neither of them, since an operator may read it."""
     if constraint.kind == "regex":
         matches = text_matcher(constraint)
-        return "" if matches(text) or matches(text.lstrip()) else "It does not match"  # space may follow its reasoning
+        return "" if matches(text) or matches(text.lstrip()) else NO_MATCH  # space may follow its reasoning
     try:
         value = json.loads(text, parse_constant=_refuse)
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # as 1e999 and half a surrogate pair do not
     except ValueError:
-        return "It is not JSON"
+        return NOT_JSON
     _matcher.cache_clear()  # so that its speed tells nothing of another tenant's patterns
     schema = _in_latest_draft(json.loads(constraint.text))
     error = next(_Validator(schema, registry=Registry()).iter_errors(value), None)  # this registry fetches nothing

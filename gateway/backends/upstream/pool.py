@@ -13,7 +13,7 @@ from yarl import URL
 from kvgate.gateway.backends.clock import AwakeClock
 from kvgate.gateway.backends.upstream.client import Address, UpstreamClient, open_session
 from kvgate.gateway.backends.upstream.cost_estimator import HostedCostEstimator
-from kvgate.gateway.backends.upstream.dialects import DIALECTS
+from kvgate.gateway.backends.upstream.dialects import dialect_of
 from kvgate.gateway.backends.upstream.health import HealthChecker, PoolSettings, ServedModel
 from kvgate.gateway.backends.upstream.server_info import ServerInfo
 from kvgate.gateway.config.secret import Secret
@@ -124,7 +124,7 @@ class UpstreamPool:
 
     def _new_checker(self, address: Address, session: aiohttp.ClientSession) -> HealthChecker:
         spec = self._settings.spec
-        client = UpstreamClient(session, address, spec.model, DIALECTS[spec.kind], self._key)
+        client = UpstreamClient(session, address, spec.model, dialect_of(spec), self._key)
         model = ServedModel(spec.model, self._model_names, address.authority or address.url)
         return HealthChecker(self._settings, address.url, client, self._clock, model, self._blame)
 

@@ -1,4 +1,4 @@
-"""A request to an upstream, and its body in each kind of server's words. Only what is listed here is sent."""
+"""A request to an upstream, and its body in each kind of server's words. Only what is listed is sent."""
 
 import hashlib
 import json
@@ -14,7 +14,9 @@ from kvgate.engine.text.tools import Tools
 from kvgate.gateway.backends.upstream.cache_owner import Claim
 from kvgate.gateway.backends.upstream.dialects import Dialect
 from kvgate.gateway.backends.upstream.stream import StreamParser
-from kvgate.gateway.generation import Chat, GenerateRequest, PromptInput, Structure, offered_tools
+from kvgate.gateway.extensions import CONSTRAINT_FIELDS
+from kvgate.gateway.generation import Chat, GenerateRequest, PromptInput, Structure
+from kvgate.policies.contract.guarded_fields import GUARDED_FIELDS
 
 _JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _GREEDY = GenerateRequest(stated_sampling=("temperature",))
@@ -30,6 +32,7 @@ class UpstreamRequest(Job):
     tenant: str = ""  # never sent
     failed_on: str | None = None  # in a request's second try, the replica of its first
     original: GenerateRequest = _GREEDY  # for its other fields; the prompt, limit and sampling are the job's own
+    ignored: list[str] = field(default_factory=list)  # its client adds the fields that the server does not act on
     cache_claim: Claim = "none"  # on a server that takes no salt
     headers: Mapping[str, str] = field(default_factory=dict)
     model: str | None = None  # an adapter's name, in place of the backend's model
@@ -40,15 +43,18 @@ class UpstreamRequest(Job):
 
 
 def body_of(request: UpstreamRequest, model: str, dialect: Dialect) -> bytes:
-    """Always a stream, even for a caller who wants the reply whole, since the first token must be timed."""
+    """A stream wherever it can be, even for a caller who wants the reply whole, since the first token must be timed."""
     body: dict[str, Any] = {"model": request.model or model, "stream": True, "stream_options": {"include_usage": True}}
     original = request.original
-    body |= _sampling_fields(request, dialect)
+    body = _sampling_fields(request, dialect) | _extensions(original, dialect) | body
     if request.model and dialect.adapter_field and ":" not in request.model:  # SGLang reads `base:adapter` itself
         body["model"], body[dialect.adapter_field] = model, request.model
     if isinstance(request.prompt_input, Chat):
         body["messages"] = [_message(message) for message in request.prompt_input.messages]
-        body["max_completion_tokens" if dialect.is_hosted else "max_tokens"] = request.max_tokens
+        if dialect.reasoning_field != "reasoning_content":
+            body["messages"] = [_with_reasoning_as(dialect.reasoning_field, message) for message in body["messages"]]
+        body[dialect.limit_field] = request.max_tokens
+        body |= _template_fields(request.prompt_input, dialect)
     else:
         body["prompt"], body["max_tokens"] = request.prompt_input, request.max_tokens
     if original.stop:
@@ -71,7 +77,48 @@ def body_of(request: UpstreamRequest, model: str, dialect: Dialect) -> bytes:
     if dialect.is_hosted and (key := _hosted_cache_key(request)):
         body["prompt_cache_key"] = key
     body |= _extras(request, dialect)
+    if _is_refused_in_a_stream(body, dialect):
+        body["stream"] = False
+        del body["stream_options"]
     return _JSON.encode(body).encode()
+
+
+def _is_refused_in_a_stream(body: Mapping[str, Any], dialect: Dialect) -> bool:
+    if dialect.is_llama_cpp:
+        return "tools" in body and "logprobs" in body
+    return "prompt_logprobs" in body and not dialect.is_kvgate
+
+
+def _extensions(request: GenerateRequest, dialect: Dialect) -> dict[str, Any]:
+    fields = {name: value for name, value in request.extensions.items() if name in dialect.extensions}
+    if isinstance(inner := fields.get("extra_body"), dict):  # a proxy such as LiteLLM merges it into the request
+        fields["extra_body"] = {name: value for name, value in inner.items() if name not in GUARDED_FIELDS}
+    return fields
+
+
+def _template_fields(chat: Chat, dialect: Dialect) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    variables = chat.template_variables
+    if chat.reasoning_effort:
+        fields["reasoning_effort"] = chat.reasoning_effort
+    if chat.reasoning_effort == "none" and not (dialect.is_kvgate or dialect.is_hosted):
+        variables = {**NO_THINKING, **variables}  # only recent servers pass the effort on to the template themselves
+    if variables and "chat_template_kwargs" not in dialect.lacks:
+        fields["chat_template_kwargs"] = variables
+    if chat.is_prefilled and "continue_final_message" not in dialect.lacks:
+        fields |= {"continue_final_message": True, "add_generation_prompt": False}
+    elif chat.new_turn_field and dialect.is_kvgate:  # so that it can tell if a llama-server behind it would go on
+        fields["continue_final_message"] = False
+    if chat.thinking_budget is not None and "thinking_token_budget" not in dialect.lacks:
+        for outer, _, inner in (path.partition(".") for path in dialect.budget_fields):
+            fields[outer] = {inner: chat.thinking_budget} if inner else chat.thinking_budget
+    return fields
+
+
+def _with_reasoning_as(name: str, message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if "reasoning_content" not in message:
+        return message
+    return {name if key == "reasoning_content" else key: value for key, value in message.items()}
 
 
 def _hosted_cache_key(request: UpstreamRequest) -> str | None:
@@ -86,18 +133,18 @@ def _hosted_cache_key(request: UpstreamRequest) -> str | None:
 def _extras(request: UpstreamRequest, dialect: Dialect) -> dict[str, Any]:
     original, chat = request.original, request.prompt_input if isinstance(request.prompt_input, Chat) else None
     fields: dict[str, Any] = {}
-    if original.structure:
+    tools = chat.tools if chat else None
+    # Given a format, llama.cpp would answer in it and never make the call that is required.
+    if original.structure and not (tools and tools.is_forced and dialect.is_llama_cpp):
         fields |= _structure_fields(original.structure, dialect)
-    if tools := offered_tools(request.prompt_input):
+    if tools:
         fields |= _tool_fields(tools, dialect)
     if request.sampling.logprobs is not None:
         top = max(request.sampling.logprobs, 1)  # some servers take 0 for no report at all
         fields |= {"logprobs": True, "top_logprobs": top} if chat else {"logprobs": top}
-    if chat and not chat.may_think:
-        fields["reasoning_effort"] = "none"
-        if dialect.takes_template_variables:  # only recent servers pass the effort on to the template themselves
-            fields["chat_template_kwargs"] = NO_THINKING
-    if original.stop_tokens:
+    if original.min_tokens and "min_tokens" not in dialect.lacks:
+        fields["min_tokens"] = min(original.min_tokens, request.max_tokens)  # admission may have lowered the limit
+    if original.stop_tokens and "stop_token_ids" not in dialect.lacks:
         fields["stop_token_ids"] = sorted(original.stop_tokens)
     if original.wants_prompt_logprobs:
         fields["echo"] = True
@@ -118,6 +165,8 @@ def _message(message: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _structure_fields(structure: Structure, dialect: Dialect) -> dict[str, Any]:
     kind, text = structure.constraint.kind, structure.constraint.text
+    if structure.param in CONSTRAINT_FIELDS and structure.param in dialect.extensions:
+        return {structure.param: json.loads(text) if kind in ("json", "choice") else text}
     if kind == "json":
         # llama.cpp ignores `json_object`, and any `response_format` of a completion.
         if not dialect.is_llama_cpp:

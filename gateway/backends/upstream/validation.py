@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from kvgate.engine.text.constraint import Constraint
 from kvgate.engine.text.tools import ToolCallDelta, Tools, whole_calls
-from kvgate.gateway.generation import GenerateRequest
+from kvgate.gateway.backends.upstream.conformance import NO_MATCH, NOT_JSON
+from kvgate.gateway.generation import Chat, GenerateRequest
 from kvgate.gateway.prompts.sandbox_pool import SandboxPool
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class ReplyValidator:
             for param, constraint, written in _constrained_texts(request, text, calls):
                 async with asyncio.timeout(MAX_CHECK_WAIT_S), self._sandboxes.turn(tenant):
                     verdict = await self._sandboxes.call(tenant, constraint, written)
-                if verdict.text:
+                if verdict.text and not (verdict.text in (NOT_JSON, NO_MATCH) and _may_be_cut(request)):
                     problem = "cannot be checked against" if verdict.is_complaint else "does not keep to"
                     return f"its reply {problem} `{param}`. {verdict.text.rstrip('.')}"
         except TimeoutError:
@@ -61,17 +62,24 @@ class ReplyValidator:
         self._sandboxes.close()
 
 
+def _may_be_cut(request: GenerateRequest) -> bool:
+    """Whether the caller may have asked for only a part of a reply. Not every server says that a stop string came."""
+    chat = request.prompts[0]
+    return bool(request.stop or request.stop_tokens or (isinstance(chat, Chat) and chat.is_prefilled))
+
+
 def _broken_param(request: GenerateRequest, text: str, called: list[str], has_logprobs: bool) -> str | None:
     """Those that take no time to check."""
-    tools, structure = request.tools, request.structure
+    tools, structure, may_be_cut = request.tools, request.structure, _may_be_cut(request)
     if tools and tools.needs_grammar:
-        if (tools.is_forced and not called) or set(called) - {function["name"] for function in tools.functions}:
+        is_missing = tools.is_forced and not called and not may_be_cut
+        if is_missing or set(called) - {function["name"] for function in tools.functions}:
             return "tool_choice"
         if len(called) > 1 and not tools.parallel:
             return "parallel_tool_calls"
     if called:
         return None
-    if structure and structure.constraint.kind == "choice" and not request.wants_prompt_logprobs:
+    if structure and structure.constraint.kind == "choice" and not (request.wants_prompt_logprobs or may_be_cut):
         choices = map(str.strip, json.loads(structure.constraint.text))
         if text.strip() not in choices:  # space may follow its reasoning
             return structure.param

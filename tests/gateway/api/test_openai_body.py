@@ -11,16 +11,17 @@ from kvgate.engine.scheduling.job import Sampling
 from kvgate.gateway.api.conversation import MAX_MESSAGES, MAX_PROMPT_BYTES
 from kvgate.gateway.api.openai import refusal_response
 from kvgate.gateway.api.openai_body import (
-    UNSUPPORTED_FIELDS,
     ChatBody,
     CompletionBody,
     parse_description,
     parse_generation,
 )
+from kvgate.gateway.backends.upstream.dialects import DIALECTS
 from kvgate.gateway.bounded_json import MAX_DEPTH, MAX_PROMPT_IDS, MAX_VALUES
+from kvgate.gateway.extensions import FEATURES, check_for_engine
 from kvgate.gateway.fields import check_request_id, known_fields
 from kvgate.gateway.generation import Chat
-from kvgate.policies.contract.model import Priority
+from kvgate.policies.contract.model import Priority, UpstreamKind
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.request import AdmissionParams
 from support.damage import examples
@@ -114,9 +115,10 @@ def test_every_field_of_the_openai_client_is_known_and_null_is_absent():
     for parse, params in ((chat, chat_create_params), (completion, completion_create_params)):
         names = set(params.CompletionCreateParamsBase.__annotations__) - {"messages", "prompt"}
         assert parse(**dict.fromkeys(names)).params == AdmissionParams()
-        assert names <= known_fields(ChatBody if parse is chat else CompletionBody)
+        assert names - known_fields(ChatBody if parse is chat else CompletionBody) <= HOSTED_EXTENSIONS
 
 
+HOSTED_EXTENSIONS = {*DIALECTS[UpstreamKind.OPENAI].extensions, *DIALECTS[UpstreamKind.OPENAI].uncarried}
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 CLIENT_DEFAULTS = {
     "langchain chat": (chat, {"stream": False, "n": 1, "temperature": 0.7, "max_completion_tokens": 9}),
@@ -155,21 +157,21 @@ OUT_OF_BOUNDS = [
     *[("logit_bias", value) for value in ([], {"a": 1}, {"-1": 1}, {"01": 1}, {"1": 101}, {"1": None}, {"1": True})],
     *[("logit_bias", {"9" * 5000: 1}), ("logit_bias", dict.fromkeys(range(1025), 1))],
     *[("stop_token_ids", value) for value in (1, [-1], [2**31], [1.0], ["1"], [1] * 257)],
-    *[("max_tokens", value) for value in (0, -1, 2**31, 10**400, 1.5, "5", True)],
-    *[("temperature", value) for value in (-0.1, 2.1, 10**400, "1", float("nan"), float("inf"))],
+    *[("max_tokens", value) for value in (0, -2, 2**31, 10**400, 1.5, "5", True)],
+    *[("temperature", value) for value in (-0.1, 100.1, 10**400, "1", float("nan"), float("inf"))],
     *[("stop", value) for value in ("", ["a"] * 17, "a" * 257, [1], {"a": 1}, [None])],
     *[("seed", 2**64), ("seed", -(2**63) - 1), ("top_k", -2), ("top_k", 2**31), ("top_p", 1.01), ("stream", "true")],
-    *[("model", "m" * 257), ("tenant_id", 7), ("priority", 0), ("deadline_ms", 0), ("request_id", "a\nb")],
+    *[("model", "m" * 257), ("tenant_id", 7), ("priority", "urgent"), ("deadline_ms", 0), ("request_id", "a\nb")],
     *[("cache_salt", "s" * 1025), ("stream_options", []), ("prompt", "on the wrong route")],
     *[("metadata", value) for value in (nested(MAX_DEPTH), {"a": [float("nan")]}, {"\ud800": 1}, ["\udfff"])],
 ]
 
 
-def test_an_unsupported_feature_is_refused_by_name_unless_it_asks_for_nothing():
+def test_a_feature_that_engines_lack_is_refused_by_name_unless_it_asks_for_nothing():
     for name, value in UNSUPPORTED:
-        ruling = refusal(chat, **{name: value})
+        ruling = refusal(check_for_engine, chat(**{name: value}))
         assert (ruling.param, "not supported" in ruling.message) == (name, True)
-    assert chat(max_tokens=3, **{name: ok[0] for name, ok in UNSUPPORTED_FIELDS.items() if ok}).params.max_tokens == 3
+    assert chat(**{name: ok[0] for name, ok in FEATURES.items() if ok}).extensions == {}
 
 
 @pytest.mark.parametrize(("name", "value"), OUT_OF_BOUNDS, ids=lambda value: ascii(value)[:20])

@@ -90,7 +90,7 @@ def test_a_bad_line_is_reported_by_its_number_and_the_rest_run(client):
         (changed(headers={}), "invalid_request", "headers"),
         (line("streamed", stream=True), "invalid_request", "body.stream"),
     ]
-    refused = [line("hot", temperature=9), line("half", "\ud83d"), line("large", "x" * 1001)]
+    refused = [line("hot", temperature=-1), line("half", "\ud83d"), line("large", "x" * 1001)]
     content = b"\n".join([line("good"), b"", *(text for text, _, _ in bad), *refused, line("last")])
     batch = ended(client, start(client, content))
 

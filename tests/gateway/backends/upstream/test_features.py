@@ -11,7 +11,7 @@ from kvgate.gateway.generation import LogprobEntry
 from support.llama import llama_server, write_gguf
 from support.server import CHAT, serving, user
 from support.tokenizer import CHATML, LLAMA_TEMPLATE, write_tokenizer, write_trained_tokenizer
-from support.tools import CLOCK, PLACE, WEATHER, closed, named, schema_format, tool
+from support.tools import CLOCK, PLACE, WEATHER, named, schema_format
 from support.upstream import DONE, backend, chunk, event, fronting, upstreams
 
 KINDS = ("vllm", "sglang", "llama.cpp", "kvgate", "openai")
@@ -19,7 +19,6 @@ ALWAYS_SENT = {"path", "headers", "model", "stream", "stream_options", "messages
 ALWAYS_SENT |= {"max_tokens", "max_completion_tokens"}
 UNFILTERED = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
 ALL_OFF = UNFILTERED | {"top_k": 0, "min_p": 0, "repetition_penalty": 1}
-ANSWERED = {"messages": [*user("Hi"), {"role": "assistant", "content": "Hello"}]}
 NO_EFFORT = {"reasoning_effort": "none"}
 NO_THINKING = {"enable_thinking": False, "thinking": False}
 BOOKKEEPING = {"store": False, "prompt_cache_retention": "in_memory", "prompt_cache_options": {"mode": "explicit"}}
@@ -70,14 +69,14 @@ def every_kind(tmp_path_factory):
         (["vllm", "sglang", "kvgate"], ALL_OFF, ALL_OFF | {"top_k": -1}),
         (["llama.cpp"], ALL_OFF, UNFILTERED | {"top_k": 0, "min_p": 0, "repeat_penalty": 1}),
         (["openai"], ALL_OFF, UNFILTERED),
-        (KINDS, {"tools": [CLOCK], "tool_choice": "none"}, {}),
+        (KINDS, {"tools": [CLOCK], "tool_choice": "none", "parallel_tool_calls": False}, None),
         (KINDS, {"logprobs": True}, {"logprobs": True, "top_logprobs": 1}),
         (KINDS, {"tools": [CLOCK], "tool_choice": "auto", "parallel_tool_calls": False}, None),
         (["vllm", "sglang", "kvgate"], EXTRAS, None),
         (["vllm", "sglang", "kvgate"], {"prompt": "Hi", "logprobs": 2, "echo": True}, {"logprobs": 2, "echo": True}),
         (["vllm", "sglang", "kvgate", "openai"], FORMAT, None),
         (["vllm", "sglang", "kvgate", "openai"], FORCED, None),
-        (["kvgate", "openai"], FORMAT | {"tools": [CLOCK], "tool_choice": "auto"}, None),
+        (["vllm", "sglang", "kvgate", "openai"], FORMAT | {"tools": [CLOCK], "tool_choice": "auto"}, None),
         (["vllm", "kvgate"], outputs(choice=["a"]), None),
         (["vllm", "kvgate"], outputs(grammar='start: "a"'), None),
         (["sglang"], outputs(regex="a+"), {"regex": "a+"}),
@@ -97,21 +96,17 @@ def test_each_kind_is_asked_in_its_own_words(every_kind, kinds, asked, sent):
 @pytest.mark.parametrize(
     ("kind", "asked", "param"),
     [
-        *(("openai", {name: value}, name) for name, value in EXTRAS.items()),
+        ("openai", {"prompt": "Hi", "best_of": 2}, "best_of"),
+        ("vllm", {"use_beam_search": True}, "use_beam_search"),
         ("openai", {"service_tier": "priority"}, "service_tier"),
         ("openai", outputs(choice=["a"]), "structured_outputs.choice"),
         ("openai", FORMAT | {"prompt": "Hi"}, "response_format"),
-        ("vllm", FORMAT | {"tools": [CLOCK]}, "response_format"),
         ("sglang", outputs(grammar='start: "a"'), "structured_outputs.grammar"),
         ("llama.cpp", {"prompt": "Hi", "echo": True, "logprobs": 0}, "echo"),
-        ("llama.cpp", {"tools": [CLOCK], "logprobs": True}, "logprobs"),
-        ("llama.cpp", ANSWERED | {"continue_final_message": False}, "continue_final_message"),
         ("llama.cpp", outputs(regex="a"), "structured_outputs.regex"),
-        ("llama.cpp", outputs(json=closed(a={"type": "string", "pattern": r"^\d$"})), "structured_outputs.json"),
-        ("llama.cpp", {"tools": [tool("f", closed(a={"type": "number", "maximum": 1}), strict=True)]}, "tools"),
     ],
 )
-def test_what_a_kind_would_ignore_is_refused_by_name_and_never_sent(every_kind, kind, asked, param):
+def test_a_feature_that_a_kind_cannot_give_is_refused_by_name_and_never_sent(every_kind, kind, asked, param):
     server, upstream = every_kind
     reply = ask(server, model=f"{kind}-model", **asked)
     assert (reply.status_code, reply.json()["error"]["param"], upstream.requests) == (400, param, [])
@@ -120,37 +115,15 @@ def test_what_a_kind_would_ignore_is_refused_by_name_and_never_sent(every_kind, 
 @pytest.mark.parametrize(
     ("kind", "asked", "said"),
     [
-        ("openai", {"min_p": 0.1}, "`min_p` is not supported"),
+        ("openai", {"regex": "a"}, "`regex` is not supported"),
         ("openai", FORMAT | {"prompt": "Hi"}, "`response_format` outside a chat is not"),
-        ("vllm", FORMAT | {"tools": [CLOCK]}, "`response_format` beside `tools` is not"),
         ("sglang", outputs(grammar='start: "a"'), "`structured_outputs.grammar` in a form other than GBNF is not"),
         ("llama.cpp", {"prompt": "Hi", "echo": True, "logprobs": 0}, "`echo` beside `logprobs` is not"),
-        ("llama.cpp", {"tools": [CLOCK], "logprobs": True}, "`logprobs` beside `tools` is not"),
-        ("llama.cpp", outputs(json={"type": "integer", "multipleOf": 3}), "`structured_outputs.json` with a schema"),
-        ("llama.cpp", {"tools": [tool("f", closed(a={"maximum": 1}), strict=True)]}, "`tools` with a schema"),
     ],
 )
 def test_a_parameter_that_a_kind_takes_only_in_part_is_refused_with_the_case(every_kind, kind, asked, said):
     server, _ = every_kind
     assert ask(server, model=f"{kind}-model", **asked).json()["error"]["message"].startswith(said)
-
-
-@pytest.mark.parametrize(
-    ("part", "rule"),
-    [
-        ({"type": "integer", "multipleOf": 3}, "`multipleOf`"),
-        ({"type": "number", "maximum": 1}, "`maximum`"),
-        ({"type": "string", "format": "email"}, "'email'"),
-        ({"type": "string", "pattern": "a"}, "not anchored"),
-        ({"type": "string", "pattern": "^a+$", "maxLength": 3}, "a length"),
-    ],
-)
-def test_a_schema_that_llama_cpp_would_skip_is_refused_with_the_rule_and_its_place(every_kind, part, rule):
-    server, _ = every_kind
-    for asked, root in (outputs(json=closed(a=part)), "#"), ({"tools": [tool("f", closed(a=part), strict=True)]}, "f#"):
-        message = ask(server, model="llama.cpp-model", **asked).json()["error"]["message"]
-        assert rule in message
-        assert f"at '{root}/properties/a'" in message
 
 
 def test_calls_reach_the_official_client_whole_whatever_the_server_repeats_or_leaves_out(tmp_path):
@@ -231,13 +204,14 @@ def test_llama_server_keeps_to_schemas_choices_biases_and_forced_calls(tmp_path)
         jsonschema.validate(json.loads(call["function"]["arguments"]), PLACE)
 
 
-def test_tools_are_refused_where_llama_server_says_that_its_template_drops_them(tmp_path):
+def test_tools_are_named_as_ignored_where_llama_server_says_that_its_template_drops_them(tmp_path):
     with (
         llama_server(write_gguf(tmp_path / "gguf")) as llama,
         serving(tmp_path, backends={"main": backend(llama, kind="llama.cpp")}) as server,
     ):
-        reply = ask(server, tools=[CLOCK])
-        assert (reply.status_code, "`tools`" in reply.json()["error"]["message"]) == (400, True)
+        for choice in ("auto", "required"):
+            reply = ask(server, tools=[CLOCK], tool_choice=choice)
+            assert (reply.status_code, reply.headers["x-kvgate-ignored"]) == (200, "tools")
 
 
 def test_the_event_loop_has_turns_while_a_long_echo_is_written(tmp_path, monkeypatch):

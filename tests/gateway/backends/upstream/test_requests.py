@@ -84,7 +84,7 @@ def test_a_chat_arrives_as_messages_with_only_the_turns_that_fit(tmp_path):
         server.openai.chat.completions.create(model="", messages=old + kept, max_tokens=7)
         [request] = upstream.requests
         assert (request["path"], request["messages"]) == ("/v1/chat/completions", kept)
-        assert (request["max_completion_tokens"], "temperature" in request) == (7, False)
+        assert (request["max_tokens"], "temperature" in request) == (7, False)
 
 
 def test_text_reasoning_usage_and_finish_reach_the_official_client_streamed_or_whole(tmp_path):
