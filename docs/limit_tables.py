@@ -19,8 +19,10 @@ from kvgate.gateway.api.responses import MAX_ITEMS
 from kvgate.gateway.api.structured import MAX_CHOICES as MAX_CHOICE_STRINGS
 from kvgate.gateway.api.structured import MAX_TOOL_NAME_CHARS, MAX_TOOLS
 from kvgate.gateway.backends.upstream.client import _MAX_ERROR_BYTES, _MAX_PAGE_BYTES
+from kvgate.gateway.backends.upstream.extra_fields import MAX_EXTRA_BYTES, MAX_EXTRA_BYTES_PER_TOKEN
 from kvgate.gateway.backends.upstream.pool import MAX_ADDRESSES
 from kvgate.gateway.backends.upstream.stream import _MAX_LOGPROB_BYTES, _MAX_TOKEN_CHARS, MAX_EVENT_BYTES
+from kvgate.gateway.backends.upstream.tool_calls import MAX_CALLS
 from kvgate.gateway.backends.upstream.tracking import MAX_KEYS
 from kvgate.gateway.backends.upstream.validation import MAX_CHECK_WAIT_S
 from kvgate.gateway.batches.concurrency import _ALL_BYTES, _TENANT_BYTES
@@ -176,8 +178,10 @@ LIMIT_TABLES = {
         ("A page of a listing", f"{_MAX_FILES_LISTED:,} files, or {_MAX_BATCHES_LISTED} jobs", "400"),
     ],
     "upstreams": [
-        ("An event of a stream", f"{size(MAX_EVENT_BYTES)}, and {size(_MAX_LOGPROB_BYTES)} more for each echoed token", "A [broken stream](upstreams.md#failures)"),
+        ("An event of a stream, or a reply that is not streamed", f"{size(MAX_EVENT_BYTES)}, and {size(_MAX_LOGPROB_BYTES)} more for each echoed token", "A [broken stream](upstreams.md#failures)"),
         ("A reply's text", f"{_MAX_TOKEN_CHARS} characters for each token allowed", "A broken stream"),
+        ("A reply's [extra fields](upstreams.md#what-comes-back)", f"{size(MAX_EXTRA_BYTES)}, and {size(MAX_EXTRA_BYTES_PER_TOKEN)} more for each token allowed; nested {MAX_JSON_DEPTH} deep", "A broken stream"),
+        ("A reply's tool calls", f"{MAX_CALLS:,}", "A broken stream"),
         ("An error's body", size(_MAX_ERROR_BYTES), "The rest is not read"),
         ("A page such as `/metrics`", size(_MAX_PAGE_BYTES), "The rest is not read"),
         ("Validating a reply or a tool call. Each tenant has one validated at a time.", f"{SANDBOX}, and {time(MAX_CHECK_WAIT_S)} including the wait", "503, or an error event"),
