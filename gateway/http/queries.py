@@ -10,7 +10,7 @@ from kvgate.gateway.api.openai import json_response
 from kvgate.gateway.api.openai_body import parse_description, parse_tokenizing
 from kvgate.gateway.backend_state import UNLIMITED_TOKENS
 from kvgate.gateway.decision_json import decision_json
-from kvgate.gateway.http.headers import read_headers
+from kvgate.gateway.http.headers import field_list, read_headers
 from kvgate.gateway.prompts.prompt import RequestPrompt
 from kvgate.gateway.requests.body import BodyReader
 from kvgate.gateway.requests.lifecycle import new_record
@@ -29,6 +29,7 @@ async def decide(gateway: Gateway, bodies: BodyReader, http: Request) -> Respons
     record, admission = new_record(gateway), None
     record.request_id = ""  # only the caller's own label is of use here
     rulings: Sequence[Ruling]
+    ignored: list[str] = []
     try:
         with bodies.body(read_headers(http.scope), http.receive) as body:
             prepared = await prepare(gateway, body, parse_description, record)
@@ -38,6 +39,8 @@ async def decide(gateway: Gateway, bodies: BodyReader, http: Request) -> Respons
         await gateway.quotas.check(classified.caller, tokens_to_reserve(classified))
         admission = gateway.dispatcher.preview(classified)
         rulings = admission.rulings
+        backend = gateway.fleet.backends[admission.candidate.backend]
+        ignored = [*prepared.request.ignored, *backend.ignored(prepared.request)]
     except RefusedError as error:
         if error.ruling.reason in _NOT_ANSWERS:
             raise
@@ -45,7 +48,7 @@ async def decide(gateway: Gateway, bodies: BodyReader, http: Request) -> Respons
     response = json_response(decision_json(rulings, record.traffic_class, admission))
     if record.request_id:
         response.headers["x-request-id"] = record.request_id
-    return response
+    return _naming(ignored, response)
 
 
 async def tokenize(gateway: Gateway, bodies: BodyReader, http: Request) -> Response:
@@ -55,7 +58,14 @@ async def tokenize(gateway: Gateway, bodies: BodyReader, http: Request) -> Respo
         name = policy.rules.catalog.named_backend(caller, request.params)
         window = gateway.dispatcher.limits()[name].context_tokens
         prompt = RequestPrompt(request.prompts[0], {name: gateway.fleet.backends[name].tokenizer}, caller.tenant, None)
-        return await body.run(lambda: _tokens(prompt, name, window if window < UNLIMITED_TOKENS else None))
+        response = await body.run(lambda: _tokens(prompt, name, window if window < UNLIMITED_TOKENS else None))
+    return _naming([*request.ignored, *request.extensions], response)
+
+
+def _naming(ignored: Sequence[str], response: Response) -> Response:
+    if ignored:
+        response.headers["x-kvgate-ignored"] = field_list(ignored)
+    return response
 
 
 def _tokens(prompt: RequestPrompt, backend: str, window: int | None) -> Response:

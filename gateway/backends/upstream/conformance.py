@@ -1,31 +1,38 @@
 """The check of a text against a caller's schema or regex. Nothing bounds its time, so it runs in a `Sandbox`.
 
-Patterns and formats are matched by llguidance, so they mean what they do on an engine, and nothing backtracks.
+Patterns and formats are matched by llguidance, so they mean what they do on an engine. A server may take a rule that
+cannot be read here. Such a rule rejects nothing, since a reply must fail only for what is surely wrong with it.
 """
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from functools import cache
+from ipaddress import IPv6Address
 from typing import Any, NoReturn
 
 from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
-from kvgate.engine.text.constraint import Constraint, subschemas
+from kvgate.engine.text.constraint import Constraint, GrammarError, subschemas
 from kvgate.engine.text.grammar import string_matcher, text_matcher
 
 Errors = Iterator[ValidationError]
 
 NOT_JSON, NO_MATCH = "It is not JSON", "It does not match"  # the flaws that a part of a good text has too
 
-_matcher = cache(string_matcher)
+# ISO 8601's, as pydantic writes them. llguidance has RFC 3339's, with no sign, no fraction and no skipped unit.
+_DURATION = re.compile(r"-?P(?!$)(#Y)?(#M)?(#W)?(#D)?(T(?!$)(#H)?(#M)?(#S)?)?".replace("#", "[0-9]+([.,][0-9]+)?"))
 
 
 def flaw_in(constraint: Constraint, text: str) -> str:
     """Empty if there is none. It quotes neither of them, since an operator may read it."""
     if constraint.kind == "regex":
-        matches = text_matcher(constraint)
+        try:
+            matches = text_matcher(constraint)
+        except GrammarError:
+            return ""
         return "" if matches(text) or matches(text.lstrip()) else NO_MATCH  # space may follow its reasoning
     try:
         value = json.loads(text, parse_constant=_refuse)
@@ -33,9 +40,32 @@ def flaw_in(constraint: Constraint, text: str) -> str:
     except ValueError:
         return NOT_JSON
     _matcher.cache_clear()  # so that its speed tells nothing of another tenant's patterns
-    schema = _in_latest_draft(json.loads(constraint.text))
-    error = next(_Validator(schema, registry=Registry()).iter_errors(value), None)  # this registry fetches nothing
+    try:
+        schema = _in_latest_draft(json.loads(constraint.text))
+        error = next(_Validator(schema, registry=Registry()).iter_errors(value), None)  # this registry fetches nothing
+    except (MemoryError, RecursionError):
+        raise
+    except Exception:  # on a schema that is not valid, jsonschema may raise anything
+        return ""
     return "" if error is None else f"It breaks the schema's `{error.validator or 'false'}`"
+
+
+@cache
+def _matcher(keyword: str, rule: str) -> Callable[[str], object]:
+    if keyword == "format" and rule in ("duration", "ipv6"):
+        return _DURATION.fullmatch if rule == "duration" else _is_ipv6
+    try:
+        return string_matcher(keyword, rule)
+    except GrammarError:
+        return lambda text: True
+
+
+def _is_ipv6(text: str) -> bool:
+    """llguidance lacks the forms that end in an IPv4 address."""
+    try:
+        return IPv6Address(text).scope_id is None
+    except ValueError:
+        return False
 
 
 def _refuse(constant: str) -> NoReturn:

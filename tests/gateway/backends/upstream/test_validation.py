@@ -49,6 +49,10 @@ def calls(*pairs):
         ({"type": "string", "pattern": r"^\p{L}+$"}, r'"\u00e9"', r'"a\n"'),
         ({"type": "string", "pattern": "^(a+)+$"}, '"aa"', f'"{"a" * 80}!"'),  # backtracking would never end
         ({"type": "string", "format": "date"}, '"2024-01-31"', '"soon"'),
+        ({"type": "string", "format": "ipv6"}, '"::ffff:1.2.3.4"', '"1.2.3.4"'),
+        ({"type": "string", "format": "duration"}, '"PT1.5S"', '"PT"'),
+        ({"type": "array", "uniqueItems": True, "not": {"maxItems": 0}}, "[1, 2]", "[1, 1]"),  # no grammar has these
+        ({"$ref": "#/$defs/absent"}, "{}", "{"),
         ({"type": "number", "multipleOf": 0.1}, "0.3", "0.35"),
         ({"type": "integer", "minimum": 1, "exclusiveMinimum": True}, "2", "1"),
         ({"type": "array", "items": [{"type": "string", "nullable": True}], "additionalItems": False}, "[null]", "[1]"),
@@ -89,6 +93,13 @@ def test_a_reply_must_fit_its_schema(fronted, schema, good, bad):
 def test_a_reply_must_keep_to_its_other_terms(fronted, asked, good, bad, param):
     assert not fault_of(fronted, good, **asked)
     assert f"does not keep to `{param}`" in fault_of(fronted, bad, **asked)
+
+
+def test_a_reply_that_a_stop_string_may_have_cut_fails_only_if_it_is_whole_and_wrong(fronted):
+    asked = {"response_format": schema_format(NUMBERS), "stop": [","]}
+    assert not fault_of(fronted, [chunk("[1")], **asked)
+    assert "does not keep to `response_format`" in fault_of(fronted, [chunk("{}")], **asked)
+    assert not fault_of(fronted, [chunk("Well")], tools=[CLOCK], tool_choice="required", stop=[","])
 
 
 def test_a_stream_that_breaks_its_schema_ends_with_an_error_and_never_with_a_finish(fronted):
