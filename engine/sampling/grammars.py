@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from threading import Lock
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvgate.engine.scheduling.job import Grammar, GrammarMatcher, ResourceError
+from kvgate.engine.sampling.thinking_matcher import ThinkingMasks, ThinkingMatcher
+from kvgate.engine.scheduling.job import FREE_TEXT, Grammar, GrammarMatcher, Job, ResourceError
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -32,7 +33,7 @@ class GrammarCompiler:
 
     def __init__(self, load_vocabulary: Callable[[], "LLTokenizer"]) -> None:
         self._load_vocabulary = load_vocabulary
-        self._vocabulary: LLTokenizer | None = None
+        self._vocabulary: tuple[LLTokenizer, ThinkingMasks] | None = None
         self._loading = Lock()
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
         self._cache: OrderedDict[str, Future[Grammar]] = OrderedDict()  # least recently used first
@@ -51,24 +52,44 @@ class GrammarCompiler:
             raise ResourceError("structured output needs the llguidance package, which is not installed") from None
         with self._loading:
             try:
-                vocabulary = self._vocabulary = self._vocabulary or self._load_vocabulary()
+                vocabulary, masks = self._vocabulary = self._vocabulary or _with_masks(self._load_vocabulary())
             except Exception as error:  # it may name the server's paths, and quotes nothing of a caller's
                 _log.error("The model's tokenizer cannot be prepared for grammars: %s: %s", type(error).__name__, error)
                 raise ResourceError("the model's tokenizer cannot be prepared for grammars") from None
+        if source == FREE_TEXT:
+            return partial(_new_matcher, None, masks)
         parser = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if parser.is_error():
             raise ResourceError(f"the grammar does not compile: {_cause(parser)}")
-        return partial(_Matcher, parser)
+        return partial(_new_matcher, parser, masks)
+
+
+def _with_masks(vocabulary: "LLTokenizer") -> tuple["LLTokenizer", ThinkingMasks]:
+    tokens = range(vocabulary.vocab_size)
+    spellings = (b"" if vocabulary.is_special_token(token) else vocabulary.decode_bytes([token]) for token in tokens)
+    return vocabulary, ThinkingMasks([spelling.decode(errors="replace") for spelling in spellings])
+
+
+def _new_matcher(parser: "LLMatcher | None", masks: ThinkingMasks, job: Job) -> GrammarMatcher:
+    grammar = None if parser is None else partial(_Matcher, parser)
+    if job.thinking is not None:
+        return ThinkingMatcher(masks, job.thinking, job.thinking_budget, grammar)
+    assert grammar is not None
+    return grammar()
 
 
 def next_masks(matchers: Sequence[GrammarMatcher], vocab_size: int) -> list[bytes]:
     """Each matcher's mask for its next token, computed on several cores if there are many."""
-    if len(matchers) < LEAST_SHARED_OUT:
+    answers = [matcher.answer if isinstance(matcher, ThinkingMatcher) else matcher for matcher in matchers]
+    parsers = [(answer.parser, row) for row, answer in enumerate(answers) if isinstance(answer, _Matcher)]
+    if len(parsers) < LEAST_SHARED_OUT:
         return [matcher.masks(())[0] for matcher in matchers]
     masks = np.empty((len(matchers), -(-vocab_size // 32)), np.int32)
-    parsers = [(cast(_Matcher, matcher).parser, row) for row, matcher in enumerate(matchers)]
     _executor().unsafe_compute_mask_ptr(parsers, masks.ctypes.data, masks[0].nbytes, len(masks))
-    return [mask.tobytes() for mask in masks]
+    return [
+        mask.tobytes() if isinstance(answer, _Matcher) else matcher.masks(())[0]
+        for matcher, answer, mask in zip(matchers, answers, masks, strict=True)
+    ]
 
 
 @cache

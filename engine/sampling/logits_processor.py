@@ -1,4 +1,4 @@
-"""Logits processing, in place: the bias first, then the penalties, then the grammar. No row affects another."""
+"""Logits processing, in place: the bias, the penalties, `min_tokens`, then the grammar. No row affects another."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,6 +18,7 @@ from kvgate.engine.scheduling.job import GrammarMatcher, Sampling
 from kvgate.engine.scheduling.plan import PENDING, LogitsState, Plan
 
 _FORBIDDEN = -1e30  # finite, and so is a vocabulary of them, so a row's sum still tells whether the model's were
+_TOO_EARLY = -1e20  # a stop token still wins where a grammar allows nothing else
 # For each byte of a mask, what to add to its eight tokens.
 _ADDITIONS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, _FORBIDDEN).astype(np.float32)
 
@@ -35,6 +36,7 @@ class _Edits:
     biases: list[_Edit] = field(default_factory=list)
     repeats: list[_Edit] = field(default_factory=list)
     counts: list[_Edit] = field(default_factory=list)
+    early_stops: list[_Edit] = field(default_factory=list)
 
 
 class _PenaltyState:
@@ -69,7 +71,7 @@ class _PenaltyState:
 
 
 class LogitsProcessor:
-    """The batched processor of logit bias, penalties and grammar masks."""
+    """The batched processor of logit bias, penalties, `min_tokens` and grammar masks."""
 
     def __init__(self) -> None:
         self._penalties: WeakKeyDictionary[LogitsState, _PenaltyState] = WeakKeyDictionary()
@@ -85,6 +87,11 @@ class LogitsProcessor:
             start, end = end, end + 1 + len(chunk.draft_tokens)
             if not (state := chunk.logits_state):
                 continue
+            # The position tells how long the reply is, so this waits for no pending token.
+            if (too_few := state.prompt_tokens + state.min_tokens - chunk.start - len(chunk.tokens)) > 0:
+                stops = np.array([token for token in state.stop_tokens if token < logits.shape[1]], np.int64)
+                values = np.full(len(stops), _TOO_EARLY, np.float32)
+                edits.early_stops += [_Edit(row, stops, values) for row in range(start, end)[:too_few]]
             matcher, newest = state.matcher, []
             if pending and chunk.tokens is PENDING and (matcher or sampling.penalizes):
                 if (token := pending(chunk.job_id)) < 0:
@@ -105,6 +112,7 @@ class LogitsProcessor:
         _edit(logits, edits.biases, torch.add)
         _edit(logits, edits.repeats, lambda old, penalty: torch.where(old > 0, old / penalty, old * penalty))
         _edit(logits, edits.counts, torch.sub)
+        _edit(logits, edits.early_stops, torch.add)
         masks.update(zip(matchers, next_masks(list(matchers.values()), logits.shape[1]), strict=True))
         if masks:
             _forbid(logits, masks, may_wait)

@@ -10,7 +10,9 @@ from math import inf
 from typing import Any, Protocol
 
 from kvgate.costs.pacing import NO_OVERDRAFT, Overdraft
+from kvgate.engine.thinking import ThinkingState
 
+FREE_TEXT = ""  # the grammar of a reply whose thinking alone is constrained, by a budget
 GREEDY_BELOW = 1e-4  # a lower temperature would overflow the logits
 
 
@@ -93,6 +95,9 @@ class Job:
     grammar: str | None = None  # in llguidance's form; the reply is a text that it accepts, or the start of one
     wants_prompt_logprobs: bool = False  # report the prompt's log-probabilities too, as `sampling.logprobs` asks
     adapter: Adapter | None = None  # `cache_scope` must tell adapters apart
+    min_tokens: int = 0  # no stop token is drawn among this many, unless the grammar allows nothing else
+    thinking: ThinkingState | None = None  # where the reply starts, if it may think; the grammar is for its answer
+    thinking_budget: float = inf  # in tokens; the closing tag is then forced. It needs `thinking` and a `grammar`.
 
 
 class ResourceError(Exception):
@@ -122,7 +127,7 @@ class GrammarMatcher(Protocol):
         """A bitmask of the allowed next tokens, and one more after each draft token up to the first forbidden one."""
 
 
-Grammar = Callable[[], GrammarMatcher]  # a compiled grammar, which makes a matcher for each job
+Grammar = Callable[[Job], GrammarMatcher]  # a compiled grammar, which makes a matcher for each job
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """The interface between the scheduler and the model runner: a plan goes in, and sampled tokens come out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -18,12 +18,14 @@ def blocks_for(tokens: int) -> int:
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class LogitsState:
-    """The per-job state of logits processing. Only a job with a bias, a penalty, a grammar or logprobs has one."""
+    """The per-job state of logits processing. Only a job that edits its logits, or reports logprobs, has one."""
 
     tokens: Sequence[int]  # its prompt and reply, which grow as plans are committed
     prompt_tokens: int
     top_logprobs: int | None  # how many of the likeliest tokens each logprob lists; None: no logprobs
     matcher: GrammarMatcher | None = None
+    min_tokens: int = 0
+    stop_tokens: Collection[int] = ()
 
 
 class SampledWithLogprobs(list[int]):

@@ -209,7 +209,7 @@ class Scheduler:
             sequence.resources, sequence.last_served_step = self._preparing.pop(sequence), self._step
             if resources.grammar and sequence.logits_state:
                 new_matcher = resources.grammar.result()
-                sequence.logits_state.matcher = new_matcher()
+                sequence.logits_state.matcher = new_matcher(sequence.job)
             insort(self._prefilling, sequence, key=SequenceState.prefill_order)
 
     def _is_next(self, sequence: SequenceState) -> bool:

@@ -49,8 +49,9 @@ class SequenceState:
     def of(cls, job: Job, step: int) -> "SequenceState":
         sampling, tokens, logits_state = job.sampling, list(job.prompt), None
         top_logprobs = (sampling.logprobs or 0) if job.wants_prompt_logprobs else sampling.logprobs
-        if top_logprobs is not None or sampling.logit_bias or sampling.penalizes or job.grammar is not None:
-            logits_state = LogitsState(tokens, len(tokens), top_logprobs)
+        edits_logits = sampling.logit_bias or sampling.penalizes or job.min_tokens or job.grammar is not None
+        if top_logprobs is not None or edits_logits:
+            logits_state = LogitsState(tokens, len(tokens), top_logprobs, None, job.min_tokens, job.stop_tokens)
         return cls(
             job=job,
             id=job.id,

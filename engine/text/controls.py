@@ -10,7 +10,7 @@ stays.
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -25,10 +25,13 @@ _CUT_SHORT = r"\s*\Z"  # a spelling that the next message could complete
 class ControlTokens:
     """A tokenizer's control tokens and their secret aliases."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, template_source: str) -> None:
-        """Changes `backend`: from here on it yields a control token only as an alias."""
+    def __init__(self, backend: tokenizers.Tokenizer, template_source: str, spoken: Container[str] = ()) -> None:
+        """Changes `backend`: from here on it yields a control token only as an alias.
+
+        The assistant writes the `spoken` tags itself, even if they are flagged as special.
+        """
         added = backend.get_added_tokens_decoder()
-        special = [token.content for token in added.values() if token.special]
+        special = [token.content for token in added.values() if token.special and token.content not in spoken]
         # Some templates mark turns, thoughts or tool calls with tokens that are not flagged as special.
         controls = {
             token_id: token

@@ -1,14 +1,17 @@
 """Chat templates, run in Jinja's sandbox as transformers runs them."""
 
 import json
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import meta
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvgate.engine.checkpoint import ModelError
@@ -16,8 +19,12 @@ from kvgate.engine.checkpoint import ModelError
 Message = Mapping[str, Any]  # `role`, `content` as one string, and any of `name`, `tool_calls`, `tool_call_id`
 Definitions = Sequence[Mapping[str, Any]]  # of tools
 
-NO_THINKING = {"enable_thinking": False, "thinking": False}  # the template variables of Qwen and of DeepSeek
+THINKING = {"enable_thinking": True, "thinking": True}  # the template variables of Qwen and of DeepSeek
+NO_THINKING = dict.fromkeys(THINKING, False)
+MAX_RENDERED_CHARS = 4 << 20  # of a chat with template variables, which a template may repeat for every message
+_OWN_INPUTS = {"messages", "tools", "add_generation_prompt"}
 _MAX_COMPLAINT_CHARS = 300
+_TOO_LONG = f"With these template variables, the model's chat template writes over {MAX_RENDERED_CHARS} characters."
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,40 +46,94 @@ class ChatTemplate:
     """A model's compiled chat template."""
 
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        self._source = source
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
+        self.source = source
+        sandbox = _BoundedSandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         sandbox.filters["tojson"] = to_json
         sandbox.globals.update(named_tokens, raise_exception=self._complain, strftime_now=_format_now)
         try:
             self._template = sandbox.from_string(source)
+            names = meta.find_undeclared_variables(sandbox.parse(source)) - sandbox.globals.keys() - _OWN_INPUTS
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(
                 f"The model's chat template does not compile, at line {error.lineno}: {error.message} "
                 "Put a working one in chat_template.jinja."
             ) from error
         self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy, as each render does
+        # A special token that this model lacks must stay undefined.
+        self._variables = frozenset(name for name in names if not name.endswith("_token"))
+
+    def reads(self, variable: str) -> bool:
+        """Whether a request's variable of this name reaches the template. None replaces what kvgate itself gives it."""
+        return variable in self._variables
 
     def render(
         self, messages: Sequence[Message], tools: Definitions | None = None, options: TemplateOptions = PLAIN
     ) -> str:
         """The conversation, up to where the assistant's reply begins."""
+        variables = {name: value for name, value in options.variables.items() if name in self._variables}
+        if not options.is_prefilled:
+            return self._run(messages, tools, variables, add_generation_prompt=True)
+        # A mark shows where the last message ends. The space behind it shows whether the template trims messages.
+        *earlier, last = messages
+        if last.get("tool_calls"):
+            raise ChatError("The last message has tool calls, so a reply cannot go on from its text.")
+        mark = str(secrets.randbits(64))
+        marked = [*earlier, {**last, "content": f"{last['content']}{mark} "}]
+        text, found, rest = self._run(marked, tools, variables, add_generation_prompt=False).rpartition(mark)
+        if not found:
+            raise ChatError("The model's chat template leaves the last message out, so a reply cannot go on from it.")
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _run(
+        self,
+        messages: Sequence[Message],
+        tools: Definitions | None,
+        variables: Mapping[str, Any],
+        *,
+        add_generation_prompt: bool,
+    ) -> str:
+        inputs = {
+            "messages": messages,
+            "tools": tools,
+            "documents": None,
+            "add_generation_prompt": add_generation_prompt,
+        }
         try:
-            return self._template.render(
-                messages=messages, tools=tools, documents=None, add_generation_prompt=True, **options.variables
-            )
+            if not variables:
+                return self._template.render(inputs)
+            return "".join(_bounded(self._template.generate(inputs | dict(variables))))
         except ChatError:
             raise
         except Exception as error:  # a template is a program, and what it raises may quote a message
-            raise ChatError(f"The model's chat template fails on these messages ({type(error).__name__}).") from error
+            given = "these messages and template variables" if variables else "these messages"
+            raise ChatError(f"The model's chat template fails on {given} ({type(error).__name__}).") from error
 
     def _complain(self, complaint: object) -> NoReturn:
         """Passes on the template's own words, up to where it begins to quote a message."""
         words = str(complaint)[:_MAX_COMPLAINT_CHARS]
-        while words not in self._source:
+        while words not in self.source:
             words = words[:-1]
         raise ChatError(f"The model's chat template refuses these messages: {words}".rstrip(": "))
+
+
+class _BoundedSandbox(ImmutableSandboxedEnvironment):
+    """A sandbox in which a request's number cannot repeat a text or a list without limit."""
+
+    intercepted_binops = frozenset("*")
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        for items, times in (left, right), (right, left):
+            if isinstance(items, str | list) and isinstance(times, int) and len(items) * times > MAX_RENDERED_CHARS:
+                raise ChatError(_TOO_LONG)
+        return super().call_binop(context, operator, left, right)
+
+
+def _bounded(pieces: Iterator[str]) -> Iterator[str]:
+    chars = 0
+    for piece in pieces:
+        if (chars := chars + len(piece)) > MAX_RENDERED_CHARS:
+            raise ChatError(_TOO_LONG)
+        yield piece
 
 
 class _GenerationTag(Extension):

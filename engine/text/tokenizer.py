@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +16,17 @@ from kvgate.engine.checkpoint import ModelError, find_checkpoint, find_config, r
 from kvgate.engine.text.controls import ControlTokens
 from kvgate.engine.text.generated import SETTINGS, generate_tokenizer
 from kvgate.engine.text.template import PLAIN, ChatError, ChatTemplate, Message, TemplateOptions
+from kvgate.engine.text.thinking_template import ThinkingTemplate
 from kvgate.engine.text.tool_template import TAGS, ToolTemplate
 from kvgate.engine.text.tools import HERMES, PROMPTED, ToolCallFormat, Tools
 from kvgate.engine.text.turns import TurnCache
+from kvgate.engine.thinking import ThinkingState
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 _TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_PROMPT_END_TOKENS = 32  # enough for a thinking tag and its new lines, a byte at a time
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others as U+0100 onwards.
 _VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -61,11 +65,13 @@ class Tokenizer:
         with suppress(ModelError) if only_counts else nullcontext():
             self.chat_template = ChatTemplate(source, named) if source else None
         self._template = ToolTemplate(self.chat_template) if self.chat_template else None
-        self._controls = ControlTokens(backend, " ".join([source, *TAGS]))
+        self._thinking = ThinkingTemplate(self.chat_template) if self.chat_template else None
+        thinking_tags = (self._thinking and self._thinking.tags) or ()
+        self._controls = ControlTokens(backend, " ".join([source, *TAGS, *thinking_tags]), thinking_tags)
         self._turn_cache = TurnCache(self._tokenize, self._controls.opener_ids)
         self._template_only = special - {named_ids.get("unk_token")}
-        # Tool calls are parsed from the text, so their tags must reach it.
-        unspoken = special - {backend.token_to_id(tag) for tag in (HERMES.tag, HERMES.end_tag)}
+        # Tool calls and thinking are parsed from the text, so their tags must reach it.
+        unspoken = special - {backend.token_to_id(tag) for tag in (HERMES.tag, HERMES.end_tag, *thinking_tags)}
         self._bytes = dict.fromkeys([*unspoken, *self.stop_tokens, *self._controls.by_alias_id], b"")
         # Decoders trim the start of a text, so a token is decoded behind this one.
         self._lead_in = backend.encode("a", add_special_tokens=False).ids
@@ -77,9 +83,15 @@ class Tokenizer:
     def call_format(self) -> ToolCallFormat:
         return self._template.call_format if self._template else PROMPTED
 
-    @property
-    def always_thinks(self) -> bool:
-        return self._template is not None and self._template.always_thinks
+    def heeds_effort(self, effort: str) -> bool:
+        return self._thinking is not None and self._thinking.heeds(effort)
+
+    def thinking_after(self, prompt: Sequence[int], prefill: str = "") -> ThinkingState | None:
+        """Where the reply to a chat's tokens starts, given the text of a prefilled turn. None if it cannot think."""
+        if self._thinking is None or self._thinking.tags is None:
+            return None
+        end = b"".join([self.token_bytes(token) or b"\0" for token in prompt[-_PROMPT_END_TOKENS:]])
+        return self._thinking.state_after(end.decode(errors="replace"), prefill)
 
     def escape(self, message: Message, *, is_last: bool = False) -> Message:
         """A message or a tool's definition, such that any server with this vocabulary reads all of it as text."""
@@ -105,6 +117,8 @@ class Tokenizer:
         disarm = self._controls.disarm
         definitions = [disarm(tool) for tool in tools.definitions] if tools and tools.may_call else None
         disarmed = [disarm(message) for message in messages]
+        if options.variables:
+            options = replace(options, variables=disarm({"variables": options.variables})["variables"])
         tokens = self._tokenize_turns(self._template.render(disarmed, definitions, options), scope)
         if not self._template_only.isdisjoint(tokens):
             raise ChatError("A message spells a control token, which this model's tokenizer cannot read as text.")

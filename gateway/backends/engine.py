@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import inf
 from typing import Any
 
-from kvgate.engine.scheduling.job import Job, Urgency
+from kvgate.engine.scheduling.job import FREE_TEXT, Job, Urgency
 from kvgate.engine.scheduling.report import Finish, Progress
 from kvgate.engine.text.detokenizer import Detokenizer
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tool_parser import ToolParser
 from kvgate.engine.text.tools import ToolCallDelta
+from kvgate.engine.thinking import Part, ThinkingSplitter
 from kvgate.gateway.backends.base import Backend, ChoiceStream, PreparedRequest
 from kvgate.gateway.backends.embedded import EmbeddedEngine, Phase
 from kvgate.gateway.backends.logprobs import ReplyLogprobs
-from kvgate.gateway.fields import invalid
 from kvgate.gateway.generation import Chat, GenerateRequest, LogprobEntry
 from kvgate.policies.admission.request import AdmissionRequest
 
@@ -51,15 +52,30 @@ class EngineBackend(Backend):
         return latest.last_failure and label + latest.last_failure
 
     def check(self, request: GenerateRequest) -> None:
-        chat = request.prompts[0]
-        if isinstance(chat, Chat) and not chat.may_think and self.tokenizer.base.always_thinks:
-            raise invalid("reasoning_effort", f"cannot be `none` on backend `{self.name}`, whose model always thinks")
+        """The engine honours or ignores whatever an API has accepted."""
+
+    def ignored(self, request: GenerateRequest) -> list[str]:
+        """Agents send an effort to every model, so one that the template has no use for is no error."""
+        names, tokenizer = super().ignored(request), self.tokenizer.base
+        if isinstance(chat := request.prompts[0], Chat) and (template := tokenizer.chat_template):
+            if chat.reasoning_effort and not tokenizer.heeds_effort(chat.reasoning_effort):
+                names.append("reasoning_effort")
+            names += [f"chat_template_kwargs.{name}" for name in chat.template_variables if not template.reads(name)]
+        return names
 
     def open(self, prepared: PreparedRequest, sequence: AdmissionRequest, urgency: Urgency) -> ChoiceStream:
         request, candidate, tokenizer = prepared.request, sequence.candidate, self.tokenizer.base
         sampling = prepared.sampling_of(sequence)
         if defaults := {name: v for name, v in self.sampling_defaults.items() if name not in request.stated_sampling}:
             sampling = replace(sampling, **defaults)
+        grammar = prepared.grammars[tokenizer.call_format] if prepared.grammars else None
+        thinking, budget = None, inf
+        if isinstance(chat := request.prompts[0], Chat):
+            prefill = chat.messages[-1]["content"] if chat.is_prefilled else ""
+            thinking = tokenizer.thinking_after(candidate.prompt.tokens, prefill)
+            may_think = thinking is not None and thinking.part in (Part.START, Part.THINKING)
+            if may_think and chat.thinking_budget is not None and chat.thinking_budget < candidate.max_tokens:
+                grammar, budget = grammar or FREE_TEXT, chat.thinking_budget
         job = Job(
             sequence.id,
             candidate.prompt.tokens,
@@ -69,15 +85,18 @@ class EngineBackend(Backend):
             prepared.prompt_of(sequence).cache_scope(self.name),
             urgency,
             candidate.prompt.block_keys,
-            grammar=prepared.grammars[tokenizer.call_format] if prepared.grammars else None,
+            grammar=grammar,
             wants_prompt_logprobs=request.wants_prompt_logprobs and sequence.index % request.params.n == 0,
             adapter=prepared.policy.adapters.get((self.name, candidate.adapter)) if candidate.adapter else None,
+            min_tokens=request.min_tokens,
+            thinking=thinking,
+            thinking_budget=budget,
         )
         return _EngineChoice(prepared, sequence, job, tokenizer)
 
 
 class _EngineChoice(ChoiceStream):
-    """A choice made of token ids: detokenized, cut at a stop string, and searched for tool calls."""
+    """A choice made of token ids: its thinking, then an answer that is cut at a stop string and searched for calls."""
 
     def __init__(self, prepared: PreparedRequest, sequence: AdmissionRequest, job: Job, tokenizer: Tokenizer) -> None:
         request, echo = prepared.request, prepared.echo_of(sequence, tokenizer)
@@ -86,7 +105,10 @@ class _EngineChoice(ChoiceStream):
         self._held = None if self._logprobs is None else ReplyLogprobs(tokenizer, job.prompt, start)
         self._encode_logprobs = prepared.encode_logprobs
         self._is_chat = isinstance(request.prompts[0], Chat)
-        self._detokenizer = Detokenizer(tokenizer, job.prompt, request.stop, omitted=job.stop_tokens)
+        self._splitter = ThinkingSplitter(job.thinking) if job.thinking else None
+        self._detokenizer = Detokenizer(
+            tokenizer, job.prompt, request.stop, job.stop_tokens, min_tokens=job.min_tokens, splitter=self._splitter
+        )
         self._parser = ToolParser(tokenizer.call_format, request.tools) if request.tools else None
         self._is_flushed = False
 
@@ -127,6 +149,12 @@ class _EngineChoice(ChoiceStream):
         self.sequence.settle(generated_tokens=self.tokens)  # a speculative step may have run on past a stop string
 
     def _add_text(self, text: str) -> None:
+        """`text` is the answer's. Any thinking came before it."""
+        if (splitter := self._splitter) is not None:
+            thought, skipped_chars = splitter.take()
+            self._reasoning, self.reasoning_tokens = self._reasoning + thought, splitter.tokens
+            if self._held is not None:
+                self._held.release(skipped_chars)  # and dropped, since a reply's logprobs are those of its content
         if not text:
             return
         if self._held is not None:

@@ -4,7 +4,6 @@ import json
 
 from support.llama import llama_server, write_gguf
 from support.server import serving, user
-from support.tokenizer import CHATML
 from support.upstream import backend
 
 NO_THOUGHT = "<think>\n\n</think>\n\n"
@@ -47,13 +46,6 @@ def test_no_reasoning_effort_has_llama_servers_template_close_the_thought(tmp_pa
         serving(tmp_path, backends={"main": backend(llama, kind="llama.cpp")}) as server,
     ):
         assert tokens_added_by_no_effort(server) == len(NO_THOUGHT)
-
-
-def test_no_reasoning_effort_is_refused_by_an_engine_whose_template_always_opens_a_thought(tmp_path):
-    write_template(tmp_path, CHATML + "<think>\n")
-    with serving(tmp_path) as server:
-        assert chat(server).status_code == 200
-        assert chat(server, reasoning_effort="none").json().get("error", {}).get("param") == "reasoning_effort"
 
 
 def test_obfuscation_hides_the_lengths_of_a_streams_pieces(tmp_path):
