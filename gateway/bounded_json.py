@@ -10,6 +10,7 @@ from kvgate.policies.decisions import RefusedError
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # in one body; a list of whole numbers counts as one
 MAX_PROMPT_IDS = 2**20
+MAX_ESCAPES = 4 << 20  # they are slow to parse, and a body has room for so many only for the sake of images
 
 
 def load_object(document: bytes | str) -> dict[str, Any]:
@@ -45,6 +46,8 @@ def _parse(text: str) -> object:
     """The parser holds the GIL, so even in a thread a long run of it would stall every stream."""
     if len(text) <= MAX_VALUES:
         return json.loads(text)
+    if text.count("\\") > MAX_ESCAPES:
+        raise invalid(None, f"holds more than {MAX_ESCAPES} backslashes")
     if is_crowded(text):
         raise _too_many_values()
     # Each call into Python code lets another thread have the GIL.

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 class Limits:
     """Not settings: they are a value only so that tests can reach a limit without the wait."""
 
-    body_bytes: int = 8 << 20
+    body_bytes: int = 32 << 20  # enough for several photos from a phone, in base64
     body_timeout_s: float = 30.0  # for the whole body to arrive
     tiny_body_bytes: int = 1 << 10  # it is tokenized in less time than it takes to hand to a thread
     small_body_bytes: int = 32 << 10  # these, large bodies and huge ones are each read by threads of their own
     huge_body_bytes: int = 512 << 10
     small_backlog: int = 1024  # small bodies waiting to be read
-    large_backlog_bytes: int = 128 << 20  # of large and huge bodies, arriving or waiting to be read
+    large_backlog_bytes: int = 256 << 20  # of large and huge bodies, arriving or waiting to be read
+    held_media_bytes: int = 1 << 30  # of images and other media, in requests that wait or run
     unsent_bytes: int = 1 << 20  # of one stream, beyond the socket's own buffers
     stall_timeout_s: float = 30.0  # for a client to take one write
     keep_alive_s: float = 25.0  # of silence on a stream; load balancers allow 30 s or 60 s by default

@@ -20,6 +20,7 @@ from kvgate.gateway.dispatcher import TICK_S, Dispatcher
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.prompts.grammar_cache import GrammarCache
+from kvgate.gateway.quotas.held_media import HeldMedia
 from kvgate.gateway.quotas.local import LocalQuotaStore
 from kvgate.gateway.quotas.store import QuotaStore
 from kvgate.gateway.sessions.recogniser import SessionRecogniser
@@ -80,6 +81,7 @@ class Gateway:
         self.dispatcher = Dispatcher(self.policy.contract, self.clock)
         self.grammars = GrammarCache()
         self.sessions = SessionRecogniser()
+        self.held_media = HeldMedia(self.limits.held_media_bytes)
         self.cluster: ClusterNode | None = None  # with `state.redis`
         self.last_reload: Reload | None = None
         self.failure: str | None = None  # why it never came up, or cannot go on

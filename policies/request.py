@@ -1,11 +1,11 @@
 """A request as the policy sees it: who asks, for what, and on which backends it could run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from kvgate.policies.contract.model import Priority, PromptStrategy, Task, Terms, TrafficClass
-from kvgate.policies.decisions import Ruling
+from kvgate.policies.decisions import RefusedError, Ruling
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,14 @@ class TokenizedPrompt:
 
     tokens: Sequence[int]  # the policy reads only the length, so a `range` stands for a stated count
     block_keys: Sequence[bytes] = ()  # prefix-cache keys of its full blocks
+    guessed_tokens: int = 0  # among them, such as an image's; they are forecast, but no limit refuses for them
+    form: object = field(default=None, compare=False)  # the gateway's own record of what these tokens stand for
+
+    def lowered_to(self, tokens: int) -> "TokenizedPrompt":
+        """With as much less guessed as it takes to be this short, or with nothing guessed."""
+        if (excess := min(len(self.tokens) - tokens, self.guessed_tokens)) <= 0:
+            return self
+        return replace(self, tokens=range(len(self.tokens) - excess), guessed_tokens=self.guessed_tokens - excess)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +56,10 @@ class TokenizedInputs(TokenizedPrompt):
     lengths: Sequence[int]
     param: str  # where the request lists them
     may_be_cut: bool = False  # the caller has asked the server to cut any that is too long
+
+
+class TextOnlyError(RefusedError):
+    """The refusal of a prompt with media by a backend that reads only text. Another backend may take it."""
 
 
 class Prompt(Protocol):

@@ -1,44 +1,97 @@
 """A chat's `messages`, and their translation into the shape that chat templates expect."""
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from msgspec import Meta
+from msgspec import Meta, to_builtins
 
 from kvgate.engine.text.tools import Tools
 from kvgate.gateway.bounded_json import MAX_VALUES, is_crowded, load_object
 from kvgate.gateway.fields import Name, NeutralValues, Schema, invalid
+from kvgate.gateway.prompts.parts import Part, media_in, source_of, text_of, text_part
 from kvgate.policies.decisions import RefusedError
 
 MAX_MESSAGES = 4096
 MAX_CONTENT_PARTS = 1024  # in one message
+MAX_MEDIA_PARTS = 2048  # in one chat
 MAX_TOOL_CALLS = 128  # in one message
 MAX_PROMPT_BYTES = 2 << 20  # of text in UTF-8; the tokenizer may take 300 times as much memory
 
+_URL = re.compile(r"data:|https?://", re.IGNORECASE)
+_BASE64 = re.compile(r"[A-Za-z0-9+/=\s]+")
+_START_CHARS = 256  # enough to tell base64 from a URL
 
-class TextPart(Schema, tag="text"):
-    allows_unknown = True
-    other_types = "images, audio and files"
+
+class ContentPart(Schema):
+    unchecked = ("annotations", "cache_control")  # clients' notes, which change no reply
+    other_types = "other parts"
+
+
+class TextPart(ContentPart, tag="text"):
     text: str
 
 
-class RefusalPart(Schema, tag="refusal"):
-    allows_unknown = True
+class RefusalPart(ContentPart, tag="refusal"):
     refusal: str
 
 
+class MediaUrl(Schema, omit_defaults=True):
+    url: str
+    detail: Name = ""
+
+
+class AudioData(Schema, omit_defaults=True):
+    data: str
+    format: Name = ""
+
+
+class FileData(Schema, omit_defaults=True):
+    unsupported: ClassVar[NeutralValues] = {"file_id": ()}  # it would name a file of the operator's own account
+    file_data: str
+    filename: Name = ""
+
+
+class ImagePart(ContentPart, tag="image_url"):
+    image_url: MediaUrl | str
+
+
+class AudioUrlPart(ContentPart, tag="audio_url"):
+    audio_url: MediaUrl
+
+
+class VideoPart(ContentPart, tag="video_url"):
+    video_url: MediaUrl
+
+
+class AudioPart(ContentPart, tag="input_audio"):
+    input_audio: AudioData
+
+
+class FilePart(ContentPart, tag="file"):
+    file: FileData
+
+
+_AnyPart = TextPart | RefusalPart | ImagePart | AudioPart | AudioUrlPart | VideoPart | FilePart
+
+
 class CalledFunction(Schema):
-    allows_unknown = True
+    unchecked = ("parsed_arguments",)
     name: Name
-    arguments: str = ""
+    arguments: str | dict[str, Any] = ""
 
 
 class PastToolCall(Schema):
-    allows_unknown = True
-    id: Name
+    unchecked = ("index", "cache_control")
     function: CalledFunction
+    id: Name = ""
     type: Literal["function"] = "function"
+    extra_content: dict[str, Any] | None = None  # such as Gemini's signature, which it must be sent back
+
+    def for_template(self) -> dict[str, Any]:
+        call = tool_call(self.id, self.function.name, self.function.arguments)
+        return call | {"extra_content": self.extra_content} if self.extra_content else call
 
 
 class ChatMessage(Schema):
@@ -48,10 +101,11 @@ class ChatMessage(Schema):
     unchecked = ("annotations", "cache_control", "parsed", "provider_specific_fields")  # clients' notes on a past reply
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart | RefusalPart], Meta(max_length=MAX_CONTENT_PARTS)] | None = None
+    content: str | Annotated[list[_AnyPart], Meta(max_length=MAX_CONTENT_PARTS)] | None = None
     refusal: Any = ""  # read only in place of `content`
     name: Name = ""
     reasoning_content: str = ""
+    reasoning: Any = ""  # vLLM's name for it; some clients put a note of their own here
     tool_calls: Annotated[list[PastToolCall], Meta(max_length=MAX_TOOL_CALLS)] | None = None
     tool_call_id: Name = ""
 
@@ -66,11 +120,10 @@ class ChatMessage(Schema):
     def for_template(self) -> dict[str, Any]:
         content: Any = self.refusal if self.content is None else self.content
         if isinstance(content, list):
-            content = [part.text if isinstance(part, TextPart) else part.refusal for part in content]
-        calls = [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()]
-        return turn(
-            self.role, content, name=self.name, reasoning=self.reasoning_content, calls=calls, call_id=self.tool_call_id
-        )
+            content = list(map(_plain, content))
+        calls = [call.for_template() for call in self.tool_calls or ()]
+        reasoning = self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else "")
+        return turn(self.role, content, name=self.name, reasoning=reasoning, calls=calls, call_id=self.tool_call_id)
 
 
 class Image(NamedTuple):
@@ -82,7 +135,7 @@ class Image(NamedTuple):
 
 def turn(
     role: str,
-    content: str | Sequence[str | Image],
+    content: str | Sequence[str | Image | Part],
     *,
     name: str = "",
     reasoning: str = "",
@@ -90,8 +143,14 @@ def turn(
     call_id: str = "",
 ) -> dict[str, Any]:
     """One message of a `Chat`. Templates ask whether a key is there, so an empty one is left out."""
-    text = content if isinstance(content, str) else "\n".join(part for part in content if isinstance(part, str))
-    message: dict[str, Any] = {"role": "system" if role == "developer" else role, "content": text}
+    message: dict[str, Any] = {"role": role, "content": content}
+    if not isinstance(content, str):
+        parts = list(map(_part, content))
+        message["content"] = text_of(parts)
+        if len(parts) > 1 or (parts and parts[0]["type"] != "text"):
+            message["parts"] = parts
+    if role == "developer":
+        message |= {"role": "system", "is_developer": True}
     if name:
         message["name"] = name
     if reasoning:
@@ -109,8 +168,9 @@ def tool_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[
 
 
 def checked_turns(param: str, turns: Sequence[dict[str, Any]], tools: Tools | None) -> tuple[dict[str, Any], ...]:
-    """The tools count towards the limit on text, since a template prints them too. Raises RefusedError."""
-    texts = [str(value) for turn in turns for value in turn.values()]
+    """The limit on text counts the tools, since a template prints them too, and no media. Raises RefusedError."""
+    _check_media(param, media_in(turns))
+    texts = [str(value) for turn in turns for key, value in turn.items() if key != "parts"]
     check_text_size(param, texts)
     if tools:
         check_text_size("tools", [*texts, str(tools.definitions)], f"of text together with `{param}`")
@@ -123,6 +183,34 @@ def checked_turns(param: str, turns: Sequence[dict[str, Any]], tools: Tools | No
 def check_text_size(param: str, texts: Iterable[str], what: str = "of text") -> None:
     if (size := sum(map(len, map(str.encode, texts)))) > MAX_PROMPT_BYTES:
         raise invalid(param, f"must hold at most {MAX_PROMPT_BYTES} bytes {what}, not {size}")
+
+
+def _plain(part: _AnyPart) -> str | Image | Part:
+    if isinstance(part, TextPart):
+        return part.text
+    if isinstance(part, RefusalPart):
+        return part.refusal
+    if isinstance(part, ImagePart) and isinstance(part.image_url, str):
+        return Image(part.image_url)
+    media: Part = to_builtins(part)
+    return media
+
+
+def _part(piece: str | Image | Part) -> Part:
+    if isinstance(piece, Image):
+        detail = {"detail": piece.detail} if piece.detail else {}
+        return {"type": "image_url", "image_url": {"url": piece.url, **detail}}
+    return text_part(piece) if isinstance(piece, str) else piece
+
+
+def _check_media(param: str, media: Sequence[Part]) -> None:
+    if len(media) > MAX_MEDIA_PARTS:
+        raise invalid(param, f"must hold at most {MAX_MEDIA_PARTS} images and other media, not {len(media)}")
+    for number, part in enumerate(media, 1):
+        source = source_of(part)
+        # Some servers would read a path or a `file:` URL from their own disks.
+        if not (_URL.match(source) or ("url" not in part[part["type"]] and _BASE64.fullmatch(source, 0, _START_CHARS))):
+            raise invalid(param, f"holds an image or other media (number {number}) that is no `data:` or http(s) URL")
 
 
 def _parse_arguments(param: str, functions: list[dict[str, Any]]) -> None:

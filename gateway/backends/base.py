@@ -25,7 +25,7 @@ from kvgate.gateway.generation import (
     GivenReply,
     LogprobEncoder,
 )
-from kvgate.gateway.prompts.prompt import BackendTokenizer, RequestPrompt
+from kvgate.gateway.prompts.prompt import BackendTokenizer, RequestPrompt, form_of
 from kvgate.gateway.sessions.recogniser import RecognisedTurn
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.admission.request import AdmissionRequest
@@ -54,7 +54,7 @@ class PreparedRequest:
         """The choices of one prompt share theirs, so they must be opened in order."""
         if self.request.echo and sequence.index % self.request.params.n == 0:
             prompt = sequence.candidate.prompt
-            text = sent if isinstance(sent := self.prompt_of(sequence).input_of(prompt), str) else None
+            text = sent if isinstance(sent := form_of(prompt).input, str) else None
             self._echo = Echo(tokenizer, prompt.tokens, text, has_logprobs=self.request.wants_prompt_logprobs)
         return self._echo
 

@@ -32,7 +32,7 @@ from kvgate.gateway.prompts.prompt import BackendTokenizer
 from kvgate.gateway.sampling import model_defaults
 from kvgate.gateway.telemetry.recorder import Telemetry
 from kvgate.policies.admission.replica_load import PrefillOrder
-from kvgate.policies.contract.model import BackendSpec, UpstreamKind
+from kvgate.policies.contract.model import BackendSpec
 
 log = logging.getLogger(__name__)
 
@@ -139,15 +139,11 @@ class Fleet:
         spec = self._specs[name].upstream
         assert spec is not None
         try:
-            tokenizer = await _load_tokenizer(spec.tokenizer or spec.model)
+            tokenizer = await _load_tokenizer(spec.tokenizer or spec.model, only_counts=True)
         except ModelError as error:
             advice = f"Set backends.{name}.upstream.tokenizer to the model's, or to that of one like it"
             raise StartError(f"backend {name} has no tokenizer to count prompts with. {error} {advice}") from None
-        is_hosted, obeys = spec.kind is UpstreamKind.OPENAI, spec.kind is not UpstreamKind.KVGATE
-        reader = BackendTokenizer(
-            tokenizer, tokenizer.vocab_size, spec.model, spec.prefix_sharing, is_hosted, obeys_control_text=obeys
-        )
-        self.backends[name] = UpstreamBackend(name, spec, reader, self._validator)
+        self.backends[name] = UpstreamBackend(name, spec, tokenizer, self._validator, self._clock)
         settings = PoolSettings(name, spec, tokenizer.vocab_size, self._dispatcher, self._limits, self._clock)
         self.upstreams[name] = UpstreamPool(settings, self._resolve)
         self.follow(self._policy)
@@ -206,14 +202,14 @@ def _require_cores(spec: BackendSpec) -> None:
         )
 
 
-async def _load_tokenizer(model: str, *, generated: bool = False) -> Tokenizer:
+async def _load_tokenizer(model: str, *, generated: bool = False, only_counts: bool = False) -> Tokenizer:
     """In a daemon thread, so that Ctrl-C does not wait for a download."""
     result: Future[Tokenizer] = Future()
     result.set_running_or_notify_cancel()
 
     def load() -> None:
         try:
-            result.set_result(load_tokenizer(model, generated=generated))
+            result.set_result(load_tokenizer(model, generated=generated, only_counts=only_counts))
         except Exception as error:
             result.set_exception(error)
 

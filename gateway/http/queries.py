@@ -10,8 +10,9 @@ from kvgate.gateway.api.openai import json_response
 from kvgate.gateway.api.openai_body import parse_description, parse_tokenizing
 from kvgate.gateway.backend_state import UNLIMITED_TOKENS
 from kvgate.gateway.decision_json import decision_json
+from kvgate.gateway.fields import invalid
 from kvgate.gateway.http.headers import field_list, read_headers
-from kvgate.gateway.prompts.prompt import RequestPrompt
+from kvgate.gateway.prompts.prompt import RequestPrompt, form_of
 from kvgate.gateway.requests.body import BodyReader
 from kvgate.gateway.requests.lifecycle import new_record
 from kvgate.gateway.requests.preprocess import prepare, read_request
@@ -69,7 +70,9 @@ def _naming(ignored: Sequence[str], response: Response) -> Response:
 
 
 def _tokens(prompt: RequestPrompt, backend: str, window: int | None) -> Response:
-    tokens = prompt.encode(backend).tokens
+    if (form := form_of(prompt.encode(backend))).media_tokens:
+        raise invalid("messages", "holds media, which has no token ids. Ask /kvgate/decide for a count")
+    tokens = form.tokens
     ids = ", ".join(json.dumps(tokens[at : at + _IDS_AT_ONCE])[1:-1] for at in range(0, len(tokens), _IDS_AT_ONCE))
     content = f'{{"count": {len(tokens)}, "max_model_len": {json.dumps(window)}, "tokens": [{ids}]}}'
     return Response(content, media_type="application/json")

@@ -8,6 +8,7 @@ from kvgate.engine.text.template import Message
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tools import ToolCallDelta
 from kvgate.gateway.generation import Chat
+from kvgate.gateway.prompts.parts import text_of, text_part
 
 _JSON_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))")
 _ESCAPE_IN_JSON = f"\\u{ord(ESCAPE):04x}"
@@ -34,16 +35,32 @@ def escaped(chat: Chat, tokenizer: Tokenizer) -> Chat:
     """Equal to `chat`, unless that holds such text."""
     last, tools = len(chat.messages) - 1, chat.tools
     messages = tuple(_escaped(message, tokenizer, at == last) for at, message in enumerate(chat.messages))
-    if tools and tools.may_call:
+    if tools:
         tools = replace(tools, definitions=tuple(map(tokenizer.escape, tools.definitions)))
-    return replace(chat, messages=messages, tools=tools)
+    pairs = [tokenizer.escape({"name": name, "value": value}) for name, value in chat.template_variables.items()]
+    variables = {pair["name"]: pair["value"] for pair in pairs}
+    return replace(chat, messages=messages, tools=tools, template_variables=variables)
 
 
 def _escaped(message: Message, tokenizer: Tokenizer, is_last: bool) -> Message:
+    if "parts" in message:
+        return _escaped_in_parts(message, tokenizer, is_last)
     calls = message.get("tool_calls")
     plain = {**message, "tool_calls": list(map(_spelled_out, calls))} if calls else message
     result = tokenizer.escape(plain, is_last=is_last)
     return message if result == plain else result
+
+
+def _escaped_in_parts(message: Message, tokenizer: Tokenizer, is_last: bool) -> Message:
+    """A template may join texts with nothing between them, so each is escaped as a message is. Media is not text."""
+    parts, role = list(message["parts"]), message["role"]
+    for at, part in enumerate(parts):
+        if part["type"] == "text":
+            parts[at] = text_part(
+                tokenizer.escape({"role": role, **part}, is_last=is_last and at == len(parts) - 1)["text"]
+            )
+    rest = _escaped({key: v for key, v in message.items() if key not in ("content", "parts")}, tokenizer, is_last)
+    return {**rest, "content": message["content"] if parts == message["parts"] else text_of(parts), "parts": parts}
 
 
 def _spelled_out(call: Message) -> Message:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from kvgate.engine.text.template import ChatError, Message
+from kvgate.gateway.prompts.parts import bare, media_in
 from kvgate.policies.contract.model import PromptStrategy
 
 Tokens = Sequence[int]
 
+_MEDIA_CHARS = 4000  # the text that weighs about as much as an image; it only steers the search
 _FRAME_CHARS = 20  # about what a template adds to a message; it only steers the search
 _INTERPOLATED_TRIES = 4
 
@@ -92,14 +94,14 @@ class _History:
         while self._messages[older]["role"] == "system" and older < start:
             older += 1
         message = self._messages[older]
-        if older == start or message["role"] == "tool" or message.get("tool_calls"):
+        if older == start or message["role"] == "tool" or message.get("tool_calls") or media_in([message]):
             return whole_messages
         before, text, after = self._system_between(0, older), message["content"], self._messages[older + 1 :]
         forms = {len(text): self.without(0, older), 0: whole_messages}
 
         def ending(chars: int) -> Tokens:
             if chars not in forms:
-                forms[chars] = self._encode([*before, {**message, "content": text[-chars:]}, *after])
+                forms[chars] = self._encode([*before, {**bare(message), "content": text[-chars:]}, *after])
             return forms[chars]
 
         return ending(_last_fitting(range(len(text) + 1), lambda chars: len(ending(chars)), max_tokens))
@@ -116,7 +118,8 @@ class _History:
 def _removable_chars(message: Message) -> int:
     if message["role"] == "system":
         return 0
-    return _FRAME_CHARS + len(message["content"]) + len(str(message.get("tool_calls", "")))
+    text_chars = len(message["content"]) + len(str(message.get("tool_calls", "")))
+    return _FRAME_CHARS + text_chars + _MEDIA_CHARS * len(media_in([message]))
 
 
 def _boundaries(messages: Sequence[Message]) -> set[int]:

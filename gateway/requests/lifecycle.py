@@ -12,6 +12,8 @@ from starlette.responses import Response
 from kvgate.engine.tracebacks import trace_of
 from kvgate.gateway.backends.base import PreparedRequest
 from kvgate.gateway.charge import charge, finish_reason_of
+from kvgate.gateway.generation import Chat, GenerateRequest
+from kvgate.gateway.prompts.parts import media_in, source_of
 from kvgate.gateway.quotas.store import QuotaExceededError, Reservation
 from kvgate.gateway.requests.api_format import ApiFormat
 from kvgate.gateway.requests.body import RequestBody
@@ -50,6 +52,7 @@ class RequestLifecycle:
         self._turn: RecognisedTurn | None = None
         self._reservation: Reservation | None = None
         self._output: OutputProcessor | None = None
+        self._media_bytes = 0
         self._closed = False
 
     async def prepare(self, body: RequestBody, job_owner: Caller | None = None) -> None:
@@ -60,6 +63,9 @@ class RequestLifecycle:
     async def admit(self, reserve: Reserve, on_overflow: Callable[[], None] = lambda: None) -> OutputProcessor:
         """Reserves its quotas and submits it. Raises RefusedError. Only a stream can overflow."""
         gateway, record, prepared = self._gateway, self.record, self._prepared
+        if media_bytes := _media_bytes(prepared.request):
+            gateway.held_media.take(prepared.classified.caller.tenant, media_bytes)
+            self._media_bytes = media_bytes
         self._reservation = await reserve(prepared.classified.caller, tokens_to_reserve(prepared.classified))
         self.quota_headers = self._reservation.headers
         gateway.check_open()  # a shutdown may have begun while it was being tokenized
@@ -109,6 +115,8 @@ class RequestLifecycle:
         self._closed = True
         gateway, record, output, admission = self._gateway, self.record, self._output, self.record.admission
         self.release()
+        if self._media_bytes:
+            gateway.held_media.release(self._prepared.classified.caller.tenant, self._media_bytes)
         finish_reason: Literal["stop", "length", "cancelled", "deadline", "error"] | None
         finish_reason, tokens = None if record.rulings else "cancelled", None
         if admission is not None and output is not None:
@@ -128,6 +136,12 @@ class RequestLifecycle:
         finally:
             if self._reservation is not None:
                 await settle(self._reservation, tokens)
+
+
+def _media_bytes(request: GenerateRequest) -> int:
+    """Each choice is sent to its upstream with a copy of them."""
+    chats = [prompt for prompt in request.prompts if isinstance(prompt, Chat)]
+    return request.params.n * sum([len(source_of(part)) for chat in chats for part in media_in(chat.messages)])
 
 
 def new_record(gateway: Gateway, id_prefix: str = "", operation: str = "") -> RequestRecord:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kvgate.policies.contract.model import (
+    DEFAULT_IMAGE_TOKENS,
     DEFAULT_MODEL,
     REQUEST_FIELDS,
     BackendSpec,
@@ -135,6 +136,7 @@ def _upstream(spec: Data, folder: Path | None) -> UpstreamSpec:
         spec["model"],
         api_key=_key_source(spec["api_key"], folder) if "api_key" in spec else None,
         tokenizer=tokenizer and _model(tokenizer, folder),
+        image_tokens=spec.get("image_tokens", DEFAULT_IMAGE_TOKENS),
         forward_fields=tuple(spec.get("forward_fields", ())),
         task=Task(spec.get("task", "generate")),
         max_concurrent_requests=spec.get("max_concurrent_requests"),

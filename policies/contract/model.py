@@ -6,6 +6,7 @@ from enum import IntEnum, StrEnum
 from pathlib import Path
 from typing import Literal
 
+DEFAULT_IMAGE_TOKENS = 1500
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH_LANE = "batch"
 ANONYMOUS = "anonymous"
@@ -120,6 +121,7 @@ class UpstreamSpec:
     kv_tokens: int | None = None
     prefix_sharing: Literal["tenant", "all", "none"] = "tenant"
     forward_fields: tuple[str, ...] = ()
+    image_tokens: int = DEFAULT_IMAGE_TOKENS
     task: Task = Task.GENERATE
 
 

@@ -1,12 +1,20 @@
 """Request classification: chooses the class and backend, applies the guards, and lists the backend candidates."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from kvgate.policies.contract.model import BATCH_LANE, Contract, QueuePolicy, Task, TrafficClass
 from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling, quoted, rule_of
-from kvgate.policies.request import AdmissionParams, BackendCandidate, BackendLimits, Caller, ClassifiedRequest, Prompt
+from kvgate.policies.request import (
+    AdmissionParams,
+    BackendCandidate,
+    BackendLimits,
+    Caller,
+    ClassifiedRequest,
+    Prompt,
+    TextOnlyError,
+)
 from kvgate.policies.rules.catalog import Catalog, may_use
 from kvgate.policies.rules.fitting import Fitter, max_tokens_lowered
 from kvgate.policies.rules.session_key import session_key
@@ -90,13 +98,28 @@ class Rules:
         usable = [each for each in usable if self._suits(each, params, backend)] or usable
         if not generates:  # classes that were written for pooling shut out those that it could share with chats
             usable = [each for each in usable if each.backend] or usable
+        too_small = []
         for each in usable:
-            if prompt_tokens(each.backend or backend) <= each.max_prompt_tokens:
-                return each
+            for reader in self._backends_of(each, caller, params, backend):
+                with suppress(TextOnlyError):
+                    if prompt_tokens(reader) <= each.max_prompt_tokens:
+                        return each
+                    too_small.append(each)
+                    break
+        usable = too_small or usable
         return max(usable, key=lambda each: (generates and each.prompt_strategy is not None, each.max_prompt_tokens))
 
     def _generates(self, traffic_class: TrafficClass) -> bool:
         return traffic_class.backend is None or self._backends[traffic_class.backend].task is Task.GENERATE
+
+    def _backends_of(
+        self, traffic_class: TrafficClass, caller: Caller, params: AdmissionParams, stated_backend: str
+    ) -> Iterator[str]:
+        """Its own, and then those that it may route this request to."""
+        yield (backend := traffic_class.backend or stated_backend)
+        for target in () if params.batch else _targets(traffic_class):
+            if target != BATCH_LANE and may_use(caller, target) and self._can_stand_in(target, backend, params):
+                yield target
 
     def _suits(self, traffic_class: TrafficClass, params: AdmissionParams, backend: str) -> bool:
         has_format = params.structured or not traffic_class.require_structured_output
@@ -117,11 +140,12 @@ class Rules:
         max_tokens = None if params.max_tokens is None else min(params.max_tokens, traffic_class.max_output_tokens)
 
         misfit: RefusedError | None = None
+        passed_over: list[RefusedError] = []
         candidates: list[BackendCandidate | None] = []
         try:
             candidates.append(fitter.fit(traffic_class, backend, max_tokens))
         except RefusedError as error:
-            if error.ruling.reason not in _TOO_LARGE_HERE:
+            if error.ruling.reason not in _TOO_LARGE_HERE and not isinstance(error, TextOnlyError):
                 raise
             misfit = error
         # After the prompt guard, which may yet move the request to a class with another output limit.
@@ -130,8 +154,10 @@ class Rules:
             if target == BATCH_LANE:
                 candidates.append(None)
             elif target != backend and may_use(caller, target) and self._can_stand_in(target, backend, params):
-                with suppress(RefusedError):
+                try:
                     candidates.append(fitter.fit(traffic_class, target, max_tokens))
+                except RefusedError as error:
+                    passed_over.append(error)
         if earlier:
             candidates = [each and replace(each, rulings=earlier + each.rulings) for each in candidates]
         if adapter := self.catalog.adapter(params.model):
@@ -140,11 +166,14 @@ class Rules:
         primary = next((each for each in candidates if each is not None), None)
         if primary is None:
             assert misfit is not None
-            raise misfit
+            # If a target could have read the media, its refusal is the one to act on.
+            raise next((each for each in (misfit, *passed_over) if not isinstance(each, TextOnlyError)), misfit)
         routes = tuple(each for each in candidates if each is not primary)
         if misfit is not None:
             rule, why = f"traffic_classes.{traffic_class.name}.route_to", misfit.ruling
             fact = f"The request can never fit backend {backend} ({why.rule})"
+            if isinstance(misfit, TextOnlyError):
+                fact = f"Backend {backend} reads only text"
             route = Ruling(Decision.ROUTE, why.reason, rule, f"{fact}, so it was routed to {primary.backend}.")
             primary = replace(primary, rulings=(*primary.rulings, route))
         priority = traffic_class.priority if params.priority is None else max(traffic_class.priority, params.priority)

@@ -116,6 +116,9 @@ class Fitter:
 
         limits = self.limits[backend]
         size_limits = total_limits(traffic_class, self.terms, self.specs[backend].path, limits)
+        if any(limit.need(candidate, wanted, limits) > limit.tokens for limit in size_limits):
+            prompts = tuple(prompt.lowered_to(0) for prompt in prompts)
+            candidate = replace(candidate, prompt=longest.lowered_to(0), prompts=prompts)
         rooms = {limit: _room_under(limit, candidate, limits) for limit in size_limits}
         tightest = min(rooms, key=rooms.__getitem__)
         if (room := rooms[tightest]) < _shortest_reply(traffic_class, max_tokens):
@@ -169,7 +172,7 @@ class Fitter:
                 rule, reduction = _reduce_rule(traffic_class, "prompt"), Reduction("prompt_tokens", before, after)
                 rulings.append(Ruling(Decision.REDUCE, cause.reason, rule, message, reduction=reduction))
                 prompt = shorter
-        prompt_tokens = len(prompt.tokens)
+        prompt_tokens = len(prompt.tokens) - prompt.guessed_tokens
         for limit in on_prompt:
             if prompt_tokens > limit.tokens:
                 raise _prompt_refusal(limit, prompt_tokens, traffic_class)
@@ -180,6 +183,13 @@ class Fitter:
         if max_tokens is not None and room < max_tokens:
             fact, rule = f"{tightest}, and the prompt has {prompt_tokens}", _reduce_rule(traffic_class, "output")
             rulings.append(max_tokens_lowered(fact, tightest.reason, rule, max_tokens, room))
+        if prompt.guessed_tokens:
+            # Admission needs the request to be within its limits. The server itself ends a reply at its window.
+            window, *shares = on_total
+            most = min(
+                window.tokens - 1, *(each.tokens - room for each in shares), *(each.tokens for each in on_prompt)
+            )
+            prompt = prompt.lowered_to(most)
         return BackendCandidate(backend, prompt, room, tuple(rulings))
 
 

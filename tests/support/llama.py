@@ -19,7 +19,7 @@ _WIDTH, _HEADS = 32, 2
 
 def write_gguf(folder, chat_template=CHATML):
     """It has the tokenizer of `write_tokenizer`."""
-    tokenizer = Tokenizer.from_file(str(write_tokenizer(folder) / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(write_tokenizer(folder, chat_template) / "tokenizer.json"))
     writer = gguf.GGUFWriter(path := folder / "tiny.gguf", "llama")
     writer.add_block_count(1)
     writer.add_context_length(WINDOW_TOKENS)
@@ -60,7 +60,7 @@ def write_gguf(folder, chat_template=CHATML):
 
 
 class LlamaServer:
-    def __init__(self, model):
+    def __init__(self, model, *flags):
         port = free_port()
         self.root = f"http://127.0.0.1:{port}"
         self.url = f"{self.root}/v1"
@@ -68,6 +68,7 @@ class LlamaServer:
         self._log = model.with_name(f"{port}.log")
         self._command = [program("llama-server"), "--host", "127.0.0.1", "--port", str(port)]
         self._command += ["--metrics", "--threads", "1", "--parallel", str(SLOTS), "-c", str(SLOTS * WINDOW_TOKENS)]
+        self._command += flags
         self.http = httpx2.Client(base_url=self.root, trust_env=False, verify=False)
         self.start()
 
@@ -89,8 +90,8 @@ class LlamaServer:
 
 
 @contextmanager
-def llama_server(model):
-    server = LlamaServer(model)
+def llama_server(model, *flags):
+    server = LlamaServer(model, *flags)
     try:
         server.wait_until_up()
         yield server

@@ -105,7 +105,7 @@ class Upstream:
             if page is HANG:
                 await asyncio.Event().wait()
             return web.Response(text=page) if isinstance(page, str) else error(page)
-        body = await request.json()
+        body = json.loads(await request.content.read())  # of any size
         if "x-request-id" not in request.headers:
             self.probes.append(body)
             return await self._play(request, self.answer_probe(body))

@@ -1,21 +1,25 @@
 """An upstream server as a backend: what it can honour, the requests that it is sent, and the deltas of its replies."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from kvgate.engine.scheduling.job import Urgency
 from kvgate.engine.scheduling.report import Progress
 from kvgate.engine.text.controls import ESCAPE
+from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.backends.base import Backend, ChoiceStream, PreparedRequest
 from kvgate.gateway.backends.upstream.cache_owner import Claim, claim_of
 from kvgate.gateway.backends.upstream.dialects import dialect_of, left_out, unsupported
 from kvgate.gateway.backends.upstream.logprobs import LogprobParser
+from kvgate.gateway.backends.upstream.media_costs import MediaCosts
 from kvgate.gateway.backends.upstream.request import UpstreamRequest
 from kvgate.gateway.backends.upstream.stream import StreamParser
 from kvgate.gateway.backends.upstream.validation import ReplyValidator, Transcript, needs_checking
 from kvgate.gateway.fields import invalid
 from kvgate.gateway.generation import GenerateRequest
+from kvgate.gateway.prompts.counting import ChatCounter
 from kvgate.gateway.prompts.escaping import ArgumentUnescaper
-from kvgate.gateway.prompts.prompt import BackendTokenizer
+from kvgate.gateway.prompts.prompt import BackendTokenizer, form_of
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.contract.model import UpstreamSpec
@@ -29,12 +33,24 @@ class UpstreamBackend(Backend):
 
     needs_grammars = False
 
-    def __init__(self, name: str, spec: UpstreamSpec, tokenizer: BackendTokenizer, validator: ReplyValidator) -> None:
+    def __init__(
+        self, name: str, spec: UpstreamSpec, tokenizer: Tokenizer, validator: ReplyValidator, clock: Callable[[], float]
+    ) -> None:
         self.name = name
-        self.tokenizer = tokenizer
         self.validator = validator
+        self.media_costs = MediaCosts(spec.image_tokens, clock)
         self._kind = spec.kind
-        self._dialect = dialect_of(spec)
+        self._dialect = dialect = dialect_of(spec)
+        self.tokenizer = BackendTokenizer(
+            tokenizer,
+            tokenizer.vocab_size,
+            spec.model,
+            spec.prefix_sharing,
+            dialect.is_hosted,
+            renders_as_we_do=dialect.is_kvgate,
+            counter=ChatCounter(tokenizer, is_hosted=dialect.is_hosted, continues_turns=dialect.is_llama_cpp),
+            media_tokens=self.media_costs.forecast,
+        )
 
     def check(self, request: GenerateRequest) -> None:
         if self.tokenizer.is_hosted and request.bookkeeping.get("service_tier", "auto") not in _USUAL_TIERS:
@@ -73,7 +89,9 @@ class UpstreamBackend(Backend):
             urgency=urgency,
             block_keys=candidate.prompt.block_keys,
             cache_claim=claim,
-            prompt_input=prompt.input_of(candidate.prompt, self.name),
+            prompt_input=form_of(candidate.prompt).input,
+            may_lift_limit=form_of(candidate.prompt).guessed_tokens > 0
+            and candidate.max_tokens != request.params.max_tokens,
             parser=parser,
             tenant=tenant,
             failed_on=sequence.failed_on,
@@ -129,6 +147,7 @@ class _UpstreamChoice(ChoiceStream):
             self._transcript.has_logprobs |= bool(self._logprobs or (extras and "logprobs" in extras.choice))
         if finish:
             self.usage_extras = parser.usage_extras
+            self._learn_media_costs()
             self.stop_string = next((stop for stop in self._request.stop if stop == parser.matched_stop), None)
             self.flush()
             if not self._transcript:
@@ -142,6 +161,12 @@ class _UpstreamChoice(ChoiceStream):
         if not (fault := await self._backend.validator.fault_of(request, self._transcript, classified.caller.tenant)):
             self.finish_reason = self._parser.finish_reason
         return fault
+
+    def _learn_media_costs(self) -> None:
+        sequence, counted = self.sequence, self._parser.prompt_tokens
+        if counted and not sequence.index and (form := form_of(sequence.candidate.prompt)).media_tokens:
+            tenant = sequence.classified.caller.tenant
+            self._backend.media_costs.learn(tenant, form.counted.media, form.text_tokens, counted)
 
     def flush(self) -> None:
         """It holds no text back, but the server's counts come last."""

@@ -5,7 +5,7 @@ import errno
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
 import aiohttp
@@ -105,6 +105,9 @@ class UpstreamClient:
         try:
             return await self._send("POST", request.path, body, headers, key)
         except UpstreamError as error:
+            # If the limit does not fit the server's window, the end of that window is a stricter one.
+            if error.is_overflow and request.may_lift_limit and request.states_limit and not dialect.is_hosted:
+                return await self._post(replace(request, states_limit=False), dialect, key)
             is_of_a_chat = error.fault is FailureKind.REQUEST and isinstance(request.prompt_input, Chat)
             if not (is_of_a_chat and (respelled := dialect.respelled(error.detail))):
                 raise

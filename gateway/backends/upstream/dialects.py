@@ -30,6 +30,7 @@ class Dialect:
     gbnf_field: str | None = None  # where it takes a grammar, in GBNF alone, if it has no `structured_outputs`
     constraints: tuple[str, ...] = ("json", "regex", "choice", "grammar")  # the kinds that it enforces
     takes_bookkeeping: bool = False  # it is a hosted API, or may have one behind it
+    takes_developer: bool = True  # it makes that role `system` for a template that lacks it
     adapter_field: str | None = None  # where it takes an adapter's name, if not as `model`
     limit_field: str = "max_tokens"  # of a chat
     reasoning_field: str = "reasoning_content"  # of a past turn
@@ -96,6 +97,7 @@ DIALECTS: Mapping[UpstreamKind, Dialect] = {
         counts_as_it_goes=True,
         abort_s=2.0,
         gbnf_field="ebnf",
+        takes_developer=False,
         adapter_field="lora_path",
         budget_fields=("custom_params.thinking_budget",),
         extensions=_SGLANG_EXTENSIONS,
@@ -128,6 +130,7 @@ DIALECTS: Mapping[UpstreamKind, Dialect] = {
     UpstreamKind.OPENAI: Dialect(
         "models",
         is_hosted=True,
+        takes_developer=False,  # some refuse it, and all take `system`
         constraints=("json",),
         takes_bookkeeping=True,
         no_top_k=None,

@@ -1,6 +1,7 @@
 """The errors of a call to an upstream, read from its status, its body or an event in its stream."""
 
 import json
+import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -15,6 +16,13 @@ MAX_PAUSE_S = 60.0
 _DEFAULT_PAUSE_S = 0.5
 _MAX_DETAIL_CHARS = 500
 _NO_CREDIT = "insufficient_quota"  # OpenAI's code, which comes with a 429
+_OVERFLOW = re.compile(r"context.(length|size|window)|maximum model length", re.IGNORECASE)
+# llama.cpp answers 500 to media that it cannot read, and some builds to a history that their template refuses.
+_LLAMA_REFUSAL = re.compile(
+    r"(image|audio|video) input is not supported|Failed to (download|load) |error: cannot make GET request"
+    r"|Invalid url (format|value)|url must be base64|.*Jinja Exception: ",
+    re.DOTALL,
+)
 _STATUS_OF_REFUSAL = {str(why): code for why, code in STATUS_OF_REASON.items() if why is not Reason.BACKEND_UNAVAILABLE}
 
 
@@ -53,6 +61,11 @@ class UpstreamError(Exception):
     def in_full(self) -> str:
         return f"{self.cause}: {self.detail}" if self.detail else self.cause
 
+    @property
+    def is_overflow(self) -> bool:
+        """Whether the request is too long for the model's window."""
+        return self.fault is FailureKind.REQUEST and bool(_OVERFLOW.search(self.detail))
+
     def hide(self, secret: str) -> None:
         """Also makes the detail one short line that is safe to log and to send on."""
         detail = self.detail.replace(secret, "***") if secret else self.detail
@@ -83,7 +96,7 @@ def _error(status: int, cause: str, body: object, headers: Mapping[str, str]) ->
     detail = str(fields.get("message") or fields.get("detail") or "")
     if status == 402 or _NO_CREDIT in (fields.get("code"), fields.get("type")):
         return UpstreamError(FailureKind.UNFIT, f"its account has no credit left ({_NO_CREDIT})", detail, status)
-    if status in (400, 413, 422):
+    if status in (400, 413, 422) or (status == 500 and _LLAMA_REFUSAL.match(detail)):
         return UpstreamError(FailureKind.REQUEST, cause, detail, status)
     # A 503 that is not to be retried is no call for a pause. Another kvgate gives it to a request that is at fault.
     if status == 429 or (status == 503 and headers.get("x-should-retry") != "false"):

@@ -8,17 +8,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.text.template import NO_THINKING
 from kvgate.engine.text.tools import Tools
 from kvgate.gateway.backends.upstream.cache_owner import Claim
 from kvgate.gateway.backends.upstream.dialects import Dialect
 from kvgate.gateway.backends.upstream.stream import StreamParser
+from kvgate.gateway.backends.upstream.turns import wire_messages
 from kvgate.gateway.extensions import CONSTRAINT_FIELDS
 from kvgate.gateway.generation import Chat, GenerateRequest, PromptInput, Structure
 from kvgate.policies.contract.guarded_fields import GUARDED_FIELDS
 
-_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _GREEDY = GenerateRequest(stated_sampling=("temperature",))
 _UNPRINTABLE_IN_GBNF = re.compile(r'[\x00-\x1f\x7f"\\]')
 
@@ -33,6 +35,8 @@ class UpstreamRequest(Job):
     failed_on: str | None = None  # in a request's second try, the replica of its first
     original: GenerateRequest = _GREEDY  # for its other fields; the prompt, limit and sampling are the job's own
     ignored: list[str] = field(default_factory=list)  # its client adds the fields that the server does not act on
+    may_lift_limit: bool = False  # `max_tokens` is the gateway's own, and rests on a guess at the prompt's length
+    states_limit: bool = True
     cache_claim: Claim = "none"  # on a server that takes no salt
     headers: Mapping[str, str] = field(default_factory=dict)
     model: str | None = None  # an adapter's name, in place of the backend's model
@@ -50,10 +54,9 @@ def body_of(request: UpstreamRequest, model: str, dialect: Dialect) -> bytes:
     if request.model and dialect.adapter_field and ":" not in request.model:  # SGLang reads `base:adapter` itself
         body["model"], body[dialect.adapter_field] = model, request.model
     if isinstance(request.prompt_input, Chat):
-        body["messages"] = [_message(message) for message in request.prompt_input.messages]
-        if dialect.reasoning_field != "reasoning_content":
-            body["messages"] = [_with_reasoning_as(dialect.reasoning_field, message) for message in body["messages"]]
-        body[dialect.limit_field] = request.max_tokens
+        body["messages"] = wire_messages(request.prompt_input.messages, dialect)
+        if request.states_limit:
+            body[dialect.limit_field] = request.max_tokens
         body |= _template_fields(request.prompt_input, dialect)
     else:
         body["prompt"], body["max_tokens"] = request.prompt_input, request.max_tokens
@@ -80,7 +83,7 @@ def body_of(request: UpstreamRequest, model: str, dialect: Dialect) -> bytes:
     if _is_refused_in_a_stream(body, dialect):
         body["stream"] = False
         del body["stream_options"]
-    return _JSON.encode(body).encode()
+    return msgspec.json.encode(body)  # on the event loop, and ten times as fast as `json` on images
 
 
 def _is_refused_in_a_stream(body: Mapping[str, Any], dialect: Dialect) -> bool:
@@ -115,12 +118,6 @@ def _template_fields(chat: Chat, dialect: Dialect) -> dict[str, Any]:
     return fields
 
 
-def _with_reasoning_as(name: str, message: Mapping[str, Any]) -> Mapping[str, Any]:
-    if "reasoning_content" not in message:
-        return message
-    return {name if key == "reasoning_content" else key: value for key, value in message.items()}
-
-
 def _hosted_cache_key(request: UpstreamRequest) -> str | None:
     """None where there is nobody to keep apart, since not every hosted API knows the field."""
     own = request.original.bookkeeping.get("prompt_cache_key")
@@ -149,18 +146,6 @@ def _extras(request: UpstreamRequest, dialect: Dialect) -> dict[str, Any]:
     if original.wants_prompt_logprobs:
         fields["echo"] = True
     return fields
-
-
-def _message(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A tool call's arguments were parsed for the chat template, and are text on the wire."""
-    if "tool_calls" not in message:
-        return message
-    calls = []
-    for call in message["tool_calls"]:
-        arguments = call["function"]["arguments"]
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        calls.append({**call, "function": {**call["function"], "arguments": text}})
-    return {**message, "tool_calls": calls}
 
 
 def _structure_fields(structure: Structure, dialect: Dialect) -> dict[str, Any]:

@@ -320,7 +320,7 @@ def test_a_history_is_put_in_the_shape_that_templates_expect():
         {"role": "assistant", "content": "Cold.", "tool_calls": []},
     ]
     assert chat(messages=messages).prompts[0].messages == (
-        {"role": "system", "content": "a\nb"},
+        {"role": "system", "content": "a\nb", "parts": messages[0]["content"], "is_developer": True},
         {"role": "assistant", "content": "", "tool_calls": [call({"city": "Oslo"}), *written[1:]]},
         messages[2],
         {"role": "assistant", "content": "Cold."},
@@ -336,7 +336,7 @@ def test_a_history_is_put_in_the_shape_that_templates_expect():
         ([{"role": PRIVATE, "content": ""}], "messages[0].role"),
         ([{"role": "user"}], "messages[0].content"),
         ([{"role": "user", "contents": ""}], "messages[0].content"),
-        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "messages[0].content[0].type"),
+        ([{"role": "user", "content": [{"type": "image_embeds"}]}], "messages[0].content[0].type"),
         ([{"role": "assistant", "tool_calls": [{"id": "c"}]}], "messages[0].tool_calls[0].function.name"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,0 +1,132 @@
+"""The tokens of a chat that an upstream will render for itself.
+
+The gateway renders such a chat only to count it, so nothing here refuses one. It tries the model's own template first,
+which gives the server's very tokens. If that fails, it estimates: it rewrites the history into plain alternating turns,
+which any template takes, and at worst uses ChatML. Each way writes a longer history as an extension of a shorter one,
+so the prefix-cache keys still find a conversation's replica.
+
+A media part leaves a gap in the tokens, since only the server knows what it comes to.
+"""
+
+import re
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+from kvgate.engine.text.template import PLAIN, ChatError, Definitions, Message, TemplateOptions, to_json
+from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.gateway.generation import Chat
+from kvgate.gateway.prompts.parts import Part, bare, media_in, text_part
+
+_GAP = f"1{secrets.randbelow(10**14):014}"  # digits, which no filter of a template changes
+_GAP_IN_LINES = re.compile(f"\n?{_GAP}\n?")
+_QUESTION = {"role": "user", "content": "probe_text"}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}},
+}
+
+
+class CountedChat(NamedTuple):
+    """A chat's tokens, in runs that its media parts come between."""
+
+    runs: Sequence[Sequence[int]]
+    media: Sequence[Part] = ()  # one fewer than the runs
+    is_estimate: bool = False
+
+
+class ChatCounter:
+    """Counts chats for one upstream. It is thread-safe."""
+
+    def __init__(self, tokenizer: Tokenizer, *, is_hosted: bool = False, continues_turns: bool = False) -> None:
+        """A server that `continues_turns` goes on from the assistant's last message without being asked to."""
+        self._tokenizer = tokenizer
+        self._is_hosted = is_hosted
+        self._continues_turns = continues_turns
+        self._wants_parts = False
+        self._wants_parts = not self._shows("probe_text", [_QUESTION])  # as those of some vision models do
+        self._has_template = self._shows("probe_text", [_QUESTION])
+        self._shows_system = self._shows("probe_system", [{"role": "system", "content": "probe_system"}, _QUESTION])
+        self._shows_tools = self._shows("probe_tool", [_QUESTION], [_PROBE_TOOL])
+
+    def count(self, chat: Chat, scope: bytes | None) -> CountedChat:
+        """A turn that was lately read in the same cache `scope` is not tokenized again."""
+        media = media_in(chat.messages)
+        messages = [_with_gaps(message) for message in chat.messages]
+        tools, options = chat.tools.definitions if chat.tools else None, chat.template_options
+        if self._continues_turns and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+            options = replace(options, is_prefilled=True)
+        text = None
+        if self._has_template and (self._shows_tools or not (self._is_hosted and _has_tools(chat))):
+            with suppress(ChatError):
+                text = self._render(messages, tools, options)
+        pieces = (text or self._estimate(messages, tools, options)).split(_GAP, len(media))
+        pieces += [""] * (len(media) + 1 - len(pieces))  # the template has left out a message that the server may read
+        return CountedChat([self._tokenizer.encode_rendered(piece, scope) for piece in pieces], media, not text)
+
+    def _estimate(self, messages: Sequence[Message], tools: Definitions | None, options: TemplateOptions) -> str:
+        attempts = [(tools if self._shows_tools else None, options), (None, PLAIN)] if self._has_template else []
+        for shown, told in attempts:
+            unshown = _preamble(None if shown else tools, PLAIN if told is options else options)
+            with suppress(ChatError):
+                return self._render(_alternating([*unshown, *messages], self._shows_system), shown, told)
+        # llama.cpp uses ChatML for a model with no template. A hosted API spends a few tokens on each turn.
+        opening, closing = ("", "\n\n") if self._is_hosted else ("<|im_start|>", "<|im_end|>\n")
+        turns = [*_preamble(tools, options), *messages]
+        return "".join([f"{opening}{m['role']}\n{_all_text(m)}{closing}" for m in turns]) + f"{opening}assistant\n"
+
+    def _render(self, messages: Sequence[Message], tools: Definitions | None, options: TemplateOptions) -> str:
+        if (template := self._tokenizer.chat_template) is None:
+            return ""
+        if self._wants_parts and options.is_prefilled:  # the template's own way to do this needs a string
+            return self._render(messages[:-1], tools, replace(options, is_prefilled=False)) + str(
+                messages[-1]["content"]
+            )
+        if self._wants_parts:
+            messages = [{**message, "content": [text_part(message["content"])]} for message in messages]
+        return template.render(messages, tools, options)
+
+    def _shows(self, word: str, messages: Sequence[Message], tools: Definitions | None = None) -> bool:
+        try:
+            return word in self._render(messages, tools, PLAIN)
+        except ChatError:
+            return False
+
+
+def _with_gaps(message: Message) -> Message:
+    if not media_in([message]):
+        return bare(message)
+    lines = "\n".join([part.get("text", _GAP) for part in message["parts"]])
+    return {**bare(message), "content": _GAP_IN_LINES.sub(_GAP, lines)}
+
+
+def _has_tools(chat: Chat) -> bool:
+    """A hosted model is shown them, whatever the template of the tokenizer that stands in for its own."""
+    return bool(chat.tools) or any("tool_calls" in message for message in chat.messages)
+
+
+def _preamble(tools: Definitions | None, options: TemplateOptions) -> list[Message]:
+    """What a template would probably print of these, as a system turn."""
+    texts = [value for value in options.variables.values() if isinstance(value, str | list | dict)]
+    lines = [to_json(value) for value in (*(tools or ()), *texts)]
+    return [{"role": "system", "content": "\n".join(lines)}] if lines else []
+
+
+def _alternating(messages: Sequence[Message], has_system: bool) -> list[Message]:
+    """At most one system turn, and then the user and the assistant in turn, with nothing but text."""
+    leading = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    leading *= has_system
+    spoken = [("system", _all_text(message)) for message in messages[:leading]]
+    if leading == len(messages) or messages[leading]["role"] == "assistant":
+        spoken.append(("user", ""))
+    spoken += [("assistant" if m["role"] == "assistant" else "user", _all_text(m)) for m in messages[leading:]]
+    runs = groupby(spoken, key=lambda each: each[0])
+    return [{"role": role, "content": "\n\n".join([text for _, text in run])} for role, run in runs]
+
+
+def _all_text(message: Message) -> str:
+    calls = [to_json(call["function"]) for call in message.get("tool_calls", ())]
+    return "\n".join(filter(None, [message["content"], *calls]))
