@@ -34,10 +34,11 @@ class HistoryItem(NamedTuple):
     content: str | tuple[str | Image, ...]  # of a call, its arguments
     call_id: str = ""
     name: str = ""
+    extra_content: str = ""  # as JSON
 
     @property
     def size(self) -> int:
-        size = len(self.call_id) + len(self.name)
+        size = len(self.call_id) + len(self.name) + len(self.extra_content)
         if isinstance(self.content, str):
             return size + getsizeof(self.content)
         return size + sum(_PART_BYTES + getsizeof(part if isinstance(part, str) else part.url) for part in self.content)

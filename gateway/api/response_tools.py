@@ -5,6 +5,7 @@ with one string argument. Any other type is a tool that OpenAI would run, and is
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -33,10 +34,13 @@ class DeclaredTool(NamedTuple):
     is_custom: bool = False
 
 
-class _Namespace(Schema):
+class ToolList(Schema):
     allows_unknown = True
-    name: Name
     tools: list[dict[str, Any]]
+
+
+class _Namespace(ToolList):
+    name: Name
     description: str = ""
 
 
@@ -78,30 +82,33 @@ ResponseToolChoice = Literal["auto", "required", "none"] | _FunctionChoice | _Cu
 class ToolCatalog:
     """One request's tools, by the names that the model sees. It notes in `ignored` what it leaves out."""
 
-    def __init__(self, stated: Sequence[Mapping[str, Any]], ignored: dict[str, None]) -> None:
-        """Raises RefusedError."""
+    def __init__(self, ignored: dict[str, None]) -> None:
         self._functions: dict[str, dict[str, Any]] = {}
         self._declared: dict[str, DeclaredTool] = {}
+        self._by_bare_name: defaultdict[str, list[DeclaredTool]] = defaultdict(list)
         self._ignored = ignored
+
+    def add(self, stated: Sequence[Mapping[str, Any]], path: str) -> None:
+        """Raises RefusedError."""
         for index, tool in enumerate(stated):
             if tool.get("type") != "namespace":
-                self._add(tool, f"tools[{index}]")
+                self._add(tool, f"{path}[{index}]")
                 continue
-            group = read(_Namespace, tool, f"tools[{index}]")
+            group = read(_Namespace, tool, f"{path}[{index}]")
             for place, member in enumerate(group.tools):
                 # The group's description is given once, since it may be long.
-                self._add(member, f"tools[{index}].tools[{place}]", group.name, "" if place else group.description)
+                self._add(member, f"{path}[{index}].tools[{place}]", group.name, "" if place else group.description)
 
     def tools(self, choice: ResponseToolChoice, *, parallel: bool) -> Tools | None:
         """Raises RefusedError."""
         functions, named = self._functions, None
         if isinstance(choice, _AllowedTools):
             allowed = {self._chosen(each) for each in choice.tools if each.name}
-            functions = {name: each for name, each in functions.items() if self._is_among(name, allowed)}
+            functions = {name: each for name, each in functions.items() if name in allowed}
             choice = choice.mode
         elif isinstance(choice, _Choice):
             named, choice = self._chosen(choice), "required"
-        if (named and named not in functions) or (choice == "required" and not functions):
+        if choice == "required" and not functions:
             raise invalid("tool_choice", "requires a call, so it must leave a function or custom tool to call")
         definitions = tuple({"type": "function", "function": function} for function in functions.values())
         return Tools(definitions, choice, named, parallel) if definitions else None
@@ -110,16 +117,12 @@ class ToolCatalog:
         """A model may leave the namespace out, as the caller's instructions do."""
         if name in self._declared:
             return self._declared[name]
-        alike = [tool for tool in self._declared.values() if tool.name == name]
+        alike = self._by_bare_name.get(name, ())
         return alike[0] if len(alike) == 1 else DeclaredTool(name)
-
-    def _is_among(self, name: str, allowed: set[str]) -> bool:
-        return name in allowed or self._declared[name].namespace in allowed
 
     def _chosen(self, choice: _Choice) -> str:
         tool = self.declared(function_name(choice.namespace, choice.name))
-        name = function_name(tool.namespace, tool.name)
-        if name not in self._declared and not (name and any(t.namespace == name for t in self._declared.values())):
+        if (name := function_name(tool.namespace, tool.name)) not in self._declared:
             raise invalid("tool_choice", "names a tool that is not in `tools`")
         return name
 
@@ -147,6 +150,7 @@ class ToolCatalog:
         if len(self._functions) == MAX_TOOLS:
             raise invalid("tools", f"must hold at most {MAX_TOOLS} tools, counting those in namespaces")
         self._functions[name], self._declared[name] = function, declared
+        self._by_bare_name[declared.name].append(declared)
 
 
 def function_name(namespace: str, name: str) -> str:

@@ -1,6 +1,7 @@
 """OpenAI's Responses API. A request's items are gathered into a chat's turns, and the reply is split into items."""
 
 import json
+import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,8 +17,6 @@ from kvgate.gateway.api.conversation import (
     MAX_CONTENT_PARTS,
     MAX_MESSAGES,
     Image,
-    RefusalPart,
-    TextPart,
     checked_turns,
     tool_call,
     turn,
@@ -37,6 +36,7 @@ from kvgate.gateway.api.response_tools import (
     DeclaredTool,
     ResponseToolChoice,
     ToolCatalog,
+    ToolList,
     custom_arguments,
     custom_input,
     function_name,
@@ -46,25 +46,35 @@ from kvgate.gateway.api.structured import (
     JsonObjectFormat,
     JsonSchemaFormat,
     NamedJsonSchema,
+    StructuredOutputs,
     TextFormat,
+    read_structure,
 )
 from kvgate.gateway.api.template_fields import ReasoningEffort, is_reserved, template_variables
 from kvgate.gateway.bounded_json import load_object
 from kvgate.gateway.errors import STATUS_OF_REASON, retry_headers
-from kvgate.gateway.extensions import asking
+from kvgate.gateway.extensions import CONSTRAINT_FIELDS, asking
 from kvgate.gateway.fields import (
     MAX_IGNORED_FIELDS,
     Name,
     NeutralValues,
     Schema,
-    check_constraint_size,
     check_request_id,
     invalid,
     known_fields,
     read,
     read_leniently,
 )
-from kvgate.gateway.generation import Chat, ChoiceDelta, GenerateRequest, LogprobEntry, SpelledToken, Structure, Usage
+from kvgate.gateway.generation import (
+    Chat,
+    ChoiceDelta,
+    GenerateRequest,
+    LogprobEntry,
+    SpelledToken,
+    Structure,
+    Usage,
+    offered_tools,
+)
 from kvgate.gateway.requests.api_format import PendingRequest
 from kvgate.gateway.requests.body import RequestBody
 from kvgate.gateway.sampling import SamplingFields, TopLogprobs
@@ -81,16 +91,28 @@ _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temper
 _NO_RESPONSE, _NO_ITEM = "Previous response with id", "Item with id"  # OpenAI's words, which callers look for
 # Without storage, some clients send reasoning back only if it has `encrypted_content`. Its text comes back beside this.
 _NOT_ENCRYPTED = "see-summary"
+_OWN_NAMES = {"max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort", "logprobs": "top_logprobs"}
+_CHAT_FIELD = re.compile(rf"(?<![\w.])({'|'.join(_OWN_NAMES)})\b")
 _SPEAKERS = {"reasoning": "assistant", "call": "assistant", "developer": "system"}
 _ITEM_PREFIXES = {"text": "msg", "refusal": "msg", "reasoning": "rs", "function": "fc", "custom": "ctc"}
 
 
-class _InputText(TextPart, tag="input_text"):
-    other_types = "audio and files"
+class _TextPart(Schema, tag="input_text"):
+    allows_unknown = True
+    other_types = "other parts"
+    text: str
 
 
-class _OutputText(TextPart, tag="output_text"):
+class _OutputTextPart(_TextPart, tag="output_text"):
     pass
+
+
+class _ChatTextPart(_TextPart, tag="text"):
+    pass
+
+
+class _RefusalPart(_TextPart, tag="refusal", rename={"text": "refusal"}):
+    text: str
 
 
 class _InputImage(Schema, tag="input_image"):
@@ -99,7 +121,7 @@ class _InputImage(Schema, tag="input_image"):
     detail: Name = ""
 
 
-_Parts = list[_InputText | _OutputText | TextPart | RefusalPart | _InputImage]
+_Parts = list[_TextPart | _OutputTextPart | _ChatTextPart | _RefusalPart | _InputImage]
 _Content = str | Annotated[_Parts, Meta(max_length=MAX_CONTENT_PARTS)]
 
 
@@ -119,6 +141,17 @@ class _MessageItem(_InputItem):
         return HistoryItem(self.role, _content(self.content))
 
 
+class _AgentMessageItem(_InputItem):
+    """Codex's message from one agent to another, whose text says who sent it."""
+
+    author: Any = None
+    recipient: Any = None
+    content: _Content = ""
+
+    def for_history(self) -> HistoryItem:
+        return HistoryItem("user", _content(self.content))
+
+
 class _Thought(Schema):
     allows_unknown = True
     text: str
@@ -132,24 +165,18 @@ class _ReasoningItem(_InputItem):
         return HistoryItem("reasoning", "\n\n".join([part.text for part in self.content or self.summary or ()]))
 
 
-class _FunctionCallItem(_InputItem):
+class _CallItem(_InputItem):
     call_id: Name
     name: Name
     arguments: str = ""
+    input: str | None = None  # in their place, for a custom tool
     namespace: Name = ""
+    extra_content: Any = None  # such as Gemini's signature, which it must be sent back
 
     def for_history(self) -> HistoryItem:
-        return HistoryItem("call", self.arguments, self.call_id, function_name(self.namespace, self.name))
-
-
-class _CustomCallItem(_InputItem):
-    call_id: Name
-    name: Name
-    input: str = ""
-    namespace: Name = ""
-
-    def for_history(self) -> HistoryItem:
-        return HistoryItem("call", custom_arguments(self.input), self.call_id, function_name(self.namespace, self.name))
+        arguments = self.arguments if self.input is None else custom_arguments(self.input)
+        extra = json.dumps(self.extra_content) if self.extra_content else ""
+        return HistoryItem("call", arguments, self.call_id, function_name(self.namespace, self.name), extra)
 
 
 class _CallOutputItem(_InputItem):
@@ -169,22 +196,30 @@ class _Reference(_InputItem):
 
 _ITEM_SCHEMAS: Mapping[str, type[_InputItem]] = {
     "message": _MessageItem,
+    "agent_message": _AgentMessageItem,
     "reasoning": _ReasoningItem,
-    "function_call": _FunctionCallItem,
+    "function_call": _CallItem,
     "function_call_output": _CallOutputItem,
-    "custom_tool_call": _CustomCallItem,
+    "custom_tool_call": _CallItem,
     "custom_tool_call_output": _CallOutputItem,
     "item_reference": _Reference,
 }
 
 
-class _SchemaFormat(NamedJsonSchema, tag="json_schema"):
-    def structure(self) -> Structure:
-        return JsonSchemaFormat(json_schema=self).structure()
+class _FlatSchemaFormat(NamedJsonSchema, tag="json_schema"):
+    pass
 
 
 class _TextOptions(Schema):
-    format: TextFormat | JsonObjectFormat | _SchemaFormat | None = None
+    format: TextFormat | JsonObjectFormat | _FlatSchemaFormat | None = None
+    verbosity: Name = ""
+
+    def structure(self) -> Structure | None:
+        stated = self.format
+        nested = JsonSchemaFormat(json_schema=stated) if isinstance(stated, _FlatSchemaFormat) else stated
+        if nested is None or (structure := nested.structure()) is None:
+            return None
+        return replace(structure, param="text.format")
 
 
 class _ReasoningOptions(Schema):
@@ -212,6 +247,7 @@ class _ResponsesBody(SamplingFields):
     tool_choice: Annotated[ResponseToolChoice, Meta(description=_TOOL_CHOICES)] = "auto"
     parallel_tool_calls: bool = True
     text: _TextOptions | None = None
+    structured_outputs: StructuredOutputs | None = None
     reasoning: _ReasoningOptions | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     include: tuple[Name, ...] = ()
@@ -224,13 +260,6 @@ class _ResponsesBody(SamplingFields):
     priority: PriorityName = ""
     deadline_ms: Deadline | None = None
     request_id: str = ""
-
-    def structure(self) -> Structure | None:
-        structure = self.text.format.structure() if self.text and self.text.format else None
-        if structure is None:
-            return None
-        check_constraint_size("text.format", structure.constraint)
-        return replace(structure, param="text.format")
 
 
 class ResponsesFormat(OpenAiFormat):
@@ -248,6 +277,7 @@ class ResponsesFormat(OpenAiFormat):
         return ResponsesEncoder(request, reply_id)
 
     def refusal(self, ruling: Ruling) -> Response:
+        ruling = _in_own_names(ruling)
         details = {"param": ruling.param, "reason": ruling.reason, "rule": ruling.rule}
         if ruling.message.startswith(_NO_RESPONSE):
             return error_response(400, ruling.message, "previous_response_not_found", {}, **details)
@@ -282,12 +312,17 @@ class _Exchange:
         self.store, self.body, self.tenant = store, body, ""
         self._ignored = dict.fromkeys(ignored)
         self._bookkeeping = {name: values[name] for name in BOOKKEEPING_FIELDS if values.get(name) is not None}
-        self.catalog = ToolCatalog(body.tools or (), self._ignored)
+        self.catalog = ToolCatalog(self._ignored)
+        self.catalog.add(body.tools or (), "tools")
         self.history: list[HistoryItem] = []
         self.settings = _settings(values)
         stated = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input or ()
-        items = (_read_item(item, index, self._ignored) for index, item in enumerate(stated))
-        self._items = [item for item in items if item is not None]
+        self._items: list[HistoryItem | _Reference] = []
+        for index, item in enumerate(stated):
+            if item.get("type") == "additional_tools":
+                self.catalog.add(read(ToolList, item, f"input[{index}]").tools, f"input[{index}].tools")
+            elif (past := _read_item(item, index, self._ignored)) is not None:
+                self._items.append(past)
         body.input = body.tools = None  # or they would stay in memory for as long as the reply takes
         cites = body.previous_response_id or _Reference in map(type, self._items)
         self._ready = None if cites else self._request(None, {})
@@ -321,11 +356,10 @@ class _Exchange:
         body, ignored = self.body, self._ignored
         self.history = previous.history() if previous else []
         self.history += [cited[item.id] if isinstance(item, _Reference) else item for item in self._items]
-        chat, structure = self._chat(), body.structure()
-        tools = chat.tools if chat.tools and chat.tools.may_call else None
-        if structure or (tools and tools.needs_grammar):
-            for name in filter(lambda name: getattr(body, name), ("stop", "stop_token_ids", "ignore_eos")):
-                raise invalid(name, "cannot be combined with a grammar, which says where the reply ends")
+        chat = self._chat()
+        tools, structure = offered_tools(chat), read_structure(body.text, body.structured_outputs, self._extensions)
+        verbosity = {"verbosity": body.text.verbosity} if body.text and body.text.verbosity else {}
+        extensions = {name: value for name, value in asking(self._extensions).items() if name not in CONSTRAINT_FIELDS}
         ignored |= {
             f"chat_template_kwargs.{name}": None for name in filter(is_reserved, body.chat_template_kwargs or ())
         }
@@ -353,7 +387,7 @@ class _Exchange:
             cache_salt=body.cache_salt or None,
             stream=body.stream,
             bookkeeping={name: value for name, value in self._bookkeeping.items() if name != "store"},
-            extensions=asking(self._extensions),
+            extensions=extensions | verbosity,
             ignored=tuple(ignored)[:MAX_IGNORED_FIELDS],
             structure=structure,
             tools=tools,
@@ -400,14 +434,7 @@ def _read_item(item: dict[str, Any], index: int, ignored: dict[str, None]) -> Hi
 def _content(stated: str | _Parts) -> str | tuple[str | Image, ...]:
     if isinstance(stated, str):
         return stated
-    parts = [
-        part.text
-        if isinstance(part, TextPart)
-        else part.refusal
-        if isinstance(part, RefusalPart)
-        else Image(part.image_url, part.detail)
-        for part in stated
-    ]
+    parts = [part.text if isinstance(part, _TextPart) else Image(part.image_url, part.detail) for part in stated]
     return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else tuple(parts)
 
 
@@ -422,6 +449,8 @@ def _turns(history: Iterable[HistoryItem]) -> list[dict[str, Any]]:
         for item in run:
             if item.kind == "call":
                 calls.append(tool_call(item.call_id, item.name, str(item.content)))
+                if item.extra_content:
+                    calls[-1]["extra_content"] = json.loads(item.extra_content)
             elif item.kind == "reasoning":
                 thoughts.append(str(item.content))
             elif item.content:
@@ -456,6 +485,12 @@ def _joined(first: bytes, second: bytes) -> bytes:
     return b"%b,%b" % (first[:-1], second[1:])
 
 
+def _in_own_names(ruling: Ruling) -> Ruling:
+    """Rules and backends word a refusal in the fields of a chat."""
+    message = _CHAT_FIELD.sub(lambda name: _OWN_NAMES[name[0]], ruling.message)
+    return replace(ruling, message=message, param=ruling.param and _OWN_NAMES.get(ruling.param, ruling.param))
+
+
 def _not_found(message: str, **details: str | None) -> Response:
     return error_response(404, message, None, {}, type="invalid_request_error", **details)
 
@@ -468,7 +503,8 @@ class _OutputItem:
     id: str
     index: int
     call_id: str = ""
-    tool: DeclaredTool = field(default_factory=lambda: DeclaredTool(""))
+    tool: DeclaredTool = field(default=DeclaredTool(""))
+    extra_content: Any = None
     status: str = "in_progress"
     pieces: list[str] = field(default_factory=list)
     logprobs: list[Raw] = field(default_factory=list)
@@ -493,6 +529,8 @@ class _OutputItem:
             fields = {"type": kind, "call_id": self.call_id, "name": self.tool.name, key: text or ""}
             if self.tool.namespace:
                 fields["namespace"] = self.tool.namespace
+            if self.extra_content:
+                fields["extra_content"] = self.extra_content
         elif self.kind == "reasoning":
             fields = {"type": "reasoning", "summary": [], "encrypted_content": _NOT_ENCRYPTED}
             if text is not None:  # most clients show only the summary, and some read only the content
@@ -505,7 +543,8 @@ class _OutputItem:
         if not self.call_id:
             return HistoryItem("reasoning" if self.kind == "reasoning" else "assistant", self.text())
         arguments = custom_arguments(self.text()) if self.kind == "custom" else self.text()
-        return HistoryItem("call", arguments, self.call_id, function_name(self.tool.namespace, self.tool.name))
+        name, namespace = self.tool.name, self.tool.namespace
+        return _CallItem(self.call_id, name, arguments, None, namespace, self.extra_content).for_history()
 
 
 class _EventNames(NamedTuple):
@@ -574,6 +613,9 @@ class ResponsesEncoder:
             self._write("refusal", delta.refusal)
         for call in delta.calls:
             self._write_call(call)
+        for position, fields in delta.extras.calls.items() if delta.extras else ():
+            if item := self._calls.get(position):
+                item.extra_content = fields.get("extra_content") or item.extra_content
         self._finish_reason = delta.finish_reason
         return self._take()
 
@@ -590,7 +632,7 @@ class ResponsesEncoder:
         """Both events, as OpenAI sends them. Its clients raise on the first, and Codex reads only the second."""
         if not self._sequence:
             self._progress("created")
-        error = _stream_error(refusal)
+        error = _stream_error(_in_own_names(refusal))
         for item in self._items:
             if item.status == "in_progress":
                 item.status = "incomplete"
@@ -658,6 +700,10 @@ class ResponsesEncoder:
         self._item_event(item, f"{names.text}.done", done)
         if names.part:
             self._item_event(item, f"{names.part}.done", {"part": item.part(text)})
+        if item.kind == "reasoning":  # Pydantic AI sends back as reasoning only what has come in these events
+            place = {"item_id": item.id, "output_index": item.index, "content_index": 0}
+            self._event("reasoning_text.delta", {**place, "delta": text})
+            self._event("reasoning_text.done", {**place, "text": text})
         self._event("output_item.done", {"output_index": item.index, "item": item.as_json(text)})
 
     def _finish(self, usage: Usage) -> tuple[str, bytes]:
@@ -669,9 +715,11 @@ class ResponsesEncoder:
         for item in self._items:
             if item.status == "in_progress":
                 self._close(item, status if item is self._items[-1] else "completed")
+        details = (usage.extras or {}).get("prompt_tokens_details")
+        written = details.get("cache_write_tokens") if isinstance(details, dict) else None
         counts = {
             "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": written or 0},
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,

@@ -1,7 +1,7 @@
 """Tool calling and structured outputs: the request fields that constrain the form of a reply."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import Meta, field
 
@@ -142,8 +142,12 @@ class StructuredOutputs(Schema):
         return Structure(param or f"structured_outputs.{constraint.kind}", constraint, None)
 
 
+class _StatesStructure(Protocol):
+    def structure(self) -> Structure | None: ...
+
+
 def read_structure(
-    response_format: ResponseFormat | None, outputs: StructuredOutputs | None, extensions: Mapping[str, Any]
+    response_format: _StatesStructure | None, outputs: StructuredOutputs | None, extensions: Mapping[str, Any]
 ) -> Structure | None:
     """`extensions` may hold a constraint under a server's own name. Raises RefusedError."""
     stated = [each.structure() for each in (outputs, response_format) if each]

@@ -17,6 +17,7 @@ WEATHER = {"type": "function", "name": "weather", "parameters": PLACE}
 PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: /x/"}}
 FILES = {"type": "namespace", "name": "files", "description": "Local files.", "tools": [WEATHER, PATCH]}
 OSLO = '{"city": "Oslo", "days": 2}'
+SIGNED = {"google": {"thought_signature": "c2ln"}}
 EVENTS = pydantic.TypeAdapter(ResponseStreamEvent)
 
 
@@ -25,7 +26,9 @@ def fronted(tmp_path_factory):
     classes = {"chat": CHAT | {"max_prompt_tokens": 3000}}
     tenants = CONTRACT["tenants"] | {"poor": {"quotas": {"tokens_per_day": 1200}}}
     limits = QUICK | {"keep_alive_s": 0.2, "unsent_bytes": 20_000}
-    with fronting(tmp_path_factory.mktemp("r"), traffic_classes=classes, tenants=tenants, limits=limits) as both:
+    guards = CONTRACT["guards"] | {"reject_if_output_exceeds_class_budget": True}
+    settings = {"traffic_classes": classes, "tenants": tenants, "guards": guards, "limits": limits}
+    with fronting(tmp_path_factory.mktemp("responses"), **settings) as both:
         yield both
 
 
@@ -88,7 +91,11 @@ def turns(upstream):
 
 def thinks_and_calls():
     words = [piece(reasoning_content="Hm, "), piece(reasoning_content="Oslo."), piece(content="Så, ")]
-    calls = [call(0, "weather"), call(1, "files__patch", '{"input": "a\\n'), call(0, arguments=OSLO)]
+    calls = [
+        call(0, "weather", extra_content=SIGNED),
+        call(1, "files__patch", '{"input": "a\\n'),
+        call(0, arguments=OSLO),
+    ]
     return reply(*words, piece(content="wait."), *calls, call(1, arguments='b"}'))
 
 
@@ -105,7 +112,9 @@ def test_a_stream_and_a_whole_reply_have_the_same_items(server, upstream):
     done = [each["item"] for each in events if each["type"] == "response.output_item.done"]
     assert done == events[-1]["response"]["output"]
     assert without_ids(done) == without_ids(whole["output"])
-    deltas = [each for each in events if each["type"].endswith(".delta")]
+    [raw] = [each for each in events if each["type"] == "response.reasoning_text.delta"]
+    assert raw["delta"] == "Hm, Oslo."
+    deltas = [each for each in events if each["type"].endswith(".delta") and each is not raw]
     texts = ["".join(each["delta"] for each in deltas if each["item_id"] == item["id"]) for item in done]
     assert texts == ["Hm, Oslo.", "Så, wait.", OSLO, "a\nb"]
 
@@ -125,9 +134,10 @@ def test_a_reply_returns_to_the_model_as_one_turn(client, upstream, how):
     assert (second.parse().output_text, second.headers.get("x-kvgate-ignored")) == ("Rain.", None)
     assert turns(upstream) == [("user", "Hi"), ("assistant", "Så, wait."), ("tool", "Wet"), ("tool", "Done")]
     _, answer, *results = upstream.requests[-1]["messages"]
-    assert answer["reasoning_content"] == "Hm, Oslo."
+    assert answer["reasoning"] == "Hm, Oslo."
     calls = [(each["function"]["name"], json.loads(each["function"]["arguments"])) for each in answer["tool_calls"]]
     assert calls == [("weather", json.loads(OSLO)), ("files__patch", {"input": "a\nb"})]
+    assert answer["tool_calls"][0]["extra_content"] == SIGNED
     assert [each["tool_call_id"] for each in results] == [each["id"] for each in answer["tool_calls"]]
 
 
@@ -145,6 +155,12 @@ def test_hosted_tools_and_unknown_fields_are_left_out_and_named(server, upstream
     weather, patch = [tool["function"] for tool in upstream.requests[-1]["tools"]]
     assert weather == {"name": "files__weather", "description": "Local files.", "parameters": PLACE}
     assert "start: /x/" in patch["description"]
+
+
+def test_codex_may_put_tools_and_another_agents_message_in_the_input(client, upstream):
+    note = {"type": "agent_message", "author": "/root", "content": [{"type": "input_text", "text": "Go."}]}
+    client.create(input=[{"type": "additional_tools", "role": "developer", "tools": [WEATHER]}, note])
+    assert (turns(upstream), upstream.requests[-1]["tools"][0]["function"]["name"]) == ([("user", "Go.")], "weather")
 
 
 def test_a_tool_choice_narrows_the_tools(client, upstream):
@@ -271,11 +287,12 @@ def test_refusals_have_the_codes_on_which_clients_compact_or_stop(client, upstre
         ({"input": [{"type": "compaction"}]}, "input[0].type"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0].type"),
         ({"tools": [WEATHER, WEATHER]}, "tools[1].name"),
-        ({"tools": [FILES | {"tools": [WEATHER | {"name": "a b"}]}]}, "tools[0].tools[0].name"),
+        ({"tools": [FILES | {"tools": [WEATHER | {"name": "a<b"}]}]}, "tools[0].tools[0].name"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "name": "clock"}}, "tool_choice"),
-        ({"text": {"format": {"type": "json_schema", "schema": {"type": 5}}}}, "text.format"),
+        ({"text": {"format": {"type": "json_schema", "schema": {"title": "a" * 300_000}}}}, "text.format"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
+        ({"max_output_tokens": 2000}, "max_output_tokens"),
         ({"background": True}, "background"),
     ],
 )
