@@ -85,6 +85,7 @@ class Engine:
         prompts: Sequence[str | Sequence[int]],
         *,
         max_tokens: int = 256,
+        min_tokens: int = 0,
         temperature: float = 0.0,
         top_p: float = 1.0,
         top_k: int = 0,
@@ -109,6 +110,7 @@ class Engine:
         """
         vocab_size = self._capacity.vocab_size
         max_tokens = arguments.integer("max_tokens", max_tokens, 1, math.inf)
+        min_tokens = arguments.integer("min_tokens", min_tokens, 0, max_tokens)
         sampling = Sampling(
             temperature=arguments.real("temperature", temperature, *SamplingRange.temperature),
             top_p=arguments.real("top_p", top_p, *SamplingRange.top_p),
@@ -154,8 +156,10 @@ class Engine:
                     grammar=grammar,
                     wants_prompt_logprobs=prompt_logprobs,
                     adapter=found,
+                    min_tokens=min_tokens,
                 )
-                replies[job.id] = _PartialCompletion(job, Detokenizer(self._tokenizer, prompt, stop))
+                detokenizer = Detokenizer(self._tokenizer, prompt, stop, min_tokens=min_tokens)
+                replies[job.id] = _PartialCompletion(job, detokenizer)
                 core.submit(job)
             while core.busy:
                 for progress in core.step().progress:

@@ -19,6 +19,7 @@ from kvgate.engine.checkpoint import ModelError
 Message = Mapping[str, Any]  # `role`, `content` as one string, and any of `name`, `tool_calls`, `tool_call_id`
 Definitions = Sequence[Mapping[str, Any]]  # of tools
 
+EFFORT = "reasoning_effort"
 THINKING = {"enable_thinking": True, "thinking": True}  # the template variables of Qwen and of DeepSeek
 NO_THINKING = dict.fromkeys(THINKING, False)
 MAX_RENDERED_CHARS = 4 << 20  # of a chat with template variables, which a template may repeat for every message
@@ -62,15 +63,25 @@ class ChatTemplate:
         # A special token that this model lacks must stay undefined.
         self._variables = frozenset(name for name in names if not name.endswith("_token"))
 
-    def reads(self, variable: str) -> bool:
-        """Whether a request's variable of this name reaches the template. None replaces what kvgate itself gives it."""
-        return variable in self._variables
+    def takes(self, name: str, value: object) -> bool:
+        """Whether a request's variable reaches the template. None replaces what kvgate itself gives it.
+
+        Agents send an effort to every model, so a level that the template refuses is left out.
+        """
+        return name in self._variables and (name != EFFORT or self.probe({name: value}) is not None)
+
+    def probe(self, variables: Mapping[str, Any]) -> str | None:
+        """The shortest chat, as it is rendered with these variables. None if the template fails on it."""
+        try:
+            return self._run([{"role": "user", "content": "?"}], None, variables, add_generation_prompt=True)
+        except ChatError:
+            return None
 
     def render(
         self, messages: Sequence[Message], tools: Definitions | None = None, options: TemplateOptions = PLAIN
     ) -> str:
         """The conversation, up to where the assistant's reply begins."""
-        variables = {name: value for name, value in options.variables.items() if name in self._variables}
+        variables = {name: value for name, value in options.variables.items() if self.takes(name, value)}
         if not options.is_prefilled:
             return self._run(messages, tools, variables, add_generation_prompt=True)
         # A mark shows where the last message ends. The space behind it shows whether the template trims messages.

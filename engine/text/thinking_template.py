@@ -1,9 +1,8 @@
 """Thinking in a chat template: the model's tags, the variables that switch it, and where a prompt leaves off."""
 
-from contextlib import suppress
 from functools import cached_property
 
-from kvgate.engine.text.template import NO_THINKING, THINKING, ChatError, ChatTemplate, TemplateOptions
+from kvgate.engine.text.template import EFFORT, NO_THINKING, THINKING, ChatTemplate
 from kvgate.engine.thinking import Part, ThinkingState, ThinkingTags
 
 _KNOWN_TAGS = (
@@ -21,9 +20,9 @@ class ThinkingTemplate:
         self.tags = next((tags for tags in _KNOWN_TAGS if any(tag in template.source for tag in tags)), None)
 
     def heeds(self, effort: str) -> bool:
-        """Whether the template reads the effort itself, or has a switch that this effort moves."""
+        """Whether the template takes the effort itself, or has a switch that this effort moves."""
         usual, on, off = self._probes
-        return self._template.reads("reasoning_effort") or on != (off if effort == "none" else usual)
+        return self._template.takes(EFFORT, effort) or on != (off if effort == "none" else usual)
 
     def state_after(self, prompt_end: str, prefill: str) -> ThinkingState:
         """Where a reply starts. Tags count only in its own turn, so one in an earlier message changes nothing."""
@@ -40,11 +39,5 @@ class ThinkingTemplate:
         return ThinkingState(tags, Part.THINKING if words.endswith(tags.opening) else Part.START)
 
     @cached_property
-    def _probes(self) -> list[str]:
-        texts = [""] * 3
-        for index, variables in enumerate(({}, THINKING, NO_THINKING)):
-            with suppress(ChatError):
-                texts[index] = self._template.render(
-                    [{"role": "user", "content": "?"}], None, TemplateOptions(variables)
-                )
-        return texts
+    def _probes(self) -> list[str | None]:
+        return [self._template.probe(variables) for variables in ({}, THINKING, NO_THINKING)]

@@ -15,6 +15,7 @@ from kvgate.engine.thinking import Part, ThinkingSplitter
 from kvgate.gateway.backends.base import Backend, ChoiceStream, PreparedRequest
 from kvgate.gateway.backends.embedded import EmbeddedEngine, Phase
 from kvgate.gateway.backends.logprobs import ReplyLogprobs
+from kvgate.gateway.extensions import check_for_engine
 from kvgate.gateway.generation import Chat, GenerateRequest, LogprobEntry
 from kvgate.policies.admission.request import AdmissionRequest
 
@@ -52,7 +53,7 @@ class EngineBackend(Backend):
         return latest.last_failure and label + latest.last_failure
 
     def check(self, request: GenerateRequest) -> None:
-        """The engine honours or ignores whatever an API has accepted."""
+        check_for_engine(request)
 
     def ignored(self, request: GenerateRequest) -> list[str]:
         """Agents send an effort to every model, so one that the template has no use for is no error."""
@@ -60,7 +61,10 @@ class EngineBackend(Backend):
         if isinstance(chat := request.prompts[0], Chat) and (template := tokenizer.chat_template):
             if chat.reasoning_effort and not tokenizer.heeds_effort(chat.reasoning_effort):
                 names.append("reasoning_effort")
-            names += [f"chat_template_kwargs.{name}" for name in chat.template_variables if not template.reads(name)]
+            if chat.thinking_budget is not None and tokenizer.thinking_after(prompt=()) is None:
+                names.append(chat.budget_param)
+            variables = chat.template_variables.items()
+            names += [f"chat_template_kwargs.{name}" for name, value in variables if not template.takes(name, value)]
         return names
 
     def open(self, prepared: PreparedRequest, sequence: AdmissionRequest, urgency: Urgency) -> ChoiceStream:

@@ -28,6 +28,11 @@ def test_a_penalty_counts_every_token_even_the_newest(engine):
         assert set(reply.tokens[:3]) == set(bias)
 
 
+def test_no_stop_token_comes_before_min_tokens(engine):
+    replies = engine.generate(PROMPTS, max_tokens=30, min_tokens=20, logit_bias={97: 100}, stop_token_ids=[97])
+    assert {(reply.tokens.index(97), reply.finish_reason) for reply in replies} == {(20, "stop")}
+
+
 def test_logprobs_are_close_to_the_cpu_s(engine, tiny):
     options = {"logprobs": 3, "prompt_logprobs": True, "ignore_eos": True}
     replies = engine.generate(PROMPTS, max_tokens=9, temperature=1, min_p=0.1, seed=0, **options)

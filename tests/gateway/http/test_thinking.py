@@ -118,6 +118,7 @@ def test_what_the_template_has_no_use_for_is_named_and_not_refused(thinker, plai
     assert ignored(thinker, reasoning_effort="none", **OPENS) is None
     assert ignored(thinker, reasoning_effort="high") == ignored(plain, reasoning_effort="none") == "reasoning_effort"
     assert ignored(plain, **OPENS) == "chat_template_kwargs.opens"
+    assert [ignored(each, thinking_token_budget=9) for each in (thinker, plain)] == [None, "thinking_token_budget"]
 
 
 def test_a_stop_string_counts_only_after_min_tokens(plain):
