@@ -76,6 +76,14 @@ class Reduction:
 
 
 @dataclass(frozen=True, slots=True)
+class PromptExcess:
+    """The length of a prompt that was refused for it, and the most that would have been served."""
+
+    prompt_tokens: int
+    most: int
+
+
+@dataclass(frozen=True, slots=True)
 class Ruling:
     """One decision and its grounds. A request may collect several: reduce, then delay."""
 
@@ -88,6 +96,7 @@ class Ruling:
     retry_after_s: float | None = None  # None: a retry cannot succeed
     param: str | None = None  # the request field at fault
     retry_is_futile: bool = False  # a client should not retry by itself, whatever `retry_after_s` says
+    excess: PromptExcess | None = None
 
 
 class RefusedError(Exception):
@@ -101,9 +110,12 @@ class RefusedError(Exception):
         rule: str | None = None,
         param: str | None = None,
         retry_after_s: float | None = None,
+        excess: PromptExcess | None = None,
     ) -> None:
         super().__init__(message)
-        self.ruling = Ruling(Decision.REFUSE, reason, rule, message, retry_after_s=retry_after_s, param=param)
+        self.ruling = Ruling(
+            Decision.REFUSE, reason, rule, message, retry_after_s=retry_after_s, param=param, excess=excess
+        )
 
 
 def quoted(text: str) -> str:

@@ -30,6 +30,7 @@ class AdmissionParams:
     structured: bool = False  # it has a format or a forced tool
     batch: bool = False  # it is a line of a batch job
     unnamed_session: bytes = b""  # the id of the session that it continues or begins, if the caller names none
+    max_tokens_is_ceiling: bool = False  # its API makes callers state one, so a shorter reply beats a refusal
     task: Task = Task.GENERATE
 
 

@@ -77,6 +77,9 @@ class OpenAiFormat:
     def refusal(self, ruling: Ruling) -> Response:
         return refusal_response(ruling)
 
+    def error(self, status: int, message: str, code: str | None = None, headers: Mapping[str, str] = {}) -> Response:
+        return error_response(status, message, code, headers)
+
     def server_error(self, message: str) -> Response:
         return error_response(500, message)
 

@@ -13,8 +13,8 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvgate.gateway.api.openai import refusal_response
 from kvgate.gateway.config.policy import key_digest
+from kvgate.gateway.http.error_shape import errors_for
 from kvgate.gateway.http.headers import peek_header, read_headers
 from kvgate.gateway.requests.lifecycle import new_request_id
 from kvgate.gateway.requests.preprocess import bearer_key
@@ -72,7 +72,8 @@ class CrossOrigin:
             await self.app(scope, receive, send)
         elif {origin, "*"}.isdisjoint(self.gateway.policy.contract.cors_origins):
             message = f"Pages from {quoted(origin)} may not call this service, since `cors.origins` does not list it."
-            response = refusal_response(Ruling(Decision.REFUSE, Reason.ORIGIN_NOT_ALLOWED, "cors.origins", message))
+            ruling = Ruling(Decision.REFUSE, Reason.ORIGIN_NOT_ALLOWED, "cors.origins", message)
+            response = errors_for(scope).refusal(ruling)
             response.headers["x-request-id"] = new_request_id()
             await response(scope, receive, send)
         else:

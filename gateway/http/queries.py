@@ -1,11 +1,12 @@
 """The routes that answer questions about a request, and run, queue and charge nothing."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from starlette.requests import Request
 from starlette.responses import Response
 
+from kvgate.gateway.api.messages import MessagesFormat
 from kvgate.gateway.api.openai import json_response
 from kvgate.gateway.api.openai_body import parse_description, parse_tokenizing
 from kvgate.gateway.backend_state import UNLIMITED_TOKENS
@@ -15,7 +16,7 @@ from kvgate.gateway.http.headers import field_list, read_headers
 from kvgate.gateway.prompts.prompt import RequestPrompt, form_of
 from kvgate.gateway.requests.body import BodyReader
 from kvgate.gateway.requests.lifecycle import new_record
-from kvgate.gateway.requests.preprocess import prepare, read_request
+from kvgate.gateway.requests.preprocess import RequestParser, prepare, read_request
 from kvgate.gateway.service import Gateway
 from kvgate.policies.decisions import Reason, RefusedError, Ruling
 from kvgate.policies.quotas import tokens_to_reserve
@@ -54,12 +55,32 @@ async def decide(gateway: Gateway, bodies: BodyReader, http: Request) -> Respons
 
 async def tokenize(gateway: Gateway, bodies: BodyReader, http: Request) -> Response:
     """/tokenize: a prompt's tokens, as its backend would be given them."""
+    return await _about_prompt(gateway, bodies, http, parse_tokenizing, _tokens)
+
+
+async def count_tokens(gateway: Gateway, bodies: BodyReader, http: Request) -> Response:
+    """/v1/messages/count_tokens: the length that admission would take a prompt to have."""
+
+    def count(prompt: RequestPrompt, backend: str, window: int | None) -> Response:
+        return json_response({"input_tokens": len(prompt.encode(backend).tokens)})
+
+    return await _about_prompt(gateway, bodies, http, MessagesFormat().parse, count)
+
+
+async def _about_prompt(
+    gateway: Gateway,
+    bodies: BodyReader,
+    http: Request,
+    parse: RequestParser,
+    answer: Callable[[RequestPrompt, str, int | None], Response],
+) -> Response:
+    """`answer` is given the prompt, its backend and that backend's window."""
     with bodies.body(read_headers(http.scope), http.receive) as body:
-        request, caller, policy = await read_request(gateway, body, parse_tokenizing, new_record(gateway))
+        request, caller, policy = await read_request(gateway, body, parse, new_record(gateway))
         name = policy.rules.catalog.named_backend(caller, request.params)
         window = gateway.dispatcher.limits()[name].context_tokens
         prompt = RequestPrompt(request.prompts[0], {name: gateway.fleet.backends[name].tokenizer}, caller.tenant, None)
-        response = await body.run(lambda: _tokens(prompt, name, window if window < UNLIMITED_TOKENS else None))
+        response = await body.run(lambda: answer(prompt, name, window if window < UNLIMITED_TOKENS else None))
     return _naming([*request.ignored, *request.extensions], response)
 
 

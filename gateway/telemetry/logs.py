@@ -53,6 +53,7 @@ def request_fields(
         "rejection_reason": refusal.reason.value if refusal and refusal.reason else None,
     }
     counts, flags = {"n": params.n, "prompts": record.prompts}, {"structured": params.structured, "batch": params.batch}
+    flags["max_tokens_is_ceiling"] = params.max_tokens_is_ceiling
     reasons = [r.reason.value for r in record.rulings if r.reason and r.decision is not Decision.REFUSE]
     return {
         "id": record.id,

@@ -35,6 +35,7 @@ _REQUEST = mapping(
     deadline_ms=number(1, MAX_DEADLINE_MS, "number"),
     n=number(1, MAX_SEQUENCES),
     structured=FLAG,
+    max_tokens_is_ceiling=FLAG,
     request_id=_TEXT,  # these two decide nothing, but a request for `explain` may have them
     stream=FLAG,
 )
@@ -145,7 +146,8 @@ def _load(document: Document, path: KeyPath, data: _Data, contract: Contract, fi
 
 def _request(data: _Data) -> Arrival:
     priority = Priority[data["priority"].upper()] if "priority" in data else None
-    stated = {key: data[key] for key in ("max_tokens", "deadline_ms", "n", "structured") if key in data}
+    keys = ("max_tokens", "max_tokens_is_ceiling", "deadline_ms", "n", "structured")
+    stated = {key: data[key] for key in keys if key in data}
     params = AdmissionParams(data.get("model"), data.get("task_type"), priority, **stated)
     return _arrival(data["prompt_tokens"], data.get("tenant_id"), params)
 
@@ -164,4 +166,5 @@ def _arrival(prompt_tokens: int, tenant: str | None, params: AdmissionParams) ->
         model=params.model,
         n=params.n,
         structured=params.structured,
+        max_tokens_is_ceiling=params.max_tokens_is_ceiling,
     )

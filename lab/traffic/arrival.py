@@ -68,6 +68,7 @@ class Arrival:
     session: str | None = None  # the name that the caller gives its session
     unnamed_session: bytes = b""  # the key that a request log gave its session
     script: SessionScript | None = None  # if the session's next turn waits for this one's reply
+    max_tokens_is_ceiling: bool = False
 
     @property
     def turn(self) -> int:
@@ -81,7 +82,13 @@ class Arrival:
     @property
     def params(self) -> AdmissionParams:
         stated = self.model, self.traffic_class, self.priority, self.max_tokens, self.deadline_ms, self.session
-        return AdmissionParams(*stated, n=self.n, structured=self.structured, batch=self.batch)
+        return AdmissionParams(
+            *stated,
+            n=self.n,
+            structured=self.structured,
+            batch=self.batch,
+            max_tokens_is_ceiling=self.max_tokens_is_ceiling,
+        )
 
     def retry(self, now_s: float, retry_after_s: float | None = None) -> "Arrival | None":
         """The next try, as OpenAI's clients time it. None if there are no more, or the server asks for too long."""

@@ -55,7 +55,7 @@ class Rules:
         if params.batch and self._for_lane and self._could_send(caller, params, backend):
             return self._for_lane.classify(caller, params, prompt, limits)
         prompts = prompt if isinstance(prompt, tuple) else (prompt,)
-        fitter = Fitter(caller.terms, prompts, params.n, self._backends, limits)
+        fitter = Fitter(caller.terms, prompts, params.n, self._backends, limits, params.max_tokens_is_ceiling)
         if stated is None:
             chosen = self._choose_class(caller, params, backend, fitter.prompt_tokens)
             return self._classify_as(chosen, caller, params, backend, fitter)

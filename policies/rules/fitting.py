@@ -3,6 +3,9 @@
 A request that is too large has its prompt cut or its max_tokens lowered, if its class allows that, and is refused
 otherwise. One with several sequences has each prompt fitted as if it were alone, then all of them together, and all its
 replies get the same max_tokens. The inputs of a pooling request are never cut.
+
+Some APIs and servers take max_tokens for a ceiling, so their clients send a large one blindly. A ceiling is lowered
+whatever the class allows, and a prompt is kept whole for as long as it leaves room for the class's shortest reply.
 """
 
 from bisect import bisect
@@ -10,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from kvgate.policies.contract.model import BackendSpec, Task, Terms, TrafficClass
-from kvgate.policies.decisions import Decision, Reason, Reduction, RefusedError, Ruling, rule_of
+from kvgate.policies.contract.model import BackendSpec, Task, Terms, TrafficClass, UpstreamKind
+from kvgate.policies.decisions import Decision, PromptExcess, Reason, Reduction, RefusedError, Ruling, rule_of
 from kvgate.policies.request import BackendCandidate, BackendLimits, Prompt, TokenizedInputs, TokenizedPrompt
 
 _LOADING_RETRY_S = 5.0
@@ -35,8 +38,8 @@ class SizeLimit:
             return limits.blocks_of(candidate, max_tokens) * limits.block_tokens
         return candidate.prompt_tokens + candidate.sequences * max_tokens
 
-    def refusal(self, excess: str, param: str | None = None) -> RefusedError:
-        return RefusedError(self.reason, f"{self}, and {excess}.", rule=self.rule, param=param)
+    def refusal(self, fact: str, param: str | None = None, excess: PromptExcess | None = None) -> RefusedError:
+        return RefusedError(self.reason, f"{self}, and {fact}.", rule=self.rule, param=param, excess=excess)
 
     def __str__(self) -> str:
         return f"{self.statement} {self.tokens} tokens ({self.rule})"
@@ -96,6 +99,7 @@ class Fitter:
     n: int
     specs: Mapping[str, BackendSpec]
     limits: Mapping[str, BackendLimits]
+    max_tokens_is_ceiling: bool = False  # on every backend
     _encoded: dict[tuple[int, str], TokenizedPrompt] = field(default_factory=dict)  # by prompt index and backend
 
     def prompt_tokens(self, backend: str) -> int:
@@ -121,12 +125,17 @@ class Fitter:
             candidate = replace(candidate, prompt=longest.lowered_to(0), prompts=prompts)
         rooms = {limit: _room_under(limit, candidate, limits) for limit in size_limits}
         tightest = min(rooms, key=rooms.__getitem__)
-        if (room := rooms[tightest]) < _shortest_reply(traffic_class, max_tokens):
+        if (room := rooms[tightest]) < _shortest_reply(traffic_class, max_tokens, self._is_ceiling(backend)):
             raise _sequences_refusal(tightest, candidate, max_tokens, room, limits)
         if max_tokens is not None and room < max_tokens:
             fact = f"{tightest}, and the request has {sequences} sequences"
-            rulings += (max_tokens_lowered(fact, tightest.reason, _reduce_rule(traffic_class, "output"), wanted, room),)
+            rulings += (max_tokens_lowered(fact, tightest.reason, _output_rule(traffic_class, tightest), wanted, room),)
         return replace(candidate, max_tokens=room, rulings=rulings)
+
+    def _is_ceiling(self, backend: str) -> bool:
+        """llama-server takes any max_tokens, and ends the reply where its window does."""
+        upstream = self.specs[backend].upstream
+        return self.max_tokens_is_ceiling or (upstream is not None and upstream.kind is UpstreamKind.LLAMA_CPP)
 
     def _encode(self, index: int, backend: str) -> TokenizedPrompt:
         if (index, backend) not in self._encoded:
@@ -164,7 +173,8 @@ class Fitter:
         rulings: list[Ruling] = []
 
         strategy, before = traffic_class.prompt_strategy, len(prompt.tokens)
-        if strategy and (cut := _cut_needed(traffic_class, before, max_tokens, on_prompt, tightest)):
+        is_ceiling = self._is_ceiling(backend)
+        if strategy and (cut := _cut_needed(traffic_class, before, max_tokens, is_ceiling, on_prompt, tightest)):
             cause, target = cut
             shorter = self.prompts[index].shorten(backend, strategy, target)
             if (after := len(shorter.tokens)) < before:
@@ -178,10 +188,10 @@ class Fitter:
                 raise _prompt_refusal(limit, prompt_tokens, traffic_class)
 
         room = min(tightest.tokens - prompt_tokens, max_tokens or traffic_class.max_output_tokens)
-        if room < _shortest_reply(traffic_class, max_tokens):
-            raise _total_refusal(on_total, tightest, prompt_tokens, max_tokens)
+        if room < (shortest := _shortest_reply(traffic_class, max_tokens, is_ceiling)):
+            raise _total_refusal(on_total, tightest, prompt_tokens, shortest if is_ceiling else max_tokens)
         if max_tokens is not None and room < max_tokens:
-            fact, rule = f"{tightest}, and the prompt has {prompt_tokens}", _reduce_rule(traffic_class, "output")
+            fact, rule = f"{tightest}, and the prompt has {prompt_tokens}", _output_rule(traffic_class, tightest)
             rulings.append(max_tokens_lowered(fact, tightest.reason, rule, max_tokens, room))
         if prompt.guessed_tokens:
             # Admission needs the request to be within its limits. The server itself ends a reply at its window.
@@ -194,13 +204,20 @@ class Fitter:
 
 
 def _cut_needed(
-    traffic_class: TrafficClass, tokens: int, max_tokens: int | None, on_prompt: list[SizeLimit], total: SizeLimit
+    traffic_class: TrafficClass,
+    tokens: int,
+    max_tokens: int | None,
+    is_ceiling: bool,
+    on_prompt: list[SizeLimit],
+    total: SizeLimit,
 ) -> tuple[SizeLimit, int] | None:
     """The limit that a prompt of this many tokens must be cut for, and the length to cut it to."""
     cause = min(on_prompt, key=lambda limit: limit.tokens)
-    target, reply_tokens = cause.tokens, _reply_room(traffic_class, max_tokens, total.tokens)
-    # With no max_tokens, a prompt that leaves any room at all is kept whole.
-    if tokens <= target and tokens + (1 if max_tokens is None else reply_tokens) <= total.tokens:
+    shortest = _shortest_reply(traffic_class, max_tokens, is_ceiling)
+    # A reply that may be shortened too takes no more than half of the room.
+    reply_tokens = max(shortest, min(max_tokens or traffic_class.max_output_tokens, total.tokens // 2))
+    target, needed = cause.tokens, shortest if is_ceiling or max_tokens is None else reply_tokens
+    if tokens <= target and tokens + needed <= total.tokens:
         return None
     if 0 < total.tokens - reply_tokens < target:
         cause, target = total, total.tokens - reply_tokens
@@ -211,24 +228,24 @@ def _reduce_rule(traffic_class: TrafficClass, key: str) -> str:
     return f"traffic_classes.{traffic_class.name}.reduce.{key}"
 
 
-def _shortest_reply(traffic_class: TrafficClass, max_tokens: int | None) -> int:
+def _output_rule(traffic_class: TrafficClass, limit: SizeLimit) -> str:
+    """The rule behind a max_tokens that was lowered for this limit. A ceiling needs no leave from its class."""
+    return limit.rule if traffic_class.min_output_tokens is None else _reduce_rule(traffic_class, "output")
+
+
+def _shortest_reply(traffic_class: TrafficClass, max_tokens: int | None, is_ceiling: bool) -> int:
     """The least room for a reply with which a request is still served."""
-    return 1 if max_tokens is None else min(max_tokens, traffic_class.min_output_tokens or max_tokens)
-
-
-def _reply_room(traffic_class: TrafficClass, max_tokens: int | None, total_tokens: int) -> int:
-    """What a cut prompt leaves for the reply. A reply that may be shortened too takes no more than half."""
-    half = max(1, total_tokens // 2)
     if max_tokens is None:
-        return min(traffic_class.max_output_tokens, half)
-    return max(_shortest_reply(traffic_class, max_tokens), min(max_tokens, half))
+        return 1
+    return min(max_tokens, traffic_class.min_output_tokens or (1 if is_ceiling else max_tokens))
 
 
 def _prompt_refusal(limit: SizeLimit, prompt_tokens: int, traffic_class: TrafficClass) -> RefusedError:
     despite = f" even after {traffic_class.prompt_strategy}" if traffic_class.prompt_strategy else ""
     or_else = ", or use a class with a larger limit" if limit.reason is Reason.PROMPT_EXCEEDS_CLASS_BUDGET else ""
     advice = f"Shorten it by {prompt_tokens - limit.tokens} tokens{or_else}"
-    return limit.refusal(f"this prompt has {prompt_tokens}{despite}. {advice}")
+    excess = PromptExcess(prompt_tokens, limit.tokens)
+    return limit.refusal(f"this prompt has {prompt_tokens}{despite}. {advice}", excess=excess)
 
 
 def _total_refusal(
@@ -243,7 +260,8 @@ def _total_refusal(
     if room >= 1:
         advice += f", or lower max_tokens to {room}"
     need = f"{needed}: {prompt_tokens} for the prompt and {max_tokens or 'at least 1'} for the reply"
-    return broken.refusal(f"this request needs {need}.{also} {advice}", "max_tokens" if room >= 1 else None)
+    excess = PromptExcess(prompt_tokens, max(tightest.tokens - (max_tokens or 1), 0))
+    return broken.refusal(f"this request needs {need}.{also} {advice}", "max_tokens" if room >= 1 else None, excess)
 
 
 def _deepest_cut(candidates: Sequence[BackendCandidate]) -> tuple[Ruling, ...]:
