@@ -514,7 +514,7 @@ class _OutputBlock:
             return None
 
     def checked_input(self, *, was_cut: bool) -> dict[str, Any]:
-        """Clients would crash on broken JSON, or run a tool on half of it. In this wrapper it fails the tool's schema."""
+        """Clients would crash on broken JSON, or run a tool on half of it. Wrapped, it fails the tool's schema."""
         if (arguments := self.arguments()) is not None:
             return arguments
         text = "".join(self.pieces)
@@ -562,7 +562,7 @@ class MessagesEncoder:
         self._message["model"] = model
         if not self._request.stream:
             return b""
-        blank = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _counts(usage)}
+        blank: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _counts(usage)}
         return _event("message_start", message=self._message | blank)
 
     def delta(self, delta: ChoiceDelta, usage: Usage | None) -> bytes:
