@@ -19,9 +19,11 @@ from pkgutil import iter_modules
 from limit_tables import LIMIT_TABLES
 
 from kvgate.cli import commands
+from kvgate.gateway.backends.upstream.dialects import DIALECTS
 from kvgate.gateway.errors import STATUS_OF_REASON
 from kvgate.gateway.telemetry.metrics import METRICS
 from kvgate.policies.contract.diagnostics import Code
+from kvgate.policies.contract.guarded_fields import GUARDED_FIELDS
 from kvgate.policies.contract.schema import contract_schema, keys_of
 from kvgate.policies.decisions import Reason
 
@@ -143,6 +145,17 @@ def metrics():
     return table(["Prometheus name", "OTLP name and unit", "Type", "Labels", "Meaning"], rows)
 
 
+def upstream_fields():
+    rows = [(f"`{kind}`", quoted(sorted(each.extensions))) for kind, each in DIALECTS.items() if not each.is_kvgate]
+    return table(["`kind`", "Fields"], rows)
+
+
+def guarded_fields():
+    effects = dict.fromkeys(GUARDED_FIELDS.values())
+    rows = [(each[0].upper() + each[1:], quoted(n for n, e in GUARDED_FIELDS.items() if e == each)) for each in effects]
+    return table(["It would let a caller", "Fields"], rows)
+
+
 def command(name):
     module = import_module(f"{commands.__name__}.{name}")
     parser = argparse.ArgumentParser(add_help=False)
@@ -179,7 +192,7 @@ def main():
     pinned = {make.__name__: make() for make in (contract_keys, diagnostics, reasons, metrics)}
     pinned |= {f"command {name}": command(name) for _, name, _ in iter_modules(commands.__path__)}
     limits = {f"limits {name}": table(["What", "Limit", "Past the limit"], rows) for name, rows in LIMIT_TABLES.items()}
-    fresh = pinned | limits
+    fresh = pinned | limits | {"upstream fields": upstream_fields(), "guarded fields": guarded_fields()}
     pages = {page: page.read_text(encoding="utf-8") for page in PAGES.glob("*.md")}
     shown = {name: text for page in pages.values() for name, text in REGION.findall(page)}
 

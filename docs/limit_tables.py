@@ -18,6 +18,7 @@ from kvgate.gateway.api.overrides import MAX_DEADLINE_MS, MAX_SALT_CHARS
 from kvgate.gateway.api.responses import MAX_ITEMS
 from kvgate.gateway.api.structured import MAX_CHOICES as MAX_CHOICE_STRINGS
 from kvgate.gateway.api.structured import MAX_TOOL_NAME_CHARS, MAX_TOOLS
+from kvgate.gateway.api.template_fields import MAX_TEMPLATE_VARIABLE_BYTES
 from kvgate.gateway.backends.upstream.client import _MAX_ERROR_BYTES, _MAX_PAGE_BYTES
 from kvgate.gateway.backends.upstream.extra_fields import MAX_EXTRA_BYTES, MAX_EXTRA_BYTES_PER_TOKEN
 from kvgate.gateway.backends.upstream.pool import MAX_ADDRESSES
@@ -50,6 +51,7 @@ from kvgate.gateway.http.connection import (
     MAX_PIPELINED,
     UNREAD_TIMEOUT_S,
 )
+from kvgate.gateway.http.headers import MAX_LISTED_FIELDS
 from kvgate.gateway.http.transfer import MAX_BYTES_BESIDE_FILE, MAX_FILENAME_CHARS, MAX_TENANT_UPLOADS, MAX_UPLOADS
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.prompts.grammar_cache import MAX_CACHED_BYTES, MAX_WAIT_S
@@ -135,6 +137,8 @@ LIMIT_TABLES = {
         ("`max_tokens` and `prompt_tokens`", f"{MAX_COUNT:,}", "400"),
         ("A token id", f"{MAX_TOKEN_ID:,}", "400"),
         ("`stop`", f"{MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters", "400"),
+        ("`chat_template_kwargs` and `documents`, as JSON", size(MAX_TEMPLATE_VARIABLE_BYTES), "400"),
+        ("Names in `X-Kvgate-Ignored`", f"{MAX_LISTED_FIELDS}", "`...` stands for the rest"),
         ("`logit_bias`", f"{MAX_BIASED_TOKENS:,} token ids", "400"),
         ("`stop_token_ids`", f"{MAX_STOP_TOKENS} token ids", "400"),
         ("Logprobs that a reply could have: its tokens, echoed ones too, times (1 + `top_logprobs`)", f"{MAX_LOGPROBS:,}", "400"),
@@ -148,7 +152,7 @@ LIMIT_TABLES = {
     "grammars": [
         ("A schema, regex or grammar, or the enforced schemas of all tools", f"{MAX_CONSTRAINT_CHARS:,} characters", "400"),
         ("Strings in a `choice`", f"{MAX_CHOICE_STRINGS:,}", "400"),
-        ("Tools", f"{MAX_TOOLS}, with names of {MAX_TOOL_NAME_CHARS} characters", "400"),
+        ("Tools", f"{MAX_TOOLS:,}, with names of {MAX_TOOL_NAME_CHARS} characters", "400"),
         ("Compiling a grammar", SANDBOX, "400"),
         ("Following a grammar", "llguidance's limits on the work for one token", "That reply ends with an error"),
     ],

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from kvgate.gateway.batches.objects import LineResponse
+from kvgate.gateway.fields import MAX_IGNORED_FIELDS, printable_name
 from kvgate.gateway.quotas.store import LaneQuotas
 from kvgate.gateway.requests.api_format import ApiFormat
 from kvgate.gateway.requests.body import BodyReader
@@ -82,7 +83,8 @@ class LineExecutor:
         finally:
             record.status = response.status_code if response else None  # none if it was cancelled
             await lifecycle.close(settle)
-        answer = LineResponse(response.status_code, record.request_id, bytes(response.body), record.model, usage)
+        body, ignored = bytes(response.body), tuple(map(printable_name, lifecycle.ignored_fields[:MAX_IGNORED_FIELDS]))
+        answer = LineResponse(response.status_code, record.request_id, body, record.model, usage, ignored)
         return LineAttempt(answer, record)
 
     async def _admit(

@@ -126,3 +126,4 @@ class LineResponse(NamedTuple):
     body: bytes  # JSON, on one line
     model: str | None
     usage: Usage | None  # None unless it succeeded
+    ignored_fields: tuple[str, ...] = ()  # as in `X-Kvgate-Ignored`

@@ -217,7 +217,9 @@ def _marker_of(store: BatchStore, batch: BatchJob) -> Path:
 
 def _encode_response(line: InputLine, response: LineResponse) -> bytes:
     """A line of a result file. The body is spliced in as it is, without being parsed."""
-    envelope = {"status_code": response.status, "request_id": response.request_id}
+    envelope: dict[str, object] = {"status_code": response.status, "request_id": response.request_id}
+    if response.ignored_fields:
+        envelope["ignored_fields"] = response.ignored_fields
     head = _encode_result(line.number, line.custom_id, error=None, response=envelope)
     return b'%s, "body": %s}}\n' % (head.removesuffix(b"}}"), response.body)
 

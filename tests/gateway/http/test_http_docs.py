@@ -3,6 +3,7 @@ from pathlib import Path
 
 from kvgate.gateway import create_app
 from kvgate.gateway.api import openai_body
+from kvgate.gateway.extensions import FEATURES
 from kvgate.gateway.limits import Limits
 from support.server import write_contract
 
@@ -20,7 +21,7 @@ def test_every_route_is_listed(tmp_path):
 
 def test_every_field_that_is_refused_or_unused_is_listed_as_a_difference():
     listed = set(re.findall(r"`(\w+)`", section("Differences from OpenAI's API")))
-    assert set(openai_body.BOOKKEEPING_FIELDS) <= listed
+    assert {*FEATURES, *openai_body.BOOKKEEPING_FIELDS} <= listed
 
 
 def test_the_stated_timeouts_are_the_real_ones():
