@@ -11,6 +11,7 @@ from kvgate.engine.model.adapters import _LONGEST_HEADER_BYTES
 from kvgate.engine.process import MAX_UNSENT_BYTES
 from kvgate.engine.sampling.grammars import CACHED_CHARACTERS, CACHED_GRAMMARS
 from kvgate.engine.text.sandbox import MAX_CPU_S, MAX_MEMORY_BYTES
+from kvgate.engine.text.template import MAX_RENDERED_CHARS
 from kvgate.engine.text.turns import MAX_BYTES
 from kvgate.gateway.api.conversation import MAX_CONTENT_PARTS, MAX_MESSAGES, MAX_PROMPT_BYTES, MAX_TOOL_CALLS
 from kvgate.gateway.api.openai_body import MAX_CHOICES, MAX_COUNT
@@ -138,6 +139,7 @@ LIMIT_TABLES = {
         ("A token id", f"{MAX_TOKEN_ID:,}", "400"),
         ("`stop`", f"{MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters", "400"),
         ("`chat_template_kwargs` and `documents`, as JSON", size(MAX_TEMPLATE_VARIABLE_BYTES), "400"),
+        ("A chat with template variables, as an engine's template writes it", f"{MAX_RENDERED_CHARS:,} characters", "400"),
         ("Names in `X-Kvgate-Ignored`", f"{MAX_LISTED_FIELDS}", "`...` stands for the rest"),
         ("`logit_bias`", f"{MAX_BIASED_TOKENS:,} token ids", "400"),
         ("`stop_token_ids`", f"{MAX_STOP_TOKENS} token ids", "400"),
