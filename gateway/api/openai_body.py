@@ -168,6 +168,7 @@ class CompletionBody(GenerateBody, kw_only=True):
     prompt: Annotated[str | tuple[TokenId | str | _TokenIds, ...], Meta(description=_PROMPTS)]
     logprobs: Annotated[TopLogprobs | bool, Meta(description=_LOGPROBS)] = False
     echo: bool = False
+    suffix: str = ""
 
     def prompts(self) -> tuple[PromptInput, ...]:
         kinds = {str} if isinstance(self.prompt, str) else set(map(type, self.prompt))
@@ -175,7 +176,9 @@ class CompletionBody(GenerateBody, kw_only=True):
         if len(kinds) != 1 or len(prompts) > MAX_CHOICES:
             raise invalid("prompt", f"must be {_PROMPTS}")
         if kinds == {str}:
-            check_text_size("prompt", prompts)
+            check_text_size("prompt", [*prompts, *[self.suffix] * len(prompts)])
+        elif self.suffix:
+            raise invalid("suffix", "needs `prompt` to be text")
         elif (count := sum(map(len, prompts))) > MAX_PROMPT_IDS:
             raise invalid("prompt", f"must hold at most {MAX_PROMPT_IDS} token ids, not {count}")
         if (choices := self.n * len(prompts)) > MAX_CHOICES:
@@ -254,6 +257,8 @@ def _request(
         extensions |= body.unusual_turn_fields()
     elif read_tools(body.tools or (), body.tool_choice, body.parallel_tool_calls) and not stated_tokens:
         raise invalid("tools", "needs `messages`. Use /v1/chat/completions")
+    else:
+        extensions["suffix"] = body.suffix
     tools, echo = offered_tools(prompts[0]), isinstance(body, CompletionBody) and body.echo
     structure = read_structure(body.response_format, body.structured_outputs, extensions)
     cap = body.output_cap(may_be_zero=echo)

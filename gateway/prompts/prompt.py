@@ -72,6 +72,7 @@ class RequestPrompt:
         check: Callable[[str], None] = lambda backend: None,
         has_several_choices: bool = False,
         wants_logprobs: bool = False,
+        suffix: str = "",
     ) -> None:
         """`adapter_on` identifies the request's adapter on a backend, and `check` refuses one that cannot serve it."""
         self._input = prompt
@@ -83,6 +84,7 @@ class RequestPrompt:
         self._check = check
         self._own_scope = secrets.token_bytes(32) if has_several_choices else None  # for its own choices alone
         self._wants_logprobs = wants_logprobs
+        self._suffix = suffix  # the text after a gap that the reply fills, which the server adds to the prompt
         self._ids_fingerprint: str | None = None  # of the tokenizer whose ids the input holds, if it does
         self._escaped: dict[str, Chat] = {}  # by backend
         self._scopes: dict[str, bytes | None] = {}
@@ -98,7 +100,7 @@ class RequestPrompt:
 
     def shorten(self, backend: str, strategy: PromptStrategy, max_tokens: int) -> TokenizedPrompt:
         whole = self.encode(backend)
-        if len(whole.tokens) <= max_tokens:
+        if len(whole.tokens) <= max_tokens or self._suffix:
             return whole
         key = (backend, strategy, max_tokens)
         if key not in self._shortened:
@@ -164,7 +166,7 @@ class RequestPrompt:
             scope = None if reader.prefix_sharing == "none" else self.cache_scope(backend)
             return self._chat_form(backend, prompt, scope)
         if isinstance(prompt, str):
-            return PromptForm(prompt, CountedChat([tokenizer.encode(prompt)]))
+            return PromptForm(prompt, CountedChat([tokenizer.encode(prompt + self._suffix)]))
         self._ids_fingerprint = self._ids_fingerprint or tokenizer.fingerprint
         if tokenizer.fingerprint != self._ids_fingerprint:
             raise self._refusal(f"holds token ids, which mean other text to backend `{backend}`. Send the text.")

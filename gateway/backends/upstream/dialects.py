@@ -76,7 +76,8 @@ _LLAMA_CPP_EXTENSIONS = _names(
     reasoning_budget_message reasoning_format repeat_last_n repeat_penalty samplers t_max_predict_ms timings_per_token
     top_n_sigma typical_p xtc_probability xtc_threshold"""
 )
-_OPENAI_EXTENSIONS = _names("audio modalities moderation prediction suffix verbosity web_search_options")
+# OpenAI refuses `prediction` beside a limit on the reply, which kvgate always sends.
+_OPENAI_EXTENSIONS = _names("audio modalities moderation suffix verbosity web_search_options")
 _OPENAI_UNCARRIED = ("best_of", "functions", "function_call")
 
 DIALECTS: Mapping[UpstreamKind, Dialect] = {

@@ -16,6 +16,10 @@ log = logging.getLogger(__name__)
 
 MAX_CHECK_WAIT_S = 10.0
 _CHECKERS = 2
+# Servers' own fields that end a reply early, or put other text beside it.
+_RESHAPING = frozenset(
+    {"echo", "reasoning_format", "repetition_detection", "separate_reasoning", "stop_regex", "t_max_predict_ms"}
+)
 
 
 @dataclass(slots=True)
@@ -63,9 +67,10 @@ class ReplyValidator:
 
 
 def _may_be_cut(request: GenerateRequest) -> bool:
-    """Whether the caller may have asked for only a part of a reply. Not every server says that a stop string came."""
+    """Whether the caller may have asked for a part of a reply, or for more. Not every server says that a stop string came."""
     chat = request.prompts[0]
-    return bool(request.stop or request.stop_tokens or (isinstance(chat, Chat) and chat.is_prefilled))
+    is_reshaped = not _RESHAPING.isdisjoint(request.extensions) or (isinstance(chat, Chat) and chat.is_prefilled)
+    return bool(request.stop or request.stop_tokens or is_reshaped)
 
 
 def _broken_param(request: GenerateRequest, text: str, called: list[str], has_logprobs: bool) -> str | None:

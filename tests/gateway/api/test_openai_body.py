@@ -118,7 +118,7 @@ def test_every_field_of_the_openai_client_is_known_and_null_is_absent():
         assert names - known_fields(ChatBody if parse is chat else CompletionBody) <= HOSTED_EXTENSIONS
 
 
-HOSTED_EXTENSIONS = {*DIALECTS[UpstreamKind.OPENAI].extensions, *DIALECTS[UpstreamKind.OPENAI].uncarried}
+HOSTED_EXTENSIONS = {"prediction", *DIALECTS[UpstreamKind.OPENAI].extensions, *DIALECTS[UpstreamKind.OPENAI].uncarried}
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 CLIENT_DEFAULTS = {
     "langchain chat": (chat, {"stream": False, "n": 1, "temperature": 0.7, "max_completion_tokens": 9}),

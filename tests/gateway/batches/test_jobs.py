@@ -108,6 +108,13 @@ def test_a_bad_line_is_reported_by_its_number_and_the_rest_run(client):
     ]
 
 
+def test_a_result_names_the_fields_of_its_line_that_were_left_out(server):
+    client = server.openai
+    batch = ended(client, start(client, b"\n".join([line("odd", mood="glad"), line("plain")])))
+    responses = [row["response"] for row in results(client, batch.output_file_id)]
+    assert [response.get("ignored_fields") for response in responses] == [["mood"], None]
+
+
 @pytest.mark.parametrize(
     ("content", "code"),
     [
