@@ -4,7 +4,9 @@ import pytest
 
 from kvgate.engine.scheduling.prefix import block_keys
 from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.gateway.api.conversation import Image, turn
 from kvgate.gateway.generation import Chat
+from kvgate.gateway.prompts.counting import ChatCounter
 from kvgate.gateway.prompts.prompt import BackendTokenizer, RequestPrompt
 from kvgate.policies.contract.model import PromptStrategy
 from kvgate.policies.decisions import Reason, RefusedError
@@ -93,6 +95,21 @@ def test_a_shortened_prompt_has_keys_of_its_own(readers):
     prompt = RequestPrompt("a" * 40 + "b" * 20, readers, "acme", None)
     short = prompt.shorten("main", PromptStrategy.KEEP_TAIL, 20)
     assert short == RequestPrompt("b" * 20, readers, "acme", None).encode("main")
+
+
+def test_block_keys_part_at_a_different_image_and_outlast_a_change_of_forecast(readers):
+    def keys(url, forecast):
+        base = readers["main"].base
+        reader = replace(readers["main"], counter=ChatCounter(base), media_tokens=lambda tenant, media: forecast)
+        chat = Chat((turn("user", ["x" * 42, Image(url), "y" * 64]),))  # three blocks come before the image
+        encoded = RequestPrompt(chat, {"main": reader}, "acme", None).encode("main")
+        assert len(encoded.block_keys) == len(encoded.tokens) // 16
+        return encoded.block_keys
+
+    cat, dog = keys("data:,cat", 160), keys("data:,dog", 160)
+    assert cat[:3] == dog[:3]
+    assert set(cat[3:]).isdisjoint(dog)
+    assert set(keys("data:,cat", 1600)) == set(cat)
 
 
 def test_a_stated_count_stands_for_a_prompt():

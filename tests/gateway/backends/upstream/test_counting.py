@@ -15,7 +15,8 @@ from support.vision import text
 OWN = (
     "{% for tool in tools or [] %}{{ 'def ' + tool.function.name + ': ' + tool.function.description + ';' }}"
     "{% endfor %}{{ persona }}{% for m in messages %}{{ '<|im_start|>' + m.role + ':' + m.content }}"
-    "{% for call in m.tool_calls or [] %}{{ '@' + call.function.name + '!' }}{% endfor %}<|im_end|>{% endfor %}"
+    "{% for call in m.tool_calls or [] %}{{ '<call>' + call.function | tojson + '</call>' }}{% endfor %}"
+    "<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
 )
 FUSSY = (
@@ -38,7 +39,7 @@ UNRULY = [*user("a" * 200), {"role": "system", "content": "b" * 200}, *user("c" 
 
 
 def post(server, route, messages, **fields):
-    limit = {} if route == "/tokenize" else {"max_tokens": 2}
+    limit = {} if route == "/tokenize" else {"max_tokens": 2, "temperature": 0}
     return server.http.post(route, json={"messages": messages, **limit, **fields})
 
 
