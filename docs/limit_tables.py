@@ -13,7 +13,13 @@ from kvgate.engine.sampling.grammars import CACHED_CHARACTERS, CACHED_GRAMMARS
 from kvgate.engine.text.sandbox import MAX_CPU_S, MAX_MEMORY_BYTES
 from kvgate.engine.text.template import MAX_RENDERED_CHARS
 from kvgate.engine.text.turns import MAX_BYTES
-from kvgate.gateway.api.conversation import MAX_CONTENT_PARTS, MAX_MESSAGES, MAX_PROMPT_BYTES, MAX_TOOL_CALLS
+from kvgate.gateway.api.conversation import (
+    MAX_CONTENT_PARTS,
+    MAX_MEDIA_PARTS,
+    MAX_MESSAGES,
+    MAX_PROMPT_BYTES,
+    MAX_TOOL_CALLS,
+)
 from kvgate.gateway.api.openai_body import MAX_CHOICES, MAX_COUNT
 from kvgate.gateway.api.overrides import MAX_DEADLINE_MS, MAX_SALT_CHARS
 from kvgate.gateway.api.responses import MAX_ITEMS
@@ -33,7 +39,7 @@ from kvgate.gateway.batches.runner import JOBS_AT_ONCE, MAX_LINES_IN_FLIGHT
 from kvgate.gateway.batches.storage.jobs import MAX_LISTED_ERRORS
 from kvgate.gateway.batches.worker import MAX_BLANK_LINES
 from kvgate.gateway.bounded_json import MAX_DEPTH as MAX_JSON_DEPTH
-from kvgate.gateway.bounded_json import MAX_PROMPT_IDS, MAX_VALUES
+from kvgate.gateway.bounded_json import MAX_ESCAPES, MAX_PROMPT_IDS, MAX_VALUES
 from kvgate.gateway.config.secret import MAX_SECRET_BYTES
 from kvgate.gateway.fields import MAX_CONSTRAINT_CHARS, MAX_NAME_CHARS, MAX_REQUEST_ID_CHARS
 from kvgate.gateway.generation import MAX_TOKEN_ID
@@ -131,9 +137,11 @@ LIMIT_TABLES = {
         ("Body, both as sent and with any gzip decoded", size(LIMITS.body_bytes), "413"),
         ("Time for the body to arrive", time(LIMITS.body_timeout_s), "400"),
         ("JSON, apart from token ids. The `arguments` of a chat's tool calls together get as much again.", f"{MAX_JSON_DEPTH} levels and {MAX_VALUES:,} values", "400"),
+        ("Backslashes in a body", f"{MAX_ESCAPES:,}", "400"),
         ("Prompt, or all the prompts of a list", f"{size(MAX_PROMPT_BYTES)} of text with its tools, or {MAX_PROMPT_IDS:,} token ids", "400"),
         ("Chat", f"{MAX_MESSAGES:,} messages, each with {MAX_CONTENT_PARTS:,} parts and {MAX_TOOL_CALLS} tool calls", "400"),
         ("The history of a [response](responses.md), with what it cites", f"{MAX_ITEMS:,} items, within the limits of a body and of a chat", "400, or 413"),
+        ("Images and other media in a chat, which do not count as text", f"{MAX_MEDIA_PARTS:,}, and {size(LIMITS.held_media_bytes // 2)} for all the choices together", "400"),
         ("Choices: `n` times the prompts", f"{MAX_CHOICES}", "400"),
         ("`max_tokens` and `prompt_tokens`", f"{MAX_COUNT:,}", "400"),
         ("A token id", f"{MAX_TOKEN_ID:,}", "400"),
@@ -161,6 +169,7 @@ LIMIT_TABLES = {
     "queues": [
         (f"Bodies of up to {size(LIMITS.small_body_bytes)} waiting to be tokenized", f"{LIMITS.small_backlog:,}", QUEUE_FULL),
         ("Larger bodies waiting to be tokenized", size(LIMITS.large_backlog_bytes), QUEUE_FULL),
+        ("Media in requests that wait or run. One tenant gets half of what the others leave.", size(LIMITS.held_media_bytes), QUEUE_FULL),
         ("Requests waiting for a grammar to compile. One tenant gets half of the free places.", f"{MAX_WAITING_TO_COMPILE}, for {time(MAX_WAIT_S)}", QUEUE_FULL),
         ("Requests waiting for one backend", f"{MAX_WAITING:,}", f"{QUEUE_FULL}, for the request that ranks last"),
         ("The wait of a request whose class has no TTFT budget", f"{time(DEFAULT_MAX_WAIT_S)} in a queue that stands still, or the class's `max_queue_ms`", "503 `queue_timeout`"),
