@@ -42,10 +42,9 @@ class ChatCounter:
     """Counts chats for one upstream. It is thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, *, is_hosted: bool = False, continues_turns: bool = False) -> None:
-        """A server that `continues_turns` goes on from the assistant's last message without being asked to."""
         self._tokenizer = tokenizer
         self._is_hosted = is_hosted
-        self._continues_turns = continues_turns
+        self._is_llama_cpp = continues_turns
         self._wants_parts = False
         self._wants_parts = not self._shows("probe_text", [_QUESTION])  # as those of some vision models do
         self._has_template = self._shows("probe_text", [_QUESTION])
@@ -57,8 +56,10 @@ class ChatCounter:
         media = media_in(chat.messages)
         messages = [_with_gaps(message) for message in chat.messages]
         tools, options = chat.tools.definitions if chat.tools else None, chat.template_options
-        if self._continues_turns and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
-            options = replace(options, is_prefilled=True)
+        if self._is_llama_cpp:
+            tools = tools and list(map(_as_llama_shows, tools))
+            if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+                options = replace(options, is_prefilled=True)  # it goes on from that message without being asked to
         text = None
         if self._has_template and (self._shows_tools or not (self._is_hosted and _has_tools(chat))):
             with suppress(ChatError):
@@ -103,6 +104,11 @@ def _with_gaps(message: Message) -> Message:
     return {**bare(message), "content": _GAP_IN_LINES.sub(_GAP, lines)}
 
 
+def _as_llama_shows(tool: Message) -> Message:
+    defaults = {"name": "", "description": "", "parameters": {}}
+    return {"type": "function", "function": {key: tool["function"].get(key, v) for key, v in defaults.items()}}
+
+
 def _has_tools(chat: Chat) -> bool:
     """A hosted model is shown them, whatever the template of the tokenizer that stands in for its own."""
     return bool(chat.tools) or any("tool_calls" in message for message in chat.messages)
@@ -128,5 +134,8 @@ def _alternating(messages: Sequence[Message], has_system: bool) -> list[Message]
 
 
 def _all_text(message: Message) -> str:
-    calls = [to_json(call["function"]) for call in message.get("tool_calls", ())]
+    """With tool calls and their results in the commonest format."""
+    if message["role"] == "tool":
+        return f"<tool_response>\n{message['content']}\n</tool_response>"
+    calls = [f"<tool_call>\n{to_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
     return "\n".join(filter(None, [message["content"], *calls]))

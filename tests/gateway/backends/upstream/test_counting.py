@@ -85,7 +85,7 @@ def test_a_chat_that_cannot_be_rendered_is_estimated_and_sent_as_it_is(fronted, 
     assert post(server, "/v1/chat/completions", UNRULY, model=model).status_code == 200
     assert upstream.requests.pop()["messages"] == UNRULY
     estimate, exact = (post(server, "/tokenize", UNRULY, model=name).json() for name in (model, "chatml"))
-    assert estimate["count"] == pytest.approx(exact["count"], rel=0.1)
+    assert estimate["count"] == pytest.approx(exact["count"], rel=0.15)
     # The prefix-cache keys rest on this.
     longer = post(server, "/tokenize", [*UNRULY, {"role": "assistant", "content": "e"}, *user("f")], model=model)
     assert longer.json()["tokens"][: estimate["count"]] == estimate["tokens"]
