@@ -1,7 +1,7 @@
 """Tool calling and structured outputs: the request fields that constrain the form of a reply."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from msgspec import Meta, field
 
@@ -9,7 +9,7 @@ from kvgate.engine.text.constraint import Constraint
 from kvgate.engine.text.tools import Tools
 from kvgate.gateway.bounded_json import load_object
 from kvgate.gateway.extensions import CONSTRAINT_FIELDS
-from kvgate.gateway.fields import Name, Schema, check_constraint_size, invalid, known_fields, read
+from kvgate.gateway.fields import Name, NeutralValues, Schema, check_constraint_size, invalid, known_fields, read
 from kvgate.gateway.generation import Structure
 from kvgate.policies.decisions import RefusedError
 
@@ -120,6 +120,8 @@ ResponseFormat = TextFormat | JsonObjectFormat | JsonSchemaFormat
 
 class StructuredOutputs(Schema):
     """vLLM's `structured_outputs`."""
+
+    unsupported: ClassVar[NeutralValues] = {"structural_tag": ()}
 
     json: Annotated[dict[str, Any] | str | None, Meta(description=_JSON_SCHEMAS)] = None
     regex: Annotated[str, Meta(min_length=1)] = ""

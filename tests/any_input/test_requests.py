@@ -47,7 +47,13 @@ FLAT_TOOLS = [
 ]
 ALLOWED = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "patch"}]}
 FLAT_FORMAT = {"format": {"type": "json_schema", "name": "r", "schema": {"type": "object"}}}
+TEMPLATE = {"chat_template_kwargs": {"enable_thinking": False, "a": {"b": [1]}}, "documents": [{"text": "a"}]}
+THINKING = {"reasoning_effort": "low", "thinking_token_budget": 2, "include_reasoning": False, "min_tokens": 2}
+PREFILL = {"continue_final_message": True, "add_generation_prompt": False}
 BODIES = {
+    "template": (CHAT, {"messages": [*user("Hi"), {"role": "assistant", "content": "A"}], **TEMPLATE, **PREFILL}),
+    "unknown": (CHAT, {"messages": [{"role": "user", "content": "Hi", "mood": 1}], "mirostat": 2, **THINKING}),
+    "native": (TEXT, {"prompt": "Hi", "guided_choice": ["a"], "suffix": "", "best_of": 1, "priority": 0}),
     "response": (RESPONSES, {"input": ITEMS, "instructions": "i", "top_logprobs": 1, "stream": True, **TERMS}),
     "response tools": (RESPONSES, {"input": "Hi", "tools": FLAT_TOOLS, "tool_choice": ALLOWED, "store": False}),
     "response schema": (RESPONSES, {"input": "Hi", "text": FLAT_FORMAT, "reasoning": {"effort": "low"}, **LABELS}),
@@ -63,6 +69,7 @@ BODIES = {
     "tokenize ids": ("/tokenize", {"prompt": [72, 105], "tenant_id": "acme"}),
 }
 WORDS = ["prompt", "messages", "echo", "grammar", "json", "choice", "$ref", "enum", "not", "type", "object", "required"]
+WORDS += ["json_schema", "ebnf", "guided_json", "suffix", "chat_template", "chat_template_kwargs", "bad_words"]
 WORDS += ["previous_response_id", "item_reference", "id"]
 HEADERS = [
     *("Authorization", "X-Tenant-Id", "X-Tenant-Plan", "X-Traffic-Class", "X-Priority", "X-Deadline-Ms"),

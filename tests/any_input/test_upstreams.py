@@ -170,6 +170,21 @@ def test_any_whole_reply_is_passed_on_soundly(fronted, status, body):
     relay(fronted, CHAT, web.Response(status=status, body=body, content_type="application/json"))
 
 
+FORWARDED = CHAT | {"max_tokens": 2, "min_tokens": 1, "reasoning_effort": "low", "reasoning_budget_tokens": 1}
+FORWARDED |= {"chat_template_kwargs": {"a": ["b"]}, "mirostat": 2, "bad_words": ["a"], "tools": [CLOCK]}
+FORWARDED |= {"json_schema": {"type": "object"}, "add_generation_prompt": False, "extra_body": {"n": 2}}
+
+
+@examples(40)
+@given(st.sampled_from(KINDS), damaged(FORWARDED, words=["suffix", "documents", "prompt_logprobs", "grammar"]))
+def test_any_request_is_passed_on_or_refused(fronted, kind, body):
+    server, _ = fronted
+    with no_error_logged():
+        named = body.replace(b"{", b'{"model": "%b", ' % kind.replace(".", "").encode(), 1)
+        assert_answered(server.http.post("/v1/chat/completions", content=named))
+        server.check_idle()
+
+
 @examples(8)
 @given(
     st.fixed_dictionaries(

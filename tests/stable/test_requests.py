@@ -15,6 +15,8 @@ CHATS = [
     {"temperature": 0.5, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 7, "logit_bias": {"65": 1}},
     {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 1.1, "logprobs": True, "top_logprobs": 2},
     {"stop": ["."], "stop_token_ids": [65], "ignore_eos": True, "max_tokens": 4, "reasoning_effort": "none"},
+    {"min_tokens": 2, "thinking_token_budget": 4, "include_reasoning": False, "chat_template_kwargs": {"a": 1}},
+    {"continue_final_message": True, "messages": [*user("Hi"), {"role": "assistant", "content": "Well"}]},
     {"stream": True, "stream_options": {"include_usage": True}},
     {"response_format": {"type": "json_object"}},
     {"structured_outputs": {"choice": ["yes", "no"]}},

@@ -67,7 +67,7 @@ class ReplyValidator:
 
 
 def _may_be_cut(request: GenerateRequest) -> bool:
-    """Whether the caller may have asked for a part of a reply, or for more. Not every server says that a stop string came."""
+    """Whether the text may rightly be less than was asked for, or more. Not every server reports a stop string."""
     chat = request.prompts[0]
     is_reshaped = not _RESHAPING.isdisjoint(request.extensions) or (isinstance(chat, Chat) and chat.is_prefilled)
     return bool(request.stop or request.stop_tokens or is_reshaped)

@@ -132,7 +132,6 @@ def test_tokenize_gives_the_tokens_that_a_request_would_be_charged_for(server):
     assert b"weather" in bytes(token for token in tokenize(**fields)["tokens"] if token < 256)
     for param, fields in {
         "prompt": {"prompt": ["a", "b"]},
-        "temperature": {"prompt": "a", "temperature": 1},
         "add_special_tokens": {"prompt": "a", "add_special_tokens": False},
     }.items():
         assert tokenize(**fields)["error"]["param"] == param

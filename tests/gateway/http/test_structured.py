@@ -66,7 +66,7 @@ def test_a_call_is_one_only_if_the_choice_of_tools_allows_it(server):
     [
         ({"response_format": {"type": "xml"}}, "response_format.type"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
-        ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
+        ({"response_format": {"type": "json_object", "schema": []}}, "response_format.schema"),
         ({"response_format": schema_format([])}, "response_format.json_schema.schema"),
         ({"response_format": schema_format({"not": {}})}, "response_format"),
         (JSON | outputs(regex="a"), "structured_outputs"),
