@@ -16,6 +16,7 @@ from msgspec import Meta
 from starlette.responses import Response
 
 from kvgate.engine.text.tools import ToolCallDelta, Tools
+from kvgate.gateway.api.common_fields import CommonFields
 from kvgate.gateway.api.conversation import (
     MAX_CONTENT_PARTS,
     MAX_MESSAGES,
@@ -27,25 +28,21 @@ from kvgate.gateway.api.conversation import (
 )
 from kvgate.gateway.api.openai import ascii_json, json_response
 from kvgate.gateway.api.openai_body import MAX_COUNT
-from kvgate.gateway.api.overrides import Deadline, PriorityName, Salt, with_headers
+from kvgate.gateway.api.overrides import with_headers
 from kvgate.gateway.api.structured import MAX_TOOLS, FunctionDefinition, StructuredOutputs, read_structure
 from kvgate.gateway.api.template_fields import ReasoningEffort, is_reserved, template_variables
 from kvgate.gateway.bounded_json import load_object
 from kvgate.gateway.errors import STATUS_OF_REASON, retry_headers
-from kvgate.gateway.extensions import CONSTRAINT_FIELDS, asking
 from kvgate.gateway.fields import (
     Name,
     NeutralValues,
     Schema,
-    check_request_id,
     invalid,
     read_leniently,
 )
-from kvgate.gateway.generation import Chat, ChoiceDelta, GenerateRequest, LogprobEntry, Structure, Usage, offered_tools
-from kvgate.gateway.sampling import MAX_STOP_CHARS, MAX_STOP_STRINGS, SamplingFields
-from kvgate.policies.contract.model import Priority
+from kvgate.gateway.generation import Chat, ChoiceDelta, GenerateRequest, LogprobEntry, Structure, Usage
+from kvgate.gateway.sampling import MAX_STOP_CHARS, MAX_STOP_STRINGS
 from kvgate.policies.decisions import Reason, RefusedError, Ruling
-from kvgate.policies.request import AdmissionParams
 
 MAX_CALL_ID_CHARS = 256 << 10  # it may carry an upstream's signature
 
@@ -233,17 +230,15 @@ class _OutputConfig(Schema):
     format: _OutputFormat | None = None
 
 
-class _MessagesBody(SamplingFields, kw_only=True):
+class _MessagesBody(CommonFields, kw_only=True):
     """The body of a message to create, or to count the tokens of."""
 
     unsupported: ClassVar[NeutralValues] = {"thread": (), "resumption": ()}  # the history would be Anthropic's to keep
     unchecked = ("cache_control", "metadata", "service_tier")
 
-    model: Name = ""
     max_tokens: Annotated[int, Meta(ge=1, le=MAX_COUNT)] | None = None
     messages: Annotated[list[_InputMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: str | Annotated[list[_TextBlock], _AT_MOST_PARTS] = ""
-    stream: bool = False
     stop: Annotated[tuple[_Stop, ...], Meta(max_length=MAX_STOP_STRINGS)] = msgspec.field(
         default=(), name="stop_sequences"
     )
@@ -253,13 +248,6 @@ class _MessagesBody(SamplingFields, kw_only=True):
     output_config: _OutputConfig = msgspec.field(default_factory=_OutputConfig)
     output_format: _OutputFormat | None = None  # where the beta had it
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
-    prompt_cache_key: Salt = ""
-    cache_salt: Salt = ""
-    tenant_id: Name = ""
-    task_type: Name = ""
-    priority: PriorityName = ""
-    deadline_ms: Deadline | None = None
-    request_id: str = ""
 
     def chat(self, tools: Tools | None) -> Chat:
         turns = _turns(self.system, self.messages)
@@ -382,34 +370,14 @@ def _parse(content: bytes, headers: Mapping[str, str]) -> GenerateRequest:
 
     definitions = [(body.tools or ())[index] for index in places]
     chat = body.chat(_tools(definitions, places, body.tool_choice))
-    tools = offered_tools(chat)
     structure = read_structure(body.output_config.format or body.output_format, None, extensions)
-    return GenerateRequest(
-        params=AdmissionParams(
-            model=body.model or None,
-            traffic_class=body.task_type or None,
-            priority=Priority[body.priority.upper()] if body.priority else None,
-            max_tokens=body.max_tokens,
-            deadline_ms=body.deadline_ms,
-            session=body.prompt_cache_key or None,
-            structured=structure is not None or (tools is not None and tools.is_forced),
-            max_tokens_is_ceiling=True,
-        ),
-        tenant_id=body.tenant_id or None,
-        request_id=check_request_id(body.request_id, "request_id") if body.request_id else None,
-        prompts=(chat,),
-        sampling=body.sampling(),
-        stated_sampling=body.stated_sampling(),
-        is_seeded=body.seed is not None,
-        stop=body.stop,
-        stop_tokens=frozenset(body.stop_token_ids),
-        ignore_eos=body.ignore_eos,
-        cache_salt=body.cache_salt or None,
-        stream=body.stream,
-        extensions={name: value for name, value in asking(extensions).items() if name not in CONSTRAINT_FIELDS},
+    return body.request(
+        (chat,),
+        structure,
+        extensions,
+        max_tokens=body.max_tokens,
+        max_tokens_is_ceiling=True,
         ignored=(*left_out, *ignored),
-        structure=structure,
-        tools=tools,
         encoder_state={tool.name for tool in definitions if tool.eager_input_streaming},
     )
 
@@ -591,6 +559,9 @@ class MessagesEncoder:
 
     def error(self, refusal: Ruling) -> bytes:
         return b"event: error\ndata: %b\n\n" % bytes(MessagesFormat().refusal(refusal).body)
+
+    def abandon(self) -> None:
+        """Nothing is kept."""
 
     def keep_alive(self) -> bytes:
         return _PING

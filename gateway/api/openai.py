@@ -158,6 +158,9 @@ class OpenAiEncoder(ABC):
     def error(self, refusal: Ruling) -> bytes:
         return b"data: %b\n\n%b" % (bytes(refusal_response(refusal).body), _DONE)
 
+    def abandon(self) -> None:  # noqa: B027
+        """Nothing is kept."""
+
     def keep_alive(self) -> bytes:
         return KEEP_ALIVE_COMMENT
 

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta, field
 
+from kvgate.gateway.api.common_fields import CommonFields
 from kvgate.gateway.api.conversation import MAX_MESSAGES, ChatMessage, check_text_size, checked_turns
-from kvgate.gateway.api.overrides import Deadline, PriorityName, Salt, with_headers
+from kvgate.gateway.api.overrides import with_headers
 from kvgate.gateway.api.structured import (
     MAX_TOOLS,
     FunctionTool,
@@ -22,20 +23,15 @@ from kvgate.gateway.api.structured import (
 )
 from kvgate.gateway.api.template_fields import ReasoningEffort, is_reserved, template_variables
 from kvgate.gateway.bounded_json import MAX_PROMPT_IDS, load_object
-from kvgate.gateway.extensions import CONSTRAINT_FIELDS, asking
 from kvgate.gateway.fields import (
-    Name,
     Schema,
     check_neutral,
-    check_request_id,
     invalid,
     read,
     read_leniently,
 )
-from kvgate.gateway.generation import MAX_TOKEN_ID, Chat, GenerateRequest, PromptInput, offered_tools
-from kvgate.gateway.sampling import MAX_TOP_LOGPROBS, SamplingFields, TokenId, TopLogprobs
-from kvgate.policies.contract.model import Priority
-from kvgate.policies.request import AdmissionParams
+from kvgate.gateway.generation import MAX_TOKEN_ID, Chat, GenerateRequest, PromptInput
+from kvgate.gateway.sampling import MAX_TOP_LOGPROBS, TokenId, TopLogprobs
 
 MAX_COUNT = 2**31 - 1  # of max_tokens and prompt_tokens
 MAX_CHOICES = 128  # `n` times the prompts
@@ -71,31 +67,22 @@ class StreamOptions(Schema):
     include_obfuscation: bool = False
 
 
-class GenerateBody(SamplingFields):
+class GenerateBody(CommonFields):
     """The fields that a chat and a completion share."""
 
     unchecked = BOOKKEEPING_FIELDS
 
-    model: Name = ""
     max_tokens: _OutputCap | None = None
     max_completion_tokens: _OutputCap | None = None
     min_tokens: Annotated[int, Meta(ge=0, le=MAX_COUNT)] = 0
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     top_logprobs: TopLogprobs = 0
-    stream: bool = False
     stream_options: StreamOptions = field(default_factory=StreamOptions)
     tools: Annotated[list[FunctionTool], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: Annotated[ToolChoice, Meta(description=_TOOL_CHOICES)] = "auto"
     parallel_tool_calls: Any = True  # read only if there are tools
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    prompt_cache_key: Salt = ""
-    cache_salt: Salt = ""
-    tenant_id: Name = ""
-    task_type: Name = ""
-    priority: PriorityName = ""
-    deadline_ms: Deadline | None = None
-    request_id: str = ""
 
     def output_cap(self, *, may_be_zero: bool) -> int | None:
         caps = [cap for cap in (self.max_tokens, self.max_completion_tokens) if cap is not None and cap >= 0]
@@ -259,46 +246,28 @@ def _request(
         raise invalid("tools", "needs `messages`. Use /v1/chat/completions")
     else:
         extensions["suffix"] = body.suffix
-    tools, echo = offered_tools(prompts[0]), isinstance(body, CompletionBody) and body.echo
+    echo = isinstance(body, CompletionBody) and body.echo
     structure = read_structure(body.response_format, body.structured_outputs, extensions)
     cap = body.output_cap(may_be_zero=echo)
     if cap is not None and body.min_tokens > cap:
         raise invalid("min_tokens", f"must be at most the limit on the reply, which is {cap} tokens")
-    sampling = body.sampling(body.wanted_logprobs())
-    return GenerateRequest(
-        params=AdmissionParams(
-            model=body.model or None,
-            traffic_class=body.task_type or None,
-            priority=Priority[body.priority.upper()] if body.priority else None,
-            max_tokens=None if cap is None else max(cap, 1),
-            deadline_ms=body.deadline_ms,
-            session=body.prompt_cache_key or None,
-            n=body.n,
-            structured=structure is not None or (tools is not None and tools.is_forced),
-        ),
-        tenant_id=body.tenant_id or None,
-        request_id=check_request_id(body.request_id, "request_id") if body.request_id else None,
-        prompts=prompts,
+    logprobs = body.wanted_logprobs()
+    return body.request(
+        prompts,
+        structure,
+        extensions,
+        max_tokens=None if cap is None else max(cap, 1),
+        n=body.n,
+        logprobs=logprobs,
         stated_tokens=stated_tokens,
-        sampling=sampling,
-        stated_sampling=body.stated_sampling(),
-        is_seeded=body.seed is not None,
-        stop=(body.stop,) if isinstance(body.stop, str) else body.stop,
-        stop_tokens=frozenset(body.stop_token_ids),
-        ignore_eos=body.ignore_eos,
         min_tokens=body.min_tokens,
         hides_reasoning=isinstance(body, ChatBody) and not body.include_reasoning,
-        cache_salt=body.cache_salt or None,
-        stream=body.stream,
         include_usage=body.stream_options.include_usage,
         continuous_usage=body.stream_options.continuous_usage_stats,
         pads_chunks=body.stream_options.include_obfuscation,
         bookkeeping={name: values[name] for name in BOOKKEEPING_FIELDS if values.get(name) is not None},
-        extensions={name: value for name, value in asking(extensions).items() if name not in CONSTRAINT_FIELDS},
         ignored=tuple(ignored),
-        structure=structure,
-        tools=tools,
         echo=echo,
         only_echoes=cap == 0,
-        wants_prompt_logprobs=echo and sampling.logprobs is not None,
+        wants_prompt_logprobs=echo and logprobs is not None,
     )

@@ -18,20 +18,36 @@ from sys import getsizeof
 from typing import Any, Literal, NamedTuple
 
 from kvgate.gateway.api.conversation import Image
+from kvgate.gateway.prompts.parts import Part
 
 # What Python spends on each, beside the text.
 _NODE_BYTES = 320
-_PART_BYTES = 120
+_PART_BYTES = 400  # with the longest name or `detail`
 _RESPONSE_BYTES = 1024
 _RANKS_PER_DOUBLING = 8  # tenants within 9% of each other count as equal
 _SWEEP_EVERY_S = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class InlineFile:
+    """A document in a message."""
+
+    url: str  # a `data:` URL, or bare base64
+    filename: str
+
+    def as_part(self) -> Part:
+        name = {"filename": self.filename} if self.filename else {}
+        return {"type": "file", "file": {"file_data": self.url, **name}}
+
+
+HistoryPart = str | Image | InlineFile
 
 
 class HistoryItem(NamedTuple):
     """One item of a conversation, with only what a model is shown of it."""
 
     kind: Literal["system", "developer", "user", "assistant", "reasoning", "call", "tool"]
-    content: str | tuple[str | Image, ...]  # of a call, its arguments
+    content: str | tuple[HistoryPart, ...]  # of a call, its arguments
     call_id: str = ""
     name: str = ""
     extra_content: str = ""  # as JSON

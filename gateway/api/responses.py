@@ -13,6 +13,7 @@ from msgspec import Meta, Raw
 from starlette.responses import Response
 
 from kvgate.engine.text.tools import ToolCallDelta, new_call_id
+from kvgate.gateway.api.common_fields import CommonFields
 from kvgate.gateway.api.conversation import (
     MAX_CONTENT_PARTS,
     MAX_MESSAGES,
@@ -30,8 +31,8 @@ from kvgate.gateway.api.openai import (
     refusal_response,
 )
 from kvgate.gateway.api.openai_body import BOOKKEEPING_FIELDS, MAX_COUNT
-from kvgate.gateway.api.overrides import Deadline, PriorityName, Salt, with_headers
-from kvgate.gateway.api.response_store import HistoryItem, ResponseStore, StoredResponse
+from kvgate.gateway.api.overrides import with_headers
+from kvgate.gateway.api.response_store import HistoryItem, HistoryPart, InlineFile, ResponseStore, StoredResponse
 from kvgate.gateway.api.response_tools import (
     DeclaredTool,
     ResponseToolChoice,
@@ -53,13 +54,11 @@ from kvgate.gateway.api.structured import (
 from kvgate.gateway.api.template_fields import ReasoningEffort, is_reserved, template_variables
 from kvgate.gateway.bounded_json import load_object
 from kvgate.gateway.errors import STATUS_OF_REASON, retry_headers
-from kvgate.gateway.extensions import CONSTRAINT_FIELDS, asking
 from kvgate.gateway.fields import (
     MAX_IGNORED_FIELDS,
     Name,
     NeutralValues,
     Schema,
-    check_request_id,
     invalid,
     known_fields,
     read,
@@ -73,14 +72,12 @@ from kvgate.gateway.generation import (
     SpelledToken,
     Structure,
     Usage,
-    offered_tools,
 )
+from kvgate.gateway.prompts.parts import Part
 from kvgate.gateway.requests.api_format import PendingRequest
 from kvgate.gateway.requests.body import RequestBody
-from kvgate.gateway.sampling import SamplingFields, TopLogprobs
-from kvgate.policies.contract.model import Priority
+from kvgate.gateway.sampling import TopLogprobs
 from kvgate.policies.decisions import Reason, RefusedError, Ruling, quoted
-from kvgate.policies.request import AdmissionParams
 
 MAX_ITEMS = 2 * MAX_MESSAGES  # in a history, with those that it cites
 
@@ -93,7 +90,8 @@ _NO_RESPONSE, _NO_ITEM = "Previous response with id", "Item with id"  # OpenAI's
 _NOT_ENCRYPTED = "see-summary"
 _OWN_NAMES = {"max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort", "logprobs": "top_logprobs"}
 _CHAT_FIELD = re.compile(rf"(?<![\w.])({'|'.join(_OWN_NAMES)})\b")
-_SPEAKERS = {"reasoning": "assistant", "call": "assistant", "developer": "system"}
+_FIRST_SPEAKERS = {"system": "system", "developer": "system"}
+_LATER_SPEAKERS = {"system": "user", "developer": "user", "reasoning": "assistant", "call": "assistant"}
 _ITEM_PREFIXES = {"text": "msg", "refusal": "msg", "reasoning": "rs", "function": "fc", "custom": "ctc"}
 
 
@@ -101,6 +99,9 @@ class _TextPart(Schema, tag="input_text"):
     allows_unknown = True
     other_types = "other parts"
     text: str
+
+    def for_history(self) -> HistoryPart:
+        return self.text
 
 
 class _OutputTextPart(_TextPart, tag="output_text"):
@@ -120,8 +121,20 @@ class _InputImage(Schema, tag="input_image"):
     image_url: str
     detail: Name = ""
 
+    def for_history(self) -> HistoryPart:
+        return Image(self.image_url, self.detail)
 
-_Parts = list[_TextPart | _OutputTextPart | _ChatTextPart | _RefusalPart | _InputImage]
+
+class _InputFile(Schema, tag="input_file"):
+    allows_unknown = True
+    file_data: str
+    filename: Name = ""
+
+    def for_history(self) -> HistoryPart:
+        return InlineFile(self.file_data, self.filename)
+
+
+_Parts = list[_TextPart | _OutputTextPart | _ChatTextPart | _RefusalPart | _InputImage | _InputFile]
 _Content = str | Annotated[_Parts, Meta(max_length=MAX_CONTENT_PARTS)]
 
 
@@ -227,7 +240,7 @@ class _ReasoningOptions(Schema):
     effort: ReasoningEffort | None = None
 
 
-class _ResponsesBody(SamplingFields):
+class _ResponsesBody(CommonFields):
     unsupported: ClassVar[NeutralValues] = {
         "background": (False,),
         "conversation": (),
@@ -236,12 +249,10 @@ class _ResponsesBody(SamplingFields):
     }
     unchecked = (*BOOKKEEPING_FIELDS, "client_metadata")
 
-    model: Name = ""
     input: str | Annotated[list[dict[str, Any]], Meta(max_length=MAX_ITEMS)] | None = None
     instructions: str = ""
     previous_response_id: Name = ""
     store: bool | None = None
-    stream: bool = False
     max_output_tokens: Annotated[int, Meta(ge=1, le=MAX_COUNT)] | None = None
     tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: Annotated[ResponseToolChoice, Meta(description=_TOOL_CHOICES)] = "auto"
@@ -253,13 +264,6 @@ class _ResponsesBody(SamplingFields):
     include: tuple[Name, ...] = ()
     top_logprobs: TopLogprobs = 0
     truncation: Literal["auto", "disabled"] = "disabled"
-    prompt_cache_key: Salt = ""
-    cache_salt: Salt = ""
-    tenant_id: Name = ""
-    task_type: Name = ""
-    priority: PriorityName = ""
-    deadline_ms: Deadline | None = None
-    request_id: str = ""
 
 
 class ResponsesFormat(OpenAiFormat):
@@ -356,41 +360,22 @@ class _Exchange:
         body, ignored = self.body, self._ignored
         self.history = previous.history() if previous else []
         self.history += [cited[item.id] if isinstance(item, _Reference) else item for item in self._items]
-        chat = self._chat()
-        tools, structure = offered_tools(chat), read_structure(body.text, body.structured_outputs, self._extensions)
-        verbosity = {"verbosity": body.text.verbosity} if body.text and body.text.verbosity else {}
-        extensions = {name: value for name, value in asking(self._extensions).items() if name not in CONSTRAINT_FIELDS}
+        if previous and previous.session and not body.prompt_cache_key:
+            body.prompt_cache_key = previous.session
         ignored |= {
             f"chat_template_kwargs.{name}": None for name in filter(is_reserved, body.chat_template_kwargs or ())
         }
         if body.truncation == "auto":  # the traffic class says whether a prompt is shortened
             ignored["truncation"] = None
-        return GenerateRequest(
-            params=AdmissionParams(
-                model=body.model or None,
-                traffic_class=body.task_type or None,
-                priority=Priority[body.priority.upper()] if body.priority else None,
-                max_tokens=body.max_output_tokens,
-                deadline_ms=body.deadline_ms,
-                session=body.prompt_cache_key or (previous.session if previous else None),
-                structured=structure is not None or (tools is not None and tools.is_forced),
-            ),
-            tenant_id=body.tenant_id or None,
-            request_id=check_request_id(body.request_id, "request_id") if body.request_id else None,
-            prompts=(chat,),
-            sampling=body.sampling(body.top_logprobs if body.top_logprobs or _LOGPROBS in body.include else None),
-            stated_sampling=body.stated_sampling(),
-            is_seeded=body.seed is not None,
-            stop=(body.stop,) if isinstance(body.stop, str) else body.stop,
-            stop_tokens=frozenset(body.stop_token_ids),
-            ignore_eos=body.ignore_eos,
-            cache_salt=body.cache_salt or None,
-            stream=body.stream,
+        verbosity = {"verbosity": body.text.verbosity} if body.text and body.text.verbosity else {}
+        return body.request(
+            (self._chat(),),
+            read_structure(body.text, body.structured_outputs, self._extensions),
+            self._extensions | verbosity,
+            max_tokens=body.max_output_tokens,
+            logprobs=body.top_logprobs if body.top_logprobs or _LOGPROBS in body.include else None,
             bookkeeping={name: value for name, value in self._bookkeeping.items() if name != "store"},
-            extensions=extensions | verbosity,
             ignored=tuple(ignored)[:MAX_IGNORED_FIELDS],
-            structure=structure,
-            tools=tools,
             previous_reply_id=body.previous_response_id or None,
             is_stored=body.store is not False,
             encoder_state=self,
@@ -431,19 +416,32 @@ def _read_item(item: dict[str, Any], index: int, ignored: dict[str, None]) -> Hi
         return read(schema, item, f"input[{index}]").for_history()
 
 
-def _content(stated: str | _Parts) -> str | tuple[str | Image, ...]:
+def _content(stated: str | _Parts) -> str | tuple[HistoryPart, ...]:
+    """Text alone is one string, which every server takes in every role."""
     if isinstance(stated, str):
         return stated
-    parts = [part.text if isinstance(part, _TextPart) else Image(part.image_url, part.detail) for part in stated]
-    return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else tuple(parts)
+    parts = [part.for_history() for part in stated]
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else tuple(parts)
 
 
 def _turns(history: Iterable[HistoryItem]) -> list[dict[str, Any]]:
-    """Neighbours with one speaker make one turn, since many templates take one system turn and alternate the rest."""
-    turns = []
-    for speaker, run in groupby(history, _speaker_of):
+    """Neighbours with one speaker make one turn, since many templates need the speakers to alternate.
+
+    Many take a system turn only at the start. A later one becomes the user's text, which keeps the cached prefix.
+    """
+    turns: list[dict[str, Any]] = []
+    speakers = _FIRST_SPEAKERS
+
+    def speaker_of(item: HistoryItem) -> str:
+        nonlocal speakers
+        if item.kind not in speakers:
+            speakers = _LATER_SPEAKERS
+        return speakers.get(item.kind, item.kind)
+
+    for speaker, run in groupby(history, speaker_of):
         if speaker == "tool":
-            turns += [turn(speaker, item.content, call_id=item.call_id) for item in run]
+            turns += [turn(speaker, _merged([item.content]), call_id=item.call_id) for item in run]
             continue
         contents, thoughts, calls = [], [], []
         for item in run:
@@ -451,23 +449,21 @@ def _turns(history: Iterable[HistoryItem]) -> list[dict[str, Any]]:
                 calls.append(tool_call(item.call_id, item.name, str(item.content)))
                 if item.extra_content:
                     calls[-1]["extra_content"] = json.loads(item.extra_content)
-            elif item.kind == "reasoning":
+            elif item.content and item.kind == "reasoning":
                 thoughts.append(str(item.content))
             elif item.content:
                 contents.append(item.content)
-        content = contents[0] if len(contents) == 1 else _merged(contents)
-        role = "developer" if item.kind == "developer" else speaker
-        turns.append(turn(role, content, reasoning="\n\n".join(filter(None, thoughts)), calls=calls))
+        role = item.kind if speaker == "system" else speaker
+        turns.append(turn(role, _merged(contents), reasoning="\n\n".join(thoughts), calls=calls))
     return turns
 
 
-def _speaker_of(item: HistoryItem) -> str:
-    return _SPEAKERS.get(item.kind, item.kind)
-
-
-def _merged(contents: Sequence[str | tuple[str | Image, ...]]) -> str | list[str | Image]:
+def _merged(contents: Sequence[str | tuple[HistoryPart, ...]]) -> str | list[str | Image | Part]:
+    texts = [content for content in contents if isinstance(content, str)]
+    if len(texts) == len(contents):
+        return "\n\n".join(texts)
     parts = [part for content in contents for part in ((content,) if isinstance(content, str) else content)]
-    return parts if Image in map(type, parts) else "\n\n".join(map(str, parts))
+    return [part.as_part() if isinstance(part, InlineFile) else part for part in parts]
 
 
 def _settings(values: Mapping[str, Any]) -> bytes:
@@ -633,12 +629,15 @@ class ResponsesEncoder:
         if not self._sequence:
             self._progress("created")
         error = _stream_error(_in_own_names(refusal))
-        for item in self._items:
-            if item.status == "in_progress":
-                item.status = "incomplete"
+        self._cut_short()
         self._event("error", {**error, "error": {"type": error["code"], **error}}, prefix="")
         self._event("failed", {"response": Raw(self._ended("failed", error=error))})
         return self._take()
+
+    def abandon(self) -> None:
+        """A client whose user has stopped a reply goes on to cite the part that it has."""
+        self._cut_short()
+        self._ended("cancelled")
 
     def logprobs(self, entries: Iterable[LogprobEntry]) -> list[Raw]:
         def spelled(token: SpelledToken, logprob: float | None) -> dict[str, Any]:
@@ -705,6 +704,11 @@ class ResponsesEncoder:
             self._event("reasoning_text.delta", {**place, "delta": text})
             self._event("reasoning_text.done", {**place, "text": text})
         self._event("output_item.done", {"output_index": item.index, "item": item.as_json(text)})
+
+    def _cut_short(self) -> None:
+        for item in self._items:
+            if item.status == "in_progress":
+                item.status = "incomplete"
 
     def _finish(self, usage: Usage) -> tuple[str, bytes]:
         """Its status, and the whole response."""

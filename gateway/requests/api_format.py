@@ -43,6 +43,9 @@ class ReplyEncoder(Protocol):
     def error(self, refusal: Ruling) -> bytes:
         """Ends a stream whose status line has gone out already."""
 
+    def abandon(self) -> None:
+        """Called in place of `end` if the caller leaves a stream that has begun."""
+
     def keep_alive(self) -> bytes:
         """Breaks a stream's silence, even before `start`, since load balancers and some clients would close it."""
 

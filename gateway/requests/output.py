@@ -82,6 +82,8 @@ class OutputProcessor:
     def close(self) -> None:
         """Settles the usage of each choice, however it ended."""
         self._on_overflow = lambda: None  # or its owner and it would keep each other alive
+        if self.begun and self._request.stream and not (self.ended or self._fault):
+            self._encoder.abandon()
         while self._tasks:
             self._tasks.pop().cancel()
         for choice in self._choices.values():

@@ -1,4 +1,4 @@
-"""The Responses API through OpenAI's own client, in front of a scripted upstream."""
+"""The Responses API through OpenAI's own client, in front of a scripted upstream and on the engine."""
 
 import json
 import threading
@@ -9,9 +9,9 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from support.batches import QUICK, ended, results, start
-from support.server import CHAT, CONTRACT
+from support.server import CHAT, CONTRACT, user
 from support.tools import PLACE
-from support.upstream import DIE, DONE, event, fronting, usage
+from support.upstream import DIE, DONE, HANG, event, fronting, usage
 
 WEATHER = {"type": "function", "name": "weather", "parameters": PLACE}
 PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: /x/"}}
@@ -23,7 +23,7 @@ EVENTS = pydantic.TypeAdapter(ResponseStreamEvent)
 
 @pytest.fixture(scope="module")
 def fronted(tmp_path_factory):
-    classes = {"chat": CHAT | {"max_prompt_tokens": 3000}}
+    classes = {"chat": CHAT | {"max_prompt_tokens": 3400}}
     tenants = CONTRACT["tenants"] | {"poor": {"quotas": {"tokens_per_day": 1200}}}
     limits = QUICK | {"keep_alive_s": 0.2, "unsent_bytes": 20_000}
     guards = CONTRACT["guards"] | {"reject_if_output_exceeds_class_budget": True}
@@ -141,10 +141,23 @@ def test_a_reply_returns_to_the_model_as_one_turn(client, upstream, how):
     assert [each["tool_call_id"] for each in results] == [each["id"] for each in answer["tool_calls"]]
 
 
-def test_instructions_and_leading_developer_messages_are_one_system_turn(client, upstream):
-    roles = ["developer", "system", "user", "user"]
+def test_a_history_has_one_system_turn_at_its_start(client, upstream):
+    roles = ["developer", "system", "user", "user", "assistant", "developer"]
     client.create(instructions="Be brief.", input=[{"role": role, "content": role} for role in roles])
-    assert turns(upstream) == [("system", "Be brief.\n\ndeveloper\n\nsystem"), ("user", "user\n\nuser")]
+    opening = [("system", "Be brief.\n\ndeveloper\n\nsystem"), ("user", "user\n\nuser")]
+    assert turns(upstream) == [*opening, ("assistant", "assistant"), ("user", "developer")]
+
+
+def test_images_and_files_reach_the_upstream_again_from_the_store(client, upstream):
+    url, pdf = "data:image/png;base64,AAAA", {"file_data": "data:application/pdf;base64,AAAA", "filename": "a.pdf"}
+    parts = [{"type": "input_image", "image_url": url, "detail": "low"}, {"type": "input_file", **pdf}]
+    first = client.create(input=[{"role": "user", "content": "See:"}, {"role": "user", "content": parts}])
+    client.create(input="And?", previous_response_id=first.id)
+    assert upstream.requests[-1]["messages"][0]["content"] == [
+        {"type": "text", "text": "See:"},
+        {"type": "image_url", "image_url": {"url": url, "detail": "low"}},
+        {"type": "file", "file": pdf},
+    ]
 
 
 def test_hosted_tools_and_unknown_fields_are_left_out_and_named(server, upstream):
@@ -232,6 +245,15 @@ def test_a_response_is_its_tenants_until_it_is_deleted(server, client):
     assert_missing(client, made, **own)
 
 
+def test_a_reply_that_its_caller_has_stopped_can_be_cited(server, client, upstream):
+    upstream.script.append([piece(content="Once upon"), HANG])
+    with client.create(input="Hi", stream=True) as stream:
+        item_id = next(each.item_id for each in stream if each.type == "response.output_text.delta")
+    server.wait_for_requests(0)
+    client.create(input=[{"id": item_id}, {"role": "user", "content": "Shorter."}])
+    assert turns(upstream) == [("assistant", "Once upon"), ("user", "Shorter.")]
+
+
 def test_a_response_is_not_kept_against_the_callers_wish_nor_for_ever(server, client):
     assert_missing(client, client.create(input="Hi", store=False))
     made = client.create(input="Hi")
@@ -285,7 +307,7 @@ def test_refusals_have_the_codes_on_which_clients_compact_or_stop(client, upstre
         ({"input": []}, "input"),
         ({"input": [{"role": "robot", "content": "Hi"}]}, "input[0].role"),
         ({"input": [{"type": "compaction"}]}, "input[0].type"),
-        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0].type"),
+        ({"input": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "input[0].content[0].type"),
         ({"tools": [WEATHER, WEATHER]}, "tools[1].name"),
         ({"tools": [FILES | {"tools": [WEATHER | {"name": "a<b"}]}]}, "tools[0].tools[0].name"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
@@ -299,6 +321,18 @@ def test_refusals_have_the_codes_on_which_clients_compact_or_stop(client, upstre
 def test_a_bad_request_names_its_field(server, fields, param):
     response = server.http.post("/v1/responses", json={"input": "Hi", **fields})
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_the_engine_answers_as_it_does_a_chat_with_logprobs(shared_server):
+    fields = {"temperature": 0, "top_logprobs": 2}
+    chat = shared_server.openai.chat.completions.create(
+        model="chat", messages=user("Hi"), max_tokens=5, logprobs=True, **fields
+    )
+    response = events_of(shared_server, max_output_tokens=5, **fields)[-1]["response"]
+    [part], [choice] = response["output"][0]["content"], chat.choices
+    assert part["text"] == choice.message.content
+    assert part["logprobs"] == choice.logprobs.to_dict()["content"]
+    assert response["usage"]["total_tokens"] == chat.usage.total_tokens
 
 
 def test_a_batch_job_gives_responses_and_stores_those_that_ask(server, client):
