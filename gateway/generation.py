@@ -55,13 +55,29 @@ class Structure:
 
 
 @dataclass(frozen=True, slots=True)
+class Pooling:
+    """Inputs to embed, or documents to rank against a query."""
+
+    inputs: tuple[str, ...] | tuple[tuple[int, ...], ...]
+    query: str | None = None
+    lists_ids: bool = False  # the inputs came as a list of lists of token ids
+    encoding_format: str | None = None
+    dimensions: int | None = None
+
+    @property
+    def param(self) -> str:
+        return "input" if self.query is None else "documents"
+
+
+@dataclass(frozen=True, slots=True)
 class GenerateRequest:
-    """A request for generated text, with every field checked and nothing tokenized yet."""
+    """A request to a model, with every field checked and nothing tokenized yet."""
 
     params: AdmissionParams = field(default_factory=AdmissionParams)
     tenant_id: str | None = None  # the body's; whether it counts is for the identity rules to say
     request_id: str | None = None  # the caller's label, which need not be unique
     prompts: tuple[PromptInput, ...] = ()  # one chat, or any number of raw prompts
+    pooling: Pooling | None = None  # in place of prompts, if nothing is to be generated
     stated_tokens: int | None = None  # in a question to /kvgate/decide, the length of a prompt that it leaves out
     sampling: Sampling = field(default_factory=Sampling)
     stated_sampling: tuple[str, ...] = ()  # the fields of it that the caller set
@@ -144,6 +160,7 @@ class ChoiceDelta:
     refusal: str = ""  # the words in which a hosted model declines
     stop_string: str | None = None  # the one that ended it, if the backend has said
     extras: ExtraFields | None = None  # what an upstream has added to it
+    pooled: Sequence[bytes] = ()  # for each input of a pooling request, its vector or its score in JSON
 
 
 GivenReply = tuple[str, tuple[str, str] | None]  # all of a choice's text, and the id and name of its first tool call

@@ -23,6 +23,7 @@ from kvgate.gateway.backends.interface import ModelServer, PoolObserver
 from kvgate.gateway.backends.upstream.backend import UpstreamBackend
 from kvgate.gateway.backends.upstream.health import PoolSettings
 from kvgate.gateway.backends.upstream.pool import Resolver, UpstreamPool
+from kvgate.gateway.backends.upstream.pooling.backend import PoolingBackend
 from kvgate.gateway.backends.upstream.validation import ReplyValidator
 from kvgate.gateway.config.policy import Policy
 from kvgate.gateway.config.secret import read_redis_url
@@ -32,7 +33,7 @@ from kvgate.gateway.prompts.prompt import BackendTokenizer
 from kvgate.gateway.sampling import model_defaults
 from kvgate.gateway.telemetry.recorder import Telemetry
 from kvgate.policies.admission.replica_load import PrefillOrder
-from kvgate.policies.contract.model import BackendSpec
+from kvgate.policies.contract.model import BackendSpec, Task
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +144,10 @@ class Fleet:
         except ModelError as error:
             advice = f"Set backends.{name}.upstream.tokenizer to the model's, or to that of one like it"
             raise StartError(f"backend {name} has no tokenizer to count prompts with. {error} {advice}") from None
-        self.backends[name] = UpstreamBackend(name, spec, tokenizer, self._validator, self._clock)
+        if spec.task is Task.GENERATE:
+            self.backends[name] = UpstreamBackend(name, spec, tokenizer, self._validator, self._clock)
+        else:
+            self.backends[name] = PoolingBackend(name, spec, tokenizer)
         settings = PoolSettings(name, spec, tokenizer.vocab_size, self._dispatcher, self._limits, self._clock)
         self.upstreams[name] = UpstreamPool(settings, self._resolve)
         self.follow(self._policy)

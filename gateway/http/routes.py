@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kvgate.gateway.api.chat import ChatFormat
 from kvgate.gateway.api.completions import CompletionFormat
 from kvgate.gateway.api.openai import error_response, json_response, refusal_response
+from kvgate.gateway.api.pooling import EmbeddingsFormat, RerankFormat
 from kvgate.gateway.api.response_store import ResponseStore
 from kvgate.gateway.api.responses import ResponsesFormat
 from kvgate.gateway.batches.runner import BatchRunner
@@ -23,6 +24,7 @@ from kvgate.gateway.http.batches import BatchRoutes, Handler
 from kvgate.gateway.http.generate import GenerateHandler
 from kvgate.gateway.http.headers import peek_header, read_headers, request_label
 from kvgate.gateway.http.queries import decide, tokenize
+from kvgate.gateway.http.unknown_routes import route_label
 from kvgate.gateway.page import live_page
 from kvgate.gateway.requests.api_format import ApiFormat
 from kvgate.gateway.requests.body import GZIP_NAMES, BodyReader
@@ -30,12 +32,15 @@ from kvgate.gateway.requests.lifecycle import log_fault, new_request_id
 from kvgate.gateway.requests.preprocess import identify
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.status import status_of
-from kvgate.policies.decisions import RefusedError, quoted
+from kvgate.policies.decisions import Reason, RefusedError, quoted
 
-# The generating APIs that keep no state. A batch job may use any of them too.
+# The model APIs that keep no state. A batch job may use any of them too.
 APIS: Mapping[str, ApiFormat] = {
     "/v1/chat/completions": ChatFormat(),
     "/v1/completions": CompletionFormat(),
+    "/v1/embeddings": EmbeddingsFormat(),
+    "/v1/rerank": RerankFormat(),
+    "/v2/rerank": RerankFormat(),  # where Cohere's present clients post
 }
 
 
@@ -61,11 +66,19 @@ def build_router(gateway: Gateway) -> Router:
         apps: dict[str, ASGIApp] = {method: partial(_respond, handler) for method, handler in handlers.items()}
         return _CheckedRoute(gateway, path, apps | ({"HEAD": apps["GET"]} if "GET" in apps else {}), checks_host)
 
-    async def models(http: Request) -> Response:
+    def model_cards(http: Request) -> dict[str, object]:
         policy = gateway.policy
         names = policy.rules.catalog.models(identify(policy, read_headers(http.scope)))
-        entries = [{"id": name, "object": "model", "created": started, "owned_by": "kvgate"} for name in names]
-        return json_response({"object": "list", "data": entries})
+        return {name: {"id": name, "object": "model", "created": started, "owned_by": "kvgate"} for name in names}
+
+    async def models(http: Request) -> Response:
+        return json_response({"object": "list", "data": list(model_cards(http).values())})
+
+    async def model(http: Request) -> Response:
+        if (card := model_cards(http).get(name := http.path_params["id"])) is None:
+            message = f"The model {quoted(name)} does not exist, or is not for this tenant. /v1/models lists them."
+            raise RefusedError(Reason.UNKNOWN_MODEL, message, rule="backends", param="model")
+        return json_response(card)
 
     async def stored_response(http: Request) -> Response:
         tenant = identify(gateway.policy, read_headers(http.scope)).tenant
@@ -104,6 +117,7 @@ def build_router(gateway: Gateway) -> Router:
         *(generating(path, api) for path, api in apis.items()),
         route("/v1/responses/{id}", GET=stored_response, DELETE=stored_response),
         route("/v1/models", GET=models),
+        route("/v1/models/{id:path}", GET=model),
         *(route(path, checks_host=None, **handlers) for path, handlers in batch_routes.items()),
         route("/kvgate/decide", POST=partial(decide, gateway, bodies)),
         route("/tokenize", POST=partial(tokenize, gateway, bodies)),
@@ -115,10 +129,12 @@ def build_router(gateway: Gateway) -> Router:
     ]
 
     async def unknown(scope: Scope, receive: Receive, send: Send) -> None:
+        if gateway.started:
+            gateway.telemetry.metrics.add("kvgate.unknown_routes", 1, route_label(scope["path"]))
         if scope["type"] == "websocket":
             await send({"type": "websocket.close"})
             return
-        paths = ", ".join(each.path for each in routes)
+        paths = ", ".join(each.path_format for each in routes)
         message = f"There is no such route. A client's base URL ends in /v1, and the routes are {paths}."
         await error_response(404, message, "unknown_url", {"x-request-id": new_request_id()})(scope, receive, send)
 

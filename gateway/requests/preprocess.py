@@ -10,6 +10,7 @@ from kvgate.gateway.config.policy import Policy
 from kvgate.gateway.extensions import check_for_engine
 from kvgate.gateway.fields import invalid
 from kvgate.gateway.generation import GenerateRequest
+from kvgate.gateway.prompts.inputs import PoolingPrompt
 from kvgate.gateway.prompts.prompt import RequestPrompt
 from kvgate.gateway.requests.api_format import PendingRequest
 from kvgate.gateway.requests.body import Headers, RequestBody
@@ -32,7 +33,7 @@ async def prepare(
     Raises RefusedError and ClientDisconnect.
     """
     request, caller, policy = await read_request(gateway, body, parse, record, job_owner)
-    if request.params.batch:
+    if request.params.batch or request.pooling:
         return await _classified(gateway, body, request, caller, policy, record, None)
     turn = gateway.sessions.recognise(caller.tenant, request, record.id.encode(), gateway.clock())
     try:
@@ -57,19 +58,24 @@ async def _classified(
     backends, limits = gateway.fleet.backends, gateway.dispatcher.limits()
     tokenizers = {name: backend.tokenizer for name, backend in backends.items()}
     check = partial(_check_backend, request, backends, [])
+    adapter_on = partial(_adapter_id, policy, policy.rules.catalog.adapter(request.params.model))
     prompts = [
         RequestPrompt(
             prompt,
             tokenizers,
             caller.tenant,
             request.cache_salt,
-            adapter_on=partial(_adapter_id, policy, policy.rules.catalog.adapter(request.params.model)),
+            adapter_on=adapter_on,
             check=check,
             has_several_choices=request.params.n > 1,
             wants_logprobs=request.wants_prompt_logprobs,
         )
         for prompt in request.prompts
     ]
+    if request.pooling:
+        prompts = [
+            PoolingPrompt(request, tokenizers, caller.tenant, adapter_on, lambda name: backends[name].ignored(request))
+        ]
 
     def classify() -> ClassifiedRequest:
         stated, backend = request.stated_tokens, None
@@ -133,7 +139,8 @@ async def read_request(
         request = replace(request, params=replace(request.params, batch=True))
     elif gateway.policy is not policy:  # its key may have been revoked, and its old terms may name classes now gone
         policy, caller = gateway.policy, None
-    record.request_id, record.prompts = request.request_id or record.request_id, len(request.prompts)
+    record.request_id = request.request_id or record.request_id
+    record.prompts = len(request.pooling.inputs if request.pooling else request.prompts)
     record.stream, record.params = request.stream, _recordable(policy, request.params)
     record.traffic_class = record.params.traffic_class
     if job_owner and request.stream:

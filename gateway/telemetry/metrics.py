@@ -126,6 +126,7 @@ _TABLE: tuple[tuple[str, Literal["counter", "gauge", "histogram"], str, str, str
 
     ("kvgate.store.up", "gauge", "", "", "0 while Redis is unreachable and state.on_outage applies"),
     ("kvgate.reloads", "counter", "{reload}", "outcome", "Reloads of the contract, applied or rejected"),
+    ("kvgate.unknown_routes", "counter", "{request}", "route", "Requests for a route that kvgate does not have"),
     ("kvgate.request_log.lost", "counter", "{line}", "", "Request log lines that were never written"),
 )
 # fmt: on

@@ -26,6 +26,7 @@ from kvgate.policies.contract.model import ANONYMOUS
 _REPLIES_REMEMBERED = 500  # for each class
 _UNKNOWN_REPLY_TOKENS = 128
 _LATEST_UNIX_S = 1e11
+_POOLING = ("embeddings", "rerank")
 _NEEDED = ("prompt_tokens", "generated_tokens")
 
 _MOONCAKE_TICK_S = 3.0
@@ -72,6 +73,9 @@ class RequestLogReader:
             raise RowError(f"a replay needs {' and '.join(absent)}; list both under observability.emit_per_request")
         if (at_s := record.number("arrived_at")) > _LATEST_UNIX_S:
             raise RowError(f"arrived_at is in Unix seconds, and {at_s:.0f} is too large for that")
+        if record.text("operation") in _POOLING:
+            self._notes.add(line, "a request to embed or rank is left out, since only generation is replayed")
+            return None
         if not record.has("prompt_tokens") or not record.tokens("prompt_tokens", least=0):
             self._notes.add(line, "a request that ended before its prompt was counted is left out")
             return None

@@ -97,7 +97,7 @@ class UpstreamBackend(Backend):
             failed_on=sequence.failed_on,
             original=request,
             ignored=prepared.ignored,
-            headers=_headers(prepared.record, sequence.index),
+            headers=request_headers(prepared.record, sequence.index),
             model=candidate.adapter,
         )
         return _UpstreamChoice(prepared, sequence, job, self)
@@ -188,7 +188,7 @@ class _UpstreamChoice(ChoiceStream):
             self.sequence.settle(generated_tokens=0, computed_tokens=0)  # how far its prefill had come was an estimate
 
 
-def _headers(record: RequestRecord, index: int) -> dict[str, str]:
+def request_headers(record: RequestRecord, index: int) -> dict[str, str]:
     traced = {name: value for name, value in record.trace_headers.items() if _fits_a_header(value)}
     return {"x-request-id": f"{record.id}-{index}" if index else record.id, **traced}  # vLLM needs it to be unique
 

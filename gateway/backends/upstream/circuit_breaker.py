@@ -15,10 +15,12 @@ from math import inf
 from kvgate.gateway.backends.clock import AwakeClock
 from kvgate.gateway.backends.upstream.client import UpstreamClient
 from kvgate.gateway.backends.upstream.errors import FailureKind, UpstreamError
+from kvgate.gateway.backends.upstream.pooling.request import own_request, pool
 from kvgate.gateway.backends.upstream.request import UpstreamRequest
 from kvgate.gateway.backends.upstream.stream import StreamParser
 from kvgate.gateway.generation import Chat, GenerateRequest, PromptInput
 from kvgate.gateway.limits import Limits
+from kvgate.policies.contract.model import Task
 
 FAILURES_IN_A_ROW = 5
 _DISTINCT_TENANTS = 2  # tenants, since one may be able to break its own replies
@@ -30,7 +32,12 @@ class CircuitBreaker:
     """One replica's failure counts, the canary requests that test it, and its back-off."""
 
     def __init__(
-        self, client: UpstreamClient, limits: Limits, clock: AwakeClock, eject: Callable[[UpstreamError], None]
+        self,
+        client: UpstreamClient,
+        limits: Limits,
+        clock: AwakeClock,
+        eject: Callable[[UpstreamError], None],
+        task: Task = Task.GENERATE,
     ) -> None:
         self.is_open = False  # it has failed a canary, and served none since
         self.checks_to_skip = 0
@@ -39,6 +46,7 @@ class CircuitBreaker:
         self._limits = limits
         self._clock = clock
         self._eject = eject
+        self._task = task
         self._failures = self._served_elsewhere = 0  # since its last whole reply
         # The tokens and tenants of replies that broke off, with no longer one whole since.
         self._breaks: deque[tuple[int, str]] = deque(maxlen=FAILURES_IN_A_ROW)
@@ -141,7 +149,8 @@ class CircuitBreaker:
             FailureKind.UNREACHABLE,
             FailureKind.UNFIT,
         )
-        if error and is_failure and not error.timeout_s and not await self._send_canary(other):
+        has_other = self._task is Task.GENERATE
+        if error and is_failure and has_other and not error.timeout_s and not await self._send_canary(other):
             error = None
         self._passed, self.tested_s = error is None or error.fault is FailureKind.REQUEST, self._clock()
         return error if is_failure else None
@@ -153,7 +162,10 @@ class CircuitBreaker:
         request = UpstreamRequest(0, (0,), _CANARY_TOKENS, prompt_input=prompt_input, parser=parser, original=original)
         try:
             async with asyncio.timeout(timeout_s := self._limits.upstream_idle_s):
-                await self._client.generate(request, lambda: None)
+                if self._task is Task.GENERATE:
+                    await self._client.generate(request, lambda: None)
+                else:
+                    await pool(self._client, own_request(self._task, [_CANARY_PROMPT]))
         except TimeoutError:
             return UpstreamError(FailureKind.BROKEN, "it answers no request", timeout_s=timeout_s)
         except UpstreamError as error:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import TypeVar
 from urllib.parse import unquote
 
 import aiohttp
@@ -23,6 +24,8 @@ _TRAILER_TIMEOUT_S = 1.0
 _MAX_ERROR_BYTES = 16 << 10
 _MAX_PAGE_BYTES = 16 << 20
 _NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +98,19 @@ class UpstreamClient:
                     with suppress(*_NETWORK_ERRORS):
                         async with asyncio.timeout(_TRAILER_TIMEOUT_S):
                             await content.readany()
+        except (UpstreamError, *_NETWORK_ERRORS) as error:
+            raise _worded(error, key) from None
+
+    async def post(
+        self, path: str, body: bytes, headers: dict[str, str], on_data: Callable[[bytes], None], end: Callable[[], T]
+    ) -> T:
+        """For a reply that is no stream. `on_data` gets its bytes as they come, and `end` gives the result."""
+        key, payload = self.key, aiohttp.BytesPayload(body, content_type="application/json")
+        try:
+            async with await self._send("POST", path, payload, headers, key) as response:
+                while data := await response.content.readany():
+                    on_data(data)
+            return end()
         except (UpstreamError, *_NETWORK_ERRORS) as error:
             raise _worded(error, key) from None
 

@@ -23,6 +23,8 @@ from kvgate.gateway.backends.upstream.circuit_breaker import CircuitBreaker
 from kvgate.gateway.backends.upstream.client import UpstreamClient
 from kvgate.gateway.backends.upstream.cost_estimator import HostedCostEstimator, StepCostEstimator
 from kvgate.gateway.backends.upstream.errors import FailureKind, UpstreamError
+from kvgate.gateway.backends.upstream.pooling.probe import PoolingProbe
+from kvgate.gateway.backends.upstream.pooling.replica import PoolingCostEstimator, PoolingReplica
 from kvgate.gateway.backends.upstream.probe import Probe
 from kvgate.gateway.backends.upstream.replica import UpstreamReplica
 from kvgate.gateway.backends.upstream.request import UpstreamRequest
@@ -37,7 +39,7 @@ from kvgate.gateway.backends.upstream.server_info import (
 from kvgate.gateway.backends.upstream.tracking import InFlightRequest
 from kvgate.gateway.limits import Limits
 from kvgate.policies.admission.replica_load import ExternalLoad
-from kvgate.policies.contract.model import UpstreamKind, UpstreamSpec
+from kvgate.policies.contract.model import Task, UpstreamKind, UpstreamSpec
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +100,8 @@ class PoolSettings:
 
     def capacity(self, info: ServerInfo, chunk_tokens: int) -> Capacity:
         spec = self.spec
+        if spec.task is not Task.GENERATE:  # its slots and its KV hold a few inputs at a time, and not whole requests
+            info = ServerInfo(info.context_tokens)
         blocks = max(1, (spec.kv_tokens or info.kv_tokens or UNLIMITED_TOKENS) // BLOCK_TOKENS)
         usual = _HOSTED_SEQUENCES if spec.kind is UpstreamKind.OPENAI else _USUAL_SEQUENCES
         sequences = spec.max_concurrent_requests or info.sequences or usual
@@ -122,11 +126,12 @@ class HealthChecker:
         self.state: Literal["loading", "up", "down", "leaving"] = "loading"
         self.last_failure: str | None = None
         self.ejections = 0
-        self.load_source = LOAD_SOURCES.get(settings.spec.kind)
+        self._generates = generates = settings.spec.task is Task.GENERATE
+        self.load_source = LOAD_SOURCES.get(settings.spec.kind) if generates else None  # else its gauges count inputs
         self.load_failure: str | None = None
         self.was_tried = asyncio.Event()
-        self.breaker = CircuitBreaker(client, settings.limits, clock, self._eject)
-        self.replica = UpstreamReplica(
+        self.breaker = CircuitBreaker(client, settings.limits, clock, self._eject, settings.spec.task)
+        self.replica = (UpstreamReplica if generates else PoolingReplica)(
             settings.backend, name, client, settings.observer, clock, self._note_outcome, self.breaker.is_healthy
         )
         self._clock = clock
@@ -281,10 +286,7 @@ class HealthChecker:
         capacity = settings.capacity(info, 0)
         reported = await self._read_load() if self.load_source else None
         if not (client.dialect.is_hosted or isinstance(replica.estimator, StepCostEstimator)):
-            room = min(capacity.context_tokens, capacity.total_blocks * BLOCK_TOKENS) // 2 - _PROBE_SPARE_TOKENS
-            longest, others = max(1, min(room, _PROBE_PROMPT_TOKENS)), reported.running if reported else 0
-            probe = Probe(client, settings.vocab_size, longest, capacity.step_sequences, others, self._clock)
-            replica.estimator = StepCostEstimator(await probe.run(settings.limits.upstream_probe_s), self._clock())
+            replica.estimator = await self._probe(capacity, reported.running if reported else 0)
         await self.breaker.reset()  # last, so that no canary can fail between this and its joining
         estimator = replica.estimator
         capacity = settings.capacity(info, estimator.chunk_tokens)
@@ -302,11 +304,23 @@ class HealthChecker:
         replica.report_soon()
         log.info("backend %s: %s is up%s", settings.backend, self.name, self._described(capacity))
 
+    async def _probe(self, capacity: Capacity, others: int) -> StepCostEstimator:
+        settings, client, timeout_s = self._settings, self.replica.client, self._settings.limits.upstream_probe_s
+        if not self._generates:
+            traits = await PoolingProbe(client, settings.spec.task, self._clock).run(timeout_s)
+            return PoolingCostEstimator(traits, self._clock())
+        room = min(capacity.context_tokens, capacity.total_blocks * BLOCK_TOKENS) // 2 - _PROBE_SPARE_TOKENS
+        longest = max(1, min(room, _PROBE_PROMPT_TOKENS))
+        probe = Probe(client, settings.vocab_size, longest, capacity.step_sequences, others, self._clock)
+        return StepCostEstimator(await probe.run(timeout_s), self._clock())
+
     def _described(self, capacity: Capacity) -> str:
         if self.replica.client.dialect.is_hosted:
             return ""
         estimator = self.replica.estimator
         costs, chunk = estimator.costs, estimator.chunk_tokens
+        if not self._generates:
+            return f"; it reads {chunk / (costs.step_s + costs.of_prefill(0, chunk)):.0f} tokens a second"
         tokens = capacity.total_blocks * BLOCK_TOKENS
         kv = f"KV for {tokens} tokens" if tokens < UNLIMITED_TOKENS else "KV of unknown size (set kv_cache.tokens)"
         return (

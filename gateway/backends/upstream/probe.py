@@ -98,10 +98,7 @@ class Probe:
             async with asyncio.timeout(timeout_s):
                 await self._warm_up()
                 is_working = True
-                await self._time_prompts()
-                await self._time_a_batch()
-                await self._watch_a_prefill()
-                await self._time_full_steps()
+                await self._measure()
         except TimeoutError:
             cut_short = f"it took more than {timeout_s:g} s"
         except UpstreamError as error:
@@ -116,13 +113,22 @@ class Probe:
         """Also warms it up. Older vLLM and SGLang refuse a priority unless they were started to use one."""
         client, dialect = self._client, self._client.dialect
         try:
-            await self._complete(_SHORT_PROMPT, 2)
+            await self._send_simplest()
         except UpstreamError as error:
             if "priority" not in error.detail.lower():
                 raise
             client.dialect = replace(dialect, priorities=())
             log.warning("priorities will not be sent for model %s, since %s", client.model, error.in_full)
-            await self._complete(_SHORT_PROMPT, 2)
+            await self._send_simplest()
+
+    async def _send_simplest(self) -> None:
+        await self._complete(_SHORT_PROMPT, 2)
+
+    async def _measure(self) -> None:
+        await self._time_prompts()
+        await self._time_a_batch()
+        await self._watch_a_prefill()
+        await self._time_full_steps()
 
     async def _time_prompts(self) -> None:
         tokens = _SHORT_PROMPT

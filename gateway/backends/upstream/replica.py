@@ -33,7 +33,7 @@ _NO_REUSE = (
     "may hold several tenants' prompts and cannot keep them apart, so it is told to reuse none. "
     "If they may learn each other's prompts, set kv_cache.prefix_sharing to all"
 )
-_OVERFLOW = re.compile(r"context.(length|size|window)|maximum model length", re.IGNORECASE)
+_OVERFLOW = re.compile(r"context.(length|size|window)|maximum model length|too large to process", re.IGNORECASE)
 
 
 class UpstreamReplica:
@@ -154,9 +154,12 @@ class UpstreamReplica:
             log.warning("backend %s: %s %s", self._backend, self._name, _NO_REUSE)
         return replace(request, cache_scope=None, block_keys=())
 
+    async def _call(self, active: InFlightRequest) -> None:
+        await self.client.generate(active.request, partial(self._on_data, active))
+
     async def _run(self, active: InFlightRequest) -> None:
         try:
-            await self.client.generate(active.request, partial(self._on_data, active))
+            await self._call(active)
         except UpstreamError as error:
             self._on_data(active)  # what came before the failure is still the caller's
             self.fail(active, error)
