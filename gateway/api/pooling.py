@@ -139,7 +139,7 @@ class _PoolingEncoder:
     def _never_streamed(self, *_: object) -> Never:
         raise NotImplementedError
 
-    delta = end = error = keep_alive = logprobs = _never_streamed
+    delta = end = abandon = error = keep_alive = logprobs = _never_streamed
 
 
 class _EmbeddingsEncoder(_PoolingEncoder):
