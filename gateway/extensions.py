@@ -51,6 +51,8 @@ def asking(extensions: Mapping[str, Any]) -> dict[str, Any]:
 def check_for_engine(request: GenerateRequest) -> None:
     """Raises RefusedError for a feature that an embedded engine lacks."""
     check_neutral(request.extensions, FEATURES)
+    if request.stop and request.structure and not (request.tools and request.tools.is_forced):
+        raise invalid("stop", f"cannot be combined with `{request.structure.param}`, whose reply it could cut short")
     if request.structure or (request.tools and request.tools.needs_grammar):
         cause = f"`{request.structure.param}`" if request.structure else "forced, strict or single tool calls"
         for name, value in (("stop_token_ids", request.stop_tokens), ("ignore_eos", request.ignore_eos)):

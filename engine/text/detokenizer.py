@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Container, Sequence
 
 from kvgate.engine.scheduling.report import Finish
+from kvgate.engine.text.stop_strings import StopStrings
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.thinking import ThinkingSplitter
 
@@ -29,20 +30,23 @@ class Detokenizer:
         """
         self.tokens = 0  # up to the one that completed a stop string; a speculative step may run on past it
         self.finish: Finish | None = None
-        self.stop_string: str | None = None  # the one that came; neither it nor anything after it is returned
         self._omitted = omitted
         self._min_tokens = min_tokens
         self._splitter = splitter
         self._token_bytes = tokenizer.token_bytes
-        self._stop = tuple(filter(None, stop))
-        self._held = ""  # could be the start of a stop string
+        self._stop = StopStrings(stop)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # A prompt of token ids may end inside a character, which the reply then finishes.
         self._utf8.decode(b"".join(map(self._token_bytes, prompt_tokens[-_MAX_UNFINISHED_BYTES:])))
 
     @property
+    def stop_string(self) -> str | None:
+        """The one that came. Neither it nor anything after it is returned."""
+        return self._stop.found
+
+    @property
     def stopped(self) -> bool:
-        return self.stop_string is not None
+        return self._stop.found is not None
 
     def update(self, tokens: Sequence[int], finish: Finish | None = None) -> str:
         """Take a step's tokens, and return the text that is certain. After a stop string, cancel the job."""
@@ -62,30 +66,10 @@ class Detokenizer:
         fresh = self._utf8.decode(b"", final=True)
         if self._splitter:
             fresh = self._splitter.push(fresh, self.tokens) + self._splitter.flush()
-        text = self._release(fresh) + self._held
-        self._held = ""
-        return text
+        return self._release(fresh) + self._stop.flush()
 
     def _release(self, fresh: str) -> str:
+        text = self._stop.push(fresh, may_stop=self.tokens > self._min_tokens)
         if self.stopped:
-            return ""
-        if not self._stop:
-            return fresh
-        text = self._held + fresh
-        unread = len(self._held) + 1  # where a stop string ends at the earliest, unless it came too soon
-        matches = [
-            (at + len(stop), at) for stop in self._stop if (at := text.find(stop, max(0, unread - len(stop)))) >= 0
-        ]
-        if matches and self.tokens > self._min_tokens:
-            # The one that ends first, as if the text had come a character at a time.
-            end, start = min(matches)
-            self.stop_string, self.finish, self._held = text[start:end], Finish.STOP, ""
-            return text[:start]
-        certain = 0
-        while certain < len(text) and not self._could_stop(text[certain:]):
-            certain += 1
-        self._held = text[certain:]
-        return text[:certain]
-
-    def _could_stop(self, tail: str) -> bool:
-        return any(stop.startswith(tail) for stop in self._stop)
+            self.finish = Finish.STOP
+        return text

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from kvgate.engine.text.constraint import Constraint, GrammarError, enforceable
-from kvgate.engine.text.tools import FORMATS, ToolCallFormat
+from kvgate.engine.text import xml_parameters as xml
+from kvgate.engine.text.constraint import Constraint, Gaps, GrammarError, enforceable, subschemas
+from kvgate.engine.text.patterns import backtracking_pattern
+from kvgate.engine.text.tools import CALL_ID_CHARS, CALL_ID_TAG, FORMATS, ToolCallFormat
 
 _BYTES = LLTokenizer("byte")
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -19,14 +21,32 @@ _NO_FORCING = '%llguidance {"no_forcing": true}'
 # These hide or take back tokens, or change the sampling.
 _UNSUPPORTED_OPTION = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\b(stop|max_tokens|temperature)\s*=", re.MULTILINE)
 _SPECIAL = b"\xff"  # llguidance's mark for a token that no text matches
+_TERMINALS = {
+    "SPACE": '" "',  # SentencePiece puts one after `[TOOL_CALLS]`
+    "CALL_ID": f'"{CALL_ID_TAG}" /[A-Za-z0-9]{{{CALL_ID_CHARS}}}/',
+    "KEY": r'/[^>\n]+/ ">\n"',
+    "END": rf'"\n{xml.END}\n"',
+    "BARE": rf'/(?s:.*)/ & ~(/(?s:.*)/ "\n{xml.END}" /(?s:.*)/)',
+    "VALUE": "BARE END",
+}
 
 
 def compile_grammar(constraint: Constraint) -> str:
     """The grammar that a job carries. Raises GrammarError. It is unbounded, so a server calls it in a `Sandbox`."""
+    return _compile(constraint, Gaps())
+
+
+def compile_with_gaps(constraint: Constraint) -> str:
+    """For a `Sandbox`, which returns one text: a line of JSON with the grammar's `Gaps`, and then the grammar."""
+    grammar = _compile(constraint, gaps := Gaps())
+    return f"{json.dumps([sorted(gaps.ignored), gaps.needs_check])}\n{grammar}"
+
+
+def _compile(constraint: Constraint, gaps: Gaps) -> str:
     text = constraint.text
     match constraint.kind:
         case "json":
-            return _checked(f"start: {_json_rule(_load(text))}")
+            return _checked_schema(_load(text), gaps)[1]
         case "regex":
             if (len(text) - len(text.rstrip("\\"))) % 2:  # llguidance would drop it
                 raise GrammarError("It ends in a lone backslash.")
@@ -37,7 +57,7 @@ def compile_grammar(constraint: Constraint) -> str:
         case "grammar":
             return _checked(_as_lark(text))
         case "calls":
-            return _calls_grammar(**_load(text))
+            return _calls_grammar(gaps, **_load(text))
 
 
 def text_matcher(constraint: Constraint) -> Callable[[str], bool]:
@@ -46,8 +66,13 @@ def text_matcher(constraint: Constraint) -> Callable[[str], bool]:
 
 
 def string_matcher(keyword: str, rule: str) -> Callable[[str], bool]:
-    """A test of whether a string matches a schema's `pattern` or `format`. Always false if that does not compile."""
-    matches = _matcher(_grammar(f"start: %json {json.dumps({'type': 'string', keyword: rule})}"))
+    """A test of whether a string matches a schema's `pattern` or `format`. Raises GrammarError."""
+    try:
+        matches = _matcher(_checked(f"start: {_json_rule({'type': 'string', keyword: rule})}"))
+    except GrammarError:
+        if keyword != "pattern" or (pattern := backtracking_pattern(rule)) is None:
+            raise
+        return lambda text: pattern.search(text) is not None
     return lambda text: matches(_literal(text))
 
 
@@ -73,7 +98,19 @@ def _literal(text: str) -> str:
 
 
 def _json_rule(schema: object) -> str:
-    return f"%json {json.dumps(enforceable(schema))}"
+    return f"%json {json.dumps(schema)}"
+
+
+def _checked_schema(schema: object, gaps: Gaps) -> tuple[dict[str, Any], str]:
+    """The schema as llguidance takes it, and its grammar."""
+    adapted = enforceable(schema, gaps)
+    try:
+        return adapted, _checked(f"start: {_json_rule(adapted)}")
+    except GrammarError as error:
+        if "coerce_one_of" not in str(error):
+            raise
+    adapted = enforceable(schema, gaps, may_overlap=True)
+    return adapted, _checked(f"start: {_json_rule(adapted)}")
 
 
 def _as_lark(text: str) -> str:
@@ -86,46 +123,105 @@ def _as_lark(text: str) -> str:
     return lark
 
 
-def _calls_grammar(format_name: str, schemas: dict[str, Any], forced: bool, several: bool, answer: object) -> str:
+def _calls_grammar(
+    gaps: Gaps, format_name: str, schemas: dict[str, Any], forced: bool, several: bool, answer: object
+) -> str:
     """`answer` is the schema of a reply that calls nothing, if that may not be free text."""
-    style = FORMATS[format_name]
+    style, adapted = FORMATS[format_name], {}
     for name, schema in schemas.items():
         try:
-            _checked(f"start: {_json_rule(schema)}")
+            adapted[name] = _checked_schema(schema, gaps)[0]
         except GrammarError as error:
             raise GrammarError(f"In the parameters of `{name}`: {error}") from None
-    if answer is not None and not forced and not style.tag:
-        return _checked(f"start: {_json_rule(_call_or_answer(style, schemas, answer))}")
-    calls = [f"{_literal(style.head(name).removeprefix(style.opening))} {_json_rule(s)}" for name, s in schemas.items()]
-    start = _start_rule(style, forced, several and style.writes_several, answer)
-    return _checked(f"{start}\ncall: ({' | '.join(calls)}) {_literal(style.tail)}")
+    if answer is not None and not forced:
+        answer = _checked_schema(answer, Gaps())[0]  # its gaps are known from its own grammar
+        if not style.tag:
+            return _checked_schema(_call_or_answer(adapted, answer), Gaps())[1]
+    calls, terminals = [], dict(_TERMINALS)
+    for name, schema in adapted.items():
+        is_xml = style.syntax == "xml"
+        arguments = _xml_arguments(schemas[name], schema, terminals, gaps) if is_xml else _json_rule(schema)
+        if style.syntax == "named":
+            calls.append(f"{_literal(name)} CALL_ID? {_literal(style.after_name)} {arguments}")
+        else:
+            calls.append(f"{_literal(name + style.after_name)} {arguments}")
+    lead = _literal((style.tag + style.before_name).removeprefix(style.opening))
+    more = f"({_literal(style.between)} call)*" if several and style.writes_several else ""
+    rules = [
+        _start_rule(style, forced, answer),
+        f"calls: {'SPACE? ' if style.syntax == 'list' else ''}{lead} call {more} {_literal(style.tail)}",
+        f"call: {' | '.join(calls)}",
+        *(f"{name}: {terminal}" for name, terminal in terminals.items()),
+    ]
+    return _checked("\n".join(rules))
 
 
-def _call_or_answer(style: ToolCallFormat, schemas: dict[str, Any], answer: Any) -> dict[str, Any]:
-    """One schema, since both begin with a brace and the lexer cannot keep two grammars open."""
+def _xml_arguments(schema: dict[str, Any], adapted: dict[str, Any], terminals: dict[str, str], gaps: Gaps) -> str:
+    if not xml.is_plain(schema):
+        gaps.needs_check |= schema != {"type": "object"}
+        return f"({_literal(xml.START)} KEY VALUE)*"
+    rules = []
+    for key, inner in xml.listed_parameters(schema).items():
+        parameter, is_required = xml.Parameter(inner, schema), key in schema.get("required", ())
+        if inner is False or (isinstance(inner, dict) and inner.get("not") in ({}, True)):
+            continue
+        if parameter.is_bare:
+            value = f"({' | '.join(each for part in parameter.branches for each in _bare_values(part, terminals))})"
+        else:
+            value = f"{_json_rule(_one_property(adapted, key))} END"
+        start = _literal(f"{xml.START}{key}>\n")
+        rules.append(f"({start} {value}){'' if is_required else '?'}")
+    return " ".join(rules)
+
+
+def _bare_values(schema: xml.Schema, terminals: dict[str, str]) -> Iterator[str]:
+    """Each is one terminal with its end tag, since the lexer never gives back what it has taken."""
+    types, values = xml.Parameter(schema, {}).types, xml.choices(schema)
+    if values is None and "string" in types:
+        least, most = int(schema.get("minLength", 0)), int(schema["maxLength"]) if "maxLength" in schema else ""
+        terminals[name := f"VALUE_{least}_{most}"] = f"(/(?s:.{{{least},{most}}})/ & BARE) END"
+        yield name
+    for value in [None] if values is None else values:
+        if ("null" if value is None else "string") in types and isinstance(value, str | None):
+            yield _literal(f"{'null' if value is None else value}\n{xml.END}\n")
+
+
+def _one_property(schema: dict[str, Any], key: str) -> dict[str, Any]:
+    """A property's schema alone. If it has references, they need the whole schema to come along."""
+    inner, options = schema["properties"][key], {"x-guidance": schema["x-guidance"]}
+    if '"$ref"' not in json.dumps(inner):
+        return {"allOf": [inner], **options}
+    whole = json.loads(json.dumps({name: value for name, value in schema.items() if name not in ("$id", *options)}))
+    for _, part in subschemas(whole):
+        if "$ref" in part:
+            part["$ref"] = re.sub(r"^#(?=/|$)", "#/$defs/tool", str(part["$ref"]))
+    return {"$defs": {"tool": whole}, "allOf": [whole["properties"][key]], **options}
+
+
+def _call_or_answer(schemas: dict[str, Any], answer: Any) -> dict[str, Any]:
+    """One schema for Llama, since both begin with a brace and the lexer cannot keep two grammars open."""
 
     def inner(schema: dict[str, Any], label: str) -> dict[str, Any]:
         """With an id of its own, so that its references still start from it."""
-        return {"$id": f"json-schema:///{label}"} | {key: value for key, value in schema.items() if key != "$schema"}
+        return {"$id": f"json-schema:///{label}"} | schema
 
     calls = [
-        {"name": {"const": name}, style.arguments_key: inner(schema, f"tool{index}")}
+        {"name": {"const": name}, "parameters": inner(schema, f"tool{index}")}
         for index, (name, schema) in enumerate(schemas.items())
     ]
     closed = [{"type": "object", "properties": c, "required": [*c], "additionalProperties": False} for c in calls]
     return {"anyOf": [*closed, inner(answer, "answer")]}
 
 
-def _start_rule(style: ToolCallFormat, forced: bool, several: bool, answer: object) -> str:
+def _start_rule(style: ToolCallFormat, forced: bool, answer: object) -> str:
     opening = _literal(style.opening)
-    more = f' ("\\n" {opening} call)*' if several else ""
     if forced:
-        return f"start: {opening} call{more}"
+        return f"start: {opening} calls"
     if answer is not None:
-        return f"start: {opening} call{more} | answer\nanswer: {_json_rule(answer)}"
+        return f"start: {opening} calls | answer\nanswer: {_json_rule(answer)}"
     if style.follows_text:
-        return f"start: TEXT | opened call{more}\nopened[lazy]: TEXT {opening}\nTEXT: /(?s:.*)/"
-    return f"start: TEXT | {opening} call\nTEXT: /(?s:.*)/ & ~/\\s*\\{{(?s:.*)/"
+        return f"start: TEXT | opened calls\nopened[lazy]: TEXT {opening}\nTEXT: /(?s:.*)/"
+    return f"start: TEXT | {opening} calls\nTEXT: /(?s:.*)/ & ~/\\s*\\{{(?s:.*)/"
 
 
 def _grammar(lark: str) -> str:

@@ -18,7 +18,7 @@ from kvgate.engine.text.generated import SETTINGS, generate_tokenizer
 from kvgate.engine.text.template import PLAIN, ChatError, ChatTemplate, Message, TemplateOptions
 from kvgate.engine.text.thinking_template import ThinkingTemplate
 from kvgate.engine.text.tool_template import TAGS, ToolTemplate
-from kvgate.engine.text.tools import HERMES, PROMPTED, ToolCallFormat, Tools
+from kvgate.engine.text.tools import CALL_TAGS, PROMPTED, ToolCallFormat, Tools
 from kvgate.engine.text.turns import TurnCache
 from kvgate.engine.thinking import ThinkingState
 
@@ -64,14 +64,14 @@ class Tokenizer:
         self.chat_template: ChatTemplate | None = None
         with suppress(ModelError) if only_counts else nullcontext():
             self.chat_template = ChatTemplate(source, named) if source else None
-        self._template = ToolTemplate(self.chat_template) if self.chat_template else None
+        self._template = ToolTemplate(self.chat_template, configs[0]) if self.chat_template else None
         self._thinking = ThinkingTemplate(self.chat_template) if self.chat_template else None
         thinking_tags = (self._thinking and self._thinking.tags) or ()
         self._controls = ControlTokens(backend, " ".join([source, *TAGS, *thinking_tags]), thinking_tags)
         self._turn_cache = TurnCache(self._tokenize, self._controls.opener_ids)
         self._template_only = special - {named_ids.get("unk_token")}
         # Tool calls and thinking are parsed from the text, so their tags must reach it.
-        unspoken = special - {backend.token_to_id(tag) for tag in (HERMES.tag, HERMES.end_tag, *thinking_tags)}
+        unspoken = special - {backend.token_to_id(tag) for tag in (*CALL_TAGS, *thinking_tags)}
         self._bytes = dict.fromkeys([*unspoken, *self.stop_tokens, *self._controls.by_alias_id], b"")
         # Decoders trim the start of a text, so a token is decoded behind this one.
         self._lead_in = backend.encode("a", add_special_tokens=False).ids
@@ -119,7 +119,8 @@ class Tokenizer:
         disarmed = [disarm(message) for message in messages]
         if options.variables:
             options = replace(options, variables=disarm({"variables": options.variables})["variables"])
-        tokens = self._tokenize_turns(self._template.render(disarmed, definitions, options), scope)
+        text = self._template.render(disarmed, definitions, options, must_call=tools is not None and tools.is_forced)
+        tokens = self._tokenize_turns(text, scope)
         if not self._template_only.isdisjoint(tokens):
             raise ChatError("A message spells a control token, which this model's tokenizer cannot read as text.")
         return self._without_aliases(tokens)

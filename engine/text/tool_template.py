@@ -1,19 +1,24 @@
 """Tool support in a chat template: the format that it has, or a prompt that stands in for one."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
+from typing import Any
 
-from kvgate.engine.text.template import (
-    NO_THINKING,
-    PLAIN,
-    ChatError,
-    ChatTemplate,
-    Definitions,
-    Message,
-    TemplateOptions,
-    to_json,
+from kvgate.engine.text import smollm2
+from kvgate.engine.text.template import ChatError, ChatTemplate, Definitions, Message, TemplateOptions, to_json
+from kvgate.engine.text.tools import (
+    CALL_ID_CHARS,
+    CALL_ID_TAG,
+    HERMES,
+    LLAMA3,
+    MISTRAL,
+    MISTRAL_LIST,
+    PROMPTED,
+    QWEN3_CODER,
+    SMOLLM2,
+    ToolCallFormat,
 )
-from kvgate.engine.text.tools import HERMES, LLAMA3, PROMPTED, ToolCallFormat
 
 _RESULT_TAG, _RESULT_END_TAG = "<tool_response>", "</tool_response>"
 TAGS = (HERMES.tag, HERMES.end_tag, _RESULT_TAG, _RESULT_END_TAG)
@@ -22,6 +27,7 @@ _INSTRUCTIONS = (
     "To call one, write its name and its arguments as JSON, like this:\n{call}\n"
     f"Its result comes back between {_RESULT_TAG} and {_RESULT_END_TAG}."
 )
+_TEMPLATE_FORMATS = (HERMES, LLAMA3, QWEN3_CODER, MISTRAL, MISTRAL_LIST)
 _QUESTION = {"role": "user", "content": "?"}
 _PROBE_TOOL = {
     "type": "function",
@@ -38,41 +44,37 @@ _PROBE_CHAT = (
 class ToolTemplate:
     """A chat template, probed for tool support. What it cannot render is written into the messages, Hermes style."""
 
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, config: Mapping[str, Any]) -> None:
+        """`config` is the model's config.json."""
         self._template = template
+        self._config = config
 
-    @property
+    @cached_property
     def call_format(self) -> ToolCallFormat:
-        return self._own_format or PROMPTED
+        return self._own_format or (SMOLLM2 if smollm2.was_taught(self._config, self._try([_QUESTION])) else PROMPTED)
 
-    def render(self, messages: Sequence[Message], tools: Definitions | None, options: TemplateOptions = PLAIN) -> str:
+    def render(
+        self, messages: Sequence[Message], tools: Definitions | None, options: TemplateOptions, *, must_call: bool
+    ) -> str:
         render = partial(self._template.render, options=options)
         if not tools and not any(message["role"] == "tool" or "tool_calls" in message for message in messages):
             return render(messages)
+        if self.call_format is SMOLLM2:
+            return render(smollm2.as_questions(messages, tools, must_call=must_call))
         if call_format := self._own_format:
+            if call_format.tag == MISTRAL.tag:
+                messages = list(map(_with_mistral_ids, messages))
             return render(messages if call_format.writes_several else _one_call_each(messages), tools)
         if not tools:
             return render(messages if self._shows_history else _calls_as_text(messages))
         return render(self._instructed(_calls_as_text(messages), tools))
 
     @cached_property
-    def always_thinks(self) -> bool:
-        """Whether the template opens a `<think>` block even when it is told not to."""
-        return self._try([_QUESTION], None, TemplateOptions(NO_THINKING)).rstrip().endswith("<think>")
-
-    @cached_property
     def _own_format(self) -> ToolCallFormat | None:
-        text = "".join(self._try(_PROBE_CHAT, [_PROBE_TOOL]).split())
+        text = "".join(self._try(_PROBE_CHAT, [_PROBE_TOOL]).split()).replace(f"{CALL_ID_TAG}{_PROBE_CALL['id']}", "")
         if "probe_tool" not in text or "probe_result" not in text:
             return None
-        return next(
-            (
-                call_format
-                for call_format in (HERMES, LLAMA3)
-                if "".join(call_format.head("probe_call").split()) in text
-            ),
-            None,
-        )
+        return next((each for each in _TEMPLATE_FORMATS if "".join(each.head("probe_call").split()) in text), None)
 
     @cached_property
     def _shows_history(self) -> bool:
@@ -84,11 +86,9 @@ class ToolTemplate:
     def _shows_system(self) -> bool:
         return "probe_system" in self._try([{"role": "system", "content": "probe_system"}, _QUESTION])
 
-    def _try(
-        self, messages: Sequence[Message], tools: Definitions | None = None, options: TemplateOptions = PLAIN
-    ) -> str:
+    def _try(self, messages: Sequence[Message], tools: Definitions | None = None) -> str:
         try:
-            return self._template.render(messages, tools, options)
+            return self._template.render(messages, tools)
         except ChatError:
             return ""
 
@@ -121,6 +121,20 @@ def _calls_as_text(messages: Sequence[Message]) -> list[Message]:
             turns.append(({key: value for key, value in message.items() if key != "tool_calls"}, [content, *calls]))
         after_result = role == "tool"
     return [{**message, "content": "\n".join(filter(None, parts))} for message, parts in turns]
+
+
+def _with_mistral_ids(message: Message) -> Message:
+    if message["role"] == "tool":
+        return {**message, "tool_call_id": _mistral_id(message.get("tool_call_id", ""))}
+    calls = [{**call, "id": _mistral_id(call["id"])} for call in message.get("tool_calls", ())]
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def _mistral_id(call_id: str) -> str:
+    """Mistral takes only nine letters and digits. A hash keeps ids apart that differ at either end."""
+    if len(call_id) == CALL_ID_CHARS and call_id.isascii() and call_id.isalnum():
+        return call_id
+    return hashlib.sha256(call_id.encode()).hexdigest()[:CALL_ID_CHARS]
 
 
 def _one_call_each(messages: Sequence[Message]) -> list[Message]:

@@ -14,32 +14,48 @@ class ToolCallFormat:
     """The syntax in which a family of models writes a tool call."""
 
     name: str
-    tag: str  # before the JSON object
-    end_tag: str
-    arguments_key: str
-    follows_text: bool  # else a reply is a call from its start, or not at all
-    writes_several: bool
+    syntax: Literal["object", "list", "named", "xml"]  # after the tag: a JSON object, a list of them, a name or XML
+    tag: str
+    before_name: str  # from the tag on
+    after_name: str  # up to the arguments
+    tail: str  # from the arguments to the end
+    end_tag: str = ""
+    follows_text: bool = True  # else a reply is a call from its start, or not at all
+    writes_several: bool = True
 
     @property
     def opening(self) -> str:
         return self.tag or "{"
 
+    @property
+    def between(self) -> str:
+        """From one call's arguments to the next one's name."""
+        if self.syntax == "list":
+            return '}, {"name": "'
+        return self.tail + ("\n" if self.end_tag else "") + self.tag + self.before_name
+
     def head(self, tool: str) -> str:
         """A call up to its arguments, as the model's template writes it."""
-        return f'{self.tag}\n{{"name": "{tool}", "{self.arguments_key}": '.lstrip()
-
-    @property
-    def tail(self) -> str:
-        return f"}}\n{self.end_tag}".rstrip()
+        return f"{self.tag}{self.before_name}{tool}{self.after_name}"
 
 
-HERMES = ToolCallFormat("hermes", "<tool_call>", "</tool_call>", "arguments", follows_text=True, writes_several=True)
+_TAG, _END_TAG, _ARGUMENTS = "<tool_call>", "</tool_call>", '", "arguments": '
+HERMES = ToolCallFormat("hermes", "object", _TAG, '\n{"name": "', _ARGUMENTS, f"}}\n{_END_TAG}", _END_TAG)
 # Its <|python_tag|> is a special token, so it never reaches the text.
-LLAMA3 = ToolCallFormat("llama3", "", "", "parameters", follows_text=False, writes_several=False)
-# For a model that was taught neither. Allowed several calls, it repeats its first until max_tokens.
+LLAMA3 = ToolCallFormat(
+    "llama3", "object", "", '{"name": "', '", "parameters": ', "}", follows_text=False, writes_several=False
+)
+QWEN3_CODER = ToolCallFormat("qwen3_coder", "xml", _TAG, "\n<function=", ">\n", f"</function>\n{_END_TAG}", _END_TAG)
+MISTRAL = ToolCallFormat("mistral", "named", "[TOOL_CALLS]", "", "[ARGS]", "")
+MISTRAL_LIST = ToolCallFormat("mistral_list", "list", MISTRAL.tag, '[{"name": "', _ARGUMENTS, "}]")  # to tokenizer v7
+SMOLLM2 = ToolCallFormat("smollm2", "list", _TAG, '[{"name": "', _ARGUMENTS, f"}}]{_END_TAG}", _END_TAG)
+# For a model that was taught none. Allowed several calls, it repeats its first until max_tokens.
 PROMPTED = replace(HERMES, name="prompted", writes_several=False)
-FORMATS = {style.name: style for style in (HERMES, LLAMA3, PROMPTED)}
+FORMATS = {style.name: style for style in (HERMES, LLAMA3, QWEN3_CODER, MISTRAL, MISTRAL_LIST, SMOLLM2, PROMPTED)}
 
+CALL_ID_TAG, CALL_ID_CHARS = "[CALL_ID]", 9  # some of Mistral's models write an id after the name
+# Tool calls are parsed from the text, so these must reach it even where they are special tokens.
+CALL_TAGS = (_TAG, _END_TAG, MISTRAL.tag, CALL_ID_TAG, MISTRAL.after_name)
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _MAY_ADD_KEYS = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
@@ -83,7 +99,7 @@ class Tools:
     def constraint(self, style: ToolCallFormat, answer: Constraint | None) -> Constraint:
         """The constraint that enforces these tools. `answer` is the JSON Schema of a reply that calls nothing."""
         schemas: dict[str, Mapping[str, Any]] = {function["name"]: {"type": "object"} for function in self.functions}
-        schemas |= {function["name"]: _arguments(function) for function in self.enforced}
+        schemas |= {function["name"]: arguments_schema(function) for function in self.enforced}
         calls = {
             "format_name": style.name,
             "schemas": schemas,
@@ -94,7 +110,7 @@ class Tools:
         return Constraint("calls", json.dumps(calls))
 
 
-def _arguments(function: Mapping[str, Any]) -> Mapping[str, Any]:
+def arguments_schema(function: Mapping[str, Any]) -> Mapping[str, Any]:
     """A function takes only the arguments that it lists, unless its schema says otherwise."""
     if (schema := function.get("parameters")) is None:
         return _NO_ARGUMENTS

@@ -25,6 +25,7 @@ from kvgate.gateway.generation import (
     GivenReply,
     LogprobEncoder,
 )
+from kvgate.gateway.prompts.grammar_cache import Grammar
 from kvgate.gateway.prompts.prompt import BackendTokenizer, RequestPrompt, form_of
 from kvgate.gateway.sessions.recogniser import RecognisedTurn
 from kvgate.gateway.telemetry.record import RequestRecord
@@ -40,7 +41,7 @@ class PreparedRequest:
     classified: ClassifiedRequest
     policy: Policy  # the one that it was classified under
     prompts: Sequence[RequestPrompt]
-    grammars: Mapping[ToolCallFormat, str]  # by how a model writes a tool call; empty if nothing constrains the reply
+    grammars: Mapping[ToolCallFormat, Grammar]  # by how a model writes a call; empty if nothing constrains the reply
     record: RequestRecord
     turn: RecognisedTurn | None = None  # a line of a batch job has none
     encode_logprobs: LogprobEncoder = list  # its API's, once it has a reply to write

@@ -15,6 +15,7 @@ from kvgate.engine.thinking import Part, ThinkingSplitter
 from kvgate.gateway.backends.base import Backend, ChoiceStream, PreparedRequest
 from kvgate.gateway.backends.embedded import EmbeddedEngine, Phase
 from kvgate.gateway.backends.logprobs import ReplyLogprobs
+from kvgate.gateway.backends.upstream.validation import ReplyValidator, Transcript
 from kvgate.gateway.extensions import check_for_engine
 from kvgate.gateway.generation import Chat, GenerateRequest, LogprobEntry
 from kvgate.policies.admission.request import AdmissionRequest
@@ -25,9 +26,10 @@ _BEST_FIRST = (Phase.UP, Phase.LOADING, Phase.RESTARTING, Phase.FAILED)
 class EngineBackend(Backend):
     """A backend whose replicas are engines in this gateway's child processes."""
 
-    def __init__(self, name: str, replicas: Sequence[EmbeddedEngine]) -> None:
+    def __init__(self, name: str, replicas: Sequence[EmbeddedEngine], validator: ReplyValidator) -> None:
         self.name = name
         self.replicas = replicas
+        self._validator = validator
         self.sampling_defaults: Mapping[str, Any] = {}  # the model's, once it has loaded
         for each in replicas:
             each.siblings = [other for other in replicas if other is not each]
@@ -72,7 +74,11 @@ class EngineBackend(Backend):
         sampling = prepared.sampling_of(sequence)
         if defaults := {name: v for name, v in self.sampling_defaults.items() if name not in request.stated_sampling}:
             sampling = replace(sampling, **defaults)
-        grammar = prepared.grammars[tokenizer.call_format] if prepared.grammars else None
+        grammar = validator = None
+        if compiled := prepared.grammars.get(tokenizer.call_format):
+            grammar, validator = compiled.text, self._validator if compiled.needs_check else None
+            if not sequence.index:
+                prepared.ignored += compiled.ignored
         thinking, budget = None, inf
         if isinstance(chat := request.prompts[0], Chat):
             prefill = chat.messages[-1]["content"] if chat.is_prefilled else ""
@@ -96,13 +102,21 @@ class EngineBackend(Backend):
             thinking=thinking,
             thinking_budget=budget,
         )
-        return _EngineChoice(prepared, sequence, job, tokenizer)
+        return _EngineChoice(prepared, sequence, job, tokenizer, validator)
 
 
 class _EngineChoice(ChoiceStream):
     """A choice made of token ids: its thinking, then an answer that is cut at a stop string and searched for calls."""
 
-    def __init__(self, prepared: PreparedRequest, sequence: AdmissionRequest, job: Job, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        prepared: PreparedRequest,
+        sequence: AdmissionRequest,
+        job: Job,
+        tokenizer: Tokenizer,
+        validator: ReplyValidator | None,
+    ) -> None:
+        """It has a `validator` if its grammar allows more than its schema does."""
         request, echo = prepared.request, prepared.echo_of(sequence, tokenizer)
         super().__init__(request, sequence, job, echo)
         start = len(echo.text) if echo else 0
@@ -110,34 +124,60 @@ class _EngineChoice(ChoiceStream):
         self._encode_logprobs = prepared.encode_logprobs
         self._is_chat = isinstance(request.prompts[0], Chat)
         self._splitter = ThinkingSplitter(job.thinking) if job.thinking else None
+        self._parser = ToolParser(tokenizer.call_format, request.tools, request.stop) if request.tools else None
+        stop = () if self._parser else request.stop  # only the parser knows where a call lies
         self._detokenizer = Detokenizer(
-            tokenizer, job.prompt, request.stop, job.stop_tokens, min_tokens=job.min_tokens, splitter=self._splitter
+            tokenizer, job.prompt, stop, job.stop_tokens, min_tokens=job.min_tokens, splitter=self._splitter
         )
-        self._parser = ToolParser(tokenizer.call_format, request.tools) if request.tools else None
+        self._validator = validator
+        self._transcript = Transcript(has_logprobs=True) if validator else None
         self._is_flushed = False
 
     def add(self, progress: Progress) -> None:
         if self._request.only_echoes:
             self.tokens, self.finish_reason = len(progress.tokens), "length"
             return
+        if self._held is not None:
+            self._held.coming += progress.logprobs
+        detokenizer, parser = self._detokenizer, self._parser
+        if parser and self._request.stop:  # a token at a time, so that none past a stop string is counted
+            for token in progress.tokens:
+                if parser.stop_string is None:
+                    parser.may_stop = self.tokens >= self.job.min_tokens
+                    self._add_tokens([token])
+        else:
+            self._add_tokens(progress.tokens)
+        if not (progress.finish or detokenizer.stopped or (parser and parser.stop_string)):
+            return
+        self.flush()
+        self.stop_string = parser.stop_string if parser else detokenizer.stop_string
+        if progress.finish is Finish.LENGTH and self.stop_string is None:
+            self.finish_reason = "length"
+        elif self._validator is None or not progress.finish:
+            self._finish()
+
+    async def validate(self) -> str | None:
+        assert self._validator is not None
+        assert self._transcript is not None
+        tenant = self.sequence.classified.caller.tenant
+        if not (fault := await self._validator.fault_of(self._request, self._transcript, tenant)):
+            self._finish()
+        return fault
+
+    def _finish(self) -> None:
+        self.finish_reason = "tool_calls" if self._parser and self._parser.calls else "stop"
+
+    def _add_tokens(self, tokens: Sequence[int]) -> None:
         detokenizer = self._detokenizer
-        text = detokenizer.update(progress.tokens, progress.finish)
+        text = detokenizer.update(tokens)
         if (held := self._held) is not None:
-            held.coming += progress.logprobs
-            for token in progress.tokens[: detokenizer.tokens - self.tokens]:
+            for token in tokens[: detokenizer.tokens - self.tokens]:
                 if token not in self.job.stop_tokens:
                     held.push(token)
                 elif not self._is_chat:  # evaluation tools count on an entry for each token sampled
                     held.push(token, adds_text=False)
         self.tokens = detokenizer.tokens
         self._add_text(text)
-        if detokenizer.finish:
-            self.flush()
-            self.stop_string = detokenizer.stop_string
-            if detokenizer.finish is Finish.LENGTH:
-                self.finish_reason = "length"
-            else:
-                self.finish_reason = "tool_calls" if self._parser and self._parser.calls else "stop"
 
     def flush(self) -> None:
         if self._is_flushed or self._request.only_echoes:
@@ -164,7 +204,7 @@ class _EngineChoice(ChoiceStream):
         if self._held is not None:
             self._add_logprobs(self._held.release(len(text)))
         if self._parser is None:
-            self._pieces.append(text)
+            self._add_parsed(text, ())
         else:
             self._add_parsed(*self._parser.push(text))
 
@@ -176,3 +216,6 @@ class _EngineChoice(ChoiceStream):
         self._calls += calls
         if text:
             self._pieces.append(text)
+        if self._transcript is not None:
+            self._transcript.pieces.append(text)
+            self._transcript.calls += calls

@@ -109,6 +109,7 @@ class Fleet:
                     EmbeddedEngine(name, replica, runner_for(spec, index), self, telemetry, limits, clock, loading)
                     for index, replica in enumerate(spec.engine.replica_names)
                 ],
+                self._validator,
             )
             for name, spec in self._specs.items()
             if spec.upstream is None

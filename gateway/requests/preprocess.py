@@ -10,6 +10,7 @@ from kvgate.gateway.config.policy import Policy
 from kvgate.gateway.extensions import check_for_engine
 from kvgate.gateway.fields import invalid
 from kvgate.gateway.generation import GenerateRequest
+from kvgate.gateway.prompts.grammar_cache import Grammar
 from kvgate.gateway.prompts.inputs import PoolingPrompt
 from kvgate.gateway.prompts.prompt import RequestPrompt
 from kvgate.gateway.requests.api_format import PendingRequest
@@ -94,7 +95,7 @@ async def _classified(
     record.traffic_class = classified.traffic_class.name
     if turn:
         record.session, record.turn = classified.session, turn.number
-    grammars: Mapping[ToolCallFormat, str] = {}
+    grammars: Mapping[ToolCallFormat, Grammar] = {}
     if request.structure or request.tools:
         classified, grammars = await _with_grammars(gateway, request, classified)
     return PreparedRequest(request, classified, policy, prompts, grammars, record, turn)
@@ -102,7 +103,7 @@ async def _classified(
 
 async def _with_grammars(
     gateway: Gateway, request: GenerateRequest, classified: ClassifiedRequest
-) -> tuple[ClassifiedRequest, Mapping[ToolCallFormat, str]]:
+) -> tuple[ClassifiedRequest, Mapping[ToolCallFormat, Grammar]]:
     """Only engines need them. If they cannot be had, a request that is bound for an upstream loses those routes."""
     backends = gateway.fleet.backends
     names = {each.backend for each in (classified.primary, *classified.routes) if each is not None}

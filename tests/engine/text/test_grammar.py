@@ -12,10 +12,10 @@ from llguidance import LLMatcher
 
 from kvgate.engine.text import sandbox
 from kvgate.engine.text.constraint import MAX_INDENT, Constraint, GrammarError
-from kvgate.engine.text.grammar import compile_grammar
+from kvgate.engine.text.grammar import compile_grammar, compile_with_gaps, text_matcher
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tool_parser import ToolParser
-from kvgate.engine.text.tools import HERMES, LLAMA3, PROMPTED, Tools, whole_calls
+from kvgate.engine.text.tools import FORMATS, HERMES, LLAMA3, PROMPTED, QWEN3_CODER, Tools, whole_calls
 from support.tokenizer import CHATML, write_trained_tokenizer
 from support.tools import CLOCK, PLACE, WEATHER, closed, tool
 
@@ -38,20 +38,29 @@ SCHEMAS = [
     {"$schema": "http://json-schema.org/draft-04/schema#", "const": 1},
     closed(a={"type": "object", "propertyNames": {"type": "string"}}, b={"maxItems": 1, "uniqueItems": False}),
     closed(**{"not": INTEGER, "x-guidance": INTEGER}),
+    {"type": "array", "items": {"anyOf": [{"not": {}}, INTEGER]}},
+    {"type": "object", "properties": {"never": {"not": {}}}, "additionalProperties": False},
+    {"type": "object", "propertyNames": {"$ref": "#/$defs/k"}, "$defs": {"k": {"enum": ["a", "b"]}}}
+    | {"additionalProperties": INTEGER},
+    {"oneOf": [closed(k={"const": k}) | {"required": []} for k in "ab"], "discriminator": {"propertyName": "k"}},
+    {"type": "string", "format": "nanoid", "pattern": "^[a-z]{3}$"},
+    {"type": "integer", "minimum": -(2**53 - 1), "maximum": 2**53 - 1},
+    {"$ref": "#/$defs/n", "maximum": 3, "description": "A few", "$defs": {"n": {"type": "integer", "minimum": 1}}},
 ]
+STYLES = [style for style in FORMATS.values() if style is not PROMPTED]
 
 
 @pytest.fixture(scope="module", params=["byte_level", "metaspace"])
 def tokenizer(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    specials = ["<|im_start|>", "<|im_end|>", "<tool_call>"]
+    specials = ["<|im_start|>", "<|im_end|>", "<tool_call>", "[TOOL_CALLS]", "[ARGS]"]
     return Tokenizer(write_trained_tokenizer(folder, request.param, CHATML, specials, ["</tool_call>"]))
 
 
 def replies(tokenizer, constraint, count=12):
     """Those that finish. It likes the tokens that close something, so that most do."""
     vocabulary, grammar = tokenizer.for_grammars(tokenizer.vocab_size + 7), compile_grammar(constraint)
-    favourites = {b'"', b"}", b"]", b"", b"<tool_call>", b"{"}
+    favourites = {b'"', b"}", b"]", b"", b"<tool_call>", b"[TOOL_CALLS]", b"{"}
     weights = [200 if tokenizer.token_bytes(t) in favourites else 1 for t in range(vocabulary.vocab_size)]
     finished = []
     for seed in range(count):
@@ -130,13 +139,8 @@ def test_a_key_cannot_escape_its_schema_by_another_spelling(tokenizer):
 @pytest.mark.parametrize(
     ("constraint", "words"),
     [
-        (Constraint.of_schema(closed(a={"uniqueItems": True})), "`uniqueItems` at #/properties/a is not"),
-        (Constraint.of_schema({"anyOf": [{"maxlength": 3}]}), "`maxlength` at #/anyOf/0 is not"),
-        (Constraint.of_schema({"x-guidance": {"lenient": True}}), "`x-guidance`"),
-        (Constraint.of_schema({"minProperties": 2}), "`minProperties`"),
+        (Constraint.of_schema({"anyOf": [{"properties": 3}]}), "`properties` at #/anyOf/0 must"),
         (Constraint.of_schema({"enum": [[2**53 + 1]]}), "cannot hold exactly"),
-        (Constraint.of_schema({"oneOf": [INTEGER, {"type": "number"}]}), "oneOf"),
-        (Constraint.of_schema({"type": "string", "format": "colour"}), "colour"),
         (Constraint.of_schema({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
         (Constraint.of_schema({"$ref": "other.json"}), "other.json"),
         (Constraint.of_schema({"$ref": "#"}), "No text matches"),
@@ -146,7 +150,7 @@ def test_a_key_cannot_escape_its_schema_by_another_spelling(tokenizer):
         (Constraint("grammar", "nonsense"), "not valid GBNF"),
         (Constraint("grammar", "start: <[3]>"), "may not name tokens"),
         (Constraint("grammar", 'start: a "x"\na[stop="y"]: /.*/'), "`stop`"),
-        (Tools((tool("f", closed(a={"not": {}})),), "required").constraint(HERMES, None), "of `f`: The keyword `not`"),
+        (Tools((tool("f", closed(a={"not": {}})),), "required").constraint(HERMES, None), "In the parameters of `f`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -155,7 +159,63 @@ def test_what_cannot_be_enforced_is_refused_with_its_cause(constraint, words):
         compile_grammar(constraint)
 
 
-@pytest.mark.parametrize("style", [HERMES, LLAMA3], ids=lambda style: style.name)
+@pytest.mark.parametrize(
+    ("schema", "fitting", "ignored", "needs_check"),
+    [
+        *((schema, None, [], False) for schema in SCHEMAS),
+        ({"type": "array", "uniqueItems": True}, [1, 2], [], True),
+        ({"type": "object", "minProperties": 2, "propertyNames": {"maxLength": 1}}, {"a": 1, "b": 2}, [], True),
+        ({"oneOf": [INTEGER, {"type": "number"}]}, 1.5, [], True),
+        ({"type": "integer", "minimum": 0, "maximum": 2**63 - 1}, 2**60 + 1, [], True),
+        ({"type": "number", "maximum": 3.4e38}, 1.5, [], True),
+        ({"type": "string", "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z.]+$"}, "a@b.no", [], True),
+        ({"type": "string", "pattern": r"^(a|b)\b[(?=]\1$"}, "a=a", [], True),
+        ({"type": "string", "pattern": r"^(?=\p{L})\p{L}+$"}, "é", ["pattern"], True),
+        ({"type": "string", "format": "colour", "maxlength": 1}, "red", ["format.colour", "maxlength"], False),
+        ({"x-guidance": {"lenient": True}}, 1, ["x-guidance"], False),
+    ],
+    ids=lambda value: json.dumps(value)[:40] if isinstance(value, dict) else "",
+)
+def test_what_a_grammar_leaves_out_is_named_or_to_be_checked(schema, fitting, ignored, needs_check):
+    constraint = Constraint.of_schema(schema)
+    assert json.loads(compile_with_gaps(constraint).partition("\n")[0]) == [ignored, needs_check]
+    assert fitting is None or text_matcher(constraint)(json.dumps(fitting, ensure_ascii=False))
+
+
+@pytest.mark.parametrize(
+    ("schema", "values", "wrong"),
+    [
+        ({"type": "string"}, {"": "", '"a"\n<b>\n': '"a"\n<b>\n', "a</parameter>": "a</parameter>"}, "\n</parameter>"),
+        ({"type": "string", "minLength": 1, "maxLength": 2}, {"é1": "é1"}, "abc"),
+        ({"type": ["string", "null"], "enum": ["None", None]}, {"None": "None", "null": None}, "a"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, {"1": "1", "null": None}, "\n</parameter>"),
+        ({"type": "string", "format": "date"}, {'"2024-01-02"': "2024-01-02"}, '"soon"'),
+        ({"anyOf": [{"type": "string"}, INTEGER]}, {'"1"': "1", "1": 1}, "1.5"),
+        ({"type": "array", "items": {"$ref": "#/$defs/a"}}, {'["</parameter>"]': ["</parameter>"]}, "[1]"),
+    ],
+)
+def test_an_xml_parameter_is_held_to_its_schema_and_read_as_it_was_meant(schema, values, wrong):
+    tools = Tools((tool("f", closed(**{"a/b": schema}) | {"$defs": {"a": {"type": "string"}}}),), "required")
+    matches = text_matcher(tools.constraint(QWEN3_CODER, None))
+    call = f"{QWEN3_CODER.head('f')}<parameter=a/b>\n{{}}\n</parameter>\n{QWEN3_CODER.tail}".format
+    for text, value in values.items():
+        assert matches(call(text))
+        assert json.loads(read(QWEN3_CODER, tools, call(text))[1][0]["arguments"]) == {"a/b": value}
+    assert not matches(call(wrong))
+    assert not matches(QWEN3_CODER.head("f") + QWEN3_CODER.tail)
+
+
+def test_xml_parameters_that_depend_on_each_other_are_free_and_then_checked():
+    either = {"properties": {"a": INTEGER, "b": INTEGER}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}
+    tools = Tools((tool("f", either),), "required")
+    constraint = tools.constraint(QWEN3_CODER, None)
+    call = f"{QWEN3_CODER.head('f')}<parameter=b>\n1\n</parameter>\n{QWEN3_CODER.tail}"
+    assert text_matcher(constraint)(call)
+    assert read(QWEN3_CODER, tools, call) == ("", [{"name": "f", "arguments": '{"b": 1}'}])
+    assert compile_with_gaps(constraint).startswith("[[], true]")
+
+
+@pytest.mark.parametrize("style", STYLES, ids=lambda style: style.name)
 @pytest.mark.parametrize(
     ("tools", "names", "most"),
     [
@@ -172,7 +232,7 @@ def test_a_constrained_call_is_read_as_one_that_fits_its_tool(tokenizer, style, 
         content, calls = read(style, tools, text)
         assert len(calls) <= most
         assert not content or not tools.is_forced
-        assert "<tool_call>" not in content or style is LLAMA3
+        assert not style.tag or style.tag not in content
         seen |= {call["name"] for call in calls} or {None}
         for call in calls:
             jsonschema.validate(json.loads(call["arguments"]), PLACE if call["name"] == "weather" else {"const": {}})

@@ -64,7 +64,7 @@ def test_a_tenant_compiles_a_grammar_once_until_newer_ones_push_it_out(grammar_c
 
 def test_an_engine_shares_a_compiled_grammar_within_a_tenant_alone(grammar_cache):
     guides = [asyncio.run(prepare(grammar_cache, "a+", tenant)) for tenant in ("acme", "acme", "other")]
-    first, again, others = (byte_grammars(258).compile(guide[HERMES]).result() for guide in guides)
+    first, again, others = (byte_grammars(258).compile(guide[HERMES].text).result() for guide in guides)
     assert first is again
     assert first is not others
 
