@@ -29,6 +29,7 @@ class Chat:
     template_variables: Mapping[str, Any] = field(default_factory=dict)  # `chat_template_kwargs`
     is_prefilled: bool = False  # the reply goes on from the last message, which is the assistant's
     new_turn_field: str | None = None  # one that says to answer the assistant's last message, and not to go on with it
+    may_repeat_prefill: bool = False  # the reply may begin with it, where the server's own whole reply does
 
     @property
     def may_think(self) -> bool:

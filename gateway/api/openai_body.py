@@ -121,6 +121,7 @@ class ChatBody(GenerateBody, kw_only=True):
             template_variables=template_variables(self.chat_template_kwargs | documents),
             is_prefilled=self._is_prefilled(),
             new_turn_field=self._new_turn_field(),
+            may_repeat_prefill=not self.stream,
         )
         return (chat,)
 

@@ -12,9 +12,10 @@ from kvgate.gateway.backends.upstream.cache_owner import Claim, claim_of
 from kvgate.gateway.backends.upstream.dialects import dialect_of, left_out, unsupported
 from kvgate.gateway.backends.upstream.logprobs import LogprobParser
 from kvgate.gateway.backends.upstream.media_costs import MediaCosts
-from kvgate.gateway.backends.upstream.request import UpstreamRequest
+from kvgate.gateway.backends.upstream.request import UpstreamRequest, repeats_prefill
 from kvgate.gateway.backends.upstream.stream import StreamParser
 from kvgate.gateway.backends.upstream.validation import ReplyValidator, Transcript, needs_checking
+from kvgate.gateway.extras import ExtraFields
 from kvgate.gateway.fields import invalid
 from kvgate.gateway.generation import GenerateRequest
 from kvgate.gateway.prompts.counting import ChatCounter
@@ -75,7 +76,10 @@ class UpstreamBackend(Backend):
             if self.tokenizer.prefix_sharing == "none":
                 scope = None  # it cannot keep a request's own scope apart from the others
         # To give a prompt's log-probabilities, the server must echo the prompt itself.
-        echoed_tokens = len(candidate.prompt.tokens) if request.wants_prompt_logprobs else 0
+        echoes = (
+            request.wants_prompt_logprobs or request.extensions.get("echo") or repeats_prefill(request, self._dialect)
+        )
+        echoed_tokens = len(candidate.prompt.tokens) if echoes else 0
         tool_names = [function["name"] for function in request.tools.functions] if request.tools else ()
         parser = StreamParser(candidate.max_tokens, echoed_tokens, tool_names)
         if (top := sampling.logprobs) is not None:
@@ -117,6 +121,7 @@ class _UpstreamChoice(ChoiceStream):
         self._ignored = job.ignored
         self._transcript = Transcript() if needs_checking(request) else None
         self._unescaper = ArgumentUnescaper() if is_escaped else None
+        self._final_extras: ExtraFields | None = None
 
     @property
     def shown_cached_tokens(self) -> int:
@@ -152,6 +157,11 @@ class _UpstreamChoice(ChoiceStream):
             self.flush()
             if not self._transcript:
                 self.finish_reason = parser.finish_reason
+            elif extras:  # clients look for these beside the finish, which must wait for the validation
+                not_joined = {
+                    name: value for name, value in extras.choice.items() if not isinstance(value, list | dict)
+                }
+                self._final_extras = ExtraFields(dict(extras.reply), not_joined)
 
     async def validate(self) -> str | None:
         assert self._transcript is not None
@@ -160,6 +170,7 @@ class _UpstreamChoice(ChoiceStream):
             request = replace(request, tools=None)  # the caller is told that the model never saw them
         if not (fault := await self._backend.validator.fault_of(request, self._transcript, classified.caller.tenant)):
             self.finish_reason = self._parser.finish_reason
+            self._extras = self._extras or self._final_extras
         return fault
 
     def _learn_media_costs(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ _KEEP_ALIVE_S = 3.0  # under the 5 s of uvicorn and llama.cpp, so that it is nev
 _TRAILER_TIMEOUT_S = 1.0
 _MAX_ERROR_BYTES = 16 << 10
 _MAX_PAGE_BYTES = 16 << 20
+_STREAM_OPTIONS = re.compile("stream_options|include_usage|continuous_usage_stats")
 _NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 T = TypeVar("T")
@@ -60,6 +62,7 @@ class UpstreamClient:
         self._base = address.url
         self._urls: dict[str, URL] = {}
         self._headers = {"User-Agent": "kvgate", "Accept-Encoding": "identity", "Content-Type": "application/json"}
+        self._takes_stream_options: dict[str, bool] = {}  # by path, once a request has shown which
         self._tls_name = None
         if address.authority:
             self._headers["Host"] = address.authority
@@ -79,7 +82,7 @@ class UpstreamClient:
             request.ignored.append("tools")
         parser, key = request.parser, self.key
         try:
-            async with await self._post(request, self.dialect, key) as response:
+            async with await self._open_stream(request, key) as response:
                 if self.dialect.is_kvgate and (names := response.headers.get("x-kvgate-ignored")):
                     request.ignored.extend(map(unquote, names.split(",")))
                 content = response.content
@@ -113,6 +116,22 @@ class UpstreamClient:
             return end()
         except (UpstreamError, *_NETWORK_ERRORS) as error:
             raise _worded(error, key) from None
+
+    async def _open_stream(self, request: UpstreamRequest, key: Secret | None) -> aiohttp.ClientResponse:
+        """The first request that is served settles it, so no caller can talk the gateway out of asking for usage."""
+        takes = self._takes_stream_options.get(request.path)
+        if takes is not False:
+            try:
+                response = await self._post(request, self.dialect, key)
+            except UpstreamError as error:
+                if takes or error.fault is not FailureKind.REQUEST or not _STREAM_OPTIONS.search(error.detail):
+                    raise
+            else:
+                self._takes_stream_options[request.path] = True
+                return response
+        response = await self._post(replace(request, states_stream_options=False), self.dialect, key)
+        self._takes_stream_options.setdefault(request.path, False)
+        return response
 
     async def _post(self, request: UpstreamRequest, dialect: Dialect, key: Secret | None) -> aiohttp.ClientResponse:
         """A new spelling is kept only once it has worked, since a complaint may quote the caller's own words."""

@@ -37,6 +37,7 @@ class UpstreamRequest(Job):
     ignored: list[str] = field(default_factory=list)  # its client adds the fields that the server does not act on
     may_lift_limit: bool = False  # `max_tokens` is the gateway's own, and rests on a guess at the prompt's length
     states_limit: bool = True
+    states_stream_options: bool = True
     cache_claim: Claim = "none"  # on a server that takes no salt
     headers: Mapping[str, str] = field(default_factory=dict)
     model: str | None = None  # an adapter's name, in place of the backend's model
@@ -58,6 +59,8 @@ def body_of(request: UpstreamRequest, model: str, dialect: Dialect) -> bytes:
         if request.states_limit:
             body[dialect.limit_field] = request.max_tokens
         body |= _template_fields(request.prompt_input, dialect)
+        if repeats_prefill(original, dialect):
+            body["echo"] = True
     else:
         body["prompt"], body["max_tokens"] = request.prompt_input, request.max_tokens
     if original.stop:
@@ -82,8 +85,18 @@ def body_of(request: UpstreamRequest, model: str, dialect: Dialect) -> bytes:
     body |= _extras(request, dialect)
     if _is_refused_in_a_stream(body, dialect):
         body["stream"] = False
+    if not (body["stream"] and request.states_stream_options):
         del body["stream_options"]
     return msgspec.json.encode(body)  # on the event loop, and ten times as fast as `json` on images
+
+
+def repeats_prefill(request: GenerateRequest, dialect: Dialect) -> bool:
+    """llama.cpp begins a whole reply with the prompt's part of the assistant's turn, but a stream only with `echo`."""
+    chat = request.prompts[0] if dialect.is_llama_cpp and request.prompts else None
+    if not (isinstance(chat, Chat) and chat.may_repeat_prefill):
+        return False
+    shows_tags = "reasoning_format" in request.extensions  # such as an opening <think>
+    return shows_tags or chat.messages[-1]["role"] == "assistant"
 
 
 def _is_refused_in_a_stream(body: Mapping[str, Any], dialect: Dialect) -> bool:

@@ -69,7 +69,9 @@ class ReplyValidator:
 def _may_be_cut(request: GenerateRequest) -> bool:
     """Whether the text may rightly be less than was asked for, or more. Not every server reports a stop string."""
     chat = request.prompts[0]
-    is_reshaped = not _RESHAPING.isdisjoint(request.extensions) or (isinstance(chat, Chat) and chat.is_prefilled)
+    # llama.cpp goes on with the assistant's last message even if it is not asked to.
+    may_go_on = isinstance(chat, Chat) and chat.messages[-1]["role"] == "assistant" and not chat.new_turn_field
+    is_reshaped = may_go_on or not _RESHAPING.isdisjoint(request.extensions)
     return bool(request.stop or request.stop_tokens or is_reshaped)
 
 
