@@ -5,7 +5,8 @@ cited that one or sent it all again. So a tenant's histories form a tree with on
 points at its last node. A conversation then costs each of its items once, and a node lasts for as long as any response
 leads through it, so that dropping an early response breaks no later one.
 
-When the store is full, a tenant that holds most loses the response that it used longest ago.
+When the store is full, a tenant that holds most loses the response that it used longest ago. The garbage collector
+tracks none of the many small objects, or each of its full passes would stall the event loop.
 """
 
 import asyncio
@@ -15,7 +16,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from sys import getsizeof
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from kvgate.gateway.api.conversation import Image
 from kvgate.gateway.prompts.parts import Part
@@ -28,8 +31,7 @@ _RANKS_PER_DOUBLING = 8  # tenants within 9% of each other count as equal
 _SWEEP_EVERY_S = 60.0
 
 
-@dataclass(frozen=True, slots=True)
-class InlineFile:
+class InlineFile(Struct, frozen=True, gc=False):
     """A document in a message."""
 
     url: str  # a `data:` URL, or bare base64
@@ -43,7 +45,7 @@ class InlineFile:
 HistoryPart = str | Image | InlineFile
 
 
-class HistoryItem(NamedTuple):
+class HistoryItem(Struct, frozen=True, gc=False):
     """One item of a conversation, with only what a model is shown of it."""
 
     kind: Literal["system", "developer", "user", "assistant", "reasoning", "call", "tool"]
@@ -60,17 +62,14 @@ class HistoryItem(NamedTuple):
         return size + sum(_PART_BYTES + getsizeof(part if isinstance(part, str) else part.url) for part in self.content)
 
 
-class _Node:
+class _Node(Struct, eq=False, gc=False):
     """Its parent and value never change, so a thread may follow a path even after the store has let go of it."""
 
-    __slots__ = ("holders", "parent", "path_size", "size", "value")
-
-    def __init__(self, parent: "_Node | None", value: Any) -> None:
-        self.parent = parent
-        self.value = value
-        self.size: int = len(value) if isinstance(value, bytes) else value.size
-        self.path_size: int = self.size + (parent.path_size if parent else 0)
-        self.holders = 0  # children and responses
+    parent: "_Node | None"
+    value: Any
+    size: int
+    path_size: int  # with its ancestors
+    holders: int = 0  # children and responses
 
     def latest_first(self) -> Iterator[HistoryItem]:
         node: _Node | None = self
@@ -79,8 +78,7 @@ class _Node:
             node = node.parent
 
 
-@dataclass(slots=True)
-class StoredResponse:
+class StoredResponse(Struct, gc=False):
     """A response, and the history that it ends."""
 
     outcome: bytes  # the JSON of the fields that are its own
@@ -103,10 +101,11 @@ class _Holdings:
     size: int = 0
 
     def hold(self, path: Iterable[HistoryItem | bytes]) -> _Node:
-        node = None
+        node: _Node | None = None
         for value in path:
             if (child := self.nodes.get((node, value))) is None:
-                child = self.nodes[node, value] = _Node(node, value)
+                size = len(value) if isinstance(value, bytes) else value.size
+                child = self.nodes[node, value] = _Node(node, value, size, size + (node.path_size if node else 0))
                 self.size += _NODE_BYTES + child.size
                 if node:
                     node.holders += 1
