@@ -432,8 +432,9 @@ class MessagesFormat:
     def refusal(self, ruling: Ruling) -> Response:
         reason, message = ruling.reason, ruling.message
         assert reason is not None
-        status = STATUS_OF_REASON[reason]
-        if status == 503 and reason not in _OUTAGES:
+        status, advice = STATUS_OF_REASON[reason], retry_headers(ruling) or {"x-should-retry": "false"}
+        # Claude Code retries a 503 whatever it is advised.
+        if status == 503 and (reason not in _OUTAGES or "x-should-retry" in advice):
             status = 529
         if own_name := _OWN_NAMES.get(ruling.param or ""):
             message = message.replace(f"`{ruling.param}`", f"`{own_name}`")
@@ -442,7 +443,6 @@ class MessagesFormat:
             message = f"prompt is too long: {excess.prompt_tokens} tokens > {excess.most} maximum. {message}"
         elif reason is Reason.EXCEEDS_MODEL_CONTEXT:
             message = f"prompt is too long. {message}"
-        advice = retry_headers(ruling) or {"x-should-retry": "false"}
         return self.error(status, message, reason, advice, rule=ruling.rule)
 
     def server_error(self, message: str) -> Response:
