@@ -132,7 +132,11 @@ def test_thinking_text_and_calls_come_as_blocks_and_cached_tokens_are_counted_ap
     thought, words, called = message.content
     assert (thought.thinking, bool(thought.signature), words.text) == ("Hmm.", True, "東京\u2028!")
     assert (called.id, called.name, called.input, message.stop_reason) == ("call_0", "weather", OSLO, "tool_use")
-    assert (message.usage.input_tokens, message.usage.cache_read_input_tokens, message.usage.output_tokens) == (14, 16, 7)
+    assert (message.usage.input_tokens, message.usage.cache_read_input_tokens, message.usage.output_tokens) == (
+        14,
+        16,
+        7,
+    )
 
 
 @pytest.mark.parametrize(
@@ -152,7 +156,13 @@ def test_the_stop_reason_says_what_ended_the_reply(gateway, upstream, ending, re
 
 @pytest.mark.parametrize("is_eager", [False, True])
 def test_calls_whose_pieces_interleave_are_sent_one_after_the_other(gateway, upstream, is_eager):
-    pieces = call(0, '{"a"', "weather"), call(1, '{"b"', "weather"), call(0, ": 1"), piece(content="So."), call(1, ": 2}")
+    pieces = (
+        call(0, '{"a"', "weather"),
+        call(1, '{"b"', "weather"),
+        call(0, ": 1"),
+        piece(content="So."),
+        call(1, ": 2}"),
+    )
     script = reply(*pieces, call(0, "}"), call(2, "", "weather"))
     message = both_ways(gateway, upstream, script, tools=[WEATHER | {"eager_input_streaming": is_eager}])
     assert [block.input for block in message.content if block.type == "tool_use"] == [{"a": 1}, {"b": 2}, {}]
@@ -207,11 +217,19 @@ def test_the_clients_tool_runner_finishes_a_streamed_loop(client, upstream):
     upstream.script.extend([reply(call(0, '{"city": "Oslo"}', "weather")), reply(piece(content="Wet."))])
     final = client.beta.messages.tool_runner(**HI, tools=[weather], stream=True).until_done()
     assert final.content[0].text == "Wet."
-    assert upstream.requests[-1]["messages"][-1] == {"role": "tool", "content": "Rain in Oslo", "tool_call_id": "call_0"}
+    assert upstream.requests[-1]["messages"][-1] == {
+        "role": "tool",
+        "content": "Rain in Oslo",
+        "tool_call_id": "call_0",
+    }
 
 
 def test_a_history_of_blocks_reaches_the_upstream_as_a_chat(gateway, upstream):
-    document = {"type": "document", "title": "Notes", "source": {"type": "text", "media_type": "text/plain", "data": "D"}}
+    document = {
+        "type": "document",
+        "title": "Notes",
+        "source": {"type": "text", "media_type": "text/plain", "data": "D"},
+    }
     thought = {"type": "thinking", "thinking": "Hm.", "signature": "x"}
     history = [
         *user([document, text("Hi")]),
@@ -280,7 +298,10 @@ def test_server_tools_and_unknown_fields_are_left_out_and_named(gateway, upstrea
         ({"max_tokens": 0}, "max_tokens"),
         ({"messages": [{"role": "system", "content": "Help."}]}, "messages"),
         ({"messages": user([use("a")])}, "messages[0].content[0]"),
-        ({"messages": user([{"type": "document", "source": {"type": "base64"}}])}, "messages[0].content[0].source.type"),
+        (
+            {"messages": user([{"type": "document", "source": {"type": "base64"}}])},
+            "messages[0].content[0].source.type",
+        ),
         ({"stop_sequences": [""]}, "stop_sequences"),
         ({"tools": [{"type": "bash_20250124"}, {"name": "x"}]}, "tools[1].input_schema"),
         ({"tools": [WEATHER, WEATHER]}, "tools[1].name"),
