@@ -436,14 +436,14 @@ class MessagesFormat:
         # Claude Code retries a 503 whatever it is advised.
         if status == 503 and (reason not in _OUTAGES or "x-should-retry" in advice):
             status = 529
-        if own_name := _OWN_NAMES.get(ruling.param or ""):
-            message = message.replace(f"`{ruling.param}`", f"`{own_name}`")
+        if (param := _OWN_NAMES.get(ruling.param or "", ruling.param)) != ruling.param:
+            message = message.replace(f"`{ruling.param}`", f"`{param}`")
         # Claude Code and LangChain shorten a history on these words, and Claude Code reads the numbers.
         if excess := ruling.excess:
             message = f"prompt is too long: {excess.prompt_tokens} tokens > {excess.most} maximum. {message}"
         elif reason is Reason.EXCEEDS_MODEL_CONTEXT:
             message = f"prompt is too long. {message}"
-        return self.error(status, message, reason, advice, rule=ruling.rule)
+        return self.error(status, message, reason, advice, param=param, rule=ruling.rule)
 
     def server_error(self, message: str) -> Response:
         return self.error(500, message)

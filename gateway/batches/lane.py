@@ -27,7 +27,7 @@ class LineAttempt:
     @property
     def may_succeed_later(self) -> bool:
         refusal = self.record.refusal
-        return self.response.status in (429, 503) or (refusal is not None and refusal.reason is Reason.UNKNOWN_TENANT)
+        return self.response.status in (429, 503, 529) or bool(refusal and refusal.reason is Reason.UNKNOWN_TENANT)
 
     @property
     def was_withdrawn(self) -> bool:
