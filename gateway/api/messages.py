@@ -35,7 +35,6 @@ from kvgate.gateway.bounded_json import load_object
 from kvgate.gateway.errors import STATUS_OF_REASON, retry_headers
 from kvgate.gateway.fields import (
     Name,
-    NeutralValues,
     Schema,
     invalid,
     read_leniently,
@@ -233,7 +232,6 @@ class _OutputConfig(Schema):
 class _MessagesBody(CommonFields, kw_only=True):
     """The body of a message to create, or to count the tokens of."""
 
-    unsupported: ClassVar[NeutralValues] = {"thread": (), "resumption": ()}  # the history would be Anthropic's to keep
     unchecked = ("cache_control", "metadata", "service_tier")
 
     max_tokens: Annotated[int, Meta(ge=1, le=MAX_COUNT)] | None = None
@@ -355,6 +353,8 @@ def _is_server_tool(tool: object) -> bool:
 
 def _parse(content: bytes, headers: Mapping[str, str]) -> GenerateRequest:
     values = with_headers(load_object(content), headers)
+    if isinstance(thread := values.get("thread"), dict) and thread.get("type") != "create":
+        raise invalid("thread", "cannot be continued, since kvgate keeps none. Send the whole history")
     stated = values["tools"] if isinstance(values.get("tools"), list) else []
     if len(stated) > MAX_TOOLS:
         raise invalid("tools", f"must be a list of at most {MAX_TOOLS} items, each an object")
@@ -443,13 +443,15 @@ class MessagesFormat:
             message = f"prompt is too long: {excess.prompt_tokens} tokens > {excess.most} maximum. {message}"
         elif reason is Reason.EXCEEDS_MODEL_CONTEXT:
             message = f"prompt is too long. {message}"
-        return self.error(status, message, reason, advice, param=param, rule=ruling.rule)
+        # On this code the SDK's tool runner sends the whole history, and soon gives up on threads.
+        lost = {"details": {"error_code": "thread_not_found"}} if param == "thread" else {}
+        return self.error(status, message, reason, advice, param=param, rule=ruling.rule, **lost)
 
     def server_error(self, message: str) -> Response:
         return self.error(500, message)
 
     def error(
-        self, status: int, message: str, code: str | None = None, headers: Mapping[str, str] = {}, **details: str | None
+        self, status: int, message: str, code: str | None = None, headers: Mapping[str, str] = {}, **details: Any
     ) -> Response:
         kind = _TYPE_OF_STATUS.get(status, "invalid_request_error")
         error = {"type": kind, "message": message, "reason": code, **details}

@@ -239,7 +239,7 @@ def test_a_history_of_blocks_reaches_the_upstream_as_a_chat(gateway, upstream):
     ]
     system, asked, called, *rest = sent(gateway, upstream, system="Help.", messages=history)["messages"]
     assert [system, asked] == [{"role": "system", "content": "Help."}, *user("Notes\nD\nHi\nWell?")]
-    assert (called["content"], called["reasoning_content"]) == ("One moment.", "Hm.")
+    assert (called["content"], called["reasoning"]) == ("One moment.", "Hm.")
     assert [json.loads(each["function"]["arguments"]) for each in called["tool_calls"]] == [OSLO, OSLO]
     assert rest == [
         {"role": "tool", "content": "Rain\nWind", "tool_call_id": "a"},
