@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from json.encoder import encode_basestring_ascii
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -418,6 +419,12 @@ _OWN_NAMES = {
 }
 
 
+def model_info(name: str, created_s: int) -> dict[str, str]:
+    """An entry of /v1/models."""
+    created_at = datetime.fromtimestamp(created_s, UTC).isoformat()
+    return {"type": "model", "id": name, "display_name": name, "created_at": created_at, "lifecycle": "active"}
+
+
 class MessagesFormat:
     operation = "chat"
     id_prefix = "msg_"
@@ -446,9 +453,6 @@ class MessagesFormat:
         # On this code the SDK's tool runner sends the whole history, and soon gives up on threads.
         lost = {"details": {"error_code": "thread_not_found"}} if param == "thread" else {}
         return self.error(status, message, reason, advice, param=param, rule=ruling.rule, **lost)
-
-    def server_error(self, message: str) -> Response:
-        return self.error(500, message)
 
     def error(
         self, status: int, message: str, code: str | None = None, headers: Mapping[str, str] = {}, **details: Any

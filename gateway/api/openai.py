@@ -80,9 +80,6 @@ class OpenAiFormat:
     def error(self, status: int, message: str, code: str | None = None, headers: Mapping[str, str] = {}) -> Response:
         return error_response(status, message, code, headers)
 
-    def server_error(self, message: str) -> Response:
-        return error_response(500, message)
-
 
 class _Reply(Struct, gc=False):
     """A whole reply, or one chunk of it."""

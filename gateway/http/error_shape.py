@@ -7,7 +7,10 @@ from kvgate.gateway.api.openai import OpenAiFormat
 from kvgate.gateway.http.headers import peek_header
 
 
-def errors_for(scope: Scope) -> MessagesFormat | OpenAiFormat:
+def speaks_anthropic(scope: Scope) -> bool:
     """Anthropic's clients are known by their header too, since they share /v1/models and may have a wrong base URL."""
-    is_anthropic = "/v1/messages" in scope["path"] or peek_header(scope, b"anthropic-version")
-    return MessagesFormat() if is_anthropic else OpenAiFormat()
+    return "/v1/messages" in scope["path"] or bool(peek_header(scope, b"anthropic-version"))
+
+
+def errors_for(scope: Scope) -> MessagesFormat | OpenAiFormat:
+    return MessagesFormat() if speaks_anthropic(scope) else OpenAiFormat()

@@ -13,7 +13,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvgate.gateway.api.chat import ChatFormat
 from kvgate.gateway.api.completions import CompletionFormat
-from kvgate.gateway.api.openai import error_response, json_response, refusal_response
+from kvgate.gateway.api.messages import MessagesFormat, model_info
+from kvgate.gateway.api.openai import json_response
 from kvgate.gateway.api.pooling import EmbeddingsFormat, RerankFormat
 from kvgate.gateway.api.response_store import ResponseStore
 from kvgate.gateway.api.responses import ResponsesFormat
@@ -21,9 +22,10 @@ from kvgate.gateway.batches.runner import BatchRunner
 from kvgate.gateway.fields import invalid
 from kvgate.gateway.http.access import ADMIN_KEY, METRICS_KEY, CrossOrigin, OperatorKeys, foreign_host
 from kvgate.gateway.http.batches import BatchRoutes, Handler
+from kvgate.gateway.http.error_shape import errors_for, speaks_anthropic
 from kvgate.gateway.http.generate import GenerateHandler
 from kvgate.gateway.http.headers import peek_header, read_headers, request_label
-from kvgate.gateway.http.queries import decide, tokenize
+from kvgate.gateway.http.queries import count_tokens, decide, tokenize
 from kvgate.gateway.http.unknown_routes import route_label
 from kvgate.gateway.page import live_page
 from kvgate.gateway.requests.api_format import ApiFormat
@@ -38,6 +40,7 @@ from kvgate.policies.decisions import Reason, RefusedError, quoted
 APIS: Mapping[str, ApiFormat] = {
     "/v1/chat/completions": ChatFormat(),
     "/v1/completions": CompletionFormat(),
+    "/v1/messages": MessagesFormat(),
     "/v1/embeddings": EmbeddingsFormat(),
     "/v1/rerank": RerankFormat(),
     "/v2/rerank": RerankFormat(),  # where Cohere's present clients post
@@ -69,10 +72,13 @@ def build_router(gateway: Gateway) -> Router:
     def model_cards(http: Request) -> dict[str, object]:
         policy = gateway.policy
         names = policy.rules.catalog.models(identify(policy, read_headers(http.scope)))
+        if speaks_anthropic(http.scope):
+            return {name: model_info(name, started) for name in names}
         return {name: {"id": name, "object": "model", "created": started, "owned_by": "kvgate"} for name in names}
 
     async def models(http: Request) -> Response:
-        return json_response({"object": "list", "data": list(model_cards(http).values())})
+        page = {"has_more": False} if speaks_anthropic(http.scope) else {"object": "list"}
+        return json_response({**page, "data": list(model_cards(http).values())})
 
     async def model(http: Request) -> Response:
         if (card := model_cards(http).get(name := http.path_params["id"])) is None:
@@ -115,6 +121,7 @@ def build_router(gateway: Gateway) -> Router:
     batch_routes = BatchRoutes(gateway, bodies, batches).by_path()
     routes = [
         *(generating(path, api) for path, api in apis.items()),
+        route("/v1/messages/count_tokens", POST=partial(count_tokens, gateway, bodies)),
         route("/v1/responses/{id}", GET=stored_response, DELETE=stored_response),
         route("/v1/models", GET=models),
         route("/v1/models/{id:path}", GET=model),
@@ -135,8 +142,11 @@ def build_router(gateway: Gateway) -> Router:
             await send({"type": "websocket.close"})
             return
         paths = ", ".join(each.path_format for each in routes)
-        message = f"There is no such route. A client's base URL ends in /v1, and the routes are {paths}."
-        await error_response(404, message, "unknown_url", {"x-request-id": new_request_id()})(scope, receive, send)
+        message = (
+            f"There is no such route. A base URL ends in /v1, but not for Anthropic's SDK. The routes are {paths}."
+        )
+        response = errors_for(scope).error(404, message, "unknown_url", {"x-request-id": new_request_id()})
+        await response(scope, receive, send)
 
     @asynccontextmanager
     async def lifespan(app: object) -> AsyncIterator[None]:
@@ -168,14 +178,14 @@ class _CheckedRoute(Route):
         contract = self._gateway.policy.contract
         checks_host = contract.identity == "header" if self._checks_host is None else self._checks_host
         if checks_host and (ruling := foreign_host(contract, scope)):
-            return refusal_response(ruling)
+            return errors_for(scope).refusal(ruling)
         if scope["method"] not in self._apps:
             message = f"This route takes {' or '.join(method for method in self._apps if method != 'HEAD')}."
-            return error_response(405, message, "method_not_allowed", {"allow": ", ".join(self._apps)})
+            return errors_for(scope).error(405, message, "method_not_allowed", {"allow": ", ".join(self._apps)})
         encoding = peek_header(scope, b"content-encoding") if scope["method"] == "POST" else ""
         if encoding not in ("", "identity", *GZIP_NAMES):
             message = f"`Content-Encoding` is {quoted(encoding)}. Send the body as it is, or as `gzip`."
-            return error_response(415, message, "unsupported_encoding", {"accept-encoding": "gzip"})
+            return errors_for(scope).error(415, message, "unsupported_encoding", {"accept-encoding": "gzip"})
         return None
 
 
@@ -185,10 +195,10 @@ async def _respond(handler: Handler, scope: Scope, receive: Receive, send: Send)
         label = request_label(read_headers(scope))
         response = await handler(Request(scope, receive))
     except RefusedError as error:
-        response = refusal_response(error.ruling)
+        response = errors_for(scope).refusal(error.ruling)
     except ClientDisconnect:
         return
     except Exception:
-        response = error_response(500, log_fault(new_request_id()))
+        response = errors_for(scope).error(500, log_fault(new_request_id()))
     response.headers.setdefault("x-request-id", label or new_request_id())
     await response(scope, receive, send)

@@ -67,5 +67,5 @@ class ApiFormat(Protocol):
     def refusal(self, ruling: Ruling) -> Response:
         """The refusal in the form that makes this API's clients retry, shorten the prompt or give up."""
 
-    def server_error(self, message: str) -> Response:
-        """The reply to a request that a fault of our own has ended."""
+    def error(self, status: int, message: str) -> Response:
+        """An error that is no decision of the policy, such as a fault of our own."""

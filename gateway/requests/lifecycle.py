@@ -91,7 +91,7 @@ class RequestLifecycle:
     def failed(self) -> Response:
         """Call it while handling an exception that is a fault of our own."""
         self.record.finish_reason = "error"
-        return self._api.server_error(log_fault(self.record.id))
+        return self._api.error(500, log_fault(self.record.id))
 
     def refresh_record(self) -> None:
         """A waiting request can still be routed or reduced, so what admission decided is read late."""

@@ -104,6 +104,7 @@ class RequestLogReader:
             n=n,
             structured=parse_flag(record.text("structured"), "structured"),
             batch=parse_flag(record.text("batch"), "batch"),
+            max_tokens_is_ceiling=parse_flag(record.text("max_tokens_is_ceiling"), "max_tokens_is_ceiling"),
             unnamed_session=(parse_name(record.text("session"), "session") or "").encode(errors="surrogatepass"),
         )
 

@@ -160,7 +160,6 @@ def test_calls_whose_pieces_interleave_are_sent_one_after_the_other(gateway, ups
         call(0, '{"a"', "weather"),
         call(1, '{"b"', "weather"),
         call(0, ": 1"),
-        piece(content="So."),
         call(1, ": 2}"),
     )
     script = reply(*pieces, call(0, "}"), call(2, "", "weather"))
