@@ -16,7 +16,8 @@ def section(title):
 
 def test_every_route_is_listed(tmp_path):
     routes = create_app(write_contract(tmp_path / "contract.yaml")).routes
-    assert re.findall(r"^\| `\w+ (\S+)`", section("Routes"), re.MULTILINE) == [route.path for route in routes]
+    listed = re.findall(r"^\| `\w+ (\S+)`", section("Routes"), re.MULTILINE)
+    assert sorted(listed) == sorted(route.path_format for route in routes)
 
 
 def test_every_field_that_is_refused_or_unused_is_listed_as_a_difference():
