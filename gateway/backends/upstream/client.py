@@ -146,8 +146,9 @@ class UpstreamClient:
             is_of_a_chat = error.fault is FailureKind.REQUEST and isinstance(request.prompt_input, Chat)
             if not (is_of_a_chat and (respelled := dialect.respelled(error.detail))):
                 raise
+        before = self.dialect
         response = await self._post(request, respelled, key)
-        if self.dialect is dialect:  # else a further spelling has been kept
+        if self.dialect is before:  # else a further spelling has been kept
             self.dialect = respelled
         return response
 

@@ -47,10 +47,11 @@ class Dialect:
         They differ in two names. Each is first sent the one that is never silently ignored: OpenAI's reasoning models
         refuse `max_tokens` and say what to send, whereas an API that lacks `max_completion_tokens` may set no limit.
         """
+        is_of_reasoning = "reasoning_content" in complaint and re.search("unsupported|not permitted", complaint)
+        if self.is_hosted and self.reasoning_field != "reasoning" and is_of_reasoning:
+            return replace(self, reasoning_field="reasoning")
         if self.is_hosted and self.limit_field == "max_tokens" and "max_completion_tokens" in complaint:
             return replace(self, limit_field="max_completion_tokens")
-        if self.is_hosted and self.reasoning_field in complaint and re.search("unsupported|not permitted", complaint):
-            return replace(self, reasoning_field="reasoning") if self.reasoning_field != "reasoning" else None
         return None
 
 
