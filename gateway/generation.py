@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.text.constraint import Constraint
-from kvgate.engine.text.template import NO_THINKING, TemplateOptions
+from kvgate.engine.text.template import EFFORT, NO_THINKING, THINKING, TemplateOptions
 from kvgate.engine.text.tools import ToolCallDelta, Tools
 from kvgate.gateway.extras import ExtraFields
 from kvgate.policies.request import AdmissionParams
@@ -24,6 +24,7 @@ class Chat:
     tools: Tools | None = None
     param: str = "messages"  # where the request states it
     reasoning_effort: str | None = None
+    effort_param: str = "reasoning_effort"  # where the request states that
     thinking_budget: int | None = None  # in tokens
     budget_param: str = "thinking_token_budget"  # where the request states that
     template_variables: Mapping[str, Any] = field(default_factory=dict)  # `chat_template_kwargs`
@@ -32,13 +33,13 @@ class Chat:
     may_repeat_prefill: bool = False  # the reply may begin with it, where the server's own whole reply does
 
     @property
-    def may_think(self) -> bool:
-        return self.reasoning_effort != "none"
-
-    @property
     def template_options(self) -> TemplateOptions:
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        variables = effort if self.may_think else NO_THINKING
+        """An effort or a budget also switches thinking on or off, unless the caller's own variables say otherwise."""
+        effort, variables = self.reasoning_effort, dict[str, Any]()
+        if (effort or self.thinking_budget) and THINKING.keys().isdisjoint(self.template_variables):
+            variables |= NO_THINKING if effort == "none" else THINKING
+        if effort:
+            variables[EFFORT] = effort
         return TemplateOptions({**variables, **self.template_variables}, self.is_prefilled)
 
 

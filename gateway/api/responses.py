@@ -396,6 +396,7 @@ class _Exchange:
             tools,
             param="input",
             reasoning_effort=body.reasoning.effort if body.reasoning else None,
+            effort_param="reasoning.effort",
             template_variables=template_variables(body.chat_template_kwargs or {}),
         )
 

@@ -62,7 +62,7 @@ class EngineBackend(Backend):
         names, tokenizer = super().ignored(request), self.tokenizer.base
         if isinstance(chat := request.prompts[0], Chat) and (template := tokenizer.chat_template):
             if chat.reasoning_effort and not tokenizer.heeds_effort(chat.reasoning_effort):
-                names.append("reasoning_effort")
+                names.append(chat.effort_param)
             if chat.thinking_budget is not None and tokenizer.thinking_after(prompt=()) is None:
                 names.append(chat.budget_param)
             variables = chat.template_variables.items()

@@ -121,6 +121,21 @@ def test_what_the_template_has_no_use_for_is_named_and_not_refused(thinker, plai
     assert [ignored(each, thinking_token_budget=9) for each in (thinker, plain)] == [None, "thinking_token_budget"]
 
 
+def test_an_effort_is_named_as_its_own_api_spells_it(plain):
+    body = {"model": "chat", "input": "[[Yes]]", "reasoning": {"effort": "none"}}
+    assert plain.http.post("/v1/responses", json=body).headers["x-kvgate-ignored"] == "reasoning.effort"
+
+
+def test_an_effort_switches_thinking_on_unless_the_callers_variables_say_otherwise(tmp_path):
+    with served(tmp_path, CHATML + "{{ '<think>' if thinking else '</think>' }}") as server:
+        asked = [
+            {},
+            {"reasoning_effort": "low"},
+            {"reasoning_effort": "low", "chat_template_kwargs": {"thinking": False}},
+        ]
+        assert [parts(server, "Hm", **fields) for fields in asked] == [(None, "Hm"), ("Hm", ""), (None, "Hm")]
+
+
 def test_a_stop_string_counts_only_after_min_tokens(plain):
     answers = [parts(plain, "ab.cd.ef", stop=".", min_tokens=least)[1] for least in (2, 3)]
     assert answers == ["ab", "ab.cd"]
