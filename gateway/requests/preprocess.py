@@ -7,7 +7,6 @@ from functools import partial
 from kvgate.engine.text.tools import ToolCallFormat
 from kvgate.gateway.backends.base import Backend, PreparedRequest
 from kvgate.gateway.config.policy import Policy
-from kvgate.gateway.extensions import check_for_engine
 from kvgate.gateway.fields import invalid
 from kvgate.gateway.generation import GenerateRequest
 from kvgate.gateway.prompts.grammar_cache import Grammar
@@ -70,6 +69,7 @@ async def _classified(
             check=check,
             has_several_choices=request.params.n > 1,
             wants_logprobs=request.wants_prompt_logprobs,
+            suffix=str(request.extensions.get("suffix", "")),
         )
         for prompt in request.prompts
     ]
@@ -188,8 +188,6 @@ def _adapter_id(policy: Policy, name: str | None, backend: str) -> str | None:
 def _check_backend(request: GenerateRequest, backends: Mapping[str, Backend], seen: list[str], name: str) -> None:
     """Token ids in a field are those of the first backend to be checked, whose fingerprint `seen` remembers."""
     backends[name].check(request)
-    if backends[name].needs_grammars:
-        check_for_engine(request)
     reader = backends[name].tokenizer
     for field, ids in (("logit_bias", dict(request.sampling.logit_bias)), ("stop_token_ids", request.stop_tokens)):
         if ids:
