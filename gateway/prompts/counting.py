@@ -41,10 +41,10 @@ class CountedChat(NamedTuple):
 class ChatCounter:
     """Counts chats for one upstream. It is thread-safe."""
 
-    def __init__(self, tokenizer: Tokenizer, *, is_hosted: bool = False, continues_turns: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, is_hosted: bool = False, is_llama_cpp: bool = False) -> None:
         self._tokenizer = tokenizer
         self._is_hosted = is_hosted
-        self._is_llama_cpp = continues_turns
+        self._is_llama_cpp = is_llama_cpp
         self._wants_parts = False
         self._wants_parts = not self._shows("probe_text", [_QUESTION])  # as those of some vision models do
         self._has_template = self._shows("probe_text", [_QUESTION])
@@ -57,7 +57,7 @@ class ChatCounter:
         messages = [_with_gaps(message) for message in chat.messages]
         tools, options = chat.tools.definitions if chat.tools else None, chat.template_options
         if self._is_llama_cpp:
-            tools = tools and list(map(_as_llama_shows, tools))
+            tools = tools and tuple(map(_as_llama_shows, tools))
             if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
                 options = replace(options, is_prefilled=True)  # it goes on from that message without being asked to
         text = None

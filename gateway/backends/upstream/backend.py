@@ -49,7 +49,7 @@ class UpstreamBackend(Backend):
             spec.prefix_sharing,
             dialect.is_hosted,
             renders_as_we_do=dialect.is_kvgate,
-            counter=ChatCounter(tokenizer, is_hosted=dialect.is_hosted, continues_turns=dialect.is_llama_cpp),
+            counter=ChatCounter(tokenizer, is_hosted=dialect.is_hosted, is_llama_cpp=dialect.is_llama_cpp),
             media_tokens=self.media_costs.forecast,
         )
 
@@ -84,6 +84,7 @@ class UpstreamBackend(Backend):
         parser = StreamParser(candidate.max_tokens, echoed_tokens, tool_names)
         if (top := sampling.logprobs) is not None:
             parser.logprob_parser = LogprobParser(top, candidate.max_tokens + echoed_tokens, prepared.encode_logprobs)
+        form = form_of(candidate.prompt)
         job = UpstreamRequest(
             sequence.id,
             candidate.prompt.tokens,
@@ -93,9 +94,9 @@ class UpstreamBackend(Backend):
             urgency=urgency,
             block_keys=candidate.prompt.block_keys,
             cache_claim=claim,
-            prompt_input=form_of(candidate.prompt).input,
-            may_lift_limit=form_of(candidate.prompt).guessed_tokens > 0
-            and candidate.max_tokens != request.params.max_tokens,
+            prompt_input=form.input,
+            has_media=bool(form.media_tokens),
+            may_lift_limit=form.guessed_tokens > 0 and candidate.max_tokens != request.params.max_tokens,
             parser=parser,
             tenant=tenant,
             failed_on=sequence.failed_on,

@@ -77,6 +77,7 @@ class StepCostEstimator:
         self.chunk_tokens = traits.chunk_tokens
         self.prefill_order = traits.prefill_order
         self._at_s = now_s
+        self._has_unseen_work = False
         self._is_settled = True  # a first token has just come, or none is awaited
         self._begin_stretch()
 
@@ -97,6 +98,8 @@ class StepCostEstimator:
             self._seconds += elapsed_s
         if not (prefilling and elapsed_s > 0):
             return
+        # One tenant's slow URL or huge image must not make the server look slow to the others.
+        self._has_unseen_work |= any(active.request.has_media for active in prefilling)
         costs = self.costs
         served = prefilling
         if self.prefill_order is not PrefillOrder.TOGETHER:
@@ -112,6 +115,7 @@ class StepCostEstimator:
 
     def on_tokens(self, active: InFlightRequest, new_tokens: int, decoding: int) -> None:
         if not active.tokens:
+            self._has_unseen_work |= active.request.has_media
             steps = self._compute(active, active.prompt_tokens)
             self._steps += 0 if decoding else steps
             self._is_settled, new_tokens, decoding = True, new_tokens - 1, decoding + 1
@@ -163,7 +167,7 @@ class StepCostEstimator:
     def _begin_stretch(self) -> None:
         self._seconds = self._steps = self._prefill_tokens = self._prefill_pairs = self._decodes = self._context = 0.0
         self._is_trial = False  # it holds the first prompt for a while and no more, so that its time is learned at once
-        self._has_unseen_work = False  # a withdrawn line runs on until the server notices
+        self._has_unseen_work = False  # on media, or on a withdrawn line, which runs on until the server notices
 
 
 def _most_guessed(active: InFlightRequest) -> float:

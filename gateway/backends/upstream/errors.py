@@ -16,7 +16,7 @@ MAX_PAUSE_S = 60.0
 _DEFAULT_PAUSE_S = 0.5
 _MAX_DETAIL_CHARS = 500
 _NO_CREDIT = "insufficient_quota"  # OpenAI's code, which comes with a 429
-_OVERFLOW = re.compile(r"context.(length|size|window)|maximum model length", re.IGNORECASE)
+_OVERFLOW = re.compile(r"context.(length|size|window)|maximum model length|too large to process", re.IGNORECASE)
 # llama.cpp answers 500 to media that it cannot read, and some builds to a history that their template refuses.
 _LLAMA_REFUSAL = re.compile(
     r"(image|audio|video) input is not supported|Failed to (download|load) |error: cannot make GET request"

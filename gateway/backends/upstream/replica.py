@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from functools import partial
@@ -33,7 +32,6 @@ _NO_REUSE = (
     "may hold several tenants' prompts and cannot keep them apart, so it is told to reuse none. "
     "If they may learn each other's prompts, set kv_cache.prefix_sharing to all"
 )
-_OVERFLOW = re.compile(r"context.(length|size|window)|maximum model length|too large to process", re.IGNORECASE)
 
 
 class UpstreamReplica:
@@ -239,6 +237,6 @@ def _needs_a_verdict(request: UpstreamRequest, error: UpstreamError) -> bool:
 
 
 def _rejection(backend: str, error: UpstreamError) -> Ruling:
-    reason = Reason.EXCEEDS_MODEL_CONTEXT if _OVERFLOW.search(error.detail) else Reason.INVALID_REQUEST
+    reason = Reason.EXCEEDS_MODEL_CONTEXT if error.is_overflow else Reason.INVALID_REQUEST
     message = f"Backend `{backend}` refused the request: {error.detail or error.cause}"
     return Ruling(Decision.REFUSE, reason, f"backends.{backend}.upstream", message)

@@ -35,6 +35,7 @@ class UpstreamRequest(Job):
     failed_on: str | None = None  # in a request's second try, the replica of its first
     original: GenerateRequest = _GREEDY  # for its other fields; the prompt, limit and sampling are the job's own
     ignored: list[str] = field(default_factory=list)  # its client adds the fields that the server does not act on
+    has_media: bool = False
     may_lift_limit: bool = False  # `max_tokens` is the gateway's own, and rests on a guess at the prompt's length
     states_limit: bool = True
     states_stream_options: bool = True

@@ -76,3 +76,23 @@ def test_the_costs_follow_a_server_that_becomes_twice_as_slow_and_then_recovers(
         return found
 
     assert asyncio.run(run()) == pytest.approx([1] * 4, rel=0.25)
+
+
+def test_time_spent_on_images_does_not_make_a_server_look_slow():
+    async def run():
+        server, rng = SteppingServer(2048, 2048), Random(1)
+        replica = UpstreamReplica("main", "r", server, Deaf(), AwakeClock(lambda: server.now_s), lambda *_: None, None)
+        replica.estimator = StepCostEstimator(await server.probed(), server.now_s)
+
+        def keep_busy(until_s):
+            if not replica.in_flight.requests:
+                job = rng.getrandbits(60), (1,) * 300, 20
+                replica.submit(UpstreamRequest(*job, prompt_input="", parser=StreamParser(20), has_media=True))
+            server.slowness = 10 if replica.in_flight.prefilling else 1
+            return server.now_s > until_s
+
+        await server.step_until(partial(keep_busy, server.now_s + 60))
+        await replica.close()
+        return ratios(replica.estimator.costs)
+
+    assert asyncio.run(run()) == pytest.approx([1, 1], rel=0.25)
