@@ -95,7 +95,7 @@ _LATER_SPEAKERS = {"system": "user", "developer": "user", "reasoning": "assistan
 _ITEM_PREFIXES = {"text": "msg", "refusal": "msg", "reasoning": "rs", "function": "fc", "custom": "ctc"}
 
 
-class _TextPart(Schema, tag="input_text"):
+class _InputText(Schema, tag="input_text"):
     allows_unknown = True
     other_types = "other parts"
     text: str
@@ -104,15 +104,15 @@ class _TextPart(Schema, tag="input_text"):
         return self.text
 
 
-class _OutputTextPart(_TextPart, tag="output_text"):
+class _OutputText(_InputText, tag="output_text"):
     pass
 
 
-class _ChatTextPart(_TextPart, tag="text"):
+class _ChatText(_InputText, tag="text"):
     pass
 
 
-class _RefusalPart(_TextPart, tag="refusal", rename={"text": "refusal"}):
+class _PastRefusal(_InputText, tag="refusal", rename={"text": "refusal"}):
     text: str
 
 
@@ -134,7 +134,7 @@ class _InputFile(Schema, tag="input_file"):
         return InlineFile(self.file_data, self.filename)
 
 
-_Parts = list[_TextPart | _OutputTextPart | _ChatTextPart | _RefusalPart | _InputImage | _InputFile]
+_Parts = list[_InputText | _OutputText | _ChatText | _PastRefusal | _InputImage | _InputFile]
 _Content = str | Annotated[_Parts, Meta(max_length=MAX_CONTENT_PARTS)]
 
 
