@@ -99,6 +99,39 @@ def test_a_constraint_or_a_tool_that_cannot_be_honoured_is_refused_by_name(serve
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
 
 
+def test_a_stop_string_ends_the_text_beside_constrained_calls_and_cuts_no_call(server):
+    arguments = '{"city": "Oslo", "days": 1}'
+    call, stop = f"{HERMES.head('weather')}{arguments}{HERMES.tail}", ["Oslo", "Observation:"]
+    [forced] = chat(server, f"[[{call}]]", tools=[WEATHER], tool_choice="required", stop=stop).json()["choices"]
+    assert forced["message"]["tool_calls"][0]["function"]["arguments"] == arguments
+    assert forced["finish_reason"] == "tool_calls"
+    reply = chat(server, "[[In Oslo it rains]]", tools=[WEATHER], parallel_tool_calls=False, stop=stop).json()
+    assert (reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]) == ("In ", "stop")
+    assert reply["usage"]["completion_tokens"] == len("In Oslo")
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad", "keyword"),
+    [
+        ({"type": "array", "uniqueItems": True}, "[1, 2]", "[1, 1]", "uniqueItems"),
+        ({"type": "string", "pattern": r"^(?!.*\.\.)[a-z.]+$"}, '"a.b"', '"a..b"', "pattern"),
+    ],
+)
+def test_a_reply_that_breaks_what_no_grammar_can_enforce_is_an_error(server, schema, good, bad, keyword):
+    offer = {"tools": [tool("f", closed(v=schema), strict=True)], "response_format": schema_format(closed(v=schema))}
+    for form, finish in (('{"v": §}', "stop"), (f'{HERMES.head("f")}{{"v": §}}{HERMES.tail}', "tool_calls")):
+        kept, broken = (chat(server, f"[[{form.replace('§', value)}]]", **offer) for value in (good, bad))
+        assert kept.json()["choices"][0]["finish_reason"] == finish
+        assert (broken.status_code, f"`{keyword}`" in broken.json()["error"]["message"]) == (503, True)
+
+
+def test_a_keyword_or_a_format_that_means_nothing_here_is_named(server):
+    schema = closed(v={"type": "string", "format": "path", "ui": 1})
+    reply = chat(server, '[[{"v": "a"}]]', response_format=schema_format(schema))
+    assert reply.json()["choices"][0]["message"]["content"] == '{"v": "a"}'
+    assert reply.headers["x-kvgate-ignored"] == "response_format.format.path,response_format.ui"
+
+
 def test_parallel_tool_calls_is_unused_without_tools(server):
     assert chat(server, parallel_tool_calls=0, tools=[], max_tokens=1).status_code == 200
 
