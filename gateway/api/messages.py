@@ -259,6 +259,7 @@ class _MessagesBody(CommonFields, kw_only=True):
             checked_turns("messages", turns, tools),
             tools,
             reasoning_effort=self.output_config.effort if may_think else "none",
+            effort_param="output_config.effort" if may_think else "thinking",
             thinking_budget=thinking.budget_tokens if thinking and may_think else None,
             budget_param="thinking.budget_tokens",
             template_variables=template_variables(self.chat_template_kwargs),
