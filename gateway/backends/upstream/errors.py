@@ -19,7 +19,7 @@ _NO_CREDIT = "insufficient_quota"  # OpenAI's code, which comes with a 429
 _OVERFLOW = re.compile(r"context.(length|size|window)|maximum model length|too large to process", re.IGNORECASE)
 # llama.cpp answers 500 to media that it cannot read, and some builds to a history that their template refuses.
 _LLAMA_REFUSAL = re.compile(
-    r"(image|audio|video) input is not supported|Failed to (download|load) |error: cannot make GET request"
+    r"(image|audio|video) input is not supported|Failed to (download|load) image|error: cannot make GET request"
     r"|Invalid url (format|value)|url must be base64|.*Jinja Exception: ",
     re.DOTALL,
 )

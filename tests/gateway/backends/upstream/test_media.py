@@ -3,7 +3,7 @@
 import pytest
 
 from support.llama import llama_server, write_gguf
-from support.server import CHAT, serving, user
+from support.server import CHAT, CONTRACT, serving, user
 from support.tokenizer import write_tokenizer
 from support.upstream import DONE, backend, chunk, error, upstreams, usage
 from support.vision import image, png_url, text, write_projector
@@ -38,6 +38,7 @@ def fronted(tmp_path_factory):
         keys = {"image_tokens": 700, "tokenizer": str(write_tokenizer(tmp_path_factory.mktemp("model")))}
         backends = {f"up-{name}": backend(upstream, kind=kind, **keys) for name, kind in kinds.items()}
         settings = {"backends": {"engine": {"engine": {}}, **backends}, "traffic_classes": classes}
+        settings["tenants"] = {**CONTRACT["tenants"], "metered": {"quotas": {"tokens_per_day": 10_000}}}
         with serving(tmp_path_factory.mktemp("media"), limits={"held_media_bytes": 40 << 20}, **settings) as server:
             yield server, upstream
 
@@ -129,6 +130,13 @@ def test_each_tenant_learns_its_own_forecast_from_the_servers_count(fronted):
     upstream.script.append([chunk("a", "stop"), usage(text_tokens + 2 * 1800, 1), DONE])
     assert chat(server, user([CAT, DOG]), tenant="odd").json()["usage"]["prompt_tokens"] == text_tokens + 3600
     assert [forecast(server, tenant) for tenant in ("odd", "other")] == [1800, 700]
+
+
+def test_a_quota_is_settled_on_the_servers_count_and_not_on_the_forecast(fronted):
+    server, upstream = fronted
+    upstream.script.append([chunk("a", "stop"), usage(90, 1), DONE])
+    assert chat(server, user([CAT]), tenant="metered").status_code == 200
+    assert server.status()["tenants"]["metered"]["quotas"]["tokens_per_day"]["remaining"] == 10_000 - 91
 
 
 def test_a_forecast_over_every_limit_refuses_nothing_but_text_does(fronted):
