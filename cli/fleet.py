@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from kvgate.costs.profile import Profile, ProfileError
 from kvgate.lab.profiling.profile_file import read_profile
 from kvgate.policies import Contract
+from kvgate.policies.contract.model import Task
 
 if TYPE_CHECKING:
     from kvgate.lab.simulator import Hardware
@@ -131,7 +132,9 @@ def hardware_lines(args: argparse.Namespace, fleet: SimulatedFleet) -> list[str]
 
 def _not_simulated(contract: Contract) -> Iterator[str]:
     for name, spec in contract.backends.items():
-        if spec.upstream:
+        if spec.task is not Task.GENERATE:
+            yield f"backend {name} gets no traffic, since only generation is simulated"
+        elif spec.upstream:
             yield f"backend {name} is simulated with kvgate's scheduler, not that of {spec.upstream.kind}"
         if spec.engine.ngram_speculation or spec.engine.draft_model:
             yield f"backend {name} is simulated without speculation"

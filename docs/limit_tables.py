@@ -17,11 +17,11 @@ from kvgate.gateway.api.conversation import (
     MAX_CONTENT_PARTS,
     MAX_MEDIA_PARTS,
     MAX_MESSAGES,
-    MAX_PROMPT_BYTES,
     MAX_TOOL_CALLS,
 )
 from kvgate.gateway.api.openai_body import MAX_CHOICES, MAX_COUNT
 from kvgate.gateway.api.overrides import MAX_DEADLINE_MS, MAX_SALT_CHARS
+from kvgate.gateway.api.pooling import MAX_INPUTS
 from kvgate.gateway.api.responses import MAX_ITEMS
 from kvgate.gateway.api.structured import MAX_CHOICES as MAX_CHOICE_STRINGS
 from kvgate.gateway.api.structured import MAX_TOOL_NAME_CHARS, MAX_TOOLS
@@ -42,7 +42,7 @@ from kvgate.gateway.bounded_json import MAX_DEPTH as MAX_JSON_DEPTH
 from kvgate.gateway.bounded_json import MAX_ESCAPES, MAX_PROMPT_IDS, MAX_VALUES
 from kvgate.gateway.config.secret import MAX_SECRET_BYTES
 from kvgate.gateway.fields import MAX_CONSTRAINT_CHARS, MAX_NAME_CHARS, MAX_REQUEST_ID_CHARS
-from kvgate.gateway.generation import MAX_TOKEN_ID
+from kvgate.gateway.generation import MAX_PROMPT_BYTES, MAX_TOKEN_ID
 from kvgate.gateway.http.batches import (
     _MAX_BATCHES_LISTED,
     _MAX_FILES_LISTED,
@@ -142,6 +142,7 @@ LIMIT_TABLES = {
         ("Chat", f"{MAX_MESSAGES:,} messages, each with {MAX_CONTENT_PARTS:,} parts and {MAX_TOOL_CALLS} tool calls", "400"),
         ("The history of a [response](responses.md), with what it cites", f"{MAX_ITEMS:,} items, within the limits of a body and of a chat", "400, or 413"),
         ("Images and other media in a chat, which do not count as text", f"{MAX_MEDIA_PARTS:,}, and {size(LIMITS.held_media_bytes // 2)} for all the choices together", "400"),
+        ("[Inputs to embed, or documents to rank](embeddings.md)", f"{MAX_INPUTS:,}, together within the limit of one prompt", "400"),
         ("Choices: `n` times the prompts", f"{MAX_CHOICES}", "400"),
         ("`max_tokens` and `prompt_tokens`", f"{MAX_COUNT:,}", "400"),
         ("A token id", f"{MAX_TOKEN_ID:,}", "400"),
@@ -193,6 +194,7 @@ LIMIT_TABLES = {
         ("A page of a listing", f"{_MAX_FILES_LISTED:,} files, or {_MAX_BATCHES_LISTED} jobs", "400"),
     ],
     "upstreams": [
+        ("One vector of a reply, as JSON", size(MAX_VECTOR_BYTES), "The call [fails](upstreams.md#failures)"),
         ("An event of a stream, or a reply that is not streamed", f"{size(MAX_EVENT_BYTES)}, and {size(_MAX_LOGPROB_BYTES)} more for each echoed token", "A [broken stream](upstreams.md#failures)"),
         ("A reply's text", f"{_MAX_TOKEN_CHARS} characters for each token allowed", "A broken stream"),
         ("A reply's [extra fields](upstreams.md#what-comes-back)", f"{size(MAX_EXTRA_BYTES)}, and {size(MAX_EXTRA_BYTES_PER_TOKEN)} more for each token allowed; nested {MAX_JSON_DEPTH} deep", "A broken stream"),

@@ -13,6 +13,7 @@ from kvgate.gateway.extras import ExtraFields
 from kvgate.policies.request import AdmissionParams
 
 MAX_TOKEN_ID = 2**31 - 1
+MAX_PROMPT_BYTES = 2 << 20  # of text in UTF-8; the tokenizer may take 300 times as much memory
 LOGPROBS_AT_ONCE = 512  # they take a few milliseconds of the event loop to encode
 
 

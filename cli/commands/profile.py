@@ -16,6 +16,7 @@ from kvgate.lab.profiling.estimate import GpuNode, estimate_profile, read_shape
 from kvgate.lab.profiling.profile_file import profile_json, write_profile
 from kvgate.lab.profiling.table import fit_table
 from kvgate.policies import Contract, load_contract
+from kvgate.policies.contract.model import Task
 
 _LEAST_S, _MOST_S = 1, 3600
 _SUSPECT_MISS = 0.5
@@ -69,6 +70,8 @@ def _contract(args: argparse.Namespace) -> tuple[Contract, str]:
     name = args.backend or next(iter(contract.backends))
     if name not in contract.backends:
         raise ProfileError(f"no backend is named {name!r}; the contract has {', '.join(contract.backends)}")
+    if (task := contract.backends[name].task) is not Task.GENERATE:
+        raise ProfileError(f"backend {name} has `task: {task}`, and a profile is of generation; see --backend")
     if args.model:
         spec = contract.backends[name].with_model(args.model)
         contract = replace(contract, backends={**contract.backends, name: spec})

@@ -10,6 +10,7 @@ from msgspec import Meta, to_builtins
 from kvgate.engine.text.tools import Tools
 from kvgate.gateway.bounded_json import MAX_VALUES, is_crowded, load_object
 from kvgate.gateway.fields import Name, NeutralValues, Schema, invalid
+from kvgate.gateway.generation import MAX_PROMPT_BYTES
 from kvgate.gateway.prompts.parts import Part, media_in, source_of, text_of, text_part
 from kvgate.policies.decisions import RefusedError
 
@@ -17,7 +18,6 @@ MAX_MESSAGES = 4096
 MAX_CONTENT_PARTS = 1024  # in one message
 MAX_MEDIA_PARTS = 2048  # in one chat
 MAX_TOOL_CALLS = 128  # in one message
-MAX_PROMPT_BYTES = 2 << 20  # of text in UTF-8; the tokenizer may take 300 times as much memory
 
 _URL = re.compile(r"data:|https?://", re.IGNORECASE)
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\s]+")

@@ -148,7 +148,13 @@ class Fleet:
         if spec.task is Task.GENERATE:
             self.backends[name] = UpstreamBackend(name, spec, tokenizer, self._validator, self._clock)
         else:
-            self.backends[name] = PoolingBackend(name, spec, tokenizer)
+            try:
+                of_callers = (
+                    await _load_tokenizer(spec.caller_tokenizer, only_counts=True) if spec.caller_tokenizer else None
+                )
+            except ModelError as error:
+                raise StartError(f"backends.{name}.upstream.caller_tokenizer: {error}") from None
+            self.backends[name] = PoolingBackend(name, spec, tokenizer, of_callers)
         settings = PoolSettings(name, spec, tokenizer.vocab_size, self._dispatcher, self._limits, self._clock)
         self.upstreams[name] = UpstreamPool(settings, self._resolve)
         self.follow(self._policy)

@@ -1,15 +1,19 @@
 """The inputs of a request to embed or rank, counted for each backend. Call these in a worker thread."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import cast
 
+from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.fields import invalid
-from kvgate.gateway.generation import GenerateRequest, Pooling
+from kvgate.gateway.generation import MAX_PROMPT_BYTES, GenerateRequest, Pooling
 from kvgate.gateway.prompts.prompt import BackendTokenizer, RequestPrompt
 from kvgate.policies.request import TokenizedInputs, TokenizedPrompt
 
 _CUTTING_FIELDS = ("truncate_prompt_tokens", "max_tokens_per_query", "max_tokens_per_doc", "truncate", "truncation")
 _SEND_TEXT = "Send text instead. With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
+
+_Ids = Sequence[tuple[int, ...]]
 
 
 class PoolingPrompt(RequestPrompt):
@@ -32,10 +36,13 @@ class PoolingPrompt(RequestPrompt):
 
     def encode(self, backend: str) -> TokenizedPrompt:
         if backend not in self._whole:
-            lengths = _lengths(self._pooling, self._tokenizers[backend])
+            pooling, reader = self._pooling, self._tokenizers[backend]
+            if reader.of_callers and not isinstance(pooling.inputs[0], str):
+                pooling = replace(pooling, inputs=_as_text(cast(_Ids, pooling.inputs), reader.of_callers))
+            lengths = _lengths(pooling, reader)
             may_be_cut = bool(self._cutting and self._cutting.difference(self._ignored_on(backend)))
             self._whole[backend] = TokenizedInputs(
-                range(max(1, sum(lengths))), lengths=lengths, param=self._pooling.param, may_be_cut=may_be_cut
+                range(max(1, sum(lengths))), lengths=lengths, form=pooling, param=pooling.param, may_be_cut=may_be_cut
             )
         return self._whole[backend]
 
@@ -47,14 +54,27 @@ class PoolingPrompt(RequestPrompt):
 def _lengths(pooling: Pooling, reader: BackendTokenizer) -> list[int]:
     if isinstance(pooling.inputs[0], str):
         return reader.base.count_inputs(cast(Sequence[str], pooling.inputs), pooling.query)
-    inputs = cast(Sequence[tuple[int, ...]], pooling.inputs)
-    frame = set(reader.base.encode(""))  # such as BERT's [CLS] and [SEP]
-    for index, ids in enumerate(() if reader.is_hosted else inputs):  # whose tokenizer is only like the model's
-        if max(ids) >= reader.vocab_size:
-            complaint = f"holds {max(ids)}, and the model's token ids are 0 to {reader.vocab_size - 1}"
-            raise invalid(f"input[{index}]", f"{complaint}. {_SEND_TEXT}")
-        # LangChain sends the ids of OpenAI's tokenizer, of which any other model would make a vector that is nonsense.
-        if pooling.lists_ids and not frame.issubset(ids):
-            complaint = "lacks the special tokens that the model's tokenizer adds, so its ids must be another's"
-            raise invalid(f"input[{index}]", f"{complaint}. {_SEND_TEXT}")
+    inputs = cast(_Ids, pooling.inputs)
+    if not reader.is_hosted:  # whose tokenizer is only like the model's
+        _check_vocabulary(inputs, reader.vocab_size, "the model's")
+        # LangChain lists the ids of OpenAI's tokenizer, of which any other model would make vectors that are nonsense.
+        frame = set(reader.base.encode("") if pooling.lists_ids else ())  # such as BERT's [CLS] and [SEP]
+        for index, ids in enumerate(inputs):
+            if not frame.issubset(ids):
+                complaint = "lacks the special tokens that the model's tokenizer adds, so its ids must be another's"
+                raise invalid(f"input[{index}]", f"{complaint}. {_SEND_TEXT}")
     return list(map(len, inputs))
+
+
+def _as_text(inputs: _Ids, tokenizer: Tokenizer) -> tuple[str, ...]:
+    _check_vocabulary(inputs, tokenizer.vocab_size, "the `caller_tokenizer`'s")
+    pieces = [list(map(tokenizer.token_bytes, ids)) for ids in inputs]
+    if (size := sum(sum(map(len, each)) for each in pieces)) > MAX_PROMPT_BYTES:
+        raise invalid("input", f"must stand for at most {MAX_PROMPT_BYTES} bytes of text, not {size}")
+    return tuple(b"".join(each).decode(errors="replace") for each in pieces)
+
+
+def _check_vocabulary(inputs: _Ids, size: int, whose: str) -> None:
+    for index, ids in enumerate(inputs):
+        if max(ids) >= size:
+            raise invalid(f"input[{index}]", f"holds {max(ids)}, and {whose} ids are 0 to {size - 1}. {_SEND_TEXT}")

@@ -35,6 +35,7 @@ class BackendTokenizer:
     renders_as_we_do: bool = True  # as an engine or another kvgate does; any other reads control-token text as tokens
     counter: ChatCounter | None = None  # an upstream's, which takes media and any history
     media_tokens: Callable[[str, Part], int] | None = None  # a tenant's forecast for one part
+    of_callers: Tokenizer | None = None  # whose ids the inputs to embed are, if not the model's
 
 
 class PromptForm(NamedTuple):

@@ -138,6 +138,7 @@ def _upstream(spec: Data, folder: Path | None) -> UpstreamSpec:
         tokenizer=tokenizer and _model(tokenizer, folder),
         image_tokens=spec.get("image_tokens", DEFAULT_IMAGE_TOKENS),
         forward_fields=tuple(spec.get("forward_fields", ())),
+        caller_tokenizer=_model(spec["caller_tokenizer"], folder) if "caller_tokenizer" in spec else None,
         task=Task(spec.get("task", "generate")),
         max_concurrent_requests=spec.get("max_concurrent_requests"),
         kv_tokens=kv_cache.get("tokens"),

@@ -13,7 +13,7 @@ from kvgate.policies.contract.build import DEFAULT_BACKENDS, PARALLEL_KEYS, Data
 from kvgate.policies.contract.diagnostics import Code, quote, suggest
 from kvgate.policies.contract.document import Document, KeyPath
 from kvgate.policies.contract.guarded_fields import GUARDED_FIELDS
-from kvgate.policies.contract.model import BATCH_LANE, DEFAULT_MODEL, OTHER_TENANTS, QueuePolicy
+from kvgate.policies.contract.model import BATCH_LANE, DEFAULT_MODEL, OTHER_TENANTS, QueuePolicy, Task
 
 _NOUNS = {"backends": "backend", "traffic_classes": "traffic class", "plans": "plan"}
 
@@ -26,6 +26,7 @@ def check_semantics(document: Document) -> None:
     _check_model_names(document)
     _check_engines(document)
     _check_upstreams(document)
+    _check_tasks(document)
     _check_adapters(document)
     for name, spec in data.get("traffic_classes", {}).items():
         _check_queueing(document, ("traffic_classes", name), spec)
@@ -298,6 +299,34 @@ def _check_upstreams(document: Document) -> None:
             message = "`adapters` selects nothing, because llama.cpp does not choose an adapter by a request's `model`"
             fix = "give each adapter a server and a backend of its own"
             document.report(Code.UNUSED_SETTING, (*path, "adapters"), message, fix, at_key=True)
+
+
+def _check_tasks(document: Document) -> None:
+    if document.has_fault(("backends",)) or document.has_fault(("traffic_classes",)):
+        return
+    upstreams = {name: spec.get("upstream", {}) for name, spec in document.data.get("backends", {}).items()}
+    tasks = {name: upstream.get("task", Task.GENERATE) for name, upstream in upstreams.items()}
+    classes = document.data.get("traffic_classes", {})
+    for name, task in tasks.items():
+        if "caller_tokenizer" in upstreams[name] and task != Task.EMBED:
+            path, message = ("backends", name, "upstream", "caller_tokenizer"), "`caller_tokenizer` needs `task: embed`"
+            document.report(Code.UNUSED_SETTING, path, message, "remove it", at_key=True)
+        reached = (name in (each.get("backend", name), *each.get("route_to", ())) for each in classes.values())
+        if task != Task.GENERATE and not any(reached):
+            message, fix = "every class runs on another backend", f"add a class with `backend: {name}`"
+            document.report(Code.UNUSED_SETTING, ("backends", name, "upstream", "task"), message, fix)
+    for name, spec in classes.items():
+        for index, target in enumerate(spec.get("route_to", ())):
+            if (own := spec.get("backend")) not in tasks or target not in tasks:
+                continue
+            if tasks[own] != tasks[target]:
+                why = f"its task is `{tasks[target]}`, and that of {quote(own)} is `{tasks[own]}`"
+            elif tasks[own] == Task.EMBED and upstreams[own]["model"] != upstreams[target]["model"]:
+                why = f"its `model` is not that of {quote(own)}, so their vectors would not compare"
+            else:
+                continue
+            message = f"nothing is routed to {quote(target)}: {why}"
+            document.report(Code.UNUSED_SETTING, ("traffic_classes", name, "route_to", index), message, "remove it")
 
 
 def _check_url(document: Document, path: KeyPath, url: str, kind: str | None) -> None:

@@ -123,6 +123,7 @@ class UpstreamSpec:
     forward_fields: tuple[str, ...] = ()
     image_tokens: int = DEFAULT_IMAGE_TOKENS
     task: Task = Task.GENERATE
+    caller_tokenizer: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,7 +23,8 @@ class Catalog:
         # A name can have several backends, since two may run the same model.
         self._backends_named: dict[str, list[str]] = {}
         self._backends_with: dict[str, list[str]] = {}  # by adapter
-        for spec in contract.backends.values():
+        # Those that generate come first, since a client with no model set takes the first that is listed.
+        for spec in sorted(specs.values(), key=lambda spec: spec.task is not Task.GENERATE):
             for name in (spec.model, *spec.model_names, spec.name):
                 self._backends_named.setdefault(name, []).append(spec.name)
             for name in spec.adapters:

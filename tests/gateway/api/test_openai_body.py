@@ -8,7 +8,7 @@ from openai.types.chat import ChatCompletionMessage
 from openai.types.chat import completion_create_params as chat_create_params
 
 from kvgate.engine.scheduling.job import Sampling
-from kvgate.gateway.api.conversation import MAX_MESSAGES, MAX_PROMPT_BYTES
+from kvgate.gateway.api.conversation import MAX_MESSAGES
 from kvgate.gateway.api.openai import refusal_response
 from kvgate.gateway.api.openai_body import (
     ChatBody,
@@ -20,7 +20,7 @@ from kvgate.gateway.backends.upstream.dialects import DIALECTS
 from kvgate.gateway.bounded_json import MAX_DEPTH, MAX_PROMPT_IDS, MAX_VALUES
 from kvgate.gateway.extensions import FEATURES, check_for_engine
 from kvgate.gateway.fields import check_request_id, known_fields
-from kvgate.gateway.generation import Chat
+from kvgate.gateway.generation import MAX_PROMPT_BYTES, Chat
 from kvgate.policies.contract.model import Priority, UpstreamKind
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.request import AdmissionParams

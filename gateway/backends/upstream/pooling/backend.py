@@ -13,7 +13,7 @@ from kvgate.gateway.backends.upstream.dialects import DIALECTS
 from kvgate.gateway.backends.upstream.pooling.request import PoolingRequest
 from kvgate.gateway.backends.upstream.stream import StreamParser
 from kvgate.gateway.extras import summed
-from kvgate.gateway.generation import ChoiceDelta, GenerateRequest
+from kvgate.gateway.generation import ChoiceDelta, GenerateRequest, Pooling
 from kvgate.gateway.prompts.prompt import BackendTokenizer
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.contract.model import Contract, Task, UpstreamKind, UpstreamSpec
@@ -35,11 +35,11 @@ class PoolingBackend(Backend):
 
     needs_grammars = False
 
-    def __init__(self, name: str, spec: UpstreamSpec, tokenizer: Tokenizer) -> None:
+    def __init__(self, name: str, spec: UpstreamSpec, tokenizer: Tokenizer, of_callers: Tokenizer | None) -> None:
         self._name = name
         self._dialect = dialect = DIALECTS[spec.kind]
         self.tokenizer = BackendTokenizer(
-            tokenizer, tokenizer.vocab_size, spec.model, spec.prefix_sharing, dialect.is_hosted
+            tokenizer, tokenizer.vocab_size, spec.model, spec.prefix_sharing, dialect.is_hosted, of_callers=of_callers
         )
         kinds = list(UpstreamKind) if spec.kind is UpstreamKind.KVGATE else [spec.kind]  # any may be behind a kvgate
         known = [field for kind in kinds for field in _KNOWN_FIELDS.get((kind, spec.task), ())]
@@ -53,8 +53,8 @@ class PoolingBackend(Backend):
 
     def open(self, prepared: PreparedRequest, sequence: AdmissionRequest, urgency: Urgency) -> ChoiceStream:
         request, inputs = prepared.request, sequence.candidate.prompt
-        assert request.pooling is not None
         assert isinstance(inputs, TokenizedInputs)
+        assert isinstance(inputs.form, Pooling)
         fields: dict[str, Any] = {name: value for name, value in request.extensions.items() if name in self._takes}
         if self._dialect.takes_bookkeeping:
             fields |= request.bookkeeping
@@ -71,7 +71,7 @@ class PoolingBackend(Backend):
             failed_on=sequence.failed_on,
             headers=request_headers(prepared.record, 0),
             model=sequence.candidate.adapter,
-            pooling=request.pooling,
+            pooling=inputs.form,
             lengths=inputs.lengths,
             fields=fields,
             slice_s=urgency.max_prefill_s if is_sliced else inf,

@@ -7,7 +7,10 @@ from contextlib import ExitStack, closing
 import pytest
 from aiohttp import web
 
+from kvgate.cli import main
 from kvgate.gateway.backends.upstream.pooling.reply import VectorParser
+from kvgate.lab.profiling.estimate import stand_in_profile
+from kvgate.lab.profiling.profile_file import write_profile
 from support import batches
 from support.gate import until
 from support.pooling import EMBEDDINGS, RERANK, PoolingUpstream, honest, vector_of, write_encoder_tokenizer
@@ -29,6 +32,7 @@ def fronted(tmp_path_factory):
         for kind in ("vllm", "sglang", "kvgate", "openai"):
             for task in ("embed", "rerank"):
                 backends[f"{kind}-{task}"] = backend(mock, kind=kind, task=task, tokenizer=tokenizer)
+        backends["sglang-embed"]["upstream"]["caller_tokenizer"] = tokenizer
         backends["vllm-embed"]["model_names"] = ["org/embedder"]
         classes = {"chat": CHAT | {"max_prompt_tokens": 8000, "reduce": {"prompt": "keep_tail"}}}
         limits = batches.QUICK | {"upstream_check_every_s": 0.5}
@@ -124,6 +128,22 @@ def test_the_ids_of_another_tokenizer_are_refused_unless_the_api_is_hosted(serve
     for foreign in ([[72, 105]], [[IM_START, 9906, IM_END]]):
         assert "check_embedding_ctx_length=False" in embed(server, foreign).json()["error"]["message"]
         assert vectors(embed(server, foreign, model="openai-embed"))
+
+
+def test_the_ids_of_a_caller_tokenizer_reach_the_server_as_text(server, mock):
+    assert vectors(embed(server, [list("Hé".encode()), [33]], model="sglang-embed"))
+    assert mock.requests[0]["input"] == ["Hé", "!"]
+    assert embed(server, [[33], [9906]], model="sglang-embed").json()["error"]["param"] == "input[1]"
+
+
+def test_a_log_with_such_requests_can_be_replayed_and_diagnosed(server, capsys):
+    for reply in (server.complete(), embed(server)):
+        server.record(reply.headers["x-request-id"])
+    log, profile = str(server.contract.with_name("requests.jsonl")), server.contract.with_name("profile.json")
+    write_profile(stand_in_profile(), profile)
+    assert main(["simulate", str(server.contract), "--trace", log, "--profile", str(profile)]) == 0
+    assert "a request to embed or rank is left out" in "".join(capsys.readouterr())
+    assert main(["diagnose", log]) == 0
 
 
 @pytest.mark.parametrize(
