@@ -97,6 +97,7 @@ class Ruling:
     param: str | None = None  # the request field at fault
     retry_is_futile: bool = False  # a client should not retry by itself, whatever `retry_after_s` says
     excess: PromptExcess | None = None
+    tokens_left: int | None = None  # of the daily quota that refused it
 
 
 class RefusedError(Exception):

@@ -218,7 +218,11 @@ class RateLimiter:
         account = self._account(caller, now_s)
         wait_s, key = max(account.waits(tokens, in_lane), default=(0.0, ""))
         if wait_s > _CLOCK_GRAIN_S:
-            raise _refusal(caller, key, account.allowances()[key], tokens, ceil(wait_s * 1000) / 1000)
+            allowance = account.allowances()[key]
+            error = _refusal(caller, key, allowance, tokens, ceil(wait_s * 1000) / 1000)
+            if key == "tokens_per_day" and (left := allowance.limit - account.tokens_today) < tokens:
+                error.ruling = replace(error.ruling, tokens_left=left)
+            raise error
 
     def reserve(self, caller: Caller, tokens: int, now_s: float, in_lane: bool = False) -> Lease:
         """Takes from every quota, or raises RefusedError and takes from none."""

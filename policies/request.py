@@ -131,6 +131,7 @@ class BackendCandidate:
     prompts: tuple[TokenizedPrompt, ...] = ()  # all of them, if it has more than one sequence
     sequences: int = 1
     generates: bool = True  # a pooling request's whole reply is one token to admission, and none to quotas
+    shortest_reply: int | None = None  # how far max_tokens may still be lowered for a quota, if it is a ceiling
     prompt_tokens: int = field(init=False)  # every prompt once
 
     def __post_init__(self) -> None:

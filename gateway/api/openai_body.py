@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 from msgspec import Meta, field
@@ -181,6 +182,11 @@ class CompletionBody(GenerateBody, kw_only=True):
         return None if self.logprobs is False else self.logprobs
 
 
+class StatedCeiling(Schema):
+    allows_unknown = True
+    max_tokens_is_ceiling: bool = False  # as on /v1/messages
+
+
 class StatedLength(Schema):
     allows_unknown = True
     prompt_tokens: Annotated[int, Meta(ge=1, le=MAX_COUNT)]
@@ -197,6 +203,12 @@ def parse_generation(body: bytes, headers: Mapping[str, str], prompt_field: str)
 def parse_description(body: bytes, headers: Mapping[str, str]) -> GenerateRequest:
     """A body for /kvgate/decide, which may have `prompt_tokens` in place of the prompt. Raises RefusedError."""
     values = load_object(body)
+    is_ceiling = read(StatedCeiling, values).max_tokens_is_ceiling
+    request = _described(values | {"max_tokens_is_ceiling": None}, headers)
+    return replace(request, params=replace(request.params, max_tokens_is_ceiling=is_ceiling))
+
+
+def _described(values: dict[str, Any], headers: Mapping[str, str]) -> GenerateRequest:
     prompt_field = _only_one_of(values, "prompt_tokens", "messages", "prompt")
     if prompt_field != "prompt_tokens":
         return _request(values, headers, prompt_field)

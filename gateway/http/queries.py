@@ -14,12 +14,12 @@ from kvgate.gateway.decision_json import decision_json
 from kvgate.gateway.fields import invalid
 from kvgate.gateway.http.headers import field_list, read_headers
 from kvgate.gateway.prompts.prompt import RequestPrompt, form_of
+from kvgate.gateway.quotas.store import ask_quotas
 from kvgate.gateway.requests.body import BodyReader
 from kvgate.gateway.requests.lifecycle import new_record
 from kvgate.gateway.requests.preprocess import RequestParser, prepare, read_request
 from kvgate.gateway.service import Gateway
 from kvgate.policies.decisions import Reason, RefusedError, Ruling
-from kvgate.policies.quotas import tokens_to_reserve
 
 # These refuse the question itself; every other refusal is its answer.
 _NOT_ANSWERS = (Reason.INVALID_API_KEY, Reason.INVALID_REQUEST, Reason.BODY_TOO_LARGE)
@@ -35,10 +35,9 @@ async def decide(gateway: Gateway, bodies: BodyReader, http: Request) -> Respons
     try:
         with bodies.body(read_headers(http.scope), http.receive) as body:
             prepared = await prepare(gateway, body, parse_description, record)
-        classified = prepared.classified
         if prepared.turn:
             gateway.sessions.finish(prepared.turn, prepared.request, (), gateway.clock())
-        await gateway.quotas.check(classified.caller, tokens_to_reserve(classified))
+        _, classified = await ask_quotas(gateway.quotas.check, prepared.classified)
         admission = gateway.dispatcher.preview(classified)
         rulings = admission.rulings
         backend = gateway.fleet.backends[admission.candidate.backend]

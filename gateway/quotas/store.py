@@ -10,13 +10,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from math import ceil
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from kvgate.gateway.limits import Limits
 from kvgate.policies.contract.model import OTHER_TENANTS, Contract
 from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling, quoted, rule_of
-from kvgate.policies.quotas import Allowance, Lease, RateLimiter
-from kvgate.policies.request import Caller
+from kvgate.policies.quotas import Allowance, Lease, RateLimiter, tokens_to_reserve
+from kvgate.policies.request import Caller, ClassifiedRequest
+from kvgate.policies.rules.fitting import fitted_to_day
+
+T = TypeVar("T")
 
 MAX_UNLISTED_IN_USAGE = 100
 _LEAST_SLEEP_S = 0.02
@@ -38,8 +42,20 @@ class QuotaExceededError(RefusedError):
     """A refusal with the x-ratelimit-* headers for its 429."""
 
     def __init__(self, ruling: Ruling, headers: Mapping[str, str]) -> None:
-        super().__init__(Reason.QUOTA_EXCEEDED, ruling.message, rule=ruling.rule, retry_after_s=ruling.retry_after_s)
+        super().__init__(Reason.QUOTA_EXCEEDED, ruling.message)
+        self.ruling = ruling
         self.headers = headers
+
+
+async def ask_quotas(
+    ask: Callable[[Caller, int], Awaitable[T]], classified: ClassifiedRequest
+) -> tuple[T, ClassifiedRequest]:
+    """`ask` is a store's `reserve` or `check`. It is asked again if a lower ceiling would fit. Raises RefusedError."""
+    try:
+        return await ask(classified.caller, tokens_to_reserve(classified)), classified
+    except RefusedError as error:
+        classified = fitted_to_day(classified, error)
+    return await ask(classified.caller, tokens_to_reserve(classified)), classified
 
 
 class QuotaStore(ABC):

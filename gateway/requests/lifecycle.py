@@ -14,7 +14,7 @@ from kvgate.gateway.backends.base import PreparedRequest
 from kvgate.gateway.charge import charge, finish_reason_of
 from kvgate.gateway.generation import Chat, GenerateRequest
 from kvgate.gateway.prompts.parts import media_in, source_of
-from kvgate.gateway.quotas.store import QuotaExceededError, Reservation
+from kvgate.gateway.quotas.store import QuotaExceededError, Reservation, ask_quotas
 from kvgate.gateway.requests.api_format import ApiFormat
 from kvgate.gateway.requests.body import RequestBody
 from kvgate.gateway.requests.output import OutputProcessor
@@ -23,7 +23,6 @@ from kvgate.gateway.service import Gateway
 from kvgate.gateway.sessions.recogniser import RecognisedTurn
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.decisions import RefusedError
-from kvgate.policies.quotas import tokens_to_reserve
 from kvgate.policies.request import AdmissionParams, Caller
 
 log = logging.getLogger(__name__)
@@ -66,7 +65,7 @@ class RequestLifecycle:
         if media_bytes := _media_bytes(prepared.request):
             gateway.held_media.take(prepared.classified.caller.tenant, media_bytes)
             self._media_bytes = media_bytes
-        self._reservation = await reserve(prepared.classified.caller, tokens_to_reserve(prepared.classified))
+        self._reservation, prepared.classified = await ask_quotas(reserve, prepared.classified)
         self.quota_headers = self._reservation.headers
         gateway.check_open()  # a shutdown may have begun while it was being tokenized
         self._output = OutputProcessor(gateway, prepared, self._api.encoder(prepared.request, record.id), on_overflow)

@@ -72,7 +72,11 @@ def explain(
         classified = simulation.classify(request)
         explanation.steps += [identified, *_selection(classified, name), *_sizes(classified, contract, simulation)]
         name, stage = classified.traffic_class.name, "quota"
-        explanation.steps += _quotas(classified, simulation, load.tokens_today)
+        if load.tokens_today is not None:
+            simulation.quotas.restore(classified.caller, load.tokens_today, simulation.clock())
+        sized, classified = classified.primary.rulings, simulation.fitted_to_quotas(classified)
+        explanation.steps += [_check_of(stage, ruling) for ruling in classified.primary.rulings[len(sized) :]]
+        explanation.steps += _quotas(classified, simulation)
     except RefusedError as error:
         stage = stage or _stage_of(error.ruling)
         if stage != "identity" and not explanation.steps:
@@ -136,12 +140,10 @@ def _sizes(classified: ClassifiedRequest, contract: Contract, simulation: Simula
         yield within(each.rule, each.need(candidate, candidate.max_tokens, limits), each.tokens, "tokens in all")
 
 
-def _quotas(classified: ClassifiedRequest, simulation: Simulation, tokens_today: int | None) -> list[RuleCheck]:
+def _quotas(classified: ClassifiedRequest, simulation: Simulation) -> list[RuleCheck]:
     """Raises RefusedError."""
     caller, tokens = classified.caller, tokens_to_reserve(classified)
     limiter, now_s = simulation.quotas, simulation.clock()
-    if tokens_today is not None:
-        limiter.restore(caller, tokens_today, now_s)
     limiter.check(caller, tokens, now_s)
     return [
         RuleCheck(

@@ -32,6 +32,7 @@ from kvgate.policies.identity import Identity
 from kvgate.policies.quotas import RateLimiter, tokens_to_reserve
 from kvgate.policies.request import ClassifiedRequest
 from kvgate.policies.rules.classify import Rules
+from kvgate.policies.rules.fitting import fitted_to_day
 
 _shared_scope = lru_cache(maxsize=4096)(cache_scope)
 _SERIALS = 1 << 40  # more than any traffic has requests
@@ -106,11 +107,21 @@ class Simulation:
         """Applies identity and the static rules. Raises RefusedError."""
         return self._classify(SimulatedRequest(arrival, next(self._serials), self._end))
 
+    def fitted_to_quotas(self, classified: ClassifiedRequest) -> ClassifiedRequest:
+        """Lowers a ceiling to what is left of the day's quota, as the gateway does. Raises RefusedError."""
+        if classified.primary.shortest_reply is not None:
+            try:
+                self.quotas.check(classified.caller, tokens_to_reserve(classified), self.clock())
+            except RefusedError as error:
+                return fitted_to_day(classified, error)
+        return classified
+
     def _arrive(self, attempt: SimulatedRequest) -> None:
         attempt.fast_forward = self._fast_forward
         try:
             classified = self._classify(attempt)
             if not classified.batch:
+                classified = self.fitted_to_quotas(classified)
                 attempt.lease = self.quotas.reserve(classified.caller, tokens_to_reserve(classified), self.clock())
         except RefusedError as error:
             attempt.refusal = error.ruling

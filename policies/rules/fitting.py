@@ -15,7 +15,14 @@ from typing import Literal
 
 from kvgate.policies.contract.model import BackendSpec, Task, Terms, TrafficClass, UpstreamKind
 from kvgate.policies.decisions import Decision, PromptExcess, Reason, Reduction, RefusedError, Ruling, rule_of
-from kvgate.policies.request import BackendCandidate, BackendLimits, Prompt, TokenizedInputs, TokenizedPrompt
+from kvgate.policies.request import (
+    BackendCandidate,
+    BackendLimits,
+    ClassifiedRequest,
+    Prompt,
+    TokenizedInputs,
+    TokenizedPrompt,
+)
 
 _LOADING_RETRY_S = 5.0
 
@@ -90,6 +97,31 @@ def max_tokens_lowered(fact: str, reason: Reason, rule: str, before: int, after:
     return Ruling(Decision.REDUCE, reason, rule, message, reduction=Reduction("max_tokens", before, after))
 
 
+def fitted_to_day(classified: ClassifiedRequest, error: RefusedError) -> ClassifiedRequest:
+    """The request with its ceiling lowered to what is left of the daily quota that refused it. Or raises the error.
+
+    A minute's quota is waited for instead, since a reply that is cut short is worse than one that is a little late.
+    """
+    left, rule = error.ruling.tokens_left, error.ruling.rule
+
+    def lowered(candidate: BackendCandidate) -> BackendCandidate | None:
+        if left is None or rule is None:
+            return None
+        if candidate.most_tokens <= left:
+            return candidate
+        room = (left - candidate.prompt_tokens) // candidate.sequences
+        if candidate.shortest_reply is None or room < candidate.shortest_reply:
+            return None
+        fact = f"The tenant has {left} tokens left today ({rule}), and the prompt has {candidate.prompt_tokens}"
+        ruling = max_tokens_lowered(fact, Reason.QUOTA_EXCEEDED, rule, candidate.max_tokens, room)
+        return replace(candidate, max_tokens=room, rulings=(*candidate.rulings, ruling))
+
+    if (primary := lowered(classified.primary)) is None:
+        raise error
+    routes = [(route, route and lowered(route)) for route in classified.routes]
+    return replace(classified, primary=primary, routes=tuple(new for old, new in routes if new or not old))
+
+
 @dataclass(slots=True)
 class Fitter:
     """The fitting of one request, whose prompts it encodes at most once for each backend."""
@@ -130,7 +162,7 @@ class Fitter:
         if max_tokens is not None and room < max_tokens:
             fact = f"{tightest}, and the request has {sequences} sequences"
             rulings += (max_tokens_lowered(fact, tightest.reason, _output_rule(traffic_class, tightest), wanted, room),)
-        return replace(candidate, max_tokens=room, rulings=rulings)
+        return replace(candidate, max_tokens=room, rulings=rulings, shortest_reply=alone[0].shortest_reply)
 
     def _is_ceiling(self, backend: str) -> bool:
         """llama-server takes any max_tokens, and ends the reply where its window does."""
@@ -200,7 +232,7 @@ class Fitter:
                 window.tokens - 1, *(each.tokens - room for each in shares), *(each.tokens for each in on_prompt)
             )
             prompt = prompt.lowered_to(most)
-        return BackendCandidate(backend, prompt, room, tuple(rulings))
+        return BackendCandidate(backend, prompt, room, tuple(rulings), shortest_reply=shortest if is_ceiling else None)
 
 
 def _cut_needed(

@@ -65,6 +65,21 @@ cases:
     assert set(told["rules"]) - set(told["unreached"]) == reached
 
 
+def test_a_ceiling_is_lowered_to_the_days_quota_in_an_explanation_and_in_a_case(explain):
+    Path("c.yaml").write_text("""
+service: s
+traffic_classes: {chat: {max_prompt_tokens: 99, max_output_tokens: 99}}
+tenants: {acme: {quotas: {tokens_per_day: 200}}}
+""")
+    asked = {"tenant_id": "acme", "prompt_tokens": 20, "max_tokens": 90}
+    ceiling, load = asked | {"max_tokens_is_ceiling": True}, {"tokens_today": 150}
+    assert explain(asked, load, "c.yaml")["decision"] == "refuse"
+    assert explain(ceiling, load, "c.yaml")["max_tokens"] == 30
+    case = {"name": "a", "request": ceiling, "load": load, "expect": {"decision": "reduce", "max_tokens": 30}}
+    Path("t.yaml").write_text(json.dumps({"cases": [case]}))
+    assert main(["test", "c.yaml", "t.yaml", *PROFILE]) == 0
+
+
 def test_an_edit_that_changes_a_decision_fails_its_case_and_says_how(capsys):
     Path("contract.yaml").write_text(Path("contract.yaml").read_text().replace("tokens: 2000", "tokens: 3000"))
     assert main(["test", "contract.yaml", "cases.yaml", *PROFILE]) == 1

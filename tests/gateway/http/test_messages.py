@@ -27,7 +27,8 @@ def fronted(tmp_path_factory):
         "chat": CHAT | {"max_prompt_tokens": 8000, "max_output_tokens": 64_000},
         "small": CHAT | {"max_prompt_tokens": 100},
     }
-    tenants = CONTRACT["tenants"] | {"slow": {"quotas": {"requests_per_minute": 1}}}
+    quotas = {"slow": {"requests_per_minute": 1}, "poor": {"tokens_per_day": 70}}
+    tenants = CONTRACT["tenants"] | {name: {"quotas": each} for name, each in quotas.items()}
     settings = {"traffic_classes": classes, "tenants": tenants, "limits": {"keep_alive_s": 0.2}}
     with fronting(tmp_path_factory.mktemp("messages"), **settings) as both:
         yield both
@@ -334,6 +335,18 @@ def test_a_long_prompt_is_refused_in_the_words_that_make_clients_compact(gateway
 def test_an_upstreams_own_overflow_makes_clients_compact_too(gateway, upstream):
     upstream.script.append(error(400, "This model's maximum context length is 10 tokens."))
     assert post(gateway).json()["error"]["message"].startswith("prompt is too long")
+
+
+def test_max_tokens_is_lowered_to_what_is_left_of_the_day_until_the_prompt_no_longer_fits(gateway, upstream):
+    poor, prompt = {"x-tenant-id": "poor"}, post(gateway, path="/v1/messages/count_tokens").json()["input_tokens"]
+    upstream.script.extend([reply(piece(content="A reply"))] * 2)  # each is billed as 37 tokens
+    assert post(gateway, poor).headers["x-kvgate-reduced"] == f"max_tokens=100->{70 - prompt}"
+    decided = post(gateway, poor, "/kvgate/decide", max_tokens_is_ceiling=True).json()
+    assert (decided["reason"], decided["max_tokens"]) == ("quota_exceeded", 33 - prompt)
+    assert post(gateway, poor, "/v1/chat/completions", max_tokens=40).status_code == 429
+    assert post(gateway, poor).headers["x-kvgate-reduced"] == f"max_tokens=100->{33 - prompt}"
+    spent = post(gateway, poor)
+    assert (spent.status_code, spent.json()["error"]["rule"]) == (429, "tenants.poor.quotas.tokens_per_day")
 
 
 def test_a_spent_quota_says_when_to_retry(gateway):

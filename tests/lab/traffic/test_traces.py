@@ -242,7 +242,10 @@ def test_a_request_log_is_replayed_as_asked_and_in_order_of_arrival(read):
 
 def test_several_sequences_formats_and_batch_lines_are_replayed(read):
     logged = {"prompts": 3, "n": 2, "generated_tokens": 60, "structured": True, "batch": True}
-    expected = Arrival(0, 100, 10, tenant="acme", prompts=3, n=2, structured=True, batch=True)
+    logged["max_tokens_is_ceiling"] = True
+    expected = Arrival(
+        0, 100, 10, tenant="acme", prompts=3, n=2, structured=True, batch=True, max_tokens_is_ceiling=True
+    )
     assert list(read(lines(LOGGED, logged)).arrivals()) == [expected]
     table = read("at_s,prompt_tokens,output_tokens,n_choices,structured_output\n0,100,10,4,TRUE\n0,100,10,,\n")
     assert [(arrival.n, arrival.structured) for arrival in table.arrivals()] == [(4, True), (1, False)]

@@ -6,7 +6,7 @@ import pytest
 
 from kvgate.policies.contract.load import parse_contract
 from kvgate.policies.contract.model import Priority, Terms
-from kvgate.policies.decisions import Reason, RefusedError
+from kvgate.policies.decisions import PromptExcess, Reason, RefusedError
 from kvgate.policies.feasibility import oversized_limits
 from kvgate.policies.quotas import tokens_to_reserve
 from kvgate.policies.request import AdmissionParams, BackendLimits, Caller, TokenizedPrompt
@@ -196,6 +196,35 @@ def test_the_output_guard_refuses_instead():
     assert classify(10, max_tokens=50, text=text).primary.rulings == ()
     ruling = refusal(10, max_tokens=51, text=text)
     assert (ruling.reason, ruling.param) == ("output_exceeds_class_budget", "max_tokens")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "name", "sent", "left", "rule"),
+    [
+        (990, "long", {}, 10, "backends.main.engine.model"),
+        (990, "cut", {}, 10, "backends.main.engine.model"),
+        (950, "both", {}, 50, "traffic_classes.both.reduce.output"),
+        (700, "long", {"limits": SMALL_POOL}, 100, "backends.main.engine.kv_cache.tokens"),
+        (250, "long", {"tenant": "minute"}, 50, "tenants.minute.quotas.tokens_per_minute"),
+        (200, "long", {"tenant": "minute", "n": 2}, 50, "tenants.minute.quotas.tokens_per_minute"),
+    ],
+)
+def test_a_ceiling_is_lowered_to_what_the_whole_prompt_leaves(tokens, name, sent, left, rule):
+    candidate = classify(tokens, name, max_tokens=32_000, max_tokens_is_ceiling=True, **sent).primary
+    assert (shape(candidate), candidate.rulings[-1].rule) == (("main", tokens, left), rule)
+
+
+def test_a_ceiling_is_refused_where_the_contract_says_so():
+    ceiling = {"max_tokens": 32_000, "max_tokens_is_ceiling": True}
+    guarded = CONTRACT + "guards: {reject_if_output_exceeds_class_budget: true}"
+    assert refusal(10, "long", text=guarded, **ceiling).reason == "output_exceeds_class_budget"
+    assert refusal(961, "brief", **ceiling).excess == PromptExcess(961, 960)
+
+
+def test_llama_server_takes_any_max_tokens_for_a_ceiling():
+    upstream = CONTRACT.replace("engine: {model: org/main}", "upstream: {kind: KIND, urls: ['http://a/v1'], model: m}")
+    assert classify(990, "long", text=upstream.replace("KIND", "llama.cpp"), max_tokens=99).primary.max_tokens == 10
+    assert refusal(990, "long", text=upstream.replace("KIND", "vllm"), max_tokens=99).param == "max_tokens"
 
 
 def test_a_class_that_reduces_output_lowers_max_tokens_as_far_as_its_floor():
