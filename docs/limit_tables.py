@@ -29,6 +29,7 @@ from kvgate.gateway.api.template_fields import MAX_TEMPLATE_VARIABLE_BYTES
 from kvgate.gateway.backends.upstream.client import _MAX_ERROR_BYTES, _MAX_PAGE_BYTES
 from kvgate.gateway.backends.upstream.extra_fields import MAX_EXTRA_BYTES, MAX_EXTRA_BYTES_PER_TOKEN
 from kvgate.gateway.backends.upstream.pool import MAX_ADDRESSES
+from kvgate.gateway.backends.upstream.pooling.reply import MAX_VECTOR_BYTES
 from kvgate.gateway.backends.upstream.stream import _MAX_LOGPROB_BYTES, _MAX_TOKEN_CHARS, MAX_EVENT_BYTES
 from kvgate.gateway.backends.upstream.tool_calls import MAX_CALLS
 from kvgate.gateway.backends.upstream.tracking import MAX_KEYS

@@ -137,7 +137,7 @@ def test_a_file_with_nothing_to_run_fails_and_says_why(client, content, code):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"endpoint": "/v1/embeddings"}, "endpoint"),
+        ({"endpoint": "/v1/moderations"}, "endpoint"),
         ({"completion_window": "1h"}, "completion_window"),
         ({"metadata": {str(key): "" for key in range(17)}}, "metadata"),
         ({"metadata": {"a": 1}}, "metadata.a"),
