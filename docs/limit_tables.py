@@ -19,6 +19,7 @@ from kvgate.gateway.api.conversation import (
     MAX_MESSAGES,
     MAX_TOOL_CALLS,
 )
+from kvgate.gateway.api.messages import MAX_CALL_ID_CHARS
 from kvgate.gateway.api.openai_body import MAX_CHOICES, MAX_COUNT
 from kvgate.gateway.api.overrides import MAX_DEADLINE_MS, MAX_SALT_CHARS
 from kvgate.gateway.api.pooling import MAX_INPUTS
@@ -142,12 +143,13 @@ LIMIT_TABLES = {
         ("Prompt, or all the prompts of a list", f"{size(MAX_PROMPT_BYTES)} of text with its tools, or {MAX_PROMPT_IDS:,} token ids", "400"),
         ("Chat", f"{MAX_MESSAGES:,} messages, each with {MAX_CONTENT_PARTS:,} parts and {MAX_TOOL_CALLS} tool calls", "400"),
         ("The history of a [response](responses.md), with what it cites", f"{MAX_ITEMS:,} items, within the limits of a body and of a chat", "400, or 413"),
+        ("A request to the [Messages API](messages.md)", f"Those of a chat, in which each `tool_result` is a message, and {MAX_CALL_ID_CHARS:,} characters in a call's id", "400"),
         ("Images and other media in a chat, which do not count as text", f"{MAX_MEDIA_PARTS:,}, and {size(LIMITS.held_media_bytes // 2)} for all the choices together", "400"),
         ("[Inputs to embed, or documents to rank](embeddings.md)", f"{MAX_INPUTS:,}, together within the limit of one prompt", "400"),
         ("Choices: `n` times the prompts", f"{MAX_CHOICES}", "400"),
         ("`max_tokens` and `prompt_tokens`", f"{MAX_COUNT:,}", "400"),
         ("A token id", f"{MAX_TOKEN_ID:,}", "400"),
-        ("`stop`", f"{MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters", "400"),
+        ("`stop` or `stop_sequences`", f"{MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters", "400"),
         ("`chat_template_kwargs` and `documents`, as JSON", size(MAX_TEMPLATE_VARIABLE_BYTES), "400"),
         ("A chat with template variables, as an engine's template writes it", f"{MAX_RENDERED_CHARS:,} characters", "400"),
         ("Names in `X-Kvgate-Ignored`", f"{MAX_LISTED_FIELDS}", "`...` stands for the rest"),

@@ -50,7 +50,29 @@ FLAT_FORMAT = {"format": {"type": "json_schema", "name": "r", "schema": {"type":
 TEMPLATE = {"chat_template_kwargs": {"enable_thinking": False, "a": {"b": [1]}}, "documents": [{"text": "a"}]}
 THINKING = {"reasoning_effort": "low", "thinking_token_budget": 2, "include_reasoning": False, "min_tokens": 2}
 PREFILL = {"continue_final_message": True, "add_generation_prompt": False}
+MESSAGES = "/v1/messages"
+NOTE = {"type": "document", "title": "t", "source": {"type": "content", "content": [{"type": "text", "text": "Noon."}]}}
+WRAPPED_ID = "toolu_kvgate_0123456789ab_eyJpZCI6ImMifQ"
+THOUGHT = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
+BLOCKS = [
+    {"role": "system", "content": [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]},
+    {"role": "assistant", "content": [THOUGHT, {"type": "tool_use", "id": WRAPPED_ID, "name": "clock", "input": {}}]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [NOTE], "is_error": True}]},
+]
+MESSAGE_TOOLS = {
+    "tools": [{"name": "clock", "input_schema": closed(), "strict": True}, {"type": "web_search_20250305"}],
+    "tool_choice": {"type": "tool", "name": "clock", "disable_parallel_tool_use": True},
+}
+MESSAGE_OUTPUT = {
+    "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": {"type": "object"}}},
+    "thinking": {"type": "enabled", "budget_tokens": 2},
+    "thread": {"type": "create"},
+}
 BODIES = {
+    "message": (MESSAGES, {"messages": BLOCKS, "max_tokens": 3, "stop_sequences": ["zz"], "stream": True, **TERMS}),
+    "message tools": (MESSAGES, {"messages": user("Hi"), "max_tokens": 60, **MESSAGE_TOOLS}),
+    "message schema": (MESSAGES, {"messages": user("Hi"), "max_tokens": 3, **MESSAGE_OUTPUT}),
+    "message count": (f"{MESSAGES}/count_tokens", {"messages": BLOCKS, "system": "s", **MESSAGE_TOOLS}),
     "template": (CHAT, {"messages": [*user("Hi"), {"role": "assistant", "content": "A"}], **TEMPLATE, **PREFILL}),
     "unknown": (CHAT, {"messages": [{"role": "user", "content": "Hi", "mood": 1}], "mirostat": 2, **THINKING}),
     "native": (TEXT, {"prompt": "Hi", "guided_choice": ["a"], "suffix": "", "best_of": 1, "priority": 0}),
@@ -72,6 +94,7 @@ WORDS = ["prompt", "messages", "echo", "grammar", "json", "choice", "$ref", "enu
 WORDS += ["json_schema", "ebnf", "guided_json", "suffix", "chat_template", "chat_template_kwargs", "bad_words"]
 WORDS += ["previous_response_id", "item_reference", "id"]
 HEADERS = [
+    *("X-Api-Key", "Api-Key", "Anthropic-Version", "Anthropic-Beta"),
     *("Authorization", "X-Tenant-Id", "X-Tenant-Plan", "X-Traffic-Class", "X-Priority", "X-Deadline-Ms"),
     *("Session-Id", "X-Claude-Code-Session-Id", "X-Session-Affinity"),
     *("X-Request-Id", "X-Session-Id", "Traceparent", "Tracestate", "Accept", "Content-Type", "Content-Encoding"),
@@ -80,6 +103,7 @@ ODD = [text.encode(errors="surrogatepass") for text in [*TEXTS, *map(written, NU
 USUAL = [b"chat", b"high", b"acme", b"Bearer k", b"text/html", b"00-" + b"1" * 32 + b"-" + b"2" * 16 + b"-01", b"asc"]
 values = st.lists(st.sampled_from(ODD) | st.sampled_from(USUAL), min_size=1, max_size=2).map(b"".join)
 ROUTES = [
+    *(("POST", path, written(body).encode()) for path, body in map(BODIES.get, ("message", "message count"))),
     *(("POST", path, written(body).encode()) for path, body in map(BODIES.get, ("chat", "ids", "decide", "tokenize"))),
     ("POST", "/v1/batches", b'{"input_file_id": "f", "endpoint": "/v1/completions", "completion_window": "24h"}'),
     ("POST", "/v1/files", b""),

@@ -24,7 +24,7 @@ def bearer(key):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """It has `paths`, which name a file and a job of acme's where they take an id."""
+    """It has `paths`, which name a file, a job and a response of acme's where they take an id."""
     folder = tmp_path_factory.mktemp("routes")
     with pytest.MonkeyPatch.context() as patch, redis_server(folder) as redis, upstreams(1) as [upstream]:
         for name, key in KEYS.items():
@@ -39,10 +39,10 @@ def server(tmp_path_factory):
             server.headers, server.operator_headers = bearer(ACME), bearer(ADMIN)
             client = server.openai.with_options(api_key=ACME)
             batch = ended(client, start(client, lines(1)))
-            server.paths = {
-                route.path: route.path.format(id=batch.id if "batches" in route.path else batch.output_file_id)
-                for route in create_app(server.contract).routes
-            }
+            stored = client.responses.create(model="chat", input="Hi", max_output_tokens=1)
+            ids = {"batches": batch.id, "files": batch.output_file_id, "responses": stored.id}
+            forms = [route.path_format for route in create_app(server.contract).routes]
+            server.paths = {form: form.format(id=ids.get(form.rpartition("/{id}")[0][4:], "none")) for form in forms}
             yield server
 
 
@@ -63,7 +63,8 @@ def opened(replies):
     [
         ({}, ""),
         (bearer(ACME[:-1]), ""),
-        ({"Authorization": f"Basic {ADMIN}", "X-Api-Key": ACME, "Cookie": f"key={ADMIN}"}, f"?api_key={ACME}"),
+        ({"Api-Key": ACME[:-1], "Anthropic-Version": "2023-06-01"}, ""),
+        ({"Authorization": f"Basic {ADMIN}", "X-Api-Key": ADMIN, "Cookie": f"key={ADMIN}"}, f"?api_key={ACME}"),
         ({"Authorization": "Bearer", "X-Tenant-Id": "acme", "X-Forwarded-For": "127.0.0.1", "Accept": "text/html"}, ""),
     ],
 )
@@ -84,8 +85,22 @@ def test_a_tenants_key_opens_no_operator_route_and_nothing_of_another_tenants(se
     assert opened(replies) == set(server.paths) - FOR_OPERATORS
     assert {reply.status_code for (_, route), reply in replies.items() if "{id}" in route} == {404, 405}
     assert [replies["GET", route].json()["data"] for route in ("/v1/files", "/v1/batches")] == [[], []]
-    still_there = [route for route in server.paths if "{id}" in route and not route.endswith("cancel")]
+    still_there = [route for route in server.paths if "{id}" in route and not re.search("cancel|models", route)]
     assert {server.http.get(server.paths[route], headers=bearer(ACME)).status_code for route in still_there} == {200}
+
+
+@pytest.mark.parametrize("header", ["X-Api-Key", "Api-Key"])
+def test_a_tenants_key_works_in_anthropics_header_and_in_azures(server, header):
+    assert opened(walk(server, {header: BETA})) == set(server.paths) - FOR_OPERATORS
+    assert server.http.get("/v1/models", headers=[(header, ACME), (header, BETA)]).status_code == 400
+    assert server.http.get("/v1/files", headers={header: ACME, **bearer(BETA)}).json()["data"] == []
+
+
+def test_a_missing_key_is_refused_in_anthropics_shape_on_its_routes(server):
+    for path in ("/v1/messages", "/v1/messages/count_tokens"):
+        reply = server.http.post(path, json={})
+        assert (reply.json()["type"], reply.json()["error"]["type"]) == ("error", "authentication_error")
+        assert reply.headers["x-should-retry"] == "false"
 
 
 def test_no_other_spelling_of_a_path_reaches_an_operator_route(server):

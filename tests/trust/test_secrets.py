@@ -24,7 +24,7 @@ from support.server import CHAT, serving, user, write_contract
 from support.telemetry import CONTRACT, served
 from support.tokenizer import CHATML, write_tokenizer
 from support.tools import named, schema_format, tool
-from support.upstream import DIE, backend, chunk, error, event, fronting, upstreams
+from support.upstream import DIE, DONE, backend, chunk, error, event, fronting, upstreams
 
 PROMPT = "marker-prompt"
 KEYS = {name: f"marker-key-{name}" for name in ("ACME_KEY", "KVGATE_ADMIN_KEY", "KVGATE_METRICS_KEY", "FAR_KEY")}
@@ -42,7 +42,6 @@ FAULTY_CHATS = [
     {"messages": user(PROMPT * 100)},
     {"messages": user(f"{PROMPT}\ud800")},
     {"messages": PROMPT},
-    {PROMPT: 1},
     *({name: PROMPT} for name in ("task_type", "priority", "max_tokens", "stream", "tool_choice")),
     {"logit_bias": {PROMPT: 1}},
     {"response_format": schema_format({"$ref": f"#/{PROMPT}"})},
@@ -51,6 +50,7 @@ FAULTY_CHATS = [
     {"tools": [tool(PROMPT, {"type": PROMPT})], "tool_choice": named(PROMPT)},
 ]
 SOUND_CHATS = [
+    {PROMPT: 1},
     {"stream": True, "model": PROMPT, "stop": PROMPT, "user": PROMPT, "cache_salt": PROMPT},
     {"structured_outputs": {"choice": [PROMPT]}, "max_tokens": 20},
     {"messages": user(f"[[{PROMPT}]]"), "max_tokens": 20},
@@ -110,6 +110,13 @@ def test_nothing_shows_whatever_a_caller_an_upstream_or_an_engine_does(tmp_path,
                 for body in (FAULTY_CHATS[0], f'{{"{PROMPT}": '):
                     assert post(path, body) in (400, 404), (path, body)
             assert {post(chat, {}, bearer(key)) for key in ("marker-key-mistyped", KEYS["KVGATE_ADMIN_KEY"])} == {401}
+            for path in ("/v1/messages", "/v1/messages/count_tokens"):
+                for header in ("x-api-key", "api-key"):
+                    for key, status in ((KEYS["ACME_KEY"], 200), ("marker-key-mistyped", 401)):
+                        assert (
+                            post(path, {"system": [], "metadata": PROMPT}, {"Authorization": "", header: key}) == status
+                        )
+                assert post(path, {"messages": user([{"type": PROMPT}])}) == 400
             trace = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "tracestate": PROMPT}
             for headers in (trace, *({name: PROMPT} for name in ("traceparent", "x-priority", "x-traffic-class"))):
                 post(chat, {}, headers)
@@ -120,13 +127,16 @@ def test_nothing_shows_whatever_a_caller_an_upstream_or_an_engine_does(tmp_path,
                 [error(400, ECHO)],
                 [error(500, ECHO), error(401, ECHO)],
                 [[chunk("a"), event({"error": {"message": ECHO}})]],
-                [[chunk("", ECHO)], [f"data: {ECHO}\n\n".encode()]],
+                [[f"data: {ECHO}\n\n".encode()]] * 2,
                 [[chunk(PROMPT), DIE]],
             ):
                 assert post(chat, {"model": "far"}) == 200  # so that the failures are too few to eject it
                 upstream.script.extend(answers)
                 assert post(chat, {"model": "far"}) >= 400
                 assert not upstream.script
+
+            upstream.script.append([chunk("a", ECHO), DONE])
+            assert post(chat, {"model": "far"}) == 200
 
             client = server.openai.with_options(api_key=KEYS["ACME_KEY"])
             upstream.script.append(error(400, ECHO))

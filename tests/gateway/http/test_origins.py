@@ -99,6 +99,15 @@ def test_a_reload_admits_hosts_and_origins_and_shuts_them_out_again(tmp_path):
         assert statuses() == [403] * 5
 
 
+def test_a_listed_origin_may_send_anthropics_headers(server):
+    asked = "anthropic-dangerous-direct-browser-access,anthropic-version,api-key,x-api-key"
+    preflight = {"Origin": APP, "Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": asked}
+    server.reload(cors={"origins": [APP]})
+    granted = server.http.options("/v1/messages", headers=preflight)
+    server.reload()
+    assert (granted.status_code, granted.headers["access-control-allow-headers"]) == (204, asked)
+
+
 def test_a_host_that_is_listed_with_another_port_is_refused_with_its_own(tmp_path):
     with serving(tmp_path, allowed_hosts=["kvgate:8000"]) as server:
         assert "'kvgate:9000'" in server.complete(headers={"Host": "kvgate:9000"}).json()["error"]["message"]

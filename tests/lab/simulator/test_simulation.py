@@ -86,6 +86,12 @@ def test_fast_forwarding_ends_where_single_steps_do(blocks):
             assert (other.generated_tokens, other.outcome) == (one.generated_tokens, one.outcome)
 
 
+def test_a_ceiling_is_lowered_to_what_is_left_of_the_day():
+    arrivals = [request(at_s, "chat", output=30, max_tokens_is_ceiling=True) for at_s in (0, 60, 120)]
+    samples = samples_of(arrivals, tenants={"*": {"quotas": {"tokens_per_day": 240}}})
+    assert [sample.generated_tokens for sample in samples] == [30, 10, 0]
+
+
 def test_a_quota_rejects_and_the_retry_comes_when_it_has_room():
     tenants = {"*": {"quotas": {"requests_per_minute": 2}}}
     *_, rejected, retry = samples_of([request(at_s, "chat", retries=1) for at_s in (0, 1, 2)], tenants=tenants)

@@ -44,8 +44,10 @@ def test_llama_server_says_through_the_gateway_what_it_says_alone_and_its_size_i
         found = server.backend()
         assert (found["context_tokens"], found["kv"]["total_blocks"] * 16) == (WINDOW_TOKENS, SLOTS * WINDOW_TOKENS)
         until(lambda: server.backend()["replicas"][0]["reading"]["is_known"], "its metrics to be read")
-        refusal = server.complete("x" * 1000, max_tokens=100).json()["error"]
-        assert (refusal["reason"], refusal["rule"]) == ("exceeds_model_context", "backends.main.upstream.model")
+        for path in ("/v1/chat/completions", "/v1/messages"):
+            lowered = server.http.post(path, json=asked | {"messages": user("x" * 940), "max_tokens": 100})
+            assert (lowered.status_code, lowered.headers["x-kvgate-reason"]) == (200, "exceeds_model_context")
+        assert lowered.json()["stop_reason"] == "max_tokens"
 
 
 def test_a_seeded_chat_is_sampled_as_llama_server_samples_it_alone(tmp_path, model):
