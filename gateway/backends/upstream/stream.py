@@ -227,7 +227,7 @@ class StreamParser:
             is_cut, is_filtered = _AT_LIMIT.search(reason), _FILTERED.search(reason)
             self.finish_reason = "length" if is_cut else "content_filter" if is_filtered else "stop"
         self.matched_stop = choice.get("stop_reason") or choice.get("matched_stop") or self.matched_stop
-        if stated not in _USUAL_FINISHES:
+        if stated not in _USUAL_FINISHES and stated.isidentifier():  # free text could quote the upstream's key
             self.extras.add_to_choice({"native_finish_reason": stated})
 
     def _read_usage(self, usage: Fields) -> None:
