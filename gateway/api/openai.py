@@ -132,6 +132,8 @@ class OpenAiEncoder(ABC):
         chunk = _Reply(self._id, self._created, self._model, self.chunk_object, (choice,), counts)
         if self._request.pads_chunks:  # so that the sizes of encrypted chunks do not spell out those of their tokens
             chunk.obfuscation = secrets.token_urlsafe(_PADDED_BYTES)[: -len(_encode(choice)) % _PADDED_BYTES]
+        if end == b"}":
+            return b"data: %b\n\n" % _encode(chunk)
         return b"data: %b%b\n\n" % (_encode(chunk)[:-1], end)
 
     def end(self, usage: Usage) -> bytes:

@@ -85,7 +85,7 @@ SERVED = {
     "an empty reply": ANSWERS | {"logit_bias": {"<|im_end|>": 100}},
     "ignore_eos": ANSWERS | {"logit_bias": {"<|im_end|>": 100}, "ignore_eos": True},
     "a stop string": ANSWERS | {"stop": ["z", "b"], "grammar": 'root ::= "aaab" [a-z]+'},
-    "two choices": ANSWERS | {"n": 2},
+    "two choices": ANSWERS | {"n": 2, "grammar": 'root ::= "yes" | "no"'},
     "a seed": SAMPLED,
     "top_k and top_p": SAMPLED | {"top_k": 5, "top_p": 0.8, "min_p": 0.01},
     "top_k of 1": SAMPLED | {"top_k": 1},
@@ -248,7 +248,8 @@ def join(whole, piece):
 def comparable(value):
     """Without ids, times, empty fields, and what the docs say that the gateway adds."""
     if isinstance(value, list):
-        return list(map(comparable, value))
+        # A stream has no log-probability for the token that ends it, and the gateway always reads a stream.
+        return [comparable(each) for each in value if not (isinstance(each, dict) and each.get("token") == "")]
     if not isinstance(value, dict):
         return round(value, 3) if isinstance(value, float) else value
     assert value.get("reasoning", value.get("reasoning_content")) == value.get("reasoning_content")
