@@ -35,6 +35,7 @@ from kvgate.gateway.api.template_fields import ReasoningEffort, is_reserved, tem
 from kvgate.gateway.bounded_json import load_object
 from kvgate.gateway.errors import STATUS_OF_REASON, retry_headers
 from kvgate.gateway.fields import (
+    MAX_IGNORED_FIELDS,
     Name,
     Schema,
     invalid,
@@ -60,7 +61,6 @@ _Parts = list[str | Image]
 
 class _ContentBlock(Schema):
     unchecked: ClassVar[Collection[str]] = ("cache_control",)
-    other_types = "the blocks of server tools"
 
 
 class _TextBlock(_ContentBlock, tag="text"):
@@ -353,7 +353,21 @@ def _is_server_tool(tool: object) -> bool:
     return isinstance(tool, dict) and isinstance(tool.get("type"), str) and tool["type"] != "custom"
 
 
-def _parse(content: bytes, headers: Mapping[str, str]) -> GenerateRequest:
+def _blank_server_blocks(messages: object) -> list[str]:
+    """Returns where the history has a server tool's call or result. Each becomes a block that holds nothing."""
+    places = []
+    for at, message in enumerate(messages if isinstance(messages, list) else ()):
+        if isinstance(message, dict) and isinstance(blocks := message.get("content"), list):
+            for index, block in enumerate(blocks):
+                kind = block.get("type") if isinstance(block, dict) else None
+                if isinstance(kind, str) and kind.endswith(("_tool_use", "_tool_result")):
+                    blocks[index] = {"type": "redacted_thinking"}
+                    places.append(f"messages[{at}].content[{index}]")
+    return places[:MAX_IGNORED_FIELDS]
+
+
+def parse_message(content: bytes, headers: Mapping[str, str]) -> GenerateRequest:
+    """A body with or without `max_tokens`, which `count_tokens` does not take. Raises RefusedError."""
     values = with_headers(load_object(content), headers)
     if isinstance(thread := values.get("thread"), dict) and thread.get("type") != "create":
         raise invalid("thread", "cannot be continued, since kvgate keeps none. Send the whole history")
@@ -365,6 +379,7 @@ def _parse(content: bytes, headers: Mapping[str, str]) -> GenerateRequest:
     left_out = [f"tools[{index}]" for index, tool in enumerate(stated) if _is_server_tool(tool)]
     if left_out:
         values["tools"] = [{"name": "_", "input_schema": {}} if _is_server_tool(tool) else tool for tool in stated]
+    left_out += _blank_server_blocks(values.get("messages"))
     body, extensions, ignored = read_leniently(_MessagesBody, values)
     left_out += [f"chat_template_kwargs.{name}" for name in body.chat_template_kwargs if is_reserved(name)]
     if body.thinking and body.thinking.display == "omitted":  # the text is needed back in the next turn
@@ -431,8 +446,10 @@ class MessagesFormat:
     id_prefix = "msg_"
 
     def parse(self, body: bytes, headers: Mapping[str, str]) -> GenerateRequest:
-        """It reads a body for `count_tokens` too, so `max_tokens` may be absent, as it may on llama-server."""
-        return _parse(body, headers)
+        request = parse_message(body, headers)
+        if request.params.max_tokens is None:
+            raise invalid("max_tokens", "is required")
+        return request
 
     def encoder(self, request: GenerateRequest, reply_id: str) -> "MessagesEncoder":
         return MessagesEncoder(request, reply_id)

@@ -14,7 +14,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvgate.gateway.config.policy import key_digest
-from kvgate.gateway.http.error_shape import errors_for
+from kvgate.gateway.http.anthropic import errors_for
 from kvgate.gateway.http.headers import peek_header, read_headers
 from kvgate.gateway.requests.lifecycle import new_request_id
 from kvgate.gateway.requests.preprocess import bearer_key

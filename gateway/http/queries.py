@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from starlette.requests import Request
 from starlette.responses import Response
 
-from kvgate.gateway.api.messages import MessagesFormat
+from kvgate.gateway.api.messages import parse_message
 from kvgate.gateway.api.openai import json_response
 from kvgate.gateway.api.openai_body import parse_description, parse_tokenizing
 from kvgate.gateway.backend_state import UNLIMITED_TOKENS
@@ -63,7 +63,7 @@ async def count_tokens(gateway: Gateway, bodies: BodyReader, http: Request) -> R
     def count(prompt: RequestPrompt, backend: str, window: int | None) -> Response:
         return json_response({"input_tokens": len(prompt.encode(backend).tokens)})
 
-    return await _about_prompt(gateway, bodies, http, MessagesFormat().parse, count)
+    return await _about_prompt(gateway, bodies, http, parse_message, count)
 
 
 async def _about_prompt(

@@ -21,8 +21,8 @@ from kvgate.gateway.api.responses import ResponsesFormat
 from kvgate.gateway.batches.runner import BatchRunner
 from kvgate.gateway.fields import invalid
 from kvgate.gateway.http.access import ADMIN_KEY, METRICS_KEY, CrossOrigin, OperatorKeys, foreign_host
+from kvgate.gateway.http.anthropic import errors_for, speaks_anthropic, with_request_id
 from kvgate.gateway.http.batches import BatchRoutes, Handler
-from kvgate.gateway.http.error_shape import errors_for, speaks_anthropic
 from kvgate.gateway.http.generate import GenerateHandler
 from kvgate.gateway.http.headers import peek_header, read_headers, request_label
 from kvgate.gateway.http.queries import count_tokens, decide, tokenize
@@ -172,6 +172,8 @@ class _CheckedRoute(Route):
             raise RuntimeError("kvgate's ASGI lifespan has not run. Turn lifespan on; a mounted app does not get one.")
         if refusal := self._refusal(scope):
             refusal.headers["x-request-id"] = new_request_id()
+        if speaks_anthropic(scope):
+            send = with_request_id(send)
         await (refusal or self._apps[scope["method"]])(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> Response | None:

@@ -10,6 +10,7 @@ import pytest
 from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 
 from kvgate.engine.text.tools import HERMES
+from support.batches import QUICK, ended, results, start
 from support.server import CHAT, CONTRACT, user
 from support.tools import PLACE, closed
 from support.upstream import DIE, DONE, error, event, fronting, usage
@@ -29,7 +30,7 @@ def fronted(tmp_path_factory):
     }
     quotas = {"slow": {"requests_per_minute": 1}, "poor": {"tokens_per_day": 70}}
     tenants = CONTRACT["tenants"] | {name: {"quotas": each} for name, each in quotas.items()}
-    settings = {"traffic_classes": classes, "tenants": tenants, "limits": {"keep_alive_s": 0.2}}
+    settings = {"traffic_classes": classes, "tenants": tenants, "limits": QUICK | {"keep_alive_s": 0.2}}
     with fronting(tmp_path_factory.mktemp("messages"), **settings) as both:
         yield both
 
@@ -296,6 +297,7 @@ def test_server_tools_and_unknown_fields_are_left_out_and_named(gateway, upstrea
     ("fields", "name"),
     [
         ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": None}, "max_tokens"),
         ({"messages": [{"role": "system", "content": "Help."}]}, "messages"),
         ({"messages": user([use("a")])}, "messages[0].content[0]"),
         (
@@ -313,6 +315,22 @@ def test_a_bad_request_names_the_field_as_this_api_has_it(client, fields, name):
     with pytest.raises(anthropic.BadRequestError) as refused:
         client.messages.create(**HI | fields)
     assert refused.value.body["error"]["message"].startswith(f"`{name}` ")
+    assert refused.value.request_id == refused.value.response.headers["x-request-id"]
+
+
+def test_a_server_tools_past_call_is_left_out_and_named(gateway, upstream):
+    searched = [use("a") | {"type": "server_tool_use"}, result("a") | {"type": "web_search_tool_result"}, text("Wet.")]
+    response = post(gateway, messages=[*user("Hi"), *assistant(searched), *user("Sure?")])
+    assert response.headers["x-kvgate-ignored"] == "messages[1].content[0],messages[1].content[1]"
+    assert upstream.requests[-1]["messages"][1:2] == assistant("Wet.")
+
+
+def test_a_batch_job_may_use_this_api(gateway, upstream):
+    upstream.script.append(reply(call(0, json.dumps({"big": 10**30}), "weather")))
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/messages", "body": HI | {"tools": [WEATHER]}}
+    batch = ended(gateway.openai, start(gateway.openai, json.dumps(line).encode(), endpoint="/v1/messages"))
+    [answer] = results(gateway.openai, batch.output_file_id)
+    assert answer["response"]["body"]["content"][0]["input"] == {"big": 10**30}
 
 
 def test_max_tokens_is_lowered_to_what_the_prompt_leaves_of_the_window(gateway, client, upstream):
