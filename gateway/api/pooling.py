@@ -143,13 +143,12 @@ class _PoolingEncoder:
 
 
 class _EmbeddingsEncoder(_PoolingEncoder):
-    def whole(self, choices: Sequence[ChoiceDelta], usage: Usage) -> bytes:
-        """In one join, since the vectors may be many megabytes."""
+    def whole(self, choices: Sequence[ChoiceDelta], usage: Usage) -> list[bytes]:
         pieces = [ascii_json(self._envelope(usage))[:-1], b',"data":[']
         for index, vector in enumerate(choices[0].pooled):
             pieces += b'{"object":"embedding","index":%d,"embedding":' % index, vector, b"},"
         pieces[-1] = b"}]}"
-        return b"".join(pieces)
+        return pieces
 
 
 class _RerankEncoder(_PoolingEncoder):

@@ -38,7 +38,8 @@ class ReplyEncoder(Protocol):
 
     def end(self, usage: Usage) -> bytes: ...
 
-    def whole(self, choices: Sequence[ChoiceDelta], usage: Usage) -> bytes: ...
+    def whole(self, choices: Sequence[ChoiceDelta], usage: Usage) -> bytes | list[bytes]:
+        """A reply that may run to many megabytes comes in pieces."""
 
     def error(self, refusal: Ruling) -> bytes:
         """Ends a stream whose status line has gone out already."""

@@ -18,6 +18,7 @@ from kvgate.gateway.quotas.store import QuotaExceededError, Reservation, ask_quo
 from kvgate.gateway.requests.api_format import ApiFormat
 from kvgate.gateway.requests.body import RequestBody
 from kvgate.gateway.requests.output import OutputProcessor
+from kvgate.gateway.requests.piecewise import PiecewiseResponse
 from kvgate.gateway.requests.preprocess import prepare
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.sessions.recogniser import RecognisedTurn
@@ -78,7 +79,8 @@ class RequestLifecycle:
         """The reply of a request that has ended without streaming."""
         if output.refusal:
             return self._api.refusal(output.refusal)
-        return Response(output.take(), media_type="application/json")
+        whole, output.whole = output.whole, b""
+        return Response(whole, media_type="application/json") if isinstance(whole, bytes) else PiecewiseResponse(whole)
 
     def refused(self, error: RefusedError) -> Response:
         """The reply of a request that never reached admission."""

@@ -32,6 +32,7 @@ class OutputProcessor:
         self.begun = False  # it has had a token, so it can no longer be routed or reduced
         self.finish: Literal["stop", "length"] | None = None
         self.refusal: Ruling | None = None
+        self.whole: bytes | list[bytes] = b""  # the reply, if it is not streamed
         self._gateway = gateway
         self._prepared = prepared
         self._request = prepared.request
@@ -199,7 +200,7 @@ class OutputProcessor:
         if self._request.stream:
             self._unsent += self._encoder.end(self.usage())
         else:
-            self._unsent += self._encoder.whole([choice.take() for choice in choices], self.usage())
+            self.whole = self._encoder.whole([choice.take() for choice in choices], self.usage())
         self.wake()
 
     def usage(self) -> Usage:

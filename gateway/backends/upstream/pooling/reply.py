@@ -131,9 +131,10 @@ def _checked(vector: bytes) -> bytes:
         _check_syntax(vector)
     except (ValueError, RecursionError):
         raise _not_a_reply() from None
-    if not vector.isascii() or len(vector) <= len(b"[]"):
+    if not vector.isascii() or vector in (b"[]", b'""'):
         raise _not_a_reply()
-    return vector
+    # OpenAI gives each number a line, and in a batch job's file a whole reply must keep to one.
+    return vector.translate(None, b" \t\r\n") if b"\n" in vector or b"\r" in vector else vector
 
 
 def _usage_in_results(results: list[Any]) -> Fields:

@@ -186,7 +186,14 @@ def test_a_request_does_not_reach_a_backend_of_another_task(server, mock):
     assert not mock.requests
 
 
-def test_a_batch_job_embeds(server):
+def test_a_reply_of_many_writes_arrives_whole(server, mock):
+    large = [[index + 0.5] * 30_000 for index in range(6)]
+    mock.script.append(web.json_response({"data": [{"embedding": vector} for vector in large]}))
+    assert vectors(embed(server, ["a"] * 6)) == large
+
+
+def test_a_batch_job_embeds_though_the_server_spreads_a_vector_over_lines(server, mock, monkeypatch):
+    monkeypatch.setattr(mock, "otherwise", lambda body: web.Response(text=json.dumps(honest(body), indent=2)))
     rows = [{"custom_id": text, "method": "POST", "url": EMBEDDINGS, "body": {"input": text}} for text in ("a", "bc")]
     job = batches.start(server.openai, "\n".join(map(json.dumps, rows)).encode(), EMBEDDINGS)
     job = batches.ended(server.openai, job)
