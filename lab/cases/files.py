@@ -104,6 +104,9 @@ def read_request(file: str) -> Arrival:
         raise CaseError(f"{file}: this is not Unicode text; save it as UTF-8") from None
     except RefusedError as error:
         raise CaseError(printable(f"{file}: {error}")) from None
+    if unread := [*parsed.ignored, *parsed.extensions]:  # a misspelt field would change the answer unseen
+        fix = suggest(unread[0], _REQUEST["properties"])
+        raise CaseError(f"{file}: no decision depends on a field named {quote(unread[0])}; {fix}")
     if parsed.stated_tokens is None:
         raise CaseError(f"{file}: no tokenizer is loaded here, so give `prompt_tokens` in place of the prompt")
     return _arrival(parsed.stated_tokens, parsed.tenant_id, parsed.params)

@@ -14,6 +14,7 @@ NOT_LIMITS = {
     *("MAX_TEMPERATURE", "MAX_PENALTY", "MAX_BIAS", "MAX_TOP_LOGPROBS", "MAX_TIME", "MAX_TOKENS", "MAX_INDENT"),
     *("MAX_PAUSE_S", "MAX_CLIENT_WAIT_S", "MAX_RETRY_AFTER_S", "MAX_LINE_FAILURES", "MAX_PREEMPTIONS"),
     *("MAX_SAMPLES", "MAX_DRAFT_TOKENS", "MAX_DOUBLINGS", "tiny_body_bytes", "huge_body_bytes", "restart_tries"),
+    "MAX_ROUNDS",
 }
 
 

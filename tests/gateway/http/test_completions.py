@@ -122,7 +122,7 @@ def test_models_lists_what_a_caller_may_name(server):
 
 def test_an_unknown_route_or_method_is_an_openai_error(server):
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions") as raised:
-        server.openai.embeddings.create(model="any", input="text")
+        server.openai.moderations.create(input="text")
     assert raised.value.request_id
     wrong = server.http.get("/v1/completions")
     assert (wrong.status_code, wrong.headers["allow"]) == (405, "POST")

@@ -109,7 +109,7 @@ def test_a_dry_run_and_a_failed_try_leave_the_turn_to_the_retry(fronted):
 def test_a_try_that_the_rules_refuse_leaves_its_session_to_the_retry(fronted):
     server, _ = fronted
     _, latest = [chat(server, asked := user("Hello")) for _ in range(2)]
-    assert chat(server, answered(asked, latest), traffic_class="unheard of").is_client_error
+    assert chat(server, answered(asked, latest), task_type="unheard of").is_client_error
     assert place_of(server, chat(server, answered(asked, latest))) == (place_of(server, latest)[0], 2)
 
 
