@@ -90,8 +90,7 @@ class PastToolCall(Schema):
     extra_content: dict[str, Any] | None = None  # such as Gemini's signature, which it must be sent back
 
     def for_template(self) -> dict[str, Any]:
-        call = tool_call(self.id, self.function.name, self.function.arguments)
-        return call | {"extra_content": self.extra_content} if self.extra_content else call
+        return tool_call(self.id, self.function.name, self.function.arguments, self.extra_content)
 
 
 class ChatMessage(Schema):
@@ -162,9 +161,12 @@ def turn(
     return message
 
 
-def tool_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+def tool_call(
+    call_id: str, name: str, arguments: str | dict[str, Any], extra_content: dict[str, Any] | None = None
+) -> dict[str, Any]:
     """One of a turn's `calls`."""
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments or {}}}
+    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments or {}}}
+    return call | {"extra_content": extra_content} if extra_content else call
 
 
 def checked_turns(param: str, turns: Sequence[dict[str, Any]], tools: Tools | None) -> tuple[dict[str, Any], ...]:
