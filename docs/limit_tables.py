@@ -13,13 +13,13 @@ from kvgate.engine.sampling.grammars import CACHED_CHARACTERS, CACHED_GRAMMARS
 from kvgate.engine.text.sandbox import MAX_CPU_S, MAX_MEMORY_BYTES
 from kvgate.engine.text.template import MAX_RENDERED_CHARS
 from kvgate.engine.text.turns import MAX_BYTES
+from kvgate.gateway.api.call_ids import MAX_CALL_ID_CHARS
 from kvgate.gateway.api.conversation import (
     MAX_CONTENT_PARTS,
     MAX_MEDIA_PARTS,
     MAX_MESSAGES,
     MAX_TOOL_CALLS,
 )
-from kvgate.gateway.api.messages import MAX_CALL_ID_CHARS
 from kvgate.gateway.api.openai_body import MAX_CHOICES, MAX_COUNT
 from kvgate.gateway.api.overrides import MAX_DEADLINE_MS, MAX_SALT_CHARS
 from kvgate.gateway.api.pooling import MAX_INPUTS
@@ -43,7 +43,7 @@ from kvgate.gateway.batches.worker import MAX_BLANK_LINES
 from kvgate.gateway.bounded_json import MAX_DEPTH as MAX_JSON_DEPTH
 from kvgate.gateway.bounded_json import MAX_ESCAPES, MAX_PROMPT_IDS, MAX_VALUES
 from kvgate.gateway.config.secret import MAX_SECRET_BYTES
-from kvgate.gateway.fields import MAX_CONSTRAINT_CHARS, MAX_NAME_CHARS, MAX_REQUEST_ID_CHARS
+from kvgate.gateway.fields import MAX_CONSTRAINT_CHARS, MAX_IGNORED_FIELDS, MAX_NAME_CHARS, MAX_REQUEST_ID_CHARS
 from kvgate.gateway.generation import MAX_PROMPT_BYTES, MAX_TOKEN_ID
 from kvgate.gateway.http.batches import (
     _MAX_BATCHES_LISTED,
@@ -60,7 +60,6 @@ from kvgate.gateway.http.connection import (
     MAX_PIPELINED,
     UNREAD_TIMEOUT_S,
 )
-from kvgate.gateway.http.headers import MAX_LISTED_FIELDS
 from kvgate.gateway.http.transfer import MAX_BYTES_BESIDE_FILE, MAX_FILENAME_CHARS, MAX_TENANT_UPLOADS, MAX_UPLOADS
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.prompts.grammar_cache import MAX_CACHED_BYTES, MAX_WAIT_S
@@ -143,7 +142,8 @@ LIMIT_TABLES = {
         ("Prompt, or all the prompts of a list", f"{size(MAX_PROMPT_BYTES)} of text with its tools, or {MAX_PROMPT_IDS:,} token ids", "400"),
         ("Chat", f"{MAX_MESSAGES:,} messages, each with {MAX_CONTENT_PARTS:,} parts and {MAX_TOOL_CALLS} tool calls", "400"),
         ("The history of a [response](responses.md), with what it cites", f"{MAX_ITEMS:,} items, within the limits of a body and of a chat", "400, or 413"),
-        ("A request to the [Messages API](messages.md)", f"Those of a chat, in which each `tool_result` is a message, and {MAX_CALL_ID_CHARS:,} characters in a call's id", "400"),
+        ("A request to the [Messages API](messages.md)", "Those of a chat, in which each `tool_result` is a message", "400"),
+        ("A tool call's id, in the Responses and Messages APIs", f"{MAX_CALL_ID_CHARS:,} characters", "400"),
         ("Images and other media in a chat, which do not count as text", f"{MAX_MEDIA_PARTS:,}, and {size(LIMITS.held_media_bytes // 2)} for all the choices together", "400"),
         ("[Inputs to embed, or documents to rank](embeddings.md)", f"{MAX_INPUTS:,}, together within the limit of one prompt", "400"),
         ("Choices: `n` times the prompts", f"{MAX_CHOICES}", "400"),
@@ -152,7 +152,7 @@ LIMIT_TABLES = {
         ("`stop` or `stop_sequences`", f"{MAX_STOP_STRINGS} strings of {MAX_STOP_CHARS} characters", "400"),
         ("`chat_template_kwargs` and `documents`, as JSON", size(MAX_TEMPLATE_VARIABLE_BYTES), "400"),
         ("A chat with template variables, as an engine's template writes it", f"{MAX_RENDERED_CHARS:,} characters", "400"),
-        ("Names in `X-Kvgate-Ignored`", f"{MAX_LISTED_FIELDS}", "`...` stands for the rest"),
+        ("Names in `X-Kvgate-Ignored`", f"{MAX_IGNORED_FIELDS}", "`...` stands for the rest"),
         ("`logit_bias`", f"{MAX_BIASED_TOKENS:,} token ids", "400"),
         ("`stop_token_ids`", f"{MAX_STOP_TOKENS} token ids", "400"),
         ("Logprobs that a reply could have: its tokens, echoed ones too, times (1 + `top_logprobs`)", f"{MAX_LOGPROBS:,}", "400"),

@@ -25,7 +25,7 @@ from kvgate.policies.decisions import Reason, RefusedError
 MAX_NAME_CHARS = 256  # of a model, class, tenant, author, function or tool call
 MAX_CONSTRAINT_CHARS = 256 << 10
 MAX_REQUEST_ID_CHARS = 128
-MAX_IGNORED_FIELDS = 32  # that a reply names
+MAX_IGNORED_FIELDS = 16  # that a reply names; proxies refuse one whose headers pass 4 KiB
 _REQUEST_ID = re.compile(r"[!-~]([ -~]*[!-~])?")
 _MAX_QUOTED_CHARS = 64
 _FIELD_AT_FAULT = re.compile(r"(?:required field `|`\$\.)(\w[\w-]*)[^`]*`$")  # how msgspec's messages end

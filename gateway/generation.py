@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.text.constraint import Constraint
-from kvgate.engine.text.template import EFFORT, NO_THINKING, THINKING, TemplateOptions
+from kvgate.engine.text.template_inputs import EFFORT, NO_THINKING, THINKING, TemplateOptions
 from kvgate.engine.text.tools import ToolCallDelta, Tools
 from kvgate.gateway.extras import ExtraFields
 from kvgate.policies.request import AdmissionParams

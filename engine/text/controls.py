@@ -16,7 +16,7 @@ from typing import Any
 
 import tokenizers
 
-from kvgate.engine.text.template import Message
+from kvgate.engine.text.template_inputs import Message
 
 ESCAPE = "\N{INVISIBLE SEPARATOR}"  # ordinary text has no use for it, unlike the zero-width space
 _CUT_SHORT = r"\s*\Z"  # a spelling that the next message could complete

@@ -9,7 +9,8 @@ whatever it knows, so a tool that has given its result is not offered again unti
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvgate.engine.text.template import Definitions, Message, to_json
+from kvgate.engine.text.template import to_json
+from kvgate.engine.text.template_inputs import Definitions, Message
 
 MAX_ROUNDS = 2  # of calls for one question; offered tools after that, it starts again from the first
 _WIDTH = 2048  # the smaller models of the family share its template, and were not taught to call

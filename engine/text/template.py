@@ -3,7 +3,6 @@
 import json
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -15,28 +14,12 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvgate.engine.checkpoint import ModelError
+from kvgate.engine.text.template_inputs import EFFORT, PLAIN, Definitions, Message, TemplateOptions
 
-Message = Mapping[str, Any]  # `role`, `content` as one string, and any of `name`, `tool_calls`, `tool_call_id`
-Definitions = Sequence[Mapping[str, Any]]  # of tools
-
-EFFORT = "reasoning_effort"
-THINKING = {"enable_thinking": True, "thinking": True}  # the template variables of Qwen and of DeepSeek
-NO_THINKING = dict.fromkeys(THINKING, False)
 MAX_RENDERED_CHARS = 4 << 20  # of a chat with template variables, which a template may repeat for every message
 _OWN_INPUTS = {"messages", "tools", "add_generation_prompt"}
 _MAX_COMPLAINT_CHARS = 300
 _TOO_LONG = f"With these template variables, the model's chat template writes over {MAX_RENDERED_CHARS} characters."
-
-
-@dataclass(frozen=True, slots=True)
-class TemplateOptions:
-    """What a request tells the chat template, beside its messages and tools."""
-
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    is_prefilled: bool = False  # the last message is the start of the assistant's reply
-
-
-PLAIN = TemplateOptions()
 
 
 class ChatError(ValueError):

@@ -2,7 +2,8 @@
 
 from functools import cached_property
 
-from kvgate.engine.text.template import EFFORT, NO_THINKING, THINKING, ChatTemplate
+from kvgate.engine.text.template import ChatTemplate
+from kvgate.engine.text.template_inputs import EFFORT, NO_THINKING, THINKING
 from kvgate.engine.thinking import Part, ThinkingState, ThinkingTags
 
 _KNOWN_TAGS = (

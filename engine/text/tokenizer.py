@@ -15,7 +15,8 @@ import tokenizers
 from kvgate.engine.checkpoint import ModelError, find_checkpoint, find_config, read_settings, read_small_file
 from kvgate.engine.text.controls import ControlTokens
 from kvgate.engine.text.generated import SETTINGS, generate_tokenizer
-from kvgate.engine.text.template import PLAIN, ChatError, ChatTemplate, Message, TemplateOptions
+from kvgate.engine.text.template import ChatError, ChatTemplate
+from kvgate.engine.text.template_inputs import PLAIN, Message, TemplateOptions
 from kvgate.engine.text.thinking_template import ThinkingTemplate
 from kvgate.engine.text.tool_template import TAGS, ToolTemplate
 from kvgate.engine.text.tools import CALL_TAGS, PROMPTED, ToolCallFormat, Tools

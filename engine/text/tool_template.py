@@ -6,7 +6,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from kvgate.engine.text import smollm2
-from kvgate.engine.text.template import ChatError, ChatTemplate, Definitions, Message, TemplateOptions, to_json
+from kvgate.engine.text.template import ChatError, ChatTemplate, to_json
+from kvgate.engine.text.template_inputs import Definitions, Message, TemplateOptions
 from kvgate.engine.text.tools import (
     CALL_ID_CHARS,
     CALL_ID_TAG,

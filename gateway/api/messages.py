@@ -1,12 +1,8 @@
 """Anthropic's Messages API: its request bodies, its replies as content blocks, and its errors."""
 
-import base64
 import json
-import re
-import secrets
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from json.encoder import encode_basestring_ascii
@@ -17,6 +13,7 @@ from msgspec import Meta
 from starlette.responses import Response
 
 from kvgate.engine.text.tools import ToolCallDelta, Tools
+from kvgate.gateway.api.call_ids import CallId, CallIds, unwrapped
 from kvgate.gateway.api.common_fields import CommonFields
 from kvgate.gateway.api.conversation import (
     MAX_CONTENT_PARTS,
@@ -45,16 +42,11 @@ from kvgate.gateway.generation import Chat, ChoiceDelta, GenerateRequest, Logpro
 from kvgate.gateway.sampling import MAX_STOP_CHARS, MAX_STOP_STRINGS
 from kvgate.policies.decisions import Reason, RefusedError, Ruling
 
-MAX_CALL_ID_CHARS = 256 << 10  # it may carry an upstream's signature
-
 # Claude Code opens its system prompt with this line. It varies, so no prefix would ever be found in a cache.
 _BILLING_LINE = "x-anthropic-billing-header:"
 _SIGNATURE = "kvgate"  # clients drop a thinking block that has none
-_USABLE_ID = re.compile(r"[A-Za-z0-9_-]+")
-_WRAPPED_ID = re.compile(r"toolu_kvgate_[0-9a-f]{12}_([A-Za-z0-9_-]*)")
 
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
-_CallId = Annotated[str, Meta(max_length=MAX_CALL_ID_CHARS)]
 _AT_MOST_PARTS = Meta(max_length=MAX_CONTENT_PARTS)
 _Parts = list[str | Image]
 
@@ -138,7 +130,7 @@ def _parts_of(content: str | Sequence[_Readable]) -> _Parts:
 
 
 class _ToolResultBlock(_ContentBlock, tag="tool_result"):
-    tool_use_id: _CallId
+    tool_use_id: CallId
     content: str | Annotated[list[_Readable], _AT_MOST_PARTS] = ""
     is_error: bool = False
 
@@ -148,17 +140,17 @@ class _ToolResultBlock(_ContentBlock, tag="tool_result"):
             first = parts.pop(0) if parts and isinstance(parts[0], str) else ""
             assert isinstance(first, str)
             parts.insert(0, first if first[:5].lower() == "error" else f"Error: {first}")
-        return turn("tool", _joined(parts), call_id=_unwrapped(self.tool_use_id)[0])
+        return turn("tool", _joined(parts), call_id=unwrapped(self.tool_use_id)[0])
 
 
 class _ToolUseBlock(_ContentBlock, tag="tool_use"):
     unchecked = ("cache_control", "caller")
-    id: _CallId
+    id: CallId
     name: Name
     input: dict[str, Any]
 
     def as_call(self) -> dict[str, Any]:
-        call_id, extra_content = _unwrapped(self.id)
+        call_id, extra_content = unwrapped(self.id)
         call = tool_call(call_id, self.name, self.input)
         return call | {"extra_content": extra_content} if extra_content else call
 
@@ -363,11 +355,11 @@ def _blank_server_blocks(messages: object) -> list[str]:
                 if isinstance(kind, str) and kind.endswith(("_tool_use", "_tool_result")):
                     blocks[index] = {"type": "redacted_thinking"}
                     places.append(f"messages[{at}].content[{index}]")
-    return places[:MAX_IGNORED_FIELDS]
+    return places[: MAX_IGNORED_FIELDS + 1]
 
 
 def parse_message(content: bytes, headers: Mapping[str, str]) -> GenerateRequest:
-    """A body with or without `max_tokens`, which `count_tokens` does not take. Raises RefusedError."""
+    """Raises RefusedError."""
     values = with_headers(load_object(content), headers)
     if isinstance(thread := values.get("thread"), dict) and thread.get("type") != "create":
         raise invalid("thread", "cannot be continued, since kvgate keeps none. Send the whole history")
@@ -397,21 +389,6 @@ def parse_message(content: bytes, headers: Mapping[str, str]) -> GenerateRequest
         ignored=(*left_out, *ignored),
         encoder_state={tool.name for tool in definitions if tool.eager_input_streaming},
     )
-
-
-def _wrapped(call_id: str, extra_content: object) -> str:
-    """A unique id that clients accept. It holds what the upstream must be sent back, such as Gemini's signature."""
-    held = base64.urlsafe_b64encode(ascii_json({"id": call_id, "extra_content": extra_content}))
-    return f"toolu_kvgate_{secrets.token_hex(6)}_{held.decode().rstrip('=')}"
-
-
-def _unwrapped(call_id: str) -> tuple[str, dict[str, Any] | None]:
-    if match := _WRAPPED_ID.fullmatch(call_id):
-        with suppress(ValueError, RefusedError):
-            held = load_object(base64.urlsafe_b64decode(match[1] + "=="))
-            if isinstance(held.get("id"), str) and isinstance(held.get("extra_content"), dict | None):
-                return held["id"], held.get("extra_content")
-    return call_id, None
 
 
 _TYPE_OF_STATUS = {
@@ -446,10 +423,7 @@ class MessagesFormat:
     id_prefix = "msg_"
 
     def parse(self, body: bytes, headers: Mapping[str, str]) -> GenerateRequest:
-        request = parse_message(body, headers)
-        if request.params.max_tokens is None:
-            raise invalid("max_tokens", "is required")
-        return request
+        return parse_message(body, headers)
 
     def encoder(self, request: GenerateRequest, reply_id: str) -> "MessagesEncoder":
         return MessagesEncoder(request, reply_id)
@@ -544,7 +518,7 @@ class MessagesEncoder:
         self._message: dict[str, Any] = {"id": reply_id, "type": "message", "role": "assistant"}
         self._queue: deque[_OutputBlock] = deque()
         self._calls: dict[int, _OutputBlock] = {}  # by position
-        self._used_ids: set[str] | None = None
+        self._call_ids = CallIds(request, "toolu")
         self._index = 0  # of the queue's first block
         self._is_open = False  # that block has been started
         self._has_refused = False
@@ -614,16 +588,8 @@ class MessagesEncoder:
         self._queue[-1].pieces.append(piece)
 
     def _begin_call(self, call: ToolCallDelta, extras: Mapping[str, Any]) -> None:
-        """Clients refuse an id such as `functions.read:0`, and drop a call whose id they have seen, as `call_0`."""
-        if self._used_ids is None:
-            chat = self._request.prompts[0]
-            assert isinstance(chat, Chat)
-            self._used_ids = {past["id"] for message in chat.messages for past in message.get("tool_calls", ())}
-        call_id, name = call.id or "", call.name or ""
-        extra_content = extras.get("extra_content")
-        is_usable = _USABLE_ID.fullmatch(call_id) and call_id not in self._used_ids and not extra_content
-        self._used_ids.add(call_id)
-        block = _OutputBlock("tool_use", id=call_id if is_usable else _wrapped(call_id, extra_content), name=name)
+        name = call.name or ""
+        block = _OutputBlock("tool_use", id=self._call_ids.issue(call.id or "", extras.get("extra_content")), name=name)
         block.is_eager = name in self._request.encoder_state
         self._calls[call.position] = block
         self._queue.append(block)

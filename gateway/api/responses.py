@@ -13,6 +13,7 @@ from msgspec import Meta, Raw
 from starlette.responses import Response
 
 from kvgate.engine.text.tools import ToolCallDelta, new_call_id
+from kvgate.gateway.api.call_ids import CallId, CallIds, unwrapped
 from kvgate.gateway.api.common_fields import CommonFields
 from kvgate.gateway.api.conversation import (
     MAX_CONTENT_PARTS,
@@ -179,7 +180,7 @@ class _ReasoningItem(_InputItem):
 
 
 class _CallItem(_InputItem):
-    call_id: Name
+    call_id: CallId
     name: Name
     arguments: str = ""
     input: str | None = None  # in their place, for a custom tool
@@ -188,16 +189,17 @@ class _CallItem(_InputItem):
 
     def for_history(self) -> HistoryItem:
         arguments = self.arguments if self.input is None else custom_arguments(self.input)
-        extra = json.dumps(self.extra_content) if self.extra_content else ""
-        return HistoryItem("call", arguments, self.call_id, function_name(self.namespace, self.name), extra)
+        call_id, wrapped_extra = unwrapped(self.call_id)
+        extra = json.dumps(stated) if (stated := self.extra_content or wrapped_extra) else ""
+        return HistoryItem("call", arguments, call_id, function_name(self.namespace, self.name), extra)
 
 
 class _CallOutputItem(_InputItem):
-    call_id: Name
+    call_id: CallId
     output: _Content
 
     def for_history(self) -> HistoryItem:
-        return HistoryItem("tool", _content(self.output), self.call_id)
+        return HistoryItem("tool", _content(self.output), unwrapped(self.call_id)[0])
 
 
 class _Reference(_InputItem):
@@ -375,7 +377,7 @@ class _Exchange:
             max_tokens=body.max_output_tokens,
             logprobs=body.top_logprobs if body.top_logprobs or _LOGPROBS in body.include else None,
             bookkeeping={name: value for name, value in self._bookkeeping.items() if name != "store"},
-            ignored=tuple(ignored)[:MAX_IGNORED_FIELDS],
+            ignored=tuple(ignored)[: MAX_IGNORED_FIELDS + 1],
             previous_reply_id=body.previous_response_id or None,
             is_stored=body.store is not False,
             encoder_state=self,
@@ -580,6 +582,7 @@ class ResponsesEncoder:
         self._items: list[_OutputItem] = []
         self._prose: _OutputItem | None = None  # the open item that is not a call
         self._calls: dict[int, _OutputItem] = {}
+        self._call_ids = CallIds(request, "call")
         self._blank = ""  # whitespace that no message has begun with yet, as models write around calls
         self._logprobs: list[Raw] = []  # since the last text
         self._finish_reason: str | None = None
@@ -609,7 +612,7 @@ class ResponsesEncoder:
         if delta.refusal:
             self._write("refusal", delta.refusal)
         for call in delta.calls:
-            self._write_call(call)
+            self._write_call(call, delta.extras.calls.get(call.position, {}) if delta.extras else {})
         for position, fields in delta.extras.calls.items() if delta.extras else ():
             if item := self._calls.get(position):
                 item.extra_content = fields.get("extra_content") or item.extra_content
@@ -663,11 +666,12 @@ class ResponsesEncoder:
         else:
             self._item_event(item, f"{_EVENTS[kind].text}.delta", {"delta": text})
 
-    def _write_call(self, call: ToolCallDelta) -> None:
+    def _write_call(self, call: ToolCallDelta, extras: Mapping[str, Any]) -> None:
         if (item := self._calls.get(call.position)) is None:
             tool = self._exchange.catalog.declared(call.name or "")
             kind = "custom" if tool.is_custom else "function"
-            item = self._calls[call.position] = self._open(kind, call_id=call.id or new_call_id(), tool=tool)
+            call_id = self._call_ids.issue(call.id or new_call_id(), extras.get("extra_content"))
+            item = self._calls[call.position] = self._open(kind, call_id=call_id, tool=tool)
         item.pieces.append(call.arguments)
         if call.arguments and item.kind == "function":  # a custom tool's input is known only from all the arguments
             self._item_event(item, "function_call_arguments.delta", {"delta": call.arguments})

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from starlette.types import Scope
 
 from kvgate.gateway.decision_json import destination_of
-from kvgate.gateway.fields import check_request_id
+from kvgate.gateway.fields import MAX_IGNORED_FIELDS, check_request_id
 from kvgate.gateway.requests.body import Headers
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.decisions import Decision, Reason, Reduction, RefusedError, Ruling
@@ -17,7 +17,6 @@ _AT_MOST_ONCE = {
     *("authorization", "x-api-key", "api-key"),
     *("x-tenant-id", "x-tenant-plan", "x-traffic-class", "x-priority", "x-deadline-ms"),
 }
-MAX_LISTED_FIELDS = 16  # proxies refuse a reply whose headers pass 4 KiB
 _MAX_LISTED_CHARS = 96
 
 
@@ -52,9 +51,9 @@ def raw_headers(headers: Headers) -> list[tuple[bytes, bytes]]:
 
 def field_list(names: Sequence[str]) -> str:
     """Names of the caller's choosing, each once, percent-encoded. `...` stands for what does not fit."""
-    listed = [quote(name, safe="[]") for name in list(dict.fromkeys(names))[: MAX_LISTED_FIELDS + 1]]
+    listed = [quote(name, safe="[]") for name in list(dict.fromkeys(names))[: MAX_IGNORED_FIELDS + 1]]
     shown = [name[:_MAX_LISTED_CHARS] + "..." * (len(name) > _MAX_LISTED_CHARS) for name in listed]
-    return ",".join(shown[:MAX_LISTED_FIELDS] + ["..."] * (len(shown) > MAX_LISTED_FIELDS))
+    return ",".join(shown[:MAX_IGNORED_FIELDS] + ["..."] * (len(shown) > MAX_IGNORED_FIELDS))
 
 
 def decision_headers(record: RequestRecord, now_s: float) -> dict[str, str]:

@@ -16,7 +16,8 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
-from kvgate.engine.text.template import PLAIN, ChatError, Definitions, Message, TemplateOptions, to_json
+from kvgate.engine.text.template import ChatError, to_json
+from kvgate.engine.text.template_inputs import PLAIN, Definitions, Message, TemplateOptions
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.generation import Chat
 from kvgate.gateway.prompts.parts import Part, bare, media_in, text_part

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from kvgate.engine.text.controls import ESCAPE
-from kvgate.engine.text.template import Message
+from kvgate.engine.text.template_inputs import Message
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tools import ToolCallDelta
 from kvgate.gateway.generation import Chat

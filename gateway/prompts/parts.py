@@ -7,7 +7,7 @@ also has `parts`, in the shape of OpenAI's chats. An upstream is sent those, sin
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kvgate.engine.text.template import Message
+from kvgate.engine.text.template_inputs import Message
 
 Part = Mapping[str, Any]
 

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.prefix import block_keys, cache_scope
-from kvgate.engine.text.template import ChatError, Message
+from kvgate.engine.text.template import ChatError
+from kvgate.engine.text.template_inputs import Message
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.generation import Chat, PromptInput
 from kvgate.gateway.prompts.counting import ChatCounter, CountedChat

@@ -4,7 +4,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from kvgate.engine.text.template import ChatError, Message
+from kvgate.engine.text.template import ChatError
+from kvgate.engine.text.template_inputs import Message
 from kvgate.gateway.prompts.parts import bare, media_in
 from kvgate.policies.contract.model import PromptStrategy
 

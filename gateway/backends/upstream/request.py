@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from kvgate.engine.scheduling.job import Job
-from kvgate.engine.text.template import NO_THINKING
+from kvgate.engine.text.template_inputs import NO_THINKING
 from kvgate.engine.text.tools import Tools
 from kvgate.gateway.backends.upstream.cache_owner import Claim
 from kvgate.gateway.backends.upstream.dialects import Dialect

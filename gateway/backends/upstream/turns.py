@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from itertools import groupby
 
-from kvgate.engine.text.template import Message
+from kvgate.engine.text.template_inputs import Message
 from kvgate.gateway.backends.upstream.dialects import Dialect
 from kvgate.gateway.prompts.parts import bare, media_in
 

@@ -3,7 +3,8 @@
 import pytest
 from transformers import AutoTokenizer
 
-from kvgate.engine.text.template import ChatError, ChatTemplate, TemplateOptions
+from kvgate.engine.text.template import ChatError, ChatTemplate
+from kvgate.engine.text.template_inputs import TemplateOptions
 from kvgate.engine.text.tokenizer import Tokenizer
 from support.tokenizer import CHATML, IM_END, write_tokenizer, write_trained_tokenizer
 

@@ -59,7 +59,11 @@ def nested(depth):
 
 def test_a_bare_request_gets_openais_defaults_and_a_seed_of_its_own():
     request = chat()
-    assert (request.params, request.prompts, request.stop) == (AdmissionParams(), (Chat(tuple(HELLO)),), ())
+    assert (request.params, request.prompts, request.stop) == (
+        AdmissionParams(),
+        (Chat(tuple(HELLO), may_repeat_prefill=True),),
+        (),
+    )
     assert request.sampling == Sampling(temperature=1.0, top_p=1.0, top_k=0, seed=request.sampling.seed)
     assert not any((request.stream, request.include_usage, request.ignore_eos))
     assert request.sampling.seed != chat().sampling.seed
@@ -142,7 +146,7 @@ CLIENT_DEFAULTS = {
 def test_what_clients_send_by_default_passes(parse, fields):
     request = parse(model="m", **fields)
     assert request.params == AdmissionParams(model="m", max_tokens=9)
-    assert request.prompts[0] in (PRIVATE, Chat(tuple(HELLO)))
+    assert request.prompts[0] in (PRIVATE, Chat(tuple(HELLO), may_repeat_prefill=not request.stream))
 
 
 UNSUPPORTED = [
@@ -211,7 +215,7 @@ def test_unknown_fields_are_set_aside_and_each_place_is_named_once():
     request = chat(max_tokns=5, stream_options={"includeUsage": True}, messages=[HELLO[0] | {"mood": "glad"}] * 3)
     assert request.extensions == {"max_tokns": 5}
     assert set(request.ignored) == {"stream_options.includeUsage", "messages[].mood"}
-    assert request.prompts == (Chat(tuple(HELLO * 3)),)
+    assert request.prompts == (Chat(tuple(HELLO * 3), may_repeat_prefill=True),)
 
 
 def test_what_a_template_is_told_arrives_without_the_names_that_would_replace_the_prompt():
@@ -220,7 +224,10 @@ def test_what_a_template_is_told_arrives_without_the_names_that_would_replace_th
     fields = {"reasoning_effort": "high", "thinking_token_budget": 9, "continue_final_message": True, "min_tokens": 3}
     request = chat(messages=begun, chat_template_kwargs=variables, **fields)
     told = {"reasoning_effort": "high", "thinking_budget": 9, "template_variables": {"enable_thinking": False}}
-    assert (request.prompts, request.min_tokens) == ((Chat(tuple(begun), is_prefilled=True, **told),), 3)
+    assert (request.prompts, request.min_tokens) == (
+        (Chat(tuple(begun), is_prefilled=True, may_repeat_prefill=True, **told),),
+        3,
+    )
     assert request.ignored == tuple(f"chat_template_kwargs.{name}" for name in list(variables)[1:])
     assert refusal(chat, messages=begun, add_generation_prompt=True, **fields).param == "continue_final_message"
     assert refusal(chat, min_tokens=3, max_tokens=2).param == "min_tokens"
@@ -349,7 +356,7 @@ def test_a_description_states_a_count_or_carries_a_prompt():
     described = describe({"x-priority": "low"}, tenant_id="acme", task_type="x", prompt_tokens=18400, stream=True)
     assert (described.stated_tokens, described.tenant_id) == (18400, "acme")
     assert described.params == AdmissionParams(traffic_class="x", priority=Priority.LOW)
-    assert describe(messages=HELLO).prompts == (Chat(tuple(HELLO)),)
+    assert describe(messages=HELLO).prompts == (Chat(tuple(HELLO), may_repeat_prefill=True),)
     assert describe(prompt=[1]).prompts == ((1,),)
     for fields in ({}, {"prompt_tokens": 0}, {"prompt_tokens": 5, "prompt": "a"}):
         assert refusal(describe, **fields).param == "prompt_tokens"

@@ -129,7 +129,7 @@ def test_a_route_target_that_cannot_honour_a_field_is_skipped(tmp_path):
         with serving(tmp_path, backends=backends, traffic_classes=classes, sizes={"step_sequences": 1}) as server:
             server.occupy(max_tokens=3)
             assert server.complete().headers["x-kvgate-backend"] == "hosted"
-            assert (server.complete(min_p=0.5).status_code, len(hosted.requests)) == (503, 1)
+            assert (server.complete(structured_outputs={"regex": "a+"}).status_code, len(hosted.requests)) == (503, 1)
 
 
 def test_an_upstreams_logprobs_reach_the_caller_and_a_kind_that_lacks_a_field_refuses_it(tmp_path):
@@ -145,5 +145,5 @@ def test_an_upstreams_logprobs_reach_the_caller_and_a_kind_that_lacks_a_field_re
             assert (reply["tokens"], reply["text_offset"]) == (["éh", "!"], [0, 2])
             assert reply["top_logprobs"][1] == {"!": -0.5, "no": -2.0}
             assert (vllm.requests[0]["logprobs"], vllm.requests[0]["min_p"]) == (2, 0.5)
-            refused = server.complete(model="hosted", min_p=0.5, stream=True)
-            assert (refused.status_code, refused.json()["error"]["param"], hosted.requests) == (400, "min_p", [])
+            refused = server.complete(model="hosted", logprobs=2, echo=True, stream=True)
+            assert (refused.status_code, refused.json()["error"]["param"], hosted.requests) == (400, "echo", [])

@@ -297,7 +297,6 @@ def test_server_tools_and_unknown_fields_are_left_out_and_named(gateway, upstrea
     ("fields", "name"),
     [
         ({"max_tokens": 0}, "max_tokens"),
-        ({"max_tokens": None}, "max_tokens"),
         ({"messages": [{"role": "system", "content": "Help."}]}, "messages"),
         ({"messages": user([use("a")])}, "messages[0].content[0]"),
         (
@@ -430,3 +429,8 @@ def test_overload_is_a_529_that_says_whether_to_retry(server):
     response = post(server, {"x-deadline-ms": "1"})
     assert (response.status_code, response.json()["error"]["type"]) == (529, "overloaded_error")
     assert {"retry-after", "x-should-retry"} & set(response.headers)
+
+
+def test_max_tokens_may_be_left_out_as_on_llama_cpp(server):
+    reply = server.http.post("/v1/messages", json={"messages": [{"role": "user", "content": "Hi"}]})
+    assert (reply.status_code, reply.json()["type"]) == (200, "message")

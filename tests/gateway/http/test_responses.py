@@ -82,7 +82,7 @@ def events_of(server, **body):
 
 
 def without_ids(items):
-    return [{key: value for key, value in item.items() if key != "id"} for item in items]
+    return [{key: value for key, value in item.items() if key not in ("id", "call_id")} for item in items]
 
 
 def turns(upstream):
@@ -125,7 +125,7 @@ def test_a_reply_returns_to_the_model_as_one_turn(client, upstream, how):
     with client.stream(model="chat", input="Hi", instructions="Old.", tools=[WEATHER, FILES]) as stream:
         first = stream.get_final_response()
     outputs = [
-        {"type": "function_call_output", "call_id": "call_0", "output": "Wet"},
+        {"type": "function_call_output", "call_id": first.output[2].call_id, "output": "Wet"},
         {"type": "custom_tool_call_output", "call_id": "call_1", "output": [{"type": "input_text", "text": "Done"}]},
     ]
     past = first.output if how == "items" else [{"type": "item_reference", "id": item.id} for item in first.output]
@@ -139,6 +139,20 @@ def test_a_reply_returns_to_the_model_as_one_turn(client, upstream, how):
     assert calls == [("weather", json.loads(OSLO)), ("files__patch", {"input": "a\nb"})]
     assert answer["tool_calls"][0]["extra_content"] == SIGNED
     assert [each["tool_call_id"] for each in results] == [each["id"] for each in answer["tool_calls"]]
+
+
+def test_a_client_that_keeps_only_a_calls_id_still_sends_back_its_signature(client, upstream):
+    upstream.script += [thinks_and_calls(), thinks_and_calls()]
+    calls = client.create(input="Hi", tools=[WEATHER, FILES], store=False).output[2:]
+    history = [{"role": "user", "content": "Hi"}]
+    history += [{"type": "function_call", "call_id": each.call_id, "name": each.name} for each in calls]
+    history += [{"type": "function_call_output", "call_id": each.call_id, "output": "Done"} for each in calls]
+    again = client.create(input=history, tools=[WEATHER, FILES], store=False).output[2:]
+    _, answer, *results = upstream.requests[-1]["messages"]
+    sent = [(each["id"], each.get("extra_content")) for each in answer["tool_calls"]]
+    assert sent == [("call_0", SIGNED), ("call_1", None)]
+    assert [each["tool_call_id"] for each in results] == ["call_0", "call_1"]
+    assert len({each.call_id for each in (*calls, *again)}) == 4
 
 
 def test_a_history_has_one_system_turn_at_its_start(client, upstream):
