@@ -23,7 +23,6 @@ from kvgate.gateway.backends.interface import ModelServer, PoolObserver
 from kvgate.gateway.backends.upstream.backend import UpstreamBackend
 from kvgate.gateway.backends.upstream.health import PoolSettings
 from kvgate.gateway.backends.upstream.pool import Resolver, UpstreamPool
-from kvgate.gateway.backends.upstream.pooling.backend import PoolingBackend
 from kvgate.gateway.backends.upstream.validation import ReplyValidator
 from kvgate.gateway.config.policy import Policy
 from kvgate.gateway.config.secret import read_redis_url
@@ -33,7 +32,7 @@ from kvgate.gateway.prompts.prompt import BackendTokenizer
 from kvgate.gateway.sampling import model_defaults
 from kvgate.gateway.telemetry.recorder import Telemetry
 from kvgate.policies.admission.replica_load import PrefillOrder
-from kvgate.policies.contract.model import BackendSpec, Task
+from kvgate.policies.contract.model import BackendSpec
 
 log = logging.getLogger(__name__)
 
@@ -145,16 +144,13 @@ class Fleet:
         except ModelError as error:
             advice = f"Set backends.{name}.upstream.tokenizer to the model's, or to that of one like it"
             raise StartError(f"backend {name} has no tokenizer to count prompts with. {error} {advice}") from None
-        if spec.task is Task.GENERATE:
-            self.backends[name] = UpstreamBackend(name, spec, tokenizer, self._validator, self._clock)
-        else:
+        of_callers = None
+        if spec.caller_tokenizer:
             try:
-                of_callers = (
-                    await _load_tokenizer(spec.caller_tokenizer, only_counts=True) if spec.caller_tokenizer else None
-                )
+                of_callers = await _load_tokenizer(spec.caller_tokenizer, only_counts=True)
             except ModelError as error:
                 raise StartError(f"backends.{name}.upstream.caller_tokenizer: {error}") from None
-            self.backends[name] = PoolingBackend(name, spec, tokenizer, of_callers)
+        self.backends[name] = UpstreamBackend(name, spec, tokenizer, self._validator, self._clock, of_callers)
         settings = PoolSettings(name, spec, tokenizer.vocab_size, self._dispatcher, self._limits, self._clock)
         self.upstreams[name] = UpstreamPool(settings, self._resolve)
         self.follow(self._policy)

@@ -15,6 +15,7 @@ from kvgate.gateway.requests.api_format import ApiFormat
 from kvgate.gateway.requests.body import BodyReader
 from kvgate.gateway.requests.lifecycle import RequestLifecycle
 from kvgate.gateway.requests.output import OutputProcessor
+from kvgate.gateway.requests.piecewise import PiecewiseResponse
 from kvgate.gateway.service import Gateway
 from kvgate.policies.decisions import RefusedError
 
@@ -107,9 +108,12 @@ class GenerateHandler:
         await self._write("".join(comments).encode(), more=True)
 
     async def _write(self, data: bytes, *, more: bool) -> None:
+        await self._send_in_time({"type": "http.response.body", "body": data, "more_body": more})
+
+    async def _send_in_time(self, message: Message) -> None:
         try:
             async with asyncio.timeout(self._gateway.limits.stall_timeout_s):
-                await self._send({"type": "http.response.body", "body": data, "more_body": more})
+                await self._send(message)
         except TimeoutError:
             log.warning("request %s was ended: its caller stopped reading", self._record.id)
             raise
@@ -120,7 +124,8 @@ class GenerateHandler:
         self._record.status = response.status_code
         await self._close()
         response.raw_headers += raw_headers(self._headers())
-        await response(scope, self._receive, self._send)
+        send = self._send_in_time if isinstance(response, PiecewiseResponse) else self._send  # any other is one write
+        await response(scope, self._receive, send)
 
     def _headers(self) -> dict[str, str]:
         last = {"connection": "close"} if self._gateway.draining else {}

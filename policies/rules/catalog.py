@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kvgate.policies.contract.model import Contract, Task, TrafficClass
+from kvgate.policies.contract.model import Contract, Task, TrafficClass, UpstreamKind
 from kvgate.policies.decisions import Reason, RefusedError, listed, quoted, rule_of
 from kvgate.policies.request import AdmissionParams, Caller
 
 _WORK = {Task.GENERATE: "text generation", Task.EMBED: "embeddings", Task.RERANK: "reranking"}
+_TAKE_ANY_MODEL = (UpstreamKind.LLAMA_CPP, UpstreamKind.SGLANG)  # they run their own, whichever a request names
 
 
 class Catalog:
@@ -17,8 +18,10 @@ class Catalog:
         self._classes = contract.traffic_classes
         self._backends = tuple(contract.backends)
         self._specs = specs = contract.backends
-        self._backends_for = {task: [name for name in specs if specs[name].task is task] for task in Task}
-        self._has_several_embedders = len({specs[name].model for name in self._backends_for[Task.EMBED]}) > 1
+        self._backends_for = {task: _backends_for(task, contract) for task in Task}
+        embedders = [upstream for name in self._backends_for[Task.EMBED] if (upstream := specs[name].upstream)]
+        self._has_several_embedders = len({each.model for each in embedders}) > 1
+        self._embeds_for_any_model = all(each.kind in _TAKE_ANY_MODEL for each in embedders)
         self._refuses_unknown_models = any(spec.model_names or spec.adapters for spec in contract.backends.values())
         # A name can have several backends, since two may run the same model.
         self._backends_named: dict[str, list[str]] = {}
@@ -50,18 +53,18 @@ class Catalog:
     def can_serve(self, backend: str, params: AdmissionParams) -> bool:
         """Whether it can stand in for the backend that `model` names. It cannot for an adapter that it lacks."""
         model = params.model
-        if self._specs[backend].task is not params.task:
+        if backend not in self._backends_for[params.task]:
             return False
         if model in self._backends_with:
             return backend in self._backends_with[model]
         if params.task is not Task.EMBED or model not in self._backends_named:
             return True
-        return any(self.are_interchangeable(backend, named) for named in self._backends_named[model])
+        return any(self.are_interchangeable(backend, named, Task.EMBED) for named in self._backends_named[model])
 
-    def are_interchangeable(self, backend: str, other: str) -> bool:
-        """Any model can write or rank in another's place, but the vectors of two models do not compare."""
+    def are_interchangeable(self, backend: str, other: str, task: Task) -> bool:
+        """Any model that is there to write or rank can do so for another, but the vectors of two do not compare."""
         first, second = self._specs[backend], self._specs[other]
-        return first.task is second.task and (first.task is not Task.EMBED or first.model == second.model)
+        return first.model == second.model or (first.task is task and task is not Task.EMBED)
 
     def classes(self, caller: Caller) -> Sequence[TrafficClass]:
         """The classes that the caller may use, in its own order, else the file's."""
@@ -99,8 +102,12 @@ class Catalog:
                 raise self._model_refusal(caller, Reason.MODEL_NOT_ALLOWED, rule, fact)
         elif model not in self._classes:
             is_in_doubt = task is Task.EMBED and self._has_several_embedders
-            if model and (self._refuses_unknown_models or is_in_doubt):
+            # Another model's vectors would pass for those asked for, and spoil the caller's index.
+            minds_the_model = is_in_doubt or (task is Task.EMBED and not self._embeds_for_any_model)
+            if model and (self._refuses_unknown_models or minds_the_model):
                 fact = f"The model {quoted(model)} does not exist under `backends`"
+                if task is not Task.GENERATE:
+                    fact += f", where it needs an `upstream` with `task: {task}`"
                 raise self._model_refusal(caller, Reason.UNKNOWN_MODEL, "backends", fact)
             if is_in_doubt:
                 raise self._model_refusal(caller, Reason.INVALID_REQUEST, "backends", "Several models embed here")
@@ -114,7 +121,7 @@ class Catalog:
         if not may_use(caller, backend):
             raise self.barred(caller, backend)
         if traffic_class and not self.can_serve(backend, params):
-            if self._specs[backend].task is not params.task:
+            if backend not in self._backends_for[params.task]:
                 lack = f"is not for {_WORK[params.task]}"
             else:
                 lack = f"does not have {'adapter' if self.adapter(params.model) else 'model'} {params.model}"
@@ -150,6 +157,13 @@ class Catalog:
     def _model_refusal(self, caller: Caller, reason: Reason, rule: str, fact: str) -> RefusedError:
         message = f"{fact}. Send as `model` one of: {listed(self.models(caller))}."
         return RefusedError(reason, message, rule=rule, param="model")
+
+
+def _backends_for(task: Task, contract: Contract) -> list[str]:
+    """With none of that task, the upstreams that generate, since one server may well do both."""
+    specs = contract.backends.values()
+    own = [spec.name for spec in specs if spec.task is task]
+    return own or [spec.name for spec in specs if spec.upstream and spec.task is Task.GENERATE]
 
 
 def _nothing_for(task: Task) -> RefusedError:

@@ -97,7 +97,7 @@ class Rules:
         usable = [each for each in usable if not generates or self._generates(each)] or usable
         usable = [each for each in usable if self._suits(each, params, backend)] or usable
         if not generates:  # classes that were written for pooling shut out those that it could share with chats
-            usable = [each for each in usable if each.backend] or usable
+            usable = [each for each in usable if not self._generates(each)] or usable
         too_small = []
         for each in usable:
             for reader in self._backends_of(each, caller, params, backend):
@@ -185,7 +185,7 @@ class Rules:
         )
 
     def _can_stand_in(self, target: str, backend: str, params: AdmissionParams) -> bool:
-        return self.catalog.can_serve(target, params) and self.catalog.are_interchangeable(target, backend)
+        return self.catalog.can_serve(target, params) and self.catalog.are_interchangeable(target, backend, params.task)
 
     def _guard_output(self, traffic_class: TrafficClass, max_tokens: int | None) -> tuple[Ruling, ...]:
         limit = traffic_class.max_output_tokens

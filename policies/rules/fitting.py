@@ -140,8 +140,8 @@ class Fitter:
 
     def fit(self, traffic_class: TrafficClass, backend: str, max_tokens: int | None) -> BackendCandidate:
         """`max_tokens` is already within the class's limit. Raises RefusedError."""
-        if self.specs[backend].task is not Task.GENERATE:
-            return self._fit_inputs(traffic_class, backend)
+        if isinstance(inputs := self._encode(0, backend), TokenizedInputs):
+            return self._fit_inputs(inputs, traffic_class, backend)
         if len(self.prompts) == self.n == 1:
             return self._fit_prompt(0, traffic_class, backend, max_tokens)
         alone = [self._fit_prompt(index, traffic_class, backend, max_tokens) for index in range(len(self.prompts))]
@@ -178,14 +178,13 @@ class Fitter:
             self._encoded[index, backend] = self.prompts[index].encode(backend)
         return self._encoded[index, backend]
 
-    def _fit_inputs(self, traffic_class: TrafficClass, backend: str) -> BackendCandidate:
+    def _fit_inputs(self, inputs: TokenizedInputs, traffic_class: TrafficClass, backend: str) -> BackendCandidate:
         """A limit on prompts applies to each input, unless it is that of a class which was written for pooling."""
-        inputs = self._encode(0, backend)
-        assert isinstance(inputs, TokenizedInputs)
         total, longest, param = len(inputs.tokens), max(inputs.lengths), inputs.param
         window, *on_total = total_limits(traffic_class, self.terms, self.specs[backend].path, self.limits[backend])
         of_class, *on_each = prompt_limits(traffic_class, self.terms)
-        (on_total if traffic_class.backend else on_each).insert(0, of_class)
+        is_for_pooling = traffic_class.backend and self.specs[backend].task is not Task.GENERATE
+        (on_total if is_for_pooling else on_each).insert(0, of_class)
         for limit in on_each if inputs.may_be_cut else (window, *on_each):
             if longest > limit.tokens:
                 name = f"{param}[{inputs.lengths.index(longest)}]"

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import inf
+from typing import Any
 
 from kvgate.engine.scheduling.job import Urgency
 from kvgate.engine.scheduling.report import Progress
@@ -12,18 +14,21 @@ from kvgate.gateway.backends.upstream.cache_owner import Claim, claim_of
 from kvgate.gateway.backends.upstream.dialects import dialect_of, left_out, unsupported
 from kvgate.gateway.backends.upstream.logprobs import LogprobParser
 from kvgate.gateway.backends.upstream.media_costs import MediaCosts
+from kvgate.gateway.backends.upstream.pooling.choice import PooledChoice
+from kvgate.gateway.backends.upstream.pooling.request import PoolingRequest, can_be_passed, fields_taken
 from kvgate.gateway.backends.upstream.request import UpstreamRequest, repeats_prefill
 from kvgate.gateway.backends.upstream.stream import StreamParser
 from kvgate.gateway.backends.upstream.validation import ReplyValidator, Transcript, needs_checking
 from kvgate.gateway.extras import ExtraFields
 from kvgate.gateway.fields import invalid
-from kvgate.gateway.generation import GenerateRequest
+from kvgate.gateway.generation import GenerateRequest, Pooling
 from kvgate.gateway.prompts.counting import ChatCounter
 from kvgate.gateway.prompts.escaping import ArgumentUnescaper
 from kvgate.gateway.prompts.prompt import BackendTokenizer, form_of
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.contract.model import UpstreamSpec
+from kvgate.policies.request import TokenizedInputs
 
 _USUAL_TIERS = ("auto", "default")  # any other changes the operator's price and the contract's latency
 _MAX_TRACE_CHARS = 512
@@ -35,12 +40,18 @@ class UpstreamBackend(Backend):
     needs_grammars = False
 
     def __init__(
-        self, name: str, spec: UpstreamSpec, tokenizer: Tokenizer, validator: ReplyValidator, clock: Callable[[], float]
+        self,
+        name: str,
+        spec: UpstreamSpec,
+        tokenizer: Tokenizer,
+        validator: ReplyValidator,
+        clock: Callable[[], float],
+        of_callers: Tokenizer | None = None,
     ) -> None:
         self.name = name
         self.validator = validator
         self.media_costs = MediaCosts(spec.image_tokens, clock)
-        self._kind = spec.kind
+        self._spec = spec
         self._dialect = dialect = dialect_of(spec)
         self.tokenizer = BackendTokenizer(
             tokenizer,
@@ -51,6 +62,7 @@ class UpstreamBackend(Backend):
             renders_as_we_do=dialect.is_kvgate,
             counter=ChatCounter(tokenizer, is_hosted=dialect.is_hosted, is_llama_cpp=dialect.is_llama_cpp),
             media_tokens=self.media_costs.forecast,
+            of_callers=of_callers,
         )
 
     def check(self, request: GenerateRequest) -> None:
@@ -58,12 +70,15 @@ class UpstreamBackend(Backend):
             raise invalid("service_tier", f"is the operator's to choose on backend `{self.name}`. Remove it")
         if lack := unsupported(self._dialect, request):
             name, case = lack
-            complaint = f"is not supported by backend `{self.name}`, whose kind is {self._kind.value}"
+            complaint = f"is not supported by backend `{self.name}`, whose kind is {self._spec.kind.value}"
             raise invalid(name, f"{case} {complaint}".lstrip())
         if request.only_echoes:
             raise invalid("max_tokens", f"must be at least 1 on backend `{self.name}`, which is an upstream")
 
     def ignored(self, request: GenerateRequest) -> list[str]:
+        if request.pooling:
+            taken = fields_taken(self._spec, request.params.task)
+            return [name for name in request.extensions if name not in taken]
         return left_out(self._dialect, request)
 
     def open(self, prepared: PreparedRequest, sequence: AdmissionRequest, urgency: Urgency) -> ChoiceStream:
@@ -75,6 +90,17 @@ class UpstreamBackend(Backend):
             claim = claim_of(prepared.policy.contract, self.name, tenant, is_salted=request.cache_salt is not None)
             if self.tokenizer.prefix_sharing == "none":
                 scope = None  # it cannot keep a request's own scope apart from the others
+        shared: dict[str, Any] = {
+            "cache_scope": scope,
+            "cache_claim": claim,
+            "urgency": urgency,
+            "tenant": tenant,
+            "failed_on": sequence.failed_on,
+            "headers": _request_headers(prepared.record, sequence.index),
+            "model": candidate.adapter,
+        }
+        if request.pooling:
+            return self._open_pooled(prepared, sequence, urgency, shared)
         # To give a prompt's log-probabilities, the server must echo the prompt itself.
         echoes = (
             request.wants_prompt_logprobs or request.extensions.get("echo") or repeats_prefill(request, self._dialect)
@@ -90,22 +116,37 @@ class UpstreamBackend(Backend):
             candidate.prompt.tokens,
             candidate.max_tokens,
             sampling,
-            cache_scope=scope,
-            urgency=urgency,
             block_keys=candidate.prompt.block_keys,
-            cache_claim=claim,
             prompt_input=form.input,
             has_media=bool(form.media_tokens),
             may_lift_limit=form.guessed_tokens > 0 and candidate.max_tokens != request.params.max_tokens,
             parser=parser,
-            tenant=tenant,
-            failed_on=sequence.failed_on,
             original=request,
             ignored=prepared.ignored,
-            headers=request_headers(prepared.record, sequence.index),
-            model=candidate.adapter,
+            **shared,
         )
         return _UpstreamChoice(prepared, sequence, job, self)
+
+    def _open_pooled(
+        self, prepared: PreparedRequest, sequence: AdmissionRequest, urgency: Urgency, shared: dict[str, Any]
+    ) -> ChoiceStream:
+        request, inputs, dialect = prepared.request, sequence.candidate.prompt, self._dialect
+        assert isinstance(inputs, TokenizedInputs)
+        assert isinstance(inputs.form, Pooling)
+        taken = fields_taken(self._spec, request.params.task)
+        fields = {name: value for name, value in request.extensions.items() if name in taken}
+        is_sliced = not dialect.is_hosted and can_be_passed(sequence, prepared.policy.contract)
+        job = PoolingRequest(
+            sequence.id,
+            inputs.tokens,
+            1,
+            pooling=inputs.form,
+            lengths=inputs.lengths,
+            fields={**fields, **request.bookkeeping} if dialect.takes_bookkeeping else fields,
+            slice_s=urgency.max_prefill_s if is_sliced else inf,
+            **shared,
+        )
+        return PooledChoice(request, sequence, job)
 
 
 class _UpstreamChoice(ChoiceStream):
@@ -200,7 +241,7 @@ class _UpstreamChoice(ChoiceStream):
             self.sequence.settle(generated_tokens=0, computed_tokens=0)  # how far its prefill had come was an estimate
 
 
-def request_headers(record: RequestRecord, index: int) -> dict[str, str]:
+def _request_headers(record: RequestRecord, index: int) -> dict[str, str]:
     traced = {name: value for name, value in record.trace_headers.items() if _fits_a_header(value)}
     return {"x-request-id": f"{record.id}-{index}" if index else record.id, **traced}  # vLLM needs it to be unique
 

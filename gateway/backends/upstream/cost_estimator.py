@@ -13,6 +13,7 @@ from typing import Protocol
 
 from kvgate.costs.fit import STALE_AFTER_S, TwoPaceFit
 from kvgate.costs.step import StepCosts, StepWork
+from kvgate.gateway.backends.upstream.pooling.request import PoolingRequest
 from kvgate.gateway.backends.upstream.tracking import InFlightRequest
 from kvgate.policies.admission.replica_load import ExternalLoad, PrefillOrder
 
@@ -58,6 +59,9 @@ class CostEstimator(Protocol):
     def on_tokens(self, active: InFlightRequest, new_tokens: int, decoding: int) -> None:
         """Before the flight has them added."""
 
+    def on_slice(self, active: InFlightRequest, done_tokens: int) -> None:
+        """A pooling request's inputs have been answered up to here."""
+
     def end(self, active: InFlightRequest, *, failed: bool) -> None: ...
 
     def disregard(self) -> None:
@@ -101,9 +105,9 @@ class StepCostEstimator:
         # One tenant's slow URL or huge image must not make the server look slow to the others.
         self._has_unseen_work |= any(active.request.has_media for active in prefilling)
         costs = self.costs
-        served = prefilling
+        served = sorted(prefilling, key=_urgency_of) if self.prefill_order is PrefillOrder.BY_BUDGET else prefilling
         if self.prefill_order is not PrefillOrder.TOGETHER:
-            served = list(islice((f for f in prefilling if f.computed_tokens < _most_guessed(f)), 1))
+            served = list(islice((f for f in served if f.computed_tokens < _most_guessed(f)), 1))
         step_s = costs.step_s + costs.of_decodes(decoding + outside.decodes, context + outside.context_tokens)
         steps = elapsed_s / (step_s + sum(costs.of_prefill(int(f.computed_tokens), self._chunk(f)) for f in served))
         taken = 0.0
@@ -122,6 +126,10 @@ class StepCostEstimator:
         self._steps += new_tokens / decoding
         self._decodes += new_tokens
         self._context += new_tokens * active.context_tokens
+
+    def on_slice(self, active: InFlightRequest, done_tokens: int) -> None:
+        self._steps += max(1.0, self._compute(active, done_tokens))
+        active.cached_tokens, self._is_settled = done_tokens, True  # no longer a guess, like a cached prefix
 
     def end(self, active: InFlightRequest, *, failed: bool) -> None:
         if failed:
@@ -148,7 +156,8 @@ class StepCostEstimator:
         """Returns the steps that it takes."""
         tokens = up_to - active.computed_tokens
         self._prefill_tokens += tokens
-        self._prefill_pairs += tokens * (up_to - tokens / 2)
+        if not isinstance(active.request, PoolingRequest):  # no input of which attends to another
+            self._prefill_pairs += tokens * (up_to - tokens / 2)
         active.computed_tokens = up_to
         return tokens / self._chunk(active)
 
@@ -168,6 +177,11 @@ class StepCostEstimator:
         self._seconds = self._steps = self._prefill_tokens = self._prefill_pairs = self._decodes = self._context = 0.0
         self._is_trial = False  # it holds the first prompt for a while and no more, so that its time is learned at once
         self._has_unseen_work = False  # on media, or on a withdrawn line, which runs on until the server notices
+
+
+def _urgency_of(active: InFlightRequest) -> tuple[bool, int, float]:
+    urgency = active.request.urgency
+    return urgency.background, urgency.rank, urgency.due_s
 
 
 def _most_guessed(active: InFlightRequest) -> float:
@@ -190,6 +204,9 @@ class HostedCostEstimator:
 
     def on_tokens(self, active: InFlightRequest, new_tokens: int, decoding: int) -> None:
         active.computed_tokens = active.prompt_tokens
+
+    def on_slice(self, active: InFlightRequest, done_tokens: int) -> None:
+        pass
 
     def disregard(self) -> None:
         pass

@@ -24,7 +24,6 @@ from kvgate.gateway.backends.upstream.client import UpstreamClient
 from kvgate.gateway.backends.upstream.cost_estimator import HostedCostEstimator, StepCostEstimator
 from kvgate.gateway.backends.upstream.errors import FailureKind, UpstreamError
 from kvgate.gateway.backends.upstream.pooling.probe import PoolingProbe
-from kvgate.gateway.backends.upstream.pooling.replica import PoolingCostEstimator, PoolingReplica
 from kvgate.gateway.backends.upstream.probe import Probe
 from kvgate.gateway.backends.upstream.replica import UpstreamReplica
 from kvgate.gateway.backends.upstream.request import UpstreamRequest
@@ -43,6 +42,7 @@ from kvgate.policies.contract.model import Task, UpstreamKind, UpstreamSpec
 
 log = logging.getLogger(__name__)
 
+_NO_LOGITS = "does not logits computation"  # llama.cpp's 500 for a completion by an encoder
 MISSED_CHECKS_TO_EJECT = 2
 _USUAL_SEQUENCES, _HOSTED_SEQUENCES = 256, 100_000
 _TURNS_IN_A_HOSTED_CHECK = 10
@@ -131,8 +131,15 @@ class HealthChecker:
         self.load_failure: str | None = None
         self.was_tried = asyncio.Event()
         self.breaker = CircuitBreaker(client, settings.limits, clock, self._eject, settings.spec.task)
-        self.replica = (UpstreamReplica if generates else PoolingReplica)(
-            settings.backend, name, client, settings.observer, clock, self._note_outcome, self.breaker.is_healthy
+        self.replica = UpstreamReplica(
+            settings.backend,
+            name,
+            client,
+            settings.observer,
+            clock,
+            self._note_outcome,
+            self.breaker.is_healthy,
+            settings.spec.task,
         )
         self._clock = clock
         self._model = model
@@ -308,11 +315,16 @@ class HealthChecker:
         settings, client, timeout_s = self._settings, self.replica.client, self._settings.limits.upstream_probe_s
         if not self._generates:
             traits = await PoolingProbe(client, settings.spec.task, self._clock).run(timeout_s)
-            return PoolingCostEstimator(traits, self._clock())
+            return StepCostEstimator(traits, self._clock())
         room = min(capacity.context_tokens, capacity.total_blocks * BLOCK_TOKENS) // 2 - _PROBE_SPARE_TOKENS
         longest = max(1, min(room, _PROBE_PROMPT_TOKENS))
         probe = Probe(client, settings.vocab_size, longest, capacity.step_sequences, others, self._clock)
-        return StepCostEstimator(await probe.run(timeout_s), self._clock())
+        try:
+            return StepCostEstimator(await probe.run(timeout_s), self._clock())
+        except UpstreamError as error:
+            if error.status == 404 or _NO_LOGITS in error.detail:
+                error.cause += " (if its model embeds or ranks, set `task`)"
+            raise
 
     def _described(self, capacity: Capacity) -> str:
         if self.replica.client.dialect.is_hosted:

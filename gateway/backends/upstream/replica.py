@@ -17,10 +17,12 @@ from kvgate.gateway.backends.upstream.cache_owner import CacheOwner
 from kvgate.gateway.backends.upstream.client import UpstreamClient
 from kvgate.gateway.backends.upstream.cost_estimator import CostEstimator, HostedCostEstimator
 from kvgate.gateway.backends.upstream.errors import FailureKind, UpstreamError
+from kvgate.gateway.backends.upstream.pooling.request import PoolingRequest, pool
 from kvgate.gateway.backends.upstream.request import UpstreamRequest
 from kvgate.gateway.backends.upstream.tracking import InFlightLoad, InFlightRequest, PrefixIndex
 from kvgate.policies.admission.replica_load import ExternalLoad
 from kvgate.policies.admission.request import FailedAttempt
+from kvgate.policies.contract.model import Task
 from kvgate.policies.decisions import Decision, Reason, Ruling
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 _GUESS_EVERY_S = 0.05
 _PAUSE_AFTER_A_FAILURE_S = 0.05
 _MAX_JITTER = 1.25
+_LACKS_THE_TASK = (403, 404, 405, 501)  # OpenAI gives the first for a model that does not embed
 _NO_REUSE = (
     "may hold several tenants' prompts and cannot keep them apart, so it is told to reuse none. "
     "If they may learn each other's prompts, set kv_cache.prefix_sharing to all"
@@ -46,8 +49,10 @@ class UpstreamReplica:
         clock: AwakeClock,
         on_outcome: Callable[[UpstreamRequest, UpstreamError | None], None],
         is_healthy: Callable[[], Awaitable[bool]],
+        task: Task = Task.GENERATE,
     ) -> None:
         self.client = client
+        self._task = task
         self.in_flight = InFlightLoad()
         self.prefixes = PrefixIndex(0)
         self.cache_owner = CacheOwner()
@@ -68,7 +73,7 @@ class UpstreamReplica:
         self._reporting = self._guessing = False
 
     def submit(self, job: UpstreamRequest) -> None:
-        if not self.client.dialect.takes_salt:
+        if not self.client.dialect.takes_salt and self._task is Task.GENERATE:  # pooling has no switch for reuse
             job = self._kept_apart(job)
         now_s, prompt_tokens = self._advance(), len(job.prompt)
         cached = min(self.prefixes.held_blocks(job.block_keys) * BLOCK_TOKENS, prompt_tokens - 1)
@@ -152,12 +157,32 @@ class UpstreamReplica:
             log.warning("backend %s: %s %s", self._backend, self._name, _NO_REUSE)
         return replace(request, cache_scope=None, block_keys=())
 
-    async def _call(self, active: InFlightRequest) -> None:
-        await self.client.generate(active.request, partial(self._on_data, active))
+    async def _pool(self, active: InFlightRequest, request: PoolingRequest) -> None:
+        needs = f"The contract needs an `upstream` with `task: {request.task}`, since"
+        while True:
+            if self.cache_owner.is_mixed and not self.client.dialect.is_hosted:
+                cause = "its cache may hold other tenants' prompts, and this route cannot turn their reuse off"
+                raise UpstreamError(FailureKind.REQUEST, "it is shared", f"{needs} {cause}", 400)
+            part = request.next_slice(self.estimator.costs.prefill_token_s)
+            try:
+                request.replies.append(await pool(self.client, request, part))
+            except UpstreamError as error:
+                if request.task is self._task or error.status not in _LACKS_THE_TASK:
+                    raise
+                raise UpstreamError(FailureKind.REQUEST, error.cause, f"{needs} {error.in_full}", 400) from None
+            if part.stop == len(request.lengths):
+                break
+            active.last_token_s = self.last_token_s = self._advance()
+            self.estimator.on_slice(active, min(sum(request.lengths[: part.stop]), active.prompt_tokens - 1))
+        request.parser.finish_reason, request.parser.is_over = "stop", True
+        self._on_data(active)
 
     async def _run(self, active: InFlightRequest) -> None:
         try:
-            await self._call(active)
+            if isinstance(active.request, PoolingRequest):
+                await self._pool(active, active.request)
+            else:
+                await self.client.generate(active.request, partial(self._on_data, active))
         except UpstreamError as error:
             self._on_data(active)  # what came before the failure is still the caller's
             self.fail(active, error)

@@ -12,6 +12,7 @@ from itertools import takewhile
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 from kvgate.engine.scheduling.report import Load
+from kvgate.gateway.backends.upstream.pooling.request import PoolingRequest
 from kvgate.gateway.backends.upstream.request import UpstreamRequest
 from kvgate.gateway.backends.upstream.server_info import ServerLoad
 from kvgate.policies.admission.replica_load import ExternalLoad
@@ -39,6 +40,11 @@ class InFlightRequest:
     def context_tokens(self) -> int:
         return self.prompt_tokens + self.tokens
 
+    @property
+    def sequences(self) -> int:
+        """The most that the server's gauges can count it as."""
+        return len(self.request.lengths) if isinstance(self.request, PoolingRequest) else 1
+
 
 class InFlightLoad:
     """The requests that one replica has from this gateway, and their sums."""
@@ -48,7 +54,7 @@ class InFlightLoad:
         self.prefilling: dict[int, InFlightRequest] = {}  # in the order sent
         self.decoding_context = 0
         self.tokens = 0
-        self._blocks = self._lane_blocks = 0
+        self._sequences = self._blocks = self._lane_blocks = 0
         self._last_job_id = -1
         self._usual_prompt_tokens: float = _USUAL_PROMPT_TOKENS
         self._really_held = 1.0  # of the blocks counted here; less where requests share a prefix
@@ -61,7 +67,9 @@ class InFlightLoad:
     def add(self, active: InFlightRequest) -> None:
         self._last_job_id = active.request.id
         self.requests[active.request.id] = self.prefilling[active.request.id] = active
-        self._usual_prompt_tokens += _PROMPT_WEIGHT * (active.prompt_tokens - self._usual_prompt_tokens)
+        self._usual_prompt_tokens += _PROMPT_WEIGHT * (
+            active.prompt_tokens / active.sequences - self._usual_prompt_tokens
+        )
         self._count(active, 1)
 
     def grow(self, active: InFlightRequest, new_tokens: int) -> None:
@@ -99,7 +107,7 @@ class InFlightLoad:
             if self.decoding and reported.running >= self._peak_requests:  # so the reading has all of ours in it
                 unwritten = sum(blocks_for(f.prompt_tokens - f.cached_tokens) for f in self.prefilling.values())
                 self._really_held = min(1.0, (used + unwritten) / self._blocks)
-        self._peak_requests, self._peak_blocks = len(self.requests), self._blocks
+        self._peak_requests, self._peak_blocks = self._sequences, self._blocks
         return ExternalLoad(waiting * prompt_tokens, others, blocks * BLOCK_TOKENS, blocks)
 
     def forget_gauges(self) -> None:
@@ -108,13 +116,14 @@ class InFlightLoad:
     def _count(self, active: InFlightRequest, sign: int) -> None:
         context = active.context_tokens
         self.tokens += sign * context
+        self._sequences += sign * active.sequences
         self._blocks += sign * blocks_for(context)
         if active.request.urgency.background:
             self._lane_blocks += sign * blocks_for(context)
         if active.tokens:
             self.decoding_context += sign * context
         if sign > 0:
-            self._peak_requests = max(self._peak_requests, len(self.requests))
+            self._peak_requests = max(self._peak_requests, self._sequences)
             self._peak_blocks = max(self._peak_blocks, self._blocks)
 
 

@@ -16,7 +16,7 @@ from support.gate import until
 from support.pooling import EMBEDDINGS, RERANK, PoolingUpstream, honest, vector_of, write_encoder_tokenizer
 from support.server import CHAT, HOUR_MS, serving
 from support.tokenizer import IM_END, IM_START
-from support.upstream import backend, error
+from support.upstream import backend, error, upstreams
 
 DAY_TOKENS = 1000
 TENANTS = {"*": {}, "metered": {"quotas": {"tokens_per_day": DAY_TOKENS}}, "chatter": {"backends": ["main"]}}
@@ -278,3 +278,10 @@ def test_a_query_passes_bulk_that_is_sent_in_slices_and_a_broken_server_fails_a_
         assert embed(server).status_code == 503
         until(lambda: server.backend("embed")["replicas"][0]["state"] == "down", "the replica to be ejected")
         assert mock.probes[-1]["input"] == ["Hello"]
+
+
+def test_no_other_models_vectors_pass_for_those_asked_for(tmp_path):
+    with upstreams(1) as [chats], serving(tmp_path, backends={"main": backend(chats)}) as server:
+        refused = embed(server, model="text-embedding-3-small")
+        assert (refused.status_code, chats.requests) == (404, [])
+        assert "`task: embed`" in refused.json()["error"]["message"]

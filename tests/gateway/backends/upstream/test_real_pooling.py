@@ -1,8 +1,10 @@
-"""Embeddings and rerank in front of real llama-servers, which neither generate nor have a chat template."""
+"""Embeddings and rerank in front of real llama-servers."""
 
 import openai
 import pytest
 
+from support.gate import until
+from support.llama import llama_server, write_gguf
 from support.pooling import EMBEDDINGS, RERANK, WIDTH, WINDOW_TOKENS, bert_server
 from support.server import serving
 from support.tokenizer import IM_END, IM_START
@@ -63,3 +65,37 @@ def test_dimensions_that_the_server_passes_over_are_refused(servers, encoding):
     refused = gateway.http.post(EMBEDDINGS, json=body | {"dimensions": 8})
     assert refused.status_code == 400
     assert f"`dimensions` is 8, and it gives only vectors of {WIDTH}" in refused.json()["error"]["message"]
+
+
+def fronting(folder, llama, **contract):
+    """No `task` is stated."""
+    main = backend(llama, kind="llama.cpp", model="m", tokenizer=str(llama.model.parent))
+    return serving(folder / "gateway", backends={"main": main}, **contract)
+
+
+def test_a_server_that_only_embeds_is_not_taken_for_one_that_generates(servers, tmp_path, caplog):
+    main = backend(servers[1], kind="llama.cpp", model="m", tokenizer=str(servers[1].model.parent))
+    with serving(tmp_path, backends={"engine": {"engine": {}}, "main": main}):
+        until(lambda: "if its model embeds or ranks, set `task`" in caplog.text, "the advice")
+
+
+def test_a_server_that_only_generates_says_what_is_needed_and_stays_up(tmp_path):
+    with llama_server(write_gguf(tmp_path)) as llama, fronting(tmp_path, llama) as gateway:
+        for _ in range(6):
+            refused = gateway.http.post(EMBEDDINGS, json={"input": "Hi"})
+            assert refused.status_code == 400
+            assert "`task: embed`" in refused.json()["error"]["message"]
+        assert gateway.complete(max_tokens=2).status_code == 200
+
+
+def test_a_server_that_does_both_embeds_until_its_cache_holds_another_tenants_prompt(tmp_path):
+    with (
+        llama_server(write_gguf(tmp_path), "--embeddings", "--pooling", "last") as llama,
+        fronting(tmp_path, llama) as gateway,
+    ):
+        assert gateway.complete(max_tokens=2).status_code == 200
+        direct, reply = (each.http.post(EMBEDDINGS, json={"input": "Hi"}).json() for each in (llama, gateway))
+        assert reply["data"][0]["embedding"] == pytest.approx(direct["data"][0]["embedding"], abs=1e-3)
+        refused = gateway.http.post(EMBEDDINGS, json={"input": "Hi"}, headers={"X-Tenant-Id": "other"})
+        assert refused.status_code == 400
+        assert "other tenants' prompts" in refused.json()["error"]["message"]
