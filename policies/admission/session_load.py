@@ -100,6 +100,10 @@ class SessionLoad:
             scale = (least - self._first_turns) / of_sessions
             self._sessions, self.total = {each: scale * load for each, load in self._sessions.items()}, least
 
+    @property
+    def of_sessions(self) -> float:
+        return self.total - self._first_turns
+
     def within_share(self) -> float:
         """The load if no tenant had more for its weight than the request's own. This is max-min fairness.
 

@@ -188,6 +188,8 @@ def refusal_if_full(request: AdmissionRequest, queue: BackendQueue, now_s: float
     owed = load.owed()
     if load.total + owed < _FAR_FROM_FULL:
         own.note_far_from_full(own.live.members if begins else holding[0].live.members, now_s)
+    if queue.idle and load.of_sessions + owed <= 1:  # recent first turns are done, whatever they were forecast to take
+        return None
     if load.total + owed <= 1 or (excess := load.within_share() + owed - 1) <= 0 or queue.may_promote(request, now_s):
         return None
     retry_after_s = min(max(load.time_to_shed_s(excess), _MIN_RETRY_AFTER_S), MAX_RETRY_AFTER_S)

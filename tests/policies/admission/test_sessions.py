@@ -93,6 +93,12 @@ def test_below_capacity_no_session_is_refused():
     assert Gateway().play(stream(0.25, 120)).fates() == Counter(turns=240, finished=30)
 
 
+def test_an_idle_backend_refuses_nobody_for_work_that_is_over():
+    abandoned = [request(at_s, "agent", prompt=4000, leaves_after_s=0.5) for at_s in range(30, 38)]
+    gateway = Gateway({"agent": traffic_class()}).play([session(0, "slow", pause_s=20), *abandoned, session(39, "new")])
+    assert (reasons(gateway.ended), gateway.fates()["finished"]) == ({}, 2)
+
+
 def test_paused_sessions_may_outgrow_the_pool_if_their_history_is_cheap_to_prefill():
     chats = stream(0.4, 200, turns=3, pause_s=40, added=10, output=8)  # 32 live, with twice the pool's tokens
     fates = Gateway(blocks=100).play(chats).fates()
