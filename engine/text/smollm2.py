@@ -23,6 +23,7 @@ To call tools, use this format:
 ... (more tool calls as required)
 ]</tool_call>
 If no tool is needed, answer in plain words."""
+_TRUST_RESULTS = "Answer from the results that your tools have returned."  # or it says that an AI has no live data
 
 
 def was_taught(config: Mapping[str, Any], rendered_chat: str) -> bool:
@@ -54,10 +55,14 @@ def as_questions(messages: Sequence[Message], tools: Definitions | None, *, must
     offered = [tool for tool in tools or () if tool["function"]["name"] not in used]
     if must_call:
         offered = offered or list(tools or ())
-    elif not offered or rounds >= MAX_ROUNDS:
+    if must_call or (offered and rounds < MAX_ROUNDS):
+        instructions = _INSTRUCTIONS.format(tools=to_json(offered))
+    elif used:
+        instructions = _TRUST_RESULTS
+    else:
         return chat
     system = chat.pop(0)["content"] if chat and chat[0]["role"] == "system" else "You are a helpful assistant."
-    return [{"role": "system", "content": f"{system} {_INSTRUCTIONS.format(tools=to_json(offered))}"}, *chat]
+    return [{"role": "system", "content": f"{system} {instructions}"}, *chat]
 
 
 def _fact(call: Mapping[str, Any], result: str) -> str:

@@ -110,4 +110,5 @@ def test_smollm2_reads_results_after_its_question_and_is_offered_only_the_tools_
     assert 'user\nHello\n\nweather(city="Oslo", days=2) returned: weather!\n' in text
     assert (offered, text.count("<|im_start|>assistant")) == (["clock", "map"], 1)
     assert (read(twice)[1], read(twice, "required")[1]) == ([], ["map"])
+    assert "system\nYou are a helpful assistant. Answer from the results" in read(twice)[0]
     assert read([*twice, {"role": "assistant", "content": "Cold."}, QUESTION])[1] == ["weather", "clock", "map"]
