@@ -72,6 +72,7 @@ metadata:
   labels: {app: kvgate}
 spec:
   selector: {app: kvgate}
+  sessionAffinity: ClientIP  # a gateway knows only its own sessions and stored responses
   ports:
     - {name: http, port: 8000, targetPort: http}
 ---
