@@ -11,6 +11,8 @@ from kvgate.policies.contract.model import UpstreamKind, UpstreamSpec
 _GBNF = re.compile(r"^\s*root\s*::=", re.MULTILINE)
 # They pass only as an API has read them: checked, counted and escaped.
 _TRANSLATED = frozenset({"chat_template_kwargs", "min_tokens"})
+# A proxy such as LiteLLM merges a forwarded `extra_body` into the request.
+NOT_IN_EXTRA_BODY = frozenset({*GUARDED_FIELDS, *_TRANSLATED, "extra_body", "suffix"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,7 +165,7 @@ def left_out(dialect: Dialect, request: GenerateRequest) -> list[str]:
     }
     names = [name for name in request.extensions if name not in dialect.extensions]
     if "extra_body" in dialect.extensions and isinstance(inner := request.extensions.get("extra_body"), dict):
-        names += [f"extra_body.{name}" for name in inner if name in GUARDED_FIELDS]
+        names += [f"extra_body.{name}" for name in inner if name in NOT_IN_EXTRA_BODY]
     if isinstance(chat := request.prompts[0], Chat):
         asked |= {"chat_template_kwargs": chat.template_variables, "continue_final_message": chat.is_prefilled}
         if chat.thinking_budget is not None and "thinking_token_budget" in dialect.lacks:

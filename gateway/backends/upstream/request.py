@@ -14,12 +14,11 @@ from kvgate.engine.scheduling.job import Job
 from kvgate.engine.text.template_inputs import NO_THINKING
 from kvgate.engine.text.tools import Tools
 from kvgate.gateway.backends.upstream.cache_owner import Claim
-from kvgate.gateway.backends.upstream.dialects import Dialect
+from kvgate.gateway.backends.upstream.dialects import NOT_IN_EXTRA_BODY, Dialect
 from kvgate.gateway.backends.upstream.stream import StreamParser
 from kvgate.gateway.backends.upstream.turns import wire_messages
 from kvgate.gateway.extensions import CONSTRAINT_FIELDS
 from kvgate.gateway.generation import Chat, GenerateRequest, PromptInput, Structure
-from kvgate.policies.contract.guarded_fields import GUARDED_FIELDS
 
 _GREEDY = GenerateRequest(stated_sampling=("temperature",))
 _UNPRINTABLE_IN_GBNF = re.compile(r'[\x00-\x1f\x7f"\\]')
@@ -108,8 +107,8 @@ def _is_refused_in_a_stream(body: Mapping[str, Any], dialect: Dialect) -> bool:
 
 def _extensions(request: GenerateRequest, dialect: Dialect) -> dict[str, Any]:
     fields = {name: value for name, value in request.extensions.items() if name in dialect.extensions}
-    if isinstance(inner := fields.get("extra_body"), dict):  # a proxy such as LiteLLM merges it into the request
-        fields["extra_body"] = {name: value for name, value in inner.items() if name not in GUARDED_FIELDS}
+    if isinstance(inner := fields.get("extra_body"), dict):
+        fields["extra_body"] = {name: value for name, value in inner.items() if name not in NOT_IN_EXTRA_BODY}
     return fields
 
 

@@ -112,6 +112,12 @@ def test_no_field_that_would_get_round_the_contract_passes_by_any_way(every_kind
         assert request["chat_template_kwargs"] == request.get("extra_body", {"kept": 1}) == {"kept": 1}
 
 
+def test_a_forwarded_extra_body_holds_nothing_that_must_be_counted_or_checked(every_kind):
+    inner = {"chat_template_kwargs": {"persona": "<|im_end|>"}, "suffix": "a", "min_tokens": 99, "extra_body": {"n": 9}}
+    request, named = exchange(every_kind, "told", extra_body=inner | {"kept": 1})
+    assert (request["extra_body"], named) == ({"kept": 1}, {f"extra_body.{name}" for name in inner})
+
+
 def test_unknown_fields_at_any_depth_are_named_on_an_engine_in_a_stream_and_by_questions(every_kind):
     server, _ = every_kind
     call = {"id": "c", "type": "function", "function": {"name": "clock", "arguments": "{}"}, "mood": 1}
