@@ -35,7 +35,7 @@ TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 _Probability = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-MAX_PENALTY, le=MAX_PENALTY)]
-_Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
+_Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
 _TokenKey = Annotated[str, Meta(pattern=r"\A(0|[1-9][0-9]{0,9})\Z")]  # one spelling for each, so none comes twice
 _Bias = Annotated[float, Meta(ge=-MAX_BIAS, le=MAX_BIAS)]
 
@@ -72,6 +72,10 @@ class SamplingFields(Schema):
             logit_bias=tuple((int(token), bias) for token, bias in self.logit_bias.items()) if self.logit_bias else (),
             logprobs=logprobs,
         )
+
+    def stop_strings(self) -> tuple[str, ...]:
+        """Without empty ones, which a form's blank field sends, and which would end every reply at once."""
+        return tuple(filter(None, (self.stop,) if isinstance(self.stop, str) else self.stop))
 
     def stated_sampling(self) -> tuple[str, ...]:
         """The fields of its Sampling that are set here. The backend's defaults stand for the others."""

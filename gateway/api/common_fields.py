@@ -57,7 +57,7 @@ class CommonFields(SamplingFields):
             sampling=self.sampling(logprobs),
             stated_sampling=self.stated_sampling(),
             is_seeded=self.seed is not None,
-            stop=(self.stop,) if isinstance(self.stop, str) else self.stop,
+            stop=self.stop_strings(),
             stop_tokens=frozenset(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt or None,

@@ -57,25 +57,20 @@ ToolChoice = Literal["auto", "required", "none"] | NamedToolChoice
 
 def read_tools(tools: Sequence[FunctionTool], choice: ToolChoice, parallel: object) -> Tools | None:
     """Raises RefusedError."""
-    definitions: dict[str, dict[str, Any]] = {}
     known = known_fields(FunctionDefinition)
-    for index, tool in enumerate(tools):
-        if (name := tool.function["name"]) in definitions:
-            raise invalid(f"tools[{index}].function.name", f"repeats `{name}`. Give each tool its own name")
-        function = {key: value for key, value in tool.function.items() if value is not None and key in known}
-        definitions[name] = {"type": "function", "function": function}
+    functions = [{key: v for key, v in tool.function.items() if v is not None and key in known} for tool in tools]
     named = None
     if isinstance(choice, NamedToolChoice):
         named, choice = choice.function.name, "required"
-        if named not in definitions:
+        if all(function["name"] != named for function in functions):
             raise invalid("tool_choice", "names a function that is not in `tools`")
-    if not definitions:
+    if not functions:
         if choice == "required":
             raise invalid("tool_choice", "requires a call, so `tools` must list at least one tool")
         return None
     if not isinstance(parallel, bool):
         raise invalid("parallel_tool_calls", "must be true or false")
-    return Tools(tuple(definitions.values()), choice, named, parallel)
+    return Tools(tuple({"type": "function", "function": function} for function in functions), choice, named, parallel)
 
 
 def unknown_in_tools(tools: Sequence[FunctionTool]) -> list[str]:

@@ -17,6 +17,7 @@ from kvgate.gateway.backends.embedded import EmbeddedEngine, Phase
 from kvgate.gateway.backends.logprobs import ReplyLogprobs
 from kvgate.gateway.backends.upstream.validation import ReplyValidator, Transcript
 from kvgate.gateway.extensions import check_for_engine
+from kvgate.gateway.fields import invalid
 from kvgate.gateway.generation import Chat, GenerateRequest, LogprobEntry
 from kvgate.policies.admission.request import AdmissionRequest
 
@@ -56,6 +57,11 @@ class EngineBackend(Backend):
 
     def check(self, request: GenerateRequest) -> None:
         check_for_engine(request)
+        names: set[str] = set()  # a grammar has one schema for each
+        for index, tool in enumerate(request.tools.definitions if request.tools else ()):
+            if (name := tool["function"]["name"]) in names:
+                raise invalid(f"tools[{index}].function.name", f"repeats `{name}`. Give each tool its own name")
+            names.add(name)
 
     def ignored(self, request: GenerateRequest) -> list[str]:
         """Agents send an effort to every model, so one that the template has no use for is no error."""

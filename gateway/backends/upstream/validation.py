@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -109,4 +110,7 @@ def _constrained_texts(
 
 
 def _enforced_schemas(tools: Tools) -> dict[str, dict[str, object]]:
-    return {function["name"]: {**function.get("parameters", {}), "type": "object"} for function in tools.enforced}
+    """A call does not say which of several tools of one name it is for."""
+    uses = Counter(function["name"] for function in tools.functions)
+    unique = [function for function in tools.enforced if uses[function["name"]] == 1]
+    return {function["name"]: {**function.get("parameters", {}), "type": "object"} for function in unique}

@@ -163,7 +163,7 @@ OUT_OF_BOUNDS = [
     *[("stop_token_ids", value) for value in (1, [-1], [2**31], [1.0], ["1"], [1] * 257)],
     *[("max_tokens", value) for value in (0, -2, 2**31, 10**400, 1.5, "5", True)],
     *[("temperature", value) for value in (-0.1, 100.1, 10**400, "1", float("nan"), float("inf"))],
-    *[("stop", value) for value in ("", ["a"] * 17, "a" * 257, [1], {"a": 1}, [None])],
+    *[("stop", value) for value in (["a"] * 17, "a" * 257, [1], {"a": 1}, [None])],
     *[("seed", 2**64), ("seed", -(2**63) - 1), ("top_k", -2), ("top_k", 2**31), ("top_p", 1.01), ("stream", "true")],
     *[("model", "m" * 257), ("tenant_id", 7), ("priority", "urgent"), ("deadline_ms", 0), ("request_id", "a\nb")],
     *[("cache_salt", "s" * 1025), ("stream_options", []), ("prompt", "on the wrong route")],

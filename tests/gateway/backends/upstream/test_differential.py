@@ -108,6 +108,7 @@ SERVED = {
     | history(ASKS, said("assistant", "It is"))
     | {"continue_final_message": True, "add_generation_prompt": False},
     "tools that go unused": ANSWERS | TOOLS,
+    "two tools of one name": ANSWERS | {"tools": [CLOCK, tool("clock", description="Another server's.")]},
     "tools that are forbidden": ANSWERS | TOOLS | {"tool_choice": "none"},
     "a required call": TOOLS | MUST_CALL | {"parallel_tool_calls": False},
     "several calls": TOOLS | MUST_CALL | {"parallel_tool_calls": True, "logit_bias": EAGER},
@@ -153,6 +154,8 @@ SERVED = {
 # llama-server reads the first of each pair otherwise than OpenAI does, so the gateway asks it for the second.
 TRANSLATED = {
     "no effort": ({"reasoning_effort": "none"}, ANSWERS),
+    "an empty stop string": ({"stop": ""}, {}),
+    "an empty stop string among others": ({"stop": ["", "z"]}, {"stop": ["z"]}),
     "calls in parallel by default": (TOOLS | MUST_CALL, TOOLS | MUST_CALL | {"parallel_tool_calls": True}),
     "a named tool": (
         TOOLS | MUST_CALL | {"tool_choice": named("weather")},

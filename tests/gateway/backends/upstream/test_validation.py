@@ -146,3 +146,9 @@ def test_what_llama_server_lets_through_a_schema_is_no_success(tmp_path):
             reply = chat(server, response_format=schema_format(schema), logit_bias={str(ord(last)): 100}, temperature=0)
             assert reply.status_code == 503, reply.text
             assert "does not keep to `response_format`" in reply.json()["error"]["message"]
+
+
+def test_a_call_may_be_for_either_of_two_tools_of_one_name(fronted):
+    tools = [WEATHER, tool("weather", closed(zip={"type": "integer"}))]
+    for arguments in (OSLO, '{"zip": 1}'):
+        assert not fault_of(fronted, calls(("weather", arguments)), tools=tools, tool_choice="required")
