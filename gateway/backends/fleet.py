@@ -150,11 +150,13 @@ class Fleet:
                 of_callers = await _load_tokenizer(spec.caller_tokenizer, only_counts=True)
             except ModelError as error:
                 raise StartError(f"backends.{name}.upstream.caller_tokenizer: {error}") from None
-        self.backends[name] = UpstreamBackend(name, spec, tokenizer, self._validator, self._clock, of_callers)
         settings = PoolSettings(name, spec, tokenizer.vocab_size, self._dispatcher, self._limits, self._clock)
-        self.upstreams[name] = UpstreamPool(settings, self._resolve)
+        pool = self.upstreams[name] = UpstreamPool(settings, self._resolve)
+        self.backends[name] = UpstreamBackend(
+            name, spec, tokenizer, self._validator, self._clock, pool.shows_tools, of_callers
+        )
         self.follow(self._policy)
-        return self.upstreams[name]
+        return pool
 
     def follow(self, policy: Policy) -> None:
         """Takes up what a reload may change."""

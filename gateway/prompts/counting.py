@@ -10,7 +10,7 @@ A media part leaves a gap in the tokens, since only the server knows what it com
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
@@ -24,6 +24,7 @@ from kvgate.gateway.prompts.parts import Part, bare, media_in, text_part
 
 _GAP = f"1{secrets.randbelow(10**14):014}"  # digits, which no filter of a template changes
 _GAP_IN_LINES = re.compile(f"\n?{_GAP}\n?")
+_SWITCHES_CHARS = 256  # clients send a few to every model, and those should leave the count exact
 _QUESTION = {"role": "user", "content": "probe_text"}
 _PROBE_TOOL = {
     "type": "function",
@@ -42,7 +43,15 @@ class CountedChat(NamedTuple):
 class ChatCounter:
     """Counts chats for one upstream. It is thread-safe."""
 
-    def __init__(self, tokenizer: Tokenizer, *, is_hosted: bool = False, is_llama_cpp: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        is_hosted: bool = False,
+        is_llama_cpp: bool = False,
+        server_shows_tools: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._server_shows_tools = server_shows_tools
         self._tokenizer = tokenizer
         self._is_hosted = is_hosted
         self._is_llama_cpp = is_llama_cpp
@@ -62,7 +71,7 @@ class ChatCounter:
             if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
                 options = replace(options, is_prefilled=True)  # it goes on from that message without being asked to
         text = None
-        if self._has_template and (self._shows_tools or not (self._is_hosted and _has_tools(chat))):
+        if self._has_template and (self._shows_tools or not (_has_tools(chat) and self._server_shows_tools())):
             with suppress(ChatError):
                 text = self._render(messages, tools, options)
         pieces = (text or self._estimate(messages, tools, options)).split(_GAP, len(media))
@@ -89,7 +98,7 @@ class ChatCounter:
             )
         if self._wants_parts:
             messages = [{**message, "content": [text_part(message["content"])]} for message in messages]
-        return template.render(messages, tools, options)
+        return _unread(options, template.source) + template.render(messages, tools, options)
 
     def _shows(self, word: str, messages: Sequence[Message], tools: Definitions | None = None) -> bool:
         try:
@@ -111,8 +120,14 @@ def _as_llama_shows(tool: Message) -> Message:
 
 
 def _has_tools(chat: Chat) -> bool:
-    """A hosted model is shown them, whatever the template of the tokenizer that stands in for its own."""
+    """A server may show them to its model with a template of its own, whatever the tokenizer's does."""
     return bool(chat.tools) or any("tool_calls" in message for message in chat.messages)
+
+
+def _unread(options: TemplateOptions, source: str) -> str:
+    """The variables that this template has no use for. The server's own may print them, so size limits must bind."""
+    text = "".join([to_json(value) for name, value in options.variables.items() if name not in source])
+    return text if len(text) > _SWITCHES_CHARS else ""
 
 
 def _preamble(tools: Definitions | None, options: TemplateOptions) -> list[Message]:

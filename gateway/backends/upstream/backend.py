@@ -46,6 +46,7 @@ class UpstreamBackend(Backend):
         tokenizer: Tokenizer,
         validator: ReplyValidator,
         clock: Callable[[], float],
+        shows_tools: Callable[[], bool],
         of_callers: Tokenizer | None = None,
     ) -> None:
         self.name = name
@@ -60,7 +61,12 @@ class UpstreamBackend(Backend):
             spec.prefix_sharing,
             dialect.is_hosted,
             renders_as_we_do=dialect.is_kvgate,
-            counter=ChatCounter(tokenizer, is_hosted=dialect.is_hosted, is_llama_cpp=dialect.is_llama_cpp),
+            counter=ChatCounter(
+                tokenizer,
+                is_hosted=dialect.is_hosted,
+                is_llama_cpp=dialect.is_llama_cpp,
+                server_shows_tools=shows_tools,
+            ),
             media_tokens=self.media_costs.forecast,
             of_callers=of_callers,
         )

@@ -88,6 +88,10 @@ class UpstreamPool:
         failures = [checker.last_failure for checker in self.checkers.values() if checker.state == "down"]
         return next(iter([*self._discovery.failures.values(), *failures]), None)
 
+    def shows_tools(self) -> bool:
+        """To the model, unless a replica has reported otherwise. Any thread may call it."""
+        return all(checker.replica.client.shows_tools for checker in list(self.checkers.values()))
+
     def set_endpoints(self, urls: Sequence[str], key: Secret | None) -> None:
         self._urls, self._key = urls, key
         for checker in self.checkers.values():

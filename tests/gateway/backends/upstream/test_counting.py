@@ -7,7 +7,7 @@ import pytest
 from support.llama import llama_server, write_gguf
 from support.server import CHAT, serving, user
 from support.tokenizer import CHATML, write_tokenizer
-from support.tools import WEATHER
+from support.tools import WEATHER, tool
 from support.upstream import backend, upstreams
 from support.vision import text
 
@@ -64,6 +64,23 @@ def test_the_count_is_that_of_a_real_server(tmp_path):
             assert counted == reply.json()["usage"]["prompt_tokens"], messages
             escaped = "chat_template_kwargs" if "chat_template_kwargs" in fields else None
             assert reply.headers.get("x-kvgate-escaped") == escaped
+
+
+@pytest.mark.parametrize(("template", "status"), [(OWN, 400), (CHATML, 200)], ids=["shown", "unshown"])
+def test_a_limit_binds_what_only_the_servers_template_prints(tmp_path, template, status):
+    classes = {"chat": CHAT | {"max_prompt_tokens": 400}}
+    with (
+        llama_server(write_gguf(tmp_path / "gguf", template)) as llama,
+        serving(tmp_path, backends={"main": backend(llama, kind="llama.cpp")}, traffic_classes=classes) as server,
+    ):
+
+        def status_of(**fields):
+            return post(server, "/v1/chat/completions", user("Hi"), **fields).status_code
+
+        assert [status_of(tools=[tool("f", description="a" * size)]) for size in (50, 600)] == [200, status]
+        assert [status_of(chat_template_kwargs={"persona": "a" * size}) for size in (300, 600)] == [200, 400]
+        plain, switched = (post(server, "/tokenize", user("Hi"), chat_template_kwargs=v) for v in ({}, {"a": "low"}))
+        assert plain.json() == switched.json()
 
 
 @pytest.fixture(scope="module")
