@@ -163,7 +163,8 @@ def test_a_server_that_refuses_the_probe_is_used_and_one_that_lacks_the_model_is
         upstream.answer_probe = lambda _: error(status, "no such model")
         with serving(tmp_path, backends={"main": backend(upstream)}) as server:
             assert server.backend()["state"] == state
-            assert server.backend()["last_failure"] == (None if state == "up" else "it answered 404: no such model")
+            failure = "it answered 404 (if its model embeds or ranks, set `task`): no such model"
+            assert server.backend()["last_failure"] == (None if state == "up" else failure)
             upstream.answer_probe = honest
             wait_for_states(server, "up")
 
