@@ -4,9 +4,9 @@ import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-from kvgate.engine.text.patterns import backtracking_pattern, without_assertions
+from kvgate.engine.text.patterns import backtracking_pattern, respelt, without_assertions
 
 
 class GrammarError(ValueError):
@@ -126,6 +126,10 @@ def _restate(part: dict[str, Any], root: dict[str, Any]) -> None:
     if part.get("not") in ({}, True):
         part.clear()
         part["allOf"] = [False]
+    if isinstance(part.get("pattern"), str):
+        part["pattern"] = respelt(part["pattern"])
+    if isinstance(part.get("$ref"), str):  # zod writes an id as it is, spaces and all
+        part["$ref"] = quote(part["$ref"], safe="#/:?@!$&'()*+,;=%")
     names = part.get("propertyNames")
     if isinstance(names, dict) and not has_rules(names, but={"$ref"}):
         names = resolved(names.get("$ref"), root)

@@ -10,7 +10,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from kvgate.engine.text import xml_parameters as xml
 from kvgate.engine.text.constraint import Constraint, Gaps, GrammarError, enforceable, subschemas
-from kvgate.engine.text.patterns import backtracking_pattern
+from kvgate.engine.text.patterns import backtracking_pattern, respelt
 from kvgate.engine.text.tools import CALL_ID_CHARS, CALL_ID_TAG, FORMATS, ToolCallFormat
 
 _BYTES = LLTokenizer("byte")
@@ -67,6 +67,7 @@ def text_matcher(constraint: Constraint) -> Callable[[str], bool]:
 
 def string_matcher(keyword: str, rule: str) -> Callable[[str], bool]:
     """A test of whether a string matches a schema's `pattern` or `format`. Raises GrammarError."""
+    rule = respelt(rule) if keyword == "pattern" else rule
     try:
         matches = _matcher(_checked(f"start: {_json_rule({'type': 'string', keyword: rule})}"))
     except GrammarError:

@@ -1,12 +1,29 @@
-"""A schema's `pattern` that needs backtracking, as those of zod do. A grammar takes a wider one in its place."""
+"""A schema's `pattern` as JavaScript writes it. Where one needs backtracking, a grammar takes a wider one."""
 
 import re
 import warnings
 
-_PIECE = re.compile(r"\\k<\w+>|\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|\(\?<|.", re.DOTALL)
+_ESCAPE = r"\\k<\w+>|\\[pPux]\{[^}]*\}|\\0\d|\\."
+_PIECE = re.compile(rf"{_ESCAPE}|\{{[\d, ]+\}}|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|\(\?<|.", re.DOTALL)
 _LOOK_AROUND = ("(?=", "(?!", "(?<=", "(?<!")
 _BACK_REFERENCE = re.compile(r"\\(?:[1-9]|k<\w+>)")
 _IN_PYTHON = {"$": r"\Z", "(?<": "(?P<"}
+# JavaScript takes these as plain characters. In llguidance's dialect they are errors, or mean something else.
+_ESCAPES = {r"\0": r"\x00", r"\<": "<", r"\>": ">"}
+_RESPELT = {**_ESCAPES, "{": r"\{", "[^]": r"[\s\S]"}
+_RESPELT_IN_CLASS = {**_ESCAPES, r"\b": r"\x08", "[": r"\["}
+_NESTED_CLASS = re.compile(r"\[:\^?[a-z]+:\]|(&&|--)\[")  # pydantic has llguidance's dialect, and these mean it
+
+
+def respelt(pattern: str) -> str:
+    """The same pattern, in words that llguidance and Python read as JavaScript does."""
+    return "".join(map(_respelt_piece, _PIECE.findall(pattern)))
+
+
+def _respelt_piece(piece: str) -> str:
+    if piece in _RESPELT or not piece.startswith("[") or _NESTED_CLASS.search(piece):
+        return _RESPELT.get(piece, piece)
+    return "[" + re.sub(rf"{_ESCAPE}|\[", lambda match: _RESPELT_IN_CLASS.get(match[0], match[0]), piece[1:])
 
 
 def without_assertions(pattern: str) -> str:

@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 
 from kvgate.engine.text import sandbox
 from kvgate.engine.text.constraint import MAX_INDENT, Constraint, GrammarError
-from kvgate.engine.text.grammar import compile_grammar, compile_with_gaps, text_matcher
+from kvgate.engine.text.grammar import compile_grammar, compile_with_gaps, string_matcher, text_matcher
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tool_parser import ToolParser
 from kvgate.engine.text.tools import FORMATS, HERMES, LLAMA3, PROMPTED, QWEN3_CODER, Tools, whole_calls
@@ -122,6 +122,28 @@ def test_a_long_text_that_must_follow_is_not_worked_out_ahead(tokenizer):
     grammar = compile_grammar(Constraint("regex", "((a{1000}){1000}){1000}"))
     matcher = LLMatcher(tokenizer.for_grammars(tokenizer.vocab_size + 7), grammar)
     assert (matcher.compute_ff_tokens(), any(matcher.compute_bitmask()), matcher.get_error()) == ([], True, "")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "right", "wrong"),
+    [
+        (r"^[^[\]]+$", "a", "a["),
+        (r"^a[^]$", "a\n", "a"),
+        (r"^{{\w{1,2}}}$", "{{ab}}", "{{abc}}"),
+        (r"^[^\0]+$", "0", ""),
+        (r"^\<\p{L}\>$", "<é>", "é"),
+        (r"^[[:alpha:]][a-z&&[^b]]$", "ba", "ab"),
+    ],
+)
+def test_a_pattern_means_what_it_does_to_zod_or_pydantic(pattern, right, wrong):
+    matches = text_matcher(Constraint.of_schema({"type": "string", "pattern": pattern}))
+    assert [matches(json.dumps(text, ensure_ascii=False)) for text in (right, wrong)] == [True, False]
+    assert [*map(string_matcher("pattern", pattern), (right, wrong))] == [True, False]
+
+
+def test_a_reference_may_name_a_definition_as_zod_does_with_no_escapes():
+    matches = text_matcher(Constraint.of_schema({"$ref": "#/$defs/Größe [m]", "$defs": {"Größe [m]": INTEGER}}))
+    assert [matches("1"), matches("null")] == [True, False]
 
 
 def test_whitespace_is_bounded(tokenizer):
