@@ -130,21 +130,34 @@ def _restate(part: dict[str, Any], root: dict[str, Any]) -> None:
         part["pattern"] = respelt(part["pattern"])
     if isinstance(part.get("$ref"), str):  # zod writes an id as it is, spaces and all
         part["$ref"] = quote(part["$ref"], safe="#/:?@!$&'()*+,;=%")
-    names = part.get("propertyNames")
-    if isinstance(names, dict) and not has_rules(names, but={"$ref"}):
-        names = resolved(names.get("$ref"), root)
-    is_record = "properties" not in part and "patternProperties" not in part
-    if is_record and isinstance(names, dict) and not has_rules(names, but={"type", "enum"}):
-        keys = names.get("enum")
-        if isinstance(keys, list) and all(isinstance(key, str) for key in keys):
-            values = json.dumps(part.get("additionalProperties", True))
-            part.update(properties={key: json.loads(values) for key in keys}, additionalProperties=False)
-            del part["propertyNames"]
+    if "properties" not in part and "patternProperties" not in part:
+        _restate_keys(part, root)
     # A discriminator that has a default is not `required`, but pydantic cannot choose a branch without it.
     discriminator = part.get("discriminator")
     key = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
     if isinstance(key, str) and "oneOf" in part:
         part.setdefault("required", [key])
+
+
+def _restate_keys(record: dict[str, Any], root: dict[str, Any]) -> None:
+    """Holds a record's keys to `propertyNames` as they are written, which spares a 503 once the reply is over."""
+    names = record.get("propertyNames")
+    if isinstance(names, dict) and not has_rules(names, but={"$ref"}):
+        names = resolved(names.get("$ref"), root)
+    if not isinstance(names, dict):
+        return
+    stated, keys = ("const", [names["const"]]) if "const" in names else ("enum", names.get("enum"))
+    pattern = names.get("pattern")
+    if isinstance(keys, list) and all(type(key) in (str, int) for key in keys):
+        keyword, keys = "properties", map(str, keys)  # pydantic lists an IntEnum's keys as numbers
+    elif isinstance(pattern, str) and without_assertions(pattern) == pattern:
+        keyword, keys, stated = "patternProperties", [respelt(pattern)], "pattern"
+    else:
+        return
+    values = json.dumps(record.get("additionalProperties", True))
+    record |= {keyword: {key: json.loads(values) for key in keys}, "additionalProperties": False}
+    if not has_rules(names, but={"type", stated}):
+        del record["propertyNames"]
 
 
 def _complaint(keyword: str, value: object) -> str | None:

@@ -146,6 +146,22 @@ def test_a_reference_may_name_a_definition_as_zod_does_with_no_escapes():
     assert [matches("1"), matches("null")] == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("names", "right", "needs_check"),
+    [
+        ({"const": "a"}, "a", False),
+        ({"type": "integer", "enum": [1, 2]}, "2", False),
+        ({"type": "string", "pattern": "^x_"}, "x_a", False),
+        ({"type": "string", "pattern": r"^\d+$", "maxLength": 2}, "12", True),
+    ],
+)
+def test_a_record_is_held_to_its_keys_as_it_is_written(names, right, needs_check):
+    constraint = Constraint.of_schema({"type": "object", "propertyNames": names, "additionalProperties": INTEGER})
+    texts = map(json.dumps, ({}, {right: 1}, {right: None}, {"one": 1}))
+    assert [*map(text_matcher(constraint), texts)] == [True, True, False, False]
+    assert json.loads(compile_with_gaps(constraint).partition("\n")[0]) == [[], needs_check]
+
+
 def test_whitespace_is_bounded(tokenizer):
     anything = Constraint.of_schema({"type": "object"})
     gaps = {" ": True, "\n" + " " * MAX_INDENT: True, "\n" + " " * (MAX_INDENT + 1): False, "\n\n": False, "\t": False}
