@@ -295,6 +295,9 @@ def _check_upstreams(document: Document) -> None:
             if effect := GUARDED_FIELDS.get(field):
                 message = f"`{field}` is never forwarded, because it would let a caller {effect}"
                 document.report(Code.GUARDED_FIELD, (*path, "forward_fields", index), message, "remove it")
+            elif len(names := field.replace(",", " ").split()) > 1:
+                message, fix = f"`{field}` would be the name of one field", f"write a list: [{', '.join(names)}]"
+                document.report(Code.INVALID_VALUE, (*path, "forward_fields", index), message, fix)
         if upstream.get("kind") == "llama.cpp" and upstream.get("adapters"):
             message = "`adapters` selects nothing, because llama.cpp does not choose an adapter by a request's `model`"
             fix = "give each adapter a server and a backend of its own"

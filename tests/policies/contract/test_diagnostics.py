@@ -99,6 +99,7 @@ CASES = [
     (upstream(more=", engine: {}"), "contradiction", "upstream", "not both"),
     (upstream(kind="llama.cpp, adapters: [x]"), "unused-setting", "adapters", "a server and a backend of its own"),
     (upstream(kind="vllm, forward_fields: [my_own, cache_salt]"), "guarded-field", "cache_salt", "remove it"),
+    (upstream(kind="vllm, forward_fields: [mine yours]"), "invalid-value", "mine yours", "[mine, yours]"),
     (upstream(kind="vlm"), "invalid-value", "vlm", "did you mean `vllm`"),
     (BASE + "backends: {a: {upstream: {kind: vllm, urls: http://h/v1}}}", "missing-key", "upstream", "needs `model`"),
     (BASE + "backends: {a: {engine: {device: cpu, quantization: fp8}}}", "invalid-value", "fp8", "need a GPU"),
