@@ -24,6 +24,7 @@ NOT_JSON, NO_MATCH = "It is not JSON", "It does not match"  # the flaws that a p
 
 # ISO 8601's, as pydantic writes them. llguidance has RFC 3339's, with no sign, no fraction and no skipped unit.
 _DURATION = re.compile(r"-?P(?!$)(#Y)?(#M)?(#W)?(#D)?(T(?!$)(#H)?(#M)?(#S)?)?".replace("#", "[0-9]+([.,][0-9]+)?"))
+_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,20}")
 
 
 def flaw_in(constraint: Constraint, text: str) -> str:
@@ -83,6 +84,8 @@ def _in_latest_draft(schema: dict[str, Any]) -> dict[str, Any]:
                 part[flag] = part[bound]
         if part.get("nullable") is True and isinstance(part.get("type"), str):
             part["type"] = [part["type"], "null"]
+            if isinstance(part.get("enum"), list):
+                part["enum"].append(None)
     return schema
 
 
@@ -108,6 +111,13 @@ def _additional_properties(validator: Any, inner: Any, value: object, schema: An
     for key, item in value.items() if isinstance(value, dict) else ():
         if key not in listed and not any(_matcher("pattern", pattern)(key) for pattern in patterns):
             yield from [ValidationError("")] if inner is False else validator.descend(item, inner)
+
+
+def _property_names(validator: Any, names: Any, value: object, schema: Any) -> Errors:
+    """Pydantic describes keys that are whole numbers as numbers."""
+    for key in value if isinstance(value, dict) else ():
+        if not (_fits(validator, names, key) or (_WHOLE_NUMBER.fullmatch(key) and _fits(validator, names, int(key)))):
+            yield ValidationError("")
 
 
 def _fits(validator: Any, branch: Any, value: object) -> bool:
@@ -138,6 +148,7 @@ _Validator = validators.extend(  # type: ignore[no-untyped-call]
         "format": _format,
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
+        "propertyNames": _property_names,
         "anyOf": _any_of,
         "oneOf": _one_of,
         "multipleOf": _multiple_of,

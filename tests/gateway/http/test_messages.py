@@ -333,8 +333,8 @@ def test_a_batch_job_may_use_this_api(gateway, upstream):
 
 
 def test_max_tokens_is_lowered_to_what_the_prompt_leaves_of_the_window(gateway, client, upstream):
-    room = 4096 - client.messages.count_tokens(model="chat", messages=user("Hi"), tools=[WEATHER]).input_tokens
-    response = post(gateway, {"x-request-id": "ceiling"}, max_tokens=32_000, tools=[WEATHER])
+    room = 4096 - client.messages.count_tokens(model="chat", messages=user("Hi")).input_tokens
+    response = post(gateway, {"x-request-id": "ceiling"}, max_tokens=32_000)
     assert response.headers["x-kvgate-reduced"] == f"max_tokens=32000->{room}"
     assert upstream.requests[-1]["max_tokens"] == room
     assert gateway.record("ceiling")["max_tokens_is_ceiling"]

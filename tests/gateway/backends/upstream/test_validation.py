@@ -57,6 +57,8 @@ def calls(*pairs):
         ({"type": "integer", "minimum": 1, "exclusiveMinimum": True}, "2", "1"),
         ({"type": "array", "items": [{"type": "string", "nullable": True}], "additionalItems": False}, "[null]", "[1]"),
         ({"patternProperties": {"^x": NUMBERS}, "additionalProperties": False}, '{"x1": []}', '{"y": []}'),
+        ({"type": "string", "enum": ["a"], "nullable": True}, "null", '"b"'),
+        ({"propertyNames": {"type": "integer", "enum": [1, 2]}}, '{"1": 0}', '{"3": 0}'),
         ({"patternProperties": {"^x": NUMBERS}}, '{"y": 1}', '{"x": 1}'),
         (TREE, '{"op": "c", "of": ' * 25 + "0" + "}" * 25, '{"op": "d", "of": 0}'),
         ({"oneOf": [{"type": "string"}, NUMBERS]}, "[1]", "1"),
