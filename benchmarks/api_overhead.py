@@ -56,7 +56,7 @@ def agent_task(rng: Random, steps: int, tools: int) -> Task:
         parameters = {"type": "object", "properties": fields, "required": ["path"]}
         return {"name": f"tool_{index}", "description": prose(60), "parameters": parameters}
 
-    history = [Step(f"call_{at:024}", prose(30), "tool_0", {"path": prose(4)}, prose(780)) for at in range(steps)]
+    history = [Step(f"call_{at:024}", prose(30), "tool_0", {"path": prose(4)}, prose(960)) for at in range(steps)]
     return Task(prose(10 + 10 * steps), [tool(index) for index in range(tools)], history)
 
 

@@ -213,7 +213,7 @@ class RateLimiter:
             if limit is not None and tokens > limit:
                 rule = rule_of(caller.terms, f"quotas.{key}")
                 fact = f"The request needs {tokens} tokens, and the whole allowance is {limit} ({rule})"
-                message = f"{fact}. Shorten the prompt or lower max_tokens."
+                message = f"{fact}. Shorten the prompt, or lower any max_tokens."
                 raise RefusedError(Reason.EXCEEDS_TENANT_LIMIT, message, rule=rule)
         account = self._account(caller, now_s)
         wait_s, key = max(account.waits(tokens, in_lane), default=(0.0, ""))
@@ -310,7 +310,7 @@ def _refusal(caller: Caller, key: str, allowance: Allowance, tokens: int, wait_s
     else:
         fact = (
             f"has {allowance.remaining} of its {allowance.limit} tokens a {key.removeprefix('tokens_per_')} left, "
-            f"and this request reserves {tokens} for its prompt and max_tokens"
+            f"and this request reserves {tokens} for its prompt and any max_tokens"
         )
         if key == "tokens_per_day":
             waits_for_running = wait_s <= _RUNNING_RETRY_S
