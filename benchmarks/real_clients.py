@@ -1,7 +1,6 @@
 """Real clients, given only a base URL, a key and a model, finish a streamed tool loop or embed some texts.
 
-Prints each run, and then a table of the runs that passed, with those whose answer had the tool's result in
-brackets. Exits with 1 if a run through kvgate failed.
+Prints each run, and then a table of the runs that passed. Exits with 1 if a run through kvgate failed.
 docs/reference/clients.md says what to install.
 """
 
@@ -13,7 +12,7 @@ import re
 import sys
 import tempfile
 import urllib.request
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -51,17 +50,12 @@ def task_of(seed: int) -> Task:
     }
 
 
-def has_result(task: Task, outcome: Outcome) -> bool:
-    """A small model that is sampled may well leave it out, through no fault of the server."""
-    return bool(re.search(rf"\b{task['degrees']}\b", outcome.get("answer", "")))
-
-
 def loop_fault(task: Task, outcome: Outcome) -> str | None:
     """A command line reports no cities: only its tool can have read the weather."""
     if "cities" in outcome and set(outcome["cities"]) != {task["city"]}:
         return "the tool did not run for the city"
-    if not (outcome["answer"].strip() if "cities" in outcome else has_result(task, outcome)):
-        return "it gave no answer"
+    if not re.search(rf"\b{task['degrees']} ?(degrees|°)", outcome["answer"]):
+        return "the answer lacks the tool's result"
     return "markup leaked into the answer" if _MARKUP.search(outcome["answer"]) else None
 
 
@@ -139,7 +133,6 @@ def main() -> int:
     args = parser.parse_args()
     clients = Clients(args.python.absolute(), args.node_modules.absolute())
     passes: defaultdict[tuple[str, str], list[bool]] = defaultdict(list)
-    results: Counter[tuple[str, str]] = Counter()
     for side in args.sides:
         with routes(side, args) as found:
             for (client, port, judge), run in product(found, range(args.runs)):
@@ -148,12 +141,11 @@ def main() -> int:
                     outcome = clients.run(client, f"http://127.0.0.1:{port}", task)
                     fault = outcome.get("error") or judge(task, outcome)
                     passes[client, side].append(not fault)
-                    results[client, side] += has_result(task, outcome)
                     print(f"{side}, {client}: {fault or 'passed'}: {outcome.get('answer', '')!r}", flush=True)
     print("\n| Client | Version |", " | ".join(args.sides), "|")
     for client in args.clients:
         keys = [(client, side) for side in args.sides]
-        cells = [f"{sum(passes[key])} of {args.runs} ({results[key]})" if passes[key] else "" for key in keys]
+        cells = [f"{sum(passes[key])} of {args.runs}" if passes[key] else "" for key in keys]
         print(f"| {client} | {clients.version(client)} |", " | ".join(cells), "|")
     return not all(all(runs) for (_, side), runs in passes.items() if side != BASELINE)
 
