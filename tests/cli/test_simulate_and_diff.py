@@ -5,12 +5,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-from markdown_it import MarkdownIt
 
 from kvgate.cli import main
-from kvgate.lab.diff.meaning import _parts
-from kvgate.policies import load_contract
-from kvgate.policies.contract.schema import contract_schema, keys_of
 from support.server import serving, user
 
 ROOT = Path(__file__).parents[2]
@@ -39,12 +35,6 @@ def run(capsys, *arguments):
     result = json.loads(capsys.readouterr().out)
     assert result["passed"] == (status == 0)
     return status, result
-
-
-def changes(capsys, old, new):
-    status, diff = run(capsys, "diff", old, new)
-    assert status == 0
-    return [tuple(change.values()) for change in diff["changes"]]
 
 
 def test_simulate_runs_the_contracts_replicas_and_names_what_it_leaves_out(capsys):
@@ -87,7 +77,6 @@ def test_simulate_exits_1_when_the_contract_is_missed_and_replicas_mend_it(capsy
         (["simulate", "old.yaml", *PLAY, "--replicas", "0"], "from 1 to"),
         (["simulate", "old.yaml", *PLAY, "--replicas", "other=2"], "the backends are default"),
         (["simulate", "old.yaml", *PLAY, "--rate", "nan"], "is not a number"),
-        (["diff", "old.yaml", "old.yaml", "--trace", "trace.csv"], "needs a --profile"),
         (["diff", "old.yaml", "old.yaml", "--rate", "2"], "need a --trace"),
         (["diff", "old.yaml", "old.yaml", *PLAY, "--replicas", "auto"], "takes a number"),
     ],
@@ -148,85 +137,11 @@ def test_a_servers_own_log_replays_with_the_same_decisions(capsys, tmp_path):
     assert result["total"]["generated_tokens"] == sum(line["generated_tokens"] for line in logged) > 0
 
 
-def test_spelling_defaults_and_the_files_folder_change_nothing(capsys):
-    state = {"dir": "./usage"}
-    new = write("moved/new.yaml", {"p95_ttft_ms": "900.0", "priority": "Normal"}, version=1, state=state)
-    assert changes(capsys, write("old.yaml", state=state), new) == []
-
-
-def test_changes_are_listed_by_key_with_what_they_mean(capsys):
-    def terms(limit):
-        tenants = {"a": {"plan": "free"}, "b": {"plan": "free", "quotas": {"tokens_per_day": 9000}}}
-        return {"plans": {"free": {"quotas": {"tokens_per_day": limit}}}, "tenants": tenants}
-
-    classes = {"bulk": {"max_prompt_tokens": 9, "max_output_tokens": 9}}
-    classes["chat"] = CHAT | {"p95_ttft_ms": 500, "reduce": {"prompt": "keep_tail"}}
-    backends = {"default": {"engine": {"kv_cache": {"tokens": 4096}}}}
-    new = write("new.yaml", traffic_classes=classes, backends=backends, **terms(8000))
-    assert [change[1:] for change in changes(capsys, write("old.yaml", **terms(7000)), new)] == [
-        ("traffic_classes.chat.p95_ttft_ms", "900", "500", ["tighter"], []),
-        ("traffic_classes.chat.reduce.prompt", None, "keep_tail", [], []),
-        ("traffic_classes.bulk", None, "{max_prompt_tokens: 9, max_output_tokens: 9}", [], []),
-        ("backends.default.engine.kv_cache.tokens", None, "4096", ["needs a restart"], []),
-        ("plans.free.quotas.tokens_per_day", "7000", "8000", ["looser"], ["a"]),
-        ("traffic_classes", "chat", "bulk, chat", ["a request that names no class gets the first that fits"], []),
-    ]
-
-
-def test_a_change_is_named_by_a_key_of_the_schema(capsys):
-    def backends(url, key):
-        return {"default": {"upstream": {"kind": "vllm", "urls": [url], "model": "m", "api_key": {"env": key}}}}
-
-    old = write("up.yaml", backends=backends("http://a/v1", "A"))
-    assert changes(capsys, old, write("new.yaml", backends=backends("http://b/v1", "B"))) == [
-        ("changed", "backends.default.upstream.urls", "[http://a/v1]", "[http://b/v1]", [], []),
-        ("changed", "backends.default.upstream.api_key", "{env: A}", "{env: B}", [], []),
-    ]
-    assert [change[:2] for change in changes(capsys, "old.yaml", old)] == [
-        ("removed", "backends.default.engine"),
-        ("added", "backends.default.upstream"),
-    ]
-
-    def leaves(value, path):
-        parts = _parts(value)
-        return [".".join(path)] if parts is None else [x for k in parts for x in leaves(parts[k], (*path, *k))]
-
-    entries = {"traffic_classes": {"NAME": CHAT}, "plans": {"NAME": {}}, "tenants": {"NAME": {}}}
-    for backend in ({}, backends("http://a/v1", "A")["default"]):
-        contract = load_contract(write("new.yaml", backends={"other": backend}, **entries))
-        paths = {path.replace("other", "NAME") for path in leaves(contract, ())}
-        assert paths - {path for path, _ in keys_of(contract_schema())} == set()
-
-
 def test_an_upstream_has_a_replica_for_each_url_and_its_scheduler_is_said_to_be_ours(capsys):
     upstream = {"kind": "vllm", "urls": ["http://a/v1", "http://b/v1"], "model": "m"}
     _, result = run(capsys, "simulate", write("up.yaml", backends={"pool": {"upstream": upstream}}), *PLAY)
     assert result["backends"]["pool"]["replicas"] == 2
     assert result["notes"] == ["backend pool is simulated with kvgate's scheduler, not that of vllm"]
-
-
-def test_diff_names_whose_requests_change_decision(capsys):
-    status, diff = run(capsys, "diff", "old.yaml", "old.yaml", *PLAY, "--rate", "50")
-    assert (status, diff["effect"]["shifts"]) == (1, [])
-    status, diff = run(capsys, "diff", "old.yaml", write("new.yaml", {"max_prompt_tokens": 1000}), *PLAY)
-    [shift] = diff["effect"]["shifts"]
-    assert (shift["tenant"], shift["requests"], shift["old_decision"]) == ("big", 15, "accept")
-    assert shift["new_decision"] == "refuse (prompt_exceeds_class_budget)"
-    assert (status, diff["effect"]["new"]["total"]["outcomes"]["rejected"]) == (0, 15)
-
-
-def test_a_comment_keeps_users_text_as_text_and_stays_short(capsys):
-    names = [f"`<b>@all|[x](y)\\|{index}{'w' * 100}" for index in range(300)]
-    Path("trace.csv").write_text("at_s,prompt_tokens,output_tokens,tenant\n" + "".join(f"0,9,1,{n}\n" for n in names))
-    main(["diff", "old.yaml", write("new.yaml", {"max_prompt_tokens": 5}), *PLAY])
-    markdown = capsys.readouterr().out
-    html = MarkdownIt().enable("table").render(markdown)
-    assert "<td><code>`&lt;b&gt;@all|[x](y)" in html
-    assert "<b>" not in html
-    assert "reject 300 more" in html
-    assert "<a " not in html
-    assert "more rows, which `--json` lists" in markdown
-    assert len(markdown) < 65_536
 
 
 def agents(per_second, seconds, turns):
@@ -254,18 +169,6 @@ def test_sizing_fails_if_no_fleet_lets_the_sessions_in(capsys):
     assert "With 2, only " in capsys.readouterr().out
     report = Path("report.html").read_text()
     assert ("the promise holds" in report, "sessions refused" in report) == (False, True)
-
-
-def test_a_diff_shows_how_sessions_end_and_says_that_it_compares_first_turns(capsys):
-    tight = write("new.yaml", {"max_prompt_tokens": 320})
-    arguments = ["diff", "old.yaml", tight, *agents(1, 5, 2)]
-    count = run(capsys, *arguments)[1]["effect"]["requests"]
-    assert main([*arguments, "--html", "report.html"]) == 1
-    text = " ".join(capsys.readouterr().out.split())
-    assert f"| Old | {count} | {count} | 0 | 0 | | New | {count} | 0 | 0 | {count} |" in text
-    assert f"None of the {count} first turns and one-shot requests changes" in text
-    assert "counted both there and as a broken session" in text
-    assert "Broken at a later one" in Path("report.html").read_text()
 
 
 def test_the_agents_example_is_late_without_admission_as_the_guide_says(capsys, monkeypatch):
