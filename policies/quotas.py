@@ -11,6 +11,10 @@ A reply's length is not known in advance, so a request reserves its prompt and a
 or from none, and gets a lease. Settling the lease replaces the reservation with what was really used. Reserving the
 worst case is what keeps many concurrent requests from overrunning a quota together.
 
+An observed request that a quota would refuse gets a waived lease. It holds nothing, as the refused request would have
+held nothing, so later requests get the rulings that enforcing would give, and no bucket runs into debt. What it uses is
+still charged to its day.
+
 There is no I/O here. Time is an argument, in Unix seconds, and may step either way. The limits come with each call, so
 a reload needs no notice. `gateway/cluster/accounts.lua` repeats this arithmetic in Redis.
 """
@@ -23,8 +27,9 @@ from math import ceil, floor
 from typing import NamedTuple, Self
 
 from kvgate.policies.contract.model import Quotas
-from kvgate.policies.decisions import Reason, RefusedError, quoted, rule_of
+from kvgate.policies.decisions import Decision, Reason, RefusedError, quoted, rule_of
 from kvgate.policies.request import Caller, ClassifiedRequest
+from kvgate.policies.rules.fitting import fitted_to_day
 
 MINUTE_S = 60
 DAY_S = 86_400
@@ -61,6 +66,18 @@ def tokens_to_reserve(classified: ClassifiedRequest) -> int:
     return max(each.most_tokens for each in (classified.primary, *classified.routes) if each is not None)
 
 
+def would_be_refused(observed: ClassifiedRequest) -> bool:
+    return bool(observed.would) and observed.would[-1].decision is Decision.REFUSE
+
+
+def noting(observed: ClassifiedRequest, enforced: ClassifiedRequest | RefusedError) -> ClassifiedRequest:
+    """The observed request as it was, with what its quotas made of it added to `would`."""
+    if isinstance(enforced, RefusedError):
+        return replace(observed, would=(*observed.would, enforced.ruling))
+    added = [ruling for ruling in enforced.primary.rulings if ruling not in observed.primary.rulings]
+    return replace(observed, would=(*observed.would, *added)) if added else observed
+
+
 @dataclass(frozen=True, slots=True)
 class Allowance:
     """The state of one quota, as the rate-limit headers give it."""
@@ -88,6 +105,7 @@ class Lease:
     tokens: int
     taken_s: float
     in_lane: bool = False  # a batch job's line, which does not count as running
+    is_waived: bool = False  # it holds nothing, and is only charged
     settled: bool = False
 
 
@@ -155,6 +173,15 @@ class _Account:
             self.tokens.spent += lease.tokens
         self.reserved_tokens += lease.tokens
         self.running += not lease.in_lane
+
+    def release(self, lease: Lease, used_tokens: int | None) -> None:
+        quotas = lease.caller.terms.quotas
+        self.reserved_tokens -= lease.tokens
+        self.running -= not lease.in_lane
+        if used_tokens is None and quotas.requests_per_minute is not None:
+            self.requests.correct(-1, lease.taken_s)
+        if quotas.tokens_per_minute is not None:
+            self.tokens.correct((used_tokens or 0) - lease.tokens, lease.taken_s)
 
     def waits(self, tokens: int, in_lane: bool) -> Iterator[tuple[float, str]]:
         """Seconds until each quota has room for one more request, with the quota's key."""
@@ -231,6 +258,20 @@ class RateLimiter:
         self._accounts[caller.tenant].take(lease)
         return lease
 
+    def observe(self, observed: ClassifiedRequest, now_s: float) -> tuple[Lease, ClassifiedRequest]:
+        """`reserve` for an observed request. It never refuses, and what enforcing would have ruled is in `would`."""
+        caller, enforced = observed.caller, observed
+        try:
+            if not would_be_refused(observed):
+                try:
+                    self.check(caller, tokens_to_reserve(observed), now_s)
+                except RefusedError as error:
+                    enforced = fitted_to_day(observed, error)
+                return self.reserve(caller, tokens_to_reserve(enforced), now_s), noting(observed, enforced)
+        except RefusedError as error:
+            observed = noting(observed, error)
+        return Lease(caller, 0, now_s, is_waived=True), observed
+
     def adopt(self, lease: Lease, now_s: float) -> None:
         """Counts a lease that another store has granted, whether or not it fits here."""
         self._account(lease.caller, now_s).take(lease)
@@ -241,15 +282,10 @@ class RateLimiter:
             return 0
         lease.settled = True
         # The account keeps its latest terms, which a reload may have changed since the lease was taken.
-        account = self._account(self._accounts[lease.caller.tenant].caller, now_s)
-        quotas = lease.caller.terms.quotas
-        account.reserved_tokens -= lease.tokens
-        account.running -= not lease.in_lane
-        if used_tokens is None and quotas.requests_per_minute is not None:
-            account.requests.correct(-1, lease.taken_s)
-        if quotas.tokens_per_minute is not None:
-            account.tokens.correct((used_tokens or 0) - lease.tokens, lease.taken_s)
-        charged = 0 if quotas.tokens_per_day is None else used_tokens or 0
+        account = self._account(self._accounts.get(lease.caller.tenant, lease).caller, now_s)
+        if not lease.is_waived:
+            account.release(lease, used_tokens)
+        charged = 0 if lease.caller.terms.quotas.tokens_per_day is None else used_tokens or 0
         account.tokens_today += charged
         return charged
 

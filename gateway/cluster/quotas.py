@@ -241,7 +241,7 @@ class SharedQuotaStore(QuotaStore):
 
     def _close(self, lease: Lease, used_tokens: int | None) -> RedisCall | None:
         """Settles a lease locally. Returns the call that settles it in Redis, unless Redis is down."""
-        if (was_granted := self._leases.pop(lease, None)) is None:
+        if (was_granted := self._leases.pop(lease, None)) is None and not lease.is_waived:
             return None
         tenant, quotas = lease.caller.tenant, lease.caller.terms.quotas
         charged = self._local.settle(lease, used_tokens, self._now_s())
@@ -255,6 +255,8 @@ class SharedQuotaStore(QuotaStore):
         requests = -1 if was_granted and used_tokens is None and quotas.requests_per_minute else 0
         tokens = (used_tokens or 0) - lease.tokens if was_granted and quotas.tokens_per_minute else 0
         charge = self._call("charge", tenant, day, charged).command if charged else None
+        if lease.is_waived:
+            return self._call("charge", tenant, day, charged, fallback=charge) if charge else None
         settlement = lease.tokens, charged, lease.taken_s, requests, tokens, lease.in_lane
         return self._call("settle", tenant, *settlement, fallback=charge)
 

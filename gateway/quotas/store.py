@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 from kvgate.gateway.limits import Limits
 from kvgate.policies.contract.model import OTHER_TENANTS, Contract
 from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling, quoted, rule_of
-from kvgate.policies.quotas import Allowance, Lease, RateLimiter, tokens_to_reserve
+from kvgate.policies.quotas import Allowance, Lease, RateLimiter, noting, tokens_to_reserve, would_be_refused
 from kvgate.policies.request import Caller, ClassifiedRequest
 from kvgate.policies.rules.fitting import fitted_to_day
 
@@ -49,8 +49,26 @@ class QuotaExceededError(RefusedError):
 
 async def ask_quotas(
     ask: Callable[[Caller, int], Awaitable[T]], classified: ClassifiedRequest
+) -> tuple[T | None, ClassifiedRequest]:
+    """`ask` is a store's `reserve` or `check`. Raises RefusedError.
+
+    An observed request is neither changed nor refused. If enforcing would have refused it, there is no answer.
+    """
+    if not classified.is_observed:
+        return await _ask_to_fit(ask, classified)
+    if would_be_refused(classified):
+        return None, classified
+    try:
+        answer, enforced = await _ask_to_fit(ask, classified)
+    except RefusedError as error:
+        return None, noting(classified, error)
+    return answer, noting(classified, enforced)
+
+
+async def _ask_to_fit(
+    ask: Callable[[Caller, int], Awaitable[T]], classified: ClassifiedRequest
 ) -> tuple[T, ClassifiedRequest]:
-    """`ask` is a store's `reserve` or `check`. It is asked again if a lower ceiling would fit. Raises RefusedError."""
+    """Asks again if a lower ceiling would fit."""
     try:
         return await ask(classified.caller, tokens_to_reserve(classified)), classified
     except RefusedError as error:
@@ -76,6 +94,10 @@ class QuotaStore(ABC):
 
         `in_lane` is for a batch job's line. It takes no concurrent request, and leaves half of each minute's allowance.
         """
+
+    def waive(self, caller: Caller) -> Reservation:
+        """For an observed request that enforcing would have refused."""
+        return Reservation(Lease(caller, 0, self._clock(), is_waived=True), {})
 
     @abstractmethod
     async def check(self, caller: Caller, tokens: int) -> None:

@@ -66,8 +66,10 @@ class RequestLifecycle:
         if media_bytes := _media_bytes(prepared.request):
             gateway.held_media.take(prepared.classified.caller.tenant, media_bytes)
             self._media_bytes = media_bytes
-        self._reservation, prepared.classified = await ask_quotas(reserve, prepared.classified)
-        self.quota_headers = self._reservation.headers
+        granted, prepared.classified = await ask_quotas(reserve, prepared.classified)
+        self._reservation = granted or gateway.quotas.waive(prepared.classified.caller)
+        if not prepared.classified.is_observed:  # some clients slow down as these headers near zero
+            self.quota_headers = self._reservation.headers
         gateway.check_open()  # a shutdown may have begun while it was being tokenized
         self._output = OutputProcessor(gateway, prepared, self._api.encoder(prepared.request, record.id), on_overflow)
         record.admission = gateway.dispatcher.submit(prepared.classified, record.arrived_s, self._output)

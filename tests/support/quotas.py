@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kvgate.gateway.cluster.client import RedisClient
 from kvgate.gateway.cluster.quotas import SharedQuotaStore
 from kvgate.gateway.limits import Limits
+from kvgate.gateway.quotas.local import LocalQuotaStore
 from kvgate.policies.contract.load import parse_contract
 from kvgate.policies.request import Caller
 from support.gate import PATIENCE_S
@@ -52,6 +53,14 @@ async def left_for(store, name):
     reservation = await store.reserve(caller(DAILY, name), 1)
     await store.settle(reservation, None)
     return int(reservation.headers["x-ratelimit-remaining-tokens"]) + 1
+
+
+@asynccontextmanager
+async def embedded_store(folder, of, clock, **limits):
+    store = LocalQuotaStore(folder, "api", clock, *[Limits(**limits)] if limits else [])
+    await store.open(of)
+    yield store
+    await store.close()
 
 
 @asynccontextmanager

@@ -1,48 +1,29 @@
 """What holds for the embedded store and for Redis alike."""
 
 import asyncio
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from random import Random
 
 import pytest
 
-from kvgate.gateway.limits import Limits
-from kvgate.gateway.quotas.local import LocalQuotaStore
 from kvgate.gateway.quotas.store import LaneQuotas, QuotaExceededError
 from kvgate.policies.decisions import RefusedError
 from kvgate.policies.quotas import DAY_S
-from support.programs import redis_server
-from support.quotas import DAILY, MIDNIGHT, NOON, Clock, caller, contract, left_for, left_today, shared_store, spend
+from support.quotas import (
+    DAILY,
+    MIDNIGHT,
+    NOON,
+    Clock,
+    caller,
+    contract,
+    embedded_store,
+    left_for,
+    left_today,
+    shared_store,
+    spend,
+)
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture(scope="module")
-def redis(tmp_path_factory):
-    with redis_server(tmp_path_factory.mktemp("redis")) as server:
-        yield server
-
-
-@asynccontextmanager
-async def embedded_store(folder, of, clock, **limits):
-    store = LocalQuotaStore(folder, "api", clock, *[Limits(**limits)] if limits else [])
-    await store.open(of)
-    yield store
-    await store.close()
-
-
-@pytest.fixture(params=["embedded", "redis"])
-def opened(request, tmp_path):
-    if request.param == "embedded":
-        return lambda of=DAILY, clock=None, **limits: embedded_store(tmp_path, of, clock or Clock(), **limits)
-    server = request.getfixturevalue("redis")
-    server.client.flushall()
-    return lambda of=DAILY, clock=None, **limits: shared_store(server.url, of, clock, **limits)
 
 
 @pytest.mark.parametrize(
