@@ -14,12 +14,14 @@ class Origin(StrEnum):
     MEASURED = "measured"
     TABLE = "table"
     ESTIMATE = "estimate"
+    LOG = "log"
 
 
 _ORIGIN_WORDS = {
     Origin.MEASURED: "measured",
     Origin.TABLE: "fitted to a table of step times",
     Origin.ESTIMATE: "an ESTIMATE, not measured",
+    Origin.LOG: "fitted to a request log",
 }
 
 
