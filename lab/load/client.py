@@ -84,6 +84,9 @@ class RequestStyle:
             for number, part in enumerate(prefix.parts, 1):
                 end = min(count, round(number * prefix.part_tokens / self.tokens_per_word))
                 drawn += Random(f"{salt} part {part}").choices(pieces, k=end - len(drawn))
+        starts = [min(count, round(branch.start / self.tokens_per_word)) for branch in arrival.branches]
+        for branch, end in zip(arrival.branches, [*starts[1:], count], strict=False):
+            drawn += Random(f"{salt} branch {branch.id}").choices(pieces, k=end - len(drawn))
         return drawn + Random(f"{salt} own {serial}").choices(pieces, k=count - len(drawn))
 
 

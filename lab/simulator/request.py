@@ -39,7 +39,8 @@ class VirtualPrompt:
     ) -> None:
         """`serial` makes the rest of the prompt its own; a retry or a later turn has that of the first request."""
         self.scopes = scopes
-        self.is_unique = not (arrival.prefix or arrival.retries or arrival.script or arrival.n > 1)
+        has_kin = arrival.prefix or arrival.branches or arrival.warm_tokens
+        self.is_unique = not (has_kin or arrival.retries or arrival.script or arrival.n > 1)
         self._arrival = arrival
         self._serial = serial
         self._limits = limits
@@ -58,7 +59,13 @@ class VirtualPrompt:
         """The prompt, cut to `count`. A cut loses the shared prefix, but for the half that `truncate_middle` keeps."""
         shared = count if count == self._arrival.prompt_tokens else count // 2 if self._keeps_head else 0
         tokens: list[int] = []
-        if prefix := self._arrival.prefix:
+        if self._arrival.branches:
+            # Each token is its position, as a reply's are. One that differs is enough to change every key after it.
+            tokens += range(shared)
+            for start, branch_id in self._arrival.branches:
+                if start < shared:
+                    tokens[start] = -1 - branch_id
+        elif prefix := self._arrival.prefix:
             for part in prefix.parts:
                 tokens += [2 * part] * min(prefix.part_tokens, shared - len(tokens))
         tokens += [2 * self._serial + 1] * (count - len(tokens))

@@ -168,7 +168,7 @@ class Simulation:
         arrival, limits = attempt.arrival, self._gateway.limits()
         if arrival.traffic_class in self._contract.traffic_classes:
             attempt.traffic_class = arrival.traffic_class
-        caller = self._identity.identify(api_key=arrival.tenant, tenant_id=arrival.tenant, plan=None)
+        caller = self._identity.identify(api_key=arrival.tenant, tenant_id=arrival.tenant, plan=arrival.plan)
         adapter = self._rules.catalog.adapter(arrival.model)
         scopes = {}
         for name, spec in self._contract.backends.items():

@@ -1,9 +1,10 @@
 """The types that every kind of traffic shares."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
 
+from kvgate.gateway.telemetry.outcome import Outcome
 from kvgate.lab import LabError
 from kvgate.policies.admission.demand import MAX_RETRY_AFTER_S
 from kvgate.policies.contract.model import Priority
@@ -19,6 +20,35 @@ class Prefix:
 
     parts: tuple[int, ...]
     part_tokens: int  # the prompt may end inside a part, or go on past the last with tokens of its own
+
+
+class Branch(NamedTuple):
+    """A place where a prompt parts from all that came before it. Two prompts are alike until their branches differ."""
+
+    start: int  # in tokens
+    id: int
+
+
+@dataclass(frozen=True, slots=True)
+class LoggedResult:
+    """What a request log says became of a request. None or empty is what its line does not tell."""
+
+    outcome: Outcome | None
+    traffic_class: str | None
+    backend: str | None
+    reason: str | None  # of the refusal or failure, if it ended in one
+    ttft_s: float | None
+    tpot_s: float | None
+    generated_tokens: int  # of all its replies
+    cached_tokens: int | None  # of each prompt
+    prefix_hashes: str
+    contract: str | None  # the short digest of the one that was in force
+    was_observed: bool
+
+    @property
+    def seconds(self) -> float:
+        """From its arrival to its last token."""
+        return (self.ttft_s or 0.0) + (self.tpot_s or 0.0) * max(0, self.generated_tokens - 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +99,13 @@ class Arrival:
     unnamed_session: bytes = b""  # the key that a request log gave its session
     script: SessionScript | None = None  # if the session's next turn waits for this one's reply
     max_tokens_is_ceiling: bool = False
+    # The rest are known only from a request log.
+    plan: str | None = None
+    branches: tuple[Branch, ...] = ()  # by rising start; they stand in place of a `prefix`
+    warm_tokens: int = 0  # of its prompt, which the cache holds though no earlier request put them there
+    follows_reply: bool = False  # its session's last turn had ended, so its client may have been waiting for that
+    preprocess_s: float = 0.0  # the gateway's own time before admission, to read and tokenize it
+    logged: LoggedResult | None = field(default=None, compare=False)
 
     @property
     def turn(self) -> int:

@@ -1,14 +1,19 @@
 """JSON Lines traces: kvgate's own request log, and the published traces of Mooncake and Qwen-Bailian."""
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from math import ceil
 from random import Random
+from statistics import median
 
 from kvgate.gateway.telemetry.logs import FORMAT_VERSION
-from kvgate.lab.traffic.arrival import Arrival, Prefix, TrafficError
+from kvgate.gateway.telemetry.outcome import Outcome
+from kvgate.gateway.telemetry.replay import HASH_CHARS, RUNGS
+from kvgate.lab.traffic.arrival import Arrival, LoggedResult, Prefix, TrafficError
+from kvgate.lab.traffic.prefixes import PrefixLinker
 from kvgate.lab.traffic.rows import (
     JsonRecord,
     NotJsonError,
@@ -28,6 +33,10 @@ _UNKNOWN_REPLY_TOKENS = 128
 _LATEST_UNIX_S = 1e11
 _POOLING = ("embeddings", "rerank")
 _NEEDED = ("prompt_tokens", "generated_tokens")
+_PREFIX_HASHES = re.compile(rf"(?:[\w-]{{{HASH_CHARS}}}){{0,{len(RUNGS)}}}", re.ASCII)
+_OUTCOMES = {outcome.value: outcome for outcome in Outcome}
+_PREPROCESS_TIMES_REMEMBERED = 15
+_LACKS_PREFIXES = "an earlier release wrote this line, so it tells of no shared prefix, cached tokens or plan"
 
 _MOONCAKE_TICK_S = 3.0
 _MAX_PART_ID = 1 << 60
@@ -43,6 +52,7 @@ class RequestLogReader:
     def __init__(self, file: str, notes: Notes) -> None:
         self._file, self._notes = file, notes
         self._whole = defaultdict[str | None, deque[int]](lambda: deque(maxlen=_REPLIES_REMEMBERED))
+        self._preprocess_times_s: deque[float] = deque(maxlen=_PREPROCESS_TIMES_REMEMBERED)
 
     def read(self, lines: Iterable[TextLine]) -> Iterator[Arrival]:
         for number, text in lines:
@@ -57,7 +67,11 @@ class RequestLogReader:
             except RowError as error:
                 raise TrafficError(f"{self._file}:{number}: {error}") from None
 
-    def complete(self, arrival: Arrival, rng: Random) -> Arrival:
+    def complete(self, arrivals: Iterator[Arrival], rng: Random) -> Iterator[Arrival]:
+        linker = PrefixLinker()
+        return (linker.link(self._with_whole_reply(arrival, rng)) for arrival in arrivals)
+
+    def _with_whole_reply(self, arrival: Arrival, rng: Random) -> Arrival:
         if arrival.output_tokens > 0:
             return arrival
         got = -arrival.output_tokens
@@ -85,7 +99,11 @@ class RequestLogReader:
         prompts, n = parse_fanout(record.text("prompts"), record.text("n"))
         generated = ceil(generated / (prompts * n))  # the log has totals
         finish = record.text("finish_reason") if "finish_reason" in record.fields else "stop"
-        if is_whole := generated > 0 and (finish == "stop" or generated == max_tokens):
+        session = parse_name(record.text("session"), "session") or ""
+        logged = _logged_result(record, prompts)
+        if logged.cached_tokens is None:
+            self._notes.add(line, _LACKS_PREFIXES)
+        if is_whole := generated > 0 and (finish == "stop" or _ran_to_its_own_limit(record, generated, max_tokens)):
             self._whole[asked_class].append(generated)
         else:
             self._notes.add(line, "a reply that was refused or cut short is given the length of a whole one")
@@ -105,8 +123,22 @@ class RequestLogReader:
             structured=parse_flag(record.text("structured"), "structured"),
             batch=parse_flag(record.text("batch"), "batch"),
             max_tokens_is_ceiling=parse_flag(record.text("max_tokens_is_ceiling"), "max_tokens_is_ceiling"),
-            unnamed_session=(parse_name(record.text("session"), "session") or "").encode(errors="surrogatepass"),
+            session=session if session and parse_flag(record.text("session_is_named"), "session_is_named") else None,
+            unnamed_session=session.encode(errors="surrogatepass"),
+            plan=parse_name(record.text("plan"), "plan"),
+            preprocess_s=self._preprocess_s(record),
+            logged=logged,
         )
+
+    def _preprocess_s(self, record: JsonRecord) -> float:
+        """All the queue time of a request that was started at once. Any other is given the median of recent ones."""
+        if not record.has("queue_time") or record.has("batch"):
+            return 0.0
+        queue_s, recent_s = record.number("queue_time"), self._preprocess_times_s
+        if record.has("backend") and record.text("decision") in ("accept", "reduce"):
+            recent_s.append(queue_s)
+            return queue_s
+        return min(queue_s, median(recent_s or [0.0]))
 
     def _stay_s(self, record: JsonRecord, generated: int, line: int) -> float | None:
         if record.has("time_to_first_token"):
@@ -116,6 +148,44 @@ class RequestLogReader:
             return record.number("queue_time")
         self._notes.add(line, "a caller who hung up at an unknown time stays to the end")
         return None
+
+
+def _ran_to_its_own_limit(record: JsonRecord, generated: int, max_tokens: int | None) -> bool:
+    """Whether the caller's limit or the server's ended it. Only one that the gateway set could be lifted."""
+    if record.text("finish_reason") != "length" or not record.has("length_limit"):
+        return generated == max_tokens
+    return (limit := record.tokens("length_limit")) == max_tokens or generated < limit
+
+
+def _logged_result(record: JsonRecord, prompts: int) -> LoggedResult:
+    if not _PREFIX_HASHES.fullmatch(hashes := record.text("prefix_hashes")):
+        raise RowError(f"prefix_hashes must be as kvgate wrote it, not {quote(hashes)}")
+    ttft_s, tpot_s = (
+        record.number(key) if record.has(key) else None for key in ("time_to_first_token", "time_per_output_token")
+    )
+    return LoggedResult(
+        _OUTCOMES.get(record.text("outcome")),
+        parse_name(record.text("class"), "class"),
+        parse_name(record.text("backend"), "backend"),
+        parse_name(record.text("rejection_reason"), "rejection_reason"),
+        ttft_s,
+        tpot_s,
+        record.tokens("generated_tokens", least=0),
+        _cached_tokens(record) // prompts if record.has("cached_tokens") else None,
+        hashes,
+        parse_name(record.text("contract"), "contract"),
+        was_observed=record.has("would_decide"),
+    )
+
+
+def _cached_tokens(record: JsonRecord) -> int:
+    """In the gateway's count of the prompt. Where a server counts otherwise, what it computed is kept the same."""
+    cached, charge = record.tokens("cached_tokens", least=0), record.fields.get("charge")
+    counted = charge.get("prompt") if isinstance(charge, dict) else None
+    if not (type(counted) is int and 0 < cached <= counted and record.has("time_to_first_token")):
+        return cached
+    was_cut = "reduce" in record.text("decision") and not record.has("prefix_hashes")
+    return cached if was_cut else max(0, record.tokens("prompt_tokens") - (counted - cached))
 
 
 def read_bailian(lines: Iterable[TextLine], file: str, notes: Notes) -> Iterator[Arrival]:

@@ -29,7 +29,9 @@ class Trace:
     """A recorded trace. It is kept as sorted runs in a temporary file, so memory does not grow with its length."""
 
     def __init__(
-        self, arrivals: Iterable[Arrival], complete: Callable[[Arrival, Random], Arrival] = lambda arrival, _: arrival
+        self,
+        arrivals: Iterable[Arrival],
+        complete: Callable[[Iterator[Arrival], Random], Iterator[Arrival]] = lambda arrivals, _: arrivals,
     ) -> None:
         """In any order and from any origin of time. `complete` fills in what the record does not tell."""
         self.notes: Sequence[str] = ()
@@ -48,11 +50,11 @@ class Trace:
         self._runs.sort()
 
     def arrivals(self, rate: float = 1.0, seed: int = 0) -> Iterator[Arrival]:
-        rng = Random(seed)
-        for arrival in self._in_order():
+        for arrival in self._complete(self._in_order(), Random(seed)):
             # Rounded, since the last digits of a Unix time are noise, and would make the origin matter.
             at_s = round(arrival.at_s - self._runs[0].first_s, 6) / rate
-            yield replace(self._complete(arrival, rng), at_s=at_s)
+            # Turns that waited for their replies would hold a faster trace back, and hide the load that was asked for.
+            yield replace(arrival, at_s=at_s, follows_reply=arrival.follows_reply and rate <= 1)
 
     def seconds(self, rate: float = 1.0) -> float:
         return round(self._last_s - self._runs[0].first_s, 6) / rate

@@ -23,6 +23,7 @@ LOGGED = {
     "prompt_tokens": 300,
     "generated_tokens": 9,
     "finish_reason": "stop",
+    "cached_tokens": 0,
 }
 
 

@@ -1,0 +1,52 @@
+"""The keys of a request's log line that only a replay needs.
+
+A replay must know which prompts began alike, and the log must not tell what they said. So a line has a short hash of
+the prompt's first block, of its first two, and so on up a ladder whose rungs grow further apart. Two prompts are alike
+for as far as their hashes are. Each hash is of a prefix-cache key, under a secret that is drawn as the process starts
+and is never written down. Without it, nobody can test a guess at a prompt.
+"""
+
+import secrets
+from base64 import urlsafe_b64encode
+from bisect import bisect_right
+from collections.abc import Sequence
+from hashlib import blake2s
+from typing import Any
+
+from kvgate.gateway.telemetry.record import RequestRecord
+from kvgate.policies.contract.model import Contract
+
+# In blocks: 0 to 8, then four to each doubling. The hash of no blocks tells which lines have one secret.
+RUNGS = (0, 1, 2, 3, *(step << doubling for doubling in range(18) for step in range(4, 8)))
+HASH_CHARS = 4  # of base64; a hash counts only where all before it match, so 24 bits are enough
+
+_KEYED = blake2s(key=secrets.token_bytes(32), digest_size=3)
+
+
+def replay_fields(record: RequestRecord, contract: Contract | None = None) -> dict[str, Any]:
+    admission, classified = record.admission, record.classified
+    fields: dict[str, Any] = {"cached_tokens": admission.usage.cached_tokens if admission else 0, "prefix_hashes": None}
+    if classified:
+        prompt = classified.primary.prompt
+        if prompt.block_keys and len(prompt.tokens) == record.prompt_tokens:  # so it is the only one, and is uncut
+            fields["prefix_hashes"] = prefix_hashes(prompt.block_keys)
+        if classified.session_is_named:
+            fields["session_is_named"] = True
+    if admission and record.finish_reason == "length":
+        fields["length_limit"] = admission.candidate.max_tokens
+    if contract:
+        fields["contract"] = short_digest(contract)
+    return fields
+
+
+def prefix_hashes(block_keys: Sequence[bytes]) -> str:
+    hashes = []
+    for blocks in RUNGS[: bisect_right(RUNGS, len(block_keys))]:
+        keyed = _KEYED.copy()
+        keyed.update(block_keys[blocks - 1] if blocks else b"")
+        hashes.append(keyed.digest())
+    return urlsafe_b64encode(b"".join(hashes)).decode()
+
+
+def short_digest(contract: Contract) -> str:
+    return contract.digest[:12]
