@@ -1,13 +1,15 @@
 """Snapshots of a backend for the status route and the metrics: each replica, and their sum."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.engine.scheduling.report import Load
 from kvgate.policies.admission.backend_queue import BackendQueue
 from kvgate.policies.admission.replica_load import ExternalLoad
+from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.admission.session_demand import SessionCounts
 
 UNLIMITED_TOKENS = 2**36  # what admission is told of a size that an upstream does not give
@@ -48,6 +50,7 @@ class BackendState:
     demand_replicas: float = 0.0  # how many the recent arrivals would keep busy, refused ones included
     replicas: Mapping[str, ReplicaState] = field(default_factory=dict)
     sessions: Mapping[str, SessionCounts] = field(default_factory=dict)  # by class
+    live_requests: Callable[[], Iterable[AdmissionRequest]] = tuple  # listed on demand, since a queue can be long
 
 
 def state_of(queue: BackendQueue, capacity: Capacity, loads: Mapping[str, Load], now_s: float) -> BackendState:
@@ -69,4 +72,15 @@ def state_of(queue: BackendQueue, capacity: Capacity, loads: Mapping[str, Load],
             for name, r in pool.replicas.items()
         },
         sessions=queue.sessions.counts(now_s),
+        live_requests=partial(_live_requests, queue),
     )
+
+
+def _live_requests(queue: BackendQueue) -> Iterator[AdmissionRequest]:
+    waiting = queue.waiting
+    for waiters in (waiting.ready, *waiting.parked.values(), waiting.paused, waiting.batch_lane):
+        yield from waiters
+    if waiting.promoted:
+        yield waiting.promoted
+    for replica in queue.pool.replicas.values():
+        yield from replica.load.requests()

@@ -1,5 +1,6 @@
 """The body of /kvgate/status: a snapshot of backends, queues, attainment, quotas and batch jobs."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from math import isfinite
 from typing import Any
@@ -12,6 +13,10 @@ from kvgate.gateway.backends.engine import EngineBackend
 from kvgate.gateway.backends.upstream.health import HealthChecker
 from kvgate.gateway.batches.runner import BatchRunner
 from kvgate.gateway.service import Gateway
+from kvgate.gateway.telemetry.labels import TenantLabels
+from kvgate.gateway.telemetry.slo import empty_report
+from kvgate.gateway.telemetry.work_share import Share, TenantWork, dominant_tenant, shares_of
+from kvgate.policies.contract.model import Contract
 
 _BLOCK_COUNTS = ("total_blocks", "held_blocks", "cached_blocks", "free_blocks")
 
@@ -20,6 +25,7 @@ async def status_of(gateway: Gateway, batches: BatchRunner) -> dict[str, Any]:
     usage = await gateway.quotas.usage()
     contract, states, attainment = gateway.policy.contract, gateway.dispatcher.states(), gateway.telemetry.attainment()
     tenants = attainment["tenants"]
+    shares = _add_work_shares(tenants, states.values(), contract)
     for tenant, quotas in usage.items():
         tenants.setdefault(tenant, {})["quotas"] = quotas
     return {
@@ -34,10 +40,27 @@ async def status_of(gateway: Gateway, batches: BatchRunner) -> dict[str, Any]:
         "backends": {name: _backend_status(gateway, name, states.get(name)) for name in contract.backends},
         "store": gateway.cluster and gateway.cluster.status(),
         "classes": attainment["classes"],
+        "unclassified": attainment["unclassified"],
         "tenants": tenants,
+        "dominant_tenant": dominant_tenant(shares),
         "batches": batches.status(),
         "decisions": list(gateway.telemetry.recent_decisions),
     }
+
+
+def _add_work_shares(tenants: dict[str, Any], states: Iterable[BackendState], contract: Contract) -> dict[str, Share]:
+    """Waiting and running requests count too, or a tenant would show only once its long requests had ended."""
+    work = {name: TenantWork(each["recent"]["work_s"], each["recent"]["weight"]) for name, each in tenants.items()}
+    labels = TenantLabels(contract, seen=tenants)
+    for state in states:
+        for request in state.live_requests():
+            label = labels.label(request.tenant)
+            work[label] = work.get(label, TenantWork()).plus(request)
+    shares = shares_of(work)
+    for name, own in work.items():
+        tenants[name] = tenants.get(name) or empty_report()
+        tenants[name]["recent"] |= own._asdict() | shares.get(name, Share())._asdict()
+    return shares
 
 
 def _backend_status(gateway: Gateway, name: str, state: BackendState | None) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Label values of bounded cardinality, so that what callers send cannot multiply a metric's series."""
 
+from collections.abc import Iterable
+
 from kvgate.policies.contract.model import OTHER_TENANTS, Contract
 
 OTHER = "other"
@@ -9,8 +11,8 @@ _PROMPT_SIZES = ((256, "0-256"), (1024, "257-1024"), (4096, "1025-4096"), (16384
 class TenantLabels:
     """The tenants that are labelled by name: listed ones, then the first seen, up to a cap. The rest are `other`."""
 
-    def __init__(self, contract: Contract) -> None:
-        self.named: dict[str, None] = {}
+    def __init__(self, contract: Contract, seen: Iterable[str] = ()) -> None:
+        self.named = dict.fromkeys(label for label in seen if label != OTHER)
         self.reload(contract)
 
     def reload(self, contract: Contract) -> None:

@@ -2,21 +2,25 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Final, Literal
 
 from kvgate.gateway.telemetry.outcome import NOT_OFFERED, Outcome, Stage
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.gateway.telemetry.sessions import EndedTurn, SessionEvent, SessionTotals, SessionTracker
+from kvgate.gateway.telemetry.work_share import TenantWork, work_s_of
 from kvgate.policies.attainment import p95_ms
 from kvgate.policies.contract.model import TrafficClass
+from kvgate.policies.decisions import Reason
 
 WINDOW_S = 300
 MAX_SAMPLES = 1000  # the newest of the window, for a p95
 _SLOT_S = 10
 _P95_KEYS = ("p95_ttft_ms", "p95_tpot_ms")
+_REJECTION_KEYS = ("rejected", "rejected_for")
 _ALLOWED_MISS_SHARE = 0.05  # what a p95 allows
+_WORK_NS: Final = "work_ns"  # a whole number, so that the window's sum returns to exactly zero
 
-_Counted = Outcome | Stage | SessionEvent
+_Counted = Outcome | Stage | SessionEvent | Reason | Literal["work_ns"]
 
 
 class _Indicators:
@@ -28,14 +32,14 @@ class _Indicators:
         self._slots: deque[tuple[int, Counter[_Counted]]] = deque()
         self._latencies = {key: deque[tuple[float, float]](maxlen=MAX_SAMPLES) for key in _P95_KEYS}  # when, seconds
 
-    def add(self, counted: Sequence[_Counted], latencies_s: Sequence[float | None], now_s: float) -> None:
+    def add(self, counted: Mapping[_Counted, int], latencies_s: Sequence[float | None], now_s: float) -> None:
         slot = int(now_s // _SLOT_S)
         if not self._slots or self._slots[-1][0] != slot:
             self._expire(now_s)
             self._slots.append((slot, Counter()))
         for counts in (self.total, self.recent, self._slots[-1][1]):
-            for each in counted:
-                counts[each] += 1
+            for each, amount in counted.items():
+                counts[each] += amount
         for samples, seconds in zip(self._latencies.values(), latencies_s, strict=True):
             if seconds is not None:
                 samples.append((now_s, seconds))
@@ -59,33 +63,53 @@ class SloTracker:
     def __init__(self) -> None:
         self._classes: defaultdict[str, _Indicators] = defaultdict(_Indicators)
         self._tenants: defaultdict[str, _Indicators] = defaultdict(_Indicators)
+        self._weights: dict[str, float] = {}  # of each tenant's latest request, since a token may name its plan
+        self._unclassified = _Indicators()
         self._sessions = SessionTracker(WINDOW_S)
 
     def keep_tenants(self, labels: Collection[str]) -> None:
         for label in self._tenants.keys() - labels:
             del self._tenants[label]
+            self._weights.pop(label, None)
 
     def add(
         self, record: RequestRecord, tenant: str | None, outcome: Outcome, stage: Stage | None, now_s: float
     ) -> Sequence[SessionEvent]:
         """`tenant` is the tenant's label. Returns what the request meant for its session."""
         latencies_s = (None, None) if record.in_batch_lane else (record.ttft_s, record.tpot_s)
-        counted: list[_Counted] = [outcome] if stage is None else [outcome, stage]
+        counted: dict[_Counted, int] = {outcome: 1} if stage is None else {outcome: 1, stage: 1}
+        if outcome is Outcome.REJECTED and (refusal := record.refusal) and refusal.reason:
+            counted[refusal.reason] = 1
         events: Sequence[SessionEvent] = ()
         if tenant is not None:
+            if admission := record.admission:
+                counted[_WORK_NS] = round(1e9 * work_s_of(admission))
+                self._weights[tenant] = admission.classified.caller.terms.weight
             self._tenants[tenant].add(counted, latencies_s, now_s)
-        if (name := record.traffic_class) is not None:
-            if record.turn:
-                turn = EndedTurn(name, record.session, record.turn, outcome, record.error_type, record.ttft_s)
-                events = self._sessions.add(turn, now_s)
-            self._classes[name].add([*counted, *events], latencies_s, now_s)
+        if (name := record.traffic_class) is None:
+            self._unclassified.add(counted, latencies_s, now_s)
+            return events
+        if record.turn:
+            turn = EndedTurn(name, record.session, record.turn, outcome, record.error_type, record.ttft_s)
+            events = self._sessions.add(turn, now_s)
+            counted.update(dict.fromkeys(events, 1))
+        self._classes[name].add(counted, latencies_s, now_s)
         return events
 
     def report(self, classes: Iterable[TrafficClass], now_s: float) -> dict[str, Any]:
+        unclassified = self._unclassified.report(now_s)
         return {
             "classes": {each.name: self._class_report(each, now_s) for each in classes},
-            "tenants": {label: each.report(now_s) for label, each in self._tenants.items()},
+            "tenants": {label: self._tenant_report(label, now_s) for label in self._tenants},
+            "unclassified": {part: {key: of[key] for key in _REJECTION_KEYS} for part, of in unclassified.items()},
         }
+
+    def _tenant_report(self, label: str, now_s: float) -> dict[str, Any]:
+        indicators = self._tenants[label]
+        report = indicators.report(now_s)
+        work = TenantWork(indicators.recent[_WORK_NS] / 1e9, self._weights.get(label, 1.0))
+        report["recent"] |= work._asdict()
+        return report
 
     def _class_report(self, traffic_class: TrafficClass, now_s: float) -> dict[str, Any]:
         indicators = self._classes[traffic_class.name]
@@ -95,6 +119,13 @@ class SloTracker:
             left = _budget_left(sessions.broken_share)
             report[part]["sessions"] = {**sessions._asdict(), "error_budget_left": left}
         return {"budget": {key: getattr(traffic_class, key) for key in _P95_KEYS}, **report}
+
+
+def empty_report() -> dict[str, Any]:
+    """That of a tenant none of whose requests has ended yet."""
+    report = _Indicators().report(0.0)
+    report["recent"] |= TenantWork()._asdict()
+    return report
 
 
 def _budget_left(missed_share: float | None) -> float | None:
@@ -110,4 +141,5 @@ def _summary(counts: Mapping[_Counted, int]) -> dict[str, Any]:
         "attainment": attainment,
         "error_budget_left": _budget_left(None if attainment is None else 1 - attainment),
         "missed_in": {stage.value: counts[stage] for stage in Stage},
+        "rejected_for": {key.value: count for key, count in counts.items() if isinstance(key, Reason)},
     }

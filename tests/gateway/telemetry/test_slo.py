@@ -96,3 +96,19 @@ def test_a_reload_keeps_the_counts_and_follows_the_new_classes(start):
     classes = telemetry.attainment()["classes"]
     assert list(classes) == ["chat", "slow"]
     assert (classes["chat"]["budget"]["p95_ttft_ms"], classes["chat"]["total"]["offered"]) == (750, 1)
+
+
+def test_rejections_are_counted_by_reason_whether_or_not_they_had_a_class_or_a_tenant(start, clock):
+    telemetry = start()
+    for reason in ("quota_exceeded", "quota_exceeded", "class_not_allowed", "queue_full"):
+        telemetry.record(refused(reason, tenant="acme", traffic_class="chat"))
+    telemetry.record(refused("unknown_class", tenant="acme"))
+    telemetry.record(refused("invalid_api_key"))
+    status, in_chat = telemetry.attainment(), {"quota_exceeded": 2, "class_not_allowed": 1}
+    assert status["classes"]["chat"]["recent"]["rejected_for"] == in_chat
+    assert status["tenants"]["acme"]["recent"]["rejected_for"] == in_chat | {"unknown_class": 1}
+    before_a_class = {"rejected": 2, "rejected_for": {"unknown_class": 1, "invalid_api_key": 1}}
+    assert status["unclassified"] == {"total": before_a_class, "recent": before_a_class}
+    clock.now_s += 310
+    forgotten = {"rejected": 0, "rejected_for": {}}
+    assert telemetry.attainment()["unclassified"] == {"total": before_a_class, "recent": forgotten}
