@@ -30,6 +30,7 @@ def decision_json(
         "retry_after_ms": None if deciding.retry_after_s is None else ceil(deciding.retry_after_s * 1000),
         "forecast": forecast and {key: round(v, 1) if isfinite(v) else None for key, v in asdict(forecast).items()},
         "rulings": [_grounds(ruling) for ruling in rulings],
+        **({"would": [_grounds(ruling) for ruling in admission.would]} if admission and admission.would else {}),
     }
 
 

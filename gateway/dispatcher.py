@@ -262,7 +262,7 @@ class Dispatcher:
 
     def _awaits_claim(self, request: AdmissionRequest) -> bool:
         """Claims the request's replica, if other gateways share it."""
-        if self.peers is None or request.candidate.backend not in self._upstreams:
+        if self.peers is None or request.standing.observed or request.candidate.backend not in self._upstreams:
             return False
         replica = self._replica(request.candidate.backend, request.replica)
         return replica is not None and self.peers.claim(request, replica.load)

@@ -119,6 +119,24 @@ class RefusedError(Exception):
         )
 
 
+def decisions_of(rulings: Sequence[Ruling]) -> list[Decision]:
+    """In order, each once. `accept` stands alone: it says that nothing else was decided."""
+    taken = list(dict.fromkeys(ruling.decision for ruling in rulings))
+    return [decision for decision in taken if decision is not Decision.ACCEPT or len(taken) == 1]
+
+
+def reasons_of(rulings: Sequence[Ruling]) -> list[Reason]:
+    """In order, each once. A refusal's stands alone."""
+    refused = bool(rulings) and rulings[-1].decision is Decision.REFUSE
+    return list(dict.fromkeys(ruling.reason for ruling in (rulings[-1:] if refused else rulings) if ruling.reason))
+
+
+def most_notable(rulings: Sequence[Ruling]) -> Ruling | None:
+    """The last that is not an accept, or else the last."""
+    notable = [ruling for ruling in rulings if ruling.decision is not Decision.ACCEPT] or rulings
+    return notable[-1] if notable else None
+
+
 def quoted(text: str) -> str:
     """A caller's string, escaped."""
     return repr(text[:_MAX_QUOTED_CHARS]) + ("..." if len(text) > _MAX_QUOTED_CHARS else "")

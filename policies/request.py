@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from kvgate.policies.contract.model import Priority, PromptStrategy, Task, Terms, TrafficClass
+from kvgate.policies.contract.model import Mode, Priority, PromptStrategy, Task, Terms, TrafficClass
 from kvgate.policies.decisions import RefusedError, Ruling
 
 
@@ -162,3 +162,11 @@ class ClassifiedRequest:
     session: bytes = b""  # the key that the turns of one session share, and no other tenant's; a batch line has none
     batch: bool = False  # it belongs in the batch lane, and waits there for as long as it takes
     session_is_named: bool = False  # by the caller
+    # If it is observed, it is sent as the first of these, and `primary` and `routes` are what enforcing would use.
+    unchanged: tuple[BackendCandidate, ...] = ()
+    would: tuple[Ruling, ...] = ()  # likewise: a refusal for its size, and what its quotas would have led to
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether it is passed on as it is. A line of a batch job asks to wait, so it never is."""
+        return self.traffic_class.mode is Mode.OBSERVE and not self.batch

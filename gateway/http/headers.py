@@ -10,7 +10,7 @@ from kvgate.gateway.decision_json import destination_of
 from kvgate.gateway.fields import MAX_IGNORED_FIELDS, check_request_id
 from kvgate.gateway.requests.body import Headers
 from kvgate.gateway.telemetry.record import RequestRecord
-from kvgate.policies.decisions import Decision, Reason, Reduction, RefusedError, Ruling
+from kvgate.policies.decisions import Reason, Reduction, RefusedError, Ruling, decisions_of, reasons_of
 
 # A proxy that appends its own header to a caller's would otherwise leave the caller to choose which one counts.
 _AT_MOST_ONCE = {
@@ -58,12 +58,11 @@ def field_list(names: Sequence[str]) -> str:
 
 def decision_headers(record: RequestRecord, now_s: float) -> dict[str, str]:
     rulings, admission = record.rulings, record.admission
-    refused = bool(rulings) and rulings[-1].decision is Decision.REFUSE
-    reasons = [ruling.reason for ruling in (rulings[-1:] if refused else rulings) if ruling.reason]
     headers = {
         "x-request-id": record.request_id,
-        "x-kvgate-decision": ",".join(_decisions(rulings)),
-        "x-kvgate-reason": ",".join(dict.fromkeys(reasons)),
+        "x-kvgate-decision": ",".join(decisions_of(rulings)),
+        "x-kvgate-would": ",".join(decisions_of(record.would)),
+        "x-kvgate-reason": ",".join(reasons_of(rulings)),
         "x-kvgate-class": record.traffic_class,
         "x-kvgate-reduced": ",".join(map(str, _reductions(rulings))),
     }
@@ -72,12 +71,6 @@ def decision_headers(record: RequestRecord, now_s: float) -> dict[str, str]:
         headers["x-kvgate-backend"] = destination_of(admission)
         headers["x-kvgate-queue-ms"] = str(round((left_queue_s - admission.arrived_s) * 1000))
     return {name: value for name, value in headers.items() if value}
-
-
-def _decisions(rulings: Sequence[Ruling]) -> list[str]:
-    """In order, each once. `accept` stands alone: it says that nothing else was decided."""
-    taken = list(dict.fromkeys(ruling.decision for ruling in rulings))
-    return [decision for decision in taken if decision is not Decision.ACCEPT or len(taken) == 1]
 
 
 def _reductions(rulings: Sequence[Ruling]) -> list[Reduction]:

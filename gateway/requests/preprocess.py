@@ -92,7 +92,7 @@ async def _classified(
             record.prompt_tokens = stated or _count_tokens(prompts, backend)
 
     classified = await body.run(classify)
-    record.traffic_class = classified.traffic_class.name
+    record.classified, record.traffic_class = classified, classified.traffic_class.name
     if turn:
         record.session, record.turn = classified.session, turn.number
     grammars: Mapping[ToolCallFormat, Grammar] = {}
@@ -106,7 +106,8 @@ async def _with_grammars(
 ) -> tuple[ClassifiedRequest, Mapping[ToolCallFormat, Grammar]]:
     """Only engines need them. If they cannot be had, a request that is bound for an upstream loses those routes."""
     backends = gateway.fleet.backends
-    names = {each.backend for each in (classified.primary, *classified.routes) if each is not None}
+    own = classified.unchanged[0] if classified.is_observed else classified.primary
+    names = {each.backend for each in (own, *classified.routes) if each is not None}
     engines = {name for name in names if backends[name].needs_grammars}
     if not engines:
         return classified, {}
@@ -114,7 +115,7 @@ async def _with_grammars(
     try:
         return classified, await gateway.grammars.prepare(request.structure, request.prompts[0], tenant, formats)
     except RefusedError:
-        if classified.primary.backend in engines:
+        if own.backend in engines:
             raise
     routes = tuple(each for each in classified.routes if each is None or each.backend not in engines)
     return replace(classified, routes=routes), {}

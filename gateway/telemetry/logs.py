@@ -7,14 +7,15 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from kvgate.gateway.errors import StartError
+from kvgate.gateway.telemetry.observation import observed_fields
 from kvgate.gateway.telemetry.outcome import Outcome, Stage
 from kvgate.gateway.telemetry.record import RequestRecord
-from kvgate.policies.decisions import Decision, Reason
+from kvgate.policies.decisions import Decision, Reason, Ruling, most_notable
 
 FORMAT_VERSION = 1
 MAX_WAITING_LINES = 10_000
@@ -79,6 +80,7 @@ def request_fields(
         **{name: value for name, value in counts.items() if value > 1},
         **{name: True for name, value in flags.items() if value},
         **{name: optional[name] for name in emitted},
+        **observed_fields(record),
     }
 
 
@@ -88,8 +90,6 @@ def _rounded(seconds: float | None) -> float | None:
 
 def decision_summary(record: RequestRecord, outcome: Outcome) -> dict[str, Any]:
     """A request's row on the live page, with the decision that mattered most to it."""
-    notable = [ruling for ruling in record.rulings if ruling.decision is not Decision.ACCEPT] or record.rulings
-    last = notable[-1] if notable else None
     return {
         "arrived_at": record.arrived_unix_ns / 1e9,
         "request_id": record.request_id,
@@ -97,14 +97,22 @@ def decision_summary(record: RequestRecord, outcome: Outcome) -> dict[str, Any]:
         "class": record.traffic_class,
         "backend": record.backend,
         "prompt_tokens": record.prompt_tokens,
-        "decision": last and last.decision,
-        "reason": last and last.reason,
-        "rule": last and last.rule,
-        "message": last.message if last and last.reason in _SAFE_TO_QUOTE else None,
+        **_grounds(record.rulings),
+        "would": _grounds(record.would) if record.would else None,
         "outcome": outcome,
         "queue_ms": _ms(record.queue_s),
         "ttft_ms": _ms(record.ttft_s),
         "tpot_ms": _ms(record.tpot_s),
+    }
+
+
+def _grounds(rulings: Sequence[Ruling]) -> dict[str, str | None]:
+    last = most_notable(rulings)
+    return {
+        "decision": last and last.decision,
+        "reason": last and last.reason,
+        "rule": last and last.rule,
+        "message": last.message if last and last.reason in _SAFE_TO_QUOTE else None,
     }
 
 

@@ -37,7 +37,7 @@ from kvgate.gateway.telemetry.labels import prompt_size
 from kvgate.gateway.telemetry.outcome import Outcome
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.gateway.telemetry.sessions import SessionEvent
-from kvgate.policies.contract.model import Contract
+from kvgate.policies.contract.model import Contract, Mode
 
 MAX_SERIES = 20_000  # for each metric; any more are folded into one series marked as overflow
 MAX_BUDGET_BOUNDS = 32  # every class has every bound, so without a limit a scrape grows with the square of the classes
@@ -82,12 +82,16 @@ _TABLE: tuple[tuple[str, Literal["counter", "gauge", "histogram"], str, str, str
     ("kvgate.queue.time", "histogram", "s", "class", "From arrival until a backend took the request"),
     ("kvgate.requests", "counter", "{request}", "class tenant outcome", "Requests by outcome"),
     ("kvgate.decisions", "counter", "{decision}", "class tenant decision reason", "Admission decisions by reason"),
+    ("kvgate.would", "counter", "{decision}", "class tenant decision reason", "Decisions that enforcing would make"),
     ("kvgate.tokens", "counter", "{token}", "class tenant backend kind", "Prompt, cached and generated tokens"),
 
     ("kvgate.class.attainment", "gauge", "{ratio}", "class", "Share of recently offered requests that met the SLO"),
     ("kvgate.class.error_budget_left", "gauge", "{ratio}", "class", "Share of the 5% error budget that is left"),
     ("kvgate.class.p95", "gauge", "s", "class latency", "Recent p95 of TTFT and TPOT"),
     ("kvgate.class.budget", "gauge", "s", "class latency", "The contract's p95 budgets for TTFT and TPOT"),
+    ("kvgate.class.observed", "gauge", "", "class", "1 while the class has `mode: observe`"),
+    ("kvgate.class.forecast_ratio", "gauge", "{ratio}", "class", "Recent median of TTFT over its forecast"),
+    ("kvgate.class.forecast_within_2x", "gauge", "{ratio}", "class", "Share of recent TTFTs within 2x of the forecast"),
     ("kvgate.tenant.attainment", "gauge", "{ratio}", "tenant", "Share of recently offered requests that met the SLO"),
     ("kvgate.tenant.error_budget_left", "gauge", "{ratio}", "tenant", "Share of the 5% error budget that is left"),
 
@@ -252,9 +256,10 @@ class Metrics:
         """`tenant` is the tenant's label, which is not always its name."""
         admission, traffic_class, error = record.admission, record.traffic_class, record.error_type
         self.add("kvgate.requests", 1, traffic_class, tenant, outcome.value)
-        for ruling in record.rulings:
-            reason = ruling.reason.value if ruling.reason else None
-            self.add("kvgate.decisions", 1, traffic_class, tenant, ruling.decision.value, reason)
+        for counter, rulings in (("kvgate.decisions", record.rulings), ("kvgate.would", record.would)):
+            for ruling in rulings:
+                reason = ruling.reason.value if ruling.reason else None
+                self.add(counter, 1, traffic_class, tenant, ruling.decision.value, reason)
 
         size = None if record.prompt_tokens is None else prompt_size(record.prompt_tokens)
         lane = "batch" if record.in_batch_lane else None
@@ -379,6 +384,9 @@ def _slo_gauges(attainment: Mapping[str, Any]) -> Iterator[_Sample]:
             for figure in ("attainment", "error_budget_left"):
                 yield f"kvgate.{kind}.{figure}", report["recent"][figure], (name,)
     for name, report in attainment["classes"].items():
+        yield "kvgate.class.observed", int(report["mode"] is Mode.OBSERVE), (name,)
+        yield "kvgate.class.forecast_ratio", report["forecast"]["median_ratio"], (name,)
+        yield "kvgate.class.forecast_within_2x", report["forecast"]["within_2x"], (name,)
         yield "kvgate.sessions.error_budget_left", report["recent"]["sessions"]["error_budget_left"], (name,)
         for figure, value in report["sessions"].items():
             yield f"kvgate.sessions.{figure}", value, (name,)

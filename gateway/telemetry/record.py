@@ -8,7 +8,7 @@ from typing import Literal
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.attainment import tpot_s, ttft_s
 from kvgate.policies.decisions import Decision, Ruling
-from kvgate.policies.request import AdmissionParams
+from kvgate.policies.request import AdmissionParams, ClassifiedRequest
 
 
 @dataclass(slots=True)
@@ -30,6 +30,7 @@ class RequestRecord:
     params: AdmissionParams = field(default_factory=AdmissionParams)  # less any name that is not the contract's
     session: bytes = b""  # its key, which is a digest; empty until it has a class, and for a line of a batch job
     turn: int | None = None  # in that session, from 1
+    classified: ClassifiedRequest | None = None  # None if it was refused before it had a class and a backend
     admission: AdmissionRequest | None = None  # None if it never reached admission
     rulings: Sequence[Ruling] = ()  # the last is a refusal if it was refused or failed
     status: int | None = None  # None if the client left before the status line
@@ -40,6 +41,11 @@ class RequestRecord:
     def refusal(self) -> Ruling | None:
         """The refusal or failure that ended the request, if one did."""
         return self.rulings[-1] if self.rulings and self.rulings[-1].decision is Decision.REFUSE else None
+
+    @property
+    def would(self) -> Sequence[Ruling]:
+        """The rulings that enforcing would have made. Empty unless it was observed."""
+        return self.admission.would if self.admission else ()
 
     @property
     def backend(self) -> str | None:

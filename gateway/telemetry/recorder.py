@@ -16,8 +16,10 @@ from kvgate.gateway.telemetry.export import exports, resource_for
 from kvgate.gateway.telemetry.labels import OTHER, TenantLabels
 from kvgate.gateway.telemetry.logs import JsonLog, decision_summary, request_fields
 from kvgate.gateway.telemetry.metrics import Metrics
+from kvgate.gateway.telemetry.observation import ObservationTracker
 from kvgate.gateway.telemetry.outcome import Outcome, missed_in, outcome_of
 from kvgate.gateway.telemetry.record import RequestRecord
+from kvgate.gateway.telemetry.replay import replay_fields
 from kvgate.gateway.telemetry.slo import SloTracker
 from kvgate.gateway.telemetry.tracing import RequestTracer
 from kvgate.policies.contract.model import Contract
@@ -48,6 +50,7 @@ class Telemetry:
         self._clock = clock
         self._tenant_labels = TenantLabels(contract)
         self._slo = SloTracker()
+        self._observations = ObservationTracker()
         self.recent_decisions: deque[dict[str, Any]] = deque(maxlen=RECENT_DECISIONS)  # newest first
         self.store_is_up: Callable[[], bool] = lambda: True  # only Redis can be down
         self._closed = False
@@ -78,13 +81,15 @@ class Telemetry:
         self.metrics.record_request(record, tenant, outcome)
         for event in self._slo.add(record, tenant, outcome, stage, self._clock()):
             self.metrics.add("kvgate.session.events", 1, record.traffic_class, event.value)
+        self._observations.add(record, self._clock())
         if outcome is not Outcome.BATCH_JOB:  # a job's lines would crowd out every caller
             self.recent_decisions.appendleft(decision_summary(record, outcome))
 
         emitted = self._contract.observability.emit_per_request
         fields = request_fields(record, outcome, stage, emitted)
         trace_id = self._tracer.emit(record, outcome, fields, emitted) if self._tracer else None
-        self._request_log.append({"arrived_at": round(record.arrived_unix_ns / 1e9, 6), **fields, "trace_id": trace_id})
+        arrived_at = round(record.arrived_unix_ns / 1e9, 6)
+        self._request_log.append({"arrived_at": arrived_at, **fields, **replay_fields(record), "trace_id": trace_id})
 
     def observe_gap(self, traffic_class: str, seconds: float) -> None:
         """Records the time between two tokens of a reply."""
@@ -127,6 +132,7 @@ class Telemetry:
         for name, of_class in report["classes"].items():
             held = [state.sessions[name] for state in states.values() if name in state.sessions]
             of_class["sessions"] = {key: sum(getattr(each, key) for each in held) for key in _HELD_KEYS}
+            of_class |= self._observations.report(self._contract.traffic_classes[name], self._clock())
         return report
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from kvgate.lab.simulator import Hardware, Simulation
 from kvgate.lab.traffic import Arrival
 from kvgate.policies.admission.constraints import GUARD_RULE
 from kvgate.policies.admission.request import AdmissionRequest
-from kvgate.policies.contract.model import ANONYMOUS, Contract
+from kvgate.policies.contract.model import ANONYMOUS, Contract, Mode
 from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling, quoted, rule_of
 from kvgate.policies.quotas import tokens_to_reserve
 from kvgate.policies.request import ClassifiedRequest
@@ -58,7 +58,8 @@ def explain(
     load: StatedLoad,
     progress: Callable[[float], None],
 ) -> Explanation:
-    """Raises CaseError."""
+    """A class that is only observed is enforced here, since the question is what its terms do. Raises CaseError."""
+    contract = contract.with_mode(Mode.ENFORCE)
     simulation, earlier = under_load(contract, hardware, load, progress)
     backends = {
         name: {"up": state.up, "waiting": state.admission, "kv_pressure_percent": round(state.pressure_percent, 1)}

@@ -75,12 +75,14 @@ class BackendQueue:
         reply_tokens = demand.tokens_to_come(candidate.max_tokens)
         all_replies = candidate.sequences * reply_tokens
         decode_s = load.costs.of_decodes(candidate.sequences, candidate.n * candidate.prompt_tokens + all_replies / 2)
+        total_tokens, due_s = candidate.prompt_tokens + all_replies, request.due_s
+        if request.standing.observed:
+            return Estimate(cached_tokens, prefill_s, reply_tokens, total_tokens, decode_s, due_s)
         tpot_s = tpot_target_s(request.classified.traffic_class.p95_tpot_ms)
         # Holding others back for a TPOT that it would miss even alone helps nobody.
         if request.in_batch_lane or not can_keep_tpot(tpot_s, decode_s, load.costs):
             tpot_s = inf
         tpot_s *= demand.error_budget.tpot_share
-        total_tokens, due_s = candidate.prompt_tokens + all_replies, request.due_s
         pacing = tpot_s, self.constraints.max_prefill_s(load.costs), demand.least_tokens(candidate.max_tokens)
         return Estimate(cached_tokens, prefill_s, reply_tokens, total_tokens, decode_s, due_s, *pacing)
 
@@ -299,7 +301,7 @@ class BackendQueue:
     def note_served(self, request: AdmissionRequest, now_s: float) -> None:
         """Learns from a request that has had a token whether it kept its budgets."""
         first_token_s, demand = request.usage.first_token_s, self.demand.of(request)
-        if first_token_s is None or request.in_batch_lane:
+        if first_token_s is None or request.in_batch_lane or request.standing.observed:
             return
         demand.observe_ttft(request, first_token_s, now_s)
         if attainment.within_budget(request):

@@ -8,7 +8,7 @@ served in time is routed, reduced or refused as soon as that is known, so that t
 The controller is a deterministic state machine with no I/O and no clock, so the server and the simulator run the same
 code. The gateway reports events with their time, and then collects what it must do from `take_actions`.
 
-    arrive      A request is placed: started, queued or refused. See `placement`.
+    arrive      A request is placed: started, queued or refused. See `placement`, and `observing`.
     advance     A backend's load has changed, so waiters start for as long as there is room. See `dequeue`.
     tick        Time has passed. Deadlines and queue timeouts fire, and requests that can no longer make it are dropped.
     take_back   A replica has failed a request, which is retried once if the retry budget allows.
@@ -25,13 +25,13 @@ from random import Random
 from typing import NamedTuple
 
 from kvgate.costs.step import StepCosts
-from kvgate.policies.admission import batch_lane, dequeue, messages, placement
+from kvgate.policies.admission import batch_lane, dequeue, messages, observing, placement
 from kvgate.policies.admission.backend_queue import BackendQueue, Placement
 from kvgate.policies.admission.constraints import SloConstraints
 from kvgate.policies.admission.demand import MAX_RETRY_AFTER_S
 from kvgate.policies.admission.pool import Replica
 from kvgate.policies.admission.replica_load import ReplicaSpec
-from kvgate.policies.admission.request import AdmissionRequest, FailedAttempt, RequestState
+from kvgate.policies.admission.request import OBSERVED, USUAL_STANDING, AdmissionRequest, FailedAttempt, RequestState
 from kvgate.policies.admission.sessions import SessionTable
 from kvgate.policies.contract.model import Contract
 from kvgate.policies.decisions import Decision, Reason, Ruling
@@ -75,9 +75,10 @@ class AdmissionController:
         return actions
 
     def new_request(self, classified: ClassifiedRequest, arrived_s: float) -> AdmissionRequest:
-        primary = classified.primary
+        is_observed = classified.is_observed
+        first, standing = (classified.unchanged[0], OBSERVED) if is_observed else (classified.primary, USUAL_STANDING)
         request = AdmissionRequest(
-            next(self._ids), classified, arrived_s, primary, [*primary.rulings], classified.batch
+            next(self._ids), classified, arrived_s, first, [*first.rulings], classified.batch, standing=standing
         )
         request.note_share(is_under=self._queue_of(request).is_under_share(request))
         return request
@@ -86,7 +87,7 @@ class AdmissionController:
         self._retry_budget = min(self._retry_budget + _RETRIES_PER_ARRIVAL, _MAX_RETRIES_SAVED)
         request.take_turn(self._sessions.turn_of(request, now_s))
         self._sessions.arrive(request, now_s)
-        placed = placement.place(request, self.queues, now_s)
+        placed = self._place(request, now_s)
         if not request.classified.batch:  # a job takes what is spare, so it asks for no more replicas
             self.queues[request.classified.primary.backend].demand.offered_s.add(placed.estimate.work_s, now_s)
         self._enact(request, placed, now_s)
@@ -95,7 +96,7 @@ class AdmissionController:
         """A new request with the rulings that it would get on arriving now. Nothing is held for it."""
         request = self.new_request(classified, now_s)
         request.take_turn(self._sessions.turn_of(request, now_s))
-        placed = placement.place(request, self.queues, now_s)
+        placed = self._place(request, now_s)
         request, ruling = placed.request, placed.ruling
         request.revise(placed.estimate, placed.wait_reason)
         if ruling.decision is Decision.REFUSE and ruling.retry_after_s is None:
@@ -159,7 +160,9 @@ class AdmissionController:
             is_own_fault = is_own_fault and request.classified.batch and not backoff.refuses_others(request, now_s)
             backoff.note_refusal(request, failure.pause_s, now_s)
             is_free = backoff.refuses_one_tenant  # whose own pause bounds its retries
-        may_retry = not (is_own_fault or request.has_answered) and request.failed_on is None
+        # It cannot wait out a pause, so its caller is told what the server said.
+        must_wait = request.standing.observed and failure.is_busy and len(queue.pool.members) == 1
+        may_retry = not (must_wait or is_own_fault or request.has_answered) and request.failed_on is None
         has_nowhere_to_go = failure.is_lasting and not (queue.up or request.classified.routes)
         retries = may_retry and not has_nowhere_to_go and (is_free or self._retry_budget >= 1)
         request.note_failure(failure, now_s, retries=retries)
@@ -177,7 +180,8 @@ class AdmissionController:
         if request.state is not RequestState.ENDED:
             self._remove(request)
             request.take_back()
-            self._enact(request, placement.place_again(request, self.queues, now_s), now_s)
+            place = observing.pass_on if request.standing.observed else placement.place_again
+            self._enact(request, place(request, self.queues, now_s), now_s)
 
     def replica_up(self, backend: str, replica: str, spec: ReplicaSpec, costs: StepCosts, now_s: float) -> None:
         if backend not in self.queues:
@@ -207,6 +211,12 @@ class AdmissionController:
     def _queue_of(self, request: AdmissionRequest) -> BackendQueue:
         return self.queues[request.candidate.backend]
 
+    def _place(self, arrival: AdmissionRequest, now_s: float) -> Placement:
+        if not arrival.standing.observed:
+            return placement.place(arrival, self.queues, now_s)
+        arrival.note_would(observing.rulings_if_enforced(arrival, self.queues, now_s))
+        return observing.pass_on(arrival, self.queues, now_s)
+
     def _enact(self, request: AdmissionRequest, placed: Placement, now_s: float) -> None:
         """Takes a request out of PLACING, as the placement says."""
         request.adopt(placed.request)
@@ -215,7 +225,7 @@ class AdmissionController:
             self._refuse(request, placed.ruling, now_s)
             return
         self._live[request.id] = request
-        if request.classified.deadline_ms is not None:
+        if request.deadline_s < inf:
             heappush(self._deadlines, (request.deadline_s, request.id))
         if placed.ruling.decision is Decision.ACCEPT:
             assert placed.replica is not None

@@ -18,6 +18,11 @@ def accepted(request: AdmissionRequest, forecast: Forecast) -> Ruling:
     return Ruling(Decision.ACCEPT, None, _rule(request, "p95_ttft_ms"), message, forecast)
 
 
+def passed_on(forecast: Forecast) -> Ruling:
+    message = f"Its class is only observed, so it starts now; first token in about {forecast.ttft_ms:,.0f} ms."
+    return Ruling(Decision.ACCEPT, None, None, message, forecast)
+
+
 def delayed(request: AdmissionRequest, wait_reason: WaitReason, forecast: Forecast) -> Ruling:
     message = (
         f"It cannot start now: {wait_reason.cause}. It waits about {forecast.queue_ms:,.0f} ms, "

@@ -89,6 +89,7 @@ class Standing:
     expedited: bool = False  # its tenant is under its share, so it passes the prefills of tenants far over theirs
     demoted: bool = False  # it will miss its TTFT budget, so it yields to requests that will not
     routes_tried: int = 0
+    observed: bool = False  # it is passed on at once, and no budget or deadline bears on how it runs
 
 
 class Turn(NamedTuple):
@@ -140,6 +141,7 @@ class FailedAttempt:
 
 
 USUAL_STANDING = Standing()
+OBSERVED = Standing(observed=True)
 _NO_ESTIMATE = Estimate()
 _NO_TURN = Turn()
 
@@ -158,6 +160,7 @@ class AdmissionRequest:
     standing: Standing = USUAL_STANDING
     estimate: Estimate = _NO_ESTIMATE  # under which it is queued or was started
     usage: RequestUsage = field(default_factory=RequestUsage)
+    would: Sequence[Ruling] = ()  # if it is observed: the rulings that enforcing would have made
 
     is_under_share: bool = False  # its tenant was, when it arrived
     turn: Turn = _NO_TURN
@@ -218,6 +221,9 @@ class AdmissionRequest:
     def revise(self, estimate: Estimate, wait_reason: WaitReason | None = None) -> None:
         """Keeps the estimate that it was placed, reviewed or started under, and anything found in its way."""
         self.estimate, self.wait_reason = estimate, wait_reason or self.wait_reason
+
+    def note_would(self, rulings: Sequence[Ruling]) -> None:
+        self.would = rulings
 
     def note_share(self, *, is_under: bool) -> None:
         self.is_under_share = is_under
@@ -344,6 +350,8 @@ class AdmissionRequest:
     @property
     def rank(self) -> Priority:
         """The priority at which it is scheduled."""
+        if self.standing.observed:
+            return Priority.NORMAL
         return Priority.HIGH if self.standing.promoted else self.classified.priority
 
     @property
@@ -362,12 +370,12 @@ class AdmissionRequest:
     @property
     def deadline_s(self) -> float:
         """When its caller wants the whole reply."""
-        return _after(self.arrived_s, self.classified.deadline_ms)
+        return inf if self.standing.observed else _after(self.arrived_s, self.classified.deadline_ms)
 
     @property
     def ttft_deadline_s(self) -> float:
         """When its first token is due under the contract."""
-        if self.standing.demoted or self.in_batch_lane:
+        if self.standing.demoted or self.standing.observed or self.in_batch_lane:
             return inf
         return _after(self.arrived_s, self.classified.traffic_class.p95_ttft_ms)
 
@@ -418,7 +426,7 @@ class AdmissionRequest:
     @property
     def due_s(self) -> float:
         """The time by which it is ordered within its priority. A caller's own deadline buys no earlier place."""
-        if self.standing.expedited:
+        if self.standing.expedited or self.standing.observed:
             return self.arrived_s
         if (deadline_s := self.ttft_deadline_s) < inf:
             return deadline_s

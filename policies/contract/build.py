@@ -18,6 +18,7 @@ from kvgate.policies.contract.model import (
     Expected,
     Guards,
     KeySource,
+    Mode,
     Observability,
     Priority,
     PromptStrategy,
@@ -73,10 +74,10 @@ def _contract(data: Data, folder: Path | None) -> Contract:
     emitted = observability.get("emit_per_request", REQUEST_FIELDS)
     observability["emit_per_request"] = tuple(name for name in REQUEST_FIELDS if name in emitted)
     state = data.get("state", {})
-    state_dir = state.get("dir")
+    state_dir, mode = state.get("dir"), data.get("mode", "enforce")
     return Contract(
         service=data["service"],
-        traffic_classes={name: _traffic_class(name, spec) for name, spec in data["traffic_classes"].items()},
+        traffic_classes={name: _traffic_class(name, spec, mode) for name, spec in data["traffic_classes"].items()},
         backends={name: _backend(name, spec, folder) for name, spec in data.get("backends", DEFAULT_BACKENDS).items()},
         model_class=data.get("model_class"),
         identity=identity_of(data),
@@ -156,7 +157,7 @@ def _redis_url(spec: Data, folder: Path | None) -> KeySource | str | None:
     return _key_source(url, folder) if isinstance(url, dict) else url
 
 
-def _traffic_class(name: str, spec: Data) -> TrafficClass:
+def _traffic_class(name: str, spec: Data, mode: str) -> TrafficClass:
     reduce = spec.get("reduce", {})
     return TrafficClass(
         name,
@@ -174,6 +175,7 @@ def _traffic_class(name: str, spec: Data) -> TrafficClass:
         max_kv_percent=spec.get("max_kv_percent"),
         expected=Expected(**spec["expected"]) if "expected" in spec else None,
         require_structured_output=spec.get("require_structured_output", False),
+        mode=Mode(spec.get("mode", mode)),
     )
 
 

@@ -31,6 +31,13 @@ class Priority(IntEnum):
     LOW = 2
 
 
+class Mode(StrEnum):
+    """Whether a class's terms are carried out, or only recorded."""
+
+    ENFORCE = "enforce"
+    OBSERVE = "observe"
+
+
 class QueuePolicy(StrEnum):
     """A class's way of handling a request that cannot start at once."""
 
@@ -198,6 +205,7 @@ class TrafficClass:
     max_kv_percent: float | None = None
     expected: Expected | None = None
     require_structured_output: bool = False
+    mode: Mode = Mode.ENFORCE  # its own, or else the contract's
 
 
 @dataclass(frozen=True, slots=True)
@@ -274,6 +282,10 @@ class Contract:
     path: Path | None = field(default=None, compare=False)
     allowed_hosts: tuple[str, ...] = ()  # in lower case, as the origins are
     cors_origins: tuple[str, ...] = ()
+
+    def with_mode(self, mode: Mode) -> "Contract":
+        classes = {name: replace(each, mode=mode) for name, each in self.traffic_classes.items()}
+        return replace(self, traffic_classes=classes)
 
     def classes_on(self, backend: str) -> list[TrafficClass]:
         """Those that a request may get there without naming one. A pooling backend's own shut out the shared ones."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from kvgate.policies.contract.model import BATCH_LANE, Contract, QueuePolicy, Task, TrafficClass
+from kvgate.policies.contract.model import BATCH_LANE, Contract, Mode, QueuePolicy, Task, TrafficClass
 from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling, quoted, rule_of
 from kvgate.policies.request import (
     AdmissionParams,
@@ -21,6 +21,7 @@ from kvgate.policies.rules.session_key import session_key
 
 # Another backend may have a larger window or pool. The tenant's limits count, since one is a share of the pool.
 _TOO_LARGE_HERE = (Reason.EXCEEDS_MODEL_CONTEXT, Reason.EXCEEDS_KV_CAPACITY, Reason.EXCEEDS_TENANT_LIMIT)
+_TOO_LARGE = (*_TOO_LARGE_HERE, Reason.PROMPT_EXCEEDS_CLASS_BUDGET, Reason.OUTPUT_EXCEEDS_CLASS_BUDGET)
 
 
 class Rules:
@@ -56,9 +57,47 @@ class Rules:
             return self._for_lane.classify(caller, params, prompt, limits)
         prompts = prompt if isinstance(prompt, tuple) else (prompt,)
         fitter = Fitter(caller.terms, prompts, params.n, self._backends, limits, params.max_tokens_is_ceiling)
-        if stated is None:
-            chosen = self._choose_class(caller, params, backend, fitter.prompt_tokens)
-            return self._classify_as(chosen, caller, params, backend, fitter)
+        own = stated or self._choose_class(caller, params, backend, fitter.prompt_tokens)
+        is_observed = own.mode is Mode.OBSERVE and not params.batch
+        try:
+            enforced = (self._classify_stated if stated else self._classify_as)(own, caller, params, backend, fitter)
+        except RefusedError as error:
+            if not (is_observed and error.ruling.reason in _TOO_LARGE):
+                raise
+            unchanged = self._unchanged(own, caller, params, backend, fitter)
+            # Its quotas are asked for no more than its class would have given it.
+            capped = replace(unchanged[0], max_tokens=min(unchanged[0].max_tokens, own.max_output_tokens))
+            return replace(_classified(caller, params, own, capped), unchanged=unchanged, would=(error.ruling,))
+        if not (is_observed or enforced.is_observed):
+            return enforced
+        own = own if is_observed else enforced.traffic_class
+        return replace(enforced, traffic_class=own, unchanged=self._unchanged(own, caller, params, backend, fitter))
+
+    def _unchanged(
+        self, traffic_class: TrafficClass, caller: Caller, params: AdmissionParams, stated_backend: str, fitter: Fitter
+    ) -> tuple[BackendCandidate, ...]:
+        """Where an observed request may run. Only media or an outage takes it from its own backend."""
+        backend = self.catalog.primary_backend(caller, params, traffic_class, stated_backend)
+        candidates, errors = [], []
+        for name in dict.fromkeys(self._backends_of(traffic_class, caller, params, backend)):
+            try:
+                candidate = fitter.unchanged(name, params.max_tokens)
+            except RefusedError as error:
+                if name == backend and not isinstance(error, TextOnlyError):
+                    raise
+                errors.append(error)
+            else:
+                candidates.append(replace(candidate, adapter=self.catalog.adapter(params.model)))
+        if not candidates:
+            raise errors[-1]
+        if candidates[0].backend != backend:
+            candidates[0] = _routed_for(errors[0], traffic_class, backend, candidates[0])
+        return tuple(candidates)
+
+    def _classify_stated(
+        self, stated: TrafficClass, caller: Caller, params: AdmissionParams, backend: str, fitter: Fitter
+    ) -> ClassifiedRequest:
+        """A prompt that is too long for the class moves the request to another, if the guard allows."""
         try:
             return self._classify_as(stated, caller, params, backend, fitter)
         except RefusedError as error:
@@ -170,19 +209,8 @@ class Rules:
             raise next((each for each in (misfit, *passed_over) if not isinstance(each, TextOnlyError)), misfit)
         routes = tuple(each for each in candidates if each is not primary)
         if misfit is not None:
-            rule, why = f"traffic_classes.{traffic_class.name}.route_to", misfit.ruling
-            fact = f"The request can never fit backend {backend} ({why.rule})"
-            if isinstance(misfit, TextOnlyError):
-                fact = f"Backend {backend} reads only text"
-            route = Ruling(Decision.ROUTE, why.reason, rule, f"{fact}, so it was routed to {primary.backend}.")
-            primary = replace(primary, rulings=(*primary.rulings, route))
-        priority = traffic_class.priority if params.priority is None else max(traffic_class.priority, params.priority)
-        session = session_key(caller.tenant, params)
-        is_named = bool(session and params.session)
-        deadline_ms = None if params.batch else params.deadline_ms
-        return ClassifiedRequest(
-            caller, traffic_class, priority, deadline_ms, primary, routes, session, params.batch, is_named
-        )
+            primary = _routed_for(misfit, traffic_class, backend, primary)
+        return _classified(caller, params, traffic_class, primary, routes)
 
     def _can_stand_in(self, target: str, backend: str, params: AdmissionParams) -> bool:
         return self.catalog.can_serve(target, params) and self.catalog.are_interchangeable(target, backend, params.task)
@@ -197,6 +225,34 @@ class Rules:
             message = f"{fact}, and max_tokens is {max_tokens}. Lower it, or use a class with a larger limit."
             raise RefusedError(reason, message, rule=rule, param="max_tokens")
         return (max_tokens_lowered(fact, reason, rule, max_tokens, limit),)
+
+
+def _classified(
+    caller: Caller,
+    params: AdmissionParams,
+    traffic_class: TrafficClass,
+    primary: BackendCandidate,
+    routes: tuple[BackendCandidate | None, ...] = (),
+) -> ClassifiedRequest:
+    priority = traffic_class.priority if params.priority is None else max(traffic_class.priority, params.priority)
+    session = session_key(caller.tenant, params)
+    is_named = bool(session and params.session)
+    deadline_ms = None if params.batch else params.deadline_ms
+    return ClassifiedRequest(
+        caller, traffic_class, priority, deadline_ms, primary, routes, session, params.batch, is_named
+    )
+
+
+def _routed_for(
+    misfit: RefusedError, traffic_class: TrafficClass, backend: str, target: BackendCandidate
+) -> BackendCandidate:
+    """The target, with the ruling that says why the request cannot run on its own backend."""
+    rule, why = f"traffic_classes.{traffic_class.name}.route_to", misfit.ruling
+    fact = f"The request can never fit backend {backend} ({why.rule})"
+    if isinstance(misfit, TextOnlyError):
+        fact = f"Backend {backend} reads only text"
+    route = Ruling(Decision.ROUTE, why.reason, rule, f"{fact}, so it was routed to {target.backend}.")
+    return replace(target, rulings=(*target.rulings, route))
 
 
 def _lacks_format(traffic_class: TrafficClass) -> RefusedError:

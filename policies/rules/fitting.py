@@ -8,6 +8,7 @@ Some APIs and servers take max_tokens for a ceiling, so their clients send a lar
 whatever the class allows, and a prompt is kept whole for as long as it leaves room for the class's shortest reply.
 """
 
+import sys
 from bisect import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ from kvgate.policies.request import (
     TokenizedPrompt,
 )
 
+MAX_OBSERVED_REPLY_TOKENS = 1 << 20  # for a caller who states no max_tokens
 _LOADING_RETRY_S = 5.0
 
 
@@ -163,6 +165,22 @@ class Fitter:
             fact = f"{tightest}, and the request has {sequences} sequences"
             rulings += (max_tokens_lowered(fact, tightest.reason, _output_rule(traffic_class, tightest), wanted, room),)
         return replace(candidate, max_tokens=room, rulings=rulings, shortest_reply=alone[0].shortest_reply)
+
+    def unchanged(self, backend: str, max_tokens: int | None) -> BackendCandidate:
+        """The request under none of the contract's limits. Raises RefusedError.
+
+        An engine is held to its own sizes. An upstream is left to judge for itself, since our count may be off.
+        """
+        if not self.specs[backend].upstream:
+            limitless = TrafficClass("", sys.maxsize, max_tokens or MAX_OBSERVED_REPLY_TOKENS)
+            return replace(self, terms=Terms()).fit(limitless, backend, max_tokens)
+        prompts = tuple(self._encode(index, backend) for index in range(len(self.prompts)))
+        longest, sequences = max(prompts, key=lambda prompt: len(prompt.tokens)), self.n * len(prompts)
+        if isinstance(longest, TokenizedInputs):
+            return BackendCandidate(backend, longest, 1, generates=False)
+        room = max(self.limits[backend].context_tokens - len(longest.tokens), 1)
+        tokens = min(room, max_tokens or MAX_OBSERVED_REPLY_TOKENS)
+        return BackendCandidate(backend, longest, tokens, prompts=prompts if sequences > 1 else (), sequences=sequences)
 
     def _is_ceiling(self, backend: str) -> bool:
         """llama-server takes any max_tokens, and ends the reply where its window does."""

@@ -44,6 +44,9 @@ class SteppingServer:
         finally:
             self._running.remove(running)
 
+    def note_served(self):
+        pass
+
     async def step_until(self, is_over):
         while not is_over():
             (budget, most), plan = self._limits, []

@@ -29,6 +29,7 @@ from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.contract.model import UpstreamSpec
 from kvgate.policies.request import TokenizedInputs
+from kvgate.policies.rules.fitting import MAX_OBSERVED_REPLY_TOKENS
 
 _USUAL_TIERS = ("auto", "default")  # any other changes the operator's price and the contract's latency
 _MAX_TRACE_CHARS = 512
@@ -104,6 +105,7 @@ class UpstreamBackend(Backend):
             "failed_on": sequence.failed_on,
             "headers": _request_headers(prepared.record, sequence.index),
             "model": candidate.adapter,
+            "is_observed": (is_observed := sequence.standing.observed),
         }
         if request.pooling:
             return self._open_pooled(prepared, sequence, urgency, shared)
@@ -113,19 +115,21 @@ class UpstreamBackend(Backend):
         )
         echoed_tokens = len(candidate.prompt.tokens) if echoes else 0
         tool_names = [function["name"] for function in request.tools.functions] if request.tools else ()
-        parser = StreamParser(candidate.max_tokens, echoed_tokens, tool_names)
+        max_tokens = (request.params.max_tokens or MAX_OBSERVED_REPLY_TOKENS) if is_observed else candidate.max_tokens
+        parser = StreamParser(max_tokens, echoed_tokens, tool_names)
         if (top := sampling.logprobs) is not None:
-            parser.logprob_parser = LogprobParser(top, candidate.max_tokens + echoed_tokens, prepared.encode_logprobs)
+            parser.logprob_parser = LogprobParser(top, max_tokens + echoed_tokens, prepared.encode_logprobs)
         form = form_of(candidate.prompt)
         job = UpstreamRequest(
             sequence.id,
             candidate.prompt.tokens,
-            candidate.max_tokens,
+            max_tokens,
             sampling,
             block_keys=candidate.prompt.block_keys,
             prompt_input=form.input,
             has_media=bool(form.media_tokens),
-            may_lift_limit=form.guessed_tokens > 0 and candidate.max_tokens != request.params.max_tokens,
+            may_lift_limit=form.guessed_tokens > 0 and max_tokens != request.params.max_tokens,
+            states_limit=not is_observed or request.params.max_tokens is not None,
             parser=parser,
             original=request,
             ignored=prepared.ignored,

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from kvgate.gateway.backends.upstream.errors import FailureKind, UpstreamError, 
 from kvgate.gateway.backends.upstream.request import UpstreamRequest, body_of
 from kvgate.gateway.config.secret import Secret
 from kvgate.gateway.generation import Chat, offered_tools
+
+log = logging.getLogger(__name__)
 
 CONNECT_TIMEOUT_S = 3.0
 _KEEP_ALIVE_S = 3.0  # under the 5 s of uvicorn and llama.cpp, so that it is never they who close on our request
@@ -63,10 +66,28 @@ class UpstreamClient:
         self._urls: dict[str, URL] = {}
         self._headers = {"User-Agent": "kvgate", "Accept-Encoding": "identity", "Content-Type": "application/json"}
         self._takes_stream_options: dict[str, bool] = {}  # by path, once a request has shown which
+        self._may_refuse_priorities = bool(dialect.priorities)
         self._tls_name = None
         if address.authority:
             self._headers["Host"] = address.authority
             self._tls_name = URL(f"//{address.authority}").host if address.url.startswith("https:") else None
+
+    def drops_priorities(self, error: UpstreamError) -> bool:
+        """Whether a request failed for its priority, in which case no more are sent.
+
+        Older vLLM and SGLang refuse one unless they were started to use it. A complaint may quote the caller's own
+        words, so none is believed once a request with a priority has been served.
+        """
+        if not (self._may_refuse_priorities and "priority" in error.detail.lower()):
+            return False
+        if self.dialect.priorities:
+            self.dialect = replace(self.dialect, priorities=())
+            log.warning("priorities will not be sent for model %s, since it refused one", self.model)
+        return True
+
+    def note_served(self) -> None:
+        """Of a request that was sent with a priority, if any are."""
+        self._may_refuse_priorities &= not self.dialect.priorities
 
     async def get(self, path: str, timeout_s: float) -> bytes:
         key = self.key  # a reload may replace it before the server has quoted it back

@@ -23,8 +23,8 @@ from kvgate.gateway.backends.upstream.circuit_breaker import CircuitBreaker
 from kvgate.gateway.backends.upstream.client import UpstreamClient
 from kvgate.gateway.backends.upstream.cost_estimator import HostedCostEstimator, StepCostEstimator
 from kvgate.gateway.backends.upstream.errors import FailureKind, UpstreamError
-from kvgate.gateway.backends.upstream.pooling.probe import PoolingProbe
-from kvgate.gateway.backends.upstream.probe import Probe
+from kvgate.gateway.backends.upstream.pooling.probe import UNPROBED_POOLING, PoolingProbe
+from kvgate.gateway.backends.upstream.probe import UNPROBED, Probe
 from kvgate.gateway.backends.upstream.replica import UpstreamReplica
 from kvgate.gateway.backends.upstream.request import UpstreamRequest
 from kvgate.gateway.backends.upstream.server_info import (
@@ -97,6 +97,7 @@ class PoolSettings:
     observer: PoolObserver
     limits: Limits
     clock: Callable[[], float]
+    is_observed: Callable[[], bool] = lambda: False  # by any class, so that no probe may disturb its live traffic
 
     def capacity(self, info: ServerInfo, chunk_tokens: int) -> Capacity:
         spec = self.spec
@@ -313,6 +314,8 @@ class HealthChecker:
 
     async def _probe(self, capacity: Capacity, others: int) -> StepCostEstimator:
         settings, client, timeout_s = self._settings, self.replica.client, self._settings.limits.upstream_probe_s
+        if settings.is_observed():
+            return StepCostEstimator(UNPROBED if self._generates else UNPROBED_POOLING, self._clock())
         if not self._generates:
             traits = await PoolingProbe(client, settings.spec.task, self._clock).run(timeout_s)
             return StepCostEstimator(traits, self._clock())
@@ -329,6 +332,8 @@ class HealthChecker:
     def _described(self, capacity: Capacity) -> str:
         if self.replica.client.dialect.is_hosted:
             return ""
+        if self._settings.is_observed():
+            return "; it is observed, so its speed is learned from its traffic and not from a probe"
         estimator = self.replica.estimator
         costs, chunk = estimator.costs, estimator.chunk_tokens
         if not self._generates:
@@ -386,8 +391,13 @@ def _silent_requests(replica: UpstreamReplica, limits: Limits, now_s: float) -> 
     return {
         f: late_s
         for f in in_flight.requests.values()
-        if (late_s := now_s - f.last_token_s - (idle_s if f.tokens else first_s)) > 0
+        if (late_s := now_s - _silent_since_s(replica, f) - (idle_s if f.tokens else first_s)) > 0
     }
+
+
+def _silent_since_s(replica: UpstreamReplica, active: InFlightRequest) -> float:
+    """An observed request was sent whatever the load, so it may be queued for as long as others are served."""
+    return max(active.last_token_s, replica.last_token_s) if active.request.is_observed else active.last_token_s
 
 
 def _rest_of_reply_s(replica: UpstreamReplica, active: InFlightRequest) -> float:

@@ -39,6 +39,7 @@ _GUESSES = (
     (StepWork(1, 0, 0, 8, 64), 0.022),
     (StepWork(1, 1000, 500_000, 0, 0), 0.12),
 )
+UNPROBED = PrefillTraits(_GUESSES, _USUAL_CHUNK_TOKENS, PrefillOrder.IN_TURN)
 
 
 class _TimedStream:
@@ -110,16 +111,13 @@ class Probe:
         return replace(self._traits(), cut_short=cut_short)
 
     async def _warm_up(self) -> None:
-        """Also warms it up. Older vLLM and SGLang refuse a priority unless they were started to use one."""
-        client, dialect = self._client, self._client.dialect
         try:
             await self._send_simplest()
         except UpstreamError as error:
-            if "priority" not in error.detail.lower():
+            if not self._client.drops_priorities(error):
                 raise
-            client.dialect = replace(dialect, priorities=())
-            log.warning("priorities will not be sent for model %s, since %s", client.model, error.in_full)
             await self._send_simplest()
+        self._client.note_served()
 
     async def _send_simplest(self) -> None:
         await self._complete(_SHORT_PROMPT, 2)

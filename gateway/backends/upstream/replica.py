@@ -103,7 +103,9 @@ class UpstreamReplica:
             self._changed_requests[active] = error.cause
             return
         self._changed_requests.pop(active, None)
-        if error.fault is FailureKind.REQUEST:
+        if not (request.is_observed or request.failed_on) and self.client.drops_priorities(error):
+            self._give_back(request, error, serves_others=False)
+        elif error.fault is FailureKind.REQUEST:
             self._observer.job_rejected(request.id, _rejection(self._backend, error))
         elif error.fault is FailureKind.UNREACHABLE:
             self._observer.job_returned(self._backend, self._name, request.id, None)
@@ -209,6 +211,8 @@ class UpstreamReplica:
             active.task = None  # it is left to read the end of the reply, so that the connection can be kept
             self._finish(active, failed=False)
             self._on_outcome(active.request, None)
+            if not active.request.is_observed:
+                self.client.note_served()
 
     def _finish(self, active: InFlightRequest, *, failed: bool) -> None:
         self._advance()

@@ -37,6 +37,7 @@ class UpstreamRequest(Job):
     has_media: bool = False
     may_lift_limit: bool = False  # `max_tokens` is the gateway's own, and rests on a guess at the prompt's length
     states_limit: bool = True
+    is_observed: bool = False  # so it is sent with no priority, and with its caller's own limit or none
     states_stream_options: bool = True
     cache_claim: Claim = "none"  # on a server that takes no salt
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -56,13 +57,13 @@ def body_of(request: UpstreamRequest, model: str, dialect: Dialect) -> bytes:
         body["model"], body[dialect.adapter_field] = model, request.model
     if isinstance(request.prompt_input, Chat):
         body["messages"] = wire_messages(request.prompt_input.messages, dialect)
-        if request.states_limit:
-            body[dialect.limit_field] = request.max_tokens
         body |= _template_fields(request.prompt_input, dialect)
         if repeats_prefill(original, dialect):
             body["echo"] = True
     else:
-        body["prompt"], body["max_tokens"] = request.prompt_input, request.max_tokens
+        body["prompt"] = request.prompt_input
+    if request.states_limit:
+        body[dialect.limit_field if isinstance(request.prompt_input, Chat) else "max_tokens"] = request.max_tokens
     if original.stop:
         body["stop"] = original.stop
     if original.ignore_eos:
@@ -72,7 +73,7 @@ def body_of(request: UpstreamRequest, model: str, dialect: Dialect) -> bytes:
         body["seed"] = seed if seed < 2**63 else seed - 2**64
     if dialect.counts_as_it_goes:
         body["stream_options"]["continuous_usage_stats"] = True
-    if dialect.priorities:
+    if dialect.priorities and not request.is_observed:
         body["priority"] = dialect.priorities[-1 if request.urgency.background else request.urgency.rank]
     if dialect.takes_salt:
         body["cache_salt"] = request.cache_scope.hex() if request.cache_scope else secrets.token_hex(16)

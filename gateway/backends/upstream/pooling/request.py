@@ -121,7 +121,7 @@ def _body(request: PoolingRequest, inputs: Sequence[object], model: str, dialect
         body["input"] = inputs[0] if len(inputs) == 1 and not isinstance(inputs[0], str) else inputs
         stated = {"encoding_format": pooling.encoding_format, "dimensions": pooling.dimensions}
         body |= {name: value for name, value in stated.items() if value is not None}
-    if dialect.priorities:
+    if dialect.priorities and not request.is_observed:
         body["priority"] = dialect.priorities[-1 if request.urgency.background else request.urgency.rank]
     if dialect.takes_salt:
         body["cache_salt"] = request.cache_scope.hex() if request.cache_scope else secrets.token_hex(16)

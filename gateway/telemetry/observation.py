@@ -1,0 +1,63 @@
+"""What `mode: observe` reports: the decisions that enforcing would have made, and how good the forecasts were."""
+
+from collections import Counter, defaultdict, deque
+from statistics import median
+from typing import Any, NamedTuple
+
+from kvgate.gateway.telemetry.record import RequestRecord
+from kvgate.gateway.telemetry.slo import MAX_SAMPLES, WINDOW_S
+from kvgate.policies.contract.model import TrafficClass
+from kvgate.policies.decisions import Decision, decisions_of, most_notable, reasons_of
+
+
+def forecast_ttft_s(record: RequestRecord) -> float | None:
+    """The TTFT that was last forecast for it. An observed request's is for starting at once, as it did."""
+    forecast = next((ruling.forecast for ruling in reversed(record.rulings) if ruling.forecast), None)
+    return None if forecast is None else round(forecast.ttft_ms / 1000, 6)
+
+
+def observed_fields(record: RequestRecord) -> dict[str, Any]:
+    """The keys that a forecast, and being observed, add to a request's log line and its span."""
+    fields: dict[str, Any] = {}
+    if (forecast_s := forecast_ttft_s(record)) is not None:
+        fields["forecast_ttft"] = forecast_s
+    if would := record.would:
+        fields |= {"would_decide": ",".join(decisions_of(would)), "would_reason": ",".join(reasons_of(would)) or None}
+    return fields
+
+
+class _Observation(NamedTuple):
+    """One ended request."""
+
+    at_s: float
+    would: Decision | None  # None if it was not observed
+    ratio: float | None  # of its TTFT to the forecast
+
+
+class ObservationTracker:
+    """The newest requests of each class's window, for /kvgate/status and its gauges."""
+
+    def __init__(self) -> None:
+        self._recent = defaultdict[str, deque[_Observation]](lambda: deque(maxlen=MAX_SAMPLES))
+
+    def add(self, record: RequestRecord, now_s: float) -> None:
+        if record.traffic_class is None or record.in_batch_lane:
+            return
+        would, forecast_s, ttft_s = most_notable(record.would), forecast_ttft_s(record), record.ttft_s
+        ratio = ttft_s / forecast_s if forecast_s and ttft_s else None
+        if would or ratio:
+            self._recent[record.traffic_class].append(_Observation(now_s, would and would.decision, ratio))
+
+    def report(self, traffic_class: TrafficClass, now_s: float) -> dict[str, Any]:
+        recent = [each for each in self._recent.get(traffic_class.name, ()) if each.at_s > now_s - WINDOW_S]
+        would = Counter(each.would for each in recent if each.would)
+        ratios = [each.ratio for each in recent if each.ratio]
+        return {
+            "mode": traffic_class.mode,
+            "would": {"observed": would.total(), **{decision.value: would[decision] for decision in Decision}},
+            "forecast": {
+                "requests": len(ratios),
+                "median_ratio": round(median(ratios), 3) if ratios else None,
+                "within_2x": sum(0.5 <= ratio <= 2 for ratio in ratios) / len(ratios) if ratios else None,
+            },
+        }
