@@ -1,4 +1,4 @@
-"""Say what changed between two contracts and, given traffic, what that does to whom."""
+"""Say what changed between two contracts, and fail if that makes a tenant or a class worse off."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from kvgate.cli.output import ProgressBar, add_html_argument, check_html_path, f
 from kvgate.cli.traffic import add_traffic_arguments, read_traffic
 from kvgate.costs.profile import ProfileError
 from kvgate.gateway.config.policy import needing_restart
-from kvgate.lab.diff import Diff, Effect, changes_between, effect_of
+from kvgate.lab.diff import Effect, diff_of, effect_of
 from kvgate.lab.diff.markdown import diff_markdown
 from kvgate.lab.reports.diff import diff_html
 from kvgate.lab.results.text import mismatch_notes
@@ -33,17 +33,17 @@ def run(args: argparse.Namespace) -> int:
     check_html_path(args.html, args.old, args.new, args.trace, *profile_files(args.profile))
     old, new = load_contract(args.old), load_contract(args.new)
     effect, fleet, notes = (None, None, []) if args.trace is None else _play(args, old, new)
-    diff, passed = Diff(changes_between(old, new), effect), effect is None or effect.new.kept
+    diff = diff_of(old, new, effect)
     facts = {"Old": args.old, "New": args.new, **(_facts(args, fleet) if fleet else {})}
     if args.json:
         given = {"trace": args.trace, "rate": args.rate, "seed": args.seed}
         rests_on = {"profiles": labels_of(fleet.profiles if fleet else {}), "notes": notes}
-        print(json.dumps({"passed": passed} | diff.as_json() | given | rests_on, indent=2))
+        print(json.dumps(diff.as_json() | given | rests_on, indent=2))
     else:
         print(diff_markdown(diff, facts, notes))
     if args.html:
         write_html(args.html, diff_html(new.service, facts, diff, notes))
-    return 0 if passed else 1
+    return 0 if diff.passed else 1
 
 
 def _play(args: argparse.Namespace, old: Contract, new: Contract) -> tuple[Effect, SimulatedFleet, list[str]]:

@@ -1,6 +1,8 @@
-"""The diff of two contracts: the keys that change, and their simulated effect on each tenant."""
+"""The diff of two contracts: the keys that change, and who is worse off for it."""
 
-from kvgate.lab.diff.effect import Diff, Effect, Shift, effect_of
-from kvgate.lab.diff.meaning import Change, changes_between
+from kvgate.lab.diff.effect import Effect, Shift, effect_of
+from kvgate.lab.diff.meaning import Change
+from kvgate.lab.diff.regression import Regression
+from kvgate.lab.diff.verdict import Diff, diff_of
 
-__all__ = ["Change", "Diff", "Effect", "Shift", "changes_between", "effect_of"]
+__all__ = ["Change", "Diff", "Effect", "Regression", "Shift", "diff_of", "effect_of"]

@@ -2,20 +2,25 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
 
-from kvgate.lab.diff.meaning import Change
-from kvgate.lab.results import RequestResult, Summary
+from kvgate.lab.diff.comparison import compare, depends_on_load, unkept_budgets
+from kvgate.lab.diff.experience import Playback, play
+from kvgate.lab.diff.regression import Harm, Regression
+from kvgate.lab.results import Summary
 from kvgate.lab.simulator import Hardware, Replay
+from kvgate.lab.traffic.arrival import DEFAULT_TENANT
 from kvgate.policies.contract.model import ANONYMOUS, Contract
 
-FORMAT_VERSION = 1
+RERUNS = 2  # with other noise in step times, each of which must show a regression that load can cause
+_SLOWDOWNS = (Harm.SLOWER_TTFT, Harm.SLOWER_TPOT)
+
+Deployment = tuple[Contract, Mapping[str, Hardware]]
 
 
 @dataclass(frozen=True, slots=True)
 class Shift:
-    """A group of one tenant's requests whose class or decision changed alike. Only first tries and turns count."""
+    """A group of one tenant's requests whose class or decision changed alike. A retry does not count again."""
 
     tenant: str
     old_class: str | None
@@ -31,8 +36,13 @@ class Effect:
 
     old: Summary
     new: Summary
-    requests: int
+    requests: int  # that were sent under both, later turns included
     shifts: Sequence[Shift]  # the largest first
+    regressions: Sequence[Regression]
+    minor: Sequence[Regression]
+    improved: int  # requests served whole and within the old budgets: the new count less the old
+    unkept_budgets: Sequence[str]  # classes
+    tenants: frozenset[str]  # all that the traffic has
 
     @property
     def shifted(self) -> int:
@@ -42,11 +52,6 @@ class Effect:
     def has_sessions(self) -> bool:
         return self.new.sessions.offered > 0
 
-    @property
-    def compared(self) -> str:
-        """What `requests` counts, in words."""
-        return f"{self.requests:,} {'first turns and one-shot requests' if self.has_sessions else 'requests'}"
-
     def session_rows(self) -> list[list[str]]:
         """A table of how sessions ended under each contract, with its heading first."""
         sides = {"Old": self.old.sessions, "New": self.new.sessions}
@@ -54,60 +59,67 @@ class Effect:
         return [["Sessions", "Offered", "Finished", "Refused at the first turn", "Broken at a later one"], *rows]
 
 
-@dataclass(frozen=True, slots=True)
-class Diff:
-    """The changes between two contracts, and their effect on traffic."""
-
-    changes: Sequence[Change]
-    effect: Effect | None = None  # None without traffic
-
-    def as_json(self) -> dict[str, Any]:
-        effect = self.effect and {
-            "simulated": True,
-            "requests": self.effect.requests,
-            "shifted": self.effect.shifted,
-            "shifts": [asdict(shift) for shift in self.effect.shifts],
-            "old": self.effect.old.as_json(),
-            "new": self.effect.new.as_json(),
-        }
-        return {"version": FORMAT_VERSION, "changes": [asdict(change) for change in self.changes], "effect": effect}
-
-
-class _Treatment(NamedTuple):
-    traffic_class: str | None
-    decision: str
-
-
-def effect_of(
-    replay: Replay, old: tuple[Contract, Mapping[str, Hardware]], new: tuple[Contract, Mapping[str, Hardware]]
-) -> Effect:
-    before: list[_Treatment | None] = []  # by request; equal ones are one object
-    known: dict[_Treatment, _Treatment] = {}
-    shifts: Counter[tuple[str, _Treatment, _Treatment]] = Counter()
-
-    def remember(place: int, result: RequestResult) -> None:
-        if _is_first(result):
-            before.extend([None] * (place + 1 - len(before)))
-            before[place] = known.setdefault(treatment := _treatment(result), treatment)
-
-    def compare(place: int, result: RequestResult) -> None:
-        if _is_first(result) and (was := before[place]) and was != (now := _treatment(result)):
-            shifts[result.arrival.tenant or ANONYMOUS, was, now] += 1
-
-    first = replace(replay, progress=lambda share, _: replay.progress(share, "of the old")).run(*old, remember)
-    second = replace(replay, progress=lambda share, _: replay.progress(share, "of the new")).run(*new, compare)
-    listed = [
-        Shift(tenant, was.traffic_class, now.traffic_class, was.decision, now.decision, requests)
-        for (tenant, was, now), requests in shifts.most_common()
-    ]
-    return Effect(first.summary, second.summary, len(before), listed)
+def effect_of(replay: Replay, old: Deployment, new: Deployment) -> Effect:
+    before, after = _play_both(replay, old, new, 0)
+    comparison = compare(before, after)
+    regressions = comparison.material
+    for rerun in range(1, RERUNS + 1):
+        if any(map(depends_on_load, regressions)):
+            again = set(map(_subject, compare(*_play_both(replay, old, new, rerun)).material))
+            regressions = [each for each in regressions if not depends_on_load(each) or _subject(each) in again]
+    shifts = Counter(
+        (was.tenant, was.traffic_class, now.traffic_class, was.decision, now.decision)
+        for key, was in before.experiences.items()
+        if (now := after.experiences.get(key))
+    )
+    tenants = frozenset(tenant for tenant, *_ in shifts)
+    return Effect(
+        before.summary,
+        after.summary,
+        shifts.total(),
+        [Shift(*key, count) for key, count in shifts.most_common() if key[1] != key[2] or key[3] != key[4]],
+        _without_repeats(regressions, tenants),
+        _without_repeats(comparison.minor, tenants, regressions),
+        comparison.improved,
+        unkept_budgets(before, after),
+        tenants,
+    )
 
 
-def _is_first(result: RequestResult) -> bool:
-    """Whether it is sent under any contract. A retry or a later turn depends on what came before."""
-    return not (result.arrival.attempt or result.arrival.turn)
+def _play_both(replay: Replay, old: Deployment, new: Deployment, rerun: int) -> tuple[Playback, Playback]:
+    def playback(side: str, deployment: Deployment) -> Playback:
+        label = f"of the {side}{', again' * (rerun > 0)}"
+        labelled = replace(replay, progress=lambda share, _: replay.progress(share, label))
+        return play(labelled, *deployment, replay.seed + rerun)
+
+    return playback("old", old), playback("new", new)
 
 
-def _treatment(result: RequestResult) -> _Treatment:
-    decision = ",".join(result.decisions)
-    return _Treatment(result.traffic_class, f"{decision} ({result.reason})" if result.reason else decision)
+def _subject(regression: Regression) -> tuple[str | None, str | None, Harm]:
+    return regression.tenant, regression.traffic_class, regression.harm
+
+
+def _without_repeats(
+    regressions: Sequence[Regression], tenants: frozenset[str], reported: Sequence[Regression] = ()
+) -> list[Regression]:
+    """Leaves out what another row says too. The gravest harm comes first, and then the most requests."""
+    said = {_subject(each) for each in (*regressions, *reported)}
+
+    of_classes = {harm for tenant, _, harm in said if tenant is None}
+    of_tenants = {harm for _, name, harm in said if name is None}
+    is_unnamed = tenants in ({DEFAULT_TENANT}, {ANONYMOUS})
+
+    def is_repeat(each: Regression) -> bool:
+        tenant, name, harm = _subject(each)
+        if harm in _SLOWDOWNS and {(tenant, name, Harm.LATE), (None, name, Harm.LATE)} & said:
+            return True
+        if tenant and name:
+            return bool({(tenant, None, harm), (None, name, harm)} & said)
+        if tenant:
+            return is_unnamed and harm in of_classes
+        return harm in of_tenants and not is_unnamed and (each.rule or "").startswith(("tenants.", "plans."))
+
+    def rank(each: Regression) -> tuple[int, int, int, str]:
+        return list(Harm).index(each.harm), -(each.worse or 0), each.out_of or 0, each.who()
+
+    return sorted((each for each in regressions if not is_repeat(each)), key=rank)

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from kvgate.lab.diff.effect import Diff, Effect, Shift
+from kvgate.lab.diff.effect import Effect, Shift
 from kvgate.lab.diff.meaning import Change, listed
-from kvgate.lab.results import Group, Outcome
+from kvgate.lab.diff.regression import Regression
+from kvgate.lab.diff.verdict import Diff
+from kvgate.lab.results import Group
 from kvgate.lab.results.text import FIGURES, compared, old_to_new
 from kvgate.policies.contract.diagnostics import printable
 
@@ -13,13 +15,19 @@ _COLUMNS = [figure for figure in FIGURES if figure != "Late"]
 
 # GitHub takes 65,536 characters in a comment.
 _MAX_ROWS = 40
-_MAX_TABLE_CHARS = 12_000
+_MAX_TABLE_CHARS = 8_000
 _MAX_VALUE_CHARS = 400
 _MAX_PADDED_CHARS = 48
 
 
 def diff_markdown(diff: Diff, facts: Mapping[str, str], notes: Sequence[str]) -> str:
-    lines = ["### Contract changes", ""]
+    lines = [f"**{diff.headline(_code)}**", ""]
+    if diff.regressions:
+        lines += _table(["Worse off", "How", "Rule"], list(map(_regression_row, diff.regressions)))
+    lines += [line for remark in diff.remarks(_code) for line in (remark, "")]
+    if diff.minor:
+        lines += _table(["Not counted", "How", "Rule"], list(map(_regression_row, diff.minor)))
+    lines += ["### Contract changes", ""]
     if diff.changes:
         lines += _table(["Key", "Old", "New", "Remark"], list(map(_change_row, diff.changes)))
     else:
@@ -28,6 +36,10 @@ def diff_markdown(diff: Diff, facts: Mapping[str, str], notes: Sequence[str]) ->
         lines += ["### Simulated effect", "", *_effect(diff.effect)]
     lines += [f"- {name}: {_code(fact)}" for name, fact in facts.items()]
     return "\n".join([*lines, *(f"- Note: {_code(note)}" for note in notes)])
+
+
+def _regression_row(regression: Regression) -> list[str]:
+    return [regression.who(_cell), regression.how(_cell), _cell(regression.rule) if regression.rule else "-"]
 
 
 def _change_row(change: Change) -> list[str]:
@@ -45,12 +57,8 @@ def _effect(effect: Effect) -> list[str]:
         broken = [f"{new.sessions.broken:,} broken sessions"]
     causes = [*map(_code, new.missed), *broken]
     missed = f" by {', '.join(causes)}" if causes else ""
-    verdict = "**The new contract is kept**" if new.kept else f"**The new contract is missed**{missed}"
-    lines = [f"{verdict}. The old one is {'kept' if old.kept else 'missed'}.", ""]
-    if (more := new.total.outcomes[Outcome.REJECTED] - old.total.outcomes[Outcome.REJECTED]) > 0:
-        lines[0] += f" **Its rules and quotas reject {more:,} more**, which attainment leaves out."
-        if new.sessions.broken:
-            lines[0] += " A rejected later turn is counted both there and as a broken session."
+    verdict = "kept" if new.kept else f"missed{missed}"
+    lines = [f"By its own budgets, the new contract is {verdict}. The old is {'kept' if old.kept else 'missed'}.", ""]
     classes = [_group_row(_cell(n), old.classes.get(n), new.classes.get(n)) for n in {**new.classes, **old.classes}]
     lines += _table(["Class", *_COLUMNS], [_group_row("all", old.total, new.total), *classes])
     if effect.has_sessions:
@@ -59,11 +67,9 @@ def _effect(effect: Effect) -> list[str]:
     moved = [n for n in new.tenants if n in old.tenants and old.tenants[n].outcomes != new.tenants[n].outcomes]
     if moved and len(new.tenants) > 1 and (effect.shifts or effect.has_sessions):
         lines += _table(["Tenant", *_COLUMNS], [_group_row(_cell(n), old.tenants[n], new.tenants[n]) for n in moved])
-    if effect.has_sessions:
-        lines += ["The figures above count every turn, but later turns are not compared one by one.", ""]
     if not effect.shifts:
-        return [*lines, f"None of the {effect.compared} changes its decision.", ""]
-    lines += [f"{effect.shifted:,} of {effect.compared} change their decision or class:", ""]
+        return [*lines, f"None of the {effect.requests:,} requests changes its decision.", ""]
+    lines += [f"{effect.shifted:,} of {effect.requests:,} requests change their decision or class:", ""]
     return lines + _table(["Tenant", "Class", "Old", "New", "Requests"], list(map(_shift_row, effect.shifts)))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kvgate.gateway.config.policy import needing_restart
-from kvgate.policies.contract.model import OTHER_TENANTS, BackendSpec, Contract, KeySource, Terms
+from kvgate.policies.contract.model import OTHER_TENANTS, BackendSpec, Contract, KeySource, Mode, Terms
 
 KeyPath = tuple[str, ...]
 Kind = Literal["added", "removed", "changed", "reordered"]
@@ -54,10 +54,11 @@ class Change:
 def changes_between(old: Contract, new: Contract) -> list[Change]:
     """In the order of the keys."""
     restart = needing_restart(old, new)
-    changes = []
+    changes = list(_service_mode(old, new))
+    is_mode_listed = bool(changes)
     for path, before, after in _differences((), old, new):
-        shown = _shown(before, old, path), _shown(after, new, path)
-        if shown[0] == shown[1] or _is_inherited(path, old, new):
+        values = shown(before, old, path), shown(after, new, path)
+        if values[0] == values[1] or _is_inherited(path, old, new) or (is_mode_listed and path[2:] == ("mode",)):
             continue
         dotted, remarks = ".".join(path), [_direction(path, before, after)]
         if path[3:4] != ("adapters",) and any(f"{dotted}.".startswith(f"{key}.") for key in restart):
@@ -65,11 +66,19 @@ def changes_between(old: Contract, new: Contract) -> list[Change]:
         is_entry = _parts(before) is not None or _parts(after) is not None
         is_entry = is_entry or (path[2:4] == ("engine", "adapters") and None in (before, after))
         kind: Kind = "changed" if not is_entry else "added" if before is None else "removed"
-        changes.append(Change(kind, dotted, shown[0], shown[1], tuple(filter(None, remarks)), _followers(path, new)))
+        changes.append(Change(kind, dotted, values[0], values[1], tuple(filter(None, remarks)), _followers(path, new)))
     if bool(old.tenants) != bool(new.tenants) and OTHER_TENANTS not in {**old.tenants, **new.tenants}:
         remark = "only these tenants are served" if new.tenants else "any tenant is served, without quotas"
         changes.append(Change("changed", "tenants", listed(old.tenants), listed(new.tenants), (remark,)))
     return [*changes, *_reorderings(old, new)]
+
+
+def _service_mode(old: Contract, new: Contract) -> Iterator[Change]:
+    """One change in place of one for each class, if they all go from one mode to the other."""
+    before, after = ({each.mode for each in contract.traffic_classes.values()} for contract in (old, new))
+    if len(before) == len(after) == 1 and before != after:
+        was, now = before.pop(), after.pop()
+        yield Change("changed", "mode", was.value, now.value, (_direction(("mode",), was, now),))
 
 
 def _differences(path: KeyPath, old: Any, new: Any) -> Iterator[tuple[KeyPath, Any, Any]]:
@@ -97,14 +106,14 @@ def _parts(value: Any) -> dict[KeyPath, Any] | None:
     return parts
 
 
-def _shown(value: Any, contract: Contract, path: KeyPath) -> str | None:
+def shown(value: Any, contract: Contract, path: KeyPath = ()) -> str | None:
     if isinstance(value, KeySource):
-        where = f"{value.value[:_DIGEST_CHARS]}..." if value.kind == "sha256" else _shown(value.value, contract, path)
+        where = f"{value.value[:_DIGEST_CHARS]}..." if value.kind == "sha256" else shown(value.value, contract, path)
         return f"{{{value.kind}: {where}}}"
     if _parts(value) is not None:
         return f"{{{', '.join(_settings(value, contract, ()))}}}"
     if isinstance(value, tuple):
-        items = [str(_shown(item, contract, path)) for item in value]
+        items = [str(shown(item, contract, path)) for item in value]
         return f"[{', '.join(sorted(items) if path[-1] in _UNORDERED else items)}]"
     if isinstance(value, Enum):
         return value.name.lower()
@@ -123,7 +132,7 @@ def _settings(entry: Any, contract: Contract, under: KeyPath) -> Iterator[str]:
         if key in defaults and value == defaults[key]:
             continue
         if _parts(value) is None:
-            yield f"{'.'.join((*under, *key))}: {_shown(value, contract, key)}"
+            yield f"{'.'.join((*under, *key))}: {shown(value, contract, key)}"
         else:
             yield from _settings(value, contract, (*under, *key))
 
@@ -146,8 +155,10 @@ def _followers(path: KeyPath, contract: Contract) -> tuple[str, ...]:
 
 
 def _direction(path: KeyPath, old: Any, new: Any) -> str:
+    if isinstance(new, Mode):
+        return "tighter" if new is Mode.ENFORCE else "looser"
     key = "" if "expected" in path else path[-1]
-    is_limit = key.startswith(("max_", "p95_")) or key.endswith(("_per_minute", "_per_day", "_above_percent"))
+    is_limit = key.startswith(("max_", "p95_")) or key.endswith(("_per_minute", "_per_day", "_per_month", "_percent"))
     if not is_limit or not isinstance(new if old is None else old, int | float):
         return ""
     return "tighter" if old is None or (new is not None and new < old) else "looser"

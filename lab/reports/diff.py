@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element
 
-from kvgate.lab.diff import Change, Diff, Effect, Shift
+from kvgate.lab.diff import Change, Diff, Effect, Regression, Shift
 from kvgate.lab.diff.meaning import listed
 from kvgate.lab.reports.charts import (
     kept_pill,
@@ -20,24 +20,32 @@ from kvgate.lab.reports.markup import Content, heading, notes, page, pill, quiet
 from kvgate.lab.results import Outcome
 from kvgate.lab.results.text import FIGURES, attainment_line, compared, old_to_new
 
-_MAX_SHIFTS = 500
+_MAX_ROWS = 500
 _OLD, _NEW = "cached", "info"  # tones
 
 
 def diff_html(service: str, facts: Mapping[str, object], diff: Diff, remarks: Sequence[str]) -> str:
-    count, effect = len(diff.changes), diff.effect
-    changed = f"{count:,} change{'s' * (count != 1)} in meaning" if count else "Nothing changes in meaning"
-    columns = [("Key", "name"), ("Old", "name"), ("New", "name"), ("Remark", "")]
-    found = [notes(remarks), *([heading("Changes"), table(columns, map(_change_row, diff.changes))] if count else [])]
-    if effect is None:
-        return page("diff", service, facts, "info", [changed, "Add --trace to see the effect on traffic."], *found)
-    lines = [
-        f"Simulated: the new contract is {'kept' if effect.new.kept else 'missed'}",
-        f"{changed}. {effect.shifted:,} of {effect.compared} change their decision or class.",
-        f"Old. {attainment_line(effect.old)}",
-        f"New. {attainment_line(effect.new)}",
-    ]
-    return page("diff", service, facts, "good" if effect.new.kept else "bad", lines, *found, *_effect(effect))
+    effect, lines = diff.effect, [diff.headline(), *diff.remarks()]
+    found = [*_regressions("Worse off", diff.regressions), *_regressions("Not counted", diff.minor), notes(remarks)]
+    if diff.changes:
+        columns = [("Key", "name"), ("Old", "name"), ("New", "name"), ("Remark", "")]
+        found += [heading("Changes"), table(columns, map(_change_row, diff.changes))]
+    if effect:
+        lines += [
+            f"{effect.shifted:,} of {effect.requests:,} requests change their decision or class.",
+            f"Old, by its own budgets. {attainment_line(effect.old)}",
+            f"New, by its own budgets. {attainment_line(effect.new)}",
+        ]
+        found += _effect(effect)
+    return page("diff", service, facts, "bad" if not diff.passed else "good" if effect else "info", lines, *found)
+
+
+def _regressions(title: str, regressions: Sequence[Regression]) -> list[Content]:
+    if not regressions:
+        return []
+    rows = ([each.who(), each.how(), each.rule or "-"] for each in regressions[:_MAX_ROWS])
+    aside = f"--json has {left_out:,} more rows" if (left_out := len(regressions) - _MAX_ROWS) > 0 else ""
+    return [heading(title, aside), table([("Who", "name"), ("How", ""), ("Rule", "name")], rows)]
 
 
 def _change_row(change: Change) -> list[Content]:
@@ -56,10 +64,10 @@ def _effect(effect: Effect) -> list[Content]:
         (side, *ends), *counts = effect.session_rows()
         found += [heading("Sessions"), table([(side, "name"), *((end, "number") for end in ends)], counts)]
     if effect.shifts:
-        left_out = len(effect.shifts) - _MAX_SHIFTS
+        left_out = len(effect.shifts) - _MAX_ROWS
         aside = f"--json has {left_out:,} more rows" if left_out > 0 else "the largest groups first"
         columns = [("Tenant", "name"), ("Class", "name"), ("Old", ""), ("New", ""), ("Requests", "number")]
-        found += [heading("Whose requests change", aside), table(columns, map(_shift_row, effect.shifts[:_MAX_SHIFTS]))]
+        found += [heading("Whose requests change", aside), table(columns, map(_shift_row, effect.shifts[:_MAX_ROWS]))]
     for title, before, after in (
         ("Class", old.classes, new.classes),
         ("Tenant", old.tenants, new.tenants),

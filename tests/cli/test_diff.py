@@ -103,12 +103,12 @@ def test_a_change_is_named_by_a_key_of_the_schema(capsys):
 
 def test_diff_names_whose_requests_change_decision(capsys):
     status, diff = run(capsys, "diff", "old.yaml", "old.yaml", *PLAY, "--rate", "50")
-    assert (status, diff["effect"]["shifts"]) == (1, [])
+    assert (status, diff["effect"]["shifts"], diff["effect"]["new"]["kept"]) == (0, [], False)
     status, diff = run(capsys, "diff", "old.yaml", write("new.yaml", {"max_prompt_tokens": 1000}), *PLAY)
     [shift] = diff["effect"]["shifts"]
     assert (shift["tenant"], shift["requests"], shift["old_decision"]) == ("big", 15, "accept")
     assert shift["new_decision"] == "refuse (prompt_exceeds_class_budget)"
-    assert (status, diff["effect"]["new"]["total"]["outcomes"]["rejected"]) == (0, 15)
+    assert (status, diff["effect"]["new"]["total"]["outcomes"]["rejected"]) == (1, 15)
 
 
 def test_a_comment_keeps_users_text_as_text_and_stays_short(capsys):
@@ -119,19 +119,19 @@ def test_a_comment_keeps_users_text_as_text_and_stays_short(capsys):
     html = MarkdownIt().enable("table").render(markdown)
     assert "<td><code>`&lt;b&gt;@all|[x](y)" in html
     assert "<b>" not in html
-    assert "reject 300 more" in html
+    assert "300 of 300 requests are now rejected" in html
     assert "<a " not in html
     assert "more rows, which `--json` lists" in markdown
     assert len(markdown) < 65_536
 
 
-def test_a_diff_shows_how_sessions_end_and_says_that_it_compares_first_turns(capsys):
+def test_later_turns_are_compared_and_broken_sessions_fail_the_edit(capsys):
     tight = write("new.yaml", {"max_prompt_tokens": 320})
     arguments = ["diff", "old.yaml", tight, *agents(1, 5, 2)]
-    count = run(capsys, *arguments)[1]["effect"]["requests"]
+    count = run(capsys, *arguments)[1]["effect"]["old"]["sessions"]["offered"]
     assert main([*arguments, "--html", "report.html"]) == 1
     text = " ".join(capsys.readouterr().out.split())
     assert f"| Old | {count} | {count} | 0 | 0 | | New | {count} | 0 | 0 | {count} |" in text
-    assert f"None of the {count} first turns and one-shot requests changes" in text
-    assert "counted both there and as a broken session" in text
+    assert f"{count} of {2 * count} requests change their decision" in text
+    assert f"| class `chat` | {count} of {count} sessions now break midway (prompt_exceeds_class_budget) |" in text
     assert "Broken at a later one" in Path("report.html").read_text()

@@ -72,7 +72,7 @@ def test_diff_shows_the_changes_and_whose_requests_move(report, browser):
     assert browser.texts("article h3") == ["chat", "long"]
 
     report("diff", "old.yaml", "old.yaml")
-    assert browser.texts(".verdict strong") == ["Nothing changes in meaning"]
+    assert browser.texts(".verdict strong") == ["Passed: nothing changes in meaning."]
 
 
 def test_bench_shows_the_frontier_and_what_breaks_first(browser, tmp_path):
