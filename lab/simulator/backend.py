@@ -11,6 +11,7 @@ finish, is taken only when no step in it could preempt, and is at most one KV bl
 the state that single steps would have left, and the gateway hears of each token less than a block late.
 """
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
@@ -19,18 +20,19 @@ from math import pi, sqrt
 from random import Random
 
 from kvgate.costs.profile import Profile
-from kvgate.costs.step import StepCosts
+from kvgate.costs.step import StepCosts, StepWork
 from kvgate.engine.core import EngineCore
+from kvgate.engine.scheduling.block_pool import BlockPool
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity, Plan, Sampled, work_of
-from kvgate.engine.scheduling.report import Report
+from kvgate.engine.scheduling.report import Load, Report
 from kvgate.gateway.backends.interface import BackendObserver
 from kvgate.lab.simulator.clock import VirtualClock
 
 _VOCAB_SIZE = 1 << 62  # every request and every shared prefix has a token of its own
 _SPREAD_PER_MEAN_ERROR = sqrt(pi / 2)
 
-_PIPE_S = 0.0005  # from the engine's process to the gateway's
+PIPE_S = 0.0005  # from the gateway's process to the server's, or back
 _MAX_SKIPPED_STEPS = BLOCK_TOKENS  # a reply takes its next block after the run, so it must not fill that one
 
 
@@ -64,6 +66,8 @@ class VirtualJob(Job):
 
     skip_until: int = 0  # the position of its last token, if its steps may be fast-forwarded
     is_unique: bool = False  # no other prompt begins as its does
+    warm_tokens: int = 0
+    tenant: str = ""
 
 
 class _TrustingCapacity(Capacity):
@@ -73,16 +77,17 @@ class _TrustingCapacity(Capacity):
 
 
 class _ResumableCore(EngineCore):
+    @property
+    def pool(self) -> BlockPool:
+        return self._scheduler.pool
+
     def resume(self) -> None:
         """The time since the last step went on other steps, so it says nothing of the next one's cost."""
         self._busy_since_s = None
 
 
-class VirtualBackend:
-    """One simulated replica, which is also its engine's model runner.
-
-    A sampled token is its own position, so a job with the stop token p ends at position p.
-    """
+class VirtualReplica(ABC):
+    """One simulated server. A sampled token is its own position, so a job with the stop token p ends at position p."""
 
     def __init__(
         self, name: str, hardware: Hardware, clock: VirtualClock, observer: BackendObserver, seed: int, replica: str
@@ -95,12 +100,39 @@ class VirtualBackend:
         self._name, self._replica, self._clock, self._observer = name, replica, clock, observer
         self._true_costs = hardware.costs
         self._noise = Random(f"{seed} {replica}" if replica else seed)
-        self._engine_now_s = 0.0  # runs ahead of the clock during a step
         self._generation = 0  # a crash ends it, and with it the steps and reports on their way
-        self._skipped_steps = 0  # whose tokens the step being run also yields
         self.start()
 
+    @abstractmethod
     def start(self) -> None:
+        """Comes up empty."""
+
+    @abstractmethod
+    def warm(self, block_keys: Sequence[bytes]) -> None:
+        """Takes it that this prefix has been cached since before the traffic began, and tells the gateway."""
+
+    def crash(self) -> None:
+        self._generation += 1
+        self._observer.backend_down(self._name, "it crashed", self._replica)
+
+    def _duration_s(self, work: StepWork) -> float:
+        spread = self._true_costs.error
+        noise = self._noise.lognormvariate(-spread * spread / 2, spread)
+        return self._true_costs.of_step(work) * self.slowdown * noise
+
+    def _call_at(self, at_s: float, action: Callable[..., None], *arguments: object) -> None:
+        generation = self._generation
+        self._clock.call_at(at_s, lambda: action(*arguments) if self._generation == generation else None)
+
+
+class VirtualBackend(VirtualReplica):
+    """A replica that runs kvgate's engine, and is also that engine's model runner."""
+
+    _engine_now_s = 0.0  # runs ahead of the clock during a step
+    _skipped_steps = 0  # whose tokens the step being run also yields
+
+    def start(self) -> None:
+        self._reported_load = Load.empty(self.capacity.total_blocks)
         self._commands: list[Callable[[], None]] = []
         self._awake = False
         self._caches = False
@@ -111,9 +143,9 @@ class VirtualBackend:
         self.core.calibrate()
         self._observer.backend_up(self._name, self, self.capacity, self.core.costs, self._replica)
 
-    def crash(self) -> None:
-        self._generation += 1
-        self._observer.backend_down(self._name, "it crashed", self._replica)
+    def warm(self, block_keys: Sequence[bytes]) -> None:
+        cache_blocks(self.core.pool, block_keys)
+        self._deliver(Report((), self._reported_load, self.core.pool.take_changes(), 0, 0.0, self.core.costs))
 
     def submit(self, job: Job) -> None:
         if isinstance(job, VirtualJob) and not job.urgency.background:
@@ -130,9 +162,7 @@ class VirtualBackend:
         self._send(partial(self.core.cancel, job_id))
 
     def run(self, plan: Plan) -> Sequence[Sampled]:
-        spread = self._true_costs.error
-        noise = self._noise.lognormvariate(-spread * spread / 2, spread)
-        self._engine_now_s += self._true_costs.of_step(work_of(plan)) * self.slowdown * noise
+        self._engine_now_s += self._duration_s(work_of(plan))
         if not (skipped := self._skipped_steps):
             return [(chunk.start + len(chunk.tokens),) if chunk.sampling else () for chunk in plan]
         drawn = [list(range(chunk.start + 1, chunk.start + skipped + 2)) for chunk in plan]
@@ -146,11 +176,7 @@ class VirtualBackend:
             self._end_run(starts_s, bisect_right(starts_s, self._clock()))
         elif not self._awake:
             self._awake = True
-            self._call_at(self._clock() + _PIPE_S, self._step, None)
-
-    def _call_at(self, at_s: float, action: Callable[..., None], *arguments: object) -> None:
-        generation = self._generation
-        self._clock.call_at(at_s, lambda: action(*arguments) if self._generation == generation else None)
+            self._call_at(self._clock() + PIPE_S, self._step, None)
 
     def _step(self, last: Report | None) -> None:
         commands, self._commands = self._commands, []
@@ -204,4 +230,16 @@ class VirtualBackend:
                 self._skip_until.pop(progress.job_id, None)
         # As in the server, the next step has begun by the time that the gateway hears of this one.
         self._call_at(self._engine_now_s, self._step, report)
-        self._call_at(self._engine_now_s + _PIPE_S, self._observer.backend_reported, self._name, report, self._replica)
+        self._call_at(self._engine_now_s + PIPE_S, self._deliver, report)
+
+    def _deliver(self, report: Report) -> None:
+        self._reported_load = report.load
+        self._observer.backend_reported(self._name, report, self._replica)
+
+
+def cache_blocks(pool: BlockPool, block_keys: Sequence[bytes]) -> None:
+    """Makes a prefix the most recently used in a pool's cache, as far as there is room."""
+    pool.share(blocks := pool.lookup(block_keys), background=False)
+    missing = block_keys[len(blocks) : len(blocks) + pool.available]
+    pool.publish(added := pool.allocate(len(missing), background=False), missing)
+    pool.release(blocks + added, background=False)

@@ -73,7 +73,7 @@ class PlainBalancer:
             next(self._ids), classified, arrived_s, primary, [*primary.rulings], classified.batch
         )
         request.note_ruling(_ACCEPTED)
-        request.start(self._choose_replica(classified), request.estimate, arrived_s)
+        request.start(self._choose_replica(classified), request.estimate, self._clock())
         if primary.prompts:
             request.split(self._ids, self._limits[primary.backend], [0] * len(primary.prompts))
         target = self._target_of(request)
@@ -114,7 +114,7 @@ class PlainBalancer:
         for progress in report.progress:
             if entry := self._open.get(progress.job_id):
                 sequence, client = entry
-                new_tokens = len(progress.tokens)
+                new_tokens = len(progress.tokens) + progress.text_tokens
                 if new_tokens and not sequence.usage.generated_tokens:
                     del target.queues[_urgency(sequence)].head[sequence.id]
                 sequence.advance(progress.computed_tokens, progress.cached_tokens, progress.blocks, new_tokens, now_s)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from kvgate.lab.results import Collector, Outcome, RequestResult, Summary
-from kvgate.lab.simulator.backend import Hardware, VirtualBackend
+from kvgate.lab.simulator.backend import Hardware, VirtualReplica
 from kvgate.lab.simulator.request import SimulatedRequest
 from kvgate.lab.simulator.simulation import Simulation
 from kvgate.lab.traffic import Arrival, Traffic
@@ -99,7 +99,7 @@ def _helped(fewer: SimulationResult, more: SimulationResult, backend: str) -> bo
     return after > 1.002 * before or more.backends[backend].busy_percent > 90
 
 
-def _usage(replicas: Sequence[VirtualBackend], seconds: float) -> BackendUsage:
+def _usage(replicas: Sequence[VirtualReplica], seconds: float) -> BackendUsage:
     return BackendUsage(
         len(replicas),
         round(100 * sum(replica.busy_s for replica in replicas) / len(replicas) / seconds, 1) if seconds else 0.0,

@@ -141,6 +141,8 @@ class SimulatedRequest:
             block_keys=admission.candidate.prompt.block_keys,
             skip_until=last_position if may_skip else 0,
             is_unique=self.fast_forward and prompt.is_unique,
+            warm_tokens=self.arrival.warm_tokens,
+            tenant=admission.tenant,
         )
 
     def on_progress(self, admission: AdmissionRequest, progress: Progress) -> None:

@@ -6,8 +6,9 @@ clients are arrivals with sizes and no text, the model is a cost model, and time
 event to the next.
 
 An arrival is classified, reserves its quota and is submitted to the dispatcher, as in the server. When it ends, its
-quota is settled, and its client may retry or send its session's next turn. Events at the same time run in the order in
-which they were scheduled, and all noise is seeded, so the same inputs always give the same result.
+quota is settled, and its client may retry or send its session's next turn. A turn from a request log is sent at its
+logged time, but no sooner than the end of a reply that it followed. Events at the same time run in the order in which
+they were scheduled, and all noise is seeded, so the same inputs always give the same result.
 """
 
 from collections import OrderedDict, deque
@@ -18,15 +19,18 @@ from hashlib import sha256
 from itertools import count
 from math import inf
 
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.prefix import cache_scope
+from kvgate.gateway.backends.upstream.cache_owner import claim_of
 from kvgate.gateway.charge import charge
 from kvgate.gateway.dispatcher import TICK_S, Dispatcher
-from kvgate.lab.simulator.backend import Hardware, VirtualBackend
+from kvgate.lab.simulator.backend import Hardware, VirtualBackend, VirtualReplica
 from kvgate.lab.simulator.baseline import PlainBalancer
 from kvgate.lab.simulator.clock import VirtualClock
+from kvgate.lab.simulator.llama import VirtualLlamaServer
 from kvgate.lab.simulator.request import SimulatedRequest, VirtualPrompt
 from kvgate.lab.traffic import Arrival
-from kvgate.policies.contract.model import OTHER_TENANTS, Contract
+from kvgate.policies.contract.model import OTHER_TENANTS, Contract, UpstreamKind
 from kvgate.policies.decisions import RefusedError
 from kvgate.policies.identity import Identity
 from kvgate.policies.quotas import RateLimiter, tokens_to_reserve
@@ -59,16 +63,13 @@ class Simulation:
         """
         self.clock = VirtualClock()
         self._gateway = PlainBalancer(self.clock) if without_admission else Dispatcher(contract, self.clock)
+        self._contract = contract
         self.replicas = {
-            name: [
-                VirtualBackend(name, hardware[name], self.clock, self._gateway, seed, str(index or ""))
-                for index in range(hardware[name].replicas)
-            ]
+            name: [self._replica(name, hardware[name], seed, index) for index in range(hardware[name].replicas)]
             for name in contract.backends
         }
         self.backends = {name: replicas[0] for name, replicas in self.replicas.items()}
         self.quotas = RateLimiter()
-        self._contract = contract
         # A trace holds no API keys, so a listed tenant's name stands for its key.
         key_owners = {sha256(name.encode()).hexdigest(): name for name in contract.tenants if name != OTHER_TENANTS}
         self._identity, self._rules = Identity(contract, key_owners), Rules(contract)
@@ -77,6 +78,9 @@ class Simulation:
         self._open = 0  # requests that the dispatcher has
         self._next_tick_s = inf
         self._at_risk: OrderedDict[SimulatedRequest, None] = OrderedDict()  # has each open one that a tick could end
+        self._logged_turns: dict[
+            bytes, deque[SimulatedRequest]
+        ] = {}  # by session: one that is open, and those it holds
         # Batch lines, by tenant.
         self._awaiting_quota: dict[str, deque[tuple[SimulatedRequest, ClassifiedRequest]]] = {}
 
@@ -100,7 +104,7 @@ class Simulation:
 
     def add(self, arrival: Arrival) -> SimulatedRequest:
         attempt = SimulatedRequest(arrival, next(self._serials), self._end)
-        self.clock.call_at(arrival.at_s, partial(self._arrive, attempt))
+        self.clock.call_at(arrival.at_s + arrival.preprocess_s, partial(self._send, attempt))
         return attempt
 
     def classify(self, arrival: Arrival) -> ClassifiedRequest:
@@ -109,18 +113,48 @@ class Simulation:
 
     def fitted_to_quotas(self, classified: ClassifiedRequest) -> ClassifiedRequest:
         """Lowers a ceiling to what is left of the day's quota, as the gateway does. Raises RefusedError."""
-        if classified.primary.shortest_reply is not None:
+        if classified.primary.shortest_reply is not None and not classified.is_observed:
             try:
                 self.quotas.check(classified.caller, tokens_to_reserve(classified), self.clock())
             except RefusedError as error:
                 return fitted_to_day(classified, error)
         return classified
 
+    def _replica(self, name: str, hardware: Hardware, seed: int, index: int) -> VirtualReplica:
+        given = name, hardware, self.clock, self._gateway, seed, str(index or "")
+        if (upstream := self._contract.backends[name].upstream) and upstream.kind is UpstreamKind.LLAMA_CPP:
+            return VirtualLlamaServer(*given, partial(claim_of, self._contract, name, is_salted=False))
+        return VirtualBackend(*given)
+
+    def _send(self, attempt: SimulatedRequest) -> None:
+        if session := attempt.arrival.unnamed_session:
+            turns = self._logged_turns.setdefault(session, deque())
+            if turns and attempt.arrival.follows_reply:
+                turns.append(attempt)
+                return
+            if not turns:
+                turns.append(attempt)
+        self._arrive(attempt)
+
+    def _send_held_turn(self, ended: SimulatedRequest) -> None:
+        turns = self._logged_turns.get(ended.arrival.unnamed_session)
+        if not turns or turns[0] is not ended:
+            return
+        turns.popleft()
+        if turns:
+            held, now_s = turns[0], self.clock()
+            held.arrival = replace(held.arrival, at_s=now_s)
+            self.clock.call_at(now_s + held.arrival.preprocess_s, partial(self._arrive, held))
+        else:
+            del self._logged_turns[ended.arrival.unnamed_session]
+
     def _arrive(self, attempt: SimulatedRequest) -> None:
         attempt.fast_forward = self._fast_forward
         try:
             classified = self._classify(attempt)
-            if not classified.batch:
+            if classified.is_observed:
+                attempt.lease, classified = self.quotas.observe(classified, self.clock())
+            elif not classified.batch:
                 classified = self.fitted_to_quotas(classified)
                 attempt.lease = self.quotas.reserve(classified.caller, tokens_to_reserve(classified), self.clock())
         except RefusedError as error:
@@ -153,11 +187,15 @@ class Simulation:
     def _submit(self, attempt: SimulatedRequest, classified: ClassifiedRequest) -> None:
         arrival, now_s = attempt.arrival, self.clock()
         self._open += 1
-        attempt.admission = self._gateway.submit(classified, now_s, attempt)
+        if warm_keys := classified.primary.prompt.block_keys[: arrival.warm_tokens // BLOCK_TOKENS]:
+            replicas = self.replicas[classified.primary.backend]
+            replicas[attempt.serial % len(replicas)].warm(warm_keys)
+        arrived_s = now_s - arrival.preprocess_s
+        attempt.admission = self._gateway.submit(classified, arrived_s, attempt)
         if attempt.ended:
             return
         if arrival.leaves_after_s is not None:
-            self.clock.call_at(now_s + arrival.leaves_after_s, partial(self._leave, attempt))
+            self.clock.call_at(arrived_s + arrival.leaves_after_s, partial(self._leave, attempt))
         if arrival.timeout_s is not None:
             self.clock.call_at(now_s + arrival.timeout_s, partial(self._time_out, attempt))
         if isinstance(self._gateway, Dispatcher):
@@ -206,6 +244,7 @@ class Simulation:
             self._at_risk.pop(attempt, None)
             self.quotas.settle(attempt.lease, charge(admission, refusal), self.clock())
         self._on_end(attempt)
+        self._send_held_turn(attempt)
         has_begun = admission is not None and admission.usage.generated_tokens > 0
         if refusal and refusal.retry_after_s is not None and not (refusal.retry_is_futile or has_begun):
             self._follow(attempt, attempt.arrival.retry(self.clock(), refusal.retry_after_s))
