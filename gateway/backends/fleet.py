@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
 from threading import Thread
 from typing import Any
 
@@ -21,9 +23,11 @@ from kvgate.gateway.backends.embedded import EmbeddedEngine, LoadError, label_of
 from kvgate.gateway.backends.engine import EngineBackend
 from kvgate.gateway.backends.interface import ModelServer, PoolObserver
 from kvgate.gateway.backends.upstream.backend import UpstreamBackend
+from kvgate.gateway.backends.upstream.errors import FailureKind, UpstreamError
 from kvgate.gateway.backends.upstream.health import PoolSettings
 from kvgate.gateway.backends.upstream.pool import Resolver, UpstreamPool
 from kvgate.gateway.backends.upstream.validation import ReplyValidator
+from kvgate.gateway.backends.upstream.vocabulary import fetch_tokenizer, may_name_a_tokenizer
 from kvgate.gateway.config.policy import Policy
 from kvgate.gateway.config.secret import read_redis_url
 from kvgate.gateway.errors import StartError
@@ -32,9 +36,11 @@ from kvgate.gateway.prompts.prompt import BackendTokenizer
 from kvgate.gateway.sampling import model_defaults
 from kvgate.gateway.telemetry.recorder import Telemetry
 from kvgate.policies.admission.replica_load import PrefillOrder
-from kvgate.policies.contract.model import BackendSpec
+from kvgate.policies.contract.model import BackendSpec, Mode, UpstreamKind, UpstreamSpec
 
 log = logging.getLogger(__name__)
+
+_NOT_THERE = (502, 504)  # a proxy's answers for a server that has yet to start
 
 RunnerChoice = Callable[[BackendSpec, int], RunnerFactory]  # for the replica of that number
 
@@ -140,7 +146,7 @@ class Fleet:
         spec = self._specs[name].upstream
         assert spec is not None
         try:
-            tokenizer = await _load_tokenizer(spec.tokenizer or spec.model, only_counts=True)
+            tokenizer = await self._upstream_tokenizer(name, spec)
         except ModelError as error:
             advice = f"Set backends.{name}.upstream.tokenizer to the model's, or to that of one like it"
             raise StartError(f"backend {name} has no tokenizer to count prompts with. {error} {advice}") from None
@@ -150,13 +156,42 @@ class Fleet:
                 of_callers = await _load_tokenizer(spec.caller_tokenizer, only_counts=True)
             except ModelError as error:
                 raise StartError(f"backends.{name}.upstream.caller_tokenizer: {error}") from None
-        settings = PoolSettings(name, spec, tokenizer.vocab_size, self._dispatcher, self._limits, self._clock)
+        settings = PoolSettings(
+            name,
+            spec,
+            tokenizer.vocab_size,
+            self._dispatcher,
+            self._limits,
+            self._clock,
+            lambda: any(each.mode is Mode.OBSERVE for each in self._policy.contract.classes_on(name)),
+        )
         pool = self.upstreams[name] = UpstreamPool(settings, self._resolve)
         self.backends[name] = UpstreamBackend(
             name, spec, tokenizer, self._validator, self._clock, pool.shows_tools, of_callers
         )
         self.follow(self._policy)
         return pool
+
+    async def _upstream_tokenizer(self, name: str, spec: UpstreamSpec) -> Tokenizer:
+        """Raises ModelError. A llama.cpp server seldom calls its model by a hub id, but it can be asked."""
+        if spec.tokenizer or spec.kind is not UpstreamKind.LLAMA_CPP:
+            return await _load_tokenizer(spec.tokenizer or spec.model, only_counts=True)
+        if may_name_a_tokenizer(spec.model):
+            with suppress(ModelError):
+                return await _load_tokenizer(spec.model, only_counts=True)
+        cause = None
+        while True:
+            urls = (self._policy.contract.backends[name].upstream or spec).urls  # a reload may correct them
+            try:
+                key = self._policy.upstream_keys.get(name)
+                return await fetch_tokenizer(replace(spec, urls=urls), key, self._resolve)
+            except UpstreamError as error:
+                if error.fault not in (FailureKind.UNREACHABLE, FailureKind.BUSY) and error.status not in _NOT_THERE:
+                    raise ModelError(f"Its server was asked for one, but {error.in_full}.") from None
+                if error.cause != cause:
+                    log.warning("backend %s waits for its server, which has its tokenizer: %s", name, error.in_full)
+                cause = error.cause
+            await asyncio.sleep(self._limits.upstream_check_every_s)
 
     def follow(self, policy: Policy) -> None:
         """Takes up what a reload may change."""
