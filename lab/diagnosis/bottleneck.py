@@ -1,16 +1,19 @@
 """Bottleneck analysis of the evidence, with the contract keys that would relieve it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 from kvgate.gateway.telemetry.outcome import Outcome, Stage
 from kvgate.lab.diagnosis.evidence import NO_CLASS, Evidence, RequestStats
+from kvgate.lab.diagnosis.findings import Diagnosis, Suggestion
+from kvgate.lab.diagnosis.rejections import diagnose_rejections, rejection_facts
+from kvgate.lab.results.text import percent
+from kvgate.policies.decisions import Decision
 
 _SIGNIFICANT_MISSES = 5
-_FLOOD_SHARE = 2 / 3  # of all that was offered
-_FLOOD_OVER_NEXT = 3  # times the next tenant's
+_FLOOD_OVER_NEXT = 5  # times the next tenant's work
+_TOLERATED_SHARE = 0.05  # of rejections, since some caller is always getting something wrong
 
 _MEANINGS = {
     Stage.ADMISSION: "A limit on waiting or on size turns requests away, or cuts them.",
@@ -20,40 +23,53 @@ _MEANINGS = {
     Stage.BACKEND: "A backend is down or failing.",
 }
 _SESSIONS_FULL = "The backend has no room for more sessions, so new ones are turned away."
-
-
-class Suggestion(NamedTuple):
-    """A contract key, and how to change it."""
-
-    key: str
-    how: str
-
-
-@dataclass(frozen=True, slots=True)
-class Diagnosis:
-    """The bottleneck, the facts that point to it, and the suggested changes."""
-
-    bottleneck: str | None  # a Stage or "tenant"; None if all is well
-    summary: str
-    evidence: list[str]
-    changes: list[Suggestion]  # the likeliest first
-    tenant: str | None = None
+_STORE_DOWN = "Redis is down, so gateways share no quotas or load."
+_STORE_CHANGES = (
+    Suggestion("state.redis.url", "check it, and the server that it names"),
+    Suggestion("state.on_outage", "local serves meanwhile on each gateway's own counts, and refuse does not"),
+)
 
 
 def diagnose(evidence: Evidence) -> Diagnosis:
+    """An outage comes first, since all else may follow from it. Then whichever cost more: misses or rejections."""
     missing = {name: stats for name, stats in evidence.classes.items() if stats.misses_slo or stats.breaks_sessions}
+    misses, rejections = _diagnose_misses(missing, evidence), diagnose_rejections(evidence)
+    has_more_misses = sum(stats.missed for stats in missing.values()) > evidence.total.rejected
+    found = [_diagnose_outage(missing, evidence), *((misses, rejections) if has_more_misses else (rejections, misses))]
+    first, *others = [each for each in found if each] or [Diagnosis(None, _all_clear(evidence), [], [])]
+    also = [f"Also: {each.summary}" for each in others if each.summary != first.summary]
+    context = [*_sessions(evidence), *_observed(evidence), *evidence.now, *rejection_facts(evidence)]
+    return replace(first, evidence=[*first.evidence, *also, *evidence.warnings, *context])
+
+
+def _all_clear(evidence: Evidence) -> str:
+    total = evidence.total
+    if not total.offered:
+        return "No request has tested the promise."
+    served = f"{total.offered - total.missed:,} of {total.offered:,} requests were served whole and within budget"
+    caveats = list(evidence.warnings)
+    if total.rejected > _TOLERATED_SHARE * (total.offered + total.rejected):
+        caveats.append(f"Another {total.rejected:,} were rejected.")
+    if shed := sum(stats.would[Decision.REFUSE] for stats in evidence.classes.values()):
+        caveats.append(f"Enforcing would have refused {shed:,}.")
+    return " ".join([f"No bottleneck: {served}.", *caveats]) if caveats else f"All is well: {served}."
+
+
+def _diagnose_outage(missing: Mapping[str, RequestStats], evidence: Evidence) -> Diagnosis | None:
     facts = [f"Backend {name} is {state}." for name, state in evidence.down.items()]
-    context = [*_sessions(evidence), *evidence.now, *_rejections(evidence)]
-    if evidence.down:  # whatever else is missed may follow from that
+    if evidence.store_failure:
+        facts.append(f"Redis is down ({evidence.store_failure}).")
+    if evidence.down:
         worst_class = max(missing, key=lambda name: missing[name].missed, default="NAME")
         changes = list(_suggestions(Stage.BACKEND, worst_class, evidence))
-        return Diagnosis(Stage.BACKEND.value, _MEANINGS[Stage.BACKEND], [*facts, *context], changes)
-    if not missing:
-        offered = sum(stats.offered for stats in evidence.classes.values())
-        kept = offered - sum(stats.missed for stats in evidence.classes.values())
-        summary = f"All is well: {kept:,} of {offered:,} requests were served whole and within budget."
-        return Diagnosis(None, summary if offered else "No request has tested the promise.", context, [])
+        return Diagnosis(Stage.BACKEND.value, _MEANINGS[Stage.BACKEND], facts, changes)
+    return Diagnosis("store", _STORE_DOWN, facts, list(_STORE_CHANGES)) if facts else None
 
+
+def _diagnose_misses(missing: Mapping[str, RequestStats], evidence: Evidence) -> Diagnosis | None:
+    if not missing:
+        return None
+    facts = []
     stages = sum((stats.missed_in for stats in missing.values()), Counter[Stage]())
     outcomes = sum((stats.outcomes for stats in missing.values()), Counter[Outcome]())
     stage, missed = max(Stage, key=lambda each: stages[each]), sum(stats.missed for stats in missing.values())
@@ -72,15 +88,25 @@ def diagnose(evidence: Evidence) -> Diagnosis:
     meaning, changes = _MEANINGS[stage], list(_suggestions(stage, worst_class, evidence))
     if 2 * sum(stats.sessions.refused for stats in missing.values()) > missed:
         meaning, changes = _SESSIONS_FULL, list(_room_for_sessions(worst_class, evidence))
+    total = evidence.total
+    would_shed = sum(stats.would[each] for stats in missing.values() for each in (Decision.REFUSE, Decision.ROUTE))
+    if would_shed:
+        enforce = "set it to enforce, to shed the excess so that the rest is on time; `kvgate diff` shows whose"
+        changes.insert(0, Suggestion(f"traffic_classes.{worst_class}.mode", enforce))
     # Admission turns a flood away. Requests that start and then run slowly would do so for any tenant.
-    is_slow = stage in (Stage.PREFILL, Stage.DECODE) and 2 * outcomes[Outcome.LATE] > missed
-    if stage is not Stage.BACKEND and not is_slow and (noisy := _noisy_tenant(evidence)):
-        tenant, fact = noisy
-        summary = f"Tenant {tenant!r} sends most of the load. {meaning}"
-        quota = Suggestion(f"tenants.{tenant}.quotas.tokens_per_minute", "set or lower it, to cap this tenant alone")
-        weight = Suggestion(f"tenants.{tenant}.weight", "lower it, if the other tenants are the ones that miss")
-        return Diagnosis("tenant", summary, [*facts, fact, *context], [quota, weight, changes[0]], tenant)
-    return Diagnosis(stage.value, meaning, [*facts, *context], changes)
+    is_slow = stage in (Stage.PREFILL, Stage.DECODE) and 2 * outcomes[Outcome.LATE] > missed and not would_shed
+    if stage is not Stage.BACKEND and not is_slow and (tenant := evidence.dominant_tenant):
+        unserved = would_shed or total.missed
+        is_flood, fact = _weigh_tenant(tenant, evidence.tenants, 1 - unserved / max(total.offered, 1))
+        facts.append(fact)
+        if is_flood:
+            summary = f"Tenant {tenant!r} sends most of the load. {meaning}"
+            quota = Suggestion(
+                f"tenants.{tenant}.quotas.tokens_per_minute", "set or lower it, to cap this tenant alone"
+            )
+            weight = Suggestion(f"tenants.{tenant}.weight", "lower it, if the other tenants are the ones that miss")
+            return Diagnosis("tenant", summary, facts, [quota, weight, changes[0]], tenant)
+    return Diagnosis(stage.value, meaning, facts, changes)
 
 
 def _sessions(evidence: Evidence) -> Iterator[str]:
@@ -93,32 +119,36 @@ def _sessions(evidence: Evidence) -> Iterator[str]:
             )
 
 
-def _rejections(evidence: Evidence) -> Iterator[str]:
-    counts = Counter({name: stats.outcomes[Outcome.REJECTED] for name, stats in evidence.tenants.items()})
-    if total := max(counts.total(), sum(stats.outcomes[Outcome.REJECTED] for stats in evidence.classes.values())):
-        most = "".join(f", {count:,} of them from {name!r}" for name, count in counts.most_common(1) if count)
-        yield f"Not counted: {total:,} rejected for a quota or a fault of their own{most}."
-
-
-def _noisy_tenant(evidence: Evidence) -> tuple[str, str] | None:
-    measures: dict[str, Callable[[RequestStats], int]] = {
-        "requests": lambda stats: stats.offered,
-        "prompt tokens": lambda stats: stats.prompt_tokens,
-    }
-    for unit, measure in measures.items():
-        sent = +Counter({name: measure(stats) for name, stats in evidence.tenants.items()})
-        if len(sent) < 2:
+def _observed(evidence: Evidence) -> Iterator[str]:
+    for name, stats in evidence.classes.items():
+        if not stats.would:
             continue
-        (name, most), (_, next_most) = sent.most_common(2)
-        if name != evidence.pooled_tenant and most >= max(_FLOOD_SHARE * sent.total(), _FLOOD_OVER_NEXT * next_most):
-            own = evidence.tenants[name]
-            others = [stats for other, stats in evidence.tenants.items() if other != name]
-            return name, (
-                f"{name!r} sent {most / sent.total():.0%} of the {unit}, {most / next_most:,.0f} times the next "
-                f"tenant's. It missed {own.missed:,} of {own.offered:,}, and the others "
-                f"{sum(stats.missed for stats in others):,} of {sum(stats.offered for stats in others):,}."
+        would = ", ".join(f"{each} {stats.would[each]:,}" for each in Decision if stats.would[each])
+        yield f"Class {name} is only observed. Of {stats.would.total():,} requests, enforcing would {would}."
+        requests, ratio, within_2x = stats.forecast
+        if ratio is not None:
+            yield (
+                f"The TTFT of {name} was {ratio:,.2f} times its forecast at the median, and within a factor of two "
+                f"for {percent(within_2x)} of {requests:,} requests."
             )
-    return None
+
+
+def _weigh_tenant(name: str, tenants: Mapping[str, RequestStats], served_share: float) -> tuple[bool, str]:
+    """Whether the largest tenant is the cause, and the grounds. Some tenant is the largest in any overload."""
+    own, others = tenants[name], [stats for other, stats in tenants.items() if other != name]
+    next_share = max((stats.work_share for stats in others), default=0.0)
+    offered, missed = sum(stats.offered for stats in others), sum(stats.missed for stats in others)
+    fact = f"{name!r} asked for {own.work_share:.0%} of the work"
+    if offered < _SIGNIFICANT_MISSES:
+        return False, f"{fact}. Hardly anyone else calls, so this is plain overload."
+    if own.work_share < _FLOOD_OVER_NEXT * next_share:
+        return False, f"{fact}, and the next tenant for {next_share:.0%}, so this is plain overload."
+    if 1 - own.work_share > served_share:
+        return False, f"{fact}, but the others alone ask for more than is served, so this is plain overload."
+    return True, (
+        f"{fact}, and the next tenant for {next_share:.0%}. It missed {own.missed:,} of {own.offered:,}, and the "
+        f"others {missed:,} of {offered:,}."
+    )
 
 
 def _room_for_sessions(worst_class: str, evidence: Evidence) -> Iterator[Suggestion]:

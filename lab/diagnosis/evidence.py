@@ -2,11 +2,20 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvgate.gateway.telemetry.outcome import NOT_OFFERED, Outcome, Stage
 from kvgate.gateway.telemetry.sessions import SessionTotals
 
 NO_CLASS = "(none)"  # of requests that were refused before they had one
+
+
+class ForecastAccuracy(NamedTuple):
+    """How measured TTFTs compare with their forecasts."""
+
+    requests: int = 0
+    median_ratio: float | None = None
+    within_2x: float | None = None
 
 
 @dataclass(slots=True)
@@ -21,7 +30,19 @@ class RequestStats:
     tpot_budget_ms: float | None = None
     prompt_tokens: int = 0  # only a log tells these two; of the requests offered
     generated_tokens: int = 0
-    sessions: SessionTotals = field(default_factory=SessionTotals)  # only of a class
+    rejected_for: Counter[str] = field(default_factory=Counter)  # by reason
+    work_share: float = 0.0  # only of a tenant
+    sessions: SessionTotals = field(default_factory=SessionTotals)  # these three only of a class
+    would: Counter[str] = field(default_factory=Counter)  # of observed requests: enforcing's most notable decision
+    forecast: ForecastAccuracy = field(default_factory=ForecastAccuracy)
+
+    @property
+    def rejected(self) -> int:
+        return self.outcomes[Outcome.REJECTED]
+
+    @property
+    def is_mostly_rejected(self) -> bool:
+        return self.rejected > self.offered
 
     @property
     def offered(self) -> int:
@@ -59,3 +80,15 @@ class Evidence:
     now: list[str] = field(default_factory=list)  # each backend's queues and pool
     notes: list[str] = field(default_factory=list)  # what was left out
     pooled_tenant: str | None = None  # a label that stands for many
+    dominant_tenant: str | None = None  # far over its fair share of the work
+    store_failure: str | None = None  # only a server tells these three; why Redis is down
+    warnings: list[str] = field(default_factory=list)  # faults that no request has shown yet
+    rules: dict[tuple[str | None, str], str] = field(default_factory=dict)  # the latest, by tenant and reason
+
+    @property
+    def total(self) -> RequestStats:
+        classes = self.classes.values()
+        return RequestStats(
+            sum((stats.outcomes for stats in classes), Counter()),
+            rejected_for=sum((stats.rejected_for for stats in classes), Counter()),
+        )

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from http.client import HTTPException
 from typing import Any
@@ -15,7 +15,8 @@ from kvgate.gateway.telemetry.outcome import Outcome, Stage
 from kvgate.gateway.telemetry.sessions import SessionTotals
 from kvgate.gateway.telemetry.slo import WINDOW_S
 from kvgate.lab import LabError
-from kvgate.lab.diagnosis.evidence import Evidence, RequestStats
+from kvgate.lab.diagnosis.evidence import NO_CLASS, Evidence, ForecastAccuracy, RequestStats
+from kvgate.policies.decisions import Decision
 
 MAX_STATUS_BYTES = 64 << 20
 _TIMEOUT_S = 10
@@ -49,11 +50,17 @@ def read_server(url: str, admin_key: str | None) -> Evidence:
 
 
 def _evidence(status: Mapping[str, Any]) -> Evidence:
-    backends = status["backends"]
+    """An earlier release's status lacks some keys."""
+    backends, store = status["backends"], status.get("store")
+    classes = {name: _class_stats(each) for name, each in status["classes"].items()}
+    if unclassified := status.get("unclassified", {}).get("recent"):
+        rejected = Counter({Outcome.REJECTED: int(_figure(unclassified["rejected"]))})
+        classes[NO_CLASS] = RequestStats(rejected, rejected_for=_counts(unclassified["rejected_for"]))
+    tenants = {name: _stats(each["recent"], {}) for name, each in status["tenants"].items() if "recent" in each}
     return Evidence(
         window=f"the last {WINDOW_S // 60} minutes",
-        classes={name: _stats(each["recent"], each["budget"]) for name, each in status["classes"].items()},
-        tenants={name: _stats(each["recent"], {}) for name, each in status["tenants"].items() if "recent" in each},
+        classes=classes,
+        tenants=tenants,
         backends=sorted(backends, key=lambda name: -sum(backends[name]["queues"].values())),
         upstreams=[name for name, each in backends.items() if "replicas" in each and "pid" not in each],
         down={
@@ -67,7 +74,38 @@ def _evidence(status: Mapping[str, Any]) -> Evidence:
             for name, each in backends.items()
         ],
         pooled_tenant=OTHER,
+        dominant_tenant=name if (name := status.get("dominant_tenant")) in tenants else None,
+        store_failure=str(store["last_failure"] or "no answer") if store and not store["up"] else None,
+        warnings=list(_warnings(status)),
+        rules={
+            (row["tenant"], row["reason"]): str(row["rule"])
+            for row in reversed(status.get("decisions", ()))
+            if row["rule"] and row["decision"] == Decision.REFUSE
+        },
     )
+
+
+def _warnings(status: Mapping[str, Any]) -> Iterator[str]:
+    if status.get("state") == "draining":
+        yield "The gateway is draining."
+    for name, backend in status["backends"].items():
+        replicas = backend.get("replicas", ())
+        if backend["state"] == "up" and (out := sum(each["state"] != "up" for each in replicas)):
+            yield f"Backend {name} has {out:,} of {len(replicas):,} replicas out."
+    if (status.get("contract", {}).get("last_reload") or {}).get("outcome") == "rejected":
+        yield "The last edit of the contract was rejected, so the one before it still serves."
+
+
+def _class_stats(of_class: Mapping[str, Any]) -> RequestStats:
+    stats = _stats(of_class["recent"], of_class["budget"])
+    stats.would = _counts({key: count for key, count in of_class.get("would", {}).items() if key != "observed"})
+    if (forecast := of_class.get("forecast")) and (requests := int(_figure(forecast["requests"]))):
+        stats.forecast = ForecastAccuracy(requests, _figure(forecast["median_ratio"]), _figure(forecast["within_2x"]))
+    return stats
+
+
+def _counts(by_name: Mapping[str, float]) -> Counter[str]:
+    return +Counter({name: int(_figure(count)) for name, count in by_name.items()})
 
 
 def _stats(recent: Mapping[str, Any], budget: Mapping[str, Any]) -> RequestStats:
@@ -81,6 +119,8 @@ def _stats(recent: Mapping[str, Any], budget: Mapping[str, Any]) -> RequestStats
         milliseconds(recent["p95_tpot_ms"]),
         milliseconds(budget.get("p95_ttft_ms")),
         milliseconds(budget.get("p95_tpot_ms")),
+        rejected_for=_counts(recent.get("rejected_for", {})),
+        work_share=_figure(recent.get("work_share", 0)),
         sessions=SessionTotals(
             *(int(_figure(recent.get("sessions", {}).get(key, 0))) for key in SessionTotals._fields)
         ),

@@ -11,6 +11,8 @@ from kvgate.cli import main
 from kvgate.gateway.telemetry.recorder import Telemetry
 from kvgate.lab.simulator import Simulation
 from kvgate.lab.traffic import SteadySource, generate
+from support.gate import until
+from support.programs import redis_server
 from support.server import CHAT, serving
 from support.virtual import contract_of, hardware, traffic_class
 
@@ -80,6 +82,21 @@ TROUBLES = {
         ("tenant", "tenants.noisy.quotas.tokens_per_minute"),
         {"tenants": {"noisy": {"quotas": {"tokens_per_minute": 900}}, "*": {}}},
     ),
+    "everyone at once, one of them larger": (
+        {"sources": [chats(4, 200, 5, "a"), chats(1, 200, 5, "b")]},
+        ("prefill", "traffic_classes.chat.max_prompt_tokens"),
+        None,
+    ),
+    "one tenant and a stray request": (
+        {"sources": [chats(6, 200, 5, "a"), chats(0.1, 200, 5, "b")]},
+        ("prefill", "traffic_classes.chat.max_prompt_tokens"),
+        None,
+    ),
+    "overload that is only observed": (
+        {"sources": [chats(4, 200, 5)], "mode": "observe"},
+        ("prefill", "traffic_classes.chat.mode"),
+        None,
+    ),
     "everyone at once": (
         {"sources": [chats(3, 200, 5, "a"), chats(2, 200, 5, "b"), chats(2, 200, 5, "c")]},
         ("prefill", "traffic_classes.chat.max_prompt_tokens"),
@@ -95,14 +112,15 @@ def test_each_bottleneck_is_named_and_the_change_that_it_suggests_cures_it(name,
     assert (found["bottleneck"], found["changes"][0]["key"]) == named, found["evidence"]
     if cure:
         after = diagnose(write_log(tmp_path / "after", **trouble | cure))
-        assert after["summary"].startswith("All is well"), after["evidence"]
+        assert after["classes"]["chat"]["attainment"] >= 0.95
+        assert after["bottleneck"] == ("rejections" if after["classes"]["chat"]["rejected_for"] else None)
 
 
 def test_the_text_gives_the_verdict_the_evidence_and_the_keys(tmp_path, capsys):
     assert main(["diagnose", str(write_log(tmp_path / "log", **TROUBLES["a flood"][0]))]) == 1
     out = capsys.readouterr().out
     assert out.startswith("Bottleneck: tenant. Tenant 'noisy' sends most of the load")
-    assert "- 'noisy' sent 88% of the requests, 15 times the next tenant's." in out
+    assert "- 'noisy' asked for 88% of the work, and the next tenant for 6%. It missed " in out
     assert "Change one of these:\n  tenants.noisy.quotas.tokens_per_minute: " in out
 
 
@@ -155,6 +173,89 @@ def test_sessions_that_are_turned_away_call_for_a_replica(tmp_path, diagnose):
     assert found["summary"].startswith("The backend has no room for more sessions")
     assert "1 first turns got sessions_full; other refusals are not counted here." in " ".join(found["evidence"])
     assert found["changes"][0]["how"].startswith("add a replica")
+
+
+def write_lines(path, *groups):
+    """Each group is a count, a tenant, a class and the reason for which they were turned away, if they were."""
+    lines = []
+    for count, tenant, name, reason in groups:
+        outcome = {None: "within_budget", "backend_unavailable": "refused"}.get(reason, "rejected")
+        line = {"version": 1, "arrived_at": 1, "tenant": tenant, "class": name, "outcome": outcome}
+        line |= {"rejection_reason": reason, "missed_in": "backend"} if reason else {"backend": "main"}
+        lines += [line | {"generated_tokens": 0 if reason else 5}] * count
+    path.write_text("\n".join(map(json.dumps, lines)))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("rejected", "subject", "tenant", "key"),
+    [
+        ((200, "a", "chat", "invalid_request"), "The service had 200 of 300", "a", None),
+        ((200, None, None, "invalid_api_key"), "The service had 200 of 300", None, "tenants.NAME.api_keys"),
+        ((4, "b", "chat", "quota_exceeded"), "Tenant 'b' had 4 of 4", "b", "tenants.b.quotas"),
+        (
+            (4, "a", "long", "prompt_exceeds_class_budget"),
+            "Class long had 4 of 4",
+            "a",
+            "traffic_classes.long.max_prompt_tokens",
+        ),
+    ],
+)
+def test_mostly_rejected_callers_are_named_with_the_reason_and_the_rule(
+    rejected, subject, tenant, key, tmp_path, diagnose
+):
+    found = diagnose(write_lines(tmp_path / "log", (100, "a", "chat", None), rejected))
+    assert (found["bottleneck"], found["tenant"]) == ("rejections", tenant)
+    assert found["summary"].startswith(f"{subject} requests rejected: {rejected[0]} for {rejected[3]} (4")
+    assert [change["key"] for change in found["changes"]] == [key] * bool(key)
+
+
+@pytest.mark.parametrize(("count", "summary"), [(2, "All is well: 100 of 100 "), (30, "No bottleneck: 100 of 100 ")])
+def test_a_minority_of_rejections_passes_and_is_mentioned(count, summary, tmp_path, diagnose):
+    found = diagnose(write_lines(tmp_path / "log", (100, "a", "chat", None), (count, "a", None, "invalid_request")))
+    assert (found["passed"], found["summary"][: len(summary)]) == (True, summary)
+    assert f"{count} for invalid_request (400)" in found["evidence"][-1]
+
+
+def test_a_backend_that_is_down_as_a_long_log_ends_is_named(tmp_path, diagnose):
+    served, refused = (500, "a", "chat", None), (3, "a", "chat", "backend_unavailable")
+    assert diagnose(write_lines(tmp_path / "log", served, refused))["changes"][0]["key"] == "backends.main"
+    assert diagnose(write_lines(tmp_path / "log", served, refused, served))["passed"]
+
+
+def test_under_observe_it_says_what_enforcing_would_do_and_how_good_the_forecasts_were(tmp_path, diagnose):
+    log = write_log(tmp_path / "log", **TROUBLES["overload that is only observed"][0])
+    lines = list(map(json.loads, log.read_text().splitlines()))
+    refused = sum(line["would_decide"].endswith("refuse") for line in lines)
+    found = diagnose(log)
+    assert found["classes"]["chat"]["would"]["refuse"] == refused > 0
+    assert found["classes"]["chat"]["forecast"]["requests"] == len(lines)
+    assert f"refuse {refused}. The TTFT of chat was " in " ".join(found["evidence"])
+
+
+def test_a_live_server_and_its_log_agree_on_rejections_and_on_what_was_observed(tmp_path, diagnose):
+    tenants = {"a": {"quotas": {"requests_per_minute": 1}}, "anonymous": {}}
+    with serving(tmp_path, tenants=tenants, mode="observe") as server:
+        for index, tenant in enumerate(["a", "a", *["stranger"] * 4]):
+            server.complete(tenant_id=tenant, request_id=f"r{index}")
+            server.record(f"r{index}")
+        live, logged = diagnose(server.url), diagnose(tmp_path / "requests.jsonl")
+    assert live["summary"] == "The service had 4 of 6 requests rejected: 4 for unknown_tenant (403), by tenants."
+    assert live["classes"]["chat"]["would"]["refuse"] == 1
+    for found in (live, logged):
+        found["would"] = found["classes"]["chat"]["would"]
+    assert [live[key] for key in ("summary", "changes", "would")] == [
+        logged[k] for k in ("summary", "changes", "would")
+    ]
+
+
+def test_redis_being_down_is_named(tmp_path, diagnose):
+    with redis_server(tmp_path) as redis, serving(tmp_path, state={"redis": {"url": redis.url}}) as server:
+        assert diagnose(server.url)["passed"]
+        redis.kill()
+        until(lambda: not server.status()["store"]["up"])
+        found = diagnose(server.url)
+    assert (found["bottleneck"], found["changes"][0]["key"]) == ("store", "state.redis.url")
 
 
 def test_lines_that_are_not_records_are_counted_and_the_first_is_named(tmp_path, diagnose):

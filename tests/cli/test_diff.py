@@ -119,7 +119,7 @@ def test_a_comment_keeps_users_text_as_text_and_stays_short(capsys):
     html = MarkdownIt().enable("table").render(markdown)
     assert "<td><code>`&lt;b&gt;@all|[x](y)" in html
     assert "<b>" not in html
-    assert "300 of 300 requests are now rejected" in html
+    assert "of 300 requests are now rejected" in html
     assert "<a " not in html
     assert "more rows, which `--json` lists" in markdown
     assert len(markdown) < 65_536

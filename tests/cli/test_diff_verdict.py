@@ -157,7 +157,7 @@ def test_a_rule_that_rejects_or_cuts_is_named_with_its_tenant(key, value, harm, 
 def test_a_size_limit_that_catches_under_one_in_a_hundred_is_shown_and_passes(diff):
     trace([(at, 1900 if at == 7 else 300, 5, "big", "chat") for at in range(150)])
     result = diff({"traffic_classes.chat.max_prompt_tokens": 1000})
-    assert (result["passed"], rows(result, "harm", "worse", under="not_counted")) == (True, [("rejected", 1)])
+    assert (result["passed"], rows(result, "harm", "worse", under="not_counted")) == (True, [("rejected", 1)] * 2)
 
 
 def renamed(**keys):
