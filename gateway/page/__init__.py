@@ -23,7 +23,7 @@ def content_policy(style: str, script: str | None = None) -> str:
 def live_page() -> tuple[bytes, dict[str, str]]:
     """One document and its headers, the same for every gateway: all its data comes from /kvgate/status."""
     style = asset("shared.css") + asset("live.css")
-    script = asset("parts.js") + asset("sections.js") + asset("live.js")
+    script = "".join(map(asset, ("parts.js", "verdict.js", "sections.js", "key.js", "live.js")))
     html = asset("live.html").replace("<style></style>", f"<style>{style}</style>")
     html = html.replace('<script type="module"></script>', f'<script type="module">{script}</script>')
     headers = {

@@ -10,22 +10,23 @@ let loads = [];
 let heardAt = null;
 let paused = false;
 let timer = null;
+let announced = null;
 
-function announce(tone, headline, detail) {
-  const verdict = byId("verdict");
-  verdict.className = `verdict ${tone}`;
+function announce(...findings) {
+  // Only on a change, so that a screen reader does not repeat it every second, and its text can be selected.
+  if (announced === JSON.stringify(findings)) return;
+  announced = JSON.stringify(findings);
+  const [[tone, headline]] = findings;
+  const shown = ([own, title, detail, quote]) => el("div", own, el("strong", "", title), el("p", "", detail), quote ? el("pre", "", quote) : null);
+  byId("verdict").className = `verdict ${tone}`;
+  byId("verdict").replaceChildren(...findings.map(shown));
   document.title = `${headline} · kvgate`;
-  // Only on a change, so that a screen reader does not repeat it every second.
-  [headline, detail].forEach((text, index) => {
-    if (verdict.children[index].textContent !== text) verdict.children[index].textContent = text;
-  });
 }
 
 function show(status) {
-  const { service, digest, last_reload } = status.contract;
-  const [tone, headline, detail] = verdictOf(status);
-  const reload = last_reload?.outcome === "rejected" ? "\nThe last edit of the contract was rejected; the old one is in force." : "";
-  announce(tone, headline, detail + reload);
+  const { service, digest } = status.contract;
+  announce(...findingsOf(status));
+  byId("observing").replaceChildren(...observingNote(status));
   byId("service").textContent = service;
   byId("about").textContent = `contract ${digest.slice(0, 12)} · ${count(status.requests_in_flight)} in flight · ${timeOfDay(heardAt)}`;
   byId("window").textContent = `last ${Object.values(status.classes)[0].recent.window_s / 60} minutes`;
@@ -41,10 +42,9 @@ function show(status) {
   main.classList.remove("stale");
 }
 
-function lock(message) {
-  const refused = sessionStorage.getItem(KEY_ITEM) !== null;
+function lock(headline, detail) {
   sessionStorage.removeItem(KEY_ITEM);
-  announce("warn", refused ? "That key was refused" : "This page is for operators", message);
+  announce(["warn", headline, detail]);
   main.hidden = byId("pause").hidden = true;
   byId("unlock").hidden = false;
   byId("key").focus();
@@ -52,16 +52,13 @@ function lock(message) {
 
 function lose(cause) {
   const since = heardAt ? ` The figures below are from ${timeOfDay(heardAt)}.` : "";
-  announce("bad", "The gateway is not answering", `${cause}${since} Retrying every second.`);
+  announce(["bad", "The gateway is not answering", `${cause}${since} Retrying every second.`]);
   main.classList.add("stale");
 }
 
-// A header is bytes, and the gateway reads them as UTF-8.
-const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
-
 async function poll() {
   const key = sessionStorage.getItem(KEY_ITEM);
-  const headers = key === null ? {} : { Authorization: `Bearer ${asBytes(key)}` };
+  const headers = key === null ? {} : { Authorization: `Bearer ${key}` };
   let reply, body;
   try {
     // Relative, so that it works under a proxy's prefix.
@@ -71,20 +68,34 @@ async function poll() {
     body = null;
   }
   if (paused) return;
-  if (reply?.status === 401) return lock(body?.error?.message ?? "");
+  if (reply?.status === 401 && key !== null) return lock("That key was refused", `${hintFor(key)} ${WHICH_KEY}`);
+  if (reply?.status === 401) return lock("This page is for operators", `${WHICH_KEY} ${WITHOUT_A_KEY}`);
   clearTimeout(timer);
   timer = setTimeout(poll, POLL_MS);
-  if (!body || !reply.ok) return lose(reply && !reply.ok ? `Its address gives HTTP ${reply.status}.` : "It cannot be reached.");
+  if (!reply) return lose("It cannot be reached.");
+  if (!reply.ok) return lose(`Its address gives HTTP ${reply.status}.`);
+  if (!body?.classes) return lose("What its address gives is not its status.");
   heardAt = new Date();
-  loads = [...loads.filter(([atMs]) => heardAt - atMs < HISTORY_MS), [heardAt.getTime(), loadOf(body)]];
-  show(body);
+  try {
+    loads = [...loads.filter(([atMs]) => heardAt - atMs < HISTORY_MS), [heardAt.getTime(), loadOf(body)]];
+    show(body);
+  } catch (error) {
+    // As after an upgrade of the gateway. The last verdict must not stand.
+    announce(["bad", "This page cannot read the gateway's status", "Reload it."]);
+    main.classList.add("stale");
+    throw error;
+  }
 }
 
 byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  sessionStorage.setItem(KEY_ITEM, byId("key").value.trim());
+  const key = trimmedKey(byId("key").value);
+  const flaw = flawOf(key);
   byId("key").value = "";
+  if (flaw) return lock("That cannot be the key", `${flaw} ${WHICH_KEY}`);
+  sessionStorage.setItem(KEY_ITEM, key);
   byId("unlock").hidden = true;
+  announce(["idle", "Connecting", "Checking the key."]);
   poll();
 });
 
@@ -92,7 +103,7 @@ byId("pause").addEventListener("click", () => {
   paused = !paused;
   byId("pause").textContent = paused ? "Resume" : "Pause";
   clearTimeout(timer);
-  if (paused) announce("idle", "Paused", `The figures below are from ${timeOfDay(heardAt)}.`);
+  if (paused) announce(["idle", "Paused", `The figures below are from ${timeOfDay(heardAt)}.`]);
   else poll();
 });
 

@@ -28,6 +28,12 @@ const timeOfDay = (date) => date.toLocaleTimeString("en-GB");
 // Rounded down, so that a miss never reads as 95%.
 const percent = (share) => (share === null ? "–" : `${Math.floor(1000 * share + 1e-9) / 10}%`);
 
+const roughly = (share) => (share > 0 && share < 0.005 ? "<1%" : share < 1 && share >= 0.995 ? ">99%" : `${Math.round(100 * share)}%`);
+const listed = (items) => new Intl.ListFormat("en-GB").format(items);
+
+// A contract names no currency. A sum under one keeps two digits, so that a little never reads as nothing.
+const money = (amount) => Number(amount).toLocaleString("en", amount < 1 ? { maximumSignificantDigits: 2 } : { minimumFractionDigits: 2, maximumFractionDigits: 2, trailingZeroDisplay: "stripIfInteger" });
+
 function duration(ms) {
   if (ms === null) return "–";
   return ms < 10_000 ? `${count(Math.round(ms))} ms` : `${(ms / 1000).toFixed(1)} s`;
@@ -69,10 +75,16 @@ function sparkline(points, leastTop) {
 }
 
 // `columns` maps each heading to its cells' class. A cell is its content, or a whole <td>.
+// On a phone there is no row of headings, so each cell carries its own.
 function table(columns, rows, whenEmpty) {
   if (!rows.length) return el("table", "", el("tr", "", el("th", "", whenEmpty)));
-  const classes = Object.values(columns);
-  const head = el("tr", "", ...Object.keys(columns).map((heading, index) => el("th", classes[index], heading)));
-  const cell = (content, index) => (content?.tagName === "TD" ? content : el("td", classes[index], content ?? "–"));
+  const [headings, classes] = [Object.keys(columns), Object.values(columns)];
+  const head = el("tr", "", ...headings.map((heading, index) => el("th", classes[index], heading)));
+  const cell = (content, index) => {
+    const node = content?.tagName === "TD" ? content : el("td", classes[index], content ?? "–");
+    node.dataset.heading = headings[index];
+    node.classList.toggle("empty", content === null);
+    return node;
+  };
   return el("table", "", el("thead", "", head), el("tbody", "", ...rows.map((row) => el("tr", "", ...row.map(cell)))));
 }

@@ -5,54 +5,42 @@ const QUEUES = {
   prefill: ["Prefill", "reading prompts"],
   decode: ["Decode", "writing replies"],
 };
-const FAULTS = {
-  admission: "in admission: a limit on waiting or on size turns requests away, or cuts them",
-  prefill: "in prefill: prompts take too long to read, so requests are late or turned away",
-  decode: "in decode: replies come too slowly, or leave no room for more",
-  kv: "for want of KV blocks: requests are refused, cut or held too long because the pool is full",
-  backend: "because a backend is down or failing",
-};
-const SESSIONS_FULL = "in admission: new sessions are turned away, so that those under way can finish";
-const STATES = {
-  loading: ["warn", "Loading", "Requests are refused until the model has loaded."],
-  restarting: ["bad", "An engine is restarting", "Its requests are routed or refused until it is back."],
-  draining: ["warn", "Shutting down", "Running requests finish, and new ones are refused."],
-  failed: ["bad", "The gateway has failed", "It refuses requests and should be replaced. Its log has the cause."],
-};
+const WOULD_HAVE = { accept: "accepted", delay: "delayed", reduce: "reduced", route: "routed", refuse: "refused" };
 
-// A tenant's summary has no sessions.
-const isBreaking = (summary) => summary.sessions?.error_budget_left < 0;
-const isShort = (summary) => summary.offered > 0 && summary.error_budget_left < 0;
-const isMissed = (summary) => isShort(summary) || isBreaking(summary);
-const toneOf = (summary) => (!summary.offered ? "idle" : isMissed(summary) ? "bad" : "good");
+const wouldHave = (would) => Object.keys(WOULD_HAVE).filter((decision) => would[decision]);
 
-// Over the classes that miss their promise: how many misses each stage had, and the stage with most.
-function blame(status) {
-  const missed = Object.entries(status.classes).filter(([, { recent }]) => isMissed(recent));
-  const inStage = (stage) => sum(missed.map(([, { recent }]) => recent.missed_in[stage]));
-  const misses = Object.fromEntries(Object.keys(FAULTS).map((stage) => [stage, inStage(stage)]));
-  const worst = missed.length ? Object.keys(misses).reduce((a, b) => (misses[b] > misses[a] ? b : a)) : null;
-  return { missed, misses, worst };
+function observingNote(status) {
+  const observed = Object.entries(status.classes).filter(([, { mode }]) => mode === "observe");
+  if (!observed.length) return [];
+  const total = (key) => sum(observed.map(([, { would }]) => would[key]));
+  const changes = Object.keys(WOULD_HAVE)
+    .filter((decision) => decision !== "accept" && total(decision))
+    .map((decision) => `${WOULD_HAVE[decision]} ${count(total(decision))}`);
+  const effect = `Of ${count(total("observed"))} recent requests, enforcing would have ${changes.length ? listed(changes) : "changed none"}.`;
+  const meaning = "Nothing is delayed, cut, routed or refused for load, size or quota.";
+  const names = listed(observed.map(([name]) => name));
+  return [el("strong", "", `Only observing ${names}`), el("p", "", total("observed") ? `${meaning} ${effect}` : meaning)];
 }
 
-function faultOf({ missed, misses, worst }) {
-  const all = sum(Object.values(misses));
-  const refused = sum(missed.map(([, { recent }]) => recent.sessions.refused));
-  const breaks = missed
-    .filter(([, { recent }]) => isBreaking(recent))
-    .map(([name, { recent: { sessions } }]) => `In ${name}, ${count(sessions.broken)} of ${count(sessions.begun)} sessions broke midway. `);
-  const [most, where] = 2 * refused > all ? [refused, SESSIONS_FULL] : [misses[worst], FAULTS[worst]];
-  return `${breaks.join("")}${count(most)} of ${count(all)} misses happened ${where}.`;
-}
-
-function verdictOf(status) {
-  if (Object.hasOwn(STATES, status.state)) return STATES[status.state];
-  const blamed = blame(status);
-  if (blamed.worst) return ["bad", `The promise is missed for ${blamed.missed.map(([name]) => name).join(", ")}`, faultOf(blamed)];
-  const summaries = Object.values(status.classes).map(({ recent }) => recent);
-  const [offered, kept] = ["offered", "within_budget"].map((key) => sum(summaries.map((summary) => summary[key])));
-  if (!offered) return ["idle", "No recent traffic", "No request has tested the promise lately."];
-  return ["good", "The promise holds", `${count(kept)} of ${count(offered)} requests were served whole and within budget.`];
+function observedGauges({ would, forecast }) {
+  if (!would.observed) return null;
+  const decisions = wouldHave(would);
+  const { median_ratio, within_2x, requests } = forecast;
+  return el(
+    "div",
+    "observed",
+    el("div", "", "Enforcing would have"),
+    bar(decisions.map((decision) => [decision, would[decision]]), would.observed),
+    legend(decisions.map((decision) => [decision, `${WOULD_HAVE[decision]} ${count(would[decision])}`])),
+    requests
+      ? el(
+          "div",
+          "gauge forecast info",
+          el("div", "spread", "Forecasts within 2×", el("span", "", el("b", "", roughly(within_2x)), quiet(` of ${count(requests)}`))),
+          el("div", "quiet", `The median first token took ${Number(median_ratio.toPrecision(2))}× its forecast`),
+        )
+      : null,
+  );
 }
 
 function sessionGauge({ live, paused, kept_tokens }, recent) {
@@ -69,19 +57,24 @@ function sessionGauge({ live, paused, kept_tokens }, recent) {
   );
 }
 
-function classCard([name, { budget, recent, sessions }]) {
-  const tone = toneOf(recent);
+function classCard([name, { mode, budget, recent, sessions, would, forecast }]) {
+  const [tone, isObserved] = [toneOf(recent), mode === "observe"];
   const outcomes = OFFERED.filter((outcome) => recent[outcome]);
+  const isShutOut = isMostlyRejected(recent) && !isMissed(recent);
+  const state = isShutOut ? pill("bad", "rejected") : pill(tone, { idle: "no traffic", good: "kept", bad: "missed" }[tone]);
+  const figureTone = !recent.offered ? "idle" : isShort(recent) ? "bad" : "good";
+  const rejected = recent.rejected ? [["rejected", `${count(recent.rejected)} rejected, not counted`]] : [];
   return el(
     "article",
     "card",
-    el("div", "spread", el("h3", "", name), pill(tone, { idle: "no traffic", good: "kept", bad: "missed" }[tone])),
-    el("div", recent.offered && !isShort(recent) ? "good" : tone, el("span", "figure", percent(recent.attainment)), " ", quiet("within budget; 95% is promised")),
+    el("div", "spread", el("h3", "", name), el("span", "pills", isObserved ? pill("info", "observed") : null, state)),
+    el("div", figureTone, el("span", "figure", percent(recent.attainment)), " ", quiet("within budget; 95% is promised")),
     outcomeBar(recent),
-    legend(outcomes.map((outcome) => [outcome, `${count(recent[outcome])} ${words(outcome)}`])),
+    legend([...outcomes.map((outcome) => [outcome, `${count(recent[outcome])} ${words(outcome)}`]), ...rejected]),
     gauge("p95 first token", recent.p95_ttft_ms, budget.p95_ttft_ms),
     gauge("p95 per token", recent.p95_tpot_ms, budget.p95_tpot_ms),
     sessionGauge(sessions, recent),
+    isObserved ? observedGauges({ would, forecast }) : null,
   );
 }
 
@@ -139,26 +132,37 @@ function backendTable(status) {
   return table({ Backend: "name", State: "", Queues: "number", "KV blocks": "tight" }, rows, "No backends.");
 }
 
-function tightestQuota(quotas = {}) {
-  const used = ({ limit, remaining }) => 1 - Math.max(0, remaining) / limit;
-  const [tightest] = Object.entries(quotas).sort(([, a], [, b]) => used(b) - used(a));
-  return tightest ? `${Math.round(100 * used(tightest[1]))}% of ${words(tightest[0].replace("_per_", "/").replace("minute", "min"))}` : null;
+// The quota that is nearest its limit, and always the month's spending.
+function quotaCell({ cost_per_month: spending, ...quotas } = {}) {
+  const used = ({ limit, remaining }) => (Number(limit) ? 1 - Math.max(0, remaining) / limit : 1);
+  const line = (quota, text) => el("div", used(quota) >= 1 ? "spent bad" : "", text);
+  const [[name, tightest] = []] = Object.entries(quotas).sort(([, a], [, b]) => used(b) - used(a));
+  const unit = name?.replace("max_concurrent_requests", "concurrency").replace("_per_", "/").replace("minute", "min");
+  const lines = [
+    tightest && line(tightest, `${roughly(used(tightest))} of ${words(unit)}`),
+    spending && line(spending, `spent ${money(spending.limit - spending.remaining)} of ${money(spending.limit)}/month`),
+  ].filter(Boolean);
+  return lines.length ? el("div", "", ...lines) : null;
 }
 
 function tenantTable(status) {
-  const asked = ({ recent }) => (recent ? recent.offered + recent.rejected : 0);
+  const flag = isOverloaded(status) ? ["bad", "causes the overload"] : ["idle", "over its share"];
   const rows = Object.entries(status.tenants)
-    .filter(([, tenant]) => asked(tenant))
-    .sort(([, a], [, b]) => asked(b) - asked(a))
-    .map(([name, { recent, quotas }]) => [
-      name,
-      count(recent.offered),
-      el("td", `number ${toneOf(recent)}`, percent(recent.attainment)),
-      outcomeBar(recent),
-      count(recent.rejected),
-      tightestQuota(quotas),
-    ]);
-  const columns = { Tenant: "name", Offered: "number", "In budget": "number", Outcomes: "", Rejected: "number", Quota: "tight" };
+    .filter(([, { recent }]) => recent && (recent.work_share || askedOf(recent)))
+    .sort(([, { recent: a }], [, { recent: b }]) => b.work_share - a.work_share || askedOf(b) - askedOf(a))
+    .map(([name, { recent, quotas }]) => {
+      const isDominant = name === status.dominant_tenant;
+      const share = bar([[isDominant && flag[0] === "bad" ? "bad" : "info", recent.work_share]], 1, recent.fair_share || null);
+      return [
+        el("div", "", name, isDominant ? el("div", "", pill(...flag)) : null),
+        el("div", "share", el("span", "", roughly(recent.work_share)), share),
+        count(recent.offered),
+        el("td", `number ${toneOf(recent)}`, percent(recent.attainment)),
+        Object.assign(el("span", "", count(recent.rejected)), { title: reasonsOf(recent) }),
+        quotaCell(quotas),
+      ];
+    });
+  const columns = { Tenant: "name", "Share of work": "work", Offered: "number", "In budget": "number", Rejected: "number", Quota: "quota" };
   return table(columns, rows, "No tenant has called lately.");
 }
 
@@ -175,17 +179,27 @@ function batchTable(status) {
 // Cut short by the style alone, so that all of it is copied, found and shown on hovering.
 const label = (text) => Object.assign(el("div", "quiet label", text), { title: text });
 
+function why({ reason, message, rule }, ...before) {
+  return reason ? el("div", "", ...before, el("code", "", reason), " ", quiet((message ?? rule ?? "").replaceAll("`", ""))) : null;
+}
+
+// An observed request is accepted as a matter of course.
+function decisionPills(decision, would) {
+  const made = decision && !(would && decision === "accept") ? pill(decision, decision) : null;
+  return el("div", "pills", made, would && pill(`would ${would.decision}`, `would ${would.decision}`));
+}
+
 function decisionTable(status) {
-  const rows = status.decisions.map((each) => [
+  const rows = status.decisions.map(({ would, ...each }) => [
     timeOfDay(new Date(1000 * each.arrived_at)),
-    el("div", "", each.tenant ?? "–", label(each.request_id)),
+    el("div", "", each.tenant ?? "no tenant", label(each.request_id)),
     each.class,
-    count(each.prompt_tokens),
-    each.decision && pill(each.decision, each.decision),
+    each.prompt_tokens === null ? null : count(each.prompt_tokens),
+    decisionPills(each.decision, would),
     pill(each.outcome, words(each.outcome)),
-    duration(each.ttft_ms),
-    each.reason && el("div", "", el("code", "", each.reason), " ", quiet((each.message ?? each.rule ?? "").replaceAll("`", ""))),
+    each.ttft_ms === null ? null : duration(each.ttft_ms),
+    each.reason || would?.reason ? el("div", "", why(each), would && why(would, "If enforced: ")) : null,
   ]);
-  const who = { Arrived: "number", "Tenant and request": "name", Class: "", Prompt: "number" };
-  return table({ ...who, Decision: "", Outcome: "", "First token": "number", Why: "why" }, rows, "No request has ended yet.");
+  const who = { Arrived: "number arrived", "Tenant and request": "name", Class: "fact", Prompt: "number" };
+  return table({ ...who, Decision: "decided", Outcome: "decided", "First token": "number", Why: "why" }, rows, "No request has ended yet.");
 }

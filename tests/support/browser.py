@@ -47,6 +47,15 @@ const written = [...document.querySelectorAll("body *")].filter(hasText).filter(
 const faint = written.filter((node) => contrastOf(node) < 4.5).map((node) => `${contrastOf(node)}: ${node.outerHTML}`);
 return [paperOf(document.body), written.length, faint];
 """
+_CUT_OFF = """
+const isCutOff = (node) => {
+  const own = node.getBoundingClientRect();
+  const frame = (node.closest(".scrolls") ?? document.documentElement).getBoundingClientRect();
+  return own.left < frame.left || own.right > frame.right;
+};
+const shown = [...document.querySelectorAll(arguments[0])].filter((node) => node.checkVisibility());
+return shown.filter(isCutOff).map((node) => node.outerHTML);
+"""
 
 
 class Browser:
@@ -58,6 +67,11 @@ class Browser:
         self.complaints()
         self.look(width, scheme)
         self.driver.get(url)
+
+    def hasten_timers(self, factor):
+        """In each page that is opened from now on."""
+        source = f"{{ const real = setTimeout; window.setTimeout = (call, ms) => real(call, ms / {factor}); }}"
+        self.driver.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": source})
 
     def look(self, width, scheme, height=900):
         screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
@@ -71,11 +85,27 @@ class Browser:
     def texts(self, selector):
         return self.run("return [...document.querySelectorAll(arguments[0])].map((n) => n.textContent)", selector)
 
+    def seen(self, selector):
+        """The text of each match that is rendered, with white space as a reader takes it in."""
+        script = "return [...document.querySelectorAll(arguments[0])].filter((n) => n.checkVisibility())"
+        return [" ".join(text.split()) for text in self.run(f"{script}.map((n) => n.innerText)", selector)]
+
+    def wait_to_see(self, selector, words):
+        return until(lambda: next((t for t in self.seen(selector) if words in t), None), f"{words!r} in {selector}")
+
+    def cut_off(self, selector):
+        """The rendered matches that only scrolling sideways would bring into view."""
+        return self.run(_CUT_OFF, selector)
+
     def click(self, selector):
         self.driver.find_element("css selector", selector).click()
 
     def submit(self, selector, text):
-        self.driver.find_element("css selector", selector).send_keys(f"{text}\n")
+        """Enters the text in one piece, as a paste does, and presses Enter."""
+        field = self.driver.find_element("css selector", selector)
+        field.click()
+        self.driver.execute_cdp_cmd("Input.insertText", {"text": text})
+        field.send_keys("\n")
 
     def wait_for(self, selector, words):
         return until(lambda: next((t for t in self.texts(selector) if words in t), None), f"{words!r} in {selector}")

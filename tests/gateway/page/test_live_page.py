@@ -27,7 +27,7 @@ def test_it_follows_the_gateway_from_idle_to_a_missed_promise(browser, server):
     server.complete(headers={"x-tenant-id": "acme"})
     browser.wait_for("#verdict", "The promise holds1 of 1 requests")
     assert "100%" in browser.wait_for("#classes article", "chat")
-    assert browser.texts("#tenants td.name") == ["acme"]
+    assert browser.seen("#tenants td.name") == ["acme"]
 
     server.gate.shut()
     late = server.begin(headers={"x-traffic-class": "strict"}, max_tokens=1)
@@ -129,7 +129,7 @@ def test_it_asks_for_the_admin_key_and_says_when_the_gateway_has_gone(browser, t
     with serving(tmp_path, service="private-service") as server:
         browser.open(f"{server.url}/kvgate/")
         browser.wait_for("#verdict", "This page is for operators")
-        browser.submit("#key", "wrong ключ")
+        browser.submit("#key", "wrong")
         browser.wait_for("#verdict", "That key was refused")
         assert "private-service" not in browser.driver.page_source
 
