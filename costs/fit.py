@@ -31,6 +31,8 @@ _OUTLIER_RATIO = 3.0  # one frozen step must not teach that the machine is a hun
 _STEADY_RATIO = 1.5  # what an error has beyond this is taken for a change of pace
 _TELLING_SHARE = 0.25  # of a sample's time: a smaller part is lost in the noise of the rest
 
+_MEASURED_WEIGHT, _ANCHORING_ROUNDS = 3, 4
+
 _MEMORY_STEPS = 32  # of one shape
 _LONG_CONTEXT = 8  # times the chunk's own tokens
 
@@ -140,6 +142,17 @@ class TwoPaceFit(CostFit):
         # Only what the paces leave, and little of it, or the proportions would keep the mark of a slow spell.
         left = min(max(ratio / (1 + change), 1 / _STEADY_RATIO), _STEADY_RATIO)
         self._fit_proportions(work, unpaced_s, forecast_s * (1 + change) / unpaced_s, left, seconds)
+
+
+def anchored(measured: Sequence[TimedStep], anchors: Sequence[StepWork], costs: StepCosts) -> list[TimedStep]:
+    """A calibration from too few measurements to settle every cost.
+
+    The anchors are timed by `costs`, and then by each fit in turn. So they settle only what was not measured.
+    """
+    costs = costs.at_pace(sum([s for _, s in measured]) / sum([costs.of_step(work) for work, _ in measured]), 0.0)
+    for _ in range(_ANCHORING_ROUNDS):
+        costs = fit_line([*measured] * _MEASURED_WEIGHT + [(work, costs.of_step(work)) for work in anchors])
+    return [*measured, *((work, costs.of_step(work)) for work in anchors)]
 
 
 def _weight(seconds: float, half_life_s: float) -> float:

@@ -27,7 +27,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from heapq import heappop, heappush
+from itertools import accumulate, islice
 from math import inf
 from typing import NamedTuple
 
@@ -140,7 +141,10 @@ class Forecaster(ABC):
 
     @cached_property
     def capacity(self) -> CapacityModel:
-        return CapacityModel(self._load, [*self._own_requests(), *self._external_requests()], self.context)
+        own = list(self._own_requests())
+        if self._load.is_oversubscribed:
+            self._queue_for_slots(own)
+        return CapacityModel(self._load, [*own, *self._external_requests()], self.context)
 
     @property
     def pipeline_s(self) -> float:
@@ -255,8 +259,9 @@ class Forecaster(ABC):
         # The limit on decodes rests on averages, so it gives way to a waiter whose time is running out.
         spare_s = request.ttft_deadline_s - now_s - 2 * takes_s if request.state is RequestState.WAITING else inf
         room_s, wait_reason = self.capacity.wait(request, estimate, target_s, ahead, spare_s / stretch, now_s)
-        # Prefills lengthen the steps of the replies that it waits for.
-        slowed_s = room_s / (1 - min(self._overtaking[-1] - self._overtaking[rank], share))
+        # Prefills lengthen the steps of the replies that it waits for. Those queued in a server are counted already.
+        arriving = 0.0 if self._load.is_oversubscribed else self._overtaking[-1] - self._overtaking[rank]
+        slowed_s = room_s / (1 - min(arriving, share))
         room_s = max(slowed_s, room_s + ahead.prefill_s) * stretch if wait_reason else 0.0
         if self._load.running and (yield_s := self.context.demand.yield_s(rank, self.context.replicas, now_s)) > room_s:
             room_s, wait_reason = yield_s, _YIELDS
@@ -292,6 +297,22 @@ class Forecaster(ABC):
                 blocks = (tokens + to_come) / block_tokens - request.shared_blocks
                 decode_s = self._costs.of_decodes(1, tokens)
                 yield RunningRequest(ends_in_s, request, request.classified.priority, tokens, to_come, blocks, decode_s)
+
+    def _queue_for_slots(self, own: Sequence[RunningRequest]) -> None:
+        """Moves their ends to when they come if each waits for a slot in turn, and every prefill stalls the rest."""
+        load, slots = self._load, self._load.spec.step_sequences
+        by_request = {each.request: each for each in own}
+        in_turn = iter(load.running.values())
+        ends: list[tuple[float, int, RunningRequest]] = []  # a heap, by the steps until each frees its slot
+        steps, prefill_s = 0.0, self._work_before[0]
+        while True:
+            for request in islice(in_turn, slots - len(ends)):
+                prefill_s += load.prefill_left_s(request) if request.prefilling else 0.0
+                heappush(ends, (steps + by_request[request].tokens_to_come, request.id, by_request[request]))
+            if not ends:
+                return
+            steps, _, ended = heappop(ends)
+            ended.ends_in_s = prefill_s + steps * self._decode_s
 
     def _external_requests(self) -> Iterator[RunningRequest]:
         """Nothing is known of their replies, so they are taken to end in even groups over a middling one."""

@@ -82,6 +82,11 @@ class ReplicaLoad:
         return not (self.running or self.external.decodes)
 
     @property
+    def is_oversubscribed(self) -> bool:
+        """Whether it has been sent more than it has slots for, which only observed requests bring about."""
+        return len(self.running) > self.spec.step_sequences
+
+    @property
     def backlog_s(self) -> float:
         """The prefill that is still to be done."""
         if self._backlog_s[0] != self.changes:
@@ -94,7 +99,9 @@ class ReplicaLoad:
         """A step with no prefill in it, were all that it holds decoding."""
         if self._decode_work[0] != self.changes:
             context = sum([request.context_tokens for request in self.running.values()]) + self.external.context_tokens
-            self._decode_work = self.changes, self.costs.decoding(len(self.running) + self.external.decodes, context)
+            sequences = len(self.running) + self.external.decodes
+            share = self.spec.step_sequences / sequences if self.is_oversubscribed else 1
+            self._decode_work = self.changes, self.costs.decoding(share * sequences, share * context)
         return self._decode_work[1]
 
     @property

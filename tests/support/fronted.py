@@ -8,6 +8,7 @@ from dataclasses import replace
 from kvgate.engine.scheduling.plan import Capacity
 from kvgate.gateway.backends.clock import AwakeClock
 from kvgate.gateway.backends.upstream.cost_estimator import StepCostEstimator
+from kvgate.gateway.backends.upstream.probe import UNPROBED
 from kvgate.gateway.backends.upstream.replica import UpstreamReplica
 from kvgate.gateway.backends.upstream.request import UpstreamRequest
 from kvgate.gateway.backends.upstream.stream import StreamParser
@@ -62,13 +63,16 @@ class Fronted:
         self.refused.add(admission)
 
     async def _run(self, arrivals, job, until_s, slowness, outside):
-        server, rules, traits = self.server, Rules(self._contract), await self.server.probed()
+        server, rules = self.server, Rules(self._contract)
+        is_observed = any(each.mode == "observe" for each in self._contract.traffic_classes.values())
+        traits = UNPROBED if is_observed else await server.probed()
         self._started_s = server.now_s
         dispatcher = Dispatcher(self._contract, self.now_s)
         replica = UpstreamReplica("default", "r", server, dispatcher, AwakeClock(self.now_s), lambda *_: None, None)
         speed = self.estimator = replica.estimator = StepCostEstimator(traits, 0.0)
         capacity = Capacity(self._blocks, 4096, 1000, speed.chunk_tokens, self._slots, 0, "", "")
         replica.total_blocks, replica.outside = capacity.total_blocks, ExternalLoad(0, outside)
+        replica.slots = self._slots
         dispatcher.backend_up("default", replica, capacity, speed.costs, "r", speed.prefill_order)
         dispatcher.backend_shared("default", "r", replica.outside)
         server.outside = outside

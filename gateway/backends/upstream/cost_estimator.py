@@ -11,7 +11,7 @@ from itertools import islice
 from math import inf
 from typing import Protocol
 
-from kvgate.costs.fit import STALE_AFTER_S, TwoPaceFit
+from kvgate.costs.fit import STALE_AFTER_S, TwoPaceFit, anchored
 from kvgate.costs.step import StepCosts, StepWork
 from kvgate.gateway.backends.upstream.pooling.request import PoolingRequest
 from kvgate.gateway.backends.upstream.tracking import InFlightRequest
@@ -25,6 +25,7 @@ _GUESSED_SHARE, _LONGEST_STRETCH_S = 0.2, 6.0
 _SAME_STEP_S = 0.003  # between the tokens of one step, as they are read
 _TRIAL_STEPS = 3  # the shortest prefill that makes a stretch by itself
 _TRUST = 0.25  # the fit is made for exact steps, and at full weight it would chase the guesses in each stretch
+_CALIBRATION_STRETCHES = 24  # in place of a probe
 
 _LEAST_CAUTIOUS_GAP_S = 0.005
 
@@ -42,6 +43,7 @@ class PrefillTraits:
     chunk_tokens: int  # of one prompt in one step
     prefill_order: PrefillOrder
     cut_short: str | None = None  # why the probe did not finish, in which case the rest may be a guess
+    is_guess: bool = False  # nothing was timed, so the first stretches of traffic take the samples' place
 
 
 class CostEstimator(Protocol):
@@ -80,6 +82,8 @@ class StepCostEstimator:
         self.costs = self._fit.costs
         self.chunk_tokens = traits.chunk_tokens
         self.prefill_order = traits.prefill_order
+        self._anchors = [work for work, _ in traits.samples]
+        self._calibration: list[tuple[StepWork, float]] | None = [] if traits.is_guess else None  # until it is whole
         self._at_s = now_s
         self._has_unseen_work = False
         self._is_settled = True  # a first token has just come, or none is awaited
@@ -167,11 +171,19 @@ class StepCostEstimator:
         if steps >= 1 and self._seconds > least_s:
             decodes, context = self._decodes + steps * outside.decodes, self._context + steps * outside.context_tokens
             work = steps, self._prefill_tokens, self._prefill_pairs, decodes, context
-            trusted = StepWork(*(_TRUST * amount for amount in work))
             if not self._has_unseen_work:
-                self._fit.observe_stretch(trusted, _TRUST * self._seconds, self._at_s - self._seconds, self._at_s)
-                self.costs = self._fit.costs
+                self._observe(StepWork(*work))
             self._begin_stretch()
+
+    def _observe(self, work: StepWork) -> None:
+        if (calibration := self._calibration) is None:
+            trusted = StepWork(*(_TRUST * amount for amount in work))
+            self._fit.observe_stretch(trusted, _TRUST * self._seconds, self._at_s - self._seconds, self._at_s)
+        else:
+            calibration.append((work, self._seconds))
+            self._fit = TwoPaceFit(anchored(calibration, self._anchors, self.costs), self._at_s)
+            self._calibration = calibration if len(calibration) < _CALIBRATION_STRETCHES else None
+        self.costs = self._fit.costs
 
     def _begin_stretch(self) -> None:
         self._seconds = self._steps = self._prefill_tokens = self._prefill_pairs = self._decodes = self._context = 0.0

@@ -299,6 +299,7 @@ class HealthChecker:
         estimator = replica.estimator
         capacity = settings.capacity(info, estimator.chunk_tokens)
         replica.total_blocks, replica.outside = capacity.total_blocks, ExternalLoad(-1)
+        replica.slots = info.sequences or capacity.step_sequences
         replica.prefixes.reset(capacity.total_blocks if info.caches_prefixes and not client.dialect.is_hosted else 0)
         # A hosted API may have a single slot, as Ollama does, and a canary would then wait behind any reply.
         self._slots = (

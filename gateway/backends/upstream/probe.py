@@ -39,7 +39,7 @@ _GUESSES = (
     (StepWork(1, 0, 0, 8, 64), 0.022),
     (StepWork(1, 1000, 500_000, 0, 0), 0.12),
 )
-UNPROBED = PrefillTraits(_GUESSES, _USUAL_CHUNK_TOKENS, PrefillOrder.IN_TURN)
+UNPROBED = PrefillTraits(_GUESSES, _USUAL_CHUNK_TOKENS, PrefillOrder.IN_TURN, is_guess=True)
 
 
 class _TimedStream:
@@ -192,7 +192,7 @@ class Probe:
                 continue  # it ran by other kernels than the prompts that matter
             steps = ceil(tokens / chunk)
             samples.append((StepWork(steps, tokens, tokens * (tokens - 1) // 2, steps * self._others, 0), seconds))
-        return PrefillTraits(samples or _GUESSES, chunk, self._order)
+        return PrefillTraits(samples, chunk, self._order) if samples else UNPROBED
 
     def _stream(self, prompt_tokens: int, max_tokens: int) -> _TimedStream:
         prompt = tuple(self._random.choices(self._ids, k=prompt_tokens))

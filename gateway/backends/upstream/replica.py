@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+import sys
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from math import inf
 from random import uniform
 
@@ -58,6 +60,7 @@ class UpstreamReplica:
         self.cache_owner = CacheOwner()
         self.estimator: CostEstimator = HostedCostEstimator()
         self.total_blocks = 0
+        self.slots = sys.maxsize
         self.outside = ExternalLoad()
         self.aborted: list[tuple[float, int]] = []  # when each cancelled request will surely be gone, and its tokens
         self.last_token_s = -inf  # when its last token came, for anyone
@@ -117,7 +120,7 @@ class UpstreamReplica:
     def report_prefills(self) -> None:
         """Reports how far the prefills have probably come."""
         self._advance()
-        self._changed_requests |= dict.fromkeys(self.in_flight.prefilling.values())
+        self._changed_requests |= dict.fromkeys(self._prefilling())
         self.report_soon()
 
     def report_soon(self) -> None:
@@ -227,10 +230,15 @@ class UpstreamReplica:
         now_s, in_flight = self._clock(), self.in_flight
         if now_s < self._clock.caught_up_s:
             self.estimator.disregard()
-        self.estimator.advance(
-            in_flight.prefilling.values(), in_flight.decoding, in_flight.decoding_context, self.outside, now_s
-        )
+        self.estimator.advance(self._prefilling(), in_flight.decoding, in_flight.decoding_context, self.outside, now_s)
         return now_s
+
+    def _prefilling(self) -> Collection[InFlightRequest]:
+        """Less those that wait in the server for a slot, as observed requests may."""
+        in_flight = self.in_flight
+        if len(in_flight.requests) <= self.slots:
+            return in_flight.prefilling.values()
+        return list(islice(in_flight.prefilling.values(), max(self.slots - in_flight.decoding, 0)))
 
     def _keep_guessing(self) -> None:
         if self.in_flight.prefilling and not self._guessing:

@@ -19,7 +19,7 @@ _LONG_ENOUGH_S = 0.25  # calls grow until one takes this long
 _STEP_TOKENS = 8192  # admission keeps two steps of work at a server, which is enough to fill a GPU's batches
 # A small model on a GPU, for a server that has let too little be timed. Its replies correct it.
 _GUESSES = ((StepWork(1, 8, 0, 0, 0), 0.01), (StepWork(1, 2048, 0, 0, 0), 0.05))
-UNPROBED_POOLING = PrefillTraits(_GUESSES, _STEP_TOKENS, PrefillOrder.BY_BUDGET)
+UNPROBED_POOLING = PrefillTraits(_GUESSES, _STEP_TOKENS, PrefillOrder.BY_BUDGET, is_guess=True)
 
 
 class PoolingProbe(Probe):
@@ -40,7 +40,8 @@ class PoolingProbe(Probe):
             inputs *= 4
 
     def _traits(self) -> PrefillTraits:
-        return replace(UNPROBED_POOLING, samples=self._samples) if len(self._samples) > 1 else UNPROBED_POOLING
+        timed = replace(UNPROBED_POOLING, samples=self._samples, is_guess=False)
+        return timed if len(self._samples) > 1 else UNPROBED_POOLING
 
     async def _time(self, inputs: int, words: int) -> tuple[StepWork, float]:
         texts = [" ".join(self._random.choices(_WORDS, k=words)) for _ in range(inputs)]
