@@ -140,7 +140,7 @@ function quotaCell({ cost_per_month: spending, ...quotas } = {}) {
   const unit = name?.replace("max_concurrent_requests", "concurrency").replace("_per_", "/").replace("minute", "min");
   const lines = [
     tightest && line(tightest, `${roughly(used(tightest))} of ${words(unit)}`),
-    spending && line(spending, `spent ${money(spending.limit - spending.remaining)} of ${money(spending.limit)}/month`),
+    spending && line(spending, `${money(spending.limit - spending.remaining)} of ${money(spending.limit)} spent this month`),
   ].filter(Boolean);
   return lines.length ? el("div", "", ...lines) : null;
 }

@@ -15,6 +15,13 @@ from kvgate.policies.decisions import Reason
 
 MAX_FOLLOWED = 10_000
 _LOST = (Outcome.REFUSED, Outcome.FAILED)
+# A session that has outgrown a limit cannot go on by waiting, as one that has met a quota can.
+_OUTGROWN = (
+    Reason.PROMPT_EXCEEDS_CLASS_BUDGET,
+    Reason.EXCEEDS_TENANT_LIMIT,
+    Reason.EXCEEDS_MODEL_CONTEXT,
+    Reason.EXCEEDS_KV_CAPACITY,
+)
 
 
 class SessionEvent(Enum):
@@ -39,6 +46,8 @@ class EndedTurn(NamedTuple):
     @property
     def is_lost(self) -> bool:
         """A session goes on from a late reply, but not from a wait that ended before any token."""
+        if self.outcome is Outcome.REJECTED:
+            return self.refusal in _OUTGROWN
         return self.ttft_s is None if self.outcome is Outcome.LATE else self.outcome in _LOST
 
 
@@ -71,7 +80,7 @@ class SessionTracker:
     def add(self, turn: EndedTurn, now_s: float) -> list[SessionEvent]:
         if turn.number == 1:
             return [SessionEvent.REFUSED] if turn.refusal == Reason.SESSIONS_FULL else []
-        if turn.outcome in NOT_OFFERED:
+        if turn.outcome in NOT_OFFERED and not turn.is_lost:
             return []
         self._expire(now_s)
         name, key, events = turn.traffic_class, (turn.traffic_class, turn.session), []

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from kvgate.gateway.telemetry.labels import OTHER
 from kvgate.policies.admission.request import AdmissionRequest
 
+_LEAST_TOKEN_S = 1e-8  # far below any real cost, so that tokens decide only where the fit has found none
 _LEAST_EXCESS = 0.25  # of all the work, beyond its fair share
 _TIMES_THE_NEXT = 3  # weight for weight
 
@@ -43,7 +44,7 @@ def work_s_of(request: AdmissionRequest) -> float:
     estimate, reply_tokens = request.estimate, request.usage.generated_tokens / request.candidate.sequences
     if not request.usage.stopped:
         reply_tokens = max(reply_tokens, estimate.reply_tokens)
-    return estimate._replace(reply_tokens=reply_tokens).work_s
+    return max(estimate._replace(reply_tokens=reply_tokens).work_s, _LEAST_TOKEN_S * estimate.total_tokens)
 
 
 def shares_of(tenants: Mapping[str, TenantWork]) -> dict[str, Share]:

@@ -4,7 +4,7 @@ import pytest
 
 from support.programs import redis_server
 from support.server import CHAT, serving, write_contract
-from support.upstream import fronting, wait_for_states
+from support.upstream import backend, fronting, upstreams, wait_for_states
 
 KEY = "a-key-for-operators"
 IMPATIENT = {"max_prompt_tokens": 1000, "max_output_tokens": 1000, "queue_policy": "refuse"}
@@ -220,6 +220,19 @@ def test_on_a_phone_each_decision_and_its_reason_are_in_view(browser, tmp_path, 
         assert browser.seen("#decisions code") == [reason, "prompt_exceeds_class_budget"]
         assert browser.seen("#decisions .pill") == ["refuse", "refused", "refuse", "rejected"]
         assert browser.cut_off("#decisions td, #decisions td *") == []
+
+
+def test_a_tenant_shows_its_months_spending_beside_its_tightest_quota(browser, tmp_path):
+    price = {"input_per_million": 250_000, "output_per_million": 0}
+    tenants = {"acme": {"quotas": {"cost_per_month": 1500, "tokens_per_day": 2080}}, "*": {}}
+    with upstreams(1) as [upstream]:
+        backends = {"main": backend(upstream) | {"price": price}}
+        with serving(tmp_path, backends=backends, tenants=tenants) as server:
+            server.complete("x" * 100, by("acme"))
+            server.complete("y" * 101, by("acme"), max_tokens=3)
+            browser.open(f"{server.url}/kvgate/")
+            browser.wait_to_see("#tenants td.quota", "10% of tokens/day 50.25 of 1,500 spent this month")
+            check_layout(browser)
 
 
 def test_it_says_which_classes_are_only_observed_and_what_enforcing_would_have_done(browser, tmp_path):

@@ -47,6 +47,16 @@ def test_a_turn_whose_client_gives_up_before_any_token_breaks_its_session_and_me
     assert values(telemetry, "kvgate_session_events_total", kvgate_class="chat") == [2, 0, 2, 0]
 
 
+def test_a_later_turn_that_is_rejected_for_its_size_breaks_its_session_until_a_shorter_one_is_served(start):
+    telemetry = start()
+    telemetry.record(turned_away("prompt_exceeds_class_budget", b"new", 1))
+    telemetry.record(turned_away("prompt_exceeds_class_budget", b"gave up", 5))
+    telemetry.record(turned_away("exceeds_model_context", b"compacted", 5))
+    assert counts(telemetry) == (2, 0, 2)
+    telemetry.record(served(session=b"compacted", turn=5))
+    assert counts(telemetry) == (2, 0, 1)
+
+
 def test_the_window_holds_the_sessions_that_had_a_turn_in_it(start, clock):
     telemetry = start()
     for record in (served(session=b"long", turn=2), served(session=b"lost", turn=2, **FAILED)):
