@@ -60,6 +60,7 @@ class LoggedRequest(NamedTuple):
 
     backend: str
     tenant: str
+    plan: str | None
     traffic_class: str
     is_pooling: bool
     arrived_s: float
@@ -120,6 +121,7 @@ def _logged_request(record: JsonRecord) -> LoggedRequest:
     return LoggedRequest(
         record.text("backend"),
         record.text("tenant"),
+        record.text("plan") or None,
         record.text("class"),
         record.text("operation") in _POOLING,
         arrived_s,

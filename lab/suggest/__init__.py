@@ -1,0 +1,1 @@
+"""`kvgate suggest`: a contract whose classes, budgets and quotas come from traffic."""
