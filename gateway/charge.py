@@ -4,6 +4,7 @@ from typing import Literal
 
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.decisions import Reason, Ruling
+from kvgate.policies.spend import Backends, Charge, cost_of
 
 _TURNED_AWAY_ONCE_STARTED = (Reason.BUDGET_UNREACHABLE, Reason.INVALID_REQUEST, Reason.EXCEEDS_MODEL_CONTEXT)
 
@@ -21,6 +22,16 @@ def charge(request: AdmissionRequest, refusal: Ruling | None) -> int | None:
     if not has_a_reply and refusal is not None and _turned_away(request, refusal):
         return None
     return prompt_tokens_done(request, as_billed=True) + request.usage.generated_tokens or (None if refusal else 0)
+
+
+def itemized(request: AdmissionRequest, refusal: Ruling | None, backends: Backends) -> Charge | None:
+    """The parts of `charge`, and their cost on the backend that had the request last."""
+    if (tokens := charge(request, refusal)) is None:
+        return None
+    generated, price = request.usage.generated_tokens, backends[request.candidate.backend].price
+    prompt = tokens - generated
+    cached = min(request.usage.cached_tokens, prompt)
+    return Charge(prompt, cached, generated, price and cost_of(price, prompt, cached, generated))
 
 
 def prompt_tokens_done(request: AdmissionRequest, *, as_billed: bool = False) -> int:

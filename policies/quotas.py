@@ -5,7 +5,8 @@ may burst a whole minute's worth, and a request for `amount` must wait
 
     (spent + amount - limit) * 60 / limit
 
-seconds, which is its Retry-After. The daily quota is a counter over the UTC day, and concurrency is a count of leases.
+seconds, which is its Retry-After. The daily quota is a counter over the UTC day, the spend limit one over the calendar
+month, and concurrency is a count of leases.
 
 A reply's length is not known in advance, so a request reserves its prompt and all of its max_tokens, from every quota
 or from none, and gets a lease. Settling the lease replaces the reservation with what was really used. Reserving the
@@ -23,6 +24,7 @@ from collections import OrderedDict
 from collections.abc import Container, Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from math import ceil, floor
 from typing import NamedTuple, Self
 
@@ -30,6 +32,7 @@ from kvgate.policies.contract.model import Quotas
 from kvgate.policies.decisions import Decision, Reason, RefusedError, quoted, rule_of
 from kvgate.policies.request import Caller, ClassifiedRequest
 from kvgate.policies.rules.fitting import fitted_to_day
+from kvgate.policies.spend import Backends, SpendRefusal, cost_to_reserve, fitted_to_month, money, month_of, picos
 
 MINUTE_S = 60
 DAY_S = 86_400
@@ -60,10 +63,21 @@ class Calendar:
         self.clock_day = clock_day
         return self.day
 
+    def until_midnight_s(self, now_s: float) -> float:
+        """Until the one that ends `day`."""
+        return DAY_S - now_s % DAY_S + (DAY_S if self.day == utc_day(now_s) + 1 else 0)
+
 
 def tokens_to_reserve(classified: ClassifiedRequest) -> int:
     """Enough for the request wherever it ends up running."""
     return max(each.most_tokens for each in (classified.primary, *classified.routes) if each is not None)
+
+
+def fitted_to_quota(classified: ClassifiedRequest, error: RefusedError, backends: Backends) -> ClassifiedRequest:
+    """A smaller form of the request, which the quota that refused it may take. Or raises the error."""
+    if isinstance(error.ruling, SpendRefusal):
+        return fitted_to_month(classified, error, backends)
+    return fitted_to_day(classified, error)
 
 
 def would_be_refused(observed: ClassifiedRequest) -> bool:
@@ -82,8 +96,8 @@ def noting(observed: ClassifiedRequest, enforced: ClassifiedRequest | RefusedErr
 class Allowance:
     """The state of one quota, as the rate-limit headers give it."""
 
-    limit: int
-    remaining: int
+    limit: int | Decimal  # money is a Decimal
+    remaining: int | Decimal
     reset_s: float | None  # until it is whole again; None if that depends on running requests
 
 
@@ -95,6 +109,8 @@ class Spending(NamedTuple):
     tokens_today: int = 0
     reserved_tokens: int = 0
     running: int = 0
+    reserved_cost: int = 0
+    cost_this_month: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -105,6 +121,7 @@ class Lease:
     tokens: int
     taken_s: float
     in_lane: bool = False  # a batch job's line, which does not count as running
+    cost: int = 0
     is_waived: bool = False  # it holds nothing, and is only charged
     settled: bool = False
 
@@ -152,18 +169,27 @@ class _Account:
     restored: bool = False
     reserved_tokens: int = 0
     running: int = 0
+    cost_this_month: int = 0  # settled, too
+    reserved_cost: int = 0
 
     def advance(self, quotas: Quotas, now_s: float, day: int) -> None:
         elapsed_s = max(0.0, now_s - self.seen_s)  # a clock that is set back refills nothing
         self.requests.advance(elapsed_s, quotas.requests_per_minute, now_s)
         self.tokens.advance(elapsed_s, quotas.tokens_per_minute, now_s)
         if day != self.day:
+            if day not in month_of(self.day):
+                self.cost_this_month = 0
             self.day, self.tokens_today, self.restored = day, 0, self.is_restored_for(day)
         self.seen_s = now_s
 
     def is_restored_for(self, day: int) -> bool:
-        """The next day starts from nothing. A clock that leaps further may land on a day with stored usage."""
-        return self.restored and day - self.day in (0, 1)
+        """The next day starts from nothing. A clock that leaps further may land on a day with stored usage.
+
+        A month's cost is read again each day, for what another gateway added to the file during a restart.
+        """
+        return self.restored and (
+            day == self.day or (day == self.day + 1 and not self.caller.terms.quotas.cost_per_month)
+        )
 
     def take(self, lease: Lease) -> None:
         quotas = lease.caller.terms.quotas
@@ -172,18 +198,20 @@ class _Account:
         if quotas.tokens_per_minute is not None:
             self.tokens.spent += lease.tokens
         self.reserved_tokens += lease.tokens
+        self.reserved_cost += lease.cost
         self.running += not lease.in_lane
 
     def release(self, lease: Lease, used_tokens: int | None) -> None:
         quotas = lease.caller.terms.quotas
         self.reserved_tokens -= lease.tokens
+        self.reserved_cost -= lease.cost
         self.running -= not lease.in_lane
         if used_tokens is None and quotas.requests_per_minute is not None:
             self.requests.correct(-1, lease.taken_s)
         if quotas.tokens_per_minute is not None:
             self.tokens.correct((used_tokens or 0) - lease.tokens, lease.taken_s)
 
-    def waits(self, tokens: int, in_lane: bool) -> Iterator[tuple[float, str]]:
+    def waits(self, tokens: int, cost: int, in_lane: bool) -> Iterator[tuple[float, str]]:
         """Seconds until each quota has room for one more request, with the quota's key."""
         quotas = self.caller.terms.quotas
         if quotas.requests_per_minute is not None:
@@ -195,6 +223,11 @@ class _Account:
                 yield self._until_midnight_s(), "tokens_per_day"
             elif self.tokens_today + self.reserved_tokens + tokens > quotas.tokens_per_day:
                 yield _RUNNING_RETRY_S, "tokens_per_day"
+        if cost and quotas.cost_per_month is not None:  # what is free is served, however much has been spent
+            if cost > (left := picos(quotas.cost_per_month) - self.cost_this_month):
+                yield self._until_next_month_s(), "cost_per_month"
+            elif cost > left - self.reserved_cost:
+                yield _RUNNING_RETRY_S, "cost_per_month"
         if (limit := quotas.max_concurrent_requests) is not None and self.running >= limit and not in_lane:
             yield _RUNNING_RETRY_S, "max_concurrent_requests"
 
@@ -208,12 +241,18 @@ class _Account:
         if (limit := quotas.tokens_per_day) is not None:
             remaining = max(0, limit - self.tokens_today - self.reserved_tokens)
             allowances["tokens_per_day"] = Allowance(limit, remaining, self._until_midnight_s())
+        if (most := quotas.cost_per_month) is not None:
+            unspent = Decimal(money(max(0, picos(most) - self.cost_this_month - self.reserved_cost)))
+            allowances["cost_per_month"] = Allowance(most, unspent, self._until_next_month_s())
         if (limit := quotas.max_concurrent_requests) is not None:
             allowances["max_concurrent_requests"] = Allowance(limit, max(0, limit - self.running), None)
         return allowances
 
     def _until_midnight_s(self) -> float:
-        return DAY_S - self.seen_s % DAY_S + (DAY_S if self.day == utc_day(self.seen_s) + 1 else 0)
+        return Calendar(self.day).until_midnight_s(self.seen_s)
+
+    def _until_next_month_s(self) -> float:
+        return self._until_midnight_s() + (month_of(self.day)[-1] - self.day) * DAY_S
 
 
 class RateLimiter:
@@ -230,10 +269,10 @@ class RateLimiter:
         limiter.calendar = Calendar(day, utc_day(now_s))
         account = limiter._account(caller, now_s)
         account.requests.spent, account.tokens.spent, account.tokens_today, account.reserved_tokens = spending[:4]
-        account.running = spending.running
+        account.running, account.reserved_cost, account.cost_this_month = spending[4:]
         return limiter
 
-    def check(self, caller: Caller, tokens: int, now_s: float, in_lane: bool = False) -> None:
+    def check(self, caller: Caller, tokens: int, now_s: float, in_lane: bool = False, cost: int = 0) -> None:
         """Raises RefusedError if any quota lacks room, naming the one that will have it last."""
         quotas = caller.terms.quotas
         for key, limit in (("tokens_per_minute", quotas.tokens_per_minute), ("tokens_per_day", quotas.tokens_per_day)):
@@ -243,40 +282,58 @@ class RateLimiter:
                 message = f"{fact}. Shorten the prompt, or lower any max_tokens."
                 raise RefusedError(Reason.EXCEEDS_TENANT_LIMIT, message, rule=rule)
         account = self._account(caller, now_s)
-        wait_s, key = max(account.waits(tokens, in_lane), default=(0.0, ""))
+        wait_s, key = max(account.waits(tokens, cost, in_lane), default=(0.0, ""))
         if wait_s > _CLOCK_GRAIN_S:
-            allowance = account.allowances()[key]
-            error = _refusal(caller, key, allowance, tokens, ceil(wait_s * 1000) / 1000)
-            if key == "tokens_per_day" and (left := allowance.limit - account.tokens_today) < tokens:
+            allowance, wait_s = account.allowances()[key], ceil(wait_s * 1000) / 1000
+            if key == "cost_per_month":
+                raise _spend_refusal(account, cost, wait_s)
+            error = _refusal(caller, key, allowance, tokens, wait_s)
+            if key == "tokens_per_day" and (left := int(allowance.limit) - account.tokens_today) < tokens:
                 error.ruling = replace(error.ruling, tokens_left=left)
             raise error
 
-    def reserve(self, caller: Caller, tokens: int, now_s: float, in_lane: bool = False) -> Lease:
+    def reserve(self, caller: Caller, tokens: int, now_s: float, in_lane: bool = False, cost: int = 0) -> Lease:
         """Takes from every quota, or raises RefusedError and takes from none."""
-        self.check(caller, tokens, now_s, in_lane)
-        lease = Lease(caller, tokens, now_s, in_lane)
+        self.check(caller, tokens, now_s, in_lane, cost)
+        lease = Lease(caller, tokens, now_s, in_lane, cost)
         self._accounts[caller.tenant].take(lease)
         return lease
 
-    def observe(self, observed: ClassifiedRequest, now_s: float) -> tuple[Lease, ClassifiedRequest]:
-        """`reserve` for an observed request. It never refuses, and what enforcing would have ruled is in `would`."""
-        caller, enforced = observed.caller, observed
+    def fit(self, classified: ClassifiedRequest, backends: Backends, now_s: float) -> ClassifiedRequest:
+        """The form of the request that `reserve` would take now. Raises RefusedError."""
+        while True:
+            try:
+                cost = cost_to_reserve(classified, backends)
+                self.check(classified.caller, tokens_to_reserve(classified), now_s, classified.batch, cost)
+            except RefusedError as error:
+                if classified.batch and error.ruling.retry_after_s is not None:
+                    raise
+                classified = fitted_to_quota(classified, error, backends)
+            else:
+                return classified
+
+    def admit(self, classified: ClassifiedRequest, backends: Backends, now_s: float) -> tuple[Lease, ClassifiedRequest]:
+        """Fits and reserves, as the gateway does. Raises RefusedError, except for a request that is observed."""
         try:
-            if not would_be_refused(observed):
-                try:
-                    self.check(caller, tokens_to_reserve(observed), now_s)
-                except RefusedError as error:
-                    enforced = fitted_to_day(observed, error)
-                return self.reserve(caller, tokens_to_reserve(enforced), now_s), noting(observed, enforced)
+            if not would_be_refused(classified):
+                enforced = self.fit(classified, backends, now_s)
+                tokens, cost = tokens_to_reserve(enforced), cost_to_reserve(enforced, backends)
+                self.adopt(lease := Lease(enforced.caller, tokens, now_s, enforced.batch, cost), now_s)
+                return lease, noting(classified, enforced) if classified.is_observed else enforced
         except RefusedError as error:
-            observed = noting(observed, error)
-        return Lease(caller, 0, now_s, is_waived=True), observed
+            if not classified.is_observed:
+                raise
+            classified = noting(classified, error)
+        return Lease(classified.caller, 0, now_s, is_waived=True), classified
+
+    def observe(self, observed: ClassifiedRequest, now_s: float) -> tuple[Lease, ClassifiedRequest]:
+        return self.admit(observed, {}, now_s)
 
     def adopt(self, lease: Lease, now_s: float) -> None:
         """Counts a lease that another store has granted, whether or not it fits here."""
         self._account(lease.caller, now_s).take(lease)
 
-    def settle(self, lease: Lease, used_tokens: int | None, now_s: float) -> int:
+    def settle(self, lease: Lease, used_tokens: int | None, now_s: float, cost: int = 0) -> int:
         """Returns the tokens charged to today. None is a refusal, which costs nothing. A repeat does nothing."""
         if lease.settled:
             return 0
@@ -285,7 +342,8 @@ class RateLimiter:
         account = self._account(self._accounts.get(lease.caller.tenant, lease).caller, now_s)
         if not lease.is_waived:
             account.release(lease, used_tokens)
-        charged = 0 if lease.caller.terms.quotas.tokens_per_day is None else used_tokens or 0
+        charged = used_tokens or 0 if lease.caller.terms.quotas.need_storage else 0
+        account.cost_this_month += cost
         account.tokens_today += charged
         return charged
 
@@ -307,12 +365,16 @@ class RateLimiter:
         """The settled tokens, as of the last call that checked or changed its account."""
         return self._accounts[tenant].tokens_today
 
+    def cost_this_month(self, tenant: str) -> int:
+        return self._accounts[tenant].cost_this_month if tenant in self._accounts else 0
+
     def is_restored(self, tenant: str, now_s: float) -> bool:
         return tenant in self._accounts and self._accounts[tenant].is_restored_for(self.calendar.today(now_s))
 
-    def restore(self, caller: Caller, tokens_today: int, now_s: float) -> None:
-        """Raises the day's count to a stored figure."""
+    def restore(self, caller: Caller, tokens_today: int, now_s: float, cost_this_month: int = 0) -> None:
+        """Raises the day's count and the month's to stored figures."""
         account = self._account(caller, now_s)
+        account.cost_this_month = max(account.cost_this_month, cost_this_month)
         account.tokens_today, account.restored = max(account.tokens_today, tokens_today), True
 
     def drop_idle(self, now_s: float, keep: Container[str] = ()) -> None:
@@ -334,6 +396,26 @@ class RateLimiter:
         account.caller = caller
         account.advance(caller.terms.quotas, now_s, day)
         return account
+
+
+def _spend_refusal(account: _Account, cost: int, wait_s: float) -> RefusedError:
+    caller = account.caller
+    assert caller.terms.quotas.cost_per_month is not None
+    limit, rule = picos(caller.terms.quotas.cost_per_month), rule_of(caller.terms, "quotas.cost_per_month")
+    left = max(0, limit - account.cost_this_month)
+    unreserved = max(0, left - account.reserved_cost)
+    fact = (
+        f"Tenant {quoted(caller.tenant)} has {money(unreserved)} of its {money(limit)} a month left to spend, "
+        f"and this request reserves {money(cost)} for its prompt and any max_tokens ({rule})"
+    )
+    reason, retry_s = (Reason.EXCEEDS_TENANT_LIMIT, None) if cost > limit else (Reason.QUOTA_EXCEEDED, wait_s)
+    when = "when its running requests have ended" if cost <= left else "next month, by UTC"
+    advice = f"Retry {when}, or ask for fewer tokens" if retry_s else "Shorten the prompt, or lower any max_tokens"
+    error = RefusedError(reason, message := f"{fact}. {advice}.")
+    error.ruling = SpendRefusal(
+        Decision.REFUSE, reason, rule, message, retry_after_s=retry_s, left=left, unreserved=unreserved
+    )
+    return error
 
 
 def _refusal(caller: Caller, key: str, allowance: Allowance, tokens: int, wait_s: float) -> RefusedError:

@@ -14,6 +14,7 @@ class Caller:
 
     tenant: str
     terms: Terms
+    key: str | None = None  # the name of the API key that it sent, if that has one
 
 
 @dataclass(frozen=True, slots=True)

@@ -69,7 +69,7 @@ def keeps_a_block(release):
 
 
 def forgets_a_refusal(settle):
-    return lambda self, lease, used, now_s: 0 if used is None else settle(self, lease, used, now_s)
+    return lambda self, lease, used, *rest: 0 if used is None else settle(self, lease, used, *rest)
 
 
 def counts_only_up(count):
@@ -98,7 +98,7 @@ def does_nothing(_):
         (Dispatcher, "_cancel", does_nothing, "load and its engine disagree"),
         (SessionTable, "leave", does_nothing, "turn outlived its request"),
         (AdmissionController, "advance", does_nothing, "never ended"),
-        (SharedQuotaStore, "_resync", does_nothing, "in Redis (is|are) off"),
+        (SharedQuotaStore, "_resync", does_nothing, "in Redis (is|are) off|ledger and the log disagree"),
     ],
 )
 def test_a_planted_bug_is_caught(run, monkeypatch, owner, name, bug, complaint):

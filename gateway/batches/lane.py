@@ -9,7 +9,7 @@ from kvgate.gateway.fields import MAX_IGNORED_FIELDS, printable_name
 from kvgate.gateway.quotas.store import LaneQuotas
 from kvgate.gateway.requests.api_format import ApiFormat
 from kvgate.gateway.requests.body import BodyReader
-from kvgate.gateway.requests.lifecycle import RequestLifecycle, Settle
+from kvgate.gateway.requests.lifecycle import Bill, RequestLifecycle
 from kvgate.gateway.requests.output import OutputProcessor
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.telemetry.record import RequestRecord
@@ -62,9 +62,9 @@ class LineExecutor:
         endpoint: str,
         content: bytes,
         on_admitted: Callable[[], None],
-        settle: Settle,
+        on_end: Callable[[Bill], None],
     ) -> LineAttempt:
-        """Tries a line once, and raises nothing. Cancelling it frees everything, and tells `settle` of the work done.
+        """Tries a line once, and raises nothing. `on_end` gets its bill to close, even if it is cancelled.
 
         The line waits for its tenant's quotas, and `on_admitted` is called when that wait is over. After a reload
         during the wait, the line is classified again, on the terms that `current_caller` then gives.
@@ -82,7 +82,7 @@ class LineExecutor:
             response = lifecycle.failed()
         finally:
             record.status = response.status_code if response else None  # none if it was cancelled
-            await lifecycle.close(settle)
+            on_end(lifecycle.end())
         body, ignored = bytes(response.body), tuple(map(printable_name, lifecycle.ignored_fields[:MAX_IGNORED_FIELDS]))
         answer = LineResponse(response.status_code, record.request_id, body, record.model, usage, ignored)
         return LineAttempt(answer, record)
@@ -100,4 +100,6 @@ class LineExecutor:
             with self._bodies.body({}, content) as body:
                 await lifecycle.prepare(body, caller)
             with suppress(_ReloadedError):
-                return await lifecycle.admit(lambda _, tokens: self._quotas.reserve(unchanged_caller, tokens))
+                return await lifecycle.admit(
+                    lambda _, tokens, cost: self._quotas.reserve(unchanged_caller, tokens, cost)
+                )

@@ -9,7 +9,7 @@ gateway that shares the folder can take over the jobs of one that has died. A jo
 3. Finalizing. The rows are copied to temporary files, and one transaction swaps the rows for the result files.
 
 Why a line is charged once. A line may run several times: it is retried after a refusal or a failure, and after a
-crash. So an attempt's quota lease is not settled when the attempt ends. It is refunded if the line is to run again,
+crash. So an attempt is not logged or settled when it ends. It is refunded if the line is to run again,
 and charged only after the response has been saved. A saved line never runs again, so it cannot be charged twice. A
 crash just after the save may lose the charge, which favours the tenant. When a job is cancelled or expires, the lines
 in flight will never run again, so they are charged at once for the work done.

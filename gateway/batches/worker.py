@@ -19,7 +19,8 @@ from kvgate.gateway.batches.storage import files, jobs
 from kvgate.gateway.batches.storage.limits import StorageOwner
 from kvgate.gateway.batches.storage.store import AsyncBatchStore, sync
 from kvgate.gateway.config.policy import Policy
-from kvgate.gateway.quotas.store import QuotaStore, Reservation
+from kvgate.gateway.quotas.store import QuotaStore
+from kvgate.gateway.requests.lifecycle import Bill
 from kvgate.gateway.service import Gateway
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.request import Caller
@@ -149,25 +150,22 @@ class JobWorker:
 
 
 class _DeferredCharge:
-    """A line's quota lease, kept open until it is known whether this attempt is the one that counts."""
+    """An attempt's lease and log line, kept back until it is known whether this attempt is the one that counts."""
 
     def __init__(self, store: QuotaStore) -> None:
         self._store = store
-        self._reservation: Reservation | None = None
-        self._used_tokens: int | None = None
+        self._bill: Bill | None = None
 
-    async def defer(self, reservation: Reservation, used_tokens: int | None) -> None:
-        """Stands in for the quota store's `settle`."""
-        self._reservation, self._used_tokens = reservation, used_tokens
+    def defer(self, bill: Bill) -> None:
+        self._bill = bill
 
-    async def commit(self) -> None:
-        reservation, self._reservation = self._reservation, None
-        if reservation is not None:
-            await self._store.settle(reservation, self._used_tokens)
+    async def commit(self, *, refunds: bool = False) -> None:
+        bill, self._bill = self._bill, None
+        if bill is not None:
+            await bill.close(self._store.settle, refunds=refunds)
 
     async def refund(self) -> None:
-        self._used_tokens = None
-        await self.commit()
+        await self.commit(refunds=True)
 
 
 class _LineFeeder:

@@ -5,7 +5,9 @@ local MINUTE_S, DAY_S, CLOCK_GRAIN_S, KEPT_FROM_LANE = 60, 86400, 1e-6, 0.5
 local FIELDS = {
   "seen_s", "day", "today", "origin", "restated", "reserved", "running",
   "requests", "requests_limit", "requests_full_s", "tokens", "tokens_limit", "tokens_full_s",
+  "reserved_whole", "reserved_picos",
 }
+local FREE = { 0, 0 } -- an amount of money, as in ledger.lua
 
 local function day_of(seconds) return math.floor(seconds / DAY_S) end
 
@@ -90,13 +92,25 @@ local function load(who, requests_limit, tokens_limit)
   return account
 end
 
+-- A part is requests running, tokens reserved and an amount reserved. Not every release writes the amount.
+local function part_in(text)
+  local part = cjson.decode(text)
+  return { part[1], part[2], part[3] or 0, part[4] or 0 }
+end
+
+local function count_in(account, part, sign)
+  local sum = plus({ account.running, account.reserved, account.reserved_whole, account.reserved_picos }, part, sign)
+  account.running, account.reserved = math.max(0, sum[1]), math.max(0, sum[2])
+  account.reserved_whole, account.reserved_picos = unpack(sum[3] < 0 and FREE or { sum[3], sum[4] })
+end
+
 -- Each gateway's part of the totals is noted beside them, so that it can be taken out when the gateway dies.
-local function hold(account, running, reserved)
-  account.running, account.reserved = math.max(0, account.running + running), math.max(0, account.reserved + reserved)
+local function hold(account, part, sign)
+  count_in(account, part, sign)
   local key = key_of("held:" .. gateway)
-  local held = cjson.decode(redis.call("HGET", key, account.tenant) or "[0,0]")
-  if held[1] + running > 0 or held[2] + reserved > 0 then
-    redis.call("HSET", key, account.tenant, cjson.encode({ held[1] + running, held[2] + reserved }))
+  local held = plus(part_in(redis.call("HGET", key, account.tenant) or "[0,0]"), part, sign)
+  if held[1] > 0 or held[2] > 0 then
+    redis.call("HSET", key, account.tenant, cjson.encode(held))
   else
     redis.call("HDEL", key, account.tenant)
   end
@@ -106,8 +120,8 @@ local function release_leases_of(holder)
   local key = key_of("held:" .. holder)
   local entries = redis.call("HGETALL", key)
   for index = 1, #entries, 2 do
-    local account, held = load({ entries[index] }), cjson.decode(entries[index + 1])
-    account.running, account.reserved = math.max(0, account.running - held[1]), math.max(0, account.reserved - held[2])
+    local account = load({ entries[index] })
+    count_in(account, part_in(entries[index + 1]), -1)
     save(account)
   end
   redis.call("DEL", key)
@@ -118,38 +132,47 @@ local function has_room(spent, amount, limit, in_lane)
   return limit == 0 or (spent + amount - limit) * MINUTE_S / limit <= CLOCK_GRAIN_S
 end
 
-local function snapshot(taken, account)
+local function can_afford(account, ledger, limit, cost)
+  local month = totals_in(ledger.month)
+  local taken = plus(plus({ month[5], month[6] }, { account.reserved_whole, account.reserved_picos }), cost)
+  return cost[1] + cost[2] == 0 or plus(limit, taken, -1)[1] >= 0
+end
+
+local function snapshot(taken, account, ledger)
   return string.format(
-    "%d %.17g %d %.17g %d %.17g %.17g %.17g %.17g %d", taken and 1 or 0, now_s, account.day, account.origin,
-    calendar.unlisted, account.requests, account.tokens, account.today, account.reserved, account.running
+    "%d %.17g %d %.17g %d %.17g %.17g %.17g %.17g %d %d %d;%s", taken and 1 or 0, now_s, account.day, account.origin,
+    calendar.unlisted, account.requests, account.tokens, account.today, account.reserved, account.running,
+    account.reserved_whole, account.reserved_picos, ledger and statement(ledger) or ""
   )
 end
 
-function commands.look(who, requests_limit, tokens_limit)
-  return snapshot(false, load(who, requests_limit, tokens_limit))
+-- `spend` comes only for a tenant with a spend limit. It has the `limit`, the request's `cost`, and which `ledger`.
+function commands.look(who, requests_limit, tokens_limit, spend)
+  return snapshot(false, load(who, requests_limit, tokens_limit), spend and load_ledger(spend.ledger))
 end
 
-function commands.reserve(who, requests_limit, tokens_limit, day_limit, running_limit, most_unlisted, tokens, in_lane)
-  local account = load(who, requests_limit, tokens_limit)
-  if account.is_unlisted and day_limit > 0 and account.today == 0 and calendar.unlisted >= most_unlisted then
-    return snapshot(false, account)
+function commands.reserve(who, requests_limit, tokens_limit, day_limit, running_limit, most_unlisted, tokens, in_lane, spend)
+  local account, ledger = load(who, requests_limit, tokens_limit), spend and load_ledger(spend.ledger)
+  if account.is_unlisted and (day_limit > 0 or spend) and account.today == 0 and calendar.unlisted >= most_unlisted then
+    return snapshot(false, account, ledger)
   end
   local fits = has_room(account.requests, 1, requests_limit, in_lane)
     and has_room(account.tokens, tokens, tokens_limit, in_lane)
     and (day_limit == 0 or account.today + account.reserved + tokens <= day_limit)
     and (in_lane or running_limit == 0 or account.running < running_limit)
+    and (not spend or can_afford(account, ledger, spend.limit, spend.cost))
   if fits then
     if requests_limit > 0 then account.requests = account.requests + 1 end
     if tokens_limit > 0 then account.tokens = account.tokens + tokens end
-    hold(account, in_lane and 0 or 1, tokens)
+    hold(account, { in_lane and 0 or 1, tokens, unpack(spend and spend.cost or FREE) })
   end
   save(account)
-  return snapshot(fits, account)
+  return snapshot(fits, account, ledger)
 end
 
-function commands.settle(who, reserved, charged, taken_s, requests, tokens, in_lane)
+function commands.settle(who, reserved, charged, taken_s, requests, tokens, in_lane, cost)
   local account = load(who)
-  hold(account, in_lane and 0 or -1, -reserved)
+  hold(account, { in_lane and 0 or 1, reserved, unpack(cost) }, -1)
   add_to_day(account, charged)
   for bucket, difference in pairs({ requests = requests, tokens = tokens }) do
     -- Once the bucket has refilled, a refund would return the same tokens a second time.
@@ -161,16 +184,18 @@ function commands.settle(who, reserved, charged, taken_s, requests, tokens, in_l
   return snapshot(false, account)
 end
 
-function commands.hold(who, running, reserved)
+function commands.hold(who, running, reserved, cost)
   local account = load(who)
-  hold(account, running, reserved)
+  hold(account, { running, reserved, unpack(cost) })
   save(account)
 end
 
 -- Only what belongs to a day that is over is dropped. A gateway's calendar may be ahead of the store's, or behind it.
-function commands.charge(who, day, tokens)
+-- `most_unlisted` comes with the charge of a waived lease, which no `reserve` has held to that limit.
+function commands.charge(who, day, tokens, most_unlisted)
   local account = load(who)
-  if day >= math.min(account.day, day_of(now_s)) then
+  local is_one_too_many = most_unlisted and account.is_unlisted and account.today == 0 and calendar.unlisted >= most_unlisted
+  if day >= math.min(account.day, day_of(now_s)) and not is_one_too_many then
     add_to_day(account, tokens)
     save(account)
   end

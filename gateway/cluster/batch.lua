@@ -62,7 +62,9 @@ local batch = cjson.decode(ARGV[4])
 if not redis.call("ZSCORE", gateways, gateway) then
   for _, command in ipairs(batch) do
     if command[1] == "join" then break end
-    if command[1] ~= "charge" then return redis.error_reply("ERR it has lost this gateway's leases") end
+    if command[1] ~= "charge" and command[1] ~= "post" then
+      return redis.error_reply("ERR it has lost this gateway's leases")
+    end
   end
 end
 local missing = undeclared_for(batch)

@@ -39,7 +39,7 @@ class RedisCall(NamedTuple):
     command: Command
     # Takes the result, or None in an outage and then any fallback's. It is called before any later batch is sent.
     on_result: Callable[[Any], object] | None = None
-    # A `charge` that takes the command's place if that was not carried out, however long the outage lasts.
+    # A `charge` or a `post` that takes the command's place if that was not carried out, however long the outage lasts.
     fallback: Command | None = None
 
 
@@ -131,7 +131,7 @@ class RedisClient:
             await self._flush()
         except (RedisError, OSError) as error:
             self._fail(error)
-            log.warning("Redis is away at shutdown, so any usage since it left is not counted against tokens_per_day")
+            log.warning("Redis is away at shutdown, so any usage since it left is only in the request log")
         await self._redis.aclose()
 
     async def _join(self) -> None:
@@ -171,7 +171,13 @@ class RedisClient:
             log.info("Redis is back")
 
     async def _run(self, commands: Sequence[Command]) -> Sequence[Any]:
-        names = {"gateways", "calendar", f"batch:{self._id}", f"held:{self._id}", *filter(None, map(_key_of, commands))}
+        names = {
+            "gateways",
+            "calendar",
+            f"batch:{self._id}",
+            f"held:{self._id}",
+        }
+        names.update(name for command in commands for name in _keys_of(command))
         arguments = [self._id, str(self._batches), str(self.limits.lease_s), json.dumps(commands), self._prefix]
         # Releasing leases needs keys that only Redis can name. The script then does nothing, and asks for those too.
         while isinstance(results := await self._call(names, arguments), str):
@@ -214,23 +220,27 @@ def _fallbacks(calls: Iterable[RedisCall]) -> list[RedisCall]:
     return [call._replace(command=call.fallback) for call in calls if call.fallback]
 
 
-def _key_of(command: Command) -> str | None:
-    """The key that a command needs, beside those that every batch is given."""
+def _keys_of(command: Command) -> list[str]:
+    """The keys that a command needs, beside those that every batch is given."""
     match command:
+        case ["look" | "reserve", [tenant, *_], *_, {"ledger": [ledger, *_]}]:
+            return [f"tenant:{tenant}", f"ledger:{ledger}"]
+        case ["post" | "statement", [ledger, date, *_], *_]:
+            return [f"ledger:{ledger}", f"ledgers:{date}"]
         case ["look" | "reserve" | "settle" | "hold" | "charge", [tenant, *_], *_]:
-            return f"tenant:{tenant}"
+            return [f"tenant:{tenant}"]
         case ["load" | "unload", replica, *_]:
-            return f"replica:{replica}"
+            return [f"replica:{replica}"]
         case ["waiting", backend, *_]:
-            return f"waiting:{backend}"
+            return [f"waiting:{backend}"]
         case ["served", *_]:
-            return "served"
-    return None
+            return ["served"]
+    return []
 
 
 def _script() -> str:
     batch, *parts = (
         files("kvgate.gateway.cluster").joinpath(f"{name}.lua").read_text()
-        for name in ("batch", "accounts", "admission")
+        for name in ("batch", "ledger", "accounts", "admission")
     )
     return batch.replace("-- COMMANDS", "\n".join(parts))

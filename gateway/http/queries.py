@@ -1,7 +1,10 @@
-"""The routes that answer questions about a request, and run, queue and charge nothing."""
+"""The routes that answer questions about a request or a tenant, and run, queue and charge nothing."""
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from decimal import Decimal
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -17,9 +20,10 @@ from kvgate.gateway.prompts.prompt import RequestPrompt, form_of
 from kvgate.gateway.quotas.store import ask_quotas
 from kvgate.gateway.requests.body import BodyReader
 from kvgate.gateway.requests.lifecycle import new_record
-from kvgate.gateway.requests.preprocess import RequestParser, prepare, read_request
+from kvgate.gateway.requests.preprocess import RequestParser, identify, prepare, read_request
 from kvgate.gateway.service import Gateway
 from kvgate.policies.decisions import Reason, RefusedError, Ruling
+from kvgate.policies.spend import Totals, date_of, money
 
 # These refuse the question itself; every other refusal is its answer.
 _NOT_ANSWERS = (Reason.INVALID_API_KEY, Reason.INVALID_REQUEST, Reason.BODY_TOO_LARGE)
@@ -37,7 +41,7 @@ async def decide(gateway: Gateway, bodies: BodyReader, http: Request) -> Respons
             prepared = await prepare(gateway, body, parse_description, record)
         if prepared.turn:
             gateway.sessions.finish(prepared.turn, prepared.request, (), gateway.clock())
-        _, classified = await ask_quotas(gateway.quotas.check, prepared.classified)
+        _, classified = await ask_quotas(gateway.quotas.check, prepared.classified, prepared.policy.contract.backends)
         admission = gateway.dispatcher.preview(classified)
         rulings = admission.rulings
         backend = gateway.fleet.backends[admission.candidate.backend]
@@ -50,6 +54,33 @@ async def decide(gateway: Gateway, bodies: BodyReader, http: Request) -> Respons
     if record.request_id:
         response.headers["x-request-id"] = record.request_id
     return _naming(ignored, response)
+
+
+async def own_usage(gateway: Gateway, http: Request) -> Response:
+    """/kvgate/usage: the caller's quotas and charges. Nothing in the request can name another tenant's."""
+    policy = gateway.policy
+    caller = identify(policy, read_headers(http.scope))
+    statement = await gateway.quotas.statement(caller)
+    has_prices = any(spec.price for spec in policy.contract.backends.values())
+    limits = {key: {"limit": limit} for key, limit in asdict(caller.terms.quotas).items() if limit is not None}
+    for key, allowance in statement.allowances.items():
+        limits[key] = {name: f"{n:f}" if isinstance(n, Decimal) else n for name, n in asdict(allowance).items()}
+
+    def shown(totals: Totals) -> dict[str, Any]:
+        tokens = {"prompt": totals.prompt, "cached": totals.cached, "generated": totals.generated}
+        cost = money(totals.cost) if has_prices or totals.cost else None
+        return {
+            "requests": totals.requests,
+            "tokens": tokens | {"total": totals.prompt + totals.generated},
+            "cost": cost,
+        }
+
+    date = date_of(statement.day)
+    periods = {"today": {"day": date, **shown(statement.today)}}
+    periods["this_month"] = {"month": date[:7], **shown(statement.this_month)}
+    response = json_response({"tenant": caller.tenant, "plan": caller.terms.plan, "quotas": limits, **periods})
+    response.headers["cache-control"] = "no-store"  # a shared cache may not know which headers name the tenant
+    return response
 
 
 async def tokenize(gateway: Gateway, bodies: BodyReader, http: Request) -> Response:

@@ -7,7 +7,7 @@ from functools import partial
 
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -25,7 +25,7 @@ from kvgate.gateway.http.anthropic import errors_for, speaks_anthropic, with_req
 from kvgate.gateway.http.batches import BatchRoutes, Handler
 from kvgate.gateway.http.generate import GenerateHandler
 from kvgate.gateway.http.headers import peek_header, read_headers, request_label
-from kvgate.gateway.http.queries import count_tokens, decide, tokenize
+from kvgate.gateway.http.queries import count_tokens, decide, own_usage, tokenize
 from kvgate.gateway.http.unknown_routes import route_label
 from kvgate.gateway.page import live_page
 from kvgate.gateway.requests.api_format import ApiFormat
@@ -118,6 +118,9 @@ def build_router(gateway: Gateway) -> Router:
             return HTMLResponse(html, 401, headers | {"www-authenticate": "Bearer"})
         return HTMLResponse(html, 200, headers)
 
+    async def to_page(http: Request) -> Response:
+        return RedirectResponse("kvgate/")  # relative, so it holds under a mount and behind a proxy that adds a prefix
+
     batch_routes = BatchRoutes(gateway, bodies, batches).by_path()
     routes = [
         *(generating(path, api) for path, api in apis.items()),
@@ -127,12 +130,14 @@ def build_router(gateway: Gateway) -> Router:
         route("/v1/models/{id:path}", GET=model),
         *(route(path, checks_host=None, **handlers) for path, handlers in batch_routes.items()),
         route("/kvgate/decide", POST=partial(decide, gateway, bodies)),
+        route("/kvgate/usage", GET=partial(own_usage, gateway)),
         route("/tokenize", POST=partial(tokenize, gateway, bodies)),
         route("/health", GET=health, checks_host=False),
         route("/ready", GET=ready, checks_host=False),
         route("/metrics", GET=metrics, checks_host=scrapers.need_no_key),
         route("/kvgate/status", GET=status, checks_host=admins.need_no_key),
         route("/kvgate/", GET=page, checks_host=admins.need_no_key),
+        route("/kvgate", GET=to_page, checks_host=False),
     ]
 
     async def unknown(scope: Scope, receive: Receive, send: Send) -> None:

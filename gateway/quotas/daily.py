@@ -1,4 +1,4 @@
-"""Each tenant's tokens for each UTC day, in an SQLite file."""
+"""Each tenant's usage for each UTC day, in an SQLite file: the tokens that count against its quota, and its charges."""
 
 import logging
 import os
@@ -7,122 +7,196 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import date, timedelta
+from decimal import Decimal
+from functools import reduce
 from pathlib import Path
+from typing import NamedTuple
 
 from kvgate.gateway.errors import StateError
+from kvgate.policies.spend import Totals, date_of, money, month_of, picos
 
 FILE_NAME = "usage.sqlite3"
-FORMAT_VERSION = 1  # the file's user_version
+FORMAT_VERSION = 2  # the file's user_version
 KEEP_DAYS = 35
 FLUSH_S = 0.5
 _LOCK_WAIT_S = 2.0  # gateways on one host may share the file
 
-_SCHEMA = """
-CREATE TABLE daily_usage (
+# One for each version. A gateway of an earlier one may still be draining, so its table stays as it was.
+_TABLES = {
+    "daily_usage": """(
     service TEXT NOT NULL,
     day TEXT NOT NULL,
     tenant TEXT NOT NULL,
     tokens INTEGER NOT NULL,
     PRIMARY KEY (service, day, tenant)
-) WITHOUT ROWID
-"""
-_ADD = """
+) WITHOUT ROWID""",
+    "daily_charges": """(
+    service TEXT NOT NULL,
+    day TEXT NOT NULL,
+    tenant TEXT NOT NULL,
+    requests INTEGER NOT NULL,
+    prompt INTEGER NOT NULL,
+    cached INTEGER NOT NULL,
+    generated INTEGER NOT NULL,
+    cost TEXT NOT NULL, -- an exact decimal, which no 64-bit number could be
+    PRIMARY KEY (service, day, tenant)
+) WITHOUT ROWID""",
+}
+_ADD_TOKENS = """
 INSERT INTO daily_usage VALUES (?, ?, ?, ?)
 ON CONFLICT (service, day, tenant) DO UPDATE SET tokens = tokens + excluded.tokens
 """
-_READ = "SELECT tokens FROM daily_usage WHERE service = ? AND day = ? AND tenant = ?"
+_PUT_TOTALS = "INSERT OR REPLACE INTO daily_charges VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+_ROW = "WHERE service = ? AND day = ? AND tenant = ?"
+_READ_TOKENS = f"SELECT tokens FROM daily_usage {_ROW}"
+_READ_TOTALS = f"SELECT requests, prompt, cached, generated, cost FROM daily_charges {_ROW}"
 _TENANTS = "SELECT tenant FROM daily_usage WHERE service = ? AND day = ?"
-_PRUNE = "DELETE FROM daily_usage WHERE service = ? AND day < ?"
+_COUNT_ROWS = "SELECT count(*) FROM daily_charges WHERE service = ? AND day = ?"
+_NO_TOTALS = Totals()
 
 _log = logging.getLogger(__name__)
 
 
-class DailyUsage:
-    """A write-behind counter, whose file opens at the first read. `add` never waits for the disk; other calls do."""
+class StoredUsage(NamedTuple):
+    """A tenant's usage as of one day."""
 
-    def __init__(self, state_dir: Path | None, service: str) -> None:
+    tokens: int
+    today: Totals
+    this_month: Totals
+
+
+class _Increment(NamedTuple):
+    tokens: int = 0
+    totals: Totals = _NO_TOTALS
+    is_needed: bool = False
+
+    def plus(self, other: "_Increment") -> "_Increment":
+        return _Increment(self.tokens + other.tokens, self.totals.plus(other.totals), self.is_needed or other.is_needed)
+
+
+_NOTHING = _Increment()
+
+
+class DailyUsage:
+    """A write-behind counter, whose file opens at its first use. `add` never waits for the disk; other calls do."""
+
+    def __init__(self, state_dir: Path | None, service: str, max_rows: int) -> None:
+        """Once a day has `max_rows` tenants, only usage that `is_needed` adds another."""
         self._state_dir = state_dir
         self._service = service
+        self._max_rows = max_rows
         self._file: sqlite3.Connection | None = None
         self._file_lock = threading.Lock()
-        self._unwritten: Counter[tuple[int, str]] = Counter()
+        self._unwritten: dict[tuple[int, str], _Increment] = {}
         self._unwritten_lock = threading.Lock()
         self._failing = False
         self._closing = threading.Event()
-        self._writer = threading.Thread(target=self._write_until_closed, name="kvgate-usage", daemon=True)
+        self._writer: threading.Thread | None = None
 
-    def read(self, tenants: Sequence[str], day: int) -> dict[str, int]:
+    def read(self, tenants: Sequence[str], day: int) -> dict[str, StoredUsage]:
         """Includes what is not written yet. Raises StateError."""
         with self._reading() as file:
-            rows = [file.execute(_READ, (self._service, _iso(day), name)).fetchone() for name in tenants]
-            with self._unwritten_lock:
-                return {
-                    name: (row[0] if row else 0) + self._unwritten[day, name]
-                    for name, row in zip(tenants, rows, strict=True)
-                }
+            return {name: self._read(file, name, day) for name in tenants}
 
     def tenants(self, day: int) -> set[str]:
-        """The tenants with usage on that day, written or not. Raises StateError."""
+        """The tenants with tokens on that day, written or not. Raises StateError."""
         with self._reading() as file:
-            written = {name for (name,) in file.execute(_TENANTS, (self._service, _iso(day)))}
+            written = {name for (name,) in file.execute(_TENANTS, (self._service, date_of(day)))}
             with self._unwritten_lock:
-                return written | {name for of_day, name in self._unwritten if of_day == day}
+                return written | {key[1] for key, more in self._unwritten.items() if key[0] == day and more.tokens}
 
-    def add(self, tenant: str, day: int, tokens: int) -> None:
+    def add(self, tenant: str, day: int, tokens: int, totals: Totals, *, is_needed: bool) -> None:
         with self._unwritten_lock:
-            self._unwritten[day, tenant] += tokens
+            if earlier := self._unwritten.get((day, tenant)):
+                self._unwritten[day, tenant] = earlier.plus(_Increment(tokens, totals, is_needed))
+            elif is_needed or len(self._unwritten) < self._max_rows:
+                self._unwritten[day, tenant] = _Increment(tokens, totals, is_needed)
+        if self._writer is None:
+            self._writer = threading.Thread(target=self._write_until_closed, name="kvgate-usage", daemon=True)
+            self._writer.start()
 
     def close(self) -> None:
-        with self._file_lock:
-            file = self._file
-        if file is None or self._closing.is_set():
-            return
         self._closing.set()
-        self._writer.join()
-        self._write(file)
-        if self._unwritten:
-            _log.error("%d tokens of daily usage were never saved to %s.", self._unwritten.total(), self._path())
+        if self._writer:
+            self._writer.join()
+        self._write()
+        if lost := sum(more.totals.requests for more in self._unwritten.values()):
+            _log.error("The usage of %d requests was never saved to the state folder.", lost)
         with self._file_lock:
-            file.close()
+            if self._file:
+                self._file.close()
 
     @contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection]:
         with self._file_lock:
-            if self._file is None:
-                self._file = _open(self._path())
-                self._writer.start()
+            self._file = self._file or _open(self._path())
             try:
                 yield self._file
             except sqlite3.Error as error:
                 raise StateError(f"Cannot read daily usage from {self._path()}: {error}.") from error
 
-    def _write_until_closed(self) -> None:
-        assert self._file is not None
-        while not self._closing.wait(FLUSH_S):
-            self._write(self._file)
+    def _read(self, file: sqlite3.Connection, tenant: str, day: int) -> StoredUsage:
+        (tokens,) = file.execute(_READ_TOKENS, (self._service, date_of(day), tenant)).fetchone() or (0,)
+        written = {each: self._totals(file, each, tenant) or _NO_TOTALS for each in month_of(day)}
+        with self._unwritten_lock:
+            more = {each: self._unwritten.get((each, tenant), _NOTHING) for each in written}
+        month = reduce(Totals.plus, [*written.values(), *(each.totals for each in more.values())])
+        return StoredUsage(tokens + more[day].tokens, written[day].plus(more[day].totals), month)
 
-    def _write(self, file: sqlite3.Connection) -> None:
-        """Writes increments, so two gateways that overlap during a restart do not erase each other's usage."""
+    def _totals(self, file: sqlite3.Connection, day: int, tenant: str) -> Totals | None:
+        row = file.execute(_READ_TOTALS, (self._service, date_of(day), tenant)).fetchone()
+        return None if row is None else Totals._make((*row[:-1], picos(Decimal(row[-1]))))
+
+    def _write_until_closed(self) -> None:
+        while not self._closing.wait(FLUSH_S):
+            self._write()
+
+    def _write(self) -> None:
         with self._file_lock:
             with self._unwritten_lock:
-                batch, self._unwritten = self._unwritten, Counter()
+                batch, self._unwritten = self._unwritten, {}
             if not batch:
                 return
             try:
-                with file:
-                    file.executemany(_ADD, [(self._service, _iso(day), name, n) for (day, name), n in batch.items()])
-                    file.execute(_PRUNE, (self._service, _iso(min(day for day, _ in batch) - KEEP_DAYS)))
-            except sqlite3.Error as error:
+                self._file = self._file or _open(self._path())
+                with self._file:
+                    self._save(self._file, batch)
+            except (sqlite3.Error, StateError) as error:
                 with self._unwritten_lock:
-                    self._unwritten.update(batch)
+                    for key, more in self._unwritten.items():
+                        batch[key] = batch.get(key, _NOTHING).plus(more)
+                    self._unwritten = batch
                 if not self._failing:
-                    _log.error("Cannot save daily usage to %s: %s. Will keep trying.", self._path(), error)
+                    said = (
+                        error
+                        if isinstance(error, StateError)
+                        else f"Cannot save daily usage to {self._path()}: {error}."
+                    )
+                    _log.error("%s Will keep trying.", said)
                 self._failing = True
             else:
                 if self._failing:
                     _log.warning("Daily usage is being saved to %s again, and none was lost.", self._path())
                 self._failing = False
+
+    def _save(self, file: sqlite3.Connection, batch: dict[tuple[int, str], _Increment]) -> None:
+        """Adds to what is there, so two gateways that overlap during a restart do not erase each other's usage."""
+        file.execute("BEGIN IMMEDIATE")
+        rows = Counter[int]()  # by day, counted only for one that gains a tenant
+        for (day, tenant), more in batch.items():
+            key, stored = (self._service, date_of(day), tenant), self._totals(file, day, tenant)
+            if stored is None:
+                rows[day] = rows[day] or file.execute(_COUNT_ROWS, key[:2]).fetchone()[0]
+                if rows[day] >= self._max_rows and not more.is_needed:
+                    continue
+                rows[day] += 1
+            totals = more.totals.plus(stored or _NO_TOTALS)
+            file.execute(_PUT_TOTALS, (*key, *totals[:-1], money(totals.cost)))
+            if more.tokens:
+                file.execute(_ADD_TOKENS, (*key, more.tokens))
+        oldest = date_of(min(day for day, _ in batch) - KEEP_DAYS)
+        for table in _TABLES:
+            file.execute(f"DELETE FROM {table} WHERE service = ? AND day < ?", (self._service, oldest))
 
     def _path(self) -> Path:
         return (self._state_dir or user_state_dir()) / FILE_NAME
@@ -136,10 +210,6 @@ def user_state_dir() -> Path:
         return Path.home() / ".local" / "state" / "kvgate"
     except RuntimeError as error:
         raise StateError("This user has no home folder to keep state in. Set `state.dir`.") from error
-
-
-def _iso(day: int) -> str:
-    return (date(1970, 1, 1) + timedelta(days=day)).isoformat()
 
 
 def _open(path: Path) -> sqlite3.Connection:
@@ -173,10 +243,10 @@ def _prepare(file: sqlite3.Connection, path: Path) -> None:
         if finding != "ok":
             raise _damaged(path, " ".join(finding.split()))
         tables = [name for (name,) in file.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
-        if version == 0 and not tables:
-            file.execute(_SCHEMA)
-        elif version != FORMAT_VERSION or "daily_usage" not in tables:
+        if (tables and version <= 0) or not set(list(_TABLES)[:version]) <= set(tables):
             raise _damaged(path, "it is not a kvgate usage file")
+        for name in list(_TABLES)[version:]:
+            file.execute(f"CREATE TABLE {name} {_TABLES[name]}")
         # Written even when unchanged, so that a read-only file or folder is found now.
         file.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
@@ -184,5 +254,5 @@ def _prepare(file: sqlite3.Connection, path: Path) -> None:
 def _damaged(path: Path, cause: str) -> StateError:
     return StateError(
         f"Cannot read daily usage from {path}: {cause}. "
-        "Restore it from a backup, or move it away to start today's usage from zero."
+        "Restore it from a backup, or move it away to start usage from zero."
     )

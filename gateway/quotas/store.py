@@ -2,25 +2,37 @@
 
 A request's cost is known only at its end. So it first takes a lease on the most tokens that it could use, from the
 token buckets of the minute and from the day's count. When it ends, the lease is settled: the tenant is charged what
-was used, and the rest is refunded.
+was used, and the rest is refunded. A spend limit holds money in the same way.
+
+Each store also keeps a ledger: the totals of every tenant's charges by day, whether or not it has quotas.
 """
 
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from decimal import Decimal
 from math import ceil
-from typing import TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from kvgate.gateway.limits import Limits
 from kvgate.policies.contract.model import OTHER_TENANTS, Contract
 from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling, quoted, rule_of
-from kvgate.policies.quotas import Allowance, Lease, RateLimiter, noting, tokens_to_reserve, would_be_refused
+from kvgate.policies.quotas import (
+    Allowance,
+    Lease,
+    RateLimiter,
+    fitted_to_quota,
+    noting,
+    tokens_to_reserve,
+    would_be_refused,
+)
 from kvgate.policies.request import Caller, ClassifiedRequest
-from kvgate.policies.rules.fitting import fitted_to_day
+from kvgate.policies.spend import Backends, Charge, Totals, cost_to_reserve
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 MAX_UNLISTED_IN_USAGE = 100
 _LEAST_SLEEP_S = 0.02
@@ -38,6 +50,21 @@ class Reservation:
     headers: Mapping[str, str]  # x-ratelimit-*, with this request counted
 
 
+class Statement(NamedTuple):
+    """One tenant's quotas, and its charges."""
+
+    allowances: Mapping[str, Allowance]
+    day: int
+    today: Totals
+    this_month: Totals
+
+
+class QuotaCall(Protocol[T_co]):
+    """A store's `reserve` or `check`."""
+
+    def __call__(self, caller: Caller, tokens: int, /, *, cost: int) -> Awaitable[T_co]: ...
+
+
 class QuotaExceededError(RefusedError):
     """A refusal with the x-ratelimit-* headers for its 429."""
 
@@ -48,32 +75,27 @@ class QuotaExceededError(RefusedError):
 
 
 async def ask_quotas(
-    ask: Callable[[Caller, int], Awaitable[T]], classified: ClassifiedRequest
+    ask: QuotaCall[T], classified: ClassifiedRequest, backends: Backends
 ) -> tuple[T | None, ClassifiedRequest]:
-    """`ask` is a store's `reserve` or `check`. Raises RefusedError.
+    """Asks again for as long as a smaller form of the request may fit. Raises RefusedError.
 
     An observed request is neither changed nor refused. If enforcing would have refused it, there is no answer.
     """
-    if not classified.is_observed:
-        return await _ask_to_fit(ask, classified)
-    if would_be_refused(classified):
-        return None, classified
+    enforced = classified
     try:
-        answer, enforced = await _ask_to_fit(ask, classified)
+        while not would_be_refused(classified):
+            try:
+                cost = cost_to_reserve(enforced, backends)
+                answer = await ask(enforced.caller, tokens_to_reserve(enforced), cost=cost)
+            except RefusedError as error:
+                enforced = fitted_to_quota(enforced, error, backends)
+            else:
+                return answer, noting(classified, enforced) if classified.is_observed else enforced
     except RefusedError as error:
-        return None, noting(classified, error)
-    return answer, noting(classified, enforced)
-
-
-async def _ask_to_fit(
-    ask: Callable[[Caller, int], Awaitable[T]], classified: ClassifiedRequest
-) -> tuple[T, ClassifiedRequest]:
-    """Asks again if a lower ceiling would fit."""
-    try:
-        return await ask(classified.caller, tokens_to_reserve(classified)), classified
-    except RefusedError as error:
-        classified = fitted_to_day(classified, error)
-    return await ask(classified.caller, tokens_to_reserve(classified)), classified
+        if not classified.is_observed:
+            raise
+        classified = noting(classified, error)
+    return None, classified
 
 
 class QuotaStore(ABC):
@@ -89,7 +111,7 @@ class QuotaStore(ABC):
         """Call at start, and before a reload takes effect. Raises StateError if the contract cannot be served."""
 
     @abstractmethod
-    async def reserve(self, caller: Caller, tokens: int, in_lane: bool = False) -> Reservation:
+    async def reserve(self, caller: Caller, tokens: int, in_lane: bool = False, cost: int = 0) -> Reservation:
         """Checks and takes from every quota in one step. Raises RefusedError, for a 429 QuotaExceededError.
 
         `in_lane` is for a batch job's line. It takes no concurrent request, and leaves half of each minute's allowance.
@@ -100,11 +122,15 @@ class QuotaStore(ABC):
         return Reservation(Lease(caller, 0, self._clock(), is_waived=True), {})
 
     @abstractmethod
-    async def check(self, caller: Caller, tokens: int) -> None:
+    async def check(self, caller: Caller, tokens: int, cost: int = 0) -> None:
         """Raises what `reserve` would, and takes nothing."""
 
     @abstractmethod
-    async def settle(self, reservation: Reservation, used_tokens: int | None) -> None:
+    def today(self) -> int:
+        """The day in which to count a charge that is settled now."""
+
+    @abstractmethod
+    async def settle(self, reservation: Reservation, charge: Charge | None) -> None:
         """Charges what was used and returns the rest. None is a refusal, which costs nothing.
 
         Safe to repeat, and it takes effect even if the caller is cancelled while it waits.
@@ -115,6 +141,10 @@ class QuotaStore(ABC):
         """The remaining allowance of each tenant that has quotas."""
 
     @abstractmethod
+    async def statement(self, caller: Caller) -> Statement:
+        """Raises RefusedError if the store cannot be read."""
+
+    @abstractmethod
     async def close(self) -> None: ...
 
     @staticmethod
@@ -122,11 +152,11 @@ class QuotaStore(ABC):
         return {name: Caller(name, tenant.terms) for name, tenant in contract.tenants.items() if name != OTHER_TENANTS}
 
     def _enforce(
-        self, limiter: RateLimiter, caller: Caller, tokens: int, now_s: float, in_lane: bool, unlisted: int
+        self, limiter: RateLimiter, caller: Caller, tokens: int, cost: int, now_s: float, in_lane: bool, unlisted: int
     ) -> None:
         """Raises what `reserve` does. `unlisted` is how many tenants outside the contract have usage today."""
         try:
-            limiter.check(caller, tokens, now_s, in_lane)
+            limiter.check(caller, tokens, now_s, in_lane, cost)
         except RefusedError as error:
             if error.ruling.reason is not Reason.QUOTA_EXCEEDED:
                 raise
@@ -134,15 +164,15 @@ class QuotaStore(ABC):
         # Each costs a row or a key, and anyone can make up more. Serving one without storing its usage voids its quota.
         if unlisted < self._max_unlisted or caller.tenant in self._listed:
             return
-        daily = limiter.allowances(caller, now_s).get("tokens_per_day")
-        if daily and not limiter.tokens_today(caller.tenant):
-            rule = rule_of(caller.terms, "quotas.tokens_per_day")
+        if (quotas := caller.terms.quotas).need_storage and not limiter.tokens_today(caller.tenant):
+            rule = rule_of(caller.terms, f"quotas.{'tokens_per_day' if quotas.tokens_per_day else 'cost_per_month'}")
             message = (
                 f"Tenant {quoted(caller.tenant)} is not listed under `tenants`, and {self._max_unlisted} unlisted "
-                f"tenants have been served today, which is the most that a daily quota ({rule}) is kept for. "
+                f"tenants have been served today, which is the most that a quota ({rule}) is kept for. "
                 "Retry at 00:00 UTC, or ask the operator to list it."
             )
-            refusal = Ruling(Decision.REFUSE, Reason.QUOTA_EXCEEDED, rule, message, retry_after_s=daily.reset_s)
+            wait_s = limiter.calendar.until_midnight_s(now_s)
+            refusal = Ruling(Decision.REFUSE, Reason.QUOTA_EXCEEDED, rule, message, retry_after_s=wait_s)
             raise QuotaExceededError(refusal, {})
 
 
@@ -157,16 +187,24 @@ class LaneQuotas:
         self._sleep = sleep
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
 
-    async def reserve(self, current_caller: Callable[[], Caller], tokens: int) -> Reservation:
+    async def reserve(self, current_caller: Callable[[], Caller], tokens: int, cost: int = 0) -> Reservation:
         """`current_caller` gives the terms now in force. Raises RefusedError only if waiting cannot help."""
         async with self._locks.setdefault(current_caller().tenant, asyncio.Lock()):
             while True:
                 try:
-                    return await self._store.reserve(current_caller(), tokens, in_lane=True)
+                    return await self._store.reserve(current_caller(), tokens, in_lane=True, cost=cost)
                 except RefusedError as error:
                     if (wait_s := error.ruling.retry_after_s) is None:
                         raise
                 await self._sleep(min(max(wait_s, _LEAST_SLEEP_S), _MOST_SLEEP_S))
+
+
+def as_numbers(allowances: Mapping[str, Allowance]) -> dict[str, dict[str, float | None]]:
+    """For /kvgate/status, where money is only shown, and may be a float."""
+    return {
+        key: {name: float(value) if isinstance(value, Decimal) else value for name, value in asdict(each).items()}
+        for key, each in allowances.items()
+    }
 
 
 def rate_limit_headers(allowances: Mapping[str, Allowance]) -> dict[str, str]:

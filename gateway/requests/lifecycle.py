@@ -5,16 +5,17 @@ import secrets
 import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from typing import Literal
 
 from starlette.responses import Response
 
 from kvgate.engine.tracebacks import trace_of
 from kvgate.gateway.backends.base import PreparedRequest
-from kvgate.gateway.charge import charge, finish_reason_of
+from kvgate.gateway.charge import finish_reason_of, itemized
 from kvgate.gateway.generation import Chat, GenerateRequest
 from kvgate.gateway.prompts.parts import media_in, source_of
-from kvgate.gateway.quotas.store import QuotaExceededError, Reservation, ask_quotas
+from kvgate.gateway.quotas.store import QuotaCall, QuotaExceededError, Reservation, ask_quotas
 from kvgate.gateway.requests.api_format import ApiFormat
 from kvgate.gateway.requests.body import RequestBody
 from kvgate.gateway.requests.output import OutputProcessor
@@ -25,17 +26,35 @@ from kvgate.gateway.sessions.recogniser import RecognisedTurn
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.decisions import RefusedError
 from kvgate.policies.request import AdmissionParams, Caller
+from kvgate.policies.spend import Charge
 
 log = logging.getLogger(__name__)
 
-Reserve = Callable[[Caller, int], Awaitable[Reservation]]
-Settle = Callable[[Reservation, int | None], Awaitable[None]]
+Settle = Callable[[Reservation, Charge | None], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Bill:
+    """An ended request that is yet to be logged and charged. One step does both, so the log and the store agree."""
+
+    gateway: Gateway
+    record: RequestRecord
+    reservation: Reservation | None
+
+    async def close(self, settle: Settle, *, refunds: bool = False) -> None:
+        charge = None if refunds else self.record.charge
+        self.record.charge = charge = charge and charge._replace(day=self.gateway.quotas.today())
+        try:
+            self.gateway.telemetry.record(self.record)
+        finally:
+            if self.reservation is not None:
+                await settle(self.reservation, charge)
 
 
 class RequestLifecycle:
     """The owner of all that a request holds: its quota reservation, its place in admission and its record.
 
-    Call `prepare`, then `admit`, and `close` on every exit.
+    Call `prepare`, then `admit`, and `close` or `end` on every exit.
     """
 
     _prepared: PreparedRequest
@@ -60,13 +79,15 @@ class RequestLifecycle:
         self._prepared = await prepare(self._gateway, body, self._api.parse, self.record, job_owner)
         self._turn = self._prepared.turn
 
-    async def admit(self, reserve: Reserve, on_overflow: Callable[[], None] = lambda: None) -> OutputProcessor:
+    async def admit(
+        self, reserve: QuotaCall[Reservation], on_overflow: Callable[[], None] = lambda: None
+    ) -> OutputProcessor:
         """Reserves its quotas and submits it. Raises RefusedError. Only a stream can overflow."""
         gateway, record, prepared = self._gateway, self.record, self._prepared
         if media_bytes := _media_bytes(prepared.request):
             gateway.held_media.take(prepared.classified.caller.tenant, media_bytes)
             self._media_bytes = media_bytes
-        granted, prepared.classified = await ask_quotas(reserve, prepared.classified)
+        granted, prepared.classified = await ask_quotas(reserve, prepared.classified, prepared.policy.contract.backends)
         self._reservation = granted or gateway.quotas.waive(prepared.classified.caller)
         if not prepared.classified.is_observed:  # some clients slow down as these headers near zero
             self.quota_headers = self._reservation.headers
@@ -115,30 +136,33 @@ class RequestLifecycle:
         """Gives everything back, leaves the one record, and settles the charge. Safe to repeat."""
         if self._closed:
             return
+        bill = self.end()
+        try:
+            if self._turn:
+                replies = self._output.replies if self._output else ()
+                self._gateway.sessions.finish(self._turn, self._prepared.request, replies, self.record.ended_s)
+        finally:
+            await bill.close(settle)
+
+    def end(self) -> Bill:
+        """The first half of `close`, for a line of a batch job, which is in no session. It leaves the lease open."""
         self._closed = True
         gateway, record, output, admission = self._gateway, self.record, self._output, self.record.admission
         self.release()
         if self._media_bytes:
             gateway.held_media.release(self._prepared.classified.caller.tenant, self._media_bytes)
         finish_reason: Literal["stop", "length", "cancelled", "deadline", "error"] | None
-        finish_reason, tokens = None if record.rulings else "cancelled", None
+        finish_reason = None if record.rulings else "cancelled"
         if admission is not None and output is not None:
             output.close()
             admission.gather()
             admission.detach_children()
             refusal = output.refusal
             finish_reason = finish_reason_of(admission, refusal) if refusal else output.finish or "cancelled"
-            tokens = charge(admission, refusal)
+            record.charge = itemized(admission, refusal, self._prepared.policy.contract.backends)
         self.refresh_record()
         record.ended_s, record.finish_reason = gateway.clock(), record.finish_reason or finish_reason
-        try:
-            if self._turn:
-                replies = output.replies if output else ()
-                gateway.sessions.finish(self._turn, self._prepared.request, replies, record.ended_s)
-            gateway.telemetry.record(record)
-        finally:
-            if self._reservation is not None:
-                await settle(self._reservation, tokens)
+        return Bill(gateway, record, self._reservation)
 
 
 def _media_bytes(request: GenerateRequest) -> int:

@@ -128,14 +128,15 @@ async def read_request(
     policy, caller = gateway.policy, job_owner
     if caller is None and (policy.contract.identity == "keys" or body.headers.get("x-tenant-id")):
         caller = identify(policy, body.headers)
-    record.tenant = caller.tenant if caller else None
+    if caller:
+        record.attribute_to(caller)
     gateway.check_open()
     request = await body.parse(parse)
     if isinstance(request, PendingRequest):
         if caller is None or not (job_owner or gateway.policy is policy):
             policy = gateway.policy
             caller = identify(policy, body.headers, request.tenant_id)
-        record.tenant = caller.tenant
+        record.attribute_to(caller)
         request = await request.complete(caller.tenant, body)
     if job_owner:
         request = replace(request, params=replace(request.params, batch=True))
@@ -148,7 +149,7 @@ async def read_request(
     if job_owner and request.stream:
         raise invalid("stream", "must be false in a batch, whose replies are written to a file")
     caller = caller or identify(policy, body.headers, request.tenant_id)
-    record.tenant = caller.tenant
+    record.attribute_to(caller)
     return request, caller, policy
 
 

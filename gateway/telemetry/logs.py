@@ -16,6 +16,7 @@ from kvgate.gateway.telemetry.observation import observed_fields
 from kvgate.gateway.telemetry.outcome import Outcome, Stage
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.decisions import Decision, Reason, Ruling, most_notable
+from kvgate.policies.spend import Charge, date_of, money
 
 FORMAT_VERSION = 1
 MAX_WAITING_LINES = 10_000
@@ -60,6 +61,8 @@ def request_fields(
         "id": record.id,
         "request_id": record.request_id,
         "tenant": record.tenant,
+        "plan": record.plan,
+        "key": record.key,
         "class": record.traffic_class,
         "decision": ",".join(ruling.decision for ruling in record.rulings) or None,
         "reason": ",".join(reasons) or None,
@@ -80,8 +83,15 @@ def request_fields(
         **{name: value for name, value in counts.items() if value > 1},
         **{name: True for name, value in flags.items() if value},
         **{name: optional[name] for name in emitted},
+        "charge": record.charge and _charge_fields(record.charge),
         **observed_fields(record),
     }
+
+
+def _charge_fields(charge: Charge) -> dict[str, Any]:
+    prompt, cached, generated, cost, day = charge
+    exact = None if cost is None else money(cost)
+    return {"day": date_of(day), "prompt": prompt, "cached": cached, "generated": generated, "cost": exact}
 
 
 def _rounded(seconds: float | None) -> float | None:

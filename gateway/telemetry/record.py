@@ -8,7 +8,8 @@ from typing import Literal
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.attainment import tpot_s, ttft_s
 from kvgate.policies.decisions import Decision, Ruling
-from kvgate.policies.request import AdmissionParams, ClassifiedRequest
+from kvgate.policies.request import AdmissionParams, Caller, ClassifiedRequest
+from kvgate.policies.spend import Charge
 
 
 @dataclass(slots=True)
@@ -23,6 +24,8 @@ class RequestRecord:
     trace_headers: Mapping[str, str] = field(default_factory=dict)  # traceparent, tracestate
     stream: bool = False
     tenant: str | None = None
+    plan: str | None = None
+    key: str | None = None  # its name in the contract
     traffic_class: str | None = None  # only ever a class of the contract
     model: str | None = None  # the one really used, never the caller's string
     prompt_tokens: int | None = None  # as sent, before any reduction
@@ -36,6 +39,10 @@ class RequestRecord:
     status: int | None = None  # None if the client left before the status line
     finish_reason: Literal["stop", "length", "cancelled", "deadline", "error"] | None = None  # None if refused
     ended_s: float = nan  # until it has ended
+    charge: Charge | None = None  # None if it did not count as a request
+
+    def attribute_to(self, caller: Caller) -> None:
+        self.tenant, self.plan, self.key = caller.tenant, caller.terms.plan, caller.key
 
     @property
     def refusal(self) -> Ruling | None:

@@ -92,6 +92,7 @@ def _attributes(record: RequestRecord, fields: Mapping[str, Any], emitted: tuple
         name if name in emitted else _CONVENTIONAL_NAMES.get(name, f"kvgate.{name}"): value
         for name, value in fields.items()
     }
+    attributes["kvgate.cost"] = (attributes.pop("kvgate.charge") or {}).get("cost")  # an attribute cannot be a mapping
     attributes["gen_ai.provider.name"] = "kvgate"
     attributes["gen_ai.request.model"] = record.model
     if (admission := record.admission) is not None and admission.started_s is not None:

@@ -5,6 +5,7 @@ import json
 import os.path
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ from kvgate.policies.contract.model import (
     KeySource,
     Mode,
     Observability,
+    Price,
     Priority,
     PromptStrategy,
     QueuePolicy,
@@ -64,7 +66,7 @@ def terms_of(data: Data, section: str, name: str) -> Terms:
                 settings[key], rules[key] = convert(layer[key]), f"{origin}.{key}"
         for key, limit in layer.get("quotas", {}).items():
             quotas[key], rules[f"quotas.{key}"] = limit, f"{origin}.quotas.{key}"
-    return Terms(**settings, quotas=Quotas(**quotas), rules=rules)
+    return Terms(**settings, quotas=Quotas(**quotas), rules=rules, plan=name if section == "plans" else plan)
 
 
 def _contract(data: Data, folder: Path | None) -> Contract:
@@ -95,10 +97,10 @@ def _contract(data: Data, folder: Path | None) -> Contract:
 
 
 def _backend(name: str, spec: Data, folder: Path | None) -> BackendSpec:
-    model_names = tuple(spec.get("model_names", ()))
+    model_names, price = tuple(spec.get("model_names", ())), _price(spec["price"]) if "price" in spec else None
     if "upstream" in spec:
         adapters = {adapter: adapter for adapter in spec["upstream"].get("adapters", ())}
-        return BackendSpec(name, EngineSpec(), model_names, _upstream(spec["upstream"], folder), adapters)
+        return BackendSpec(name, EngineSpec(), model_names, _upstream(spec["upstream"], folder), adapters, price)
     engine = spec.get("engine", {})
     kv_cache = engine.get("kv_cache", {})
     shared = kv_cache.get("shared", {})
@@ -122,7 +124,13 @@ def _backend(name: str, spec: Data, folder: Path | None) -> BackendSpec:
         ),
         model_names,
         adapters={adapter: _model(place, folder) for adapter, place in engine.get("adapters", {}).items()},
+        price=price,
     )
+
+
+def _price(spec: Data) -> Price:
+    of_input = spec["input_per_million"]
+    return Price(of_input, spec.get("cached_input_per_million", of_input), spec.get("output_per_million", Decimal(0)))
 
 
 def _model(name: str, folder: Path | None) -> str:
@@ -195,5 +203,7 @@ def _meaning(value: Any) -> Any:
     """Leaves out defaults, so that a release which adds a key changes no digest."""
     if isinstance(value, Path):
         return value.as_posix()
+    if isinstance(value, Decimal):
+        return str(value)
     settings = ((spec, getattr(value, spec.name)) for spec in fields(value) if spec.compare)
     return {spec.name: setting for spec, setting in settings if setting != spec.metadata.get("default", spec.default)}

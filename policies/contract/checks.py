@@ -28,6 +28,8 @@ def check_semantics(document: Document) -> None:
     _check_upstreams(document)
     _check_tasks(document)
     _check_adapters(document)
+    _check_prices(document)
+    _check_spend_limits(document)
     for name, spec in data.get("traffic_classes", {}).items():
         _check_queueing(document, ("traffic_classes", name), spec)
         _check_sizes(document, ("traffic_classes", name), spec)
@@ -181,10 +183,14 @@ def _check_shared_keys(document: Document) -> None:
                 document.report(Code.SHARED_KEY, ("tenants", name, "api_keys", index), message, fix)
 
 
+def _owners_of_terms(data: Data) -> list[tuple[str, str]]:
+    return [(section, name) for section in ("plans", "tenants") for name in data.get(section, {})]
+
+
 def _check_terms(document: Document) -> None:
     data = document.data
     widest_of = cache(partial(_widest_request, data.get("traffic_classes", {})))  # most tenants share their terms
-    for path in [(section, name) for section in ("plans", "tenants") for name in data.get(section, {})]:
+    for path in _owners_of_terms(data):
         section, name = path
         if document.has_fault(path) or document.has_fault(("plans", data[section][name].get("plan"))):
             continue
@@ -215,6 +221,44 @@ def _check_token_quotas(document: Document, path: tuple[str, str], widest: str, 
             message = f"class {quote(widest)} allows requests of {tokens} tokens, but none above {quota} can ever pass"
             fix = f"raise it to {tokens}, or narrow `classes` or `quotas.max_prompt_tokens`"
             document.report(Code.QUOTA_TOO_SMALL, (*path, "quotas", key), message, fix)
+
+
+def _check_prices(document: Document) -> None:
+    for name, spec in document.data.get("backends", {}).items():
+        path, price = ("backends", name, "price"), spec.get("price")
+        if price is None or document.has_fault(path) or document.has_fault(("backends", name, "upstream", "task")):
+            continue
+        generates = spec.get("upstream", {}).get("task", Task.GENERATE) == Task.GENERATE
+        if generates and "output_per_million" not in price:
+            message, fix = (
+                "this backend generates, so `price` needs `output_per_million`",
+                "add it; 0 makes replies free",
+            )
+            document.report(Code.MISSING_KEY, path, message, fix, at_key=True)
+        elif not generates and price.get("output_per_million"):
+            message = "`output_per_million` has no effect, because this backend generates no tokens"
+            document.report(Code.UNUSED_SETTING, (*path, "output_per_million"), message, "remove it", at_key=True)
+        if (cached := price.get("cached_input_per_million", 0)) > (most := price["input_per_million"]):
+            message = f"a cached token at {cached} would cost more than an uncached one at {most}"
+            document.report(Code.CONTRADICTION, (*path, "cached_input_per_million"), message, f"write {most} or less")
+
+
+def _check_spend_limits(document: Document) -> None:
+    data = document.data
+    if document.has_fault(("backends",)):
+        return
+    priced = {name for name, spec in data.get("backends", {}).items() if any(spec.get("price", {}).values())}
+    for section, name in _owners_of_terms(data):
+        if "cost_per_month" not in data[section][name].get("quotas", {}):
+            continue
+        path = section, name, "quotas", "cost_per_month"
+        if not priced:
+            message = "no backend has a price, so nothing would ever count against `cost_per_month`"
+            fix = "give a backend `price: {input_per_million: ..., output_per_million: ...}`"
+            document.report(Code.MISSING_KEY, path, message, fix, at_key=True)
+        elif priced.isdisjoint(terms_of(data, section, name).backends or priced):
+            message = f"`cost_per_month` has no effect, because no backend that {quote(name)} may use has a price"
+            document.report(Code.UNUSED_SETTING, path, message, "give one a `price`, or remove it", at_key=True)
 
 
 def _check_engines(document: Document) -> None:
@@ -362,9 +406,8 @@ def _check_adapters(document: Document) -> None:
     for backend, spec in document.data.get("backends", {}).items():
         for name, _ in _adapters_of(backend, spec):
             homes.setdefault(name, []).append(backend)
-    for section in ("plans", "tenants"):
-        for owner in document.data.get(section, {}):
-            _check_allowed(document, section, owner, homes)
+    for section, owner in _owners_of_terms(document.data):
+        _check_allowed(document, section, owner, homes)
 
 
 def _check_allowed(document: Document, section: str, owner: str, homes: Mapping[str, list[str]]) -> None:

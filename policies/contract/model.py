@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from enum import IntEnum, StrEnum
 from pathlib import Path
 from typing import Literal
@@ -134,6 +135,15 @@ class UpstreamSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class Price:
+    """What a backend's tokens cost."""
+
+    input_per_million: Decimal
+    cached_input_per_million: Decimal
+    output_per_million: Decimal
+
+
+@dataclass(frozen=True, slots=True)
 class BackendSpec:
     """A named backend: an embedded engine or an upstream."""
 
@@ -143,6 +153,7 @@ class BackendSpec:
     upstream: UpstreamSpec | None = None
     # By name: an engine's folder, or the name again for an upstream. Kept apart from both, as a reload may change them.
     adapters: Mapping[str, str] = field(default_factory=dict, metadata={"default": {}})
+    price: Price | None = None
 
     @property
     def path(self) -> str:
@@ -218,6 +229,12 @@ class Quotas:
     max_concurrent_requests: int | None = None
     max_prompt_tokens: int | None = None
     max_kv_percent: float | None = None
+    cost_per_month: Decimal | None = None
+
+    @property
+    def need_storage(self) -> bool:
+        """Whether one of them counts usage that must outlast a restart."""
+        return self.tokens_per_day is not None or self.cost_per_month is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -231,6 +248,7 @@ class Terms:
     # The contract path that set each key: {"quotas.tokens_per_day": "plans.free.quotas.tokens_per_day"}.
     rules: Mapping[str, str] = field(default_factory=dict, compare=False)
     adapters: tuple[str, ...] | None = None  # None: all
+    plan: str | None = field(default=None, compare=False)  # the one that they are, or have folded in
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,7 @@ class ScalarError(Exception):
         self.code, self.message, self.fix = code, message, fix
 
 
-def read_scalar(text: str, key: str, schema: Schema) -> str | bool | int | float:
+def read_scalar(text: str, key: str, schema: Schema) -> str | bool | int | float | Decimal:
     """`text` as the type that `schema` gives to `key`. Ranges and choices are checked later."""
     if "${" in text or "{{" in text:
         message = f"`{key}` holds a placeholder, and contracts do not expand them"
@@ -33,7 +33,14 @@ def read_scalar(text: str, key: str, schema: Schema) -> str | bool | int | float
         return _BOOLEANS[text.lower()]
     if schema["type"] != "string":
         unit = next((unit for suffix, unit in _UNITS.items() if key.endswith(suffix)), schema.get("unit", ""))
-        return _read_number(text, key, unit, whole=schema["type"] == "integer")
+        number = _read_number(text, key, unit)
+        if "decimals" in schema:
+            return _exact(number, key, schema["decimals"])
+        if number == number.to_integral_value():
+            return int(number)
+        if schema["type"] == "integer":
+            raise ScalarError(Code.WRONG_TYPE, f"`{key}` is a whole number, not {quote(text)}", "round it")
+        return float(number)
     if hidden := next((char for char in text if not char.isprintable()), None):
         message = f"`{key}` holds the invisible character U+{ord(hidden):04X}"
         raise ScalarError(Code.INVALID_VALUE, message, "retype it on one line; put backslashes in single quotes")
@@ -41,7 +48,7 @@ def read_scalar(text: str, key: str, schema: Schema) -> str | bool | int | float
     return folded if folded in schema.get("enum", ()) or key in ("device", "sha256") else text
 
 
-def _read_number(text: str, key: str, unit: str, *, whole: bool) -> int | float:
+def _read_number(text: str, key: str, unit: str) -> Decimal:
     digits = text.lower().removesuffix(unit).rstrip()
     if len(digits) <= _MAX_NUMBER_CHARS:
         _refuse_ambiguous(digits, text)
@@ -55,11 +62,14 @@ def _read_number(text: str, key: str, unit: str, *, whole: bool) -> int | float:
         fraction, percent = f"{(number * 100).normalize():f}%", f"{number.normalize():f}%"
         message = f"{quote(text)} could be a fraction ({fraction}) or a percentage ({percent})"
         raise ScalarError(Code.AMBIGUOUS_VALUE, message, f"write {fraction} or {percent}")
-    if number == number.to_integral_value():
-        return int(number)
-    if whole:
-        raise ScalarError(Code.WRONG_TYPE, f"`{key}` is a whole number, not {quote(text)}", "round it")
-    return float(number)
+    return number
+
+
+def _exact(amount: Decimal, key: str, decimals: int) -> Decimal:
+    """Money is never a float, and equal amounts are spelled alike."""
+    if 10**decimals % amount.as_integer_ratio()[1]:
+        raise ScalarError(Code.OUT_OF_RANGE, f"`{key}` has more than {decimals} decimals", "round it")
+    return Decimal(f"{amount.normalize() + 0:f}")
 
 
 def _refuse_ambiguous(digits: str, text: str) -> None:

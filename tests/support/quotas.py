@@ -10,6 +10,7 @@ from kvgate.gateway.limits import Limits
 from kvgate.gateway.quotas.local import LocalQuotaStore
 from kvgate.policies.contract.load import parse_contract
 from kvgate.policies.request import Caller
+from kvgate.policies.spend import Charge
 from support.gate import PATIENCE_S
 
 NOON = 1_728_043_200.0  # 2024-10-04
@@ -22,7 +23,8 @@ tenants: {acme: {quotas: {QUOTAS}}, "*": {quotas: {QUOTAS}}}
 
 
 def contract(quotas):
-    return parse_contract(TEXT.replace("QUOTAS", quotas))
+    prices = "backends: {main: {price: {input_per_million: 1, output_per_million: 1}}}" * ("cost_" in quotas)
+    return parse_contract(TEXT.replace("QUOTAS", quotas) + prices)
 
 
 def caller(of, name="acme"):
@@ -40,8 +42,16 @@ class Clock:
         return self.now_s
 
 
+def charge(store, tokens, cost=None):
+    return None if tokens is None else Charge(tokens, cost=cost, day=store.today())
+
+
 async def spend(store, tokens, name="acme"):
-    await store.settle(await store.reserve(caller(DAILY, name), tokens), tokens)
+    await store.settle(await store.reserve(caller(DAILY, name), tokens), charge(store, tokens))
+
+
+async def pay(store, of, cost, name="acme"):
+    await store.settle(await store.reserve(caller(of, name), 1, cost=cost), charge(store, 1, cost))
 
 
 async def left_today(store):

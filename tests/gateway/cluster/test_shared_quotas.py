@@ -11,13 +11,28 @@ from kvgate.gateway.errors import StateError
 from kvgate.gateway.quotas.store import QuotaExceededError
 from kvgate.policies.contract.load import parse_contract
 from kvgate.policies.decisions import RefusedError
+from kvgate.policies.spend import PICOS
 from support.gate import PATIENCE_S
 from support.programs import free_port, redis_server
-from support.quotas import DAILY, MIDNIGHT, TEXT, Clock, caller, contract, left_for, left_today, shared_store, spend
+from support.quotas import (
+    DAILY,
+    MIDNIGHT,
+    TEXT,
+    Clock,
+    caller,
+    charge,
+    contract,
+    left_for,
+    left_today,
+    pay,
+    shared_store,
+    spend,
+)
 
 pytestmark = pytest.mark.anyio
 
 TWO_AT_ONCE = contract("max_concurrent_requests: 2, tokens_per_day: 1000")
+TEN = contract("cost_per_month: 10")
 
 
 @pytest.fixture
@@ -113,13 +128,13 @@ async def test_in_an_outage_each_gateway_keeps_the_limits_and_the_store_catches_
         first = await store.reserve(caller(TWO_AT_ONCE), 100)
         with pytest.raises(QuotaExceededError):
             await store.reserve(caller(TWO_AT_ONCE), 100)
-        await store.settle(first, 30)
+        await store.settle(first, charge(store, 30))
         await store.reserve(caller(TWO_AT_ONCE), 100)
         redis.start()
         await back(store)
         async with shared_store(redis.url, TWO_AT_ONCE) as other:
             assert (await free_slots(other), await left_today(other)) == (0, 770)
-            await store.settle(before, 5)
+            await store.settle(before, charge(store, 5))
             assert (await free_slots(other), await left_today(other)) == (1, 865)
 
 
@@ -169,10 +184,67 @@ async def test_an_outage_grants_no_fresh_day(redis, name, is_a_stall):
         async with outage(redis, store, is_a_stall=is_a_stall):
             assert await left_for(store, name) == 300
             await spend(store, 50, name)
-            await store.settle(running, 10)
+            await store.settle(running, charge(store, 10))
             assert await left_for(store, name) == 340
         async with shared_store(redis.url, DAILY, clock) as newcomer:
             assert await left_for(newcomer, name) == 340
+
+
+async def cost_so_far(store, name="acme"):
+    statement = await store.statement(caller(TEN, name))
+    assert statement.today == statement.this_month
+    return statement.today.cost
+
+
+@pytest.mark.parametrize("is_a_stall", [True, False], ids=["stall", "empty restart"])
+@pytest.mark.parametrize("name", ["acme", "unlisted"])
+async def test_an_outage_grants_no_fresh_month_and_loses_no_charge(redis, name, is_a_stall):
+    async with shared_store(redis.url, TEN, lease_s=3) as store:
+        await back(store)
+        await pay(store, TEN, 6 * PICOS + 1, name)
+        await store.reserve(caller(TEN, name), 1, cost=PICOS)
+        async with outage(redis, store, is_a_stall=is_a_stall):
+            await pay(store, TEN, 2 * PICOS, name)
+            with pytest.raises(QuotaExceededError, match=r"has 0\.999999999999 of"):
+                await pay(store, TEN, PICOS, name)
+            with pytest.raises(RefusedError, match="cannot be reached"):
+                await store.statement(caller(TEN, name))
+        async with shared_store(redis.url, TEN) as newcomer:
+            assert await cost_so_far(newcomer, name) == 8 * PICOS + 1
+            with pytest.raises(QuotaExceededError, match=r"has 0\.999999999999 of"):
+                await pay(newcomer, TEN, PICOS, name)
+
+
+@pytest.mark.parametrize("of", [TEN, contract("")], ids=["with a limit", "with no quota"])
+async def test_gateways_restore_the_charges_that_they_both_saw_once(redis, of):
+    async with shared_store(redis.url, of) as one, shared_store(redis.url, of) as other:
+        for store, cost in ((one, 500), (other, 100)):
+            await pay(store, of, cost)
+            await cost_so_far(store)
+        for total in (680, 760):
+            async with outage(redis, one, other):
+                await pay(one, of, 50)
+                await pay(other, of, 30)
+            assert [await cost_so_far(store) for store in (one, other, one)][1:] == [total, total]
+
+
+async def test_the_money_that_a_dead_gateway_held_is_released(redis):
+    clock = Clock()
+    async with shared_store(redis.url, TEN, clock) as survivor, shared_store(redis.url, TEN, clock) as doomed:
+        await doomed.reserve(caller(TEN), 1, cost=9 * PICOS + 7)
+        await survivor.reserve(caller(TEN), 1, cost=PICOS // 2)
+        doomed.task.cancel()
+        clock.now_s += 1
+        await survivor.redis.ask(["renew"])
+        assert (await survivor.usage())["acme"]["cost_per_month"]["remaining"] == 9.5
+
+
+async def test_the_first_stored_ledger_still_opens(redis):
+    ledger = {"origin": "1728043100000000", "2024-10-04": "2 30 8 4 1 5", "month": "3 40 8 6 2 500000000005"}
+    redis.client.hset("kvgate:v1:{api}:ledger:2024-10:acme", mapping=ledger)
+    async with shared_store(redis.url, TEN) as store:
+        _, _, today, this_month = await store.statement(caller(TEN))
+    assert (today, this_month) == ((2, 30, 8, 4, PICOS + 5), (3, 40, 8, 6, 2_500_000_000_005))
 
 
 async def test_a_new_gateway_knows_listed_tenants_days_before_their_first_request(redis):
@@ -272,7 +344,7 @@ async def test_the_script_touches_only_keys_that_it_was_given(redis):
             elif seen["client_type"] == "lua" and name != "TIME":
                 assert words[0] in given
                 touched.add(words[0].split(":")[3])
-    assert touched == {"gateways", "calendar", "batch", "held", "tenant", "replica", "waiting", "served"}
+    assert touched == {"gateways", "calendar", "batch", "held", "tenant", "ledger", "replica", "waiting", "served"}
 
 
 async def test_a_contract_may_refuse_in_an_outage_but_only_tenants_with_quotas():
@@ -282,7 +354,7 @@ async def test_a_contract_may_refuse_in_an_outage_but_only_tenants_with_quotas()
     async with shared_store(f"redis://127.0.0.1:{free_port()}", strict) as store:
         with pytest.raises(RefusedError) as caught:
             await store.reserve(caller(strict), 1)
-        await store.settle(await store.reserve(caller(contract("")), 1), 1)
+        await store.settle(await store.reserve(caller(contract("")), 1), charge(store, 1))
         assert await store.usage() == {}
     assert (caught.value.ruling.reason, caught.value.ruling.rule) == ("backend_unavailable", "state.on_outage")
 
@@ -292,9 +364,11 @@ async def test_a_store_that_hangs_holds_nobody_up_and_what_reached_it_late_count
         await back(store)
         reservation = await store.reserve(caller(TWO_AT_ONCE), 100)
         async with stalled(redis, store), asyncio.timeout(PATIENCE_S):
-            _, during = await asyncio.gather(store.settle(reservation, 70), store.reserve(caller(TWO_AT_ONCE), 200))
+            _, during = await asyncio.gather(
+                store.settle(reservation, charge(store, 70)), store.reserve(caller(TWO_AT_ONCE), 200)
+            )
             assert "no answer" in store.redis.last_failure
-            await store.settle(during, 5)
+            await store.settle(during, charge(store, 5))
         await back(store)
         async with shared_store(redis.url, TWO_AT_ONCE) as other:
             assert (await free_slots(other), await left_today(other)) == (2, 925)
@@ -302,7 +376,7 @@ async def test_a_store_that_hangs_holds_nobody_up_and_what_reached_it_late_count
 
 async def test_a_request_that_ends_just_as_an_outage_begins_is_still_charged(redis):
     async with shared_store(redis.url, TWO_AT_ONCE) as store:
-        settling = asyncio.create_task(store.settle(await store.reserve(caller(TWO_AT_ONCE), 100), 70))
+        settling = asyncio.create_task(store.settle(await store.reserve(caller(TWO_AT_ONCE), 100), charge(store, 70)))
         await asyncio.sleep(0)
         store.redis._fail(ConnectionResetError("reset"))
         await settling
@@ -323,7 +397,7 @@ async def test_a_charge_that_had_to_be_sent_again_outlives_a_second_loss(redis):
         rejoins = []
         store.redis.on_join.append(lambda: rejoins.append(redis.client.flushall()))  # just after the charge is resent
         redis.client.flushall()
-        await store.settle(reservation, 100)
+        await store.settle(reservation, charge(store, 100))
         await until(lambda: rejoins)
         await back(store)
         assert await left_today(store) == 900

@@ -15,6 +15,7 @@ from support.quotas import (
     NOON,
     Clock,
     caller,
+    charge,
     contract,
     embedded_store,
     left_for,
@@ -51,7 +52,7 @@ async def test_admissions_and_refusals_both_carry_rate_limit_headers(opened):
             "x-ratelimit-remaining-tokens": "0",
             "x-ratelimit-reset-tokens": "1m0s",
         }
-        await store.settle(reservation, 600)
+        await store.settle(reservation, charge(store, 600))
         clock.now_s += 58.5
         with pytest.raises(QuotaExceededError) as caught:
             await store.reserve(caller(limited), 200)
@@ -74,7 +75,7 @@ async def test_a_reload_keeps_balances_and_leases(opened):
         running = await store.reserve(caller(DAILY), 200)
         await store.open(contract("tokens_per_day: 2000, max_concurrent_requests: 5"))
         assert [quota["remaining"] for quota in (await store.usage())["acme"].values()] == [1500, 4]
-        await store.settle(running, 50)
+        await store.settle(running, charge(store, 50))
         assert [quota["remaining"] for quota in (await store.usage())["acme"].values()] == [1650, 5]
 
 
@@ -83,8 +84,8 @@ async def test_back_to_back_calls_fit_a_limit_of_one_and_a_second_settlement_doe
     async with opened(limited) as store:
         for _ in range(5):
             reservation = await store.reserve(caller(limited), 100)
-            await store.settle(reservation, 10)
-            await store.settle(reservation, 10)
+            await store.settle(reservation, charge(store, 10))
+            await store.settle(reservation, charge(store, 10))
         assert await left_today(store) == 950
 
 
@@ -143,7 +144,7 @@ async def test_past_the_cap_a_new_unlisted_tenant_is_refused_until_midnight_and_
             await spend(store, 1, "c")
         assert caught.value.ruling.retry_after_s == MIDNIGHT - NOON
         await spend(store, 100)
-        await store.settle(await store.reserve(caller(by_minute, "without a daily quota"), 1), 1)
+        await store.settle(await store.reserve(caller(by_minute, "without a daily quota"), 1), charge(store, 1))
     clock.now_s += 3600
     async with opened(DAILY, clock, unlisted_tenants_a_day=2) as store:
         with pytest.raises(QuotaExceededError):
@@ -186,7 +187,7 @@ async def test_lines_take_no_concurrent_request_but_do_hold_their_tokens(opened)
         lines.append(await LaneQuotas(store).reserve(lambda: caller(limited), 100))
         assert await left_today(store) == 500
         for line in lines:
-            await store.settle(line, 10)
+            await store.settle(line, charge(store, 10))
         assert [quota["remaining"] for quota in (await store.usage())["acme"].values()] == [860, 0]
 
 
@@ -201,9 +202,9 @@ async def test_a_waiting_line_follows_a_reload_and_never_waits_for_what_cannot_f
     assert naps == [1] * 5
 
 
-async def answer(store, who, tokens, in_lane):
+async def answer(store, who, *asked):
     try:
-        reservation = await store.reserve(who, tokens, in_lane)
+        reservation = await store.reserve(who, *asked)
     except RefusedError as error:
         return None, error.ruling
     return reservation, reservation.headers
@@ -212,24 +213,27 @@ async def answer(store, who, tokens, in_lane):
 @pytest.mark.parametrize("seed", range(4))
 async def test_both_stores_give_the_same_answers_to_any_calls(redis, tmp_path, seed):
     redis.client.flushall()
-    rng, clock, running, answers = Random(seed), Clock(NOON + 42_700), [], set()
+    rng, clock, running, answers = Random(seed), Clock(NOON + seed % 2 * 27 * DAY_S + 42_700), [], set()
+    fixed = "tokens_per_day: 9000, max_concurrent_requests: 4"
     terms = [
-        contract(f"requests_per_minute: {r}, tokens_per_minute: {t}, tokens_per_day: 9000, max_concurrent_requests: 4")
-        for r, t in ((20, 1000), (5, 2500))
+        contract(f"requests_per_minute: {r}, tokens_per_minute: {t}, cost_per_month: {c}, {fixed}")
+        for r, t, c in ((20, 1000, 300_000_000_000), (5, 2500, 200_000_000_000.25))
     ]
     of = terms[0]
     async with embedded_store(tmp_path, of, clock) as one, shared_store(redis.url, of, clock) as other:
         for _ in range(400):
             clock.now_s += rng.choice([0, 0, 0.25, 1, 8])
             if running and rng.random() < 0.4:
-                used = rng.choice([None, rng.randrange(500)])
+                used, cost = rng.choice([None, rng.randrange(500)]), rng.randrange(10**23 // 3)
                 for store, reservation in zip((one, other), running.pop(rng.randrange(len(running))), strict=True):
-                    await store.settle(reservation, used)
+                    await store.settle(reservation, charge(store, used, cost))
                 continue
             of, tokens = rng.choice(terms) if rng.random() < 0.03 else of, rng.randrange(1, 400)
-            asked = caller(of), tokens, rng.random() < 0.3
+            asked = caller(of), tokens, rng.random() < 0.3, rng.randrange(10**23)
             held, said = zip(*[await answer(store, *asked) for store in (one, other)], strict=True)
             assert said[0] == said[1]
             answers.add(None if held[0] else said[0].rule)
             running += [held] if held[0] else []
+        assert (await one.statement(caller(of)))[1:] == (await other.statement(caller(of)))[1:]
     assert len(answers) >= 3
+    assert "tenants.acme.quotas.cost_per_month" in answers

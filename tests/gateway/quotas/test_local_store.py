@@ -12,7 +12,7 @@ from kvgate.gateway.errors import StateError
 from kvgate.gateway.quotas.local import LocalQuotaStore
 from kvgate.gateway.quotas.store import QuotaExceededError
 from kvgate.policies.decisions import RefusedError
-from support.quotas import DAILY, NOON, Clock, caller, contract, left_today, spend
+from support.quotas import DAILY, NOON, Clock, caller, charge, contract, left_today, spend
 
 pytestmark = pytest.mark.anyio
 
@@ -37,9 +37,9 @@ def sql(folder, statement):
         return file.execute(statement).fetchall()
 
 
-def restore_sample(folder):
+def restore_sample(folder, version=1):
     with closing(sqlite3.connect(folder / "usage.sqlite3")) as file:
-        file.executescript(Path(__file__).with_name("usage-v1.sql").read_text())
+        file.executescript(Path(__file__).with_name(f"usage-v{version}.sql").read_text())
 
 
 def wait_until(condition):
@@ -56,7 +56,7 @@ async def test_settling_never_suspends_so_back_to_back_calls_fit_a_limit_of_one(
             reservation = await store.reserve(caller(limited), 100)
             for _ in range(2):
                 with pytest.raises(StopIteration):
-                    store.settle(reservation, 10).send(None)
+                    store.settle(reservation, charge(store, 10)).send(None)
         assert await store.usage() == {
             "acme": {
                 "tokens_per_day": {"limit": 1000, "remaining": 950, "reset_s": 43_200},
@@ -115,10 +115,12 @@ import asyncio, time
 from kvgate.gateway.quotas.local import LocalQuotaStore
 from kvgate.policies.contract.model import Quotas, Terms
 from kvgate.policies.request import Caller
+from kvgate.policies.spend import Charge
 from pathlib import Path
 async def main():
     store = LocalQuotaStore(Path({str(tmp_path)!r}), "api", lambda: {NOON})
-    await store.settle(await store.reserve(Caller("acme", Terms(quotas=Quotas(tokens_per_day=1000))), 500), 300)
+    held = await store.reserve(Caller("acme", Terms(quotas=Quotas(tokens_per_day=1000))), 500)
+    await store.settle(held, Charge(300, day=store.today()))
     print("settled", flush=True)
     time.sleep(60)
 asyncio.run(main())
@@ -149,15 +151,37 @@ async def test_the_first_stored_format_still_opens_and_old_days_are_pruned(tmp_p
     ]
 
 
-async def test_nothing_touches_the_disk_until_a_contract_has_a_daily_quota(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+@pytest.mark.parametrize("version", [1, 2])
+async def test_each_stored_format_opens_whole_and_takes_new_charges(tmp_path, version):
+    restore_sample(tmp_path, version)
+    before = sql(tmp_path, "SELECT * FROM daily_usage WHERE day > '2024-10'")
+    async with opened(tmp_path) as store:
+        await store.settle(await store.reserve(caller(DAILY), 1), charge(store, 0, cost=1))
+        statement = await store.statement(caller(DAILY))
+    assert statement.allowances["tokens_per_day"].remaining == 360
+    assert statement.this_month == [(1, 0, 0, 0, 1), (13, 1500, 64, 139, 12_000_000_250_000_000_002)][version - 1]
+    assert sql(tmp_path, "SELECT * FROM daily_usage") == before
+    assert sql(tmp_path, "PRAGMA user_version") == [(2,)]
+
+
+async def test_the_file_is_made_by_the_first_charge_or_by_a_contract_that_needs_it(tmp_path, monkeypatch):
     by_minute = contract("tokens_per_minute: 1000")
-    async with opened(None, by_minute) as store:
-        await store.settle(await store.reserve(caller(by_minute), 100), 100)
-    assert list(tmp_path.iterdir()) == []
-    async with opened(None, by_minute) as store:
-        await store.open(DAILY)
-        assert (tmp_path / "kvgate" / "usage.sqlite3").is_file()
+    for name, use in (("charge", lambda store: spend(store, 1)), ("contract", lambda store: store.open(DAILY))):
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / name))
+        async with opened(None, by_minute) as store:
+            assert not (tmp_path / name).exists()
+            await use(store)
+        assert (tmp_path / name / "kvgate" / "usage.sqlite3").is_file()
+
+
+async def test_without_prices_or_stored_quotas_an_unwritable_folder_costs_only_the_statement(tmp_path, caplog):
+    (tmp_path / "a-file").touch()
+    by_minute = contract("tokens_per_minute: 1000")
+    async with opened(tmp_path / "a-file" / "state", by_minute) as store:
+        await store.settle(await store.reserve(caller(by_minute), 100), charge(store, 100))
+        with pytest.raises(RefusedError, match=r"cannot be read from state\.dir"):
+            await store.statement(caller(by_minute))
+    assert "usage of 1 requests was never saved" in caplog.text
 
 
 def spoil_a_page(folder):
@@ -173,7 +197,7 @@ def spoil_a_page(folder):
         (lambda folder: (folder / "usage.sqlite3").write_text("not a database" * 99), "move it away"),
         (spoil_a_page, "move it away"),
         (lambda folder: sql(folder, "CREATE TABLE theirs (x)"), "not a kvgate usage file"),
-        (lambda folder: sql(folder, "PRAGMA user_version = 2"), "format version 2"),
+        (lambda folder: sql(folder, "PRAGMA user_version = 3"), "format version 3"),
     ],
 )
 async def test_an_unusable_file_is_a_clear_error_at_start_and_is_left_alone(tmp_path, spoil, words):

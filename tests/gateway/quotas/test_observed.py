@@ -9,7 +9,7 @@ from kvgate.policies.contract.model import Mode
 from kvgate.policies.decisions import Decision, Reason
 from kvgate.policies.quotas import RateLimiter
 from kvgate.policies.request import BackendCandidate, ClassifiedRequest, TokenizedPrompt
-from support.quotas import DAILY, NOON, Clock, caller, contract, left_today, shared_store, spend
+from support.quotas import DAILY, NOON, Clock, caller, charge, contract, left_today, shared_store, spend
 
 pytestmark = pytest.mark.anyio
 
@@ -22,9 +22,9 @@ def observed(of, max_tokens=50, **candidate):
 
 async def serve(store, request):
     """Returns what enforcing would have ruled."""
-    granted, after = await ask_quotas(store.reserve, request)
+    granted, after = await ask_quotas(store.reserve, request, {})
     assert after.primary == request.primary
-    await store.settle(granted or store.waive(request.caller), request.primary.most_tokens)
+    await store.settle(granted or store.waive(request.caller), charge(store, request.primary.most_tokens))
     return after.would
 
 
@@ -35,7 +35,7 @@ async def test_at_twice_its_rate_half_would_be_refused_all_are_charged_and_no_de
         for _ in range(100):
             clock.now_s += 5
             would = await serve(store, observed(limited))
-            lease, simulated = limiter.observe(observed(limited), clock.now_s)
+            lease, simulated = limiter.admit(observed(limited), {}, clock.now_s)
             limiter.settle(lease, 100, clock.now_s)
             assert simulated.would == would
             refused.append([ruling.reason for ruling in would] == [Reason.QUOTA_EXCEEDED])

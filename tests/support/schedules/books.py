@@ -26,10 +26,10 @@ class QuotaBook:
         self._reserve, self._settle = self._store.reserve, self._store.settle
         self._store.reserve, self._store.settle = self.reserve, self.settle
 
-    async def reserve(self, caller, tokens, in_lane=False):
+    async def reserve(self, caller, tokens, in_lane=False, cost=0):
         self._reserving += 1
         try:
-            reservation = await self._reserve(caller, tokens, in_lane)
+            reservation = await self._reserve(caller, tokens, in_lane, cost)
         finally:
             self._reserving -= 1
         self.held[reservation.lease] = current_caller.get()
@@ -37,19 +37,22 @@ class QuotaBook:
             assert self._totals(caller.tenant)[0] <= limit, f"{caller.tenant} runs more requests than it may"
         return reservation
 
-    async def settle(self, reservation, used_tokens):
-        lease = reservation.lease
+    async def settle(self, reservation, charge):
+        lease, used_tokens = reservation.lease, charge.tokens if charge else None
         assert lease in self.held, "a lease was settled twice"
         self.held.pop(lease).charges.append((used_tokens, lease.tokens))
-        if lease.caller.terms.quotas.tokens_per_day:
+        assert not (charge and lease.cost) or (charge.cost or 0) <= lease.cost, "it cost more than it reserved"
+        if lease.caller.terms.quotas.need_storage:
             self.charged[lease.caller.tenant, utc_day(self._world.unix_s())] += used_tokens or 0
-        await self._settle(reservation, used_tokens)
+        await self._settle(reservation, charge)
 
     def check(self, at_rest):
         wire = self._world.wire
         if wire is None:
             for tenant, account in self._store._limiter._accounts.items():
                 assert (account.running, account.reserved_tokens) == self._totals(tenant), f"{tenant}'s leases are off"
+                held = sum(lease.cost for lease in self.held if lease.caller.tenant == tenant)
+                assert account.reserved_cost == held, f"{tenant}'s reserved money is off"
                 today = self.charged[tenant, utc_day(account.seen_s)]
                 assert account.tokens_today == today or not account.restored, f"{tenant}'s day is off"
         elif at_rest and wire.has_news and self.is_in_step:
@@ -85,7 +88,7 @@ class QuotaBook:
 
 
 def _is_limited(quotas):
-    rates = quotas.requests_per_minute, quotas.tokens_per_minute, quotas.tokens_per_day
+    rates = quotas.requests_per_minute, quotas.tokens_per_minute, quotas.tokens_per_day, quotas.cost_per_month
     return any(rates) or quotas.max_concurrent_requests
 
 

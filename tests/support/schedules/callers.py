@@ -115,12 +115,14 @@ class Line(Caller):
     async def call(self, lane):
         route = "/v1/chat/completions" if "messages" in self.body else "/v1/completions"
         impatience = asyncio.get_running_loop().call_later(0.5, self.hang_up)
-        settle = self._gateway.quotas.settle
-        line = asyncio.create_task(lane.run(self._identify, route, self._unsent[0], impatience.cancel, settle))
+        bills = []
+        line = asyncio.create_task(lane.run(self._identify, route, self._unsent[0], impatience.cancel, bills.append))
         canceller = asyncio.create_task(self.gone.wait())
         canceller.add_done_callback(lambda _: line.cancel())
         await asyncio.wait([line])
         canceller.cancel()
+        for bill in bills:
+            await bill.close(self._gateway.quotas.settle)
         if not line.cancelled():
             response = line.result().response
             self.status, self.content, self.is_answered = response.status, response.body, True

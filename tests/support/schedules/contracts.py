@@ -26,6 +26,7 @@ def random_backends(rng):
 
 
 def random_contract(rng, backends, state, has_keys):
+    backends = {name: spec | _price(rng, 1 if name == "main" else 0.6) for name, spec in backends.items()}
     classes = {name: _class(rng, list(backends)) for name in rng.sample(CLASSES, rng.choice((1, 2, 3, 3)))}
     tenants = {name: _terms(rng, list(classes)) for name in rng.sample(TENANTS, rng.choice((1, 2, 3, 3)))}
     if has_keys:
@@ -73,6 +74,12 @@ def _urls(rng):
     return rng.sample(URLS, rng.randint(1, 2))
 
 
+def _price(rng, chance):
+    prices = (1, 0.000007, 9), (1000, 0.1, 3000)
+    keys = "input_per_million", "cached_input_per_million", "output_per_million"
+    return some(rng, chance, price=[dict(zip(keys, each, strict=True)) for each in prices])
+
+
 def _class(rng, backends):
     keys = {"max_prompt_tokens": rng.choice((60, 120, 120)), "max_output_tokens": rng.choice((12, 24, 40, 40))}
     keys |= some(rng, 0.5, priority=("high", "low"), p95_ttft_ms=(120, 400, 1500), backend=backends)
@@ -89,4 +96,5 @@ def _class(rng, backends):
 def _terms(rng, classes):
     quotas = some(rng, 0.6, tokens_per_day=(500, 100_000, 100_000), max_concurrent_requests=(2, 5, 50))
     quotas |= some(rng, 0.25, requests_per_minute=(4, 600), tokens_per_minute=(500, 9000), max_kv_percent=(50, 80))
+    quotas |= some(rng, 0.3, cost_per_month=(0.5, 1000))
     return {"quotas": quotas, **some(rng, 0.15, weight=(0.5, 3), classes=(classes[:2],))}

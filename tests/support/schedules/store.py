@@ -41,6 +41,14 @@ class Wire:
             lines.hmget(f"kvgate:v1:{{schedule}}:tenant:{tenant}", "running", "reserved", "today", "seen_s")
         return {name: [float(n or 0) for n in row] for name, row in zip(tenants, lines.execute(), strict=True)}
 
+    def ledgers(self):
+        """The day, the tenant, and its totals."""
+        for key in self._client.keys("*:ledger:*"):
+            for field, text in self._client.hgetall(key).items():
+                if field[0].isdigit():
+                    *counts, whole, picos = text.split()
+                    yield field, key.rpartition(":")[2], *counts, f"{whole}.{picos:0>12}"
+
     async def _call(self, keys, arguments):
         loop, fault = self._world.loop, self.fault
         answer = loop.create_future()

@@ -10,6 +10,7 @@ import sqlite3
 import sys
 from collections import Counter
 from contextlib import ExitStack, closing, suppress
+from decimal import Decimal
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -114,7 +115,7 @@ class World:
         def read_contract(path):
             """Parsing YAML would take a fifth of the time, so a file that is known to be sound mostly skips it."""
             if self._is_sound and self.rng.random() < 0.95:
-                return CheckResult(build_contract(json.loads(path.read_text()), path), ())
+                return CheckResult(build_contract(json.loads(path.read_text(), object_hook=_with_money), path), ())
             return check_file(path)
 
         return [
@@ -170,10 +171,12 @@ class World:
             finally:
                 self.loop.between_turns = lambda at_rest: None
         assert gateway.failure is None, gateway.failure
-        logged = [json.loads(line)["id"] for line in log.read_text().splitlines()]
+        lines = [json.loads(line) for line in log.read_text().splitlines()]
+        logged = [line["id"] for line in lines]
         recorded = [caller.records[0].id for caller in self.callers]
         assert sorted(logged) == sorted(recorded), "the request log does not have each request once"
         self._check_stored_days()
+        self._check_ledger(lines)
         self.seen.update(requests=len(logged), midnights=self.has_seen_midnight)
 
     def _runner_for(self, spec, replica):
@@ -370,10 +373,11 @@ class World:
         tenant = next(iter(self.contract["tenants"]))
         caller = Caller("ordinary", tenant, {"prompt": "Hello", "max_tokens": 2, "temperature": 0})
         await self._call(caller)
-        # Only what the tenant has really spent may stand in its way.
+        # Only what the tenant has really spent, or the room kept for paused sessions, may stand in its way.
         rule = caller.records[0].rulings[-1].rule or ""
         is_spent = caller.status == 429 and "max_concurrent" not in rule
-        assert caller.status == 200 or is_spent, f"an ordinary request got {caller.content}"
+        is_kept = caller.records[0].rulings[-1].reason == "sessions_full"
+        assert caller.status == 200 or is_spent or is_kept, f"an ordinary request got {caller.content}"
         self.seen["ordinary requests served"] += caller.status == 200
         for queue in gateway.dispatcher._controller.queues.values():
             later = queue.sessions.counts(self.loop.time() + 2 * MAX_PAUSE_S)
@@ -385,9 +389,32 @@ class World:
             assert self.loop.time() < gives_up_s, f"waited in vain for {what}"
             await asyncio.sleep(every_s)
 
+    def _check_ledger(self, lines):
+        logged, stored = Counter(), Counter()
+        for line in lines:
+            if charge := line["charge"]:
+                figures = 1, charge["prompt"], charge["cached"], charge["generated"], Decimal(charge["cost"] or 0)
+                logged.update({(line["tenant"], charge["day"], index): n for index, n in enumerate(figures)})
+        if self.wire:
+            if self.wire.fault:  # the gateway has stopped in an outage
+                return
+            rows = self.wire.ledgers()
+        elif lines and (self._folder / FILE_NAME).exists():
+            with closing(sqlite3.connect(self._folder / FILE_NAME)) as file:
+                rows = [row[1:] for row in file.execute("SELECT * FROM daily_charges")]
+        else:
+            rows = []
+        for day, tenant, *figures in rows:
+            stored.update({(tenant, day, index): Decimal(n) for index, n in enumerate(figures)})
+        assert stored == logged, "the ledger and the log disagree"
+
     def _check_stored_days(self):
         if self.wire or not (self._folder / FILE_NAME).exists():
             return
         with closing(sqlite3.connect(self._folder / FILE_NAME)) as file:
             rows = file.execute("SELECT tenant, strftime('%s', day) / 86400, tokens FROM daily_usage").fetchall()
         assert {(tenant, day): n for tenant, day, n in rows} == +self._book.charged, "the stored usage is off"
+
+
+def _with_money(mapping):
+    return {key: Decimal(str(n)) if key.endswith(("_per_million", "_per_month")) else n for key, n in mapping.items()}
