@@ -1,0 +1,1 @@
+"""`kvgate usage`: the charges in request logs, added up."""
