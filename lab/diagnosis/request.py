@@ -6,7 +6,7 @@ any time. It does not tell what each step computed, so the time in question is s
 - A wait for KV goes to the others by the blocks that they held, times how long.
 - Any other wait goes first to prefill. Each prompt is charged what it would take at the best speed that the log shows
   of that backend, since an overloaded upstream queues requests inside and the wait for a first token is not work.
-  What time is left goes to the replies that were running, by how long each ran.
+  What time is left goes to the replies that were running, by how long each ran. The rest is unexplained.
 
 The log is read twice, once for the request and once for those around it, and only those are kept.
 """
@@ -68,6 +68,11 @@ class Timeline:
     blockers: Sequence[Blocker]  # the most significant first
     queued_ahead: int  # at the gateway, as it arrived
     notes: Sequence[str]
+
+    @property
+    def unexplained_share(self) -> float:
+        """The time that no request of the log accounts for."""
+        return max(round(1 - self.own_share - sum(each.share for each in self.blockers), 9), 0.0)
 
 
 class _Timing(msgspec.Struct):
@@ -154,7 +159,8 @@ def _timeline(entry: LogEntry, lines: Iterable[str]) -> Timeline:
     others = [(each, phases) for each, phases in others if phases.ended > own.arrived]
     queued_ahead = sum(phases.arrived < own.arrived < phases.started for _, phases in others)
     if entry.ttft_s is None:  # it was turned away for the work ahead of it, which went on after that
-        until = max([until + _INSTANT_S, *(phases.first_token for _, phases in others)])
+        first_end = min((phases.ended for _, phases in others if entry.missed_in is not Stage.PREFILL), default=0)
+        until = max([until + _INSTANT_S, first_end, *(phases.first_token for _, phases in others)])
     is_kv_wait = entry.missed_in is Stage.KV or Reason.KV_PRESSURE in f"{entry.reasons},{entry.refusal}"
 
     def overlap_s(start: float, end: float) -> float:
@@ -169,17 +175,18 @@ def _timeline(entry: LogEntry, lines: Iterable[str]) -> Timeline:
     decodes_s = [overlap_s(phases.first_token, phases.ended) for _, phases in others]
     blocks = [(each.kv_blocks or 0) * (overlap_s(phases.started, phases.ended) > 0) for each, phases in others]
     if is_kv_wait and any(blocks):
-        own_weight = 0.0
+        own_weight = whole = 0.0
         weights = [held * overlap_s(p.started, p.ended) for held, (_, p) in zip(blocks, others, strict=True)]
     else:
-        own_weight = entry.prefill_tokens / tokens_per_s[entry.backend] if entry.ttft_s else 0.0
+        own_weight = entry.prefill_tokens / min((tokens_per_s[name] for name in backends), default=inf)
         weights = [tokens / tokens_per_s[each.backend] for tokens, (each, _) in zip(prefills, others, strict=True)]
-        left_s = max(until - own.arrived - own_weight - sum(weights), 0.0)
+        whole = until - own.arrived + own_weight * (entry.ttft_s is None)
+        left_s = max(whole - own_weight - sum(weights), 0.0)
         own_decode_s = overlap_s(own.first_token, own.ended)
         part = min(left_s / (own_decode_s + sum(decodes_s) or inf), 1.0)
         weights = [weight + part * seconds for weight, seconds in zip(weights, decodes_s, strict=True)]
         own_weight += part * own_decode_s
-    total = own_weight + sum(weights) or 1.0
+    total = max(own_weight + sum(weights), whole) or 1.0
     blockers = [
         Blocker(each, weight / total, *held)
         for (each, _), weight, *held in zip(others, weights, prefills, decodes_s, blocks, strict=True)

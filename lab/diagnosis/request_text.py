@@ -12,7 +12,7 @@ from kvgate.lab.results.text import milliseconds, table
 from kvgate.policies.contract.diagnostics import printable
 
 _SHOWN = 10
-_MOSTLY_OWN = 0.5
+_MOST = 0.5
 _GROUPS: dict[str, Callable[[LogEntry], str]] = {
     "tenant": lambda entry: entry.tenant or NO_CLASS,
     "class": lambda entry: entry.traffic_class or NO_CLASS,
@@ -55,6 +55,7 @@ def timeline_json(timeline: Timeline) -> dict[str, Any]:
         "request": names(entry) | {"arrived_at": entry.arrived_at, "backend": entry.backend} | ending,
         "time_ms": _times_ms(timeline),
         "own_share": timeline.own_share,
+        "unexplained_share": timeline.unexplained_share,
         "queued_ahead": timeline.queued_ahead,
         "waited_behind": [
             names(each.entry)
@@ -100,8 +101,10 @@ def _summary(timeline: Timeline) -> str:
         return f"{subject} {fate}. The backend was down or failed it."
     if not timeline.blockers:
         return f"{subject} {fate}. No other request of this log held the backend meanwhile."
-    if timeline.own_share > _MOSTLY_OWN:
-        return f"{subject} {fate}. About {timeline.own_share:.0%} of that time was its own work."
+    if timeline.own_share > _MOST:
+        return f"{subject} {fate}. About {timeline.own_share:.0%} of the work was its own."
+    if timeline.unexplained_share > _MOST:
+        return f"{subject} {fate}. The log does not explain most of that: the backend was slow, or busy with others."
     tenant, share, requests = _shares(timeline, "tenant")[0]
     what = "KV" if timeline.is_kv_wait else "backend's time"
     held = f"{requests:,} request{'s' * (requests != 1)} of tenant {tenant!r}, with about {share:.0%} of the {what}"
@@ -120,6 +123,10 @@ def _facts(timeline: Timeline) -> Iterator[str]:
             f"({entry.prefill_tokens:,.0f} prompt tokens to read), and {decode} ms on "
             f"{entry.generated_tokens or 0:,.0f} tokens of reply."
         )
+    elif entry.prompt_tokens:
+        yield f"Its prompt had {entry.prompt_tokens:,.0f} tokens."
+    if timeline.blockers and not timeline.is_kv_wait:
+        yield f"Its own work is about {timeline.own_share:.0%}, and {timeline.unexplained_share:.0%} is unexplained."
     if entry.decisions:
         charged = f" The miss is charged to {entry.missed_in}." if entry.missed_in else ""
         yield f"Decisions: {entry.decisions}{f' ({entry.reasons})' if entry.reasons else ''}.{charged}"

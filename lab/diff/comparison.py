@@ -9,7 +9,7 @@ itself has no noise, and is held to a lower share.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import sqrt
 from typing import NamedTuple
@@ -25,7 +25,7 @@ from kvgate.policies.decisions import Reason
 RULE_SHARE = 0.01
 LOAD_SHARE = 0.02
 SIGMAS = 2
-LEAST_STARVED = 3  # requests of a group that is no longer served at all
+LEAST_HARMED = 3  # by load, even of a party that is no longer served at all
 SLOWDOWN = 1.5
 LEAST_TIMED = 5  # requests behind a p95
 _LEAST_RISE_MS = {Harm.SLOWER_TTFT: 100, Harm.SLOWER_TPOT: 10}
@@ -66,7 +66,7 @@ class Comparison:
     """The regressions, and what else moved."""
 
     material: list[Regression]
-    minor: list[Regression]  # harms by rule that are under the threshold, and slowdowns within the old budget
+    minor: list[Regression]  # under a threshold or within the noise, and slowdowns within the old budget
     improved: int  # requests that are now served whole and within the old budget, less those that no longer are
 
 
@@ -144,24 +144,34 @@ def _moves(was: Experience, now: Experience, budget: Budget) -> tuple[tuple[Harm
 
 
 def _count_sessions(old: Playback, new: Playback, tallies: defaultdict[Party, _Tally]) -> None:
-    """A session belongs to the class of its first turn."""
-    ends = [{serial: (turn, each) for (serial, turn), each in side.experiences.items()} for side in (old, new)]
-    for (serial, turn), first in old.experiences.items():
-        if turn or not first.is_scripted:
+    """A session belongs to the class of its first turn. A log gives a lone request a session too, which is none."""
+    before, after = _sessions(old), _sessions(new)
+    for session, turns in before.items():
+        if isinstance(session, bytes) and len(turns) == 1:
             continue
-        was, now = (_session_rank(*side[serial]) for side in ends)
-        last = ends[1][serial][1]
-        for party in _parties(first):
+        (was, _), (now, cause) = _fate(turns), _fate(after[session])
+        for party in _parties(turns[0]):
             tally = tallies[party]
             tally.sessions += 1
             if now > was:
-                tally.worse[_SESSION_HARMS[now - 1]][_Cause(last.reason, last.rule)] += 1
+                tally.worse[_SESSION_HARMS[now - 1]][cause] += 1
             tally.better.update(_SESSION_HARMS[now:was])
 
 
-def _session_rank(turn: int, last: Experience) -> int:
-    """0 if it finished or its caller left, 1 if it never began, and 2 if it broke, which wastes its earlier turns."""
-    return 0 if last.is_served else 2 if turn else 1
+def _sessions(playback: Playback) -> dict[int | bytes, list[Experience]]:
+    sessions: dict[int | bytes, list[Experience]] = {}
+    for _, turn in sorted(playback.experiences.items()):
+        if turn.session is not None:
+            sessions.setdefault(turn.session, []).append(turn)
+    return sessions
+
+
+def _fate(turns: Sequence[Experience]) -> tuple[int, _Cause]:
+    """0 if every turn was served, 1 if the first was not, and 2 if a later one was not, which wastes those before."""
+    lost = (
+        (min(place + 1, 2), _Cause(each.reason, each.rule)) for place, each in enumerate(turns) if not each.is_served
+    )
+    return next(lost, (0, _Cause(None, None)))
 
 
 def _counted(party: Party, tally: _Tally) -> Iterator[tuple[Regression, bool]]:
@@ -174,9 +184,9 @@ def _counted(party: Party, tally: _Tally) -> Iterator[tuple[Regression, bool]]:
         net = worse - better
         is_beyond_noise = net > SIGMAS * sqrt(worse + better)
         if harm is Harm.LATE or cause.reason in _LOAD_REASONS:
-            is_starved = not tally.served_now and worse >= LEAST_STARVED
-            if is_starved or (net >= LOAD_SHARE * out_of and is_beyond_noise):
-                yield regression, True
+            is_starved = not tally.served_now and worse >= LEAST_HARMED
+            if is_starved or net >= max(LOAD_SHARE * out_of, LEAST_HARMED):
+                yield regression, is_starved or is_beyond_noise
         elif barred or is_beyond_noise or not better or not depends_on_load(regression):
             yield regression, bool(barred) or net >= RULE_SHARE * out_of
 

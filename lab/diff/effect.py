@@ -67,6 +67,7 @@ def effect_of(replay: Replay, old: Deployment, new: Deployment) -> Effect:
         if any(map(depends_on_load, regressions)):
             again = set(map(_subject, compare(*_play_both(replay, old, new, rerun)).material))
             regressions = [each for each in regressions if not depends_on_load(each) or _subject(each) in again]
+    unconfirmed = [each for each in comparison.material if each not in regressions]
     shifts = Counter(
         (was.tenant, was.traffic_class, now.traffic_class, was.decision, now.decision)
         for key, was in before.experiences.items()
@@ -79,7 +80,7 @@ def effect_of(replay: Replay, old: Deployment, new: Deployment) -> Effect:
         shifts.total(),
         [Shift(*key, count) for key, count in shifts.most_common() if key[1] != key[2] or key[3] != key[4]],
         _without_repeats(regressions, tenants),
-        _without_repeats(comparison.minor, tenants, regressions),
+        _without_repeats([*unconfirmed, *comparison.minor], tenants, regressions),
         comparison.improved,
         unkept_budgets(before, after),
         tenants,

@@ -25,7 +25,7 @@ class Experience(NamedTuple):
     cut_tokens: int  # of its prompt and its reply
     ttft_s: float | None  # from its first try. Of a caller who left before a token, the time that it waited
     tpot_s: float | None
-    is_scripted: bool  # a turn of a session that ends if it is not served
+    session: int | bytes | None  # if it may be a turn of one
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,5 +90,5 @@ def _experience(attempt: SimulatedRequest, result: RequestResult, retried_s: flo
         cut_tokens,
         None if ttft_s is None else ttft_s + retried_s,
         result.tpot_s,
-        arrival.script is not None,
+        attempt.serial if arrival.script else arrival.unnamed_session or None,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
+from decimal import Decimal
 from enum import Enum
 from pathlib import Path
 from typing import Any, Literal
@@ -117,6 +118,8 @@ def shown(value: Any, contract: Contract, path: KeyPath = ()) -> str | None:
         return f"[{', '.join(sorted(items) if path[-1] in _UNORDERED else items)}]"
     if isinstance(value, Enum):
         return value.name.lower()
+    if isinstance(value, Decimal):
+        return f"{value.normalize():f}"
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, str | Path) and contract.path and Path(value).is_relative_to(contract.path.parent):
@@ -159,7 +162,7 @@ def _direction(path: KeyPath, old: Any, new: Any) -> str:
         return "tighter" if new is Mode.ENFORCE else "looser"
     key = "" if "expected" in path else path[-1]
     is_limit = key.startswith(("max_", "p95_")) or key.endswith(("_per_minute", "_per_day", "_per_month", "_percent"))
-    if not is_limit or not isinstance(new if old is None else old, int | float):
+    if not is_limit or not isinstance(new if old is None else old, int | float | Decimal):
         return ""
     return "tighter" if old is None or (new is not None and new < old) else "looser"
 

@@ -55,7 +55,7 @@ def test_the_prompts_ahead_outrank_a_reply_that_ran_meanwhile(tmp_path, explain)
     found = explain(log, "victim")
     assert (behind(found), found["tenants"][0]["requests"]) == (["reader", "reader", "talker"], 2)
     assert "Ahead of it were 2 requests of tenant 'reader'" in found["summary"]
-    assert found["own_share"] + sum(each["share"] for each in found["classes"]) == pytest.approx(1)
+    assert found["own_share"] + sum(each["share"] for each in found["classes"]) == pytest.approx(1, abs=0.05)
     [line] = [json.loads(text) for text in (tmp_path / "log").read_text().splitlines() if "victim" in text]
     assert found["time_ms"]["queue"] + found["time_ms"]["prefill"] == pytest.approx(
         1000 * line["time_to_first_token"], abs=0.2
@@ -65,7 +65,15 @@ def test_the_prompts_ahead_outrank_a_reply_that_ran_meanwhile(tmp_path, explain)
 
 def test_a_request_that_ran_alone_waited_behind_nothing(tmp_path, explain):
     found = explain(write_log(tmp_path / "log", BEHIND_PREFILL), "later")
-    assert (behind(found), found["own_share"]) == ([], 1)
+    assert (behind(found), found["summary"].endswith("held the backend meanwhile.")) == ([], True)
+
+
+def test_a_stall_that_no_request_accounts_for_is_not_put_down_to_a_bystander(tmp_path, explain):
+    line = {"version": 1, "outcome": "within_budget", "backend": "main", "queue_time": 0, "prompt_tokens": 100}
+    stalled, bystander = {"arrived_at": 1, "time_to_first_token": 30}, {"arrived_at": 2, "time_to_first_token": 0.1}
+    (tmp_path / "log").write_text(f"{json.dumps(line | bystander)}\n{json.dumps(line | stalled | {'id': 'x'})}")
+    found = explain(str(tmp_path / "log"), "x")
+    assert (found["unexplained_share"] > 0.9, "does not explain" in found["summary"]) == (True, True)
 
 
 def test_a_wait_for_a_slot_is_put_down_to_the_reply_that_held_it(tmp_path, explain):
