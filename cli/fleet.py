@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvgate.cli.output import ProgressBar
 from kvgate.costs.profile import Profile, ProfileError
 from kvgate.lab.profiling.profile_file import read_profile
 from kvgate.policies import Contract
-from kvgate.policies.contract.model import Task
+from kvgate.policies.contract.model import Task, UpstreamKind
 
 if TYPE_CHECKING:
     from kvgate.lab.simulator import Hardware
@@ -76,6 +77,32 @@ class FleetOptions:
         counts = dict(self._replicas)
         return {name: counts.get(name, counts.get(None, spec.replicas)) for name, spec in contract.backends.items()}
 
+    def fit_the_rest(self, contract: Contract, trace: str) -> list[str]:
+        """Gives each backend that has no profile one that is fitted to a request log. Returns the fit's notes."""
+        from kvgate.lab.profiling.from_log import fit_log
+        from kvgate.lab.traffic.files import is_request_log
+
+        lacking = {name: spec for name, spec in contract.backends.items() if name not in self._profiles}
+        if None in self._profiles or not any(spec.task is Task.GENERATE for spec in lacking.values()):
+            return []
+        if Path(trace).exists() and not Path(trace).is_file():
+            raise ProfileError(f"{trace} is not a regular file, and a fit must read it twice; pass --profile")
+        if not is_request_log(trace):
+            if self._profiles:
+                return []
+            raise ProfileError(f"--profile is required, since {trace} is not a request log that one could be fitted to")
+        with ProgressBar("fitting") as progress:
+            fit = fit_log(trace, contract, progress=progress)
+        notes = []
+        for name, spec in lacking.items():
+            if name in fit.profiles:
+                self._profiles[name] = fit.profiles[name]
+                notes.append(f"backend {name} has no --profile, so its speed is fitted to {trace}")
+                notes += [note for note in fit.notes if note.startswith(f"backend {name}: ")]
+            elif spec.task is not Task.GENERATE:  # it gets no traffic, so any will do
+                self._profiles[name] = next(iter(fit.profiles.values()))
+        return notes
+
     def profiles(self, contract: Contract, fallback: Profile | None = None) -> dict[str, Profile]:
         """One for each backend. A pool size or a limit on requests that the contract states replaces the profile's."""
         profiles = {}
@@ -91,13 +118,14 @@ class FleetOptions:
 
 
 def read_fleets(
-    args: argparse.Namespace, *contracts: Contract, fallback: Profile | None = None
+    args: argparse.Namespace, *contracts: Contract, fallback: Profile | None = None, log: str | None = None
 ) -> list[SimulatedFleet]:
-    """One for each contract. Raises ProfileError."""
+    """One for each contract. Profiles that are missing are fitted to `log`, under the first. Raises ProfileError."""
     from kvgate.lab.simulator import Hardware
 
     options = FleetOptions(args)
     options.check_names(*contracts)
+    fitted = options.fit_the_rest(contracts[0], log) if log else []
     fleets = []
     for contract in contracts:
         profiles, wanted = options.profiles(contract, fallback), options.replicas(contract)
@@ -105,7 +133,9 @@ def read_fleets(
         if len(to_size) > 1:
             raise ProfileError(f"--replicas auto sizes one backend at a time; write --replicas {to_size[0]}=auto")
         hardware = {name: Hardware.of(profiles[name], wanted[name] or 1) for name in wanted}
-        fleets.append(SimulatedFleet(profiles, hardware, next(iter(to_size), None), list(_not_simulated(contract))))
+        fleets.append(
+            SimulatedFleet(profiles, hardware, next(iter(to_size), None), [*fitted, *_not_simulated(contract)])
+        )
         for name, each in hardware.items():
             if each.replicas > fleets[-1].most_replicas(name):
                 raise ProfileError(f"backend {name} has more than {_MAX_KV_TOKENS:,} KV tokens, too many to simulate")
@@ -134,7 +164,7 @@ def _not_simulated(contract: Contract) -> Iterator[str]:
     for name, spec in contract.backends.items():
         if spec.task is not Task.GENERATE:
             yield f"backend {name} gets no traffic, since only generation is simulated"
-        elif spec.upstream:
+        elif spec.upstream and spec.upstream.kind is not UpstreamKind.LLAMA_CPP:
             yield f"backend {name} is simulated with kvgate's scheduler, not that of {spec.upstream.kind}"
         if spec.engine.ngram_speculation or spec.engine.draft_model:
             yield f"backend {name} is simulated without speculation"

@@ -38,10 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_usage(args)
     contract, backend = _contract(args)
-    profile, fit = _estimated(args, contract, backend) if args.gpu else (_measured(args, contract, backend), None)
+    if args.gpu:
+        profile, fit = _estimated(args, contract, backend)
+        longest = profile.capacity.context_tokens
+    else:
+        (profile, longest), fit = _measured(args, contract, backend), None
     write_profile(profile, args.output)
     result = {"version": 1, "file": str(args.output), "profile": profile_json(profile), "table": fit}
-    print(json.dumps(result, indent=2) if args.json else _text(args.output, profile, fit))
+    print(json.dumps(result, indent=2) if args.json else _text(args.output, profile, fit, longest))
     return 0
 
 
@@ -78,24 +82,24 @@ def _contract(args: argparse.Namespace) -> tuple[Contract, str]:
     return contract, name
 
 
-def _measured(args: argparse.Namespace, contract: Contract, backend: str) -> Profile:
-    if upstream := contract.backends[backend].upstream:
-        if args.seconds:
-            raise ProfileError("--seconds is for an engine; an upstream gets a fixed set of requests")
+def _measured(args: argparse.Namespace, contract: Contract, backend: str) -> tuple[Profile, int]:
+    """Also the longest prompt that was timed."""
+    seconds, spec = args.seconds or 25, contract.backends[backend]
+    if upstream := spec.upstream:
         if not all(map(find_spec, ("aiohttp", "tokenizers", "jinja2"))):
             raise ProfileError("measuring an upstream needs the `gateway` extra: in a clone, pip install '.[gateway]'")
 
         from kvgate.lab.profiling.upstream import measure_upstream
 
-        print(f"Probing backend {backend}, which takes some seconds. Keep other traffic off it.", file=sys.stderr)
-        return measure_upstream(contract, backend, upstream)
+        print(f"Probing backend {backend}, then measuring for {seconds} s. Keep other traffic off it.", file=sys.stderr)
+        with ProgressBar("measuring") as progress:
+            return measure_upstream(contract, backend, upstream, seconds, progress)
     if not find_spec("torch"):
         raise ProfileError("measuring needs the `serve` extra: in a clone, pip install '.[serve]'. --gpu does not")
 
     from kvgate.gateway.backends.fleet import model_loader
     from kvgate.lab.profiling.measure import measure_engine
 
-    seconds, spec = args.seconds or 25, contract.backends[backend]
     spec = replace(spec, engine=replace(spec.engine, host_tokens=None))  # made-up prompts must not fill a shared tier
     print(f"Loading backend {backend}, then measuring for {seconds} s. Keep the machine quiet.", file=sys.stderr)
     with ProgressBar("measuring") as progress:
@@ -124,15 +128,18 @@ def _estimated(args: argparse.Namespace, contract: Contract, backend: str) -> tu
     }
 
 
-def _text(path: Path, profile: Profile, fit: dict[str, Any] | None) -> str:
+def _text(path: Path, profile: Profile, fit: dict[str, Any] | None, longest_prompt: int) -> str:
+    """Its figures are for prompts no longer than `longest_prompt`, so that none is an extrapolation."""
     costs, sizes = profile.costs, profile.capacity
-    prompt, replies = min(sizes.step_tokens, sizes.context_tokens), min(16, sizes.step_sequences)
+    prompt, replies = min(sizes.step_tokens, longest_prompt), min(16, sizes.step_sequences)
+    context = min(512, longest_prompt)
     prefill_s = costs.of_step(NO_WORK.with_chunk(0, prompt))
-    one_ms, many_ms = (1000 * costs.of_step(costs.decoding(count, count * 512)) for count in (1, replies))
+    one_ms, many_ms = (1000 * costs.of_step(costs.decoding(count, count * context)) for count in (1, replies))
     lines = [
         f"Wrote {path}: {profile.label}.",
         f"  prefill  {prompt / prefill_s:,.0f} tokens a second, on {prompt:,} tokens",
-        f"  decode   {one_ms:,.1f} ms a token for one reply, and {many_ms:,.1f} ms for {replies}, after 512 tokens",
+        f"  decode   {one_ms:,.1f} ms a token for one reply, and {many_ms:,.1f} ms for {replies}, "
+        f"after {context} tokens",
         f"  KV pool  {sizes.kv_tokens:,} tokens, with a window of {sizes.context_tokens:,}",
     ]
     if profile.origin is Origin.MEASURED:

@@ -2,8 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
 
 from kvgate.cli.fleet import SimulatedFleet, add_fleet_arguments, labels_of, profile_files, read_fleets
 from kvgate.cli.output import ProgressBar, add_html_argument, check_html_path, write_html
@@ -13,12 +12,13 @@ from kvgate.lab.results.text import mismatch_notes, percent, search_verdict, sum
 from kvgate.lab.simulator import Replay, SimulationResult
 from kvgate.policies import load_contract
 from kvgate.policies.contract.diagnostics import printable
+from kvgate.policies.contract.model import Mode
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("contract", metavar="CONTRACT", help="the contract file")
     add_traffic_arguments(parser)
-    add_fleet_arguments(parser, required=True)
+    add_fleet_arguments(parser, required=False)
     parser.add_argument(
         "--without-admission",
         action="store_true",
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     check_html_path(args.html, args.contract, args.trace, *profile_files(args.profile))
     contract = load_contract(args.contract)
-    [fleet] = read_fleets(args, contract)
+    [fleet] = read_fleets(args, contract, log=args.trace)
     traffic = read_traffic(args.trace)
 
     print_notes(fleet.notes)
@@ -45,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
             result = tried[min((count for count in tried if tried[count].summary.has_capacity), default=max(tried))]
     passed = result.summary.has_capacity if tried else result.summary.kept
     mismatches = list(mismatch_notes(contract, traffic.arrivals(args.rate, args.seed), result.summary))
+    observed = [name for name, each in contract.traffic_classes.items() if each.mode is Mode.OBSERVE]
+    facts = _facts(args, fleet, result, observed)
     print_notes(mismatches)
     notes = [*fleet.notes, *traffic.notes, *mismatches]
 
@@ -53,21 +55,24 @@ def run(args: argparse.Namespace) -> int:
         given["without_admission"] = args.without_admission
         sizing = [
             {"replicas": count, "kept": each.summary.kept, "attainment": each.summary.total.attainment}
-            | {"passed": each.summary.has_capacity, "sessions": asdict(each.summary.sessions)}
+            | {"passed": each.summary.has_capacity, "sessions": each.summary.sessions.as_json()}
             for count, each in tried.items()
         ]
-        facts = {"simulated": True, **given, "profiles": labels_of(fleet.profiles), "notes": notes, "sizing": sizing}
-        print(json.dumps({"passed": passed} | result.as_json() | facts, indent=2))
+        given["observed"] = observed
+        basis = {"simulated": True, **given, "profiles": labels_of(fleet.profiles), "notes": notes, "sizing": sizing}
+        print(json.dumps({"passed": passed} | result.as_json() | basis, indent=2))
     else:
-        print(_text(_facts(args, fleet, result), result, tried, fleet.to_size))
+        print(_text(facts, result, tried, fleet.to_size))
     if args.html:
         fleets = {count: each.summary for count, each in tried.items()}
-        report = simulate_html(contract.service, _facts(args, fleet, result), result.summary, notes, fleets)
+        report = simulate_html(contract.service, facts, result.summary, notes, fleets, result.agreement)
         write_html(args.html, report)
     return 0 if passed else 1
 
 
-def _facts(args: argparse.Namespace, fleet: SimulatedFleet, result: SimulationResult) -> dict[str, str]:
+def _facts(
+    args: argparse.Namespace, fleet: SimulatedFleet, result: SimulationResult, observed: Sequence[str]
+) -> dict[str, str]:
     total, seconds = result.summary.total, result.summary.seconds
     traffic = f"{args.trace} at rate {args.rate:g}, seed {args.seed}: {total.requests:,} requests in {seconds:,.0f} s"
     backends = {
@@ -76,6 +81,8 @@ def _facts(args: argparse.Namespace, fleet: SimulatedFleet, result: SimulationRe
         for name, use in result.backends.items()
     }
     admission = {"Admission": "none; every request is let in at once"} if args.without_admission else {}
+    if observed:
+        admission["Observed"] = f"{', '.join(observed)}; no budget, size limit or quota was enforced there"
     return {"Contract": args.contract, **admission, "Traffic": traffic, **backends}
 
 
@@ -95,4 +102,5 @@ def _text(
         goal = "the contract and let sessions in" if short else "the contract"
         lines += [*table(rows), f"{found} {goal} on backend {sized}."]
         lines += [*(f"With {n}, {too_few_began(each.sessions)}." for n, each in short.items()), ""]
-    return "\n".join([*lines, summary_text(result.summary)])
+    lines.append(summary_text(result.summary))
+    return "\n".join([*lines, *map(printable, result.agreement.sentences() if result.agreement else ())])

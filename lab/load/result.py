@@ -136,7 +136,7 @@ class BenchResult:
             "url": self.url,
             "passed": self.passed,
             "frontier": search if self.searched else None,
-            "sessions": asdict((frontier or self.trials[-1]).summary.sessions),
+            "sessions": (frontier or self.trials[-1]).summary.sessions.as_json(),
             "trials": [trial.as_json() for trial in self.trials],
         }
 

@@ -146,8 +146,11 @@ class _LoadGenerator:
             if arrival.script and result.was_answered:
                 history = self._extended(history, arrival, reply, serial)
                 arrival = arrival.next_turn(self._now_s(), reply.tokens)
+            elif _is_retried(arrival, reply):
+                was_rejected = result.outcome is Outcome.REJECTED
+                arrival = arrival.retry(self._now_s(), reply.retry_after_s, was_rejected=was_rejected)
             else:
-                arrival = arrival.retry(self._now_s(), reply.retry_after_s) if _is_retried(arrival, reply) else None
+                arrival = None
             if arrival is not None:
                 await self._wait_until(arrival.at_s)
         self._open -= 1

@@ -1,7 +1,8 @@
 """Step costs from the real engine process, with its scheduler planning the steps under the contract's budgets.
 
 A round lets prompts of about one length in, one after another, and keeps every reply running. So it passes through
-prefill alone, prefill in ever smaller chunks beside ever more decodes, and decodes alone at halving batch sizes.
+prefill alone, prefill in ever smaller chunks beside ever more decodes, and decodes alone at halving batch sizes. Each
+prompt is followed by a few that only add to it, since a short chunk on a cached context has a cost of its own.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import count, cycle
-from math import sqrt
+from math import exp, log, sqrt
 from random import Random
 
 from kvgate.costs.fit import CostFit, StepShape
@@ -29,14 +30,16 @@ from kvgate.policies.contract.model import Contract
 _ROUNDS = 6  # each length twice, so that a change in the machine's pace is not taken for a cost of that length
 _FILLING_SHARE = 0.7  # of a round
 _SHORT_PROMPT_TOKENS = 48
+_ADDED_TOKENS = (8, 128)  # to a cached prompt: the fewest and the most
+_FOLLOW_UPS = 3
 _WINDOWS = 100  # like steps are summed into about this many samples, so the fit is to the pace with its stalls
 _STEP_TIMEOUT_S = 120.0
 
 
 def measure_engine(
     contract: Contract, backend: str, factory: RunnerFactory, seconds: float, progress: Callable[[float], None]
-) -> Profile:
-    """Raises ProfileError."""
+) -> tuple[Profile, int]:
+    """The profile, and the longest prompt that was timed. Raises ProfileError."""
     ready, steps = asyncio.run(_measure(contract, backend, factory, seconds, progress))
     capacity = ready.capacity
     sizes = ProfileCapacity(
@@ -46,7 +49,10 @@ def measure_engine(
         capacity.step_sequences,
         capacity.kv_bytes_per_token,
     )
-    return Profile(contract.backends[backend].engine.model, capacity.device, Origin.MEASURED, fit_steps(steps), sizes)
+    profile = Profile(
+        contract.backends[backend].engine.model, capacity.device, Origin.MEASURED, fit_steps(steps), sizes
+    )
+    return profile, round(max(work.chunk_context for work, _ in steps))
 
 
 def fit_steps(steps: Sequence[TimedStep]) -> StepCosts:
@@ -122,9 +128,11 @@ class _Workload:
         capacity, full_s = self._capacity, time.monotonic() + _FILLING_SHARE * seconds
         most_jobs = min(capacity.step_sequences, capacity.step_tokens)
         while True:
-            self._submit(self._random.randint(max(2, prompt_tokens * 3 // 4), prompt_tokens))
-            while self._prefilling:
-                await self._step()
+            prompt = self._fresh(self._random.randint(max(2, prompt_tokens * 3 // 4), prompt_tokens))
+            await self._prefill(prompt, self._room_tokens - len(prompt))
+            for _ in range(_FOLLOW_UPS if len(prompt) > _ADDED_TOKENS[1] and len(self._running) < most_jobs else 0):
+                added = round(exp(self._random.uniform(*map(log, _ADDED_TOKENS))))
+                await self._prefill(prompt[:-added] + self._fresh(added), 1)
             is_full = self._load_blocks + prompt_tokens / BLOCK_TOKENS > capacity.total_blocks / 2
             if is_full or len(self._running) >= most_jobs or time.monotonic() >= full_s:
                 break
@@ -138,19 +146,24 @@ class _Workload:
                 self._engine.cancel(job_id)
             del self._running[kept:]
 
-    def _submit(self, tokens: int) -> None:
-        fitting = next((each for each in self._classes if tokens <= each.max_prompt_tokens), self._classes[-1])
+    def _fresh(self, tokens: int) -> list[int]:
+        return self._random.choices(range(self._capacity.vocab_size), k=tokens)
+
+    async def _prefill(self, prompt: list[int], max_tokens: int) -> None:
+        fitting = next((each for each in self._classes if len(prompt) <= each.max_prompt_tokens), self._classes[-1])
         gap_s, max_prefill_s = tpot_target_s(fitting.p95_tpot_ms), self._constraints.max_prefill_s(self._costs)
         job = Job(
             next(self._ids),
-            self._random.choices(range(self._capacity.vocab_size), k=tokens),
-            self._room_tokens - tokens,
-            cache_scope=b"profile",  # nothing will hit, but hashing blocks is part of a step
+            prompt,
+            max_tokens,
+            cache_scope=b"profile",
             urgency=Urgency(token_gap_s=gap_s, max_prefill_s=max_prefill_s),
         )
         self._running.append(job.id)
         self._prefilling.add(job.id)
         self._engine.submit(job)
+        while self._prefilling:
+            await self._step()
 
     async def _step(self) -> None:
         try:

@@ -1,63 +1,89 @@
-"""An upstream's step costs, from the probe that a gateway gives each new replica."""
+"""An upstream's step costs, from the probe that a gateway gives each new replica and then from a longer workload."""
 
 import asyncio
 import time
-from dataclasses import replace
+from collections.abc import Callable
 
 from kvgate.costs.profile import MAX_TOKENS, Origin, Profile, ProfileCapacity, ProfileError
 from kvgate.engine.checkpoint import ModelError
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.engine.text.tokenizer import load_tokenizer
-from kvgate.gateway.backend_state import BackendState
 from kvgate.gateway.backends.upstream.cost_estimator import StepCostEstimator
+from kvgate.gateway.backends.upstream.errors import UpstreamError
 from kvgate.gateway.backends.upstream.health import PoolSettings
 from kvgate.gateway.backends.upstream.pool import UpstreamPool, resolve_by_system
 from kvgate.gateway.config.secret import read_secret
 from kvgate.gateway.dispatcher import Dispatcher
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.limits import Limits
+from kvgate.lab.profiling.conversations import Conversations
+from kvgate.lab.profiling.measure import fit_steps
 from kvgate.policies.contract.model import Contract, UpstreamKind, UpstreamSpec
 
 _PROBE_TIMEOUT_S = 120.0
+_LEAST_LONGEST_PROMPT = 1024  # whatever the classes allow, since they may change
 
 
-def measure_upstream(contract: Contract, backend: str, spec: UpstreamSpec) -> Profile:
-    """Profiles the server at its first URL. Raises ProfileError."""
+def measure_upstream(
+    contract: Contract, backend: str, spec: UpstreamSpec, seconds: float, progress: Callable[[float], None]
+) -> tuple[Profile, int]:
+    """The profile of the server at its first URL, and the longest prompt that was timed. Raises ProfileError."""
     under = f"backends.{backend}.upstream"
     if spec.kind is UpstreamKind.OPENAI:
         raise ProfileError(f"backend {backend} is a hosted API, whose speed does not depend on one caller's load")
     try:
         tokenizer = load_tokenizer(spec.tokenizer or spec.model)
-        state = asyncio.run(_probe(contract, backend, spec, tokenizer.vocab_size))
+        sizes, timed = asyncio.run(_measure(contract, backend, spec, tokenizer.vocab_size, seconds, progress))
     except ModelError as error:
         raise ProfileError(f"{error} Set {under}.tokenizer to the model's") from None
     except StartError as error:
         raise ProfileError(f"{under}.api_key: {error}") from None
-    capacity = state.capacity
+    return Profile(spec.model, spec.kind.value, Origin.MEASURED, fit_steps(timed.steps), sizes), timed.longest_prompt
+
+
+def _sizes(capacity: Capacity, backend: str) -> ProfileCapacity:
     if (kv_tokens := capacity.total_blocks * BLOCK_TOKENS) > MAX_TOKENS:
-        raise ProfileError(f"the server does not tell the size of its KV pool; set {under}.kv_cache.tokens")
+        key = f"backends.{backend}.upstream.kv_cache.tokens"
+        raise ProfileError(f"the server does not tell the size of its KV pool; set {key}")
     window = capacity.context_tokens if capacity.context_tokens <= MAX_TOKENS else kv_tokens
-    sizes = ProfileCapacity(
+    return ProfileCapacity(
         kv_tokens, window, capacity.step_tokens, capacity.step_sequences, capacity.kv_bytes_per_token
     )
-    costs = replace(state.costs, error=min(state.costs.error, 1))
-    return Profile(spec.model, spec.kind.value, Origin.MEASURED, costs, sizes)
 
 
-async def _probe(contract: Contract, backend: str, spec: UpstreamSpec, vocab_size: int) -> BackendState:
+async def _measure(
+    contract: Contract,
+    backend: str,
+    spec: UpstreamSpec,
+    vocab_size: int,
+    seconds: float,
+    progress: Callable[[float], None],
+) -> tuple[ProfileCapacity, Conversations]:
     dispatcher = Dispatcher(contract, time.monotonic)
     limits = Limits(upstream_probe_s=_PROBE_TIMEOUT_S)
     pool = UpstreamPool(PoolSettings(backend, spec, vocab_size, dispatcher, limits, time.monotonic), resolve_by_system)
     pool.set_endpoints(spec.urls[:1], read_secret(spec.api_key) if spec.api_key else None)
-    async with asyncio.TaskGroup() as tasks:
-        running = tasks.create_task(pool.run())
+    running = asyncio.create_task(pool.run())
+    try:
         await pool.was_tried.wait()
         state, failure = dispatcher.states()[backend], pool.last_failure
         for estimator in (checker.replica.estimator for checker in pool.checkers.values()):
             # A gateway goes on with a guess, which its traffic soon corrects. A file would keep it.
             if isinstance(estimator, StepCostEstimator) and estimator.probe_cut_short:
                 failure = f"its probe was cut short, because {estimator.probe_cut_short}"
+        if not failure and state.up:
+            sizes = _sizes(state.capacity, backend)
+            client = next(checker.replica.client for checker in pool.checkers.values() if checker.state == "up")
+            longest = max([_LEAST_LONGEST_PROMPT, *(each.max_prompt_tokens for each in contract.classes_on(backend))])
+            conversations = Conversations(client, state.capacity, state.costs, longest)
+            async with asyncio.timeout(seconds + _PROBE_TIMEOUT_S):
+                await conversations.run(seconds, progress)
+            return sizes, conversations
+    except UpstreamError as error:
+        failure = error.in_full
+    except TimeoutError:
+        failure = "it stopped answering"
+    finally:
         running.cancel()
-    if failure or not state.up:
-        raise ProfileError(f"{spec.urls[0]} could not be measured: {failure}")
-    return state
+        await asyncio.wait([running])
+    raise ProfileError(f"{spec.urls[0]} could not be measured: {failure}")

@@ -20,10 +20,12 @@ from kvgate.lab.reports.charts import (
     tone_of,
 )
 from kvgate.lab.reports.markup import Content, heading, notes, page, pill, quiet, table, tag
-from kvgate.lab.results import Group, Latency, Outcome, Summary
+from kvgate.lab.results import Agreement, Group, Latency, Outcome, Summary
 from kvgate.lab.results.summary import TARGET_ATTAINMENT
 from kvgate.lab.results.text import (
     attainment_line,
+    milliseconds,
+    old_to_new,
     percent,
     percentiles,
     search_verdict,
@@ -32,9 +34,16 @@ from kvgate.lab.results.text import (
     too_few_began,
 )
 
+_FEW = 1 - TARGET_ATTAINMENT
+
 
 def simulate_html(
-    service: str, facts: Mapping[str, object], summary: Summary, remarks: Sequence[str], fleets: Mapping[int, Summary]
+    service: str,
+    facts: Mapping[str, object],
+    summary: Summary,
+    remarks: Sequence[str],
+    fleets: Mapping[int, Summary],
+    agreement: Agreement | None = None,
 ) -> str:
     """`fleets` has each number of replicas that was tried, if the fleet was sized."""
     lines = [f"Simulated: the promise {'holds' if summary.kept else 'is missed'}", attainment_line(summary)]
@@ -42,7 +51,13 @@ def simulate_html(
     tone = "good" if summary.kept else "bad"
     if fleets and summary.kept and not summary.has_capacity:
         tone, lines[0] = "bad", f"Simulated: with the most replicas tried, {too_few_began(summary.sessions)}"
-    return page("simulate", service, facts, tone, lines, notes(remarks), *sizing, *sections(summary))
+    against_log: list[Content] = []
+    if agreement:
+        lines += agreement.sentences()
+        against_log = [heading("Beside the log", "log → replay"), _beside_log(agreement)]
+        if agreement.agrees is False:
+            tone, lines[0] = "warn", f"{lines[0]}, but the replay disagrees with its log"
+    return page("simulate", service, facts, tone, lines, notes(remarks), *against_log, *sizing, *sections(summary))
 
 
 def sections(summary: Summary) -> list[Content]:
@@ -86,7 +101,7 @@ def _class_card(summary: Summary, name: str) -> Element:
 
 def _sessions_card(summary: Summary) -> Element:
     sessions = summary.sessions
-    tone = "bad" if not summary.sessions_kept else "good" if sessions.enough_began else "warn"
+    tone = "bad" if not summary.sessions_kept else "warn" if sessions.refused > _FEW * sessions.offered else "good"
     share = tag("span", "figure", percent(sessions.finished / sessions.offered))
     promise = f"Of those that began, {percent(sessions.finished_share)} finished; each class is promised"
     ends = [
@@ -156,6 +171,19 @@ def _refusals(summary: Summary) -> Element:
         for reason in summary.total.refusals
     )
     return table([("Reason", "name"), *((name, "number") for name in ("All", *summary.classes))], rows)
+
+
+def _beside_log(agreement: Agreement) -> Element:
+    rows: list[list[Content]] = []
+    for name, each in agreement.classes.items():
+        sides = [
+            [milliseconds(side.p95_ttft_ms), *map(percent, (side.attainment, side.served, side.cached))]
+            for side in (each.logged, each.replayed)
+        ]
+        verdict = pill("warn", "disagrees") if any(each.gaps()) else pill("good", "agrees")
+        rows.append([name, quiet("not compared") if agreement.differs_by else verdict, *map(old_to_new, *sides)])
+    figures = ("p95 TTFT ms", "Attainment", "Served", "Cached")
+    return table([("Class", "name"), ("Replay", ""), *((figure, "number") for figure in figures)], rows)
 
 
 def _fleets(fleets: Mapping[int, Summary], classes: Sequence[str]) -> Element:

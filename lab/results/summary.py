@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from math import ceil, log
 from typing import Any
 
@@ -85,10 +85,15 @@ class SessionOutcomes:
     finished: int = 0
     refused: int = 0  # at the first turn
     broken: int = 0  # at a later one
+    rejected: int = field(default=0, compare=False)  # among the refused: by a rule or a quota
+
+    def as_json(self) -> dict[str, int]:
+        return {"offered": self.offered, "finished": self.finished, "refused": self.refused, "broken": self.broken}
 
     @property
     def begun_share(self) -> float | None:
-        return (self.offered - self.refused) / self.offered if self.offered else None
+        """It leaves out the rejected, as attainment does, since no number of replicas would let them in."""
+        return (self.offered - self.refused) / allowed if (allowed := self.offered - self.rejected) else None
 
     @property
     def enough_began(self) -> bool:
@@ -176,7 +181,8 @@ class Summary:
         return self.kept and self.sessions.enough_began
 
     def as_json(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, "kept": self.kept, "missed": self.missed, **asdict(self)}
+        verdict = {"version": FORMAT_VERSION, "kept": self.kept, "missed": self.missed}
+        return verdict | asdict(self) | {"sessions": self.sessions.as_json()}
 
 
 class _Histogram:
@@ -294,6 +300,8 @@ class Collector:
         if arrival.script:
             self._sessions["offered"] += not (arrival.turn or arrival.attempt)
             self._sessions["begun"] += result.was_answered and not arrival.turn
+            if not arrival.turn:  # only its last try counts
+                self._sessions["rejected"] += (result.outcome is Outcome.REJECTED) - arrival.retries_rejection
             self._sessions["finished"] += result.was_answered and arrival.script.is_at_end
             if arrival.turn and (name := result.traffic_class or arrival.traffic_class):
                 self._later_turns[name].add(result, arrival.script.is_at_end)
@@ -311,7 +319,7 @@ class Collector:
             tenants=dict(sorted(tenants.items(), key=lambda item: (-item[1].requests, item[0]))),
             prompt_sizes={size: self._sizes[size].group() for size in sorted(self._sizes, key=_lower_bound)},
             timeline=[self._slot(index) for index in slots],
-            sessions=SessionOutcomes(offered, finished, offered - begun, begun - finished),
+            sessions=SessionOutcomes(offered, finished, offered - begun, begun - finished, self._sessions["rejected"]),
             class_sessions={name: each for name, each in class_sessions.items() if each.begun},
         )
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from kvgate.lab.results import Collector, Outcome, RequestResult, Summary
+from kvgate.lab.results import Agreement, Collector, Outcome, RequestResult, Summary
+from kvgate.lab.results.agreement import LogComparer
 from kvgate.lab.simulator.backend import Hardware, VirtualReplica
 from kvgate.lab.simulator.request import SimulatedRequest
 from kvgate.lab.simulator.simulation import Simulation
@@ -28,10 +29,15 @@ class SimulationResult:
 
     summary: Summary
     backends: Mapping[str, BackendUsage]
+    agreement: Agreement | None = None  # if the traffic was a request log
 
     def as_json(self) -> dict[str, Any]:
         backends = {name: asdict(use) for name, use in self.backends.items()}
-        return {**self.summary.as_json(), "backends": backends}
+        return {
+            **self.summary.as_json(),
+            "backends": backends,
+            "agreement": self.agreement and self.agreement.as_json(),
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +57,11 @@ class Replay:
         on_result: Callable[[int, RequestResult], None] = lambda *_: None,
     ) -> SimulationResult:
         """`on_result` is called as each attempt ends, with the index of its request in the traffic."""
-        collector = Collector(contract.traffic_classes)
+        collector, comparer = Collector(contract.traffic_classes), LogComparer(contract)
 
         def on_end(attempt: SimulatedRequest) -> None:
             collector.add(result := attempt.result())
+            comparer.add(result)
             on_result(attempt.serial, result)
 
         simulation = Simulation(
@@ -62,7 +69,8 @@ class Replay:
         )
         simulation.play(self._arrivals())
         usage = {name: _usage(replicas, simulation.clock()) for name, replicas in simulation.replicas.items()}
-        return SimulationResult(collector.summary(), usage)
+        summary = collector.summary()
+        return SimulationResult(summary, usage, comparer.agreement(summary, self._differs_by(contract, hardware)))
 
     def size_fleet(
         self, contract: Contract, hardware: Mapping[str, Hardware], backend: str, most: int
@@ -85,6 +93,17 @@ class Replay:
             middle = (too_few + enough) // 2
             too_few, enough = (too_few, middle) if keeps(middle) else (middle, enough)
         return dict(sorted(tried.items()))
+
+    def _differs_by(self, contract: Contract, hardware: Mapping[str, Hardware]) -> str | None:
+        """How it is known to differ from the server that wrote a log."""
+        if self.rate != 1:
+            return f"its rate is {self.rate:g} times the log's"
+        if self.without_admission:
+            return "it has no admission control"
+        for name, spec in contract.backends.items():
+            if hardware[name].replicas != spec.replicas:
+                return f"the contract gives backend {name} another number of replicas"
+        return None
 
     def _arrivals(self) -> Iterator[Arrival]:
         seconds = self.traffic.seconds(self.rate)

@@ -22,8 +22,9 @@ from math import inf
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.prefix import cache_scope
 from kvgate.gateway.backends.upstream.cache_owner import claim_of
-from kvgate.gateway.charge import charge
+from kvgate.gateway.charge import itemized
 from kvgate.gateway.dispatcher import TICK_S, Dispatcher
+from kvgate.lab.results import Outcome
 from kvgate.lab.simulator.backend import Hardware, VirtualBackend, VirtualReplica
 from kvgate.lab.simulator.baseline import PlainBalancer
 from kvgate.lab.simulator.clock import VirtualClock
@@ -33,10 +34,9 @@ from kvgate.lab.traffic import Arrival
 from kvgate.policies.contract.model import OTHER_TENANTS, Contract, UpstreamKind
 from kvgate.policies.decisions import RefusedError
 from kvgate.policies.identity import Identity
-from kvgate.policies.quotas import RateLimiter, tokens_to_reserve
+from kvgate.policies.quotas import RateLimiter
 from kvgate.policies.request import ClassifiedRequest
 from kvgate.policies.rules.classify import Rules
-from kvgate.policies.rules.fitting import fitted_to_day
 
 _shared_scope = lru_cache(maxsize=4096)(cache_scope)
 _SERIALS = 1 << 40  # more than any traffic has requests
@@ -112,13 +112,8 @@ class Simulation:
         return self._classify(SimulatedRequest(arrival, next(self._serials), self._end))
 
     def fitted_to_quotas(self, classified: ClassifiedRequest) -> ClassifiedRequest:
-        """Lowers a ceiling to what is left of the day's quota, as the gateway does. Raises RefusedError."""
-        if classified.primary.shortest_reply is not None and not classified.is_observed:
-            try:
-                self.quotas.check(classified.caller, tokens_to_reserve(classified), self.clock())
-            except RefusedError as error:
-                return fitted_to_day(classified, error)
-        return classified
+        """As the gateway would fit it to what is left of its quotas. Raises RefusedError."""
+        return self.quotas.fit(classified, self._contract.backends, self.clock())
 
     def _replica(self, name: str, hardware: Hardware, seed: int, index: int) -> VirtualReplica:
         given = name, hardware, self.clock, self._gateway, seed, str(index or "")
@@ -152,11 +147,8 @@ class Simulation:
         attempt.fast_forward = self._fast_forward
         try:
             classified = self._classify(attempt)
-            if classified.is_observed:
-                attempt.lease, classified = self.quotas.observe(classified, self.clock())
-            elif not classified.batch:
-                classified = self.fitted_to_quotas(classified)
-                attempt.lease = self.quotas.reserve(classified.caller, tokens_to_reserve(classified), self.clock())
+            if not classified.batch:
+                attempt.lease, classified = self.quotas.admit(classified, self._contract.backends, self.clock())
         except RefusedError as error:
             attempt.refusal = error.ruling
             self._end(attempt)
@@ -174,15 +166,18 @@ class Simulation:
         while lines:
             attempt, classified = lines[0]
             try:
-                tokens = tokens_to_reserve(classified)
-                attempt.lease = self.quotas.reserve(classified.caller, tokens, self.clock(), in_lane=True)
+                attempt.lease, classified = self.quotas.admit(classified, self._contract.backends, self.clock())
             except RefusedError as error:
-                wait_s = error.ruling.retry_after_s or 0.0  # the rules have refused what can never fit
+                if (wait_s := error.ruling.retry_after_s) is None:  # it can never fit
+                    attempt.refusal = error.ruling
+                    self._end(lines.popleft()[0])
+                    continue
                 if self._open:  # a request that ends can make room sooner
                     wait_s = min(wait_s, _MOST_QUOTA_WAIT_S)
                 self.clock.call_at(self.clock() + wait_s, partial(self._submit_batch_lines, lines))
                 return
-            self._submit(*lines.popleft())
+            lines.popleft()
+            self._submit(attempt, classified)
 
     def _submit(self, attempt: SimulatedRequest, classified: ClassifiedRequest) -> None:
         arrival, now_s = attempt.arrival, self.clock()
@@ -242,12 +237,15 @@ class Simulation:
         if admission and attempt.lease:
             self._open -= 1
             self._at_risk.pop(attempt, None)
-            self.quotas.settle(attempt.lease, charge(admission, refusal), self.clock())
+            used = itemized(admission, refusal, self._contract.backends)
+            tokens, cost = (used.tokens, used.cost or 0) if used else (None, 0)
+            self.quotas.settle(attempt.lease, tokens, self.clock(), cost)
         self._on_end(attempt)
         self._send_held_turn(attempt)
         has_begun = admission is not None and admission.usage.generated_tokens > 0
         if refusal and refusal.retry_after_s is not None and not (refusal.retry_is_futile or has_begun):
-            self._follow(attempt, attempt.arrival.retry(self.clock(), refusal.retry_after_s))
+            was_rejected = attempt.result().outcome is Outcome.REJECTED
+            self._follow(attempt, attempt.arrival.retry(self.clock(), refusal.retry_after_s, was_rejected=was_rejected))
         elif attempt.arrival.script and (result := attempt.result()).was_answered:
             self._follow(attempt, attempt.arrival.next_turn(self.clock(), result.generated_tokens))
 

@@ -99,6 +99,7 @@ class Arrival:
     unnamed_session: bytes = b""  # the key that a request log gave its session
     script: SessionScript | None = None  # if the session's next turn waits for this one's reply
     max_tokens_is_ceiling: bool = False
+    retries_rejection: bool = False  # the try before it was turned away by a quota, and not for load
     # The rest are known only from a request log.
     plan: str | None = None
     branches: tuple[Branch, ...] = ()  # by rising start; they stand in place of a `prefix`
@@ -127,12 +128,14 @@ class Arrival:
             max_tokens_is_ceiling=self.max_tokens_is_ceiling,
         )
 
-    def retry(self, now_s: float, retry_after_s: float | None = None) -> "Arrival | None":
+    def retry(
+        self, now_s: float, retry_after_s: float | None = None, *, was_rejected: bool = False
+    ) -> "Arrival | None":
         """The next try, as OpenAI's clients time it. None if there are no more, or the server asks for too long."""
         if self.attempt >= self.retries or (retry_after_s or 0) > MAX_RETRY_AFTER_S:
             return None
         wait_s = retry_after_s or min(_FIRST_BACKOFF_S * 2**self.attempt, _MAX_BACKOFF_S)
-        return replace(self, at_s=now_s + wait_s, attempt=self.attempt + 1)
+        return replace(self, at_s=now_s + wait_s, attempt=self.attempt + 1, retries_rejection=was_rejected)
 
     def next_turn(self, now_s: float, reply_tokens: int) -> "Arrival | None":
         """The turn that follows a reply which has just ended. None if there is no other."""
@@ -146,6 +149,7 @@ class Arrival:
             output_tokens=turn.output_tokens,
             max_tokens=turn.max_tokens,
             attempt=0,
+            retries_rejection=False,
             script=SessionScript(self.script.turns, (*self.script.replies, (self.prompt_tokens, end))),
         )
 

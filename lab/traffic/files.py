@@ -37,6 +37,11 @@ def open_traffic(path: str | Path, progress: Callable[[float], None] = lambda _:
     return trace
 
 
+def is_request_log(path: str | Path) -> bool:
+    """By its first lines. Raises TrafficError."""
+    return any(_LOG_RECORD.match(line.text.strip()) for line in islice(read_lines(path), _SNIFFED_LINES))
+
+
 def _read_trace(head: list[str], lines: Iterator[TextLine], file: str, notes: Notes) -> Trace:
     first_line = head[0]
     if first_line == "[" or re.match(r"\[\s*\{", first_line):

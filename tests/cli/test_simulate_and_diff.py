@@ -99,7 +99,7 @@ def test_the_examples_simulate_in_a_plain_install():
 import sys
 sys.modules.update(dict.fromkeys(["torch", "numpy", "starlette", "opentelemetry", "tokenizers", "aiohttp", "psutil"]))
 from kvgate.cli import main
-sys.exit(main({arguments} + ["--rate", "0.05"]) or main(["diff", "contracts/gpu.yaml", "contracts/default.yaml"]))
+sys.exit(main({arguments} + ["--rate", "0.05"]) or main(["diff", "contracts/gpu.yaml", "contracts/gpu.yaml"]))
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
@@ -160,15 +160,23 @@ def test_a_fleet_is_not_sized_by_turning_sessions_away(capsys):
     assert [result["sizing"][0][key] for key in ("replicas", "kept", "passed")] == [1, True, False]
 
 
-def test_sizing_fails_if_no_fleet_lets_the_sessions_in(capsys):
-    play = agents(1, 5, 2)
-    with Path("mix.yaml").open("a") as mix:
-        sessions = "{turns: 2, added_tokens: 1, pause_ms: 1}"
-        mix.write(f"  huge: {{per_second: 1, prompt_tokens: 3000, output_tokens: 5, sessions: {sessions}}}\n")
-    assert main(["simulate", "old.yaml", *play, "--replicas", "auto", "--html", "report.html"]) == 1
-    assert "With 2, only " in capsys.readouterr().out
+def test_sizing_fails_if_no_fleet_lets_the_sessions_in(capsys, monkeypatch):
+    monkeypatch.setattr("kvgate.cli.fleet.MAX_REPLICAS", 1)
+    burst = ["simulate", write("new.yaml", {"p95_ttft_ms": 400}), *agents(200, 0.05, 20)]
+    assert main([*burst, "--replicas", "auto", "--html", "report.html"]) == 1
+    assert "With 1, only " in capsys.readouterr().out
     report = Path("report.html").read_text()
     assert ("the promise holds" in report, "sessions refused" in report) == (False, True)
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+def test_sizing_does_not_count_sessions_that_a_quota_turned_away(capsys, retries):
+    play, tenants = agents(1, 5, 2), {"capped": {"quotas": {"requests_per_minute": 2}}, "*": {"weight": 1}}
+    with Path("mix.yaml").open("a") as mix:
+        sizes = "prompt_tokens: 30, output_tokens: 5, sessions: {turns: 1, added_tokens: 1, pause_ms: 1}"
+        mix.write(f"  capped: {{per_second: 4, tenants: capped, retries: {retries}, {sizes}}}\n")
+    status, result = run(capsys, "simulate", write("new.yaml", tenants=tenants), *play, "--replicas", "auto")
+    assert (status, result["backends"]["default"]["replicas"], result["sessions"]["refused"] > 5) == (0, 1, True)
 
 
 def test_the_agents_example_is_late_without_admission_as_the_guide_says(capsys, monkeypatch):

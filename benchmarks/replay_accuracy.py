@@ -1,0 +1,170 @@
+"""A replay against its own request log, on live traffic whose prompts are mostly cached.
+
+For kvgate's engine, and for a llama-server behind kvgate, it measures a profile. Then it loads the server with
+`kvgate bench`: shared system prompts and growing sessions, each at a light load and near capacity. `kvgate simulate`
+replays each log whole, and again without its start, so that it begins with a warm cache. Exits 1 if a class's p95 TTFT
+or attainment is outside the tolerance. A profile holds only at the pace at which it was measured, so the machine must
+be quiet, and each row says how busy other programs kept it.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import psutil
+from harness.serving import free_port, serve, started, write_contract
+
+from kvgate.lab.profiling.profile_file import read_profile
+from kvgate.lab.simulator import Hardware, Replay
+from kvgate.lab.traffic import open_traffic
+from kvgate.policies import load_contract
+from kvgate.policies.contract.model import DEFAULT_MODEL
+
+CLASSES = {
+    "chat": {"max_prompt_tokens": 2000, "max_output_tokens": 64, "p95_ttft_ms": 2500, "p95_tpot_ms": 150},
+    "agent": {"max_prompt_tokens": 2000, "max_output_tokens": 64, "p95_ttft_ms": 4000, "p95_tpot_ms": 250},
+}
+_REPLY = {"output_tokens": {"min": 8, "max": 24}}
+_TURNS = {"turns": {"min": 8, "max": 16}, "added_tokens": {"min": 15, "max": 60}, "pause_ms": {"min": 100, "max": 1500}}
+SOURCES = {
+    "system-prompts": {
+        "chat": {"per_second": 0.6, "prompt_tokens": {"min": 420, "max": 460}, "shared_prefix": {"tokens": 400}},
+        "agent": {"per_second": 0.4, "prompt_tokens": {"min": 740, "max": 820}, "shared_prefix": {"tokens": 700}},
+    },
+    "sessions": {
+        "chat": {"per_second": 0.05, "prompt_tokens": {"min": 150, "max": 250}, "sessions": _TURNS},
+        "agent": {"per_second": 0.05, "prompt_tokens": 560, "shared_prefix": {"tokens": 500}, "sessions": _TURNS},
+    },
+}
+LOADS = {"light": 0.4, "near-capacity": 0.9}  # shares of the highest rate that keeps the contract in simulation
+_SIZING_S = 300
+_WARM_AFTER_S = 12
+
+
+def kvgate(*arguments: object) -> str:
+    done = subprocess.run([sys.executable, "-m", "kvgate.cli", *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode > 1 or not done.stdout:
+        raise SystemExit(done.stderr)
+    return done.stdout
+
+
+@contextmanager
+def backend(name: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Yields a contract whose backend is ready to be used."""
+    contract = {"service": "replay", "traffic_classes": CLASSES}
+    if name == "engine":
+        yield contract
+        return
+    port = free_port()
+    command = ["llama-server", "--model", args.gguf, "--port", str(port), "--metrics", "--log-disable"]
+    with started([*command, *shlex.split(args.llama_flags)], port, "/health", {}):
+        upstream = {"kind": "llama.cpp", "urls": [f"http://127.0.0.1:{port}/v1"], "model": DEFAULT_MODEL}
+        yield contract | {"backends": {"default": {"upstream": upstream | {"kv_cache": {"prefix_sharing": "all"}}}}}
+
+
+def write_mix(traffic: str, seconds: float, folder: Path) -> Path:
+    sources = {name: source | _REPLY | {"class": name} for name, source in SOURCES[traffic].items()}
+    (path := folder / "mix.yaml").write_text(json.dumps({"seconds": seconds, "sources": sources}))
+    return path
+
+
+def capacity(contract: Path, profile: Path, mix: Path) -> float:
+    hardware, kept, missed = {"default": Hardware.of(read_profile(profile))}, 0.1, 30.0
+    while missed > 1.05 * kept:
+        rate = (kept * missed) ** 0.5
+        summary = Replay(open_traffic(mix), rate).run(load_contract(contract), hardware).summary
+        kept, missed = (rate, missed) if summary.has_capacity else (kept, rate)
+    return kept
+
+
+def others_cpu_s() -> float:
+    """The CPU time so far of all but this process and those that it has waited for."""
+    whole = psutil.cpu_times()
+    return sum(whole) - whole.idle - whole.iowait - sum(os.times()[:4])
+
+
+def record(name: str, traffic: str, load: str, seed: int, args: argparse.Namespace, folder: Path) -> None:
+    """Each run has a server of its own, and a profile measured just before it, since a machine's pace drifts."""
+    began_s, others_s = time.monotonic(), others_cpu_s()
+    with backend(name, args) as contract:
+        path, profile = write_contract(contract, folder), folder / "profile.json"
+        kvgate("profile", path, "--output", profile)
+    rate = LOADS[load] * capacity(path, profile, write_mix(traffic, _SIZING_S, folder))
+    flags = ["--step-log", str(folder / "steps.jsonl")] if name == "engine" else []
+    with backend(name, args) as contract, serve(contract, *flags, folder=folder) as port:
+        mix, url = write_mix(traffic, args.seconds, folder), f"http://127.0.0.1:{port}/v1"
+        kvgate("bench", path, "--url", url, "--trace", mix, "--rate", rate, "--seed", seed)
+    (folder / "other-load.txt").write_text(f"{(others_cpu_s() - others_s) / (time.monotonic() - began_s):.2f}")
+
+
+def without_its_start(log: Path) -> Path:
+    lines = log.read_text().splitlines(keepends=True)
+    start_s = json.loads(lines[0])["arrived_at"] + _WARM_AFTER_S
+    (path := log.with_name("warm.jsonl")).write_text("".join(x for x in lines if json.loads(x)["arrived_at"] > start_s))
+    return path
+
+
+def compare(folder: Path, log: Path, label: str) -> list[bool]:
+    """Prints a row for each class, and returns whether each is within the tolerances."""
+    flags = "--trace", log, "--profile", folder / "profile.json", "--json"
+    verdicts = []
+    for name, each in json.loads(kvgate("simulate", folder / "contract.yaml", *flags))["agreement"]["classes"].items():
+        logged, replayed = each["logged"], each["replayed"]
+        error = (replayed["p95_ttft_ms"] or 0) / (logged["p95_ttft_ms"] or 1) - 1
+        points = 100 * ((replayed["attainment"] or 0) - (logged["attainment"] or 0))
+        verdicts.append(abs(error) <= 0.2 and abs(points) <= 3)
+        print(
+            f"| {label} | {(folder / 'other-load.txt').read_text()} | {name} "
+            f"| {logged['requests']} | {logged['cached'] or 0:.0%} | {replayed['cached'] or 0:.0%} "
+            f"| {logged['p95_ttft_ms'] or 0:,.0f} | {replayed['p95_ttft_ms'] or 0:,.0f} | {error:+.0%} "
+            f"| {logged['attainment'] or 0:.1%} | {points:+.1f} | {'' if verdicts[-1] else 'MISSED'} |",
+            flush=True,
+        )
+    return verdicts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--gguf", help=f"{DEFAULT_MODEL} for llama-server; without it, only the engine is run")
+    add("--llama-flags", default="--parallel 3 --ctx-size 6144", help="default: %(default)s")
+    add("--backends", nargs="+", choices=["engine", "llama"], help="default: both, if there is a --gguf")
+    add("--traffic", nargs="+", choices=list(SOURCES), default=list(SOURCES))
+    add("--loads", nargs="+", choices=list(LOADS), default=list(LOADS))
+    add("--seeds", nargs="+", type=int, default=[1])
+    add("--seconds", type=float, default=90, help="for which requests and sessions begin; default: %(default)s")
+    add("--keep", type=Path, metavar="DIR", help="for the logs and profiles; a run that is there is only replayed")
+    args = parser.parse_args()
+    names = args.backends or (["engine", "llama"] if args.gguf else ["engine"])
+    if "llama" in names and not args.gguf:
+        parser.error("llama-server needs a --gguf")
+    print(
+        "| Run | Cores in other use | Class | Requests | Cached: log | Replay | p95 TTFT ms: log | Replay | Error |",
+        end=" ",
+    )
+    print("Attainment: log | Replay, in points | |\n" + "| --- " * 12 + "|")
+    verdicts = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for seed, name, traffic, load in product(args.seeds, names, args.traffic, args.loads):
+            label = f"{name} {traffic} {load} {seed}"
+            folder = (args.keep or Path(scratch)) / label.replace(" ", "_")
+            if not (log := folder / "requests.jsonl").exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                record(name, traffic, load, seed, args, folder)
+            verdicts += compare(folder, log, label) + compare(folder, without_its_start(log), f"{label}, warm")
+    print(f"\n{sum(verdicts)} of {len(verdicts)} rows are within 20% and 3 points.")
+    sys.exit(0 if all(verdicts) else 1)
+
+
+if __name__ == "__main__":
+    main()
