@@ -2,7 +2,9 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 
 from kvgate.cli.output import ProgressBar, check_html_path, write_html
@@ -45,13 +47,18 @@ def run(args: argparse.Namespace) -> int:
             is_whole = log.left_out.keys() <= {Omission.OTHER_OUTPUT, Omission.REPEATED}
             write_html(args.html, usage_html(tally, _facts(args), notes, is_whole=is_whole))
         elif args.json:
-            sys.stdout.writelines(as_json(tally, {why: log.left_out[why] for why in Omission}, notes))
+            _print(as_json(tally, {why: log.left_out[why] for why in Omission}, notes))
         else:
-            sys.stdout.writelines(as_csv(tally, is_for_a_terminal=sys.stdout.isatty()) if args.csv else as_text(tally))
-    sys.stdout.flush()
+            _print(as_csv(tally, is_for_a_terminal=sys.stdout.isatty()) if args.csv else as_text(tally))
     for note in notes:
         print(printable(note), file=sys.stderr)
     return 0
+
+
+def _print(lines: Iterator[str]) -> None:
+    """Many at a time, since standard output may have no buffer."""
+    while piece := "".join(islice(lines, 1000)):
+        print(piece, end="", flush=True)
 
 
 def _dimensions(text: str) -> list[str]:
@@ -65,5 +72,5 @@ def _dimensions(text: str) -> list[str]:
 def _facts(args: argparse.Namespace) -> dict[str, str]:
     logs = ", ".join("standard input" if log == "-" else log for log in args.logs[:_NAMED_LOGS])
     more = f" and {len(args.logs) - _NAMED_LOGS:,} more" if len(args.logs) > _NAMED_LOGS else ""
-    facts = {"Logs": logs + more, "Since": args.since, "Until": args.until, "Days": "In UTC, as quotas count them"}
+    facts = {"Logs": logs + more, "Since": args.since, "Until": args.until}
     return {name: value for name, value in facts.items() if value}

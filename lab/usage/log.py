@@ -1,9 +1,19 @@
 """The charged requests in request logs. Each is read once, and whatever is left out is counted."""
 
+import gzip
+import io
+import json
+import os
+import struct
+import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from enum import StrEnum
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -12,12 +22,15 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from kvgate.gateway.telemetry.logs import FORMAT_VERSION
 from kvgate.gateway.telemetry.outcome import Outcome
 from kvgate.lab import LabError
-from kvgate.lab.traffic.rows import read_lines
+from kvgate.lab.traffic.rows import MAX_LINE_CHARS
 
 _Tokens = Annotated[int, Meta(ge=0, le=10**15)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e10)]
 _Name = Annotated[str, Meta(max_length=1024)] | None
-_RECORD_START = '{"version":'
+_UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeError)
+_BUFFER_BYTES = 1 << 18
+_PROGRESS_LINES = 1000
+_RECORD_START = b'{"version":'
 _BUCKETS = 65521
 _REFUSALS = (Outcome.REFUSED, Outcome.REJECTED)
 
@@ -29,7 +42,7 @@ class LoggedCharge(Struct, gc=False):
     prompt: _Tokens
     cached: _Tokens
     generated: _Tokens
-    cost: Annotated[str, Meta(pattern=r"\A[0-9]{1,20}(\.[0-9]{1,40})?\Z")] | None
+    cost: str | None
 
 
 class UsageRecord(Struct, gc=False):
@@ -70,6 +83,7 @@ _WORDS = {
     Omission.MALFORMED: "with a value that no gateway writes",
     Omission.REPEATED: "read before, as when a file is given twice or beside its copy",
 }
+_pack = struct.Struct("q").pack
 _decode = msgspec.json.Decoder(UsageRecord, strict=False).decode  # a data frame writes 1 as 1.0
 
 
@@ -87,29 +101,26 @@ class UsageLog:
         """Raises LabError."""
         seen = [bytearray() for _ in range(_BUCKETS)]  # 8 bytes a line, where a set would take 70
         for index, file in enumerate(self._files):
-            self._file = file
-
-            def progress(share: float, index: int = index) -> None:
-                self._progress((index + share) / len(self._files))
-
-            for number, text in read_lines("/dev/stdin" if file == "-" else file, progress):
-                self._line = number
-                try:
-                    record: UsageRecord | None = _decode(text)
-                except (msgspec.DecodeError, RecursionError, UnicodeError):
-                    record, text = self._salvage(text)
-                if record is None:
-                    continue
-                if record.version != FORMAT_VERSION:
-                    self.leave_out(Omission.LATER_VERSION)
-                    continue
-                hashed = hash(text.rstrip())  # each line has an id of its own
-                bucket, digest = seen[hashed % _BUCKETS], hashed.to_bytes(8, signed=True)
-                if digest in bucket:
-                    self.leave_out(Omission.REPEATED)
-                else:
-                    bucket += digest
-                    yield record
+            self._file, self._line = file, 0
+            with self._opened(index) as lines:
+                for number, text in enumerate(lines, 1):
+                    self._line = number
+                    try:
+                        record: UsageRecord | None = _decode(text)
+                    except _UNREADABLE:
+                        record, text = self._salvage(text)
+                    if record is None:
+                        continue
+                    if record.version != FORMAT_VERSION:
+                        self.leave_out(Omission.LATER_VERSION)
+                        continue
+                    hashed = hash(text.rstrip())  # each line has an id of its own
+                    bucket, digest = seen[hashed % _BUCKETS], _pack(hashed)
+                    if bucket.find(digest) >= 0:
+                        self.leave_out(Omission.REPEATED)
+                    else:
+                        bucket += digest
+                        yield record
         if self.left_out and not any(seen):
             raise LabError(f"no line is a record from `kvgate serve --request-log`. {' '.join(self.notes())}")
 
@@ -125,15 +136,40 @@ class UsageLog:
             for why, count in self.left_out.items()
         ]
 
-    def _salvage(self, text: str) -> tuple[UsageRecord | None, str]:
+    @contextmanager
+    def _opened(self, index: int) -> Iterator[Iterator[bytes]]:
+        """As bytes, where a trace is read as text: it is faster, and no damage to one line stops it."""
+        try:
+            with Path("/dev/stdin" if self._file == "-" else self._file).open("rb", _BUFFER_BYTES) as file:
+                size = os.fstat(file.fileno()).st_size if file.seekable() else 0
+                is_gzip = file.peek(2).startswith(b"\x1f\x8b")
+                stream: Any = io.BufferedReader(gzip.GzipFile(fileobj=file), _BUFFER_BYTES) if is_gzip else file
+                if (encoding := json.detect_encoding(stream.peek(4)[:4])) == "utf-8":
+                    lines = iter(partial(stream.readline, MAX_LINE_CHARS), b"")
+                else:  # as PowerShell saves a program's output
+                    text = io.TextIOWrapper(stream, encoding, "replace")
+                    lines = map(str.encode, iter(partial(text.readline, MAX_LINE_CHARS), ""))
+
+                def parts() -> Iterator[Iterable[bytes]]:
+                    for first in lines:
+                        self._progress((index + (file.tell() / size if size else 0)) / len(self._files))
+                        yield chain([first], islice(lines, _PROGRESS_LINES))
+
+                yield chain.from_iterable(parts())
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise LabError(f"{self._file}:{self._line + 1}: the gzip data is damaged: {error}") from None
+        except OSError as error:
+            raise LabError(f"cannot read {self._file}: {error.strerror}") from None
+
+    def _salvage(self, text: bytes) -> tuple[UsageRecord | None, bytes]:
         """A whole record may follow a stump, a crash's zero bytes or a log collector's prefix on its line."""
         start = max(0, text.rfind(_RECORD_START))
         try:
             fields: Any = msgspec.json.decode(text[start:])
-        except (msgspec.DecodeError, RecursionError, UnicodeError):
-            stump = text[start:].strip("\0 \t\r\n")
-            if stump or "\0" in text:
-                is_torn = _RECORD_START.startswith(stump[: len(_RECORD_START)].replace(" ", ""))
+        except _UNREADABLE:
+            stump = text[start:].strip(b"\0 \t\r\n")
+            if stump or b"\0" in text:
+                is_torn = _RECORD_START.startswith(stump[: len(_RECORD_START)].replace(b" ", b""))
                 self.leave_out(Omission.TORN if is_torn else Omission.OTHER_OUTPUT)
             return None, text
         if text.startswith(_RECORD_START) and start:
@@ -145,7 +181,7 @@ class UsageLog:
         else:
             try:
                 return _decode(text[start:]), text[start:]
-            except msgspec.ValidationError as error:
+            except _UNREADABLE as error:
                 self.leave_out(Omission.MALFORMED, str(error).rpartition("$.")[2].strip("`"))
         return None, text
 

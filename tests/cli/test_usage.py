@@ -145,7 +145,7 @@ def test_a_mistake_is_named_and_no_figure_is_printed(capsys, flags, message):
 
 def test_rotated_and_gzipped_logs_add_up_and_no_request_counts_twice(usage):
     older, newer = [line() for _ in range(3)], [line() for _ in range(2)]
-    Path("log.1").write_text("".join(older), newline="\r\n")
+    Path("log.1").write_text("".join(older), "utf-16", newline="\r\n")
     Path("log.1.gz").write_bytes(gzip.compress("".join(older + newer[:1]).encode()))
     Path("empty").touch()
     result = usage("log.1", "log.1.gz", "empty", "./log", "--json", log=newer)
@@ -158,7 +158,7 @@ def test_what_is_no_record_is_left_out_and_said_to_be_and_a_record_behind_it_cou
         "2027-01-04T11:46:49+0000 INFO ready\n",
         line()[:50] + "\n",
         line()[:50] + line(),
-        "\0\0\0" + line(),
+        "\0" * 300 + line(),
         "pod/gateway-0 2027-01-04T12:00:00Z " + line(),
         '{"version":1,"ended_at":1.5}\n[1]\n\n',
         line(version=2) + line(version=2, charge="in another form"),
@@ -173,6 +173,11 @@ def test_what_is_no_record_is_left_out_and_said_to_be_and_a_record_behind_it_cou
     assert (
         "Left out 3 lines with a value that no gateway writes. The first is log:11 (charge.prompt)." in result["notes"]
     )
+
+
+def test_a_crashs_zero_bytes_and_bytes_that_are_no_text_stop_nothing(usage):
+    Path("log").write_bytes(line().encode() + bytes(3 << 20) + b"\n\xff\xfe\n" + line().encode())
+    assert usage("log", "--json")["total"]["requests"] == 2
 
 
 def test_an_earlier_releases_lines_are_counted_as_its_quota_store_charged_them(usage):
