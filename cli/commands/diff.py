@@ -28,8 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.trace is None and (args.profile or args.replicas or args.rate != 1 or args.seed):
         return fail("diff", "--profile, --replicas, --rate and --seed need a --trace to play")
-    if args.trace is not None and not args.profile:
-        return fail("diff", "--trace needs a --profile to play on; `kvgate profile` makes one")
     check_html_path(args.html, args.old, args.new, args.trace, *profile_files(args.profile))
     old, new = load_contract(args.old), load_contract(args.new)
     effect, fleet, notes = (None, None, []) if args.trace is None else _play(args, old, new)
@@ -48,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _play(args: argparse.Namespace, old: Contract, new: Contract) -> tuple[Effect, SimulatedFleet, list[str]]:
     """The effect, the new contract's fleet, and notes on what the result rests on."""
-    before, after = read_fleets(args, old, new)
+    before, after = read_fleets(args, old, new, log=args.trace)
     if before.to_size or after.to_size:
         raise ProfileError("two contracts are compared on one fleet, so --replicas takes a number")
     traffic = read_traffic(args.trace)

@@ -90,7 +90,7 @@ def compare(old: Playback, new: Playback) -> Comparison:
             if was.is_served and now.is_served and was.outcome is not Outcome.BATCH_JOB:
                 tally.timed.append((was, now))
     _count_sessions(old, new, tallies)
-    material, minor = [], []
+    material, minor = list[Regression](), list[Regression]()
     for party, tally in tallies.items():
         for regression, is_material in (*_counted(party, tally), *_slowdowns(party, tally, budgets)):
             (material if is_material else minor).append(regression)

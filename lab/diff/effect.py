@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from kvgate.lab.diff.comparison import compare, depends_on_load, unkept_budgets
 from kvgate.lab.diff.experience import Playback, play
 from kvgate.lab.diff.regression import Harm, Regression
-from kvgate.lab.results import Summary
+from kvgate.lab.results import Agreement, Summary
 from kvgate.lab.simulator import Hardware, Replay
 from kvgate.lab.traffic.arrival import DEFAULT_TENANT
 from kvgate.policies.contract.model import ANONYMOUS, Contract
@@ -43,6 +43,11 @@ class Effect:
     improved: int  # requests served whole and within the old budgets: the new count less the old
     unkept_budgets: Sequence[str]  # classes
     tenants: frozenset[str]  # all that the traffic has
+    agreement: Agreement | None  # of the old contract's replay, if the traffic is a request log
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.agreement is not None and self.agreement.agrees is False
 
     @property
     def shifted(self) -> int:
@@ -84,6 +89,7 @@ def effect_of(replay: Replay, old: Deployment, new: Deployment) -> Effect:
         comparison.improved,
         unkept_budgets(before, after),
         tenants,
+        before.agreement,
     )
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from sys import intern
 from typing import NamedTuple
 
-from kvgate.lab.results import Collector, Outcome, RequestResult, Summary
+from kvgate.lab.results import Agreement, Collector, Outcome, RequestResult, Summary
+from kvgate.lab.results.agreement import LogComparer
 from kvgate.lab.simulator import Hardware, Replay, SimulatedRequest, Simulation
 from kvgate.policies.contract.model import ANONYMOUS, Contract
 
@@ -34,16 +35,18 @@ class Playback:
 
     summary: Summary
     experiences: Mapping[tuple[int, int], Experience]
+    agreement: Agreement | None
 
 
 def play(replay: Replay, contract: Contract, hardware: Mapping[str, Hardware], noise_seed: int) -> Playback:
     """The traffic is the replay's whatever the `noise_seed`, which draws only the noise in step times."""
-    collector = Collector(contract.traffic_classes)
+    collector, comparer = Collector(contract.traffic_classes), LogComparer(contract)
     experiences: dict[tuple[int, int], Experience] = {}
     first_sent_s: dict[tuple[int, int], float] = {}  # of those that may be tried again
 
     def on_end(attempt: SimulatedRequest) -> None:
         collector.add(result := attempt.result())
+        comparer.add(result)
         arrival, key = attempt.arrival, (attempt.serial, attempt.arrival.turn)
         sent_s = first_sent_s.setdefault(key, arrival.at_s) if arrival.retries else arrival.at_s
         experience = _experience(attempt, result, arrival.at_s - sent_s)
@@ -53,7 +56,11 @@ def play(replay: Replay, contract: Contract, hardware: Mapping[str, Hardware], n
     seconds = replay.traffic.seconds(replay.rate)
     simulation = Simulation(contract, hardware, noise_seed, on_end, fast_forward=True)
     simulation.play(replay.traffic.arrivals(replay.rate, replay.seed))
-    return Playback(collector.summary(), experiences)
+    is_as_logged = replay.rate == 1 and all(
+        hardware[n].replicas == spec.replicas for n, spec in contract.backends.items()
+    )
+    summary, differs_by = collector.summary(), None if is_as_logged else "it has another rate or other replicas"
+    return Playback(summary, experiences, comparer.agreement(summary, differs_by))
 
 
 def _experience(attempt: SimulatedRequest, result: RequestResult, retried_s: float) -> Experience:
@@ -61,7 +68,7 @@ def _experience(attempt: SimulatedRequest, result: RequestResult, retried_s: flo
     assert attempt.ended_s is not None
     stay_s = arrival.leaves_after_s
     has_left = attempt.cancelled and stay_s is not None and attempt.ended_s >= arrival.at_s + stay_s
-    reason, rule, cut_tokens, ttft_s = result.reason, refusal and refusal.rule, 0, result.ttft_s
+    reason, rule, cut_tokens, ttft_s = result.reason, refusal.rule if refusal else None, 0, result.ttft_s
     if has_left and ttft_s is None:
         ttft_s = stay_s
     elif attempt.cancelled and not has_left:

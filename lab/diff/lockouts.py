@@ -2,22 +2,24 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import replace
+from datetime import UTC, datetime
 
 from kvgate.lab.diff.meaning import shown
 from kvgate.lab.diff.regression import Harm, Regression
-from kvgate.policies.contract.model import ANONYMOUS, OTHER_TENANTS, Contract, Terms
+from kvgate.policies.contract.model import ANONYMOUS, OTHER_TENANTS, Contract, KeySource, Terms
 from kvgate.policies.decisions import Reason, RefusedError, Ruling
 from kvgate.policies.identity import Identity
 from kvgate.policies.request import AdmissionParams, Caller
 from kvgate.policies.rules.catalog import Catalog
 
-# Traffic names its classes and models, so it can show that nobody uses one. It holds no keys, hosts or origins.
+# Traffic names its classes, models and plans, so it can show that nobody uses one. It holds no keys, hosts or origins.
 _SHOWN_BY_TRAFFIC = (
     Reason.UNKNOWN_CLASS,
     Reason.UNKNOWN_MODEL,
     Reason.CLASS_NOT_ALLOWED,
     Reason.MODEL_NOT_ALLOWED,
     Reason.MISSING_TENANT,
+    Reason.INVALID_REQUEST,
 )
 _UNLISTED = "a tenant that no contract lists"
 
@@ -40,18 +42,30 @@ def _lost_credentials(old: Contract, new: Contract) -> Iterator[Regression]:
     if old.identity != new.identity:
         yield _lockout(None, "identity", None, f"identity: {old.identity}")
     elif old.identity == "keys":
-        for name in filter(new.tenants.__contains__, old.tenants):
-            kept = new.tenants[name].api_keys
-            kept_sources = {shown(key, new) for key in kept}
-            if lost := [text for key in old.tenants[name].api_keys if (text := shown(key, old)) not in kept_sources]:
-                keys = f"key {', '.join(map(str, lost))}" if kept else None
-                yield _lockout(name, f"tenants.{name}.api_keys", Reason.INVALID_API_KEY, keys)
-    elif plans := [name for name in old.plans if name not in new.plans]:
-        yield _lockout(None, "plans", Reason.INVALID_REQUEST, f"plan {', '.join(plans)}")
+        yield from _lost_keys(old, new)
+    elif old.jwt and new.jwt:
+        for key in ("issuer", "audience", "tenant_claim"):
+            if (was := getattr(old.jwt, key)) != getattr(new.jwt, key):
+                yield _lockout(None, f"jwt.{key}", Reason.INVALID_API_KEY, f"{key} {was}")
     if new.identity == "header" and (hosts := [each for each in old.allowed_hosts if each not in new.allowed_hosts]):
         yield _lockout(None, "allowed_hosts", Reason.HOST_NOT_ALLOWED, f"host {', '.join(hosts)}")
     if origins := [each for each in old.cors_origins if not {each, "*"} & set(new.cors_origins)]:
         yield _lockout(None, "cors.origins", Reason.ORIGIN_NOT_ALLOWED, f"origin {', '.join(origins)}")
+
+
+def _working_keys(contract: Contract, tenant: str) -> dict[str | None, str | None]:
+    """The name of each key that has not expired, by where the key is kept."""
+    now, keys = datetime.now(UTC), contract.tenants[tenant].api_keys if tenant in contract.tenants else ()
+    working = (key for key in keys if key.expires is None or key.expires > now)
+    return {shown(KeySource(key.kind, key.value), contract): key.name for key in working}
+
+
+def _lost_keys(old: Contract, new: Contract) -> Iterator[Regression]:
+    for tenant in filter(new.tenants.__contains__, old.tenants):
+        kept = _working_keys(new, tenant)
+        if lost := [str(name or source) for source, name in _working_keys(old, tenant).items() if source not in kept]:
+            keys = f"key {', '.join(lost)}" if kept else None
+            yield _lockout(tenant, f"tenants.{tenant}.api_keys", Reason.INVALID_API_KEY, keys)
 
 
 def _lost_access(old: Contract, new: Contract) -> Iterator[Regression]:
@@ -60,10 +74,14 @@ def _lost_access(old: Contract, new: Contract) -> Iterator[Regression]:
     names = before.usable_names(anyone)
     removed = after.refusals(anyone, names)
     yield from _by_rule(None, removed)
-    names = {name: params for name, params in names.items() if name not in removed}
+
+    def lost(was: Caller, now: Caller) -> dict[str, Ruling]:
+        barred = before.refusals(was, names).keys() | removed
+        return after.refusals(now, {name: params for name, params in names.items() if name not in barred})
+
     for tenant in dict.fromkeys([*old.tenants, *new.tenants, OTHER_TENANTS, ANONYMOUS]):
         was, now = before.caller(tenant), after.caller(tenant)
-        if isinstance(was, Ruling) or (old.identity == "keys" and not before.has_key(tenant)):
+        if isinstance(was, Ruling) or (old.identity == "keys" and not _working_keys(old, tenant)):
             continue
         if tenant == ANONYMOUS and tenant not in old.tenants and _is_alike(now, after.caller(OTHER_TENANTS)):
             continue
@@ -72,8 +90,15 @@ def _lost_access(old: Contract, new: Contract) -> Iterator[Regression]:
         elif isinstance(now, Ruling):
             yield _lockout(tenant, f"tenants.{tenant}" if tenant in old.tenants else now.rule, now.reason)
         else:
-            barred = before.refusals(was, names)
-            yield from _by_rule(tenant, after.refusals(now, {n: each for n, each in names.items() if n not in barred}))
+            yield from _by_rule(tenant, lost(was, now))
+    if old.identity == new.identity == "header" or (old.jwt and old.jwt.plan_claim):
+        followed = {tenant.terms.plan for tenant in old.tenants.values()}
+        for plan in [name for name in old.plans if name not in followed]:  # so it is there for callers to name
+            if plan not in new.plans:
+                reason = Reason.UNKNOWN_TENANT if old.jwt else Reason.INVALID_REQUEST
+                yield _lockout(None, "plans", reason, f"plan {plan}")
+            else:
+                yield from _by_rule(None, lost(*(Caller(_UNLISTED, each.plans[plan]) for each in (old, new))))
 
 
 def _is_alike(one: Caller | Ruling, other: Caller | Ruling) -> bool:
@@ -95,9 +120,6 @@ class _Access:
     def __init__(self, contract: Contract) -> None:
         self._contract, self._catalog = contract, Catalog(contract)
         self._identity = Identity(replace(contract, identity="header"), {})  # a tenant's name stands for its key
-
-    def has_key(self, tenant: str) -> bool:
-        return tenant in self._contract.tenants and bool(self._contract.tenants[tenant].api_keys)
 
     def caller(self, tenant: str) -> Caller | Ruling:
         stated = {OTHER_TENANTS: _UNLISTED, ANONYMOUS: None}.get(tenant, tenant)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
+from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from pathlib import Path
@@ -110,7 +111,9 @@ def _parts(value: Any) -> dict[KeyPath, Any] | None:
 def shown(value: Any, contract: Contract, path: KeyPath = ()) -> str | None:
     if isinstance(value, KeySource):
         where = f"{value.value[:_DIGEST_CHARS]}..." if value.kind == "sha256" else shown(value.value, contract, path)
-        return f"{{{value.kind}: {where}}}"
+        name = f", name: {value.name}" if value.name else ""
+        expiry = f", expires: {_expiry(value.expires.astimezone(UTC))}" if value.expires else ""
+        return f"{{{value.kind}: {where}{name}{expiry}}}"
     if _parts(value) is not None:
         return f"{{{', '.join(_settings(value, contract, ()))}}}"
     if isinstance(value, tuple):
@@ -126,6 +129,11 @@ def shown(value: Any, contract: Contract, path: KeyPath = ()) -> str | None:
         # As written, so that the old file may be checked out anywhere.
         return f"./{Path(value).relative_to(contract.path.parent).as_posix()}"
     return None if value is None else f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def _expiry(stops_at: datetime) -> str:
+    """A date is the last day on which a key works."""
+    return f"{stops_at - timedelta(days=1):%Y-%m-%d}" if stops_at.time() == time() else f"{stops_at:%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _settings(entry: Any, contract: Contract, under: KeyPath) -> Iterator[str]:

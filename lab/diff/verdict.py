@@ -9,7 +9,7 @@ from kvgate.lab.diff.lockouts import is_shown_by_traffic, lockouts_between
 from kvgate.lab.diff.meaning import Change, changes_between, listed
 from kvgate.lab.diff.regression import Harm, Regression
 from kvgate.lab.results.text import percent
-from kvgate.policies.contract.model import Contract
+from kvgate.policies.contract.model import Contract, Task
 
 FORMAT_VERSION = 1
 _NAMED = 3  # in one sentence
@@ -35,6 +35,10 @@ class Diff:
 
     def headline(self, named: Callable[[str], str] = str) -> str:
         """`named` marks up text that came from a user."""
+        doubt = " But the replay disagrees with its log." if self.effect and self.effect.is_in_doubt else ""
+        return self._finding(named) + doubt
+
+    def _finding(self, named: Callable[[str], str]) -> str:
         if self.regressions:
             who = listed(dict.fromkeys(each.who(named) for each in self.regressions), _NAMED)
             rules = dict.fromkeys(named(each.rule) for each in self.regressions if each.rule)
@@ -56,6 +60,9 @@ class Diff:
                 limits = f", or what tightening {listed(list(map(named, tighter)), _NAMED)} does" if tighter else ""
                 yield f"Without --trace, it is not known who would be refused, cut or late{limits}."
             return
+        if effect.agreement:
+            sentences = map(named if effect.is_in_doubt else str, effect.agreement.sentences())  # they name classes
+            yield " ".join(["The old contract was replayed against the log.", *sentences])
         for name in self.unkept_budgets[:_NAMED]:
             yield (
                 f"Class {named(name)} has {percent(effect.new.classes[name].attainment)} within its new budget. "
@@ -83,6 +90,7 @@ class Diff:
             "requests": self.effect.requests,
             "shifted": self.effect.shifted,
             "shifts": [asdict(shift) for shift in self.effect.shifts],
+            "agreement": self.effect.agreement and self.effect.agreement.as_json(),
             "old": self.effect.old.as_json(),
             "new": self.effect.new.as_json(),
         }
@@ -103,13 +111,14 @@ def diff_of(old: Contract, new: Contract, effect: Effect | None) -> Diff:
     changes, lockouts = changes_between(old, new), lockouts_between(old, new)
     if effect is None:
         return Diff(changes, lockouts, [], None)
-    regressions, certain, unused = list(effect.regressions), [], []
+    regressions, certain, unused = list(effect.regressions), list[Regression](), list[Regression]()
     met = {(each.rule, each.reason) for each in regressions}
+    has_pooling = any(spec.task is not Task.GENERATE for spec in old.backends.values())  # which is not simulated
     for lockout in lockouts:
         if not is_shown_by_traffic(lockout, effect.tenants):
             certain.append(lockout)
         elif (lockout.rule, lockout.reason) not in met:
-            unused.append(lockout)
+            (certain if has_pooling else unused).append(lockout)
     # A tenant that is locked out gets one row, and its classes none.
     whole = {(each.tenant, each.reason) for each in certain if not each.lost}
     reasons = {reason for _, reason in whole}

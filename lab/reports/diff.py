@@ -37,7 +37,8 @@ def diff_html(service: str, facts: Mapping[str, object], diff: Diff, remarks: Se
             f"New, by its own budgets. {attainment_line(effect.new)}",
         ]
         found += _effect(effect)
-    return page("diff", service, facts, "bad" if not diff.passed else "good" if effect else "info", lines, *found)
+    tone = "bad" if not diff.passed else "info" if effect is None else "warn" if effect.is_in_doubt else "good"
+    return page("diff", service, facts, tone, lines, *found)
 
 
 def _regressions(title: str, regressions: Sequence[Regression]) -> list[Content]:

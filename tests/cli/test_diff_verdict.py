@@ -8,6 +8,8 @@ import pytest
 import yaml
 
 from kvgate.cli import main
+from support.logged import logged_lines, write_log
+from support.virtual import contract_of, hardware, request
 
 PROFILE = str(Path(__file__).parents[2] / "examples/planning/llama-2-70b-4xh100.json")
 CHAT = {"max_prompt_tokens": 2000, "max_output_tokens": 100, "p95_ttft_ms": 900}
@@ -15,6 +17,7 @@ LONG = {"max_prompt_tokens": 8000, "max_output_tokens": 100}
 OLD = {"service": "api", "traffic_classes": {"chat": CHAT, "long": LONG}, "tenants": {"big": {}, "small": {}}}
 KEYED = {"tenants.big.api_keys": [{"env": "A"}, {"env": "B"}], "tenants.small.api_keys": [{"env": "C"}]}
 TWO_BACKENDS = {"backends": {"main": {}, "spare": {}}}
+JWT = {"identity": "jwt", "jwt": {"issuer": "https://a.test", "audience": "kvgate", "jwks": "https://a.test/keys"}}
 GONE = object()
 
 
@@ -87,6 +90,17 @@ LOCKOUTS = {
         {"tenants.small.backends": ["main"]},
         ("small", "tenants.small.backends", "model spare"),
     ),
+    "a key that has expired": (
+        KEYED | {"tenants.big.api_keys": [{"env": "A", "name": "ci"}, {"env": "B"}]},
+        {"tenants.big.api_keys": [{"env": "A", "name": "ci", "expires": "2020-01-01"}, {"env": "B"}]},
+        ("big", "tenants.big.api_keys", "key ci"),
+    ),
+    "another audience": (JWT, {"jwt.audience": "other"}, (None, "jwt.audience", "audience kvgate")),
+    "a class taken from a plan that tokens name": (
+        JWT | {"jwt.plan_claim": "plan", "plans.free": {}},
+        {"plans.free.classes": ["long"]},
+        (None, "plans.free.classes", "class chat"),
+    ),
     "a removed plan": ({"plans": {"a": {}, "b": {}}}, {"plans.b": GONE}, (None, "plans", "plan b")),
     "a tenant id required": (
         {"tenants.*": {}},
@@ -113,11 +127,22 @@ def test_an_edit_that_locks_someone_out_fails_with_no_traffic(name, diff):
         ({}, {"tenants.new": {}, "traffic_classes.bulk": LONG}),
         ({"tenants.*": {}}, {"tenants.small": GONE}),
         (KEYED, {"tenants.big.api_keys": [{"env": "B"}, {"env": "A"}, {"env": "D"}]}),
+        (KEYED, {"tenants.small.api_keys": [{"env": "C", "name": "ci", "expires": "2999-01-01"}]}),
+        (KEYED | {"tenants.small.api_keys": [{"env": "C", "expires": "2020-01-01"}]}, KEYED),
+        (JWT, {"jwt.jwks": "https://a.test/other"}),
         ({"tenants.small.classes": ["chat"]}, {"tenants.small.classes": GONE}),
     ],
 )
 def test_an_edit_that_takes_no_access_away_passes_with_no_traffic(base, edits, diff):
     assert diff(edits, base=base)["verdict"] == "Passed: the edit locks nobody out."
+
+
+def test_a_keys_name_and_expiry_and_the_keys_of_jwt_are_listed(diff):
+    for expires in ("2999-01-01", "2999-01-01T12:00:00Z"):
+        result = diff({"tenants.small.api_keys": [{"env": "C", "name": "ci", "expires": expires}]}, base=KEYED)
+        assert rows(result, "new", under="changes") == [(f"[{{env: C, name: ci, expires: {expires}}}]",)]
+    found = rows(diff({"jwt.plan_claim": "tier"}, base=JWT | {"plans.a": {}}), "path", "old", "new", under="changes")
+    assert found == [("jwt.plan_claim", None, "tier")]
 
 
 def test_a_tighter_limit_is_said_to_need_traffic(diff):
@@ -217,6 +242,37 @@ def test_starting_to_enforce_is_judged_by_what_callers_get(diff):
     result = diff({"traffic_classes.chat.mode": "enforce"}, base={"mode": "observe"})
     assert ("refused", "chat") in rows(result, "harm", "traffic_class")
     assert "only observed (traffic_classes.chat.mode)" in result["remarks"][0]
+
+
+def test_a_spend_limit_rejects_and_prices_are_listed_as_written(diff):
+    steady(30)
+    price = {"input_per_million": 0.20, "output_per_million": 0.60}
+    edits = {"tenants.big.quotas.cost_per_month": 0.005, "backends.main.price.output_per_million": 10}
+    result = diff(edits, base={"backends.main.price": price, "state.dir": "state"})
+    assert rows(result, "tenant", "reason", "rule") == [("big", "quota_exceeded", "tenants.big.quotas.cost_per_month")]
+    assert rows(result, "path", "old", "new", "remarks", under="changes") == [
+        ("backends.main.price.output_per_million", "0.6", "10", []),
+        ("tenants.big.quotas.cost_per_month", None, "0.005", ["tighter"]),
+    ]
+
+
+def logged(arrivals):
+    contract = contract_of(OLD["traffic_classes"], tenants=OLD["tenants"], service="api")
+    return ["--trace", str(write_log(Path("log.jsonl"), logged_lines(contract, hardware(), arrivals)))]
+
+
+def test_a_log_needs_no_profile_and_a_replay_that_disagrees_with_it_is_said_first(diff):
+    log = logged([request(2 * at, "chat", 100 + 7 * at, 30, tenant="big") for at in range(30)])
+    edits = {"tenants.new": {}}
+    result = diff(edits, *log)
+    assert (result["passed"], result["effect"]["agreement"]["agrees"]) == (True, True)
+    assert diff(edits, *log, "--profile", PROFILE)["verdict"].endswith("But the replay disagrees with its log.")
+
+
+def test_a_logged_session_that_loses_a_later_turn_is_broken(diff):
+    log = logged([request(2 * at, "chat", 100 + 50 * (at == 119), 5, tenant="big", session="s") for at in range(120)])
+    result = diff({"traffic_classes.chat.max_prompt_tokens": 120}, *log, "--profile", PROFILE)
+    assert set(rows(result, "harm", "worse", "out_of")) == {("broken_sessions", 1, 1)}
 
 
 @pytest.mark.parametrize("seed", range(3))
