@@ -24,30 +24,30 @@ from typing import Any
 import psutil
 from harness.serving import free_port, serve, started, write_contract
 
+from kvgate.costs.step import StepWork
 from kvgate.lab.profiling.profile_file import read_profile
 from kvgate.lab.simulator import Hardware, Replay
 from kvgate.lab.traffic import open_traffic
 from kvgate.policies import load_contract
 from kvgate.policies.contract.model import DEFAULT_MODEL
 
-CLASSES = {
-    "chat": {"max_prompt_tokens": 2000, "max_output_tokens": 64, "p95_ttft_ms": 2500, "p95_tpot_ms": 150},
-    "agent": {"max_prompt_tokens": 2000, "max_output_tokens": 64, "p95_ttft_ms": 4000, "p95_tpot_ms": 250},
-}
-_REPLY = {"output_tokens": {"min": 8, "max": 24}}
-_TURNS = {"turns": {"min": 8, "max": 16}, "added_tokens": {"min": 15, "max": 60}, "pause_ms": {"min": 100, "max": 1500}}
+_SIZES = {"max_prompt_tokens": 1500, "max_output_tokens": 64}
+# In times what the profile says of a lone request: its TTFT with 500 tokens and none cached, and its TPOT after them.
+BUDGETS = {"chat": (2, 8), "agent": (4, 14)}
+_REPLY = {"output_tokens": {"min": 6, "max": 20}}
+_TURNS = {"turns": {"min": 8, "max": 16}, "added_tokens": {"min": 14, "max": 40}, "pause_ms": {"min": 100, "max": 1500}}
 SOURCES = {
     "system-prompts": {
-        "chat": {"per_second": 0.6, "prompt_tokens": {"min": 420, "max": 460}, "shared_prefix": {"tokens": 400}},
-        "agent": {"per_second": 0.4, "prompt_tokens": {"min": 740, "max": 820}, "shared_prefix": {"tokens": 700}},
+        "chat": {"per_second": 0.6, "prompt_tokens": {"min": 246, "max": 280}, "shared_prefix": {"tokens": 240}},
+        "agent": {"per_second": 0.4, "prompt_tokens": {"min": 490, "max": 560}, "shared_prefix": {"tokens": 480}},
     },
     "sessions": {
-        "chat": {"per_second": 0.05, "prompt_tokens": {"min": 150, "max": 250}, "sessions": _TURNS},
-        "agent": {"per_second": 0.05, "prompt_tokens": 560, "shared_prefix": {"tokens": 500}, "sessions": _TURNS},
+        "chat": {"per_second": 0.05, "prompt_tokens": {"min": 100, "max": 160}, "sessions": _TURNS},
+        "agent": {"per_second": 0.05, "prompt_tokens": 300, "shared_prefix": {"tokens": 260}, "sessions": _TURNS},
     },
 }
 LOADS = {"light": 0.4, "near-capacity": 0.9}  # shares of the highest rate that keeps the contract in simulation
-_SIZING_S = 300
+_SIZING_S = 120
 _WARM_AFTER_S = 12
 
 
@@ -59,9 +59,9 @@ def kvgate(*arguments: object) -> str:
 
 
 @contextmanager
-def backend(name: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+def backend(name: str, classes: dict[str, Any], args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Yields a contract whose backend is ready to be used."""
-    contract = {"service": "replay", "traffic_classes": CLASSES}
+    contract = {"service": "replay", "traffic_classes": classes}
     if name == "engine":
         yield contract
         return
@@ -72,6 +72,15 @@ def backend(name: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         yield contract | {"backends": {"default": {"upstream": upstream | {"kv_cache": {"prefix_sharing": "all"}}}}}
 
 
+def classes_for(profile: Path) -> dict[str, Any]:
+    costs = read_profile(profile).costs
+    ttft_ms, tpot_ms = (1000 * costs.of_step(StepWork.of([chunk])) for chunk in ((0, 500), (500, 1)))
+    return {
+        name: _SIZES | {"p95_ttft_ms": round(first * ttft_ms), "p95_tpot_ms": round(later * tpot_ms)}
+        for name, (first, later) in BUDGETS.items()
+    }
+
+
 def write_mix(traffic: str, seconds: float, folder: Path) -> Path:
     sources = {name: source | _REPLY | {"class": name} for name, source in SOURCES[traffic].items()}
     (path := folder / "mix.yaml").write_text(json.dumps({"seconds": seconds, "sources": sources}))
@@ -79,7 +88,7 @@ def write_mix(traffic: str, seconds: float, folder: Path) -> Path:
 
 
 def capacity(contract: Path, profile: Path, mix: Path) -> float:
-    hardware, kept, missed = {"default": Hardware.of(read_profile(profile))}, 0.1, 30.0
+    hardware, kept, missed = {"default": Hardware.of(read_profile(profile))}, 0.02, 100.0
     while missed > 1.05 * kept:
         rate = (kept * missed) ** 0.5
         summary = Replay(open_traffic(mix), rate).run(load_contract(contract), hardware).summary
@@ -96,12 +105,13 @@ def others_cpu_s() -> float:
 def record(name: str, traffic: str, load: str, seed: int, args: argparse.Namespace, folder: Path) -> None:
     """Each run has a server of its own, and a profile measured just before it, since a machine's pace drifts."""
     began_s, others_s = time.monotonic(), others_cpu_s()
-    with backend(name, args) as contract:
+    with backend(name, {"any": _SIZES | {"p95_tpot_ms": 200}}, args) as contract:
         path, profile = write_contract(contract, folder), folder / "profile.json"
         kvgate("profile", path, "--output", profile)
+    write_contract(contract | {"traffic_classes": (classes := classes_for(profile))}, folder)
     rate = LOADS[load] * capacity(path, profile, write_mix(traffic, _SIZING_S, folder))
     flags = ["--step-log", str(folder / "steps.jsonl")] if name == "engine" else []
-    with backend(name, args) as contract, serve(contract, *flags, folder=folder) as port:
+    with backend(name, classes, args) as contract, serve(contract, *flags, folder=folder) as port:
         mix, url = write_mix(traffic, args.seconds, folder), f"http://127.0.0.1:{port}/v1"
         kvgate("bench", path, "--url", url, "--trace", mix, "--rate", rate, "--seed", seed)
     (folder / "other-load.txt").write_text(f"{(others_cpu_s() - others_s) / (time.monotonic() - began_s):.2f}")

@@ -16,20 +16,21 @@ from random import Random
 from typing import NamedTuple
 
 from kvgate.costs.regression import TimedStep
-from kvgate.costs.step import NO_WORK, StepCosts, StepWork
+from kvgate.costs.step import StepCosts, StepWork
 from kvgate.engine.scheduling.job import Urgency
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.gateway.backends.upstream.client import UpstreamClient
 from kvgate.gateway.backends.upstream.request import UpstreamRequest
 from kvgate.gateway.backends.upstream.stream import StreamParser
 from kvgate.gateway.generation import GenerateRequest
+from kvgate.lab.simulator.llama import llama_work
 from kvgate.policies.contract.model import Priority
 
 _TO_THE_LIMIT = GenerateRequest(stated_sampling=("temperature",), ignore_eos=True)
 _CONVERSATIONS, _LARGEST_BATCH = 4, 16
 _SHORTEST_CHUNK = 8
 _CHUNK_SIZES = 5  # which shares no factor with the number of conversations, so each gets every size
-_LONGEST_CHUNK_S = 1.0
+_LONGEST_CHUNK_S = 2.0
 _REPLY_TOKENS, _BATCHED_REPLY_TOKENS = 5, 12
 _MOST_PASSES = 40
 
@@ -81,13 +82,13 @@ class Conversations:
         reply = await self._complete(prompt, _REPLY_TOKENS)
         self.longest_prompt = max(self.longest_prompt, len(prompt))
         start = min(reply.cached_tokens, len(prompt) - 1)
-        work = NO_WORK.with_chunk(start, len(prompt) - start)
-        steps = ceil(work.prefill_tokens / self._capacity.step_tokens)
+        work = (llama_work if self._client.dialect.is_llama_cpp else StepWork.of)([(start, len(prompt) - start)])
+        steps = ceil((len(prompt) - start) / self._capacity.step_tokens)
         self.steps.append((work._replace(steps=steps), reply.times_s[0] - reply.sent_s))
         self._add_decodes([reply])
 
     async def _reply_together(self, count: int) -> None:
-        prompts = [*(self._prompts if self._scope else ()), *([] for _ in range(count))][:count]
+        prompts = [*(self._prompts if self._scope else ()), *[list[int]()] * count][:count]
         replies = [self._complete(prompt + self._fresh(_SHORTEST_CHUNK), _BATCHED_REPLY_TOKENS) for prompt in prompts]
         self._add_decodes(await asyncio.gather(*replies))
 

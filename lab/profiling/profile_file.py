@@ -11,11 +11,11 @@ from kvgate.costs.profile import MAX_TOKENS, Origin, Profile, ProfileCapacity, P
 from kvgate.costs.step import Bend, StepCosts
 from kvgate.policies.text import decode_text
 
-VERSION = 2
+VERSION = 3
 MAX_FILE_BYTES = 1 << 16
 
 _COSTS = ("step_s", "prefill_token_s", "prefill_pair_s", "decode_s", "decode_context_s")
-_BOUNDS = ("chunk_context_s", "prefill_floor_s")  # these and the bends came with version 2
+_LATER_COSTS = {"chunk_context_s": 2, "prefill_floor_s": 2, "guess_pair_s": 3}  # by the version that brought each
 _MOST_BENDS = 32
 _ROUNDING = 1.01  # a bend at its limit must still be read once it has been written in four digits
 _LEAST_COST_S, _MOST_COST_S = 1e-18, 1e3  # nothing is free, since forecasts divide by costs
@@ -30,7 +30,7 @@ def profile_json(profile: Profile) -> dict[str, Any]:
         "device": profile.device,
         "origin": profile.origin.value,
         "costs": {
-            **{key: _rounded(getattr(profile.costs, key)) for key in (*_COSTS, *_BOUNDS, "error")},
+            **{key: _rounded(getattr(profile.costs, key)) for key in (*_COSTS, *_LATER_COSTS, "error")},
             "bends": [[rows, _rounded(seconds)] for rows, seconds in profile.costs.bends],
         },
         "capacity": asdict(profile.capacity),
@@ -83,7 +83,7 @@ class _ProfileParser:
         return Profile(model, device, Origin(whole["origin"]), self._costs(whole), self._sizes(whole))
 
     def _costs(self, whole: dict[str, Any]) -> StepCosts:
-        costs, bounds = whole["costs"], () if whole["version"] == 1 else _BOUNDS
+        costs, bounds = whole["costs"], [key for key, since in _LATER_COSTS.items() if since <= whole["version"]]
         self._check_keys(costs, "costs", (*_COSTS, "error", *bounds, *(["bends"] if bounds else [])))
         values: dict[str, Any] = {key: self._number(key, costs[key], _LEAST_COST_S, _MOST_COST_S) for key in _COSTS}
         values["error"] = self._number("error", costs["error"], 0, 1)

@@ -4,16 +4,17 @@ The server knows nothing of priorities or budgets. Requests take its slots in th
 a token of every running reply, and then as much of the waiting prompts as fits. Its tokens all come when it ends, so a
 prompt holds up every reply for as long as it takes.
 
-The gateway cannot see which slot holds what. As in the server, it counts on whichever blocks it sent last, and lets
-only one cache scope reuse prompts.
+The gateway cannot see which slot holds what. As in the server, it counts on whichever blocks it sent last, lets only
+one cache scope reuse prompts, and learns linear costs from a probe and then from the traffic.
 """
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from kvgate.costs.fit import TwoPaceFit
 from kvgate.costs.step import StepWork
 from kvgate.engine.scheduling.block_pool import BlockPool
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
@@ -26,6 +27,22 @@ from kvgate.lab.simulator.slots import SlotCache
 from kvgate.policies.admission.replica_load import PrefillOrder
 
 _REPORT_EVERY_S = 0.05  # during a long step, as the gateway guesses how far its prompts have come
+_MICRO_BATCH_ROWS, _TILE_ROWS = 512, 64
+_PROBED = ([(0, 128)], [(0, 512)], [(0, 1024)], [(16, 1)], [(512, 1)], [(16, 1)] * 4)  # steps, as their chunks
+
+
+def llama_work(chunks: Iterable[tuple[int, int]]) -> StepWork:
+    """One step's work, given the start and length of each chunk.
+
+    On a CPU, fewer rows than a tile each read their context for themselves, as draft tokens do. A short prompt on a
+    cached prefix can then take several times as long as a longer one.
+    """
+    work = StepWork.of(chunks := list(chunks))
+    tails = [
+        (start + count - rest, rest) for start, count in chunks if 1 < (rest := count % _MICRO_BATCH_ROWS) < _TILE_ROWS
+    ]
+    pairs = StepWork.of(tails).prefill_pairs
+    return work._replace(prefill_pairs=work.prefill_pairs - pairs, guess_pairs=pairs)
 
 
 @dataclass(slots=True, eq=False)
@@ -75,7 +92,8 @@ class VirtualLlamaServer(VirtualReplica):
         self._last_job_id = -1
         self._awake = False
         self._ends_s: list[float] = []  # of the step being run, and of the decode-only steps after it
-        self._observer.backend_up(self._name, self, capacity, self._true_costs, self._replica, PrefillOrder.IN_TURN)
+        self._fit = TwoPaceFit([(work, self._true_costs.of_step(work)) for work in map(StepWork.of, _PROBED)], 0.0)
+        self._observer.backend_up(self._name, self, capacity, self._fit.costs, self._replica, PrefillOrder.IN_TURN)
 
     def warm(self, block_keys: Sequence[bytes]) -> None:
         if not self._owner.is_mixed:
@@ -120,8 +138,8 @@ class VirtualLlamaServer(VirtualReplica):
         steps = 1
         if not chunks and all(entry.job.skip_until for entry in decoding):
             steps = min(BLOCK_TOKENS, *[entry.tokens_to_come for entry in decoding])
-        work, growth_s = StepWork.of(rows), self.slowdown * self._true_costs.of_decodes(0, len(decoding))
-        first_s = self._duration_s(work)
+        self._work, growth_s = StepWork.of(rows), self.slowdown * self._true_costs.of_decodes(0, len(decoding))
+        first_s = self._duration_s(llama_work(rows))
         self._ends_s = [self._began_s + s for s in accumulate(first_s + step * growth_s for step in range(steps))]
         self._call_at(self._ends_s[-1], self._end_steps, self._ends_s, chunks)
         for guess in range(1, int(first_s / _REPORT_EVERY_S) if chunks else 0):
@@ -148,6 +166,8 @@ class VirtualLlamaServer(VirtualReplica):
         if ends_s is not self._ends_s:  # the run was cut short
             return
         self._ends_s, self.busy_s = [], self.busy_s + ends_s[-1] - self._began_s
+        work = StepWork(*[len(ends_s) * amount for amount in self._work])
+        self._fit.observe_stretch(work, ends_s[-1] - self._began_s, self._began_s, ends_s[-1])
         news = []
         for entry in self._running:
             job, was_decoding = entry.job, entry.generated_tokens > 0
@@ -174,7 +194,7 @@ class VirtualLlamaServer(VirtualReplica):
         blocks = total, held, cached, total - held - cached, max(0, held - lane)
         empty_slots = max(0, held * BLOCK_TOKENS - tokens)
         load = Load(*blocks, tokens, empty_slots, len(jobs) - decoding, decoding, self._last_job_id)
-        report = Report(progress, load, self._sent_blocks.take_changes(), 0, 0.0, self._true_costs)
+        report = Report(progress, load, self._sent_blocks.take_changes(), 0, 0.0, self._fit.costs)
         self._observer.backend_reported(self._name, report, self._replica)
 
 

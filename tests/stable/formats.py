@@ -42,6 +42,7 @@ READERS = {
     "contract.yaml": load_contract,
     "contract-with-engine-keys.yaml": load_contract,
     "profile.json": lambda file: read_profile(Path(file)),
+    "profile-3.json": lambda file: read_profile(Path(file)),
     "step-times.csv": _step_times,
     "cases.yaml": lambda file: read_cases(file, load_contract("contract.yaml")),
     "load.yaml": lambda file: read_load(file, load_contract("contract.yaml")),

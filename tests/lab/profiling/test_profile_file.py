@@ -20,12 +20,12 @@ def test_a_profile_of_version_1_opens():
     assert profile.capacity == ProfileCapacity(65536, 8192, 512, 128, 46080)
 
 
-def test_a_profile_of_version_2_opens_with_its_bends_and_is_written_alike(tmp_path):
+def test_a_profile_of_version_2_opens_with_its_bends_and_is_written_whole(tmp_path):
     profile = read_profile(BENT)
     line = 0.0065, 2.1e-5, 1.5e-9, 2.4e-5, 4.4e-8
     assert profile.costs == StepCosts(*line, 0.03, 4.4e-7, 0.016, bends=((16, 1e-4), (256, -0.0038)))
     write_profile(profile, tmp_path / "p.json")
-    assert json.loads((tmp_path / "p.json").read_text()) == json.loads(BENT.read_text())
+    assert read_profile(tmp_path / "p.json") == profile
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_it_reads_the_same_however_it_was_saved(content, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ('"version": 1', '"version": 3', ":2: this release reads profiles up to version 2, not 3"),
+        ('"version": 1', '"version": 4', ":2: this release reads profiles up to version 3, not 4"),
         ('"measured"', '"guessed"', ":5: origin must be one of measured, table, estimate"),
         ("0.01397", "0", ":7: step_s must be a number from"),
         ("0.01397", "NaN", ":7: step_s must be a number from"),
