@@ -31,7 +31,7 @@ def itemized(request: AdmissionRequest, refusal: Ruling | None, backends: Backen
     generated, price = request.usage.generated_tokens, backends[request.candidate.backend].price
     prompt = tokens - generated
     cached = min(request.usage.cached_tokens, prompt)
-    return Charge(prompt, cached, generated, price and cost_of(price, prompt, cached, generated))
+    return Charge(prompt, cached, generated, cost_of(price, prompt, cached, generated) if price else None)
 
 
 def prompt_tokens_done(request: AdmissionRequest, *, as_billed: bool = False) -> int:

@@ -36,7 +36,11 @@ class Limits:
 
     store_timeout_s: float = 0.5  # for Redis to answer
     lease_s: float = 10.0  # what a gateway holds in Redis outlives its last sign of life by this long
-    unlisted_tenants_a_day: int = 100_000  # with usage under tokens_per_day, each a row on disk or a key in Redis
+    unlisted_tenants_a_day: int = 100_000  # with stored usage, each a row on disk or a key in Redis
+
+    jwks_refresh_s: float = 60.0  # a key that its issuer has withdrawn works for up to this long
+    jwks_retry_s: float = 5.0  # after a fetch that failed, and between those that tokens of unknown keys cause
+    jwks_timeout_s: float = 5.0
 
     stored_response_bytes: int = 256 << 20  # of all tenants' past responses, in memory
     stored_response_s: float = 24 * 3600.0  # since one was last used

@@ -16,6 +16,7 @@ from kvgate.gateway.backends.upstream.pool import Resolver, resolve_by_system
 from kvgate.gateway.cluster.node import ClusterNode
 from kvgate.gateway.config.contract_file import ContractFile
 from kvgate.gateway.config.policy import compile_policy, needing_restart
+from kvgate.gateway.config.tokens import KeySet, TokenVerifier
 from kvgate.gateway.dispatcher import TICK_S, Dispatcher
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.limits import Limits
@@ -78,6 +79,8 @@ class Gateway:
             self.file = ContractFile(source)
             source = _accept(self.file.read())
         self.policy = compile_policy(source, model=options.model, public_bind=options.public_bind)
+        self.tokens: TokenVerifier | None = None  # under `identity: jwt`
+        self.tokens = self._verifier_for(self.policy.contract)
         self.dispatcher = Dispatcher(self.policy.contract, self.clock)
         self.grammars = GrammarCache()
         self.sessions = SessionRecogniser()
@@ -154,6 +157,7 @@ class Gateway:
             stack.push_async_callback(self._stop)
             self._spawn(self._load())
             self._spawn(self._tick())
+            self._spawn(self._keep_keys_fresh())
             self._spawn(self.telemetry.keep_gauges_fresh())
             if self.cluster:
                 self._spawn(self.cluster.run())
@@ -201,6 +205,8 @@ class Gateway:
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
+        if self.tokens:
+            self.tokens.key_set.close()
         await self.fleet.stop()
 
     async def _load(self) -> None:
@@ -211,6 +217,8 @@ class Gateway:
             self._spawn((await self.fleet.load_upstream(name)).run())
         for pool in self.fleet.upstreams.values():
             await pool.was_tried.wait()
+        if self.tokens:
+            await self.tokens.key_set.refresh_if_due()
         self._warn_of_limits()
         self.loading_over.set()
 
@@ -218,6 +226,20 @@ class Gateway:
         while True:
             await asyncio.sleep(TICK_S)
             self.dispatcher.tick()
+
+    def _verifier_for(self, contract: Contract) -> TokenVerifier | None:
+        """The keys of the same URL carry over, so a reload does not depend on the issuer."""
+        if (spec := contract.jwt) is None:
+            return None
+        if self.tokens and self.tokens.key_set.url == spec.jwks:
+            return TokenVerifier(spec, self.tokens.key_set)
+        return TokenVerifier(spec, KeySet(spec.jwks, self.limits, self.clock))
+
+    async def _keep_keys_fresh(self) -> None:
+        while True:
+            if self.tokens:
+                await self.tokens.key_set.refresh_if_due()
+            await asyncio.sleep(self.limits.watch_every_s)
 
     async def _follow(self, file: ContractFile) -> None:
         while True:
@@ -238,9 +260,14 @@ class Gateway:
         contract = policy.contract
         if fixed := needing_restart(self.policy.contract, contract):
             raise StartError(f"a change to {', '.join(fixed)} needs a restart, so nothing in the file was applied")
+        tokens = self._verifier_for(contract)
+        if tokens and not (self.tokens and self.tokens.key_set is tokens.key_set):
+            await tokens.key_set.refresh_if_due()
+            if not tokens.key_set.keys:  # nobody could call
+                raise StartError(f"jwt.jwks: {tokens.key_set.last_failure or 'none of its keys can verify tokens'}")
         await self.quotas.open(contract)
         # Nothing below fails or waits, so no request sees half of the change.
-        self.policy = policy
+        self.policy, self.tokens = policy, tokens
         self.dispatcher.reload(contract)
         self.fleet.follow(policy)
         self._warn_of_limits()
@@ -251,6 +278,10 @@ class Gateway:
         costs = {name: state.costs for name, state in self.dispatcher.states().items() if state.up}
         for warning in (*oversized_limits(contract, limits), *unkeepable_budgets(contract, costs, limits)):
             log.warning("%s", warning)
+        for tenant in contract.tenants.values():
+            for index, key in enumerate(tenant.api_keys):
+                if key.expires and key.expires.timestamp() <= time.time():
+                    log.warning("tenants.%s.api_keys[%d] has expired", tenant.name, index)
 
 
 def _accept(checked: CheckResult) -> Contract:

@@ -326,9 +326,6 @@ class RateLimiter:
             classified = noting(classified, error)
         return Lease(classified.caller, 0, now_s, is_waived=True), classified
 
-    def observe(self, observed: ClassifiedRequest, now_s: float) -> tuple[Lease, ClassifiedRequest]:
-        return self.admit(observed, {}, now_s)
-
     def adopt(self, lease: Lease, now_s: float) -> None:
         """Counts a lease that another store has granted, whether or not it fits here."""
         self._account(lease.caller, now_s).take(lease)

@@ -15,6 +15,7 @@ class Caller:
     tenant: str
     terms: Terms
     key: str | None = None  # the name of the API key that it sent, if that has one
+    plan: str | None = None  # the one that its header or its token named, if that gave it its terms
 
 
 @dataclass(frozen=True, slots=True)

@@ -65,7 +65,7 @@ class BatchJob:
 
     id: str
     tenant: str
-    plan: str | None  # the `X-Tenant-Plan` that it came with
+    plan: str | None  # the one that its `X-Tenant-Plan` or its token named
     traffic_class: str | None  # the `X-Traffic-Class`
     endpoint: str
     input_file_id: str

@@ -42,6 +42,7 @@ class JobWorker:
     lane: LineExecutor
     limiter: ConcurrencyLimiter
     batch: BatchJob  # as the last tick found it
+    key: str | None = None  # the name of the API key that created it
     is_over: bool = False  # cancelled or expired
     has_turn: bool = False  # it is among its tenant's oldest few jobs
     storage_limit: str | None = None  # the storage limit that its results have reached
@@ -63,10 +64,13 @@ class JobWorker:
 
     @property
     def caller(self) -> Caller | None:
-        """The tenant on the terms now in force, or None if the contract no longer knows it."""
+        """The tenant on the terms now in force, or None if the contract no longer knows it.
+
+        A job outlives the key or the token that created it.
+        """
         policy, tenant = self.gateway.policy, self.batch.tenant
         if listed := policy.contract.tenants.get(tenant):
-            return Caller(tenant, listed.terms)
+            return Caller(tenant, listed.terms, self.key)
         try:
             return policy.identity.identify(api_key=None, tenant_id=tenant, plan=self.batch.plan)
         except RefusedError:
@@ -97,6 +101,7 @@ class JobWorker:
     async def _advance(self) -> None:
         store = self.store
         batch = await store.call(jobs.get, self.batch.tenant, self.batch.id)
+        self.key = await store.call(jobs.key_of, batch)
         path = await store.call(files.path_of, batch.input_file_id)
         try:
             if batch.ending is None and not await store.offload(path.exists):

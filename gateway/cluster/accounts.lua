@@ -75,9 +75,10 @@ local function restate(account, tokens, origin)
   end
 end
 
--- `who` is a tenant, whether it is unlisted, and the day, tokens and origin that the gateway last saw, if it saw any.
+-- `who` is a tenant, whether it is unlisted, and a list of the day, tokens and origin that the gateway last saw.
 local function load(who, requests_limit, tokens_limit)
-  local tenant, is_unlisted, seen_day, seen_tokens, seen_origin = unpack(who)
+  local tenant, is_unlisted, seen = unpack(who)
+  local seen_day, seen_tokens, seen_origin = unpack(seen or {})
   local account = { tenant = tenant, is_unlisted = is_unlisted }
   local stored = redis.call("HMGET", key_of("tenant:" .. tenant), unpack(FIELDS))
   for index, field in ipairs(FIELDS) do account[field] = tonumber(stored[index]) or 0 end

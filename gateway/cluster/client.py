@@ -8,6 +8,7 @@ charges are sent again under the same number: they are then counted exactly once
 import asyncio
 import json
 import logging
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -30,7 +31,9 @@ _SCRIPT_DENIALS = ("ACL failure in script", "The user executing the script")  # 
 
 log = logging.getLogger(__name__)
 
-Command = Sequence[Any]  # a function of the Lua scripts, and its arguments
+# A function of the Lua scripts, and its arguments. One that is callable is worked out as it is sent, so that it
+# reflects the answers that came while the command waited.
+Command = Sequence[Any]
 
 
 class RedisCall(NamedTuple):
@@ -178,7 +181,8 @@ class RedisClient:
             f"held:{self._id}",
         }
         names.update(name for command in commands for name in _keys_of(command))
-        arguments = [self._id, str(self._batches), str(self.limits.lease_s), json.dumps(commands), self._prefix]
+        text = json.dumps(commands, default=operator.call)
+        arguments = [self._id, str(self._batches), str(self.limits.lease_s), text, self._prefix]
         # Releasing leases needs keys that only Redis can name. The script then does nothing, and asks for those too.
         while isinstance(results := await self._call(names, arguments), str):
             names.update(json.loads(results))

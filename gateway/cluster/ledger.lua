@@ -40,7 +40,7 @@ local function restate_totals(ledger, field, seen, origin)
   end
 end
 
--- `which` is a ledger's name, a date in its month, and the last `statement` of it that the gateway saw, if it saw any.
+-- `which` is a ledger's name, a date in its month, and the last `statement` of it that the gateway saw, or false.
 local function load_ledger(which)
   local name, date, seen = unpack(which)
   local ledger = { key = key_of("ledger:" .. name), date = date }

@@ -62,9 +62,8 @@ class SharedLedger:
 
     def reference(self, tenant: str, day: int) -> list[Any]:
         """Names a ledger and a day in it, with the statement last seen."""
-        date, entry = date_of(day), self.cache.get(tenant)
-        seen = [entry.statement] if entry and entry.statement and entry.day in month_of(day) else []
-        return [f"{date[:7]}:{tenant}", date, *seen]
+        date = date_of(day)
+        return [f"{date[:7]}:{tenant}", date, partial(self._last_seen, tenant, day)]
 
     def look(self, tenant: str, day: int) -> RedisCall:
         return RedisCall(["statement", self.reference(tenant, day)], partial(self.note, tenant, day))
@@ -73,6 +72,10 @@ class SharedLedger:
         if statement is not None and not statement.startswith("0,") and self._day < month_of(day).stop:
             entry = self._entry(tenant, day)
             entry.statement, entry.cost = statement, max(entry.cost, cost_in(statement))
+
+    def _last_seen(self, tenant: str, day: int) -> str | bool:
+        entry = self.cache.get(tenant)
+        return entry is not None and entry.day in month_of(day) and (entry.statement or False)
 
     def _entry(self, tenant: str, day: int) -> _CachedLedger:
         entry = self.cache.get(tenant)

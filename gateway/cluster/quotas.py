@@ -237,7 +237,7 @@ class SharedQuotaStore(QuotaStore):
 
     def _account_ref(self, tenant: str) -> list[Any]:
         """Names an account, with the usage last seen, so that no command is judged by a Redis that has lost it."""
-        return [tenant, tenant not in self._listed, *self._usage_cache.last_stored(tenant)]
+        return [tenant, tenant not in self._listed, partial(self._usage_cache.last_stored, tenant)]
 
     def _spend(self, caller: Caller, day: int, cost: int = 0) -> list[dict[str, Any]]:
         """The last argument of `look` and `reserve`, if the caller has a spend limit."""

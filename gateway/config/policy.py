@@ -29,13 +29,13 @@ def compile_policy(contract: Contract, *, model: str | None, public_bind: bool) 
     if public_bind and contract.identity == "header" and not contract.identity_is_stated:
         raise StartError(
             "the contract has no API keys, so anyone who can reach this address could use it as any tenant. "
-            "Give tenants `api_keys`, or write `identity: header` if a proxy in front authenticates callers, "
-            "or bind to 127.0.0.1"
+            "Give tenants `api_keys`, or add `jwt`, or write `identity: header` if a proxy in front authenticates "
+            "callers, or bind to 127.0.0.1"
         )
     if model is not None:
         first = next(iter(contract.backends.values()))
         contract = replace(contract, backends={**contract.backends, first.name: first.with_model(model)})
-    identity = Identity(contract, _key_owners(contract))
+    identity = Identity(contract, *_tenant_keys(contract))
     return Policy(contract, identity, Rules(contract), _upstream_keys(contract), _adapters(contract))
 
 
@@ -55,21 +55,25 @@ def _fixed_part(spec: BackendSpec) -> object:
     return replace(spec.upstream, urls=(), api_key=None) if spec.upstream else spec.engine
 
 
-def _key_owners(contract: Contract) -> dict[str, str]:
-    """Only digests outlive this call, so there is no key to print by mistake."""
+def _tenant_keys(contract: Contract) -> tuple[dict[str, str], dict[str, KeySource]]:
+    """Each key's owner and source. Only digests outlive this call, so there is no key to print by mistake."""
     owners: dict[str, str] = {}
+    sources: dict[str, KeySource] = {}
     problems = []
     for tenant in contract.tenants.values() if contract.identity == "keys" else ():
         for index, source in enumerate(tenant.api_keys):
             try:
-                owner = owners.setdefault(key_digest(source), tenant.name)
+                owner = owners.setdefault(digest := key_digest(source), tenant.name)
                 if owner != tenant.name:
                     raise StartError(f"tenant {owner} has the same key")
+                earlier = sources.setdefault(digest, source)
+                if (earlier.name, earlier.expires) != (source.name, source.expires):
+                    raise StartError("the same key is listed earlier, with another `name` or `expires`")
             except StartError as error:
                 problems.append(f"tenants.{tenant.name}.api_keys[{index}]: {error}")
     if problems:
         raise StartError("\n".join(problems))
-    return owners
+    return owners, sources
 
 
 def key_digest(source: KeySource) -> str:

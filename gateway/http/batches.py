@@ -24,9 +24,10 @@ from kvgate.gateway.requests.body import BodyReader
 from kvgate.gateway.requests.preprocess import identify
 from kvgate.gateway.service import Gateway
 from kvgate.policies.decisions import Reason, RefusedError, quoted
+from kvgate.policies.request import Caller
 
 Handler = Callable[[Request], Awaitable[Response]]
-_Action = Callable[[str, Request], Awaitable[Response]]  # for a tenant
+_Action = Callable[[Caller, Request], Awaitable[Response]]
 
 _MAX_FILES_LISTED = 10_000
 _MAX_BATCHES_LISTED, _USUAL_BATCHES_LISTED = 100, 20
@@ -90,43 +91,45 @@ class BatchRoutes:
 
     async def _handle(self, act: _Action, http: Request) -> Response:
         try:
-            return await act(identify(self._gateway.policy, read_headers(http.scope)).tenant, http)
+            return await act(await identify(self._gateway, read_headers(http.scope)), http)
         except BatchError as error:
             advice = {} if error.status == 503 else {"x-should-retry": "false"}
             return error_response(error.status, str(error), error.code, advice)
 
-    async def _upload(self, tenant: str, http: Request) -> Response:
+    async def _upload(self, caller: Caller, http: Request) -> Response:
         if self._gateway.draining:
             self._gateway.check_open()
         with self._gateway.request():
-            owner = owner_of(self._gateway.policy, tenant)
+            owner = owner_of(self._gateway.policy, caller.tenant)
             file = await self._uploads.receive(owner, read_headers(http.scope), http.receive)
         self._runner.wake()
         return json_response(file.public())
 
-    async def _list_files(self, tenant: str, http: Request) -> Response:
+    async def _list_files(self, caller: Caller, http: Request) -> Response:
         query = read(_FileQuery, _query_values(http.scope))
         if not await self._store.exists():
             return _page([], query.limit)
         count, ascending = query.limit + 1, query.order == "asc"
-        found = await self._store.call(files.page, tenant, query.after, count, query.purpose, ascending=ascending)
+        found = await self._store.call(
+            files.page, caller.tenant, query.after, count, query.purpose, ascending=ascending
+        )
         return await self._store.offload(_page, found, query.limit)
 
-    async def _get_file(self, tenant: str, http: Request) -> Response:
-        return json_response((await self._store.call(files.get, tenant, await self._id("file", http))).public())
+    async def _get_file(self, caller: Caller, http: Request) -> Response:
+        return json_response((await self._store.call(files.get, caller.tenant, await self._id("file", http))).public())
 
-    async def _delete_file(self, tenant: str, http: Request) -> Response:
-        await self._store.call(files.delete, tenant, file_id := await self._id("file", http))
+    async def _delete_file(self, caller: Caller, http: Request) -> Response:
+        await self._store.call(files.delete, caller.tenant, file_id := await self._id("file", http))
         self._runner.wake()
         return json_response({"id": file_id, "object": "file", "deleted": True})
 
-    async def _download(self, tenant: str, http: Request) -> Download:
-        file, content = await self._store.call(files.open_content, tenant, await self._id("file", http))
+    async def _download(self, caller: Caller, http: Request) -> Download:
+        file, content = await self._store.call(files.open_content, caller.tenant, await self._id("file", http))
         return Download(self._store, self._gateway.limits, file, content, head_only=http.method == "HEAD")
 
-    async def _create(self, tenant: str, http: Request) -> Response:
+    async def _create(self, caller: Caller, http: Request) -> Response:
         policy, headers, now = self._gateway.policy, read_headers(http.scope), int(self._runner.now())
-        plan, traffic_class = headers.get("x-tenant-plan"), headers.get("x-traffic-class", "").strip() or None
+        traffic_class = headers.get("x-traffic-class", "").strip() or None
         if traffic_class and traffic_class not in policy.contract.traffic_classes:
             message = f"`X-Traffic-Class` names {quoted(traffic_class)}, which is not listed under `traffic_classes`."
             raise RefusedError(Reason.UNKNOWN_CLASS, message, rule="traffic_classes", param="X-Traffic-Class")
@@ -136,8 +139,8 @@ class BatchRoutes:
             raise invalid("endpoint", f"must be {' or '.join(self._runner.apis)}")
         batch = BatchJob(
             id=new_id("batch_"),
-            tenant=tenant,
-            plan=plan if plan in policy.contract.plans else None,
+            tenant=caller.tenant,
+            plan=caller.plan,
             traffic_class=traffic_class,
             endpoint=fields.endpoint,
             input_file_id=fields.input_file_id,
@@ -148,22 +151,22 @@ class BatchRoutes:
         )
         if not await self._store.exists():
             raise not_found("file", batch.input_file_id)
-        await self._store.call(jobs.create, owner_of(policy, tenant), batch)
+        await self._store.call(jobs.create, owner_of(policy, caller.tenant), batch, caller.key)
         self._runner.wake()
         return json_response(batch.public())
 
-    async def _list_batches(self, tenant: str, http: Request) -> Response:
+    async def _list_batches(self, caller: Caller, http: Request) -> Response:
         query = read(_BatchQuery, _query_values(http.scope))
         if not await self._store.exists():
             return _page([], query.limit)
-        found = await self._store.call(jobs.page, tenant, query.after, query.limit + 1)
+        found = await self._store.call(jobs.page, caller.tenant, query.after, query.limit + 1)
         return await self._store.offload(_page, found, query.limit)
 
-    async def _get_batch(self, tenant: str, http: Request) -> Response:
-        return json_response((await self._store.call(jobs.get, tenant, await self._id("batch", http))).public())
+    async def _get_batch(self, caller: Caller, http: Request) -> Response:
+        return json_response((await self._store.call(jobs.get, caller.tenant, await self._id("batch", http))).public())
 
-    async def _cancel(self, tenant: str, http: Request) -> Response:
-        batch = await self._store.call(jobs.cancel, tenant, await self._id("batch", http))
+    async def _cancel(self, caller: Caller, http: Request) -> Response:
+        batch = await self._store.call(jobs.cancel, caller.tenant, await self._id("batch", http))
         self._runner.wake()
         return json_response(batch.public())
 

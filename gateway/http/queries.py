@@ -58,10 +58,9 @@ async def decide(gateway: Gateway, bodies: BodyReader, http: Request) -> Respons
 
 async def own_usage(gateway: Gateway, http: Request) -> Response:
     """/kvgate/usage: the caller's quotas and charges. Nothing in the request can name another tenant's."""
-    policy = gateway.policy
-    caller = identify(policy, read_headers(http.scope))
+    caller = await identify(gateway, read_headers(http.scope))
     statement = await gateway.quotas.statement(caller)
-    has_prices = any(spec.price for spec in policy.contract.backends.values())
+    has_prices = any(spec.price for spec in gateway.policy.contract.backends.values())
     limits = {key: {"limit": limit} for key, limit in asdict(caller.terms.quotas).items() if limit is not None}
     for key, allowance in statement.allowances.items():
         limits[key] = {name: f"{n:f}" if isinstance(n, Decimal) else n for name, n in asdict(allowance).items()}

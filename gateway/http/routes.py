@@ -69,25 +69,25 @@ def build_router(gateway: Gateway) -> Router:
         apps: dict[str, ASGIApp] = {method: partial(_respond, handler) for method, handler in handlers.items()}
         return _CheckedRoute(gateway, path, apps | ({"HEAD": apps["GET"]} if "GET" in apps else {}), checks_host)
 
-    def model_cards(http: Request) -> dict[str, object]:
-        policy = gateway.policy
-        names = policy.rules.catalog.models(identify(policy, read_headers(http.scope)))
+    async def model_cards(http: Request) -> dict[str, object]:
+        caller = await identify(gateway, read_headers(http.scope))
+        names = gateway.policy.rules.catalog.models(caller)
         if speaks_anthropic(http.scope):
             return {name: model_info(name, started) for name in names}
         return {name: {"id": name, "object": "model", "created": started, "owned_by": "kvgate"} for name in names}
 
     async def models(http: Request) -> Response:
         page = {"has_more": False} if speaks_anthropic(http.scope) else {"object": "list"}
-        return json_response({**page, "data": list(model_cards(http).values())})
+        return json_response({**page, "data": list((await model_cards(http)).values())})
 
     async def model(http: Request) -> Response:
-        if (card := model_cards(http).get(name := http.path_params["id"])) is None:
+        if (card := (await model_cards(http)).get(name := http.path_params["id"])) is None:
             message = f"The model {quoted(name)} does not exist, or is not for this tenant. /v1/models lists them."
             raise RefusedError(Reason.UNKNOWN_MODEL, message, rule="backends", param="model")
         return json_response(card)
 
     async def stored_response(http: Request) -> Response:
-        tenant = identify(gateway.policy, read_headers(http.scope)).tenant
+        tenant = (await identify(gateway, read_headers(http.scope))).tenant
         if http.query_params.get("stream", "false").lower() != "false":
             raise invalid("stream", "is not supported for a stored response. Remove it")
         return (responses.delete if http.method == "DELETE" else responses.retrieve)(tenant, http.path_params["id"])
@@ -166,7 +166,7 @@ class _CheckedRoute(Route):
     """A route that checks the host, the method and the encoding first, and words each refusal as an API error."""
 
     def __init__(self, gateway: Gateway, path: str, apps: Mapping[str, ASGIApp], checks_host: bool | None = None):
-        """`checks_host` of None checks it whenever tenants have no keys."""
+        """`checks_host` of None checks it whenever tenants have no keys or tokens."""
         super().__init__(path, self.handle, methods=list(apps))
         self._gateway = gateway
         self._apps = apps

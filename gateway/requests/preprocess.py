@@ -1,5 +1,6 @@
 """Everything that comes before admission: identify the caller, parse the body, tokenize, classify and compile."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -125,17 +126,17 @@ async def read_request(
     gateway: Gateway, body: RequestBody, parse: RequestParser, record: RequestRecord, job_owner: Caller | None = None
 ) -> tuple[GenerateRequest, Caller, Policy]:
     """The first half of `prepare`. A stranger is refused before a byte of the body is read."""
-    policy, caller = gateway.policy, job_owner
-    if caller is None and (policy.contract.identity == "keys" or body.headers.get("x-tenant-id")):
-        caller = identify(policy, body.headers)
+    caller = job_owner
+    if caller is None and (gateway.policy.contract.identity != "header" or body.headers.get("x-tenant-id")):
+        caller = await identify(gateway, body.headers)
+    policy = gateway.policy
     if caller:
         record.attribute_to(caller)
     gateway.check_open()
     request = await body.parse(parse)
     if isinstance(request, PendingRequest):
         if caller is None or not (job_owner or gateway.policy is policy):
-            policy = gateway.policy
-            caller = identify(policy, body.headers, request.tenant_id)
+            caller, policy = await identify(gateway, body.headers, request.tenant_id), gateway.policy
         record.attribute_to(caller)
         request = await request.complete(caller.tenant, body)
     if job_owner:
@@ -148,17 +149,22 @@ async def read_request(
     record.traffic_class = record.params.traffic_class
     if job_owner and request.stream:
         raise invalid("stream", "must be false in a batch, whose replies are written to a file")
-    caller = caller or identify(policy, body.headers, request.tenant_id)
+    if caller is None:
+        caller, policy = await identify(gateway, body.headers, request.tenant_id), gateway.policy
     record.attribute_to(caller)
     return request, caller, policy
 
 
-def identify(policy: Policy, headers: Headers, body_tenant_id: str | None = None) -> Caller:
-    """Raises RefusedError."""
-    tenant_id = headers.get("x-tenant-id") or body_tenant_id
+async def identify(gateway: Gateway, headers: Headers, body_tenant_id: str | None = None) -> Caller:
+    """The caller under the policy that is in force when this returns. Raises RefusedError."""
     # Anthropic's clients, and Azure's, have headers of their own.
     key = bearer_key(headers) or (headers.get("x-api-key") or headers.get("api-key") or "").strip() or None
-    return policy.identity.identify(api_key=key, tenant_id=tenant_id, plan=headers.get("x-tenant-plan"))
+    while tokens := gateway.tokens:
+        claims = await tokens.verify(key)
+        if gateway.tokens is tokens:
+            return gateway.policy.identity.identify(api_key=None, tenant_id=claims.tenant, plan=claims.plan)
+    tenant_id, plan = headers.get("x-tenant-id") or body_tenant_id, headers.get("x-tenant-plan")
+    return gateway.policy.identity.identify(api_key=key, tenant_id=tenant_id, plan=plan, now_s=time.time())
 
 
 def bearer_key(headers: Headers) -> str | None:

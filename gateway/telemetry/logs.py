@@ -119,9 +119,9 @@ def decision_summary(record: RequestRecord, outcome: Outcome) -> dict[str, Any]:
 def _grounds(rulings: Sequence[Ruling]) -> dict[str, str | None]:
     last = most_notable(rulings)
     return {
-        "decision": last and last.decision,
-        "reason": last and last.reason,
-        "rule": last and last.rule,
+        "decision": last.decision if last else None,
+        "reason": last.reason if last else None,
+        "rule": last.rule if last else None,
         "message": last.message if last and last.reason in _SAFE_TO_QUOTE else None,
     }
 

@@ -24,7 +24,7 @@ class RequestRecord:
     trace_headers: Mapping[str, str] = field(default_factory=dict)  # traceparent, tracestate
     stream: bool = False
     tenant: str | None = None
-    plan: str | None = None
+    plan: str | None = None  # as its caller named it, which is what a replay needs
     key: str | None = None  # its name in the contract
     traffic_class: str | None = None  # only ever a class of the contract
     model: str | None = None  # the one really used, never the caller's string
@@ -42,7 +42,7 @@ class RequestRecord:
     charge: Charge | None = None  # None if it did not count as a request
 
     def attribute_to(self, caller: Caller) -> None:
-        self.tenant, self.plan, self.key = caller.tenant, caller.terms.plan, caller.key
+        self.tenant, self.plan, self.key = caller.tenant, caller.plan, caller.key
 
     @property
     def refusal(self) -> Ruling | None:

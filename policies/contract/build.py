@@ -5,6 +5,7 @@ import json
 import os.path
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from kvgate.policies.contract.model import (
     EngineSpec,
     Expected,
     Guards,
+    JwtSpec,
     KeySource,
     Mode,
     Observability,
@@ -48,9 +50,21 @@ def build_contract(data: Data, path: Path | None) -> Contract:
     return replace(_contract(data, path.parent if path else Path()), digest=digest, path=path)
 
 
-def identity_of(data: Data) -> Literal["keys", "header"]:
+def identity_of(data: Data) -> Literal["keys", "jwt", "header"]:
     has_keys = any("api_keys" in tenant for tenant in data.get("tenants", {}).values())
-    return "keys" if data.get("identity", "keys" if has_keys else "header") == "keys" else "header"
+    identity = data.get("identity", "jwt" if "jwt" in data else "keys" if has_keys else "header")
+    return "keys" if identity == "keys" else "jwt" if identity == "jwt" else "header"
+
+
+def place_of(key: Data) -> tuple[Any, str]:
+    """The kind of a key's source, and its value."""
+    return next(entry for entry in key.items() if entry[0] not in ("name", "expires"))
+
+
+def expiry_of(written: str) -> datetime:
+    """A date alone lasts to its end. Raises ValueError and OverflowError."""
+    moment = datetime.fromisoformat(written)
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC) + timedelta(days=1)
 
 
 def terms_of(data: Data, section: str, name: str) -> Terms:
@@ -93,6 +107,7 @@ def _contract(data: Data, folder: Path | None) -> Contract:
         observability=Observability(**observability),
         allowed_hosts=tuple(host.lower() for host in data.get("allowed_hosts", ())),
         cors_origins=tuple(origin.lower() for origin in data.get("cors", {}).get("origins", ())),
+        jwt=JwtSpec(**data["jwt"]) if identity_of(data) == "jwt" else None,
     )
 
 
@@ -155,9 +170,10 @@ def _upstream(spec: Data, folder: Path | None) -> UpstreamSpec:
     )
 
 
-def _key_source(written: Mapping[Any, str], folder: Path | None) -> KeySource:
-    [(kind, value)] = written.items()
-    return KeySource(kind, _locate(value, folder) if kind == "file" else value)
+def _key_source(written: Data, folder: Path | None) -> KeySource:
+    kind, value = place_of(written)
+    expires = expiry_of(written["expires"]) if "expires" in written else None
+    return KeySource(kind, _locate(value, folder) if kind == "file" else value, written.get("name"), expires)
 
 
 def _redis_url(spec: Data, folder: Path | None) -> KeySource | str | None:
@@ -203,7 +219,7 @@ def _meaning(value: Any) -> Any:
     """Leaves out defaults, so that a release which adds a key changes no digest."""
     if isinstance(value, Path):
         return value.as_posix()
-    if isinstance(value, Decimal):
+    if isinstance(value, Decimal | datetime):
         return str(value)
     settings = ((spec, getattr(value, spec.name)) for spec in fields(value) if spec.compare)
     return {spec.name: setting for spec, setting in settings if setting != spec.metadata.get("default", spec.default)}

@@ -4,12 +4,21 @@ They run even when the document has errors, so that one run reports every proble
 but those that are present have the right type.
 """
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache, partial
 from math import prod
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
-from kvgate.policies.contract.build import DEFAULT_BACKENDS, PARALLEL_KEYS, Data, identity_of, terms_of
+from kvgate.policies.contract.build import (
+    DEFAULT_BACKENDS,
+    PARALLEL_KEYS,
+    Data,
+    expiry_of,
+    identity_of,
+    place_of,
+    terms_of,
+)
 from kvgate.policies.contract.diagnostics import Code, quote, suggest
 from kvgate.policies.contract.document import Document, KeyPath
 from kvgate.policies.contract.guarded_fields import GUARDED_FIELDS
@@ -34,7 +43,9 @@ def check_semantics(document: Document) -> None:
         _check_queueing(document, ("traffic_classes", name), spec)
         _check_sizes(document, ("traffic_classes", name), spec)
     _check_identity(document)
+    _check_jwt(document)
     _check_shared_keys(document)
+    _check_expiries(document)
     if not document.has_fault(("traffic_classes",)):
         _check_terms(document)
     state = data.get("state", {})
@@ -151,10 +162,11 @@ def _check_identity(document: Document) -> None:
         return
     tenants = document.data.get("tenants", {})
     keyed = {n for n, spec in tenants.items() if "api_keys" in spec or document.has_fault(("tenants", n, "api_keys"))}
-    if identity_of(document.data) == "header":
+    if (identity := identity_of(document.data)) != "keys":
         for name in tenants:
             if "api_keys" in tenants[name]:
-                message = "`identity: header` checks no API key, so any caller can act as this tenant"
+                effect = "any caller can act as this tenant" if identity == "header" else "these keys will not work"
+                message = f"`identity: {identity}` checks no API key, so {effect}"
                 fix = "write `identity: keys`, or remove the keys"
                 document.report(Code.UNUSED_SETTING, ("tenants", name, "api_keys"), message, fix, at_key=True)
         return
@@ -171,11 +183,44 @@ def _check_identity(document: Document) -> None:
             document.report(Code.UNUSED_SETTING, ("tenants", name), message, "add `api_keys`", at_key=True)
 
 
+def _check_jwt(document: Document) -> None:
+    data, identity = document.data, identity_of(document.data)
+    if document.has_fault(("identity",)) or document.has_fault(("jwt",)):
+        return
+    if "jwt" not in data:
+        if identity == "jwt":
+            fix = "add `jwt: {issuer: ..., audience: ..., jwks: ...}`"
+            document.report(Code.MISSING_KEY, ("identity",), "`identity: jwt` needs a `jwt` section", fix)
+        return
+    if identity != "jwt":
+        message, fix = f"`identity: {identity}` checks no token", "write `identity: jwt`, or remove the section"
+        document.report(Code.CONTRADICTION, ("jwt",), message, fix, at_key=True)
+    if "plan_claim" in data["jwt"] and not data.get("plans") and not document.has_fault(("plans",)):
+        message, fix = "there are no `plans` for this claim to name", "define some, or remove it"
+        document.report(Code.CONTRADICTION, ("jwt", "plan_claim"), message, fix, at_key=True)
+    if "jwks" in data["jwt"] and (url := _split_url(document, ("jwt", "jwks"), data["jwt"]["jwks"])):
+        is_local = re.fullmatch(r"localhost|::1|127(\.[0-9]+){3}", url.hostname or "")
+        if url.scheme == "http" and not is_local:
+            message = "anyone on the way to this URL could put in a key of their own, and act as any tenant"
+            document.report(Code.PLAIN_HTTP, ("jwt", "jwks"), message, "use https://")
+
+
+def _check_expiries(document: Document) -> None:
+    for name, spec in document.data.get("tenants", {}).items():
+        for index, key in enumerate(spec.get("api_keys", ())):
+            try:
+                if "expires" in key:
+                    expiry_of(key["expires"])
+            except (ValueError, OverflowError):
+                path, fix = ("tenants", name, "api_keys", index, "expires"), "write year, month and day, before 9999"
+                document.report(Code.INVALID_VALUE, path, "`expires` is not a date that exists", fix)
+
+
 def _check_shared_keys(document: Document) -> None:
     holders: dict[tuple[str, str], str] = {}
     for name, spec in document.data.get("tenants", {}).items():
         for index, key in enumerate(spec.get("api_keys", ())):
-            holder = holders.setdefault(next(iter(key.items())), name)
+            holder = holders.setdefault(place_of(key), name)
             if holder != name:
                 line = document.line(("tenants", holder))
                 message = f"{quote(name)} has the same API key as {quote(holder)} on line {line}"
@@ -238,7 +283,7 @@ def _check_prices(document: Document) -> None:
         elif not generates and price.get("output_per_million"):
             message = "`output_per_million` has no effect, because this backend generates no tokens"
             document.report(Code.UNUSED_SETTING, (*path, "output_per_million"), message, "remove it", at_key=True)
-        if (cached := price.get("cached_input_per_million", 0)) > (most := price["input_per_million"]):
+        if (cached := price.get("cached_input_per_million", 0)) > (most := price.get("input_per_million", cached)):
             message = f"a cached token at {cached} would cost more than an uncached one at {most}"
             document.report(Code.CONTRADICTION, (*path, "cached_input_per_million"), message, f"write {most} or less")
 
@@ -376,7 +421,7 @@ def _check_tasks(document: Document) -> None:
             document.report(Code.UNUSED_SETTING, ("traffic_classes", name, "route_to", index), message, "remove it")
 
 
-def _check_url(document: Document, path: KeyPath, url: str, kind: str | None) -> None:
+def _split_url(document: Document, path: KeyPath, url: str) -> SplitResult | None:
     try:
         parts = urlsplit(url)
         if parts.port == 0 or not (parts.hostname or "").encode("idna"):
@@ -384,6 +429,12 @@ def _check_url(document: Document, path: KeyPath, url: str, kind: str | None) ->
     except ValueError:
         message, fix = "this URL's host or port cannot exist", "write it as in http://127.0.0.1:8001/v1"
         document.report(Code.INVALID_VALUE, path, message, fix)
+        return None
+    return parts
+
+
+def _check_url(document: Document, path: KeyPath, url: str, kind: str | None) -> None:
+    if (parts := _split_url(document, path, url)) is None:
         return
     route = parts.path.rstrip("/")
     if route.endswith("/completions") or (kind not in (None, "openai") and not route.endswith("/v1")):

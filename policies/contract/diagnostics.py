@@ -50,6 +50,7 @@ class Code(StrEnum):
     QUOTA_TOO_SMALL = "quota-too-small", "warning", "A request within its class's limits can never fit a token quota."
     HOST_TIER_TOO_SMALL = "host-tier-too-small", "warning", "A long prompt may reach the shared tier only in part."
     SHARED_LABEL = "shared-label", "warning", "A tenant is named `other`, the metric label of unlabelled tenants."
+    PLAIN_HTTP = "plain-http", "warning", "The keys that verify tokens are fetched over a network without TLS."
     NO_ROUTE = "no-route", "note", "`delay_or_route` has no `route_to`, so it only delays."
     TTFT_UNREACHABLE = "ttft-unreachable", "error", "By the profile, a class's longest prompt is late even alone."
     TPOT_UNREACHABLE = "tpot-unreachable", "error", "By the profile, a reply is too slow even alone."

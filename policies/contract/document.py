@@ -132,19 +132,22 @@ class Document:
 
     def _read_key_source(self, node: YamlNode, schema: Schema, path: KeyPath) -> dict[str, Any] | None:
         """Nothing written here is ever quoted."""
-        *others, last = schema["properties"]
+        *others, last = places = [name for name in schema["properties"] if name in _KEY_FORMS]
         forms = f"write {', '.join(_KEY_FORMS[name] for name in others)} or {_KEY_FORMS[last]}"
         if node.text is not None:
             fix = f"{forms}, and replace the key if this file was shared"
             self.report(Code.LITERAL_KEY, path, "an API key must not be written in the contract", fix)
             return None
-        names = list(node.entries or ())
-        if len(names) != 1 or names[0] not in schema["properties"]:
+        options = [name for name in schema["properties"] if name not in places]
+        names = [name for name in node.entries or () if name not in options]
+        if len(names) != 1 or names[0] not in places:
             code = Code.UNKNOWN_KEY if len(names) == 1 else Code.WRONG_TYPE
+            forms += f"; beside it may stand `{'` and `'.join(options)}`" if options else ""
             self.report(code, path, f"a secret takes exactly one of `{'`, `'.join(others)}` and `{last}`", forms)
             return None
-        self._faulty.discard((*path, names[0]))
-        return self._read_mapping(node, schema, path) or None
+        self._faulty.difference_update((*path, name) for name in schema["properties"])
+        source = self._read_mapping(node, schema, path)
+        return source if names[0] in source else None
 
     def _read_mapping(self, node: YamlNode, schema: Schema, path: KeyPath) -> dict[str, Any]:
         values = {}

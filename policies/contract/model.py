@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from decimal import Decimal
 from enum import IntEnum, StrEnum
 from pathlib import Path
@@ -80,6 +81,19 @@ class KeySource:
 
     kind: Literal["env", "file", "sha256"]
     value: str
+    name: str | None = None  # only a tenant's key has these two
+    expires: datetime | None = None  # the first moment at which it no longer works
+
+
+@dataclass(frozen=True, slots=True)
+class JwtSpec:
+    """The issuer whose tokens identify callers, and the claims that are read."""
+
+    issuer: str
+    audience: str
+    jwks: str
+    tenant_claim: str = "sub"
+    plan_claim: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -287,7 +301,7 @@ class Contract:
     traffic_classes: Mapping[str, TrafficClass]
     backends: Mapping[str, BackendSpec] = field(default_factory=lambda: {"default": BackendSpec("default")})
     model_class: str | None = None
-    identity: Literal["keys", "header"] = "header"
+    identity: Literal["keys", "jwt", "header"] = "header"
     identity_is_stated: bool = False  # a public bind without keys needs `identity: header` spelled out
     plans: Mapping[str, Terms] = field(default_factory=dict)
     tenants: Mapping[str, Tenant] = field(default_factory=dict)  # empty: any tenant id, without quotas
@@ -300,6 +314,7 @@ class Contract:
     path: Path | None = field(default=None, compare=False)
     allowed_hosts: tuple[str, ...] = ()  # in lower case, as the origins are
     cors_origins: tuple[str, ...] = ()
+    jwt: JwtSpec | None = None  # only under `identity: jwt`
 
     def with_mode(self, mode: Mode) -> "Contract":
         classes = {name: replace(each, mode=mode) for name, each in self.traffic_classes.items()}

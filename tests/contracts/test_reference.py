@@ -55,6 +55,8 @@ def test_writing_a_stated_default_changes_nothing(path):
     }
     if ".upstream." in path:
         data["backends"]["backends"]["upstream"] = {"kind": "vllm", "urls": ["http://127.0.0.1/v1"], "model": "m"}
+    if path.startswith("jwt."):
+        data["jwt"] = {"issuer": "i", "audience": "a", "jwks": "https://h/keys"}
     if ".shared." in path:
         kv_cache = {"host_tokens": 32, "shared": {"url": {"env": "URL"}}}
         data["backends"]["backends"]["engine"] = {"kv_cache": kv_cache}

@@ -31,8 +31,8 @@ _NEVER_RAN = {
 }
 
 
-def create(store: BatchStore, owner: StorageOwner, batch: BatchJob) -> None:
-    with store.transaction():
+def create(store: BatchStore, owner: StorageOwner, batch: BatchJob, key: str | None) -> None:
+    with store.transaction() as db:
         if files.get(store, batch.tenant, batch.input_file_id).purpose != "batch":
             raise invalid("input_file_id", "must name a file uploaded with the purpose `batch`, not a job's results")
         check_count(store, owner, "unfinished batches")
@@ -40,6 +40,14 @@ def create(store: BatchStore, owner: StorageOwner, batch: BatchJob) -> None:
         check_count(store, owner, "files")
         check_bytes(store, owner, 1)
         store.insert("batches", replace(batch, gateway=store.name))
+        if key is not None:
+            db.execute("INSERT INTO batch_keys VALUES (?, ?)", (batch.id, key))
+
+
+def key_of(store: BatchStore, batch: BatchJob) -> str | None:
+    """The name of the API key that created it."""
+    row = store.db.execute("SELECT name FROM batch_keys WHERE batch = ?", (batch.id,)).fetchone()
+    return str(row[0]) if row else None
 
 
 def get(store: BatchStore, tenant: str, batch_id: str) -> BatchJob:

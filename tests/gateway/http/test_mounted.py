@@ -7,6 +7,7 @@ import threading
 import httpx2
 import pytest
 from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.routing import Mount, Router
 
 from kvgate.gateway.http.routes import build_router
 from support.gate import PATIENCE_S, until
@@ -78,6 +79,14 @@ def test_a_body_that_the_asgi_server_drops_for_an_upgrade_is_named_as_the_cause(
     reply = reply.result(PATIENCE_S)
     assert reply.status_code == 400
     assert b"dropped the body" in server.run(reply.aread()).result(PATIENCE_S)
+
+
+@pytest.mark.parametrize("prefix", ["", "/llm"])
+def test_the_pages_address_without_its_last_slash_redirects(server, prefix):
+    app = Router([Mount(prefix, build_router(server.gateway))])
+    client = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://localhost", follow_redirects=True)
+    reply = server.run(client.get(f"{prefix}/kvgate", headers={"accept": "text/html"})).result(PATIENCE_S)
+    assert (reply.url.path, reply.headers["content-type"]) == (f"{prefix}/kvgate/", "text/html; charset=utf-8")
 
 
 def test_a_cancelled_task_gives_everything_back(server):

@@ -1,12 +1,14 @@
 """Prices, spend limits and /kvgate/usage, as a tenant and the request log show them."""
 
 from collections import Counter
+from contextlib import closing
 from decimal import Decimal
 
 import pytest
 
 from support.batches import QUICK, as_tenant, ended, lines, start
 from support.gate import until
+from support.pooling import EMBEDDINGS, PoolingUpstream, write_encoder_tokenizer
 from support.programs import redis_server
 from support.server import serving
 from support.upstream import backend, chunk, upstreams
@@ -53,7 +55,8 @@ def test_each_kind_of_request_is_charged_its_tokens_with_cached_ones_at_their_ow
                 "generated": said["completion_tokens"],
                 "cost": f"{cost.scaleb(-6).normalize():f}",
             }
-            assert (record["plan"], record["key"]) == ("paid", None)
+        server.complete(headers={"X-Tenant-Id": "new", "X-Tenant-Plan": "paid"}, request_id="on a plan")
+        assert [server.record(label)["plan"] for label in ("cold", "on a plan")] == [None, "paid"]
         server.occupy(request_id="left", max_tokens=900).hang_up()
         assert server.record("left")["charge"]["cost"] == "0.0000017"
         server.complete("x" * 950, tenant_id="acme", request_id="refused")
@@ -78,6 +81,18 @@ def test_without_a_price_tokens_are_counted_and_cost_is_null(tmp_path):
         server.complete(tenant_id="acme", request_id="free")
         today = own_usage(server, "acme")["today"]
         assert (server.record("free")["charge"]["cost"], today["cost"], today["tokens"]["total"]) == (None, None, 9)
+
+
+def test_an_embedding_is_charged_its_input_and_held_to_the_limit(tmp_path):
+    with closing(PoolingUpstream()) as mock:
+        embedder = backend(mock, task="embed", tokenizer=write_encoder_tokenizer(tmp_path / "encoder"))
+        backends = {"main": {}, "embedder": embedder | {"price": {"input_per_million": 50_000_000}}}
+        with serving(tmp_path, **PRICED | {"backends": backends}) as server:
+            replies = [server.http.post(EMBEDDINGS, json={"input": ["ab", "cde"], "tenant_id": "acme"}) for _ in "12"]
+            assert [reply.status_code for reply in replies] == [200, 429]
+            assert replies[1].headers["x-should-retry"] == "false"
+            charge = server.record(replies[0].headers["x-request-id"])["charge"]
+            assert (charge["prompt"], charge["generated"], charge["cost"]) == (9, 0, "450")
 
 
 def test_overflow_is_charged_at_the_routes_price_and_stops_at_the_limit_while_the_own_backend_goes_on(tmp_path):

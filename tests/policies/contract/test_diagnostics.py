@@ -35,6 +35,7 @@ CASES = [
     (BASE.encode().replace(b"e: s", b"e: caf\xe9"), "encoding", "caf\ufffd", "save the file as UTF-8"),
     (BASE + "\0", "encoding", "\0", "U+0000"),
     (BASE + "# a\u2028guards: {}", "encoding", "\u2028", "U+2028"),
+    (BASE + "jwt:\n issuer: i\n audience: a\n jwks: http://h/k", "plain-http", "http://h/k", "use https://"),
     ("# nothing\n", "syntax", "#", "kvgate init"),
     (BASE + "\tpriority: low\n", "syntax", " ", "tabs"),
     (BASE + "---\nservice: t\n", "syntax", "---", "second YAML document"),
