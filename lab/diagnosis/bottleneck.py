@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kvgate.gateway.telemetry.outcome import Outcome, Stage
 from kvgate.lab.diagnosis.evidence import NO_CLASS, Evidence, RequestStats
-from kvgate.lab.diagnosis.findings import Diagnosis, Suggestion
+from kvgate.lab.diagnosis.findings import Diagnosis, Remedy
 from kvgate.lab.diagnosis.rejections import diagnose_rejections, rejection_facts
 from kvgate.lab.results.text import percent
 from kvgate.policies.decisions import Decision
@@ -25,8 +25,8 @@ _MEANINGS = {
 _SESSIONS_FULL = "The backend has no room for more sessions, so new ones are turned away."
 _STORE_DOWN = "Redis is down, so gateways share no quotas or load."
 _STORE_CHANGES = (
-    Suggestion("state.redis.url", "check it, and the server that it names"),
-    Suggestion("state.on_outage", "local serves meanwhile on each gateway's own counts, and refuse does not"),
+    Remedy("state.redis.url", "check it, and the server that it names"),
+    Remedy("state.on_outage", "local serves meanwhile on each gateway's own counts, and refuse does not"),
 )
 
 
@@ -61,7 +61,7 @@ def _diagnose_outage(missing: Mapping[str, RequestStats], evidence: Evidence) ->
         facts.append(f"Redis is down ({evidence.store_failure}).")
     if evidence.down:
         worst_class = max(missing, key=lambda name: missing[name].missed, default="NAME")
-        changes = list(_suggestions(Stage.BACKEND, worst_class, evidence))
+        changes = list(_remedies(Stage.BACKEND, worst_class, evidence))
         return Diagnosis(Stage.BACKEND.value, _MEANINGS[Stage.BACKEND], facts, changes)
     return Diagnosis("store", _STORE_DOWN, facts, list(_STORE_CHANGES)) if facts else None
 
@@ -85,14 +85,14 @@ def _diagnose_misses(missing: Mapping[str, RequestStats], evidence: Evidence) ->
     ]
     if missed < _SIGNIFICANT_MISSES:
         facts.append("That is too few to be sure of a pattern.")
-    meaning, changes = _MEANINGS[stage], list(_suggestions(stage, worst_class, evidence))
+    meaning, changes = _MEANINGS[stage], list(_remedies(stage, worst_class, evidence))
     if 2 * sum(stats.sessions.refused for stats in missing.values()) > missed:
         meaning, changes = _SESSIONS_FULL, list(_room_for_sessions(worst_class, evidence))
     total = evidence.total
     would_shed = sum(stats.would[each] for stats in missing.values() for each in (Decision.REFUSE, Decision.ROUTE))
     if would_shed:
         enforce = "set it to enforce, to shed the excess so that the rest is on time; `kvgate diff` shows whose"
-        changes.insert(0, Suggestion(f"traffic_classes.{worst_class}.mode", enforce))
+        changes.insert(0, Remedy(f"traffic_classes.{worst_class}.mode", enforce))
     # Admission turns a flood away. Requests that start and then run slowly would do so for any tenant.
     is_slow = stage in (Stage.PREFILL, Stage.DECODE) and 2 * outcomes[Outcome.LATE] > missed and not would_shed
     if stage is not Stage.BACKEND and not is_slow and (tenant := evidence.dominant_tenant):
@@ -101,10 +101,8 @@ def _diagnose_misses(missing: Mapping[str, RequestStats], evidence: Evidence) ->
         facts.append(fact)
         if is_flood:
             summary = f"Tenant {tenant!r} sends most of the load. {meaning}"
-            quota = Suggestion(
-                f"tenants.{tenant}.quotas.tokens_per_minute", "set or lower it, to cap this tenant alone"
-            )
-            weight = Suggestion(f"tenants.{tenant}.weight", "lower it, if the other tenants are the ones that miss")
+            quota = Remedy(f"tenants.{tenant}.quotas.tokens_per_minute", "set or lower it, to cap this tenant alone")
+            weight = Remedy(f"tenants.{tenant}.weight", "lower it, if the other tenants are the ones that miss")
             return Diagnosis("tenant", summary, facts, [quota, weight, changes[0]], tenant)
     return Diagnosis(stage.value, meaning, facts, changes)
 
@@ -151,18 +149,18 @@ def _weigh_tenant(name: str, tenants: Mapping[str, RequestStats], served_share: 
     )
 
 
-def _room_for_sessions(worst_class: str, evidence: Evidence) -> Iterator[Suggestion]:
+def _room_for_sessions(worst_class: str, evidence: Evidence) -> Iterator[Remedy]:
     backend = next(iter(evidence.backends), "NAME")
-    yield Suggestion(f"backends.{backend}", "add a replica: in engine.replicas, or in upstream.urls")
+    yield Remedy(f"backends.{backend}", "add a replica: in engine.replicas, or in upstream.urls")
     yield _route_excess(worst_class)
 
 
-def _route_excess(traffic_class: str) -> Suggestion:
+def _route_excess(traffic_class: str) -> Remedy:
     route = "with queue_policy delay_or_route, send the excess to another backend or `batch`"
-    return Suggestion(f"traffic_classes.{traffic_class}.route_to", route)
+    return Remedy(f"traffic_classes.{traffic_class}.route_to", route)
 
 
-def _suggestions(stage: Stage, worst_class: str, evidence: Evidence) -> Iterator[Suggestion]:
+def _remedies(stage: Stage, worst_class: str, evidence: Evidence) -> Iterator[Remedy]:
     """A size limit is that of the class which brings the most tokens, where the source tells."""
 
     def heaviest(tokens: Callable[[RequestStats], int]) -> str:
@@ -174,29 +172,27 @@ def _suggestions(stage: Stage, worst_class: str, evidence: Evidence) -> Iterator
         case Stage.ADMISSION:
             stats = evidence.classes[worst_class]
             if 2 * stats.outcomes[Outcome.REDUCED] > stats.missed:
-                yield Suggestion(f"{own}.max_prompt_tokens", "raise it, so that fewer prompts are cut")
+                yield Remedy(f"{own}.max_prompt_tokens", "raise it, so that fewer prompts are cut")
                 return
-            yield Suggestion(
-                f"{own}.queue_policy", "if it is refuse or route, let requests wait: delay or delay_or_route"
-            )
-            yield Suggestion(f"{own}.max_queue_ms", "set or raise it, if late is better than refused")
+            yield Remedy(f"{own}.queue_policy", "if it is refuse or route, let requests wait: delay or delay_or_route")
+            yield Remedy(f"{own}.max_queue_ms", "set or raise it, if late is better than refused")
         case Stage.PREFILL:
             lower = "lower it, so that prompts take less time; `kvgate validate --profile` gives the largest that fits"
-            yield Suggestion(f"{heaviest(lambda stats: stats.prompt_tokens)}.max_prompt_tokens", lower)
-            yield Suggestion(f"{own}.p95_ttft_ms", "raise it, if callers can wait longer")
+            yield Remedy(f"{heaviest(lambda stats: stats.prompt_tokens)}.max_prompt_tokens", lower)
+            yield Remedy(f"{own}.p95_ttft_ms", "raise it, if callers can wait longer")
         case Stage.DECODE:
-            yield Suggestion(f"{own}.p95_tpot_ms", "raise it, so that more replies may share a step")
+            yield Remedy(f"{own}.p95_tpot_ms", "raise it, so that more replies may share a step")
             shorten = "set it, or lower max_output_tokens, so that replies end sooner under load"
-            yield Suggestion(f"{heaviest(lambda stats: stats.generated_tokens)}.reduce.output", shorten)
+            yield Remedy(f"{heaviest(lambda stats: stats.generated_tokens)}.reduce.output", shorten)
         case Stage.KV:
             if backend in evidence.upstreams:
-                yield Suggestion(f"backends.{backend}.upstream.urls", "add a replica, or give each a larger pool")
+                yield Remedy(f"backends.{backend}.upstream.urls", "add a replica, or give each a larger pool")
             else:
                 larger = "raise it, if there is memory, and restart; an upstream's pool is set on its own servers"
-                yield Suggestion(f"backends.{backend}.engine.kv_cache.tokens", larger)
+                yield Remedy(f"backends.{backend}.engine.kv_cache.tokens", larger)
             ceiling = "set it, to keep room for other classes; raise it, if this class is held by its own"
-            yield Suggestion(f"{heaviest(lambda stats: stats.prompt_tokens)}.max_kv_percent", ceiling)
+            yield Remedy(f"{heaviest(lambda stats: stats.prompt_tokens)}.max_kv_percent", ceiling)
         case Stage.BACKEND:
-            yield Suggestion(f"backends.{backend}", "the server's own log has the cause")
+            yield Remedy(f"backends.{backend}", "the server's own log has the cause")
     if worst_class != NO_CLASS:
         yield _route_excess(worst_class)

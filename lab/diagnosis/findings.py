@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Suggestion(NamedTuple):
+class Remedy(NamedTuple):
     """A contract key, and how to change it."""
 
     key: str
@@ -18,5 +18,5 @@ class Diagnosis:
     bottleneck: str | None  # a Stage, "tenant", "rejections" or "store"; None if there is none
     summary: str
     evidence: list[str]
-    changes: list[Suggestion]  # the likeliest first
+    changes: list[Remedy]  # the likeliest first
     tenant: str | None = None

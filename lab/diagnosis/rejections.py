@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 
 from kvgate.gateway.errors import STATUS_OF_REASON
 from kvgate.lab.diagnosis.evidence import NO_CLASS, Evidence, RequestStats
-from kvgate.lab.diagnosis.findings import Diagnosis, Suggestion
+from kvgate.lab.diagnosis.findings import Diagnosis, Remedy
 from kvgate.policies.decisions import Reason
 
 LEAST_REJECTED = 3  # of one class or tenant
 _LISTED = 5
 
 # Neither a status nor a log counts rules, so each reason stands for its usual key. A plan may set a tenant's.
-_REMEDIES: Mapping[str, tuple[str, str]] = {
+_KEYS_BY_REASON: Mapping[str, tuple[str, str]] = {
     Reason.UNKNOWN_CLASS: ("traffic_classes", "add the class that callers name, or have them name one that exists"),
     Reason.PROMPT_EXCEEDS_CLASS_BUDGET: ("{cls}.max_prompt_tokens", "raise it, or set reduce.prompt to cut prompts"),
     Reason.OUTPUT_EXCEEDS_CLASS_BUDGET: ("{cls}.max_output_tokens", "raise it, or have callers lower max_tokens"),
@@ -30,7 +30,7 @@ _REMEDIES: Mapping[str, tuple[str, str]] = {
     Reason.HOST_NOT_ALLOWED: ("allowed_hosts", "add the host name that callers use"),
     Reason.ORIGIN_NOT_ALLOWED: ("cors.origins", "add the origin of the page that calls"),
 }
-_NO_REMEDY = ("", "No key of the contract cures that. The reply to each request says what is wrong with it.")
+_NO_KEY = ("", "No key of the contract cures that. The reply to each request says what is wrong with it.")
 
 
 def diagnose_rejections(evidence: Evidence) -> Diagnosis | None:
@@ -45,7 +45,7 @@ def diagnose_rejections(evidence: Evidence) -> Diagnosis | None:
     reason = next((name for name, _ in worst.rejected_for.most_common(1)), "")
     is_one_tenant = bool(tenants) and not total.is_mostly_rejected
     tenant = next(iter(tenants)) if is_one_tenant else _most_rejected(evidence.tenants, reason)
-    key, how = _REMEDIES.get(reason, _NO_REMEDY)
+    key, how = _KEYS_BY_REASON.get(reason, _NO_KEY)
     in_class = _most_rejected(evidence.classes, reason)
     key = key.format(cls=f"traffic_classes.{in_class or 'NAME'}", tenant=f"tenants.{tenant or 'NAME'}")
     summary = _told(subject, worst, 1).removesuffix(".") + (f", by {key}." if key else ".")
@@ -58,7 +58,7 @@ def diagnose_rejections(evidence: Evidence) -> Diagnosis | None:
         facts.append(f"The latest such rejection was by {rule}.")
     if not key and reason:
         facts.append(how)
-    return Diagnosis("rejections", summary, facts, [Suggestion(key, how)] if key else [], tenant)
+    return Diagnosis("rejections", summary, facts, [Remedy(key, how)] if key else [], tenant)
 
 
 def rejection_facts(evidence: Evidence) -> Iterator[str]:
