@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from itertools import chain
 
 from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
@@ -78,8 +79,7 @@ def state_of(queue: BackendQueue, capacity: Capacity, loads: Mapping[str, Load],
 
 def _live_requests(queue: BackendQueue) -> Iterator[AdmissionRequest]:
     waiting = queue.waiting
-    for waiters in (waiting.ready, *waiting.parked.values(), waiting.paused, waiting.batch_lane):
-        yield from waiters
+    yield from chain(waiting.ready, *waiting.parked.values(), waiting.paused, waiting.batch_lane)
     if waiting.promoted:
         yield waiting.promoted
     for replica in queue.pool.replicas.values():

@@ -17,7 +17,7 @@ function announce(...findings) {
   if (announced === JSON.stringify(findings)) return;
   announced = JSON.stringify(findings);
   const [[tone, headline]] = findings;
-  const shown = ([own, title, detail, quote]) => el("div", own, el("strong", "", title), el("p", "", detail), quote ? el("pre", "", quote) : null);
+  const shown = ([own, title, detail, quote]) => el("div", own, el("strong", "", title), el("p", "", detail), quote ? quotation(quote) : null);
   byId("verdict").className = `verdict ${tone}`;
   byId("verdict").replaceChildren(...findings.map(shown));
   document.title = `${headline} · kvgate`;

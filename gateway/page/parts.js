@@ -31,8 +31,11 @@ const percent = (share) => (share === null ? "–" : `${Math.floor(1000 * share 
 const roughly = (share) => (share > 0 && share < 0.005 ? "<1%" : share < 1 && share >= 0.995 ? ">99%" : `${Math.round(100 * share)}%`);
 const listed = (items) => new Intl.ListFormat("en-GB").format(items);
 
-// A contract names no currency. A sum under one keeps two digits, so that a little never reads as nothing.
-const money = (amount) => Number(amount).toLocaleString("en", amount < 1 ? { maximumSignificantDigits: 2 } : { minimumFractionDigits: 2, maximumFractionDigits: 2, trailingZeroDisplay: "stripIfInteger" });
+// A contract names no currency. A sum under 0.01 keeps two digits, so that a little never reads as nothing.
+function money(amount) {
+  const cents = { minimumFractionDigits: 2, maximumFractionDigits: 2, trailingZeroDisplay: "stripIfInteger" };
+  return amount.toLocaleString("en", amount > 0 && amount < 0.01 ? { maximumSignificantDigits: 2 } : cents);
+}
 
 function duration(ms) {
   if (ms === null) return "–";
@@ -72,6 +75,20 @@ function sparkline(points, leastTop) {
   const frame = { class: "history", viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true };
   const area = [[xy[0][0], 100], ...xy, [100, 100]];
   return shape("svg", frame, shape("polygon", { points: area.join(" ") }), shape("polyline", { points: xy.join(" ") }));
+}
+
+// A diagnostic's carets would point at the wrong place once its line wraps, so what they point at is marked instead.
+function quotation(text) {
+  const lines = text.split("\n");
+  const isCarets = (line = "") => /^ +\| +\^+$/.test(line);
+  const shown = lines.flatMap((line, index) => {
+    if (isCarets(line)) return [];
+    const next = lines[index + 1];
+    if (!isCarets(next)) return [`${line}\n`];
+    const part = (from, to) => [...line].slice(from, to).join("");
+    return [part(0, next.indexOf("^")), el("mark", "", part(next.indexOf("^"), next.length)), `${part(next.length)}\n`];
+  });
+  return el("pre", "", ...shown);
 }
 
 // `columns` maps each heading to its cells' class. A cell is its content, or a whole <td>.

@@ -35,7 +35,7 @@ function observedGauges({ would, forecast }) {
     requests
       ? el(
           "div",
-          "gauge forecast info",
+          `gauge ${within_2x < 0.5 ? "warn" : "info"}`,
           el("div", "spread", "Forecasts within 2×", el("span", "", el("b", "", roughly(within_2x)), quiet(` of ${count(requests)}`))),
           el("div", "quiet", `The median first token took ${Number(median_ratio.toPrecision(2))}× its forecast`),
         )
@@ -135,14 +135,14 @@ function backendTable(status) {
 // The quota that is nearest its limit, and always the month's spending.
 function quotaCell({ cost_per_month: spending, ...quotas } = {}) {
   const used = ({ limit, remaining }) => (Number(limit) ? 1 - Math.max(0, remaining) / limit : 1);
-  const line = (quota, text) => el("div", used(quota) >= 1 ? "spent bad" : "", text);
+  const part = (quota, text) => el("span", used(quota) >= 1 ? "spent bad" : "", text);
   const [[name, tightest] = []] = Object.entries(quotas).sort(([, a], [, b]) => used(b) - used(a));
   const unit = name?.replace("max_concurrent_requests", "concurrency").replace("_per_", "/").replace("minute", "min");
-  const lines = [
-    tightest && line(tightest, `${roughly(used(tightest))} of ${words(unit)}`),
-    spending && line(spending, `${money(spending.limit - spending.remaining)} of ${money(spending.limit)} spent this month`),
+  const parts = [
+    tightest && part(tightest, `${roughly(used(tightest))} of ${words(unit)}`),
+    spending && part(spending, `${money(spending.limit - spending.remaining)} of ${money(spending.limit)} spent this month`),
   ].filter(Boolean);
-  return lines.length ? el("div", "", ...lines) : null;
+  return parts.length ? el("span", "", ...parts.flatMap((each) => [" · ", each]).slice(1)) : null;
 }
 
 function tenantTable(status) {
@@ -154,15 +154,15 @@ function tenantTable(status) {
       const isDominant = name === status.dominant_tenant;
       const share = bar([[isDominant && flag[0] === "bad" ? "bad" : "info", recent.work_share]], 1, recent.fair_share || null);
       return [
-        el("div", "", name, isDominant ? el("div", "", pill(...flag)) : null),
+        el("div", "", name, " ", isDominant ? pill(...flag) : null),
         el("div", "share", el("span", "", roughly(recent.work_share)), share),
         count(recent.offered),
         el("td", `number ${toneOf(recent)}`, percent(recent.attainment)),
-        Object.assign(el("span", "", count(recent.rejected)), { title: reasonsOf(recent) }),
+        recent.rejected ? reasonsOf(recent) : null,
         quotaCell(quotas),
       ];
     });
-  const columns = { Tenant: "name", "Share of work": "work", Offered: "number", "In budget": "number", Rejected: "number", Quota: "quota" };
+  const columns = { Tenant: "name", "Share of work": "work", Offered: "number", "In budget": "number", Rejected: "fact", Quota: "quota" };
   return table(columns, rows, "No tenant has called lately.");
 }
 

@@ -27,8 +27,9 @@ const isRejected = (summary) => summary.rejected > TOLERATED_REJECTIONS * askedO
 const isMostlyRejected = (summary) => summary.rejected > summary.offered;
 
 function reasonsOf({ rejected_for }) {
-  const commonest = Object.entries(rejected_for).sort(([, a], [, b]) => b - a).slice(0, SHOWN_REASONS);
-  return commonest.map(([reason, times]) => `${count(times)} for ${reason}`).join(", ");
+  const reasons = Object.entries(rejected_for).sort(([, a], [, b]) => b - a);
+  const rest = sum(reasons.splice(SHOWN_REASONS).map(([, times]) => times));
+  return [...reasons, ...(rest ? [["other reasons", rest]] : [])].map(([reason, times]) => `${count(times)} for ${reason}`).join(", ");
 }
 
 // Over the classes that miss their promise: how many misses each stage had, and the stage with most.

@@ -85,7 +85,7 @@ def test_markup_in_names_stays_text_and_long_names_keep_it_readable(browser, ser
     server.complete("a secret prompt " * 100)
     browser.open(f"{server.url}/kvgate/")
     browser.wait_for("#decisions", f"{MARKUP}</td>{MARKUP}")
-    assert MARKUP in browser.texts("#tenants td.name")
+    assert any(name.startswith(MARKUP) for name in browser.seen("#tenants td.name"))
     assert browser.texts("img") == []
     assert "prompt_exceeds_class_budget" in browser.texts("#decisions code")
     assert "secret" not in str(server.status())

@@ -75,16 +75,12 @@ def test_it_blames_no_tenant_for_an_overload_that_none_causes_alone(browser, tmp
         assert browser.seen("#tenants td.name") == list(sent)
 
 
-def test_a_backend_that_is_down_is_named_and_no_tenant_is_blamed_for_it(browser, tmp_path):
+def test_a_backend_that_is_down_is_named_with_its_cause(browser, tmp_path):
     with fronting(tmp_path) as (server, upstream):
-        server.complete("x" * 900, by("large"))
         open_when_green(browser, server)
-        assert browser.seen("#tenants td.name")[0] == "large over its share"
         upstream.stop()
         verdict = wait_for_headline(browser, "Backend main is down", "bad")
         assert server.backend()["last_failure"] in verdict
-        server.complete()
-        assert "overload" not in browser.wait_to_see("#verdict", "The promise is missed for chat")
         check_layout(browser)
         upstream.start()
         wait_for_states(server, "up")
@@ -101,13 +97,17 @@ def test_a_replica_that_is_down_is_named_until_it_is_back(browser, tmp_path):
         wait_for_headline(browser, "The promise holds", "good")
 
 
-def test_an_engine_that_is_restarting_is_named(browser, tmp_path):
+def test_an_engine_that_is_restarting_is_named_and_no_tenant_is_blamed_for_the_misses(browser, tmp_path):
     with serving(tmp_path) as server:
+        server.complete("x" * 900, by("large"))
         open_when_green(browser, server)
         server.gate.set("slow_load")
         server.gate.set("crash")
         server.complete()
-        wait_for_headline(browser, "Backend default is restarting", "bad")
+        assert server.complete().status_code == 503
+        browser.wait_to_see("#verdict", "2 of 2 misses")
+        assert "overload" not in wait_for_headline(browser, "Backend default is restarting", "bad")
+        assert browser.seen("#tenants td.name") == ["large over its share", "anonymous"]
         server.gate.clear("slow_load")
 
 
@@ -134,6 +134,7 @@ def test_a_class_that_is_being_rejected_is_named_though_most_requests_are_served
         browser.wait_to_see("#verdict", "3 of 3 requests were rejected: 3 for class_not_allowed.")
         wait_for_headline(browser, "Class reports is being rejected", "bad")
         assert browser.seen("#classes .pill") == ["kept", "rejected"]
+        assert "3 for class_not_allowed, 1 for prompt_exceeds_class_budget" in browser.seen("#tenants tbody tr")[1]
         check_layout(browser)
 
 
@@ -158,6 +159,7 @@ def test_a_rejected_edit_shows_its_cause_and_its_line_until_it_is_mended(browser
         [cause] = browser.seen("#verdict pre")
         assert "contract.yaml:7:5" in cause
         assert "7 | p95_tft_ms: <b>900</b>" in cause
+        assert browser.seen("#verdict mark") == ["p95_tft_ms"]
         assert "did you mean `p95_ttft_ms`?" in cause
         check_layout(browser)
         write_contract(server.contract)
@@ -231,7 +233,7 @@ def test_a_tenant_shows_its_months_spending_beside_its_tightest_quota(browser, t
             server.complete("x" * 100, by("acme"))
             server.complete("y" * 101, by("acme"), max_tokens=3)
             browser.open(f"{server.url}/kvgate/")
-            browser.wait_to_see("#tenants td.quota", "10% of tokens/day 50.25 of 1,500 spent this month")
+            browser.wait_to_see("#tenants td.quota", "10% of tokens/day \u00b7 50.25 of 1,500 spent this month")
             check_layout(browser)
 
 
