@@ -64,6 +64,8 @@ async def discover(pasted: str, key: Secret | None, model: str | None, task: Tas
             url, cards = await _find_listing(session, bases, key, model)
             client = _client(session, url, key)
             kind = await _kind_of(client, cards) if url.endswith("/v1") else UpstreamKind.OPENAI
+            if not await _shows_health(client, kind):  # a proxy passes only /v1, so the rest is of no use
+                kind = UpstreamKind.OPENAI
             is_router = kind is UpstreamKind.LLAMA_CPP and await _is_router(client)
         except UpstreamError as error:
             raise LabError(_explained(error, bases[0], key)) from None
@@ -152,6 +154,16 @@ async def _kind_of(client: UpstreamClient, cards: list[Card]) -> UpstreamKind:
     return UpstreamKind.OPENAI
 
 
+async def _shows_health(client: UpstreamClient, kind: UpstreamKind) -> bool:
+    try:
+        await client.get(DIALECTS[kind].health_path, TIMEOUT_S)
+    except UpstreamError as error:
+        if error.status not in (404, 405):
+            raise
+        return False
+    return True
+
+
 async def _is_router(client: UpstreamClient) -> bool:
     """llama.cpp lists its models to anyone, so this is also where it asks for its key."""
     try:
@@ -218,4 +230,4 @@ def _explained(error: UpstreamError, url: str, key: Secret | None) -> str:
         return f"{url}: {error.in_full}. Check that the server is running, and its port and scheme"
     if 300 <= error.status < 400:
         return f"{url} redirects, and a gateway follows no redirect. Give the address that it leads to"
-    return f"{url} did not list its models: {error.in_full}"
+    return f"{url} did not say what it is: {error.in_full}"

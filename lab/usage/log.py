@@ -13,7 +13,6 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -140,7 +139,7 @@ class UsageLog:
     def _opened(self, index: int) -> Iterator[Iterator[bytes]]:
         """As bytes, where a trace is read as text: it is faster, and no damage to one line stops it."""
         try:
-            with Path("/dev/stdin" if self._file == "-" else self._file).open("rb", _BUFFER_BYTES) as file:
+            with io.BufferedReader(io.FileIO("/dev/stdin" if self._file == "-" else self._file), _BUFFER_BYTES) as file:
                 size = os.fstat(file.fileno()).st_size if file.seekable() else 0
                 is_gzip = file.peek(2).startswith(b"\x1f\x8b")
                 stream: Any = io.BufferedReader(gzip.GzipFile(fileobj=file), _BUFFER_BYTES) if is_gzip else file

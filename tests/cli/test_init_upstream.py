@@ -51,7 +51,8 @@ def mock():
 
 
 def lists(mock, *cards, **pages):
-    mock.pages = {"/v1/models": json.dumps({"data": cards})} | {f"/{k}": json.dumps(v) for k, v in pages.items()}
+    pages |= {"v1/models": {"data": cards}, "health": {}}
+    mock.pages = {f"/{path}": json.dumps(page) for path, page in pages.items()}
 
 
 def init(url, *flags):
@@ -184,6 +185,14 @@ def test_vllm_is_known_by_its_metrics_and_its_tokenizer_by_its_checkpoint(mock, 
     assert only.max_prompt_tokens + only.max_output_tokens == 4096
 
 
+def test_a_server_whose_proxy_passes_only_v1_is_a_plain_api_and_one_that_is_not_healthy_is_waited_for(mock, capsys):
+    lists(mock, {"id": "m", "owned_by": "llamacpp"})
+    mock.pages["/health"] = 503
+    assert "may still be loading its model" in refusal(capsys, mock.url)
+    del mock.pages["/health"]
+    assert upstream_of(mock.url).kind == "openai"
+
+
 def test_vllm_embeds_if_it_has_that_route_and_none_for_chat(mock):
     mock.pages |= {"/v1/embeddings": 405, "/v1/rerank": 405}
     assert upstream_of(mock.url).task is Task.EMBED
@@ -250,7 +259,7 @@ def test_a_name_that_no_contract_can_hold_is_mended_only_for_a_server_that_ignor
     ("page", "message"),
     [
         (503, "may still be loading its model"),
-        (500, "did not list its models: it answered 500"),
+        (500, "did not say what it is: it answered 500"),
         (308, "redirects"),
         (HANG, "it did not answer in time"),
         ("<html>", "no list of models"),

@@ -64,7 +64,7 @@ _WORD_PATTERNS = (
 
 
 @dataclass(frozen=True, slots=True)
-class _Vocabulary:
+class _ServerVocabulary:
     """What a server has told of its tokenizer."""
 
     kind: int | None
@@ -97,7 +97,7 @@ async def fetch_tokenizer(spec: UpstreamSpec, key: Secret | None, resolve: Resol
     raise failure
 
 
-async def _fetch(client: UpstreamClient) -> _Vocabulary:
+async def _fetch(client: UpstreamClient) -> _ServerVocabulary:
     async def tokenize(text: str, **options: bool) -> Any:
         return (await _call(client, "/tokenize", content=text, **options))["tokens"]
 
@@ -132,7 +132,7 @@ async def _fetch(client: UpstreamClient) -> _Vocabulary:
     # A token that one way of splitting would cut in two tells the ways apart.
     some = texts[:: 1 + len(texts) // _SAMPLED_TOKENS]
     sample = _SAMPLE + "".join(f"{text} " for text in some if text.isascii() and not _TAG.fullmatch(text))
-    return _Vocabulary(
+    return _ServerVocabulary(
         meta.get("vocab_type"), pieces, added, opening, closing, sample, await tokenize(sample), settings
     )
 
@@ -164,7 +164,7 @@ async def _call(client: UpstreamClient, path: str, **fields: object) -> Any:
         raise UpstreamError(FailureKind.BROKEN, "it did not answer in time", timeout_s=_TIMEOUT_S) from None
 
 
-def _build(vocabulary: _Vocabulary) -> Tokenizer:
+def _build(vocabulary: _ServerVocabulary) -> Tokenizer:
     if vocabulary.kind == _WORDPIECE:
         candidates = _wordpiece(vocabulary)
     elif vocabulary.kind == _UNIGRAM:
@@ -186,7 +186,7 @@ def _build(vocabulary: _Vocabulary) -> Tokenizer:
         return Tokenizer(Path(name), only_counts=True)
 
 
-def _byte_level(vocabulary: _Vocabulary) -> Iterator[tokenizers.Tokenizer]:
+def _byte_level(vocabulary: _ServerVocabulary) -> Iterator[tokenizers.Tokenizer]:
     """BPE over bytes, as GPT-2, Llama 3 and Qwen have."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     own, others = [letter for letter in alphabet if ord(letter) < 256], (c for c in alphabet if ord(c) >= 256)
@@ -204,7 +204,7 @@ def _byte_level(vocabulary: _Vocabulary) -> Iterator[tokenizers.Tokenizer]:
         yield backend
 
 
-def _sentencepiece(vocabulary: _Vocabulary) -> Iterator[tokenizers.Tokenizer]:
+def _sentencepiece(vocabulary: _ServerVocabulary) -> Iterator[tokenizers.Tokenizer]:
     """BPE over characters, with bytes for the rest, as Llama 2, Mistral and Gemma have."""
     names = [piece.decode(errors="ignore") for piece in vocabulary.pieces]
     first = [names[at : at + 3] for at in range(len(names))].index(["\0", "\1", "\2"])
@@ -216,7 +216,7 @@ def _sentencepiece(vocabulary: _Vocabulary) -> Iterator[tokenizers.Tokenizer]:
         yield backend
 
 
-def _wordpiece(vocabulary: _Vocabulary) -> Iterator[tokenizers.Tokenizer]:
+def _wordpiece(vocabulary: _ServerVocabulary) -> Iterator[tokenizers.Tokenizer]:
     """As BERT has. llama.cpp marks the start of a word with a space, where BERT marks the rest with ##."""
     texts, whole = (piece.decode(errors="ignore") for piece in vocabulary.pieces), {t.content for t in vocabulary.added}
     ids = _ids([text if text in whole else text[1:] if text.startswith(" ") else f"##{text}" for text in texts])
@@ -226,7 +226,7 @@ def _wordpiece(vocabulary: _Vocabulary) -> Iterator[tokenizers.Tokenizer]:
     yield backend
 
 
-def _unigram(vocabulary: _Vocabulary) -> Iterator[tokenizers.Tokenizer]:
+def _unigram(vocabulary: _ServerVocabulary) -> Iterator[tokenizers.Tokenizer]:
     """As XLM-RoBERTa and T5 have. The commonest tokens come first, so Zipf's law stands in for their scores."""
     ids = _ids([piece.decode(errors="ignore").replace(" ", "▁") for piece in vocabulary.pieces])
     scores = [(name, -log(10 * (token + 1))) for name, token in ids.items()]
