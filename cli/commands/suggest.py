@@ -3,12 +3,11 @@
 import argparse
 import json
 import os
-from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from kvgate.cli.fleet import FleetOptions, add_fleet_arguments, labels_of, profile_files
+from kvgate.cli.fleet import FleetOptions, SimulatedFleet, add_fleet_arguments, labels_of, profile_files
 from kvgate.cli.output import ProgressBar
 from kvgate.cli.traffic import print_notes, read_traffic
 from kvgate.costs.profile import Profile, ProfileError
@@ -16,6 +15,7 @@ from kvgate.lab import LabError
 from kvgate.lab.profiling.from_log import MIN_REQUESTS, fit_requests, logged_requests
 from kvgate.lab.suggest.suggestion import Evidence, PoolingUse, suggest
 from kvgate.lab.suggest.text import suggestion_json, suggestion_lines
+from kvgate.lab.traffic.files import is_request_log
 from kvgate.policies import Contract, load_contract
 from kvgate.policies.contract.diagnostics import printable
 from kvgate.policies.contract.model import Task
@@ -40,7 +40,6 @@ def run(args: argparse.Namespace) -> int:
     _write(args.output, suggestion.text, args.force)
     print_notes(notes := [*notes, *suggestion.notes])
 
-    passed = suggestion.trial.summary.kept or not suggestion.is_overloaded
     if args.json:
         given = {"contract": args.contract, "trace": args.trace, "file": str(args.output)}
         facts = {
@@ -48,12 +47,12 @@ def run(args: argparse.Namespace) -> int:
             "profiles": labels_of(evidence.profiles),
             "notes": [*evidence.traffic.notes, *notes],
         }
-        print(json.dumps({"version": 1, "passed": passed, **given, **suggestion_json(suggestion), **facts}, indent=2))
+        print(json.dumps({"version": 1, **given, **suggestion_json(suggestion), **facts}, indent=2))
     else:
         fleet = [f"Backend {n}: {evidence.replicas[n]} x {each.label}." for n, each in evidence.profiles.items()]
         lines = [f"Wrote {args.output}, in enforce mode. Each number in it says where it came from.", *fleet]
         print(*map(printable, lines), *suggestion_lines(suggestion), sep="\n")
-    return 0 if passed else 1
+    return 0 if suggestion.passed else 1
 
 
 def _gather(args: argparse.Namespace, contract: Contract) -> tuple[Evidence, list[str]]:
@@ -71,11 +70,11 @@ def _gather(args: argparse.Namespace, contract: Contract) -> tuple[Evidence, lis
         with suppress(ProfileError):  # it has none
             profiles |= options.profiles(replace(contract, backends={name: contract.backends[name]}))
     lacking = {name: contract.backends[name] for name in generating if name not in profiles}
-    if not (is_file := Path(args.trace).is_file()) and lacking and Path(args.trace).is_fifo():
-        raise LabError(f"{args.trace} is read twice, so it must be a file and not a pipe")
-
+    is_pipe = Path(args.trace).exists() and not (Path(args.trace).is_file() or Path(args.trace).is_dir())
+    if is_pipe and lacking:
+        raise ProfileError(f"{args.trace} is not a regular file, and a fit must read it twice; pass --profile")
+    is_log = not is_pipe and is_request_log(args.trace)
     traffic, pooling, notes = read_traffic(args.trace), PoolingUse(), list[str]()
-    is_log = next(traffic.arrivals()).logged is not None
     if lacking and not is_log:
         raise ProfileError(
             f"{args.trace} is not a request log, so it has no timings to learn the speed of backend "
@@ -85,16 +84,21 @@ def _gather(args: argparse.Namespace, contract: Contract) -> tuple[Evidence, lis
     served = {n: replicas[n] for n, each in lacking.items() if each.upstream and "dns+" in "".join(each.upstream.urls)}
     is_of_this_fleet = not profiles and all(n in served or replicas[n] == s.replicas for n, s in lacking.items())
     with ProgressBar("fitting") as progress:
-        requests = pooling.taken_from(logged_requests(args.trace, progress) if is_log and is_file else (), contract)
+        requests = pooling.taken_from(logged_requests(args.trace, progress) if is_log else (), contract)
         if lacking:
             fit = fit_requests(requests, args.trace, contract, served)
             profiles, notes = {**fit.profiles, **profiles}, list(fit.notes)
-        deque(requests, maxlen=0)
+        else:
+            for _ in requests:  # for those that embed or rank
+                pass
     slowest = max(profiles, key=lambda name: profiles[name].costs.prefill_token_s)
     for name in generating:
         if name not in profiles:
             notes.append(f"backend {name} answered under {MIN_REQUESTS} requests, so it is simulated as {slowest} is")
     profiles = {name: profiles.get(name, profiles[slowest]) for name in generating}
+    fleet = SimulatedFleet(profiles, {}, None, ())
+    if vast := [name for name in generating if replicas[name] > fleet.most_replicas(name)]:
+        raise ProfileError(f"backend {vast[0]} has too much KV to simulate on {replicas[vast[0]]} replicas")
     return Evidence(args.trace, traffic, pooling, profiles, replicas, is_of_this_fleet), notes
 
 

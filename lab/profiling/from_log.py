@@ -29,6 +29,7 @@ from kvgate.costs.profile import MAX_TOKENS, Origin, Profile, ProfileCapacity, P
 from kvgate.costs.regression import NormalEquations, Terms, terms_of
 from kvgate.costs.step import UNIT_COSTS, StepCosts, StepWork
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
+from kvgate.lab.traffic.jsonl_trace import _cached_tokens
 from kvgate.lab.traffic.rows import JsonRecord, RowError, parse_fanout, read_lines
 from kvgate.policies.contract.model import BackendSpec, Contract, Task, UpstreamKind
 
@@ -49,6 +50,8 @@ _LEAST_FIXED_SHARE = 0.05  # of a lone decode step
 _BATCHED = 1.5  # replies at once, on average over one of them
 _SATURATED_SHARE = 0.25  # of the time that prompts waited
 _LEAST_SEQUENCES = 4
+_HOSTED_ROOM = 16  # times the slots that a server would be given
+_FREE_S = 1e-13  # no cost may be zero
 
 _NO_COSTS = StepCosts(0.0, 0.0, 0.0, 0.0, 0.0)
 _STEP, _TOKEN, _PAIR, _, _CONTEXT = range(5)  # places in UNIT_COSTS
@@ -129,7 +132,7 @@ def _logged_request(record: JsonRecord) -> LoggedRequest:
         arrived_s + ttft_s,
         record.number("time_per_output_token") if record.has("time_per_output_token") else None,
         prompt,
-        min(record.tokens("cached_tokens", least=0), prompt - 1) if record.has("cached_tokens") else 0,
+        min(_cached_tokens(record), prompt - 1) if record.has("cached_tokens") else 0,
         record.tokens("generated_tokens", least=0),
         prompts,
         prompts * n,
@@ -376,18 +379,19 @@ def _profile(run: _BusiestRun, contract: Contract, spec: BackendSpec, replicas: 
     sequences = min(stated or MAX_TOKENS, max(2 * at_once, _LEAST_SEQUENCES))
     if spec.upstream and spec.upstream.kind is UpstreamKind.OPENAI:
         gap_s = median([each.tpot_s or 0.0 for each in timeline.replies] or [_INSTANT_S])
-        costs, sequences = StepCosts(gap_s, *[_INSTANT_S / MAX_TOKENS] * 4), stated or 64 * sequences
+        costs, sequences = StepCosts(gap_s, _FREE_S, _FREE_S, _FREE_S, _FREE_S), stated or _HOSTED_ROOM * sequences
         cautions.append("it is a hosted API, so only the pace of its replies is simulated, and load never slows it")
     else:
         solution, samples = _fit(timeline)
         is_batched = any(sample.work.decodes >= _BATCHED * sample.work.steps for sample in samples)
         costs = _cautious_costs(solution, samples, at_once, is_batched)
-        if timeline.is_saturated() and not stated:
+        has_few_slots = is_batched and spec.upstream and spec.upstream.kind is UpstreamKind.LLAMA_CPP
+        if not stated and (timeline.is_saturated() or has_few_slots):
             sequences = at_once
-        elif not is_batched:
+        if not is_batched and sequences > 1:
             cautions.append("its replies hardly overlapped, so batching is taken to save no time, which is cautious")
-        elif sequences != stated:
-            cautions.append(f"a replica ran at most {at_once} replies at once, so it is simulated with {sequences}")
+        elif sequences != stated and not timeline.is_saturated():
+            cautions.append(f"a replica ran at most {at_once} replies at once, so it is given {sequences} slots")
         if replicas > 1:
             cautions.append(f"the log names no replica, so its {replicas} are taken to have shared the work evenly")
     allowed = [each.max_prompt_tokens + each.max_output_tokens for each in contract.classes_on(spec.name)]

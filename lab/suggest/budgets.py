@@ -46,6 +46,7 @@ class ChosenBudgets:
 
     budgets: Budgets
     is_overloaded: bool
+    covers_the_log: bool  # the log shows a server that kept up, and they allow for what it measured
     kept_rate: float | None  # the highest that was tried and kept
 
 
@@ -74,11 +75,11 @@ def choose_budgets(draft: Contract, names: Sequence[str], trials: Trials, *, tru
             at_risk = {name: group for name, group in trial.summary.classes.items() if _is_at_risk(group)}
             is_last = loosenings == _MOST_LOOSENINGS or not at_risk.keys() & tried.keys()
             if trial.summary.has_capacity and is_last:
-                return ChosenBudgets(tried, is_overloaded, rate)
+                return ChosenBudgets(tried, is_overloaded, measured is not None, rate)
             if is_last:
                 break
             tried = _feasible(draft, _loosened(tried, at_risk, rate), trials)
-    return ChosenBudgets(tried, is_overloaded, None)
+    return ChosenBudgets(tried, is_overloaded, measured is not None, None)
 
 
 def with_budgets(draft: Contract, budgets: Budgets) -> Contract:
@@ -106,8 +107,9 @@ def _measured(draft: Contract, trials: Trials) -> dict[str, dict[str, float | No
         if not (logged := arrival.logged) or arrival.batch or not (choice := choose(arrival)):
             continue
         shed += logged.outcome in (Outcome.REFUSED, Outcome.BATCH_LANE)
-        if logged.ttft_s is not None and logged.backend in trials.profiles and logged.outcome is not Outcome.BATCH_LANE:
-            served.append((arrival, logged.backend, logged.ttft_s))
+        backend = logged.backend or ""
+        if logged.ttft_s is not None and backend in trials.profiles and logged.outcome is not Outcome.BATCH_LANE:
+            served.append((arrival, backend, logged.ttft_s))
             times_s[choice.name][TTFT].append(logged.ttft_s)
             times_s[choice.name][TPOT] += [logged.tpot_s] if logged.tpot_s is not None else []
     if len(served) <= _SAFE_ATTAINMENT * (len(served) + shed) or trials.shows_backlog(served):

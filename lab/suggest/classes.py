@@ -96,8 +96,8 @@ class _Planner:
 
     def _cluster(self, taken: list[str]) -> None:
         by_length = defaultdict[int, Sizes](Sizes)
-        for choice, lengths in self._survey.sizes.items():
-            for length, sizes in () if choice.is_named else lengths.items():
+        for choice, of_choice in self._survey.sizes.items():
+            for length, sizes in () if choice.is_named else of_choice.items():
                 by_length[length].add(sizes)
         clusters = clusters_of({length: sizes.requests for length, sizes in by_length.items()})
         below, parent = 0, self._written[self._generating[0]]
@@ -142,7 +142,7 @@ class _Planner:
         if is_alone:
             priority = Commented("normal", "the default")
         about = _share(sizes, self._total) if sizes.requests else "for requests that no class above takes"
-        name = self._free_name(_NAMES[1][0] if is_alone else _LAST_NAME, [*self._written, *(taken or ())])
+        name = self._free_name(_NAMES[1][0] if is_alone else _LAST_NAME, taken or [])
         self._add(name, about, limits | {"priority": priority}, parent)
 
     def _keep(self, name: str, *, is_by_size: bool) -> None:

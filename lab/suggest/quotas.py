@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from kvgate.gateway.telemetry.labels import OTHER
 from kvgate.lab.suggest.rewrite import Commented, plain
 from kvgate.lab.suggest.rounding import round_number
-from kvgate.lab.suggest.survey import class_chooser, reply_tokens, terms_for
+from kvgate.lab.suggest.survey import caller_finder, class_chooser, reply_tokens
 from kvgate.lab.traffic import Arrival
 from kvgate.lab.traffic.arrival import DEFAULT_TENANT
 from kvgate.policies.contract.build import terms_of
@@ -133,7 +133,7 @@ class _Demand(NamedTuple):
     requests_a_minute: float
     tokens_a_minute: float
     tokens_a_day: float
-    plan: str | None
+    plan: str | None = None
 
 
 def _demands(parts: Iterable[TenantPeaks], seconds: float) -> dict[str, _Demand]:
@@ -141,7 +141,7 @@ def _demands(parts: Iterable[TenantPeaks], seconds: float) -> dict[str, _Demand]
     demands: dict[str, _Demand] = {}
     to_minute, to_hour = (max(period_s / seconds, 1.0) for period_s in (MINUTE_S, _HOUR_S))
     for name, peaks in (entry for part in parts for entry in part.tenants.items()):
-        old = demands.get(name, _Demand(0, 0, 0, None))
+        old = demands.get(name, _Demand(0, 0, 0))
         demands[name] = _Demand(
             old.requests_a_minute + to_minute * peaks.requests.peak,
             old.tokens_a_minute + (to_minute - 1) * peaks.minute.peak + peaks.with_held,
@@ -155,48 +155,60 @@ def with_quotas(
     data: Mapping[str, Any], contract: Contract, parts: list[TenantPeaks]
 ) -> tuple[dict[str, Any], list[str]]:
     """The data with quotas for its tenants, and notes. `contract` is that data, built."""
-    seconds = max(part.seconds for part in parts)
-    demands, tenants, notes = _demands(parts, seconds), dict(data.get("tenants", {})), []
-    pattern = contract_schema()["properties"]["tenants"]["propertyNames"]["pattern"]
-    template = tenants.get(OTHER_TENANTS, {})
+    seconds, find = max(part.seconds for part in parts), caller_finder(contract)
+    tenants, unlisted, outgrown = dict(data.get("tenants", {})), {}, []
 
-    def entry(written: Mapping[str, Any], name: str, demand: _Demand, whose: str = "its") -> dict[str, Any]:
-        terms = contract.tenants[name].terms if name in contract.tenants else Terms()
-        own = written.get("quotas", {})
+    def entry(name: str, demand: _Demand, whose: str = "its") -> dict[str, Any]:
+        """What is written for that name, with new quotas. Those of a plan are what was sold, and stay in force."""
+        written = data.get("tenants", {}).get(name, {})
+        terms, own = contract.tenants[name].terms if name in contract.tenants else Terms(), written.get("quotas", {})
         quotas = _quotas(demand, _widest_request(contract, terms), seconds, whose)
-        # A plan is what the tenant was sold, so its quotas are not overridden.
         quotas = {key: each for key, each in quotas.items() if key in own or getattr(terms.quotas, key) is None}
-        return {**written, "quotas": {**own, **quotas}} if quotas else dict(written)
+        for key in quotas.keys() & own.keys():
+            quotas[key] = Commented(quotas[key].value, f"{quotas[key].comment}; it was {own[key]:,}")
+        return {**written, "quotas": {**own, **quotas}} if quotas else written
 
-    unlisted, on_plans = {}, []
-    for name, demand in sorted(demands.items(), key=lambda item: -item[1].tokens_a_day):
-        if (terms := terms_for(contract, name, demand.plan)) is None:
-            continue
-        if name in tenants and name != OTHER_TENANTS:
-            tenants[name] = entry(tenants[name], name, demand)
-        elif demand.plan not in contract.plans:  # to list it would take it off the plan that it comes with
+    for name, demand in sorted(_demands(parts, seconds).items(), key=lambda item: -item[1].tokens_a_day):
+        if name == OTHER_TENANTS:
             unlisted[name] = demand
-        if _outgrows_its_plan(terms, demand):
-            on_plans.append(name)
-    if on_plans:
-        notes.append(
-            f"the quotas of a plan are kept, and {len(on_plans):,} of the tenants, such as {quote(on_plans[0])}, sent "
-            "more than theirs allows"
-        )
-    if contract.identity != "keys" and (not contract.tenants or OTHER_TENANTS in contract.tenants):
-        nameless = (ANONYMOUS, DEFAULT_TENANT, OTHER, OTHER_TENANTS)
-        own = [name for name in unlisted if name not in nameless and re.fullmatch(pattern, name)][:MAX_NEW_TENANTS]
-        tenants.pop(OTHER_TENANTS, None)
-        tenants |= {name: entry(template, OTHER_TENANTS, unlisted[name]) for name in own}
-        # An operator who set terms for strangers meant them, unless traffic depends on them.
-        rest = [demand for name, demand in unlisted.items() if name not in own]
-        if basis := rest if "quotas" in template else list(unlisted.values()):
-            most = _Demand(*(max(getattr(each, key) for each in basis) for key in _Demand._fields[:3]), plan=None)
-            template = entry(template, OTHER_TENANTS, most, "any unlisted tenant's")
-        is_new = OTHER_TENANTS not in contract.tenants
-        tenants[OTHER_TENANTS] = Commented(template, "each other tenant, with its own balance") if is_new else template
-    new = {**data, "tenants": tenants} if tenants else dict(data)
-    return _with_room_for_the_widest(new, contract), notes
+        elif caller := find(name, demand.plan):
+            outgrown += [name] * _outgrows_its_plan(caller.terms, demand)
+            if name in tenants:
+                tenants[name] = entry(name, demand)
+            elif not caller.plan:
+                unlisted[name] = demand
+
+    if _admits_strangers(contract):
+        others = tenants.pop(OTHER_TENANTS, {})
+        # To list a tenant would take it off any plan that it comes with later.
+        own = [] if contract.plans else list(filter(_can_be_listed, unlisted))[:MAX_NEW_TENANTS]
+        tenants |= {name: entry(OTHER_TENANTS, unlisted[name]) for name in own}
+        # Quotas that the operator set for strangers stay, unless some of the traffic will still run on them.
+        if basis := [demand for name, demand in unlisted.items() if name not in own or "quotas" not in others]:
+            most = _Demand(*(max(getattr(each, key) for each in basis) for key in _Demand._fields[:3]))
+            others = entry(OTHER_TENANTS, most, "an unlisted tenant's")
+        if OTHER_TENANTS in contract.tenants:
+            tenants[OTHER_TENANTS] = others
+        elif others:
+            tenants[OTHER_TENANTS] = Commented(others, "each tenant that is not listed, with a balance of its own")
+    notes = [
+        f"the quotas of a plan are kept, and {len(outgrown):,} of the tenants, such as {quote(name)}, sent more than "
+        "theirs allows"
+        for name in outgrown[:1]
+    ]
+    return _with_room_for_the_widest({**data, "tenants": tenants} if tenants else dict(data), contract), notes
+
+
+def _admits_strangers(contract: Contract) -> bool:
+    """Whether a tenant that is not listed, and has no plan, is served."""
+    if contract.identity == "keys":
+        return False
+    return OTHER_TENANTS in contract.tenants or not (contract.tenants or (contract.jwt and contract.jwt.plan_claim))
+
+
+def _can_be_listed(name: str) -> bool:
+    pattern = contract_schema()["properties"]["tenants"]["propertyNames"]["pattern"]
+    return name not in (ANONYMOUS, DEFAULT_TENANT, OTHER, OTHER_TENANTS) and bool(re.fullmatch(pattern, name))
 
 
 def _quotas(demand: _Demand, widest_tokens: int, seconds: float, whose: str) -> dict[str, Commented]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from kvgate.policies.contract.source import SourceFile
 from kvgate.policies.contract.tree import YamlNode, read_tree
 
 _HEADER = "# Suggested by `kvgate suggest`"
-_PATHS = re.compile(r"state\.dir|jwt\.jwks|(backends|tenants|state|jwt)\..*\.file")
+_PATHS = re.compile(r"state\.dir|(backends|tenants|state)\..*\.file")
 _FOLDERS_OR_HUB_IDS = re.compile(r"backends\..+\.(engine\.(model|adapters\..+)|draft_model|(caller_)?tokenizer)")
 
 
@@ -51,7 +52,7 @@ def with_absolute_paths(data: Any, folder: Path, key: str = "") -> Any:
         return {name: with_absolute_paths(each, folder, f"{key}.{name}".lstrip(".")) for name, each in data.items()}
     if isinstance(data, list):
         return [with_absolute_paths(each, folder, key) for each in data]
-    if not isinstance(data, str) or data.startswith(("/", "~")) or "://" in data:
+    if not isinstance(data, str) or data.startswith(("/", "~")):
         return data
     is_path = _PATHS.fullmatch(key) or (_FOLDERS_OR_HUB_IDS.fullmatch(key) and data.startswith("."))
     return str(folder.absolute() / data) if is_path else data
@@ -135,6 +136,8 @@ def _entry(key: str, value: Any, indent: int, *, is_spaced: bool = True) -> Iter
 
 
 def _inline(value: Any) -> str:
+    if isinstance(value, Decimal):
+        return f"{value:f}"
     if type(value) is int:
         return f"{value:_}" if value >= 100_000 else str(value)
     return yaml.safe_dump([value], default_flow_style=True, width=inf, allow_unicode=True, sort_keys=False)[1:-2]

@@ -65,8 +65,14 @@ class Suggestion:
     busiest: Stretch
     trial: Trial  # of the busiest stretch, with quotas
     is_overloaded: bool
+    covers_the_log: bool
     headroom: Headroom
     notes: Sequence[str]
+
+    @property
+    def passed(self) -> bool:
+        """A profile that is fitted to little is cautious, and must not outweigh what the log measured."""
+        return self.trial.summary.kept or self.covers_the_log
 
 
 def suggest(
@@ -117,7 +123,16 @@ def suggest(
     headroom = trials.headroom(without_quotas(suggested), kept_rate, missed)
     requests = seen.total.requests + seen.too_long
     return Suggestion(
-        text, suggested, requests, seen.seconds, seen.busiest, trial, chosen.is_overloaded, headroom, notes
+        text,
+        suggested,
+        requests,
+        seen.seconds,
+        seen.busiest,
+        trial,
+        chosen.is_overloaded,
+        chosen.covers_the_log,
+        headroom,
+        notes,
     )
 
 

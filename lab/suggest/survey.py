@@ -11,8 +11,9 @@ from typing import NamedTuple
 from kvgate.costs.step import StepCosts
 from kvgate.lab.suggest.rounding import round_tokens
 from kvgate.lab.traffic import Arrival, Traffic
-from kvgate.policies.contract.model import ANONYMOUS, OTHER_TENANTS, Contract, Terms
+from kvgate.policies.contract.model import ANONYMOUS, Contract
 from kvgate.policies.decisions import RefusedError
+from kvgate.policies.identity import Identity
 from kvgate.policies.request import AdmissionParams, Caller
 from kvgate.policies.rules.classify import Rules
 
@@ -199,28 +200,31 @@ class _Busiest:
             self._best, self._best_load = [arrival for arrival, *_ in latest], load
 
 
-def terms_for(contract: Contract, tenant: str, plan: str | None) -> Terms | None:
-    """None for a tenant that the contract turns away."""
-    if listed := contract.tenants.get(tenant):
-        return listed.terms
-    if plan in contract.plans:
-        return contract.plans[plan]
-    if others := contract.tenants.get(OTHER_TENANTS):
-        return others.terms
-    return None if contract.tenants else Terms()
+def caller_finder(contract: Contract) -> Callable[[str, str | None], Caller | None]:
+    """It takes a tenant and a plan, and gives None for a tenant that the contract turns away."""
+    by_key = contract.identity == "keys"  # a trace holds no keys, so a listed tenant's name stands for its key
+    identity = Identity(replace(contract, identity="header") if by_key else contract, {})
+
+    def find(tenant: str, plan: str | None) -> Caller | None:
+        try:
+            stated = None if tenant == ANONYMOUS and tenant not in contract.tenants else tenant
+            return identity.identify(api_key=None, tenant_id=stated, plan=None if by_key else plan)
+        except RefusedError:
+            return None
+
+    return find
 
 
 def class_chooser(contract: Contract) -> Callable[[Arrival], ClassChoice | None]:
     """It gives None for a request that an access rule refuses."""
-    rules = Rules(contract)
+    rules, find = Rules(contract), caller_finder(contract)
 
     @lru_cache(maxsize=1 << 15)
     def choose(tenant: str, plan: str | None, params: AdmissionParams, prompt_tokens: int) -> ClassChoice | None:
-        if (terms := terms_for(contract, tenant, plan)) is None:
+        if (caller := find(tenant, plan)) is None:
             return None
         if params.traffic_class and params.traffic_class not in contract.traffic_classes:
-            return None if terms.classes else ClassChoice(params.traffic_class, is_named=True)
-        caller = Caller(tenant, terms)
+            return None if caller.terms.classes else ClassChoice(params.traffic_class, is_named=True)
         try:
             stated = rules.catalog.stated_class(caller, params)
             return ClassChoice((stated or rules.class_by_size(caller, params, prompt_tokens)).name, bool(stated))

@@ -20,7 +20,7 @@ def suggestion_lines(suggestion: Suggestion) -> list[str]:
         limits = [f"{each.max_prompt_tokens:,}", f"{each.max_output_tokens:,}", each.priority.name.lower()]
         rows.append([name, *limits, milliseconds(each.p95_ttft_ms), milliseconds(each.p95_tpot_ms), "0", "-", "-", "-"])
         if group := summary.classes.get(name):
-            p95s = [milliseconds(latency and latency.p95_ms) for latency in (group.ttft, group.tpot)]
+            p95s = [milliseconds(latency.p95_ms if latency else None) for latency in (group.ttft, group.tpot)]
             rows[-1][6:] = [f"{group.requests:,}", *p95s, percent(group.attainment)]
     is_whole = busiest.seconds() >= suggestion.seconds
     played = "all of it" if is_whole else f"its busiest {busiest.seconds():,.0f} s"
@@ -39,6 +39,8 @@ def _verdict(suggestion: Suggestion) -> Iterator[str]:
     if suggestion.is_overloaded:
         yield "The hardware cannot keep up with this traffic. The contract refuses some, to serve the rest in time."
     yield attainment_line(summary)
+    if suggestion.covers_the_log and not summary.kept:
+        yield "But in the log the server kept up. It is close to full, or the fitted profile is too cautious."
     if summary.total.outcomes[Outcome.REJECTED]:
         yield f"Refusals: {counted(summary.total.refusals)}."
     if kept_rate is None:
@@ -93,6 +95,7 @@ def suggestion_json(suggestion: Suggestion) -> dict[str, Any]:
         "backend": _busiest_backend(headroom.missed),
     }
     return {
+        "passed": suggestion.passed,
         "kept": trial.summary.kept,
         "overloaded": suggestion.is_overloaded,
         "requests": suggestion.requests,

@@ -16,7 +16,7 @@ from kvgate.policies.contract.model import Contract, Quotas, Terms
 MOST_RATE = 1000.0
 _LEAST_RATE = 0.001
 _PRECISION = 1.15  # between a rate that is kept and one that is not
-_SUSTAINED_REQUESTS = 400
+_SUSTAINED_REQUESTS = 250
 _SUSTAINED_BUDGETS = 5  # a run that is shorter than this many of its TTFT budgets could hide a growing queue
 
 # A wait is a backlog once it is longer than all of these.
