@@ -89,6 +89,7 @@ class ServerUnderTest:
             body["model"] = model
         stated = {
             "x-tenant-id": arrival.tenant,
+            "x-tenant-plan": arrival.plan,
             "x-traffic-class": arrival.traffic_class,
             "x-session-id": arrival.session and f"{salt}-{arrival.session}",
             "x-priority": None if arrival.priority is None else arrival.priority.name.lower(),

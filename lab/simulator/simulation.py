@@ -32,7 +32,7 @@ from kvgate.lab.simulator.llama import VirtualLlamaServer
 from kvgate.lab.simulator.request import SimulatedRequest, VirtualPrompt
 from kvgate.lab.traffic import Arrival
 from kvgate.policies.contract.model import OTHER_TENANTS, Contract, UpstreamKind
-from kvgate.policies.decisions import RefusedError
+from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.identity import Identity
 from kvgate.policies.quotas import RateLimiter
 from kvgate.policies.request import ClassifiedRequest
@@ -217,7 +217,11 @@ class Simulation:
         # A gateway cannot tell a lone request from a first turn, so each has the key of a session.
         params = replace(arrival.params, unnamed_session=arrival.unnamed_session or b"#%d" % attempt.serial)
         classified = self._rules.classify(caller, params, attempt.prompts, limits)
-        attempt.traffic_class = classified.traffic_class.name
+        attempt.traffic_class, primary = classified.traffic_class.name, classified.primary
+        if classified.is_observed:  # the gateway passes it on whatever its size, and the server turns it away
+            capacity = self.backends[primary.backend].capacity
+            if problem := capacity.why_too_long("the prompt", len(primary.prompt.tokens), primary.max_tokens):
+                raise RefusedError(Reason.EXCEEDS_MODEL_CONTEXT, problem, rule=f"backends.{primary.backend}")
         return classified
 
     def _leave(self, attempt: SimulatedRequest) -> None:

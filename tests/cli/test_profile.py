@@ -1,6 +1,7 @@
 """kvgate profile, from each of its three sources."""
 
 import json
+import re
 import shutil
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from kvgate.gateway.backends import fleet
 from kvgate.lab.profiling.measure import fit_steps
 from kvgate.lab.profiling.profile_file import read_profile
 from support.gate import STEP_S, TOKEN_S, Gate
+from support.llama import SLOTS, llama_server, write_gguf
 from support.tokenizer import write_tokenizer
 from support.upstream import backend, error, honest, upstreams
 
@@ -213,3 +215,15 @@ def test_measured_costs_add_up_to_the_time_taken_stalls_included():
     costs = replace(fit_steps(steps), error=0)
     assert sum(costs.of_step(work) for work, _ in steps) == pytest.approx(sum(seconds for _, seconds in steps))
     assert costs.prefill_token_s == pytest.approx(1.2 * TRUTH.prefill_token_s, rel=0.2)
+
+
+def test_a_measured_upstreams_rate_is_given_for_a_prompt_that_was_timed(tmp_path, capsys):
+    with llama_server(write_gguf(tmp_path / "model")) as llama:
+        spec = backend(llama, kind="llama.cpp", tokenizer=str(tmp_path / "model"), kv_cache={"tokens": 1024})
+        classes = {"chat": {"max_prompt_tokens": 9, "max_output_tokens": 9}}
+        Path("c.yaml").write_text(json.dumps({"service": "s", "backends": {"b": spec}, "traffic_classes": classes}))
+        assert main(["profile", "c.yaml", "--output", "p.json", "--seconds", "1"]) == 0
+    printed = capsys.readouterr().out
+    lengths = [int(found.replace(",", "")) for found in re.findall(r"(?:on|after) ([\d,]+) tokens", printed)]
+    assert len(lengths) == 2
+    assert max(lengths) <= 1024 // SLOTS < read_profile("p.json").capacity.step_tokens

@@ -60,6 +60,11 @@ def test_nothing_is_reused_once_two_tenants_have_shared_the_server():
     assert [each.cached_tokens for each in play(arrivals, "tenant")] == [0, 300, 0, 0]
 
 
+def test_an_observed_prompt_beyond_the_window_is_rejected_as_the_server_would():
+    results = play([request(0, "chat", 9000), request(1, "chat", 5000)], mode="observe")
+    assert [each.reason for each in results] == ["exceeds_model_context", None]
+
+
 def test_every_request_ends_with_its_own_length_whoever_hangs_up_or_waits():
     rng = Random(0)
     arrivals = [
