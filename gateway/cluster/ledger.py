@@ -34,9 +34,7 @@ class SharedLedger:
     def advance_to(self, day: int) -> None:
         if day != self._day:
             self._day = day
-            self.cache = {
-                name: each for name, each in self.cache.items() if each.day >= day - 1 or self._is_listed(name)
-            }
+            self.cache = {name: each for name, each in self.cache.items() if each.day >= day or self._is_listed(name)}
 
     def post(self, tenant: str, charge: Charge, *, is_needed: bool) -> None:
         """`is_needed` if a quota depends on it, and then the limit on unlisted tenants has been applied already."""
@@ -81,7 +79,7 @@ class SharedLedger:
         entry = self.cache.get(tenant)
         if entry is None or entry.day not in month_of(day):
             entry = self.cache[tenant] = _CachedLedger(day)
-        entry.day = day
+        entry.day = max(entry.day, day)
         return entry
 
     def _send(self, tenant: str, day: int, is_needed: bool, totals: Totals) -> None:

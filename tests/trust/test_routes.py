@@ -14,7 +14,7 @@ METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 KEYS = {name: f"key-of-{name}" for name in ("ACME_KEY", "BETA_KEY", "KVGATE_ADMIN_KEY", "KVGATE_METRICS_KEY")}
 ACME, BETA, ADMIN, SCRAPER = KEYS.values()
 NAMES = re.compile(r"acme|key-of|(file-|batch_)[0-9a-f]{8}|127\.0")
-PUBLIC = {"/health", "/ready"}
+PUBLIC = {"/health", "/ready", "/kvgate"}  # the last only redirects
 FOR_OPERATORS = {"/metrics", "/kvgate/status", "/kvgate/"}
 
 
@@ -104,7 +104,7 @@ def test_a_missing_key_is_refused_in_anthropics_shape_on_its_routes(server):
 
 
 def test_no_other_spelling_of_a_path_reaches_an_operator_route(server):
-    for path in ("/kvgate", "/kvgate/status/", "/kvgate//status", "/health/../metrics", "/%6detrics", "/METRICS"):
+    for path in ("/kvgate//", "/kvgate/status/", "/kvgate//status", "/health/../metrics", "/%6detrics", "/METRICS"):
         call = server.connect()
         call.connection.request("GET", path)
         assert call.response.status in (401, 404), path
