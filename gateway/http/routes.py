@@ -137,7 +137,7 @@ def build_router(gateway: Gateway) -> Router:
         route("/metrics", GET=metrics, checks_host=scrapers.need_no_key),
         route("/kvgate/status", GET=status, checks_host=admins.need_no_key),
         route("/kvgate/", GET=page, checks_host=admins.need_no_key),
-        route("/kvgate", GET=to_page, checks_host=False),
+        route("/kvgate", GET=to_page, checks_host=admins.need_no_key),
     ]
 
     async def unknown(scope: Scope, receive: Receive, send: Send) -> None:
