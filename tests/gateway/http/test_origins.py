@@ -16,7 +16,7 @@ from support.server import serving, write_contract
 APP = "https://app.example.com"
 FOREIGN = {"Host": "evil.example:8000"}
 PROBES = {"/health", "/ready"}
-FOR_OPERATORS = {"/metrics", "/kvgate/status", "/kvgate/"}
+FOR_OPERATORS = {"/metrics", "/kvgate/status", "/kvgate/", "/kvgate"}
 FETCH = """
 const [url, options] = arguments;
 return fetch(url, options).then(
