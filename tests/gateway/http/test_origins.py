@@ -76,7 +76,8 @@ def test_a_foreign_origin_is_refused_on_every_route(server, origin):
 
 @pytest.mark.parametrize("header", ["Forwarded", "X-Forwarded-For", "X-Real-IP", "Via"])
 def test_a_proxy_on_loopback_does_not_open_the_operator_routes_to_its_callers(server, header):
-    assert {server.http.get(path, headers={header: "proxy"}).status_code for path in FOR_OPERATORS} == {401}
+    replies = [server.http.get(path, headers={header: "proxy"}, follow_redirects=True) for path in FOR_OPERATORS]
+    assert {reply.status_code for reply in replies} == {401}
     assert server.complete(headers={header: "proxy"}).status_code == 200
 
 
