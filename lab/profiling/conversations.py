@@ -10,7 +10,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from itertools import cycle
+from itertools import chain, cycle
 from math import ceil
 from random import Random
 from typing import NamedTuple
@@ -31,6 +31,7 @@ _CONVERSATIONS, _LARGEST_BATCH = 4, 16
 _SHORTEST_CHUNK = 8
 _CHUNK_SIZES = 5  # which shares no factor with the number of conversations, so each gets every size
 _LONGEST_CHUNK_S = 2.0
+_HEAD_START = 3  # of the longest chunks
 _REPLY_TOKENS, _BATCHED_REPLY_TOKENS = 5, 12
 _MOST_PASSES = 40
 
@@ -57,9 +58,9 @@ class Conversations:
         room = min(capacity.context_tokens, capacity.total_blocks * BLOCK_TOKENS // len(self._prompts))
         self._room = max(min(longest_prompt, room - 2 * (_SHORTEST_CHUNK + _BATCHED_REPLY_TOKENS)), _SHORTEST_CHUNK)
         ratio = max(costs.prefill_within(_LONGEST_CHUNK_S, 0, max(1, self._room // 2)) / _SHORTEST_CHUNK, 1)
-        self._chunks = cycle(
-            [round(_SHORTEST_CHUNK * ratio ** (at / (_CHUNK_SIZES - 1))) for at in range(_CHUNK_SIZES)]
-        )
+        sizes = [round(_SHORTEST_CHUNK * ratio ** (at / (_CHUNK_SIZES - 1))) for at in range(_CHUNK_SIZES)]
+        # One starts deep, or a slow server's time would be up before any context was long.
+        self._chunks = chain([min(_HEAD_START * sizes[-1], self._room // 2)], cycle(sizes))
 
     async def run(self, seconds: float, progress: Callable[[float], None]) -> None:
         started_s, most = time.monotonic(), min(_LARGEST_BATCH, self._capacity.step_sequences)
