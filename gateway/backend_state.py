@@ -51,7 +51,8 @@ class BackendState:
     demand_replicas: float = 0.0  # how many the recent arrivals would keep busy, refused ones included
     replicas: Mapping[str, ReplicaState] = field(default_factory=dict)
     sessions: Mapping[str, SessionCounts] = field(default_factory=dict)  # by class
-    live_requests: Callable[[], Iterable[AdmissionRequest]] = tuple  # listed on demand, since a queue can be long
+    # Listed on demand, since a queue can be long.
+    live_requests: Callable[[], Iterable[AdmissionRequest]] = field(default=tuple, compare=False)
 
 
 def state_of(queue: BackendQueue, capacity: Capacity, loads: Mapping[str, Load], now_s: float) -> BackendState:

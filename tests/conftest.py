@@ -17,6 +17,14 @@ def pytest_ignore_collect(collection_path, config):
     return None if has_gpu_tests else True
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """Or a contract with no `state.dir` would keep its usage in the developer's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="module", autouse=True)
 def short_collections():
     """Or each full collection walks all that earlier files have imported, and stalls the servers in this process."""

@@ -154,7 +154,7 @@ function tenantTable(status) {
       const isDominant = name === status.dominant_tenant;
       const share = bar([[isDominant && flag[0] === "bad" ? "bad" : "info", recent.work_share]], 1, recent.fair_share || null);
       return [
-        el("div", "", name, " ", isDominant ? pill(...flag) : null),
+        el("div", "", name, ...(isDominant ? [" ", pill(...flag)] : [])),
         el("div", "share", el("span", "", roughly(recent.work_share)), share),
         count(recent.offered),
         el("td", `number ${toneOf(recent)}`, percent(recent.attainment)),

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +21,7 @@ from kvgate.gateway.sessions.recogniser import RecognisedTurn
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.decisions import RefusedError
 from kvgate.policies.request import AdmissionParams, Caller, ClassifiedRequest, StatedPrompt
+from kvgate.policies.rules.session_key import session_key
 
 MAX_LOGPROBS = 1 << 19  # in one reply, each of the likeliest tokens counted too
 
@@ -92,7 +94,14 @@ async def _classified(
         finally:  # another contract might take a request that this one refuses, so a replay needs its size too
             record.prompt_tokens = stated or _count_tokens(prompts, backend)
 
-    classified = await body.run(classify)
+    try:
+        classified = await body.run(classify)
+    except RefusedError:
+        if turn and turn.number > 1 and (tokens := record.prompt_tokens):  # its session may have outgrown its class
+            with suppress(RefusedError):
+                record.traffic_class = record.traffic_class or policy.rules.class_by_size(caller, params, tokens).name
+                record.session, record.turn = session_key(caller.tenant, params), turn.number
+        raise
     record.classified, record.traffic_class = classified, classified.traffic_class.name
     if turn:
         record.session, record.turn = classified.session, turn.number

@@ -88,8 +88,8 @@ class Telemetry:
         emitted = self._contract.observability.emit_per_request
         fields = request_fields(record, outcome, stage, emitted)
         trace_id = self._tracer.emit(record, outcome, fields, emitted) if self._tracer else None
-        arrived_at = round(record.arrived_unix_ns / 1e9, 6)
-        self._request_log.append({"arrived_at": arrived_at, **fields, **replay_fields(record), "trace_id": trace_id})
+        arrived_at, for_replay = round(record.arrived_unix_ns / 1e9, 6), replay_fields(record, self._contract)
+        self._request_log.append({"arrived_at": arrived_at, **fields, **for_replay, "trace_id": trace_id})
 
     def observe_gap(self, traffic_class: str, seconds: float) -> None:
         """Records the time between two tokens of a reply."""

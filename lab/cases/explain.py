@@ -15,6 +15,7 @@ from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling, qu
 from kvgate.policies.quotas import tokens_to_reserve
 from kvgate.policies.request import ClassifiedRequest
 from kvgate.policies.rules.fitting import prompt_limits, total_limits
+from kvgate.policies.spend import cost_to_reserve, money
 
 PASS, OVER = "pass", "over"
 
@@ -77,7 +78,7 @@ def explain(
             simulation.quotas.restore(classified.caller, load.tokens_today, simulation.clock())
         sized, classified = classified.primary.rulings, simulation.fitted_to_quotas(classified)
         explanation.steps += [_check_of(stage, ruling) for ruling in classified.primary.rulings[len(sized) :]]
-        explanation.steps += _quotas(classified, simulation)
+        explanation.steps += _quotas(classified, contract, simulation)
     except RefusedError as error:
         stage = stage or _stage_of(error.ruling)
         if stage != "identity" and not explanation.steps:
@@ -141,20 +142,15 @@ def _sizes(classified: ClassifiedRequest, contract: Contract, simulation: Simula
         yield within(each.rule, each.need(candidate, candidate.max_tokens, limits), each.tokens, "tokens in all")
 
 
-def _quotas(classified: ClassifiedRequest, simulation: Simulation) -> list[RuleCheck]:
+def _quotas(classified: ClassifiedRequest, contract: Contract, simulation: Simulation) -> Iterator[RuleCheck]:
     """Raises RefusedError."""
-    caller, tokens = classified.caller, tokens_to_reserve(classified)
-    limiter, now_s = simulation.quotas, simulation.clock()
-    limiter.check(caller, tokens, now_s)
-    return [
-        RuleCheck(
-            "quota",
-            PASS,
-            rule_of(caller.terms, f"quotas.{key}"),
-            f"It takes {tokens if key.startswith('tokens') else 1:,}; {left.remaining:,} of {left.limit:,} are left.",
-        )
-        for key, left in limiter.allowances(caller, now_s).items()
-    ]
+    caller, limiter, now_s = classified.caller, simulation.quotas, simulation.clock()
+    tokens, cost = tokens_to_reserve(classified), cost_to_reserve(classified, contract.backends)
+    limiter.check(caller, tokens, now_s, cost=cost)
+    for key, left in limiter.allowances(caller, now_s).items():
+        taken = money(cost) if key == "cost_per_month" else f"{tokens if key.startswith('tokens') else 1:,}"
+        detail = f"It takes {taken}; {left.remaining:,} of {left.limit:,} are left."
+        yield RuleCheck("quota", PASS, rule_of(caller.terms, f"quotas.{key}"), detail)
 
 
 def _forecast(admission: AdmissionRequest, contract: Contract) -> Iterator[RuleCheck]:

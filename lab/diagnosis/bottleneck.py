@@ -12,7 +12,6 @@ from kvgate.lab.results.text import percent
 from kvgate.policies.decisions import Decision
 
 _SIGNIFICANT_MISSES = 5
-_FLOOD_OVER_NEXT = 5  # times the next tenant's work
 _TOLERATED_SHARE = 0.05  # of rejections, since some caller is always getting something wrong
 
 _MEANINGS = {
@@ -79,10 +78,11 @@ def _diagnose_misses(missing: Mapping[str, RequestStats], evidence: Evidence) ->
         facts.append(f"Classes under 95% within budget: {', '.join(short)}.")
     if breaking := [name for name, stats in missing.items() if stats.breaks_sessions]:
         facts.append(f"Classes in which over 5% of sessions broke midway: {', '.join(breaking)}.")
-    facts += [
-        "Their misses: " + ", ".join(f"{outcomes[kind]:,} {kind}" for kind in kinds if outcomes[kind]) + ".",
-        "Charged to: " + ", ".join(f"{name} {count:,}" for name, count in stages.most_common()) + ".",
-    ]
+    if missed:  # a session can also break on a turn that is rejected for its size
+        facts += [
+            "Their misses: " + ", ".join(f"{outcomes[kind]:,} {kind}" for kind in kinds if outcomes[kind]) + ".",
+            "Charged to: " + ", ".join(f"{name} {count:,}" for name, count in stages.most_common()) + ".",
+        ]
     if missed < _SIGNIFICANT_MISSES:
         facts.append("That is too few to be sure of a pattern.")
     meaning, changes = _MEANINGS[stage], list(_remedies(stage, worst_class, evidence))
@@ -139,8 +139,6 @@ def _weigh_tenant(name: str, tenants: Mapping[str, RequestStats], served_share: 
     fact = f"{name!r} asked for {own.work_share:.0%} of the work"
     if offered < _SIGNIFICANT_MISSES:
         return False, f"{fact}. Hardly anyone else calls, so this is plain overload."
-    if own.work_share < _FLOOD_OVER_NEXT * next_share:
-        return False, f"{fact}, and the next tenant for {next_share:.0%}, so this is plain overload."
     if 1 - own.work_share > served_share:
         return False, f"{fact}, but the others alone ask for more than is served, so this is plain overload."
     return True, (

@@ -83,7 +83,7 @@ TROUBLES = {
         {"tenants": {"noisy": {"quotas": {"tokens_per_minute": 900}}, "*": {}}},
     ),
     "everyone at once, one of them larger": (
-        {"sources": [chats(4, 200, 5, "a"), chats(1, 200, 5, "b")]},
+        {"sources": [chats(3.4, 200, 5, "a"), chats(1.6, 200, 5, "b")]},
         ("prefill", "traffic_classes.chat.max_prompt_tokens"),
         None,
     ),

@@ -26,7 +26,7 @@ def claim_of(contract: Contract, backend: str, tenant: str, *, is_salted: bool) 
 
 def _is_alone(contract: Contract, tenant: str) -> bool:
     listed = contract.tenants.keys()
-    if contract.identity == "header" and contract.plans:  # a plan lets unlisted tenants in
+    if contract.identity != "keys" and contract.plans:  # a plan lets unlisted tenants in
         return False
     return listed == {tenant} or (tenant == ANONYMOUS and listed <= {ANONYMOUS, OTHER_TENANTS})
 

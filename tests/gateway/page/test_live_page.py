@@ -57,6 +57,18 @@ def test_a_broken_session_misses_the_promise_until_its_retry_is_served(browser, 
         assert browser.complaints() == []
 
 
+def test_a_session_that_outgrows_its_class_is_broken_until_a_shorter_turn_is_served(browser, tmp_path):
+    with fronting(tmp_path) as (server, _):
+        for _ in range(20):
+            server.complete(prompt_cache_key="agent")
+        assert server.complete("x" * 2000, prompt_cache_key="agent").status_code == 400
+        browser.open(f"{server.url}/kvgate/")
+        browser.wait_to_see("#verdict", "In chat, 1 of 1 sessions broke midway.")
+        assert "misses" not in browser.seen("#verdict")[0]
+        server.complete(prompt_cache_key="agent")
+        browser.wait_to_see("#verdict", "The promise holds")
+
+
 def test_it_shows_running_requests_and_their_blocks(browser, server):
     call = server.occupy(prompt="x" * 40)
     browser.open(f"{server.url}/kvgate/")

@@ -371,13 +371,15 @@ class World:
         assert not gateway.dispatcher._open, "the dispatcher still holds a request"
         await self._until(is_idle, "everything to be idle and up")
         tenant = next(iter(self.contract["tenants"]))
-        caller = Caller("ordinary", tenant, {"prompt": "Hello", "max_tokens": 2, "temperature": 0})
-        await self._call(caller)
-        # Only what the tenant has really spent, or the room kept for paused sessions, may stand in its way.
+        for name in ("ordinary", "ordinary again"):
+            await self._call(caller := Caller(name, tenant, {"prompt": "Hello", "max_tokens": 2, "temperature": 0}))
+            if caller.records[0].rulings[-1].reason != "sessions_full":
+                break
+            await asyncio.sleep(MAX_PAUSE_S)  # room is kept for paused sessions, but for no longer than this
+        # Only what the tenant has really spent may stand in its way.
         rule = caller.records[0].rulings[-1].rule or ""
         is_spent = caller.status == 429 and "max_concurrent" not in rule
-        is_kept = caller.records[0].rulings[-1].reason == "sessions_full"
-        assert caller.status == 200 or is_spent or is_kept, f"an ordinary request got {caller.content}"
+        assert caller.status == 200 or is_spent, f"an ordinary request got {caller.content}"
         self.seen["ordinary requests served"] += caller.status == 200
         for queue in gateway.dispatcher._controller.queues.values():
             later = queue.sessions.counts(self.loop.time() + 2 * MAX_PAUSE_S)

@@ -1,9 +1,13 @@
 """No tenant learns another's prompt from the cache of a server that takes no salt."""
 
+import json
+
 import pytest
 
+from kvgate.gateway.backends.upstream.cache_owner import claim_of
+from kvgate.policies.contract.load import parse_contract
 from support.llama import llama_server, write_gguf
-from support.server import serving, user
+from support.server import CONTRACT, serving, user
 from support.upstream import DONE, backend, chunk, fronting, usage, wait_for_states
 
 SECRET = "The code of the vault, which nobody else may learn, is 481516. " * 2
@@ -51,6 +55,15 @@ def test_a_new_gateway_reuses_what_llama_server_holds_only_if_it_can_be_nobody_e
         with in_front_of(llama, tmp_path / "shared", "all") as server:
             assert hits(server, "ab")[1]
             assert hits(server, "a", cache_salt="mine") + hits(server, "b") == [False, False]
+
+
+def test_a_lone_listed_tenant_is_not_alone_if_a_tokens_plan_can_let_others_in():
+    jwt = {"issuer": "https://id.example.com", "audience": "kvgate", "jwks": "https://id.example.com/keys"}
+    upstream = {"kind": "llama.cpp", "urls": ["http://127.0.0.1:1/v1"], "model": "m"}
+    alone = CONTRACT | {"backends": {"main": {"upstream": upstream}}, "tenants": {"a": {"weight": 1}}, "jwt": jwt}
+    with_plans = alone | {"jwt": jwt | {"plan_claim": "plan"}, "plans": {"free": {"weight": 1}}}
+    claims = [claim_of(parse_contract(json.dumps(each)), "main", "a", is_salted=False) for each in (alone, with_plans)]
+    assert claims == ["any", "unused"]
 
 
 def hit(_):
