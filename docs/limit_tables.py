@@ -35,6 +35,7 @@ from kvgate.gateway.backends.upstream.stream import _MAX_LOGPROB_BYTES, _MAX_TOK
 from kvgate.gateway.backends.upstream.tool_calls import MAX_CALLS
 from kvgate.gateway.backends.upstream.tracking import MAX_KEYS
 from kvgate.gateway.backends.upstream.validation import MAX_CHECK_WAIT_S
+from kvgate.gateway.backends.upstream.vocabulary import MAX_VOCAB_TOKENS
 from kvgate.gateway.batches.concurrency import _ALL_BYTES, _TENANT_BYTES
 from kvgate.gateway.batches.input_file import MAX_CUSTOM_ID_CHARS
 from kvgate.gateway.batches.runner import JOBS_AT_ONCE, MAX_LINES_IN_FLIGHT
@@ -43,6 +44,7 @@ from kvgate.gateway.batches.worker import MAX_BLANK_LINES
 from kvgate.gateway.bounded_json import MAX_DEPTH as MAX_JSON_DEPTH
 from kvgate.gateway.bounded_json import MAX_ESCAPES, MAX_PROMPT_IDS, MAX_VALUES
 from kvgate.gateway.config.secret import MAX_SECRET_BYTES
+from kvgate.gateway.config.tokens import MAX_CACHED_TOKENS, MAX_JWKS_BYTES, MAX_JWKS_KEYS, MAX_TOKEN_CHARS
 from kvgate.gateway.fields import MAX_CONSTRAINT_CHARS, MAX_IGNORED_FIELDS, MAX_NAME_CHARS, MAX_REQUEST_ID_CHARS
 from kvgate.gateway.generation import MAX_PROMPT_BYTES, MAX_TOKEN_ID
 from kvgate.gateway.http.batches import (
@@ -73,13 +75,17 @@ from kvgate.gateway.telemetry.metrics import MAX_BUDGET_BOUNDS, MAX_SERIES
 from kvgate.gateway.telemetry.sessions import MAX_FOLLOWED
 from kvgate.lab.cases.files import MAX_EARLIER_REQUESTS, MAX_EARLIER_S
 from kvgate.lab.diagnosis.live import MAX_STATUS_BYTES
+from kvgate.lab.diagnosis.request import MAX_NEIGHBOURS
+from kvgate.lab.discovery.server import TIMEOUT_S as DISCOVERY_TIMEOUT_S
 from kvgate.lab.load.run import MAX_OPEN, MAX_PER_SECOND, MAX_PROMPT_TOKENS
 from kvgate.lab.profiling.profile_file import MAX_FILE_BYTES as MAX_PROFILE_BYTES
 from kvgate.lab.profiling.table import MAX_FILE_CHARS
+from kvgate.lab.reports.usage import MAX_TABLE_ROWS
 from kvgate.lab.results.summary import MAX_TENANTS
 from kvgate.lab.traffic.mix import _MAX_PER_SECOND, _MAX_RETRIES, _MAX_SECONDS, MAX_TURNS, MAX_VARIANTS
 from kvgate.lab.traffic.rows import MAX_LINE_CHARS, MAX_SEQUENCES, MAX_TOKENS
 from kvgate.lab.traffic.rows import MAX_NAME_CHARS as MAX_TRACE_NAME_CHARS
+from kvgate.lab.usage.tally import GROUPS_IN_MEMORY
 from kvgate.policies.admission.controller import _MAX_RETRIES_SAVED, _RETRIES_PER_ARRIVAL, MAX_WAITING
 from kvgate.policies.admission.fair_queue import _MIN_TENANTS_KEPT
 from kvgate.policies.admission.request import DEFAULT_MAX_WAIT_S
@@ -90,6 +96,7 @@ from kvgate.policies.contract.schema import contract_schema, keys_of
 from kvgate.policies.contract.source import MAX_ERRORS, MAX_FILE_BYTES
 from kvgate.policies.contract.tree import MAX_DEPTH, MAX_NODES, MAX_VALUE_CHARS
 from kvgate.policies.identity import MAX_TENANT_ID_CHARS
+from kvgate.policies.rules.fitting import MAX_OBSERVED_REPLY_TOKENS
 
 KEYS = dict(keys_of(contract_schema()))
 ENGINE = "backends.NAME.engine"
@@ -158,6 +165,7 @@ LIMIT_TABLES = {
         ("Logprobs that a reply could have: its tokens, echoed ones too, times (1 + `top_logprobs`)", f"{MAX_LOGPROBS:,}", "400"),
         ("Request id", f"{MAX_REQUEST_ID_CHARS} printable ASCII characters", "400"),
         ("Tenant id", f"{MAX_TENANT_ID_CHARS} characters", "400"),
+        ("A [JWT](identity.md#json-web-tokens)", f"{MAX_TOKEN_CHARS:,} characters", "401"),
         ("Any other name", f"{MAX_NAME_CHARS} characters", "400"),
         ("`cache_salt`, or a session id", f"{MAX_SALT_CHARS:,} characters", "400"),
         ("Deadline", time(MAX_DEADLINE_MS / 1000), "400"),
@@ -201,11 +209,13 @@ LIMIT_TABLES = {
         ("An event of a stream, or a reply that is not streamed", f"{size(MAX_EVENT_BYTES)}, and {size(_MAX_LOGPROB_BYTES)} more for each echoed token", "A [broken stream](upstreams.md#failures)"),
         ("A reply's text", f"{_MAX_TOKEN_CHARS} characters for each token allowed", "A broken stream"),
         ("A reply's [extra fields](upstreams.md#what-comes-back)", f"{size(MAX_EXTRA_BYTES)}, and {size(MAX_EXTRA_BYTES_PER_TOKEN)} more for each token allowed; nested {MAX_JSON_DEPTH} deep", "A broken stream"),
+        ("An [observed](observe.md) reply with no `max_tokens`", f"{MAX_OBSERVED_REPLY_TOKENS:,} tokens", "It ends with `length`"),
         ("A reply's tool calls", f"{MAX_CALLS:,}", "A broken stream"),
         ("An error's body", size(_MAX_ERROR_BYTES), "The rest is not read"),
         ("A page such as `/metrics`", size(_MAX_PAGE_BYTES), "The rest is not read"),
         ("Validating a reply or a tool call. Each tenant has one validated at a time.", f"{SANDBOX}, and {time(MAX_CHECK_WAIT_S)} including the wait", "503, or an error event"),
         ("Addresses of one DNS name", f"{MAX_ADDRESSES:,}", "The lookup fails, and the last addresses stay"),
+        ("A vocabulary that is read from llama.cpp", f"{MAX_VOCAB_TOKENS:,} tokens", "The gateway does not start"),
         ("The retry budget. It does not count retries after a busy reply to only one tenant.", f"{_RETRIES_PER_ARRIVAL:.0%} of arrivals, with up to {_MAX_RETRIES_SAVED:g} saved up", "503"),
         ("Time between [canaries](upstreams.md#outlier-detection) to one replica", f"At least {time(LIMITS.upstream_check_every_s)}", "The last canary's result stands"),
     ],
@@ -220,6 +230,7 @@ LIMIT_TABLES = {
         ("The name of a tenant", longest_name("tenants"), ERROR),
         ("The name of an adapter", longest_name(f"{ENGINE}.adapters"), ERROR),
         ("A secret", size(MAX_SECRET_BYTES), "The gateway does not start, or rejects the reload"),
+        ("An issuer's key set", f"{size(MAX_JWKS_BYTES)} and {MAX_JWKS_KEYS} keys, within {time(LIMITS.jwks_timeout_s)}", "The fetch fails, and the last keys stay in use"),
         ("Processes of one engine, over all its ranks and replicas", f"{MAX_PROCESSES}", ERROR),
     ],
     "models": [
@@ -244,8 +255,9 @@ LIMIT_TABLES = {
         ("Begun sessions that [telemetry](telemetry.md#sessions) follows", f"{MAX_FOLLOWED:,}", "The longest paused count anew if they return"),
         ("Idle tenants whose past use a queue remembers for fairness", f"At least {_MIN_TENANTS_KEPT:,}", "The oldest start from zero"),
         ("Tenants with their own metric label", setting("observability.max_tenant_labels"), "The rest are `other`"),
-        ("Unlisted tenants with daily usage", f"{LIMITS.unlisted_tenants_a_day:,} a day, and any whose requests are running by then", "429 `quota_exceeded` for a new one, until 00:00 UTC"),
+        ("Unlisted tenants with daily usage", f"{LIMITS.unlisted_tenants_a_day:,} a day, and any whose requests are running by then", "429 `quota_exceeded` for a new one with a daily quota or a spend limit, until 00:00 UTC. Any other is only logged."),
         ("Unlisted tenants with quotas in `/kvgate/status`", f"{MAX_UNLISTED_IN_USAGE}", "The latest are shown"),
+        ("Verified JWTs", f"{MAX_CACHED_TOKENS:,}", "The longest unused is verified again"),
         ("Series of one metric", f"{MAX_SERIES:,}", "New ones share `otel_metric_overflow`"),
         ("Budgets that are bucket bounds, for each of TTFT and TPOT", f"{MAX_BUDGET_BOUNDS}", "Later ones are not bounds, and the log says so"),
         ("Request log lines not yet written", f"{MAX_WAITING_LINES:,}", "They are lost, and counted"),
@@ -263,6 +275,10 @@ LIMIT_TABLES = {
         ("Traffic for `bench`", f"{MAX_PER_SECOND:,} requests a second, and prompts of {MAX_PROMPT_TOKENS:,} tokens", ERROR),
         ("Requests and sessions that `bench` has open", f"{MAX_OPEN:,}", "The next waits, which shows as lag"),
         ("The status that `diagnose` reads", size(MAX_STATUS_BYTES), ERROR),
+        ("Overlapping requests that `diagnose --request` weighs", f"{MAX_NEIGHBOURS:,}", "The longest overlaps are kept, with a note"),
+        ("Groups that `usage` holds in memory", f"{GROUPS_IN_MEMORY:,}", "The rest are sorted in the temporary folder"),
+        ("Rows of a table in a usage report", f"{MAX_TABLE_ROWS:,}", "The rest are summed in one row"),
+        ("The answer to each question of `init --upstream`", time(DISCOVERY_TIMEOUT_S), ERROR),
     ],
 }
 # fmt: on
