@@ -11,7 +11,7 @@ The wait for a first token is never taken for work, since an overloaded server q
 instead placed just before its first token, for as long as its cost says. So the fit alternates between placing the
 prompts and solving for the costs.
 
-Where the log cannot tell two costs apart, a weak prior chooses the one that scales worse.
+Where the log cannot tell two costs apart, a weak prior takes the cautious side.
 """
 
 from bisect import bisect_left, bisect_right
@@ -19,6 +19,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from math import ceil, inf
 from pathlib import Path
@@ -44,17 +45,18 @@ _TELLING_STEPS = 16  # a shorter reply counts for less, since one misplaced prom
 _PROMPTS_IN_A_STRETCH = 8
 _USUAL_ERROR = 0.15  # a sample that is further off counts for less
 _MOST_STEP_ERROR = 0.2
-_PRIOR_WEIGHT = 0.03  # of one sample's
+_PRIOR_WEIGHT, _LONE_PRIOR_WEIGHT = 0.03, 1.0  # of one sample's
 _ATTENTION_TOKENS = 4096  # the context at which attention is taken to cost as much as the rest of a token
 _LEAST_FIXED_SHARE = 0.05  # of a lone decode step
 _BATCHED = 1.5  # replies at once, on average over one of them
 _SATURATED_SHARE = 0.25  # of the time that prompts waited
+_MOMENT_SHARE = 0.02  # of the time that replies ran
 _LEAST_SEQUENCES = 4
 _HOSTED_ROOM = 16  # times the slots that a server would be given
 _FREE_S = 1e-13  # no cost may be zero
 
 _NO_COSTS = StepCosts(0.0, 0.0, 0.0, 0.0, 0.0)
-_STEP, _TOKEN, _PAIR, _, _CONTEXT = range(5)  # places in UNIT_COSTS
+_STEP, _TOKEN, _PAIR, _DECODE, _CONTEXT = range(5)  # places in UNIT_COSTS
 _PROMPT = len(UNIT_COSTS)  # what a prompt costs whatever its length is solved for as the first bend
 
 
@@ -154,9 +156,9 @@ def fit_requests(
             profiles[name], cautions = _profile(runs[name], contract, spec, count)
             notes += [f"backend {name}: {caution}" for caution in cautions]
     if not profiles:
-        most = max(run.answered for run in runs.values()) if runs else 0
+        best = max(contract.backends, key=lambda name: runs[name].answered)
         raise ProfileError(
-            f"{file} has the timings of {most} answered requests on a backend of this contract, and it takes "
+            f"{file} has the timings of {runs[best].answered} answered requests on backend {best}, and it takes "
             f"{MIN_REQUESTS} to learn a backend's speed. Give a request log with more, or pass --profile"
         )
     return LogFit(profiles, notes)
@@ -227,6 +229,18 @@ class _Level:
 class _Sample(NamedTuple):
     work: StepWork
     prompts: float
+    seconds: float
+    weight: float
+
+    @property
+    def is_batched(self) -> bool:
+        return self.work.decodes >= _BATCHED * self.work.steps
+
+
+class _Row(NamedTuple):
+    """An equation for the costs."""
+
+    terms: Terms
     seconds: float
     weight: float
 
@@ -301,11 +315,23 @@ class _Timeline:
     def _is_whole(self, begin_s: float, end_s: float) -> bool:
         return self._from_s <= begin_s and end_s <= self._until_s
 
+    @cached_property
+    def most_replies(self) -> int:
+        """At once. Tokens that are read late make replies seem to overlap for a moment, which is left out."""
+        seconds = defaultdict[float, float](float)
+        for (begin_s, end_s), level in zip(pairwise(self.decoding.times_s), self.decoding.levels, strict=False):
+            seconds[level] += end_s - begin_s if level else 0.0
+        left_s = _MOMENT_SHARE * sum(seconds.values())
+        for level in sorted(seconds, reverse=True):
+            if (left_s := left_s - seconds[level]) < 0:
+                return round(level)
+        return 0
+
     def is_saturated(self) -> bool:
         """Whether prompts often waited at the peak of replies, which shows that it is a limit of the server's."""
-        decoding, peak = self.decoding, max(self.decoding.levels)
+        decoding, peak = self.decoding, self.most_replies
         spans = zip(pairwise(decoding.times_s), decoding.levels, strict=False)
-        at_peak = sum(self.waiting.area(*span) for span, level in spans if level == peak)
+        at_peak = sum(self.waiting.area(*span) for span, level in spans if level >= peak)
         return peak > 0 and at_peak > _SATURATED_SHARE * self.waiting.area(0.0, self.waiting.times_s[-1])
 
 
@@ -343,27 +369,35 @@ def _fit(timeline: _Timeline) -> tuple[_Solution, list[_Sample]]:
     for done in range(_ROUNDS):
         samples = timeline.samples(solution.of_prefill)
         prompt_s = max(median(map(solution.of_prefill, timeline.requests)), _INSTANT_S)
-        priors: list[tuple[Terms, float]] = [
-            ([(_STEP, 1.0)], gap_s),
-            ([(_CONTEXT, typical)], gap_s),
-            ([(_PROMPT, 1.0)], prompt_s),
-            ([(_PAIR, _ATTENTION_TOKENS * typical), (_TOKEN, -typical)], prompt_s),
+        priors = [
+            _Row([(_CONTEXT, typical)], 0.0, _PRIOR_WEIGHT / gap_s**2),
+            _Row([(_PROMPT, 1.0)], 0.0, _PRIOR_WEIGHT / prompt_s**2),
+            _Row([(_PAIR, _ATTENTION_TOKENS * typical), (_TOKEN, -typical)], 0.0, _PRIOR_WEIGHT / prompt_s**2),
+            _fixed_cost_prior(samples, gap_s),
         ]
         solution = _solve(samples, priors, solution if done else None)
     return solution, samples
 
 
-def _solve(samples: Sequence[_Sample], priors: Sequence[tuple[Terms, float]], last: _Solution | None) -> _Solution:
-    """Each prior is a sum that should be near zero, beside a time to compare it with."""
+def _fixed_cost_prior(samples: Sequence[_Sample], gap_s: float) -> _Row:
+    """If replies ran alone, batching is doubted. If none did, so is any pace faster than the fastest that was seen."""
+    replies = [sample for sample in samples if sample.work.decodes]
+    if not replies or not all(sample.is_batched for sample in replies):
+        return _Row([(_STEP, 1.0)], 0.0, _PRIOR_WEIGHT / gap_s**2)
+    fastest_s = min(sample.seconds / sample.work.steps for sample in replies)
+    return _Row([(_STEP, 1.0), (_DECODE, 1.0)], fastest_s, _LONE_PRIOR_WEIGHT / fastest_s**2)
+
+
+def _solve(samples: Sequence[_Sample], priors: Sequence[_Row], last: _Solution | None) -> _Solution:
     for costs in (replace(_NO_COSTS, bends=((2, 0.0),)), _NO_COSTS):
         equations = NormalEquations(costs)
-        rows = [(terms, 0.0, _PRIOR_WEIGHT / scale_s**2) for terms, scale_s in priors]
+        rows = list(priors)
         for sample in samples:
             # Weighting by the measured time alone would favour the samples that happened to be quick.
             forecast_s = last.of_sample(sample) if last else sample.seconds
             trust = _USUAL_ERROR / max(abs(sample.seconds / forecast_s - 1), _USUAL_ERROR)
             terms = [*terms_of(sample.work, _NO_COSTS), (_PROMPT, sample.prompts)]
-            rows.append((terms, sample.seconds, trust * sample.weight / forecast_s**2))
+            rows.append(_Row(terms, sample.seconds, trust * sample.weight / forecast_s**2))
         for terms, seconds, weight in rows:
             equations.add([term for term in terms if costs.bends or term[0] != _PROMPT], seconds, weight)
         solved = equations.solve(costs)
@@ -374,7 +408,7 @@ def _solve(samples: Sequence[_Sample], priors: Sequence[tuple[Terms, float]], la
 
 def _profile(run: _BusiestRun, contract: Contract, spec: BackendSpec, replicas: int) -> tuple[Profile, list[str]]:
     timeline, cautions = _Timeline(run, replicas), []
-    at_once = max(ceil(max(timeline.decoding.levels) / replicas), 1)
+    at_once = max(ceil(timeline.most_replies / replicas), 1)
     stated = spec.upstream.max_concurrent_requests if spec.upstream else None
     sequences = min(stated or MAX_TOKENS, max(2 * at_once, _LEAST_SEQUENCES))
     if spec.upstream and spec.upstream.kind is UpstreamKind.OPENAI:
@@ -383,11 +417,11 @@ def _profile(run: _BusiestRun, contract: Contract, spec: BackendSpec, replicas: 
         cautions.append("it is a hosted API, so only the pace of its replies is simulated, and load never slows it")
     else:
         solution, samples = _fit(timeline)
-        is_batched = any(sample.work.decodes >= _BATCHED * sample.work.steps for sample in samples)
-        costs = _cautious_costs(solution, samples, at_once, is_batched)
+        is_batched = any(sample.is_batched for sample in samples)
         has_few_slots = is_batched and spec.upstream and spec.upstream.kind is UpstreamKind.LLAMA_CPP
         if not stated and (timeline.is_saturated() or has_few_slots):
             sequences = at_once
+        costs = _cautious_costs(solution, samples, sequences, is_batched)
         if not is_batched and sequences > 1:
             cautions.append("its replies hardly overlapped, so batching is taken to save no time, which is cautious")
         elif sequences != stated and not timeline.is_saturated():
@@ -396,6 +430,8 @@ def _profile(run: _BusiestRun, contract: Contract, spec: BackendSpec, replicas: 
             cautions.append(f"the log names no replica, so its {replicas} are taken to have shared the work evenly")
     allowed = [each.max_prompt_tokens + each.max_output_tokens for each in contract.classes_on(spec.name)]
     window = min(max(min(max(allowed, default=0), spec.kv_tokens or MAX_TOKENS), run.longest_tokens), MAX_TOKENS)
+    if run.longest_tokens > max(allowed, default=0):
+        cautions.append(f"its window is taken to be {window:,} tokens, which its longest request had")
     needed = max(2 * max(timeline.context.levels) / replicas, sequences * (run.longest_tokens + BLOCK_TOKENS), window)
     kv_tokens = min(spec.kv_tokens or ceil(needed) + BLOCK_TOKENS, MAX_TOKENS)
     device = spec.upstream.kind.value if spec.upstream else "kvgate's engine"
@@ -403,21 +439,20 @@ def _profile(run: _BusiestRun, contract: Contract, spec: BackendSpec, replicas: 
     return Profile(spec.model, device, Origin.LOG, costs, sizes), cautions
 
 
-def _cautious_costs(solution: _Solution, samples: Sequence[_Sample], at_once: int, is_batched: bool) -> StepCosts:
-    """Moves a lone step's time from its fixed cost to its row, as far as the log leaves that in doubt."""
+def _cautious_costs(solution: _Solution, samples: Sequence[_Sample], sequences: int, is_batched: bool) -> StepCosts:
+    """Moves a lone step's time from its fixed cost to its row, unless the log shows what batching saves."""
     costs, prompt_s = solution
     lone_s = costs.step_s + costs.decode_s
-    # A row that decodes does all that a prompt's row does.
-    step_s = min(costs.step_s, lone_s - costs.prefill_token_s) if is_batched else 0.0
-    step_s = max(step_s, _LEAST_FIXED_SHARE * lone_s)
+    step_s = max(costs.step_s if is_batched else 0.0, _LEAST_FIXED_SHARE * lone_s)
+    has_replies = any(sample.work.decodes for sample in samples)  # or else a reply's row is priced as a prompt's
     prompt_s = max(prompt_s + costs.step_s - step_s, 0.0)
     errors = [abs(sample.seconds / solution.of_sample(sample) - 1) for sample in samples]
-    rows = max(at_once, 2)
+    rows = max(sequences, 2)  # no step of decodes alone has more
     return replace(
         costs,
         step_s=step_s,
-        decode_s=max(lone_s - step_s, costs.prefill_token_s if lone_s < _INSTANT_S else 0.0),
-        decode_context_s=max(costs.decode_context_s, costs.prefill_pair_s if lone_s < _INSTANT_S else 0.0),
+        decode_s=max(lone_s - step_s, _FREE_S if has_replies else costs.prefill_token_s),
+        decode_context_s=costs.decode_context_s if has_replies else costs.prefill_pair_s,
         error=min(median(errors or [0.0]), _MOST_STEP_ERROR),
         # The model has no cost for a prompt as such, so it falls on every step that has a chunk.
         prefill_floor_s=prompt_s and step_s + prompt_s,

@@ -37,6 +37,7 @@ _FEW_REQUESTS = 20  # these have no p95 to speak of
 _LONE_MARGIN = 3
 _LEAST_MS = {TTFT: 250, TPOT: 20}  # below these, the network and the operating system decide
 _MOST_MS = 80_000_000  # the largest round number that a contract takes
+_MOST_OVERSTATED = 1.5  # a simulated p95, over the log's
 _SLOWING, _MOST_SLOWINGS = 0.7, 20
 
 
@@ -59,7 +60,7 @@ def choose_budgets(draft: Contract, names: Sequence[str], trials: Trials, *, tru
     measured = _measured(draft, trials) if trusts_the_log else None
     is_overloaded = _falls_behind(free) and measured is None
     for _ in range(_MOST_SLOWINGS):
-        if not _falls_behind(free):
+        if not (_falls_behind(free) or _overstates(free, measured or {})):
             break
         # No more can be served than in the time that the slowest took to start, and that estimate saves many runs.
         seconds, late = trials.stretch.seconds(free.rate), free.summary.total.ttft
@@ -68,7 +69,8 @@ def choose_budgets(draft: Contract, names: Sequence[str], trials: Trials, *, tru
 
     first = {name: _first_budgets(draft.traffic_classes[name], free, measured or {}) for name in names}
     budgets = _feasible(draft, _for_rare_classes(draft, first, free, trials), trials)
-    for rate in (_GROWTH * free.rate, free.rate):
+    rates = (_GROWTH * free.rate, free.rate) if is_overloaded or free.rate == 1 else (1.0, free.rate)
+    for rate in rates:
         tried = budgets
         for loosenings in range(_MOST_LOOSENINGS + 1):
             trial = trials.run(with_budgets(draft, tried), rate, "budgets")
@@ -92,6 +94,13 @@ def with_budgets(draft: Contract, budgets: Budgets) -> Contract:
 
 def _falls_behind(trial: Trial) -> bool:
     return trial.has_backlog or not (trial.summary.total.kept and trial.summary.sessions.enough_began)
+
+
+def _overstates(trial: Trial, measured: Mapping[str, Mapping[str, float | None]]) -> bool:
+    """A client that waits for each reply keeps a server full, and a replay of it queues where the client never did."""
+    logged_ms = max([_LEAST_MS[TTFT], *(each[TTFT] or 0 for each in measured.values())])
+    simulated = trial.summary.total.ttft
+    return bool(measured and simulated and simulated.p95_ms > _MOST_OVERSTATED * logged_ms and trial.rate > _SLOWING**2)
 
 
 def _is_at_risk(group: Group) -> bool:

@@ -217,7 +217,9 @@ class _Planner:
 
     def _widest(self, room: int, sizes: Sizes) -> Spec:
         """Prompt and reply share the window, and the reply gets the lesser part unless replies were long."""
-        replies = max(room // 8, min(round_tokens(_CLUSTER_HEADROOM * self._total.longest_reply), room // 2))
+        longest, stated = self._total.longest_reply, self._total.most_max_tokens
+        wanted = min(max(round_tokens(_HEADROOM * longest), stated), room // 4)
+        replies = max(room // 8, wanted, min(round_tokens(_CLUSTER_HEADROOM * longest), room // 2))
         output = self._output_limit(min(replies, room - sizes.longest_prompt), room, sizes)
         if (prompt := room - output.value) >= max(sizes.longest_prompt, 1):
             limit = Commented(prompt, f"with the reply, the window of {room:,}")

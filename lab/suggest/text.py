@@ -38,9 +38,10 @@ def _verdict(suggestion: Suggestion) -> Iterator[str]:
     summary, kept_rate, missed = suggestion.trial.summary, suggestion.headroom.kept_rate, suggestion.headroom.missed
     if suggestion.is_overloaded:
         yield "The hardware cannot keep up with this traffic. The contract refuses some, to serve the rest in time."
-    yield attainment_line(summary)
     if suggestion.covers_the_log and not summary.kept:
-        yield "But in the log the server kept up. It is close to full, or the fitted profile is too cautious."
+        yield "The log's own times are within these budgets, but the server had little time to spare."
+        yield "Its clients may have waited for each reply. Simulated ones do not wait, and they overload it."
+    yield attainment_line(summary)
     if summary.total.outcomes[Outcome.REJECTED]:
         yield f"Refusals: {counted(summary.total.refusals)}."
     if kept_rate is None:

@@ -176,7 +176,7 @@ def test_access_rules_plans_keys_prices_and_paths_keep_their_meaning_in_another_
     )
     log([*traffic(tenant="no"), *(Arrival(at_s + 0.5, 100, 8, tenant="trial") for at_s in range(8))])
     Path("out").mkdir()
-    result, new = suggest(capsys, output="out/new.yaml")
+    result, new = suggest(capsys, "--profile", PROFILE, output="out/new.yaml")
     old = load_contract("start.yaml")
     assert (new.backends, new.state_dir, new.plans, new.identity) == (old.backends, old.state_dir, old.plans, "keys")
     assert {name: each.api_keys for name, each in new.tenants.items()} == {
