@@ -33,10 +33,10 @@ from kvgate.policies.contract.model import DEFAULT_MODEL
 
 _SIZES = {"max_prompt_tokens": 1500, "max_output_tokens": 64}
 # In times what the profile says of a lone request: its TTFT with 500 tokens and none cached, and its TPOT after them.
-BUDGETS = {"chat": (2, 8), "agent": (4, 14)}
+BUDGETS = {"chat": (3, 15), "agent": (5, 25)}
 _REPLY = {"output_tokens": {"min": 6, "max": 20}}
 _TURNS = {"turns": {"min": 8, "max": 16}, "added_tokens": {"min": 14, "max": 40}, "pause_ms": {"min": 100, "max": 1500}}
-SOURCES = {
+SOURCES = {  # each makes about one request a second
     "system-prompts": {
         "chat": {"per_second": 0.6, "prompt_tokens": {"min": 246, "max": 280}, "shared_prefix": {"tokens": 240}},
         "agent": {"per_second": 0.4, "prompt_tokens": {"min": 490, "max": 560}, "shared_prefix": {"tokens": 480}},
@@ -47,7 +47,7 @@ SOURCES = {
     },
 }
 LOADS = {"light": 0.4, "near-capacity": 0.9}  # shares of the highest rate that keeps the contract in simulation
-_SIZING_S = 120
+_SIZING_REQUESTS, _LEAST_REQUESTS = 500, 40
 _WARM_AFTER_S = 12
 
 
@@ -87,12 +87,16 @@ def write_mix(traffic: str, seconds: float, folder: Path) -> Path:
     return path
 
 
-def capacity(contract: Path, profile: Path, mix: Path) -> float:
-    hardware, kept, missed = {"default": Hardware.of(read_profile(profile))}, 0.02, 100.0
+def capacity(traffic: str, folder: Path) -> float:
+    """The highest rate of the traffic that keeps the contract in simulation, each tried on as many requests."""
+    contract, kept, missed = load_contract(folder / "contract.yaml"), 0.05, 100.0
+    hardware = {"default": Hardware.of(read_profile(folder / "profile.json"))}
     while missed > 1.05 * kept:
         rate = (kept * missed) ** 0.5
-        summary = Replay(open_traffic(mix), rate).run(load_contract(contract), hardware).summary
-        kept, missed = (rate, missed) if summary.has_capacity else (kept, rate)
+        mix = open_traffic(write_mix(traffic, _SIZING_REQUESTS / rate, folder))
+        kept, missed = (
+            (rate, missed) if Replay(mix, rate).run(contract, hardware).summary.has_capacity else (kept, rate)
+        )
     return kept
 
 
@@ -109,10 +113,10 @@ def record(name: str, traffic: str, load: str, seed: int, args: argparse.Namespa
         path, profile = write_contract(contract, folder), folder / "profile.json"
         kvgate("profile", path, "--output", profile)
     write_contract(contract | {"traffic_classes": (classes := classes_for(profile))}, folder)
-    rate = LOADS[load] * capacity(path, profile, write_mix(traffic, _SIZING_S, folder))
+    rate = LOADS[load] * capacity(traffic, folder)
     flags = ["--step-log", str(folder / "steps.jsonl")] if name == "engine" else []
     with backend(name, classes, args) as contract, serve(contract, *flags, folder=folder) as port:
-        mix, url = write_mix(traffic, args.seconds, folder), f"http://127.0.0.1:{port}/v1"
+        mix, url = write_mix(traffic, max(args.seconds, _LEAST_REQUESTS / rate), folder), f"http://127.0.0.1:{port}/v1"
         kvgate("bench", path, "--url", url, "--trace", mix, "--rate", rate, "--seed", seed)
     (folder / "other-load.txt").write_text(f"{(others_cpu_s() - others_s) / (time.monotonic() - began_s):.2f}")
 
@@ -152,7 +156,7 @@ def main() -> None:
     add("--traffic", nargs="+", choices=list(SOURCES), default=list(SOURCES))
     add("--loads", nargs="+", choices=list(LOADS), default=list(LOADS))
     add("--seeds", nargs="+", type=int, default=[1])
-    add("--seconds", type=float, default=90, help="for which requests and sessions begin; default: %(default)s")
+    add("--seconds", type=float, default=60, help="the least for which requests begin; default: %(default)s")
     add("--keep", type=Path, metavar="DIR", help="for the logs and profiles; a run that is there is only replayed")
     args = parser.parse_args()
     names = args.backends or (["engine", "llama"] if args.gguf else ["engine"])
