@@ -14,7 +14,7 @@ from hashlib import blake2s
 from typing import Any
 
 from kvgate.gateway.telemetry.record import RequestRecord
-from kvgate.policies.contract.model import OTHER_TENANTS, Contract
+from kvgate.policies.contract.model import Contract
 
 # In blocks: 0 to 8, then four to each doubling. The hash of no blocks tells which lines have one secret.
 RUNGS = (0, 1, 2, 3, *(step << doubling for doubling in range(18) for step in range(4, 8)))
@@ -23,7 +23,7 @@ HASH_CHARS = 4  # of base64; a hash counts only where all before it match, so 24
 _KEYED = blake2s(key=secrets.token_bytes(32), digest_size=3)
 
 
-def replay_fields(record: RequestRecord, contract: Contract | None = None) -> dict[str, Any]:
+def replay_fields(record: RequestRecord, contract: Contract) -> dict[str, Any]:
     admission, classified = record.admission, record.classified
     fields: dict[str, Any] = {"cached_tokens": admission.usage.cached_tokens if admission else 0, "prefix_hashes": None}
     if classified:
@@ -34,21 +34,7 @@ def replay_fields(record: RequestRecord, contract: Contract | None = None) -> di
             fields["session_is_named"] = True
     if admission and record.finish_reason == "length":
         fields["length_limit"] = admission.candidate.max_tokens
-    if contract:
-        fields["contract"] = short_digest(contract)
-        if record.plan and _has_plan_from_contract(record, contract):
-            fields["plan_from_contract"] = True
-    return fields
-
-
-def _has_plan_from_contract(record: RequestRecord, contract: Contract) -> bool:
-    """Rather than from its caller. A replay under another contract must then take that one's."""
-    if record.tenant in contract.tenants:
-        return True
-    others = contract.tenants.get(OTHER_TENANTS)
-    if others is None or others.terms.plan != record.plan:
-        return False
-    return record.classified is None or record.classified.caller.terms is not contract.plans.get(record.plan or "")
+    return fields | {"contract": short_digest(contract)}
 
 
 def prefix_hashes(block_keys: Sequence[bytes]) -> str:

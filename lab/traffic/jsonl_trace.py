@@ -125,7 +125,7 @@ class RequestLogReader:
             max_tokens_is_ceiling=parse_flag(record.text("max_tokens_is_ceiling"), "max_tokens_is_ceiling"),
             session=session if session and parse_flag(record.text("session_is_named"), "session_is_named") else None,
             unnamed_session=session.encode(errors="surrogatepass"),
-            plan=None if record.has("plan_from_contract") else parse_name(record.text("plan"), "plan"),
+            plan=parse_name(record.text("plan"), "plan"),
             preprocess_s=self._preprocess_s(record),
             logged=logged,
         )
