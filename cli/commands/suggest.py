@@ -13,7 +13,7 @@ from kvgate.cli.traffic import print_notes, read_traffic
 from kvgate.costs.profile import Profile, ProfileError
 from kvgate.lab import LabError
 from kvgate.lab.profiling.from_log import MIN_REQUESTS, fit_requests, logged_requests
-from kvgate.lab.suggest.suggestion import Evidence, PoolingUse, suggest
+from kvgate.lab.suggest.suggestion import SuggestionBasis, PoolingUse, suggest
 from kvgate.lab.suggest.text import suggestion_json, suggestion_lines
 from kvgate.lab.traffic.files import is_request_log
 from kvgate.policies import Contract, load_contract
@@ -34,9 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_output(args)
     contract = load_contract(args.contract)
-    evidence, notes = _gather(args, contract)
+    basis, notes = _gather(args, contract)
     with ProgressBar("suggesting") as progress:
-        suggestion = suggest(contract, evidence, args.output, progress)
+        suggestion = suggest(contract, basis, args.output, progress)
     _write(args.output, suggestion.text, args.force)
     print_notes(notes := [*notes, *suggestion.notes])
 
@@ -44,18 +44,18 @@ def run(args: argparse.Namespace) -> int:
         given = {"contract": args.contract, "trace": args.trace, "file": str(args.output)}
         facts = {
             "simulated": True,
-            "profiles": labels_of(evidence.profiles),
-            "notes": [*evidence.traffic.notes, *notes],
+            "profiles": labels_of(basis.profiles),
+            "notes": [*basis.traffic.notes, *notes],
         }
         print(json.dumps({"version": 1, **given, **suggestion_json(suggestion), **facts}, indent=2))
     else:
-        fleet = [f"Backend {n}: {evidence.replicas[n]} x {each.label}." for n, each in evidence.profiles.items()]
+        fleet = [f"Backend {n}: {basis.replicas[n]} x {each.label}." for n, each in basis.profiles.items()]
         lines = [f"Wrote {args.output}, in enforce mode. Each number in it says where it came from.", *fleet]
         print(*map(printable, lines), *suggestion_lines(suggestion), sep="\n")
     return 0 if suggestion.passed else 1
 
 
-def _gather(args: argparse.Namespace, contract: Contract) -> tuple[Evidence, list[str]]:
+def _gather(args: argparse.Namespace, contract: Contract) -> tuple[SuggestionBasis, list[str]]:
     """Raises LabError and ProfileError."""
     generating = [name for name, spec in contract.backends.items() if spec.task is Task.GENERATE]
     if not generating:
@@ -99,7 +99,7 @@ def _gather(args: argparse.Namespace, contract: Contract) -> tuple[Evidence, lis
     fleet = SimulatedFleet(profiles, {}, None, ())
     if vast := [name for name in generating if replicas[name] > fleet.most_replicas(name)]:
         raise ProfileError(f"backend {vast[0]} has too much KV to simulate on {replicas[vast[0]]} replicas")
-    return Evidence(args.trace, traffic, pooling, profiles, replicas, is_of_this_fleet), notes
+    return SuggestionBasis(args.trace, traffic, pooling, profiles, replicas, is_of_this_fleet), notes
 
 
 def _check_output(args: argparse.Namespace) -> None:

@@ -226,7 +226,7 @@ class _Level:
         return max(bisect_right(self.times_s, at_s) - 1, 0)
 
 
-class _Sample(NamedTuple):
+class _TimedWork(NamedTuple):
     work: StepWork
     prompts: float
     seconds: float
@@ -245,7 +245,7 @@ class _Row(NamedTuple):
     weight: float
 
 
-class _Timeline:
+class _Activity:
     """What a backend was doing at each time. The log names no replica, so they are taken to share the work evenly."""
 
     def __init__(self, run: _BusiestRun, replicas: int) -> None:
@@ -261,7 +261,7 @@ class _Timeline:
         self.context = _Level((r.first_token_s, r.last_token_s, _context_tokens(r)) for r in self.replies)
         self.waiting = _Level((r.started_s, r.first_token_s, 1) for r in self.requests)
 
-    def samples(self, prefill_s: Callable[[LoggedRequest], float]) -> list[_Sample]:
+    def samples(self, prefill_s: Callable[[LoggedRequest], float]) -> list[_TimedWork]:
         windows, free_s = [], inf
         for each in reversed(self.requests):
             # One replica's prompts take turns, but only the first token's own time is certain.
@@ -272,7 +272,7 @@ class _Timeline:
         rates = [_Level((begin, end, work[at] / (end - begin)) for begin, end, work in windows) for at in range(3)]
         return [*self._reply_samples(rates), *self._prefill_samples(rates)]
 
-    def _reply_samples(self, rates: Sequence[_Level]) -> Iterator[_Sample]:
+    def _reply_samples(self, rates: Sequence[_Level]) -> Iterator[_TimedWork]:
         for reply in self.replies:
             begin_s, end_s, steps = reply.first_token_s, reply.last_token_s, reply.steps
             if (seconds := end_s - begin_s) > 0 and self._is_whole(begin_s, end_s):
@@ -283,9 +283,9 @@ class _Timeline:
                 tokens, pairs, prompts = (share * rate.area(begin_s, end_s) for rate in rates)
                 context = self.context.area(begin_s, end_s) / seconds * batch / running
                 work = StepWork(steps, tokens, pairs, steps * batch, steps * context)
-                yield _Sample(work, prompts, seconds, min(steps / _TELLING_STEPS, 1.0))
+                yield _TimedWork(work, prompts, seconds, min(steps / _TELLING_STEPS, 1.0))
 
-    def _prefill_samples(self, rates: Sequence[_Level]) -> Iterator[_Sample]:
+    def _prefill_samples(self, rates: Sequence[_Level]) -> Iterator[_TimedWork]:
         if self._replicas > 1:  # a request that finds a replica idle has it to itself
             for each in self.requests:
                 begin_s, end_s = each.started_s, each.first_token_s
@@ -345,8 +345,8 @@ def _context_tokens(reply: LoggedRequest) -> float:
     return reply.sequences * (reply.total_tokens - reply.steps / 2)
 
 
-def _prefill_sample(tokens: float, pairs: float, prompts: float, seconds: float) -> _Sample:
-    return _Sample(StepWork(max(ceil(tokens / _STEP_TOKENS), 1), tokens, pairs, 0, 0), prompts, seconds, 1.0)
+def _prefill_sample(tokens: float, pairs: float, prompts: float, seconds: float) -> _TimedWork:
+    return _TimedWork(StepWork(max(ceil(tokens / _STEP_TOKENS), 1), tokens, pairs, 0, 0), prompts, seconds, 1.0)
 
 
 class _Solution(NamedTuple):
@@ -357,18 +357,18 @@ class _Solution(NamedTuple):
         tokens, pairs = _prefill(request)
         return self.prompt_s + self.costs.of_step(StepWork(1, tokens, pairs, 0, 0))
 
-    def of_sample(self, sample: _Sample) -> float:
+    def of_sample(self, sample: _TimedWork) -> float:
         return max(self.costs.of_step(sample.work) + sample.prompts * self.prompt_s, _INSTANT_S)
 
 
-def _fit(timeline: _Timeline) -> tuple[_Solution, list[_Sample]]:
-    first_s = max(min(each.first_token_s - each.started_s for each in timeline.requests), _INSTANT_S)
-    gap_s = median(each.tpot_s or 0.0 for each in timeline.replies) if timeline.replies else first_s
+def _fit(activity: _Activity) -> tuple[_Solution, list[_TimedWork]]:
+    first_s = max(min(each.first_token_s - each.started_s for each in activity.requests), _INSTANT_S)
+    gap_s = median(each.tpot_s or 0.0 for each in activity.replies) if activity.replies else first_s
     solution = _Solution(_NO_COSTS, max(first_s, gap_s))
-    typical = median(each.total_tokens for each in timeline.requests)
+    typical = median(each.total_tokens for each in activity.requests)
     for done in range(_ROUNDS):
-        samples = timeline.samples(solution.of_prefill)
-        prompt_s = max(median(map(solution.of_prefill, timeline.requests)), _INSTANT_S)
+        samples = activity.samples(solution.of_prefill)
+        prompt_s = max(median(map(solution.of_prefill, activity.requests)), _INSTANT_S)
         priors = [
             _Row([(_CONTEXT, typical)], 0.0, _PRIOR_WEIGHT / gap_s**2),
             _Row([(_PROMPT, 1.0)], 0.0, _PRIOR_WEIGHT / prompt_s**2),
@@ -379,7 +379,7 @@ def _fit(timeline: _Timeline) -> tuple[_Solution, list[_Sample]]:
     return solution, samples
 
 
-def _fixed_cost_prior(samples: Sequence[_Sample], gap_s: float) -> _Row:
+def _fixed_cost_prior(samples: Sequence[_TimedWork], gap_s: float) -> _Row:
     """If replies ran alone, batching is doubted. If none did, so is any pace faster than the fastest that was seen."""
     replies = [sample for sample in samples if sample.work.decodes]
     if not replies or not all(sample.is_batched for sample in replies):
@@ -388,7 +388,7 @@ def _fixed_cost_prior(samples: Sequence[_Sample], gap_s: float) -> _Row:
     return _Row([(_STEP, 1.0), (_DECODE, 1.0)], fastest_s, _LONE_PRIOR_WEIGHT / fastest_s**2)
 
 
-def _solve(samples: Sequence[_Sample], priors: Sequence[_Row], last: _Solution | None) -> _Solution:
+def _solve(samples: Sequence[_TimedWork], priors: Sequence[_Row], last: _Solution | None) -> _Solution:
     for costs in (replace(_NO_COSTS, bends=((2, 0.0),)), _NO_COSTS):
         equations = NormalEquations(costs)
         rows = list(priors)
@@ -407,24 +407,24 @@ def _solve(samples: Sequence[_Sample], priors: Sequence[_Row], last: _Solution |
 
 
 def _profile(run: _BusiestRun, contract: Contract, spec: BackendSpec, replicas: int) -> tuple[Profile, list[str]]:
-    timeline, cautions = _Timeline(run, replicas), []
-    at_once = max(ceil(timeline.most_replies / replicas), 1)
+    activity, cautions = _Activity(run, replicas), []
+    at_once = max(ceil(activity.most_replies / replicas), 1)
     stated = spec.upstream.max_concurrent_requests if spec.upstream else None
     sequences = min(stated or MAX_TOKENS, max(2 * at_once, _LEAST_SEQUENCES))
     if spec.upstream and spec.upstream.kind is UpstreamKind.OPENAI:
-        gap_s = median([each.tpot_s or 0.0 for each in timeline.replies] or [_INSTANT_S])
+        gap_s = median([each.tpot_s or 0.0 for each in activity.replies] or [_INSTANT_S])
         costs, sequences = StepCosts(gap_s, _FREE_S, _FREE_S, _FREE_S, _FREE_S), stated or _HOSTED_ROOM * sequences
         cautions.append("it is a hosted API, so only the pace of its replies is simulated, and load never slows it")
     else:
-        solution, samples = _fit(timeline)
+        solution, samples = _fit(activity)
         is_batched = any(sample.is_batched for sample in samples)
         has_few_slots = is_batched and spec.upstream and spec.upstream.kind is UpstreamKind.LLAMA_CPP
-        if not stated and (timeline.is_saturated() or has_few_slots):
+        if not stated and (activity.is_saturated() or has_few_slots):
             sequences = at_once
         costs = _cautious_costs(solution, samples, sequences, is_batched)
         if not is_batched and sequences > 1:
             cautions.append("its replies hardly overlapped, so batching is taken to save no time, which is cautious")
-        elif sequences != stated and not timeline.is_saturated():
+        elif sequences != stated and not activity.is_saturated():
             cautions.append(f"a replica ran at most {at_once} replies at once, so it is given {sequences} slots")
         if replicas > 1:
             cautions.append(f"the log names no replica, so its {replicas} are taken to have shared the work evenly")
@@ -432,14 +432,14 @@ def _profile(run: _BusiestRun, contract: Contract, spec: BackendSpec, replicas: 
     window = min(max(min(max(allowed, default=0), spec.kv_tokens or MAX_TOKENS), run.longest_tokens), MAX_TOKENS)
     if run.longest_tokens > max(allowed, default=0):
         cautions.append(f"its window is taken to be {window:,} tokens, which its longest request had")
-    needed = max(2 * max(timeline.context.levels) / replicas, sequences * (run.longest_tokens + BLOCK_TOKENS), window)
+    needed = max(2 * max(activity.context.levels) / replicas, sequences * (run.longest_tokens + BLOCK_TOKENS), window)
     kv_tokens = min(spec.kv_tokens or ceil(needed) + BLOCK_TOKENS, MAX_TOKENS)
     device = spec.upstream.kind.value if spec.upstream else "kvgate's engine"
     sizes = ProfileCapacity(kv_tokens, window, max(_STEP_TOKENS, sequences), sequences, kv_bytes_per_token=0)
     return Profile(spec.model, device, Origin.LOG, costs, sizes), cautions
 
 
-def _cautious_costs(solution: _Solution, samples: Sequence[_Sample], sequences: int, is_batched: bool) -> StepCosts:
+def _cautious_costs(solution: _Solution, samples: Sequence[_TimedWork], sequences: int, is_batched: bool) -> StepCosts:
     """Moves a lone step's time from its fixed cost to its row, unless the log shows what batching saves."""
     costs, prompt_s = solution
     lone_s = costs.step_s + costs.decode_s

@@ -19,7 +19,7 @@ from kvgate.lab.results.text import counted
 from kvgate.lab.suggest.rewrite import Commented
 from kvgate.lab.suggest.rounding import round_number
 from kvgate.lab.suggest.survey import class_chooser
-from kvgate.lab.suggest.trials import Trial, Trials, lone_tpot_s, lone_ttft_s, served_nobody
+from kvgate.lab.suggest.trials import StretchResult, StretchSimulator, lone_tpot_s, lone_ttft_s, served_nobody
 from kvgate.lab.traffic import Arrival
 from kvgate.policies.attainment import p95_ms
 from kvgate.policies.contract.diagnostics import Code
@@ -51,7 +51,9 @@ class ChosenBudgets:
     kept_rate: float | None  # the highest that was tried and kept
 
 
-def choose_budgets(draft: Contract, names: Sequence[str], trials: Trials, *, trusts_the_log: bool) -> ChosenBudgets:
+def choose_budgets(
+    draft: Contract, names: Sequence[str], trials: StretchSimulator, *, trusts_the_log: bool
+) -> ChosenBudgets:
     """`trusts_the_log` if its timings are of the hardware that is simulated. Raises LabError."""
     free = trials.run(draft, label="no budgets")
     if served_nobody(free.summary):
@@ -92,11 +94,11 @@ def with_budgets(draft: Contract, budgets: Budgets) -> Contract:
     return replace(draft, traffic_classes={name: budgeted(each) for name, each in draft.traffic_classes.items()})
 
 
-def _falls_behind(trial: Trial) -> bool:
+def _falls_behind(trial: StretchResult) -> bool:
     return trial.has_backlog or not (trial.summary.total.kept and trial.summary.sessions.enough_began)
 
 
-def _overstates(trial: Trial, measured: Mapping[str, Mapping[str, float | None]]) -> bool:
+def _overstates(trial: StretchResult, measured: Mapping[str, Mapping[str, float | None]]) -> bool:
     """A client that waits for each reply keeps a server full, and a replay of it queues where the client never did."""
     logged_ms = max([_LEAST_MS[TTFT], *(each[TTFT] or 0 for each in measured.values())])
     simulated = trial.summary.total.ttft
@@ -107,7 +109,7 @@ def _is_at_risk(group: Group) -> bool:
     return group.attainment is not None and group.attainment < _SAFE_ATTAINMENT
 
 
-def _measured(draft: Contract, trials: Trials) -> dict[str, dict[str, float | None]] | None:
+def _measured(draft: Contract, trials: StretchSimulator) -> dict[str, dict[str, float | None]] | None:
     """The p95s that the log has for each of the new classes. None if it shows a server that did not keep up."""
     choose, served = class_chooser(draft), list[tuple[Arrival, str, float]]()
     times_s = defaultdict[str, dict[str, list[float]]](lambda: {TTFT: [], TPOT: []})
@@ -127,7 +129,7 @@ def _measured(draft: Contract, trials: Trials) -> dict[str, dict[str, float | No
 
 
 def _first_budgets(
-    traffic_class: TrafficClass, free: Trial, measured: Mapping[str, Mapping[str, float | None]]
+    traffic_class: TrafficClass, free: StretchResult, measured: Mapping[str, Mapping[str, float | None]]
 ) -> dict[str, Commented]:
     group, budgets = free.summary.classes.get(traffic_class.name), {}
     load = "" if free.rate == 1 else f" at {free.rate:.2g} times the traffic"
@@ -142,7 +144,7 @@ def _first_budgets(
     return budgets
 
 
-def _for_rare_classes(draft: Contract, budgets: Budgets, free: Trial, trials: Trials) -> Budgets:
+def _for_rare_classes(draft: Contract, budgets: Budgets, free: StretchResult, trials: StretchSimulator) -> Budgets:
     """A class with too few requests to judge by gets the time of its largest, and the wait of the others."""
     counts = {name: group.offered for name, group in free.summary.classes.items()}
     rare = [name for name in budgets if counts.get(name, 0) < _FEW_REQUESTS]
@@ -168,7 +170,7 @@ def _for_rare_classes(draft: Contract, budgets: Budgets, free: Trial, trials: Tr
     return budgets
 
 
-def _feasible(draft: Contract, budgets: Budgets, trials: Trials) -> Budgets:
+def _feasible(draft: Contract, budgets: Budgets, trials: StretchSimulator) -> Budgets:
     """Raised until `validate --profile` finds that the longest prompt of each class is in time when alone."""
     budgets = {name: dict(each) for name, each in budgets.items()}
     while raises := list(_unreachable(with_budgets(draft, budgets), budgets, trials)):
@@ -178,7 +180,7 @@ def _feasible(draft: Contract, budgets: Budgets, trials: Trials) -> Budgets:
     return budgets
 
 
-def _unreachable(contract: Contract, budgets: Budgets, trials: Trials) -> Iterator[tuple[str, str]]:
+def _unreachable(contract: Contract, budgets: Budgets, trials: StretchSimulator) -> Iterator[tuple[str, str]]:
     for code, path, *_ in feasibility_findings(contract, trials.profiles):
         if code in (Code.TTFT_UNREACHABLE, Code.TPOT_UNREACHABLE):
             name, key = map(str, path[1:])

@@ -17,7 +17,7 @@ from typing import Any
 from kvgate.lab.suggest.clusters import clusters_of
 from kvgate.lab.suggest.rewrite import Commented, plain
 from kvgate.lab.suggest.rounding import round_tokens
-from kvgate.lab.suggest.survey import ClassChoice, Sizes, Survey
+from kvgate.lab.suggest.survey import ClassChoice, RequestSizes, Survey
 from kvgate.policies.contract.diagnostics import quote
 from kvgate.policies.contract.model import Contract, Task
 from kvgate.policies.contract.schema import contract_schema
@@ -70,7 +70,7 @@ class _Planner:
             self._plan.notes.append("the contract's classes carry its access or routing rules, so they are all kept")
             for name in self._generating:
                 self._keep(name, is_by_size=True)
-            self._reach_the_window(self._written[max(self._generating, key=self._prompt_limit)], Sizes())
+            self._reach_the_window(self._written[max(self._generating, key=self._prompt_limit)], RequestSizes())
         elif self._generating:
             self._cluster(taken=named)
         for name in self._written:
@@ -95,7 +95,7 @@ class _Planner:
         )
 
     def _cluster(self, taken: list[str]) -> None:
-        by_length = defaultdict[int, Sizes](Sizes)
+        by_length = defaultdict[int, RequestSizes](RequestSizes)
         for choice, of_choice in self._survey.sizes.items():
             for length, sizes in () if choice.is_named else of_choice.items():
                 by_length[length].add(sizes)
@@ -112,7 +112,7 @@ class _Planner:
                 limit = lengths[-1]
             room = self._room(parent)
             is_widest = 2 * limit > room
-            sizes = Sizes.of(by_length[at] for at in by_length if below < at and (at <= limit or is_widest))
+            sizes = RequestSizes.of(by_length[at] for at in by_length if below < at and (at <= limit or is_widest))
             comment = f"its longest prompt had {sizes.longest_prompt:,}; longer ones go to the next class"
             limits = self._widest(room, sizes) if is_widest else self._limits(Commented(limit, comment), room, sizes)
             priority = Commented("normal", "the default")
@@ -123,7 +123,7 @@ class _Planner:
             if is_widest:
                 return
             below = limit
-        rest = Sizes.of(sizes for length, sizes in by_length.items() if length > below)
+        rest = RequestSizes.of(sizes for length, sizes in by_length.items() if length > below)
         self._reach_the_window(self._parent(self._room(parent)), rest, taken, is_alone=not clusters)
 
     def _parent(self, prompt_tokens: int) -> Spec:
@@ -133,7 +133,7 @@ class _Planner:
         return next(fitting, max(specs, key=lambda spec: spec["max_prompt_tokens"]))
 
     def _reach_the_window(
-        self, parent: Spec, sizes: Sizes, taken: list[str] | None = None, *, is_alone: bool = False
+        self, parent: Spec, sizes: RequestSizes, taken: list[str] | None = None, *, is_alone: bool = False
     ) -> None:
         limits = self._widest(self._room(parent), sizes)
         if any(self._prompt_limit(name) >= plain(limits["max_prompt_tokens"]) for name in self._plan.specs):
@@ -148,7 +148,7 @@ class _Planner:
     def _keep(self, name: str, *, is_by_size: bool) -> None:
         spec = self._written.get(name, {})
         choices = [ClassChoice(name, is_named=True), *[ClassChoice(name, is_named=False)] * is_by_size]
-        sizes = Sizes.of(each for choice in choices for each in self._survey.sizes.get(choice, {}).values())
+        sizes = RequestSizes.of(each for choice in choices for each in self._survey.sizes.get(choice, {}).values())
         if not sizes.requests:
             self._plan.specs[name] = Commented(spec, "unchanged, since the traffic has no request of it")
             return
@@ -212,10 +212,10 @@ class _Planner:
         self._plan.specs[name] = Commented(own | inherited, about)
         self._plan.needing_budgets.append(name)
 
-    def _limits(self, prompt: Commented, room: int, sizes: Sizes) -> Spec:
+    def _limits(self, prompt: Commented, room: int, sizes: RequestSizes) -> Spec:
         return {"max_prompt_tokens": prompt, "max_output_tokens": self._output_limit(room - prompt.value, room, sizes)}
 
-    def _widest(self, room: int, sizes: Sizes) -> Spec:
+    def _widest(self, room: int, sizes: RequestSizes) -> Spec:
         """Prompt and reply share the window, and the reply gets the lesser part unless replies were long."""
         longest, stated = self._total.longest_reply, self._total.most_max_tokens
         wanted = min(max(round_tokens(_HEADROOM * longest), stated), room // 4)
@@ -227,7 +227,7 @@ class _Planner:
             limit = Commented(max(sizes.longest_prompt, 1), "its longest prompt, which left less room for a reply")
         return {"max_prompt_tokens": limit, "max_output_tokens": output}
 
-    def _output_limit(self, left: int, room: int, sizes: Sizes) -> Commented:
+    def _output_limit(self, left: int, room: int, sizes: RequestSizes) -> Commented:
         """Replies of any class show how long those of this one may be."""
         longest, headroom = self._total.longest_reply, _headroom(self._total)
         stated = min(sizes.most_max_tokens, room - 1)
@@ -268,15 +268,15 @@ def _spellings(name: str) -> Iterator[str]:
     yield from (f"{name}-prompts-{number}" for number in range(2, 1 << 16))
 
 
-def _without_tail(lengths: list[int], by_length: Mapping[int, Sizes]) -> list[int]:
+def _without_tail(lengths: list[int], by_length: Mapping[int, RequestSizes]) -> list[int]:
     """A budget must allow for the longest prompt of its class, so a few outliers would loosen it for all."""
     counted = list(accumulate(by_length[length].requests for length in lengths))
     return lengths[: 1 + next(at for at, count in enumerate(counted) if count >= (1 - _TAIL_SHARE) * counted[-1])]
 
 
-def _headroom(sizes: Sizes) -> int:
+def _headroom(sizes: RequestSizes) -> int:
     return _HEADROOM * (1 if sizes.requests >= _FEW_REQUESTS else 2)
 
 
-def _share(sizes: Sizes, total: Sizes) -> str:
+def _share(sizes: RequestSizes, total: RequestSizes) -> str:
     return f"{sizes.requests:,} of the {total.requests:,} requests"

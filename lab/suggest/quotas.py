@@ -127,7 +127,7 @@ def generation_peaks(arrivals: Iterable[Arrival], contract: Contract) -> TenantP
     return peaks
 
 
-class _Demand(NamedTuple):
+class _PeakUse(NamedTuple):
     """A tenant's peaks. Those of a period that is longer than the traffic are at the pace that it did show."""
 
     requests_a_minute: float
@@ -136,13 +136,13 @@ class _Demand(NamedTuple):
     plan: str | None = None
 
 
-def _demands(parts: Iterable[TenantPeaks], seconds: float) -> dict[str, _Demand]:
+def _demands(parts: Iterable[TenantPeaks], seconds: float) -> dict[str, _PeakUse]:
     """Peaks of different kinds of request are added, as if they had come together."""
-    demands: dict[str, _Demand] = {}
+    demands: dict[str, _PeakUse] = {}
     to_minute, to_hour = (max(period_s / seconds, 1.0) for period_s in (MINUTE_S, _HOUR_S))
     for name, peaks in (entry for part in parts for entry in part.tenants.items()):
-        old = demands.get(name, _Demand(0, 0, 0))
-        demands[name] = _Demand(
+        old = demands.get(name, _PeakUse(0, 0, 0))
+        demands[name] = _PeakUse(
             old.requests_a_minute + to_minute * peaks.requests.peak,
             old.tokens_a_minute + (to_minute - 1) * peaks.minute.peak + peaks.with_held,
             old.tokens_a_day + (peaks.day.peak if seconds >= DAY_S else 24 * to_hour * peaks.hour.peak),
@@ -158,7 +158,7 @@ def with_quotas(
     seconds, find = max(part.seconds for part in parts), caller_finder(contract)
     tenants, unlisted, outgrown = dict(data.get("tenants", {})), {}, []
 
-    def entry(name: str, demand: _Demand, whose: str = "its") -> dict[str, Any]:
+    def entry(name: str, demand: _PeakUse, whose: str = "its") -> dict[str, Any]:
         """What is written for that name, with new quotas. Those of a plan are what was sold, and stay in force."""
         written = data.get("tenants", {}).get(name, {})
         terms, own = contract.tenants[name].terms if name in contract.tenants else Terms(), written.get("quotas", {})
@@ -185,7 +185,7 @@ def with_quotas(
         tenants |= {name: entry(OTHER_TENANTS, unlisted[name]) for name in own}
         # Quotas that the operator set for strangers stay, unless some of the traffic will still run on them.
         if basis := [demand for name, demand in unlisted.items() if name not in own or "quotas" not in others]:
-            most = _Demand(*(max(getattr(each, key) for each in basis) for key in _Demand._fields[:3]))
+            most = _PeakUse(*(max(getattr(each, key) for each in basis) for key in _PeakUse._fields[:3]))
             others = entry(OTHER_TENANTS, most, "an unlisted tenant's")
         if OTHER_TENANTS in contract.tenants:
             tenants[OTHER_TENANTS] = others
@@ -211,7 +211,7 @@ def _can_be_listed(name: str) -> bool:
     return name not in (ANONYMOUS, DEFAULT_TENANT, OTHER, OTHER_TENANTS) and bool(re.fullmatch(pattern, name))
 
 
-def _quotas(demand: _Demand, widest_tokens: int, seconds: float, whose: str) -> dict[str, Commented]:
+def _quotas(demand: _PeakUse, widest_tokens: int, seconds: float, whose: str) -> dict[str, Commented]:
     requests, minute, day, _ = demand
     over = f"at least {HEADROOM} times {whose}"
     busiest = "busiest minute" if seconds >= MINUTE_S else "pace for a minute"
@@ -231,7 +231,7 @@ def _quotas(demand: _Demand, widest_tokens: int, seconds: float, whose: str) -> 
     return {"requests_per_minute": per_minute, "tokens_per_minute": tokens, "tokens_per_day": daily}
 
 
-def _outgrows_its_plan(terms: Terms, demand: _Demand) -> bool:
+def _outgrows_its_plan(terms: Terms, demand: _PeakUse) -> bool:
     return any(
         terms.rules.get(f"quotas.{key}", "").startswith("plans.") and peak > getattr(terms.quotas, key)
         for key, peak in zip(("requests_per_minute", "tokens_per_minute"), demand[:2], strict=True)

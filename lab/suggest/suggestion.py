@@ -15,7 +15,7 @@ from kvgate.lab.suggest.classes import plan_classes
 from kvgate.lab.suggest.quotas import TenantPeaks, Use, generation_peaks, with_quotas
 from kvgate.lab.suggest.rewrite import Commented, plain, read_data, rewrite, with_absolute_paths
 from kvgate.lab.suggest.survey import Stretch, played, survey, with_later_turns
-from kvgate.lab.suggest.trials import Headroom, Trial, Trials, without_quotas
+from kvgate.lab.suggest.trials import RateBounds, StretchResult, StretchSimulator, without_quotas
 from kvgate.lab.traffic import Traffic
 from kvgate.policies.contract.build import build_contract
 from kvgate.policies.contract.load import check_text, read_bytes
@@ -43,7 +43,7 @@ class PoolingUse:
 
 
 @dataclass(frozen=True, slots=True)
-class Evidence:
+class SuggestionBasis:
     """What a suggestion is made from."""
 
     trace: str
@@ -63,10 +63,10 @@ class Suggestion:
     requests: int
     seconds: float
     busiest: Stretch
-    trial: Trial  # of the busiest stretch, with quotas
+    trial: StretchResult  # of the busiest stretch, with quotas
     is_overloaded: bool
     covers_the_log: bool
-    headroom: Headroom
+    headroom: RateBounds
     notes: Sequence[str]
 
     @property
@@ -76,21 +76,21 @@ class Suggestion:
 
 
 def suggest(
-    contract: Contract, evidence: Evidence, output: Path, progress: Callable[[float, str], None] = lambda *_: None
+    contract: Contract, basis: SuggestionBasis, output: Path, progress: Callable[[float, str], None] = lambda *_: None
 ) -> Suggestion:
     """`contract` was loaded from a file, and the text is for one at `output`. Raises LabError."""
     assert contract.path
-    content, profiles = read_bytes(contract.path), evidence.profiles
+    content, profiles = read_bytes(contract.path), basis.profiles
     data = read_data(content)
     if output.absolute().parent != contract.path.parent:
         data = with_absolute_paths(data, contract.path.parent)
     rooms = {name: min(each.capacity.context_tokens, each.capacity.kv_tokens) for name, each in profiles.items()}
     first = next(iter(profiles.values()))
-    seen = survey(evidence.traffic, contract, first.costs, max(rooms.values()), lambda done: progress(done, "sizes"))
+    seen = survey(basis.traffic, contract, first.costs, max(rooms.values()), lambda done: progress(done, "sizes"))
     if not seen.total.requests:
         cause = "is longer than the window" if seen.too_long else "is from a tenant or for a class that it turns away"
-        raise LabError(f"the contract can serve none of {evidence.trace}: each request {cause}")
-    plan = plan_classes(contract, data["traffic_classes"], seen, rooms, evidence.pooling.longest)
+        raise LabError(f"the contract can serve none of {basis.trace}: each request {cause}")
+    plan = plan_classes(contract, data["traffic_classes"], seen, rooms, basis.pooling.longest)
     notes = plan.notes
     if seen.too_long:
         notes.append(f"{seen.too_long:,} prompts are too long for the window of {max(rooms.values()):,} tokens")
@@ -100,15 +100,15 @@ def suggest(
         return new, build_contract(plain(new), output.absolute())
 
     # A backend that embeds or ranks gets no simulated request, so any hardware will do for it.
-    hardware = {name: Hardware.of(profiles.get(name, first), evidence.replicas[name]) for name in contract.backends}
-    trials = Trials(seen.busiest, profiles, hardware, progress)
+    hardware = {name: Hardware.of(profiles.get(name, first), basis.replicas[name]) for name in contract.backends}
+    trials = StretchSimulator(seen.busiest, profiles, hardware, progress)
     draft = without_quotas(built(plan.specs)[1])
-    chosen = choose_budgets(draft, plan.needing_budgets, trials, trusts_the_log=evidence.is_of_this_fleet)
+    chosen = choose_budgets(draft, plan.needing_budgets, trials, trusts_the_log=basis.is_of_this_fleet)
     new, budgeted = built({name: _with(spec, chosen.budgets.get(name, {})) for name, spec in plan.specs.items()})
 
-    arrivals = with_later_turns(played(evidence.traffic, lambda done: progress(done, "quotas")))
-    new, quota_notes = with_quotas(new, budgeted, [generation_peaks(arrivals, budgeted), evidence.pooling.peaks])
-    text = rewrite(content, new, f"from {seen.total.requests:,} requests in {Path(evidence.trace).name}.")
+    arrivals = with_later_turns(played(basis.traffic, lambda done: progress(done, "quotas")))
+    new, quota_notes = with_quotas(new, budgeted, [generation_peaks(arrivals, budgeted), basis.pooling.peaks])
+    text = rewrite(content, new, f"from {seen.total.requests:,} requests in {Path(basis.trace).name}.")
     checked = check_text(text, str(output), output.absolute())
     suggested = checked.unwrap()
     notes += quota_notes

@@ -24,7 +24,7 @@ _COPY_IDS = 1 << 61  # above any id of a shared prefix
 
 
 @dataclass(slots=True)
-class Sizes:
+class RequestSizes:
     """The extremes of a group of requests."""
 
     requests: int = 0
@@ -32,14 +32,14 @@ class Sizes:
     longest_reply: int = 0
     most_max_tokens: int = 0
 
-    def add(self, other: "Sizes") -> None:
+    def add(self, other: "RequestSizes") -> None:
         self.requests += other.requests
         self.longest_prompt = max(self.longest_prompt, other.longest_prompt)
         self.longest_reply = max(self.longest_reply, other.longest_reply)
         self.most_max_tokens = max(self.most_max_tokens, other.most_max_tokens)
 
     @classmethod
-    def of(cls, parts: Iterable["Sizes"]) -> "Sizes":
+    def of(cls, parts: Iterable["RequestSizes"]) -> "RequestSizes":
         total = cls()
         for part in parts:
             total.add(part)
@@ -58,6 +58,7 @@ class Stretch:
     """Consecutive arrivals, as traffic that can be played `copies` times on end."""
 
     requests: Sequence[Arrival]
+    is_whole: bool  # they are all of the traffic
     copies: int = 1
     notes: Sequence[str] = ()
 
@@ -102,18 +103,18 @@ class Survey:
     busiest: Stretch
     seconds: float
     too_long: int  # requests that no backend's window holds, which are left out of the sizes
-    sizes: dict[ClassChoice, dict[int, Sizes]] = field(default_factory=dict)  # by prompt length, rounded up
+    sizes: dict[ClassChoice, dict[int, RequestSizes]] = field(default_factory=dict)  # by prompt length, rounded up
 
     @property
-    def total(self) -> Sizes:
-        return Sizes.of(sizes for by_length in self.sizes.values() for sizes in by_length.values())
+    def total(self) -> RequestSizes:
+        return RequestSizes.of(sizes for by_length in self.sizes.values() for sizes in by_length.values())
 
 
 def survey(
     traffic: Traffic, contract: Contract, costs: StepCosts, window_tokens: int, progress: Callable[[float], None]
 ) -> Survey:
     choose, busiest, too_long = class_chooser(contract), _Busiest(costs), 0
-    sizes = defaultdict[ClassChoice, dict[int, Sizes]](lambda: defaultdict(Sizes))
+    sizes = defaultdict[ClassChoice, dict[int, RequestSizes]](lambda: defaultdict(RequestSizes))
     for first in played(traffic, progress):
         busiest.add(first)
         for turn in _turns(first):
@@ -122,7 +123,7 @@ def survey(
             elif choice := choose(turn):
                 stated = 0 if turn.max_tokens_is_ceiling else turn.max_tokens or 0
                 reply = min(reply_tokens(turn), window_tokens - turn.prompt_tokens)
-                sizes[choice][round_tokens(turn.prompt_tokens)].add(Sizes(1, turn.prompt_tokens, reply, stated))
+                sizes[choice][round_tokens(turn.prompt_tokens)].add(RequestSizes(1, turn.prompt_tokens, reply, stated))
     return Survey(busiest.stretch(), traffic.seconds(), too_long, dict(sizes))
 
 
@@ -192,7 +193,7 @@ class _Busiest:
 
     def stretch(self) -> Stretch:
         self._compare()
-        return Stretch(self._best)
+        return Stretch(self._best, is_whole=not self._dropped)
 
     def _compare(self) -> None:
         latest = self._latest

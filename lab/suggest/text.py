@@ -9,7 +9,7 @@ from kvgate.lab.results import Outcome
 from kvgate.lab.results.text import attainment_line, counted, milliseconds, percent, table, too_few_began
 from kvgate.lab.suggest.quotas import HEADROOM
 from kvgate.lab.suggest.suggestion import Suggestion
-from kvgate.lab.suggest.trials import Trial
+from kvgate.lab.suggest.trials import StretchResult
 from kvgate.policies.contract.diagnostics import printable
 
 
@@ -22,8 +22,7 @@ def suggestion_lines(suggestion: Suggestion) -> list[str]:
         if group := summary.classes.get(name):
             p95s = [milliseconds(latency.p95_ms if latency else None) for latency in (group.ttft, group.tpot)]
             rows[-1][6:] = [f"{group.requests:,}", *p95s, percent(group.attainment)]
-    is_whole = busiest.seconds() >= suggestion.seconds
-    played = "all of it" if is_whole else f"its busiest {busiest.seconds():,.0f} s"
+    played = "all of it" if busiest.is_whole else f"its busiest {busiest.seconds():,.0f} s"
     lines = [
         f"The traffic has {suggestion.requests:,} requests in {suggestion.seconds:,.0f} s. The last four columns and "
         f"all below are simulated, on {played}.",
@@ -57,7 +56,7 @@ def _verdict(suggestion: Suggestion) -> Iterator[str]:
         yield f"That is without quotas, which may stop a tenant at {HEADROOM} times its own busiest minute."
 
 
-def _what_breaks(trial: Trial) -> str:
+def _what_breaks(trial: StretchResult) -> str:
     summary, backend = trial.summary, _busiest_backend(trial)
     load = f"backend {backend} is busy {trial.busy_percent[backend]:.0f}% of the time"
     load += f", with a KV peak of {trial.peak_kv_percent[backend]:.0f}%"
@@ -70,7 +69,7 @@ def _what_breaks(trial: Trial) -> str:
     return f"class {name} breaks first, with {percent(group.attainment)} within budget ({counted(causes)}), and {load}"
 
 
-def _busiest_backend(trial: Trial) -> str:
+def _busiest_backend(trial: StretchResult) -> str:
     return max(trial.busy_percent, key=trial.busy_percent.__getitem__)
 
 

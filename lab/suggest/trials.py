@@ -26,7 +26,7 @@ _BACKLOG_SHARE, _SURE_BACKLOG_S = 0.1, 30.0  # of the stretch, up to that long
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class StretchResult:
     """One simulation, at `rate` times the traffic."""
 
     rate: float
@@ -37,15 +37,15 @@ class Trial:
 
 
 @dataclass(frozen=True, slots=True)
-class Headroom:
+class RateBounds:
     """The highest rate at which a contract was kept, and the lowest at which it was not."""
 
     kept_rate: float | None  # None if at none
-    missed: Trial | None  # None if it was kept at MOST_RATE
+    missed: StretchResult | None  # None if it was kept at MOST_RATE
 
 
 @dataclass(frozen=True, slots=True)
-class Trials:
+class StretchSimulator:
     """The busiest stretch, and the fleet to play it on."""
 
     stretch: Stretch
@@ -53,7 +53,7 @@ class Trials:
     hardware: Mapping[str, Hardware]
     progress: Callable[[float, str], None]
 
-    def run(self, contract: Contract, rate: float = 1.0, label: str = "") -> Trial:
+    def run(self, contract: Contract, rate: float = 1.0, label: str = "") -> StretchResult:
         served: list[tuple[Arrival, str, float]] = []
 
         def on_result(_: int, result: RequestResult) -> None:
@@ -65,7 +65,7 @@ class Trials:
         result = replay.run(contract, self.hardware, on_result)
         busy = {name: use.busy_percent for name, use in result.backends.items()}
         kv = {name: use.peak_kv_percent for name, use in result.backends.items()}
-        return Trial(rate, result.summary, busy, kv, self.shows_backlog(served, rate))
+        return StretchResult(rate, result.summary, busy, kv, self.shows_backlog(served, rate))
 
     def shows_backlog(self, served: Iterable[tuple[Arrival, str, float]], rate: float = 1.0) -> bool:
         """Whether requests, each with its backend and its TTFT, came faster than they were served."""
@@ -78,7 +78,7 @@ class Trials:
         most_s = max(_LEAST_BACKLOG_S, _BACKLOG_IN_REPLIES * (p95_ms(alone_s) or 0) / 1000, share_s)
         return (p95_ms(waits_s) or 0) / 1000 > most_s
 
-    def headroom(self, contract: Contract, kept_rate: float | None, missed: Trial | None = None) -> Headroom:
+    def headroom(self, contract: Contract, kept_rate: float | None, missed: StretchResult | None = None) -> RateBounds:
         """Goes on from a rate that is known to be kept, or one that is not, or both."""
         while missed is None or kept_rate is None or missed.rate > _PRECISION * kept_rate:
             if missed and kept_rate:
@@ -94,9 +94,9 @@ class Trials:
                 kept_rate = rate
             else:
                 missed = trial
-        return Headroom(kept_rate, missed)
+        return RateBounds(kept_rate, missed)
 
-    def _sustained(self, contract: Contract, rate: float) -> "Trials":
+    def _sustained(self, contract: Contract, rate: float) -> "StretchSimulator":
         """A few requests fit any budget however fast they come, so they are played again and again."""
         stretch = self.stretch
         budget_ms = min((each.p95_ttft_ms for each in contract.traffic_classes.values() if each.p95_ttft_ms), default=0)

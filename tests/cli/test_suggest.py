@@ -247,6 +247,21 @@ def test_traffic_that_is_too_much_is_reported_and_gets_budgets_that_shed_it(caps
     assert result["classes"]["short"]["simulated"]["attainment"] > 0.9
 
 
+def test_a_client_that_waits_for_each_reply_is_no_overload_and_gets_budgets_near_its_own_times(capsys):
+    lines = logged_lines(load_contract("start.yaml"), HARDWARE, traffic(60))
+    at_s = 1.8e9
+    for index, line in enumerate(lines):  # a machine that speeds up midway, so a replay at its mean pace falls behind
+        pace = 1.0 if index < 40 else 0.4
+        line["time_to_first_token"] *= pace
+        line["time_per_output_token"] *= pace
+        line["arrived_at"] = at_s
+        at_s += line["time_to_first_token"] + 7 * line["time_per_output_token"] + 0.001
+    write_log(Path("requests.jsonl"), lines)
+    result, contract = suggest(capsys)
+    assert (result["passed"], result["overloaded"]) == (True, False)
+    assert contract.traffic_classes["short"].p95_ttft_ms <= 2000
+
+
 def test_long_traffic_is_simulated_where_it_is_busiest(capsys, quick, monkeypatch):
     monkeypatch.setattr(survey, "MAX_STRETCH_REQUESTS", 50)
     times_s = [*range(0, 1000, 10), *(1000 + index / 2 for index in range(100)), *range(1050, 2000, 10)]
