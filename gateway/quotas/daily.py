@@ -16,12 +16,12 @@ from kvgate.gateway.errors import StateError
 from kvgate.policies.spend import Totals, date_of, money, month_of, picos
 
 FILE_NAME = "usage.sqlite3"
-FORMAT_VERSION = 2  # the file's user_version
+FORMAT_VERSION = 1  # the file's user_version
 KEEP_DAYS = 35
 FLUSH_S = 0.5
 _LOCK_WAIT_S = 2.0  # gateways on one host may share the file
 
-# One for each version. A gateway of an earlier one may still be draining, so its table stays as it was.
+# A new table needs no new version, so a release that does not know it can share the file, or be rolled back to.
 _TABLES = {
     "daily_usage": """(
     service TEXT NOT NULL,
@@ -82,6 +82,7 @@ class DailyUsage:
 
     def __init__(self, state_dir: Path | None, service: str, max_rows: int) -> None:
         """Once a day has `max_rows` tenants, only usage that `is_needed` adds another."""
+        self.is_required = False  # a quota or a price depends on the file
         self._state_dir = state_dir
         self._service = service
         self._max_rows = max_rows
@@ -115,12 +116,20 @@ class DailyUsage:
             self._writer = threading.Thread(target=self._write_until_closed, name="kvgate-usage", daemon=True)
             self._writer.start()
 
+    def report(self, error: StateError) -> None:
+        """Logs the first failure since the last write that worked."""
+        if not self._failing and self.is_required:
+            _log.error("%s Will keep trying.", error)
+        elif not self._failing:
+            _log.warning("%s With this contract, only GET /kvgate/usage needs it.", error)
+        self._failing = True
+
     def close(self) -> None:
         self._closing.set()
         if self._writer:
             self._writer.join()
         self._write()
-        if lost := sum(more.totals.requests for more in self._unwritten.values()):
+        if self.is_required and (lost := sum(more.totals.requests for more in self._unwritten.values())):
             _log.error("The usage of %d requests was never saved to the state folder.", lost)
         with self._file_lock:
             if self._file:
@@ -166,14 +175,10 @@ class DailyUsage:
                     for key, more in self._unwritten.items():
                         batch[key] = batch.get(key, _NOTHING).plus(more)
                     self._unwritten = batch
-                if not self._failing:
-                    said = (
-                        error
-                        if isinstance(error, StateError)
-                        else f"Cannot save daily usage to {self._path()}: {error}."
-                    )
-                    _log.error("%s Will keep trying.", said)
-                self._failing = True
+                if isinstance(error, StateError):
+                    self.report(error)
+                else:
+                    self.report(StateError(f"Cannot save daily usage to {self._path()}: {error}."))
             else:
                 if self._failing:
                     _log.warning("Daily usage is being saved to %s again, and none was lost.", self._path())
@@ -243,10 +248,10 @@ def _prepare(file: sqlite3.Connection, path: Path) -> None:
         if finding != "ok":
             raise _damaged(path, " ".join(finding.split()))
         tables = [name for (name,) in file.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
-        if (tables and version <= 0) or not set(list(_TABLES)[:version]) <= set(tables):
+        if (tables or version) and (version != FORMAT_VERSION or "daily_usage" not in tables):
             raise _damaged(path, "it is not a kvgate usage file")
-        for name in list(_TABLES)[version:]:
-            file.execute(f"CREATE TABLE {name} {_TABLES[name]}")
+        for name, columns in _TABLES.items():
+            file.execute(f"CREATE TABLE IF NOT EXISTS {name} {columns}")
         # Written even when unchanged, so that a read-only file or folder is found now.
         file.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 

@@ -1,7 +1,6 @@
 """The quota store of a lone gateway: a rate limiter in memory, with each day's usage also on disk."""
 
 import asyncio
-import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -28,8 +27,6 @@ from kvgate.policies.spend import Charge, Totals, month_of
 
 _UNREADABLE_RETRY_S = 5.0
 
-_log = logging.getLogger(__name__)
-
 
 class LocalQuotaStore(QuotaStore):
     """A QuotaStore for one event loop. It suspends only to read a tenant's stored day, so `settle` never does."""
@@ -45,11 +42,12 @@ class LocalQuotaStore(QuotaStore):
     async def open(self, contract: Contract) -> None:
         callers = self._listed_in(contract)
         terms = [*contract.plans.values(), *(tenant.terms for tenant in contract.tenants.values())]
-        if any(each.quotas.need_storage for each in terms) or any(spec.price for spec in contract.backends.values()):
+        has_prices = any(spec.price for spec in contract.backends.values())
+        if needs_file := has_prices or any(each.quotas.need_storage for each in terms):
             day = await self._resume_day()
             self._unlisted[day] = len((await asyncio.to_thread(self._daily.tenants, day)).difference(callers))
             await self._restore([caller for caller in callers.values() if self._needs_restoring(caller)])
-        self._listed = callers
+        self._listed, self._daily.is_required = callers, needs_file
 
     async def reserve(self, caller: Caller, tokens: int, in_lane: bool = False, cost: int = 0) -> Reservation:
         now_s = await self._check(caller, tokens, cost, in_lane)
@@ -82,7 +80,7 @@ class LocalQuotaStore(QuotaStore):
         try:
             stored = (await asyncio.to_thread(self._daily.read, [caller.tenant], day))[caller.tenant]
         except StateError as error:
-            raise _unreadable(error) from error
+            raise self._unreadable(error) from error
         return Statement(self._limiter.allowances(caller, self._clock()), day, stored.today, stored.this_month)
 
     async def usage(self) -> Usage:
@@ -112,7 +110,7 @@ class LocalQuotaStore(QuotaStore):
             try:
                 await self._restore([caller])
             except StateError as error:
-                raise _unreadable(error) from error
+                raise self._unreadable(error) from error
 
     async def _resume_day(self) -> int:
         """Usage that is stored for tomorrow shows that the clock has been set back over midnight."""
@@ -136,8 +134,7 @@ class LocalQuotaStore(QuotaStore):
                     usage = stored[caller.tenant]
                     limiter.restore(caller, usage.tokens, now_s, usage.this_month.cost)
 
-
-def _unreadable(error: StateError) -> RefusedError:
-    _log.error("%s", error)
-    message = f"The tenant's usage cannot be read from state.dir. Retry in {_UNREADABLE_RETRY_S:g} s."
-    return RefusedError(Reason.BACKEND_UNAVAILABLE, message, rule="state.dir", retry_after_s=_UNREADABLE_RETRY_S)
+    def _unreadable(self, error: StateError) -> RefusedError:
+        self._daily.report(error)
+        message = f"The tenant's usage cannot be read from state.dir. Retry in {_UNREADABLE_RETRY_S:g} s."
+        return RefusedError(Reason.BACKEND_UNAVAILABLE, message, rule="state.dir", retry_after_s=_UNREADABLE_RETRY_S)

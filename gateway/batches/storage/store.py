@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
-FORMAT_VERSION = 2  # the file's user_version, which also covers the layout of its folder
+FORMAT_VERSION = 1  # the file's user_version, which also covers the layout of its folder
 _LOCK_WAIT_S = 5.0  # gateways on one host may share the file
 _JOURNAL_BYTES = 8 << 20
 _DATABASE = "jobs.sqlite3"
@@ -66,10 +66,11 @@ CREATE TABLE lines (
 );
 CREATE INDEX lines_by_custom_id ON lines (batch, custom_id, number)
 """
-# A table of its own, since a gateway of version 1 may be running on the folder until this one has replaced it.
-_ADDED_IN_VERSION_2 = (
-    "CREATE TABLE batch_keys (batch TEXT PRIMARY KEY, name TEXT NOT NULL) WITHOUT ROWID",
-    "CREATE TRIGGER forget_key AFTER DELETE ON batches BEGIN DELETE FROM batch_keys WHERE batch = old.id; END",
+# A new table needs no new version, so a release that does not know it can share the folder, or be rolled back to.
+_KEY_NAMES = (
+    "CREATE TABLE IF NOT EXISTS batch_keys (batch TEXT PRIMARY KEY, name TEXT NOT NULL) WITHOUT ROWID",
+    "CREATE TRIGGER IF NOT EXISTS forget_key AFTER DELETE ON batches "
+    "BEGIN DELETE FROM batch_keys WHERE batch = old.id; END",
 )
 
 
@@ -217,10 +218,9 @@ def _connect(path: Path) -> sqlite3.Connection:
             if _is_new(db):
                 for statement in _SCHEMA.split(";"):
                     db.execute(statement)
-            if db.execute("PRAGMA user_version").fetchone()[0] < FORMAT_VERSION:
-                for statement in _ADDED_IN_VERSION_2:
-                    db.execute(statement)
                 db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            for statement in _KEY_NAMES:
+                db.execute(statement)
     except BaseException:
         db.close()
         raise

@@ -344,12 +344,12 @@ def restore_sample(folder):
     return stored
 
 
-@pytest.mark.parametrize(("version", "key"), [(1, None), (2, "ci")])
-def test_a_folder_of_each_version_opens_and_its_job_goes_on(tmp_path, version, key):
+@pytest.mark.parametrize("key", [None, "ci"])
+def test_a_version_1_folder_opens_and_its_job_goes_on(tmp_path, key):
     database = restore_sample(tmp_path) / "jobs.sqlite3"
-    if version == 2:
+    if key:
         with closing(sqlite3.connect(database)) as db:
-            db.executescript((SAMPLE.with_name("version-2") / "additions.sql").read_text())
+            db.executescript((SAMPLE / "key-names.sql").read_text())
     with serving(tmp_path, limits=QUICK, tenants={"acme": {}, "*": {}}) as server:
         client = as_tenant(server, "acme")
         [batch] = client.batches.list().data
@@ -358,6 +358,8 @@ def test_a_folder_of_each_version_opens_and_its_job_goes_on(tmp_path, version, k
         assert texts(client, batch) == [("first", "kept"), ("second", reply_to("Hello", 4))]
         assert client.files.retrieve(batch.input_file_id).filename == "input.jsonl"
     assert server.records()[0]["key"] == key
+    with closing(sqlite3.connect(database)) as db:  # so the release that wrote it can be rolled back to
+        assert db.execute("PRAGMA user_version").fetchone() == (1,)
 
 
 def test_a_lost_input_file_fails_its_job_and_keeps_the_results(tmp_path):
@@ -372,9 +374,9 @@ def test_a_lost_input_file_fails_its_job_and_keeps_the_results(tmp_path):
 def test_a_folder_of_a_later_version_is_left_alone_and_the_rest_is_served(tmp_path, caplog):
     database = restore_sample(tmp_path) / "jobs.sqlite3"
     with closing(sqlite3.connect(database)) as db:
-        db.execute("PRAGMA user_version = 3")
+        db.execute("PRAGMA user_version = 2")
     before = database.read_bytes()
     with serving(tmp_path, limits=QUICK) as server, pytest.raises(openai.InternalServerError, match="cannot use its"):
         server.openai.batches.list()
-    assert caplog.text.count("format version 3, and this kvgate reads up to 2") == 1
+    assert caplog.text.count("format version 2, and this kvgate reads up to 1") == 1
     assert database.read_bytes() == before

@@ -37,9 +37,9 @@ def sql(folder, statement):
         return file.execute(statement).fetchall()
 
 
-def restore_sample(folder, version=1):
+def restore_sample(folder, name="usage-v1.sql"):
     with closing(sqlite3.connect(folder / "usage.sqlite3")) as file:
-        file.executescript(Path(__file__).with_name(f"usage-v{version}.sql").read_text())
+        file.executescript(Path(__file__).with_name(name).read_text())
 
 
 def wait_until(condition):
@@ -151,17 +151,20 @@ async def test_the_first_stored_format_still_opens_and_old_days_are_pruned(tmp_p
     ]
 
 
-@pytest.mark.parametrize("version", [1, 2])
-async def test_each_stored_format_opens_whole_and_takes_new_charges(tmp_path, version):
-    restore_sample(tmp_path, version)
+@pytest.mark.parametrize(
+    ("sample", "month"),
+    [("usage-v1.sql", (1, 0, 0, 0, 1)), ("usage-v1-charges.sql", (13, 1500, 64, 139, 12_000_000_250_000_000_002))],
+)
+async def test_a_stored_file_takes_new_charges_and_stays_one_that_the_first_release_opens(tmp_path, sample, month):
+    restore_sample(tmp_path, sample)
     before = sql(tmp_path, "SELECT * FROM daily_usage WHERE day > '2024-10'")
     async with opened(tmp_path) as store:
         await store.settle(await store.reserve(caller(DAILY), 1), charge(store, 0, cost=1))
         statement = await store.statement(caller(DAILY))
     assert statement.allowances["tokens_per_day"].remaining == 360
-    assert statement.this_month == [(1, 0, 0, 0, 1), (13, 1500, 64, 139, 12_000_000_250_000_000_002)][version - 1]
+    assert statement.this_month == month
     assert sql(tmp_path, "SELECT * FROM daily_usage") == before
-    assert sql(tmp_path, "PRAGMA user_version") == [(2,)]
+    assert sql(tmp_path, "PRAGMA user_version") == [(1,)]
 
 
 async def test_the_file_is_made_by_the_first_charge_or_by_a_contract_that_needs_it(tmp_path, monkeypatch):
@@ -179,9 +182,11 @@ async def test_without_prices_or_stored_quotas_an_unwritable_folder_costs_only_t
     by_minute = contract("tokens_per_minute: 1000")
     async with opened(tmp_path / "a-file" / "state", by_minute) as store:
         await store.settle(await store.reserve(caller(by_minute), 100), charge(store, 100))
-        with pytest.raises(RefusedError, match=r"cannot be read from state\.dir"):
-            await store.statement(caller(by_minute))
-    assert "usage of 1 requests was never saved" in caplog.text
+        for _ in range(3):
+            with pytest.raises(RefusedError, match=r"cannot be read from state\.dir"):
+                await store.statement(caller(by_minute))
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+    assert "Set `state.dir`" in caplog.text
 
 
 def spoil_a_page(folder):
@@ -197,7 +202,7 @@ def spoil_a_page(folder):
         (lambda folder: (folder / "usage.sqlite3").write_text("not a database" * 99), "move it away"),
         (spoil_a_page, "move it away"),
         (lambda folder: sql(folder, "CREATE TABLE theirs (x)"), "not a kvgate usage file"),
-        (lambda folder: sql(folder, "PRAGMA user_version = 3"), "format version 3"),
+        (lambda folder: sql(folder, "PRAGMA user_version = 2"), "format version 2"),
     ],
 )
 async def test_an_unusable_file_is_a_clear_error_at_start_and_is_left_alone(tmp_path, spoil, words):
@@ -219,9 +224,10 @@ async def test_a_failing_file_lifts_no_limit_and_loses_no_usage(tmp_path, caplog
     async with opened(tmp_path) as store:
         sql(tmp_path, "ALTER TABLE daily_usage RENAME TO away")
         await spend(store, 300)
+        wait_until(lambda: "Cannot save daily usage" in caplog.text)
         with pytest.raises(RefusedError) as caught:
             await spend(store, 1, "unlisted")
         assert (caught.value.ruling.reason, caught.value.ruling.rule) == ("backend_unavailable", "state.dir")
-        wait_until(lambda: "Cannot save daily usage" in caplog.text)
         sql(tmp_path, "ALTER TABLE away RENAME TO daily_usage")
     assert sql(tmp_path, "SELECT tenant, tokens FROM daily_usage") == [("acme", 300)]
+    assert [record.levelname for record in caplog.records] == ["ERROR", "WARNING"]

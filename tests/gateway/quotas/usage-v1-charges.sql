@@ -1,5 +1,5 @@
--- Version 2 of usage.sqlite3. Every later release must read it, so add a new sample instead of editing this one.
-PRAGMA user_version = 2;
+-- Version 1 of usage.sqlite3, with charges. Every later release must read it, so add a sample and do not edit this one.
+PRAGMA user_version = 1;
 BEGIN TRANSACTION;
 CREATE TABLE daily_usage (
     service TEXT NOT NULL,
