@@ -103,7 +103,8 @@ class Gateway:
             return "failed"
         if self.draining:
             return "draining"
-        if not self.loading_over.is_set():
+        # With none of the issuer's keys it can serve nobody, so a rollout must not put it in place of one that can.
+        if not self.loading_over.is_set() or (self.tokens and not self.tokens.key_set.keys):
             return "loading"
         return "restarting" if Phase.RESTARTING in phases else "ready"
 

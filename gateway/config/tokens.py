@@ -90,7 +90,8 @@ class KeySet:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             cause = str(error) or f"no answer in {self._limits.jwks_timeout_s:g} s"
             if self.last_failure is None:
-                log.error("cannot fetch jwt.jwks, so the %d keys last fetched stay in use: %s", len(self.keys), cause)
+                effect = "the keys last fetched stay in use" if self.keys else "no token can be verified"
+                log.error("cannot fetch jwt.jwks, so %s: %s", effect, cause)
             self.last_failure, self._due_s = cause, self._clock() + self.retry_s
         else:
             if self.last_failure:

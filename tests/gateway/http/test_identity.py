@@ -173,18 +173,23 @@ def test_keys_outlast_an_outage_of_the_issuer(tmp_path, issuer, page, caplog):
         until(lambda: issuer.fetches == 2)
         assert status_for(server, issuer.token(org="beta")) == 200
         until(lambda: "cannot fetch jwt.jwks" in caplog.text)
+        assert server.http.get("/ready").status_code == 200
         assert server.reload(**server.settings, service="test", mode="enforce")["outcome"] == "applied"
         assert status_for(server, issuer.token(org="beta")) == 200
 
 
-def test_a_gateway_that_starts_while_the_issuer_is_down_says_so_and_recovers(tmp_path, issuer):
+def test_a_gateway_that_starts_while_the_issuer_is_down_is_not_ready_until_it_has_keys(tmp_path, issuer, caplog):
     issuer.server.pages["/keys"] = 503
-    with trusting(tmp_path, issuer) as server:
+    with trusting(tmp_path, issuer, ready=False) as server:
+        until(server.gateway.loading_over.is_set)
         reply = server.complete(headers=server.headers)
         assert (reply.status_code, reply.json()["error"]["rule"]) == (503, "jwt.jwks")
+        assert [server.http.get(probe).status_code for probe in ("/health", "/ready")] == [200, 503]
+        assert "so no token can be verified: it answered HTTP 503" in caplog.text
         issuer.publish("first")
         server.skip(HOUR_S / 10)
-        until(lambda: server.complete(headers=server.headers).status_code == 200)
+        server.wait_until("ready")
+        assert server.complete(headers=server.headers).status_code == 200
 
 
 def test_a_reload_applies_to_tokens_already_seen_and_cannot_name_keys_that_are_not_there(tmp_path, issuer):
