@@ -179,17 +179,18 @@ class QuotaStore(ABC):
 class LaneQuotas:
     """A blocking front to a store, for a batch job's lines: they wait for quota where other requests get a 429.
 
-    A tenant's lines wait in order, so only the first polls the store, and small ones cannot starve a large one.
+    A tenant's lines wait in order, so only the first polls the store, and small ones cannot starve a large one. Those
+    that reserve no money have a queue of their own, or a spend limit would stop the jobs of a free backend too.
     """
 
     def __init__(self, store: QuotaStore, sleep: Callable[[float], Awaitable[None]] = asyncio.sleep) -> None:
         self._store = store
         self._sleep = sleep
-        self._locks = WeakValueDictionary[str, asyncio.Lock]()
+        self._locks = WeakValueDictionary[tuple[str, bool], asyncio.Lock]()
 
     async def reserve(self, current_caller: Callable[[], Caller], tokens: int, cost: int = 0) -> Reservation:
         """`current_caller` gives the terms now in force. Raises RefusedError only if waiting cannot help."""
-        async with self._locks.setdefault(current_caller().tenant, asyncio.Lock()):
+        async with self._locks.setdefault((current_caller().tenant, cost > 0), asyncio.Lock()):
             while True:
                 try:
                     return await self._store.reserve(current_caller(), tokens, in_lane=True, cost=cost)

@@ -5,12 +5,13 @@ from decimal import Decimal
 
 import pytest
 
-from kvgate.gateway.quotas.store import QuotaExceededError, ask_quotas
+from kvgate.gateway.quotas.store import LaneQuotas, QuotaExceededError, ask_quotas
 from kvgate.policies.contract.load import parse_contract
 from kvgate.policies.decisions import RefusedError
 from kvgate.policies.quotas import DAY_S
 from kvgate.policies.request import BackendCandidate, ClassifiedRequest, TokenizedPrompt
 from kvgate.policies.spend import PICOS, money
+from support.gate import PATIENCE_S
 from support.quotas import MIDNIGHT, NOON, Clock, caller, charge, contract, pay
 
 pytestmark = pytest.mark.anyio
@@ -110,6 +111,16 @@ async def test_only_a_ceiling_is_lowered_to_what_the_month_has_left(opened):
             await granted(store, "dear")
         _, cost, primary = await granted(store, "dear", shortest_reply=1)
     assert (cost, str(primary.rulings[-1].reduction)) == ("2.96", "max_tokens=50->12")
+
+
+async def test_a_line_that_waits_for_next_month_does_not_hold_up_those_for_a_free_backend(opened):
+    async with opened(TEN) as store:
+        await pay(store, TEN, 10 * PICOS)
+        lane = LaneQuotas(store)
+        priced, free = (asyncio.create_task(lane.reserve(lambda: caller(TEN), 1, cost)) for cost in (1, 0))
+        done, _ = await asyncio.wait([priced, free], timeout=PATIENCE_S, return_when=asyncio.FIRST_COMPLETED)
+        priced.cancel()
+    assert done == {free}
 
 
 async def test_a_request_that_costs_more_than_a_whole_month_is_not_told_to_retry(opened):
