@@ -80,7 +80,8 @@ def _refuse_ambiguous(digits: str, text: str) -> None:
         cause, fix = "has a comma, which could group thousands or start decimals", "write it as 2000, 2_000 or 2.5"
     elif re.fullmatch(r"[1-9][0-9]{0,2}(\.[0-9]{3})+", digits):
         cause = "has a point that could group thousands or start decimals"
-        fix = f"write {digits.replace('.', '')}, or use more or fewer than three decimals"
+        with_decimals = f"{digits}0 or " if digits.count(".") == 1 else ""
+        fix = f"write {with_decimals}{digits.replace('.', '')}"
     elif re.fullmatch(r"[0-9.]+ ?k", digits):
         cause, fix = "has a k, which could be 1000 or 1024", "write the number out, such as 32_000 or 32_768"
     else:

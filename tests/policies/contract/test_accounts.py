@@ -55,6 +55,7 @@ def test_a_jwt_section_alone_turns_tokens_on():
         (priced("input_per_million: 1, output_per_million: 1", EMBEDDER), "unused-setting", "generates no tokens"),
         (USUAL.replace("0.20", "0.2, cached_input_per_million: 2"), "contradiction", "more than an uncached"),
         (USUAL.replace("0.20", "0.0000002"), "out-of-range", "more than 6 decimals"),
+        (USUAL.replace("0.20", "1.875"), "ambiguous-value", "write 1.8750 or 1875"),
         (USUAL.replace("0.20", "-1"), "out-of-range", "at least 0"),
         (USUAL.replace("0.20", "1e99"), "out-of-range", "at most"),
         (USUAL.replace("0.20", "$0.20"), "wrong-type", "is a number"),
