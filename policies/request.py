@@ -167,8 +167,13 @@ class ClassifiedRequest:
     # If it is observed, it is sent as the first of these, and `primary` and `routes` are what enforcing would use.
     unchanged: tuple[BackendCandidate, ...] = ()
     would: tuple[Ruling, ...] = ()  # likewise: a refusal for its size, and what its quotas would have led to
+    class_if_enforced: TrafficClass | None = None  # likewise: another, if the prompt guard would have moved it
 
     @property
     def is_observed(self) -> bool:
         """Whether it is passed on as it is. A line of a batch job asks to wait, so it never is."""
         return self.traffic_class.mode is Mode.OBSERVE and not self.batch
+
+    @property
+    def has_routes(self) -> bool:
+        return len(self.unchanged) > 1 if self.is_observed else bool(self.routes)

@@ -6,6 +6,7 @@ that an upstream has sent.
 """
 
 import hashlib
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -44,6 +45,7 @@ class PreparedRequest:
     grammars: Mapping[ToolCallFormat, Grammar]  # by how a model writes a call; empty if nothing constrains the reply
     record: RequestRecord
     turn: RecognisedTurn | None = None  # a line of a batch job has none
+    longest_reply: int = sys.maxsize  # in tokens; a class bounds the logprobs of any request that is not observed
     encode_logprobs: LogprobEncoder = list  # its API's, once it has a reply to write
     ignored: list[str] = field(default_factory=list)  # the fields that a replica has turned out not to act on
     _echo: Echo | None = None

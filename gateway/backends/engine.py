@@ -95,7 +95,7 @@ class EngineBackend(Backend):
         job = Job(
             sequence.id,
             candidate.prompt.tokens,
-            candidate.max_tokens,
+            min(candidate.max_tokens, prepared.longest_reply),
             sampling,
             request.stop_tokens if request.ignore_eos else request.stop_tokens | tokenizer.stop_tokens,
             prepared.prompt_of(sequence).cache_scope(self.name),

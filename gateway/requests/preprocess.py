@@ -1,5 +1,6 @@
 """Everything that comes before admission: identify the caller, parse the body, tokenize, classify and compile."""
 
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +21,8 @@ from kvgate.gateway.service import Gateway
 from kvgate.gateway.sessions.recogniser import RecognisedTurn
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.decisions import RefusedError
-from kvgate.policies.request import AdmissionParams, Caller, ClassifiedRequest, StatedPrompt
+from kvgate.policies.quotas import noting
+from kvgate.policies.request import AdmissionParams, BackendCandidate, Caller, ClassifiedRequest, StatedPrompt
 from kvgate.policies.rules.session_key import session_key
 
 MAX_LOGPROBS = 1 << 19  # in one reply, each of the likeliest tokens counted too
@@ -88,7 +90,7 @@ async def _classified(
             classified = policy.rules.classify(caller, params, prompt, limits)
             if stated:
                 check(classified.primary.backend)
-            _check_logprobs(request, classified)
+            classified = _with_logprobs_checked(request, classified)
             backend = classified.primary.backend
             return classified
         finally:  # another contract might take a request that this one refuses, so a replay needs its size too
@@ -108,7 +110,9 @@ async def _classified(
     grammars: Mapping[ToolCallFormat, Grammar] = {}
     if request.structure or request.tools:
         classified, grammars = await _with_grammars(gateway, request, classified)
-    return PreparedRequest(request, classified, policy, prompts, grammars, record, turn)
+    return PreparedRequest(
+        request, classified, policy, prompts, grammars, record, turn, _longest_reply(request, classified)
+    )
 
 
 async def _with_grammars(
@@ -116,8 +120,7 @@ async def _with_grammars(
 ) -> tuple[ClassifiedRequest, Mapping[ToolCallFormat, Grammar]]:
     """Only engines need them. If they cannot be had, a request that is bound for an upstream loses those routes."""
     backends = gateway.fleet.backends
-    own = classified.unchanged[0] if classified.is_observed else classified.primary
-    names = {each.backend for each in (own, *classified.routes) if each is not None}
+    names = [each.backend for each in classified.unchanged or (classified.primary, *classified.routes) if each]
     engines = {name for name in names if backends[name].needs_grammars}
     if not engines:
         return classified, {}
@@ -125,10 +128,11 @@ async def _with_grammars(
     try:
         return classified, await gateway.grammars.prepare(request.structure, request.prompts[0], tenant, formats)
     except RefusedError:
-        if own.backend in engines:
+        if names[0] in engines:
             raise
     routes = tuple(each for each in classified.routes if each is None or each.backend not in engines)
-    return replace(classified, routes=routes), {}
+    unchanged = tuple(each for each in classified.unchanged if each.backend not in engines)
+    return replace(classified, routes=routes, unchanged=unchanged), {}
 
 
 async def read_request(
@@ -215,14 +219,33 @@ def _check_backend(request: GenerateRequest, backends: Mapping[str, Backend], se
                 raise invalid(field, f"holds {max(ids)}, and the model's token ids are 0 to {reader.vocab_size - 1}")
 
 
-def _check_logprobs(request: GenerateRequest, classified: ClassifiedRequest) -> None:
+def _with_logprobs_checked(request: GenerateRequest, classified: ClassifiedRequest) -> ClassifiedRequest:
+    """An observed request is not refused for what its reply could come to. The reply ends at the limit instead."""
     if (top := request.sampling.logprobs) is None:
-        return
+        return classified
     tokens = max(
-        candidate.sequences * candidate.max_tokens + request.echo * request.params.n * candidate.prompt_tokens
+        candidate.sequences * candidate.max_tokens + _echoed_tokens(request, candidate)
         for candidate in (classified.primary, *classified.routes)
         if candidate is not None
     )
-    if (asked := tokens * (1 + top)) > MAX_LOGPROBS:
-        advice = "Lower it, `max_tokens` or the number of choices"
-        raise invalid("logprobs", f"could come to {asked} entries, and a reply holds {MAX_LOGPROBS}. {advice}")
+    if (asked := tokens * (1 + top)) <= MAX_LOGPROBS:
+        return classified
+    advice = "Lower it, `max_tokens` or the number of choices"
+    error = invalid("logprobs", f"could come to {asked} entries, and a reply holds {MAX_LOGPROBS}. {advice}")
+    if not classified.is_observed:
+        raise error
+    return noting(classified, error)
+
+
+def _longest_reply(request: GenerateRequest, classified: ClassifiedRequest) -> int:
+    """The tokens at which each reply of an observed request has all the logprobs that it may. Raises RefusedError."""
+    if (top := request.sampling.logprobs) is None or not classified.is_observed:
+        return sys.maxsize
+    tokens = MAX_LOGPROBS // (1 + top)
+    if (most := min((tokens - _echoed_tokens(request, each)) // each.sequences for each in classified.unchanged)) < 1:
+        raise invalid("logprobs", f"of the echoed prompts alone fill the {MAX_LOGPROBS} that a reply holds. Lower it")
+    return most
+
+
+def _echoed_tokens(request: GenerateRequest, candidate: BackendCandidate) -> int:
+    return request.echo * request.params.n * candidate.prompt_tokens

@@ -163,7 +163,7 @@ class AdmissionController:
         # It cannot wait out a pause, so its caller is told what the server said.
         must_wait = request.standing.observed and failure.is_busy and len(queue.pool.members) == 1
         may_retry = not (must_wait or is_own_fault or request.has_answered) and request.failed_on is None
-        has_nowhere_to_go = failure.is_lasting and not (queue.up or request.classified.routes)
+        has_nowhere_to_go = failure.is_lasting and not (queue.up or request.classified.has_routes)
         retries = may_retry and not has_nowhere_to_go and (is_free or self._retry_budget >= 1)
         request.note_failure(failure, now_s, retries=retries)
         if retries:
@@ -194,7 +194,7 @@ class AdmissionController:
         pool = self.queues[backend].pool
         pool.lose(replica)
         for request in replica.load.requests():
-            if pool.up or request.classified.routes:
+            if pool.up or request.classified.has_routes:
                 self.take_back(request, FailedAttempt(cause), now_s)
             else:  # it may be what brought the server down
                 self.fail(request, messages.backend_failed(backend, cause), now_s)

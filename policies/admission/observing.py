@@ -25,7 +25,10 @@ def rulings_if_enforced(
     rulings = [*classified.primary.rulings, *classified.would]
     if refusal := next((ruling for ruling in rulings if ruling.decision is Decision.REFUSE), None):
         return [refusal]
-    copy = replace(request, candidate=classified.primary, rulings=rulings, standing=USUAL_STANDING)
+    classified = replace(classified, traffic_class=classified.class_if_enforced or classified.traffic_class)
+    copy = replace(
+        request, classified=classified, candidate=classified.primary, rulings=rulings, standing=USUAL_STANDING
+    )
     placed = placement.place(copy, queues, now_s)
     placed.request.note_ruling(placed.ruling)
     return placed.request.rulings
@@ -34,9 +37,9 @@ def rulings_if_enforced(
 def pass_on(request: AdmissionRequest, queues: Mapping[str, BackendQueue], now_s: float) -> Placement:
     """Starts it on its own backend, or on a route target if that is down."""
     own = queues[request.candidate.backend]
-    allowed = {route.backend for route in request.classified.routes if route}
-    targets = [each for each in request.classified.unchanged if each.backend in allowed]
-    candidate = next((each for each in (request.candidate, *targets) if queues[each.backend].up), None)
+    candidate = next(
+        (each for each in (request.candidate, *request.classified.unchanged) if queues[each.backend].up), None
+    )
     if candidate is None:
         return Placement(own.down(), request, own.estimate(request))
     if candidate is not request.candidate:

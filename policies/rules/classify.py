@@ -71,7 +71,8 @@ class Rules:
         if not (is_observed or enforced.is_observed):
             return enforced
         own = own if is_observed else enforced.traffic_class
-        return replace(enforced, traffic_class=own, unchanged=self._unchanged(own, caller, params, backend, fitter))
+        unchanged = self._unchanged(own, caller, params, backend, fitter)
+        return replace(enforced, traffic_class=own, unchanged=unchanged, class_if_enforced=enforced.traffic_class)
 
     def _unchanged(
         self, traffic_class: TrafficClass, caller: Caller, params: AdmissionParams, stated_backend: str, fitter: Fitter

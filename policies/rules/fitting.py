@@ -169,11 +169,12 @@ class Fitter:
     def unchanged(self, backend: str, max_tokens: int | None) -> BackendCandidate:
         """The request under none of the contract's limits. Raises RefusedError.
 
-        An engine is held to its own sizes. An upstream is left to judge for itself, since our count may be off.
+        An engine's reply ends where its window or its pool does. An upstream is left to judge for itself, since our
+        count may be off.
         """
         if not self.specs[backend].upstream:
             limitless = TrafficClass("", sys.maxsize, max_tokens or MAX_OBSERVED_REPLY_TOKENS)
-            return replace(self, terms=Terms()).fit(limitless, backend, max_tokens)
+            return replace(self, terms=Terms(), max_tokens_is_ceiling=True).fit(limitless, backend, max_tokens)
         prompts = tuple(self._encode(index, backend) for index in range(len(self.prompts)))
         longest, sequences = max(prompts, key=lambda prompt: len(prompt.tokens)), self.n * len(prompts)
         if isinstance(longest, TokenizedInputs):

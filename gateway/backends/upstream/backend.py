@@ -116,7 +116,7 @@ class UpstreamBackend(Backend):
         echoed_tokens = len(candidate.prompt.tokens) if echoes else 0
         tool_names = [function["name"] for function in request.tools.functions] if request.tools else ()
         max_tokens = (request.params.max_tokens or MAX_OBSERVED_REPLY_TOKENS) if is_observed else candidate.max_tokens
-        parser = StreamParser(max_tokens, echoed_tokens, tool_names)
+        parser = StreamParser(min(max_tokens, prepared.longest_reply), echoed_tokens, tool_names)
         if (top := sampling.logprobs) is not None:
             parser.logprob_parser = LogprobParser(top, max_tokens + echoed_tokens, prepared.encode_logprobs)
         form = form_of(candidate.prompt)

@@ -209,7 +209,7 @@ class HealthChecker:
         replica, limits = self.replica, self._settings.limits
         silent, is_healthy = _silent_requests(replica, limits, now_s), not (self._is_lost or self.breaker.is_open)
         for active, late_s in silent.items():
-            if late_s > (_rest_of_reply_s(replica, active) if is_healthy else 0):
+            if late_s > (_rest_of_reply_s(replica, active, self._info.context_tokens) if is_healthy else 0):
                 replica.fail(active, UpstreamError(FailureKind.BROKEN, "it sent no token in time"))
         # A health route goes on answering when the engine behind it hangs.
         is_due = now_s - max(replica.last_token_s, self.breaker.tested_s) > limits.upstream_idle_s
@@ -401,8 +401,9 @@ def _silent_since_s(replica: UpstreamReplica, active: InFlightRequest) -> float:
     return max(active.last_token_s, replica.last_token_s) if active.request.is_observed else active.last_token_s
 
 
-def _rest_of_reply_s(replica: UpstreamReplica, active: InFlightRequest) -> float:
+def _rest_of_reply_s(replica: UpstreamReplica, active: InFlightRequest, window_tokens: int | None) -> float:
     """The longest that it could take, beside all else that the replica has."""
-    tokens, in_flight, outside = max(0, active.request.max_tokens - active.tokens), replica.in_flight, replica.outside
+    most = min(active.request.max_tokens, window_tokens or UNLIMITED_TOKENS)  # an observed request may state none
+    tokens, in_flight, outside = max(0, most - active.tokens), replica.in_flight, replica.outside
     context = in_flight.tokens + outside.context_tokens + tokens
     return _SLOW_FACTOR * tokens * replica.estimator.cautious_gap_s(len(in_flight.requests) + outside.decodes, context)

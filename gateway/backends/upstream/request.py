@@ -201,7 +201,8 @@ def _sampling_fields(request: UpstreamRequest, dialect: Dialect) -> dict[str, An
     if dialect.is_llama_cpp and "repetition_penalty" in fields:
         fields["repeat_penalty"] = fields.pop("repetition_penalty")
         if sampling.repetition_penalty != 1:  # left alone, it looks back over 64 tokens
-            fields["repeat_last_n"] = len(request.prompt) + request.max_tokens
+            # It allocates that many, and an observed request's limit has no bound. -1 is its window.
+            fields["repeat_last_n"] = -1 if request.is_observed else len(request.prompt) + request.max_tokens
     if biases := sampling.logit_bias:
         fields["logit_bias"] = {str(token): int(bias) if bias == int(bias) else bias for token, bias in biases}
     return {name: value for name, value in fields.items() if value is not None}

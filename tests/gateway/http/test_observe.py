@@ -1,13 +1,28 @@
+import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvgate.gateway.requests import preprocess
 from support.gate import PATIENCE_S, until
 from support.llama import SLOTS, WINDOW_TOKENS, llama_server, write_gguf
 from support.server import CHAT, HOUR_MS, reply_to, serving, text_of, user
 from support.tokenizer import write_tokenizer
-from support.upstream import DONE, HANG, backend, chunk, error, fronting, honest, upstreams, usage, wait_for_states
+from support.upstream import (
+    DONE,
+    HANG,
+    backend,
+    chunk,
+    error,
+    event,
+    fronting,
+    honest,
+    upstreams,
+    usage,
+    wait_for_states,
+)
 
 SMALL = {"max_prompt_tokens": 10, "max_output_tokens": 5}
 LONG = "a long prompt of more than ten bytes"
@@ -81,6 +96,46 @@ def test_an_engine_still_refuses_what_it_could_never_run(tmp_path):
         assert server.complete("x" * 100).headers["x-kvgate-reason"] == "exceeds_model_context"
 
 
+@pytest.mark.parametrize("n", [1, 2])
+def test_an_engine_ends_a_reply_at_its_window_rather_than_refuse_a_large_max_tokens(tmp_path, n):
+    with serving(tmp_path, **observing(max_output_tokens=5), sizes={"context_tokens": 64}) as server:
+        reply = server.complete("x" * 10, max_tokens=4096, n=n)
+        assert (reply.status_code, reply.json()["usage"]["completion_tokens"]) == (200, n * 54)
+        assert (reply.headers["x-kvgate-decision"], reply.headers["x-kvgate-reason"]) == (
+            "reduce",
+            "exceeds_model_context",
+        )
+
+
+@pytest.mark.parametrize(("max_output_tokens", "would"), [(5, "accept"), (1000, "refuse")])
+@pytest.mark.parametrize("is_upstream", [False, True])
+def test_the_limit_on_logprobs_ends_a_reply_whatever_its_class_allows(
+    tmp_path, monkeypatch, is_upstream, max_output_tokens, would
+):
+    monkeypatch.setattr(preprocess, "MAX_LOGPROBS", 30)
+    logprobs = {"content": [{"token": "a", "logprob": -1.0, "top_logprobs": []}]}
+    with upstreams(1) as [upstream]:
+        upstream.script.append([*[event({"choices": [{"index": 0, "text": "a", "logprobs": logprobs}]})] * 99, HANG])
+        backends = {"main": backend(upstream)} if is_upstream else None
+        with serving(tmp_path, **observing(max_output_tokens=max_output_tokens), backends=backends) as server:
+            reply = server.complete(max_tokens=None, logprobs=2)
+            assert decided(reply) == ("accept", would)
+            [choice] = reply.json()["choices"]
+            assert (len(choice["text"]), choice["finish_reason"]) == (10, "length")
+
+
+def test_a_request_that_would_move_to_another_class_is_judged_by_that_class(tmp_path):
+    classes = {"small": SMALL | {"queue_policy": "refuse"}, "chat": CHAT}
+    sections = {"traffic_classes": classes, "guards": {"reject_if_prompt_exceeds_class_budget": False}}
+    with fronting(tmp_path, keys={"max_concurrent_requests": 1}, mode="observe", **sections) as (server, upstream):
+        upstream.script.append([chunk("a"), HANG])
+        server.begin_stream(max_tokens=4).event()
+        assert [decided(server.complete(prompt, task_type="small"))[1] for prompt in ("Hi", LONG)] == [
+            "refuse",
+            "delay",
+        ]
+
+
 @pytest.mark.parametrize(
     ("of_class", "would"),
     [
@@ -103,18 +158,31 @@ def test_a_full_backend_is_sent_the_request_at_once(tmp_path, of_class, would):
             assert (len(full.requests), spare.requests) == (2, [])
 
 
-def test_an_outage_still_takes_a_route(tmp_path):
+@pytest.mark.parametrize("prompt", ["Hello", LONG])
+def test_an_outage_still_takes_a_route_whatever_the_size(tmp_path, prompt):
     with upstreams(2) as (lost, spare):
-        sections = observing(queue_policy="delay_or_route", route_to=["b"], max_output_tokens=5)
+        sections = observing(queue_policy="delay_or_route", route_to=["b"], **SMALL)
         with serving(
             tmp_path, **sections, backends={"a": backend(lost), "b": backend(spare, tokenizer=str(tmp_path / "model"))}
         ) as server:
             lost.stop()
             wait_for_states(server, "down")
-            assert decided(server.complete(max_tokens=9))[0] == "route"
+            assert decided(server.complete(prompt, max_tokens=9))[0] == "route"
             assert spare.requests[0]["max_tokens"] == 9
             lost.start()
             wait_for_states(server, "up")
+
+
+def test_an_oversized_request_whose_only_engine_dies_takes_a_route(tmp_path):
+    with upstreams(1) as [spare]:
+        backends = {"a": {"engine": {}}, "b": backend(spare, tokenizer=str(tmp_path / "model"))}
+        sections = observing(queue_policy="route", route_to=["b"], **SMALL)
+        with serving(tmp_path, **sections, backends=backends, limits={"restart_pause_s": 0.2}) as server:
+            server.gate.shut()
+            call = server.begin(LONG, max_tokens=4)
+            server.gate.wait_for_a_step()
+            os.kill(server.backend("a")["pid"], signal.SIGKILL)
+            assert (call.response.status, len(spare.requests)) == (200, 1)
 
 
 def test_a_deadline_cuts_nothing(tmp_path):
@@ -154,6 +222,15 @@ def test_a_request_that_is_queued_in_a_working_server_never_times_out(tmp_path):
         its_turn.set()
         assert queued.json()["choices"][0]["text"] == "a"
         assert len(upstream.requests) == 11
+
+
+def test_a_request_with_no_limit_is_given_up_once_a_silent_server_could_have_filled_its_window(tmp_path):
+    with fronting(tmp_path, **observing()) as (server, upstream):
+        upstream.script.append([chunk("a"), HANG])
+        call = server.begin_stream()
+        call.event()
+        server.skip(20_000)
+        assert call.events()[-1]["error"]["reason"] == "backend_unavailable"
 
 
 def test_a_server_that_says_it_is_busy_is_not_asked_again(tmp_path):
@@ -219,3 +296,5 @@ def test_far_over_capacity_every_reply_is_llama_servers_own(tmp_path):
             records = until(lambda: len(found := server.records()) == len(bodies) and found, "every record")
             assert {record["decision"] for record in records} == {"accept"}
             assert any("refuse" in record["would_decide"] for record in records)
+            penalized = server.complete("x" * (WINDOW_TOKENS - 9), max_tokens=2**31 - 1, repetition_penalty=1.1)
+            assert penalized.status_code == 200, penalized.text
