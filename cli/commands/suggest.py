@@ -13,7 +13,7 @@ from kvgate.cli.traffic import print_notes, read_traffic
 from kvgate.costs.profile import Profile, ProfileError
 from kvgate.lab import LabError
 from kvgate.lab.profiling.from_log import MIN_REQUESTS, fit_requests, logged_requests
-from kvgate.lab.suggest.suggestion import SuggestionBasis, PoolingUse, suggest
+from kvgate.lab.suggest.suggestion import PoolingUse, SuggestionBasis, suggest
 from kvgate.lab.suggest.text import suggestion_json, suggestion_lines
 from kvgate.lab.traffic.files import is_request_log
 from kvgate.policies import Contract, load_contract

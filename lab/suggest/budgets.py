@@ -30,6 +30,7 @@ TTFT, TPOT = "p95_ttft_ms", "p95_tpot_ms"
 Budgets = dict[str, dict[str, Commented]]  # by class, and then by key
 
 _MARGIN = 1.5
+_WIDE_MARGIN, _SHORT_STRETCH = 2.5, 100  # so few requests may have missed every burst
 _GROWTH = 1.25  # budgets should survive this much more traffic
 _SAFE_ATTAINMENT = 0.975
 _LOOSENING, _MOST_LOOSENINGS = 1.4, 3
@@ -132,13 +133,14 @@ def _first_budgets(
     traffic_class: TrafficClass, free: StretchResult, measured: Mapping[str, Mapping[str, float | None]]
 ) -> dict[str, Commented]:
     group, budgets = free.summary.classes.get(traffic_class.name), {}
+    margin = _WIDE_MARGIN if free.summary.total.requests < _SHORT_STRETCH else _MARGIN
     load = "" if free.rate == 1 else f" at {free.rate:.2g} times the traffic"
     for key, simulated in ((TTFT, group and group.ttft), (TPOT, group and group.tpot)):
         seen_ms = {"in the log": measured.get(traffic_class.name, {}).get(key)}
         seen_ms[f"simulated{load}"] = simulated.p95_ms if simulated else None
         where = max(seen_ms, key=lambda each: seen_ms[each] or 0)
-        if _MARGIN * (p95 := seen_ms[where] or 0) >= _LEAST_MS[key]:
-            budgets[key] = _budget(_MARGIN * p95, f"at least {_MARGIN:g} times its p95 of {p95:,.0f} ms, {where}")
+        if margin * (p95 := seen_ms[where] or 0) >= _LEAST_MS[key]:
+            budgets[key] = _budget(margin * p95, f"at least {margin:g} times its p95 of {p95:,.0f} ms, {where}")
         else:
             budgets[key] = _budget(_LEAST_MS[key], f"the least that is suggested; its p95 was {p95:,.1f} ms, {where}")
     return budgets

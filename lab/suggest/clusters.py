@@ -5,6 +5,7 @@ from itertools import combinations, pairwise
 from math import log
 
 _MOST_CLUSTERS = 3
+_REQUESTS_FOR_A_THIRD = 60
 _LEAST_SHARE, _LEAST_REQUESTS = 0.03, 5
 _LEAST_RATIO = 3.0  # between the mean lengths of neighbours, or they could share a budget
 
@@ -24,7 +25,7 @@ def clusters_of(requests: Mapping[int, int]) -> list[list[int]]:
         centres = [(cluster, centre(cluster)) for cluster in clusters]
         return sum(requests[length] * (log(length) - at) ** 2 for cluster, at in centres for length in cluster)
 
-    for count in range(_MOST_CLUSTERS, 1, -1):
+    for count in range(_MOST_CLUSTERS if size(lengths) >= _REQUESTS_FOR_A_THIRD else 2, 1, -1):
         cuts = combinations(range(1, len(lengths)), count - 1)
         splits = ([lengths[start:end] for start, end in pairwise([0, *each, len(lengths)])] for each in cuts)
         best = min((split for split in splits if min(map(size, split)) >= least), key=spread, default=None)
