@@ -24,13 +24,18 @@ def charge(request: AdmissionRequest, refusal: Ruling | None) -> int | None:
     return prompt_tokens_done(request, as_billed=True) + request.usage.generated_tokens or (None if refusal else 0)
 
 
-def itemized(request: AdmissionRequest, refusal: Ruling | None, backends: Backends) -> Charge | None:
-    """The parts of `charge`, and their cost on the backend that had the request last."""
+def itemized(
+    request: AdmissionRequest, refusal: Ruling | None, backends: Backends, shown_cached: int | None = None
+) -> Charge | None:
+    """The parts of `charge`, and their cost on the backend that had the request last.
+
+    `shown_cached` is the count in its reply, if that began. A hit that the reply hides must not show in the charge.
+    """
     if (tokens := charge(request, refusal)) is None:
         return None
     generated, price = request.usage.generated_tokens, backends[request.candidate.backend].price
     prompt = tokens - generated
-    cached = min(request.usage.cached_tokens, prompt)
+    cached = min(request.usage.cached_tokens if shown_cached is None else shown_cached, prompt)
     return Charge(prompt, cached, generated, cost_of(price, prompt, cached, generated) if price else None)
 
 

@@ -159,7 +159,8 @@ class RequestLifecycle:
             admission.detach_children()
             refusal = output.refusal
             finish_reason = finish_reason_of(admission, refusal) if refusal else output.finish or "cancelled"
-            record.charge = itemized(admission, refusal, self._prepared.policy.contract.backends)
+            cached = output.usage().cached_tokens if output.begun else None
+            record.charge = itemized(admission, refusal, self._prepared.policy.contract.backends, cached)
         self.refresh_record()
         record.ended_s, record.finish_reason = gateway.clock(), record.finish_reason or finish_reason
         return Bill(gateway, record, self._reservation)

@@ -11,7 +11,7 @@ from support.gate import until
 from support.pooling import EMBEDDINGS, PoolingUpstream, write_encoder_tokenizer
 from support.programs import redis_server
 from support.server import serving
-from support.upstream import backend, chunk, upstreams
+from support.upstream import DONE, backend, chunk, upstreams, usage
 
 PRICE = {"input_per_million": 0.2, "cached_input_per_million": 0.000003, "output_per_million": 0.7}
 ONE_A_TOKEN = {"input_per_million": 1_000_000, "output_per_million": 1_000_000}
@@ -61,6 +61,28 @@ def test_each_kind_of_request_is_charged_its_tokens_with_cached_ones_at_their_ow
         assert server.record("left")["charge"]["cost"] == "0.0000017"
         server.complete("x" * 950, tenant_id="acme", request_id="refused")
         assert server.record("refused")["charge"] is None
+
+
+def reply_with(cached):
+    return [chunk("a", "length"), usage(150, 1, prompt_tokens_details={"cached_tokens": cached}), DONE]
+
+
+@pytest.mark.parametrize(
+    ("kind", "hits"),
+    [("openai", [128]), ("vllm", [128, 0]), ("vllm", [0, 128])],
+    ids=["perhaps on another tenant's prompt", "on its second choice's", "on its first choice's"],
+)
+def test_a_cache_hit_that_the_reply_does_not_show_is_not_in_the_charge(tmp_path, kind, hits):
+    with upstreams(1) as [mock]:
+        price = ONE_A_TOKEN | {"cached_input_per_million": 0}
+        with serving(
+            tmp_path, **PRICED | {"backends": {"main": backend(mock, kind=kind) | {"price": price}}}
+        ) as server:
+            mock.script.extend(map(reply_with, hits))
+            said = server.complete(tenant_id="acme", n=len(hits)).json()["usage"]
+            today = own_usage(server, "acme")["today"]
+    assert (said["prompt_tokens_details"]["cached_tokens"], today["tokens"]["cached"]) == (0, 0)
+    assert today["cost"] == str(said["total_tokens"])
 
 
 def test_a_tenant_sees_its_own_quotas_and_use_and_a_new_price_is_a_reload(tmp_path):
