@@ -17,6 +17,7 @@ from kvgate.lab.diagnosis.evidence import NO_CLASS, Evidence, ForecastAccuracy, 
 from kvgate.lab.diagnosis.log_entry import LogEntry, read_entry
 from kvgate.lab.traffic.rows import RowError, read_lines
 from kvgate.policies.attainment import p95_ms
+from kvgate.policies.decisions import Reason
 
 LEAST_FAILURES = 3  # in a row at the end of a log, which show a backend to be down
 _MOST_RATIO = 1e15  # JSON has no infinity
@@ -141,9 +142,10 @@ class _Outage:
     def add(self, row: LogEntry) -> None:
         if row.backend:
             self._backend_of[row.traffic_class] = row.backend
-        if row.missed_in is Stage.BACKEND:
+        has_reply = row.generated_tokens or row.ttft_s is not None  # an embedding has no tokens
+        if row.missed_in is Stage.BACKEND and row.refusal != Reason.SHUTTING_DOWN:
             self._failures[row.traffic_class] += 1
-        elif row.generated_tokens and self._failures:
+        elif has_reply and self._failures:
             for name in [name for name in self._failures if self._backend_of.get(name, row.backend) == row.backend]:
                 del self._failures[name]
 

@@ -22,6 +22,7 @@ _SHOWN_BY_TRAFFIC = (
     Reason.INVALID_REQUEST,
 )
 _UNLISTED = "a tenant that no contract lists"
+_ANY_MODEL = "any unlisted model name"  # which no traffic can show, since a log keeps only the contract's own names
 
 
 def lockouts_between(old: Contract, new: Contract) -> list[Regression]:
@@ -31,7 +32,7 @@ def lockouts_between(old: Contract, new: Contract) -> list[Regression]:
 def is_shown_by_traffic(lockout: Regression, tenants: Container[str]) -> bool:
     """Whether traffic from these tenants would run into it, if any caller does."""
     has_traffic = lockout.tenant in (None, ANONYMOUS, OTHER_TENANTS) or lockout.tenant in tenants
-    return has_traffic and lockout.reason in _SHOWN_BY_TRAFFIC
+    return has_traffic and lockout.reason in _SHOWN_BY_TRAFFIC and lockout.lost != _ANY_MODEL
 
 
 def _lockout(tenant: str | None, rule: str | None, reason: Reason | None, lost: str | None = None) -> Regression:
@@ -74,6 +75,8 @@ def _lost_access(old: Contract, new: Contract) -> Iterator[Regression]:
     names = before.usable_names(anyone)
     removed = after.refusals(anyone, names)
     yield from _by_rule(None, removed)
+    if not before.refusals(anyone, any_model := {_ANY_MODEL: AdmissionParams(_ANY_MODEL)}):
+        yield from _by_rule(None, after.refusals(anyone, any_model))
 
     def lost(was: Caller, now: Caller) -> dict[str, Ruling]:
         barred = before.refusals(was, names).keys() | removed

@@ -9,7 +9,7 @@ from kvgate.lab.diff.lockouts import is_shown_by_traffic, lockouts_between
 from kvgate.lab.diff.meaning import Change, changes_between, listed
 from kvgate.lab.diff.regression import Harm, Regression
 from kvgate.lab.results.text import percent
-from kvgate.policies.contract.model import Contract, Task
+from kvgate.policies.contract.model import OTHER_TENANTS, Contract, Task
 
 FORMAT_VERSION = 1
 _NAMED = 3  # in one sentence
@@ -74,6 +74,8 @@ class Diff:
             yield f"In return, {effect.improved:,} more requests are served whole and within the old budgets."
         if any(each.harm is Harm.LOCKED_OUT for each in self.minor):
             yield "A name that no longer works is not counted if the traffic shows that no caller sends it."
+        if untried := [named(each.path) for each in self.changes if _is_untried(each, effect)]:
+            yield f"The traffic has no request for {listed(untried, _NAMED)}, so the effect of that is not known."
         if self.passed and not effect.new.kept:
             yield "The new contract is missed on this traffic, " + (
                 "but the difference is within the thresholds." if effect.old.kept else "and so was the old one."
@@ -105,6 +107,18 @@ class Diff:
             "changes": list(map(asdict, self.changes)),
             "effect": effect,
         }
+
+
+def _is_untried(change: Change, effect: Effect) -> bool:
+    """Whether it tightens the terms of a class or of named tenants that the traffic leaves out."""
+    section, _, key = change.path.partition(".")
+    if "tighter" not in change.remarks or OTHER_TENANTS in (key.partition(".")[0], *change.tenants):
+        return False
+    if section == "plans":
+        return bool(change.tenants) and effect.tenants.isdisjoint(change.tenants)
+    classes = [name for summary in (effect.old, effect.new) for name, each in summary.classes.items() if each.offered]
+    present = {"tenants": effect.tenants, "traffic_classes": classes}.get(section)
+    return present is not None and not any(key.startswith(f"{name}.") for name in present)
 
 
 def diff_of(old: Contract, new: Contract, effect: Effect | None) -> Diff:

@@ -223,6 +223,22 @@ def test_a_backend_that_is_down_as_a_long_log_ends_is_named(tmp_path, diagnose):
     assert diagnose(write_lines(tmp_path / "log", served, refused, served))["passed"]
 
 
+@pytest.mark.parametrize(
+    ("reason", "then"),
+    [
+        ("backend_unavailable", [{"outcome": "within_budget", "generated_tokens": 0, "time_to_first_token": 0.1}]),
+        ("shutting_down", []),
+    ],
+    ids=["embeddings are served again", "the gateway stops"],
+)
+def test_a_backend_that_works_is_not_said_to_be_down(reason, then, tmp_path, diagnose):
+    log = write_lines(tmp_path / "log", (500, "a", "chat", None))
+    failed = {"outcome": "failed", "missed_in": "backend", "rejection_reason": reason}
+    line = {"version": 1, "arrived_at": 2, "class": "chat", "backend": "main"}
+    log.write_text("\n".join([log.read_text(), *(json.dumps(line | each) for each in [*[failed] * 3, *then])]))
+    assert diagnose(log)["passed"]
+
+
 def test_under_observe_it_says_what_enforcing_would_do_and_how_good_the_forecasts_were(tmp_path, diagnose):
     log = write_log(tmp_path / "log", **TROUBLES["overload that is only observed"][0])
     lines = list(map(json.loads, log.read_text().splitlines()))

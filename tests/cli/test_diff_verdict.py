@@ -164,6 +164,30 @@ def test_a_removed_key_fails_though_traffic_holds_no_keys(diff):
     assert rows(diff({"tenants.big.api_keys": [{"env": "A"}]}, base=KEYED), "harm", "tenant") == [("locked_out", "big")]
 
 
+def test_a_first_list_of_model_names_fails_since_no_traffic_shows_who_sends_another(diff):
+    base, edits = {"backends.main": {}}, {"backends.main.model_names": ["gpt-4o"]}
+    assert rows(diff(edits, base=base), "reason", "lost") == [("unknown_model", "any unlisted model name")]
+    steady(5)
+    assert not diff(edits, base=base)["passed"]
+    assert diff({"backends.main.model_names": ["gpt-4o", "o3"]}, base=edits)["passed"]
+
+
+@pytest.mark.parametrize(
+    ("key", "is_untried"),
+    [
+        ("tenants.small.quotas.max_prompt_tokens", True),
+        ("plans.free.quotas.max_prompt_tokens", True),
+        ("traffic_classes.long.max_prompt_tokens", True),
+        ("tenants.big.quotas.max_prompt_tokens", False),
+        ("traffic_classes.chat.max_prompt_tokens", False),
+    ],
+)
+def test_a_pass_says_which_tighter_terms_the_traffic_never_met(key, is_untried, diff):
+    steady(5)
+    result = diff({key: 1900}, base={"plans.free": {}, "tenants.small.plan": "free"})
+    assert (result["passed"], f"no request for {key}" in " ".join(result["remarks"])) == (True, is_untried)
+
+
 @pytest.mark.parametrize(
     ("key", "value", "harm", "tenant", "reason"),
     [
