@@ -10,6 +10,7 @@ from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.cluster.quotas import SharedQuotaStore
 from kvgate.gateway.dispatcher import Dispatcher
 from kvgate.gateway.requests.lifecycle import RequestLifecycle
+from kvgate.policies.admission import observing, placement
 from kvgate.policies.admission.controller import AdmissionController
 from kvgate.policies.admission.pool import ReplicaPool
 from kvgate.policies.admission.sessions import SessionTable
@@ -30,6 +31,8 @@ EVENTS = [
     *(f"reloads: {kind}" for kind in ("valid", "cut short", "unknown name", "backend changed", "backend removed")),
     *("outlived a reload", "engine crashes", "engine hangs", "failed restarts", "upstream faults", "upstream outages"),
     *(f"store outages: {fault}" for fault in (*FAULTS, "emptied", "disk")),
+    *(f"would {decision}" for decision in ("accept", "delay", "reduce", "route", "refuse")),
+    "reloads that change a mode",
     *("Redis audits", "midnights", "freezes", "drains", "ordinary requests served"),
 ]
 
@@ -84,6 +87,10 @@ def records_twice(close):
     return close_again
 
 
+def places_as_usual(_):
+    return placement.place
+
+
 def does_nothing(_):
     return lambda *_: ()
 
@@ -98,6 +105,7 @@ def does_nothing(_):
         (Dispatcher, "_cancel", does_nothing, "load and its engine disagree"),
         (SessionTable, "leave", does_nothing, "turn outlived its request"),
         (AdmissionController, "advance", does_nothing, "never ended"),
+        (observing, "pass_on", places_as_usual, "observed request waits|is observed, and got"),
         (SharedQuotaStore, "_resync", does_nothing, "in Redis (is|are) off|ledger and the log disagree"),
     ],
 )

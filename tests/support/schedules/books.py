@@ -7,10 +7,15 @@ from kvgate.gateway.dispatcher import TICK_S
 from kvgate.policies.admission.constraints import owners_of
 from kvgate.policies.admission.request import RequestState
 from kvgate.policies.quotas import utc_day
-from support.schedules.callers import LONGEST_SEND_S
+from support.schedules.callers import LONGEST_SEND_S, Line
 from support.schedules.contracts import TENANTS
 
 _GRAIN_S = 1e-6
+_ENGINE_SIZES = ("exceeds_model_context", "exceeds_kv_capacity")
+_NOT_FOR_LOAD = (
+    *("missing_tenant", "invalid_api_key", "unknown_tenant", "unknown_class", "class_not_allowed"),
+    *("invalid_request", "backend_unavailable", "shutting_down"),
+)
 
 current_caller = ContextVar("current_caller")
 
@@ -23,8 +28,8 @@ class QuotaBook:
         self.charged = Counter()  # by tenant and day
         self._world, self._store = world, world.gateway.quotas
         self._reserving = 0
-        self._reserve, self._settle = self._store.reserve, self._store.settle
-        self._store.reserve, self._store.settle = self.reserve, self.settle
+        self._reserve, self._waive, self._settle = self._store.reserve, self._store.waive, self._store.settle
+        self._store.reserve, self._store.waive, self._store.settle = self.reserve, self.waive, self.settle
 
     async def reserve(self, caller, tokens, in_lane=False, cost=0):
         self._reserving += 1
@@ -37,11 +42,18 @@ class QuotaBook:
             assert self._totals(caller.tenant)[0] <= limit, f"{caller.tenant} runs more requests than it may"
         return reservation
 
+    def waive(self, caller):
+        reservation = self._waive(caller)
+        self.held[reservation.lease] = current_caller.get()
+        return reservation
+
     async def settle(self, reservation, charge):
         lease, used_tokens = reservation.lease, charge.tokens if charge else None
         assert lease in self.held, "a lease was settled twice"
-        self.held.pop(lease).charges.append((used_tokens, lease.tokens))
-        assert not (charge and lease.cost) or (charge.cost or 0) <= lease.cost, "it cost more than it reserved"
+        caller = self.held.pop(lease)
+        caller.charges.append((used_tokens, lease.tokens))
+        if charge and lease.cost and not caller.records[0].would:
+            assert (charge.cost or 0) <= lease.cost, "it cost more than it reserved"
         if lease.caller.terms.quotas.need_storage:
             self.charged[lease.caller.tenant, utc_day(self._world.unix_s())] += used_tokens or 0
         await self._settle(reservation, charge)
@@ -82,6 +94,8 @@ class QuotaBook:
     def _totals(self, tenant, only_limited=False):
         running = reserved = 0
         for lease in self.held:
+            if lease.is_waived:
+                continue
             if lease.caller.tenant == tenant and (not only_limited or _is_limited(lease.caller.terms.quotas)):
                 running, reserved = running + (not lease.in_lane), reserved + lease.tokens
         return running, reserved
@@ -109,6 +123,7 @@ def check_admission(dispatcher):
                 f"{name}'s queue is miscounted"
             )
             assert all(each.state is RequestState.WAITING for each in waiters), "a waiter is in another state"
+            assert not any(each.classified.is_observed for each in waiters), "an observed request waits"
             assert waiting.review_at_s.keys() <= {*waiters}, "a request that has left is due for review"
             placed += waiters
         blocks, running = {}, 0
@@ -155,7 +170,7 @@ def check_ending(caller):
     has_left = caller.gone.is_set() or record.finish_reason == "cancelled"
     assert caller.is_answered or has_left, f"{label} was dropped without a word"
     assert bool(caller.charges) or admission is None, f"{label} ran and was never settled"
-    assert (used or 0) <= reserved, f"{label} was charged {used} tokens, over the {reserved} that it reserved"
+    assert record.would or (used or 0) <= reserved, f"{label} was charged {used} tokens, and reserved {reserved}"
     if record.finish_reason is None:
         assert used is None, f"{label} was refused, and charged"
     was_withdrawn = record.finish_reason is None and record.params.batch
@@ -176,6 +191,39 @@ def check_ending(caller):
         assert admission.usage.generated_tokens == last["usage"]["completion_tokens"], (
             f"{label}'s record has other tokens"
         )
+
+
+def check_observed(caller, contract):
+    """Only an outage or an engine's own size may change an observed request. `contract` is None if it was reloaded."""
+    [record], label, body = caller.records, caller.label, caller.body
+    if record.classified:
+        is_observed = record.classified.traffic_class.mode == "observe"
+    elif is_observed := contract is not None:
+        classes = contract.traffic_classes
+        is_observed = all(
+            each.mode == "observe" for name, each in classes.items() if body.get("task_type", name) == name
+        )
+    if not is_observed or isinstance(caller, Line):
+        assert not record.would, f"{label} was observed, and should have been enforced"
+        return
+    for ruling in record.rulings:
+        is_by_engine = ruling.reason in _ENGINE_SIZES and "backends." in ruling.rule
+        allowed = {
+            "accept": True,
+            "reduce": is_by_engine,
+            "route": ruling.reason == "backend_unavailable",
+            "refuse": ruling.reason in _NOT_FOR_LOAD or (is_by_engine and "lower max_tokens" not in ruling.message),
+        }
+        assert allowed.get(ruling.decision), f"{label} is observed, and got: {ruling.message}"
+    if not (admission := record.admission):
+        return
+    assert record.would, f"{label} is observed, and has no `would`"
+    assert record.finish_reason != "deadline", f"{label} is observed, and was cut at its deadline"
+    assert admission.candidate.prompt_tokens == record.prompt_tokens, f"{label} is observed, and its prompt was cut"
+    assert not [name for name in caller.headers if name.startswith("x-ratelimit")], f"{label} was told to slow down"
+    if record.finish_reason == "length" and "reduce" not in caller.headers.get("x-kvgate-decision", "reduce"):
+        longest = max(each.usage.generated_tokens for each in admission.sequences)
+        assert longest == body.get("max_tokens", longest), f"{label} is observed, and its reply was cut"
 
 
 def check_timing(caller):

@@ -45,7 +45,7 @@ def random_contract(rng, backends, state, has_keys):
     if "redis" in state:
         state = state | some(rng, 0.4, on_outage=("refuse",))
     sections = {"backends": backends, "traffic_classes": classes, "tenants": tenants, "guards": guards, "state": state}
-    return {"service": "schedule", **sections}
+    return {"service": "schedule", **some(rng, 0.1, mode=("observe",)), **sections}
 
 
 def edited(rng, contract, has_keys):
@@ -84,6 +84,7 @@ def _class(rng, backends):
     keys = {"max_prompt_tokens": rng.choice((60, 120, 120)), "max_output_tokens": rng.choice((12, 24, 40, 40))}
     keys |= some(rng, 0.5, priority=("high", "low"), p95_ttft_ms=(120, 400, 1500), backend=backends)
     keys |= some(rng, 0.25, p95_tpot_ms=(25, 80), max_kv_percent=(60, 80))
+    keys |= some(rng, 0.15, mode=("observe", "observe", "enforce"))
     if reduce := some(rng, 0.3, output=({"min_tokens": 4},), prompt=("keep_tail", "truncate_middle")):
         keys["reduce"] = reduce
     policy = keys["queue_policy"] = rng.choice(["delay"] * 3 + ["delay_or_route"] * 2 + ["route", "refuse"])

@@ -11,6 +11,7 @@ from support.runner import expected_output
 from support.scripted import event, token
 
 _GAP_S = 0.02
+_OWN_LIMIT = 48  # over any class's
 
 
 class Servers(nullcontext):
@@ -38,7 +39,7 @@ class Servers(nullcontext):
 
 def _pieces(body):
     prompt = body.get("prompt") or body["messages"][-1]["content"]
-    count = body.get("max_tokens") or body["max_completion_tokens"]
+    count = body.get("max_tokens") or body.get("max_completion_tokens") or _OWN_LIMIT
     text = bytes(expected_output(prompt.encode(), count)).decode()
     ends = [text.index(stop) for stop in body.get("stop", ()) if stop in text]
     text = text[: min(ends, default=count)]

@@ -37,6 +37,7 @@ from support.schedules.books import (
     QuotaBook,
     check_admission,
     check_ending,
+    check_observed,
     check_sessions,
     check_timing,
     current_caller,
@@ -252,8 +253,10 @@ class World:
     async def _call(self, caller):
         self.callers.append(caller)
         current_caller.set(caller)
+        policy = self.gateway.policy
         await caller.call(self._lane if isinstance(caller, Line) else self._app)
         check_ending(caller)
+        check_observed(caller, policy.contract if policy is self.gateway.policy else None)
         if not self.seen["freezes"]:
             check_timing(caller)
         [record], seen = caller.records, self.seen
@@ -262,6 +265,7 @@ class World:
             [f"{r.decision}: {r.reason}" if r.reason else r.decision for r in record.rulings],
         )
         seen.update([*map(str, said), f"ended: {record.finish_reason or 'refused'}"])
+        seen.update(f"would {ruling.decision}" for ruling in record.would)
         if admission:
             running = "decoding" if admission.usage.generated_tokens else "prefilling"
             stage = "waiting" if admission.started_s is None else running
@@ -345,6 +349,10 @@ class World:
         assert is_applied == (kind == "valid") or "Cannot read daily" in outcome.message, f"{kind}: {outcome}"
         self.seen[f"reloads: {kind}"] += 1
         if is_applied:
+            old, new = policy.contract.traffic_classes, gateway.policy.contract.traffic_classes
+            self.seen["reloads that change a mode"] += any(
+                old[name].mode != new[name].mode for name in old.keys() & new
+            )
             self.contract = json.loads(text)
 
     def _write_contract(self, text, is_sound=True):
