@@ -120,7 +120,8 @@ async def _with_grammars(
 ) -> tuple[ClassifiedRequest, Mapping[ToolCallFormat, Grammar]]:
     """Only engines need them. If they cannot be had, a request that is bound for an upstream loses those routes."""
     backends = gateway.fleet.backends
-    names = [each.backend for each in classified.unchanged or (classified.primary, *classified.routes) if each]
+    enforced = classified.primary, *classified.routes
+    names = [each.backend for each in classified.unchanged or enforced if each]
     engines = {name for name in names if backends[name].needs_grammars}
     if not engines:
         return classified, {}

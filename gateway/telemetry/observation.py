@@ -46,7 +46,7 @@ class ObservationTracker:
         would, forecast_s, ttft_s = most_notable(record.would), forecast_ttft_s(record), record.ttft_s
         ratio = ttft_s / forecast_s if forecast_s and ttft_s else None
         if would or ratio:
-            self._recent[record.traffic_class].append(_Observation(now_s, would and would.decision, ratio))
+            self._recent[record.traffic_class].append(_Observation(now_s, would.decision if would else None, ratio))
 
     def report(self, traffic_class: TrafficClass, now_s: float) -> dict[str, Any]:
         recent = [each for each in self._recent.get(traffic_class.name, ()) if each.at_s > now_s - WINDOW_S]

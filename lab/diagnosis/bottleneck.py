@@ -22,6 +22,7 @@ _MEANINGS = {
     Stage.BACKEND: "A backend is down or failing.",
 }
 _SESSIONS_FULL = "The backend has no room for more sessions, so new ones are turned away."
+_QUEUED_INSIDE = "Observed requests queue in the backend, for prefill or for a slot, so first tokens come late."
 _STORE_DOWN = "Redis is down, so gateways share no quotas or load."
 _STORE_CHANGES = (
     Remedy("state.redis.url", "check it, and the server that it names"),
@@ -91,6 +92,7 @@ def _diagnose_misses(missing: Mapping[str, RequestStats], evidence: Evidence) ->
     total = evidence.total
     would_shed = sum(stats.would[each] for stats in missing.values() for each in (Decision.REFUSE, Decision.ROUTE))
     if would_shed:
+        meaning = _QUEUED_INSIDE if stage is Stage.PREFILL else meaning
         enforce = "set it to enforce, to shed the excess so that the rest is on time; `kvgate diff` shows whose"
         changes.insert(0, Remedy(f"traffic_classes.{worst_class}.mode", enforce))
     # Admission turns a flood away. Requests that start and then run slowly would do so for any tenant.

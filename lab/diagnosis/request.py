@@ -72,7 +72,7 @@ class Timeline:
     @property
     def unexplained_share(self) -> float:
         """The time that no request of the log accounts for."""
-        return max(round(1 - self.own_share - sum(each.share for each in self.blockers), 9), 0.0)
+        return max(0.0, round(1 - self.own_share - sum(each.share for each in self.blockers), 9))  # never -0.0
 
 
 class _Timing(msgspec.Struct):

@@ -246,6 +246,7 @@ def test_under_observe_it_says_what_enforcing_would_do_and_how_good_the_forecast
     found = diagnose(log)
     assert found["classes"]["chat"]["would"]["refuse"] == refused > 0
     assert found["classes"]["chat"]["forecast"]["requests"] == len(lines)
+    assert found["summary"].startswith("Observed requests queue in the backend")
     assert f"refuse {refused}. The TTFT of chat was " in " ".join(found["evidence"])
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from kvgate.cli import main
 from kvgate.gateway.telemetry.recorder import Telemetry
+from kvgate.lab.diagnosis.request import Timeline
 from kvgate.lab.simulator import Simulation
 from support.virtual import contract_of, hardware, request, traffic_class
 
@@ -130,3 +131,8 @@ def test_a_pipe_with_stray_and_repeated_lines_gives_what_the_clean_file_does(tmp
     writer.start()
     assert explain(str(pipe), "victim") == explain(log, "victim")
     writer.join()
+
+
+def test_shares_that_add_up_to_a_hair_over_one_leave_nothing_unexplained_with_no_minus_sign():
+    timeline = Timeline(None, None, False, 1 + 1e-12, [], 0, [])
+    assert f"{timeline.unexplained_share:.0%}" == "0%"
