@@ -78,10 +78,15 @@ from kvgate.lab.diagnosis.live import MAX_STATUS_BYTES
 from kvgate.lab.diagnosis.request import MAX_NEIGHBOURS
 from kvgate.lab.discovery.server import TIMEOUT_S as DISCOVERY_TIMEOUT_S
 from kvgate.lab.load.run import MAX_OPEN, MAX_PER_SECOND, MAX_PROMPT_TOKENS
+from kvgate.lab.profiling.from_log import MAX_REQUESTS as MAX_FITTED_REQUESTS
+from kvgate.lab.profiling.from_log import MIN_REQUESTS as MIN_FITTED_REQUESTS
 from kvgate.lab.profiling.profile_file import MAX_FILE_BYTES as MAX_PROFILE_BYTES
 from kvgate.lab.profiling.table import MAX_FILE_CHARS
 from kvgate.lab.reports.usage import MAX_TABLE_ROWS
 from kvgate.lab.results.summary import MAX_TENANTS
+from kvgate.lab.suggest.classes import MAX_NAMED_CLASSES
+from kvgate.lab.suggest.quotas import MAX_NEW_TENANTS, MAX_TRACKED_TENANTS
+from kvgate.lab.suggest.survey import MAX_STRETCH_REQUESTS
 from kvgate.lab.traffic.mix import _MAX_PER_SECOND, _MAX_RETRIES, _MAX_SECONDS, MAX_TURNS, MAX_VARIANTS
 from kvgate.lab.traffic.rows import MAX_LINE_CHARS, MAX_SEQUENCES, MAX_TOKENS
 from kvgate.lab.traffic.rows import MAX_NAME_CHARS as MAX_TRACE_NAME_CHARS
@@ -162,7 +167,7 @@ LIMIT_TABLES = {
         ("Names in `X-Kvgate-Ignored`", f"{MAX_IGNORED_FIELDS}", "`...` stands for the rest"),
         ("`logit_bias`", f"{MAX_BIASED_TOKENS:,} token ids", "400"),
         ("`stop_token_ids`", f"{MAX_STOP_TOKENS} token ids", "400"),
-        ("Logprobs that a reply could have: its tokens, echoed ones too, times (1 + `top_logprobs`)", f"{MAX_LOGPROBS:,}", "400"),
+        ("Logprobs that a reply could have: its tokens, echoed ones too, times (1 + `top_logprobs`)", f"{MAX_LOGPROBS:,}", "400. An observed reply ends there instead."),
         ("Request id", f"{MAX_REQUEST_ID_CHARS} printable ASCII characters", "400"),
         ("Tenant id", f"{MAX_TENANT_ID_CHARS} characters", "400"),
         ("A [JWT](identity.md#json-web-tokens)", f"{MAX_TOKEN_CHARS:,} characters", "401"),
@@ -275,6 +280,10 @@ LIMIT_TABLES = {
         ("Traffic for `bench`", f"{MAX_PER_SECOND:,} requests a second, and prompts of {MAX_PROMPT_TOKENS:,} tokens", ERROR),
         ("Requests and sessions that `bench` has open", f"{MAX_OPEN:,}", "The next waits, which shows as lag"),
         ("The status that `diagnose` reads", size(MAX_STATUS_BYTES), ERROR),
+        ("Answered requests in a profile that is fitted to a log", f"{MIN_FITTED_REQUESTS} to {MAX_FITTED_REQUESTS:,}", "Fewer is an error. Of more, the run that overlaps most is used."),
+        ("Requests that `suggest` simulates", f"{MAX_STRETCH_REQUESTS:,}", "The busiest stretch is used"),
+        ("Unlisted tenants in `suggest`", f"{MAX_NEW_TENANTS} are added, and the peaks of {MAX_TRACKED_TENANTS:,} are followed", 'The rest share the terms of `"*"`'),
+        ("Classes that `suggest` adds because a trace names them", f"{MAX_NAMED_CLASSES}", "A note tells of the rest"),
         ("Overlapping requests that `diagnose --request` weighs", f"{MAX_NEIGHBOURS:,}", "The longest overlaps are kept, with a note"),
         ("Groups that `usage` holds in memory", f"{GROUPS_IN_MEMORY:,}", "The rest are sorted in the temporary folder"),
         ("Rows of a table in a usage report", f"{MAX_TABLE_ROWS:,}", "The rest are summed in one row"),

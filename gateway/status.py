@@ -12,6 +12,7 @@ from kvgate.gateway.backends.embedded import EmbeddedEngine
 from kvgate.gateway.backends.engine import EngineBackend
 from kvgate.gateway.backends.upstream.health import HealthChecker
 from kvgate.gateway.batches.runner import BatchRunner
+from kvgate.gateway.config.tokens import KeySet
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.telemetry.labels import TenantLabels
 from kvgate.gateway.telemetry.slo import empty_report
@@ -39,6 +40,7 @@ async def status_of(gateway: Gateway, batches: BatchRunner) -> dict[str, Any]:
         },
         "backends": {name: _backend_status(gateway, name, states.get(name)) for name in contract.backends},
         "store": gateway.cluster and gateway.cluster.status(),
+        "issuer": gateway.tokens and _issuer_status(gateway.tokens.key_set),
         "classes": attainment["classes"],
         "unclassified": attainment["unclassified"],
         "tenants": tenants,
@@ -61,6 +63,10 @@ def _add_work_shares(tenants: dict[str, Any], states: Iterable[BackendState], co
         tenants[name] = tenants.get(name) or empty_report()
         tenants[name]["recent"] |= own._asdict() | shares.get(name, Share())._asdict()
     return shares
+
+
+def _issuer_status(key_set: KeySet) -> dict[str, Any]:
+    return {"keys": len(key_set.keys), "last_failure": key_set.last_failure}
 
 
 def _backend_status(gateway: Gateway, name: str, state: BackendState | None) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from kvgate.costs.profile import Profile
 from kvgate.costs.step import NO_WORK, StepCosts
 from kvgate.policies.admission.constraints import SloConstraints
 from kvgate.policies.contract.diagnostics import Code, Finding
-from kvgate.policies.contract.model import Contract, Expected, Task, Terms, TrafficClass
+from kvgate.policies.contract.model import Contract, Expected, Mode, Task, Terms, TrafficClass
 from kvgate.policies.request import BackendLimits
 from kvgate.policies.rules.fitting import total_limits
 
@@ -41,6 +41,8 @@ def oversized_limits(contract: Contract, limits: Mapping[str, BackendLimits]) ->
     """A warning for each class that allows requests which a backend it can run on could never hold."""
     warnings = []
     for traffic_class in contract.traffic_classes.values():
+        if traffic_class.mode is Mode.OBSERVE:  # the reload that enforces it warns
+            continue
         largest = traffic_class.max_prompt_tokens + traffic_class.max_output_tokens
         for backend in [traffic_class.backend] if traffic_class.backend else contract.backends:
             if backend not in limits or contract.backends[backend].task is not Task.GENERATE:
@@ -62,9 +64,13 @@ def unkeepable_budgets(
     """Warnings for a server's log, from the costs that it has measured. Prompts that could never run are left out."""
     findings: list[Finding] = []
     for backend, own in costs.items():
+        classes = _classes_on(contract, backend)
+        enforced = [each for each in classes if each.mode is Mode.ENFORCE]
+        if contract.backends[backend].upstream and enforced != classes:
+            continue  # it gets no probe, so its costs may be a guess
         constraints, sizes = SloConstraints(contract, backend), limits[backend]
         room_tokens = min(sizes.context_tokens, sizes.total_blocks * sizes.block_tokens)
-        for traffic_class in _classes_on(contract, backend):
+        for traffic_class in enforced:
             findings += _budgets(constraints, traffic_class, backend, own, room_tokens, inf)
     consequence = "Such requests run late on an idle backend, and a busy one may turn them away."
     return [f"{finding.message}. {consequence}" for finding in findings]

@@ -9,7 +9,7 @@ const FAULTS = {
 };
 const SESSIONS_FULL = "in admission: new sessions are turned away, so that those under way can finish";
 const STATES = {
-  loading: ["warn", "Loading", "Requests are refused until the model has loaded."],
+  loading: ["warn", "Loading", "Requests are refused until it has loaded its models, and any keys for tokens."],
   draining: ["warn", "Shutting down", "Running requests finish, and new ones are refused."],
   failed: ["bad", "The gateway has failed", "It refuses requests and should be replaced. Its log has the cause."],
 };
@@ -73,6 +73,10 @@ function* outages(status) {
   if (status.store && !status.store.up) {
     const detail = "Until it is back, gateways share neither quotas nor load, and state.on_outage decides on tenants with quotas.";
     yield ["bad", "Redis is down", detail, status.store.last_failure];
+  }
+  if (status.issuer?.last_failure) {
+    const detail = status.issuer.keys ? "The last keys stay in use, so a new or withdrawn one goes unnoticed." : "No token can be verified.";
+    yield [status.issuer.keys ? "warn" : "bad", "The issuer's keys cannot be fetched", detail, status.issuer.last_failure];
   }
 }
 

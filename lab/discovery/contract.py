@@ -101,6 +101,8 @@ def _backend(server: DiscoveredServer, model: str, tokenizer: TokenizerChoice, k
         lines.append(f"tokenizer: {_text(tokenizer.name)}{note}")
     if server.is_router and server.slots and server.kv_tokens:
         lines += [f"max_concurrent_requests: {server.slots}", f"kv_cache: {{tokens: {server.kv_tokens}}}"]
+    elif server.slots:
+        lines.append(f"# It has {server.slots} slots. The gateway reads that from the server, so it follows a change.")
     names = f"    model_names: [{_text(model)}]  # a request for another of the server's models is refused"
     return [*[names] * server.has_other_models, "    upstream:", *(f"      {line}" for line in lines)]
 

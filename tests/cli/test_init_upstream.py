@@ -83,6 +83,7 @@ def test_the_printed_command_serves_a_llama_server_without_torch_and_counts_as_i
     )
     assert command == "kvgate serve 'my gateway.yaml' --request-log requests.jsonl"
     contract = load_contract("my gateway.yaml")
+    assert f"# It has {SLOTS} slots." in Path("my gateway.yaml").read_text()
     assert [each.mode for each in contract.traffic_classes.values()] == [Mode.OBSERVE]
     assert contract.state_dir == tmp_path / "my gateway-state"
 

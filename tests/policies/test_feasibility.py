@@ -6,7 +6,14 @@ import pytest
 
 from kvgate.costs.profile import Origin, Profile, ProfileCapacity
 from kvgate.lab.traffic import SteadySource, generate
-from kvgate.policies.feasibility import TARGET_UTILIZATION, feasibility_findings, size_backend, unkeepable_budgets
+from kvgate.policies.contract.model import Mode
+from kvgate.policies.feasibility import (
+    TARGET_UTILIZATION,
+    feasibility_findings,
+    oversized_limits,
+    size_backend,
+    unkeepable_budgets,
+)
 from kvgate.policies.request import BackendLimits
 from support.virtual import COSTS, contract_of, request, simulation_of, traffic_class
 
@@ -28,6 +35,15 @@ def number_after(words, text):
 def test_budgets_that_an_idle_backend_could_keep_get_no_warning():
     contract = contract_of({"chat": traffic_class(p95_ttft_ms=15000, p95_tpot_ms=30), "any": traffic_class()})
     assert unkeepable_budgets(contract, {"default": COSTS}, ROOMY) == []
+
+
+def test_an_observed_class_gets_no_warning_of_refusals():
+    contract = contract_of({"chat": traffic_class(p95_ttft_ms=1000, max_prompt_tokens=9000)})
+
+    def warnings(of):
+        return [len(unkeepable_budgets(of, {"default": COSTS}, ROOMY)), len(oversized_limits(of, ROOMY))]
+
+    assert (warnings(contract), warnings(contract.with_mode(Mode.OBSERVE))) == ([1, 1], [0, 0])
 
 
 def test_each_budget_out_of_reach_gets_a_warning_with_the_numbers():

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.issuer import bearer, issuing
 from support.programs import redis_server
 from support.server import CHAT, serving, write_contract
 from support.upstream import backend, fronting, upstreams, wait_for_states
@@ -119,6 +120,19 @@ def test_redis_is_named_until_it_is_back(browser, tmp_path):
         assert browser.seen("#verdict pre")
         check_layout(browser)
         redis.start()
+        wait_for_headline(browser, "The promise holds", "good")
+
+
+def test_an_issuer_whose_keys_cannot_be_fetched_is_named(browser, tmp_path):
+    limits = {"jwks_refresh_s": 0.05, "jwks_retry_s": 0.05}
+    with issuing() as issuer, fronting(tmp_path, jwt=issuer.section, limits=limits) as (server, _):
+        server.headers = bearer(issuer.token())
+        server.complete(headers=server.headers)
+        browser.open(f"{server.url}/kvgate/")
+        wait_for_headline(browser, "The promise holds", "good")
+        issuer.server.pages["/keys"] = 500
+        wait_for_headline(browser, "The issuer's keys cannot be fetched", "warn")
+        issuer.publish("first")
         wait_for_headline(browser, "The promise holds", "good")
 
 
