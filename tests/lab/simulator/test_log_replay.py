@@ -95,7 +95,7 @@ def test_a_real_servers_log_gives_each_request_its_cached_tokens(tmp_path, repla
         for index in range(10):
             prompt = systems[index // 2 % 2] + rng.choices(range(97, 123), k=rng.randint(5, 60))
             server.complete(prompt, {"X-Tenant-Id": f"t{index % 2}"}, max_tokens=3)
-        lines = [line | {"arrived_at": 10 * index} for index, line in enumerate(server.records())]
+    lines = [line | {"arrived_at": 10 * index} for index, line in enumerate(server.records())]
     logged = [line["cached_tokens"] for line in lines]
     assert set(logged) == {0, 144, 320}
     assert [one.cached_tokens for one in replay(lines, contract_of(classes))[1]] == logged
