@@ -2,9 +2,8 @@
 
 For kvgate's engine, and for a llama-server behind kvgate, it measures a profile. Then it loads the server with
 `kvgate bench`: shared system prompts and growing sessions, each at a light load and near capacity. `kvgate simulate`
-replays each log whole, and again without its start, so that it begins with a warm cache. Exits 1 if a class's p95 TTFT
-or attainment is outside the tolerance. A profile holds only at the pace at which it was measured, so the machine must
-be quiet, and each row says how busy other programs kept it.
+replays each log whole, again without its start, so that it begins with a warm cache, and again with no profile. Exits 1
+if a class's p95 TTFT or attainment is outside the tolerance. Each row says how busy other programs kept the machine.
 """
 
 import argparse
@@ -48,6 +47,7 @@ SOURCES = {  # each makes about one request a second
 }
 LOADS = {"light": 0.4, "near-capacity": 0.9}  # shares of the highest rate that keeps the contract in simulation
 _SIZING_REQUESTS, _LEAST_REQUESTS = 500, 40
+_SIZING_S = 60  # at least, so that sessions have time to pile up
 _WARM_AFTER_S = 12
 
 
@@ -93,7 +93,7 @@ def capacity(traffic: str, folder: Path) -> float:
     hardware = {"default": Hardware.of(read_profile(folder / "profile.json"))}
     while missed > 1.05 * kept:
         rate = (kept * missed) ** 0.5
-        mix = open_traffic(write_mix(traffic, _SIZING_REQUESTS / rate, folder))
+        mix = open_traffic(write_mix(traffic, max(_SIZING_REQUESTS / rate, _SIZING_S), folder))
         kept, missed = (
             (rate, missed) if Replay(mix, rate).run(contract, hardware).summary.has_capacity else (kept, rate)
         )
@@ -128,9 +128,9 @@ def without_its_start(log: Path) -> Path:
     return path
 
 
-def compare(folder: Path, log: Path, label: str) -> list[bool]:
+def compare(folder: Path, log: Path, label: str, *, has_profile: bool = True) -> list[bool]:
     """Prints a row for each class, and returns whether each is within the tolerances."""
-    flags = "--trace", log, "--profile", folder / "profile.json", "--json"
+    flags = "--trace", log, *["--profile", folder / "profile.json"] * has_profile, "--json"
     verdicts = []
     for name, each in json.loads(kvgate("simulate", folder / "contract.yaml", *flags))["agreement"]["classes"].items():
         logged, replayed = each["logged"], each["replayed"]
@@ -176,6 +176,7 @@ def main() -> None:
                 folder.mkdir(parents=True, exist_ok=True)
                 record(name, traffic, load, seed, args, folder)
             verdicts += compare(folder, log, label) + compare(folder, without_its_start(log), f"{label}, warm")
+            verdicts += compare(folder, log, f"{label}, no profile", has_profile=False)
     print(f"\n{sum(verdicts)} of {len(verdicts)} rows are within 20% and 3 points.")
     sys.exit(0 if all(verdicts) else 1)
 

@@ -45,6 +45,7 @@ class Profile:
     origin: Origin
     costs: StepCosts  # `error` is the mean share by which a step's time misses the fit
     capacity: ProfileCapacity
+    server: str | None = None  # on which it was measured, as request logs name it
 
     @property
     def label(self) -> str:

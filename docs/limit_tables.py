@@ -88,6 +88,7 @@ from kvgate.lab.suggest.classes import MAX_NAMED_CLASSES
 from kvgate.lab.suggest.quotas import MAX_NEW_TENANTS, MAX_TRACKED_TENANTS
 from kvgate.lab.suggest.survey import MAX_STRETCH_REQUESTS
 from kvgate.lab.traffic.mix import _MAX_PER_SECOND, _MAX_RETRIES, _MAX_SECONDS, MAX_TURNS, MAX_VARIANTS
+from kvgate.lab.traffic.prefixes import _MAX_PREFIXES, _MAX_SESSIONS
 from kvgate.lab.traffic.rows import MAX_LINE_CHARS, MAX_SEQUENCES, MAX_TOKENS
 from kvgate.lab.traffic.rows import MAX_NAME_CHARS as MAX_TRACE_NAME_CHARS
 from kvgate.lab.usage.tally import GROUPS_IN_MEMORY
@@ -270,6 +271,7 @@ LIMIT_TABLES = {
     "commands": [
         ("A line or a row of a trace or a log", f"{MAX_LINE_CHARS:,} characters", ERROR),
         ("A request in a trace or a mix", f"{MAX_TOKENS:,} tokens in its prompt or reply, {MAX_SEQUENCES:,} replies, and names of {MAX_TRACE_NAME_CHARS} characters", ERROR),
+        ("What a replay remembers of a request log", f"{_MAX_PREFIXES:,} prefixes and {_MAX_SESSIONS:,} sessions", "A prompt whose like was forgotten still has its logged cached tokens"),
         ("The length of a mix", time(_MAX_SECONDS), ERROR),
         ("A source in a mix", f"{_MAX_PER_SECOND:,} requests a second, {_MAX_RETRIES} retries, {MAX_VARIANTS:,} prefixes, and {MAX_TURNS:,} turns in a session", ERROR),
         ("Earlier requests in a load", f"{MAX_EARLIER_REQUESTS:,}, over {time(MAX_EARLIER_S)}", ERROR),

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from kvgate.cli.fleet import SimulatedFleet, add_fleet_arguments, labels_of, profile_files, read_fleets
+from kvgate.cli.fleet import SimulatedFleet, add_fleet_arguments, at_logged_pace, labels_of, profile_files, read_fleets
 from kvgate.cli.output import ProgressBar, add_html_argument, check_html_path, fail, write_html
 from kvgate.cli.traffic import add_traffic_arguments, read_traffic
 from kvgate.costs.profile import ProfileError
@@ -50,6 +50,7 @@ def _play(args: argparse.Namespace, old: Contract, new: Contract) -> tuple[Effec
     if before.to_size or after.to_size:
         raise ProfileError("two contracts are compared on one fleet, so --replicas takes a number")
     traffic = read_traffic(args.trace)
+    before, after = (at_logged_pace(fleet, each, traffic, args.rate) for fleet, each in ((before, old), (after, new)))
     with ProgressBar("simulating") as progress:
         replay = Replay(traffic, args.rate, args.seed, progress)
         effect = effect_of(replay, (old, before.hardware), (new, after.hardware))

@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Mapping, Sequence
 
-from kvgate.cli.fleet import SimulatedFleet, add_fleet_arguments, labels_of, profile_files, read_fleets
+from kvgate.cli.fleet import SimulatedFleet, add_fleet_arguments, at_logged_pace, labels_of, profile_files, read_fleets
 from kvgate.cli.output import ProgressBar, add_html_argument, check_html_path, write_html
 from kvgate.cli.traffic import add_traffic_arguments, print_notes, read_traffic
 from kvgate.lab.reports.summary import simulate_html
@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
     contract = load_contract(args.contract)
     [fleet] = read_fleets(args, contract, log=args.trace)
     traffic = read_traffic(args.trace)
+    fleet = at_logged_pace(fleet, contract, traffic, args.rate)
 
     print_notes(fleet.notes)
     tried: dict[int, SimulationResult] = {}

@@ -12,7 +12,8 @@ from kvgate.cli.output import ProgressBar
 from kvgate.cli.traffic import print_notes, read_traffic
 from kvgate.costs.profile import Profile, ProfileError
 from kvgate.lab import LabError
-from kvgate.lab.profiling.from_log import MIN_REQUESTS, fit_requests, logged_requests
+from kvgate.lab.profiling.from_log import MIN_REQUESTS, fit_requests
+from kvgate.lab.profiling.timings import logged_requests
 from kvgate.lab.suggest.suggestion import PoolingUse, SuggestionBasis, suggest
 from kvgate.lab.suggest.text import suggestion_json, suggestion_lines
 from kvgate.lab.traffic.files import is_request_log
@@ -80,8 +81,7 @@ def _gather(args: argparse.Namespace, contract: Contract) -> tuple[SuggestionBas
             f"{args.trace} is not a request log, so it has no timings to learn the speed of backend "
             f"{next(iter(lacking))} from. Pass --profile, with a file from `kvgate profile`"
         )
-    # Only a DNS name hides from the contract how many replicas served the log.
-    served = {n: replicas[n] for n, each in lacking.items() if each.upstream and "dns+" in "".join(each.upstream.urls)}
+    served = {name: replicas[name] for name, spec in lacking.items() if spec.is_discovered}
     is_of_this_fleet = not profiles and all(n in served or replicas[n] == s.replicas for n, s in lacking.items())
     with ProgressBar("fitting") as progress:
         requests = pooling.taken_from(logged_requests(args.trace, progress) if is_log else (), contract)

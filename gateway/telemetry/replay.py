@@ -6,20 +6,23 @@ for as far as their hashes are. Each hash is of a prefix-cache key, under a secr
 and is never written down. Without it, nobody can test a guess at a prompt.
 """
 
+import platform
 import secrets
 from base64 import urlsafe_b64encode
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import lru_cache
 from hashlib import blake2s
 from typing import Any
 
 from kvgate.gateway.telemetry.record import RequestRecord
-from kvgate.policies.contract.model import Contract
+from kvgate.policies.contract.model import BackendSpec, Contract
 
 # In blocks: 0 to 8, then four to each doubling. The hash of no blocks tells which lines have one secret.
 RUNGS = (0, 1, 2, 3, *(step << doubling for doubling in range(18) for step in range(4, 8)))
 HASH_CHARS = 4  # of base64; a hash counts only where all before it match, so 24 bits are enough
 
+_HOST = platform.node()
 _KEYED = blake2s(key=secrets.token_bytes(32), digest_size=3)
 
 
@@ -32,6 +35,8 @@ def replay_fields(record: RequestRecord, contract: Contract) -> dict[str, Any]:
             fields["prefix_hashes"] = prefix_hashes(prompt.block_keys)
         if classified.session_is_named:
             fields["session_is_named"] = True
+    if backend := record.backend:
+        fields["server"] = server_id(contract.backends[backend])
     if admission and record.finish_reason == "length":
         fields["length_limit"] = admission.candidate.max_tokens
     return fields | {"contract": short_digest(contract)}
@@ -44,6 +49,20 @@ def prefix_hashes(block_keys: Sequence[bytes]) -> str:
         keyed.update(block_keys[blocks - 1] if blocks else b"")
         hashes.append(keyed.digest())
     return urlsafe_b64encode(b"".join(hashes)).decode()
+
+
+@lru_cache(maxsize=64)
+def _server_id(*traits: object) -> str:
+    return blake2s(repr(traits).encode(errors="backslashreplace"), digest_size=4).hexdigest()
+
+
+def server_id(backend: BackendSpec) -> str:
+    """By it a profile and a log line tell that they are of one server: an address, or an engine on this host."""
+    if upstream := backend.upstream:
+        return _server_id(upstream.kind, upstream.model, upstream.urls)
+    engine = backend.engine
+    arithmetic = engine.quantization, engine.kv_dtype, engine.ranks
+    return _server_id(_HOST, engine.model, engine.device, *arithmetic)
 
 
 def short_digest(contract: Contract) -> str:

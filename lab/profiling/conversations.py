@@ -9,7 +9,7 @@ machine's pace is not taken for the cost of one of them.
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import chain, cycle
 from math import ceil
 from random import Random
@@ -20,6 +20,7 @@ from kvgate.costs.step import StepCosts, StepWork
 from kvgate.engine.scheduling.job import Urgency
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Capacity
 from kvgate.gateway.backends.upstream.client import UpstreamClient
+from kvgate.gateway.backends.upstream.errors import FailureKind, UpstreamError
 from kvgate.gateway.backends.upstream.request import UpstreamRequest
 from kvgate.gateway.backends.upstream.stream import StreamParser
 from kvgate.gateway.generation import GenerateRequest
@@ -33,7 +34,7 @@ _CHUNK_SIZES = 5  # which shares no factor with the number of conversations, so 
 _LONGEST_CHUNK_S = 2.0
 _HEAD_START = 3  # of the longest chunks
 _REPLY_TOKENS, _BATCHED_REPLY_TOKENS = 5, 12
-_MOST_PASSES = 40
+_MOST_PASSES, _MOST_FAILURES = 40, 10
 
 
 class _TimedReply(NamedTuple):
@@ -51,6 +52,7 @@ class Conversations:
         self.steps: list[TimedStep] = []
         self.longest_prompt = 0  # that has been timed
         self._client, self._capacity = client, capacity
+        self._failures = 0
         self._ids = range(capacity.vocab_size // 4, capacity.vocab_size // 2)  # control tokens lie at either end
         self._random = Random()  # unseeded, so that no cache has seen the prompts
         self._scope: bytes | None = secrets.token_bytes(32)
@@ -64,17 +66,32 @@ class Conversations:
 
     async def run(self, seconds: float, progress: Callable[[float], None]) -> None:
         started_s, most = time.monotonic(), min(_LARGEST_BATCH, self._capacity.step_sequences)
-        await self._complete(prompt := self._fresh(min(3 * BLOCK_TOKENS, self._room)), 1)
-        if not (await self._complete(prompt, 1)).cached_tokens:
-            self._scope = None  # it may reuse prompts and not say so, which would pass for speed
+        while not await self._try(self._check_cache()):
+            pass
         batches = cycle(sorted({most, len(self._prompts), min(2, most)}, reverse=True))
         for _ in range(_MOST_PASSES):
             for prompt in self._prompts:
-                await self._extend(prompt)
-            await self._reply_together(next(batches))
+                await self._try(self._extend(prompt))
+            await self._try(self._reply_together(next(batches)))
             if (share := (time.monotonic() - started_s) / seconds) >= 1:
                 return
             progress(share)
+
+    async def _try(self, trial: Awaitable[None]) -> bool:
+        """llama.cpp fails a reply that is not UTF-8, as one to a random prompt now and then is not."""
+        try:
+            await trial
+        except UpstreamError as error:
+            self._failures += 1
+            if error.fault is not FailureKind.BROKEN or self._failures > _MOST_FAILURES:
+                raise
+            return False
+        return True
+
+    async def _check_cache(self) -> None:
+        await self._complete(prompt := self._fresh(min(3 * BLOCK_TOKENS, self._room)), 1)
+        if not (await self._complete(prompt, 1)).cached_tokens:
+            self._scope = None  # it may reuse prompts and not say so, which would pass for speed
 
     async def _extend(self, prompt: list[int]) -> None:
         if len(prompt) + (tokens := next(self._chunks)) > self._room:
@@ -91,7 +108,8 @@ class Conversations:
     async def _reply_together(self, count: int) -> None:
         prompts = [*(self._prompts if self._scope else ()), *[list[int]()] * count][:count]
         replies = [self._complete(prompt + self._fresh(_SHORTEST_CHUNK), _BATCHED_REPLY_TOKENS) for prompt in prompts]
-        self._add_decodes(await asyncio.gather(*replies))
+        tasks, _ = await asyncio.wait(map(asyncio.create_task, replies))  # so that a failure leaves none running
+        self._add_decodes(await asyncio.gather(*tasks))
 
     def _add_decodes(self, replies: Sequence[_TimedReply]) -> None:
         """Those of the time when every reply had begun and none had ended."""

@@ -17,7 +17,6 @@ Where the log cannot tell two costs apart, a weak prior takes the cautious side.
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -30,14 +29,12 @@ from kvgate.costs.profile import MAX_TOKENS, Origin, Profile, ProfileCapacity, P
 from kvgate.costs.regression import NormalEquations, Terms, terms_of
 from kvgate.costs.step import UNIT_COSTS, StepCosts, StepWork
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
-from kvgate.lab.traffic.jsonl_trace import _cached_tokens
-from kvgate.lab.traffic.rows import JsonRecord, RowError, parse_fanout, read_lines
+from kvgate.lab.profiling.timings import LoggedRequest, logged_requests
 from kvgate.policies.contract.model import BackendSpec, Contract, Task, UpstreamKind
 
 MIN_REQUESTS = 10  # that one backend answered
 MAX_REQUESTS = 5000  # of a longer log, the busiest run of this many is fitted
 
-_POOLING = ("embeddings", "rerank")
 _STEP_TOKENS = 2048
 _ROUNDS = 4
 _INSTANT_S = 1e-5
@@ -51,46 +48,13 @@ _LEAST_FIXED_SHARE = 0.05  # of a lone decode step
 _BATCHED = 1.5  # replies at once, on average over one of them
 _SATURATED_SHARE = 0.25  # of the time that prompts waited
 _MOMENT_SHARE = 0.02  # of the time that replies ran
-_LEAST_SEQUENCES = 4
+_LEAST_SEQUENCES, _FEW_REPLIES = 4, 8
 _HOSTED_ROOM = 16  # times the slots that a server would be given
 _FREE_S = 1e-13  # no cost may be zero
 
 _NO_COSTS = StepCosts(0.0, 0.0, 0.0, 0.0, 0.0)
 _STEP, _TOKEN, _PAIR, _DECODE, _CONTEXT = range(5)  # places in UNIT_COSTS
 _PROMPT = len(UNIT_COSTS)  # what a prompt costs whatever its length is solved for as the first bend
-
-
-class LoggedRequest(NamedTuple):
-    """The sizes and times of a request that got a token. Token counts are for all its sequences together."""
-
-    backend: str
-    tenant: str
-    plan: str | None
-    traffic_class: str
-    is_pooling: bool
-    arrived_s: float
-    started_s: float
-    first_token_s: float
-    tpot_s: float | None
-    prompt_tokens: int
-    cached_tokens: int
-    generated_tokens: int
-    prompts: int
-    sequences: int
-
-    @property
-    def steps(self) -> int:
-        """Those after its first token."""
-        return max(ceil(self.generated_tokens / self.sequences) - 1, 0) if self.tpot_s else 0
-
-    @property
-    def last_token_s(self) -> float:
-        return self.first_token_s + self.steps * (self.tpot_s or 0.0)
-
-    @property
-    def total_tokens(self) -> int:
-        """The length of one sequence at its end."""
-        return ceil(self.prompt_tokens / self.prompts) + self.steps + 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,36 +73,6 @@ def fit_log(
 ) -> LogFit:
     """`replicas` are those that served the log, if not the contract's. Raises ProfileError and TrafficError."""
     return fit_requests(logged_requests(path, progress), str(path), contract, replicas)
-
-
-def logged_requests(path: str | Path, progress: Callable[[float], None] = lambda _: None) -> Iterator[LoggedRequest]:
-    """Other lines are skipped, and it is for `open_traffic` to report the faulty ones. Raises TrafficError."""
-    for _, text in read_lines(path, progress):
-        if '"time_to_first_token"' in text:
-            with suppress(RowError):
-                yield _logged_request(JsonRecord(text))
-
-
-def _logged_request(record: JsonRecord) -> LoggedRequest:
-    arrived_s, ttft_s = record.number("arrived_at"), record.number("time_to_first_token")
-    queue_s = record.number("queue_time") if record.has("queue_time") else 0.0
-    prompt, (prompts, n) = record.tokens("prompt_tokens"), parse_fanout(record.text("prompts"), record.text("n"))
-    return LoggedRequest(
-        record.text("backend"),
-        record.text("tenant"),
-        record.text("plan") or None,
-        record.text("class"),
-        record.text("operation") in _POOLING,
-        arrived_s,
-        arrived_s + min(queue_s, ttft_s),
-        arrived_s + ttft_s,
-        record.number("time_per_output_token") if record.has("time_per_output_token") else None,
-        prompt,
-        min(_cached_tokens(record), prompt - 1) if record.has("cached_tokens") else 0,
-        record.tokens("generated_tokens", least=0),
-        prompts,
-        prompts * n,
-    )
 
 
 def fit_requests(
@@ -361,7 +295,7 @@ class _Solution(NamedTuple):
         return max(self.costs.of_step(sample.work) + sample.prompts * self.prompt_s, _INSTANT_S)
 
 
-def _fit(activity: _Activity) -> tuple[_Solution, list[_TimedWork]]:
+def _fit(activity: _Activity, has_prompt_cost: bool) -> tuple[_Solution, list[_TimedWork]]:
     first_s = max(min(each.first_token_s - each.started_s for each in activity.requests), _INSTANT_S)
     gap_s = median(each.tpot_s or 0.0 for each in activity.replies) if activity.replies else first_s
     solution = _Solution(_NO_COSTS, max(first_s, gap_s))
@@ -375,7 +309,7 @@ def _fit(activity: _Activity) -> tuple[_Solution, list[_TimedWork]]:
             _Row([(_PAIR, _ATTENTION_TOKENS * typical), (_TOKEN, -typical)], 0.0, _PRIOR_WEIGHT / prompt_s**2),
             _fixed_cost_prior(samples, gap_s),
         ]
-        solution = _solve(samples, priors, solution if done else None)
+        solution = _solve(samples, priors, solution if done else None, has_prompt_cost)
     return solution, samples
 
 
@@ -388,8 +322,10 @@ def _fixed_cost_prior(samples: Sequence[_TimedWork], gap_s: float) -> _Row:
     return _Row([(_STEP, 1.0), (_DECODE, 1.0)], fastest_s, _LONE_PRIOR_WEIGHT / fastest_s**2)
 
 
-def _solve(samples: Sequence[_TimedWork], priors: Sequence[_Row], last: _Solution | None) -> _Solution:
-    for costs in (replace(_NO_COSTS, bends=((2, 0.0),)), _NO_COSTS):
+def _solve(
+    samples: Sequence[_TimedWork], priors: Sequence[_Row], last: _Solution | None, has_prompt_cost: bool
+) -> _Solution:
+    for costs in [replace(_NO_COSTS, bends=((2, 0.0),))] * has_prompt_cost + [_NO_COSTS]:
         equations = NormalEquations(costs)
         rows = list(priors)
         for sample in samples:
@@ -416,7 +352,8 @@ def _profile(run: _BusiestRun, contract: Contract, spec: BackendSpec, replicas: 
         costs, sequences = StepCosts(gap_s, _FREE_S, _FREE_S, _FREE_S, _FREE_S), stated or _HOSTED_ROOM * sequences
         cautions.append("it is a hosted API, so only the pace of its replies is simulated, and load never slows it")
     else:
-        solution, samples = _fit(activity)
+        # A profile charges a prompt's own cost once a step, which is right only if prompts seldom share one.
+        solution, samples = _fit(activity, has_prompt_cost=at_once <= _FEW_REPLIES)
         is_batched = any(sample.is_batched for sample in samples)
         has_few_slots = is_batched and spec.upstream and spec.upstream.kind is UpstreamKind.LLAMA_CPP
         if not stated and (activity.is_saturated() or has_few_slots):

@@ -24,6 +24,7 @@ from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.report import Finish, Report
 from kvgate.engine.speculation.speculator import load_without_speculation
 from kvgate.gateway.backends.process import EngineProcess
+from kvgate.gateway.telemetry.replay import server_id
 from kvgate.policies.admission.constraints import SloConstraints, tpot_target_s
 from kvgate.policies.contract.model import Contract
 
@@ -49,9 +50,8 @@ def measure_engine(
         capacity.step_sequences,
         capacity.kv_bytes_per_token,
     )
-    profile = Profile(
-        contract.backends[backend].engine.model, capacity.device, Origin.MEASURED, fit_steps(steps), sizes
-    )
+    spec = contract.backends[backend]
+    profile = Profile(spec.engine.model, capacity.device, Origin.MEASURED, fit_steps(steps), sizes, server_id(spec))
     return profile, round(max(work.chunk_context for work, _ in steps))
 
 

@@ -29,6 +29,7 @@ def profile_json(profile: Profile) -> dict[str, Any]:
         "model": profile.model,
         "device": profile.device,
         "origin": profile.origin.value,
+        "server": profile.server,
         "costs": {
             **{key: _rounded(getattr(profile.costs, key)) for key in (*_COSTS, *_LATER_COSTS, "error")},
             "bends": [[rows, _rounded(seconds)] for rows, seconds in profile.costs.bends],
@@ -76,11 +77,13 @@ class _ProfileParser:
         whole = self._parse()
         if isinstance(whole, dict) and (version := whole.get("version", VERSION)) not in range(1, VERSION + 1):
             self._fail("version", f"this release reads profiles up to version {VERSION}, not {_shown(version)}")
-        self._check_keys(whole, "", ("version", "model", "device", "origin", "costs", "capacity"))
+        later = ["server"] if isinstance(whole, dict) and whole.get("version", 0) >= 3 else []
+        self._check_keys(whole, "", ("version", "model", "device", "origin", *later, "costs", "capacity"))
         if whole["origin"] not in list(Origin):
             self._fail("origin", f"origin must be one of {', '.join(Origin)}, not {_shown(whole['origin'])}")
         model, device = (self._line_of_text(key, whole[key]) for key in ("model", "device"))
-        return Profile(model, device, Origin(whole["origin"]), self._costs(whole), self._sizes(whole))
+        server = None if whole.get("server") is None else self._line_of_text("server", whole["server"])
+        return Profile(model, device, Origin(whole["origin"]), self._costs(whole), self._sizes(whole), server)
 
     def _costs(self, whole: dict[str, Any]) -> StepCosts:
         costs, bounds = whole["costs"], [key for key, since in _LATER_COSTS.items() if since <= whole["version"]]

@@ -12,10 +12,12 @@ from kvgate.gateway.backends.upstream.cost_estimator import StepCostEstimator
 from kvgate.gateway.backends.upstream.errors import UpstreamError
 from kvgate.gateway.backends.upstream.health import PoolSettings
 from kvgate.gateway.backends.upstream.pool import UpstreamPool, resolve_by_system
+from kvgate.gateway.backends.upstream.vocabulary import fetch_tokenizer
 from kvgate.gateway.config.secret import read_secret
 from kvgate.gateway.dispatcher import Dispatcher
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.limits import Limits
+from kvgate.gateway.telemetry.replay import server_id
 from kvgate.lab.profiling.conversations import Conversations
 from kvgate.lab.profiling.measure import fit_steps
 from kvgate.policies.contract.model import Contract, UpstreamKind, UpstreamSpec
@@ -32,13 +34,16 @@ def measure_upstream(
     if spec.kind is UpstreamKind.OPENAI:
         raise ProfileError(f"backend {backend} is a hosted API, whose speed does not depend on one caller's load")
     try:
-        tokenizer = load_tokenizer(spec.tokenizer or spec.model)
-        sizes, timed = asyncio.run(_measure(contract, backend, spec, tokenizer.vocab_size, seconds, progress))
+        sizes, timed = asyncio.run(_measure(contract, backend, spec, seconds, progress))
+    except UpstreamError as error:
+        raise ProfileError(f"{spec.urls[0]} could not be measured: {error.in_full}") from None
     except ModelError as error:
         raise ProfileError(f"{error} Set {under}.tokenizer to the model's") from None
     except StartError as error:
         raise ProfileError(f"{under}.api_key: {error}") from None
-    return Profile(spec.model, spec.kind.value, Origin.MEASURED, fit_steps(timed.steps), sizes), timed.longest_prompt
+    server = server_id(contract.backends[backend])
+    profile = Profile(spec.model, spec.kind.value, Origin.MEASURED, fit_steps(timed.steps), sizes, server)
+    return profile, timed.longest_prompt
 
 
 def _sizes(capacity: Capacity, backend: str) -> ProfileCapacity:
@@ -55,14 +60,18 @@ async def _measure(
     contract: Contract,
     backend: str,
     spec: UpstreamSpec,
-    vocab_size: int,
     seconds: float,
     progress: Callable[[float], None],
 ) -> tuple[ProfileCapacity, Conversations]:
+    key = read_secret(spec.api_key) if spec.api_key else None
+    if spec.kind is UpstreamKind.LLAMA_CPP and not spec.tokenizer:
+        vocab_size = (await fetch_tokenizer(spec, key, resolve_by_system)).vocab_size
+    else:
+        vocab_size = load_tokenizer(spec.tokenizer or spec.model).vocab_size
     dispatcher = Dispatcher(contract, time.monotonic)
     limits = Limits(upstream_probe_s=_PROBE_TIMEOUT_S)
     pool = UpstreamPool(PoolSettings(backend, spec, vocab_size, dispatcher, limits, time.monotonic), resolve_by_system)
-    pool.set_endpoints(spec.urls[:1], read_secret(spec.api_key) if spec.api_key else None)
+    pool.set_endpoints(spec.urls[:1], key)
     running = asyncio.create_task(pool.run())
     try:
         await pool.was_tried.wait()

@@ -16,7 +16,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import partial
-from math import pi, sqrt
+from math import inf, pi, sqrt
 from random import Random
 
 from kvgate.costs.profile import Profile
@@ -43,6 +43,7 @@ class Hardware:
     costs: StepCosts  # the truth, which the engine has to learn; `error` is the spread of a step's time
     capacity: Capacity
     replicas: int = 1
+    paces: Sequence[tuple[float, float]] = ()  # from when, in order, and how many times as long its steps then take
 
     @classmethod
     def of(cls, profile: Profile, replicas: int = 1) -> "Hardware":
@@ -98,7 +99,7 @@ class VirtualReplica(ABC):
         self.busy_s = 0.0
         self.peak_blocks = 0
         self._name, self._replica, self._clock, self._observer = name, replica, clock, observer
-        self._true_costs = hardware.costs
+        self._true_costs, self._paces = hardware.costs, hardware.paces
         self._noise = Random(f"{seed} {replica}" if replica else seed)
         self._generation = 0  # a crash ends it, and with it the steps and reports on their way
         self.start()
@@ -115,10 +116,14 @@ class VirtualReplica(ABC):
         self._generation += 1
         self._observer.backend_down(self._name, "it crashed", self._replica)
 
+    def _pace(self) -> float:
+        begun = bisect_right(self._paces, (self._clock(), inf))
+        return self.slowdown * (self._paces[begun - 1][1] if begun else 1.0)
+
     def _duration_s(self, work: StepWork) -> float:
         spread = self._true_costs.error
         noise = self._noise.lognormvariate(-spread * spread / 2, spread)
-        return self._true_costs.of_step(work) * self.slowdown * noise
+        return self._true_costs.of_step(work) * self._pace() * noise
 
     def _call_at(self, at_s: float, action: Callable[..., None], *arguments: object) -> None:
         generation = self._generation
@@ -202,11 +207,11 @@ class VirtualBackend(VirtualReplica):
         )
         if steps < 2 or len(running) != load.decode:
             return []
-        costs, starts_s = self._true_costs, [self._clock()]
+        costs, pace, starts_s = self._true_costs, self._pace(), [self._clock()]
         first_s = costs.of_step(costs.decoding(len(running), sum([progress.computed_tokens for progress in running])))
-        self._run_growth_s = self.slowdown * costs.of_decodes(0, len(running))
+        self._run_growth_s = pace * costs.of_decodes(0, len(running))
         for step in range(steps - 1):
-            starts_s.append(starts_s[-1] + self.slowdown * first_s + step * self._run_growth_s)
+            starts_s.append(starts_s[-1] + pace * first_s + step * self._run_growth_s)
         return starts_s
 
     def _end_run(self, starts_s: list[float], steps: int) -> None:

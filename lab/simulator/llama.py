@@ -138,7 +138,7 @@ class VirtualLlamaServer(VirtualReplica):
         steps = 1
         if not chunks and all(entry.job.skip_until for entry in decoding):
             steps = min(BLOCK_TOKENS, *[entry.tokens_to_come for entry in decoding])
-        self._work, growth_s = StepWork.of(rows), self.slowdown * self._true_costs.of_decodes(0, len(decoding))
+        self._work, growth_s = StepWork.of(rows), self._pace() * self._true_costs.of_decodes(0, len(decoding))
         first_s = self._duration_s(llama_work(rows))
         self._ends_s = [self._began_s + s for s in accumulate(first_s + step * growth_s for step in range(steps))]
         self._call_at(self._ends_s[-1], self._end_steps, self._ends_s, chunks)

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvgate.costs.profile import Profile
 from kvgate.lab import LabError
-from kvgate.lab.profiling.from_log import LoggedRequest
+from kvgate.lab.profiling.timings import LoggedRequest
 from kvgate.lab.simulator import Hardware
 from kvgate.lab.suggest.budgets import choose_budgets
 from kvgate.lab.suggest.classes import plan_classes

@@ -44,6 +44,7 @@ class LoggedResult:
     prefix_hashes: str
     contract: str | None  # the short digest of the one that was in force
     was_observed: bool
+    server: str | None = None
 
     @property
     def seconds(self) -> float:

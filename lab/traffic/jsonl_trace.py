@@ -31,7 +31,7 @@ from kvgate.policies.contract.model import ANONYMOUS
 _REPLIES_REMEMBERED = 500  # for each class
 _UNKNOWN_REPLY_TOKENS = 128
 _LATEST_UNIX_S = 1e11
-_POOLING = ("embeddings", "rerank")
+POOLING = ("embeddings", "rerank")
 _NEEDED = ("prompt_tokens", "generated_tokens")
 _PREFIX_HASHES = re.compile(rf"(?:[\w-]{{{HASH_CHARS}}}){{0,{len(RUNGS)}}}", re.ASCII)
 _OUTCOMES = {outcome.value: outcome for outcome in Outcome}
@@ -87,7 +87,7 @@ class RequestLogReader:
             raise RowError(f"a replay needs {' and '.join(absent)}; list both under observability.emit_per_request")
         if (at_s := record.number("arrived_at")) > _LATEST_UNIX_S:
             raise RowError(f"arrived_at is in Unix seconds, and {at_s:.0f} is too large for that")
-        if record.text("operation") in _POOLING:
+        if record.text("operation") in POOLING:
             self._notes.add(line, "a request to embed or rank is left out, since only generation is replayed")
             return None
         if not record.has("prompt_tokens") or not record.tokens("prompt_tokens", least=0):
@@ -171,14 +171,15 @@ def _logged_result(record: JsonRecord, prompts: int) -> LoggedResult:
         ttft_s,
         tpot_s,
         record.tokens("generated_tokens", least=0),
-        _cached_tokens(record) // prompts if record.has("cached_tokens") else None,
+        cached_tokens_of(record) // prompts if record.has("cached_tokens") else None,
         hashes,
         parse_name(record.text("contract"), "contract"),
         was_observed=record.has("would_decide"),
+        server=parse_name(record.text("server"), "server"),
     )
 
 
-def _cached_tokens(record: JsonRecord) -> int:
+def cached_tokens_of(record: JsonRecord) -> int:
     """In the gateway's count of the prompt. Where a server counts otherwise, what it computed is kept the same."""
     cached, charge = record.tokens("cached_tokens", least=0), record.fields.get("charge")
     counted = charge.get("prompt") if isinstance(charge, dict) else None

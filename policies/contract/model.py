@@ -10,6 +10,7 @@ from typing import Literal
 
 DEFAULT_IMAGE_TOKENS = 1500
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DNS_PREFIX = "dns+"
 BATCH_LANE = "batch"
 ANONYMOUS = "anonymous"
 OTHER_TENANTS = "*"
@@ -195,6 +196,11 @@ class BackendSpec:
     def replicas(self) -> int:
         """The number of replicas as written: a DNS name counts as one."""
         return len(self.upstream.urls) if self.upstream else self.engine.replicas
+
+    @property
+    def is_discovered(self) -> bool:
+        """Whether a DNS name hides how many replicas it has."""
+        return self.upstream is not None and any(url.startswith(DNS_PREFIX) for url in self.upstream.urls)
 
     def with_model(self, model: str) -> "BackendSpec":
         if self.upstream:

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import astuple, replace
+from itertools import count
 from pathlib import Path
 from random import Random
 
@@ -12,8 +13,10 @@ import pytest
 from kvgate.cli import main
 from kvgate.costs.step import StepCosts, StepWork
 from kvgate.gateway.backends import fleet
+from kvgate.gateway.telemetry.replay import server_id
 from kvgate.lab.profiling.measure import fit_steps
 from kvgate.lab.profiling.profile_file import read_profile
+from kvgate.policies import load_contract
 from support.gate import STEP_S, TOKEN_S, Gate
 from support.llama import SLOTS, llama_server, write_gguf
 from support.tokenizer import write_tokenizer
@@ -199,6 +202,11 @@ def test_an_upstream_is_measured_by_the_gateways_probe(tmp_path, capsys):
         measured = read_profile("p.json")
         assert (measured.device, measured.capacity.kv_tokens, measured.capacity.context_tokens) == ("vllm", 16000, 4096)
         assert server.probes
+        assert measured.server == server_id(load_contract("c.yaml").backends["b"])
+        probes, counter = len(server.probes), count()
+        server.answer_probe = lambda body: error(500) if next(counter) in (probes - 1, probes - 40) else honest(body)
+        assert profile(server)[0] == 0  # since llama.cpp fails the odd reply
+        measured = read_profile("p.json")
         assert "hosted API" in profile(server, kind="openai")[1]
         assert "ABSENT_KEY is not set" in profile(server, api_key={"env": "ABSENT_KEY"})[1]
         server.answer_probe = lambda body: honest(body) if body["max_tokens"] == 2 else error(500)
@@ -219,11 +227,11 @@ def test_measured_costs_add_up_to_the_time_taken_stalls_included():
 
 def test_a_measured_upstreams_rate_is_given_for_a_prompt_that_was_timed(tmp_path, capsys):
     with llama_server(write_gguf(tmp_path / "model")) as llama:
-        spec = backend(llama, kind="llama.cpp", tokenizer=str(tmp_path / "model"), kv_cache={"tokens": 1024})
+        spec = backend(llama, kind="llama.cpp", kv_cache={"tokens": 1024})
         classes = {"chat": {"max_prompt_tokens": 9, "max_output_tokens": 9}}
         Path("c.yaml").write_text(json.dumps({"service": "s", "backends": {"b": spec}, "traffic_classes": classes}))
         assert main(["profile", "c.yaml", "--output", "p.json", "--seconds", "1"]) == 0
     printed = capsys.readouterr().out
     lengths = [int(found.replace(",", "")) for found in re.findall(r"(?:on|after) ([\d,]+) tokens", printed)]
     assert len(lengths) == 2
-    assert max(lengths) <= 1024 // SLOTS < read_profile("p.json").capacity.step_tokens
+    assert max(lengths) <= 1024 // SLOTS < read_profile("p.json").capacity.context_tokens

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from kvgate.cli import main
+from kvgate.gateway.telemetry.replay import server_id
 from kvgate.lab.profiling.profile_file import read_profile, write_profile
 from kvgate.lab.simulator import Hardware
 from kvgate.lab.traffic import SteadySource, generate
@@ -45,6 +46,25 @@ def test_with_no_profile_one_is_fitted_to_the_log_and_that_is_said(capsys):
     result = json.loads(capsys.readouterr().out)
     assert "backend default has no --profile, so its speed is fitted to log.jsonl" in result["notes"]
     assert result["agreement"]["agrees"]
+
+
+@pytest.mark.parametrize(
+    ("server", "speed", "agrees"),
+    [(None, 1, False), ("another", 1, False), ("own", 1, True), ("own", 2, False)],
+    ids=["no server", "another server", "its own", "its own, since made twice as fast"],
+)
+def test_a_replay_follows_a_slow_spell_only_with_the_profile_of_the_logs_own_server(capsys, server, speed, agrees):
+    contract, profile = load_contract("c.yaml"), read_profile(PROFILE)
+    drifting = replace(Hardware.of(profile), paces=[(0, 0.9), (50, 1.7), (80, 0.9)])
+    arrivals = generate([SteadySource("chat", 1.5, (200, 1500), (20, 60))], 120, seed=1)
+    write_log(Path("log.jsonl"), logged_lines(contract, drifting, arrivals))
+    server = server_id(contract.backends["default"]) if server == "own" else server
+    costs = profile.costs.at_pace(1 / speed, profile.costs.error)
+    write_profile(replace(profile, costs=costs, server=server), "own.json")
+    main([*SIMULATE, "--profile", "own.json", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    assert result["agreement"]["agrees"] is agrees, result["agreement"]["message"]
+    assert any("at the pace that the log shows" in note for note in result["notes"]) == agrees
 
 
 def test_other_traffic_still_needs_a_profile(capsys):

@@ -18,12 +18,12 @@ from kvgate.gateway.backends.upstream.health import HealthChecker, PoolSettings,
 from kvgate.gateway.backends.upstream.server_info import ServerInfo
 from kvgate.gateway.config.secret import Secret
 from kvgate.policies.admission.replica_load import ExternalLoad
+from kvgate.policies.contract.model import DNS_PREFIX
 
 _ROUNDS_IN_A_CHECK = 4
 _CHECKS_IN_A_LOOKUP = 5
 log = logging.getLogger(__name__)
 
-DNS_PREFIX = "dns+"
 MAX_ADDRESSES = 1024  # of one name
 _LOOKUP_TIMEOUT_S = 5.0
 
