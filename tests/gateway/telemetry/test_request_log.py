@@ -4,6 +4,7 @@ import re
 import threading
 import time
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -27,7 +28,8 @@ def test_a_served_request_is_the_line_that_the_docs_show(start, log):
     telemetry.record(served())
     telemetry.close()
     page = (Path(__file__).parents[3] / "docs" / "reference" / "telemetry.md").read_text()
-    assert lines(log) == [json.loads(re.search(r'^\{"version".*?\}$', page, re.MULTILINE | re.DOTALL).group())]
+    shown = json.loads(re.search(r'^\{"version".*?\}$', page, re.MULTILINE | re.DOTALL).group())
+    assert lines(log) == [shown | {"server": ANY}]  # which depends on the host
 
 
 def test_a_refused_request_keeps_what_a_replay_needs(start, log):
