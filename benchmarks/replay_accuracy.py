@@ -59,13 +59,12 @@ def kvgate(*arguments: object) -> str:
 
 
 @contextmanager
-def backend(name: str, classes: dict[str, Any], args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+def backend(name: str, classes: dict[str, Any], port: int, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Yields a contract whose backend is ready to be used."""
     contract = {"service": "replay", "traffic_classes": classes}
     if name == "engine":
         yield contract
         return
-    port = free_port()
     command = ["llama-server", "--model", args.gguf, "--port", str(port), "--metrics", "--log-disable"]
     with started([*command, *shlex.split(args.llama_flags)], port, "/health", {}):
         upstream = {"kind": "llama.cpp", "urls": [f"http://127.0.0.1:{port}/v1"], "model": DEFAULT_MODEL}
@@ -108,14 +107,14 @@ def others_cpu_s() -> float:
 
 def record(name: str, traffic: str, load: str, seed: int, args: argparse.Namespace, folder: Path) -> None:
     """Each run has a server of its own, and a profile measured just before it, since a machine's pace drifts."""
-    began_s, others_s = time.monotonic(), others_cpu_s()
-    with backend(name, {"any": _SIZES | {"p95_tpot_ms": 200}}, args) as contract:
+    began_s, others_s, llama_port = time.monotonic(), others_cpu_s(), free_port()
+    with backend(name, {"any": _SIZES | {"p95_tpot_ms": 200}}, llama_port, args) as contract:
         path, profile = write_contract(contract, folder), folder / "profile.json"
         kvgate("profile", path, "--output", profile)
     write_contract(contract | {"traffic_classes": (classes := classes_for(profile))}, folder)
     rate = LOADS[load] * capacity(traffic, folder)
     flags = ["--step-log", str(folder / "steps.jsonl")] if name == "engine" else []
-    with backend(name, classes, args) as contract, serve(contract, *flags, folder=folder) as port:
+    with backend(name, classes, llama_port, args) as contract, serve(contract, *flags, folder=folder) as port:
         mix, url = write_mix(traffic, max(args.seconds, _LEAST_REQUESTS / rate), folder), f"http://127.0.0.1:{port}/v1"
         kvgate("bench", path, "--url", url, "--trace", mix, "--rate", rate, "--seed", seed)
     (folder / "other-load.txt").write_text(f"{(others_cpu_s() - others_s) / (time.monotonic() - began_s):.2f}")
