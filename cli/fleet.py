@@ -3,13 +3,11 @@
 import argparse
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvgate.cli.output import ProgressBar
-from kvgate.costs.profile import Origin, Profile, ProfileError
-from kvgate.costs.step import StepWork
+from kvgate.costs.profile import Profile, ProfileError
 from kvgate.lab.profiling.profile_file import read_profile
 from kvgate.policies import Contract
 from kvgate.policies.contract.model import Task, UpstreamKind
@@ -19,7 +17,6 @@ if TYPE_CHECKING:
     from kvgate.lab.traffic import Traffic
 
 MAX_REPLICAS = 1024
-MAX_DRIFT = 1.35  # between a profile and a log of one server; any more is taken for other hardware or settings
 _MAX_KV_TOKENS = 600_000_000  # of one backend; the accounts of its blocks then take about 2 GB
 
 
@@ -148,20 +145,11 @@ def read_fleets(
 
 def at_logged_pace(fleet: SimulatedFleet, contract: Contract, traffic: "Traffic", rate: float) -> SimulatedFleet:
     """Each lone server that wrote the log runs as fast as the log shows, if its profile is of that very server."""
-    from kvgate.lab.profiling.pace import mean_pace, spells_of
-    from kvgate.lab.simulator.llama import llama_work
+    from kvgate.lab.profiling.pace import logged_spells, mean_pace
 
     hardware, notes = dict(fleet.hardware), list(fleet.notes)
     for name, spec in contract.backends.items():
-        profile, kind = fleet.profiles[name], spec.upstream and spec.upstream.kind
-        is_fitted, is_lone = profile.origin is Origin.LOG, spec.replicas == 1 and not spec.is_discovered
-        if not (is_lone and kind is not UpstreamKind.OPENAI and (is_fitted or profile.server)):
-            continue
-        lines = takewhile(lambda arrival: arrival.logged, traffic.arrivals())  # none, unless it is a request log
-        own = (each for each in lines if each.logged and each.logged.backend == name and each.logged.server)
-        served = own if is_fitted else (each for each in own if each.logged and each.logged.server == profile.server)
-        spells = list(spells_of(served, profile.costs, llama_work if kind is UpstreamKind.LLAMA_CPP else StepWork.of))
-        if spells and (is_fitted or 1 / MAX_DRIFT <= mean_pace(spells) <= MAX_DRIFT):
+        if spells := logged_spells(traffic, spec, fleet.profiles[name]):
             hardware[name] = replace(hardware[name], paces=[(each.from_s / rate, each.pace) for each in spells])
             notes.append(
                 f"backend {name} runs at the pace that the log shows from moment to moment; "

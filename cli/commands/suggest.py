@@ -13,6 +13,7 @@ from kvgate.cli.traffic import print_notes, read_traffic
 from kvgate.costs.profile import Profile, ProfileError
 from kvgate.lab import LabError
 from kvgate.lab.profiling.from_log import MIN_REQUESTS, fit_requests
+from kvgate.lab.profiling.pace import logged_spells, mean_pace
 from kvgate.lab.profiling.timings import logged_requests
 from kvgate.lab.suggest.suggestion import PoolingUse, SuggestionBasis, suggest
 from kvgate.lab.suggest.text import suggestion_json, suggestion_lines
@@ -91,6 +92,9 @@ def _gather(args: argparse.Namespace, contract: Contract) -> tuple[SuggestionBas
         else:
             for _ in requests:  # for those that embed or rank
                 pass
+    for name, profile in profiles.items():
+        if spells := logged_spells(traffic, contract.backends[name], profile):
+            profiles[name] = replace(profile, costs=profile.costs.at_pace(mean_pace(spells), profile.costs.error))
     slowest = max(profiles, key=lambda name: profiles[name].costs.prefill_token_s)
     for name in generating:
         if name not in profiles:

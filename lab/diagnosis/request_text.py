@@ -88,10 +88,11 @@ def _summary(timeline: Timeline) -> str:
     subject, reason = f"Request {entry.id or entry.request_id}", f" ({entry.refusal})" if entry.refusal else ""
     if entry.outcome is Outcome.REJECTED and not entry.backend:
         return f"{subject} was rejected{reason} for a quota or a fault of its own, so it waited behind nothing."
+    ending = str(entry.outcome).replace("_", " ") + reason
     if entry.ttft_s is not None:
-        fate = f"got its first token after {milliseconds(1000 * entry.ttft_s)} ms, and is {entry.outcome}{reason}"
+        fate = f"got its first token after {milliseconds(1000 * entry.ttft_s)} ms, and is {ending}"
     elif entry.backend:
-        fate = f"started after {milliseconds(times['queue'])} ms, got no token, and is {entry.outcome}{reason}"
+        fate = f"started after {milliseconds(times['queue'])} ms, got no token, and is {ending}"
     else:
         verb = "refused" if entry.outcome is Outcome.REFUSED else "given up"
         fate = f"was {verb}{reason} " + (
@@ -108,7 +109,8 @@ def _summary(timeline: Timeline) -> str:
     tenant, share, requests = _shares(timeline, "tenant")[0]
     what = "KV" if timeline.is_kv_wait else "backend's time"
     held = f"{requests:,} request{'s' * (requests != 1)} of tenant {tenant!r}, with about {share:.0%} of the {what}"
-    return f"{subject} {fate}. Ahead of it {'was' if requests == 1 else 'were'} {held}."
+    among = "Chief among those ahead" if len(timeline.blockers) > requests else "Ahead"
+    return f"{subject} {fate}. {among} of it {'was' if requests == 1 else 'were'} {held}."
 
 
 def _facts(timeline: Timeline) -> Iterator[str]:

@@ -50,7 +50,7 @@ class _Cause(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Tally:
+class _PartyCounts:
     """How the requests and sessions of one party moved."""
 
     requests: int = 0
@@ -72,7 +72,7 @@ class Comparison:
 
 def compare(old: Playback, new: Playback) -> Comparison:
     budgets = old.summary.budgets
-    tallies: defaultdict[Party, _Tally] = defaultdict(_Tally)
+    tallies: defaultdict[Party, _PartyCounts] = defaultdict(_PartyCounts)
     improved = 0
     for key, was in old.experiences.items():
         if (now := new.experiences.get(key)) is None:
@@ -143,7 +143,7 @@ def _moves(was: Experience, now: Experience, budget: Budget) -> tuple[tuple[Harm
     return None, better
 
 
-def _count_sessions(old: Playback, new: Playback, tallies: defaultdict[Party, _Tally]) -> None:
+def _count_sessions(old: Playback, new: Playback, tallies: defaultdict[Party, _PartyCounts]) -> None:
     """A session belongs to the class of its first turn. A log gives a lone request a session too, which is none."""
     before, after = _sessions(old), _sessions(new)
     for session, turns in before.items():
@@ -174,7 +174,7 @@ def _fate(turns: Sequence[Experience]) -> tuple[int, _Cause]:
     return next(lost, (0, _Cause(None, None)))
 
 
-def _counted(party: Party, tally: _Tally) -> Iterator[tuple[Regression, bool]]:
+def _counted(party: Party, tally: _PartyCounts) -> Iterator[tuple[Regression, bool]]:
     for harm, causes in tally.worse.items():
         worse, better = causes.total(), tally.better[harm]
         out_of = tally.sessions if harm in _SESSION_HARMS else tally.requests
@@ -191,7 +191,7 @@ def _counted(party: Party, tally: _Tally) -> Iterator[tuple[Regression, bool]]:
             yield regression, bool(barred) or net >= RULE_SHARE * out_of
 
 
-def _slowdowns(party: Party, tally: _Tally, budgets: Mapping[str, Budget]) -> Iterator[tuple[Regression, bool]]:
+def _slowdowns(party: Party, tally: _PartyCounts, budgets: Mapping[str, Budget]) -> Iterator[tuple[Regression, bool]]:
     """What lateness cannot show: a class with no budget, one that was late already, and a rise within the budget."""
     if party.traffic_class is None:
         return  # a p95 over several classes means little

@@ -73,7 +73,7 @@ def first_contract(server: DiscoveredServer, tokenizer: TokenizerChoice, key_env
         "",
         "# One class takes every request. `kvgate suggest` writes classes, budgets and quotas from the request log.",
         "traffic_classes:",
-        f"  {'all-requests' if 'all' in (model, *server.adapters) else 'all'}:",
+        f"  {'general-use' if 'general' in (model, *server.adapters) else 'general'}:",
         *_class_limits(server),
         "",
         "state:",

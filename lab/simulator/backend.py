@@ -68,6 +68,7 @@ class VirtualJob(Job):
     skip_until: int = 0  # the position of its last token, if its steps may be fast-forwarded
     is_unique: bool = False  # no other prompt begins as its does
     warm_tokens: int = 0
+    logged_cached_tokens: int = 0
     tenant: str = ""
 
 

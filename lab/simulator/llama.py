@@ -154,7 +154,7 @@ class VirtualLlamaServer(VirtualReplica):
             self._running.remove(entry)
         while self._waiting and self._slots.has_idle_slot:
             if self._jobs.get((entry := self._waiting.popleft()).job.id) is entry:
-                held = max(self._slots.take(entry.job.prompt), entry.job.warm_tokens)
+                held = max(self._slots.take(entry.job.prompt, entry.job.logged_cached_tokens), entry.job.warm_tokens)
                 entry.cached_tokens = min(held, len(entry.job.prompt) - 1) if entry.may_reuse else 0
                 entry.computed_tokens = entry.cached_tokens
                 self._running.append(entry)

@@ -142,6 +142,7 @@ class SimulatedRequest:
             skip_until=last_position if may_skip else 0,
             is_unique=self.fast_forward and prompt.is_unique,
             warm_tokens=self.arrival.warm_tokens,
+            logged_cached_tokens=(self.arrival.logged and self.arrival.logged.cached_tokens) or 0,
             tenant=admission.tenant,
         )
 

@@ -28,13 +28,17 @@ class SlotCache:
         self._idle = [array("q") for _ in range(slots)]  # the least recently used first
         self._host: deque[array[int]] = deque(maxlen=_HOST_PROMPTS)
         self._is_unified = is_unified
+        self._unused = slots
 
     @property
     def has_idle_slot(self) -> bool:
         return bool(self._idle)
 
-    def take(self, tokens: Sequence[int]) -> int:
-        """Takes a slot for a prompt, and returns how much of it the slot then holds."""
+    def take(self, tokens: Sequence[int], logged_tokens: int = 0) -> int:
+        """Takes a slot for a prompt, and returns how much of it the slot then holds.
+
+        A log may begin when the slots are warm, so one that has not been used yet holds what the log says was cached.
+        """
         prompt = array("q", tokens)
         common = [_common_tokens(held, prompt) for held in self._idle]
         is_similar = max(common) > _LEAST_SIMILARITY * len(prompt)
@@ -43,6 +47,8 @@ class SlotCache:
         if not is_similar or cached < _SAVED_BELOW * len(held):
             self._save(held)
             cached = self._restore(prompt, cached, cached / len(held) if held else -1.0)
+        if self._unused and not held:
+            self._unused, cached = self._unused - 1, max(cached, logged_tokens)
         if self._is_unified:
             for each in self._idle:
                 self._save(each)

@@ -142,7 +142,7 @@ def _first_budgets(
         if margin * (p95 := seen_ms[where] or 0) >= _LEAST_MS[key]:
             budgets[key] = _budget(margin * p95, f"at least {margin:g} times its p95 of {p95:,.0f} ms, {where}")
         else:
-            budgets[key] = _budget(_LEAST_MS[key], f"the least that is suggested; its p95 was {p95:,.1f} ms, {where}")
+            budgets[key] = _budget(_LEAST_MS[key], f"a floor, for safety; its p95 was {p95:,.1f} ms, {where}")
     return budgets
 
 

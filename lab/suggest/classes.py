@@ -235,7 +235,7 @@ class _Planner:
             round_tokens(headroom * longest), f"at least {headroom} times the longest reply, of {longest:,}"
         )
         if wanted.value < _LEAST_OUTPUT_LIMIT:
-            wanted = Commented(_LEAST_OUTPUT_LIMIT, f"the least that is suggested; the longest reply had {longest:,}")
+            wanted = Commented(_LEAST_OUTPUT_LIMIT, f"a floor, for safety; the longest reply had {longest:,}")
         by_callers = Commented(stated, "the largest max_tokens that its callers sent")
         if stated > wanted.value:
             wanted = by_callers

@@ -217,7 +217,7 @@ def _quotas(demand: _PeakUse, widest_tokens: int, seconds: float, whose: str) ->
     busiest = "busiest minute" if seconds >= MINUTE_S else "pace for a minute"
     per_minute = Commented(round_number(HEADROOM * requests), f"{over} {busiest}, of {requests:,.0f}")
     if per_minute.value < _LEAST_REQUESTS_A_MINUTE:
-        comment = f"the least that is suggested; {whose} {busiest} had {requests:,.0f}"
+        comment = f"a floor, for safety; {whose} {busiest} had {requests:,.0f}"
         per_minute = Commented(_LEAST_REQUESTS_A_MINUTE, comment)
     tokens = Commented(round_number(HEADROOM * minute), f"{over} {busiest}, of {minute:,.0f} used or reserved")
     if tokens.value < 2 * widest_tokens:

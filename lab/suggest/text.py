@@ -38,8 +38,8 @@ def _verdict(suggestion: Suggestion) -> Iterator[str]:
     if suggestion.is_overloaded:
         yield "The hardware cannot keep up with this traffic. The contract refuses some, to serve the rest in time."
     if suggestion.covers_the_log and not summary.kept:
-        yield "The log's own times are within these budgets, but the server had little time to spare."
-        yield "Its clients may have waited for each reply. Simulated ones do not wait, and they overload it."
+        yield "Kept by the log's own times, which are within these budgets. But the server had little time to spare."
+        yield "Its clients may have waited for each reply. Simulated ones do not wait, and they overload it:"
     yield attainment_line(summary)
     if summary.total.outcomes[Outcome.REJECTED]:
         yield f"Refusals: {counted(summary.total.refusals)}."
@@ -51,7 +51,8 @@ def _verdict(suggestion: Suggestion) -> Iterator[str]:
         bound = "up to" if missed else "at least"
         yield f"It can take {bound} {_rounded_down(kept_rate):g} times this traffic."
     if missed and missed is not suggestion.trial:
-        yield f"At {missed.rate:.3g} times, {_what_breaks(missed)}."
+        kept_up = "and kept up for longer, " * (missed.summary.total.requests > summary.total.requests)
+        yield f"At {missed.rate:.3g} times, {kept_up}{_what_breaks(missed)}."
     if kept_rate and kept_rate > HEADROOM:
         yield f"That is without quotas, which may stop a tenant at {HEADROOM} times its own busiest minute."
 

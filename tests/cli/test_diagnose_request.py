@@ -55,7 +55,7 @@ def test_the_prompts_ahead_outrank_a_reply_that_ran_meanwhile(tmp_path, explain)
     log = write_log(tmp_path / "log", BEHIND_PREFILL)
     found = explain(log, "victim")
     assert (behind(found), found["tenants"][0]["requests"]) == (["reader", "reader", "talker"], 2)
-    assert "Ahead of it were 2 requests of tenant 'reader'" in found["summary"]
+    assert "Chief among those ahead of it were 2 requests" in found["summary"]
     assert found["own_share"] + sum(each["share"] for each in found["classes"]) == pytest.approx(1, abs=0.05)
     [line] = [json.loads(text) for text in (tmp_path / "log").read_text().splitlines() if "victim" in text]
     assert found["time_ms"]["queue"] + found["time_ms"]["prefill"] == pytest.approx(
@@ -98,7 +98,7 @@ def test_a_refused_request_names_the_work_that_it_was_refused_for(tmp_path, caps
     log = write_log(tmp_path / "log", BEHIND_PREFILL, {"p95_ttft_ms": 4500})
     assert main(["diagnose", log, "--request", "victim"]) == 0
     assert capsys.readouterr().out.startswith(
-        "Request id-4 was refused (budget_unreachable) at once. Ahead of it were 2 requests of tenant 'reader'"
+        "Request id-4 was refused (budget_unreachable) at once. Chief among those ahead of it were 2 requests"
     )
 
 

@@ -241,7 +241,9 @@ def test_without_any_tokenizer_it_asks_for_one(mock, capsys, monkeypatch, tmp_pa
     assert upstream_of(mock.url, "--tokenizer", "stand-in").tokenizer == str(tmp_path / "stand-in")
 
 
-@pytest.mark.parametrize("name", ["C:\\models\\a b.gguf", "../a: #b", 'it\'s "x"', "*a", "no", "1e3", "all", "模型🦙"])
+@pytest.mark.parametrize(
+    "name", ["C:\\models\\a b.gguf", "../a: #b", 'it\'s "x"', "*a", "no", "1e3", "general", "模型🦙"]
+)
 def test_a_models_name_stays_text(mock, name):
     lists(mock, {"id": name})
     assert upstream_of(mock.url).model == name

@@ -9,7 +9,7 @@ import pytest
 from kvgate.gateway.backend_state import ReplicaState
 from kvgate.policies.admission.replica_load import ExternalLoad
 from kvgate.policies.contract.load import parse_contract
-from kvgate.policies.decisions import Decision, Reason, Ruling
+from kvgate.policies.decisions import Decision, Forecast, Reason, Ruling
 from support.telemetry import STATE, TEXT, families, refusal, refused, report, scrape, served, values
 
 TTFT = "gen_ai_server_time_to_first_token_seconds"
@@ -150,6 +150,9 @@ def test_the_docs_list_exactly_the_metrics_and_labels_that_are_shown(start):
     telemetry = start(contract, lambda: {"default": replace(STATE, load=load, replicas=replicas)})
     telemetry.record(served())
     telemetry.record(served(batch=True, turn=2))
+    observed = served(rulings=[Ruling(Decision.ACCEPT, None, None, "", Forecast(0, 400, 50, 900, 1))])
+    observed.admission.note_would([refusal("budget_unreachable")])
+    telemetry.record(observed)
     telemetry.record(served(finish_reason="error", rulings=[refusal("backend_unavailable")]))
     telemetry.observe_gap("chat", 0.05)
     telemetry.observe_report("default", report(step_s=0.1))

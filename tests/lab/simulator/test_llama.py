@@ -47,6 +47,13 @@ def test_a_prefix_is_computed_again_for_each_slot_that_needs_it():
     assert [each.cached_tokens for each in play(arrivals)] == [0, 0, 300, 300]
 
 
+def test_each_slot_of_a_log_that_begins_warm_holds_what_was_logged_until_it_is_used():
+    cache = SlotCache(2, is_unified=False)
+    assert [cache.take([1] * 50, logged_tokens=40) for _ in range(2)] == [40, 40]
+    cache.leave([1] * 50)
+    assert cache.take([2] * 50, logged_tokens=40) == 0
+
+
 def test_a_prompt_holds_up_a_running_reply_for_all_of_its_prefill():
     [alone], (beside, _) = (
         play([request(0, "chat", output=51)]),
