@@ -2,7 +2,8 @@
 
 The contract is the one that `kvgate init` writes, with a budget and a limit that would refuse and cut much of the
 traffic. The same greedy chats go to the server alone and through the gateway. A server whose arithmetic depends on its
-batch does not always repeat itself, so it is also compared with a second run of its own. Turn its prompt cache off.
+batch does not always repeat itself, so it is also compared with a second run of its own, at slightly other times. Turn
+its prompt cache off.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from kvgate.policies.attainment import p95_ms
 
 _WORDS = (Path(__file__).parent / "english.txt").read_text().split()
 _CAPACITY_REQUESTS = 24
+_JITTER_S = 0.02  # enough to put a request into another of the server's steps, as any proxy may
 _BUDGET_IN_REQUESTS = 6  # the TTFT budget, in the time that the server takes for each request at capacity
 
 
@@ -89,7 +91,8 @@ def main() -> None:
         rng, count = Random(f"{load} {seed}"), round(load * per_second * args.seconds)
         timed = [(rng.uniform(0, args.seconds), chat(rng, args.model)) for _ in range(count)]
         through, log = observed(args.url, budget_ms, timed)  # first, so that the server's cache is cold for it
-        alone, again = asyncio.run(offer(args.url, timed)), asyncio.run(offer(args.url, timed))
+        jittered = [(at_s + rng.uniform(0, _JITTER_S), body) for at_s, body in timed]
+        alone, again = asyncio.run(offer(args.url, timed)), asyncio.run(offer(args.url, jittered))
         name, refused = f"{load:g}x, seed {seed}", sum(reply.status != 200 for reply in through)
         results.show(f"{name}: refused", f"{refused} of {count}", "0", not refused)
         same, repeats = agreeing(through, alone), agreeing(again, alone)
