@@ -1,193 +1,233 @@
-"""What one gateway process adds in front of an upstream that answers at once, beside the LiteLLM proxy.
+"""What one gateway process costs in front of an upstream that answers at once, beside vllm-router and LiteLLM.
 
-kvgate has keys, every quota, /metrics and the request log on, and exports a tenth of its traces. The mock alone, kvgate
-and LiteLLM take turns, and each figure is the median of the rounds. Then kvgate holds many slow streams open.
+short, long  wrk sends chats of 50 and of 20,000 words, each of them new, and the servers take turns.
+streams      The tokens relayed for each second of the gateway's CPU, through each API.
+held         The memory for many slow streams.
+engine       The gateway's CPU for a token from the embedded engine. It runs only if it is named.
+
+kvgate always records its metrics and its request log. `kvgate, all on` also checks a key and every quota, and exports a
+tenth of its traces. Each figure is the median of the rounds.
 """
 
 import argparse
 import asyncio
 import json
-import os
+import re
 import secrets
 import shlex
+import shutil
+import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
-from itertools import count
 from pathlib import Path
+from random import Random
 from statistics import median
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple
 
-import httptools
 import psutil
 import uvloop
-from harness.instant_upstream import SLOWLY, TEXT
+from harness.instant_upstream import DRIP, paced
+from harness.paced_streams import cpu_s, relayed, streaming
+from harness.results import Results
 from harness.serving import free_port, get, serve_command, started
 
 from kvgate.cli.open_files import allow_many_connections
 from kvgate.policies.contract.model import DEFAULT_MODEL
 
-KEY = os.environ.get("LITELLM_MASTER_KEY") or f"sk-{secrets.token_hex(16)}"
+KEY = f"sk-{secrets.token_hex(16)}"
+HERE = Path(__file__).parent
+PARTS = ("short", "long", "streams", "held", "engine")
+CHATS = {"short": (50, 1 / 5), "long": (20_000, 1 / 10)}  # the words, and the target as a share of vllm-router's rate
+TOKENS_A_CPU_SECOND = 50_000
+# The streams, the events of one write, and the milliseconds between writes.
+PACES = {"a write each": (400, 1, 20), "bursts of 16": (100, 16, 20)}
+PLAIN, ALL_ON = "kvgate", "kvgate, all on"
 _PLENTY = 10**12
-_OPENING_AT_ONCE = 32
-_numbers = count()
+_LONGEST_REPLY = 30_000
+_PROSE_BYTES = 8 << 20
 
 
-class Client(asyncio.Protocol):
-    """One kept-alive connection. It costs far less than any server here, with which it shares the cores."""
-
-    def connection_made(self, transport: asyncio.Transport) -> None:
-        self.transport, self._parser = transport, httptools.HttpResponseParser(self)
-
-    def send(self, stream: bool, question: str = "How often does the tide turn?") -> asyncio.Future[None]:
-        messages = [{"role": "user", "content": f"Question {next(_numbers)}. {question}"}]
-        body = json.dumps({"model": "instant", "messages": messages, "max_tokens": 500, "stream": stream})
-        head = f"Host: 127.0.0.1\r\nAuthorization: Bearer {KEY}\r\nContent-Type: application/json"
-        self.reply, self._ended = b"", asyncio.get_running_loop().create_future()
-        request = f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}"
-        self.transport.write(request.encode())
-        return self._ended
-
-    async def timed(self, stream: bool) -> float:
-        started_s = time.perf_counter()
-        await self.send(stream)
-        if self._parser.get_status_code() != 200 or TEXT.split()[-1].encode() not in self.reply:
-            raise SystemExit(f"a request failed: {self.reply[:500]!r}")
-        return time.perf_counter() - started_s
-
-    def data_received(self, data: bytes) -> None:
-        self._parser.feed_data(data)
-
-    def on_body(self, body: bytes) -> None:
-        self.reply += body
-
-    def on_message_complete(self) -> None:
-        self._ended.set_result(None)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self.reply = b"the connection closed"
-        self._ended.done() or self._ended.set_result(None)
+class Server(NamedTuple):
+    port: int
+    process: psutil.Process
 
 
-async def connect(port: int) -> Client:
-    return (await asyncio.get_running_loop().create_connection(Client, "127.0.0.1", port))[1]
+class Turn(NamedTuple):
+    rate: float
+    cpu_us: float  # of the server, for each request
+    latency_ms: float
 
 
-async def drive(port: int, connections: int, seconds: float, stream: bool) -> tuple[float, float]:
-    """Requests a second, and the median latency in milliseconds."""
-    latencies_s, started_s = [], time.perf_counter()
-
-    async def keep_asking() -> None:
-        client = await connect(port)
-        while time.perf_counter() < started_s + seconds:
-            latencies_s.append(await client.timed(stream))
-        client.transport.close()
-
-    await asyncio.gather(*(keep_asking() for _ in range(connections)))
-    return len(latencies_s) / (time.perf_counter() - started_s), 1000 * median(latencies_s)
+def write_prose(path: Path) -> float:
+    """English sentences in a random order, in paragraphs. Returns the bytes of a word."""
+    text = (HERE / "english.txt").read_text(encoding="utf-8").encode("ascii", "ignore").decode()
+    sentences, rng = re.split(r"(?<=\.) ", " ".join(re.sub(r'["\\]', "", text).split())), Random(1)
+    picked = rng.choices(sentences, k=_PROSE_BYTES * len(sentences) // len(text))
+    path.write_text(" ".join(sentence + "\\n\\n" * (rng.random() < 0.2) for sentence in picked))
+    return len(text) / len(text.split())
 
 
-async def hold(port: int, streams: int, seconds: float, gateway: psutil.Process) -> str:
-    clients = []
-    for _ in range(streams):
-        clients.append(client := await connect(port))
-        client.send(stream=True, question=SLOWLY)
-        while not clients[max(0, len(clients) - _OPENING_AT_ONCE)].reply:  # noqa: ASYNC110
-            await asyncio.sleep(0.002)
-    before, peak_bytes = [len(client.reply) for client in clients], 0
-    for _ in range(max(2, round(seconds))):
-        await asyncio.sleep(1)
-        peak_bytes = max(peak_bytes, gateway.memory_info().rss)
-    flowing = sum(len(c.reply) > size and b"error" not in c.reply for c, size in zip(clients, before, strict=True))
-    for client in clients:
-        client.transport.close()
-    return f"{flowing:,} of {streams:,} streams open and flowing, in {peak_bytes / 1e6:.0f} MB"
-
-
-def contract(upstream: str, folder: Path, tokenizer: str) -> dict[str, Any]:
-    mock = {"kind": "openai", "urls": [upstream], "model": "instant", "api_key": {"env": "KEY"}, "tokenizer": tokenizer}
+def contract(upstream: str, args: argparse.Namespace, *, all_on: bool) -> dict[str, Any]:
+    mock = {"kind": args.kind, "urls": [upstream], "model": "instant", "tokenizer": args.tokenizer}
     quotas = ("requests_per_minute", "tokens_per_minute", "tokens_per_day", "max_concurrent_requests")
-    chat = {"max_prompt_tokens": 2000, "max_output_tokens": 500, "p95_ttft_ms": 5000, "p95_tpot_ms": 2000}
+    sizes = {"max_prompt_tokens": 64_000, "max_output_tokens": _LONGEST_REPLY}
+    tenants = {"acme": {"api_keys": [{"env": "KEY"}], "quotas": dict.fromkeys(quotas, _PLENTY)}}
     return {
         "service": "overhead",
-        "backends": {"main": {"upstream": mock}},
-        "traffic_classes": {"chat": chat},
-        "tenants": {"acme": {"api_keys": [{"env": "KEY"}], "quotas": dict.fromkeys(quotas, _PLENTY)}},
-        "state": {"dir": str(folder)},
+        "backends": {"main": {"upstream": mock | {"max_concurrent_requests": 100_000}}},
+        "traffic_classes": {"chat": {**sizes, "p95_ttft_ms": 5000, "p95_tpot_ms": 2000}},
+        **({"tenants": tenants} if all_on else {}),
     }
 
 
-def start_litellm(stack: ExitStack, command: str, upstream: str, folder: Path) -> int:
-    model = {
-        "model_name": "instant",
-        "litellm_params": {"model": "openai/instant", "api_base": upstream, "api_key": KEY},
-    }
-    (config := folder / "litellm.yaml").write_text(json.dumps({"model_list": [model]}))
-    port, environment = free_port(), {"LITELLM_MASTER_KEY": KEY, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
-    flags = ["--config", str(config), "--host", "127.0.0.1", "--port", str(port)]
-    stack.enter_context(started([*shlex.split(command), *flags], port, "/health/liveliness", environment))
-    return port
+def start(stack: ExitStack, command: list[str], port: int, probe: str, environment: Mapping[str, str] = {}) -> Server:
+    return Server(port, stack.enter_context(started(command, port, probe, environment)))
 
 
-def compare(ports: Mapping[str, int], args: argparse.Namespace, stream: bool) -> None:
-    rates, latencies_ms = defaultdict(list), defaultdict(list)
-    for port in ports.values():
-        uvloop.run(drive(port, args.connections, min(args.seconds, 2), stream))
+def start_kvgate(stack: ExitStack, terms: Mapping[str, Any], environment: Mapping[str, str] = {}) -> Server:
+    port, folder = free_port(), Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    return start(stack, serve_command(terms, port, folder), port, "/ready", environment)
+
+
+def start_servers(stack: ExitStack, args: argparse.Namespace, folder: Path) -> dict[str, Server]:
+    port = free_port()
+    servers = {"mock": start(stack, [sys.executable, str(HERE / "harness/instant_upstream.py"), str(port)], port, "/")}
+    root = f"http://127.0.0.1:{port}"
+    sampling = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.1"}
+    environment = {"KEY": KEY, "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{root}/v1/traces", **sampling}
+    servers[PLAIN] = start_kvgate(stack, contract(f"{root}/v1", args, all_on=False))
+    servers[ALL_ON] = start_kvgate(stack, contract(f"{root}/v1", args, all_on=True), environment)
+    if args.vllm_router:
+        port = free_port()
+        flags = f"--host 127.0.0.1 --port {port} --worker-urls {root} --policy cache_aware --log-level error"
+        flags += f" --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
+        servers["vllm-router"] = start(stack, shlex.split(f"{args.vllm_router} {flags}"), port, "/v1/models")
+    if args.litellm:
+        params = {"model": "openai/instant", "api_base": f"{root}/v1", "api_key": KEY}
+        port, config = free_port(), folder / "litellm.yaml"
+        config.write_text(json.dumps({"model_list": [{"model_name": "instant", "litellm_params": params}]}))
+        command = [*shlex.split(args.litellm), "--config", str(config), "--host", "127.0.0.1", "--port", str(port)]
+        environment = {"LITELLM_MASTER_KEY": KEY, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+        servers["LiteLLM"] = start(stack, command, port, "/health/liveliness", environment)
+    return servers
+
+
+def drive(name: str, server: Server, connections: int, seconds: int, prose: Path, size: int, stream: bool) -> Turn:
+    flags = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s", "-s", str(HERE / "harness/new_chats.lua")]
+    if name in (ALL_ON, "LiteLLM"):
+        flags += ["-H", f"Authorization: Bearer {KEY}"]
+    url, seed = f"http://127.0.0.1:{server.port}/v1/chat/completions", secrets.randbits(31)
+    before_s = cpu_s(server.process)
+    command = ["wrk", *flags, url, "--", str(prose), str(size), str(seed), json.dumps(stream)]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    requests, failed, took_s, latency_ms = map(float, said.splitlines()[-1].split())
+    if failed or not requests:
+        raise SystemExit(f"{name} failed {failed:.0f} of {requests:.0f} requests")
+    return Turn(requests / took_s, 1e6 * (cpu_s(server.process) - before_s) / requests, latency_ms)
+
+
+def chats(part: str, servers: Mapping[str, Server], args: argparse.Namespace, prose: Path, results: Results) -> None:
+    words, target = CHATS[part]
+    prompts = prose, round(words * write_prose(prose)), args.stream
+    turns, alone_ms = defaultdict(list), {}
+    for name, server in servers.items():
+        drive(name, server, args.connections, 1, *prompts)
+        alone_ms[name] = drive(name, server, 1, 1, *prompts).latency_ms
     for _ in range(args.rounds):
-        for name, port in ports.items():
-            latencies_ms[name].append(uvloop.run(drive(port, 1, args.seconds / 2, stream))[1])
-            rates[name].append(uvloop.run(drive(port, args.connections, args.seconds, stream))[0])
-    added_ms = {name: median(each) - median(latencies_ms["mock"]) for name, each in latencies_ms.items()}
-    print("Streamed" if stream else "Whole")
-    for name, each in rates.items():
-        print(
-            f"  {name}: {median(each):,.0f} a second ({min(each):,.0f} to {max(each):,.0f}); +{added_ms[name]:.2f} ms"
-        )
-    if "LiteLLM" in ports:
-        times, part = median(rates["kvgate"]) / median(rates["LiteLLM"]), added_ms["LiteLLM"] / added_ms["kvgate"]
-        print(f"  kvgate handles {times:.1f} times the requests, and adds 1/{part:.1f} of the latency", flush=True)
+        for name, server in servers.items():
+            turns[name].append(drive(name, server, args.connections, args.seconds, *prompts))
+    for name, each in turns.items():
+        rates, cpu_us = [turn.rate for turn in each], median(turn.cpu_us for turn in each)
+        rate = f"{median(rates):,.0f} a second ({min(rates):,.0f} to {max(rates):,.0f})"
+        added = f"adds {alone_ms[name] - alone_ms['mock']:.2f} ms"
+        results.show(f"{words:,} words: {name}", f"{rate}, {cpu_us:,.0f} us of CPU, {added}")
+    for name, peer in ((PLAIN, "vllm-router"), (ALL_ON, "LiteLLM")):
+        if peer in turns:
+            share = median(ours.rate / theirs.rate for ours, theirs in zip(turns[name], turns[peer], strict=True))
+            goal = f"{target:.2f}" if peer == "vllm-router" else ""
+            results.show(f"{words:,} words: {name} over {peer}", f"{share:.3f}", goal, share >= target)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, peer = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    peer("--litellm", metavar="COMMAND", help="the `litellm` program, which is then configured and started here")
-    peer("--litellm-url", help="one running on 127.0.0.1, with LITELLM_MASTER_KEY and model `instant` at --mock-port")
-    add("--mock-port", type=int, default=free_port())
-    add("--seconds", type=float, default=4, help="of each turn")
+def requests_for(text: str, max_tokens: int = _LONGEST_REPLY) -> dict[str, dict[str, Any]]:
+    chat = {"model": "instant", "messages": [{"role": "user", "content": text}], "max_tokens": max_tokens}
+    return {
+        "/v1/chat/completions": chat,
+        "/v1/completions": {"model": "instant", "prompt": text, "max_tokens": max_tokens},
+        "/v1/responses": {"model": "instant", "input": text, "max_output_tokens": max_tokens},
+        "/v1/messages": chat,
+    }
+
+
+async def streams(gateway: Server, args: argparse.Namespace, results: Results) -> None:
+    """Tokens that come together leave in one event. So where each has its own write, only events are counted."""
+    for pace, (count, burst, every_ms) in PACES.items():
+        for path, fields in requests_for(paced(burst, every_ms)).items():
+            async with streaming(gateway.port, path, fields, KEY, count, DRIP) as opened:
+                rounds = [await relayed(opened, gateway.process, args.seconds / 3) for _ in range(args.rounds)]
+            rate = median((tokens if burst > 1 else events) / used_s for tokens, events, used_s in rounds)
+            goal = f"{TOKENS_A_CPU_SECOND:,}" if path == "/v1/chat/completions" else ""
+            results.show(f"{path}, {pace}", f"{rate:,.0f} tokens a CPU second", goal, rate >= TOKENS_A_CPU_SECOND)
+
+
+async def held(gateway: Server, args: argparse.Namespace, results: Results) -> None:
+    path, fields = next(iter(requests_for(paced(1, 1000)).items()))
+    async with streaming(gateway.port, path, fields, KEY, args.streams, DRIP) as opened:
+        before = [stream.tokens for stream in opened]
+        await asyncio.sleep(3)
+        flowing = sum(stream.tokens > tokens for stream, tokens in zip(opened, before, strict=True))
+        megabytes = gateway.process.memory_info().rss / 1e6
+    results.show("Slow streams", f"{flowing:,} of {args.streams:,} flowing, in {megabytes:.0f} MB")
+
+
+async def engine(gateway: Server, args: argparse.Namespace, results: Results) -> None:
+    path, fields = next(iter(requests_for("Tell me about the tides.", 2000).items()))
+    for count in (1, 16):
+        async with streaming(gateway.port, path, fields | {"ignore_eos": True}, KEY, count, DRIP) as opened:
+            _, events, used_s = await relayed(opened, gateway.process, args.seconds * args.rounds)
+        results.show(f"The embedded engine, {count} at once", f"{1e6 * used_s / events:.0f} us of gateway CPU a token")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", default=PARTS[:-1])
+    add("--vllm-router", metavar="COMMAND", help="that program, which is then configured and started here")
+    add("--litellm", metavar="COMMAND", help="likewise")
+    add("--kind", choices=("openai", "vllm"), default="openai", help="of upstream, in kvgate's contract")
+    add("--stream", action="store_true", help="the chats ask for streams, and not for whole replies")
+    add("--seconds", type=int, default=3, help="of each turn")
     add("--rounds", type=int, default=3)
     add("--connections", type=int, default=32)
-    add("--streams", type=int, default=2000)
+    add("--streams", type=int, default=2000, help="that are held")
     add("--tokenizer", default=DEFAULT_MODEL)
+    add("--output", type=Path, default=HERE.parent / "build/benchmarks", metavar="DIR")
     args = parser.parse_args()
+    if unknown := set(args.parts).difference(PARTS):
+        parser.error(f"there is no part {unknown.pop()!r}. Choose among {', '.join(PARTS)}")
+    if not (CHATS.keys().isdisjoint(args.parts) or shutil.which("wrk")):
+        parser.error("the chats need `wrk` on PATH")
     allow_many_connections()
+    results = Results(args.output, "gateway_overhead")
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        ports, root = {"mock": args.mock_port, "kvgate": free_port()}, f"http://127.0.0.1:{args.mock_port}"
-        mock = [sys.executable, str(Path(__file__).parent / "harness/instant_upstream.py"), str(args.mock_port)]
-        stack.enter_context(started(mock, args.mock_port, "/", {}))
-        sampling = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.1"}
-        environment = {"KEY": KEY, "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{root}/v1/traces", **sampling}
-        command = serve_command(contract(f"{root}/v1", folder, args.tokenizer), ports["kvgate"], folder)
-        gateway = stack.enter_context(started(command, ports["kvgate"], "/ready", environment))
-        if args.litellm or args.litellm_url:
-            given = args.litellm_url and urlsplit(args.litellm_url).port
-            ports["LiteLLM"] = given or start_litellm(stack, args.litellm, f"{root}/v1", folder)
-
-        for stream in (False, True):
-            compare(ports, args, stream)
-        if args.streams:
-            print(uvloop.run(hold(ports["kvgate"], args.streams, args.seconds, gateway)))
-        with (folder / "requests.jsonl").open() as log:
-            traced = ['"trace_id":null' not in line for line in log]
-        exports = get(args.mock_port, "/")["seen"].get("/v1/traces", 0)
-        print(f"kvgate logged {len(traced):,} requests and traced {sum(traced):,}, in {exports} exports")
+        servers = start_servers(stack, args, folder)
+        for part in filter(CHATS.__contains__, args.parts):
+            chats(part, servers, args, folder / "prose.txt", results)
+        if "streams" in args.parts:
+            uvloop.run(streams(servers[PLAIN], args, results))
+        if "held" in args.parts:
+            uvloop.run(held(servers[ALL_ON], args, results))
+        results.show("Exports of traces", str(get(servers["mock"].port, "/")["seen"].get("/v1/traces", 0)))
+        if "engine" in args.parts:
+            classes = {"chat": {"max_prompt_tokens": 100, "max_output_tokens": 2000}}
+            terms = {"service": "overhead", "traffic_classes": classes}
+            uvloop.run(engine(start_kvgate(stack, terms), args, results))
+    return int(results.missed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

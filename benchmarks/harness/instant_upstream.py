@@ -1,25 +1,36 @@
 """An OpenAI-compatible server that answers at once, so that what a gateway adds can be seen. It also takes OTLP.
 
-A request that mentions SLOWLY gets a token a second for as long as its caller stays.
+A request that ends in the words of `paced` gets its tokens at that pace, for as long as its caller stays.
 """
 
 import asyncio
 import base64
 import json
+import re
 import sys
 from collections import Counter
+from functools import cache, lru_cache
 
 import httptools
 import uvloop
 
 TEXT = "The tide turns twice a day."
-SLOWLY = "one word a second"
+DRIP = " drip"
 
+_PACE = re.compile(rb"(\d+) words every (\d+) ms")
+_STREAMS = re.compile(rb'"stream": ?true')
+_EDGE_BYTES = 1024  # only a body's two ends are searched, so that a long one costs little
 _COMMON = {"id": "chatcmpl-1", "created": 1, "model": "instant"}
 _WORDS = [f" {word}" if index else word for index, word in enumerate(TEXT.split())]
 _VECTOR = base64.b64encode(bytes(4 * 768)).decode()  # as the official client asks for it
 _INPUT_USAGE = {"prompt_tokens": 50, "total_tokens": 50}
-_USAGE = {"prompt_tokens": 50, "completion_tokens": len(_WORDS), "total_tokens": 50 + len(_WORDS)}
+_STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_seen: Counter[str] = Counter()
+
+
+def paced(words: int, every_ms: int) -> str:
+    """Each word is an event, and the words of one burst share a write."""
+    return f"{words} words every {every_ms} ms"
 
 
 def _whole(value: object) -> bytes:
@@ -32,26 +43,28 @@ def _framed(data: str) -> bytes:
     return b"%x\r\n%b\r\n" % (len(event), event)
 
 
-def _chunk(delta: dict[str, str], finish_reason: str | None = None) -> bytes:
-    choices = [{"index": 0, "delta": delta, "finish_reason": finish_reason}]
+def _chunk(text: str, is_chat: bool, finish_reason: str | None = None) -> bytes:
+    written = {"delta": {"content": text} if text else {}} if is_chat else {"text": text}
+    choices = [{"index": 0, **written, "logprobs": None, "finish_reason": finish_reason}]
     return _framed(json.dumps(_COMMON | {"object": "chat.completion.chunk", "choices": choices}))
 
 
-_CHOICE = {"index": 0, "message": {"role": "assistant", "content": TEXT}, "finish_reason": "stop"}
-_COMPLETION = _whole(_COMMON | {"object": "chat.completion", "choices": [_CHOICE], "usage": _USAGE})
-_STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
-_STREAM = b"".join(
-    [
-        _STREAM_HEAD,
-        *(_chunk({"role": "assistant", "content": word}) for word in _WORDS),
-        _chunk({}, "stop"),
-        _framed(json.dumps(_COMMON | {"object": "chat.completion.chunk", "choices": [], "usage": _USAGE})),
-        _framed("[DONE]"),
-        b"0\r\n\r\n",
-    ]
-)
-_DRIP = _chunk({"role": "assistant", "content": " drip"})
-_seen: Counter[str] = Counter()
+@lru_cache(4096)
+def _reply(prompt_tokens: int, is_chat: bool, streams: bool) -> bytes:
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": len(_WORDS)}
+    usage["total_tokens"] = sum(usage.values())
+    if not streams:
+        written = {"message": {"role": "assistant", "content": TEXT}} if is_chat else {"text": TEXT}
+        choices = [{"index": 0, **written, "finish_reason": "stop"}]
+        return _whole(_COMMON | {"object": "chat.completion", "choices": choices, "usage": usage})
+    counts = _framed(json.dumps(_COMMON | {"object": "chat.completion.chunk", "choices": [], "usage": usage}))
+    words = [_chunk(word, is_chat) for word in _WORDS]
+    return b"".join([_STREAM_HEAD, *words, _chunk("", is_chat, "stop"), counts, _framed("[DONE]"), b"0\r\n\r\n"])
+
+
+@cache
+def _burst(words: int, is_chat: bool) -> bytes:
+    return _chunk(DRIP, is_chat) * words
 
 
 def _vectors(texts: str | list[str]) -> bytes:
@@ -86,18 +99,24 @@ class Connection(asyncio.Protocol):
             self._transport.write(_vectors(json.loads(body)["input"]))
         elif path.endswith("/rerank"):
             self._transport.write(_scores(json.loads(body)["documents"]))
-        elif not path.endswith("/chat/completions"):
+        elif not path.endswith("/completions"):
             self._transport.write(_whole({"data": [], "seen": _seen}))
-        elif SLOWLY.encode() in body:
-            self._transport.write(_STREAM_HEAD)
-            self._drip()
         else:
-            self._transport.write(_STREAM if json.loads(body).get("stream") else _COMPLETION)
+            self._generate(body, is_chat=path.endswith("/chat/completions"))
 
-    def _drip(self) -> None:
+    def _generate(self, body: bytes, is_chat: bool) -> None:
+        edges = body if len(body) <= 2 * _EDGE_BYTES else body[:_EDGE_BYTES] + body[-_EDGE_BYTES:]
+        if b" words every " in edges and (pace := _PACE.search(edges)):
+            self._transport.write(_STREAM_HEAD)
+            self._drip(_burst(int(pace[1]), is_chat), int(pace[2]) / 1000)
+        else:
+            prompt_tokens = 50 * max(1, len(body) // 250)  # five bytes a token, as in English
+            self._transport.write(_reply(prompt_tokens, is_chat, bool(_STREAMS.search(edges))))
+
+    def _drip(self, burst: bytes, every_s: float) -> None:
         if not self._transport.is_closing():
-            self._transport.write(_DRIP)
-            asyncio.get_running_loop().call_later(1, self._drip)
+            self._transport.write(burst)
+            asyncio.get_running_loop().call_later(every_s, self._drip, burst, every_s)
 
 
 async def serve(port: int) -> None:
