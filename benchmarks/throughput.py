@@ -5,7 +5,8 @@ A peer is an OpenAI-compatible server of the same model. Give its URL, or a comm
     throughput.py --peer vllm:batch,long http://127.0.0.1:8001 \\
                   --peer llama.cpp:single 'llama-server -m model.gguf --port {port}'
 
-A command is fairer: that server is stopped (SIGSTOP) whenever another is timed.
+A command is fairer: that server is stopped (SIGSTOP) whenever another is timed. Each --quantization starts a kvgate
+of its own. kvgate does not speculate here. The ratios to a peer named vllm are shown beside their targets.
 """
 
 import argparse
@@ -21,12 +22,13 @@ from typing import Any, NamedTuple, get_args
 from urllib.parse import urlsplit
 
 from harness.serving import free_port, get, serve_command
-from speed.limits import Model, limit, measure_machine
+from speed.limits import Model
+from speed.machine import NumberType, measure_machine
 from speed.servers import Server, connect, launch
-from speed.tables import OURS, Run, footprint_table, memory_verdict, speed_table
-from speed.workloads import WORKLOADS, NotServedError
+from speed.tables import OURS, TARGETS, Rates, footprint_table, memory_verdict, speed_table
+from speed.workloads import STANDARD, WORKLOADS, NotServedError
 
-from kvgate.engine.checkpoint import ModelError, find_checkpoint
+from kvgate.engine.checkpoint import ModelError, find_checkpoint, find_config
 from kvgate.engine.model.families import read_config
 from kvgate.engine.model.weights.quantize import weight_bytes
 from kvgate.engine.model.weights.stored import StoredWeights
@@ -41,13 +43,25 @@ class Peer(NamedTuple):
     target: str  # a URL or a command
 
 
-def contract(args: argparse.Namespace) -> dict[str, Any]:
+def contract(args: argparse.Namespace, quantization: Quantization) -> dict[str, Any]:
     """No latency budget, so nothing is delayed or refused."""
-    model = str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model
-    kv_cache = {"tokens": KV_TOKENS, "dtype": args.kv_dtype}
-    engine = {"model": model, "device": "cpu", "quantization": args.quantization, "kv_cache": kv_cache}
-    classes = {"any": {"max_prompt_tokens": 3072, "max_output_tokens": 512}}
+    engine = {
+        "model": str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model,
+        "device": "cpu",
+        "weights": args.weights,
+        "quantization": quantization,
+        "kv_cache": {"tokens": KV_TOKENS, "dtype": args.kv_dtype},
+        "speculation": {"ngram": False},
+    } | ({} if args.dtype == "auto" else {"dtype": args.dtype})
+    prompt_tokens = max(WORKLOADS[name].shared_tokens + WORKLOADS[name].own_tokens for name in args.workloads)
+    classes = {"any": {"max_prompt_tokens": prompt_tokens, "max_output_tokens": 128}}
     return {"service": "throughput", "backends": {"main": {"engine": engine}}, "traffic_classes": classes}
+
+
+def start_ours(args: argparse.Namespace, quantization: Quantization, stack: ExitStack) -> Server:
+    port, scratch = free_port(), Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    name = OURS if quantization == "none" else f"{OURS} {quantization}"
+    return stack.enter_context(launch(name, serve_command(contract(args, quantization), port, scratch), port))
 
 
 def start_peer(name: str, target: str, stack: ExitStack) -> Server:
@@ -58,11 +72,11 @@ def start_peer(name: str, target: str, stack: ExitStack) -> Server:
     return stack.enter_context(launch(name, shlex.split(target.replace("{port}", str(port))), port))
 
 
-def time_once(workload: str, servers: Sequence[Server], model: Model) -> Run:
-    machine, seed = measure_machine(), secrets.token_hex()
+def time_once(workload: str, servers: Sequence[Server]) -> Rates:
+    seed = secrets.token_hex()
     rates = {server.name: server.rate(WORKLOADS[workload], seed) for server in servers}
     print(f"{workload}:", ", ".join(f"{name} {rate:.1f}" for name, rate in rates.items()), file=sys.stderr)
-    return Run(machine, limit(WORKLOADS[workload], model, machine), rates)
+    return rates
 
 
 def kv_status(ours: Server) -> Mapping[str, int]:
@@ -71,29 +85,48 @@ def kv_status(ours: Server) -> Mapping[str, int]:
 
 
 def compare(args: argparse.Namespace, peers: Mapping[str, Peer], stack: ExitStack) -> None:
-    folder = find_checkpoint(args.model, weights=True)
+    is_random = args.weights == "random"
+    folder = find_config(args.model) if is_random else find_checkpoint(args.model, weights=True)
     config = read_config(folder)
-    stored = StoredWeights(folder, config)
-    held_bytes = stored.file_bytes if stored.scheme else weight_bytes(config, args.quantization, stored.float_bytes)
-    embedding_bytes = 0 if config.tied_head else config.vocab_size * config.hidden_size * stored.float_bytes
+    stored = None if is_random else StoredWeights(folder, config)
+    float_bytes = stored.float_bytes if stored else 2
+    embedding_bytes = 0 if config.tied_head else config.vocab_size * config.hidden_size * float_bytes
+    float_type: NumberType = "float32" if args.dtype == "float32" else "bfloat16"
 
-    port, scratch = free_port(), Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    ours = stack.enter_context(launch(OURS, serve_command(contract(args), port, scratch), port))
-    model = Model(config, held_bytes - embedding_bytes, kv_status(ours)["bytes_per_token"])
+    ours, models, targets = [], {}, {}
+    for quantization in dict.fromkeys(args.quantization):
+        ours.append(server := start_ours(args, quantization, stack))
+        is_prequantized = stored and stored.scheme
+        held_bytes = stored.file_bytes if is_prequantized else weight_bytes(config, quantization, float_bytes)
+        matrix_type = "int8" if is_prequantized or quantization != "none" else float_type
+        kv_bytes = kv_status(server)["bytes_per_token"]
+        models[server.name] = Model(config, held_bytes - embedding_bytes, kv_bytes, matrix_type, float_type)
+        fitting = (each for (name, kind), each in TARGETS.items() if name in args.model and kind == quantization)
+        targets[server.name] = next(fitting, {}) if float_type == "bfloat16" else {}
     others = [start_peer(name, peer.target, stack) for name, peer in peers.items()]
+    kv_bytes = 2 * 2 * config.layers * config.kv_heads * config.head_dim
+    in_16_bits = Model(config, weight_bytes(config, "none", 2) - embedding_bytes, kv_bytes, "bfloat16", "bfloat16")
+    models |= dict.fromkeys(peers, in_16_bits)
 
-    results: dict[str, list[Run]] = {workload: [] for workload in args.workloads}
-    written_tokens = 0  # a page of the pool is resident only once it has been written
+    results: dict[str, list[Rates]] = {workload: [] for workload in args.workloads}
+    machine = measure_machine()
+    written_tokens = dict.fromkeys(targets, 0)  # a page of the pool is resident only once it has been written
     for round_number in range(args.runs):
         for workload, runs in results.items():
-            servers = [ours, *(server for server in others if workload in peers[server.name].workloads)]
-            runs.append(time_once(workload, servers[:: -1 if round_number % 2 else 1], model))
-            kv = kv_status(ours)
-            written_tokens = max(written_tokens, (kv["total_blocks"] - kv["free_blocks"]) * kv["block_tokens"])
+            servers = [*ours, *(server for server in others if workload in peers[server.name].workloads)]
+            runs.append(time_once(workload, servers[:: -1 if round_number % 2 else 1]))
+            machine = machine.best_with(measure_machine())
+            for server in ours:
+                kv = kv_status(server)
+                tokens = (kv["total_blocks"] - kv["free_blocks"]) * kv["block_tokens"]
+                written_tokens[server.name] = max(written_tokens[server.name], tokens)
 
-    print(f"{args.model}, quantization {args.quantization}, KV {args.kv_dtype}, runs: {args.runs}")
-    print("", *speed_table(results), "", *footprint_table([ours, *others]), "", sep="\n")
-    print(memory_verdict(ours.resident_bytes, held_bytes, written_tokens * model.kv_bytes_per_token), flush=True)
+    print(f"{args.model}, dtype {args.dtype}, KV {args.kv_dtype}, runs: {args.runs}")
+    print("", *speed_table(results, machine, models, targets), "", *footprint_table([*ours, *others]), "", sep="\n")
+    for server in ours:
+        model = models[server.name]
+        held = model.step_weight_bytes + embedding_bytes, written_tokens[server.name] * model.kv_bytes_per_token
+        print(memory_verdict(server.name, server.resident_bytes, *held), flush=True)
 
 
 def _workloads(text: str) -> list[str]:
@@ -106,7 +139,7 @@ def _peers(pairs: Sequence[Sequence[str]]) -> dict[str, Peer]:
     peers: dict[str, Peer] = {}
     for label, target in pairs:
         name, _, workloads = label.partition(":")
-        if name in (OURS, *peers):
+        if name in peers or name.partition(" ")[0] == OURS:
             raise argparse.ArgumentTypeError(f"two servers are named {name!r}")
         if not target.startswith("http://") and "{port}" not in target:
             raise argparse.ArgumentTypeError(f"{target!r} is neither an http:// URL nor a command with {{port}} in it")
@@ -117,9 +150,11 @@ def _peers(pairs: Sequence[Sequence[str]]) -> dict[str, Peer]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--quantization", choices=get_args(Quantization), default="none")
+    parser.add_argument("--weights", choices=("checkpoint", "random"), default="checkpoint")
+    parser.add_argument("--quantization", nargs="+", choices=get_args(Quantization), default=["none"])
+    parser.add_argument("--dtype", choices=("auto", "float32", "bfloat16"), default="auto")
     parser.add_argument("--kv-dtype", choices=get_args(KvDtype), default="auto")
-    parser.add_argument("--workloads", type=_workloads, default=list(WORKLOADS), help=",".join(WORKLOADS))
+    parser.add_argument("--workloads", type=_workloads, default=list(STANDARD), help=",".join(WORKLOADS))
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--peer", nargs=2, action="append", default=[], metavar=("NAME[:WORKLOADS]", "URL_OR_COMMAND"))
     args = parser.parse_args()

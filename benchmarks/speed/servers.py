@@ -35,7 +35,7 @@ class Server:
     def rate(self, workload: Workload, seed: str) -> float:
         with self.awake():
             try:
-                tokens_per_second(self.endpoint, _WARM_UP, secrets.token_hex())
+                tokens_per_second(self.endpoint, _WARM_UP._replace(options=workload.options), secrets.token_hex())
                 rate = tokens_per_second(self.endpoint, workload, seed)
             except (NotServedError, OSError) as error:
                 raise NotServedError(f"{self.name}: {error}") from None

@@ -1,7 +1,9 @@
-"""The five closed-loop workloads, and how one is timed against a server."""
+"""The closed-loop workloads, and how one is timed against a server."""
 
 import asyncio
 import time
+from collections.abc import Mapping
+from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -15,20 +17,34 @@ class Workload(NamedTuple):
     streams: int  # requests in flight at once
     shared_tokens: int  # with which every prompt begins
     own_tokens: int
-    output_tokens: int
+    output_tokens: int  # of each choice
+    options: Mapping[str, float] = {}  # more fields for a request, which is greedy without them
+
+    @property
+    def choices(self) -> int:
+        return int(self.options.get("n", 1))
 
     @property
     def counted_tokens(self) -> int:
         """Output tokens, unless the work is all prompt."""
-        return self.requests * (self.output_tokens if self.output_tokens > 1 else self.shared_tokens + self.own_tokens)
+        if self.output_tokens == 1:
+            return self.requests * (self.shared_tokens + self.own_tokens)
+        return self.requests * self.choices * self.output_tokens
 
 
-WORKLOADS = {
+_BATCH = Workload(requests=16, streams=16, shared_tokens=0, own_tokens=64, output_tokens=96)
+STANDARD = {
     "single": Workload(requests=2, streams=1, shared_tokens=0, own_tokens=64, output_tokens=128),
-    "batch": Workload(requests=16, streams=16, shared_tokens=0, own_tokens=64, output_tokens=96),
+    "batch": _BATCH,
     "prefill": Workload(requests=4, streams=4, shared_tokens=0, own_tokens=1024, output_tokens=1),
     "prefix": Workload(requests=16, streams=8, shared_tokens=1024, own_tokens=32, output_tokens=32),
     "long": Workload(requests=4, streams=4, shared_tokens=0, own_tokens=2048, output_tokens=64),
+}
+WORKLOADS = STANDARD | {
+    "top-p": _BATCH._replace(options={"temperature": 0.8, "top_p": 0.9}),
+    "logprobs": _BATCH._replace(options={"logprobs": 5}),
+    "choices": _BATCH._replace(requests=4, streams=4, own_tokens=250, options={"n": 4, "temperature": 1}),
+    "context": Workload(requests=1, streams=1, shared_tokens=0, own_tokens=8000, output_tokens=128),
 }
 
 
@@ -55,12 +71,13 @@ def tokens_per_second(endpoint: Endpoint, workload: Workload, seed: str) -> floa
 
 
 async def _seconds(endpoint: Endpoint, workload: Workload, prompts: list[list[int]]) -> float:
-    (host, port, model), asked = endpoint, workload.output_tokens
+    (host, port, model), asked = endpoint, workload.choices * workload.output_tokens
+    send = partial(complete, port, headers={"X-Tenant-Id": "bench"}, host=host, model=model, more=workload.options)
 
     async def stream() -> None:
         while prompts:
             prompt = prompts.pop()
-            reply = await complete(port, prompt, asked, {"X-Tenant-Id": "bench"}, _GIVE_UP_S, host=host, model=model)
+            reply = await send(prompt, workload.output_tokens, hang_up_after_s=_GIVE_UP_S)
             if (reply.status, reply.prompt_tokens, reply.output_tokens) != (200, len(prompt), asked):
                 raise NotServedError(
                     f"asked for {asked} tokens after a prompt of {len(prompt)}, it answered with status {reply.status} "

@@ -1,11 +1,13 @@
 import sys
 
+import llvmlite.binding as llvm
 import psutil
 import pytest
 from harness.serving import free_port
-from speed.limits import Machine, Model, limit
+from speed.limits import Model, limit
+from speed.machine import INSTRUCTIONS, Machine, multiply_add_loop
 from speed.servers import launch
-from speed.tables import Run, memory_verdict, speed_table
+from speed.tables import memory_verdict, speed_table
 from speed.workloads import WORKLOADS, NotServedError
 
 from kvgate.engine.model.config import ModelConfig
@@ -62,22 +64,50 @@ def test_a_server_that_exits_is_reported_with_its_last_words():
         pass
 
 
-def test_one_stream_is_bound_by_memory_and_prompts_by_arithmetic():
-    config = ModelConfig(49152, 576, 1536, 30, 9, 3, 64, 8192, 1e-5, (), tied_head=True)
-    model = Model(config, step_weight_bytes=269e6, kv_bytes_per_token=0)
-    assert limit(WORKLOADS["single"], model, Machine(1e20, 26.9e9)) == pytest.approx(100 * 128 / 127)
-    token_flops = 212.3e6 + 512 * 69_120
-    assert limit(WORKLOADS["prefill"], model, Machine(100 * token_flops, 1e20)) == pytest.approx(100, rel=0.001)
+CONFIG = ModelConfig(49152, 576, 1536, 30, 9, 3, 64, 8192, 1e-5, (), tied_head=True)
+MODEL = Model(CONFIG, 269e6, 0, "bfloat16", "bfloat16")
 
 
-def test_the_ratio_is_to_the_fastest_peer_in_the_same_run():
-    machine = Machine(1e9, 1e9)
-    runs = [Run(machine, 20 * speed, {"slow": speed, "kvgate": 6 * speed, "fast": 4 * speed}) for speed in (1, 5, 2)]
-    assert "| batch | kvgate | 12.0 (6.0 to 30.0) | 30 (30 to 30) | 1.50 (1.50 to 1.50) |" in speed_table(
-        {"batch": runs}
-    )
+def machine_with(peak=1e20, read_bytes_per_s=1e20, cache_bytes=0):
+    return Machine({"float32": peak / 2, "bfloat16": peak, "int8": 2 * peak}, read_bytes_per_s, cache_bytes)
+
+
+def test_one_stream_is_bound_by_reading_what_the_caches_cannot_hold():
+    machine = machine_with(read_bytes_per_s=20e9, cache_bytes=69e6)
+    assert limit(WORKLOADS["single"], MODEL, machine) == pytest.approx(100 * 128 / 127)
+
+
+def test_prompts_are_bound_by_the_peak_of_the_types_in_use():
+    matrices, attention = 29 / 30 * 212.3e6 + 4 * 192 * 576, 29 * 512 * 2304
+    machine, quantized = machine_with(1e12), MODEL._replace(matrix_type="int8")
+    assert limit(WORKLOADS["prefill"], MODEL, machine) == pytest.approx(1e12 / (matrices + attention), rel=0.001)
+    assert limit(WORKLOADS["prefill"], quantized, machine) == pytest.approx(1e12 / (matrices / 2 + attention), 0.001)
+
+
+@pytest.mark.parametrize("instruction", INSTRUCTIONS, ids=lambda each: each.feature)
+def test_a_peak_s_loop_keeps_every_sum_in_a_register_of_its_own(instruction):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+    is_arm = instruction.vector_bytes == 16
+    if is_arm != bool(llvm.get_host_cpu_features().get("neon")):
+        pytest.skip("llvmlite can parse only this machine's kind of assembly")
+    target = llvm.Target.from_default_triple().create_target_machine(features=f"+{instruction.feature}")
+    assembly = target.emit_assembly(llvm.parse_assembly(multiply_add_loop(instruction)))
+    mnemonic = instruction.assembly.removeprefix("{vex} ").split()[0]
+    assert len({line for line in assembly.splitlines() if mnemonic in line}) == instruction.sums
+
+
+def test_a_ratio_is_to_each_peer_in_the_same_run_and_that_to_vllm_has_its_target():
+    runs = [{"other": speed, "kvgate": 6 * speed, "kvgate int8": 7 * speed, "vllm": 4 * speed} for speed in (1, 5, 2)]
+    models = dict.fromkeys(["kvgate", "kvgate int8", "vllm", "other"], MODEL)
+    targets = {"kvgate": {"batch": 1.5}, "kvgate int8": {"batch": 2}}
+    ours, quantized = list(speed_table({"batch": runs}, machine_with(), models, targets))[2:4]
+    assert ours.startswith("| batch | kvgate | 12.0 (6.0 to 30.0) |")
+    assert ours.endswith("| 1.50 (1.50 to 1.50) | 1.5: met | 6.00 (6.00 to 6.00) |")
+    assert quantized.endswith("| 1.75 (1.75 to 1.75) | 2: MISSED | 7.00 (7.00 to 7.00) |")
 
 
 def test_memory_past_the_allowance_is_called_over():
-    assert "599 MB more: within" in memory_verdict(899e6, 100e6, 200e6)
-    assert "601 MB more: over" in memory_verdict(901e6, 100e6, 200e6)
+    assert "599 MB more: within" in memory_verdict("kvgate", 899e6, 100e6, 200e6)
+    assert "601 MB more: over" in memory_verdict("kvgate", 901e6, 100e6, 200e6)
