@@ -10,11 +10,15 @@ import resource
 import sys
 import weakref
 from collections import deque
+from collections.abc import Callable
 from math import inf
-from typing import NoReturn, cast
+from typing import Any, NoReturn, cast
 
 from httptools import HttpParserUpgrade, HttpRequestParser
+from starlette.types import Receive
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from kvgate.gateway.http.link import EXTENSION, CallerLink
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +46,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._unanswered: deque[RequestResponseCycle] = deque()
+        self._unanswered: deque[tuple[RequestResponseCycle, _DirectLink]] = deque()
         if len(self.connections) > (most := _most_connections()):
             self._turn_away(most)
         else:
@@ -51,9 +55,10 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         _cancel(self._head_timer)
         _cancel(self._unread_timer)
-        for cycle in self._unanswered:  # uvicorn tells only the last, which is not the one that is running
+        for cycle, link in self._unanswered:  # uvicorn tells only the last, which is not the one that is running
             cycle.disconnected = True
             cycle.message_event.set()
+            link.note_disconnect()
         _cancel(self.timeout_keep_alive_task)  # uvicorn leaves it running after a reset
         super().connection_lost(exc)
 
@@ -80,15 +85,17 @@ class Connection(HttpToolsProtocol):
         self._in_head = True
 
     def on_headers_complete(self) -> None:
-        _cancel(self._head_timer)
+        if self._head_timer:
+            self._head_timer.cancel()
         self._check_head()
         self._bare_bytes, self._head_timer, self._in_head, self._in_body = 0, None, False, True
         earlier = self.cycle
         super().on_headers_complete()
-        if self.cycle is not earlier:
-            self._unanswered.append(self.cycle)
-            if self.cycle.scope["method"] != "HEAD":
-                self.cycle.transport = cast(asyncio.Transport, _HeadWithBody(self.transport, self.cycle))
+        if (cycle := self.cycle) is not earlier:
+            link = _DirectLink(self.transport, cycle)
+            self._unanswered.append((cycle, link))
+            if cycle.scope["method"] != "HEAD":
+                cycle.transport, cycle.scope["extensions"] = cast(asyncio.Transport, link), {EXTENSION: cast(Any, link)}
 
     def on_body(self, body: bytes) -> None:
         self._bare_bytes = 0
@@ -159,14 +166,50 @@ class Connection(HttpToolsProtocol):
         self._head_timer = self._head_timer or self.loop.call_later(HEAD_TIMEOUT_S, self.transport.close)
 
 
-class _HeadWithBody:
-    """Sends a reply's head with the start of its body, which every route has ready: one packet, and one system call."""
+class _DirectLink(CallerLink):
+    """The link of a request on a `Connection`.
+
+    It is also its cycle's transport until the reply has begun, and sends the head with the start of the body, which
+    every route has ready: one packet, and one system call.
+    """
+
+    _on_disconnect: Callable[[], None] | None = None
 
     def __init__(self, transport: asyncio.Transport, cycle: RequestResponseCycle) -> None:
         self._transport = transport
-        self._cycle = weakref.proxy(cycle)  # which holds this until there is a reply
+        self._cycle = weakref.proxy(cycle)  # which holds this
+        self._flow = cycle.flow
         self._head = b""
         self.is_closing = transport.is_closing
+
+    @property
+    def may_block(self) -> bool:
+        return self._flow.write_paused
+
+    def take_whole_body(self) -> bytes | None:
+        cycle = self._cycle
+        if cycle.more_body or cycle.disconnected:
+            return None
+        body, cycle.body, cycle.waiting_for_100_continue = cycle.body, bytearray(), False
+        return bytes(body)
+
+    def write_now(self, data: bytes) -> bool:
+        if self._head or self._flow.write_paused or self.is_closing():
+            return False
+        if data:  # a chunk of no bytes would end the stream
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
+
+    def watch(self, receive: Receive, on_disconnect: Callable[[], None]) -> None:
+        self._on_disconnect = on_disconnect
+        self._flow.resume_reading()  # a large body has paused it, and a disconnect would go unseen
+
+    def stop_watching(self) -> None:
+        self._on_disconnect = None
+
+    def note_disconnect(self) -> None:
+        if self._on_disconnect is not None:
+            self._on_disconnect()
 
     def write(self, data: bytes) -> None:
         if self._head:
@@ -181,8 +224,8 @@ class _HeadWithBody:
         self._transport.close()
 
     def _let_go(self, body: bytes) -> None:
-        self._cycle.transport = self._transport
-        self._transport.write(self._head + body)
+        head, self._head, self._cycle.transport = self._head, b"", self._transport
+        self._transport.write(head + body)
 
 
 def _most_connections() -> int:

@@ -11,8 +11,9 @@ from starlette.types import Message, Receive, Scope, Send
 
 from kvgate.gateway.errors import retry_headers
 from kvgate.gateway.http.headers import decision_headers, field_list, raw_headers, read_headers, request_label
+from kvgate.gateway.http.link import link_of
 from kvgate.gateway.requests.api_format import ApiFormat
-from kvgate.gateway.requests.body import BodyReader
+from kvgate.gateway.requests.body import BodyReader, Headers, is_gzipped
 from kvgate.gateway.requests.lifecycle import RequestLifecycle
 from kvgate.gateway.requests.output import OutputProcessor
 from kvgate.gateway.requests.piecewise import PiecewiseResponse
@@ -29,39 +30,42 @@ _TIMER_GRAIN_S = 0.001
 class GenerateHandler:
     """The ASGI side of one request to a generating API."""
 
-    def __init__(self, gateway: Gateway, bodies: BodyReader, api: ApiFormat, receive: Receive, send: Send) -> None:
+    def __init__(
+        self, gateway: Gateway, bodies: BodyReader, api: ApiFormat, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         self._gateway = gateway
         self._bodies = bodies
+        self._scope = scope
         self._receive = receive
         self._send = send
         self._lifecycle = RequestLifecycle(gateway, api)
         self._record = self._lifecycle.record
-        self._watcher: asyncio.Task[None] | None = None
+        self._link = link_of(scope)
         self._cutoff = asyncio.timeout(None)  # set to now, it interrupts whatever the request is waiting for
 
-    async def run(self, scope: Scope) -> None:
+    async def run(self) -> None:
         with self._gateway.request():
             try:
                 async with self._cutoff:
-                    if response := await self._answer(scope):
-                        await self._respond(scope, response)
+                    if response := await self._answer():
+                        await self._respond(response)
             except (ClientDisconnect, TimeoutError):
                 self._record.finish_reason = "cancelled"  # the caller has left, or has stopped reading
             except Exception:
                 response = self._lifecycle.failed()
                 if self._record.status is None:
-                    await self._respond(scope, response)
+                    await self._respond(response)
             finally:
                 await self._close()
 
-    async def _answer(self, scope: Scope) -> Response | None:
+    async def _answer(self) -> Response | None:
         """Streams the reply, or returns one to be sent whole."""
         record, lifecycle = self._record, self._lifecycle
         try:
-            headers = read_headers(scope)
+            headers = read_headers(self._scope)
             record.trace_headers = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
             record.request_id = request_label(headers) or record.request_id
-            with self._bodies.body(headers, self._receive_body) as body:
+            with self._bodies.body(headers, self._body_source(headers)) as body:
                 await lifecycle.prepare(body)
             output = await lifecycle.admit(self._gateway.quotas.reserve, self._overflowed)
         except RefusedError as error:
@@ -76,10 +80,16 @@ class GenerateHandler:
             await self._stream(output, silence)
         return None
 
+    def _body_source(self, headers: Headers) -> Receive | bytes:
+        if is_gzipped(headers) or (whole := self._link.take_whole_body()) is None:
+            return self._receive_body
+        self._link.watch(self._receive, self._abandon)
+        return whole
+
     async def _receive_body(self) -> Message:
         message = await self._receive()
         if message["type"] == "http.request" and not message.get("more_body"):
-            self._watcher = asyncio.create_task(self._watch_for_disconnect())
+            self._link.watch(self._receive, self._abandon)
         return message
 
     async def _stream(self, output: OutputProcessor, silence: "_SilenceTimer") -> None:
@@ -90,10 +100,15 @@ class GenerateHandler:
         await self._send(start)
         if is_early:
             await self._await_first_token(output, headers)
+
+        def write_now(data: bytes) -> bool:
+            silence.reset()
+            return self._link.write_now(data)
+
         while not output.ended:
             silence.reset()
             await self._write(output.take() or output.keep_alive(), more=True)
-            await output.wait()
+            await output.wait(write_now)
         await self._close()
         await self._write(output.take(), more=False)
 
@@ -112,7 +127,10 @@ class GenerateHandler:
 
     async def _send_in_time(self, message: Message) -> None:
         try:
-            async with asyncio.timeout(self._gateway.limits.stall_timeout_s):
+            if self._link.may_block:
+                async with asyncio.timeout(self._gateway.limits.stall_timeout_s):
+                    await self._send(message)
+            else:
                 await self._send(message)
         except TimeoutError:
             log.warning("request %s was ended: its caller stopped reading", self._record.id)
@@ -120,12 +138,12 @@ class GenerateHandler:
         except OSError:  # how some servers report a disconnect
             raise ClientDisconnect from None
 
-    async def _respond(self, scope: Scope, response: Response) -> None:
+    async def _respond(self, response: Response) -> None:
         self._record.status = response.status_code
         await self._close()
         response.raw_headers += raw_headers(self._headers())
         send = self._send_in_time if isinstance(response, PiecewiseResponse) else self._send  # any other is one write
-        await response(scope, self._receive, send)
+        await response(self._scope, self._receive, send)
 
     def _headers(self) -> dict[str, str]:
         last = {"connection": "close"} if self._gateway.draining else {}
@@ -134,11 +152,6 @@ class GenerateHandler:
         if ignored := self._lifecycle.ignored_fields:
             last["x-kvgate-ignored"] = field_list(ignored)
         return {**decision_headers(self._record, self._gateway.clock()), **self._lifecycle.quota_headers, **last}
-
-    async def _watch_for_disconnect(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        self._abandon()
 
     def _overflowed(self) -> None:
         log.warning("request %s was ended: its caller fell too far behind in reading", self._record.id)
@@ -151,9 +164,7 @@ class GenerateHandler:
 
     async def _close(self) -> None:
         """Runs before the reply's last byte."""
-        if self._watcher is not None:
-            self._watcher.cancel()
-            self._watcher = None  # its traceback will hold this handler
+        self._link.stop_watching()
         await self._lifecycle.close(self._gateway.quotas.settle)
 
 

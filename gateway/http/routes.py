@@ -61,7 +61,7 @@ def build_router(gateway: Gateway) -> Router:
 
     def generating(path: str, api: ApiFormat) -> Route:
         def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-            return GenerateHandler(gateway, bodies, api, receive, send).run(scope)
+            return GenerateHandler(gateway, bodies, api, scope, receive, send).run()
 
         return _CheckedRoute(gateway, path, {"POST": app})
 

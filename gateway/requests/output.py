@@ -43,10 +43,13 @@ class OutputProcessor:
         self._unfinished = self._request.params.n * len(prepared.prompts)  # choices, and echoes being encoded
         self._tasks: list[asyncio.Task[None]] = []
         self._unsent = bytearray()
+        self._most_unsent = gateway.limits.unsent_bytes
         self._echo_bytes = 0  # among the unsent, of the request's own text; they come at once
         self._longest_write = 0  # nor is the caller to blame for one event that repeats a long text
         self._fault: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
+        self._write_now: Callable[[bytes], bool] | None = None  # only while its owner waits, so bytes keep their order
+        self._observe_gap = gateway.telemetry.metrics.token_gap
 
     @property
     def ended(self) -> bool:
@@ -58,15 +61,19 @@ class OutputProcessor:
         has_replied = self.finish or (self.begun and self._request.stream and not (self.refusal or self._fault))
         return [choice.given for choice in self._choices.values()] if has_replied else []
 
-    async def wait(self) -> None:
-        """Until there are bytes to take, it has ended, or `wake` is called."""
+    async def wait(self, write_now: Callable[[bytes], bool] | None = None) -> None:
+        """Until there are bytes to take, it has ended, or `wake` is called. What `write_now` takes wakes nobody."""
         if not (self._unsent or self.ended or self._fault):
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
+            self._waiter, self._write_now = asyncio.get_running_loop().create_future(), write_now
+            try:
+                await self._waiter
+            finally:
+                self._write_now = None
         if self._fault:
             raise self._fault
 
     def wake(self) -> None:
+        self._write_now = None
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
@@ -79,6 +86,11 @@ class OutputProcessor:
     def keep_alive(self) -> bytes:
         """Call it only when there is nothing to take."""
         return self._encoder.keep_alive()
+
+    @property
+    def uncounted(self) -> list[ChoiceStream]:
+        """The choices whose prompts `close` would have to count."""
+        return [each for each in self._choices.values() if each.lacks_count and (each.tokens or not self.refusal)]
 
     def close(self) -> None:
         """Settles the usage of each choice, however it ended."""
@@ -119,13 +131,13 @@ class OutputProcessor:
                 self._unsent += opening
                 self._echo_bytes += len(opening)
             self.begun = True
-        if choice.job.wants_prompt_logprobs and not choice.tokens:
+        if not choice.tokens and choice.job.wants_prompt_logprobs:
             self._unfinished += 1
             self._tasks.append(asyncio.create_task(self._encode_echo(choice, progress.prompt_logprobs)))
-        before_s, choice.last_token_s = choice.last_token_s, sequence.usage.last_token_s
-        has_tokens = progress.tokens or progress.text_tokens
-        if has_tokens and before_s is not None and choice.last_token_s is not None and not sequence.in_batch_lane:
-            gateway.telemetry.observe_gap(sequence.classified.traffic_class.name, choice.last_token_s - before_s)
+        before_s, now_s = choice.last_token_s, sequence.usage.last_token_s
+        choice.last_token_s, has_tokens = now_s, progress.text_tokens or progress.tokens
+        if has_tokens and before_s is not None and now_s is not None and not sequence.in_batch_lane:
+            self._observe_gap(now_s - before_s, (sequence.classified.traffic_class.name,))
         echoes = self._request.echo and (choice.echo is not None or not choice.tokens)
         choice.add(progress)
         if choice.finish_reason:
@@ -174,13 +186,16 @@ class OutputProcessor:
                 self._send(choice)
         if not self._unfinished:
             self._end()
-        elif len(self._unsent) - self._echo_bytes - self._longest_write > self._gateway.limits.unsent_bytes:
+        elif self._unsent and len(self._unsent) - self._echo_bytes - self._longest_write > self._most_unsent:
             self._on_overflow()
 
     def _send(self, choice: ChoiceStream) -> None:
         if choice.has_delta:
             usage = self.usage() if self._request.continuous_usage else None
             written = self._encoder.delta(choice.take(), usage)
+            is_alone = self._unfinished == 1 and not self._unsent  # or more may follow at once, for the same write
+            if is_alone and self._write_now is not None and self._write_now(written):
+                return
             self._unsent += written
             if len(written) > self._longest_write and not self._request.echo:
                 self._longest_write = len(written)

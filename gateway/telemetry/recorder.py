@@ -91,10 +91,6 @@ class Telemetry:
         arrived_at, for_replay = round(record.arrived_unix_ns / 1e9, 6), replay_fields(record, self._contract)
         self._request_log.append({"arrived_at": arrived_at, **fields, **for_replay, "trace_id": trace_id})
 
-    def observe_gap(self, traffic_class: str, seconds: float) -> None:
-        """Records the time between two tokens of a reply."""
-        self.metrics.token_gap(seconds, (traffic_class,))
-
     def observe_report(self, backend: str, report: Report, replica: str = "") -> None:
         """Records an engine's step."""
         if self._step_log and (timing := report.timing):

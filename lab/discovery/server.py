@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote as url_quote
 
-import aiohttp
 from yarl import URL
 
-from kvgate.gateway.backends.upstream.client import Address, UpstreamClient, open_session
+from kvgate.gateway.backends.upstream.client import Address, UpstreamClient
+from kvgate.gateway.backends.upstream.connections import ConnectionPool
 from kvgate.gateway.backends.upstream.dialects import DIALECTS
 from kvgate.gateway.backends.upstream.errors import FailureKind, UpstreamError
 from kvgate.gateway.backends.upstream.server_info import ServerInfo, read_server_info
@@ -59,10 +59,10 @@ class _RoutedClient(UpstreamClient):
 async def discover(pasted: str, key: Secret | None, model: str | None, task: Task | None) -> DiscoveredServer:
     """`model` and `task` are the user's word, where the server leaves a choice. Raises LabError."""
     bases = base_urls(pasted)
-    async with open_session() as session:
+    async with ConnectionPool() as connections:
         try:
-            url, cards = await _find_listing(session, bases, key, model)
-            client = _client(session, url, key)
+            url, cards = await _find_listing(connections, bases, key, model)
+            client = _client(connections, url, key)
             kind = await _kind_of(client, cards) if url.endswith("/v1") else UpstreamKind.OPENAI
             if not await _shows_health(client, kind):  # a proxy passes only /v1, so the rest is of no use
                 kind = UpstreamKind.OPENAI
@@ -72,7 +72,7 @@ async def discover(pasted: str, key: Secret | None, model: str | None, task: Tas
         own = [card for card in cards if not card.get("parent")] or cards  # the rest are adapters
         card = _chosen(own, kind, model)
         name = card["id"]
-        client = (_RoutedClient if is_router else UpstreamClient)(session, Address(url), name, DIALECTS[kind], key)
+        client = (_RoutedClient if is_router else UpstreamClient)(connections, Address(url), name, DIALECTS[kind], key)
         info = await read_server_info(client, kind, TIMEOUT_S)
         task = task or await _task_of(client, kind, card, info)
     stated = (value for key in _WINDOW_KEYS if type(value := card.get(key)) is int and value > 1)
@@ -119,16 +119,16 @@ def _is_public_name(host: str) -> bool:
     return "." in host
 
 
-def _client(session: aiohttp.ClientSession, url: str, key: Secret | None) -> UpstreamClient:
-    return UpstreamClient(session, Address(url), "", DIALECTS[UpstreamKind.OPENAI], key)
+def _client(connections: ConnectionPool, url: str, key: Secret | None) -> UpstreamClient:
+    return UpstreamClient(connections, Address(url), "", DIALECTS[UpstreamKind.OPENAI], key)
 
 
 async def _find_listing(
-    session: aiohttp.ClientSession, bases: list[str], key: Secret | None, model: str | None
+    connections: ConnectionPool, bases: list[str], key: Secret | None, model: str | None
 ) -> tuple[str, list[Card]]:
     for url in bases:
         try:
-            listing = json.loads(await _client(session, url, key).get("models", TIMEOUT_S))
+            listing = json.loads(await _client(connections, url, key).get("models", TIMEOUT_S))
             cards = listing if isinstance(listing, list) else listing["data"] or []
             if all(isinstance(card["id"], str) for card in cards):
                 return url, cards

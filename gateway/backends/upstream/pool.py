@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from statistics import fmean
 
-import aiohttp
 from yarl import URL
 
 from kvgate.gateway.backends.clock import AwakeClock
-from kvgate.gateway.backends.upstream.client import Address, UpstreamClient, open_session
+from kvgate.gateway.backends.upstream.client import Address, UpstreamClient
+from kvgate.gateway.backends.upstream.connections import ConnectionPool
 from kvgate.gateway.backends.upstream.cost_estimator import HostedCostEstimator
 from kvgate.gateway.backends.upstream.dialects import dialect_of
 from kvgate.gateway.backends.upstream.health import HealthChecker, PoolSettings, ServedModel
@@ -101,14 +101,14 @@ class UpstreamPool:
 
     async def run(self) -> None:
         """Until it is cancelled."""
-        async with open_session() as session:
-            self._stand_in(session)
+        async with ConnectionPool() as connections:
+            self._stand_in(connections)
             try:
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._supervise())
                     while True:
                         self._changed.clear()
-                        self._follow(await self._discovery.addresses(self._urls), session, tasks)
+                        self._follow(await self._discovery.addresses(self._urls), connections, tasks)
                         with suppress(TimeoutError):
                             async with asyncio.timeout(
                                 _CHECKS_IN_A_LOOKUP * self._settings.limits.upstream_check_every_s
@@ -117,18 +117,18 @@ class UpstreamPool:
             finally:
                 await asyncio.gather(*(checker.replica.close() for checker in self.checkers.values()))
 
-    def _stand_in(self, session: aiohttp.ClientSession) -> None:
+    def _stand_in(self, connections: ConnectionPool) -> None:
         """Admission learns of a backend from a replica. Until one is up, requests must be routed or refused."""
         settings, estimator = self._settings, HostedCostEstimator()
-        absent = self._new_checker(Address(""), session)
+        absent = self._new_checker(Address(""), connections)
         settings.observer.backend_up(
             settings.backend, absent.replica, settings.capacity(ServerInfo(), estimator.chunk_tokens), estimator.costs
         )
         absent.leave()
 
-    def _new_checker(self, address: Address, session: aiohttp.ClientSession) -> HealthChecker:
+    def _new_checker(self, address: Address, connections: ConnectionPool) -> HealthChecker:
         spec = self._settings.spec
-        client = UpstreamClient(session, address, spec.model, dialect_of(spec), self._key)
+        client = UpstreamClient(connections, address, spec.model, dialect_of(spec), self._key)
         model = ServedModel(spec.model, self._model_names, address.authority or address.url)
         return HealthChecker(self._settings, address.url, client, self._clock, model, self._blame)
 
@@ -136,13 +136,13 @@ class UpstreamPool:
         if checker := self.checkers.get(name):
             checker.breaker.note_served_elsewhere()
 
-    def _follow(self, addresses: dict[str, Address], session: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:
+    def _follow(self, addresses: dict[str, Address], connections: ConnectionPool, tasks: asyncio.TaskGroup) -> None:
         for name, checker in self.checkers.items():
             if name not in addresses and checker.state != "leaving":
                 checker.leave()
                 self._start_tasks(checker, tasks)
         for name in [name for name in addresses if name not in self.checkers or self.checkers[name].state == "leaving"]:
-            checker = self.checkers[name] = self.checkers.get(name) or self._new_checker(addresses[name], session)
+            checker = self.checkers[name] = self.checkers.get(name) or self._new_checker(addresses[name], connections)
             checker.state = "loading"
             self._start_tasks(checker, tasks)
         if not self.was_tried.is_set():

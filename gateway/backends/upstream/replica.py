@@ -89,6 +89,7 @@ class UpstreamReplica:
 
     def cancel(self, job_id: int) -> None:
         if active := self.in_flight.requests.get(job_id):
+            self._advance()
             self._finish(active, failed=False)
             self._changed_requests.pop(active, None)
             # A withdrawn line that still counted would have the next one withdrawn for the same slot.
@@ -99,6 +100,9 @@ class UpstreamReplica:
         request = active.request
         if self.in_flight.requests.get(request.id) is not active:
             return
+        now_s = self._advance()
+        if active.tokens:
+            self._count_tokens(active, now_s)
         self._finish(active, failed=True)
         if not self._clock.slept_through(error.timeout_s, active.last_token_s):
             self._on_outcome(request, error)
@@ -196,20 +200,16 @@ class UpstreamReplica:
             self.fail(active, UpstreamError(FailureKind.GATEWAY, "kvgate could not call it"))
 
     def _on_data(self, active: InFlightRequest) -> None:
-        parser, in_flight = active.request.parser, self.in_flight
-        if in_flight.requests.get(active.request.id) is not active:
+        """A reply's first and last tokens are counted at once, and the others with the report."""
+        parser = active.request.parser
+        if self.in_flight.requests.get(active.request.id) is not active:
             return
-        # An empty reply still took the model a token.
-        if (new_tokens := max(parser.tokens, parser.is_over) - active.tokens) > 0:
-            active.last_token_s = self.last_token_s = self._advance()
-            self.estimator.on_tokens(active, new_tokens, in_flight.decoding)
-            if not active.tokens:
-                active.first_token_s = active.last_token_s
-                self.prefixes.add(active.request.block_keys)
-            in_flight.grow(active, new_tokens)
+        if parser.is_over or (parser.tokens and not active.tokens):
+            self._count_tokens(active, self._advance())
         if active.tokens:
             self._changed_requests[active] = None
-            self.report_soon()
+            if not self._reporting:
+                self.report_soon()
         if parser.is_over:
             active.task = None  # it is left to read the end of the reply, so that the connection can be kept
             self._finish(active, failed=False)
@@ -217,8 +217,18 @@ class UpstreamReplica:
             if not active.request.is_observed:
                 self.client.note_served()
 
+    def _count_tokens(self, active: InFlightRequest, now_s: float) -> None:
+        parser, in_flight = active.request.parser, self.in_flight
+        if (new_tokens := (parser.tokens or parser.is_over) - active.tokens) > 0:  # an empty reply took a token too
+            active.last_token_s = self.last_token_s = now_s
+            self.estimator.on_tokens(active, new_tokens, in_flight.decoding)
+            if not active.tokens:
+                active.first_token_s = now_s
+                self.prefixes.add(active.request.block_keys)
+            in_flight.grow(active, new_tokens)
+
     def _finish(self, active: InFlightRequest, *, failed: bool) -> None:
-        self._advance()
+        """Call `_advance` first."""
         self.estimator.end(active, failed=failed)
         self.in_flight.remove(active)
         if active.task is not None:
@@ -252,13 +262,17 @@ class UpstreamReplica:
 
     def _report(self) -> None:
         news, self._changed_requests, self._reporting = self._changed_requests, {}, False
-        progress = []
+        progress, running, now_s = [], self.in_flight.requests, None
         for active, failure in news.items():
-            job_id, parser, blocks = active.request.id, active.request.parser, blocks_for(active.context_tokens)
-            new_tokens, active.reported_tokens = active.tokens - active.reported_tokens, active.tokens
-            computed = active.context_tokens - 1 if active.tokens else int(active.computed_tokens)
+            job_id, parser = active.request.id, active.request.parser
+            if active.tokens and running.get(job_id) is active:
+                now_s = self._advance() if now_s is None else now_s
+                self._count_tokens(active, now_s)
+            tokens, context = active.tokens, active.prompt_tokens + active.tokens
+            new_tokens, active.reported_tokens = tokens - active.reported_tokens, tokens
+            computed, blocks = context - 1 if tokens else int(active.computed_tokens), blocks_for(context)
             finish = None if not parser.is_over else Finish.LENGTH if parser.finish_reason == "length" else Finish.STOP
-            progress.append(Progress(job_id, (), computed, 0, blocks, finish, text_tokens=new_tokens))
+            progress.append(Progress(job_id, (), computed, 0, blocks, finish, None, (), (), new_tokens))
             if failure:
                 progress.append(Progress(job_id, (), computed, 0, blocks, Finish.ERROR, failure))
         load = self.in_flight.load(self.total_blocks, len(self.prefixes))

@@ -5,16 +5,17 @@ from the tokens that have come back, and from the few gauges that the server pub
 """
 
 import asyncio
-from collections import OrderedDict
+from bisect import bisect_left
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 from kvgate.engine.scheduling.report import Load
 from kvgate.gateway.backends.upstream.pooling.request import PoolingRequest
 from kvgate.gateway.backends.upstream.request import UpstreamRequest
 from kvgate.gateway.backends.upstream.server_info import ServerLoad
+from kvgate.gateway.text_keys import TextKeys
 from kvgate.policies.admission.replica_load import ExternalLoad
 
 _USUAL_PROMPT_TOKENS = 512  # of others' requests, until ours say better
@@ -73,10 +74,16 @@ class InFlightLoad:
         self._count(active, 1)
 
     def grow(self, active: InFlightRequest, new_tokens: int) -> None:
-        self._count(active, -1)
-        self.prefilling.pop(active.request.id, None)
+        """This runs for every token."""
+        before = active.prompt_tokens + active.tokens
+        if not active.tokens:
+            del self.prefilling[active.request.id]
+            self.decoding_context += before
         active.tokens += new_tokens
-        self._count(active, 1)
+        self.tokens += new_tokens
+        self.decoding_context += new_tokens
+        if new_tokens > -before % BLOCK_TOKENS:  # the room in its last block
+            self._count_blocks(active, blocks_for(before + new_tokens) - blocks_for(before))
 
     def remove(self, active: InFlightRequest) -> None:
         self._count(active, -1)
@@ -117,41 +124,52 @@ class InFlightLoad:
         context = active.context_tokens
         self.tokens += sign * context
         self._sequences += sign * active.sequences
-        self._blocks += sign * blocks_for(context)
-        if active.request.urgency.background:
-            self._lane_blocks += sign * blocks_for(context)
+        self._peak_requests = max(self._peak_requests, self._sequences)
         if active.tokens:
             self.decoding_context += sign * context
-        if sign > 0:
-            self._peak_requests = max(self._peak_requests, self._sequences)
-            self._peak_blocks = max(self._peak_blocks, self._blocks)
+        self._count_blocks(active, sign * blocks_for(context))
+
+    def _count_blocks(self, active: InFlightRequest, blocks: int) -> None:
+        self._blocks += blocks
+        self._peak_blocks = max(self._peak_blocks, self._blocks)
+        if active.request.urgency.background:
+            self._lane_blocks += blocks
 
 
 class PrefixIndex:
     """The blocks that a replica probably has cached: those sent to it last, as many as fit in its pool."""
 
     def __init__(self, blocks: int) -> None:
-        self._room = min(blocks, MAX_KEYS)
-        self._keys: OrderedDict[bytes, None] = OrderedDict()
+        self._room_tokens = blocks * BLOCK_TOKENS
+        self._keys: OrderedDict[bytes, int] = OrderedDict()  # with the tokens that each stands for
+        self._tokens = 0
         self._changes: dict[bytes, bool] = {}
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return self._tokens // BLOCK_TOKENS
 
     def held_blocks(self, keys: Sequence[bytes]) -> int:
-        return sum(1 for _ in takewhile(self._keys.__contains__, keys))
+        """Tails are evicted first, so what is held of a prompt is a prefix of it."""
+        return bisect_left(keys, True, key=lambda key: key not in self._keys)
 
     def add(self, keys: Sequence[bytes]) -> None:
-        for key in reversed(keys[: self._room]):  # so that tails are evicted before their prefixes
-            if key in self._keys:
-                self._keys.move_to_end(key)
-            else:
-                self._keys[key], self._changes[key] = None, True
-        while len(self._keys) > self._room:
-            self._changes[self._keys.popitem(last=False)[0]] = False
+        if not keys:
+            return
+        distinct, held = keys.distinct if isinstance(keys, TextKeys) else keys, self._keys
+        each = max(1, len(keys) * BLOCK_TOKENS // len(distinct))
+        distinct = distinct[: min(self._room_tokens // each, MAX_KEYS)]
+        new = distinct[self.held_blocks(distinct) :]
+        held.update(dict.fromkeys(new, each))
+        self._changes |= dict.fromkeys(new, True)
+        self._tokens += each * len(new)
+        deque(map(held.move_to_end, reversed(distinct)), 0)
+        while self._tokens > self._room_tokens or len(held) > MAX_KEYS:
+            key, tokens = held.popitem(last=False)
+            self._changes[key] = False
+            self._tokens -= tokens
 
     def reset(self, blocks: int) -> None:
-        self._room = min(blocks, MAX_KEYS)
+        self._room_tokens, self._tokens = blocks * BLOCK_TOKENS, 0
         self._changes |= dict.fromkeys(self._keys, False)
         self._keys.clear()
 

@@ -22,7 +22,8 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from kvgate.engine.text.tokenizer import Tokenizer
-from kvgate.gateway.backends.upstream.client import UpstreamClient, open_session
+from kvgate.gateway.backends.upstream.client import UpstreamClient
+from kvgate.gateway.backends.upstream.connections import ConnectionPool
 from kvgate.gateway.backends.upstream.dialects import dialect_of
 from kvgate.gateway.backends.upstream.errors import FailureKind, UpstreamError
 from kvgate.gateway.backends.upstream.pool import DnsDiscovery, Resolver
@@ -85,10 +86,10 @@ def may_name_a_tokenizer(model: str) -> bool:
 async def fetch_tokenizer(spec: UpstreamSpec, key: Secret | None, resolve: Resolver) -> Tokenizer:
     """One that only counts, from the first replica that tells. Raises UpstreamError."""
     failure = UpstreamError(FailureKind.UNREACHABLE, "its name has no address")
-    async with open_session() as session:
+    async with ConnectionPool() as connections:
         for address in (await DnsDiscovery(resolve).addresses(spec.urls)).values():
             try:
-                vocabulary = await _fetch(UpstreamClient(session, address, spec.model, dialect_of(spec), key))
+                vocabulary = await _fetch(UpstreamClient(connections, address, spec.model, dialect_of(spec), key))
                 return await asyncio.to_thread(_build, vocabulary)
             except UpstreamError as error:
                 failure = error

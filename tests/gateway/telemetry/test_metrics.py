@@ -154,7 +154,7 @@ def test_the_docs_list_exactly_the_metrics_and_labels_that_are_shown(start):
     observed.admission.note_would([refusal("budget_unreachable")])
     telemetry.record(observed)
     telemetry.record(served(finish_reason="error", rulings=[refusal("backend_unavailable")]))
-    telemetry.observe_gap("chat", 0.05)
+    telemetry.metrics.token_gap(0.05, ("chat",))
     telemetry.observe_report("default", report(step_s=0.1))
     telemetry.metrics.add("kvgate.unknown_routes", 1, "other")
     shown = {

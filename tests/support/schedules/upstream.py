@@ -1,12 +1,10 @@
-"""A hosted API's servers, in place of an aiohttp session. They misbehave, go away and come back."""
+"""A hosted API's servers, in place of a pool of connections. They misbehave, go away and come back."""
 
 import asyncio
 import json
 from contextlib import nullcontext
-from types import SimpleNamespace
 
-import aiohttp
-
+from kvgate.gateway.backends.upstream.errors import FailureKind, UpstreamError
 from support.runner import expected_output
 from support.scripted import event, token
 
@@ -21,20 +19,20 @@ class Servers(nullcontext):
         self.open_replies = 0
         self.world = world
 
-    async def request(self, method, url, data, **_):
+    async def request(self, endpoint, head, body, **_):
         rng, seen = self.world.rng, self.world.seen
         await asyncio.sleep(self.world.loop.lag_s())
-        if url.host in self.away:
-            raise aiohttp.ClientConnectorError(SimpleNamespace(ssl=None), ConnectionRefusedError(111, "refused"))
-        if method == "GET":
-            return _Reply(self, url.host, 200, [])
-        pieces = _pieces(json.loads(data.decode()))
+        if endpoint.host in self.away:
+            raise UpstreamError(FailureKind.UNREACHABLE, "it cannot be reached")
+        if head.startswith(b"GET "):
+            return _Reply(self, endpoint.host, 200, [])
+        pieces = _pieces(json.loads(body))
         if self.world.is_stormy and rng.random() < 0.25:
             seen["upstream faults"] += 1
             if status := rng.choice((400, 429, 500, None, None)):
-                return _Reply(self, url.host, status, [])
+                return _Reply(self, endpoint.host, status, [])
             pieces[rng.randrange(len(pieces) - 2) :] = [rng.choice((b"", b"data: {\n\n", None))]
-        return _Reply(self, url.host, 200, pieces)
+        return _Reply(self, endpoint.host, 200, pieces)
 
 
 def _pieces(body):
@@ -52,25 +50,22 @@ class _Reply:
     """A piece that is None never comes."""
 
     def __init__(self, servers, host, status, pieces):
-        self.status, self.headers, self.content = status, {"retry-after-ms": "100"}, self
+        self.status, self.headers, self.is_whole = status, {b"retry-after-ms": b"100"}, True
         self._servers, self._host, self._pieces = servers, host, pieces
 
-    async def __aenter__(self):
+    def __enter__(self):
         self._servers.open_replies += 1
         return self
 
-    async def __aexit__(self, *_):
+    def __exit__(self, *_):
         self._servers.open_replies -= 1
 
-    async def read(self, limit):
-        return b""
-
-    async def readany(self):
-        await asyncio.sleep(_GAP_S)
-        if self._host in self._servers.away:
-            raise ConnectionResetError
-        piece = self._pieces.pop(0)
-        return await asyncio.Future() if piece is None else piece
-
-    def is_eof(self):
-        return True
+    async def relay(self, reader):
+        while self._pieces:
+            await asyncio.sleep(_GAP_S)
+            if self._host in self._servers.away:
+                raise ConnectionResetError
+            piece = self._pieces.pop(0)
+            if reader(await asyncio.Future() if piece is None else piece):
+                return
+        reader(b"")

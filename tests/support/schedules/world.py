@@ -123,7 +123,7 @@ class World:
             (contract_file, "check_file", read_contract),
             (embedded, "EngineProcess", partial(Process, self)),
             (fleet, "_load_tokenizer", load_tokenizer),
-            (pool, "open_session", lambda: self.servers),
+            (pool, "ConnectionPool", lambda: self.servers),
             (client, "Redis", self.wire),
             (DailyUsage, "read", read_day),
             (service, "LocalQuotaStore", partial(service.LocalQuotaStore, clock=self.unix_s)),

@@ -9,7 +9,7 @@ import time
 import pytest
 from aiohttp import web
 
-from kvgate.gateway.backends.upstream import client
+from kvgate.gateway.backends.upstream import connections
 from kvgate.policies.admission import controller
 from support.batches import QUICK, ended, line, lines, results, start
 from support.gate import until
@@ -181,7 +181,7 @@ def test_a_health_check_that_times_out_while_tokens_flow_ejects_nobody(tmp_path)
 
 
 def test_a_gateway_that_runs_out_of_open_files_ejects_nobody(tmp_path, monkeypatch):
-    refused, connect, is_out = [], client.aiohttp.connector.aiohappyeyeballs.start_connection, threading.Event()
+    refused, connect, is_out = [], connections.start_connection, threading.Event()
 
     async def connecting(*arguments, **options):
         if is_out.is_set():
@@ -189,8 +189,8 @@ def test_a_gateway_that_runs_out_of_open_files_ejects_nobody(tmp_path, monkeypat
             raise OSError(errno.EMFILE, "Too many open files")
         return await connect(*arguments, **options)
 
-    monkeypatch.setattr(client.aiohttp.connector.aiohappyeyeballs, "start_connection", connecting)
-    monkeypatch.setattr(client, "_KEEP_ALIVE_S", 0)
+    monkeypatch.setattr(connections, "start_connection", connecting)
+    monkeypatch.setattr(connections, "_KEEP_ALIVE_S", 0)
     with fronting(tmp_path) as (server, _):
         is_out.set()
         until(lambda: len(refused) > MANY, "some checks to fail")
@@ -294,17 +294,17 @@ def test_an_empty_balance_fails_no_line(tmp_path):
 
 
 def test_a_gateway_that_stalls_while_it_connects_ejects_nobody(tmp_path, monkeypatch):
-    monkeypatch.setattr(client, "CONNECT_TIMEOUT_S", 0.5)
-    stalls, connect = [], client.aiohttp.TCPConnector._create_connection
+    monkeypatch.setattr(connections, "CONNECT_TIMEOUT_S", 0.5)
+    stalls, connect = [], connections.start_connection
 
-    async def stalling(*arguments):
+    async def stalling(*arguments, **options):
         if stalls:
             time.sleep(stalls.pop())  # noqa: ASYNC251 (the stall)
             await asyncio.Future()  # the timeout comes before the connection is noticed
-        return await connect(*arguments)
+        return await connect(*arguments, **options)
 
-    monkeypatch.setattr(client.aiohttp.TCPConnector, "_create_connection", stalling)
-    monkeypatch.setattr(client, "_KEEP_ALIVE_S", 0)
+    monkeypatch.setattr(connections, "start_connection", stalling)
+    monkeypatch.setattr(connections, "_KEEP_ALIVE_S", 0)
     with fronting(tmp_path) as (server, _):
         stalls.append(0.6)
         assert server.complete().status_code == 200

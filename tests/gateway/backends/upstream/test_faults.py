@@ -156,7 +156,7 @@ def test_a_frozen_replica_gives_its_unanswered_requests_to_another(tmp_path, mon
         get, hurried = UpstreamClient.get, threading.Event()
 
         def get_in_a_hurry_if_frozen(link, path, timeout_s):
-            if f":{frozen.port}/" not in str(link._base):
+            if f":{frozen.port}/" not in link._address.url:
                 return get(link, path, timeout_s)
             hurried.set()
             return get(link, path, timeout_s / 200)

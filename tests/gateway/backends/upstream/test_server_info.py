@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from kvgate.gateway.backends.upstream.client import Address, UpstreamClient, open_session
+from kvgate.gateway.backends.upstream.client import Address, UpstreamClient
+from kvgate.gateway.backends.upstream.connections import ConnectionPool
 from kvgate.gateway.backends.upstream.dialects import DIALECTS
 from kvgate.gateway.backends.upstream.server_info import ServerLoad, read_server_info, read_server_load
 from kvgate.policies.contract.model import UpstreamKind
@@ -15,8 +16,8 @@ from support.upstream import upstreams
 
 def survey(read, kind, pages):
     async def ask(url):
-        async with open_session() as session:
-            return await read(UpstreamClient(session, Address(url), "m", DIALECTS[kind], None), kind, PATIENCE_S)
+        async with ConnectionPool() as connections:
+            return await read(UpstreamClient(connections, Address(url), "m", DIALECTS[kind], None), kind, PATIENCE_S)
 
     with upstreams(1) as [upstream]:
         upstream.pages |= pages
