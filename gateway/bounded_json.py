@@ -1,8 +1,11 @@
 """JSON parsing within limits on depth and count, so that no body can exhaust memory or stall the event loop."""
 
+import gc
 import json
 import math
 from typing import Any
+
+import msgspec
 
 from kvgate.gateway.fields import invalid, printable_name
 from kvgate.policies.decisions import RefusedError
@@ -11,10 +14,13 @@ MAX_DEPTH = 32
 MAX_VALUES = 200_000  # in one body; a list of whole numbers counts as one
 MAX_PROMPT_IDS = 2**20
 MAX_ESCAPES = 4 << 20  # they are slow to parse, and a body has room for so many only for the sake of images
+_QUICK_BYTES = 1 << 20  # whatever so short a document holds, it is built in a few milliseconds
 
 
 def load_object(document: bytes | str) -> dict[str, Any]:
     """A JSON object of bounded size and depth, whose numbers are all finite and whose strings all encode."""
+    if len(document) <= _QUICK_BYTES and (plain := _plain_object(document)) is not None:
+        return plain
     try:
         values = _parse(document if isinstance(document, str) else document.decode("utf-8-sig", "surrogatepass"))
     except json.JSONDecodeError as error:
@@ -40,6 +46,22 @@ def is_crowded(text: str) -> bool:
     outside_strings = "".join(unescaped.split('"')[::2])
     containers = outside_strings.count("[") + outside_strings.count("{")
     return containers > MAX_VALUES + 1 or outside_strings.count(",") > MAX_VALUES + MAX_PROMPT_IDS
+
+
+def _plain_object(document: bytes | str) -> dict[str, Any] | None:
+    """None unless it is surely within the limits. msgspec is quick, and itself refuses odd numbers and strings."""
+    try:
+        values = msgspec.json.decode(document)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return None
+    level, count = [values], 0
+    for _ in range(MAX_DEPTH):
+        level = gc.get_referents(*level)  # all that these lists and objects hold, in one call
+        if (count := count + len(level)) > MAX_VALUES:
+            return None
+        if not level:
+            return values if type(values) is dict else None
+    return None
 
 
 def _parse(text: str) -> object:

@@ -44,7 +44,7 @@ def prompt_tokens_done(request: AdmissionRequest, *, as_billed: bool = False) ->
     done = []
     for sequence in request.sequences:
         usage = sequence.usage
-        billed = usage.billed_prompt_tokens if as_billed else None
+        billed = usage.billed_prompt_tokens if as_billed or sequence.candidate.prompt.is_estimate else None
         done.append((billed or sequence.prompt_tokens) if usage.generated_tokens else usage.computed_tokens)
     n = request.candidate.n
     return sum([max(done[first : first + n]) for first in range(0, len(done), n)])

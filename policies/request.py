@@ -44,6 +44,7 @@ class TokenizedPrompt:
     block_keys: Sequence[bytes] = ()  # prefix-cache keys of its full blocks
     guessed_tokens: int = 0  # among them, such as an image's; they are forecast, but no limit refuses for them
     form: object = field(default=None, compare=False)  # the gateway's own record of what these tokens stand for
+    is_estimate: bool = False  # its length is from a sample, since no limit was near enough to need a count
 
     def lowered_to(self, tokens: int) -> "TokenizedPrompt":
         """With as much less guessed as it takes to be this short, or with nothing guessed."""
@@ -68,8 +69,11 @@ class TextOnlyError(RefusedError):
 class Prompt(Protocol):
     """The prompt, tokenized on demand, since each backend has its own tokenizer."""
 
-    def encode(self, backend: str) -> TokenizedPrompt:
-        """Raises RefusedError if this backend cannot read it."""
+    def encode(self, backend: str, limit: int | None = None) -> TokenizedPrompt:
+        """Raises RefusedError if this backend cannot read it.
+
+        Given a `limit`, its length may be an estimate, which is over the limit if and only if the true length is.
+        """
 
     def shorten(self, backend: str, strategy: PromptStrategy, max_tokens: int) -> TokenizedPrompt:
         """The longest cut within `max_tokens`, or the shortest that the strategy allows if none is."""
@@ -81,7 +85,7 @@ class StatedPrompt:
 
     tokens: int
 
-    def encode(self, backend: str) -> TokenizedPrompt:
+    def encode(self, backend: str, limit: int | None = None) -> TokenizedPrompt:
         return TokenizedPrompt(range(self.tokens))
 
     def shorten(self, backend: str, strategy: PromptStrategy, max_tokens: int) -> TokenizedPrompt:

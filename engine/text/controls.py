@@ -14,12 +14,14 @@ from collections.abc import Container, Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
+import msgspec
 import tokenizers
 
 from kvgate.engine.text.template_inputs import Message
 
 ESCAPE = "\N{INVISIBLE SEPARATOR}"  # ordinary text has no use for it, unlike the zero-width space
 _CUT_SHORT = r"\s*\Z"  # a spelling that the next message could complete
+_CUT_SHORT_IN_JSON = r'\s*["\\]'
 
 
 class ControlTokens:
@@ -63,6 +65,9 @@ class ControlTokens:
         self._whole_special_opening = _openings(special)
         # Where only the template's text can follow. That may end a spelling, but not one that has barely begun.
         self._enclosed_opening = re.compile(f"(?:{self._opening.pattern})(?!{_CUT_SHORT})")
+        # One for each first character, since `re` is quick to find a literal and slow to find one of several.
+        groups = groupby(sorted(self._aliases), key=lambda spelling: spelling[0])
+        self._openings_in_json = [_openings(group, _CUT_SHORT_IN_JSON) for _, group in groups]
 
     def disarm(self, message: Message) -> Message:
         """Break the control-token spellings in a message or a tool's definition."""
@@ -76,6 +81,19 @@ class ControlTokens:
         else:
             opening = self._enclosed_opening if is_last else self._opening
         return _marked(message, opening, self._enclosed_opening, ESCAPE)
+
+    def may_be_in(self, value: object) -> bool:
+        """False only if there is nothing to escape in any string of a JSON value. It is far quicker than escaping."""
+        text = msgspec.json.encode(value).decode()
+        for opening in self._openings_in_json:  # noqa: SIM110 (a generator would take as long as the search)
+            if opening.search(text):
+                return True
+        return False
+
+    def last_opener(self, text: str) -> str:
+        """The spelling of the last of `opener_ids` in a text, if it has any."""
+        spellings = self._spelling.findall(text)
+        return next((each for each in reversed(spellings) if self._opener.fullmatch(self._aliases[each])), "")
 
     def arm(self, text: str) -> str:
         """`text` for the tokenizer: whole spellings as aliases, and broken ones as they were written."""

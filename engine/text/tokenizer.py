@@ -21,6 +21,7 @@ from kvgate.engine.text.thinking_template import ThinkingTemplate
 from kvgate.engine.text.tool_template import TAGS, ToolTemplate
 from kvgate.engine.text.tools import CALL_TAGS, PROMPTED, ToolCallFormat, Tools
 from kvgate.engine.text.turns import TurnCache
+from kvgate.engine.text.words import WordCounter
 from kvgate.engine.thinking import ThinkingState
 
 if TYPE_CHECKING:
@@ -98,6 +99,17 @@ class Tokenizer:
         """A message or a tool's definition, such that any server with this vocabulary reads all of it as text."""
         return self._controls.escape(message, is_last=is_last)
 
+    def may_need_escaping(self, value: object) -> bool:
+        return self._controls.may_be_in(value)
+
+    def last_opener(self, text: str) -> str:
+        """The last control token in a text before which it can be cut, so that the parts keep their tokens."""
+        return self._controls.last_opener(text)
+
+    def word_counter(self) -> WordCounter:
+        """A new one, for which control-token text is the tokens. Making it reads the whole vocabulary."""
+        return WordCounter(self._backend, self._controls.arm, self.token_bytes)
+
     def encode(self, text: str) -> list[int]:
         """A raw prompt: control-token text counts as control tokens, and BOS is added if the model wants it."""
         return self._without_aliases(self._tokenize(self._controls.arm(text), add_special_tokens=True))
@@ -113,6 +125,13 @@ class Tokenizer:
 
         A turn that was lately read in the same cache `scope` is not tokenized again.
         """
+        tokens = self._tokenize_turns(self.render_chat(messages, tools, options), scope)
+        if not self._template_only.isdisjoint(tokens):
+            raise ChatError("A message spells a control token, which this model's tokenizer cannot read as text.")
+        return self._without_aliases(tokens)
+
+    def render_chat(self, messages: Sequence[Message], tools: Tools | None, options: TemplateOptions) -> str:
+        """Its text for `encode_rendered`, in which the messages' own control-token text is marked as text."""
         if self._template is None:
             raise ChatError("The model has no chat template. Send a plain prompt, or use an instruct model.")
         disarm = self._controls.disarm
@@ -120,15 +139,11 @@ class Tokenizer:
         disarmed = [disarm(message) for message in messages]
         if options.variables:
             options = replace(options, variables=disarm({"variables": options.variables})["variables"])
-        text = self._template.render(disarmed, definitions, options, must_call=tools is not None and tools.is_forced)
-        tokens = self._tokenize_turns(text, scope)
-        if not self._template_only.isdisjoint(tokens):
-            raise ChatError("A message spells a control token, which this model's tokenizer cannot read as text.")
-        return self._without_aliases(tokens)
+        return self._template.render(disarmed, definitions, options, must_call=tools is not None and tools.is_forced)
 
-    def encode_rendered(self, text: str, scope: bytes | None = None) -> list[int]:
+    def encode_rendered(self, text: str) -> list[int]:
         """A chat that has been rendered already, as another server reads it: control-token text is the tokens."""
-        return self._without_aliases(self._tokenize_turns(text, scope))
+        return self._without_aliases(self._tokenize(self._controls.arm(text)))
 
     def count(self, text: str) -> int:
         """The number of tokens in a reply, so with no BOS."""

@@ -146,6 +146,15 @@ class ChoiceStream(ABC):
         If it sets none when the job has finished, the caller must `validate` it.
         """
 
+    @property
+    def lacks_count(self) -> bool:
+        """Whether a charge for it would rest on an estimate of its prompt, so that `settle` would have to count it."""
+        return False
+
+    async def count_prompt(self) -> None:
+        """Does that away from the event loop."""
+        raise NotImplementedError
+
     async def validate(self) -> str | None:
         """Returns what is wrong with the finished text, or else sets `finish_reason`."""
         raise NotImplementedError

@@ -16,7 +16,7 @@ from kvgate.gateway.backend_state import UNLIMITED_TOKENS
 from kvgate.gateway.decision_json import decision_json
 from kvgate.gateway.fields import invalid
 from kvgate.gateway.http.headers import field_list, read_headers
-from kvgate.gateway.prompts.prompt import RequestPrompt, form_of
+from kvgate.gateway.prompts.prompt import Needs, RequestPrompt, form_of
 from kvgate.gateway.quotas.store import ask_quotas
 from kvgate.gateway.requests.body import BodyReader
 from kvgate.gateway.requests.lifecycle import new_record
@@ -38,7 +38,7 @@ async def decide(gateway: Gateway, bodies: BodyReader, http: Request) -> Respons
     ignored: list[str] = []
     try:
         with bodies.body(read_headers(http.scope), http.receive) as body:
-            prepared = await prepare(gateway, body, parse_description, record)
+            prepared = await prepare(gateway, body, parse_description, record, must_count=True)
         if prepared.turn:
             gateway.sessions.finish(prepared.turn, prepared.request, (), gateway.clock())
         _, classified = await ask_quotas(gateway.quotas.check, prepared.classified, prepared.policy.contract.backends)
@@ -84,7 +84,7 @@ async def own_usage(gateway: Gateway, http: Request) -> Response:
 
 async def tokenize(gateway: Gateway, bodies: BodyReader, http: Request) -> Response:
     """/tokenize: a prompt's tokens, as its backend would be given them."""
-    return await _about_prompt(gateway, bodies, http, parse_tokenizing, _tokens)
+    return await _about_prompt(gateway, bodies, http, parse_tokenizing, _tokens, "ids")
 
 
 async def count_tokens(gateway: Gateway, bodies: BodyReader, http: Request) -> Response:
@@ -93,7 +93,7 @@ async def count_tokens(gateway: Gateway, bodies: BodyReader, http: Request) -> R
     def count(prompt: RequestPrompt, backend: str, window: int | None) -> Response:
         return json_response({"input_tokens": len(prompt.encode(backend).tokens)})
 
-    return await _about_prompt(gateway, bodies, http, parse_message, count)
+    return await _about_prompt(gateway, bodies, http, parse_message, count, "count")
 
 
 async def _about_prompt(
@@ -102,13 +102,15 @@ async def _about_prompt(
     http: Request,
     parse: RequestParser,
     answer: Callable[[RequestPrompt, str, int | None], Response],
+    needs: Needs,
 ) -> Response:
     """`answer` is given the prompt, its backend and that backend's window."""
     with bodies.body(read_headers(http.scope), http.receive) as body:
         request, caller, policy = await read_request(gateway, body, parse, new_record(gateway))
         name = policy.rules.catalog.named_backend(caller, request.params)
         window = gateway.dispatcher.limits()[name].context_tokens
-        prompt = RequestPrompt(request.prompts[0], {name: gateway.fleet.backends[name].tokenizer}, caller.tenant, None)
+        readers = {name: gateway.fleet.backends[name].tokenizer}
+        prompt = RequestPrompt(request.prompts[0], readers, caller.tenant, None, needs=needs)
         response = await body.run(lambda: answer(prompt, name, window if window < UNLIMITED_TOKENS else None))
     return _naming([*request.ignored, *request.extensions], response)
 
@@ -122,7 +124,7 @@ def _naming(ignored: Sequence[str], response: Response) -> Response:
 def _tokens(prompt: RequestPrompt, backend: str, window: int | None) -> Response:
     if (form := form_of(prompt.encode(backend))).media_tokens:
         raise invalid("messages", "holds media, which has no token ids. Ask /kvgate/decide for a count")
-    tokens = form.tokens
+    tokens = form.ids
     ids = ", ".join(json.dumps(tokens[at : at + _IDS_AT_ONCE])[1:-1] for at in range(0, len(tokens), _IDS_AT_ONCE))
     content = f'{{"count": {len(tokens)}, "max_model_len": {json.dumps(window)}, "tokens": [{ids}]}}'
     return Response(content, media_type="application/json")

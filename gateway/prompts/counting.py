@@ -1,11 +1,11 @@
-"""The tokens of a chat that an upstream will render for itself.
+"""The text of a chat that an upstream will render for itself.
 
 The gateway renders such a chat only to count it, so nothing here refuses one. It tries the model's own template first,
 which gives the server's very tokens. If that fails, it estimates: it rewrites the history into plain alternating turns,
 which any template takes, and at worst uses ChatML. Each way writes a longer history as an extension of a shorter one,
 so the prefix-cache keys still find a conversation's replica.
 
-A media part leaves a gap in the tokens, since only the server knows what it comes to.
+A media part leaves a gap in the text, since only the server knows what it comes to.
 """
 
 import re
@@ -21,6 +21,7 @@ from kvgate.engine.text.template_inputs import PLAIN, Definitions, Message, Temp
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.generation import Chat
 from kvgate.gateway.prompts.parts import Part, bare, media_in, text_part
+from kvgate.gateway.prompts.text_count import TextCounter
 
 _GAP = f"1{secrets.randbelow(10**14):014}"  # digits, which no filter of a template changes
 _GAP_IN_LINES = re.compile(f"\n?{_GAP}\n?")
@@ -32,16 +33,16 @@ _PROBE_TOOL = {
 }
 
 
-class CountedChat(NamedTuple):
-    """A chat's tokens, in runs that its media parts come between."""
+class RenderedChat(NamedTuple):
+    """A chat's text, in runs that its media parts come between."""
 
-    runs: Sequence[Sequence[int]]
+    runs: Sequence[str]
     media: Sequence[Part] = ()  # one fewer than the runs
-    is_estimate: bool = False
+    is_guess: bool = False  # at how the server renders it
 
 
 class ChatCounter:
-    """Counts chats for one upstream. It is thread-safe."""
+    """Renders chats for one upstream, and has their text counted. It is thread-safe."""
 
     def __init__(
         self,
@@ -60,11 +61,12 @@ class ChatCounter:
         self._has_template = self._shows("probe_text", [_QUESTION])
         self._shows_system = self._shows("probe_system", [{"role": "system", "content": "probe_system"}, _QUESTION])
         self._shows_tools = self._shows("probe_tool", [_QUESTION], [_PROBE_TOOL])
+        before_question = self._estimate([_QUESTION], None, PLAIN).partition("probe_text")[0]
+        self.texts = TextCounter(tokenizer.word_counter(), tokenizer.last_opener(before_question))
 
-    def count(self, chat: Chat, scope: bytes | None) -> CountedChat:
-        """A turn that was lately read in the same cache `scope` is not tokenized again."""
+    def render(self, chat: Chat) -> RenderedChat:
         media = media_in(chat.messages)
-        messages = [_with_gaps(message) for message in chat.messages]
+        messages = list(map(_with_gaps if media else bare, chat.messages))
         tools, options = chat.tools.definitions if chat.tools else None, chat.template_options
         if self._is_llama_cpp:
             tools = tools and tuple(map(_as_llama_shows, tools))
@@ -76,7 +78,7 @@ class ChatCounter:
                 text = self._render(messages, tools, options)
         pieces = (text or self._estimate(messages, tools, options)).split(_GAP, len(media))
         pieces += [""] * (len(media) + 1 - len(pieces))  # the template has left out a message that the server may read
-        return CountedChat([self._tokenizer.encode_rendered(piece, scope) for piece in pieces], media, not text)
+        return RenderedChat(pieces, media, not text)
 
     def _estimate(self, messages: Sequence[Message], tools: Definitions | None, options: TemplateOptions) -> str:
         attempts = [(tools if self._shows_tools else None, options), (None, PLAIN)] if self._has_template else []

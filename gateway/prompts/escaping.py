@@ -35,7 +35,7 @@ def escaped(chat: Chat, tokenizer: Tokenizer) -> Chat:
     """Equal to `chat`, unless that holds such text."""
     last, tools = len(chat.messages) - 1, chat.tools
     messages = tuple(_escaped(message, tokenizer, at == last) for at, message in enumerate(chat.messages))
-    if tools:
+    if tools and tokenizer.may_need_escaping(tools.definitions):
         tools = replace(tools, definitions=tuple(map(tokenizer.escape, tools.definitions)))
     pairs = [tokenizer.escape({"name": name, "value": value}) for name, value in chat.template_variables.items()]
     variables = {pair["name"]: pair["value"] for pair in pairs}
@@ -47,6 +47,8 @@ def _escaped(message: Message, tokenizer: Tokenizer, is_last: bool) -> Message:
         return _escaped_in_parts(message, tokenizer, is_last)
     calls = message.get("tool_calls")
     plain = {**message, "tool_calls": list(map(_spelled_out, calls))} if calls else message
+    if not tokenizer.may_need_escaping(plain):
+        return message
     result = tokenizer.escape(plain, is_last=is_last)
     return message if result == plain else result
 

@@ -34,7 +34,7 @@ class PoolingPrompt(RequestPrompt):
         self._cutting = {name for name in _CUTTING_FIELDS if request.extensions.get(name)}
         self._ignored_on = ignored_on
 
-    def encode(self, backend: str) -> TokenizedPrompt:
+    def encode(self, backend: str, limit: int | None = None) -> TokenizedPrompt:
         if backend not in self._whole:
             pooling, reader = self._pooling, self._tokenizers[backend]
             if reader.of_callers and not isinstance(pooling.inputs[0], str):

@@ -1,27 +1,29 @@
 """A request's prompt as each backend would read it. Tokenizing takes time, so call these in a worker thread."""
 
 import secrets
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from kvgate.engine.scheduling.prefix import block_keys, cache_scope
 from kvgate.engine.text.template import ChatError
 from kvgate.engine.text.template_inputs import Message
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.generation import Chat, PromptInput
-from kvgate.gateway.prompts.counting import ChatCounter, CountedChat
+from kvgate.gateway.prompts.counting import ChatCounter, RenderedChat
 from kvgate.gateway.prompts.escaping import escaped
 from kvgate.gateway.prompts.parts import Part, bare, media_in, source_of
+from kvgate.gateway.prompts.text_count import TextCount
 from kvgate.gateway.prompts.truncation import truncate_chat, truncate_tokens
 from kvgate.policies.contract.model import PromptStrategy
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.request import TextOnlyError, TokenizedPrompt
 
-_ESTIMATE_ERROR = 0.1  # by which an estimate of a chat may be too high
-_MOST_MEDIA_BLOCKS = 1 << 17  # that are keyed in one prompt, since a forecast is bounded by no window
+_GUESS_ERROR = 0.1  # by which a guess at how the server renders a chat may be too long
+
+Needs = Literal["ids", "count", "estimate"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,21 +45,19 @@ class PromptForm(NamedTuple):
     """A prompt as one backend is sent it, whole or shortened."""
 
     input: PromptInput
-    counted: CountedChat  # a raw prompt is one run
+    ids: Sequence[int] = ()
+    text: TextCount | None = None  # in their place, for an upstream
+    media: Sequence[Part] = ()
     media_tokens: Sequence[int] = ()  # forecasts
+    is_guess: bool = False  # at how the server renders it
 
-    @property
-    def text_tokens(self) -> int:
-        return sum(map(len, self.counted.runs))
-
-    @property
-    def guessed_tokens(self) -> int:
-        return sum(self.media_tokens) + (int(_ESTIMATE_ERROR * self.text_tokens) if self.counted.is_estimate else 0)
-
-    @property
-    def tokens(self) -> Sequence[int]:
-        """Media has no token ids, so a chat with any has only a length."""
-        return range(self.text_tokens + sum(self.media_tokens)) if self.media_tokens else self.counted.runs[0]
+    def tokens(self, limit: int | None = None) -> Sequence[int]:
+        """Without ids, it has only a length. Forecasts are learned from the text's, so that is exact beside media."""
+        if self.text is None:
+            return self.ids
+        return range(
+            (self.text.count() if limit is None or self.media else self.text.compare(limit)) + sum(self.media_tokens)
+        )
 
 
 class RequestPrompt:
@@ -75,8 +75,13 @@ class RequestPrompt:
         has_several_choices: bool = False,
         wants_logprobs: bool = False,
         suffix: str = "",
+        needs: Needs = "count",
     ) -> None:
-        """`adapter_on` identifies the request's adapter on a backend, and `check` refuses one that cannot serve it."""
+        """`adapter_on` identifies the request's adapter on a backend, and `check` refuses one that cannot serve it.
+
+        `needs` is the least that will do for an upstream. An engine always needs the ids.
+        """
+        self._needs = needs
         self._input = prompt
         self._param = prompt.param if isinstance(prompt, Chat) else "prompt"
         self._tokenizers = tokenizers
@@ -93,11 +98,18 @@ class RequestPrompt:
         self._whole: dict[str, TokenizedPrompt] = {}
         self._shortened: dict[tuple[str, PromptStrategy, int], TokenizedPrompt] = {}
 
-    def encode(self, backend: str) -> TokenizedPrompt:
-        if backend not in self._whole:
+    def encode(self, backend: str, limit: int | None = None) -> TokenizedPrompt:
+        if (known := self._whole.get(backend)) is None:
             self._check(backend)
             with self._template_refusals():
-                self._whole[backend] = self._tokenized(backend, self._whole_form(backend))
+                form = self._whole_form(backend)
+        elif known.is_estimate:
+            form = form_of(known)
+        else:
+            return known
+        counter = self._tokenizers[backend].counter
+        may_estimate = self._needs == "estimate" and counter and not counter.texts.is_behind
+        self._whole[backend] = self._tokenized(backend, form, limit if may_estimate else None)
         return self._whole[backend]
 
     def shorten(self, backend: str, strategy: PromptStrategy, max_tokens: int) -> TokenizedPrompt:
@@ -107,7 +119,7 @@ class RequestPrompt:
         key = (backend, strategy, max_tokens)
         if key not in self._shortened:
             with self._template_refusals():
-                form = self._truncate(backend, form_of(whole), strategy, max_tokens)
+                form = self._truncate(backend, whole, strategy, max_tokens)
             self._shortened[key] = self._tokenized(backend, form)
         return self._shortened[key]
 
@@ -119,8 +131,9 @@ class RequestPrompt:
 
     def count(self, backend: str | None = None) -> int | None:
         """Its tokens by this backend, else one that has read it, else the first. None if that one cannot read it."""
+        backend = backend or next(iter(self._whole or self._tokenizers))
         try:
-            return len(self.encode(backend or next(iter(self._whole or self._tokenizers))).tokens)
+            return len((self._whole.get(backend) or self.encode(backend, sys.maxsize)).tokens)
         except RefusedError:
             return None
 
@@ -137,23 +150,24 @@ class RequestPrompt:
         tenant = None if reader.prefix_sharing == "all" else self._tenant
         return cache_scope(reader.weights_id, adapter=self._adapter_on(backend), tenant=tenant, salt=self._salt)
 
-    def _truncate(self, backend: str, whole: PromptForm, strategy: PromptStrategy, max_tokens: int) -> PromptForm:
-        reader, prompt = self._tokenizers[backend], whole.input
+    def _truncate(self, backend: str, whole: TokenizedPrompt, strategy: PromptStrategy, max_tokens: int) -> PromptForm:
+        reader, prompt = self._tokenizers[backend], form_of(whole).input
         tokenizer = reader.base
         if not isinstance(prompt, Chat):
-            tokens = truncate_tokens(whole.tokens, tokenizer.bos_token, strategy, max_tokens)
+            ids = form_of(whole).ids or tokenizer.encode(str(prompt))
+            tokens = truncate_tokens(ids, tokenizer.bos_token, strategy, max_tokens)
             if reader.is_hosted and isinstance(prompt, str):
-                text = b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="ignore")
-                return PromptForm(text, CountedChat([tokens]))
-            return PromptForm(tuple(tokens), CountedChat([tokens]))
-        tried = [(whole.tokens, whole)]
+                return PromptForm(b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="ignore"), tokens)
+            return PromptForm(tuple(tokens), tokens)
+        tried = [(whole.tokens, form_of(whole))]
 
         def encode(messages: Sequence[Message]) -> Sequence[int]:
-            form = self._chat_form(backend, replace(prompt, messages=tuple(messages)), None)
+            scope = self._private_scope(backend) if reader.counter else None
+            form = self._chat_form(backend, replace(prompt, messages=tuple(messages)), scope)
             # A cut must not make a history that the server would refuse, and most templates want the user first.
-            if form.counted.is_estimate and _first_speaker(messages) not in ("user", _first_speaker(prompt.messages)):
+            if form.is_guess and _first_speaker(messages) not in ("user", _first_speaker(prompt.messages)):
                 raise ChatError("The cut leaves a history that does not begin with the user.")
-            tried.append((form.tokens, form))
+            tried.append((form.tokens(), form))
             return tried[-1][0]
 
         chosen = truncate_chat(prompt.messages, tried[0][0], encode, strategy, max_tokens)
@@ -165,42 +179,59 @@ class RequestPrompt:
         if isinstance(prompt, Chat):
             if not reader.renders_as_we_do and (chat := escaped(prompt, tokenizer)) != prompt:
                 prompt = self._escaped[backend] = chat
-            scope = None if reader.prefix_sharing == "none" else self.cache_scope(backend)
-            return self._chat_form(backend, prompt, scope)
+            return self._chat_form(backend, prompt, self._private_scope(backend))
         if isinstance(prompt, str):
-            return PromptForm(prompt, CountedChat([tokenizer.encode(prompt + self._suffix)]))
+            if reader.counter is None or self._needs == "ids":
+                return PromptForm(prompt, tokenizer.encode(prompt + self._suffix))
+            scope, added_tokens = self._private_scope(backend), len(tokenizer.encode(""))
+            return PromptForm(prompt, text=reader.counter.texts.read([prompt + self._suffix], scope, added_tokens))
         self._ids_fingerprint = self._ids_fingerprint or tokenizer.fingerprint
         if tokenizer.fingerprint != self._ids_fingerprint:
             raise self._refusal(f"holds token ids, which mean other text to backend `{backend}`. Send the text.")
-        return PromptForm(prompt, CountedChat([prompt]))
+        return PromptForm(prompt, prompt)
+
+    def _private_scope(self, backend: str) -> bytes | None:
+        """Within which the gateway itself may remember what it has tokenized."""
+        return None if self._tokenizers[backend].prefix_sharing == "none" else self.cache_scope(backend)
 
     def _chat_form(self, backend: str, chat: Chat, scope: bytes | None) -> PromptForm:
         """Raises ChatError and TextOnlyError, neither for an upstream."""
-        reader, media = self._tokenizers[backend], media_in(chat.messages)
+        reader, media, rendered = self._tokenizers[backend], media_in(chat.messages), None
         if reader.renders_as_we_do and not media:
-            with suppress(ChatError) if reader.counter else nullcontext():
-                messages = list(map(bare, chat.messages))
-                tokens = reader.base.encode_chat(messages, scope, chat.tools, chat.template_options)
-                return PromptForm(chat, CountedChat([tokens]))
+            messages, tools, options = list(map(bare, chat.messages)), chat.tools, chat.template_options
+            if reader.counter is None:
+                return PromptForm(chat, reader.base.encode_chat(messages, scope, tools, options))
+            with suppress(ChatError):
+                rendered = RenderedChat([reader.base.render_chat(messages, tools, options)])
         if reader.counter is None or reader.media_tokens is None:
             what = "an image" if media[0]["type"] == "image_url" else "audio, video or a file"
             message = f"`{self._param}` holds {what}, and backend `{backend}` is an engine that reads only text."
             raise TextOnlyError(Reason.INVALID_REQUEST, message, rule=f"backends.{backend}.engine", param=self._param)
+        runs, media_parts, is_guess = rendered or reader.counter.render(chat)
+        if self._needs == "ids" and not media:
+            return PromptForm(chat, reader.base.encode_rendered(runs[0]), is_guess=is_guess)
         forecasts = [reader.media_tokens(self._tenant, part) for part in media]
-        return PromptForm(chat, reader.counter.count(chat, scope), forecasts)
+        return PromptForm(chat, (), reader.counter.texts.read(runs, scope), media_parts, forecasts, is_guess)
 
-    def _tokenized(self, backend: str, form: PromptForm) -> TokenizedPrompt:
-        vocab_size, tokens = self._tokenizers[backend].vocab_size, form.tokens
+    def _tokenized(self, backend: str, form: PromptForm, limit: int | None = None) -> TokenizedPrompt:
+        vocab_size, tokens, text = self._tokenizers[backend].vocab_size, form.tokens(limit), form.text
         if not tokens:
             raise self._refusal("comes to no tokens, and the model needs at least one.")
-        if not form.media_tokens and (min(tokens) < 0 or max(tokens) >= vocab_size):
+        if text is None and (min(tokens) < 0 or max(tokens) >= vocab_size):
             raise self._refusal(f"holds a token outside the model's vocabulary, whose ids are 0 to {vocab_size - 1}.")
         # A prompt is computed in full to give its log-probabilities, so admission must not count on the cache.
         scope = None if self._tokenizers[backend].is_hosted or self._wants_logprobs else self.cache_scope(backend)
-        keys = (
-            () if scope is None else _keys_with_media(scope, form) if form.media_tokens else block_keys(scope, tokens)
-        )
-        return TokenizedPrompt(tokens, keys, form.guessed_tokens, form)
+        keys: Sequence[bytes] = ()
+        if scope is not None:
+            names = [hash((source_of(part), part[part["type"]].get("detail"))) for part in form.media]
+            keys = (
+                text.keys(scope, list(zip(names, form.media_tokens, strict=True)))
+                if text
+                else block_keys(scope, tokens)
+            )
+        forecast = sum(form.media_tokens)
+        guessed = forecast + (int(_GUESS_ERROR * (len(tokens) - forecast)) if form.is_guess else 0)
+        return TokenizedPrompt(tokens, keys, guessed, form, is_estimate=text is not None and not text.is_exact)
 
     def _refusal(self, complaint: str) -> RefusedError:
         return RefusedError(Reason.INVALID_REQUEST, f"`{self._param}` {complaint}", param=self._param)
@@ -221,19 +252,3 @@ def form_of(tokenized: TokenizedPrompt) -> PromptForm:
 
 def _first_speaker(messages: Sequence[Message]) -> str | None:
     return next((message["role"] for message in messages if message["role"] != "system"), None)
-
-
-def _keys_with_media(scope: bytes, form: PromptForm) -> list[bytes]:
-    """Each part is keyed as one block that is made of its hash, and that key repeats for as long as its forecast.
-
-    So no key depends on a forecast, and a history keeps its keys while the forecasts are learned.
-    """
-    tokens, ends = list(form.counted.runs[0]), []
-    for part, run in zip(form.counted.media, form.counted.runs[1:], strict=True):
-        tokens += [hash((source_of(part), part[part["type"]].get("detail")))] * BLOCK_TOKENS
-        ends.append(len(tokens) // BLOCK_TOKENS - 1)
-        tokens += run
-    keys = block_keys(scope, tokens)
-    for at, forecast in reversed(list(zip(ends, form.media_tokens, strict=True))):
-        keys[at : at + 1] = [keys[at]] * min(forecast // BLOCK_TOKENS, _MOST_MEDIA_BLOCKS // len(ends))
-    return keys

@@ -136,6 +136,15 @@ class RequestLifecycle:
         """Gives everything back, leaves the one record, and settles the charge. Safe to repeat."""
         if self._closed:
             return
+        self._closed = True
+        try:
+            for choice in self._output.uncounted if self._output else ():
+                self.release()
+                await choice.count_prompt()
+        finally:
+            await self._close(settle)
+
+    async def _close(self, settle: Settle) -> None:
         bill = self.end()
         try:
             if self._turn:
@@ -157,6 +166,8 @@ class RequestLifecycle:
             output.close()
             admission.gather()
             admission.detach_children()
+            if admission.candidate.prompt.is_estimate:
+                record.prompt_tokens = admission.usage.billed_prompt_tokens or record.prompt_tokens
             refusal = output.refusal
             finish_reason = finish_reason_of(admission, refusal) if refusal else output.finish or "cancelled"
             cached = output.usage().cached_tokens if output.begun else None

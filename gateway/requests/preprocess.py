@@ -14,7 +14,7 @@ from kvgate.gateway.fields import invalid
 from kvgate.gateway.generation import GenerateRequest
 from kvgate.gateway.prompts.grammar_cache import Grammar
 from kvgate.gateway.prompts.inputs import PoolingPrompt
-from kvgate.gateway.prompts.prompt import RequestPrompt
+from kvgate.gateway.prompts.prompt import Needs, RequestPrompt
 from kvgate.gateway.requests.api_format import PendingRequest
 from kvgate.gateway.requests.body import Headers, RequestBody
 from kvgate.gateway.service import Gateway
@@ -31,18 +31,25 @@ RequestParser = Callable[[bytes, Headers], GenerateRequest | PendingRequest]
 
 
 async def prepare(
-    gateway: Gateway, body: RequestBody, parse: RequestParser, record: RequestRecord, job_owner: Caller | None = None
+    gateway: Gateway,
+    body: RequestBody,
+    parse: RequestParser,
+    record: RequestRecord,
+    job_owner: Caller | None = None,
+    *,
+    must_count: bool = False,
 ) -> PreparedRequest:
     """Fills `record` in as it goes. `job_owner` is given for a line of a batch job, which has no headers.
 
     Raises RefusedError and ClientDisconnect.
     """
     request, caller, policy = await read_request(gateway, body, parse, record, job_owner)
+    needs: Needs = "ids" if request.echo else "count" if must_count or _uses_count(request) else "estimate"
     if request.params.batch or request.pooling:
-        return await _classified(gateway, body, request, caller, policy, record, None)
+        return await _classified(gateway, body, request, caller, policy, record, None, needs)
     turn = gateway.sessions.recognise(caller.tenant, request, record.id.encode(), gateway.clock())
     try:
-        return await _classified(gateway, body, request, caller, policy, record, turn)
+        return await _classified(gateway, body, request, caller, policy, record, turn, needs)
     except BaseException:  # so that a retry is the same turn
         gateway.sessions.finish(turn, request, (), gateway.clock())
         raise
@@ -56,6 +63,7 @@ async def _classified(
     policy: Policy,
     record: RequestRecord,
     turn: RecognisedTurn | None,
+    needs: Needs,
 ) -> PreparedRequest:
     params = request.params
     if turn and not params.session:
@@ -75,6 +83,7 @@ async def _classified(
             has_several_choices=request.params.n > 1,
             wants_logprobs=request.wants_prompt_logprobs,
             suffix=str(request.extensions.get("suffix", "")),
+            needs=needs,
         )
         for prompt in request.prompts
     ]
@@ -194,6 +203,12 @@ def _recordable(policy: Policy, params: AdmissionParams) -> AdmissionParams:
     if (model, traffic_class, None) == (params.model, params.traffic_class, params.session):
         return params
     return replace(params, model=model, traffic_class=traffic_class, session=None)
+
+
+def _uses_count(request: GenerateRequest) -> bool:
+    """Whether the prompt's length is shown or sent before an upstream can tell it. A batch line is in no hurry."""
+    has_penalty = request.sampling.repetition_penalty != 1  # llama.cpp is told how far to look back
+    return request.continuous_usage or request.params.batch or has_penalty or "echo" in request.extensions
 
 
 def _count_tokens(prompts: Sequence[RequestPrompt], backend: str | None) -> int | None:

@@ -4,6 +4,8 @@ A replay must know which prompts began alike, and the log must not tell what the
 the prompt's first block, of its first two, and so on up a ladder whose rungs grow further apart. Two prompts are alike
 for as far as their hashes are. Each hash is of a prefix-cache key, under a secret that is drawn as the process starts
 and is never written down. Without it, nobody can test a guess at a prompt.
+
+An upstream's prompt is keyed by its text. Its ladder is in blocks of bytes, and its line tells their size in tokens.
 """
 
 import platform
@@ -16,6 +18,7 @@ from hashlib import blake2s
 from typing import Any
 
 from kvgate.gateway.telemetry.record import RequestRecord
+from kvgate.gateway.text_keys import BLOCK_BYTES, TextKeys
 from kvgate.policies.contract.model import BackendSpec, Contract
 
 # In blocks: 0 to 8, then four to each doubling. The hash of no blocks tells which lines have one secret.
@@ -31,8 +34,11 @@ def replay_fields(record: RequestRecord, contract: Contract) -> dict[str, Any]:
     fields: dict[str, Any] = {"cached_tokens": admission.usage.cached_tokens if admission else 0, "prefix_hashes": None}
     if classified:
         prompt = classified.primary.prompt
-        if prompt.block_keys and len(prompt.tokens) == record.prompt_tokens:  # so it is the only one, and is uncut
-            fields["prefix_hashes"] = prefix_hashes(prompt.block_keys)
+        keys, tokens = prompt.block_keys, record.prompt_tokens
+        if keys and tokens and (prompt.is_estimate or len(prompt.tokens) == tokens):  # it is the only one, and uncut
+            fields["prefix_hashes"] = prefix_hashes(keys)
+            if isinstance(keys, TextKeys):
+                fields["prefix_block_tokens"] = round(tokens * BLOCK_BYTES / keys.text_bytes, 2)
         if classified.session_is_named:
             fields["session_is_named"] = True
     if backend := record.backend:
@@ -43,10 +49,14 @@ def replay_fields(record: RequestRecord, contract: Contract) -> dict[str, Any]:
 
 
 def prefix_hashes(block_keys: Sequence[bytes]) -> str:
+    if isinstance(block_keys, TextKeys):
+        keys = list(map(block_keys.within, RUNGS[1 : bisect_right(RUNGS, block_keys.keyed_bytes // BLOCK_BYTES)]))
+    else:
+        keys = [block_keys[blocks - 1] for blocks in RUNGS[1 : bisect_right(RUNGS, len(block_keys))]]
     hashes = []
-    for blocks in RUNGS[: bisect_right(RUNGS, len(block_keys))]:
+    for key in b"", *keys:
         keyed = _KEYED.copy()
-        keyed.update(block_keys[blocks - 1] if blocks else b"")
+        keyed.update(key)
         hashes.append(keyed.digest())
     return urlsafe_b64encode(b"".join(hashes)).decode()
 

@@ -97,7 +97,8 @@ def _attributes(record: RequestRecord, fields: Mapping[str, Any], emitted: tuple
     attributes["gen_ai.request.model"] = record.model
     if (admission := record.admission) is not None and admission.started_s is not None:
         if "prompt_tokens" in emitted:
-            attributes["gen_ai.usage.input_tokens"] = admission.prompt_tokens
+            is_estimate = admission.candidate.prompt.is_estimate
+            attributes["gen_ai.usage.input_tokens"] = (is_estimate and record.prompt_tokens) or admission.prompt_tokens
             attributes["gen_ai.usage.cache_read.input_tokens"] = admission.usage.cached_tokens
         if "generated_tokens" in emitted:
             attributes["gen_ai.usage.output_tokens"] = admission.usage.generated_tokens

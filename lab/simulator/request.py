@@ -48,7 +48,7 @@ class VirtualPrompt:
         self._keeps_head = False
         self._encoded: dict[tuple[bytes | None, int], TokenizedPrompt] = {}
 
-    def encode(self, backend: str) -> TokenizedPrompt:
+    def encode(self, backend: str, limit: int | None = None) -> TokenizedPrompt:
         return self._encode(backend, self._arrival.prompt_tokens)
 
     def shorten(self, backend: str, strategy: PromptStrategy, max_tokens: int) -> TokenizedPrompt:

@@ -45,6 +45,7 @@ class LoggedResult:
     contract: str | None  # the short digest of the one that was in force
     was_observed: bool
     server: str | None = None
+    prefix_block_tokens: float | None = None  # on average, if the hashes are of blocks of text
 
     @property
     def seconds(self) -> float:

@@ -176,6 +176,7 @@ def _logged_result(record: JsonRecord, prompts: int) -> LoggedResult:
         parse_name(record.text("contract"), "contract"),
         was_observed=record.has("would_decide"),
         server=parse_name(record.text("server"), "server"),
+        prefix_block_tokens=record.number("prefix_block_tokens") if record.has("prefix_block_tokens") else None,
     )
 
 

@@ -20,6 +20,7 @@ from kvgate.gateway.telemetry.replay import HASH_CHARS, RUNGS
 from kvgate.lab.traffic.arrival import Arrival, Branch
 
 _MAX_PREFIXES, _MAX_SESSIONS = 200_000, 50_000  # that are remembered; the least recent is forgotten
+_TEXT_RUNG_ERROR = 1.5  # a factor; blocks of text differ in their tokens, and a line gives only the mean
 
 _K = TypeVar("_K")
 
@@ -53,9 +54,11 @@ class PrefixLinker:
 
         shared = most = 0
         if earlier:
-            least, most = _bounds(earlier, hashes, arrival.prompt_tokens)
-            if least <= cached <= most:
-                shared = cached
+            block_tokens = logged.prefix_block_tokens or BLOCK_TOKENS
+            least, most = _bounds(earlier, hashes, arrival.prompt_tokens, block_tokens)
+            error = _TEXT_RUNG_ERROR if logged.prefix_block_tokens else 1
+            if least / error <= cached <= min(most * error, earlier.tokens):
+                shared, most = cached, max(most, cached)
             elif earlier is last_turn:
                 shared = most
             else:
@@ -85,12 +88,12 @@ def _rungs_alike(one: str, other: str) -> int:
     return next((end // HASH_CHARS for end in ends if one[:end] == other[:end]), 0)
 
 
-def _bounds(earlier: _EarlierPrompt, hashes: str, prompt_tokens: int) -> tuple[int, int]:
+def _bounds(earlier: _EarlierPrompt, hashes: str, prompt_tokens: int, block_tokens: float) -> tuple[int, int]:
     """The fewest and the most tokens that the two can have in common."""
     alike = _rungs_alike(earlier.hashes, hashes)
     are_seen_to_part = 0 < alike < min(len(earlier.hashes), len(hashes)) // HASH_CHARS
-    most = int(min(earlier.tokens, prompt_tokens - 1, RUNGS[alike] * BLOCK_TOKENS - 1 if are_seen_to_part else inf))
-    return min(RUNGS[alike - 1] * BLOCK_TOKENS, most) if alike else 0, most
+    most = int(min(earlier.tokens, prompt_tokens - 1, RUNGS[alike] * block_tokens - 1 if are_seen_to_part else inf))
+    return int(min(RUNGS[alike - 1] * block_tokens, most)) if alike else 0, most
 
 
 def _remember(recent: OrderedDict[_K, _EarlierPrompt], key: _K, prompt: _EarlierPrompt, room: int) -> None:

@@ -36,6 +36,7 @@ from kvgate.policies.contract.model import Priority, TrafficClass
 WORK_HALF_LIFE_S = 30.0
 TENANTS_COMPARED = 32  # the most lately active, which the busiest are among
 
+_LEAST_SHARE_OF_ESTIMATE = 0.8  # a longer prompt can seem shorter by the error of a sample
 _MEMORY = 0.995  # for each observation: about the last two hundred count
 _FIRST_TURN_MEMORY = 0.97
 _SURPLUS_FROM = 0.2  # of first turns refused, which a passing burst does not reach
@@ -96,19 +97,27 @@ class Session:
     chance: float = 0.0  # of another turn, as it is counted
     has_lapsed: bool = False
     mark: tuple[int, bytes] | None = None  # a late block of that prompt, and its prefix-cache key
+    is_estimate: bool = False  # that prompt's length
 
     def take_turn(self, request: AdmissionRequest) -> None:
         self.reply_tokens = 0
         keys = request.classified.primary.prompt.block_keys
         self.turn, self.tokens = request.turn.number, request.prompt_tokens
+        self.is_estimate = request.classified.primary.prompt.is_estimate
         # A chat template may write the very end of a prompt otherwise once the reply follows it.
         self.mark = (len(keys) - 2, keys[-2]) if len(keys) > 1 else None
 
     def is_extended_by(self, request: AdmissionRequest) -> bool:
-        if request.prompt_tokens < self.tokens:
+        prompt = request.classified.primary.prompt
+        is_estimate = self.is_estimate or prompt.is_estimate
+        if request.prompt_tokens < self.tokens * (_LEAST_SHARE_OF_ESTIMATE if is_estimate else 1):
             return False
-        keys = request.classified.primary.prompt.block_keys
-        return self.mark is None or len(keys) <= self.mark[0] or keys[self.mark[0]] == self.mark[1]
+        if self.mark is None or not (keys := prompt.block_keys):
+            return True
+        block, key = self.mark
+        if len(keys) <= block:
+            return not is_estimate or key in keys
+        return keys[block] == key or key in keys  # the place of a key of text is only near its block
 
 
 class _Mean:

@@ -41,7 +41,7 @@ class Rules:
     def class_by_size(self, caller: Caller, params: AdmissionParams, prompt_tokens: int) -> TrafficClass:
         """The class of a request that names none. Raises RefusedError."""
         backend = self.catalog.stated_backend(caller, params)
-        return self._choose_class(caller, params, backend, lambda _: prompt_tokens)
+        return self._choose_class(caller, params, backend, lambda _backend, _limit: prompt_tokens)
 
     def classify(
         self,
@@ -122,7 +122,7 @@ class Rules:
         return may_use(caller, backend) and any(self._suits(each, params, backend) for each in reaching)
 
     def _choose_class(
-        self, caller: Caller, params: AdmissionParams, backend: str, prompt_tokens: Callable[[str], int]
+        self, caller: Caller, params: AdmissionParams, backend: str, prompt_tokens: Callable[[str, int], int]
     ) -> TrafficClass:
         """The first that fits; else the largest that may cut the prompt; else the largest, which will refuse it."""
         allowed = self.catalog.classes(caller)
@@ -142,7 +142,7 @@ class Rules:
         for each in usable:
             for reader in self._backends_of(each, caller, params, backend):
                 with suppress(TextOnlyError):
-                    if prompt_tokens(reader) <= each.max_prompt_tokens:
+                    if prompt_tokens(reader, each.max_prompt_tokens) <= each.max_prompt_tokens:
                         return each
                     too_small.append(each)
                     break

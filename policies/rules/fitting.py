@@ -6,6 +6,9 @@ replies get the same max_tokens. The inputs of a pooling request are never cut.
 
 Some APIs and servers take max_tokens for a ceiling, so their clients send a large one blindly. A ceiling is lowered
 whatever the class allows, and a prompt is kept whole for as long as it leaves room for the class's shortest reply.
+
+A long prompt takes time to count. So its length may stay an estimate, but only where no ruling can depend on it: the
+prompt is known to be within every limit with all of its reply, and no quota will hold tokens for it.
 """
 
 import sys
@@ -126,7 +129,7 @@ def fitted_to_day(classified: ClassifiedRequest, error: RefusedError) -> Classif
 
 @dataclass(slots=True)
 class Fitter:
-    """The fitting of one request, whose prompts it encodes at most once for each backend."""
+    """The fitting of one request, whose prompts it counts at most once for each backend."""
 
     terms: Terms
     prompts: Sequence[Prompt]
@@ -136,14 +139,12 @@ class Fitter:
     max_tokens_is_ceiling: bool = False  # on every backend
     _encoded: dict[tuple[int, str], TokenizedPrompt] = field(default_factory=dict)  # by prompt index and backend
 
-    def prompt_tokens(self, backend: str) -> int:
-        """The length of the longest prompt, before any cut."""
-        return max([len(self._encode(index, backend).tokens) for index in range(len(self.prompts))])
+    def prompt_tokens(self, backend: str, limit: int | None = None) -> int:
+        """The length of the longest prompt, before any cut. It may be an estimate on the same side of `limit`."""
+        return max([len(self._encode(index, backend, limit).tokens) for index in range(len(self.prompts))])
 
     def fit(self, traffic_class: TrafficClass, backend: str, max_tokens: int | None) -> BackendCandidate:
         """`max_tokens` is already within the class's limit. Raises RefusedError."""
-        if isinstance(inputs := self._encode(0, backend), TokenizedInputs):
-            return self._fit_inputs(inputs, traffic_class, backend)
         if len(self.prompts) == self.n == 1:
             return self._fit_prompt(0, traffic_class, backend, max_tokens)
         alone = [self._fit_prompt(index, traffic_class, backend, max_tokens) for index in range(len(self.prompts))]
@@ -175,7 +176,7 @@ class Fitter:
         if not self.specs[backend].upstream:
             limitless = TrafficClass("", sys.maxsize, max_tokens or MAX_OBSERVED_REPLY_TOKENS)
             return replace(self, terms=Terms(), max_tokens_is_ceiling=True).fit(limitless, backend, max_tokens)
-        prompts = tuple(self._encode(index, backend) for index in range(len(self.prompts)))
+        prompts = tuple(self._encode(index, backend, sys.maxsize) for index in range(len(self.prompts)))
         longest, sequences = max(prompts, key=lambda prompt: len(prompt.tokens)), self.n * len(prompts)
         if isinstance(longest, TokenizedInputs):
             return BackendCandidate(backend, longest, 1, generates=False)
@@ -188,14 +189,21 @@ class Fitter:
         upstream = self.specs[backend].upstream
         return self.max_tokens_is_ceiling or (upstream is not None and upstream.kind is UpstreamKind.LLAMA_CPP)
 
-    def _encode(self, index: int, backend: str) -> TokenizedPrompt:
-        if (index, backend) not in self._encoded:
-            if backend not in self.limits:
-                message = f"Backend {backend} has not started yet. Retry in {_LOADING_RETRY_S:g} s."
-                rule = f"backends.{backend}"
-                raise RefusedError(Reason.BACKEND_UNAVAILABLE, message, rule=rule, retry_after_s=_LOADING_RETRY_S)
-            self._encoded[index, backend] = self.prompts[index].encode(backend)
-        return self._encoded[index, backend]
+    def _limits_of(self, backend: str) -> BackendLimits:
+        if backend not in self.limits:
+            message = f"Backend {backend} has not started yet. Retry in {_LOADING_RETRY_S:g} s."
+            rule = f"backends.{backend}"
+            raise RefusedError(Reason.BACKEND_UNAVAILABLE, message, rule=rule, retry_after_s=_LOADING_RETRY_S)
+        return self.limits[backend]
+
+    def _encode(self, index: int, backend: str, limit: int | None = None) -> TokenizedPrompt:
+        if (known := self._encoded.get((index, backend))) is None or known.is_estimate:
+            self._limits_of(backend)
+            quotas = self.terms.quotas
+            holds_tokens = (quotas.tokens_per_minute, quotas.tokens_per_day, quotas.cost_per_month) != (None,) * 3
+            must_count = holds_tokens or self.n * len(self.prompts) > 1
+            known = self._encoded[index, backend] = self.prompts[index].encode(backend, None if must_count else limit)
+        return known
 
     def _fit_inputs(self, inputs: TokenizedInputs, traffic_class: TrafficClass, backend: str) -> BackendCandidate:
         """A limit on prompts applies to each input, unless it is that of a class which was written for pooling."""
@@ -216,10 +224,16 @@ class Fitter:
     def _fit_prompt(
         self, index: int, traffic_class: TrafficClass, backend: str, max_tokens: int | None
     ) -> BackendCandidate:
-        prompt = self._encode(index, backend)
+        limits = self._limits_of(backend)
         on_prompt = prompt_limits(traffic_class, self.terms)
-        on_total = total_limits(traffic_class, self.terms, self.specs[backend].path, self.limits[backend])
+        on_total = total_limits(traffic_class, self.terms, self.specs[backend].path, limits)
         tightest = min(on_total, key=lambda limit: limit.tokens)
+        reply_tokens = max_tokens or traffic_class.max_output_tokens
+        untouched = min(tightest.tokens - reply_tokens, *[limit.tokens for limit in on_prompt])
+        if isinstance(prompt := self._encode(index, backend, untouched), TokenizedInputs):
+            return self._fit_inputs(prompt, traffic_class, backend)
+        if len(prompt.tokens) > untouched:
+            prompt = self._encode(index, backend)
         rulings: list[Ruling] = []
 
         strategy, before = traffic_class.prompt_strategy, len(prompt.tokens)
@@ -237,7 +251,7 @@ class Fitter:
             if prompt_tokens > limit.tokens:
                 raise _prompt_refusal(limit, prompt_tokens, traffic_class)
 
-        room = min(tightest.tokens - prompt_tokens, max_tokens or traffic_class.max_output_tokens)
+        room = min(tightest.tokens - prompt_tokens, reply_tokens)
         if room < (shortest := _shortest_reply(traffic_class, max_tokens, is_ceiling)):
             raise _total_refusal(on_total, tightest, prompt_tokens, shortest if is_ceiling else max_tokens)
         if max_tokens is not None and room < max_tokens:

@@ -55,6 +55,9 @@ class UpstreamBackend(Backend):
         self.media_costs = MediaCosts(spec.image_tokens, clock)
         self._spec = spec
         self._dialect = dialect = dialect_of(spec)
+        self.counter = ChatCounter(
+            tokenizer, is_hosted=dialect.is_hosted, is_llama_cpp=dialect.is_llama_cpp, server_shows_tools=shows_tools
+        )
         self.tokenizer = BackendTokenizer(
             tokenizer,
             tokenizer.vocab_size,
@@ -62,12 +65,7 @@ class UpstreamBackend(Backend):
             spec.prefix_sharing,
             dialect.is_hosted,
             renders_as_we_do=dialect.is_kvgate,
-            counter=ChatCounter(
-                tokenizer,
-                is_hosted=dialect.is_hosted,
-                is_llama_cpp=dialect.is_llama_cpp,
-                server_shows_tools=shows_tools,
-            ),
+            counter=self.counter,
             media_tokens=self.media_costs.forecast,
             of_callers=of_callers,
         )
@@ -128,7 +126,7 @@ class UpstreamBackend(Backend):
             block_keys=candidate.prompt.block_keys,
             prompt_input=form.input,
             has_media=bool(form.media_tokens),
-            may_lift_limit=form.guessed_tokens > 0 and max_tokens != request.params.max_tokens,
+            may_lift_limit=(bool(form.media) or form.is_guess) and max_tokens != request.params.max_tokens,
             states_limit=not is_observed or request.params.max_tokens is not None,
             parser=parser,
             original=request,
@@ -174,6 +172,26 @@ class _UpstreamChoice(ChoiceStream):
         self._transcript = Transcript() if needs_checking(request) else None
         self._unescaper = ArgumentUnescaper() if is_escaped else None
         self._final_extras: ExtraFields | None = None
+        prompt = sequence.candidate.prompt
+        self._estimated = form_of(prompt).text if prompt.is_estimate else None  # until it has been counted
+
+    @property
+    def lacks_count(self) -> bool:
+        has_run = self.tokens or self.sequence.usage.computed_tokens
+        return self._estimated is not None and not self._parser.prompt_tokens and bool(has_run)
+
+    async def count_prompt(self) -> None:
+        if self._estimated:
+            await self._backend.counter.texts.count_late(self._estimated)
+            self._take_count()
+
+    def _take_count(self) -> None:
+        if text := self._estimated:
+            usage, estimate = self.sequence.usage, self.prompt_tokens
+            self._estimated, self.prompt_tokens = None, text.count()
+            if not self.tokens:
+                computed = usage.computed_tokens * self.prompt_tokens // estimate
+                self.sequence.settle(generated_tokens=0, computed_tokens=computed, billed_prompt_tokens=text.tokens)
 
     @property
     def shown_cached_tokens(self) -> int:
@@ -207,7 +225,7 @@ class _UpstreamChoice(ChoiceStream):
             self._learn_media_costs()
             self.stop_string = next((stop for stop in self._request.stop if stop == parser.matched_stop), None)
             self.flush()
-            if not self._transcript:
+            if not (self._transcript or self.lacks_count):
                 self.finish_reason = parser.finish_reason
             elif extras:  # clients look for these beside the finish, which must wait for the validation
                 not_joined = {
@@ -216,26 +234,36 @@ class _UpstreamChoice(ChoiceStream):
                 self._final_extras = ExtraFields(dict(extras.reply), not_joined)
 
     async def validate(self) -> str | None:
-        assert self._transcript is not None
-        classified, request = self.sequence.classified, self._request
+        if self.lacks_count:  # the reply's usage is the gateway's own
+            await self.count_prompt()
+        classified, request, fault = self.sequence.classified, self._request, None
         if "tools" in self._ignored and not classified.traffic_class.require_structured_output:
             request = replace(request, tools=None)  # the caller is told that the model never saw them
-        if not (fault := await self._backend.validator.fault_of(request, self._transcript, classified.caller.tenant)):
+        if self._transcript:
+            fault = await self._backend.validator.fault_of(request, self._transcript, classified.caller.tenant)
+        if not fault:
             self.finish_reason = self._parser.finish_reason
             self._extras = self._extras or self._final_extras
         return fault
 
     def _learn_media_costs(self) -> None:
         sequence, counted = self.sequence, self._parser.prompt_tokens
-        if counted and not sequence.index and (form := form_of(sequence.candidate.prompt)).media_tokens:
+        if counted and not sequence.index and (form := form_of(sequence.candidate.prompt)).media and form.text:
             tenant = sequence.classified.caller.tenant
-            self._backend.media_costs.learn(tenant, form.counted.media, form.text_tokens, counted)
+            self._backend.media_costs.learn(tenant, form.media, form.text.tokens, counted)
 
     def flush(self) -> None:
         """It holds no text back, but the server's counts come last."""
-        self.settle()
+        self._settle_reply()
 
     def settle(self, *, was_refused: bool = False) -> None:
+        if was_refused and not self.tokens:
+            self.sequence.settle(generated_tokens=0, computed_tokens=0)  # how far its prefill had come was an estimate
+        elif self.lacks_count:
+            self._take_count()
+        self._settle_reply()
+
+    def _settle_reply(self) -> None:
         parser = self._parser
         self.prompt_tokens = parser.prompt_tokens or self.prompt_tokens
         if self.tokens:
@@ -247,8 +275,6 @@ class _UpstreamChoice(ChoiceStream):
                 cached_tokens=min(parser.cached_tokens, self.prompt_tokens),  # which may be our count
                 billed_prompt_tokens=self.prompt_tokens,
             )
-        elif was_refused:
-            self.sequence.settle(generated_tokens=0, computed_tokens=0)  # how far its prefill had come was an estimate
 
 
 def _request_headers(record: RequestRecord, index: int) -> dict[str, str]:

@@ -53,7 +53,7 @@ class CountedPrompt:
     unreadable_by: str | None = None
     encoded_for: list[str] = field(default_factory=list)
 
-    def encode(self, backend):
+    def encode(self, backend, limit=None):
         self.encoded_for.append(backend)
         if backend == self.unreadable_by:
             raise RefusedError(Reason.INVALID_REQUEST, "Token ids belong to one model.")

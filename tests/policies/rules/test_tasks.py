@@ -31,7 +31,7 @@ SERVED = parse_contract(CONTRACT)
 
 
 class Inputs(tuple):
-    def encode(self, backend):
+    def encode(self, backend, limit=None):
         return TokenizedInputs(range(sum(self)), lengths=self, param="input")
 
 

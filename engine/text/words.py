@@ -1,0 +1,191 @@
+"""Exact token counts that tokenize only the words that have not been seen before, and bounds that tokenize nothing.
+
+BPE never joins two bytes that are neighbours in none of its tokens. So a text can be cut before a space, unless some
+token has a space after the byte that comes before it, and the parts have the same tokens apart as together. A "word"
+here is what lies between two such cuts. A text's count is the sum of the counts of its known words, plus the count of
+the text that is left when those are taken out.
+
+A tokenizer may treat the start of a text in a way of its own. So an excerpt that continues a text is counted behind a
+letter, whose tokens are then taken off.
+
+Each token stands for at least one byte, and each word has at least one token. Those are the bounds.
+
+None of this holds for a tokenizer that is not BPE, that rewrites its text, or that fails a trial. It gets no cuts and
+no bounds, and all of its texts are tokenized whole.
+"""
+
+import json
+import re
+import string
+import sys
+import threading
+import unicodedata
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import compress
+from operator import not_, sub
+from typing import Any, NamedTuple
+
+import tokenizers
+
+MAX_WORDS = 200_000  # of all scopes, at about 100 bytes each
+_SCOPE_WORDS = 8  # what a scope itself takes up
+_LEAD = b"a"
+_SPACE_SPELLINGS = re.compile("[ Ġ▁]")  # in a vocabulary
+_WIDE_SPACES = "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000▁" + "".join(map(chr, range(0x2000, 0x200B)))
+_LEARNABLE = re.compile(rb"[^ <\[]{1,40}")  # so that it has one token that begins with a space, and no control token
+_NFC_GROWTH = 3  # the most, by Unicode's own statement
+_TRIAL = (
+    "It's 2027: we'll pay $1234567.89 for 100 GPUs (I'M told), won't we?\n\n  def f(x_1):\r\n\t\treturn [0, 42] \n"
+    " Größe, café, привет мир, 你好 世界\u3000 👍  a1.b2,c3;d4 end"
+)
+
+
+class Excerpt(NamedTuple):
+    """Text in UTF-8, which ends at a cut, before a control token or at the end of the whole."""
+
+    data: bytes
+    is_first: bool = True
+
+
+class WordCounter:
+    """It is thread-safe. Known words are private to a cache scope, so timing reveals nothing of another's text."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        arm: Callable[[str], str],
+        token_bytes: Callable[[int], bytes],
+    ) -> None:
+        self._backend = backend
+        self._arm = arm
+        self._scopes: OrderedDict[bytes, dict[bytes, int]] = OrderedDict()  # the least recently used first
+        self._size = 0
+        self._lock = threading.Lock()
+        self._lead_tokens = len(self._encode([_LEAD])[0])
+
+        vocabulary = backend.get_vocab()
+        self._opens_word = bytearray(max(vocabulary.values()) + 1)
+        joiners = set(string.whitespace.encode() + b"\x1c\x1d\x1e\x1f")
+        for spelling, token in vocabulary.items():
+            self._opens_word[token] = bool(_SPACE_SPELLINGS.match(spelling))
+            if _SPACE_SPELLINGS.search(spelling, 1):
+                joiners.update(b"".join(re.findall(rb"(?s).(?= )", token_bytes(token) or spelling.encode())))
+        joiners.update(each.content.encode()[-1] for each in backend.get_added_tokens_decoder().values() if each.rstrip)
+        letters = set(string.ascii_letters.encode()) - joiners
+        self._letters = bytes(byte if byte == 0x20 else 0x61 if byte in letters else 0 for byte in range(256))
+        # The space comes first, since `re` is quick to find a literal.
+        wide = b"".join(b"(?<!%b )" % space.encode() for space in _WIDE_SPACES)
+        self.cut = re.compile(rb" (?<=[^%b] )(?:(?<=[\0-\x7f] )|%b)" % (re.escape(bytes(sorted(joiners))), wide))
+
+        steps = list(_steps(json.loads(backend.normalizer.__getstate__()))) if backend.normalizer else []
+        self._composes = any(step["type"] == "NFC" for step in steps)
+        self._has_bounds = isinstance(backend.model, tokenizers.models.BPE) and all(map(_keeps_words, steps))
+        if not (self._has_bounds and self._passes_trial()):
+            self._has_bounds, self.cut = False, re.compile(b"(?!)")
+
+    def most(self, data: bytes) -> int:
+        """No part has more tokens than this."""
+        if not self._has_bounds:
+            return sys.maxsize
+        may_grow = self._composes and not (data.isascii() or unicodedata.is_normalized("NFC", data.decode()))
+        return len(data) * (_NFC_GROWTH if may_grow else 1) + 1  # a space may be put before it
+
+    def least(self, data: bytes) -> int:
+        """Nor fewer than this."""
+        return data.translate(self._letters).count(b"a ") if self._has_bounds else 0
+
+    def count(self, parts: Sequence[Excerpt], scope: bytes | None) -> list[int]:
+        """The tokens of each. The tokenizer is called once, since a thread must wait for the GIL again after each."""
+        texts = [data if is_first else _LEAD + data for data, is_first in parts]
+        counts = self._count_words(texts, scope) if scope is not None and self._has_bounds else None
+        counts = counts or list(map(len, self._encode(texts)))
+        return [count - (0 if part.is_first else self._lead_tokens) for count, part in zip(counts, parts, strict=True)]
+
+    def _count_words(self, texts: Sequence[bytes], scope: bytes) -> list[int] | None:
+        """None if the new words' tokens cannot be told apart."""
+        with self._lock:
+            known = self._scopes.get(scope, {})
+        splits = [self._split(text, known) for text in texts]
+        new = list(filter(_LEARNABLE.fullmatch, {word for split in splits for word in split.unknown}))
+        learned = dict.fromkeys(new, 0)
+        rests = [
+            b" ".join([split.first, *[word for word in split.unknown if word not in learned], *split.last])
+            for split in splits
+        ]
+        encodings = self._encode([*rests, b" ".join([_LEAD, *new])] if new else rests)
+        if new:
+            tokens = encodings.pop().ids[self._lead_tokens :]
+            starts = list(compress(range(len(tokens)), map(self._opens_word.__getitem__, tokens)))
+            if len(starts) != len(new):
+                return None
+            learned = dict(zip(new, map(sub, [*starts[1:], len(tokens)], starts), strict=True))
+        self._remember(scope, learned)
+        return [
+            split.known_tokens + sum(filter(None, map(learned.get, split.unknown))) + len(rest)
+            for split, rest in zip(splits, encodings, strict=True)
+        ]
+
+    def _split(self, text: bytes, known: Mapping[bytes, int]) -> "_SplitText":
+        """Splitting at every space is twice as fast, and is right if each word turns out to end at a cut."""
+        if b"  " not in text and b"\n " not in text:
+            split = _SplitText.of(text.split(b" "), known)
+            doubtful = [split.first, *split.unknown, b""]
+            if len(self.cut.findall(b" ".join(doubtful))) == len(doubtful) - 1:
+                return split
+        return _SplitText.of(self.cut.split(text), known)
+
+    def _remember(self, scope: bytes, learned: Mapping[bytes, int]) -> None:
+        with self._lock:
+            if (known := self._scopes.get(scope)) is None:
+                known = self._scopes[scope] = {}
+                self._size += _SCOPE_WORDS
+            self._scopes.move_to_end(scope)
+            self._size -= len(known)
+            known.update(learned)
+            self._size += len(known)
+            while self._size > MAX_WORDS:
+                self._size -= _SCOPE_WORDS + len(self._scopes.popitem(last=False)[1])
+
+    def _encode(self, texts: Sequence[bytes]) -> list[tokenizers.Encoding]:
+        armed = [self._arm(text.decode()) for text in texts]
+        return list(self._backend.encode_batch_fast(armed, add_special_tokens=False))
+
+    def _passes_trial(self) -> bool:
+        text = _TRIAL.encode()
+        first, *others = self.cut.split(text)
+        parts = [Excerpt(first), *[Excerpt(b" " + word, is_first=False) for word in others]]
+        *counts, whole = self.count([*parts, Excerpt(text)], None)
+        return sum(counts) == whole and all(n <= len(part.data) for n, part in zip(counts, parts, strict=True))
+
+
+class _SplitText(NamedTuple):
+    """A text less its known words. The first has no space before it and the last no cut after it, so both stay."""
+
+    first: bytes
+    unknown: Sequence[bytes]
+    last: Sequence[bytes]  # empty if the first is the only one
+    known_tokens: int
+
+    @classmethod
+    def of(cls, words: list[bytes], known: Mapping[bytes, int]) -> "_SplitText":
+        first, last = words.pop(0), [words.pop()] if words else []
+        counts: list[Any] = list(map(known.get, words))
+        try:
+            return cls(first, (), last, sum(counts))
+        except TypeError:
+            return cls(first, list(compress(words, map(not_, counts))), last, sum(filter(None, counts)))
+
+
+def _steps(normalizer: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    if normalizer["type"] == "Sequence":
+        for each in normalizer["normalizers"]:
+            yield from _steps(each)
+    else:
+        yield normalizer
+
+
+def _keeps_words(step: Mapping[str, Any]) -> bool:
+    if step["type"] == "Replace":
+        return bool(step["pattern"] == {"String": " "} and step["content"] == "▁")
+    return step["type"] == "NFC" or (step["type"] == "Prepend" and step["prepend"] in (" ", "▁"))

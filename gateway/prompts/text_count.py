@@ -1,0 +1,249 @@
+"""The length of a prompt for an upstream, which is counted only as far as a decision needs.
+
+The text is cut into segments of a few kilobytes, whose counts add up to that of the whole. A segment that has not been
+counted has sound bounds, and an estimate from a sample. To compare the prompt with a limit, segments are counted until
+the limit is no longer between the bounds. What is known of a segment is cached, so a conversation's history is not
+counted twice. Segments end where turns do if they can, so they are found again when older turns have been dropped.
+"""
+
+import asyncio
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+
+from msgspec import Struct
+
+from kvgate.engine.text.words import Excerpt, WordCounter
+from kvgate.gateway.text_keys import BLOCK_BYTES, TextKeys
+
+MAX_CACHE_BYTES = 16 << 20
+MAX_EXACT_BYTES = 2 << 10  # of new text; a sample would take as long to count
+MAX_LATE_BYTES = 8 << 20  # that wait to be counted for a charge; beyond them, prompts are counted as they arrive
+
+_LEAST_SEGMENT_BYTES, _SEGMENT_BYTES = 2 << 10, 8 << 10
+_ENTRY_BYTES, _KEY_BYTES = 400, 50
+_WINDOWS, _WINDOW_BYTES, _WORD_BYTES = 16, 96, 24  # of a sample
+_USUAL_TOKEN_BYTES = 4  # it only steers how much is counted at once
+_WIDE_BLOCK_BYTES = 4 * BLOCK_BYTES  # past the start of a prompt, since an index spends time on each key
+_MEDIA_BYTES = 4 << 10  # the text that weighs about as much as an image
+_UNKEYED_BYTES = 32  # a template may write the very end of a prompt otherwise once the reply follows it
+
+
+class _Segment(Struct, gc=False):
+    """What is known of some text, without the text. Threads share it, and any value that one writes is right."""
+
+    size: int
+    most: int
+    least: int | None = None
+    exact: int | None = None
+    estimate: int | None = None
+    keys: tuple[int, Sequence[bytes]] = (0, ())  # with the hash of what came before it
+
+
+class TextCounter:
+    """Counts texts for one upstream. It is thread-safe. What it remembers is private to a cache scope."""
+
+    def __init__(self, words: WordCounter, turn_opener: str) -> None:
+        """`turn_opener` is a control token that the chat template writes in each turn, if there is one."""
+        self.words = words
+        self._opener = turn_opener.encode()
+        self._known: OrderedDict[int, _Segment] = OrderedDict()  # the least recently used first
+        self._cache_bytes = self._late_bytes = 0
+        self._lock = threading.Lock()
+        self._thread = ThreadPoolExecutor(1, "kvgate-count")
+
+    @property
+    def is_behind(self) -> bool:
+        return self._late_bytes > MAX_LATE_BYTES
+
+    def read(self, runs: Sequence[str], scope: bytes | None, added_tokens: int = 0) -> "TextCount":
+        """Media parts come between the runs. `added_tokens` are those that the server puts around the text."""
+        excerpts = [excerpt for run in runs for excerpt in self._split(run.encode())]
+        if scope is None:
+            segments = [_Segment(len(data), self.words.most(data)) for data, _ in excerpts]
+        else:
+            names = [hash((scope, excerpt)) for excerpt in excerpts]  # keyed anew in each process
+            with self._lock:
+                segments = list(map(self._recall, names, excerpts))
+                while self._cache_bytes > MAX_CACHE_BYTES:
+                    self._cache_bytes -= _weight(self._known.popitem(last=False)[1])
+        return TextCount(self.words, scope, excerpts, segments, added_tokens)
+
+    async def count_late(self, text: "TextCount") -> None:
+        """Counts it all, away from the event loop."""
+        self._late_bytes += (size := text.size)
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._thread, text.count)
+        finally:
+            self._late_bytes -= size
+
+    def _split(self, data: bytes) -> Iterator[Excerpt]:
+        """Where a segment ends depends on nothing after it, so prompts that begin alike have the same segments."""
+        start = turn = 0
+        while True:
+            if turn < start + _LEAST_SEGMENT_BYTES:
+                turn = data.find(self._opener, start + _LEAST_SEGMENT_BYTES) if self._opener else -1
+                turn = sys.maxsize if turn < 0 else turn
+            cut = self.words.cut.search(data, start + _SEGMENT_BYTES, turn) if turn > start + _SEGMENT_BYTES else None
+            end = cut.start() if cut else turn
+            yield Excerpt(data[start:end], not start)
+            if (start := end) >= len(data):
+                return
+
+    def _recall(self, name: int, excerpt: Excerpt) -> _Segment:
+        if (segment := self._known.get(name)) is None:
+            segment = self._known[name] = _Segment(len(excerpt.data), self.words.most(excerpt.data))
+            self._cache_bytes += _weight(segment)
+        else:
+            self._known.move_to_end(name)
+        return segment
+
+
+class TextCount:
+    """One prompt's text, and as much of its length in tokens as has been asked for."""
+
+    def __init__(
+        self,
+        words: WordCounter,
+        scope: bytes | None,
+        excerpts: Sequence[Excerpt],
+        segments: Sequence[_Segment],
+        added_tokens: int,
+    ) -> None:
+        self.size = sum([segment.size for segment in segments])
+        self.tokens = 0  # as of the last call of `count` or `compare`
+        self._words = words
+        self._scope = scope
+        self._all = list(zip(excerpts, segments, strict=True))
+        self._uncounted = self._all
+        self._added_tokens = self._counted_tokens = added_tokens
+
+    @property
+    def is_exact(self) -> bool:
+        return not self._uncounted
+
+    def count(self) -> int:
+        """Any thread may call it."""
+        self._count([each for each in self._all if each[1].exact is None])
+        self._uncounted = []
+        self.tokens = self._counted_tokens = self._added_tokens + sum([each.exact or 0 for _, each in self._all])
+        return self.tokens
+
+    def compare(self, limit: int) -> int:
+        """Its tokens, or an estimate that is over the limit if and only if they are."""
+        self._take_counted()
+        has_counted, may_be_over = False, self.size > _USUAL_TOKEN_BYTES * limit
+        while True:
+            least = self._least(limit) if may_be_over else self._counted_tokens
+            most = self._counted_tokens + sum([segment.most for _, segment in self._uncounted])
+            if not (self._uncounted and least <= limit < most):
+                break
+            to_be_under = (most - limit) * _USUAL_TOKEN_BYTES // (_USUAL_TOKEN_BYTES - 1)
+            to_be_over = (limit + 1 - self._counted_tokens) * _USUAL_TOKEN_BYTES
+            self._count(self._first_uncounted(min(to_be_under, to_be_over)))
+            has_counted = True
+        # One sample speaks for several segments together, so it no longer holds once some of them are counted.
+        new = [each for each in self._uncounted if has_counted or each[1].estimate is None]
+        if sum([segment.size for _, segment in new]) <= MAX_EXACT_BYTES:
+            self._count(new)
+        else:
+            self._estimate(new)
+        estimate = self._counted_tokens + sum([segment.estimate or 0 for _, segment in self._uncounted])
+        self.tokens = max(estimate, least) if least > limit else min(estimate, limit)
+        return self.tokens
+
+    def keys(self, scope: bytes, media: Sequence[tuple[int, int]] = ()) -> TextKeys:
+        """`media` has each part's hash and its forecast. No key depends on a forecast, since those are learned."""
+        keys: list[bytes] = []
+        ends: list[int] = []
+        sizes, tokens, parent, parts = [0], [0], hash(scope), iter(media)
+        offset = 0
+        for at, ((data, is_first), segment) in enumerate(self._all):
+            if at and is_first:
+                name, forecast = next(parts)
+                parent, offset = hash((parent, name)), offset + _MEDIA_BYTES
+                keys.append(parent.to_bytes(8, signed=True))
+                ends.append(offset)
+                sizes.append(offset)
+                tokens.append(forecast)
+            block_ends = _block_ends(offset, segment.size)
+            before, known = segment.keys
+            if before != parent:
+                known = list(_chained(parent, data, offset, block_ends))
+                segment.keys = parent, known
+            keys += known
+            ends += block_ends
+            parent, offset = hash((parent, data)), offset + segment.size
+            sizes.append(offset)
+            tokens.append(segment.exact or segment.estimate or 0)
+        if ends and ends[-1] > max(offset - _UNKEYED_BYTES, sizes[-2]):
+            del keys[-1], ends[-1]
+        return TextKeys(keys, ends, sizes, list(accumulate(tokens)))
+
+    def _least(self, limit: int) -> int:
+        """A lower bound, which is raised only until it passes the limit."""
+        tokens = self._counted_tokens
+        for (data, _), segment in self._uncounted:
+            if tokens > limit:
+                break
+            if segment.least is None:
+                segment.least = self._words.least(data)
+            tokens += segment.least
+        return tokens
+
+    def _first_uncounted(self, size: int) -> Sequence[tuple[Excerpt, _Segment]]:
+        sizes = accumulate(segment.size for _, segment in self._uncounted)
+        return self._uncounted[: next((at for at, reached in enumerate(sizes, 1) if reached >= size), None)]
+
+    def _count(self, some: Sequence[tuple[Excerpt, _Segment]]) -> None:
+        if some:
+            counts = self._words.count([excerpt for excerpt, _ in some], self._scope)
+            for (_, segment), tokens in zip(some, counts, strict=True):
+                segment.exact = tokens
+            self._take_counted()
+
+    def _take_counted(self) -> None:
+        uncounted, tokens = [], self._counted_tokens
+        for each in self._uncounted:
+            if (exact := each[1].exact) is None:
+                uncounted.append(each)
+            else:
+                tokens += exact
+        self._uncounted, self._counted_tokens = uncounted, tokens
+
+    def _estimate(self, some: Sequence[tuple[Excerpt, _Segment]]) -> None:
+        """From one window in each sixteenth of the text, at places that a caller cannot foresee."""
+        data = b"".join([excerpt.data for excerpt, _ in some])
+        stride, seed, windows = len(data) // _WINDOWS, hash(some[0][0]), []
+        for at in range(_WINDOWS):
+            start = at * stride + hash((seed, at)) % (stride - _WINDOW_BYTES)
+            windows.append(data[_next_word(data, start) : _next_word(data, start + _WINDOW_BYTES)])
+        sample = b"".join([window.decode(errors="ignore").encode() for window in windows])
+        [tokens] = self._words.count([Excerpt(sample)], None)
+        for _, segment in some:
+            segment.estimate = max(1, round(segment.size * tokens / len(sample)))
+
+
+def _next_word(data: bytes, at: int) -> int:
+    return max(at, data.find(b" ", at, at + _WORD_BYTES))
+
+
+def _block_ends(offset: int, size: int) -> Sequence[int]:
+    if offset:
+        return range(offset + _WIDE_BLOCK_BYTES, offset + size + 1, _WIDE_BLOCK_BYTES)
+    narrow = range(BLOCK_BYTES, min(size + 1, _LEAST_SEGMENT_BYTES), BLOCK_BYTES)
+    return [*narrow, *range(_LEAST_SEGMENT_BYTES, size + 1, _WIDE_BLOCK_BYTES)]
+
+
+def _chained(parent: int, data: bytes, offset: int, ends: Sequence[int]) -> Iterator[bytes]:
+    start = 0
+    for end in ends:
+        parent = hash((parent, data[start : (start := end - offset)]))
+        yield parent.to_bytes(8, signed=True)
+
+
+def _weight(segment: _Segment) -> int:
+    return _ENTRY_BYTES + _KEY_BYTES * min(segment.size // BLOCK_BYTES, 32 + segment.size // _WIDE_BLOCK_BYTES)
