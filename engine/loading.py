@@ -22,15 +22,19 @@ from kvgate.engine.execution.memory import (
     return_freed_memory,
     step_bytes,
 )
+from kvgate.engine.execution.quantization import quantize_checkpoint
 from kvgate.engine.execution.streams import SideStream
 from kvgate.engine.host import take_share
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.families import needs_transformers, read_config
 from kvgate.engine.model.weights.base import Weights
-from kvgate.engine.model.weights.quantize import QuantizedWeights, adapter_rescaler, weight_bytes
+from kvgate.engine.model.weights.calibrate import METHOD_VERSION
+from kvgate.engine.model.weights.calibrated import CalibratedWeights
+from kvgate.engine.model.weights.quantize import QuantizedWeights, weight_bytes
 from kvgate.engine.model.weights.quantized_checkpoints import read_scheme
 from kvgate.engine.model.weights.random import RandomWeights
+from kvgate.engine.model.weights.smoothing import smoothed_adapter
 from kvgate.engine.model.weights.stored import StoredWeights, stamps, weight_files
 from kvgate.engine.options import NOT_COLOCATED, ColocatedEngines, EngineOptions
 from kvgate.engine.parallel.group import GroupDecoder
@@ -137,17 +141,27 @@ def load_model(options: EngineOptions, device: torch.device | None = None) -> Lo
     if stored and scheme:
         needed_bytes = stored.file_bytes
     else:
-        if options.quantization != "none":
-            weights = QuantizedWeights(weights, options.quantization)
+        if options.quantization != "none" and config.mixture:
+            raise ModelError("kvgate does not implement quantization for a mixture of experts. Leave it out.")
         float_bytes = stored.float_bytes if stored and device.type == "cpu" else 2
         needed_bytes = weight_bytes(config, options.quantization, float_bytes)
     require_room_for_weights(needed_bytes if device.type == "cpu" else needed_bytes // options.ranks, device)
+    rescale_adapter: AdapterRescaler = list
+    if options.quantization != "none" and not stored:
+        weights = QuantizedWeights(weights, options.quantization, config)
+        weights_id += f"/rounded-{METHOD_VERSION}"
+    elif options.quantization != "none" and not scheme:
+        entry = quantize_checkpoint(folder, config, options.quantization, device)
+        weights = calibrated = CalibratedWeights(folder, config, entry)
+        rescale_adapter = partial(smoothed_adapter, calibrated.factors())
+        weights_id += f"/{entry.digest}"  # the codes depend on the last bits of this device's arithmetic
     if options.ranks > 1:
         weights_id += f"/{options.tensor_parallel}x{options.pipeline_parallel}x{options.expert_parallel}"
-        return LoadedModel(config, GroupDecoder(options, folder, config, device), device, weights_id, folder)
+        group = GroupDecoder(options, folder, config, device)
+        return LoadedModel(config, group, device, weights_id, folder, rescale_adapter)
     decoder = load_decoder(config, weights, device, options.kv_dtype)
     return_freed_memory()
-    return LoadedModel(config, decoder, device, weights_id, folder, adapter_rescaler(weights))
+    return LoadedModel(config, decoder, device, weights_id, folder, rescale_adapter)
 
 
 def _prepare_for_grammars(model: LoadedModel, random_weights: bool) -> "LLTokenizer":

@@ -1,5 +1,7 @@
 import gc
+import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +24,16 @@ def own_state_folder(tmp_path_factory):
     """Or a contract with no `state.dir` would keep its usage in the developer's home."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    """Or quantized weights would be cached in the developer's home. Downloaded models stay where they are."""
+    real = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME") or str(real / "huggingface"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

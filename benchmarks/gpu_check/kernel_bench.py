@@ -16,7 +16,7 @@ from kvgate.engine.kernels.interface import AttentionMetadata, Kernels, KvCache
 from kvgate.engine.kernels.packed import pack
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.weights.base import Kind
-from kvgate.engine.model.weights.quantize import quantize
+from kvgate.engine.model.weights.rounding import quantize
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 
 FUSED_SDPA = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)

@@ -17,15 +17,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvgate.engine.execution.adapter_slots import AdapterRescaler
 from kvgate.engine.execution.cuda_graphs import GraphDecoder
 from kvgate.engine.execution.devices import choose_device, compute_dtype, load_decoder
 from kvgate.engine.execution.memory import free_bytes, return_freed_memory
+from kvgate.engine.execution.quantization import quantize_checkpoint
 from kvgate.engine.host import on_share, usable_cores
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder, ForwardBatch
 from kvgate.engine.model.weights.base import LayerAdapter, Weights
-from kvgate.engine.model.weights.quantize import QuantizedWeights, adapter_rescaler
+from kvgate.engine.model.weights.calibrated import CalibratedWeights
+from kvgate.engine.model.weights.quantize import QuantizedWeights
 from kvgate.engine.model.weights.quantized_checkpoints import read_scheme
 from kvgate.engine.model.weights.random import RandomWeights
 from kvgate.engine.model.weights.stored import StoredWeights
@@ -42,12 +43,11 @@ ROWS_PER_READ = {"cpu": 4, "cuda": 64}
 class Rank:
     """One shard of a model. `config` is the whole model's. Only rank 0 takes and returns tensors."""
 
-    def __init__(self, config: ModelConfig, decoder: Decoder, comm: Communicator, rescale: AdapterRescaler) -> None:
+    def __init__(self, config: ModelConfig, decoder: Decoder, comm: Communicator) -> None:
         self.decoder = decoder
         self.comm = comm
         self._config = config
         self._layout, self._device = comm.layout, comm.device
-        self._rescale_adapter = rescale
 
     def connect(self, store_path: str) -> None:
         self.comm.connect(store_path)
@@ -62,7 +62,7 @@ class Rank:
         self.decoder.allocate_adapters(slots, rank)
 
     def set_adapter(self, slot: int, layers: Sequence[LayerAdapter]) -> None:
-        self.decoder.set_adapter(slot, self._rescale_adapter(layers))
+        self.decoder.set_adapter(slot, layers)
 
     def read_blocks(self, blocks: Sequence[int]) -> list[Tensor]:
         return self.comm.gather(self.decoder.read_blocks(blocks), self._layout.ranks)
@@ -114,10 +114,13 @@ def load_rank(
     weights: Weights
     if options.random_weights:
         weights = ShardWeights(lambda shard: RandomWeights(config, device=device, shard=shard), config, layout)
-    else:
+        if options.quantization != "none":
+            weights = QuantizedWeights(weights, options.quantization, layout.shard_config(config))
+    elif options.quantization == "none" or read_scheme(folder):
         weights = ShardWeights(partial(StoredWeights, folder, config), config, layout)
-    if options.quantization != "none" and (options.random_weights or not read_scheme(folder)):
-        weights = QuantizedWeights(weights, options.quantization)
+    else:  # the driver has just cached them
+        entry = quantize_checkpoint(folder, config, options.quantization, device)
+        weights = ShardWeights(partial(CalibratedWeights, folder, config, entry), config, layout)
     comm = Communicator(layout, device)
     if device.type == "cpu":
         with on_share(layout.rank, layout.ranks):
@@ -126,7 +129,7 @@ def load_rank(
     else:
         decoder = _load_decoder(config, weights, options.kv_dtype, comm)
     return_freed_memory()
-    return Rank(config, decoder, comm, adapter_rescaler(weights))
+    return Rank(config, decoder, comm)
 
 
 def _load_decoder(config: ModelConfig, weights: Weights, kv_dtype: KvDtype, comm: Communicator) -> Decoder:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from kvgate.costs.profile import Origin, Profile, ProfileCapacity, ProfileError
 from kvgate.costs.step import StepCosts
 from kvgate.engine.checkpoint import ModelError, find_checkpoint, read_settings
+from kvgate.engine.model.weights.budget import mean_int4_bits
 
 
 class _DataSheet(NamedTuple):
@@ -35,7 +36,7 @@ _STEP_SPREAD = 0.1
 _WORKING_BYTES, _POOL_SHARE = 4 * 2**30, 0.9
 _STEP_TOKENS, _STEP_SEQUENCES = 8192, 256
 _VALUE_BYTES = 2
-_WEIGHT_BYTES = {"none": _VALUE_BYTES, "int8": 1, "fp8": 1, "int4": 0.625}
+_WEIGHT_BYTES = {"none": _VALUE_BYTES, "int8": 1, "fp8": 1}
 _KV_SCALE_BYTES = 4  # for each key and value of a head, in an int8 cache
 
 # A config does not say whether its MLP is gated. Outside these families, SiLU is taken to mean that it is.
@@ -66,7 +67,8 @@ class ModelShape:
     @property
     def step_weight_bytes(self) -> float:
         """A quantized head has 8 bits, whatever the layers have."""
-        layer_bytes = _WEIGHT_BYTES[self.quantization]
+        int4_bytes = mean_int4_bits(self.hidden_size, self.layer_parameters, self.head_parameters) / 8
+        layer_bytes = int4_bytes if self.quantization == "int4" else _WEIGHT_BYTES[self.quantization]
         return self.layer_parameters * layer_bytes + self.head_parameters * max(1, layer_bytes)
 
     @property

@@ -14,7 +14,7 @@ from kvgate.engine.execution.memory import return_freed_memory
 from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.loading import load_model
 from kvgate.engine.model.families import read_config
-from kvgate.engine.model.weights.quantize import quantize
+from kvgate.engine.model.weights.rounding import quantize
 from kvgate.engine.model.weights.stored import StoredWeights
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.parallel.layout import RankLayout

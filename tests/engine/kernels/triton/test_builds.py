@@ -14,7 +14,7 @@ import torch
 from kvgate.engine.kernels.interface import AttentionMetadata, KvCache
 from kvgate.engine.kernels.lora import TILE_ROWS, AdapterStack
 from kvgate.engine.kernels.packed import pack
-from kvgate.engine.model.weights.quantize import quantize
+from kvgate.engine.model.weights.rounding import quantize
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 
 pytest.importorskip("triton")

@@ -5,7 +5,7 @@ import torch
 
 from kvgate.engine.kernels.packed import pack
 from kvgate.engine.model.weights.base import QuantizedMatrix
-from kvgate.engine.model.weights.quantize import quantize
+from kvgate.engine.model.weights.rounding import quantize
 from support.kernel_targets import GPU_BFLOAT16, REFERENCE, on, targets
 from support.quantized import dequantize
 
