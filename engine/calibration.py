@@ -12,6 +12,7 @@ from math import ceil
 from random import Random
 
 from kvgate.costs.regression import SHORTEST_STEP_S, TimedStep
+from kvgate.costs.step import StepWork
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, Chunk, Plan, QueuingRunner, Runner, blocks_for, work_of
 
@@ -99,6 +100,17 @@ def time_steps(runner: Runner, clock: Callable[[], float]) -> list[TimedStep]:
     affordable = int(longest_chunk * _WRITING_S / seconds / widest)
     tokens = min(affordable if affordable > BLOCK_TOKENS else 2, capacity.total_blocks // widest * BLOCK_TOKENS, window)
     return prompts + on_context + _time_batches(timer, timer.dummies(widest, tokens), capacity.step_tokens)
+
+
+def time_short_steps(runner: Runner, clock: Callable[[], float]) -> list[TimedStep]:
+    """The cost of a step and of a row. Their attention is too small to be told from noise, so it is left out."""
+    timer, capacity = StepTimer(runner, clock), runner.capacity
+    rows = min(_SHORT_CHUNK, capacity.context_tokens, capacity.step_tokens, capacity.step_sequences)
+    [dummy] = timer.dummies(1, rows)
+    timed = [
+        timer.time([chunk]) for chunk in (dummy.chunk(rows, drafts=rows - 1), dummy.chunk(rows, rows), dummy.chunk(1))
+    ]
+    return [(StepWork(1, work.prefill_tokens, 0, work.decodes, 0), seconds) for work, seconds in timed]
 
 
 def _time_context(

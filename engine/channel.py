@@ -4,13 +4,20 @@ import pickle
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import starmap
+from operator import attrgetter
+from typing import Any
 
-from kvgate.costs.step import StepCosts
+from kvgate.costs.step import StepCosts, StepWork
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import Capacity, Runner
-from kvgate.engine.scheduling.report import Report
+from kvgate.engine.scheduling.report import Load, Progress, Report, StepTiming
 
 _LENGTH = struct.Struct("!I")
+_REPORT_VALUES, _PROGRESS_VALUES, _LOAD_VALUES, _COSTS_VALUES = (
+    attrgetter(*kind.__match_args__) for kind in (Report, Progress, Load, StepCosts)
+)
+_PROGRESS, _LOAD, _COSTS, _TIMING = map(Report.__match_args__.index, ("progress", "load", "costs", "timing"))
 
 RunnerFactory = Callable[[], Runner]  # picklable, and called in the engine process
 
@@ -50,8 +57,26 @@ Event = Ready | Report | Failed
 
 
 def frame(message: RunnerFactory | Command | Event) -> bytes:
-    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    payload = pickle.dumps(_flatten(message) if type(message) is Report else message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(payload)) + payload
+
+
+def _flatten(report: Report) -> list[Any]:
+    """A report is sent after every step, and tuples pickle several times as fast as objects do."""
+    flat = list(_REPORT_VALUES(report))
+    flat[_PROGRESS] = list(map(_PROGRESS_VALUES, report.progress))
+    flat[_LOAD], flat[_COSTS] = _LOAD_VALUES(report.load), _COSTS_VALUES(report.costs)
+    if timing := report.timing:
+        flat[_TIMING] = (*timing.work,), *timing[1:]
+    return flat
+
+
+def _report_of(flat: list[Any]) -> Report:
+    flat[_PROGRESS] = list(starmap(Progress, flat[_PROGRESS]))
+    flat[_LOAD], flat[_COSTS] = Load(*flat[_LOAD]), StepCosts(*flat[_COSTS])
+    if timing := flat[_TIMING]:
+        flat[_TIMING] = StepTiming(StepWork(*timing[0]), *timing[1:])
+    return Report(*flat)
 
 
 class Frames:
@@ -71,4 +96,5 @@ class Frames:
                 return
             payload = buffer[_LENGTH.size : end]
             del buffer[:end]
-            yield pickle.loads(payload)
+            message = pickle.loads(payload)
+            yield _report_of(message) if type(message) is list else message

@@ -7,8 +7,9 @@ from functools import partial
 from typing import NamedTuple
 
 from kvgate.costs.fit import CostFit
+from kvgate.costs.regression import fit_line
 from kvgate.costs.step import StepCosts, StepWork
-from kvgate.engine.calibration import time_steps
+from kvgate.engine.calibration import time_short_steps, time_steps
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.oom_retry import OomRetryRunner, if_memory_allows
 from kvgate.engine.scheduling.plan import Plan, PreparingRunner, QueuingRunner, Runner, Sampled, work_of
@@ -22,6 +23,8 @@ _UNCALIBRATED = StepCosts(0.0, 0.0, 0.0, 0.0, 0.0)  # enough for jobs with no bu
 
 # An arrival cannot join a step that is already queued. Behind a long step that wait costs more than planning saves.
 _LONGEST_OVERLAPPED_STEP_S = 0.05
+# Code is cold after a step, so the fit takes short steps a few at a time. Its quickest average is far slower than this.
+_FIT_EVERY_S = 0.02
 _POLL_S = 0.005  # the longest that an engine that only awaits resources or transfers ignores arrivals
 
 
@@ -50,6 +53,8 @@ class EngineCore:
         self._scheduler = TieredScheduler(runner.capacity, tiers) if tiers else Scheduler(runner.capacity)
         self._oom_retry = OomRetryRunner(self._runner, self._scheduler.fail, clock)
         self._fit: CostFit | None = None
+        self._unfitted: list[StepTiming] = []
+        self._unfitted_s = 0.0
         self._speculator: Speculator | None = None
         self._queued: _PlannedStep | None = None
         self._busy_since_s: float | None = None
@@ -58,10 +63,16 @@ class EngineCore:
     def busy(self) -> bool:
         return self._scheduler.busy or self._queued is not None
 
-    def calibrate(self) -> None:
-        """Fit the cost model, before the first job. Takes seconds. Later steps refine it, and may speculate."""
+    def calibrate(self, *, briefly: bool = False) -> None:
+        """Fit the cost model, before the first job. Takes seconds. Later steps refine it, and may speculate.
+
+        `briefly` takes only a few steps, which is enough to price draft tokens but not to keep a budget.
+        """
         assert self._scheduler.pool.free == self.capacity.total_blocks
-        self._fit = CostFit(time_steps(self._runner, self._clock))
+        if briefly:
+            self._fit = CostFit(time_short_steps(self._runner, self._clock), fit_line)
+        else:
+            self._fit = CostFit(time_steps(self._runner, self._clock))
         self.costs = self._fit.costs
         if self._speculative:
             self._speculator = Speculator(self._speculative, self._clock)
@@ -104,8 +115,13 @@ class EngineCore:
             # A prefill's many launches can outlast the step before it, and are no part of that step's cost.
             moved_s = step.overrun_s - (self._queued.overrun_s if self._queued else 0.0)
             timing = StepTiming(step.work, self.costs.of_step(step.work), step_s - step.proposing_s + moved_s)
-            self._fit.observe(step.work, timing.measured_s)
-            self.costs = self._fit.costs
+            self._unfitted.append(timing)
+            self._unfitted_s += step_s
+        if self._fit and self._unfitted and (self._unfitted_s >= _FIT_EVERY_S or self._busy_since_s is None):
+            self._update_costs(self._fit)
+        accepted = sum([len(update.tokens[1:]) for update in progress]) if step.drafted else 0
+        if self._speculator and plan:
+            self._speculator.note_step(step.work, step_s, len(plan), accepted)
         return Report(
             progress=progress,
             load=self._scheduler.load(),
@@ -114,17 +130,22 @@ class EngineCore:
             step_s=step_s,
             costs=self.costs,
             draft_tokens=step.drafted,
-            accepted_tokens=sum([len(update.tokens[1:]) for update in progress]) if step.drafted else 0,
+            accepted_tokens=accepted,
             tier_events=self._scheduler.take_tier_events(),
             timing=timing,
             tier_changes=self._scheduler.take_tier_changes(),
         )
 
+    def _update_costs(self, fit: CostFit) -> None:
+        for work, _, measured_s in self._unfitted:
+            fit.observe(work, measured_s)
+        self.costs, self._unfitted, self._unfitted_s = fit.costs, [], 0.0
+
     def _begin(self, start_s: float) -> _PlannedStep:
         speculator = self._speculator
         proposer = partial(speculator.propose, self.costs) if speculator and not speculator.is_backing_off else None
         plan = self._scheduler.plan(start_s, self.costs, proposer)
-        drafted, proposing_s = speculator.account_for(plan) if speculator else (0, 0.0)
+        drafted, proposing_s = speculator.account_for(plan, proposer is not None) if speculator else (0, 0.0)
         results = if_memory_allows(partial(self._queue, plan)) if plan and self._queue else None
         return _PlannedStep(plan, work_of(plan), results, drafted, proposing_s, self._scheduler.has_restored)
 

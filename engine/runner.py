@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -16,14 +15,14 @@ from kvgate.engine.model.decoder import Decoder, ForwardBatch
 from kvgate.engine.sampling.grammars import GrammarCompiler
 from kvgate.engine.sampling.logits_processor import LogitsProcessor
 from kvgate.engine.sampling.sampler import warm_up
-from kvgate.engine.sampling.step import sample_step
+from kvgate.engine.sampling.step import sample_step, sample_step_on_cpu
 from kvgate.engine.scheduling.job import Job, PendingResources
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, PENDING, Capacity, Plan, Sampled, blocks_for
 from kvgate.engine.scheduling.tiers.interface import Tiers
 
 
 class DecoderRunner:
-    """A `Runner` over any decoder. It allocates the decoder's pool."""
+    """A `Runner` over any decoder on a CPU. It allocates the decoder's pool."""
 
     tiers: Tiers | None = None
 
@@ -41,8 +40,7 @@ class DecoderRunner:
     ) -> None:
         self._adapters = adapters
         decoder.allocate(total_blocks)
-        if device != "cpu":
-            warm_up(config.vocab_size, limits.sequences, torch.device(device))
+        self._prepare_sampler(config.vocab_size, limits.sequences, torch.device(device))
         self._decoder = decoder
         self._grammars = grammars
         self._logits_processor = LogitsProcessor()
@@ -68,36 +66,45 @@ class DecoderRunner:
 
     def run(self, plan: Plan) -> list[Sampled]:
         logits = self._decoder.forward(build_batch(plan, self._adapters))
-        output = sample_step(plan, logits, self._logits_processor, may_wait=logits.is_cpu)
-        return output.results(output.tokens.tolist())
+        return sample_step_on_cpu(plan, logits, self._logits_processor, self._sampler)
+
+    def _prepare_sampler(self, vocab_size: int, most_rows: int, device: torch.device) -> None:
+        from kvgate.engine.sampling.cpu_sampler import CpuSampler  # only a CPU needs numba
+
+        self._sampler = CpuSampler(vocab_size)
 
 
 def build_batch(plan: Plan, adapters: AdapterSlots | None = None) -> ForwardBatch:
-    """Lay the chunks end to end, in the plan's order."""
+    """Lay the chunks end to end, in the plan's order. It calls little of numpy, whose code is cold after every step."""
     tokens: list[int] = []
     positions: list[int] = []
+    slots: list[int] = []
     logit_rows: list[int] = []
-    chunk_rows = [len(chunk.tokens) + len(chunk.draft_tokens) for chunk in plan]
-    context_lengths = [chunk.start + rows for chunk, rows in zip(plan, chunk_rows, strict=True)]
-    block_tables = np.zeros((len(plan), blocks_for(max(context_lengths))), np.int32)
-    for chunk, length, table in zip(plan, context_lengths, block_tables, strict=True):
+    starts, context_lengths, tables = [0], [], []
+    for chunk in plan:
         if chunk.logprob_rows:
             logit_rows += range(len(tokens), len(tokens) + chunk.logprob_rows)
         tokens += chunk.tokens
         if chunk.sampling:
             logit_rows += range(len(tokens) - 1, len(tokens) + len(chunk.draft_tokens))
         tokens += chunk.draft_tokens
-        positions += range(chunk.start, length)
-        used_blocks = blocks_for(length)
-        table[:used_blocks] = chunk.blocks[:used_blocks]
+        start, end = chunk.start, chunk.start + len(tokens) - starts[-1]
+        positions += range(start, end)
+        starts.append(len(tokens))
+        context_lengths.append(end)
+        tables.append(table := chunk.blocks[: blocks_for(end)])
+        for index in range(start // BLOCK_TOKENS, len(table)):
+            first, shift = index * BLOCK_TOKENS, (table[index] - index) * BLOCK_TOKENS
+            slots += range(max(start, first) + shift, min(end, first + BLOCK_TOKENS) + shift)
 
-    row_positions = np.array(positions, np.int32)
-    row_blocks = block_tables[np.arange(len(plan)).repeat(chunk_rows), row_positions // BLOCK_TOKENS]
+    block_tables = np.zeros((len(plan), max(map(len, tables))), np.int32)
+    for row, table in enumerate(tables):
+        block_tables[row, : len(table)] = table
     return ForwardBatch(
         tokens=np.array(tokens, np.int32),
-        positions=row_positions,
-        slots=row_blocks * BLOCK_TOKENS + row_positions % BLOCK_TOKENS,
-        starts=np.array([0, *accumulate(chunk_rows)], np.int32),
+        positions=np.array(positions, np.int32),
+        slots=np.array(slots, np.int32),
+        starts=np.array(starts, np.int32),
         context_lengths=np.array(context_lengths, np.int32),
         block_tables=block_tables,
         logit_rows=np.array(logit_rows, np.int32),
@@ -117,7 +124,8 @@ class OverlappingRunner(DecoderRunner):
     _row_by_job: Mapping[int, int]  # in `_sampled`; no plan is queued behind one with draft tokens
 
     def run(self, plan: Plan) -> list[Sampled]:
-        results = super().run(plan)
+        output = sample_step(plan, self._decoder.forward(build_batch(plan, self._adapters)), self._logits_processor)
+        results = output.results(output.tokens.tolist())
         if self.confirm:
             self.confirm()
         return results
@@ -126,7 +134,7 @@ class OverlappingRunner(DecoderRunner):
         batch = build_batch(plan, self._adapters)
         logits = self._decoder.forward(batch, self._fill_pending(plan, batch))
         # The model's pass is queued by now, so the device stays busy while the host waits for a token and masks.
-        output = sample_step(plan, logits, self._logits_processor, may_wait=False, pending=self._wait_for_pending)
+        output = sample_step(plan, logits, self._logits_processor, self._wait_for_pending)
 
         on_host = output.tokens.to("cpu", non_blocking=True)
         # Waiting for the whole stream would wait for the next step too.
@@ -146,6 +154,10 @@ class OverlappingRunner(DecoderRunner):
         self._sampled, self._read_sampled = output.tokens, read
         self._row_by_job = {chunk.job_id: row for row, chunk in enumerate([each for each in plan if each.sampling])}
         return lambda: output.results(read())
+
+    def _prepare_sampler(self, vocab_size: int, most_rows: int, device: torch.device) -> None:
+        if device.type != "cpu":
+            warm_up(vocab_size, most_rows, device)
 
     def _wait_for_pending(self, job_id: int) -> int:
         return self._read_sampled()[self._row_by_job[job_id]]

@@ -4,6 +4,8 @@ Sampling is an exponential race (the Gumbel-max trick): each token's weight is d
 the largest wins. The noise is a hash of the seed and the position. Groups of tokens race first, then the tokens of the
 winning group, so a row needs hundreds of random numbers rather than one for every token. Rounding differs between
 batches, but changes the winner only in a near tie, whereas in a cumulative sum it would shift every rare token.
+
+This is the form in torch, for a GPU. `cpu_sampler.py` draws the same tokens on a CPU.
 """
 
 import hashlib
@@ -23,26 +25,25 @@ NOT_FINITE = -1
 GROUP_TOKENS = 128
 
 # SplitMix64's constants, as the signed integers that torch computes with.
-_STRIDE = 0x9E3779B97F4A7C15 - 2**64
-_MIXERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+STRIDE = 0x9E3779B97F4A7C15 - 2**64
+MIXERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
 @torch.inference_mode()
-def sample(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int], *, may_wait: bool) -> Tensor:
+def sample(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
     """An int32 token for each row of float32 logits, or NOT_FINITE. `positions` are the new tokens'.
 
-    With `may_wait` it looks at results to skip work. Without, it only queues work on the device. The tokens are equal.
+    It only queues work on the device, and waits for nothing.
     """
-    # On a CPU, numpy's argmax is vectorized and torch's is not.
-    tokens = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu and may_wait else logits.argmax(1)
+    tokens = logits.argmax(1)
     if rows := [row for row, sampling in enumerate(samplings) if not sampling.is_greedy]:
         stochastic, index = [samplings[row] for row in rows], to_device_of(logits, rows, np.int64)
-        keys = to_device_of(logits, [_noise_key(samplings[row].seed, positions[row]) for row in rows], np.int64)
+        keys = to_device_of(logits, [noise_key(samplings[row].seed, positions[row]) for row in rows], np.int64)
         chosen = logits if len(rows) == len(samplings) else logits.index_select(0, index)
         weights = _weigh(chosen, [sampling.temperature for sampling in stochastic])
         _keep_min_p(weights, [sampling.min_p for sampling in stochastic])
         _keep_top_k(weights, [sampling.top_k for sampling in stochastic])
-        tokens.index_copy_(0, index, _draw_top_p(weights, [sampling.top_p for sampling in stochastic], keys, may_wait))
+        tokens.index_copy_(0, index, _draw_top_p(weights, [sampling.top_p for sampling in stochastic], keys))
     return tokens.int().masked_fill_(~logits.sum(1).isfinite(), NOT_FINITE)
 
 
@@ -50,7 +51,7 @@ def warm_up(vocab_size: int, most_rows: int, device: torch.device) -> None:
     """Run the sampler's kernels once. A GPU loads each at its first use, which would stall every reply in that step."""
     for rows in (1, min(16, most_rows), most_rows):  # a sort's kernel depends on its rows
         logits = torch.zeros(rows, vocab_size, device=device)
-        sample(logits, [Sampling(temperature=1, top_p=0.5, top_k=40, min_p=0.1)] * rows, range(rows), may_wait=False)
+        sample(logits, [Sampling(temperature=1, top_p=0.5, top_k=40, min_p=0.1)] * rows, range(rows))
 
 
 def to_device_of(tensor: Tensor, values: ArrayLike, dtype: type[np.generic] = np.float32) -> Tensor:
@@ -59,10 +60,19 @@ def to_device_of(tensor: Tensor, values: ArrayLike, dtype: type[np.generic] = np
     return (on_host.pin_memory() if tensor.is_cuda else on_host).to(tensor.device, non_blocking=True)
 
 
+def weight_scale(temperature: float) -> float:
+    """What turns a difference of logits into a power of 2."""
+    return math.log2(math.e) / temperature
+
+
+def noise_key(seed: int, position: int) -> int:
+    digest = hashlib.blake2b(struct.pack("<QQ", seed % 2**64, position), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
 def _weigh(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
     """Probabilities, scaled so that a row's largest is 1."""
-    # Base 2, because a CPU's `exp` is many times slower on results that underflow.
-    scales = to_device_of(logits, [math.log2(math.e) / temperature for temperature in temperatures])
+    scales = to_device_of(logits, [weight_scale(temperature) for temperature in temperatures])
     return (logits - logits.amax(1, keepdim=True)).mul_(scales[:, None]).exp2_()
 
 
@@ -79,10 +89,10 @@ def _keep_top_k(weights: Tensor, top_ks: Sequence[int]) -> None:
         weights.mul_(torch.ge(weights, floors, out=torch.empty_like(weights)))  # a float result stays vectorized
 
 
-def _draw_top_p(weights: Tensor, top_ps: Sequence[float], keys: Tensor, may_wait: bool) -> Tensor:
+def _draw_top_p(weights: Tensor, top_ps: Sequence[float], keys: Tensor) -> Tensor:
     """Draw among all tokens, and if that falls outside the nucleus, draw again inside it.
 
-    Either way the token is a fair draw from the nucleus, and only the second draw needs a sort.
+    Either way the token is a fair draw from the nucleus. A CPU saves time by that, as it seldom needs the second.
     """
     if short := -weights.shape[1] % GROUP_TOKENS:
         weights = pad(weights, (0, short))
@@ -93,25 +103,18 @@ def _draw_top_p(weights: Tensor, top_ps: Sequence[float], keys: Tensor, may_wait
     limits = (shares * weights.sum(1)).clamp_(min=1)  # the likeliest token weighs 1, and is always inside
     likelier = torch.gt(weights, weights.gather(1, tokens[:, None]), out=torch.empty_like(weights))
     outside = likelier.mul_(weights).sum(1) >= limits
-    if may_wait:
-        rows = outside.nonzero().squeeze(1)
-    else:  # all that could be outside
-        rows = to_device_of(weights, [row for row, top_p in enumerate(top_ps) if top_p < 1], np.int64)
-    if len(rows):
-        weights, limits, keys, outside, first = (
-            each.index_select(0, rows) for each in (weights, limits, keys, outside, tokens)
-        )
-        second = _race(_nucleus(weights, limits, may_wait), _mix(keys))
-        tokens.index_copy_(0, rows, torch.where(outside, second, first))
+    rows = to_device_of(weights, [row for row, top_p in enumerate(top_ps) if top_p < 1], np.int64)
+    weights, limits, keys, outside, first = (
+        each.index_select(0, rows) for each in (weights, limits, keys, outside, tokens)
+    )
+    second = _race(_nucleus(weights, limits), _mix(keys))
+    tokens.index_copy_(0, rows, torch.where(outside, second, first))
     return tokens
 
 
-def _nucleus(weights: Tensor, limits: Tensor, may_wait: bool) -> Tensor:
+def _nucleus(weights: Tensor, limits: Tensor) -> Tensor:
     """The weights of the likeliest tokens that together reach each row's limit, and 0 for the rest."""
-    if weights.is_cpu and may_wait:  # numpy's sort is vectorized too
-        falling = torch.from_numpy(np.sort(weights.numpy())).flip(1)
-    else:
-        falling = weights.sort(descending=True).values
+    falling = weights.sort(descending=True).values
     last = (falling.cumsum(1) < limits[:, None]).sum(1, keepdim=True).clamp_(max=weights.shape[1] - 1)
     return torch.ge(weights, falling.gather(1, last), out=torch.empty_like(weights)).mul_(weights)
 
@@ -125,19 +128,14 @@ def _race(weights: Tensor, keys: Tensor) -> Tensor:
     return (members / noise[:, :GROUP_TOKENS]).argmax(1).add_(group, alpha=GROUP_TOKENS)
 
 
-def _noise_key(seed: int, position: int) -> int:
-    digest = hashlib.blake2b(struct.pack("<QQ", seed % 2**64, position), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
-
-
 def _exponential_noise(keys: Tensor, count: int) -> Tensor:
     """[rows, count], positive and finite: a function of the keys alone, on any device."""
-    bits = _mix(keys[:, None] + torch.arange(1, count + 1, device=keys.device) * _STRIDE)
+    bits = _mix(keys[:, None] + torch.arange(1, count + 1, device=keys.device) * STRIDE)
     odd_53_bits = ((bits >> 11) & (2**53 - 1)) | 1
     return odd_53_bits.double().mul_(2.0**-53).log_().neg_()
 
 
 def _mix(bits: Tensor) -> Tensor:
-    for shift, multiplier in _MIXERS:
+    for shift, multiplier in MIXERS:
         bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * multiplier  # the mask undoes the sign's spread
     return bits

@@ -48,6 +48,9 @@ class Logprob:
     logprob: float  # of the token that stands at this position
     top: Sequence[tuple[int, float]] = ()  # the likeliest tokens there, likeliest first
 
+    def __reduce__(self) -> tuple[type["Logprob"], tuple[object, ...]]:
+        return Logprob, (self.logprob, self.top)  # a frozen dataclass is slow to pickle
+
 
 @dataclass(slots=True)
 class Progress:

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 
-from kvgate.costs.step import StepCosts
+from kvgate.costs.step import StepCosts, StepWork
 from kvgate.engine.scheduling.builder import DraftBudget
 from kvgate.engine.scheduling.oom_retry import if_memory_allows
 from kvgate.engine.scheduling.plan import Capacity, Plan, Runner, Sampled
@@ -14,6 +15,11 @@ from kvgate.engine.speculation.ngram import NgramProposer
 
 # After a step with no draft, skip one step for each this many sequences, so that trying is cheap at any batch size.
 _SEQUENCES_PER_BACKOFF_STEP = 4
+# Looking for n-grams may take this share of the steps' time, and what its drafts have saved. It rests while in debt.
+_LOOKUP_SHARE = 0.005
+# In steps' time, so that old savings do not pay for a long stretch with nothing to find, nor a stall stop it for long.
+_MOST_CREDIT, _MOST_DEBT = 1, 64 * _LOOKUP_SHARE
+_PLANNING_FACTOR = 2  # the scheduler takes about as long again to make room for drafts
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,10 +53,11 @@ class Speculator:
         self._clock = clock
         self._backoff_steps = 0
         self._proposing_s = 0.0
+        self._credit_s = inf
 
     @property
     def is_backing_off(self) -> bool:
-        return self._backoff_steps > 0
+        return self._backoff_steps > 0 or self._credit_s < 0
 
     def propose(self, costs: StepCosts, budget: DraftBudget) -> None:
         started_s, value = self._clock(), DraftValue(budget, costs)
@@ -62,13 +69,20 @@ class Speculator:
             if (chunk := slot.chunk).draft_tokens and chunk.logits_state and chunk.logits_state.matcher:
                 chunk.draft_tokens = chunk.draft_tokens[: chunk.logits_state.matcher.count_allowed(chunk.draft_tokens)]
         self._proposing_s = self._clock() - started_s
+        if not self._draft_model:  # whose time is weighed against its gain before it runs
+            self._credit_s -= _PLANNING_FACTOR * self._proposing_s
 
-    def account_for(self, plan: Plan) -> tuple[int, float]:
+    def account_for(self, plan: Plan, was_asked: bool) -> tuple[int, float]:
         """Call once for each plan. Returns its number of draft tokens, and the time spent proposing them."""
-        drafted = 0
-        if self.is_backing_off:
-            self._backoff_steps -= 1
-        elif not (drafted := sum([len(chunk.draft_tokens) for chunk in plan])):
+        if not was_asked:
+            self._backoff_steps = max(self._backoff_steps - 1, 0)
+            return 0, 0.0
+        if not (drafted := sum([len(chunk.draft_tokens) for chunk in plan])):
             self._backoff_steps = len(plan) // _SEQUENCES_PER_BACKOFF_STEP
         seconds, self._proposing_s = self._proposing_s, 0.0
         return drafted, seconds
+
+    def note_step(self, work: StepWork, step_s: float, sequences: int, accepted: int) -> None:
+        earned_s = step_s * (_LOOKUP_SHARE + accepted / (sequences + accepted))
+        least_s = 0.0 if work.prefill_tokens else -_MOST_DEBT * step_s  # a new prompt is always worth a look
+        self._credit_s = min(max(self._credit_s + earned_s, least_s), _MOST_CREDIT * step_s)

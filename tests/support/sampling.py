@@ -1,5 +1,7 @@
 """One tiny model, run in each of the ways that must not change a reply."""
 
+import itertools
+from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +17,10 @@ from kvgate.engine.text.tokenizer import Tokenizer
 from support.decoders import Outcome, load, run_jobs
 
 WAYS = ("batched", "chunked and preempted", "overlapped", "speculating", "speculating as on a GPU")
+
+
+def _runner_type(way):
+    return OverlappingRunner if way in ("overlapped", "speculating as on a GPU") else DecoderRunner
 
 
 @dataclass
@@ -33,10 +39,11 @@ class TinyModel:
     def run(self, jobs, may_fail=False):
         return run_jobs(EngineCore(self.runner()), jobs, may_fail)
 
-    def run_alone(self, jobs):
+    def run_alone(self, jobs, way="batched"):
+        """With the sampler of that way, since the two round their logprobs differently."""
         whole = Outcome()
         for job in jobs:
-            outcome = self.run([job])
+            outcome = run_jobs(EngineCore(self.runner(_runner_type(way))), [job])
             for name in ("tokens", "logprobs", "prompt_logprobs", "finishes"):
                 getattr(whole, name).update(getattr(outcome, name))
         return whole
@@ -45,10 +52,12 @@ class TinyModel:
         """`replies` are what it takes draft tokens from."""
         if way == "batched":
             return self.run(jobs)
-        runner_type = OverlappingRunner if way in ("overlapped", "speculating as on a GPU") else DecoderRunner
+        runner_type = _runner_type(way)
         if way.startswith("speculating"):
             return self._run_speculating(self.runner(runner_type), jobs, replies)
         runner = self.runner(runner_type, 9, 11, 8)
+        for job in jobs:  # or a job could end before the next one's grammar is ready, and none would be preempted
+            wait(runner.prepare(job).futures)
         outcome = run_jobs(EngineCore(runner), jobs)
         assert outcome.preemptions
         return outcome
@@ -61,8 +70,11 @@ class TinyModel:
                 truth = list(enumerate([*replies[slot.sequence.id], *b"past the end"]))[start : start + slot.max_tokens]
                 slot.chunk.draft_tokens = [token if index % 5 < 4 else (token + 1) % 256 for index, token in truth]
 
-        core = EngineCore(SpeculativeRunner(runner, ngram=True))
+        # The clock stops after calibration, so that proposing never takes too long.
+        ticks = itertools.count()
+        core = EngineCore(SpeculativeRunner(runner, ngram=True), lambda: next(ticks))
         core.calibrate()
+        ticks = itertools.repeat(0)
         with mock.patch.object(NgramProposer, "propose", propose):
             outcome = run_jobs(core, jobs)
         assert outcome.accepted_tokens > 2 * len(jobs)

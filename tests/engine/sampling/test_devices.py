@@ -8,6 +8,7 @@ import torch
 from kvgate.engine import Engine
 from kvgate.engine.loading import load_runner
 from kvgate.engine.options import EngineOptions
+from kvgate.engine.sampling.cpu_sampler import CpuSampler
 from kvgate.engine.sampling.sampler import sample
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.scheduling.plan import PENDING, Chunk, LogitsState
@@ -55,8 +56,8 @@ def test_replies_fit_their_grammar(engine):
 def test_min_p_draws_on_a_gpu_what_it_draws_on_a_cpu():
     logits = torch.randn(64, 1000, generator=torch.Generator().manual_seed(0))
     samplings = [Sampling(1.0, seed=row, min_p=row % 4 / 5) for row in range(64)]
-    on_gpu = sample(logits.cuda(), samplings, range(64), may_wait=False)
-    assert on_gpu.tolist() == sample(logits, samplings, range(64), may_wait=True).tolist()
+    on_gpu = sample(logits.cuda(), samplings, range(64))
+    assert on_gpu.tolist() == CpuSampler(1000).sample(logits, samplings, range(64))
 
 
 @pytest.mark.gpu

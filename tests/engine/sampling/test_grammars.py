@@ -42,7 +42,7 @@ def test_replies_fit_their_grammars_and_are_the_same_however_they_are_run(tiny, 
     jobs = [job_for(index, pattern) for index, pattern in enumerate([*PATTERNS, None, *PATTERNS])]
     jobs[4] = replace(jobs[4], sampling=Sampling(logprobs=2, frequency_penalty=1.0, logit_bias=((ord("z"), 100.0),)))
     jobs.append(job_for(7, None, 120, grammar=grammar_of({"json": SCHEMA})))
-    alone = tiny.run_alone(jobs)
+    alone = tiny.run_alone(jobs, way)
     for job_id, pattern in enumerate([*PATTERNS, None, *PATTERNS]):
         assert pattern is None or re.fullmatch(pattern, text_of(alone.tokens[job_id]))
     jsonschema.validate(json.loads(text_of(alone.tokens[7])), SCHEMA)

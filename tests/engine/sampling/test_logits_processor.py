@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, MinPLogitsWarper, RepetitionPenal
 
 from kvgate.engine.core import EngineCore
 from kvgate.engine.runner import OverlappingRunner
-from kvgate.engine.sampling.sampler import sample
+from kvgate.engine.sampling.cpu_sampler import CpuSampler
 from kvgate.engine.scheduling.job import Job, Sampling
 from kvgate.engine.scheduling.plan import PENDING, Chunk, LogitsState
 from kvgate.engine.scheduling.report import Finish
@@ -53,7 +53,7 @@ def test_greedy_replies_follow_the_published_formulas(tiny, reference):
 def test_min_p_keeps_the_tokens_that_transformers_keeps_and_no_other_row_feels_it():
     logits = torch.linspace(0, -6, 20)
     samplings = [Sampling(2.0, min_p=0.4 * (row % 2)) for row in range(4000)]
-    tokens = sample(logits.expand(4000, -1), samplings, range(4000), may_wait=True).tolist()
+    tokens = CpuSampler(logits.shape[-1]).sample(logits.expand(4000, -1), samplings, range(4000))
     kept = MinPLogitsWarper(0.4)(None, logits[None] / 2)[0].isfinite().nonzero().flatten().tolist()
     assert (set(tokens[1::2]), set(tokens[::2])) == (set(kept), set(range(20)))
 
@@ -83,7 +83,7 @@ def test_a_reply_and_its_logprobs_are_the_same_however_it_is_run(tiny, way):
         Job(index, PROMPT[: 36 - index], 40, each, frozenset({5, 6}), b"scope", wants_prompt_logprobs=index % 4 == 2)
         for index, each in enumerate(samplings)
     ]
-    alone = tiny.run_alone(jobs)
+    alone = tiny.run_alone(jobs, way)
     outcome = tiny.run_another_way(way, jobs, alone.tokens)
     assert (outcome.tokens, outcome.finishes) == (alone.tokens, alone.finishes)
     assert (outcome.logprobs, outcome.prompt_logprobs) == (alone.logprobs, alone.prompt_logprobs)

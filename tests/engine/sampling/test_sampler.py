@@ -6,6 +6,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from kvgate.engine.sampling import sampler
+from kvgate.engine.sampling.cpu_sampler import CpuSampler
 from kvgate.engine.scheduling.job import GREEDY_BELOW, Sampling
 from support.statistics import fit_chance
 
@@ -18,8 +19,12 @@ def random_logits(rows, vocab=VOCAB, seed=0):
     return 2 * torch.randn(rows, vocab, generator=torch.Generator().manual_seed(seed))
 
 
-def sample(logits, samplings, positions, may_wait=True):
-    return sampler.sample(logits, samplings, positions, may_wait=may_wait).tolist()
+def sample(logits, samplings, positions):
+    return CpuSampler(logits.shape[1]).sample(logits, samplings, positions)
+
+
+def sample_in_torch(logits, samplings, positions):
+    return sampler.sample(logits, samplings, positions).tolist()
 
 
 def draw(row, sampling, count):
@@ -112,8 +117,8 @@ def test_a_row_that_is_not_finite_fails_alone(poison, row):
     logits = random_logits(len(MIXED))
     expected = sample(logits, MIXED, range(len(MIXED)))
     logits[row, 200], expected[row] = poison, sampler.NOT_FINITE
-    for may_wait in (True, False):
-        assert sample(logits, MIXED, range(len(MIXED)), may_wait) == expected
+    for either in (sample, sample_in_torch):
+        assert either(logits, MIXED, range(len(MIXED))) == expected
 
 
 def test_the_warm_up_runs_every_operation_that_a_mixed_batch_needs():
@@ -124,10 +129,29 @@ def test_the_warm_up_runs_every_operation_that_a_mixed_batch_needs():
 
     logits = random_logits(len(MIXED))
     warmed = operations(lambda: sampler.warm_up(VOCAB, 4, logits.device))
-    assert operations(lambda: sampler.sample(logits, MIXED, range(len(MIXED)), may_wait=False)) <= warmed
+    assert operations(lambda: sampler.sample(logits, MIXED, range(len(MIXED)))) <= warmed
 
 
-def test_sampling_that_never_waits_draws_the_same_tokens():
-    logits = random_logits(1000)
-    samplings = [replace(MIXED[row % len(MIXED)], seed=row) for row in range(1000)]
-    assert sample(logits, samplings, range(1000), may_wait=False) == sample(logits, samplings, range(1000))
+@pytest.mark.parametrize(("vocab", "rows"), [(3, 100), (VOCAB, 1000), (1024, 1000), (40_001, 100)])
+def test_a_cpu_draws_the_tokens_that_torch_draws(vocab, rows):
+    logits, ways = random_logits(rows, vocab), [*MIXED, Sampling(0.7, 0.3, min_p=0.02), Sampling(1e300, 0.5, 200)]
+    samplings = [replace(ways[row % len(ways)], seed=row) for row in range(rows)]
+    assert sample(logits, samplings, range(rows)) == sample_in_torch(logits, samplings, range(rows))
+
+
+@pytest.mark.parametrize("vocab", [20, VOCAB, 1024, 40_001])
+def test_a_cpu_s_logprobs_are_the_log_softmax_of_the_rows_that_ask(vocab):
+    logits, counts = random_logits(40, vocab + 7)[:, :vocab], {row: row % 21 for row in range(1, 40, 2)}
+    tokens = [vocab - 1 - row // 2 for row in counts]
+    found = CpuSampler(vocab).logprobs(logits, counts, tokens)
+    for (row, count), token, logprob in zip(counts.items(), tokens, found, strict=True):
+        expected = logits[row].double().log_softmax(0)
+        assert logprob.logprob == pytest.approx(expected[token].item(), abs=1e-5)
+        assert [token for token, _ in logprob.top] == expected.topk(count).indices.tolist()
+        assert [value for _, value in logprob.top] == pytest.approx(expected.topk(count).values.tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("logits", [torch.zeros(2, VOCAB), torch.zeros(1, 9), torch.zeros(1, VOCAB).half()])
+def test_a_cpu_refuses_logits_that_it_would_read_past(logits):
+    with pytest.raises(ValueError, match="logits"):
+        CpuSampler(VOCAB).sample(logits, [Sampling()], [0])

@@ -16,7 +16,7 @@ from kvgate.engine.scheduling.job import Job, Sampling
 from kvgate.engine.scheduling.oom_retry import NO_MEMORY, if_memory_allows
 from kvgate.engine.speculation.speculator import SpeculativeRunner
 from support.checkpoints import write_checkpoint
-from support.decoders import fresh_core, load, run_jobs
+from support.decoders import load, run_jobs
 from support.runner import FakeRunner, expected_logprob, expected_output
 from support.scheduling import prompt
 
@@ -118,7 +118,7 @@ def test_overlapped_steps_of_a_real_model_draw_the_same_tokens_through_oom_error
     samplings = Sampling(), Sampling(1.0, seed=1, frequency_penalty=0.5), Sampling(0.8, logprobs=2)
     stops = frozenset(range(100, 106))
     jobs = [Job(i, list(b"Once upon a time, in a land"[i:]), 40, samplings[i % 3], stops, b"a") for i in range(8)]
-    expected = run_jobs(fresh_core(config, decoder), jobs)
+    expected = run_jobs(EngineCore(OverlappingRunner(config, decoder, 64)), jobs)
     forward, rng, behind_another = decoder.forward, Random(0), []
 
     def cramped(batch, tokens=None):

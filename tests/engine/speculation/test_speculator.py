@@ -10,6 +10,7 @@ from kvgate.costs.step import StepCosts, StepWork
 from kvgate.engine.core import EngineCore
 from kvgate.engine.scheduling.job import Job, Urgency
 from kvgate.engine.scheduling.plan import work_of
+from kvgate.engine.speculation.ngram import NgramProposer
 from kvgate.engine.speculation.speculator import SpeculativeRunner
 from support.runner import EOS, FakeRunner, expected_output
 
@@ -38,13 +39,13 @@ class Model:
 
 
 class Rig:
-    def __init__(self, ngram=False, draft_accuracy=None, **sizes):
+    def __init__(self, ngram=False, draft_accuracy=None, briefly=False, **sizes):
         self.now_s, self.rng = 0.0, Random(0)
         self.outputs, self.times, self.totals = defaultdict(list), defaultdict(list), Counter()
         self.draft = None if draft_accuracy is None else Model(self, FakeRunner(**sizes), DRAFT_COSTS, draft_accuracy)
         target = Model(self, FakeRunner(**sizes), COSTS)
         self.core = EngineCore(SpeculativeRunner(target, ngram, self.draft), lambda: self.now_s)
-        self.core.calibrate()
+        self.core.calibrate(briefly=briefly)
 
     def step(self):
         report = self.core.step()
@@ -95,6 +96,27 @@ def test_a_good_draft_model_speeds_up_an_ordinary_reply():
 def test_draft_tokens_that_would_not_pay_cost_under_three_percent(streams, tokens, accuracy):
     jobs = ordinary(streams, tokens)
     assert Rig(ngram=True, draft_accuracy=accuracy).seconds_for(jobs) < 1.03 * Rig().seconds_for(jobs)
+
+
+@pytest.mark.parametrize("streams", [1, 3, 16])
+def test_a_slow_search_for_ngrams_rests_while_it_finds_nothing_and_still_finds_a_quotation(streams, monkeypatch):
+    rig, propose = Rig(ngram=True), NgramProposer.propose
+
+    def slowly(proposer, slots, *arguments):
+        rig.now_s += 0.05 * COSTS.step_s * len(slots)
+        propose(proposer, slots, *arguments)
+
+    monkeypatch.setattr(NgramProposer, "propose", slowly)
+    jobs = ordinary(streams, 200)
+    assert rig.seconds_for(jobs) < 1.01 * Rig().seconds_for(jobs)
+    job = Job(99, QUOTING, 200, stop_tokens=frozenset([EOS]))
+    assert rig.seconds_for([job]) < Rig().seconds_for([job]) / 1.5
+
+
+def test_a_brief_calibration_is_enough_to_speed_up_a_quotation():
+    rig, job = Rig(ngram=True, briefly=True), Job(0, QUOTING, 200, stop_tokens=frozenset([EOS]))
+    assert rig.now_s < 20 * COSTS.step_s
+    assert rig.seconds_for([job]) < Rig().seconds_for([job]) / 2
 
 
 def test_under_load_the_draft_model_does_not_even_read_the_prompts():

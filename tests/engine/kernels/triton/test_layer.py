@@ -13,7 +13,7 @@ from kvgate.engine.execution.eager import EagerDecoder
 from kvgate.engine.kernels.interface import AttentionMetadata, KvCache
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.weights.random import RandomWeights
-from kvgate.engine.runner import DecoderRunner
+from kvgate.engine.runner import OverlappingRunner
 from kvgate.engine.scheduling.job import Job
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 from support.kernel_targets import EVERY_TARGET, GPU_BFLOAT16, REFERENCE, TOLERANCE, on, targets
@@ -217,7 +217,7 @@ def tiny_decoder(target, kernels):
 
 def generate(decoder):
     """Two jobs with a common prefix, longer than a step, that outgrow the pool together."""
-    core = EngineCore(DecoderRunner(TINY, decoder, total_blocks=4, limits=StepLimits(tokens=20, sequences=2)))
+    core = EngineCore(OverlappingRunner(TINY, decoder, total_blocks=4, limits=StepLimits(tokens=20, sequences=2)))
     prefix = list(range(100, 116))
     core.submit(Job(0, [*prefix, *range(13)], max_tokens=8, cache_scope=b""))
     core.submit(Job(1, [*prefix, *range(50, 64)], max_tokens=8, cache_scope=b""))
