@@ -27,7 +27,7 @@ _FIELDS = {"model", "prompt", "max_tokens", "temperature", "ignore_eos", "stream
 
 @dataclass
 class Stream:
-    handle: genai.GenerationHandle
+    handle: genai.py_openvino_genai.GenerationHandle
     prompt_tokens: int
     output_tokens: int = 0
 
