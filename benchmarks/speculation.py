@@ -1,22 +1,37 @@
-"""Speculation on and off, through HTTP: two servers take turns on the same requests, and must give the same replies."""
+"""Speculation on and off, on the same requests, which must get the same replies.
+
+`ngram`, `draft` and `both` measure the gain through HTTP, with two servers that take turns. `cost` measures what n-gram
+speculation costs where it cannot help, and exits with 1 if that is 2% or more. A machine's speed drifts by more than
+that, so there two engines in this process take turns at every step, and each is charged its own CPU time.
+"""
 
 import argparse
 import asyncio
 import re
 import time
 import urllib.request
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from random import Random
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
-from harness.serving import serve
+from harness.serving import random_prompt, serve
 from openai import AsyncOpenAI
 
+from kvgate.engine.core import EngineCore
+from kvgate.engine.loading import load_runner
+from kvgate.engine.options import EngineOptions, Quantization
+from kvgate.engine.scheduling.job import Job, Sampling
+from kvgate.engine.scheduling.plan import Runner
+from kvgate.engine.speculation.speculator import SpeculativeRunner
+from kvgate.engine.text.tokenizer import load_tokenizer
+
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+MOST_COST = 0.02
 SETUPS: Mapping[str, tuple[str, Mapping[str, Any]]] = {
     "ngram": (SMALL, {"ngram": True}),
-    "draft": (LARGE, {"draft_model": SMALL}),
+    "draft": (LARGE, {"ngram": False, "draft_model": SMALL}),
     "both": (LARGE, {"ngram": True, "draft_model": SMALL}),
 }
 
@@ -104,7 +119,7 @@ def draft_counts(port: int) -> list[float]:
 def compare(setup: str, runs: int, rng: Random) -> None:
     model, speculation = SETUPS[setup]
     rows: dict[str, list[tuple[float, ...]]] = {}
-    with serve(contract(model, {})) as off_port, serve(contract(model, speculation)) as on_port:
+    with serve(contract(model, {"ngram": False})) as off_port, serve(contract(model, speculation)) as on_port:
         for port in (off_port, on_port):
             asyncio.run(timed(port, model, Workload(["Hello"], 2)))
         for run in range(runs):
@@ -126,13 +141,85 @@ def compare(setup: str, runs: int, rng: Random) -> None:
         )
 
 
+class Stopwatched:
+    """An engine whose clock runs only during its own steps. `as_library` calibrates it as `Engine` does."""
+
+    def __init__(self, runner: Runner, speculates: bool, as_library: bool) -> None:
+        self._offset_s = 0.0
+        self.core = EngineCore(SpeculativeRunner(runner, ngram=True) if speculates else runner, self._clock)
+        if speculates or not as_library:
+            self.core.calibrate(briefly=as_library)
+        self._stopped_s = self._clock()
+        self.replies: dict[int, list[int]] = defaultdict(list)
+
+    def _clock(self) -> float:
+        return time.thread_time() - self._offset_s
+
+    def step(self, totals: Counter[str], streams: int) -> None:
+        self._offset_s = time.thread_time() - self._stopped_s
+        report, started_s, self._stopped_s = self.core.step(), self._stopped_s, self._clock()
+        totals["prefill_s" if len(self.replies) < streams else "decode_s"] += self._stopped_s - started_s
+        totals.update(drafted=report.draft_tokens, accepted=report.accepted_tokens)
+        for progress in (each for each in report.progress if each.tokens):
+            self.replies[progress.job_id] += progress.tokens
+            totals["tokens"] += len(progress.tokens)
+
+
+def unhelpful_jobs(rng: Random) -> dict[str, list[Job]]:
+    """No reply repeats itself much. A prompt's tokens come up in them, so there are matches to be misled by."""
+    encode = load_tokenizer(SMALL).encode
+    text = encode(" ".join(PASSAGES))
+    ways = {"greedy": {"presence_penalty": 2.0, "repetition_penalty": 5.0}, "sampled": {"temperature": 1.5}}
+    cases = {}
+    for way, settings in ways.items():
+        for streams, tokens in ((1, 192), (4, 96), (16, 48)):
+            prompts = [encode(f"Explain {topic} to a curious student.") for topic in rng.sample(TOPICS, streams)]
+            cases[f"{streams} {way}"] = [
+                Job(index, prompt, tokens, Sampling(seed=rng.getrandbits(64), **settings))
+                for index, prompt in enumerate(prompts)
+            ]
+    long_prompt = random_prompt(rng, 2000) + rng.choices(text, k=2000)
+    cases["1 sampled, after 4,000 tokens"] = [Job(0, long_prompt, 128, Sampling(1.5, seed=rng.getrandbits(64)))]
+    return cases
+
+
+def measure_cost(runs: int, quantization: Quantization, as_library: bool, rng: Random) -> bool:
+    """Each copy of the model serves both ways in turn, since one may lie better in memory."""
+    runners = [load_runner(EngineOptions(SMALL, "cpu", 8192, quantization=quantization)) for _ in range(2)]
+    pairs = [[Stopwatched(each, each is on, as_library) for each in (off, on)] for off, on in (runners, runners[::-1])]
+    cases: dict[str, tuple[Counter[str], Counter[str]]] = defaultdict(lambda: (Counter(), Counter()))
+    for pair in pairs * runs:
+        for name, jobs in unhelpful_jobs(rng).items():
+            for engine in pair:
+                engine.replies.clear()
+                for job in jobs:
+                    engine.core.submit(job)
+            turns = list(zip(pair, cases[name], strict=True))
+            while turns := [turn for turn in reversed(turns) if turn[0].core.busy]:
+                engine, totals = min(turns, key=lambda turn: turn[1]["tokens"])
+                engine.step(totals, len(jobs))
+            if pair[0].replies != pair[1].replies:
+                raise SystemExit(f"cost, {name}: speculation changed a reply")
+    for name, (off, on) in cases.items():
+        print(
+            f"cost, {name}: {on['decode_s'] / off['decode_s'] - 1:+.1%} on the time after the first token, and "
+            f"{on['prefill_s'] / off['prefill_s'] - 1:+.1%} before; {on['accepted']} of {on['drafted']} guesses right, "
+            f"in {on['tokens']} tokens"
+        )
+    return all(on["decode_s"] < (1 + MOST_COST) * off["decode_s"] for off, on in cases.values())
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=["ngram", "draft"])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--setups", nargs="+", choices=[*SETUPS, "cost"], default=["ngram", "draft", "cost"])
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--quantization", choices=get_args(Quantization), default="none", help="for `cost`")
+    parser.add_argument("--as-library", action="store_true", help="for `cost`: as in `Engine`, not as in a server")
     args, rng = parser.parse_args(), Random()
-    for setup in args.setups:
+    for setup in (each for each in args.setups if each in SETUPS):
         compare(setup, args.runs, rng)
+    if "cost" in args.setups and not measure_cost(args.runs, args.quantization, args.as_library, rng):
+        raise SystemExit(f"n-gram speculation cost {MOST_COST:.0%} or more")
 
 
 if __name__ == "__main__":

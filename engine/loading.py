@@ -110,8 +110,17 @@ def load_runner(options: EngineOptions, colocated: ColocatedEngines = NOT_COLOCA
     if shares_memory and options.kv_tokens is not None:
         for model in models:
             prefault_pool(model.decoder, total_blocks)
-    speculates = options.ngram_speculation or draft
-    return SpeculativeRunner(target, options.ngram_speculation, *draft) if speculates else target
+    ngram = _speculates_by_default(main) if options.ngram_speculation is None else options.ngram_speculation
+    return SpeculativeRunner(target, ngram, *draft) if ngram or draft else target
+
+
+def _speculates_by_default(model: LoadedModel) -> bool:
+    """Only the CPU kernels give a row the same logits beside draft tokens. A GPU would also overlap fewer steps."""
+    if model.device.type != "cpu":
+        return False
+    from kvgate.engine.kernels.cpu.decoder import CpuDecoder
+
+    return isinstance(model.decoder, CpuDecoder)
 
 
 def load_model(options: EngineOptions, device: torch.device | None = None) -> LoadedModel:

@@ -51,7 +51,7 @@ class Engine:
         kv_tokens: int | None = None,
         quantization: Quantization = "none",
         kv_dtype: KvDtype = "auto",
-        ngram_speculation: bool = False,
+        ngram_speculation: bool | None = None,
         draft_model: str | PathLike[str] | None = None,
         max_resident_adapters: int = 8,
         max_adapter_rank: int = 64,
@@ -188,7 +188,7 @@ class Engine:
             self._capacity = self._runner.capacity
         core = EngineCore(self._runner)
         if isinstance(self._runner, SpeculativeRunner):  # with no budgets to keep, nothing else needs the costs
-            core.calibrate()
+            core.calibrate(briefly=self._runner.draft is None and self._capacity.device == "cpu")
         return core
 
     def _find_adapters(self, adapter: object, prompts: int) -> list[Adapter | None]:

@@ -39,7 +39,7 @@ class EngineOptions:
     kv_tokens: int | None = None
     quantization: Quantization = "none"
     kv_dtype: KvDtype = "auto"
-    ngram_speculation: bool = False
+    ngram_speculation: bool | None = False  # None: wherever it is known to cost little and to change no logit
     draft_model: str | None = None  # a folder or a hub id
     max_resident_adapters: int = 8  # LoRA adapters that can run together
     max_adapter_rank: int = 64
@@ -76,8 +76,8 @@ class EngineOptions:
                 raise ValueError(f"{name} must be an integer from 1 to {most}, not {value!r}")
         if self.ranks > MOST_RANKS:
             raise ValueError(f"the parallel sizes multiply to {self.ranks} ranks, and the most is {MOST_RANKS}")
-        if not isinstance(self.ngram_speculation, bool):
-            raise ValueError(f"ngram_speculation must be True or False, not {self.ngram_speculation!r}")
+        if not isinstance(self.ngram_speculation, bool | None):
+            raise ValueError(f"ngram_speculation must be True, False or None, not {self.ngram_speculation!r}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -130,7 +130,7 @@ def _backend(name: str, spec: Data, folder: Path | None) -> BackendSpec:
             weights=engine.get("weights", "checkpoint"),
             quantization=engine.get("quantization", "none"),
             kv_dtype=kv_cache.get("dtype", "auto"),
-            ngram_speculation=speculation.get("ngram", False),
+            ngram_speculation=speculation.get("ngram"),
             draft_model=_model(speculation["draft_model"], folder) if "draft_model" in speculation else None,
             host_tokens=kv_cache.get("host_tokens"),
             shared_url=_redis_url(shared, folder),

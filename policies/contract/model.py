@@ -108,7 +108,7 @@ class EngineSpec:
     weights: Literal["checkpoint", "random"] = "checkpoint"
     quantization: Literal["none", "int8", "int4", "fp8"] = "none"
     kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
-    ngram_speculation: bool = False
+    ngram_speculation: bool | None = None  # None: the engine decides, once it knows its device
     draft_model: str | None = None
     max_resident_adapters: int = 8
     max_adapter_rank: int = 64

@@ -5,8 +5,9 @@ import pytest
 from kvgate.engine import Engine, ModelError, loading
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.speculation.acceptance import DraftValue
+from kvgate.engine.speculation.speculator import SpeculativeRunner, Speculator
 from kvgate.gateway.backends.fleet import model_loader
-from kvgate.policies.contract.load import load_contract
+from kvgate.policies.contract.load import load_contract, parse_contract
 from support.checkpoints import write_checkpoint
 from support.tokenizer import VOCAB_SIZE
 
@@ -28,8 +29,11 @@ def draft(tmp_path_factory):
 def test_replies_are_the_same_with_every_draft_token_made(folder, draft, settings, monkeypatch):
     bets = []
     monkeypatch.setattr(DraftValue, "saving_s", lambda self, tokens, seconds: bets.append(tokens) or 1 + tokens)
-    plain = Engine(folder, kv_tokens=160).generate(PROMPTS, max_tokens=60, ignore_eos=True, **settings)
-    for source in ({"ngram_speculation": True}, {"draft_model": draft}, {"draft_model": folder}):
+    monkeypatch.setattr(Speculator, "note_step", lambda *step: None)  # so that a search never takes too long
+    plain = Engine(folder, kv_tokens=160, ngram_speculation=False)
+    plain = plain.generate(PROMPTS, max_tokens=60, ignore_eos=True, **settings)
+    assert not bets
+    for source in ({"device": "cpu"}, {"ngram_speculation": True}, {"draft_model": draft}, {"draft_model": folder}):
         bets.clear()
         engine = Engine(folder, kv_tokens=160, **source)
         assert engine.generate(PROMPTS, max_tokens=60, ignore_eos=True, **settings) == plain
@@ -48,6 +52,23 @@ def test_a_contract_turns_it_on_and_the_pool_counts_both_models(folder, draft, t
     assert both.ngram
     assert both.capacity.kv_bytes_per_token == 1.5 * alone.capacity.kv_bytes_per_token
     assert both.capacity.total_blocks == both.draft.capacity.total_blocks == alone.capacity.total_blocks * 2 // 3
+
+
+@pytest.mark.parametrize(
+    ("keys", "speculates"),
+    [
+        ({}, True),
+        ({"quantization": "int8", "kv_cache": {"tokens": 128, "host_tokens": 256}}, True),
+        ({"speculation": {"ngram": False}}, False),
+        ({"tensor_parallel": 2}, False),
+    ],
+)
+def test_a_contract_that_is_silent_speculates_only_where_no_logit_could_change(folder, keys, speculates):
+    engine = {"model": str(folder), "device": "cpu", "kv_cache": {"tokens": 128}, **keys}
+    classes = {"any": {"max_prompt_tokens": 50, "max_output_tokens": 50}}
+    contract = {"service": "s", "backends": {"main": {"engine": engine}}, "traffic_classes": classes}
+    runner = model_loader(parse_contract(json.dumps(contract)).backends["main"])()
+    assert isinstance(runner, SpeculativeRunner) == speculates
 
 
 def test_a_draft_with_another_vocabulary_is_refused_by_name(folder, draft, tmp_path):
