@@ -12,7 +12,7 @@ import torch
 from kvgate.engine.checkpoint import ModelError, find_checkpoint, find_config
 from kvgate.engine.colocation import colocated_budget
 from kvgate.engine.execution.adapter_slots import AdapterRescaler, AdapterSlots
-from kvgate.engine.execution.devices import STEP_LIMITS, load_decoder, main_device, require_kernels_for
+from kvgate.engine.execution.devices import STEP_LIMITS, load_decoder, main_device, require_kernels_for, rounded_inputs
 from kvgate.engine.execution.memory import (
     PoolBudget,
     free_bytes,
@@ -129,6 +129,8 @@ def load_model(options: EngineOptions, device: torch.device | None = None) -> Lo
         _require_fp8(device, "`quantization: fp8`", "Use int8, which takes the same memory.")
     if options.kv_dtype == "float32" and device.type != "cpu":
         raise ModelError(f"A float32 KV cache is for a CPU, and {device} computes in 16 bits. Set its dtype to auto.")
+    if options.dtype == "float32" and device.type != "cpu":
+        raise ModelError(f"`dtype: float32` is for a CPU, and {device} computes in bfloat16. Leave `dtype` out.")
     folder = find_config(options.model) if options.random_weights else find_checkpoint(options.model, weights=True)
     if needs_transformers(folder):
         return _load_through_transformers(options, folder, device)
@@ -147,20 +149,24 @@ def load_model(options: EngineOptions, device: torch.device | None = None) -> Lo
         if scheme.kind == "fp8":
             _require_fp8(device, f"The fp8 model {options.model!r}", "Use the unquantized one, with int8 quantization.")
         options = replace(options, quantization=scheme.kind)
+    if options.tensor_parallel * options.expert_parallel > 1:
+        _require_float32(options, device, "A tensor- or expert-parallel model")
+    rounded = rounded_inputs(options, device)
+    weights_id += "".join(f"/{each}-inputs" for each in rounded)
     if stored and scheme:
         needed_bytes = stored.file_bytes
     else:
         if options.quantization != "none" and config.mixture:
             raise ModelError("kvgate does not implement quantization for a mixture of experts. Leave it out.")
-        float_bytes = stored.float_bytes if stored and device.type == "cpu" else 2
+        float_bytes = stored.float_bytes if stored and device.type == "cpu" and "bfloat16" not in rounded else 2
         needed_bytes = weight_bytes(config, options.quantization, float_bytes)
     require_room_for_weights(needed_bytes if device.type == "cpu" else needed_bytes // options.ranks, device)
     rescale_adapter: AdapterRescaler = list
     if options.quantization != "none" and not stored:
-        weights = QuantizedWeights(weights, options.quantization, config)
+        weights = QuantizedWeights(weights, options.quantization, config, rotated="int8" in rounded)
         weights_id += f"/rounded-{METHOD_VERSION}"
     elif options.quantization != "none" and not scheme:
-        entry = quantize_checkpoint(folder, config, options.quantization, device)
+        entry = quantize_checkpoint(folder, config, options.quantization, device, rotated="int8" in rounded)
         weights = calibrated = CalibratedWeights(folder, config, entry)
         rescale_adapter = partial(smoothed_adapter, calibrated.factors())
         weights_id += f"/{entry.digest}"  # the codes depend on the last bits of this device's arithmetic
@@ -168,9 +174,14 @@ def load_model(options: EngineOptions, device: torch.device | None = None) -> Lo
         weights_id += f"/{options.tensor_parallel}x{options.pipeline_parallel}x{options.expert_parallel}"
         group = GroupDecoder(options, folder, config, device)
         return LoadedModel(config, group, device, weights_id, folder, rescale_adapter)
-    decoder = load_decoder(config, weights, device, options.kv_dtype)
+    decoder = load_decoder(config, weights, device, options)
     return_freed_memory()
     return LoadedModel(config, decoder, device, weights_id, folder, rescale_adapter)
+
+
+def _require_float32(options: EngineOptions, device: torch.device, subject: str) -> None:
+    if options.dtype == "bfloat16" and device.type == "cpu":
+        raise ModelError(f"{subject} computes in float32 on a CPU, not in bfloat16. Leave `dtype` out.")
 
 
 def _prepare_for_grammars(model: LoadedModel, random_weights: bool) -> "LLTokenizer":
@@ -199,6 +210,7 @@ def _load_through_transformers(options: EngineOptions, folder: Path, device: tor
     subject = f"Model {options.model!r} can run only through transformers"
     if options.quantization != "none" or options.ranks > 1:
         raise ModelError(f"{subject}, where kvgate does not implement quantization or parallelism. Leave them out.")
+    _require_float32(options, device, f"{subject}, which")
     if find_spec("transformers") is None:
         raise ModelError(f"{subject}. Install it with: pip install 'kvgate[transformers]'")
     from kvgate.engine.transformers.loading import VERSION, load_through_transformers

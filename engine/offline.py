@@ -16,7 +16,7 @@ from kvgate.engine.core import EngineCore
 from kvgate.engine.loading import load_runner
 from kvgate.engine.model.adapters import find_adapter
 from kvgate.engine.model.families import read_config
-from kvgate.engine.options import EngineOptions, KvDtype, Quantization
+from kvgate.engine.options import Dtype, EngineOptions, KvDtype, Quantization
 from kvgate.engine.scheduling.job import Adapter, Job, Sampling, SamplingRange
 from kvgate.engine.scheduling.plan import Runner
 from kvgate.engine.scheduling.prefix import cache_scope
@@ -49,6 +49,7 @@ class Engine:
         *,
         device: str = "auto",
         kv_tokens: int | None = None,
+        dtype: Dtype = "auto",
         quantization: Quantization = "none",
         kv_dtype: KvDtype = "auto",
         ngram_speculation: bool | None = None,
@@ -65,6 +66,7 @@ class Engine:
             kv_tokens,
             quantization,
             kv_dtype,
+            dtype=dtype,
             ngram_speculation=ngram_speculation,
             draft_model=None if draft_model is None else fspath(draft_model),
             max_resident_adapters=max_resident_adapters,

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
 Quantization = Literal["none", "int8", "int4", "fp8"]
+Dtype = Literal["auto", "float32", "bfloat16"]  # auto: the fastest arithmetic that the device has
 KvDtype = Literal["auto", "float32", "float16", "bfloat16", "int8"]  # auto: what the device's kernels do best with
 
 MOST_RESIDENT_ADAPTERS = 64
@@ -50,6 +51,7 @@ class EngineOptions:
     replica: int = 0  # which of `replicas` engines this is: each takes the next GPUs, or its share of the cores
     replicas: int = 1
     tiers: TierOptions | None = None
+    dtype: Dtype = "auto"
     random_weights: bool = False  # in the shape of the model's config.json, for measuring
 
     @property
@@ -62,8 +64,8 @@ class EngineOptions:
             raise ValueError(
                 f"kv_tokens must be an integer of at least {BLOCK_TOKENS} (one block), not {self.kv_tokens!r}"
             )
-        for name, choices in (("quantization", get_args(Quantization)), ("kv_dtype", get_args(KvDtype))):
-            if (value := getattr(self, name)) not in choices:
+        for name, kind in (("dtype", Dtype), ("quantization", Quantization), ("kv_dtype", KvDtype)):
+            if (value := getattr(self, name)) not in (choices := get_args(kind)):
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
         for name, most in (
             ("max_resident_adapters", MOST_RESIDENT_ADAPTERS),

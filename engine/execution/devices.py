@@ -16,7 +16,7 @@ from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import WHOLE_MODEL, Decoder, PipelineStage
 from kvgate.engine.model.weights.base import Weights
-from kvgate.engine.options import EngineOptions, KvDtype
+from kvgate.engine.options import EngineOptions
 
 MAX_HEAD_DIM = 256  # what the kernels of every device handle
 OLDEST_GPU = (8, 0)  # earlier ones lack bfloat16, and the shared memory that the attention tiles need
@@ -77,17 +77,33 @@ def require_kernels_for(config: ModelConfig) -> None:
 
 
 def load_decoder(
-    config: ModelConfig, weights: Weights, device: torch.device, kv_dtype: KvDtype, stage: PipelineStage = WHOLE_MODEL
+    config: ModelConfig,
+    weights: Weights,
+    device: torch.device,
+    options: EngineOptions,
+    stage: PipelineStage = WHOLE_MODEL,
 ) -> Decoder:
     if device.type == "cpu":
+        from kvgate.engine.kernels.cpu.arithmetic import arithmetic_for
         from kvgate.engine.kernels.cpu.decoder import CpuDecoder
 
-        return CpuDecoder(config, weights, kv_dtype, stage)
+        return CpuDecoder(config, weights, arithmetic_for(options.dtype), options.kv_dtype, stage)
     kernels, dtype = load_kernels(device), compute_dtype(device)
-    return GraphDecoder(EagerDecoder(config, weights, kernels, device, dtype, kv_dtype, stage))
+    return GraphDecoder(EagerDecoder(config, weights, kernels, device, dtype, options.kv_dtype, stage))
+
+
+def rounded_inputs(options: EngineOptions, device: torch.device) -> list[str]:
+    """The types to which the CPU kernels round what they multiply. Each changes the KV that they compute."""
+    if device.type != "cpu" or options.tensor_parallel * options.expert_parallel > 1:
+        return []
+    from kvgate.engine.kernels.cpu.arithmetic import arithmetic_for
+
+    bfloat16, byte_inputs = arithmetic_for(options.dtype)
+    return ["bfloat16"] * bfloat16 + ["int8"] * (byte_inputs and options.quantization != "none")
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
+    """The type of the activations that torch holds."""
     return torch.float32 if device.type == "cpu" else torch.bfloat16
 
 

@@ -11,9 +11,11 @@ from kvgate.engine.model.weights.calibrated import quantized_entry
 from kvgate.engine.text.tokenizer import Tokenizer
 
 
-def quantize_checkpoint(folder: Path, config: ModelConfig, kind: Kind, device: torch.device) -> CacheEntry:
+def quantize_checkpoint(
+    folder: Path, config: ModelConfig, kind: Kind, device: torch.device, *, rotated: bool = False
+) -> CacheEntry:
     """Raises ModelError."""
-    entry = quantized_entry(folder, config, kind, device, lambda: Tokenizer(folder, only_counts=True).encode)
+    entry = quantized_entry(folder, config, kind, device, lambda: Tokenizer(folder, only_counts=True).encode, rotated)
     if device.type == "cuda":
         torch.cuda.empty_cache()  # or the weights would be placed in pieces of calibration's blocks, and pin them
     return entry

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kvgate.engine.execution.cuda_graphs import GraphDecoder
-from kvgate.engine.execution.devices import choose_device, compute_dtype, load_decoder
+from kvgate.engine.execution.devices import choose_device, compute_dtype, load_decoder, rounded_inputs
 from kvgate.engine.execution.memory import free_bytes, return_freed_memory
 from kvgate.engine.execution.quantization import quantize_checkpoint
 from kvgate.engine.host import on_share, usable_cores
@@ -30,7 +30,7 @@ from kvgate.engine.model.weights.quantize import QuantizedWeights
 from kvgate.engine.model.weights.quantized_checkpoints import read_scheme
 from kvgate.engine.model.weights.random import RandomWeights
 from kvgate.engine.model.weights.stored import StoredWeights
-from kvgate.engine.options import EngineOptions, KvDtype
+from kvgate.engine.options import EngineOptions
 from kvgate.engine.parallel.communicator import Communicator
 from kvgate.engine.parallel.layout import RankLayout
 from kvgate.engine.parallel.sharding import ShardWeights, TensorParallelDecoder
@@ -112,32 +112,33 @@ def load_rank(
         torch.cuda.set_device(driver.index + layout.rank)
         device = choose_device(f"cuda:{driver.index + layout.rank}")
     weights: Weights
+    rotated = "int8" in rounded_inputs(options, device)
     if options.random_weights:
         weights = ShardWeights(lambda shard: RandomWeights(config, device=device, shard=shard), config, layout)
         if options.quantization != "none":
-            weights = QuantizedWeights(weights, options.quantization, layout.shard_config(config))
+            weights = QuantizedWeights(weights, options.quantization, layout.shard_config(config), rotated=rotated)
     elif options.quantization == "none" or read_scheme(folder):
         weights = ShardWeights(partial(StoredWeights, folder, config), config, layout)
     else:  # the driver has just cached them
-        entry = quantize_checkpoint(folder, config, options.quantization, device)
+        entry = quantize_checkpoint(folder, config, options.quantization, device, rotated=rotated)
         weights = ShardWeights(partial(CalibratedWeights, folder, config, entry), config, layout)
     comm = Communicator(layout, device)
     if device.type == "cpu":
         with on_share(layout.rank, layout.ranks):
             torch.set_num_threads(usable_cores())
-            decoder = _load_decoder(config, weights, options.kv_dtype, comm)
+            decoder = _load_decoder(config, weights, options, comm)
     else:
-        decoder = _load_decoder(config, weights, options.kv_dtype, comm)
+        decoder = _load_decoder(config, weights, options, comm)
     return_freed_memory()
     return Rank(config, decoder, comm)
 
 
-def _load_decoder(config: ModelConfig, weights: Weights, kv_dtype: KvDtype, comm: Communicator) -> Decoder:
+def _load_decoder(config: ModelConfig, weights: Weights, options: EngineOptions, comm: Communicator) -> Decoder:
     layout, device = comm.layout, comm.device
     if layout.stage_size == 1:
-        return load_decoder(layout.shard_config(config), weights, device, kv_dtype, layout.stage)
+        return load_decoder(layout.shard_config(config), weights, device, options, layout.stage)
     # On a CPU this runs the reference kernels, because the compiled step cannot stop for an all-reduce.
-    decoder = TensorParallelDecoder(config, weights, kv_dtype, comm)
+    decoder = TensorParallelDecoder(config, weights, options.kv_dtype, comm)
     return decoder if device.type == "cpu" else GraphDecoder(decoder)
 
 

@@ -53,6 +53,7 @@ def model_loader(spec: BackendSpec, replica: int = 0) -> RunnerFactory:
         engine.device,
         engine.kv_tokens,
         random_weights=engine.weights == "random",
+        dtype=engine.dtype,
         quantization=engine.quantization,
         kv_dtype=engine.kv_dtype,
         ngram_speculation=engine.ngram_speculation,

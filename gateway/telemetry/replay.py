@@ -71,7 +71,7 @@ def server_id(backend: BackendSpec) -> str:
     if upstream := backend.upstream:
         return _server_id(upstream.kind, upstream.model, upstream.urls)
     engine = backend.engine
-    arithmetic = engine.quantization, engine.kv_dtype, engine.ranks
+    arithmetic = engine.dtype, engine.quantization, engine.kv_dtype, engine.ranks
     return _server_id(_HOST, engine.model, engine.device, *arithmetic)
 
 

@@ -128,6 +128,7 @@ def _backend(name: str, spec: Data, folder: Path | None) -> BackendSpec:
             kv_cache.get("tokens"),
             kv_cache.get("prefix_sharing", "tenant"),
             weights=engine.get("weights", "checkpoint"),
+            dtype=engine.get("dtype", "auto"),
             quantization=engine.get("quantization", "none"),
             kv_dtype=kv_cache.get("dtype", "auto"),
             ngram_speculation=speculation.get("ngram"),

@@ -320,6 +320,9 @@ def _check_device(document: Document, path: KeyPath, engine: Data) -> None:
     if device == "cpu" and engine.get("quantization") == "fp8":
         fix = "write `int8`, which takes the same memory"
         document.report(Code.INVALID_VALUE, (*path, "quantization"), "fp8 weights need a GPU, not `device: cpu`", fix)
+    if device.startswith("cuda") and engine.get("dtype") == "float32":
+        message = "a GPU computes in bfloat16, not in float32"
+        document.report(Code.INVALID_VALUE, (*path, "dtype"), message, "write `auto`, or remove the key")
     if device.startswith("cuda") and engine.get("kv_cache", {}).get("dtype") == "float32":
         message = "a GPU computes in 16 bits, so it keeps no float32 KV cache"
         document.report(Code.INVALID_VALUE, (*path, "kv_cache", "dtype"), message, "write `auto`, or remove the key")

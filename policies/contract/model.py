@@ -106,6 +106,7 @@ class EngineSpec:
     kv_tokens: int | None = None
     prefix_sharing: Literal["tenant", "all", "none"] = "tenant"
     weights: Literal["checkpoint", "random"] = "checkpoint"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     quantization: Literal["none", "int8", "int4", "fp8"] = "none"
     kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
     ngram_speculation: bool | None = None  # None: the engine decides, once it knows its device

@@ -30,7 +30,7 @@ def answer(runner, scope):
 
 
 def runner_on(url):
-    return load_runner(EngineOptions(str(MODEL), "cpu", 256, tiers=TierOptions(256, shared_url=url)))
+    return load_runner(EngineOptions(str(MODEL), "cpu", 256, tiers=TierOptions(256, shared_url=url), dtype="float32"))
 
 
 @pytest.mark.skipif(not (BLOCKS / str(TILE_COLUMNS)).is_dir(), reason="there is no sample for this processor")

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from kvgate.engine.kernels.cpu.arithmetic import Arithmetic
 from kvgate.engine.kernels.cpu.decoder import CpuDecoder
 from kvgate.engine.model.config import matrix_shapes
 from kvgate.engine.model.weights.base import LayerAdapter, LoraWeights
@@ -46,7 +47,7 @@ class Merged:
 
 
 def with_adapters(config, weights, adapters):
-    decoder = CpuDecoder(config, weights)
+    decoder = CpuDecoder(config, weights, Arithmetic())
     decoder.allocate_adapters(8, 64)
     decoder.allocate(POOL_BLOCKS)
     for slot, adapter in enumerate(adapters):

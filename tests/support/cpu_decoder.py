@@ -7,10 +7,11 @@ from itertools import pairwise
 import torch
 
 from kvgate.engine.execution.eager import EagerDecoder
+from kvgate.engine.kernels.cpu.arithmetic import Arithmetic
 from kvgate.engine.kernels.cpu.decoder import CpuDecoder
 from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.model.config import Mixture, ModelConfig
-from kvgate.engine.model.weights.base import QuantizedMatrix
+from kvgate.engine.model.weights.base import GROUP_MULTIPLE, QuantizedMatrix
 from kvgate.engine.model.weights.random import RandomWeights
 from kvgate.engine.runner import build_batch
 from kvgate.engine.scheduling.job import Sampling
@@ -18,6 +19,8 @@ from kvgate.engine.scheduling.plan import Chunk, blocks_for
 from support.quantized import dequantize
 
 POOL_BLOCKS = 160
+EXACT, ROUNDED = Arithmetic(), Arithmetic(bfloat16=True, byte_inputs=True)
+ROUNDED_TOLERANCE = 0.15  # logits spread over about 8, and a number in the wrong place moves them by more than 1
 KV_TOLERANCES = {"float16": 3e-3, "bfloat16": 3e-2, "int8": 6e-2}
 
 
@@ -59,8 +62,8 @@ def scattered_blocks(seed=0):
     return random.Random(seed).sample(range(POOL_BLOCKS), POOL_BLOCKS)
 
 
-def cpu_decoder(config, weights, kv_dtype="auto"):
-    decoder = CpuDecoder(config, weights, kv_dtype)
+def cpu_decoder(config, weights, kv_dtype="auto", arithmetic=EXACT):
+    decoder = CpuDecoder(config, weights, arithmetic, kv_dtype)
     decoder.allocate(POOL_BLOCKS)
     return decoder
 
@@ -102,7 +105,7 @@ class Converted:
         return self._convert(self._source.head())
 
 
-def random_codes(kind, group=None, zeros=False):
+def random_codes(kind, group=None, zeros=False, rotated=False):
     """Makes matrices that use every code, with a scale and perhaps a zero for each `group` or each row."""
 
     def convert(matrix):
@@ -111,6 +114,8 @@ def random_codes(kind, group=None, zeros=False):
         codes = torch.randint(-limit, limit, matrix.shape, generator=generator, dtype=torch.int8)
         scales, offsets = torch.rand(2, rows, -(-columns // size), generator=generator)
         scales = ((scales + 1) / limit / columns**0.5).bfloat16().float()
+        if rotated and columns % GROUP_MULTIPLE == 0:
+            return QuantizedMatrix(kind, codes, scales / 8, None, size, rotated=True)
         return QuantizedMatrix(kind, codes, scales, (4 * offsets - 2.5).half().float() if zeros else None, size)
 
     return convert
@@ -127,17 +132,18 @@ def assert_same_logits(config, decoder, reference, tolerance):
         torch.testing.assert_close(logits(decoder, *step), logits(reference, *step), atol=tolerance, rtol=tolerance)
 
 
-def assert_matches_reference(config, dtype):
+def assert_matches_reference(config, dtype, arithmetic=EXACT):
     weights = RandomWeights(config, dtype, seed=1)
-    decoder, reference = cpu_decoder(config, weights), reference_decoder(config, weights)
-    assert decoder.kv_bytes_per_token == reference.kv_bytes_per_token
-    assert_same_logits(config, decoder, reference, 2e-5)
+    decoder, reference = cpu_decoder(config, weights, arithmetic=arithmetic), reference_decoder(config, weights)
+    assert decoder.kv_bytes_per_token == reference.kv_bytes_per_token // (1 + arithmetic.bfloat16)
+    assert_same_logits(config, decoder, reference, ROUNDED_TOLERANCE if arithmetic.bfloat16 else 2e-5)
 
 
-def assert_matches_dequantized(config, convert):
+def assert_matches_dequantized(config, convert, arithmetic=EXACT):
     weights = Converted(config, RandomWeights(config, torch.bfloat16, seed=1), convert)
     reference = reference_decoder(config, Converted(config, weights, dequantize))
-    assert_same_logits(config, cpu_decoder(config, weights), reference, 1e-3)
+    decoder = cpu_decoder(config, weights, arithmetic=arithmetic)
+    assert_same_logits(config, decoder, reference, ROUNDED_TOLERANCE if any(arithmetic) else 1e-3)
 
 
 def assert_near_a_float32_pool(config, kv_dtype):
@@ -146,8 +152,9 @@ def assert_near_a_float32_pool(config, kv_dtype):
     assert_same_logits(config, decoder, cpu_decoder(config, weights), KV_TOLERANCES[kv_dtype])
 
 
-def assert_batch_invariant(config, convert=lambda matrix: matrix, kv_dtype="auto"):
-    decoder = cpu_decoder(config, Converted(config, RandomWeights(config, torch.bfloat16, seed=1), convert), kv_dtype)
+def assert_batch_invariant(config, convert=lambda matrix: matrix, kv_dtype="auto", arithmetic=EXACT):
+    weights = Converted(config, RandomWeights(config, torch.bfloat16, seed=1), convert)
+    decoder = cpu_decoder(config, weights, kv_dtype, arithmetic)
     free = scattered_blocks()
     sequence, other = Sequence(600, config.vocab_size, free), Sequence(600, config.vocab_size, free, seed=1)
     whole = logits(decoder, sequence.chunk(0, 600))[0]

@@ -33,17 +33,29 @@ def check():
     for config in (awkward, checks.shape()):
         weights = checks.RandomWeights(config, torch.bfloat16, seed=1)
         cpu_adapters.assert_matches_merged(config, weights, weights, 3e-4)
-    checks.assert_batch_invariant(checks.SHAPES["groups of three, tied"])
+    tied = checks.SHAPES["groups of three, tied"]
+    checks.assert_batch_invariant(tied)
+    checks.assert_matches_reference(awkward, torch.bfloat16, checks.ROUNDED)
+    checks.assert_batch_invariant(tied, arithmetic=checks.ROUNDED)
+    for codes in (checks.random_codes("int8", rotated=True), checks.random_codes("int4", 32, zeros=True)):
+        checks.assert_matches_dequantized(tied, codes, checks.ROUNDED)
 
 
 def assemble(triple, cpu):
     """The assembly of each kind of tile, by name."""
+    from kvgate.engine.kernels.cpu import target
     from kvgate.engine.kernels.cpu.attention.pages import score_tiles, value_tiles
+    from kvgate.engine.kernels.cpu.attention.pairs import score_pairs, weigh_pairs
     from kvgate.engine.kernels.cpu.formats import Format
+    from kvgate.engine.kernels.cpu.matmul.dot_tiles import DotWeights, dot_tile
     from kvgate.engine.kernels.cpu.matmul.tiles import float_tile, integer_tile
 
     tiles = [(score_tiles, Format.FLOAT32), (value_tiles, Format.FLOAT32), (float_tile, Format.BFLOAT16)]
     tiles += [(integer_tile, Format.INT8), (integer_tile, Format.INT4)]
+    if target.TARGET.bfloat16_dot:
+        tiles += [(score_pairs, Format.BFLOAT16), (weigh_pairs, Format.BFLOAT16), (dot_tile, DotWeights.BFLOAT16)]
+    if target.TARGET.byte_dot:
+        tiles += [(dot_tile, DotWeights.INT8_ROTATED), (dot_tile, DotWeights.INT4)]
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=3, codemodel="small")
@@ -64,10 +76,14 @@ def assemble(triple, cpu):
 if __name__ == "__main__":
     features, triple, cpu = sys.argv[1:]
     cpu_target.target_context.codegen()  # numba has now chosen its target, so only the kernels see the change
-    numba.config.CPU_FEATURES = features
+    host = numba.config.CPU_NAME
+    numba.config.CPU_FEATURES, numba.config.CPU_NAME = features, cpu
     from kvgate.engine.kernels.cpu import target
 
-    instruction, target.PAIR_PRODUCT = target.PAIR_PRODUCT, ""  # this host may lack it
+    numba.config.CPU_NAME = host
+    # This host may lack the instructions, so plain ones do their arithmetic.
+    real, target.PAIR_PRODUCT = target.TARGET, ""
+    target.TARGET = replace(real, bfloat16_dot="", byte_dot="", bfloat16_pack="")
     check()
-    target.PAIR_PRODUCT = instruction
+    target.TARGET, target.PAIR_PRODUCT = real, real.pair_product
     print(json.dumps(assemble(triple, cpu)))

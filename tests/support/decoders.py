@@ -8,6 +8,7 @@ import torch
 from kvgate.engine.core import EngineCore
 from kvgate.engine.execution.devices import StepLimits
 from kvgate.engine.execution.eager import EagerDecoder
+from kvgate.engine.kernels.cpu.arithmetic import Arithmetic
 from kvgate.engine.kernels.cpu.decoder import CpuDecoder
 from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.model.families import read_config
@@ -24,7 +25,7 @@ def load(kind, folder):
     weights = StoredWeights(folder, config)
     if kind == "reference":
         return config, EagerDecoder(config, weights, ReferenceKernels(), torch.device("cpu"), torch.float32)
-    return config, CpuDecoder(config, weights)
+    return config, CpuDecoder(config, weights, Arithmetic())
 
 
 def fresh_core(config, decoder, total_blocks=64, step_tokens=512):

@@ -1,5 +1,7 @@
 """The reference for what a `QuantizedMatrix` stands for."""
 
+from kvgate.engine.model.weights.base import GROUP_MULTIPLE, rotate
+
 
 def dequantize(matrix):
     """Float32 [out, in]."""
@@ -10,4 +12,5 @@ def dequantize(matrix):
     values = matrix.codes.float()
     if matrix.zeros is not None:
         values -= spread(matrix.zeros)
-    return values.mul_(spread(matrix.scales))
+    values *= spread(matrix.scales)
+    return rotate(values) * GROUP_MULTIPLE if matrix.rotated else values

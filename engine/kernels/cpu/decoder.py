@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvgate.engine.kernels.cpu.arithmetic import Arithmetic
 from kvgate.engine.kernels.cpu.attention.attend import MAX_HEAD_DIM, new_scratch
 from kvgate.engine.kernels.cpu.attention.pages import by_block, new_pool, page_format
+from kvgate.engine.kernels.cpu.attention.pairs import pair_format
 from kvgate.engine.kernels.cpu.attention.spans import QueryRows, split_attention
 from kvgate.engine.kernels.cpu.formats import Format
 from kvgate.engine.kernels.cpu.lora_store import AdapterStore
@@ -34,16 +36,25 @@ class CpuDecoder:
     """
 
     def __init__(
-        self, config: ModelConfig, weights: Weights, kv_dtype: KvDtype = "auto", stage: PipelineStage = WHOLE_MODEL
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        arithmetic: Arithmetic,
+        kv_dtype: KvDtype = "auto",
+        stage: PipelineStage = WHOLE_MODEL,
     ) -> None:
         if config.head_dim > MAX_HEAD_DIM or config.head_dim % 2:
             raise ValueError(f"the CPU kernels need an even head_dim of at most {MAX_HEAD_DIM}, not {config.head_dim}")
         torch.set_num_threads(1)
         self._config, self._stage = config, stage
         self._arena = Arena()
-        self._model = pack(config, weights, self._arena, stage)
-        kv_stored = Format.FLOAT32 if kv_dtype == "auto" else Format[kv_dtype.upper()]
-        self._kv_format = page_format(config.head_dim, kv_stored)
+        self._model = pack(config, weights, self._arena, arithmetic, stage)
+        if arithmetic.bfloat16 and kv_dtype in ("auto", "bfloat16"):
+            self._kv_format = pair_format(config.head_dim)
+        else:
+            self._kv_format = page_format(
+                config.head_dim, Format["FLOAT32" if kv_dtype == "auto" else kv_dtype.upper()]
+            )
         self.kv_bytes_per_token = 2 * config.layers * config.kv_heads * self._kv_format.page_bytes // BLOCK_TOKENS
         self._no_expert_rows = np.zeros((config.layers, config.mixture.experts if config.mixture else 0), np.int64)
         self._threads = shared_thread_pool()

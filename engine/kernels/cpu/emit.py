@@ -14,6 +14,7 @@ FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
 
 # 2 ** x on [-0.5, 0.5] to within float32 rounding, highest power first. It is exactly 1 at 0.
 _EXP2_POLYNOMIAL = (1.535336e-4, 1.339887e-3, 9.618437e-3, 5.550332e-2, 2.402265e-1, 6.931472e-1, 1.0)
+_ROUGH_EXP2_POLYNOMIAL = (5.500893e-2, 2.422110e-1, 6.932829e-1, 1.0)  # to within 0.0001
 # Smaller powers of two are raised to this, so that no product with one is subnormal: those are slow.
 _EXP2_FLOOR = -80.0
 # Adding this rounds to an integer, and leaves that integer in the low bits.
@@ -50,9 +51,9 @@ def repeat(builder: ir.IRBuilder, count: int, *, unrolled: bool) -> Iterator[ir.
             yield index
 
 
-def opaque(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """The same integer or pointer, about which LLVM then knows nothing."""
-    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
+def opaque(builder: ir.IRBuilder, value: ir.Value, *, distinct: bool = False) -> ir.Value:
+    """The same integer or pointer, about which LLVM then knows nothing: if `distinct`, not even that two are equal."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=distinct)
 
 
 def pointers(builder: ir.IRBuilder, *addresses: ir.Value) -> list[ir.Value]:
@@ -96,6 +97,11 @@ def splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.shuffle_vector(single, single, constant(0, WORDS))
 
 
+def join(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    count = 2 * first.type.count
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, count)(list(range(count))))
+
+
 def fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, addend: ir.Value) -> ir.Value:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, addend)
 
@@ -113,12 +119,27 @@ def exp2s(builder: ir.IRBuilder, xs: list[ir.Value]) -> list[ir.Value]:
     xs = [maximum(builder, constant(_EXP2_FLOOR), x) for x in xs]
     shifted = [builder.fadd(x, constant(_ROUND_TO_EXPONENT)) for x in xs]
     wholes = [builder.fsub(x, constant(_ROUND_TO_EXPONENT)) for x in shifted]
-    fractions = list(map(builder.fsub, xs, wholes))
-    powers = [constant(_EXP2_POLYNOMIAL[0])] * len(xs)
-    for coefficient in _EXP2_POLYNOMIAL[1:]:
-        powers = [fma(builder, *factors, constant(coefficient)) for factors in zip(powers, fractions, strict=True)]
+    powers = _polynomials(builder, _EXP2_POLYNOMIAL, list(map(builder.fsub, xs, wholes)))
     scales = [builder.bitcast(builder.shl(builder.bitcast(x, WORDS), constant(23, WORDS)), FLOATS) for x in shifted]
     return list(map(builder.fmul, powers, scales))
+
+
+def rough_exp2s(builder: ir.IRBuilder, xs: list[ir.Value]) -> list[ir.Value]:
+    """As `exp2s`, but only well enough to round to bfloat16, and exactly 0 at minus infinity."""
+    xs = [maximum(builder, constant(-127.0), x) for x in xs]
+    shifted = [builder.fadd(x, constant(ROUNDER)) for x in xs]
+    fractions = [builder.fsub(x, builder.fsub(each, constant(ROUNDER))) for x, each in zip(xs, shifted, strict=True)]
+    powers = _polynomials(builder, _ROUGH_EXP2_POLYNOMIAL, fractions)
+    exponents = [builder.shl(builder.bitcast(x, WORDS), constant(23, WORDS)) for x in shifted]
+    words = map(builder.add, (builder.bitcast(power, WORDS) for power in powers), exponents)
+    return [builder.bitcast(each, FLOATS) for each in words]
+
+
+def _polynomials(builder: ir.IRBuilder, coefficients: tuple[float, ...], xs: list[ir.Value]) -> list[ir.Value]:
+    values = [constant(coefficients[0])] * len(xs)
+    for coefficient in coefficients[1:]:
+        values = [fma(builder, *factors, constant(coefficient)) for factors in zip(values, xs, strict=True)]
+    return values
 
 
 def exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:

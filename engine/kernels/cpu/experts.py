@@ -7,8 +7,9 @@ import numpy as np
 
 from kvgate.engine.kernels.cpu.jit import compiled
 from kvgate.engine.kernels.cpu.lora import LoraMapping
+from kvgate.engine.kernels.cpu.matmul.inputs import QuantizedInputs
 from kvgate.engine.kernels.cpu.matmul.layout import tiled, tiled_zeros
-from kvgate.engine.kernels.cpu.matmul.multiply import Epilogue, QuantizedInputs, multiply
+from kvgate.engine.kernels.cpu.matmul.multiply import Epilogue, multiply
 from kvgate.engine.kernels.cpu.memory import Counts, Floats, round_up, zeros
 from kvgate.engine.kernels.cpu.model import PackedModel
 from kvgate.engine.kernels.cpu.target import LANES, TASK_COLUMNS

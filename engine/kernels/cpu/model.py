@@ -1,21 +1,20 @@
 """A model's weights, rearranged in the order in which the tiles read them."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvgate.engine.kernels.cpu.formats import Format
+from kvgate.engine.kernels.cpu.arithmetic import Arithmetic
 from kvgate.engine.kernels.cpu.matmul.layout import MATRIX
-from kvgate.engine.kernels.cpu.matmul.packing import Packed, pack_matrix, padded
-from kvgate.engine.kernels.cpu.matmul.tiles import read_row
+from kvgate.engine.kernels.cpu.matmul.packing import pack_matrix, padded, row_reader
 from kvgate.engine.kernels.cpu.memory import Arena, Counts, Floats, Records
-from kvgate.engine.kernels.cpu.routines import routine
 from kvgate.engine.kernels.cpu.target import TILE_COLUMNS
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import PipelineStage
-from kvgate.engine.model.weights.base import LayerWeights, Matrix, Weights
+from kvgate.engine.model.weights.base import Matrix, Weights
 
 MATRICES_PER_LAYER = 4
 
@@ -43,9 +42,16 @@ class PackedModel(NamedTuple):
     norm_eps: float
 
 
-def pack(config: ModelConfig, weights: Weights, arena: Arena, stage: PipelineStage) -> PackedModel:
+def pack(
+    config: ModelConfig, weights: Weights, arena: Arena, arithmetic: Arithmetic, stage: PipelineStage
+) -> PackedModel:
     """Pack the weights into `arena`, which must outlive the result."""
-    matrices: list[Packed] = []
+    packed = partial(pack_matrix, arena=arena, arithmetic=arithmetic)
+
+    def packed_mlp(gate_up: Matrix, down: Matrix) -> list[Records]:
+        return [packed(gate_up, gated=True), packed(down)]
+
+    matrices: list[Records] = []
     norms: list[Tensor] = []
     biases: list[Tensor] = []
     qk_norms: list[Tensor] = []
@@ -53,28 +59,30 @@ def pack(config: ModelConfig, weights: Weights, arena: Arena, stage: PipelineSta
     experts = np.zeros((config.layers, 2 * mixture.experts if mixture else 0), MATRIX)
     for index in range(config.layers):
         layer = weights.layer(index)
-        matrices += [pack_matrix(layer.qkv, arena), pack_matrix(layer.attention_out, arena)]
+        matrices += [packed(layer.qkv), packed(layer.attention_out)]
         if layer.router is None:
-            matrices += _pack_mlp(layer.gate_up, layer.down, arena)
+            matrices += packed_mlp(layer.gate_up, layer.down)
         else:
-            matrices += 2 * [pack_matrix(layer.router, arena)]  # in the places of the MLP
-            experts[index] = _pack_experts(layer, arena)
+            matrices += 2 * [packed(layer.router)]  # in the places of the MLP
+            assert isinstance(layer.gate_up, Tensor)
+            assert isinstance(layer.down, Tensor)
+            experts[index] = [part for mlp in zip(layer.gate_up, layer.down, strict=True) for part in packed_mlp(*mlp)]
         norms += [layer.attention_norm, layer.mlp_norm]
         biases += [bias for bias in (layer.qkv_bias,) if bias is not None]
         qk_norms += [norm for norm in (layer.query_norm, layer.key_norm) if norm is not None]
     if stage.last:
-        matrices.append(pack_matrix(weights.head(), arena))
+        matrices.append(packed(weights.head()))
         norms.append(weights.final_norm())
     embedding = np.empty(0, MATRIX)
     if stage.first and stage.last and config.tied_head:
         embedding = np.array(matrices[-1:], MATRIX)
     elif stage.first:
-        embedding = np.array([pack_matrix(weights.head() if config.tied_head else weights.embedding(), arena)], MATRIX)
+        embedding = np.array([packed(weights.head() if config.tied_head else weights.embedding())], MATRIX)
     return PackedModel(
         matrices=np.array(matrices, MATRIX),
         experts=experts,
         embedding=embedding,
-        embedding_reader=routine(read_row, Format(embedding["format"][0])) if stage.first else 0,
+        embedding_reader=row_reader(embedding[0]) if stage.first else 0,
         norms=padded(torch.from_numpy(_stack(norms)), 1, TILE_COLUMNS).numpy(),
         qkv_bias=_stack(biases).reshape(-1, (config.heads + 2 * config.kv_heads) * config.head_dim),
         qk_norms=_stack(qk_norms).reshape(-1, 2, config.head_dim),
@@ -90,17 +98,6 @@ def pack(config: ModelConfig, weights: Weights, arena: Arena, stage: PipelineSta
         head_dim=config.head_dim,
         norm_eps=float(config.norm_eps),
     )
-
-
-def _pack_mlp(gate_up: Matrix, down: Matrix, arena: Arena) -> list[Packed]:
-    return [pack_matrix(gate_up, arena, gated=True), pack_matrix(down, arena)]
-
-
-def _pack_experts(layer: LayerWeights[Matrix], arena: Arena) -> list[Packed]:
-    assert isinstance(layer.gate_up, Tensor)
-    assert isinstance(layer.down, Tensor)
-    experts = zip(layer.gate_up, layer.down, strict=True)
-    return [part for gate_up, down in experts for part in _pack_mlp(gate_up, down, arena)]
 
 
 def _stack(vectors: list[Tensor]) -> Floats:

@@ -24,8 +24,9 @@ from kvgate.engine.kernels.cpu.attention.spans import AttentionSpans
 from kvgate.engine.kernels.cpu.experts import ExpertRouting, add_experts, new_routing
 from kvgate.engine.kernels.cpu.jit import compiled, entry_point
 from kvgate.engine.kernels.cpu.lora import LoraMapping
-from kvgate.engine.kernels.cpu.matmul.layout import TABLE_BYTES, tiled, tiled_zeros
-from kvgate.engine.kernels.cpu.matmul.multiply import Epilogue, QuantizedInputs, multiply, new_quantized_inputs
+from kvgate.engine.kernels.cpu.matmul.inputs import QuantizedInputs, new_quantized_inputs
+from kvgate.engine.kernels.cpu.matmul.layout import tiled, tiled_zeros
+from kvgate.engine.kernels.cpu.matmul.multiply import Epilogue, multiply
 from kvgate.engine.kernels.cpu.memory import Counts, Floats, Indices, round_up, zeros
 from kvgate.engine.kernels.cpu.model import MATRICES_PER_LAYER, PackedModel
 from kvgate.engine.kernels.cpu.routines import invoke
@@ -141,14 +142,13 @@ def _within(indices: Indices, limit: int) -> bool:
 
 @compiled
 def _look_up(thread: ThreadContext, tokens: Indices, matrix: Any, reader: int, width: int, out: Floats) -> None:
-    """One phase: the tokens' embeddings. `reader` is the routine `read_row` for the matrix's format."""
-    groups = matrix.depth // matrix.group if matrix.group else 0
+    """One phase: the tokens' embeddings. `reader` is the routine that reads the matrix's layout."""
     while claim(thread, len(tokens)):
         row = claimed(thread)
         panel, lane = tokens[row] // TILE_COLUMNS, tokens[row] % TILE_COLUMNS
         run_bytes = matrix.strip_bytes // (matrix.turns * TASK_PANELS)
         weights = matrix.address + panel // TASK_PANELS * matrix.strip_bytes + panel % TASK_PANELS * run_bytes
-        tables = matrix.tables + panel * groups * TABLE_BYTES
+        tables = matrix.tables + panel * matrix.table_bytes
         invoke(reader, (at(out, (row, 0)), width, weights, lane, matrix.plane_bytes, tables, matrix.group))
         for column in range(width if matrix.group else 0):
             out[row, column] *= matrix.scale

@@ -9,22 +9,27 @@ Every sum is one chain of multiply-adds in a fixed order, so its bits do not dep
 beside it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from kvgate.engine.kernels.cpu import emit, target
-from kvgate.engine.kernels.cpu.emit import FLOAT, FLOATS, I64, advance, constant, loop
+from kvgate.engine.kernels.cpu.emit import FLOATS, I64, advance, constant, loop
 from kvgate.engine.kernels.cpu.target import LANES, TASK_PANELS, TILE_ROWS
 
-# A core reads memory faster from several places at once, so weights and pages are fetched as this many streams.
-STREAMS = 4
 # A tile of no more rows takes all of a strip's panels at once. It may fill the registers only where `update` pins them.
 WIDE_ROWS = (TILE_ROWS if target.PAIR_PRODUCT else TILE_ROWS - 1) // TASK_PANELS
 SHORT_ROWS = 2  # a tile of no more waits for memory, and has registers to spare
 
 _VECTOR_BYTES = 4 * LANES
+
+
+Product = Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]  # a sum, plus the product of two vectors
+
+
+def add_floats(builder: ir.IRBuilder, total: ir.Value, vector: ir.Value, factor: ir.Value) -> ir.Value:
+    return emit.fma(builder, factor, vector, total)
 
 
 class Tile:
@@ -51,12 +56,13 @@ class Tile:
             for half, total in enumerate(pair):
                 emit.store(builder, start, half * _VECTOR_BYTES, builder.load(total))
 
-    def accumulate(self, inputs: ir.Value, stride: int, vectors: Sequence[ir.Value]) -> None:
+    def accumulate(self, inputs: ir.Value, stride: int, vectors: Sequence[ir.Value], add: Product = add_floats) -> None:
+        """Each row gains `vectors` times one word of its inputs. Rows of those are `stride` words apart."""
         builder = self._builder
         for row, pair in enumerate(self.sums):
-            factor = emit.splat(builder, emit.load(builder, inputs, 4 * row * stride, FLOAT))
+            factor = emit.splat(builder, emit.load(builder, inputs, 4 * row * stride, vectors[0].type.element))
             for total, vector in zip(pair, vectors, strict=True):
-                self.update(total, emit.fma(builder, factor, vector, builder.load(total)))
+                self.update(total, add(builder, builder.load(total), vector, factor))
 
     def update(self, total: ir.Value, value: ir.Value) -> None:
         """Store a new sum. On x86 it passes through an empty instruction, across which LLVM regroups nothing.

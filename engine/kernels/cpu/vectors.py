@@ -14,6 +14,7 @@ from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from kvgate.engine.kernels.cpu import emit
+from kvgate.engine.kernels.cpu.dots import to_pairs
 from kvgate.engine.kernels.cpu.emit import FLOAT, FLOATS, I32, I64, LOG2_E, constant
 from kvgate.engine.kernels.cpu.jit import instruction
 
@@ -80,6 +81,12 @@ def splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 fma = instruction(VECTOR)(emit.fma)
 maximum = instruction(VECTOR)(emit.maximum)
 exp2 = instruction(VECTOR)(emit.exp2)
+
+
+@instruction(VECTOR)
+def in_pairs(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    """The bits of both in bfloat16, which are good only for storing."""
+    return builder.bitcast(to_pairs(builder, first, second), FLOATS)
 
 
 @instruction(VECTOR)

@@ -30,6 +30,7 @@ class QuantizedMatrix:
     scales: Tensor  # float32 [out, ceil(in / group)]
     zeros: Tensor | None  # like scales, and not always whole numbers; never for fp8
     group: int  # inputs that share a scale: the whole row, or a multiple of GROUP_MULTIPLE. The last may be short.
+    rotated: bool = False  # it is `rotate`'s result, which only the CPU's 8-bit dot products take; int8 by rows alone
 
     def __post_init__(self) -> None:
         rows, columns = self.shape
@@ -48,13 +49,24 @@ class QuantizedMatrix:
         return replace(self, codes=self.codes[index], scales=self.scales[index], zeros=zeros)
 
 
+def rotate(matrix: Tensor) -> Tensor:
+    """Each run of `GROUP_MULTIPLE` columns times the inverse of Sylvester's Hadamard matrix.
+
+    Inputs that are multiplied by that matrix give the same product, and in both an outlier is spread over its run.
+    """
+    hadamard = torch.ones(1, 1)
+    while len(hadamard) < GROUP_MULTIPLE:
+        hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
+    return (matrix.reshape(len(matrix), -1, GROUP_MULTIPLE) @ (hadamard / GROUP_MULTIPLE)).flatten(1)
+
+
 Matrix = Tensor | QuantizedMatrix
 M = TypeVar("M")
 
 
 def concatenate(parts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
-    """A copy of the matrices, stacked by rows. They must agree in kind and group."""
-    assert len({(part.kind, part.group) for part in parts}) == 1
+    """A copy of the matrices, stacked by rows. They must agree in kind, group and rotation."""
+    assert len({(part.kind, part.group, part.rotated) for part in parts}) == 1
     zeros = [torch.zeros_like(part.scales) if part.zeros is None else part.zeros for part in parts]
     return replace(
         parts[0],

@@ -71,7 +71,9 @@ class Quantizer:
         kind: Kind,
         device: torch.device,
         encode: Callable[[str], list[int]],
+        rotated: bool = False,
     ) -> None:
+        self._rotated = rotated
         windows = _windows(config, encode)
         few = windows[:: -(-len(windows) // _FEW_WINDOWS)]
         self._row_kind: Kind = "fp8" if kind == "fp8" else "int8"  # of the matrices that have no group
@@ -97,7 +99,9 @@ class Quantizer:
         factors = column_factors(head, inputs.squares())
         if self._model.config.tied_head:  # tokens are looked up in it too
             factors.fill_(1)
-        return norm * factors, concatenate([quantize(rows / factors, "int8") for rows in row_slices(head)])
+        return norm * factors, concatenate(
+            [quantize(rows / factors, "int8", rotated=self._rotated) for rows in row_slices(head)]
+        )
 
     def _layer(self, index: int) -> tuple[LayerWeights[QuantizedMatrix], Factors]:
         model, layer = self._model, self._model.layer(index)
@@ -111,7 +115,7 @@ class Quantizer:
         def rounded(name: str) -> QuantizedMatrix:
             matrix = getattr(layer, name)
             if (group := groups[name]) is None:
-                return quantize(matrix, self._row_kind)
+                return quantize(matrix, self._row_kind, rotated=self._rotated)
             own_factors = factors.get(name, torch.ones(matrix.shape[1], device=model.device))
             return round_int4_compensated(matrix, inputs[name].hessians(own_factors), group)
 

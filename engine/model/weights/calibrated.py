@@ -32,7 +32,12 @@ _log = logging.getLogger(__name__)
 
 
 def quantized_entry(
-    folder: Path, config: ModelConfig, kind: Kind, device: torch.device, load_encoder: Callable[[], Encoder]
+    folder: Path,
+    config: ModelConfig,
+    kind: Kind,
+    device: torch.device,
+    load_encoder: Callable[[], Encoder],
+    rotated: bool = False,
 ) -> CacheEntry:
     """The files of the checkpoint in `folder` once quantized, which is done on `device` if they are not cached."""
     stored = StoredWeights(folder, config)
@@ -40,10 +45,10 @@ def quantized_entry(
     def make() -> Iterator[tuple[str, bytes]]:
         _log.info("quantizing %s to %s, which later starts will not repeat", folder, kind)
         started_s = time.monotonic()
-        yield from _files(config, Quantizer(config, stored, kind, device, load_encoder()))
+        yield from _files(config, Quantizer(config, stored, kind, device, load_encoder(), rotated))
         _log.info("quantized in %.0f s", time.monotonic() - started_s)
 
-    key = repr((str(folder.resolve()), kind, METHOD_VERSION, CALIBRATION_TEXT.read_bytes()))
+    key = repr((str(folder.resolve()), kind, rotated, METHOD_VERSION, CALIBRATION_TEXT.read_bytes()))
     return cached(key, f"{stored.id}/{_sample_digest(folder)}", make)
 
 
@@ -115,6 +120,8 @@ def _saved(tensors: Mapping[str, Tensor]) -> bytes:
 def _packed(name: str, matrix: QuantizedMatrix) -> dict[str, Tensor]:
     """4-bit codes go two to a byte, with the left half of a row in the high bits."""
     tensors = {"codes": matrix.codes, "scales": matrix.scales}
+    if matrix.rotated:
+        tensors["rotated"] = torch.tensor(True)
     if matrix.zeros is not None:
         left, right = pad(matrix.codes, (0, matrix.shape[1] % 2)).chunk(2, dim=1)
         tensors = {"codes": left * 16 + (right + 8), "scales": matrix.scales.half(), "zeros": matrix.zeros.half()}
@@ -125,7 +132,8 @@ def _packed(name: str, matrix: QuantizedMatrix) -> dict[str, Tensor]:
 def _unpacked(tensors: Mapping[str, Tensor], name: str, columns: int) -> QuantizedMatrix:
     codes, scales, zeros = tensors[f"{name}.codes"], tensors[f"{name}.scales"], tensors.get(f"{name}.zeros")
     if zeros is None:
-        return QuantizedMatrix("int8" if codes.dtype == torch.int8 else "fp8", codes, scales, None, columns)
+        kind: Kind = "int8" if codes.dtype == torch.int8 else "fp8"
+        return QuantizedMatrix(kind, codes, scales, None, columns, rotated=f"{name}.rotated" in tensors)
     codes = torch.cat([codes >> 4, (codes & 15) - 8], dim=1)[:, :columns]
     return QuantizedMatrix("int4", codes, scales.float(), zeros.float(), int(tensors[f"{name}.group"]))
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -19,9 +20,12 @@ class QuantizedWeights:
     With `config`, int4 spends its bits as it would on a checkpoint, so that random weights run as fast as real ones.
     """
 
-    def __init__(self, source: Weights, kind: Kind, config: ModelConfig | None = None) -> None:
+    def __init__(
+        self, source: Weights, kind: Kind, config: ModelConfig | None = None, *, rotated: bool = False
+    ) -> None:
         self._source = source
         self._kind = kind
+        self._quantize = partial(quantize, rotated=rotated)
         self._groups = choose_groups(config) if config and kind == "int4" else {}
         self.embedding, self.final_norm = source.embedding, source.final_norm
 
@@ -30,13 +34,13 @@ class QuantizedWeights:
         matrices: dict[str, Any] = {}
         for name in ("qkv", "attention_out", "gate_up", "down"):
             matrix, group = getattr(layer, name), self._groups.get((index, name), FINEST_GROUP)
-            matrices[name] = quantize(matrix, self._kind, group) if group else quantize(matrix, "int8")
+            matrices[name] = self._quantize(matrix, self._kind, group) if group else self._quantize(matrix, "int8")
         return replace(layer, **matrices)
 
     def head(self) -> Matrix:
         head = self._source.head()
         assert isinstance(head, Tensor)
-        return quantize(head, "int8")
+        return self._quantize(head, "int8")
 
 
 def weight_bytes(config: ModelConfig, quantization: Quantization, float_bytes: int) -> int:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvgate.engine.model.weights.base import Kind, QuantizedMatrix, concatenate
+from kvgate.engine.model.weights.base import GROUP_MULTIPLE, Kind, QuantizedMatrix, concatenate, rotate
 from kvgate.engine.model.weights.budget import FINEST_GROUP
 
 INT4_REFITS = 2
@@ -28,10 +28,12 @@ _LARGEST_CODE = {"int8": 127, "fp8": 448}
 _LEAST_SCALE = 2**-14  # the smallest normal float16
 
 
-def quantize(matrix: Tensor, kind: Kind, group: int = FINEST_GROUP) -> QuantizedMatrix:
-    """To the nearest. Only int4 has groups. The other kinds have a scale for each row."""
+def quantize(matrix: Tensor, kind: Kind, group: int = FINEST_GROUP, *, rotated: bool = False) -> QuantizedMatrix:
+    """To the nearest. Only int4 has groups. The others have a scale for each row, and int8 may be `rotated` first."""
     if kind == "int4":
         return round_int4(matrix, torch.ones(matrix.shape[1], device=matrix.device), group)
+    if rotated and matrix.shape[1] % GROUP_MULTIPLE == 0:
+        return replace(concatenate([_by_row(rotate(rows.float()), kind) for rows in row_slices(matrix)]), rotated=True)
     return concatenate([_by_row(rows.float(), kind) for rows in row_slices(matrix)])
 
 
@@ -53,7 +55,8 @@ def round_int4_compensated(matrix: Tensor, hessians: Sequence[Tensor], group: in
 def dequantize(matrix: QuantizedMatrix) -> Tensor:
     groups = torch.arange(matrix.shape[1], device=matrix.codes.device) // matrix.group
     values = matrix.codes.float()
-    return (values if matrix.zeros is None else values - matrix.zeros[:, groups]) * matrix.scales[:, groups]
+    values = (values if matrix.zeros is None else values - matrix.zeros[:, groups]) * matrix.scales[:, groups]
+    return rotate(values) * GROUP_MULTIPLE if matrix.rotated else values
 
 
 def row_slices(matrix: Tensor) -> Sequence[Tensor]:

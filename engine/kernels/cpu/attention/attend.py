@@ -22,7 +22,7 @@ from llvmlite import ir
 from numpy.typing import NDArray
 
 from kvgate.engine.kernels.cpu import emit
-from kvgate.engine.kernels.cpu.attention.pages import ATTENTION_STRIDE, KEYS, VALUES, KvPages, PageFormat
+from kvgate.engine.kernels.cpu.attention.pages import ATTENTION_STRIDE, KEYS, RUN_TOKENS, VALUES, KvPages, PageFormat
 from kvgate.engine.kernels.cpu.attention.spans import PRIVATE, SEGMENT_TOKENS, AttentionSpans, span_rows
 from kvgate.engine.kernels.cpu.emit import LOG2_E, pointers
 from kvgate.engine.kernels.cpu.jit import compiled, instruction
@@ -31,7 +31,19 @@ from kvgate.engine.kernels.cpu.memory import Floats, Indices, zeros
 from kvgate.engine.kernels.cpu.routines import invoke
 from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TILE_ROWS
 from kvgate.engine.kernels.cpu.threads import ThreadContext, claim, claimed
-from kvgate.engine.kernels.cpu.vectors import VECTOR, at, exp2, fma, lane_maximum, lane_sum, load, maximum, splat, store
+from kvgate.engine.kernels.cpu.vectors import (
+    VECTOR,
+    at,
+    exp2,
+    fma,
+    in_pairs,
+    lane_maximum,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+)
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
@@ -41,9 +53,6 @@ _SEGMENT_PAGES = SEGMENT_TOKENS // BLOCK_TOKENS
 MAX_HEAD_DIM = ATTENTION_STRIDE - LINE_FLOATS
 # A part is one query's weighted sum of values over one segment, then its highest score and the sum of its weights.
 _PEAK, _MASS = MAX_HEAD_DIM, MAX_HEAD_DIM + 1
-
-_RUN_VECTORS = 4
-_RUN_TOKENS = _RUN_VECTORS * LANES
 
 
 class AttentionScratch(NamedTuple):
@@ -95,6 +104,9 @@ def attend(
             row, head = spans.rows[span.row + query // group], kv_head * group + query % group
             for dim in range(0, head_dim, LANES):
                 store(at(queries, (query, dim)), load(at(qkv, (row, head * head_dim + dim))) * scale)
+            for dim in range(0, head_dim if kv_format.soften else 0, 2 * LANES):
+                pairs = in_pairs(load(at(queries, (query, dim))), load(at(queries, (query, dim + LANES))))
+                store(at(queries, (query, dim // 2)), pairs)
 
         part = thread.rank * spans.private_parts if span.part == PRIVATE else span.part + kv_head * span.head_parts
         for segment in range(span.first_segment, span.end_segment):
@@ -160,6 +172,14 @@ def _attend_segment(
             rows = at(queries, (first, 0))
             invoke(kv_format.score, (at(scores, (0, 0)), end - first, rows, most, keys, after_keys, head_dim))
 
+        if kv_format.soften:
+            if most > 0:
+                _hide_unseen(scores, first, end, group, visible, window, most)
+                rows = at(scores, (0, 0))
+                invoke(kv_format.soften, (rows, end - first, most, at(part, (first, _PEAK))))
+                invoke(kv_format.weigh, (at(part, (first, 0)), end - first, rows, most, values, after_values, head_dim))
+            continue
+
         for query in range(first, end):
             tokens = max(0, min(visible + query // group, SEGMENT_TOKENS))
             if kv_format.scales_offset:
@@ -183,6 +203,19 @@ def _attend_segment(
 
 
 @compiled
+def _hide_unseen(scores: Floats, first: int, end: int, group: int, visible: int, window: int, most: int) -> None:
+    """Give queries `first` to `end` the lowest score for each token that they cannot see, up to a run's end."""
+    if visible >= SEGMENT_TOKENS and not window:
+        return
+    for query in range(first, end):
+        seen = visible + query // group
+        for token in range(max(0, seen), -(-most // RUN_TOKENS) * RUN_TOKENS, LANES):
+            store(at(scores, (query - first, token)), splat(-math.inf))
+        for token in range(min(seen - window, most) if window else 0):
+            scores[query - first, token] = -math.inf
+
+
+@compiled
 def _apply_scales(scores: Floats, row: int, tokens: int, pages: NDArray[np.int64], scales_offset: int) -> None:
     """The scale of an int8 key belongs in its score, and that of a value in its weight."""
     for token in range(0, tokens, LANES):
@@ -193,24 +226,24 @@ def _apply_scales(scores: Floats, row: int, tokens: int, pages: NDArray[np.int64
 @compiled
 def _exponentiate(scores: Floats, row: int, tokens: int) -> tuple[float, float]:
     """Turn a row's first `tokens` scores into weights. Returns the highest score and the sum of the weights."""
-    for token in range(tokens, -(-tokens // _RUN_TOKENS) * _RUN_TOKENS, LANES):
+    for token in range(tokens, -(-tokens // RUN_TOKENS) * RUN_TOKENS, LANES):
         store(at(scores, (row, token)), splat(-math.inf))
     peaks = splat(-math.inf)
-    for token in range(0, tokens, _RUN_TOKENS):
+    for token in range(0, tokens, RUN_TOKENS):
         nearby = load(at(scores, (row, token)))
-        for offset in range(LANES, _RUN_TOKENS, LANES):
+        for offset in range(LANES, RUN_TOKENS, LANES):
             nearby = maximum(load(at(scores, (row, token + offset))), nearby)
         peaks = maximum(nearby, peaks)
     peak = lane_maximum(peaks)
     masses = splat(0.0)
-    for token in range(0, tokens, _RUN_TOKENS):
+    for token in range(0, tokens, RUN_TOKENS):
         masses = masses + _exponentiate_run(at(scores, (row, token)), splat(peak))
     return peak, lane_sum(masses)
 
 
 @instruction(VECTOR)
 def _exponentiate_run(builder: ir.IRBuilder, address: ir.Value, peak: ir.Value) -> ir.Value:
-    [run], offsets = pointers(builder, address), range(0, 4 * _RUN_TOKENS, 4 * LANES)
+    [run], offsets = pointers(builder, address), range(0, 4 * RUN_TOKENS, 4 * LANES)
     weights = emit.exp2s(builder, [builder.fsub(emit.load(builder, run, offset), peak) for offset in offsets])
     for offset, vector in zip(offsets, weights, strict=True):
         emit.store(builder, run, offset, vector)

@@ -21,7 +21,7 @@ from kvgate.engine.kernels.cpu.formats import BITS, Format, narrow, widen, widen
 from kvgate.engine.kernels.cpu.memory import reserve
 from kvgate.engine.kernels.cpu.routines import routine
 from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TILE_COLUMNS
-from kvgate.engine.kernels.cpu.tiles import STREAMS, Tile, heights
+from kvgate.engine.kernels.cpu.tiles import Tile, heights
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 
@@ -34,11 +34,13 @@ _LEAST_PEAK = 1e-30  # so that a vector of zeros has a scale
 # Floats between rows of attention's buffers. A constant, so that one register addresses every row;
 # an odd number of cache lines, so that the rows fall in different cache sets.
 ATTENTION_STRIDE = 256 + LINE_FLOATS
+RUN_TOKENS = 4 * LANES  # scores that are exponentiated together
 
 _PANEL_ITEMS = BLOCK_TOKENS * TILE_COLUMNS
 
-_GROUP_TOKENS = STREAMS * BLOCK_TOKENS
-_PAGE_TURNS = BLOCK_TOKENS // STREAMS
+_STREAMS = 4  # pages that are prefetched at once
+_GROUP_TOKENS = _STREAMS * BLOCK_TOKENS
+_PAGE_TURNS = BLOCK_TOKENS // _STREAMS
 
 
 class PageFormat(NamedTuple):
@@ -50,6 +52,7 @@ class PageFormat(NamedTuple):
     write: int  # this and the rest are routines
     score: int
     weigh: int
+    soften: int = 0  # only for pages of pairs
 
 
 def page_format(head_dim: int, stored: Format) -> PageFormat:
@@ -94,7 +97,7 @@ def write_token(
 
     def value_place(dim: ir.Value) -> ir.Value:
         panel, column = builder.udiv(dim, I64(TILE_COLUMNS)), builder.urem(dim, I64(TILE_COLUMNS))
-        row = builder.mul(token, _panel_width(builder, head_dim, panel))
+        row = builder.mul(token, panel_width(builder, head_dim, panel))
         return builder.add(builder.mul(panel, I64(_PANEL_ITEMS)), builder.add(row, column))
 
     for source, page, place, stride in (key, key_page, key_place, BLOCK_TOKENS), (value, value_page, value_place, 1):
@@ -146,26 +149,26 @@ def score_tiles(
     """
     scores, queries, pages, aheads = pointers(builder, scores, queries, pages, aheads)
     item_bytes = BITS[stored] // 8
-    turns = builder.udiv(head_dim, I64(STREAMS))
+    turns = builder.udiv(head_dim, I64(_STREAMS))
 
     def add_dim(tile: Tile, keys: list[ir.Value], dim: ir.Value) -> None:
         vectors = [widen(builder, stored, advance(builder, run, dim, item_bytes * BLOCK_TOKENS), 0) for run in keys]
         tile.accumulate(advance(builder, queries, dim, 4), ATTENTION_STRIDE, vectors)
 
     for rows in heights(builder, height):
-        with loop(builder, I64(0), _count(builder, tokens, TILE_COLUMNS)) as index:
+        with loop(builder, I64(0), count_of(builder, tokens, TILE_COLUMNS)) as index:
             first, tile, keys = builder.mul(index, I64(TILE_COLUMNS)), Tile(builder, rows), []
             for token in (first, builder.add(first, I64(LANES))):
-                page = _listed(builder, pages, builder.udiv(token, I64(BLOCK_TOKENS)))
+                page = listed(builder, pages, builder.udiv(token, I64(BLOCK_TOKENS)))
                 keys.append(advance(builder, page, builder.urem(token, I64(BLOCK_TOKENS)), item_bytes))
             first_piece = builder.mul(builder.urem(index, I64(_GROUP_TOKENS // TILE_COLUMNS)), turns)
             prefetch = _prefetcher(builder, stored, aheads, first, first_piece)
             has_turns = builder.icmp_signed(">", turns, I64(0))
             with builder.if_then(has_turns, likely=True), loop(builder, I64(0), turns) as turn:
                 prefetch(turn)
-                for place in range(STREAMS):
-                    add_dim(tile, keys, builder.add(builder.mul(turn, I64(STREAMS)), I64(place)))
-            rest = builder.mul(turns, I64(STREAMS))
+                for place in range(_STREAMS):
+                    add_dim(tile, keys, builder.add(builder.mul(turn, I64(_STREAMS)), I64(place)))
+            rest = builder.mul(turns, I64(_STREAMS))
             has_rest = builder.icmp_signed("<", rest, head_dim)
             with builder.if_then(has_rest, likely=False), loop(builder, rest, head_dim) as dim:
                 add_dim(tile, keys, dim)
@@ -196,12 +199,12 @@ def value_tiles(
         tile.accumulate(advance(builder, factors, token, 4), ATTENTION_STRIDE, widen_pair(builder, stored, source))
 
     for rows in heights(builder, height):
-        with loop(builder, I64(0), _count(builder, head_dim, TILE_COLUMNS)) as index:
+        with loop(builder, I64(0), count_of(builder, head_dim, TILE_COLUMNS)) as index:
             tile, place = Tile(builder, rows), advance(builder, sums, index, 4 * TILE_COLUMNS)
-            width = _panel_width(builder, head_dim, index)
+            width = panel_width(builder, head_dim, index)
             tile.read(place, ATTENTION_STRIDE)
-            with loop(builder, builder.udiv(start, I64(BLOCK_TOKENS)), _count(builder, end, BLOCK_TOKENS)) as page:
-                values = advance(builder, _listed(builder, pages, page), index, item_bytes * _PANEL_ITEMS)
+            with loop(builder, builder.udiv(start, I64(BLOCK_TOKENS)), count_of(builder, end, BLOCK_TOKENS)) as page:
+                values = advance(builder, listed(builder, pages, page), index, item_bytes * _PANEL_ITEMS)
                 before = builder.mul(page, I64(BLOCK_TOKENS))
                 factors = advance(builder, weights, before, 4)
                 first = emit.call(builder, "llvm.smax.i64", I64, builder.sub(start, before), I64(0))
@@ -209,34 +212,34 @@ def value_tiles(
                 is_whole = builder.icmp_signed("==", builder.sub(last, first), I64(BLOCK_TOKENS))
                 with builder.if_else(is_whole, likely=True) as (whole, partial):
                     with whole:
-                        rank = builder.add(builder.mul(index, I64(STREAMS)), builder.urem(page, I64(STREAMS)))
+                        rank = builder.add(builder.mul(index, I64(_STREAMS)), builder.urem(page, I64(_STREAMS)))
                         prefetch = _prefetcher(builder, stored, aheads, before, builder.mul(rank, I64(_PAGE_TURNS)))
                         with loop(builder, I64(0), I64(_PAGE_TURNS)) as turn:
                             prefetch(turn)
-                            for step in range(STREAMS):
-                                token = builder.add(builder.mul(turn, I64(STREAMS)), I64(step))
+                            for step in range(_STREAMS):
+                                token = builder.add(builder.mul(turn, I64(_STREAMS)), I64(step))
                                 add_token(tile, values, width, factors, token)
                     with partial, loop(builder, first, last) as token:
                         add_token(tile, values, width, factors, token)
             tile.write(place, ATTENTION_STRIDE)
 
 
-def _panel_width(builder: ir.IRBuilder, head_dim: ir.Value, panel: ir.Value) -> ir.Value:
+def panel_width(builder: ir.IRBuilder, head_dim: ir.Value, panel: ir.Value) -> ir.Value:
     left = builder.sub(head_dim, builder.mul(panel, I64(TILE_COLUMNS)))
     return emit.call(builder, "llvm.smin.i64", I64, left, I64(TILE_COLUMNS))
 
 
-def _count(builder: ir.IRBuilder, items: ir.Value, size: int) -> ir.Value:
+def count_of(builder: ir.IRBuilder, items: ir.Value, size: int) -> ir.Value:
     return builder.udiv(builder.add(items, I64(size - 1)), I64(size))
 
 
 def _prefetcher(
     builder: ir.IRBuilder, stored: Format, aheads: ir.Value, token: ir.Value, first_piece: ir.Value
 ) -> Callable[[ir.Value], None]:
-    """Pages are fetched in groups of `STREAMS`: each turn of a loop takes the next `TILE_COLUMNS` numbers of each."""
+    """Pages are fetched in groups of `_STREAMS`: each turn of a loop takes the next `TILE_COLUMNS` numbers of each."""
     piece_bytes = TILE_COLUMNS * BITS[stored] // 8
-    group = advance(builder, aheads, builder.udiv(token, I64(_GROUP_TOKENS)), 8 * STREAMS)
-    pages = [_listed(builder, group, I64(index)) for index in range(STREAMS)]
+    group = advance(builder, aheads, builder.udiv(token, I64(_GROUP_TOKENS)), 8 * _STREAMS)
+    pages = [listed(builder, group, I64(index)) for index in range(_STREAMS)]
 
     def prefetch(turn: ir.Value) -> None:
         for page in pages:
@@ -245,5 +248,5 @@ def _prefetcher(
     return prefetch
 
 
-def _listed(builder: ir.IRBuilder, addresses: ir.Value, index: ir.Value) -> ir.Value:
+def listed(builder: ir.IRBuilder, addresses: ir.Value, index: ir.Value) -> ir.Value:
     return pointers(builder, emit.load(builder, advance(builder, addresses, index, 8), 0, I64))[0]

@@ -1,8 +1,9 @@
 """The memory layout of a packed matrix and of its inputs.
 
 A matrix is cut into panels of `TILE_COLUMNS` outputs, and a task's panels are a strip. A panel's inputs are dealt in
-runs to `STREAMS` planes, in rotation, and each turn of a tile's loop takes a run from every plane. In a plane the runs
-of a strip's panels alternate, so that a tile which takes them together reads each plane from end to end.
+runs to `PLANES` planes, in rotation, and each turn of a tile's loop takes a run from every plane: most cores read
+memory faster from several places at once. In a plane the runs of a strip's panels alternate, so that a tile which takes
+them together reads each plane from end to end.
 
 Inputs are kept in tile order: `TILE_ROWS` rows together, a cache line of each in turn. A tile then reads them as one
 stream, through one register. Whatever feeds a product writes them there with `tiled`.
@@ -11,33 +12,47 @@ stream, through one register. Whatever feeds a product writes them there with `t
 import numpy as np
 from llvmlite import ir
 
-from kvgate.engine.kernels.cpu.emit import I64
+from kvgate.engine.kernels.cpu.emit import I64, advance
 from kvgate.engine.kernels.cpu.jit import compiled
 from kvgate.engine.kernels.cpu.memory import Floats, round_up, zeros
-from kvgate.engine.kernels.cpu.target import LINE_BYTES, LINE_FLOATS, TASK_COLUMNS, TASK_PANELS, TILE_COLUMNS, TILE_ROWS
-from kvgate.engine.kernels.cpu.tiles import STREAMS
+from kvgate.engine.kernels.cpu.target import (
+    LANES,
+    LINE_BYTES,
+    LINE_FLOATS,
+    PLANES,
+    TASK_COLUMNS,
+    TASK_PANELS,
+    TILE_COLUMNS,
+    TILE_ROWS,
+)
 
-FLOAT_RUN = max(2, LINE_BYTES // (2 * TILE_COLUMNS))  # inputs in a run: whole cache lines of 16-bit weights
-FLOAT_TURN = STREAMS * FLOAT_RUN
-INTEGER_TURN = LINE_BYTES // 2  # a cache line of 16-bit inputs
-INTEGER_RUN = INTEGER_TURN // STREAMS
+FLOAT_TURN = 4 * max(2, LINE_BYTES // (2 * TILE_COLUMNS))  # inputs; a run is whole cache lines of 16-bit weights
+FLOAT_RUN = FLOAT_TURN // PLANES
+WORD_TURN = LINE_BYTES // 2  # where a word holds several inputs: a cache line of 16-bit ones
+WORD_RUN = WORD_TURN // PLANES
+LARGEST_GROUP = 512  # so many products of 8 and 16 bits cannot overflow 32
 TABLE_BYTES = 2 * 2 * TILE_COLUMNS  # a panel's float16 scales for one group, then its zeros
 
 # A matrix as compiled code sees it. The format is data, not a type, so one compiled step serves every checkpoint.
 MATRIX = np.dtype(
     [
+        ("scale", np.float32),  # multiplies the scales in `tables`, which keeps them in float16's range
         ("address", np.int64),
         ("format", np.int64),
         ("tile", np.int64),  # the routine that multiplies by it
+        ("rounder", np.int64),  # for a dot-product tile, the routine that rounds a row of its inputs
+        ("dot_weights", np.int64),
+        ("input_bytes", np.int64),  # of each input, as the tile reads it
         ("depth", np.int64),  # inputs, padded to whole turns
         ("turns", np.int64),
         ("strips", np.int64),
         ("plane_bytes", np.int64),
         ("strip_bytes", np.int64),  # in each plane
-        ("group", np.int64),  # inputs that share a scale; this and the rest are 0 for floats
+        ("group", np.int64),  # inputs that share a scale; this, the rest and `scale` are 0 for floats
+        ("table_bytes", np.int64),  # for each panel
         ("tables", np.int64),  # the address of [panels, groups, TABLE_BYTES]
-        ("scale", np.float64),  # multiplies those in the tables, which keeps them in float16's range
-    ]
+    ],
+    align=True,
 )
 
 
@@ -49,8 +64,23 @@ def run_numbers(
     return places, places if len(panels) == TASK_PANELS else [builder.add(builder.mul(panels[0], turns), turn)]
 
 
+def locate(
+    builder: ir.IRBuilder, panel: ir.Value, plane_bytes: ir.Value, column: ir.Value, run: int
+) -> tuple[ir.Value, ir.Value]:
+    """The start of a panel in the plane that has one of its inputs, and how many inputs lie before it from there."""
+    runs = builder.udiv(column, I64(run))
+    plane = advance(builder, panel, builder.mul(builder.urem(runs, I64(PLANES)), plane_bytes))
+    before = builder.mul(builder.udiv(runs, I64(PLANES)), I64(TASK_PANELS * run))
+    return plane, builder.add(before, builder.urem(column, I64(run)))
+
+
+def pick_column(builder: ir.IRBuilder, halves: list[ir.Value], lane: ir.Value) -> ir.Value:
+    half = builder.select(builder.icmp_signed("<", lane, I64(LANES)), *halves)
+    return builder.extract_element(half, builder.urem(lane, I64(LANES)))
+
+
 def tiled_zeros(rows: int, columns: int) -> Floats:
-    return zeros(-(-rows // TILE_ROWS), TILE_ROWS * round_up(columns, max(INTEGER_TURN, TASK_COLUMNS)))
+    return zeros(-(-rows // TILE_ROWS), TILE_ROWS * round_up(columns, max(WORD_TURN, TASK_COLUMNS)))
 
 
 @compiled

@@ -1,81 +1,127 @@
 """Weight packing: a matrix rearranged in the order in which the tiles read it."""
 
 import math
-from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kvgate.engine.kernels.cpu.arithmetic import Arithmetic
 from kvgate.engine.kernels.cpu.formats import BITS, Format
-from kvgate.engine.kernels.cpu.matmul.layout import FLOAT_RUN, FLOAT_TURN, INTEGER_RUN, INTEGER_TURN, TABLE_BYTES
-from kvgate.engine.kernels.cpu.matmul.tiles import LOW_CODE_OFFSET, float_tile, integer_tile
-from kvgate.engine.kernels.cpu.memory import Arena, round_up
+from kvgate.engine.kernels.cpu.matmul.dot_tiles import DotWeights, dot_tile, read_dot_row, round_row
+from kvgate.engine.kernels.cpu.matmul.layout import (
+    FLOAT_RUN,
+    FLOAT_TURN,
+    LARGEST_GROUP,
+    MATRIX,
+    TABLE_BYTES,
+    WORD_RUN,
+    WORD_TURN,
+)
+from kvgate.engine.kernels.cpu.matmul.tiles import LOW_CODE_OFFSET, float_tile, integer_tile, read_row
+from kvgate.engine.kernels.cpu.memory import Arena, Records, round_up
 from kvgate.engine.kernels.cpu.routines import routine
-from kvgate.engine.kernels.cpu.target import LANES, TASK_COLUMNS, TASK_PANELS, TILE_COLUMNS
-from kvgate.engine.kernels.cpu.tiles import STREAMS
+from kvgate.engine.kernels.cpu.target import LANES, PLANES, TASK_COLUMNS, TASK_PANELS, TILE_COLUMNS
 from kvgate.engine.model.weights.base import Matrix, QuantizedMatrix
-
-Packed = tuple[float, ...]  # the fields of `MATRIX`
 
 _FLOAT_FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
 _INTEGER_FORMATS = {"int8": Format.INT8, "int4": Format.INT4}
-_LARGEST_GROUP = 512  # so many products of 8 and 16 bits cannot overflow 32
 _LARGEST_SCALE_EXPONENT = 15
 _BY_OUTPUT = (1, 3, 5, 6, 2, 0, 4)  # [strip, panel, vector, lane] by [turn, plane, place in the run]
 
 
-def pack_matrix(matrix: Matrix, arena: Arena, *, gated: bool = False) -> Packed:
-    """`matrix` is [out, in]. If `gated`, its halves are the two factors of SwiGLU. The result points into `arena`."""
+def pack_matrix(matrix: Matrix, arena: Arena, arithmetic: Arithmetic, *, gated: bool = False) -> Records:
+    """`matrix` is [out, in]. If `gated`, its halves are the two factors of SwiGLU. The record points into `arena`."""
+    record = np.zeros((), MATRIX)
     if isinstance(matrix, QuantizedMatrix):
-        return _pack_integers(matrix, arena, gated)
-    stored = _FLOAT_FORMATS[matrix.dtype]
-    matrix = arranged(matrix, FLOAT_TURN, gated)
-    planes, fields = _reserve(matrix, stored, routine(float_tile, stored), FLOAT_TURN, arena)
-    planes, runs = planes.view(matrix.dtype), (*planes.shape[:4], FLOAT_RUN)
-    planes = planes.view(*runs, LANES, 2).mT if stored == Format.BFLOAT16 else planes.view(*runs, 2, LANES)
-    by_output = planes.permute(_BY_OUTPUT)
-    by_output.copy_(matrix.reshape(by_output.shape))
-    return (*fields, 0, 0, 0)
+        _pack_integers(record, matrix, arena, gated, arithmetic.byte_inputs)
+    elif arithmetic.bfloat16:
+        matrix = arranged(matrix.bfloat16(), WORD_TURN, gated)
+        _deal(_reserve(record, matrix, Format.BFLOAT16, WORD_TURN, arena), matrix, torch.int32)
+        _use_dots(record, DotWeights.BFLOAT16)
+    else:
+        stored, matrix = _FLOAT_FORMATS[matrix.dtype], arranged(matrix, FLOAT_TURN, gated)
+        planes = _reserve(record, matrix, stored, FLOAT_TURN, arena)
+        planes, runs = planes.view(matrix.dtype), (*planes.shape[:4], FLOAT_RUN)
+        planes = planes.view(*runs, LANES, 2).mT if stored == Format.BFLOAT16 else planes.view(*runs, 2, LANES)
+        by_output = planes.permute(_BY_OUTPUT)
+        by_output.copy_(matrix.reshape(by_output.shape))
+        record["tile"], record["input_bytes"] = routine(float_tile, stored), 4
+    return record
 
 
-def _pack_integers(matrix: QuantizedMatrix, arena: Arena, gated: bool) -> Packed:
+def row_reader(record: Records) -> int:
+    """The routine that reads one row of a packed matrix back."""
+    if record["rounder"]:
+        return routine(read_dot_row, DotWeights(int(record["dot_weights"])))
+    return routine(read_row, Format(int(record["format"])))
+
+
+def _pack_integers(record: Records, matrix: QuantizedMatrix, arena: Arena, gated: bool, byte_inputs: bool) -> None:
     if matrix.kind not in _INTEGER_FORMATS:
         raise ValueError(f"the CPU kernels take int8 and int4 weights, not {matrix.kind}")
+    if matrix.rotated and not byte_inputs:
+        raise ValueError("rotated weights need 8-bit inputs")
     stored = _INTEGER_FORMATS[matrix.kind]
-    codes = arranged(matrix.codes, INTEGER_TURN, gated)
-    planes, fields = _reserve(codes, stored, routine(integer_tile, stored), INTEGER_TURN, arena)
+    codes = arranged(matrix.codes, WORD_TURN, gated)
+    planes = _reserve(record, codes, stored, WORD_TURN, arena)
     panels, depth = len(codes) // TILE_COLUMNS, codes.shape[1]
     codes = codes.reshape(panels, 2, LANES, depth)
-    if stored == Format.INT4:
-        codes = codes[:, :1] * 16 + (codes[:, 1:] + LOW_CODE_OFFSET)
-    pairs = planes.view(torch.int16).view(*planes.shape[:4], INTEGER_RUN // 2, -1, LANES)
-    by_output = pairs.permute(_BY_OUTPUT)
-    by_output.copy_(codes.contiguous().view(torch.int16).view(by_output.shape))
+    # In 8 bits, an outlier that has not been spread out would round a large group's other inputs to nothing.
+    largest = WORD_TURN if byte_inputs and not matrix.rotated else LARGEST_GROUP
+    record["group"] = table_group = _group_size(matrix, depth, largest)
+    if byte_inputs:
+        kind = DotWeights[stored.name]
+        if kind == DotWeights.INT8 and matrix.zeros is None and matrix.group == matrix.shape[1]:
+            kind, table_group = DotWeights.INT8_ROTATED if matrix.rotated else DotWeights.INT8_ROWS, depth
+        codes = codes.view(torch.uint8) + kind.code_offset
+        _deal(planes, codes[:, :1] + 16 * codes[:, 1:] if stored == Format.INT4 else codes, torch.int32)
+        _use_dots(record, kind)
+    else:
+        _deal(
+            planes,
+            codes[:, :1] * 16 + (codes[:, 1:] + LOW_CODE_OFFSET) if stored == Format.INT4 else codes,
+            torch.int16,
+        )
+        record["tile"], record["input_bytes"] = routine(integer_tile, stored), 2
 
-    group = max(_group_sizes(matrix, depth))
-    sources = torch.arange(0, depth, group) // matrix.group
+    sources = torch.arange(0, depth, table_group) // matrix.group
     scale = 2.0 ** (math.frexp(matrix.scales.abs().max())[1] - _LARGEST_SCALE_EXPONENT)
     memory = arena.take(panels * len(sources) * TABLE_BYTES)
     tables = torch.from_numpy(memory).view(torch.float16).view(panels, len(sources), 2, TILE_COLUMNS)
     for slot, table in enumerate((matrix.scales / scale, matrix.zeros)):
         if table is not None:
             tables[:, :, slot] = arranged(table[:, sources], 1, gated).view(panels, TILE_COLUMNS, -1).mT
-    return (*fields, group, memory.ctypes.data, scale)
+    record["tables"], record["table_bytes"], record["scale"] = memory.ctypes.data, len(sources) * TABLE_BYTES, scale
 
 
-def _group_sizes(matrix: QuantizedMatrix, depth: int) -> Iterator[int]:
-    """Those that a tile can take: equal, and each within one of the matrix's own groups."""
+def _group_size(matrix: QuantizedMatrix, depth: int, largest: int) -> int:
+    """A tile's groups are equal, and each lies within one of the matrix's own."""
     whole = depth if matrix.group == matrix.shape[1] else math.gcd(matrix.group, depth)
-    return (size for size in range(INTEGER_TURN, _LARGEST_GROUP + 1, INTEGER_TURN) if whole % size == 0)
+    return max(size for size in range(WORD_TURN, largest + 1, WORD_TURN) if whole % size == 0)
 
 
-def _reserve(matrix: Tensor, stored: Format, tile: int, turn_depth: int, arena: Arena) -> tuple[Tensor, Packed]:
-    """Bytes as [plane, strip, turn, panel, run], and the fields that describe them."""
+def _reserve(record: Records, matrix: Tensor, stored: Format, turn_depth: int, arena: Arena) -> Tensor:
+    """Bytes as [plane, strip, turn, panel, run], which `record` then describes."""
     (outputs, depth), memory = matrix.shape, arena.take(matrix.numel() * BITS[stored] // 8)
-    turns, strips, plane_bytes = depth // turn_depth, outputs // TASK_COLUMNS, len(memory) // STREAMS
-    planes = torch.from_numpy(memory).view(STREAMS, strips, turns, TASK_PANELS, -1)
-    return planes, (memory.ctypes.data, stored, tile, depth, turns, strips, plane_bytes, plane_bytes // strips)
+    turns, strips, plane_bytes = depth // turn_depth, outputs // TASK_COLUMNS, len(memory) // PLANES
+    record["address"], record["format"], record["depth"], record["turns"] = memory.ctypes.data, stored, depth, turns
+    record["strips"], record["plane_bytes"], record["strip_bytes"] = strips, plane_bytes, plane_bytes // strips
+    return torch.from_numpy(memory).view(PLANES, strips, turns, TASK_PANELS, -1)
+
+
+def _deal(planes: Tensor, matrix: Tensor, unit: torch.dtype) -> None:
+    """Fill `planes` so that each lane of a vector holds one `unit` of an output's consecutive weights."""
+    units = matrix.contiguous().view(unit)
+    by_output = planes.view(unit).view(*planes.shape[:4], WORD_RUN * matrix.itemsize // unit.itemsize, -1, LANES)
+    by_output = by_output.permute(_BY_OUTPUT)
+    by_output.copy_(units.view(by_output.shape))
+
+
+def _use_dots(record: Records, kind: DotWeights) -> None:
+    record["tile"], record["rounder"] = routine(dot_tile, kind), routine(round_row, kind)
+    record["dot_weights"], record["input_bytes"] = kind.value, 4 // kind.word_inputs
 
 
 def arranged(matrix: Tensor, column_multiple: int, gated: bool) -> Tensor:

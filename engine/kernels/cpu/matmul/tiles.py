@@ -20,17 +20,25 @@ from llvmlite import ir
 from kvgate.engine.kernels.cpu import emit, target
 from kvgate.engine.kernels.cpu.emit import FLOAT, FLOATS, I8, I16, I32, I64, WORDS, advance, constant, loop, pointers
 from kvgate.engine.kernels.cpu.formats import BITS, Format, widen, widen_pair
-from kvgate.engine.kernels.cpu.matmul.layout import FLOAT_RUN, FLOAT_TURN, INTEGER_RUN, TABLE_BYTES, run_numbers
+from kvgate.engine.kernels.cpu.matmul.layout import (
+    FLOAT_RUN,
+    FLOAT_TURN,
+    TABLE_BYTES,
+    WORD_RUN,
+    locate,
+    pick_column,
+    run_numbers,
+)
 from kvgate.engine.kernels.cpu.target import (
     LANES,
     LINE_BYTES,
     LINE_FLOATS,
+    PLANES,
     TASK_COLUMNS,
-    TASK_PANELS,
     TILE_COLUMNS,
     TILE_ROWS,
 )
-from kvgate.engine.kernels.cpu.tiles import SHORT_ROWS, STREAMS, Tile, passes
+from kvgate.engine.kernels.cpu.tiles import SHORT_ROWS, Tile, passes
 
 LOW_CODE_OFFSET = 8
 
@@ -70,7 +78,7 @@ def float_tile(
             place = builder.add(line, builder.and_(first, I64(LINE_FLOATS - 1)))
             column = advance(builder, inputs, place, 4)
             runs, passed = run_numbers(builder, panels, turn, turns)
-            for plane in emit.repeat(builder, STREAMS, unrolled=rows > SHORT_ROWS):
+            for plane in emit.repeat(builder, PLANES, unrolled=rows > SHORT_ROWS):
                 source = advance(builder, weights, builder.mul(plane, plane_bytes))
                 upcoming = advance(builder, ahead, builder.mul(plane, ahead_plane_bytes))
                 for run in passed:
@@ -110,7 +118,7 @@ def integer_tile(
     """As `float_tile`, for a tile of inputs that `quantize_inputs` wrote."""
     sums, inputs, weights, ahead, tables = pointers(builder, sums, inputs, weights, ahead, tables)
     pair_bytes = 2 * TILE_COLUMNS * BITS[stored] // 8
-    run_bytes = INTEGER_RUN // 2 * pair_bytes
+    run_bytes = WORD_RUN // 2 * pair_bytes
     groups = builder.udiv(turns, group_turns)
     group_lines = builder.add(builder.mul(group_turns, I64(TILE_ROWS)), I64(1))
 
@@ -126,15 +134,15 @@ def integer_tile(
                 turn = builder.add(builder.mul(group, group_turns), step)
                 lines = advance(builder, advance(builder, factors, I64(LINE_BYTES)), step, TILE_ROWS * LINE_BYTES)
                 runs, passed = run_numbers(builder, panels, turn, turns)
-                with loop(builder, I64(0), I64(STREAMS)) as plane:
+                with loop(builder, I64(0), I64(PLANES)) as plane:
                     source = advance(builder, weights, builder.mul(plane, plane_bytes))
                     upcoming = advance(builder, ahead, builder.mul(plane, ahead_plane_bytes))
                     for run in passed:
                         emit.prefetch(builder, advance(builder, upcoming, builder.mul(run, ahead_stride)), run_bytes)
-                    for pair in emit.repeat(builder, INTEGER_RUN // 2, unrolled=unrolled):
+                    for pair in emit.repeat(builder, WORD_RUN // 2, unrolled=unrolled):
                         for tile, run in zip(tiles, runs, strict=True):
                             packed = advance(builder, advance(builder, source, run, run_bytes), pair, pair_bytes)
-                            column = advance(builder, advance(builder, lines, plane, 2 * INTEGER_RUN), pair, 4)
+                            column = advance(builder, advance(builder, lines, plane, 2 * WORD_RUN), pair, 4)
                             _accumulate(builder, tile, column, _load_codes(builder, stored, packed))
             for tile, panel, total in zip(tiles, panels, totals, strict=True):
                 table = advance(builder, tables, builder.add(builder.mul(panel, groups), group), TABLE_BYTES)
@@ -209,12 +217,9 @@ def read_row(
     group: ir.Value,
 ) -> None:
     out, panel, tables = pointers(builder, out, panel, tables)
-    run, input_bytes = I64(FLOAT_RUN if stored < Format.INT8 else INTEGER_RUN), TILE_COLUMNS * BITS[stored] // 8
+    run, input_bytes = FLOAT_RUN if stored < Format.INT8 else WORD_RUN, TILE_COLUMNS * BITS[stored] // 8
     with loop(builder, I64(0), width) as column:
-        runs = builder.udiv(column, run)
-        plane = advance(builder, panel, builder.mul(builder.urem(runs, I64(STREAMS)), plane_bytes))
-        before = builder.mul(builder.udiv(runs, I64(STREAMS)), I64(TASK_PANELS))
-        place = builder.add(builder.mul(before, run), builder.urem(column, run))
+        plane, place = locate(builder, panel, plane_bytes, column, run)
         if stored < Format.INT8:
             source = advance(builder, plane, place, input_bytes)
             halves = _widen_weights(builder, stored, source, constant(-1 << 16, WORDS))
@@ -224,6 +229,4 @@ def read_row(
             codes = [builder.select(odd, _every_other(builder, two, 1), _every_other(builder, two, 0)) for two in pairs]
             table = advance(builder, tables, builder.udiv(column, group), TABLE_BYTES)
             halves = [builder.fmul(*factors) for factors in _dequantize(builder, stored, codes, constant(1.0), table)]
-        half = builder.select(builder.icmp_signed("<", lane, I64(LANES)), *halves)
-        weight = builder.extract_element(half, builder.urem(lane, I64(LANES)))
-        emit.store(builder, advance(builder, out, column, 4), 0, weight)
+        emit.store(builder, advance(builder, out, column, 4), 0, pick_column(builder, halves, lane))

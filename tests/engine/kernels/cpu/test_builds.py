@@ -18,12 +18,17 @@ from support.cpu_targets import assemble
 
 # name: (features, triple, cpu, a multiplication of whole registers). The host's own shape is tested in test_decoder.py.
 PROCESSORS = {
-    "avx512": ("+avx512f,+avx512bw", "x86_64-linux-gnu", "skylake-avx512", r"(vfmadd\w+ps|vpmaddwd).*zmm"),
-    "avx2": ("+avx2,+f16c", "x86_64-linux-gnu", "haswell", r"(vfmadd\w+ps|vpmaddwd).*ymm"),
-    "neon": ("+neon", "aarch64-linux-gnu", "neoverse-n1", r"(fmla|smlal2?)\s+v\d+\.4s"),
+    "avx512": (
+        "+avx512f,+avx512bw,+avx512vnni",
+        "x86_64-linux-gnu",
+        "cascadelake",
+        r"(vfmadd\w+ps|vpmaddwd|vpdp).*zmm",
+    ),
+    "avx2": ("+avx2,+f16c,+avxvnni", "x86_64-linux-gnu", "alderlake", r"(vfmadd\w+ps|vpmaddwd|vpdp).*ymm"),
+    "neon": ("+neon", "aarch64-linux-gnu", "neoverse-v1", r"(fmla|smlal2?|bfdot|usdot)\s+v\d+\.4s"),
     "plain": ("+sse2", "x86_64-linux-gnu", "x86-64", r"(mulps|pmaddwd).*xmm"),
 }
-OTHERS = [name for name, (features, *_) in PROCESSORS.items() if target_for(features) != TARGET]
+OTHERS = [name for name, (features, _, cpu, _) in PROCESSORS.items() if target_for(features, cpu) != TARGET]
 INNER_LOOP = re.compile(r"^(\.LBB\w+):.*\n((?:\s.*\n)+?)\s+(?:j\w+|b\.\w+)\s+\1$", re.MULTILINE)
 VECTOR_SPILL = re.compile(r"mm\d.*\(%rsp|\(%rsp.*mm\d|\b[qd]\d+, \[sp")
 

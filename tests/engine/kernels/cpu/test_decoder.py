@@ -18,8 +18,10 @@ from kvgate.engine.model.weights.random import RandomWeights
 from kvgate.engine.runner import build_batch
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 from support.cpu_decoder import (
+    EXACT,
     KV_TOLERANCES,
     POOL_BLOCKS,
+    ROUNDED,
     SHAPES,
     Converted,
     Sequence,
@@ -43,43 +45,63 @@ class PoisonedWeights(RandomWeights):
         return super().embedding().index_fill(0, torch.tensor(NAN_TOKEN), torch.nan)
 
 
+@pytest.fixture(params=[EXACT, ROUNDED], ids=["exact", "rounded"])
+def arithmetic(request):
+    return request.param
+
+
 @pytest.fixture
 def decoder():
     return cpu_decoder(shape(), RandomWeights(shape(), torch.bfloat16, seed=1))
 
 
 @pytest.fixture(params=["floats", "int8 weights", "experts", *KV_TOLERANCES])
-def poisonable(request):
+def poisonable(request, arithmetic):
     config = SHAPES.get(request.param, SHAPES["no size fits a tile"])
     weights = PoisonedWeights(config, torch.bfloat16, seed=1)
     if request.param == "int8 weights":
         weights = QuantizedWeights(weights, "int8")
-    return cpu_decoder(config, weights, request.param if request.param in KV_TOLERANCES else "auto")
+    return cpu_decoder(config, weights, request.param if request.param in KV_TOLERANCES else "auto", arithmetic)
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_ragged_steps_match_the_reference(name):
-    assert_matches_reference(SHAPES[name], torch.bfloat16)
+def test_ragged_steps_match_the_reference(name, arithmetic):
+    config = SHAPES[name]
+    if arithmetic.bfloat16 and config.mixture:  # rounding may tip a near tie between experts, unless all are chosen
+        config = replace(config, mixture=replace(config.mixture, chosen=config.mixture.experts))
+    assert_matches_reference(config, torch.bfloat16, arithmetic)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_other_weight_types_lose_nothing(dtype):
-    assert_matches_reference(replace(SHAPES["no size fits a tile"], tied_head=True), dtype)
+def test_other_weight_types_match_the_reference(dtype, arithmetic):
+    assert_matches_reference(replace(SHAPES["no size fits a tile"], tied_head=True), dtype, arithmetic)
 
 
 @pytest.mark.parametrize("name", ["groups of three, tied", "no size fits a tile", "windows", "experts"])
-def test_logits_are_the_same_bits_in_any_batch_and_chunking(name):
-    assert_batch_invariant(SHAPES[name])
+def test_logits_are_the_same_bits_in_any_batch_and_chunking(name, arithmetic):
+    assert_batch_invariant(SHAPES[name], arithmetic=arithmetic)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 @pytest.mark.parametrize(("group", "zeros"), [(None, False), (32, True), (128, False), (1024, True)])
 @pytest.mark.parametrize("name", ["groups of three, tied", "no size fits a tile", "deep product"])
-def test_packed_integers_match_their_dequantized_weights(name, kind, group, zeros):
-    assert_matches_dequantized(SHAPES[name], random_codes(kind, group, zeros))
+def test_packed_integers_match_their_dequantized_weights(name, kind, group, zeros, arithmetic):
+    assert_matches_dequantized(SHAPES[name], random_codes(kind, group, zeros), arithmetic)
 
 
-def test_the_largest_products_do_not_overflow():
+@pytest.mark.parametrize("name", ["groups of three, tied", "largest head"])
+def test_rotated_integers_match_their_dequantized_weights_in_any_batch(name):
+    assert_matches_dequantized(SHAPES[name], random_codes("int8", rotated=True), ROUNDED)
+    assert_batch_invariant(SHAPES[name], random_codes("int8", rotated=True), arithmetic=ROUNDED)
+
+
+def test_rotated_integers_are_refused_where_inputs_would_not_be_rotated():
+    weights = Converted(shape(), RandomWeights(shape(), torch.bfloat16, seed=1), random_codes("int8", rotated=True))
+    with pytest.raises(ValueError, match="rotated weights need 8-bit inputs"):
+        cpu_decoder(shape(), weights)
+
+
+def test_the_largest_products_do_not_overflow(arithmetic):
     config = shape(hidden=2048, layers=1, tied_head=True)
 
     def lowest(matrix):
@@ -88,13 +110,13 @@ def test_the_largest_products_do_not_overflow():
 
     weights = Converted(config, RandomWeights(config, torch.bfloat16, seed=1), lowest)
     weights.final_norm = lambda: torch.ones(2048)  # so every input of the head is the largest
-    result = logits(cpu_decoder(config, weights), Sequence(1, 100, [0]).chunk(0, 1))
+    result = logits(cpu_decoder(config, weights, arithmetic=arithmetic), Sequence(1, 100, [0]).chunk(0, 1))
     torch.testing.assert_close(result.abs(), torch.full_like(result, 2048 * 128 * 2.0**-16), atol=0, rtol=1e-3)
 
 
 def test_fp8_weights_are_refused():
     with pytest.raises(ValueError, match="not fp8"):
-        CpuDecoder(shape(), QuantizedWeights(RandomWeights(shape(), torch.float32, seed=1), "fp8"))
+        CpuDecoder(shape(), QuantizedWeights(RandomWeights(shape(), torch.float32, seed=1), "fp8"), EXACT)
 
 
 @pytest.mark.parametrize("kv_dtype", KV_TOLERANCES)
@@ -109,19 +131,20 @@ def test_a_narrow_pool_gives_nearly_the_same_logits(name, kv_dtype):
 def test_a_narrow_pool_takes_fewer_bytes(kv_dtype, head_bytes):
     config = shape(head_dim=64, layers=3, kv_heads=1)
     assert (
-        CpuDecoder(config, RandomWeights(config, torch.bfloat16, seed=1), kv_dtype).kv_bytes_per_token == 6 * head_bytes
+        CpuDecoder(config, RandomWeights(config, torch.bfloat16, seed=1), EXACT, kv_dtype).kv_bytes_per_token
+        == 6 * head_bytes
     )
 
 
 @pytest.mark.parametrize(("kind", "kv_dtype"), [("int8", "float16"), ("int4", "int8")])
-def test_quantized_logits_are_the_same_bits_in_any_batch_and_chunking(kind, kv_dtype):
-    assert_batch_invariant(SHAPES["groups of three, tied"], random_codes(kind, 32, zeros=True), kv_dtype)
+def test_quantized_logits_are_the_same_bits_in_any_batch_and_chunking(kind, kv_dtype, arithmetic):
+    assert_batch_invariant(SHAPES["groups of three, tied"], random_codes(kind, 32, zeros=True), kv_dtype, arithmetic)
 
 
 @pytest.mark.parametrize("windows", [(), (560, None)])
-def test_sequences_that_share_pages_get_the_bits_that_they_get_alone(windows):
+def test_sequences_that_share_pages_get_the_bits_that_they_get_alone(windows, arithmetic):
     config, free = replace(SHAPES["groups of three, tied"], windows=windows), scattered_blocks()
-    decoder = cpu_decoder(config, RandomWeights(config, torch.bfloat16, seed=1))
+    decoder = cpu_decoder(config, RandomWeights(config, torch.bfloat16, seed=1), arithmetic=arithmetic)
     trunk = Sequence(600, config.vocab_size, free)
     logits(decoder, trunk.chunk(0, 600))
     chunks = []
@@ -154,9 +177,11 @@ def test_tokens_given_apart_replace_the_batchs_own(decoder):
 
 
 @pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
-def test_blocks_that_are_read_out_serve_at_other_places_in_another_decoder(kv_dtype):
+def test_blocks_that_are_read_out_serve_at_other_places_in_another_decoder(kv_dtype, arithmetic):
     config = SHAPES["no size fits a tile"]
-    source, target = (cpu_decoder(config, RandomWeights(config, torch.bfloat16, seed=1), kv_dtype) for _ in range(2))
+    source, target = (
+        cpu_decoder(config, RandomWeights(config, torch.bfloat16, seed=1), kv_dtype, arithmetic) for _ in range(2)
+    )
     here, there = Sequence(40, 100, [7, 2, 9]), Sequence(40, 100, [0, 159, 3])
     expected = logits(source, here.chunk(0, 40))
     data = source.read_blocks(here.blocks[:2])
@@ -171,7 +196,7 @@ def test_blocks_that_are_read_out_serve_at_other_places_in_another_decoder(kv_dt
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_stages_of_a_pipeline_give_the_bits_of_the_whole_model(tied):
+def test_stages_of_a_pipeline_give_the_bits_of_the_whole_model(tied, arithmetic):
     config = replace(SHAPES["no size fits a tile"], layers=3, tied_head=tied)
     weights, stages = RandomWeights(config, torch.bfloat16, seed=1), []
     for index in range(3):
@@ -179,10 +204,10 @@ def test_stages_of_a_pipeline_give_the_bits_of_the_whole_model(tied):
         own = SimpleNamespace(layer=lambda _, index=index: weights.layer(index))
         if first or last:
             own.embedding, own.head, own.final_norm = weights.embedding, weights.head, weights.final_norm
-        stages.append(CpuDecoder(replace(config, layers=1), own, stage=PipelineStage(first, last)))
+        stages.append(CpuDecoder(replace(config, layers=1), own, arithmetic, stage=PipelineStage(first, last)))
         stages[-1].allocate(POOL_BLOCKS)
 
-    whole = cpu_decoder(config, weights)
+    whole = cpu_decoder(config, weights, arithmetic=arithmetic)
     for step in ragged_steps(config.vocab_size):
         passed = None
         for stage in stages:
@@ -197,12 +222,12 @@ def test_one_compiled_step_serves_every_shape_and_weight_type():
 
 
 @pytest.mark.parametrize("name", ["groups of three, tied", "many experts"])
-def test_more_threads_than_cores_give_the_same_bits(monkeypatch, name):
+def test_more_threads_than_cores_give_the_same_bits(monkeypatch, name, arithmetic):
     config = SHAPES[name]
     results = []
     for threads in (1, 7):
         monkeypatch.setattr("os.sched_getaffinity", lambda _, threads=threads: range(threads), raising=False)
-        decoder = cpu_decoder(config, RandomWeights(config, torch.bfloat16, seed=1))
+        decoder = cpu_decoder(config, RandomWeights(config, torch.bfloat16, seed=1), arithmetic=arithmetic)
         results.append(torch.cat([logits(decoder, *step) for step in ragged_steps(config.vocab_size)]))
     assert torch.equal(*results)
 
@@ -256,7 +281,7 @@ def test_a_batch_that_points_outside_memory_is_refused(decoder, field, value, me
 def test_an_oversized_head_is_refused():
     config = shape(head_dim=512)
     with pytest.raises(ValueError, match="at most 256, not 512"):
-        CpuDecoder(config, RandomWeights(config, torch.float32, seed=1))
+        CpuDecoder(config, RandomWeights(config, torch.float32, seed=1), EXACT)
 
 
 def test_decoders_share_their_threads_which_end_with_the_last(monkeypatch):
