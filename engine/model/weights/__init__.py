@@ -1,1 +1,1 @@
-"""A decoder's tensors: read from a checkpoint or drawn at random, and quantized if asked."""
+"""A decoder's tensors: read from a checkpoint or drawn at random, and quantized and cached if asked."""

@@ -16,7 +16,7 @@ _RELATIVE_LOSS = {128: 2, 64: 1.45, FINEST_GROUP: 1, None: 0}
 
 
 def mean_int4_bits(hidden_size: int, layer_parameters: int, head_parameters: int) -> float:
-    """For a weight of the layers. They and the head then take about what llama.cpp's Q4_K_M, with a 6.5-bit head, does."""
+    """In the layers. With the head, that comes to about the size of llama.cpp's Q4_K_M, whose head has 6.5 bits."""
     if hidden_size < NARROW_MODEL:
         return 5.5
     return max(4.4, 4.75 - 1.5 * head_parameters / max(1, layer_parameters))

@@ -77,8 +77,9 @@ class Quantizer:
         windows = _windows(config, encode)
         few = windows[:: -(-len(windows) // _FEW_WINDOWS)]
         self._row_kind: Kind = "fp8" if kind == "fp8" else "int8"  # of the matrices that have no group
-        self._model = FloatModel(config, weights, device, windows.shape[1])
-        self._groups = choose_groups(config, int4_losses(self._model, few)) if kind == "int4" else {}
+        with torch.inference_mode(False), torch.enable_grad():  # whatever the calling program has set
+            self._model = FloatModel(config, weights, device, windows.shape[1])
+            self._groups = choose_groups(config, int4_losses(self._model, few)) if kind == "int4" else {}
         self._hidden = list(torch.split(self._model.embed(windows if kind == "int4" else few), _FEW_WINDOWS))
 
     def layers(self) -> Iterator[tuple[LayerWeights[QuantizedMatrix], Factors]]:

@@ -18,7 +18,7 @@ Hook = Callable[[str, Tensor, Tensor], None]  # given a matrix's name, inputs an
 
 
 class FloatModel:
-    """A dense model on `device`, for windows of `tokens` tokens. Hidden states are float32 [windows, tokens, hidden]."""
+    """A dense model on `device`, for windows of one length. Hidden states are float32 [windows, tokens, hidden]."""
 
     def __init__(self, config: ModelConfig, weights: Weights, device: torch.device, tokens: int) -> None:
         self.config, self.device = config, device

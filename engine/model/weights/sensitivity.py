@@ -14,15 +14,15 @@ from kvgate.engine.model.weights.rounding import dequantize, round_int4, row_sli
 
 
 def int4_losses(model: FloatModel, windows: Tensor) -> dict[MatrixId, float]:
-    with torch.inference_mode(False), torch.enable_grad():
-        states = [model.embed(windows)]
-        for index in range(model.config.layers):
-            states.append(model.run(index, model.layer(index), states[-1]))
-        gradient = _loss_gradient(model, states.pop())
-        losses = {}
-        while states:
-            gradient, found = _back_through(model, len(states) - 1, states.pop(), gradient)
-            losses |= found
+    """It needs gradients to be enabled."""
+    states = [model.embed(windows)]
+    for index in range(model.config.layers):
+        states.append(model.run(index, model.layer(index), states[-1]))
+    gradient = _loss_gradient(model, states.pop())
+    losses = {}
+    while states:
+        gradient, found = _back_through(model, len(states) - 1, states.pop(), gradient)
+        losses |= found
     return losses
 
 
