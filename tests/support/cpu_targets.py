@@ -14,6 +14,8 @@ import numba
 from llvmlite import ir
 from numba.core.registry import cpu_target
 
+from support import amx
+
 
 def check():
     import torch
@@ -47,6 +49,7 @@ def assemble(triple, cpu):
     from kvgate.engine.kernels.cpu.attention.pages import score_tiles, value_tiles
     from kvgate.engine.kernels.cpu.attention.pairs import score_pairs, weigh_pairs
     from kvgate.engine.kernels.cpu.formats import Format
+    from kvgate.engine.kernels.cpu.matmul.amx import amx_tile
     from kvgate.engine.kernels.cpu.matmul.dot_tiles import DotWeights, dot_tile
     from kvgate.engine.kernels.cpu.matmul.tiles import float_tile, integer_tile
 
@@ -56,6 +59,8 @@ def assemble(triple, cpu):
         tiles += [(score_pairs, Format.BFLOAT16), (weigh_pairs, Format.BFLOAT16), (dot_tile, DotWeights.BFLOAT16)]
     if target.TARGET.byte_dot:
         tiles += [(dot_tile, DotWeights.INT8_ROTATED), (dot_tile, DotWeights.INT4)]
+    if target.TARGET.amx:
+        tiles.append((amx_tile, DotWeights.BFLOAT16))
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=3, codemodel="small")
@@ -82,8 +87,9 @@ if __name__ == "__main__":
 
     numba.config.CPU_NAME = host
     # This host may lack the instructions, so plain ones do their arithmetic.
-    real, target.PAIR_PRODUCT = target.TARGET, ""
-    target.TARGET = replace(real, bfloat16_dot="", byte_dot="", bfloat16_pack="")
+    real, target.PAIR_PRODUCT = target.target_for(features, cpu), ""
+    target.TARGET = replace(real, bfloat16_dot="", byte_dot="", bfloat16_pack="", amx=real.amx and amx.PREFIX)
     check()
+    assert ("tdpbf16ps" in amx.calls) == bool(real.amx)
     target.TARGET, target.PAIR_PRODUCT = real, real.pair_product
     print(json.dumps(assemble(triple, cpu)))

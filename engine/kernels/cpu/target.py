@@ -1,5 +1,7 @@
 """What the processor that numba compiles for can do, and the shape of the register tile on it."""
 
+import ctypes
+import sys
 from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
@@ -27,6 +29,7 @@ class CpuTarget:
     bfloat16_dot: str = ""
     byte_dot: str = ""  # of unsigned by signed bytes
     bfloat16_pack: str = ""  # rounds $1 and then $2 into $0
+    amx: str = ""  # the prefix of AMX's intrinsics
     prefers_bfloat16: bool = False  # it multiplies those faster than float32
 
 
@@ -42,6 +45,8 @@ def target_for(features: str, name: str = "") -> CpuTarget:
             target = replace(target, bfloat16_dot="vdpbf16ps $2, $1, $0", bfloat16_pack="vcvtne2ps2bf16 $1, $2, $0")
             if "sse4a" in present:  # AMD's alone. Intel's `vdpbf16ps` is no faster than two float32 multiply-adds.
                 target = replace(target, prefers_bfloat16=True, planes=1)
+            if "amx-bf16" in present:
+                target = replace(target, amx="llvm.x86.", prefers_bfloat16=True, planes=1)
         return target
     if "avx2" in present:
         dot = "{vex} vpdpbusd $2, $1, $0" if "avxvnni" in present else ""
@@ -56,8 +61,16 @@ def target_for(features: str, name: str = "") -> CpuTarget:
     return CpuTarget(lanes=4, tile_rows=3, converts_float16=False, pair_product=product)
 
 
+def _obtain_amx() -> bool:
+    """Linux kills a process that uses AMX without asking."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+
+
 FEATURES: str = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 TARGET = target_for(FEATURES, numba.config.CPU_NAME or llvm.get_host_cpu_name())
+if TARGET.amx and not _obtain_amx():
+    TARGET = replace(TARGET, amx="", prefers_bfloat16=False)
 PAIR_PRODUCT = TARGET.pair_product
 LANES = TARGET.lanes
 TILE_ROWS = TARGET.tile_rows

@@ -35,6 +35,7 @@ from kvgate.engine.kernels.cpu.vectors import (
     VECTOR,
     at,
     exp2,
+    first_lane,
     fma,
     in_pairs,
     lane_maximum,
@@ -285,7 +286,7 @@ def _add_parts(parts: Floats, first: int, end: int, query: int, head_dim: int) -
     for part in range(first + 1, end):
         peak = max(peak, parts[part, query, _PEAK])
     for part in range(first, end):  # each peak gives way to its part's weight
-        parts[part, query, _PEAK] = weight = lane_maximum(exp2(splat(parts[part, query, _PEAK] - peak)))
+        parts[part, query, _PEAK] = weight = first_lane(exp2(splat(parts[part, query, _PEAK] - peak)))
         mass += weight * parts[part, query, _MASS]
     parts[first, query, _MASS] = mass
     for dim in range(0, head_dim, LANES):

@@ -69,14 +69,17 @@ def write_pairs(
         beyond = builder.icmp_signed(">=", WORDS(list(range(LANES))), emit.splat(builder, builder.trunc(dims, I32)))
         fine = emit.call(builder, f"llvm.vector.reduce.and.v{LANES}i1", ir.IntType(1), builder.or_(finite, beyond))
         builder.store(builder.and_(builder.load(is_finite), fine), is_finite)
-        emit.store(builder, rounded, 0, narrow(builder, stored, builder.select(finite, numbers, constant(0.0))))
+        items = narrow(builder, stored, builder.select(finite, numbers, constant(0.0)))
         panel, column = builder.udiv(first, I64(TILE_COLUMNS)), builder.urem(first, I64(TILE_COLUMNS))
         word = builder.add(builder.mul(builder.udiv(token, I64(2)), panel_width(builder, head_dim, panel)), column)
         values = advance(builder, advance(builder, value_page, panel, _PANEL_BYTES), word, 4)
         values = advance(builder, values, builder.urem(token, I64(2)), 2)
-        with loop(builder, I64(0), dims) as dim:  # half a word at a time: another thread may be writing the other half
-            number = emit.load(builder, advance(builder, rounded, dim, 2), 0, I16)
-            emit.store(builder, advance(builder, values, dim, 4), 0, number)
+        # Only half of each word is written, as another thread may be writing the other half.
+        doubled = ir.VectorType(I32, 2 * LANES)([lane // 2 for lane in range(2 * LANES)])
+        halves = builder.shuffle_vector(items, items, doubled)
+        is_own = ir.VectorType(ir.IntType(1), 2 * LANES)([True, False] * LANES)
+        wanted = builder.and_(builder.not_(builder.shuffle_vector(beyond, beyond, doubled)), is_own)
+        emit.call(builder, f"llvm.masked.store.v{2 * LANES}i16.p0", ir.VoidType(), halves, values, I32(2), wanted)
     with builder.if_then(builder.not_(builder.load(is_finite)), likely=False):
         emit.store(builder, keys, 0, I32(_PAIR_OF_NANS))
 

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kvgate.engine.kernels.cpu import target
 from kvgate.engine.kernels.cpu.arithmetic import Arithmetic
 from kvgate.engine.kernels.cpu.formats import BITS, Format
+from kvgate.engine.kernels.cpu.matmul.amx import amx_tile
 from kvgate.engine.kernels.cpu.matmul.dot_tiles import DotWeights, dot_tile, read_dot_row, round_row
 from kvgate.engine.kernels.cpu.matmul.layout import (
     FLOAT_RUN,
@@ -21,7 +23,7 @@ from kvgate.engine.kernels.cpu.matmul.layout import (
 )
 from kvgate.engine.kernels.cpu.matmul.tiles import LOW_CODE_OFFSET, float_tile, integer_tile, read_row
 from kvgate.engine.kernels.cpu.memory import Arena, Records, round_up
-from kvgate.engine.kernels.cpu.routines import routine
+from kvgate.engine.kernels.cpu.routines import Emitter, routine
 from kvgate.engine.kernels.cpu.target import LANES, PLANES, TASK_COLUMNS, TASK_PANELS, TILE_COLUMNS
 from kvgate.engine.model.weights.base import Matrix, QuantizedMatrix
 
@@ -120,7 +122,8 @@ def _deal(planes: Tensor, matrix: Tensor, unit: torch.dtype) -> None:
 
 
 def _use_dots(record: Records, kind: DotWeights) -> None:
-    record["tile"], record["rounder"] = routine(dot_tile, kind), routine(round_row, kind)
+    tile: Emitter = amx_tile if target.TARGET.amx and kind == DotWeights.BFLOAT16 else dot_tile
+    record["tile"], record["rounder"] = routine(tile, kind), routine(round_row, kind)
     record["dot_weights"], record["input_bytes"] = kind.value, 4 // kind.word_inputs
 
 

@@ -13,6 +13,7 @@ import pytest
 
 import support
 from kvgate.engine.kernels.cpu import jit
+from kvgate.engine.kernels.cpu.arithmetic import arithmetic_for
 from kvgate.engine.kernels.cpu.target import TARGET, target_for
 from support.cpu_targets import assemble
 
@@ -23,6 +24,12 @@ PROCESSORS = {
         "x86_64-linux-gnu",
         "cascadelake",
         r"(vfmadd\w+ps|vpmaddwd|vpdp).*zmm",
+    ),
+    "amx": (
+        "+avx512f,+avx512bw,+avx512vnni,+avx512bf16,+amx-bf16",
+        "x86_64-linux-gnu",
+        "sapphirerapids",
+        r"(vfmadd\w+ps|vpmaddwd|vpdp|vdpbf16ps).*zmm|tdpbf16ps\s+%tmm",
     ),
     "avx2": ("+avx2,+f16c,+avxvnni", "x86_64-linux-gnu", "alderlake", r"(vfmadd\w+ps|vpmaddwd|vpdp).*ymm"),
     "neon": ("+neon", "aarch64-linux-gnu", "neoverse-v1", r"(fmla|smlal2?|bfdot|usdot)\s+v\d+\.4s"),
@@ -58,8 +65,27 @@ def test_every_processors_tiles_stay_in_vector_registers(builds, name):
     assemblies = json.loads(builds[name].stdout) if name in OTHERS else assemble(triple, cpu)
     for tile, assembly in assemblies.items():
         loops = [match[2] for match in INNER_LOOP.finditer(assembly) if re.search(multiplication, match[2])]
-        assert len(loops) >= target_for(features).tile_rows, tile
+        assert len(loops) >= (1 if "amx" in tile else target_for(features).tile_rows), tile
         assert [loop for loop in loops if VECTOR_SPILL.search(loop)] == [], tile
+
+
+@pytest.mark.parametrize(
+    ("features", "name", "bfloat16", "bytes_"),
+    [
+        ("+avx512f,+avx512bw,-avx512vnni", "skylake-avx512", False, False),
+        ("+avx512f,+avx512bw,+avx512vnni,+avx512bf16", "cooperlake", False, True),
+        ("+avx512f,+avx512bw,+avx512vnni,+avx512bf16,+amx-bf16", "sapphirerapids", True, True),
+        ("+avx2,+sse4a", "znver3", False, False),
+        ("+avx512f,+avx512bw,+avx512vnni,+avx512bf16,+sse4a", "znver4", True, True),
+        ("+neon", "neoverse-n1", False, False),
+        ("+neon,+sve", "neoverse-v2", True, True),
+    ],
+)
+def test_auto_rounds_only_where_the_processor_gains_by_it(monkeypatch, features, name, bfloat16, bytes_):
+    monkeypatch.setattr("kvgate.engine.kernels.cpu.arithmetic.TARGET", target_for(features, name))
+    assert arithmetic_for("auto") == (bfloat16, bytes_)
+    assert arithmetic_for("bfloat16") == (True, bytes_)
+    assert arithmetic_for("float32") == (False, False)
 
 
 @pytest.fixture
