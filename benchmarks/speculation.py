@@ -149,6 +149,9 @@ class Stopwatched:
         self.core = EngineCore(SpeculativeRunner(runner, ngram=True) if speculates else runner, self._clock)
         if speculates or not as_library:
             self.core.calibrate(briefly=as_library)
+        self.core.submit(Job(0, [1, 2, 3], 8))  # warms up
+        while self.core.busy:
+            self.core.step()
         self._stopped_s = self._clock()
         self.replies: dict[int, list[int]] = defaultdict(list)
 

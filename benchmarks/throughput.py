@@ -12,7 +12,6 @@ of its own. kvgate does not speculate here. The ratios to a peer named vllm are 
 import argparse
 import secrets
 import shlex
-import signal
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -24,18 +23,20 @@ from urllib.parse import urlsplit
 from harness.serving import free_port, get, serve_command
 from speed.limits import Model
 from speed.machine import NumberType, measure_machine
-from speed.servers import Server, connect, launch
+from speed.servers import Server, awake, connect, launch, unwind_on_signals
 from speed.tables import OURS, TARGETS, Rates, footprint_table, memory_verdict, speed_table
-from speed.workloads import STANDARD, WORKLOADS, NotServedError
+from speed.workloads import STANDARD, WORKLOADS, NotServedError, Workload
 
 from kvgate.engine.checkpoint import ModelError, find_checkpoint, find_config
 from kvgate.engine.model.families import read_config
 from kvgate.engine.model.weights.quantize import weight_bytes
 from kvgate.engine.model.weights.stored import StoredWeights
-from kvgate.engine.options import KvDtype, Quantization
+from kvgate.engine.options import Dtype, KvDtype, Quantization
 from kvgate.policies.contract.model import DEFAULT_MODEL
 
-KV_TOKENS = 16_384  # room for any workload, and small enough that the prefix cache fills it
+SPARE_KV_TOKENS = (
+    2048  # over what the largest workload needs: the prefix cache fills the rest, and peers need memory too
+)
 
 
 class Peer(NamedTuple):
@@ -43,25 +44,26 @@ class Peer(NamedTuple):
     target: str  # a URL or a command
 
 
-def contract(args: argparse.Namespace, quantization: Quantization) -> dict[str, Any]:
+def contract(args: argparse.Namespace, quantization: str, workloads: Sequence[Workload]) -> dict[str, Any]:
     """No latency budget, so nothing is delayed or refused."""
     engine = {
         "model": str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model,
         "device": "cpu",
         "weights": args.weights,
+        "dtype": args.dtype,
         "quantization": quantization,
-        "kv_cache": {"tokens": KV_TOKENS, "dtype": args.kv_dtype},
+        "kv_cache": {"tokens": SPARE_KV_TOKENS + max(each.kv_tokens for each in workloads), "dtype": args.kv_dtype},
         "speculation": {"ngram": False},
-    } | ({} if args.dtype == "auto" else {"dtype": args.dtype})
-    prompt_tokens = max(WORKLOADS[name].shared_tokens + WORKLOADS[name].own_tokens for name in args.workloads)
+    }
+    prompt_tokens = max(each.shared_tokens + each.own_tokens for each in workloads)
     classes = {"any": {"max_prompt_tokens": prompt_tokens, "max_output_tokens": 128}}
     return {"service": "throughput", "backends": {"main": {"engine": engine}}, "traffic_classes": classes}
 
 
-def start_ours(args: argparse.Namespace, quantization: Quantization, stack: ExitStack) -> Server:
+def start_ours(args: argparse.Namespace, quantization: str, workloads: Sequence[str], stack: ExitStack) -> Server:
     port, scratch = free_port(), Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    name = OURS if quantization == "none" else f"{OURS} {quantization}"
-    return stack.enter_context(launch(name, serve_command(contract(args, quantization), port, scratch), port))
+    command = serve_command(contract(args, quantization, [WORKLOADS[name] for name in workloads]), port, scratch)
+    return stack.enter_context(launch(OURS if quantization == "none" else f"{OURS} {quantization}", command, port))
 
 
 def start_peer(name: str, target: str, stack: ExitStack) -> Server:
@@ -80,7 +82,7 @@ def time_once(workload: str, servers: Sequence[Server]) -> Rates:
 
 
 def kv_status(ours: Server) -> Mapping[str, int]:
-    with ours.awake():
+    with awake(ours.process):
         return get(ours.endpoint.port, "/kvgate/status")["backends"]["main"]["kv"]
 
 
@@ -94,8 +96,10 @@ def compare(args: argparse.Namespace, peers: Mapping[str, Peer], stack: ExitStac
     float_type: NumberType = "float32" if args.dtype == "float32" else "bfloat16"
 
     ours, models, targets = [], {}, {}
-    for quantization in dict.fromkeys(args.quantization):
-        ours.append(server := start_ours(args, quantization, stack))
+    workloads_of = {name: peer.workloads for name, peer in peers.items()}
+    for quantization, workloads in dict(args.quantization).items():
+        ours.append(server := start_ours(args, quantization, workloads or args.workloads, stack))
+        workloads_of[server.name] = workloads or args.workloads
         is_prequantized = stored and stored.scheme
         held_bytes = stored.file_bytes if is_prequantized else weight_bytes(config, quantization, float_bytes)
         matrix_type = "int8" if is_prequantized or quantization != "none" else float_type
@@ -113,7 +117,7 @@ def compare(args: argparse.Namespace, peers: Mapping[str, Peer], stack: ExitStac
     written_tokens = dict.fromkeys(targets, 0)  # a page of the pool is resident only once it has been written
     for round_number in range(args.runs):
         for workload, runs in results.items():
-            servers = [*ours, *(server for server in others if workload in peers[server.name].workloads)]
+            servers = [server for server in (*ours, *others) if workload in workloads_of[server.name]]
             runs.append(time_once(workload, servers[:: -1 if round_number % 2 else 1]))
             machine = machine.best_with(measure_machine())
             for server in ours:
@@ -135,6 +139,13 @@ def _workloads(text: str) -> list[str]:
     return names
 
 
+def _variant(text: str) -> tuple[str, list[str]]:
+    quantization, _, workloads = text.partition(":")
+    if quantization not in (kinds := get_args(Quantization)):
+        raise argparse.ArgumentTypeError(f"{quantization!r} is not one of {', '.join(kinds)}")
+    return quantization, _workloads(workloads) if workloads else []
+
+
 def _peers(pairs: Sequence[Sequence[str]]) -> dict[str, Peer]:
     peers: dict[str, Peer] = {}
     for label, target in pairs:
@@ -151,8 +162,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--weights", choices=("checkpoint", "random"), default="checkpoint")
-    parser.add_argument("--quantization", nargs="+", choices=get_args(Quantization), default=["none"])
-    parser.add_argument("--dtype", choices=("auto", "float32", "bfloat16"), default="auto")
+    parser.add_argument("--quantization", nargs="+", type=_variant, default=[("none", [])], metavar="KIND[:WORKLOADS]")
+    parser.add_argument("--dtype", choices=get_args(Dtype), default="auto")
     parser.add_argument("--kv-dtype", choices=get_args(KvDtype), default="auto")
     parser.add_argument("--workloads", type=_workloads, default=list(STANDARD), help=",".join(WORKLOADS))
     parser.add_argument("--runs", type=int, default=3)
@@ -160,9 +171,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.runs < 1:
         parser.error("--runs must be at least 1")
-    # A stopped server would stay for ever if this process ended without unwinding.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    unwind_on_signals()
     try:
         with ExitStack() as stack:
             compare(args, _peers(args.peer), stack)

@@ -4,6 +4,7 @@ import os
 import secrets
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -33,7 +34,7 @@ class Server:
     resident_bytes: int = 0  # the most after any run, summed over its processes
 
     def rate(self, workload: Workload, seed: str) -> float:
-        with self.awake():
+        with awake(self.process):
             try:
                 tokens_per_second(self.endpoint, _WARM_UP._replace(options=workload.options), secrets.token_hex())
                 rate = tokens_per_second(self.endpoint, workload, seed)
@@ -46,13 +47,31 @@ class Server:
         self.resident_bytes = max(self.resident_bytes, resident_bytes)
         return rate
 
-    @contextmanager
-    def awake(self) -> Iterator[None]:
-        _signal(_family(self.process), signal.SIGCONT)
-        try:
-            yield
-        finally:
-            _signal(_family(self.process), signal.SIGSTOP)
+
+@contextmanager
+def awake(process: psutil.Process | None) -> Iterator[None]:
+    _signal(_family(process), signal.SIGCONT)
+    try:
+        yield
+    finally:
+        _signal(_family(process), signal.SIGSTOP)
+
+
+def end(child: psutil.Popen) -> None:
+    """With all its workers, stopped or not."""
+    family = _family(child)
+    _signal(family, signal.SIGCONT)
+    with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+        child.terminate()
+        child.wait(_EXIT_TIMEOUT_S)
+    _signal(family, signal.SIGKILL)
+    child.wait()
+
+
+def unwind_on_signals() -> None:
+    """A stopped process would stay for ever if this one ended without unwinding."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
 def connect(name: str, host: str, port: int) -> Server:
@@ -67,8 +86,7 @@ def launch(name: str, command: Sequence[str], port: int) -> Iterator[Server]:
     """Yields once the server has given a token, and been stopped."""
     with tempfile.TemporaryFile() as log:
         launched_s = time.monotonic()
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
-        process = psutil.Process(child.pid)
+        child = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
         try:
             while not (endpoint := _first_token(port)):
                 if child.poll() is not None or time.monotonic() > launched_s + _START_TIMEOUT_S:
@@ -76,17 +94,11 @@ def launch(name: str, command: Sequence[str], port: int) -> Iterator[Server]:
                     tail = log.read()[-_LOG_TAIL_BYTES:].decode(errors="replace")
                     raise NotServedError(f"{name} never gave a token on port {port}. Its output ends:\n{tail}")
                 time.sleep(0.1)
-            server = Server(name, endpoint, process, first_token_s=time.monotonic() - launched_s)
-            _signal(_family(process), signal.SIGSTOP)
+            server = Server(name, endpoint, child, first_token_s=time.monotonic() - launched_s)
+            _signal(_family(child), signal.SIGSTOP)
             yield server
         finally:
-            family = _family(process)
-            _signal(family, signal.SIGCONT)
-            child.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(_EXIT_TIMEOUT_S)
-            _signal(family, signal.SIGKILL)
-            child.wait()
+            end(child)
 
 
 def _first_token(port: int) -> Endpoint | None:

@@ -25,6 +25,11 @@ class Workload(NamedTuple):
         return int(self.options.get("n", 1))
 
     @property
+    def kv_tokens(self) -> int:
+        """At most, with nothing shared."""
+        return self.streams * self.choices * (self.shared_tokens + self.own_tokens + self.output_tokens)
+
+    @property
     def counted_tokens(self) -> int:
         """Output tokens, unless the work is all prompt."""
         if self.output_tokens == 1:
