@@ -1,7 +1,8 @@
 """The gateway's CPU time for a request on each API, beside that for the same request as a chat.
 
-The upstream answers at once. The long request is an agent's turn: a history that the gateway has seen, and one new
-message. The APIs take turns, and each figure is the median of the rounds.
+The upstream answers at once. The long request is a later turn of an agent's session: 50 tools, a history of about
+100,000 tokens that the gateway has seen, and one new message. The APIs take turns, and each figure is the median of the
+rounds.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from http.client import HTTPConnection
 from itertools import count
+from math import inf
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -25,9 +27,10 @@ from harness.serving import free_port, serve_command, started
 from kvgate.policies.contract.model import DEFAULT_MODEL
 
 TARGET = 1.2  # times a chat's
+LATER_TURN_MS = 3.0
 CHAT = "/v1/chat/completions"
 _NEW = "NEW_TEXT"  # where each request differs from the last
-_WORDS = "the tide turns when a moon pulls water over each shore and back again before night falls on open sea".split()  # noqa: SIM905
+_STEP_CHARS = 4300  # of a tool's result; with its call, about a thousand tokens of English
 _numbers = count()
 
 
@@ -45,19 +48,23 @@ class Task(NamedTuple):
     system: str
     tools: list[dict[str, Any]]  # name, description and parameters
     steps: list[Step]
+    question: str
 
 
-def agent_task(rng: Random, steps: int, tools: int) -> Task:
-    def prose(words: int) -> str:
-        return " ".join(rng.choices(_WORDS, k=words))
+def agent_task(rng: Random, text: str, steps: int, tools: int) -> Task:
+    def prose(chars: int) -> str:
+        start = rng.randrange(len(text) - chars)
+        return text[start : start + chars]
 
     def tool(index: int) -> dict[str, Any]:
-        fields = {name: {"type": "string", "description": prose(12)} for name in ("path", "pattern", "mode")}
+        fields = {name: {"type": "string", "description": prose(60)} for name in ("path", "pattern", "mode")}
         parameters = {"type": "object", "properties": fields, "required": ["path"]}
-        return {"name": f"tool_{index}", "description": prose(60), "parameters": parameters}
+        return {"name": f"tool_{index}", "description": prose(300), "parameters": parameters}
 
-    history = [Step(f"call_{at:024}", prose(30), "tool_0", {"path": prose(4)}, prose(960)) for at in range(steps)]
-    return Task(prose(10 + 10 * steps), [tool(index) for index in range(tools)], history)
+    calls = [(f"call_{at:024}", prose(150), "tool_0", {"path": prose(20)}) for at in range(steps)]
+    history = [Step(*call, prose(_STEP_CHARS)) for call in calls]
+    question = f"{_NEW} {prose(10 + 10 * steps)}"
+    return Task(prose(50 + 50 * steps), [tool(index) for index in range(tools)], history, question)
 
 
 def as_chat(task: Task) -> dict[str, Any]:
@@ -68,7 +75,7 @@ def as_chat(task: Task) -> dict[str, Any]:
         messages.append({"role": "assistant", "content": step.remark, "tool_calls": [call]})
         messages.append({"role": "tool", "tool_call_id": step.call_id, "content": step.result})
     tools = [{"type": "function", "function": tool} for tool in task.tools]
-    return {"messages": [*messages, {"role": "user", "content": _NEW}], "tools": tools, "max_tokens": 500}
+    return {"messages": [*messages, {"role": "user", "content": task.question}], "tools": tools, "max_tokens": 500}
 
 
 def as_response(task: Task) -> dict[str, Any]:
@@ -79,7 +86,7 @@ def as_response(task: Task) -> dict[str, Any]:
         items.append({"type": "message", "role": "assistant", "content": remark})
         items.append({"type": "function_call", **call})
         items.append({"type": "function_call_output", "call_id": step.call_id, "output": step.result})
-    items.append({"role": "user", "content": _NEW})
+    items.append({"role": "user", "content": task.question})
     tools = [{"type": "function", **tool} for tool in task.tools]
     return {"instructions": task.system, "input": items, "tools": tools, "max_output_tokens": 500}
 
@@ -91,7 +98,7 @@ def as_message(task: Task) -> dict[str, Any]:
         result = {"type": "tool_result", "tool_use_id": step.call_id, "content": step.result}
         messages.append({"role": "assistant", "content": [{"type": "text", "text": step.remark}, call]})
         messages.append({"role": "user", "content": [result]})
-    messages.append({"role": "user", "content": _NEW})
+    messages.append({"role": "user", "content": task.question})
     tools = [{"name": t["name"], "description": t["description"], "input_schema": t["parameters"]} for t in task.tools]
     return {"system": task.system, "messages": messages, "tools": tools, "max_tokens": 500}
 
@@ -109,27 +116,29 @@ def text_bodies(texts: list[str]) -> dict[str, dict[str, Any]]:
     }
 
 
-def cases(seed: int) -> dict[str, dict[str, dict[str, Any]]]:
+def cases(seed: int, text: str) -> dict[str, dict[str, dict[str, Any]]]:
     """Each case's bodies, by route."""
-    short, long = agent_task(Random(seed), steps=0, tools=0), agent_task(Random(seed), steps=100, tools=50)
+    short, long = agent_task(Random(seed), text, steps=0, tools=0), agent_task(Random(seed), text, steps=100, tools=50)
     found = {
         f"{size}, {'streamed' if stream else 'whole'}": {
             path: body(task) | {"stream": stream} for path, body in GENERATING.items()
         }
-        for size, task in (("Short", short), ("Long", long))
+        for size, task in (("Short", short), ("Later turn", long))
         for stream in (False, True)
     }
     return found | {"One text": text_bodies([short.system]), "Long texts": text_bodies([s.result for s in long.steps])}
 
 
-def contract(url: str, tokenizer: str) -> dict[str, Any]:
-    mock = {"kind": "openai", "urls": [url], "tokenizer": tokenizer, "model": "instant"}
+def contract(url: str, args: argparse.Namespace) -> dict[str, Any]:
+    mock = {"kind": "openai", "urls": [url], "tokenizer": args.tokenizer, "model": "instant"}
     tasks = {"main": "generate", "embedder": "embed", "ranker": "rerank"}
     budgets = {"p95_ttft_ms": 60_000, "p95_tpot_ms": 2000}
+    upstreams = {name: mock | {"task": task} for name, task in tasks.items()}
+    upstreams["main"] |= {"kind": args.kind, "kv_cache": {"tokens": 1 << 21}}
     return {
         "service": "overhead",
-        "backends": {name: {"upstream": mock | {"task": task}} for name, task in tasks.items()},
-        "traffic_classes": {"any": {"max_prompt_tokens": 200_000, "max_output_tokens": 500, **budgets}},
+        "backends": {name: {"upstream": upstream} for name, upstream in upstreams.items()},
+        "traffic_classes": {"any": {"max_prompt_tokens": args.max_prompt_tokens, "max_output_tokens": 500, **budgets}},
     }
 
 
@@ -155,7 +164,9 @@ def cpu_ms(gateway: psutil.Process, ask: Callable[[], None], seconds: float) -> 
     return 1000 * (sum(gateway.cpu_times()[:2]) - before_s) / asked
 
 
-def compare(gateway: psutil.Process, asks: Mapping[str, Callable[[], None]], args: argparse.Namespace) -> bool:
+def compare(
+    gateway: psutil.Process, asks: Mapping[str, Callable[[], None]], most_ms: float, args: argparse.Namespace
+) -> bool:
     times_ms = defaultdict(list)
     for ask in asks.values():
         cpu_ms(gateway, ask, args.seconds / 4)
@@ -163,10 +174,11 @@ def compare(gateway: psutil.Process, asks: Mapping[str, Callable[[], None]], arg
         for path, ask in asks.items():
             times_ms[path].append(cpu_ms(gateway, ask, args.seconds))
     ratios = {path: median(map(float.__truediv__, each, times_ms[CHAT])) for path, each in times_ms.items()}
+    missed = [path for path, ratio in ratios.items() if ratio > TARGET or median(times_ms[path]) >= most_ms]
     for path, ratio in ratios.items():
-        verdict = "MISSED" if ratio > TARGET else ""
+        verdict = "MISSED" if path in missed else ""
         print(f"  {path:<22}{median(times_ms[path]):8.2f} ms  {ratio:.2f} times a chat  {verdict}".rstrip(), flush=True)
-    return max(ratios.values()) <= TARGET
+    return not missed
 
 
 def main() -> int:
@@ -176,18 +188,25 @@ def main() -> int:
     add("--rounds", type=int, default=5)
     add("--seed", type=int, default=1)
     add("--tokenizer", default=DEFAULT_MODEL)
+    add("--kind", default="vllm", help="of upstream")
+    add("--text", type=Path, default=Path(__file__).parent / "english.txt", help="from which the messages are cut")
+    add("--max-prompt-tokens", type=int, default=200_000, help="of the traffic class")
+    add("--only", default="", help="the cases whose names begin so")
     args = parser.parse_args()
 
     with ExitStack() as stack:
         folder, mock_port, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port(), free_port()
         mock = [sys.executable, str(Path(__file__).parent / "harness/instant_upstream.py"), str(mock_port)]
         stack.enter_context(started(mock, mock_port, "/", {}))
-        command = serve_command(contract(f"http://127.0.0.1:{mock_port}/v1", args.tokenizer), port, folder)
+        command = serve_command(contract(f"http://127.0.0.1:{mock_port}/v1", args), port, folder)
         gateway = stack.enter_context(started(command, port, "/ready", {}))
         connection, is_met = HTTPConnection("127.0.0.1", port), True
-        for name, bodies in cases(args.seed).items():
-            print(name)
-            is_met &= compare(gateway, {path: asker(connection, path, body) for path, body in bodies.items()}, args)
+        for name, bodies in cases(args.seed, args.text.read_text(encoding="utf-8")).items():
+            if name.lower().startswith(args.only.lower()):
+                most_ms = LATER_TURN_MS if name.startswith("Later turn") else inf
+                print(name + f" (target: under {most_ms:g} ms)" * (most_ms < inf))
+                asks = {path: asker(connection, path, body) for path, body in bodies.items()}
+                is_met &= compare(gateway, asks, most_ms, args)
     return 0 if is_met else 1
 
 

@@ -40,6 +40,8 @@ def load_object(document: bytes | str) -> dict[str, Any]:
 
 def is_crowded(text: str) -> bool:
     """Whether JSON text surely holds too many values, found without building them."""
+    if len(text) <= MAX_VALUES:
+        return False
     unescaped = text.replace("\\\\", "").replace('\\"', "")
     if unescaped.count('"') > 4 * MAX_VALUES:  # two for a value and two for its key
         return True

@@ -4,6 +4,7 @@
 msgspec checks one object at a time, innermost first. So other threads get the GIL between objects, and an error
 gathers its path, such as `messages[3].content`, on the way out. msgspec's own message is never shown, since it may
 quote the caller's text and gives only the bound that was crossed. The refusal is worded from the field's annotation.
+A history has hundreds of items, and nearly all are plain. So msgspec first tries to read an item of a list in one call.
 
 `read` refuses a field that the schema does not know. Clients of the model APIs add fields all the time, so those
 bodies go through `read_leniently`, which sets such fields aside for the reply to name.
@@ -34,7 +35,7 @@ Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)]
 NeutralValues = Mapping[str, tuple[object, ...]]
 
 
-class Schema(msgspec.Struct, kw_only=True):
+class Schema(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """The declaration of one JSON object in a request. A null field is absent, and 5.0 is a whole number.
 
     A rule that joins several fields goes in `__post_init__`, which raises `invalid` with the field's own name.
@@ -182,10 +183,34 @@ def _prepared(field: _DeclaredField, name: str, value: object, place: str, ignor
         return _read_one_of(field.schemas, value, name, f"{place}{name}.", ignored)
     if field.item_schemas and isinstance(value, list):
         schemas, place = field.item_schemas, f"{place}{name}[]."
-        return [_read_one_of(schemas, item, f"{name}[{index}]", place, ignored) for index, item in enumerate(value)]
+        return [
+            _plain_one_of(schemas, item) or _read_one_of(schemas, item, f"{name}[{index}]", place, ignored)
+            for index, item in enumerate(value)
+        ]
     if field.is_whole_number and isinstance(value, float) and value.is_integer():
         return int(value)
     return value
+
+
+def read_plain(schema: type[S], values: object) -> S | None:
+    """What `read` would give, or None if there may be anything to refuse, to set aside or to put right."""
+    try:
+        return msgspec.convert(values, schema)
+    except (msgspec.ValidationError, RefusedError):
+        return None
+
+
+def _plain_one_of(schemas: Sequence[type[Schema]], value: object) -> Schema | None:
+    if isinstance(value, dict):
+        for schema in schemas:
+            if (tag := _tag_of(schema)) is None or tag == value.get("type"):
+                return read_plain(schema, value)
+    return None
+
+
+@cache
+def _tag_of(schema: type[Schema]) -> object:
+    return schema.__struct_config__.tag
 
 
 def _read_one_of(

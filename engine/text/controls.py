@@ -10,7 +10,7 @@ stays.
 
 import re
 import secrets
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -66,8 +66,10 @@ class ControlTokens:
         # Where only the template's text can follow. That may end a spelling, but not one that has barely begun.
         self._enclosed_opening = re.compile(f"(?:{self._opening.pattern})(?!{_CUT_SHORT})")
         # One for each first character, since `re` is quick to find a literal and slow to find one of several.
-        groups = groupby(sorted(self._aliases), key=lambda spelling: spelling[0])
-        self._openings_in_json = [_openings(group, _CUT_SHORT_IN_JSON) for _, group in groups]
+        groups = {first: [first + rest for rest in rests] for first, rests in _by_first(self._aliases)}
+        self._probes = [
+            (c, _openings(of_c, _CUT_SHORT), _openings(of_c, _CUT_SHORT_IN_JSON)) for c, of_c in groups.items()
+        ]
 
     def disarm(self, message: Message) -> Message:
         """Break the control-token spellings in a message or a tool's definition."""
@@ -82,11 +84,11 @@ class ControlTokens:
             opening = self._enclosed_opening if is_last else self._opening
         return _marked(message, opening, self._enclosed_opening, ESCAPE)
 
-    def may_be_in(self, value: object) -> bool:
-        """False only if there is nothing to escape in any string of a JSON value. It is far quicker than escaping."""
-        text = msgspec.json.encode(value).decode()
-        for opening in self._openings_in_json:  # noqa: SIM110 (a generator would take as long as the search)
-            if opening.search(text):
+    def may_be_in(self, texts: Sequence[str], value: object) -> bool:
+        """False only if there is nothing to escape in the texts or in a JSON value. It is far quicker than escaping."""
+        written = msgspec.json.encode(value).decode()
+        for first, in_text, in_json in self._probes:
+            if (first in written and in_json.search(written)) or [t for t in texts if first in t and in_text.search(t)]:
                 return True
         return False
 

@@ -1,12 +1,15 @@
 """Chat templates, run in Jinja's sandbox as transformers runs them."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
+import msgspec
 from jinja2 import meta
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -19,6 +22,8 @@ from kvgate.engine.text.template_inputs import EFFORT, PLAIN, Definitions, Messa
 MAX_RENDERED_CHARS = 4 << 20  # of a chat with template variables, which a template may repeat for every message
 _OWN_INPUTS = {"messages", "tools", "add_generation_prompt"}
 _MAX_COMPLAINT_CHARS = 300
+_OF_DICT = frozenset(dir(dict))
+_EXPONENT = re.compile(rb"e(?<=\de)[-\d]")
 _TOO_LONG = f"With these template variables, the model's chat template writes over {MAX_RENDERED_CHARS} characters."
 
 
@@ -111,9 +116,38 @@ class ChatTemplate:
 
 
 class _BoundedSandbox(ImmutableSandboxedEnvironment):
-    """A sandbox in which a request's number cannot repeat a text or a list without limit."""
+    """A sandbox in which a request's number cannot repeat a text or a list without limit.
+
+    A template looks into each message many times, so the commonest steps take short cuts to the same results.
+    """
 
     intercepted_binops = frozenset("*")
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._safe_attributes: set[tuple[type, str]] = set()
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _OF_DICT:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if (type(obj), attribute) in self._safe_attributes:
+            try:
+                value = getattr(obj, attribute)
+            except AttributeError:
+                return super().getattr(obj, attribute)
+            return (callable(value) and self.wrap_str_format(value)) or value
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """It depends only on the type and the name."""
+        if is_safe := super().is_safe_attribute(obj, attr, value):
+            self._safe_attributes.add((type(obj), attr))
+        return is_safe
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if type(obj) is BuiltinMethodType and kwargs.keys() <= {"_loop_vars"}:
+            return obj(*args)
+        return super().call(context, obj, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for items, times in (left, right), (right, left):
@@ -148,6 +182,16 @@ def to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    if not (ensure_ascii or separators or sort_keys) and (indent is None or (type(indent) is int and indent > 0)):
+        try:
+            written = msgspec.json.encode(value)
+        except (TypeError, ValueError):
+            pass
+        else:  # it is several times as fast, and differs only in how it writes a very large or small float
+            if isinstance(value, str):
+                return written.decode()
+            if not (b"0.0000" in written or _EXPONENT.search(written)):
+                return msgspec.json.format(written, indent=indent or 0).decode()
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -99,8 +99,9 @@ class Tokenizer:
         """A message or a tool's definition, such that any server with this vocabulary reads all of it as text."""
         return self._controls.escape(message, is_last=is_last)
 
-    def may_need_escaping(self, value: object) -> bool:
-        return self._controls.may_be_in(value)
+    def may_need_escaping(self, texts: Sequence[str], value: object) -> bool:
+        """False only if `escape` would change none of the texts, and nothing in the JSON value."""
+        return self._controls.may_be_in(texts, value)
 
     def last_opener(self, text: str) -> str:
         """The last control token in a text before which it can be cut, so that the parts keep their tokens."""

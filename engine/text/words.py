@@ -31,6 +31,7 @@ import tokenizers
 MAX_WORDS = 200_000  # of all scopes, at about 100 bytes each
 _SCOPE_WORDS = 8  # what a scope itself takes up
 _LEAD = b"a"
+_SHORT_BYTES = 2 << 10  # tokenized with the GIL held, since the batch call wakes threads of its own
 _SPACE_SPELLINGS = re.compile("[ Ġ▁]")  # in a vocabulary
 _WIDE_SPACES = "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000▁" + "".join(map(chr, range(0x2000, 0x200B)))
 _LEARNABLE = re.compile(rb"[^ <\[]{1,40}")  # so that it has one token that begins with a space, and no control token
@@ -64,6 +65,7 @@ class WordCounter:
         self._lock = threading.Lock()
         self._lead_tokens = len(self._encode([_LEAD])[0])
 
+        steps = list(_steps(json.loads(backend.normalizer.__getstate__()))) if backend.normalizer else []
         vocabulary = backend.get_vocab()
         self._opens_word = bytearray(max(vocabulary.values()) + 1)
         joiners = set(string.whitespace.encode() + b"\x1c\x1d\x1e\x1f")
@@ -71,14 +73,15 @@ class WordCounter:
             self._opens_word[token] = bool(_SPACE_SPELLINGS.match(spelling))
             if _SPACE_SPELLINGS.search(spelling, 1):
                 joiners.update(b"".join(re.findall(rb"(?s).(?= )", token_bytes(token) or spelling.encode())))
-        joiners.update(each.content.encode()[-1] for each in backend.get_added_tokens_decoder().values() if each.rstrip)
+        prepends = any(step["type"] == "Prepend" for step in steps)  # after each added token too
+        added = backend.get_added_tokens_decoder().values()
+        joiners.update(each.content.encode()[-1] for each in added if each.rstrip or prepends)
         letters = set(string.ascii_letters.encode()) - joiners
         self._letters = bytes(byte if byte == 0x20 else 0x61 if byte in letters else 0 for byte in range(256))
         # The space comes first, since `re` is quick to find a literal.
         wide = b"".join(b"(?<!%b )" % space.encode() for space in _WIDE_SPACES)
         self.cut = re.compile(rb" (?<=[^%b] )(?:(?<=[\0-\x7f] )|%b)" % (re.escape(bytes(sorted(joiners))), wide))
 
-        steps = list(_steps(json.loads(backend.normalizer.__getstate__()))) if backend.normalizer else []
         self._composes = any(step["type"] == "NFC" for step in steps)
         self._has_bounds = isinstance(backend.model, tokenizers.models.BPE) and all(map(_keeps_words, steps))
         if not (self._has_bounds and self._passes_trial()):
@@ -149,6 +152,8 @@ class WordCounter:
 
     def _encode(self, texts: Sequence[bytes]) -> list[tokenizers.Encoding]:
         armed = [self._arm(text.decode()) for text in texts]
+        if sum(map(len, texts)) <= _SHORT_BYTES:
+            return [self._backend.encode(text, add_special_tokens=False) for text in armed]
         return list(self._backend.encode_batch_fast(armed, add_special_tokens=False))
 
     def _passes_trial(self) -> bool:

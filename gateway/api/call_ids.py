@@ -47,7 +47,7 @@ class CallIds:
 
 def unwrapped(call_id: str) -> tuple[str, dict[str, Any] | None]:
     """The upstream's own id, and the call's `extra_content`."""
-    if match := _WRAPPED.fullmatch(call_id):
+    if "_kvgate_" in call_id and (match := _WRAPPED.fullmatch(call_id)):
         with suppress(ValueError, RefusedError):
             held = load_object(base64.urlsafe_b64decode(match[1] + "=="))
             if isinstance(held.get("id"), str) and isinstance(held.get("extra_content"), dict | None):

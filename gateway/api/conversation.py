@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from msgspec import Meta, to_builtins
+from msgspec import Meta, json, to_builtins
 
 from kvgate.engine.text.tools import Tools
 from kvgate.gateway.bounded_json import MAX_VALUES, is_crowded, load_object
 from kvgate.gateway.fields import Name, NeutralValues, Schema, invalid
 from kvgate.gateway.generation import MAX_PROMPT_BYTES
-from kvgate.gateway.prompts.parts import Part, media_in, source_of, text_of, text_part
+from kvgate.gateway.prompts.parts import Part, contents_and_others, media_in, source_of, text_of, text_part
 from kvgate.policies.decisions import RefusedError
 
 MAX_MESSAGES = 4096
@@ -22,6 +21,7 @@ MAX_TOOL_CALLS = 128  # in one message
 _URL = re.compile(r"data:|https?://", re.IGNORECASE)
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\s]+")
 _START_CHARS = 256  # enough to tell base64 from a URL
+_MOST_REPR_GROWTH = 4  # of a value as Python prints it, over its JSON
 
 
 class ContentPart(Schema):
@@ -172,10 +172,13 @@ def tool_call(
 def checked_turns(param: str, turns: Sequence[dict[str, Any]], tools: Tools | None) -> tuple[dict[str, Any], ...]:
     """The limit on text counts the tools, since a template prints them too, and no media. Raises RefusedError."""
     _check_media(param, media_in(turns))
-    texts = [str(value) for turn in turns for key, value in turn.items() if key != "parts"]
-    check_text_size(param, texts)
-    if tools:
-        check_text_size("tools", [*texts, str(tools.definitions)], f"of text together with `{param}`")
+    contents, others = contents_and_others(turns)
+    others_bytes = len(json.encode([others, tools and tools.definitions]))
+    if sum(map(len, map(str.encode, contents))) + _MOST_REPR_GROWTH * others_bytes > MAX_PROMPT_BYTES:
+        texts = [str(value) for turn in turns for key, value in turn.items() if key != "parts"]
+        check_text_size(param, texts)
+        if tools:
+            check_text_size("tools", [*texts, str(tools.definitions)], f"of text together with `{param}`")
     functions = [call["function"] for turn in turns for call in turn.get("tool_calls", ())]
     if unparsed := [function for function in functions if isinstance(function["arguments"], str)]:
         _parse_arguments(param, unparsed)
@@ -221,5 +224,7 @@ def _parse_arguments(param: str, functions: list[dict[str, Any]]) -> None:
     if is_crowded("".join(function["arguments"] for function in functions).replace('"', "")):
         raise invalid(param, f"holds more than {MAX_VALUES} values in the arguments of its tool calls")
     for function in functions:
-        with suppress(RefusedError):  # a model wrote these, and its mistakes are part of the history
+        try:
             function["arguments"] = load_object(function["arguments"])
+        except RefusedError:  # a model wrote these, and its mistakes are part of the history
+            continue

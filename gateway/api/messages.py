@@ -316,6 +316,8 @@ def _turns(system: str | Sequence[_TextBlock], messages: Sequence[_InputMessage]
 
 def _joined(parts: _Parts) -> str | _Parts:
     """Text alone is one string, which every server takes in every role."""
+    if len(parts) == 1 and isinstance(parts[0], str):
+        return parts[0]
     texts = [part for part in parts if isinstance(part, str)]
     return "\n".join(texts) if len(texts) == len(parts) else parts
 

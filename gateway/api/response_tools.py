@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from kvgate.engine.text.tools import Tools
 from kvgate.gateway.api.structured import MAX_TOOLS, FunctionDefinition
 from kvgate.gateway.bounded_json import load_object
-from kvgate.gateway.fields import Name, Schema, invalid, known_fields, read
+from kvgate.gateway.fields import Name, Schema, invalid, known_fields, read, read_plain
 from kvgate.policies.decisions import RefusedError
 
 _FUNCTION_FIELDS = known_fields(FunctionDefinition)
@@ -139,7 +139,8 @@ class ToolCatalog:
             return
         if not _HARMLESS_FIELDS.issuperset(tool):
             self._ignored |= {f"tools[].{key}": None for key in tool if key not in _HARMLESS_FIELDS and tool[key]}
-        declared = DeclaredTool(read(FunctionDefinition, function, path).name, namespace, kind == "custom")
+        definition = read_plain(FunctionDefinition, function) or read(FunctionDefinition, function, path)
+        declared = DeclaredTool(definition.name, namespace, kind == "custom")
         if namespace:
             function["name"] = function_name(namespace, declared.name)
             read(FunctionDefinition, function, path)

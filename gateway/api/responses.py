@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-import msgspec
 from msgspec import Meta, Raw
 from starlette.responses import Response
 
@@ -64,6 +63,7 @@ from kvgate.gateway.fields import (
     known_fields,
     read,
     read_leniently,
+    read_plain,
 )
 from kvgate.gateway.generation import (
     Chat,
@@ -96,7 +96,7 @@ _LATER_SPEAKERS = {"system": "user", "developer": "user", "reasoning": "assistan
 _ITEM_PREFIXES = {"text": "msg", "refusal": "msg", "reasoning": "rs", "function": "fc", "custom": "ctc"}
 
 
-class _InputText(Schema, tag="input_text"):
+class _InputText(Schema, tag="input_text", forbid_unknown_fields=False):
     allows_unknown = True
     other_types = "other parts"
     text: str
@@ -117,7 +117,7 @@ class _PastRefusal(_InputText, tag="refusal", rename={"text": "refusal"}):
     text: str
 
 
-class _InputImage(Schema, tag="input_image"):
+class _InputImage(Schema, tag="input_image", forbid_unknown_fields=False):
     allows_unknown = True
     image_url: str
     detail: Name = ""
@@ -126,7 +126,7 @@ class _InputImage(Schema, tag="input_image"):
         return Image(self.image_url, self.detail)
 
 
-class _InputFile(Schema, tag="input_file"):
+class _InputFile(Schema, tag="input_file", forbid_unknown_fields=False):
     allows_unknown = True
     file_data: str
     filename: Name = ""
@@ -139,7 +139,7 @@ _Parts = list[_InputText | _OutputText | _ChatText | _PastRefusal | _InputImage 
 _Content = str | Annotated[_Parts, Meta(max_length=MAX_CONTENT_PARTS)]
 
 
-class _InputItem(Schema):
+class _InputItem(Schema, forbid_unknown_fields=False):
     allows_unknown = True  # `_read_item` names them
     unchecked = ("type", "id", "status", "phase", "name", "namespace", "encrypted_content", "parsed_arguments")
 
@@ -166,7 +166,7 @@ class _AgentMessageItem(_InputItem):
         return HistoryItem("user", _content(self.content))
 
 
-class _Thought(Schema):
+class _Thought(Schema, forbid_unknown_fields=False):
     allows_unknown = True
     text: str
 
@@ -413,16 +413,15 @@ def _read_item(item: dict[str, Any], index: int, ignored: dict[str, None]) -> Hi
         raise invalid(f"input[{index}].type", f"must be one of {', '.join(f'`{name}`' for name in _ITEM_SCHEMAS)}")
     if not (known := known_fields(schema)).issuperset(item):
         ignored |= {f"input[].{name}": None for name in item if name not in known and item[name] is not None}
-    try:
-        return msgspec.convert(item, schema).for_history()
-    except msgspec.ValidationError:  # `read` is slower, but takes nulls and words the refusal
-        return read(schema, item, f"input[{index}]").for_history()
+    return (read_plain(schema, item) or read(schema, item, f"input[{index}]")).for_history()
 
 
 def _content(stated: str | _Parts) -> str | tuple[HistoryPart, ...]:
     """Text alone is one string, which every server takes in every role."""
     if isinstance(stated, str):
         return stated
+    if len(stated) == 1 and isinstance(stated[0], _InputText):
+        return stated[0].text
     parts = [part.for_history() for part in stated]
     texts = [part for part in parts if isinstance(part, str)]
     return "\n".join(texts) if len(texts) == len(parts) else tuple(parts)
@@ -462,6 +461,8 @@ def _turns(history: Iterable[HistoryItem]) -> list[dict[str, Any]]:
 
 
 def _merged(contents: Sequence[str | tuple[HistoryPart, ...]]) -> str | list[str | Image | Part]:
+    if len(contents) == 1 and isinstance(contents[0], str):
+        return contents[0]
     texts = [content for content in contents if isinstance(content, str)]
     if len(texts) == len(contents):
         return "\n\n".join(texts)

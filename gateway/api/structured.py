@@ -9,7 +9,16 @@ from kvgate.engine.text.constraint import Constraint
 from kvgate.engine.text.tools import Tools
 from kvgate.gateway.bounded_json import load_object
 from kvgate.gateway.extensions import CONSTRAINT_FIELDS
-from kvgate.gateway.fields import Name, NeutralValues, Schema, check_constraint_size, invalid, known_fields, read
+from kvgate.gateway.fields import (
+    Name,
+    NeutralValues,
+    Schema,
+    check_constraint_size,
+    invalid,
+    known_fields,
+    read,
+    read_plain,
+)
 from kvgate.gateway.generation import Structure
 from kvgate.policies.decisions import RefusedError
 
@@ -41,7 +50,8 @@ class FunctionTool(Schema, tag="function"):
     function: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        read(FunctionDefinition, self.function, "function")
+        if not read_plain(FunctionDefinition, self.function):
+            read(FunctionDefinition, self.function, "function")
 
 
 class ChosenFunction(Schema):

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from kvgate.engine.text.template import ChatError, to_json
@@ -26,6 +27,7 @@ from kvgate.gateway.prompts.text_count import TextCounter
 _GAP = f"1{secrets.randbelow(10**14):014}"  # digits, which no filter of a template changes
 _GAP_IN_LINES = re.compile(f"\n?{_GAP}\n?")
 _SWITCHES_CHARS = 256  # clients send a few to every model, and those should leave the count exact
+_TEXT_OF = itemgetter(1)
 _QUESTION = {"role": "user", "content": "probe_text"}
 _PROBE_TOOL = {
     "type": "function",
@@ -147,13 +149,15 @@ def _alternating(messages: Sequence[Message], has_system: bool) -> list[Message]
     if leading == len(messages) or messages[leading]["role"] == "assistant":
         spoken.append(("user", ""))
     spoken += [("assistant" if m["role"] == "assistant" else "user", _all_text(m)) for m in messages[leading:]]
-    runs = groupby(spoken, key=lambda each: each[0])
-    return [{"role": role, "content": "\n\n".join([text for _, text in run])} for role, run in runs]
+    runs = groupby(spoken, itemgetter(0))
+    return [{"role": role, "content": "\n\n".join(map(_TEXT_OF, run))} for role, run in runs]
 
 
 def _all_text(message: Message) -> str:
     """With tool calls and their results in the commonest format."""
     if message["role"] == "tool":
         return f"<tool_response>\n{message['content']}\n</tool_response>"
-    calls = [f"<tool_call>\n{to_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
-    return "\n".join(filter(None, [message["content"], *calls]))
+    lines = [message["content"]] if message["content"] else []
+    for call in message.get("tool_calls", ()):
+        lines.append(f"<tool_call>\n{to_json(call['function'])}\n</tool_call>")
+    return "\n".join(lines)

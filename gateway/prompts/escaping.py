@@ -1,6 +1,7 @@
 """A chat for an upstream, which would read control-token text in it as the tokens, and so as a forged turn."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kvgate.engine.text.controls import ESCAPE
@@ -8,7 +9,7 @@ from kvgate.engine.text.template_inputs import Message
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tools import ToolCallDelta
 from kvgate.gateway.generation import Chat
-from kvgate.gateway.prompts.parts import text_of, text_part
+from kvgate.gateway.prompts.parts import contents_and_others, text_of, text_part
 
 _JSON_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))")
 _ESCAPE_IN_JSON = f"\\u{ord(ESCAPE):04x}"
@@ -33,13 +34,28 @@ class ArgumentUnescaper:
 
 def escaped(chat: Chat, tokenizer: Tokenizer) -> Chat:
     """Equal to `chat`, unless that holds such text."""
-    last, tools = len(chat.messages) - 1, chat.tools
-    messages = tuple(_escaped(message, tokenizer, at == last) for at, message in enumerate(chat.messages))
-    if tools and tokenizer.may_need_escaping(tools.definitions):
+    last, tools, messages = len(chat.messages) - 1, chat.tools, chat.messages
+    if _may_need_escaping(messages, tokenizer):
+        messages = tuple(
+            _escaped(message, tokenizer, at == last) if _may_need_escaping([message], tokenizer) else message
+            for at, message in enumerate(messages)
+        )
+    if tools and tokenizer.may_need_escaping((), tools.definitions):
         tools = replace(tools, definitions=tuple(map(tokenizer.escape, tools.definitions)))
     pairs = [tokenizer.escape({"name": name, "value": value}) for name, value in chat.template_variables.items()]
     variables = {pair["name"]: pair["value"] for pair in pairs}
     return replace(chat, messages=messages, tools=tools, template_variables=variables)
+
+
+def _may_need_escaping(messages: Sequence[Message], tokenizer: Tokenizer) -> bool:
+    texts, others = contents_and_others(messages)
+    for message in messages:
+        if "parts" in message:
+            texts += [part["text"] for part in message["parts"] if part["type"] == "text"]
+        for call in message.get("tool_calls", ()):
+            if isinstance(call["function"]["arguments"], str):
+                others.append(_spelled_out(call))
+    return tokenizer.may_need_escaping(texts, others)
 
 
 def _escaped(message: Message, tokenizer: Tokenizer, is_last: bool) -> Message:
@@ -47,8 +63,6 @@ def _escaped(message: Message, tokenizer: Tokenizer, is_last: bool) -> Message:
         return _escaped_in_parts(message, tokenizer, is_last)
     calls = message.get("tool_calls")
     plain = {**message, "tool_calls": list(map(_spelled_out, calls))} if calls else message
-    if not tokenizer.may_need_escaping(plain):
-        return message
     result = tokenizer.escape(plain, is_last=is_last)
     return message if result == plain else result
 

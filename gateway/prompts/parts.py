@@ -4,7 +4,7 @@ A turn's `content` is always one string, which holds all of its text. A turn tha
 also has `parts`, in the shape of OpenAI's chats. An upstream is sent those, since servers differ in how they join them.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kvgate.engine.text.template_inputs import Message
@@ -12,6 +12,7 @@ from kvgate.engine.text.template_inputs import Message
 Part = Mapping[str, Any]
 
 GATEWAY_KEYS = ("parts", "is_developer")  # of a turn; no template or server is shown them
+_NO_CONTENT = dict.fromkeys(("content", "parts"))
 
 
 def text_part(text: str) -> Part:
@@ -24,6 +25,11 @@ def text_of(parts: Iterable[Part]) -> str:
 
 def media_in(messages: Iterable[Message]) -> list[Part]:
     return [part for message in messages if "parts" in message for part in message["parts"] if part["type"] != "text"]
+
+
+def contents_and_others(messages: Sequence[Message]) -> tuple[list[str], list[Any]]:
+    """The text of each, and each without its text or its parts. Nearly all of a long chat is in the first."""
+    return [message["content"] for message in messages], [{**message, **_NO_CONTENT} for message in messages]
 
 
 def source_of(media: Part) -> str:

@@ -55,9 +55,8 @@ class PromptForm(NamedTuple):
         """Without ids, it has only a length. Forecasts are learned from the text's, so that is exact beside media."""
         if self.text is None:
             return self.ids
-        return range(
-            (self.text.count() if limit is None or self.media else self.text.compare(limit)) + sum(self.media_tokens)
-        )
+        text_tokens = self.text.count() if limit is None or self.media else self.text.compare(limit)
+        return range(text_tokens + sum(self.media_tokens))
 
 
 class RequestPrompt:
@@ -109,8 +108,10 @@ class RequestPrompt:
             return known
         counter = self._tokenizers[backend].counter
         may_estimate = self._needs == "estimate" and counter and not counter.texts.is_behind
-        self._whole[backend] = self._tokenized(backend, form, limit if may_estimate else None)
-        return self._whole[backend]
+        tokens = form.tokens(limit if may_estimate else None)
+        if known is None or known.tokens != tokens or (form.text and form.text.is_exact):
+            known = self._whole[backend] = self._tokenized(backend, form, tokens)
+        return known
 
     def shorten(self, backend: str, strategy: PromptStrategy, max_tokens: int) -> TokenizedPrompt:
         whole = self.encode(backend)
@@ -120,7 +121,7 @@ class RequestPrompt:
         if key not in self._shortened:
             with self._template_refusals():
                 form = self._truncate(backend, whole, strategy, max_tokens)
-            self._shortened[key] = self._tokenized(backend, form)
+            self._shortened[key] = self._tokenized(backend, form, form.tokens())
         return self._shortened[key]
 
     def escaped_fields(self, backend: str) -> list[str]:
@@ -213,8 +214,8 @@ class RequestPrompt:
         forecasts = [reader.media_tokens(self._tenant, part) for part in media]
         return PromptForm(chat, (), reader.counter.texts.read(runs, scope), media_parts, forecasts, is_guess)
 
-    def _tokenized(self, backend: str, form: PromptForm, limit: int | None = None) -> TokenizedPrompt:
-        vocab_size, tokens, text = self._tokenizers[backend].vocab_size, form.tokens(limit), form.text
+    def _tokenized(self, backend: str, form: PromptForm, tokens: Sequence[int]) -> TokenizedPrompt:
+        vocab_size, text = self._tokenizers[backend].vocab_size, form.text
         if not tokens:
             raise self._refusal("comes to no tokens, and the model needs at least one.")
         if text is None and (min(tokens) < 0 or max(tokens) >= vocab_size):
@@ -222,13 +223,11 @@ class RequestPrompt:
         # A prompt is computed in full to give its log-probabilities, so admission must not count on the cache.
         scope = None if self._tokenizers[backend].is_hosted or self._wants_logprobs else self.cache_scope(backend)
         keys: Sequence[bytes] = ()
-        if scope is not None:
+        if scope is not None and text is not None:
             names = [hash((source_of(part), part[part["type"]].get("detail"))) for part in form.media]
-            keys = (
-                text.keys(scope, list(zip(names, form.media_tokens, strict=True)))
-                if text
-                else block_keys(scope, tokens)
-            )
+            keys = text.keys(scope, list(zip(names, form.media_tokens, strict=True)))
+        elif scope is not None:
+            keys = block_keys(scope, tokens)
         forecast = sum(form.media_tokens)
         guessed = forecast + (int(_GUESS_ERROR * (len(tokens) - forecast)) if form.is_guess else 0)
         return TokenizedPrompt(tokens, keys, guessed, form, is_estimate=text is not None and not text.is_exact)

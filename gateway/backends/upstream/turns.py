@@ -1,9 +1,9 @@
 """A chat's turns as an upstream is sent them, so that it builds the prompt that it would for the caller directly."""
 
-import json
 from collections.abc import Sequence
 from itertools import groupby
 
+from kvgate.engine.text.template import to_json
 from kvgate.engine.text.template_inputs import Message
 from kvgate.gateway.backends.upstream.dialects import Dialect
 from kvgate.gateway.prompts.parts import bare, media_in
@@ -16,9 +16,9 @@ def wire_messages(messages: Sequence[Message], dialect: Dialect) -> list[Message
 
 
 def _wire_message(message: Message, dialect: Dialect) -> Message:
-    if len(message) == 2:
+    if len(message) == 2 + ("tool_call_id" in message):
         return message
-    sent = dict(bare(message))
+    sent = {**bare(message)}
     if "is_developer" in message and dialect.takes_developer:
         sent["role"] = "developer"
     # Several hosted APIs take a list only from the user.
@@ -34,7 +34,7 @@ def _wire_message(message: Message, dialect: Dialect) -> Message:
 def _wire_call(call: Message) -> Message:
     """Its arguments were parsed for the chat template, and are text on the wire."""
     arguments = call["function"]["arguments"]
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    text = arguments if isinstance(arguments, str) else to_json(arguments)
     return {**call, "function": {**call["function"], "arguments": text}}
 
 
