@@ -11,13 +11,14 @@ from kvgate.engine.text.template_inputs import EFFORT, NO_THINKING, THINKING, Te
 from kvgate.engine.text.tools import ToolCallDelta, Tools
 from kvgate.gateway.extras import ExtraFields
 from kvgate.policies.request import AdmissionParams
+from kvgate.policies.value import value
 
 MAX_TOKEN_ID = 2**31 - 1
 MAX_PROMPT_BYTES = 2 << 20  # of text in UTF-8; the tokenizer may take 300 times as much memory
 LOGPROBS_AT_ONCE = 512  # they take a few milliseconds of the event loop to encode
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Chat:
     """A conversation, in the shape that chat templates expect."""
 
@@ -72,7 +73,7 @@ class Pooling:
         return "input" if self.query is None else "documents"
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class GenerateRequest:
     """A request to a model, with every field checked and nothing tokenized yet."""
 
@@ -169,7 +170,7 @@ class ChoiceDelta:
 GivenReply = tuple[str, tuple[str, str] | None]  # all of a choice's text, and the id and name of its first tool call
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Usage:
     """The token counts that a reply reports."""
 

@@ -14,6 +14,7 @@ from kvgate.gateway.backends.embedded import Phase
 from kvgate.gateway.backends.fleet import Fleet, RunnerChoice, model_loader
 from kvgate.gateway.backends.upstream.pool import Resolver, resolve_by_system
 from kvgate.gateway.cluster.node import ClusterNode
+from kvgate.gateway.cohort import Cohort
 from kvgate.gateway.config.contract_file import ContractFile
 from kvgate.gateway.config.policy import compile_policy, needing_restart
 from kvgate.gateway.config.tokens import KeySet, TokenVerifier
@@ -82,6 +83,7 @@ class Gateway:
         self.tokens: TokenVerifier | None = None  # under `identity: jwt`
         self.tokens = self._verifier_for(self.policy.contract)
         self.dispatcher = Dispatcher(self.policy.contract, self.clock)
+        self.cohort = Cohort()
         self.grammars = GrammarCache()
         self.sessions = SessionRecogniser()
         self.held_media = HeldMedia(self.limits.held_media_bytes)
@@ -121,7 +123,7 @@ class Gateway:
         if self.draining:
             message = "This gateway is shutting down. Retry, and another will answer."
             raise RefusedError(Reason.SHUTTING_DOWN, message, retry_after_s=_DRAINING_RETRY_S)
-        failed = sum(engines.phase is Phase.FAILED for engines in self.fleet.engines.values())
+        failed = [each.phase for each in self.fleet.engines.values()].count(Phase.FAILED)
         if self.failure is not None or failed == len(self.policy.contract.backends):
             message = "This gateway has failed, and its log says why. Retry when it has been replaced."
             raise RefusedError(Reason.BACKEND_UNAVAILABLE, message, retry_after_s=_LOADING_RETRY_S)

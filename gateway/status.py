@@ -46,7 +46,7 @@ async def status_of(gateway: Gateway, batches: BatchRunner) -> dict[str, Any]:
         "tenants": tenants,
         "dominant_tenant": dominant_tenant(shares),
         "batches": batches.status(),
-        "decisions": list(gateway.telemetry.recent_decisions),
+        "decisions": gateway.telemetry.recent_decisions,
     }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from kvgate.policies.contract.model import Terms
+from kvgate.policies.value import value
 
 # Neither a caller nor a large contract may bloat a message.
 _MAX_QUOTED_CHARS = 80
@@ -52,7 +53,7 @@ class Reason(StrEnum):
     BACKEND_BUSY = "backend_busy"  # explains a delay or a route, never a refusal
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Forecast:
     """The latency that a request can expect. Times count from its arrival."""
 
@@ -83,7 +84,7 @@ class PromptExcess:
     most: int
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Ruling:
     """One decision and its grounds. A request may collect several: reduce, then delay."""
 
@@ -121,14 +122,14 @@ class RefusedError(Exception):
 
 def decisions_of(rulings: Sequence[Ruling]) -> list[Decision]:
     """In order, each once. `accept` stands alone: it says that nothing else was decided."""
-    taken = list(dict.fromkeys(ruling.decision for ruling in rulings))
-    return [decision for decision in taken if decision is not Decision.ACCEPT or len(taken) == 1]
+    taken = list({ruling.decision: None for ruling in rulings})
+    return taken if len(taken) == 1 else [decision for decision in taken if decision is not Decision.ACCEPT]
 
 
 def reasons_of(rulings: Sequence[Ruling]) -> list[Reason]:
     """In order, each once. A refusal's stands alone."""
     refused = bool(rulings) and rulings[-1].decision is Decision.REFUSE
-    return list(dict.fromkeys(ruling.reason for ruling in (rulings[-1:] if refused else rulings) if ruling.reason))
+    return list({ruling.reason: None for ruling in (rulings[-1:] if refused else rulings) if ruling.reason})
 
 
 def most_notable(rulings: Sequence[Ruling]) -> Ruling | None:

@@ -10,6 +10,7 @@ from kvgate.policies.decisions import Reason, RefusedError, quoted
 from kvgate.policies.request import Caller
 
 MAX_TENANT_ID_CHARS = 128
+_NO_TERMS = Terms()
 
 
 class Identity:
@@ -68,7 +69,7 @@ class Identity:
         if OTHER_TENANTS in contract.tenants:
             return Caller(name, contract.tenants[OTHER_TENANTS].terms)
         if not (contract.tenants or plan_claim):  # where plans set the quotas, having none must not lift them
-            return Caller(name, Terms())
+            return Caller(name, _NO_TERMS)
         and_no_plan = f", and its token has no claim `{plan_claim}`" if plan_claim else ""
         message = f"Tenant {quoted(name)} is not listed under `tenants`{and_no_plan}. Ask the operator for access."
         raise RefusedError(Reason.UNKNOWN_TENANT, message, rule="tenants")
@@ -89,7 +90,7 @@ class Identity:
         if OTHER_TENANTS in self._contract.tenants:
             return Caller(name, self._contract.tenants[OTHER_TENANTS].terms)
         if not self._contract.tenants:
-            return Caller(name, Terms())
+            return Caller(name, _NO_TERMS)
         who = f"Tenant {quoted(name)}" if tenant_id else f"A request with no tenant id belongs to {ANONYMOUS!r}, which"
         advice = "Send a listed id as `X-Tenant-Id`, or ask the operator to add one"
         message = f"{who} is not listed under `tenants`. {advice}."

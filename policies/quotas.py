@@ -33,6 +33,7 @@ from kvgate.policies.decisions import Decision, Reason, RefusedError, quoted, ru
 from kvgate.policies.request import Caller, ClassifiedRequest
 from kvgate.policies.rules.fitting import fitted_to_day
 from kvgate.policies.spend import Backends, SpendRefusal, cost_to_reserve, fitted_to_month, money, month_of, picos
+from kvgate.policies.value import value
 
 MINUTE_S = 60
 DAY_S = 86_400
@@ -92,7 +93,7 @@ def noting(observed: ClassifiedRequest, enforced: ClassifiedRequest | RefusedErr
     return replace(observed, would=(*observed.would, *added)) if added else observed
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Allowance:
     """The state of one quota, as the rate-limit headers give it."""
 

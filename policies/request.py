@@ -1,14 +1,15 @@
 """A request as the policy sees it: who asks, for what, and on which backends it could run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Protocol
 
 from kvgate.policies.contract.model import Mode, Priority, PromptStrategy, Task, Terms, TrafficClass
 from kvgate.policies.decisions import RefusedError, Ruling
+from kvgate.policies.value import value
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Caller:
     """An identified tenant, and its terms in the contract."""
 
@@ -18,7 +19,7 @@ class Caller:
     plan: str | None = None  # the one that its header or its token named, if that gave it its terms
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class AdmissionParams:
     """The parameters of a request that bear on admission, with headers already laid over body fields."""
 
@@ -36,7 +37,7 @@ class AdmissionParams:
     task: Task = Task.GENERATE
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class TokenizedPrompt:
     """A prompt in one backend's tokens."""
 
@@ -53,10 +54,11 @@ class TokenizedPrompt:
         return replace(self, tokens=range(len(self.tokens) - excess), guessed_tokens=self.guessed_tokens - excess)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@value
 class TokenizedInputs(TokenizedPrompt):
     """The inputs of a pooling request. Admission takes them for one prompt, so `tokens` stands for their sum."""
 
+    _: KW_ONLY
     lengths: Sequence[int]
     param: str  # where the request lists them
     may_be_cut: bool = False  # the caller has asked the server to cut any that is too long
@@ -125,7 +127,7 @@ class BackendLimits:
         return self.total_blocks if percent is None else int(self.total_blocks * percent / 100)
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class BackendCandidate:
     """The request cut to fit one backend's window and pool, its class and its tenant."""
 
@@ -154,7 +156,7 @@ class BackendCandidate:
         return self.prompt_tokens + (self.sequences * self.max_tokens if self.generates else 0)
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class ClassifiedRequest:
     """A request that has passed every rule which does not depend on load."""
 

@@ -5,7 +5,7 @@ and has at most six decimals, so every token costs a whole number of picos, and 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import date, timedelta
 from decimal import Decimal
 from functools import lru_cache
@@ -15,6 +15,7 @@ from kvgate.policies.contract.model import BackendSpec, Price
 from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling
 from kvgate.policies.request import BackendCandidate, ClassifiedRequest
 from kvgate.policies.rules.fitting import max_tokens_lowered
+from kvgate.policies.value import value
 
 PICOS = 10**12  # in one unit of the currency
 _EPOCH = date(1970, 1, 1)
@@ -53,7 +54,7 @@ class Totals(NamedTuple):
         return Totals(*map(int.__add__, self, other))
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class SpendRefusal(Ruling):
     """A refusal by `cost_per_month`, with the amounts that a cheaper form of the request must fit."""
 

@@ -61,7 +61,7 @@ def decision_headers(record: RequestRecord, now_s: float) -> dict[str, str]:
     headers = {
         "x-request-id": record.request_id,
         "x-kvgate-decision": ",".join(decisions_of(rulings)),
-        "x-kvgate-would": ",".join(decisions_of(record.would)),
+        "x-kvgate-would": ",".join(decisions_of(record.would)) if record.would else None,
         "x-kvgate-reason": ",".join(reasons_of(rulings)),
         "x-kvgate-class": record.traffic_class,
         "x-kvgate-reduced": ",".join(map(str, _reductions(rulings))),
@@ -76,6 +76,7 @@ def decision_headers(record: RequestRecord, now_s: float) -> dict[str, str]:
 def _reductions(rulings: Sequence[Ruling]) -> list[Reduction]:
     """One for each field, from what was asked to what is left."""
     merged: dict[str, Reduction] = {}
-    for cut in (ruling.reduction for ruling in rulings if ruling.reduction):
-        merged[cut.field] = replace(merged.get(cut.field, cut), after=cut.after)
+    for ruling in rulings:
+        if cut := ruling.reduction:
+            merged[cut.field] = replace(merged.get(cut.field, cut), after=cut.after)
     return list(merged.values())

@@ -10,7 +10,7 @@ Each store also keeps a ledger: the totals of every tenant's charges by day, whe
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from decimal import Decimal
 from math import ceil
 from typing import NamedTuple, Protocol, TypeVar
@@ -30,6 +30,7 @@ from kvgate.policies.quotas import (
 )
 from kvgate.policies.request import Caller, ClassifiedRequest
 from kvgate.policies.spend import Backends, Charge, Totals, cost_to_reserve
+from kvgate.policies.value import value
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -42,7 +43,7 @@ _MOST_SLEEP_S = 1.0  # a refund at any gateway, or a reload, can make room soone
 Usage = dict[str, dict[str, dict[str, float | None]]]
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Reservation:
     """A granted lease, with the rate limit headers for its request's response."""
 

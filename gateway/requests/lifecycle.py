@@ -1,11 +1,10 @@
 """The life of one generating request, whether it came over HTTP or is a line of a batch job."""
 
 import logging
-import secrets
+import os
 import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
 from typing import Literal
 
 from starlette.responses import Response
@@ -27,13 +26,14 @@ from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.decisions import RefusedError
 from kvgate.policies.request import AdmissionParams, Caller
 from kvgate.policies.spend import Charge
+from kvgate.policies.value import value
 
 log = logging.getLogger(__name__)
 
 Settle = Callable[[Reservation, Charge | None], Awaitable[None]]
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Bill:
     """An ended request that is yet to be logged and charged. One step does both, so the log and the store agree."""
 
@@ -61,6 +61,7 @@ class RequestLifecycle:
 
     def __init__(self, gateway: Gateway, api: ApiFormat, *, is_batch_line: bool = False) -> None:
         self.record = new_record(gateway, api.id_prefix, api.operation)
+        gateway.cohort.note_arrival(self.record.arrived_s)
         if is_batch_line:
             self.record.params = AdmissionParams(batch=True)  # even if its body cannot be read
         self.quota_headers: Mapping[str, str] = {}
@@ -84,6 +85,7 @@ class RequestLifecycle:
     ) -> OutputProcessor:
         """Reserves its quotas and submits it. Raises RefusedError. Only a stream can overflow."""
         gateway, record, prepared = self._gateway, self.record, self._prepared
+        await gateway.cohort.catch_up()
         if media_bytes := _media_bytes(prepared.request):
             gateway.held_media.take(prepared.classified.caller.tenant, media_bytes)
             self._media_bytes = media_bytes
@@ -150,6 +152,7 @@ class RequestLifecycle:
             if self._turn:
                 replies = self._output.replies if self._output else ()
                 self._gateway.sessions.finish(self._turn, self._prepared.request, replies, self.record.ended_s)
+            await self._gateway.cohort.catch_up()
         finally:
             await bill.close(settle)
 
@@ -184,13 +187,11 @@ def _media_bytes(request: GenerateRequest) -> int:
 
 
 def new_record(gateway: Gateway, id_prefix: str = "", operation: str = "") -> RequestRecord:
-    return RequestRecord(
-        id_prefix + secrets.token_hex(12), new_request_id(), operation, gateway.clock(), time.time_ns()
-    )
+    return RequestRecord(id_prefix + os.urandom(12).hex(), new_request_id(), operation, gateway.clock(), time.time_ns())
 
 
 def new_request_id() -> str:
-    return f"req_{secrets.token_hex(12)}"
+    return f"req_{os.urandom(12).hex()}"
 
 
 def log_fault(reference: str) -> str:

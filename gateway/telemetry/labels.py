@@ -1,11 +1,13 @@
 """Label values of bounded cardinality, so that what callers send cannot multiply a metric's series."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 
 from kvgate.policies.contract.model import OTHER_TENANTS, Contract
 
 OTHER = "other"
-_PROMPT_SIZES = ((256, "0-256"), (1024, "257-1024"), (4096, "1025-4096"), (16384, "4097-16384"))
+_LARGEST_SIZES = (256, 1024, 4096, 16384)
+_SIZE_LABELS = ("0-256", "257-1024", "1025-4096", "4097-16384", "16385+")
 
 
 class TenantLabels:
@@ -29,4 +31,4 @@ class TenantLabels:
 
 
 def prompt_size(tokens: int) -> str:
-    return next((label for largest, label in _PROMPT_SIZES if tokens <= largest), "16385+")
+    return _SIZE_LABELS[bisect_left(_LARGEST_SIZES, tokens)]

@@ -9,7 +9,9 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgspec
 
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.telemetry.observation import observed_fields
@@ -22,7 +24,7 @@ FORMAT_VERSION = 1
 MAX_WAITING_LINES = 10_000
 _GATHER_S = 0.02  # each write takes the GIL from the event loop several times, so lines go out together
 _STDOUT = 1
-_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_encode = msgspec.json.Encoder().encode
 
 # The message of any other reason may quote the caller's body, or an upstream's answer to it.
 _SAFE_TO_QUOTE = {
@@ -54,21 +56,19 @@ def request_fields(
         "finish_reason": record.finish_reason,
         "rejection_reason": refusal.reason.value if refusal and refusal.reason else None,
     }
-    counts, flags = {"n": params.n, "prompts": record.prompts}, {"structured": params.structured, "batch": params.batch}
-    flags["max_tokens_is_ceiling"] = params.max_tokens_is_ceiling
-    reasons = [r.reason.value for r in record.rulings if r.reason and r.decision is not Decision.REFUSE]
-    return {
+    reasons = [r.reason for r in record.rulings if r.reason and r.decision is not Decision.REFUSE]
+    fields: dict[str, Any] = {
         "id": record.id,
         "request_id": record.request_id,
         "tenant": record.tenant,
         "plan": record.plan,
         "key": record.key,
         "class": record.traffic_class,
-        "decision": ",".join(ruling.decision for ruling in record.rulings) or None,
+        "decision": ",".join([ruling.decision for ruling in record.rulings]) or None,
         "reason": ",".join(reasons) or None,
         "backend": record.backend,
         "model": record.model,
-        "outcome": outcome.value,
+        "outcome": str(outcome),
         "missed_in": stage.value if stage else None,
         "status": record.status,
         "operation": record.operation,
@@ -80,12 +80,19 @@ def request_fields(
         "deadline_ms": params.deadline_ms,
         "session": record.session.hex() or None,
         "turn": record.turn,
-        **{name: value for name, value in counts.items() if value > 1},
-        **{name: True for name, value in flags.items() if value},
-        **{name: optional[name] for name in emitted},
-        "charge": record.charge and _charge_fields(record.charge),
-        **observed_fields(record),
     }
+    if params.n > 1:
+        fields["n"] = params.n
+    if record.prompts > 1:
+        fields["prompts"] = record.prompts
+    for flag in ("structured", "batch", "max_tokens_is_ceiling"):
+        if getattr(params, flag):
+            fields[flag] = True
+    for name in emitted:
+        fields[name] = optional[name]
+    fields["charge"] = record.charge and _charge_fields(record.charge)
+    fields.update(observed_fields(record))
+    return fields
 
 
 def _charge_fields(charge: Charge) -> dict[str, Any]:
@@ -95,25 +102,35 @@ def _charge_fields(charge: Charge) -> dict[str, Any]:
 
 
 def _rounded(seconds: float | None) -> float | None:
-    return None if seconds is None else round(seconds, 6)
+    return None if seconds is None else round(1e6 * seconds) / 1e6  # rounding to digits goes through a string
 
 
-def decision_summary(record: RequestRecord, outcome: Outcome) -> dict[str, Any]:
-    """A request's row on the live page, with the decision that mattered most to it."""
-    return {
-        "arrived_at": record.arrived_unix_ns / 1e9,
-        "request_id": record.request_id,
-        "tenant": record.tenant,
-        "class": record.traffic_class,
-        "backend": record.backend,
-        "prompt_tokens": record.prompt_tokens,
-        **_grounds(record.rulings),
-        "would": _grounds(record.would) if record.would else None,
-        "outcome": outcome,
-        "queue_ms": _ms(record.queue_s),
-        "ttft_ms": _ms(record.ttft_s),
-        "tpot_ms": _ms(record.tpot_s),
-    }
+class RecentDecision(NamedTuple):
+    """What the live page needs of a request. Its record would hold its prompt too."""
+
+    arrived_unix_ns: int
+    fields: Mapping[str, Any]  # of its log line
+    prompt_tokens: int | None
+    rulings: Sequence[Ruling]
+    would: Sequence[Ruling]
+    times_s: tuple[float | None, ...]
+
+    @classmethod
+    def of(cls, record: RequestRecord, fields: Mapping[str, Any]) -> "RecentDecision":
+        times_s = record.queue_s, record.ttft_s, record.tpot_s
+        return cls(record.arrived_unix_ns, fields, record.prompt_tokens, record.rulings, record.would, times_s)
+
+    def row(self) -> dict[str, Any]:
+        """With the decision that mattered most to it."""
+        return {
+            "arrived_at": self.arrived_unix_ns / 1e9,
+            **{name: self.fields[name] for name in ("request_id", "tenant", "class", "backend")},
+            "prompt_tokens": self.prompt_tokens,
+            **_grounds(self.rulings),
+            "would": _grounds(self.would) if self.would else None,
+            "outcome": self.fields["outcome"],
+            **dict(zip(("queue_ms", "ttft_ms", "tpot_ms"), map(_ms, self.times_s), strict=True)),
+        }
 
 
 def _grounds(rulings: Sequence[Ruling]) -> dict[str, str | None]:
@@ -154,8 +171,7 @@ class JsonLog:
         self._writer.start()
 
     def append(self, fields: Mapping[str, Any]) -> None:
-        # ASCII, so that no caller's string can break a line or fail to encode.
-        line = _JSON.encode({"version": FORMAT_VERSION, **fields}).encode() + b"\n"
+        line = _line_of({"version": FORMAT_VERSION, **fields})
         with self._changed:
             if self._closed:
                 self._lose(1, "it is closed")
@@ -220,6 +236,16 @@ class JsonLog:
         if not self._losing:
             self._losing = True
             _log.warning("The %s is losing lines: %s.", self._name, cause)
+
+
+def _line_of(fields: Mapping[str, Any]) -> bytes:
+    """In ASCII, so that no caller's string can break a line. msgspec is far faster, but has no such option."""
+    try:
+        if (line := _encode(fields)).isascii():
+            return line + b"\n"
+    except UnicodeEncodeError:  # a header's stray bytes
+        pass
+    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
 
 def _open(path: Path) -> int:

@@ -255,11 +255,11 @@ class Metrics:
     def record_request(self, record: RequestRecord, tenant: str | None, outcome: Outcome) -> None:
         """`tenant` is the tenant's label, which is not always its name."""
         admission, traffic_class, error = record.admission, record.traffic_class, record.error_type
-        self.add("kvgate.requests", 1, traffic_class, tenant, outcome.value)
+        self.add("kvgate.requests", 1, traffic_class, tenant, str(outcome))
         for counter, rulings in (("kvgate.decisions", record.rulings), ("kvgate.would", record.would)):
             for ruling in rulings:
                 reason = ruling.reason.value if ruling.reason else None
-                self.add(counter, 1, traffic_class, tenant, ruling.decision.value, reason)
+                self.add(counter, 1, traffic_class, tenant, str(ruling.decision), reason)
 
         size = None if record.prompt_tokens is None else prompt_size(record.prompt_tokens)
         lane = "batch" if record.in_batch_lane else None

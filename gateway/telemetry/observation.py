@@ -12,15 +12,17 @@ from kvgate.policies.decisions import Decision, decisions_of, most_notable, reas
 
 def forecast_ttft_s(record: RequestRecord) -> float | None:
     """The TTFT that was last forecast for it. An observed request's is for starting at once, as it did."""
-    forecast = next((ruling.forecast for ruling in reversed(record.rulings) if ruling.forecast), None)
-    return None if forecast is None else round(forecast.ttft_ms / 1000, 6)
+    for ruling in reversed(record.rulings):
+        if ruling.forecast:
+            return ruling.forecast.ttft_ms / 1000
+    return None
 
 
 def observed_fields(record: RequestRecord) -> dict[str, Any]:
     """The keys that a forecast, and being observed, add to a request's log line and its span."""
     fields: dict[str, Any] = {}
     if (forecast_s := forecast_ttft_s(record)) is not None:
-        fields["forecast_ttft"] = forecast_s
+        fields["forecast_ttft"] = round(forecast_s, 6)
     if would := record.would:
         fields |= {"would_decide": ",".join(decisions_of(would)), "would_reason": ",".join(reasons_of(would)) or None}
     return fields
@@ -43,7 +45,8 @@ class ObservationTracker:
     def add(self, record: RequestRecord, now_s: float) -> None:
         if record.traffic_class is None or record.in_batch_lane:
             return
-        would, forecast_s, ttft_s = most_notable(record.would), forecast_ttft_s(record), record.ttft_s
+        would = most_notable(record.would) if record.would else None
+        forecast_s, ttft_s = forecast_ttft_s(record), record.ttft_s
         ratio = ttft_s / forecast_s if forecast_s and ttft_s else None
         if would or ratio:
             self._recent[record.traffic_class].append(_Observation(now_s, would.decision if would else None, ratio))

@@ -61,7 +61,10 @@ def outcome_of(record: RequestRecord) -> Outcome:
         return Outcome.LATE if admission and missed_budget(admission, record.ended_s) else Outcome.CANCELLED
     if finish == "deadline" or admission is None or not within_budget(admission):
         return Outcome.LATE
-    return Outcome.REDUCED if any(_cost_the_caller(r, finish) for r in record.rulings) else Outcome.WITHIN_BUDGET
+    for ruling in record.rulings:
+        if _cost_the_caller(ruling, finish):
+            return Outcome.REDUCED
+    return Outcome.WITHIN_BUDGET
 
 
 def _cost_the_caller(ruling: Ruling, finish: str | None) -> bool:

@@ -11,6 +11,8 @@ from kvgate.policies.decisions import Decision, Ruling
 from kvgate.policies.request import AdmissionParams, Caller, ClassifiedRequest
 from kvgate.policies.spend import Charge
 
+_NO_PARAMS = AdmissionParams()
+
 
 @dataclass(slots=True)
 class RequestRecord:
@@ -30,7 +32,7 @@ class RequestRecord:
     model: str | None = None  # the one really used, never the caller's string
     prompt_tokens: int | None = None  # as sent, before any reduction
     prompts: int = 1
-    params: AdmissionParams = field(default_factory=AdmissionParams)  # less any name that is not the contract's
+    params: AdmissionParams = _NO_PARAMS  # less any name that is not the contract's
     session: bytes = b""  # its key, which is a digest; empty until it has a class, and for a line of a batch job
     turn: int | None = None  # in that session, from 1
     classified: ClassifiedRequest | None = None  # None if it was refused before it had a class and a backend

@@ -14,10 +14,10 @@ from kvgate.engine.scheduling.report import Report
 from kvgate.gateway.backend_state import BackendState
 from kvgate.gateway.telemetry.export import exports, resource_for
 from kvgate.gateway.telemetry.labels import OTHER, TenantLabels
-from kvgate.gateway.telemetry.logs import JsonLog, decision_summary, request_fields
+from kvgate.gateway.telemetry.logs import JsonLog, RecentDecision, request_fields
 from kvgate.gateway.telemetry.metrics import Metrics
 from kvgate.gateway.telemetry.observation import ObservationTracker
-from kvgate.gateway.telemetry.outcome import Outcome, missed_in, outcome_of
+from kvgate.gateway.telemetry.outcome import missed_in, outcome_of
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.gateway.telemetry.replay import replay_fields
 from kvgate.gateway.telemetry.slo import SloTracker
@@ -51,7 +51,7 @@ class Telemetry:
         self._tenant_labels = TenantLabels(contract)
         self._slo = SloTracker()
         self._observations = ObservationTracker()
-        self.recent_decisions: deque[dict[str, Any]] = deque(maxlen=RECENT_DECISIONS)  # newest first
+        self._recent: deque[RecentDecision] = deque(maxlen=RECENT_DECISIONS)  # newest first
         self.store_is_up: Callable[[], bool] = lambda: True  # only Redis can be down
         self._closed = False
         self._request_log = JsonLog(request_log, "request log")
@@ -67,6 +67,10 @@ class Telemetry:
             self.metrics = Metrics(contract, resource, export=self._exports_metrics)
             undo.pop_all()
 
+    @property
+    def recent_decisions(self) -> list[dict[str, Any]]:
+        return [decision.row() for decision in self._recent]
+
     async def keep_gauges_fresh(self) -> None:
         """The exporter's thread must not touch the gateway's state, so the loop leaves it a copy every second."""
         while self._exports_metrics:
@@ -76,19 +80,19 @@ class Telemetry:
     def record(self, record: RequestRecord) -> None:
         """Call once for each request, when it has ended, however it ended."""
         outcome = outcome_of(record)
-        stage = missed_in(record, outcome)
+        stage, now_s = missed_in(record, outcome), self._clock()
         tenant = None if record.tenant is None else self._tenant_labels.label(record.tenant)
         self.metrics.record_request(record, tenant, outcome)
-        for event in self._slo.add(record, tenant, outcome, stage, self._clock()):
+        for event in self._slo.add(record, tenant, outcome, stage, now_s):
             self.metrics.add("kvgate.session.events", 1, record.traffic_class, event.value)
-        self._observations.add(record, self._clock())
-        if outcome is not Outcome.BATCH_JOB:  # a job's lines would crowd out every caller
-            self.recent_decisions.appendleft(decision_summary(record, outcome))
+        self._observations.add(record, now_s)
 
         emitted = self._contract.observability.emit_per_request
         fields = request_fields(record, outcome, stage, emitted)
+        if not record.params.batch:  # a job's lines would crowd out every caller
+            self._recent.appendleft(RecentDecision.of(record, fields))
         trace_id = self._tracer.emit(record, outcome, fields, emitted) if self._tracer else None
-        arrived_at, for_replay = round(record.arrived_unix_ns / 1e9, 6), replay_fields(record, self._contract)
+        arrived_at, for_replay = record.arrived_unix_ns // 1000 / 1e6, replay_fields(record, self._contract)
         self._request_log.append({"arrived_at": arrived_at, **fields, **for_replay, "trace_id": trace_id})
 
     def observe_report(self, backend: str, report: Report, replica: str = "") -> None:

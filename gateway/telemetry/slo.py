@@ -27,9 +27,10 @@ class _Indicators:
     """The service level indicators of one class or tenant. The window slides by whole slots."""
 
     def __init__(self) -> None:
-        self.total: Counter[_Counted] = Counter()
-        self.recent: Counter[_Counted] = Counter()  # the sum of the slots
+        self._total = Counter[_Counted]()
+        self._recent = Counter[_Counted]()  # the sum of the slots
         self._slots: deque[tuple[int, Counter[_Counted]]] = deque()
+        self._new: dict[_Counted, int] = {}  # of the last slot, and not yet in any of those
         self._latencies = {key: deque[tuple[float, float]](maxlen=MAX_SAMPLES) for key in _P95_KEYS}  # when, seconds
 
     def add(self, counted: Mapping[_Counted, int], latencies_s: Sequence[float | None], now_s: float) -> None:
@@ -37,21 +38,30 @@ class _Indicators:
         if not self._slots or self._slots[-1][0] != slot:
             self._expire(now_s)
             self._slots.append((slot, Counter()))
-        for counts in (self.total, self.recent, self._slots[-1][1]):
-            for each, amount in counted.items():
-                counts[each] += amount
+        new = self._new
+        for each, amount in counted.items():
+            new[each] = new.get(each, 0) + amount
         for samples, seconds in zip(self._latencies.values(), latencies_s, strict=True):
             if seconds is not None:
                 samples.append((now_s, seconds))
 
-    def report(self, now_s: float) -> dict[str, Any]:
+    def counts(self, now_s: float) -> tuple[Counter[_Counted], Counter[_Counted]]:
+        """Since the start, and in the window."""
         self._expire(now_s)
+        return self._total, self._recent
+
+    def report(self, now_s: float) -> dict[str, Any]:
+        total, recent = map(_summary, self.counts(now_s))
         latency = {key: p95_ms(seconds for _, seconds in samples) for key, samples in self._latencies.items()}
-        return {"total": _summary(self.total), "recent": {"window_s": WINDOW_S, **_summary(self.recent), **latency}}
+        return {"total": total, "recent": {"window_s": WINDOW_S, **recent, **latency}}
 
     def _expire(self, now_s: float) -> None:
+        if self._new:
+            for counts in (self._total, self._recent, self._slots[-1][1]):
+                counts.update(self._new)
+            self._new.clear()
         while self._slots and self._slots[0][0] <= (now_s - WINDOW_S) // _SLOT_S:
-            self.recent -= self._slots.popleft()[1]
+            self._recent -= self._slots.popleft()[1]
         for samples in self._latencies.values():
             while samples and samples[0][0] <= now_s - WINDOW_S:
                 samples.popleft()
@@ -107,15 +117,17 @@ class SloTracker:
     def _tenant_report(self, label: str, now_s: float) -> dict[str, Any]:
         indicators = self._tenants[label]
         report = indicators.report(now_s)
-        work = TenantWork(indicators.recent[_WORK_NS] / 1e9, self._weights.get(label, 1.0))
+        _, recent = indicators.counts(now_s)
+        work = TenantWork(recent[_WORK_NS] / 1e9, self._weights.get(label, 1.0))
         report["recent"] |= work._asdict()
         return report
 
     def _class_report(self, traffic_class: TrafficClass, now_s: float) -> dict[str, Any]:
         indicators = self._classes[traffic_class.name]
         report = indicators.report(now_s)
-        recent = self._sessions.recent(traffic_class.name, indicators.recent[SessionEvent.REFUSED], now_s)
-        for part, sessions in (("total", SessionTotals.of(indicators.total)), ("recent", recent)):
+        total, in_window = indicators.counts(now_s)
+        recent = self._sessions.recent(traffic_class.name, in_window[SessionEvent.REFUSED], now_s)
+        for part, sessions in (("total", SessionTotals.of(total)), ("recent", recent)):
             left = _budget_left(sessions.broken_share)
             report[part]["sessions"] = {**sessions._asdict(), "error_budget_left": left}
         return {"budget": {key: getattr(traffic_class, key) for key in _P95_KEYS}, **report}

@@ -44,7 +44,7 @@ def work_s_of(request: AdmissionRequest) -> float:
     estimate, reply_tokens = request.estimate, request.usage.generated_tokens / request.candidate.sequences
     if not request.usage.stopped:
         reply_tokens = max(reply_tokens, estimate.reply_tokens)
-    return max(estimate._replace(reply_tokens=reply_tokens).work_s, _LEAST_TOKEN_S * estimate.total_tokens)
+    return max(estimate.prefill_s + reply_tokens * estimate.decode_s, _LEAST_TOKEN_S * estimate.total_tokens)
 
 
 def shares_of(tenants: Mapping[str, TenantWork]) -> dict[str, Share]:

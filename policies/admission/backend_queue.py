@@ -22,6 +22,7 @@ from kvgate.policies.admission.session_demand import SessionDemand
 from kvgate.policies.admission.waiting import WaitQueue
 from kvgate.policies.decisions import Reason, Ruling
 
+_NO_BACKLOG = Backlog()
 _BACKING_OFF = WaitReason(Reason.BACKEND_BUSY, None, "the server has just failed or said that it is busy")
 _PEER_AHEAD = WaitReason(Reason.BACKEND_BUSY, None, "a request at another gateway is ahead of it")
 
@@ -159,12 +160,12 @@ class BackendQueue:
             if now_s + takes_s > request.deadline_s:
                 shown, is_futile = choice.since_arrival(request, now_s), is_alone and not request.has_waited
                 return messages.deadline_unreachable(request, estimate.reply_tokens, shown, is_futile)
-        if request.standing.demoted or is_alone or choice.is_trial(now_s):
-            return None
         if cautious:
             is_late = now_s + forecast.cautious_ttft_s > request.ttft_deadline_s
         else:
             is_late = now_s + forecast.ttft_s > self.give_up_s(request)
+        if not (is_late or forecast.wait_reason) or request.standing.demoted or is_alone or choice.is_trial(now_s):
+            return None
         if is_late:
             cautious_ms = 1000 * (now_s + forecast.cautious_ttft_s - request.arrived_s)
             shown = choice.since_arrival(request, now_s)
@@ -220,7 +221,7 @@ class BackendQueue:
         """The work of the promoted waiter, as far as this request must wait for it."""
         promoted = self.waiting.promoted
         if promoted is None or promoted is request:
-            return Backlog()
+            return _NO_BACKLOG
         if request.rank >= promoted.classified.priority:
             return Backlog.of(promoted)
         # Higher priorities pause for it only when they alone are in its way, and still overtake its prefill.
@@ -265,14 +266,15 @@ class BackendQueue:
         """Counts a request as running on the replica. Its children, if it needs any, take the next `ids`."""
         if request.state is RequestState.WAITING:
             self.waiting.remove(request)
-        estimate = self.estimate(request, replica)
+        is_just_placed = request.state is RequestState.PLACING and not request.in_batch_lane  # so on this replica
+        estimate = request.estimate if is_just_placed else self.estimate(request, replica)
         if estimate.prefill_s > min(request.give_up_s - now_s, request.ttft_deadline_s - request.arrived_s):
             request.demote()
             estimate = self.estimate(request, replica)
-        if request.has_ttft_deadline and replica.load.spec.prefill_order is PrefillOrder.BY_BUDGET:
+        if replica.load.spec.prefill_order is PrefillOrder.BY_BUDGET and request.has_ttft_deadline:
             estimate = estimate._replace(overdraft=self._overdraft(request, estimate, replica, now_s))
         if not request.in_batch_lane:
-            self.demand.observe_lull(not (request.has_waited or replica.load.backlog_s))
+            self.demand.observe_lull(not (request.has_waited or replica.load.has_backlog))
         request.start(replica.name, estimate, now_s)
         if prompts := request.candidate.prompts:
             request.split(ids, replica.load.limits, [replica.load.cached_tokens(prompt) for prompt in prompts])
@@ -291,8 +293,9 @@ class BackendQueue:
             self.waiting.share_queue(request).charge_end(request)
             for each in request.sequences:
                 self.demand.of(request).observe_reply(each.usage.generated_tokens, each.usage.stopped)
-        for owner in owners_of(request.classified):
-            self._unpark(owner)
+        if self.waiting.parked:
+            for owner in owners_of(request.classified):
+                self._unpark(owner)
         if self.idle:
             for queue in self.waiting.ready.by_priority:
                 queue.forget_idle_tenants()

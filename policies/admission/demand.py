@@ -5,10 +5,10 @@ is the last with the same chance, estimated as the replies that stopped by thems
 That counts a reply that max_tokens cut off for what it shows, which a mean of lengths would not.
 """
 
-from bisect import insort
+from bisect import bisect_left, insort
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from math import expm1, inf, log, log2
+from math import exp2, expm1, inf, log, log2
 from typing import NamedTuple
 
 from kvgate.policies.admission.error_budget import ErrorBudget, LateRefusals, TtftMargin
@@ -47,7 +47,7 @@ class DecayingSum:
         self._as_of_s = -inf
 
     def at(self, now_s: float) -> float:
-        return self._value * float(0.5 ** (max(0.0, now_s - self._as_of_s) / self._half_life_s))
+        return self._value * exp2((self._as_of_s - now_s) / self._half_life_s) if now_s > self._as_of_s else self._value
 
     def per_second(self, now_s: float) -> float:
         return self.at(now_s) * log(2) / self._half_life_s
@@ -56,7 +56,7 @@ class DecayingSum:
         self._value, self._as_of_s = value, now_s
 
     def add(self, amount: float, now_s: float) -> None:
-        self.set(self.at(now_s) + amount, now_s)
+        self._value, self._as_of_s = self.at(now_s) + amount, now_s
 
 
 class ReplyCap:
@@ -148,7 +148,7 @@ class ClassDemand:
         self._lengths.append(tokens)
         insort(self._shortest_first, tokens)
         if len(self._lengths) > _LENGTHS_KEPT:
-            self._shortest_first.remove(self._lengths.popleft())
+            del self._shortest_first[bisect_left(self._shortest_first, self._lengths.popleft())]
 
     def observe_ttft(self, request: AdmissionRequest, first_token_s: float, now_s: float) -> None:
         """Compares an admitted request's first token with the forecast that it was admitted on."""

@@ -113,7 +113,7 @@ def _try(trial: AdmissionRequest, queue: BackendQueue, now_s: float) -> Placemen
 
 def _expedite(request: AdmissionRequest, queue: BackendQueue, now_s: float) -> Placement | None:
     """A flood keeps the backend's own queue full too, and a modest tenant's tight budget cannot wait even for that."""
-    if not (request.has_ttft_deadline and queue.is_under_share(request)):
+    if not (queue.is_under_share(request) and request.has_ttft_deadline):
         return None
     rank, tenant = request.rank, request.tenant
     same_rank = [other for other in queue.pool.requests() if other.rank == rank]

@@ -212,10 +212,12 @@ class ReplicaPool:
         if request.in_batch_lane:
             return
         self.running += sign
+        blocks = sign * self.worst_blocks(request)
         for owner in owners_of(request.classified):
-            self.blocks_by_owner[owner] += sign * self.worst_blocks(request)
-            if not self.blocks_by_owner[owner]:
-                del self.blocks_by_owner[owner]
+            if held := self.blocks_by_owner.get(owner, 0) + blocks:
+                self.blocks_by_owner[owner] = held
+            else:
+                self.blocks_by_owner.pop(owner, None)
 
     def _update_members(self) -> None:
         for replica in list(self.replicas.values()):

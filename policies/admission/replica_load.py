@@ -95,6 +95,11 @@ class ReplicaLoad:
         return self._backlog_s[1]
 
     @property
+    def has_backlog(self) -> bool:
+        """The newest are asked first, as they are the likeliest to be in prefill."""
+        return bool(self.external.prefill_tokens) or any(each.prefilling for each in reversed(self.running.values()))
+
+    @property
     def decode_work(self) -> StepWork:
         """A step with no prefill in it, were all that it holds decoding."""
         if self._decode_work[0] != self.changes:

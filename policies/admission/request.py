@@ -242,11 +242,12 @@ class AdmissionRequest:
 
     def note_ruling(self, ruling: Ruling) -> None:
         """Starting is no decision of its own after a reduction, a route or a delay, and a wait is recorded once."""
-        so_far = [earlier.decision for earlier in self.rulings]
-        was_delayed = Decision.DELAY in so_far or (self.in_batch_lane and so_far)
-        if ruling.decision is Decision.REFUSE or not so_far:
+        if not self.rulings or ruling.decision is Decision.REFUSE:
             self.rulings.append(ruling)
-        elif so_far == [Decision.ACCEPT] and self.rulings[0].reason is None:  # it is being placed again
+            return
+        so_far = [earlier.decision for earlier in self.rulings]
+        was_delayed = Decision.DELAY in so_far or self.in_batch_lane
+        if so_far == [Decision.ACCEPT] and self.rulings[0].reason is None:  # it is being placed again
             self.rulings[0] = ruling
         elif ruling.decision is Decision.ACCEPT:
             self.rulings[-1] = replace(self.rulings[-1], forecast=self.rulings[-1].forecast or ruling.forecast)

@@ -27,12 +27,13 @@ from kvgate.policies.request import (
     TokenizedInputs,
     TokenizedPrompt,
 )
+from kvgate.policies.value import value
 
 MAX_OBSERVED_REPLY_TOKENS = 1 << 20  # for a caller who states no max_tokens
 _LOADING_RETRY_S = 5.0
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class SizeLimit:
     """A limit on the tokens of a request, with its rule in the contract and the words that state it."""
 

@@ -6,7 +6,7 @@ stretch of time, with the length of that stretch, is one sample for the fit.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from math import inf
 from typing import Protocol
@@ -204,7 +204,7 @@ class HostedCostEstimator:
     """The estimate for a hosted API, whose requests do not slow each other: only a reply's own pace costs time."""
 
     def __init__(self) -> None:
-        self.costs = StepCosts(_HOSTED_GAP_S, _HOSTED_TOKEN_S, 0.0, _HOSTED_TOKEN_S, 0.0)
+        self.costs = _hosted_costs(_HOSTED_GAP_S)
         self.chunk_tokens = 2**30
         self.prefill_order = PrefillOrder.AT_ONCE
         self._timed_s = -inf
@@ -232,5 +232,9 @@ class HostedCostEstimator:
             step_s, is_stale = self.costs.step_s, active.last_token_s - self._timed_s > STALE_AFTER_S / 2
             # A reply that came all at once makes the server look fast, so that is believed by degrees.
             step_s = min(step_s, max(gap_s, _HOSTED_GAP_S)) if is_stale else step_s
-            self.costs = replace(self.costs, step_s=step_s + _HOSTED_REPLY_WEIGHT * (gap_s - step_s))
+            self.costs = _hosted_costs(step_s + _HOSTED_REPLY_WEIGHT * (gap_s - step_s))
             self._timed_s = active.last_token_s
+
+
+def _hosted_costs(gap_s: float) -> StepCosts:
+    return StepCosts(gap_s, _HOSTED_TOKEN_S, 0.0, _HOSTED_TOKEN_S, 0.0)

@@ -47,7 +47,8 @@ class EventReader:
                 self._name = b""
             elif (event := self._event_at(line)) is not None:
                 yield event
-        self._check_size(len(self._unended) + len(self._data))
+        if len(self._unended) + len(self._data) > self._max_bytes:
+            raise self._too_large()
 
     def read_last(self) -> Iterator[Any]:
         """The event that no line end has followed."""
@@ -67,7 +68,8 @@ class EventReader:
             if line.startswith(b"event:"):
                 self._name = line[6:].strip()
             return self._end_event() if self._data and not line else None
-        self._check_size(len(line))
+        if len(line) > self._max_bytes:
+            raise self._too_large()
         if self._data or (value := _value_of(line)) is _UNFINISHED:
             self._data += line
             return None
@@ -87,9 +89,8 @@ class EventReader:
             return {"error": value if value and value is not DONE else "no message"}
         return None if name in _PINGS else value
 
-    def _check_size(self, size: int) -> None:
-        if size > self._max_bytes:
-            raise UpstreamError(FailureKind.BROKEN, f"it sent an event of more than {self._max_bytes} bytes")
+    def _too_large(self) -> UpstreamError:
+        return UpstreamError(FailureKind.BROKEN, f"it sent an event of more than {self._max_bytes} bytes")
 
 
 def not_a_chunk() -> UpstreamError:
@@ -98,7 +99,7 @@ def not_a_chunk() -> UpstreamError:
 
 def _value_of(data: bytes) -> Any:
     try:
-        return _decode(data)
+        return DONE if data == b" [DONE]" else _decode(data)  # which is slow to fail
     except (ValueError, RecursionError):
         data = data.strip()
     if data == b"[DONE]":
