@@ -29,11 +29,17 @@ def logits(folder, **options):
 
 
 @pytest.mark.parametrize(
-    ("quantization", "kv_dtype", "least", "most"),
-    [("int8", "float32", 0.003, 0.03), ("int4", "float32", 0.03, 0.3), ("none", "int8", 0.001, 0.03)],
+    ("options", "least", "most"),
+    [
+        ({"quantization": "int8"}, 0.003, 0.03),
+        ({"quantization": "int4"}, 0.03, 0.3),
+        ({"kv_dtype": "int8"}, 0.001, 0.03),
+        ({"dtype": "bfloat16"}, 0.001, 0.03),
+        ({"dtype": "bfloat16", "quantization": "int8"}, 0.003, 0.05),
+    ],
 )
-def test_each_option_moves_the_logits_by_its_own_rounding(folder, quantization, kv_dtype, least, most):
-    exact, found = logits(folder, kv_dtype="float32"), logits(folder, quantization=quantization, kv_dtype=kv_dtype)
+def test_each_option_moves_the_logits_by_its_own_rounding(folder, options, least, most):
+    exact, found = logits(folder, dtype="float32"), logits(folder, **{"dtype": "float32"} | options)
     assert least < (found - exact).norm() / exact.norm() < most
 
 
@@ -55,6 +61,14 @@ def test_cached_prefixes_are_named_by_the_quantization_and_the_kv_type(folder):
     assert len(set(ids)) == 4
 
 
+def test_bfloat16_halves_the_kv_and_names_it_apart(folder):
+    exact, rounded = (
+        load_runner(EngineOptions(str(folder), "cpu", 64, dtype=dtype)).capacity for dtype in ("float32", "bfloat16")
+    )
+    assert exact.kv_bytes_per_token == 2 * rounded.kv_bytes_per_token
+    assert exact.weights_id != rounded.weights_id
+
+
 def test_cached_prefixes_are_named_anew_when_the_weights_are_replaced(tmp_path):
     def weights_id(seed):
         folder = write_checkpoint(tmp_path, "qwen3", seed=seed)
@@ -67,17 +81,19 @@ def test_a_contract_loads_the_model_as_it_says(folder, tmp_path):
     path = tmp_path / "contract.yaml"
     path.write_text(f"""
 service: test
-backends: {{main: {{engine: {{model: {folder}, device: cpu, quantization: int4, kv_cache: {{dtype: bfloat16}}}}}}}}
+backends:
+  main: {{engine: {{model: {folder}, device: cpu, dtype: float32, quantization: int4, kv_cache: {{dtype: bfloat16}}}}}}
 traffic_classes: {{any: {{max_prompt_tokens: 100, max_output_tokens: 10}}}}
 """)
     capacity = model_loader(load_contract(path).backends["main"])().capacity
-    assert capacity == load_runner(EngineOptions(str(folder), "cpu", quantization="int4", kv_dtype="bfloat16")).capacity
+    options = EngineOptions(str(folder), "cpu", quantization="int4", kv_dtype="bfloat16", dtype="float32")
+    assert capacity == load_runner(options).capacity
 
 
 def test_a_model_too_large_for_the_memory_loads_once_it_is_quantized(folder, monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: weight_bytes(read_config(folder), "none", 4) // 2)
     with pytest.raises(ModelError, match="a quantized model"):
-        Engine(folder, device="cpu", kv_tokens=64)
+        Engine(folder, device="cpu", dtype="float32", kv_tokens=64)
     engine = Engine(folder, device="cpu", kv_tokens=64, quantization="int8", kv_dtype="int8")
     assert len(engine.generate(["Hello"], max_tokens=5, ignore_eos=True)[0].tokens) == 5
 
@@ -87,6 +103,8 @@ def test_a_model_too_large_for_the_memory_loads_once_it_is_quantized(folder, mon
     [
         ({"quantization": "fp8"}, ModelError, "needs a GPU .* the device is a CPU. Use int8"),
         ({"quantization": "awq"}, ValueError, "quantization must be one of none, int8, int4, fp8, not 'awq'"),
+        ({"dtype": "float16"}, ValueError, "dtype must be one of auto, float32, bfloat16, not 'float16'"),
+        ({"dtype": "bfloat16", "tensor_parallel": 2}, ModelError, "computes in float32 on a CPU, not in bfloat16"),
         ({"kv_dtype": 8}, ValueError, "kv_dtype must be one of auto, "),
     ],
 )

@@ -115,7 +115,7 @@ def test_structured_outputs_shape_every_reply(engine, asked, pattern):
 
 
 def test_each_prompt_may_have_its_own_adapter_with_more_of_them_than_slots(folder, tmp_path):
-    engine, prompt = Engine(folder, device="cpu", kv_tokens=512, max_resident_adapters=1), PROMPTS[0]
+    engine, prompt = Engine(folder, device="cpu", dtype="float32", kv_tokens=512, max_resident_adapters=1), PROMPTS[0]
     adapters = [None, *(write_adapter(tmp_path / str(seed), folder, seed=seed) for seed in range(2))]
     replies = engine.generate([prompt] * 6, max_tokens=8, ignore_eos=True, adapter=adapters * 2)
     assert replies[:3] == replies[3:]

@@ -107,5 +107,17 @@ def test_after_a_cancel_in_mid_prefill(model, prompts, expected):
 
 
 def test_the_text_of_the_public_engine(tokenizer, expected):
-    completions = Engine(REAL_MODEL, device="cpu", kv_tokens=256).generate(PROMPTS, max_tokens=NEW_TOKENS)
+    completions = Engine(REAL_MODEL, device="cpu", dtype="float32", kv_tokens=256).generate(
+        PROMPTS, max_tokens=NEW_TOKENS
+    )
     assert [completion.text for completion in completions] == [tokenizer.decode(reply) for reply in expected.values()]
+
+
+def test_bfloat16_scores_a_prompt_nearly_as_float32_does():
+    exact, rounded = (
+        Engine(REAL_MODEL, device="cpu", dtype=dtype, kv_tokens=256).generate(PROMPTS, max_tokens=1, logprobs=1)
+        for dtype in ("float32", "bfloat16")
+    )
+    scores = [[completion.logprobs[0].logprob for completion in completions] for completions in (exact, rounded)]
+    assert scores[1] != scores[0]
+    assert scores[1] == pytest.approx(scores[0], abs=0.15)

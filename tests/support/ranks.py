@@ -18,9 +18,8 @@ BLOCKS = 64
 
 
 def options_for(folder, tensor=1, pipeline=1, expert=1, **others):
-    return EngineOptions(
-        str(folder), "cpu", tensor_parallel=tensor, pipeline_parallel=pipeline, expert_parallel=expert, **others
-    )
+    sizes = {"tensor_parallel": tensor, "pipeline_parallel": pipeline, "expert_parallel": expert}
+    return EngineOptions(str(folder), "cpu", dtype="float32", **sizes, **others)
 
 
 def steps(vocab_size):

@@ -55,7 +55,7 @@ def weights_of(**settings):
 @pytest.mark.parametrize("name", INTEGERS)
 def test_an_integer_checkpoint_runs_on_a_cpu_as_in_its_own_library(name):
     folder = CHECKPOINTS / name
-    assert_gives_the_librarys_logits(load_model(EngineOptions(str(folder), "cpu")).decoder, folder)
+    assert_gives_the_librarys_logits(load_model(EngineOptions(str(folder), "cpu", dtype="float32")).decoder, folder)
 
 
 @pytest.mark.parametrize("name", ["fp8-tensor", "fp8-block"])
