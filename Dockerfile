@@ -13,7 +13,7 @@ RUN if [ "$EXTRA" = serve ]; then \
     && useradd --uid 10001 --create-home --home-dir /var/lib/kvgate kvgate \
     && chmod 755 /var/lib/kvgate
 COPY --from=build /opt/kvgate /opt/kvgate
-# Models, compiled kernels and daily usage all land under the home folder, so one volume keeps them.
+# Models, quantized weights, compiled kernels and daily usage all land under the home folder, so one volume keeps them.
 ENV PATH=/opt/kvgate/bin:$PATH HOME=/var/lib/kvgate
 USER 10001
 WORKDIR /var/lib/kvgate

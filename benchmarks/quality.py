@@ -13,7 +13,7 @@ import re
 import subprocess
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from kvgate.engine.host import usable_cores
 from kvgate.engine.loading import load_model
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.weights.quantize import weight_bytes
-from kvgate.engine.options import EngineOptions, KvDtype, Quantization
+from kvgate.engine.options import Dtype, EngineOptions, KvDtype, Quantization
 from kvgate.engine.runner import build_batch
 from kvgate.engine.scheduling.plan import Chunk, blocks_for
 from kvgate.engine.text.tokenizer import load_tokenizer
@@ -33,8 +33,8 @@ from kvgate.policies.contract.model import DEFAULT_MODEL
 
 WINDOW_TOKENS = 1024  # each starts with an empty context
 STEP_TOKENS = 128
-INT8_PERPLEXITY_LIMIT = 0.01
-CASES = ["int8/auto", "int4/auto", "none/float16", "none/bfloat16", "none/int8", "int8/int8"]
+PERPLEXITY_LIMITS = {("none", "auto"): 0.002, ("int8", "auto"): 0.01}
+CASES = ["none/auto", "int8/auto", "int4/auto", "none/float16", "none/bfloat16", "none/int8", "int8/int8"]
 
 
 class Predictions(NamedTuple):
@@ -94,6 +94,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", type=_case, default=list(map(_case, CASES)), help="QUANTIZATION/KV_DTYPE")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", choices=get_args(Dtype), default="auto", help="of the cases, not of the reference")
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("english.txt"), help="a UTF-8 file")
     parser.add_argument("--tokens", type=int, default=4096, help="how much of the text to use")
     parser.add_argument("--gguf", type=Path, nargs="+", default=[], help="the same model for llama.cpp, 16 bits first")
@@ -107,32 +108,34 @@ def main() -> None:
     if args.gguf and len(tokens) < 2 * WINDOW_TOKENS:
         parser.error(f"llama-perplexity needs at least {2 * WINDOW_TOKENS} tokens")
 
-    def run(quantization: Quantization, kv_dtype: KvDtype) -> tuple[Predictions, str]:
-        model = load_model(EngineOptions(args.model, args.device, quantization=quantization, kv_dtype=kv_dtype))
+    def run(quantization: Quantization, kv_dtype: KvDtype, dtype: Dtype) -> tuple[Predictions, str]:
+        options = EngineOptions(args.model, args.device, quantization=quantization, kv_dtype=kv_dtype, dtype=dtype)
+        model = load_model(options)
         return predict(model.decoder, tokens), f"{weight_bytes(model.config, quantization, 2) / 1e6:,.1f}"
 
-    exact_kv: KvDtype = "float32" if choose_device(args.device).type == "cpu" else "bfloat16"
-    exact, size = run("none", exact_kv)
-    print(f"{args.model}, {len(exact.losses):,} tokens of {args.text.name}, against {exact_kv}\n")
+    exact_type: Literal["float32", "bfloat16"] = "float32" if choose_device(args.device).type == "cpu" else "bfloat16"
+    exact, size = run("none", exact_type, exact_type)
+    print(f"{args.model}, {len(exact.losses):,} tokens of {args.text.name}, dtype {args.dtype} against {exact_type}\n")
     _row("Weights", "KV", "MB", "Perplexity", "Change, and its standard error", "Same first choice", "Second halves")
     _row(*["---"] * 7)
-    _row("none", exact_kv, size, f"{exact.perplexity:.3f}", "", "", f"{exact.late_perplexity:.3f}")
-    missed = False
+    _row("none", exact_type, size, f"{exact.perplexity:.3f}", "", "", f"{exact.late_perplexity:.3f}")
+    missed = []
     for quantization, kv_dtype in args.cases:
-        found, size = run(quantization, kv_dtype)
+        found, size = run(quantization, kv_dtype, args.dtype)
         change = found.perplexity / exact.perplexity - 1
         error = (1 + change) * (found.losses - exact.losses).std() / math.sqrt(len(exact.losses))
         same = (found.choices == exact.choices).float().mean()
         cells = [f"{found.perplexity:.3f}", f"{change:+.2%} ± {error:.2%}", f"{same:.1%}"]
         _row(quantization, kv_dtype, size, *cells, f"{found.late_perplexity / exact.late_perplexity - 1:+.2%}")
-        missed |= (quantization, kv_dtype) == ("int8", "auto") and not abs(change) <= INT8_PERPLEXITY_LIMIT
+        if not abs(change) <= (limit := PERPLEXITY_LIMITS.get((quantization, kv_dtype), math.inf)):
+            missed.append(f"{quantization}/{kv_dtype} changes the perplexity by more than {limit:.1%}")
     peers: list[float] = []
     for gguf in args.gguf:
         peers.append(llama_perplexity(args.llama_perplexity, gguf, args.text, len(tokens) // WINDOW_TOKENS))
         late = f"{peers[-1] / peers[0] - 1:+.2%}" if peers[1:] else f"{peers[0]:.3f}"
         _row(f"llama.cpp, {gguf.name}", "float16", f"{gguf.stat().st_size / 1e6:,.1f}", "", "", "", late)
     if missed:
-        raise SystemExit(f"int8 weights change the perplexity by more than {INT8_PERPLEXITY_LIMIT:.0%}")
+        raise SystemExit("\n".join(missed))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
 """The quantization of a checkpoint, one layer at a time, by what its matrices read while it runs on calibration.txt."""
 
-import logging
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any, cast
 
@@ -28,9 +27,6 @@ _WINDOW_TOKENS = 256
 _FEW_WINDOWS = 5  # enough for mean squares, and the most that run at once. Hessians need all the text.
 _HESSIAN_COLUMNS = 2048  # wider matrices are rounded in blocks, which keeps the time linear in a model's size
 _DAMPING = 0.3  # of the median mean square, for inputs that other texts use more than this one
-_PROGRESS_EVERY_S = 15
-
-_log = logging.getLogger(__name__)
 
 
 class _InputStatistics:
@@ -84,12 +80,7 @@ class Quantizer:
 
     def layers(self) -> Iterator[tuple[LayerWeights[QuantizedMatrix], Factors]]:
         """Each with the factors by which it was smoothed."""
-        count, logged_s = self._model.config.layers, time.monotonic()
-        for index in range(count):
-            if time.monotonic() - logged_s > _PROGRESS_EVERY_S:
-                _log.info("quantizing layer %d of %d", index + 1, count)
-                logged_s = time.monotonic()
-            yield self._layer(index)
+        return starmap(self._quantized, self._model.layers("rounding"))
 
     def head(self) -> tuple[Tensor, QuantizedMatrix]:
         """The final norm and the head, which is int8: its errors reach the logits with nothing to average them out."""
@@ -104,8 +95,8 @@ class Quantizer:
             [quantize(rows / factors, "int8", rotated=self._rotated) for rows in row_slices(head)]
         )
 
-    def _layer(self, index: int) -> tuple[LayerWeights[QuantizedMatrix], Factors]:
-        model, layer = self._model, self._model.layer(index)
+    def _quantized(self, index: int, layer: LayerWeights[Tensor]) -> tuple[LayerWeights[QuantizedMatrix], Factors]:
+        model = self._model
         groups = {name: self._groups.get((index, name)) for name in fused_shapes(model.config)}
         inputs = {name: _InputStatistics(correlates=group is not None) for name, group in groups.items()}
         run = partial(model.run, index, layer, hook=lambda name, given, _: inputs[name].add(given))

@@ -43,7 +43,7 @@ def quantized_entry(
     stored = StoredWeights(folder, config)
 
     def make() -> Iterator[tuple[str, bytes]]:
-        _log.info("quantizing %s to %s, which later starts will not repeat", folder, kind)
+        _log.info("quantizing %s to %s", folder, kind)
         started_s = time.monotonic()
         yield from _files(config, Quantizer(config, stored, kind, device, load_encoder(), rotated))
         _log.info("quantized in %.0f s", time.monotonic() - started_s)

@@ -3,7 +3,9 @@
 A decoder cannot serve here, since it holds every layer and writes its KV in place.
 """
 
-from collections.abc import Callable
+import logging
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 
 import torch
@@ -15,6 +17,10 @@ from kvgate.engine.model.rope import rope_tables
 from kvgate.engine.model.weights.base import LayerWeights, Weights
 
 Hook = Callable[[str, Tensor, Tensor], None]  # given a matrix's name, inputs and outputs, with a row for each token
+
+_PROGRESS_EVERY_S = 15
+
+_log = logging.getLogger(__name__)
 
 
 class FloatModel:
@@ -32,11 +38,17 @@ class FloatModel:
     def embed(self, windows: Tensor) -> Tensor:
         return self._weights.embedding()[windows].to(self.device, torch.float32)
 
-    def layer(self, index: int) -> LayerWeights[Tensor]:
-        """On the device, in the checkpoint's dtype."""
-        layer = self._weights.layer(index)
-        parts = {field.name: getattr(layer, field.name) for field in fields(layer)}
-        return LayerWeights(**parts | {name: part.to(self.device) for name, part in parts.items() if part is not None})
+    def layers(self, task: str, *, backward: bool = False) -> Iterator[tuple[int, LayerWeights[Tensor]]]:
+        """Each with its index, on the device and in the checkpoint's dtype. A slow `task` logs its progress."""
+        count, logged_s = self.config.layers, time.monotonic()
+        for done, index in enumerate(range(count)[:: -1 if backward else 1]):
+            if time.monotonic() - logged_s > _PROGRESS_EVERY_S:
+                _log.info("%s: %d of %d layers done", task, done, count)
+                logged_s = time.monotonic()
+            layer = self._weights.layer(index)
+            parts = {field.name: getattr(layer, field.name) for field in fields(layer)}
+            parts |= {name: part.to(self.device) for name, part in parts.items() if part is not None}
+            yield index, LayerWeights(**parts)
 
     def head(self) -> tuple[Tensor, Tensor]:
         """The final norm and the head."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from kvgate.engine.model.weights.base import LayerWeights
 from kvgate.engine.model.weights.budget import FINEST_GROUP, MatrixId
 from kvgate.engine.model.weights.float_model import FloatModel
 from kvgate.engine.model.weights.rounding import dequantize, round_int4, row_slices
@@ -16,12 +17,12 @@ from kvgate.engine.model.weights.rounding import dequantize, round_int4, row_sli
 def int4_losses(model: FloatModel, windows: Tensor) -> dict[MatrixId, float]:
     """It needs gradients to be enabled."""
     states = [model.embed(windows)]
-    for index in range(model.config.layers):
-        states.append(model.run(index, model.layer(index), states[-1]))
+    for index, layer in model.layers("running the calibration text"):
+        states.append(model.run(index, layer, states[-1]))
     gradient = _loss_gradient(model, states.pop())
     losses = {}
-    while states:
-        gradient, found = _back_through(model, len(states) - 1, states.pop(), gradient)
+    for index, layer in model.layers("measuring each matrix's sensitivity", backward=True):
+        gradient, found = _back_through(model, index, layer, states.pop(), gradient)
         losses |= found
     return losses
 
@@ -40,10 +41,10 @@ def _loss_gradient(model: FloatModel, hidden: Tensor) -> Tensor:
 
 
 def _back_through(
-    model: FloatModel, index: int, hidden: Tensor, gradient: Tensor
+    model: FloatModel, index: int, layer: LayerWeights[Tensor], hidden: Tensor, gradient: Tensor
 ) -> tuple[Tensor, dict[MatrixId, float]]:
     """The gradient at a layer's input, given that at its output, and the losses of its matrices."""
-    layer, inputs, outputs = model.layer(index), {}, []
+    inputs, outputs = {}, []
 
     def keep(name: str, given: Tensor, made: Tensor) -> None:
         inputs[name] = given.detach()

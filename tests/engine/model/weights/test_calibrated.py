@@ -82,8 +82,8 @@ def test_calibration_runs_the_model_that_the_decoders_run(tmp_path, family, sett
     model = FloatModel(config, StoredWeights(folder, config), CPU, len(TOKENS))
     model.dtype = torch.float32
     hidden, (norm, head) = model.embed(torch.tensor([TOKENS])), model.head()
-    for index in range(config.layers):
-        hidden = model.run(index, model.layer(index), hidden)
+    for index, layer in model.layers("testing"):
+        hidden = model.run(index, layer, hidden)
     torch.testing.assert_close(model.norm(hidden[0], norm) @ head.T, logits(folder), atol=1e-4, rtol=0)
 
 

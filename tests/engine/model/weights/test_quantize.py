@@ -14,7 +14,7 @@ from support.quantized import dequantize
 
 # SmolLM2-135M and 1.7B, and the bytes of the files that `llama-quantize ... Q4_K_M` makes of them.
 SMALL = ModelConfig(49152, 576, 1536, 30, 9, 3, 64, 8192, 1e-5, (), tied_head=True), 105_453_600
-LARGE = ModelConfig(49152, 2048, 8192, 24, 32, 32, 64, 8192, 1e-5, (), tied_head=True), 1_055_609_000
+LARGE = ModelConfig(49152, 2048, 8192, 24, 32, 32, 64, 8192, 1e-5, (), tied_head=True), 1_055_609_056
 
 
 def normal(*shape, seed=0):
