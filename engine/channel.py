@@ -4,6 +4,7 @@ import pickle
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import starmap
 from operator import attrgetter
 from typing import Any
@@ -18,6 +19,7 @@ _REPORT_VALUES, _PROGRESS_VALUES, _LOAD_VALUES, _COSTS_VALUES = (
     attrgetter(*kind.__match_args__) for kind in (Report, Progress, Load, StepCosts)
 )
 _PROGRESS, _LOAD, _COSTS, _TIMING = map(Report.__match_args__.index, ("progress", "load", "costs", "timing"))
+_costs_of = lru_cache(maxsize=1)(StepCosts)  # most reports repeat the last one's
 
 RunnerFactory = Callable[[], Runner]  # picklable, and called in the engine process
 
@@ -73,7 +75,7 @@ def _flatten(report: Report) -> list[Any]:
 
 def _report_of(flat: list[Any]) -> Report:
     flat[_PROGRESS] = list(starmap(Progress, flat[_PROGRESS]))
-    flat[_LOAD], flat[_COSTS] = Load(*flat[_LOAD]), StepCosts(*flat[_COSTS])
+    flat[_LOAD], flat[_COSTS] = Load(*flat[_LOAD]), _costs_of(*flat[_COSTS])
     if timing := flat[_TIMING]:
         flat[_TIMING] = StepTiming(StepWork(*timing[0]), *timing[1:])
     return Report(*flat)

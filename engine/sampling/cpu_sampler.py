@@ -13,7 +13,7 @@ from kvgate.engine.sampling.sampler import noise_key, weight_scale
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.scheduling.report import Logprob
 
-_LEAST_SHARED_OUT = 1 << 19  # logits to read, counting each pass: fewer are done before another thread would wake
+_LEAST_SHARED_OUT = 1 << 20  # logits to read, counting each pass: fewer are done before another thread would wake
 _WEIGHING_PASSES = 3
 _ALL_GREEDY = np.empty(0, DRAW)
 _GREEDY = (-1.0, 0.0, 0.0, 0.0, 0)

@@ -68,7 +68,7 @@ class Progress:
     text_tokens: int = 0  # new ones that came as text, from a server that gives no ids
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # made at every step, and a frozen one is several times as slow to make
 class Load:
     """A snapshot of the engine after a step. Held, cached and free blocks add up to the pool."""
 
@@ -110,7 +110,7 @@ class TierChanges(NamedTuple):
     is_shared_down: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Report:
     """The outcome of one step: the jobs' updates, the engine's load, and its statistics."""
 

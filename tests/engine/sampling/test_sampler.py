@@ -5,7 +5,8 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from kvgate.engine.sampling import sampler
+from kvgate.engine.kernels.cpu.threads import ThreadPool
+from kvgate.engine.sampling import cpu_sampler, sampler
 from kvgate.engine.sampling.cpu_sampler import CpuSampler
 from kvgate.engine.scheduling.job import GREEDY_BELOW, Sampling
 from support.statistics import fit_chance
@@ -132,6 +133,12 @@ def test_the_warm_up_runs_every_operation_that_a_mixed_batch_needs():
     assert operations(lambda: sampler.sample(logits, MIXED, range(len(MIXED)))) <= warmed
 
 
+@pytest.fixture
+def _three_threads(monkeypatch):
+    monkeypatch.setattr(cpu_sampler, "shared_thread_pool", lambda: ThreadPool(3))
+
+
+@pytest.mark.usefixtures("_three_threads")
 @pytest.mark.parametrize(("vocab", "rows"), [(3, 100), (VOCAB, 1000), (1024, 1000), (40_001, 100)])
 def test_a_cpu_draws_the_tokens_that_torch_draws(vocab, rows):
     logits, ways = random_logits(rows, vocab), [*MIXED, Sampling(0.7, 0.3, min_p=0.02), Sampling(1e300, 0.5, 200)]
@@ -139,6 +146,7 @@ def test_a_cpu_draws_the_tokens_that_torch_draws(vocab, rows):
     assert sample(logits, samplings, range(rows)) == sample_in_torch(logits, samplings, range(rows))
 
 
+@pytest.mark.usefixtures("_three_threads")
 @pytest.mark.parametrize("vocab", [20, VOCAB, 1024, 40_001])
 def test_a_cpu_s_logprobs_are_the_log_softmax_of_the_rows_that_ask(vocab):
     logits, counts = random_logits(40, vocab + 7)[:, :vocab], {row: row % 21 for row in range(1, 40, 2)}
