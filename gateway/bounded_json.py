@@ -3,6 +3,7 @@
 import gc
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -15,12 +16,13 @@ MAX_VALUES = 200_000  # in one body; a list of whole numbers counts as one
 MAX_PROMPT_IDS = 2**20
 MAX_ESCAPES = 4 << 20  # they are slow to parse, and a body has room for so many only for the sake of images
 _QUICK_BYTES = 1 << 20  # whatever so short a document holds, it is built in a few milliseconds
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def load_object(document: bytes | str) -> dict[str, Any]:
     """A JSON object of bounded size and depth, whose numbers are all finite and whose strings all encode."""
-    if len(document) <= _QUICK_BYTES and (plain := _plain_object(document)) is not None:
-        return plain
+    if plain := plain_objects([document]):
+        return plain[0]
     try:
         values = _parse(document if isinstance(document, str) else document.decode("utf-8-sig", "surrogatepass"))
     except json.JSONDecodeError as error:
@@ -50,19 +52,22 @@ def is_crowded(text: str) -> bool:
     return containers > MAX_VALUES + 1 or outside_strings.count(",") > MAX_VALUES + MAX_PROMPT_IDS
 
 
-def _plain_object(document: bytes | str) -> dict[str, Any] | None:
-    """None unless it is surely within the limits. msgspec is quick, and itself refuses odd numbers and strings."""
-    try:
-        values = msgspec.json.decode(document)
+def plain_objects(documents: Sequence[bytes | str]) -> list[dict[str, Any]] | None:
+    """The quick way to what `load_object` gives for each. None unless they are surely within its limits together."""
+    if sum(map(len, documents)) > _QUICK_BYTES:
+        return None
+    try:  # msgspec itself refuses a number that is not finite, and half of a surrogate pair
+        objects = list(map(_decode_object, documents))
     except (msgspec.DecodeError, ValueError, RecursionError):
         return None
-    level, count = [values], 0
+    level: list[Any] = objects
+    count = 0
     for _ in range(MAX_DEPTH):
         level = gc.get_referents(*level)  # all that these lists and objects hold, in one call
         if (count := count + len(level)) > MAX_VALUES:
             return None
         if not level:
-            return values if type(values) is dict else None
+            return objects
     return None
 
 

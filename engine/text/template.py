@@ -144,7 +144,7 @@ class _BoundedSandbox(ImmutableSandboxedEnvironment):
             self._safe_attributes.add((type(obj), attr))
         return is_safe
 
-    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(obj) is BuiltinMethodType and kwargs.keys() <= {"_loop_vars"}:
             return obj(*args)
         return super().call(context, obj, *args, **kwargs)

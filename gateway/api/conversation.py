@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, json, to_builtins
 
 from kvgate.engine.text.tools import Tools
-from kvgate.gateway.bounded_json import MAX_VALUES, is_crowded, load_object
+from kvgate.gateway.bounded_json import MAX_VALUES, is_crowded, load_object, plain_objects
 from kvgate.gateway.fields import Name, NeutralValues, Schema, invalid
 from kvgate.gateway.generation import MAX_PROMPT_BYTES
 from kvgate.gateway.prompts.parts import Part, contents_and_others, media_in, source_of, text_of, text_part
@@ -173,8 +174,8 @@ def checked_turns(param: str, turns: Sequence[dict[str, Any]], tools: Tools | No
     """The limit on text counts the tools, since a template prints them too, and no media. Raises RefusedError."""
     _check_media(param, media_in(turns))
     contents, others = contents_and_others(turns)
-    others_bytes = len(json.encode([others, tools and tools.definitions]))
-    if sum(map(len, map(str.encode, contents))) + _MOST_REPR_GROWTH * others_bytes > MAX_PROMPT_BYTES:
+    text_bytes = sum([len(text if text.isascii() else text.encode()) for text in contents])
+    if text_bytes + _MOST_REPR_GROWTH * len(json.encode([others, tools and tools.definitions])) > MAX_PROMPT_BYTES:
         texts = [str(value) for turn in turns for key, value in turn.items() if key != "parts"]
         check_text_size(param, texts)
         if tools:
@@ -220,11 +221,14 @@ def _check_media(param: str, media: Sequence[Part]) -> None:
 
 def _parse_arguments(param: str, functions: list[dict[str, Any]]) -> None:
     """In place, since templates expect objects. Together they get the allowance of one body."""
+    texts = [function["arguments"] for function in functions]
+    if objects := plain_objects(texts):
+        for function, arguments in zip(functions, objects, strict=True):
+            function["arguments"] = arguments
+        return
     # No call's broken quoting may hide another's values, so quotes count for nothing here.
-    if is_crowded("".join(function["arguments"] for function in functions).replace('"', "")):
+    if is_crowded("".join(texts).replace('"', "")):
         raise invalid(param, f"holds more than {MAX_VALUES} values in the arguments of its tool calls")
     for function in functions:
-        try:
+        with suppress(RefusedError):  # a model wrote these, and its mistakes are part of the history
             function["arguments"] = load_object(function["arguments"])
-        except RefusedError:  # a model wrote these, and its mistakes are part of the history
-            continue

@@ -135,7 +135,7 @@ class TextCount:
     def compare(self, limit: int) -> int:
         """Its tokens, or an estimate that is over the limit if and only if they are."""
         self._take_counted()
-        has_counted, may_be_over = False, self.size > _USUAL_TOKEN_BYTES * limit
+        rounds, may_be_over = 0, self.size > _USUAL_TOKEN_BYTES * limit
         while True:
             least = self._least(limit) if may_be_over else self._counted_tokens
             most = self._counted_tokens + sum([segment.most for _, segment in self._uncounted])
@@ -143,10 +143,10 @@ class TextCount:
                 break
             to_be_under = (most - limit) * _USUAL_TOKEN_BYTES // (_USUAL_TOKEN_BYTES - 1)
             to_be_over = (limit + 1 - self._counted_tokens) * _USUAL_TOKEN_BYTES
-            self._count(self._first_uncounted(min(to_be_under, to_be_over)))
-            has_counted = True
+            rounds += 1  # unusual text makes both too small, so the least that a round counts doubles
+            self._count(self._first_uncounted(max(min(to_be_under, to_be_over), 1024 << rounds)))
         # One sample speaks for several segments together, so it no longer holds once some of them are counted.
-        new = [each for each in self._uncounted if has_counted or each[1].estimate is None]
+        new = [each for each in self._uncounted if rounds or each[1].estimate is None]
         if sum([segment.size for _, segment in new]) <= MAX_EXACT_BYTES:
             self._count(new)
         else:
