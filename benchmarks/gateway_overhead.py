@@ -42,8 +42,8 @@ HERE = Path(__file__).parent
 PARTS = ("short", "long", "streams", "held", "engine")
 CHATS = {"short": (50, 1 / 5), "long": (20_000, 1 / 10)}  # the words, and the target as a share of vllm-router's rate
 TOKENS_A_CPU_SECOND = 50_000
-# The streams, the events of one write, and the milliseconds between writes.
-PACES = {"a write each": (400, 1, 20), "bursts of 16": (100, 16, 20)}
+# The streams, the events of one write, and the milliseconds between writes. The first comes to the target itself.
+PACES = {"a write each": (1000, 1, 20), "bursts of 16": (100, 16, 20)}
 PLAIN, ALL_ON = "kvgate", "kvgate, all on"
 _PLENTY = 10**12
 _LONGEST_REPLY = 30_000
@@ -169,7 +169,9 @@ async def streams(gateway: Server, args: argparse.Namespace, results: Results) -
                 rounds = [await relayed(opened, gateway.process, args.seconds / 3) for _ in range(args.rounds)]
             rate = median((tokens if burst > 1 else events) / used_s for tokens, events, used_s in rounds)
             goal = f"{TOKENS_A_CPU_SECOND:,}" if path == "/v1/chat/completions" else ""
-            results.show(f"{path}, {pace}", f"{rate:,.0f} tokens a CPU second", goal, rate >= TOKENS_A_CPU_SECOND)
+            flow = median(tokens for tokens, _, _ in rounds) / (args.seconds / 3)
+            result = f"{rate:,.0f} tokens a CPU second, at {flow:,.0f} a second"
+            results.show(f"{path}, {pace}", result, goal, rate >= TOKENS_A_CPU_SECOND)
 
 
 async def held(gateway: Server, args: argparse.Namespace, results: Results) -> None:
@@ -186,8 +188,9 @@ async def engine(gateway: Server, args: argparse.Namespace, results: Results) ->
     path, fields = next(iter(requests_for("Tell me about the tides.", 2000).items()))
     for count in (1, 16):
         async with streaming(gateway.port, path, fields | {"ignore_eos": True}, KEY, count, DRIP) as opened:
-            _, events, used_s = await relayed(opened, gateway.process, args.seconds * args.rounds)
-        results.show(f"The embedded engine, {count} at once", f"{1e6 * used_s / events:.0f} us of gateway CPU a token")
+            _, events, used_s = await relayed(opened, gateway.process, seconds := args.seconds * args.rounds)
+        result = f"{1e6 * used_s / events:.0f} us of gateway CPU an event, {used_s / seconds:.1%} of a core"
+        results.show(f"The embedded engine, {count} at once", result)
 
 
 def main() -> int:
@@ -212,20 +215,22 @@ def main() -> int:
     allow_many_connections()
     results = Results(args.output, "gateway_overhead")
 
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        servers = start_servers(stack, args, folder)
-        for part in filter(CHATS.__contains__, args.parts):
-            chats(part, servers, args, folder / "prose.txt", results)
-        if "streams" in args.parts:
-            uvloop.run(streams(servers[PLAIN], args, results))
-        if "held" in args.parts:
-            uvloop.run(held(servers[ALL_ON], args, results))
-        results.show("Exports of traces", str(get(servers["mock"].port, "/")["seen"].get("/v1/traces", 0)))
-        if "engine" in args.parts:
+    if set(args.parts) != {"engine"}:
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            servers = start_servers(stack, args, folder)
+            for part in filter(CHATS.__contains__, args.parts):
+                chats(part, servers, args, folder / "prose.txt", results)
+            if "streams" in args.parts:
+                uvloop.run(streams(servers[PLAIN], args, results))
+            if "held" in args.parts:
+                uvloop.run(held(servers[ALL_ON], args, results))
+            results.show("Exports of traces", str(get(servers["mock"].port, "/")["seen"].get("/v1/traces", 0)))
+    if "engine" in args.parts:
+        with ExitStack() as stack:
             classes = {"chat": {"max_prompt_tokens": 100, "max_output_tokens": 2000}}
-            terms = {"service": "overhead", "traffic_classes": classes}
-            uvloop.run(engine(start_kvgate(stack, terms), args, results))
+            gateway = start_kvgate(stack, {"service": "overhead", "traffic_classes": classes})
+            uvloop.run(engine(gateway, args, results))
     return int(results.missed)
 
 

@@ -9,7 +9,7 @@ import json
 import re
 import sys
 from collections import Counter
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import httptools
 import uvloop
@@ -43,10 +43,10 @@ def _framed(data: str) -> bytes:
     return b"%x\r\n%b\r\n" % (len(event), event)
 
 
-def _chunk(text: str, is_chat: bool, finish_reason: str | None = None) -> bytes:
+def _chunk(text: str, is_chat: bool, finish_reason: str | None = None, **more: object) -> bytes:
     written = {"delta": {"content": text} if text else {}} if is_chat else {"text": text}
     choices = [{"index": 0, **written, "logprobs": None, "finish_reason": finish_reason}]
-    return _framed(json.dumps(_COMMON | {"object": "chat.completion.chunk", "choices": choices}))
+    return _framed(json.dumps(_COMMON | {"object": "chat.completion.chunk", "choices": choices} | more))
 
 
 @lru_cache(4096)
@@ -62,9 +62,13 @@ def _reply(prompt_tokens: int, is_chat: bool, streams: bool) -> bytes:
     return b"".join([_STREAM_HEAD, *words, _chunk("", is_chat, "stop"), counts, _framed("[DONE]"), b"0\r\n\r\n"])
 
 
-@cache
-def _burst(words: int, is_chat: bool) -> bytes:
-    return _chunk(DRIP, is_chat) * words
+@lru_cache(1 << 16)
+def _burst(words: int, is_chat: bool, earlier: int | None) -> bytes:
+    """Given the `earlier` tokens, each chunk has the usage so far, as kvgate asks of vLLM."""
+    if earlier is None:
+        return _chunk(DRIP, is_chat) * words
+    counts = range(earlier + 1, earlier + words + 1)
+    return b"".join(_chunk(DRIP, is_chat, usage=_INPUT_USAGE | {"completion_tokens": count}) for count in counts)
 
 
 def _vectors(texts: str | list[str]) -> bytes:
@@ -108,15 +112,16 @@ class Connection(asyncio.Protocol):
         edges = body if len(body) <= 2 * _EDGE_BYTES else body[:_EDGE_BYTES] + body[-_EDGE_BYTES:]
         if b" words every " in edges and (pace := _PACE.search(edges)):
             self._transport.write(_STREAM_HEAD)
-            self._drip(_burst(int(pace[1]), is_chat), int(pace[2]) / 1000)
+            self._drip(int(pace[1]), int(pace[2]) / 1000, is_chat, 0 if b"continuous_usage_stats" in edges else None)
         else:
             prompt_tokens = 50 * max(1, len(body) // 250)  # five bytes a token, as in English
             self._transport.write(_reply(prompt_tokens, is_chat, bool(_STREAMS.search(edges))))
 
-    def _drip(self, burst: bytes, every_s: float) -> None:
+    def _drip(self, words: int, every_s: float, is_chat: bool, sent: int | None) -> None:
         if not self._transport.is_closing():
-            self._transport.write(burst)
-            asyncio.get_running_loop().call_later(every_s, self._drip, burst, every_s)
+            self._transport.write(_burst(words, is_chat, sent))
+            sent = None if sent is None else sent + words
+            asyncio.get_running_loop().call_later(every_s, self._drip, words, every_s, is_chat, sent)
 
 
 async def serve(port: int) -> None:

@@ -212,10 +212,7 @@ class AdmissionController:
         return self.queues[request.candidate.backend]
 
     def _place(self, arrival: AdmissionRequest, now_s: float) -> Placement:
-        if not arrival.standing.observed:
-            return placement.place(arrival, self.queues, now_s)
-        arrival.note_would(observing.rulings_if_enforced(arrival, self.queues, now_s))
-        return observing.pass_on(arrival, self.queues, now_s)
+        return (observing if arrival.standing.observed else placement).place(arrival, self.queues, now_s)
 
     def _enact(self, request: AdmissionRequest, placed: Placement, now_s: float) -> None:
         """Takes a request out of PLACING, as the placement says."""

@@ -36,6 +36,7 @@ class UpstreamForecaster(Forecaster):
 
     def __init__(self, load: ReplicaLoad, context: ForecastContext, now_s: float) -> None:
         super().__init__(load, context, now_s)
+        self._chunk_s = load.costs.of_prefill(0, load.spec.step_tokens)
         self._lane_prefilling = [line for line in load.in_lane.values() if line.prefilling]
         self._lane_decode_s = load.decodes_s(load.in_lane.values())
         self._decode_s += self._lane_decode_s
@@ -44,7 +45,7 @@ class UpstreamForecaster(Forecaster):
             self._work_before = [work_s + lane_s for work_s in self._work_before]
 
     def _step(self, rank: int, extra_decode_s: float = 0.0, tpot_target_s: float = inf) -> StepTimes:
-        return StepTimes(self._decode_s + extra_decode_s, self._costs.of_prefill(0, self._load.spec.step_tokens))
+        return StepTimes(self._decode_s + extra_decode_s, self._chunk_s)
 
     def _stretch(self, prefill_share: float, overtaking_share: float) -> float:
         """An interleaved prompt loses none of its steps to another: they only grow longer."""
@@ -129,21 +130,20 @@ class UpstreamForecaster(Forecaster):
             return None
         left_s = request.ttft_deadline_s - now_s if request.has_ttft_deadline else 0.0
         can_wait_s = CLOSE_CALL * left_s - self.time_for(own_s, rank)
-        wait_s = None
-        for running in self.capacity.by_end:
+        # It must leave room for the prompts of higher ranks that will come while a reply lasts.
+        kept, overdraft_s = stretch_of(1.0, _BURST * self._overtaking[rank]) - 1, self._overdraft_s(rank)
+        for running in reversed(self.capacity.by_end):
             other, steps = running.request, running.tokens_to_come
             if other is None or other.rank > rank or (target_s := other.estimate.tpot_target_s) == inf:
                 continue
-            usage = other.usage
+            usage, decode_s = other.usage, steps * step.decode_s
             spent_s = 0.0 if usage.first_token_s is None else now_s - usage.first_token_s
-            spare_s = (usage.generated_tokens + steps - 1) * target_s - spent_s - steps * step.decode_s
+            spare_s = (usage.generated_tokens + steps - 1) * target_s - spent_s - decode_s
             stall_s = self._fit_margin * self._stall_s(other, own_s, steps * step.prefill_s)
-            # It must leave room for the prompts of higher ranks that will come while the reply lasts.
-            stall_s += (stall_s + steps * step.decode_s) * (stretch_of(1.0, _BURST * self._overtaking[rank]) - 1)
-            needed_s = stall_s / CLOSE_CALL if running.ends_in_s < can_wait_s else stall_s - self._overdraft_s(rank)
-            if 0 < spare_s < needed_s:
-                wait_s = running.ends_in_s
-        return wait_s
+            stall_s += (stall_s + decode_s) * kept
+            if 0 < spare_s < (stall_s / CLOSE_CALL if running.ends_in_s < can_wait_s else stall_s - overdraft_s):
+                return running.ends_in_s
+        return None
 
     def _stall_s(self, reply: AdmissionRequest, own_s: float, most_s: float) -> float:
         """The prefill that a reply would sit through, from its first token on. `most_s` is a chunk in each step."""
