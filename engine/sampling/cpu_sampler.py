@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,9 +53,10 @@ class CpuSampler:
         values = np.empty(ids.shape, np.float32)
         threads = self._pool_for(_WEIGHING_PASSES * len(ids))
         threads.run(score_rows, self._layout(logits), self._scratch, ids, values)
+        lines: Any = values.tolist()
         return [
             Logprob(logprobs[1], tuple(zip(top[2 : 2 + count], logprobs[2:], strict=False)))
-            for count, top, logprobs in zip(counts.values(), ids.tolist(), values.tolist(), strict=True)
+            for count, top, logprobs in zip(counts.values(), ids.tolist(), lines, strict=True)
         ]
 
     def _draw(self, sampling: Sampling, position: int) -> tuple[float, float, float, float, int]:

@@ -8,6 +8,7 @@ from kvgate.engine.speculation.acceptance import DraftValue
 from kvgate.engine.speculation.speculator import SpeculativeRunner, Speculator
 from kvgate.gateway.backends.fleet import model_loader
 from kvgate.policies.contract.load import load_contract, parse_contract
+from support.adapters import write_adapter
 from support.checkpoints import write_checkpoint
 from support.tokenizer import VOCAB_SIZE
 
@@ -38,6 +39,23 @@ def test_replies_are_the_same_with_every_draft_token_made(folder, draft, setting
         engine = Engine(folder, kv_tokens=160, **source)
         assert engine.generate(PROMPTS, max_tokens=60, ignore_eos=True, **settings) == plain
         assert bets
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "int8", "kv_dtype": "int8"}])
+def test_the_default_changes_no_bit_of_a_reply_with_an_adapter_a_grammar_and_logprobs(
+    folder, options, tmp_path, monkeypatch
+):
+    accepted = []
+    monkeypatch.setattr(DraftValue, "saving_s", lambda *bet: 1)
+    monkeypatch.setattr(Speculator, "note_step", lambda *step: accepted.append(step[-1]))
+    write_adapter(tmp_path, folder)
+    settings = {"structured_outputs": {"regex": "(one |two ){20}"}, "logprobs": 3, "adapter": [tmp_path, None]}
+    off, default = (
+        Engine(folder, device="cpu", kv_tokens=512, **options, **more).generate(PROMPTS, max_tokens=90, **settings)
+        for more in ({"ngram_speculation": False}, {})
+    )
+    assert default == off
+    assert sum(accepted) > 20
 
 
 def test_a_contract_turns_it_on_and_the_pool_counts_both_models(folder, draft, tmp_path, monkeypatch):
