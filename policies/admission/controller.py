@@ -212,7 +212,8 @@ class AdmissionController:
         return self.queues[request.candidate.backend]
 
     def _place(self, arrival: AdmissionRequest, now_s: float) -> Placement:
-        return (observing if arrival.standing.observed else placement).place(arrival, self.queues, now_s)
+        place = observing.place if arrival.standing.observed else placement.place
+        return place(arrival, self.queues, now_s)
 
     def _enact(self, request: AdmissionRequest, placed: Placement, now_s: float) -> None:
         """Takes a request out of PLACING, as the placement says."""

@@ -1,4 +1,5 @@
 import http.client
+import json
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -103,7 +104,7 @@ def test_a_crowd_on_a_small_pool_leaks_nothing_and_leaves_one_record_each(tmp_pa
         assert server.backend()["restarts"] == 0
 
 
-def deaf_stream(server):
+def deaf_stream(server, label="deaf"):
     """A caller that asks for a long stream and reads none of it."""
     call = server.connect()
     call.connection.sock = socket.socket()
@@ -112,7 +113,8 @@ def deaf_stream(server):
     call.connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 256)
     call.connection.sock.connect(("127.0.0.1", server.port))
     server.gate.shut()
-    call.connection.request("POST", "/v1/completions", '{"prompt": "Hi", "stream": true, "request_id": "deaf"}')
+    body = {"prompt": "Hi", "temperature": 0, "stream": True, "request_id": label}
+    call.connection.request("POST", "/v1/completions", json.dumps(body))
     server.gate.allow(999)  # one short of the end, so only the gateway can end it
     return call
 
@@ -128,6 +130,16 @@ def test_a_caller_that_stops_reading_is_dropped(tmp_path, caplog, limits, compla
         assert complaint in caplog.text
         with pytest.raises(http.client.IncompleteRead):
             call.response.read()
+
+
+def test_a_caller_that_falls_behind_and_catches_up_gets_every_token_in_order(server, monkeypatch):
+    pauses, pause = [], connection.Connection.pause_writing
+    monkeypatch.setattr(connection.Connection, "pause_writing", lambda self: pauses.append(pause(self)))
+    call = deaf_stream(server, "behind")
+    until(lambda: pauses, "its socket to fill")
+    events = [call.event() for _ in range(100)]
+    server.gate.allow()
+    assert text_of(events + call.events()) == reply_to("Hi", 1000)
 
 
 def test_a_connection_that_is_never_read_is_reset(server, monkeypatch):

@@ -1,0 +1,24 @@
+import asyncio
+
+import pytest
+
+from kvgate.gateway.cohort import Cohort
+
+
+@pytest.mark.parametrize(
+    ("gap_s", "order"), [(1.0, "a1 a2 b1 b2 c1 c2"), (1e-5, "a1 a2 b1 c1 b2 c2")], ids=["apart", "together"]
+)
+def test_only_requests_that_arrive_together_wait_for_each_other(gap_s, order):
+    cohort, stages = Cohort(), []
+
+    async def request(index, name):
+        cohort.note_arrival(index * gap_s)
+        stages.append(f"{name}1")
+        await cohort.catch_up()
+        stages.append(f"{name}2")
+
+    async def run():
+        await asyncio.gather(*(request(*each) for each in enumerate("abc")))
+
+    asyncio.run(run())
+    assert " ".join(stages) == order
