@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from functools import partial
+from itertools import cycle
 from typing import NamedTuple
 
 from kvgate.costs.fit import CostFit
@@ -25,6 +26,7 @@ _UNCALIBRATED = StepCosts(0.0, 0.0, 0.0, 0.0, 0.0)  # enough for jobs with no bu
 _LONGEST_OVERLAPPED_STEP_S = 0.05
 # Code is cold after a step, so the fit takes short steps a few at a time. Its quickest average is far slower than this.
 _FIT_EVERY_S = 0.02
+_PLAIN_STEPS_PER_TIMING = 8  # after a brief calibration, where the costs serve only to price draft tokens
 _POLL_S = 0.005  # the longest that an engine that only awaits resources or transfers ignores arrivals
 
 
@@ -53,6 +55,7 @@ class EngineCore:
         self._scheduler = TieredScheduler(runner.capacity, tiers) if tiers else Scheduler(runner.capacity)
         self._oom_retry = OomRetryRunner(self._runner, self._scheduler.fail, clock)
         self._fit: CostFit | None = None
+        self._times_plain_step = cycle([True])
         self._unfitted: list[StepTiming] = []
         self._unfitted_s = 0.0
         self._speculator: Speculator | None = None
@@ -71,6 +74,7 @@ class EngineCore:
         assert self._scheduler.pool.free == self.capacity.total_blocks
         if briefly:
             self._fit = CostFit(time_short_steps(self._runner, self._clock), fit_line)
+            self._times_plain_step = cycle([True] + [False] * (_PLAIN_STEPS_PER_TIMING - 1))
         else:
             self._fit = CostFit(time_steps(self._runner, self._clock))
         self.costs = self._fit.costs
@@ -111,7 +115,8 @@ class EngineCore:
             wait(awaited, _POLL_S, FIRST_COMPLETED)
             self._busy_since_s = None
         timing = None
-        if step.plan and self._fit and not step.has_restored:
+        is_timed = step.drafted or step.work.prefill_tokens or next(self._times_plain_step)
+        if step.plan and self._fit and is_timed and not step.has_restored:
             # A prefill's many launches can outlast the step before it, and are no part of that step's cost.
             moved_s = step.overrun_s - (self._queued.overrun_s if self._queued else 0.0)
             timing = StepTiming(step.work, self.costs.of_step(step.work), step_s - step.proposing_s + moved_s)
