@@ -197,7 +197,7 @@ def measure_cost(runs: int, quantization: Quantization, as_library: bool, rng: R
                 engine.replies.clear()
                 for job in jobs:
                     engine.core.submit(job)
-            turns = list(zip(pair, cases[name], strict=True))
+            turns = list(zip(pair, cases[name], strict=True))[:: 1 if pair is pairs[0] else -1]  # the first is colder
             while turns := [turn for turn in reversed(turns) if turn[0].core.busy]:
                 engine, totals = min(turns, key=lambda turn: turn[1]["tokens"])
                 engine.step(totals, len(jobs))
