@@ -5,12 +5,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from kvgate.engine.kernels.cpu.arithmetic import Arithmetic
 from kvgate.engine.kernels.cpu.decoder import CpuDecoder
 from kvgate.engine.model.config import matrix_shapes
 from kvgate.engine.model.weights.base import LayerAdapter, LoraWeights
 from kvgate.engine.runner import build_batch
-from support.cpu_decoder import POOL_BLOCKS, Sequence, logits, reference_decoder, scattered_blocks
+from support.cpu_decoder import EXACT, POOL_BLOCKS, Sequence, logits, reference_decoder, scattered_blocks
 
 
 def _projection_shapes(config):
@@ -46,8 +45,8 @@ class Merged:
         return replace(layer, **merged)
 
 
-def with_adapters(config, weights, adapters):
-    decoder = CpuDecoder(config, weights, Arithmetic())
+def with_adapters(config, weights, adapters, arithmetic=EXACT):
+    decoder = CpuDecoder(config, weights, arithmetic)
     decoder.allocate_adapters(8, 64)
     decoder.allocate(POOL_BLOCKS)
     for slot, adapter in enumerate(adapters):
@@ -59,13 +58,13 @@ def adapted_logits(decoder, chunks, slots):
     return decoder.forward(replace(build_batch(chunks), adapter_slots=np.array(slots, np.int32))).clone()
 
 
-def assert_matches_merged(config, weights, float_weights, tolerance):
+def assert_matches_merged(config, weights, float_weights, tolerance, arithmetic=EXACT):
     adapters = [
         random_adapter(config, [16] * 7),
         random_adapter(config, [3, 0, 7, 0, 0, 1, 0]),
         random_adapter(config, [0, 64, 2, 5, 9, 4, 33]),
     ]
-    decoder, free = with_adapters(config, weights, adapters), scattered_blocks()
+    decoder, free = with_adapters(config, weights, adapters, arithmetic), scattered_blocks()
     references = [reference_decoder(config, Merged(config, float_weights, adapter)) for adapter in adapters]
     references.append(reference_decoder(config, float_weights))
     slots, prompts = [0, 2, -1, 1, 1, 0], [1, 61, 5, 14, 3, 7]

@@ -34,6 +34,7 @@ def amx_tile(
     ahead_stride: ir.Value,
     _tables: ir.Value,
     _group_turns: ir.Value,
+    _table_turns: ir.Value,
     _scale: ir.Value,
 ) -> None:
     """As `dot_tile`, for one plane of one panel. It computes all `TILE_ROWS` rows: the spare ones touch no other."""

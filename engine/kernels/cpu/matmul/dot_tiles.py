@@ -88,6 +88,7 @@ def dot_tile(
     ahead_stride: ir.Value,
     tables: ir.Value,
     group_turns: ir.Value,
+    table_turns: ir.Value,
     scale: ir.Value,
 ) -> None:
     """As `float_tile`, for a tile of inputs that `round_row` wrote. `scale` is the address of the matrix's own."""
@@ -96,6 +97,8 @@ def dot_tile(
     add, native = (bfloat16_dot, target.TARGET.bfloat16_dot) if is_float else (byte_dot, target.TARGET.byte_dot)
     turn_words, run_words = WORD_TURN // kind.word_inputs, WORD_RUN // kind.word_inputs
     word_stride = builder.udiv(builder.add(ahead_stride, I64(run_words - 1)), I64(run_words))
+    if not is_float:
+        table_count, table_groups = builder.udiv(turns, table_turns), builder.udiv(table_turns, group_turns)
 
     def add_turn(tiles: list[Tile], panels: list[ir.Value], turn: ir.Value, factors: ir.Value) -> None:
         runs, passed = run_numbers(builder, panels, turn, turns)
@@ -125,15 +128,15 @@ def dot_tile(
 
         for total in totals:
             Tile(builder, rows).write(total, TASK_COLUMNS)
-        groups = builder.udiv(turns, group_turns)
-        with loop(builder, I64(0), groups) as group:
+        with loop(builder, I64(0), table_count) as index, loop(builder, I64(0), table_groups) as within:
+            group = builder.add(builder.mul(index, table_groups), within)
             head = advance(builder, inputs, builder.mul(group, _group_bytes(builder, group_turns)))
             tiles = [_start_group(builder, kind, rows, head) for _ in panels]
             with loop(builder, I64(0), group_turns) as step:
                 factors = advance(builder, advance(builder, head, I64(_HEAD_BYTES)), step, TILE_ROWS * WORD_TURN)
                 add_turn(tiles, panels, builder.add(builder.mul(group, group_turns), step), factors)
             for tile, panel, total in zip(tiles, panels, totals, strict=True):
-                table = advance(builder, tables, builder.add(builder.mul(panel, groups), group), TABLE_BYTES)
+                table = advance(builder, tables, builder.add(builder.mul(panel, table_count), index), TABLE_BYTES)
                 _add_group(builder, kind, tile, table, head, total)
         for panel, total in zip(panels, totals, strict=True):
             _finish(builder, kind, rows, advance(builder, tables, panel, TABLE_BYTES), scale, total)
@@ -291,8 +294,8 @@ def read_dot_row(
             if kind == DotWeights.BFLOAT16:
                 halves.append(half_of(builder, builder.lshr(words, shift), 0))
                 continue
-            index = I64(0) if kind.by_row else builder.udiv(column, group)
-            scales, zeros = _table(builder, kind, advance(builder, tables, index, TABLE_BYTES), half)
+            table = advance(builder, tables, builder.udiv(column, group), TABLE_BYTES)
+            scales, zeros = _table(builder, kind, table, half)
             codes = builder.sitofp(builder.and_(builder.lshr(words, shift), constant(255, WORDS)), FLOATS)
             halves.append(builder.fmul(builder.fsub(codes, zeros), scales))
         emit.store(builder, advance(builder, out, column, 4), 0, pick_column(builder, halves, lane))

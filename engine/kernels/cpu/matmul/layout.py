@@ -48,7 +48,8 @@ MATRIX = np.dtype(
         ("strips", np.int64),
         ("plane_bytes", np.int64),
         ("strip_bytes", np.int64),  # in each plane
-        ("group", np.int64),  # inputs that share a scale; this, the rest and `scale` are 0 for floats
+        ("group", np.int64),  # inputs whose products are added exactly; this, the rest and `scale` are 0 for floats
+        ("table_group", np.int64),  # weights that share a scale: one group, or for a dot-product tile several
         ("table_bytes", np.int64),  # for each panel
         ("tables", np.int64),  # the address of [panels, groups, TABLE_BYTES]
     ],

@@ -73,7 +73,8 @@ def multiply(
     # A lone tile waits for memory, which is fastest when asked just ahead of the reads. If it takes a strip's panels
     # one by one, it reaches the strip's end in the first of them.
     lead_bytes = _LEAD_BYTES + (0 if rows <= WIDE_ROWS else part_bytes - part_bytes // TASK_PANELS)
-    source, group_turns = (inputs if matrix.input_bytes == 4 else quantized.tiles), matrix.group // WORD_TURN
+    source = inputs if matrix.input_bytes == 4 else quantized.tiles
+    group_turns, table_turns = matrix.group // WORD_TURN, matrix.table_group // WORD_TURN
 
     while claim(thread, task_count):
         band, strip = divmod(claimed(thread), matrix.strips)
@@ -98,9 +99,9 @@ def multiply(
             tables = matrix.tables + strip * TASK_PANELS * matrix.table_bytes
             if matrix.rounder:
                 scale = at(matrices, (index,))  # its first field
-                invoke(matrix.tile, arguments + (tables, group_turns, scale))  # noqa: RUF005 (numba's way to join)
+                invoke(matrix.tile, arguments + (tables, group_turns, table_turns, scale))  # noqa: RUF005
             elif matrix.group:
-                invoke(matrix.tile, arguments + (tables, group_turns))  # noqa: RUF005
+                invoke(matrix.tile, arguments + (tables, group_turns))  # noqa: RUF005 (numba's way to join tuples)
                 for row in range(height):
                     for offset in range(0, TASK_COLUMNS, LANES):
                         place = at(sums, (row, offset))

@@ -70,10 +70,10 @@ def _pack_integers(record: Records, matrix: QuantizedMatrix, arena: Arena, gated
     planes = _reserve(record, codes, stored, WORD_TURN, arena)
     panels, depth = len(codes) // TILE_COLUMNS, codes.shape[1]
     codes = codes.reshape(panels, 2, LANES, depth)
-    # In 8 bits, an outlier that has not been spread out would round a large group's other inputs to nothing.
-    largest = WORD_TURN if byte_inputs and not matrix.rotated else LARGEST_GROUP
-    record["group"] = table_group = _group_size(matrix, depth, largest)
+    group = table_group = _group_size(matrix, depth)
     if byte_inputs:
+        # An outlier that has not been spread out would round a large group's other inputs to nothing.
+        group = group if matrix.rotated else WORD_TURN
         kind = DotWeights[stored.name]
         if kind == DotWeights.INT8 and matrix.zeros is None and matrix.group == matrix.shape[1]:
             kind, table_group = DotWeights.INT8_ROTATED if matrix.rotated else DotWeights.INT8_ROWS, depth
@@ -88,6 +88,7 @@ def _pack_integers(record: Records, matrix: QuantizedMatrix, arena: Arena, gated
         )
         record["tile"], record["input_bytes"] = routine(integer_tile, stored), 2
 
+    record["group"], record["table_group"] = group, table_group
     sources = torch.arange(0, depth, table_group) // matrix.group
     scale = 2.0 ** (math.frexp(matrix.scales.abs().max())[1] - _LARGEST_SCALE_EXPONENT)
     memory = arena.take(panels * len(sources) * TABLE_BYTES)
@@ -98,10 +99,10 @@ def _pack_integers(record: Records, matrix: QuantizedMatrix, arena: Arena, gated
     record["tables"], record["table_bytes"], record["scale"] = memory.ctypes.data, len(sources) * TABLE_BYTES, scale
 
 
-def _group_size(matrix: QuantizedMatrix, depth: int, largest: int) -> int:
+def _group_size(matrix: QuantizedMatrix, depth: int) -> int:
     """A tile's groups are equal, and each lies within one of the matrix's own."""
     whole = depth if matrix.group == matrix.shape[1] else math.gcd(matrix.group, depth)
-    return max(size for size in range(WORD_TURN, largest + 1, WORD_TURN) if whole % size == 0)
+    return max(size for size in range(WORD_TURN, LARGEST_GROUP + 1, WORD_TURN) if whole % size == 0)
 
 
 def _reserve(record: Records, matrix: Tensor, stored: Format, turn_depth: int, arena: Arena) -> Tensor:

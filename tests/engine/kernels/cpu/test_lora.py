@@ -7,7 +7,17 @@ import torch
 from kvgate.engine.model.weights.random import RandomWeights
 from kvgate.engine.runner import build_batch
 from support.cpu_adapters import adapted_logits, assert_matches_merged, random_adapter, with_adapters
-from support.cpu_decoder import SHAPES, Converted, Sequence, cpu_decoder, logits, random_codes, scattered_blocks
+from support.cpu_decoder import (
+    ROUNDED,
+    ROUNDED_TOLERANCE,
+    SHAPES,
+    Converted,
+    Sequence,
+    cpu_decoder,
+    logits,
+    random_codes,
+    scattered_blocks,
+)
 from support.quantized import dequantize
 
 CONFIG = SHAPES["groups of three, tied"]
@@ -24,6 +34,13 @@ def test_a_mixed_batch_matches_each_adapter_merged_into_the_weights(name, dtype,
 def test_adapters_run_over_quantized_weights(kind):
     weights = Converted(CONFIG, RandomWeights(CONFIG, torch.bfloat16, seed=1), random_codes(kind, 32, zeros=True))
     assert_matches_merged(CONFIG, weights, Converted(CONFIG, weights, dequantize), 2e-3)
+
+
+@pytest.mark.parametrize("convert", [torch.clone, random_codes("int8", rotated=True)])
+def test_adapters_run_beside_dot_products(convert):
+    weights = Converted(CONFIG, RandomWeights(CONFIG, torch.bfloat16, seed=1), convert)
+    floats = weights if convert is torch.clone else Converted(CONFIG, weights, dequantize)
+    assert_matches_merged(CONFIG, weights, floats, ROUNDED_TOLERANCE, ROUNDED)
 
 
 def test_a_rows_logits_do_not_depend_on_its_batch_or_its_slot():
