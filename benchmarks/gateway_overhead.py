@@ -161,11 +161,12 @@ def requests_for(text: str, max_tokens: int = _LONGEST_REPLY) -> dict[str, dict[
     }
 
 
-async def streams(gateway: Server, args: argparse.Namespace, results: Results) -> None:
+async def streams(gateway: Server, mock: Server, args: argparse.Namespace, results: Results) -> None:
     """Tokens that come together leave in one event. So where each has its own write, only events are counted."""
     for pace, (count, burst, every_ms) in PACES.items():
         for path, fields in requests_for(paced(burst, every_ms)).items():
             async with streaming(gateway.port, path, fields, KEY, count, DRIP) as opened:
+                get(mock.port, "/go")
                 rounds = [await relayed(opened, gateway.process, args.seconds / 3) for _ in range(args.rounds)]
             rate = median((tokens if burst > 1 else events) / used_s for tokens, events, used_s in rounds)
             goal = f"{TOKENS_A_CPU_SECOND:,}" if path == "/v1/chat/completions" else ""
@@ -174,9 +175,10 @@ async def streams(gateway: Server, args: argparse.Namespace, results: Results) -
             results.show(f"{path}, {pace}", result, goal, rate >= TOKENS_A_CPU_SECOND)
 
 
-async def held(gateway: Server, args: argparse.Namespace, results: Results) -> None:
+async def held(gateway: Server, mock: Server, args: argparse.Namespace, results: Results) -> None:
     path, fields = next(iter(requests_for(paced(1, 1000)).items()))
     async with streaming(gateway.port, path, fields, KEY, args.streams, DRIP) as opened:
+        get(mock.port, "/go")
         before = [stream.tokens for stream in opened]
         await asyncio.sleep(3)
         flowing = sum(stream.tokens > tokens for stream, tokens in zip(opened, before, strict=True))
@@ -222,9 +224,9 @@ def main() -> int:
             for part in filter(CHATS.__contains__, args.parts):
                 chats(part, servers, args, folder / "prose.txt", results)
             if "streams" in args.parts:
-                uvloop.run(streams(servers[PLAIN], args, results))
+                uvloop.run(streams(servers[PLAIN], servers["mock"], args, results))
             if "held" in args.parts:
-                uvloop.run(held(servers[ALL_ON], args, results))
+                uvloop.run(held(servers[ALL_ON], servers["mock"], args, results))
             results.show("Exports of traces", str(get(servers["mock"].port, "/")["seen"].get("/v1/traces", 0)))
     if "engine" in args.parts:
         with ExitStack() as stack:

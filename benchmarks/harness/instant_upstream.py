@@ -1,6 +1,7 @@
 """An OpenAI-compatible server that answers at once, so that what a gateway adds can be seen. It also takes OTLP.
 
-A request that ends in the words of `paced` gets its tokens at that pace, for as long as its caller stays.
+A request with the words of `paced` gets its first tokens at once. After a GET of /go, it gets more at that pace for as
+long as its caller stays. So a thousand streams can be opened before any of them takes up the gateway's time.
 """
 
 import asyncio
@@ -9,7 +10,8 @@ import json
 import re
 import sys
 from collections import Counter
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 
 import httptools
 import uvloop
@@ -26,6 +28,7 @@ _VECTOR = base64.b64encode(bytes(4 * 768)).decode()  # as the official client as
 _INPUT_USAGE = {"prompt_tokens": 50, "total_tokens": 50}
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _seen: Counter[str] = Counter()
+_waiting: list[tuple[float, Callable[[], None]]] = []  # paced streams: the time between writes, and how to begin
 
 
 def paced(words: int, every_ms: int) -> str:
@@ -71,6 +74,12 @@ def _burst(words: int, is_chat: bool, earlier: int | None) -> bytes:
     return b"".join(_chunk(DRIP, is_chat, usage=_INPUT_USAGE | {"completion_tokens": count}) for count in counts)
 
 
+def _go() -> None:
+    for index, (every_s, begin) in enumerate(_waiting):
+        asyncio.get_running_loop().call_later(every_s * index / len(_waiting), begin)
+    _waiting.clear()
+
+
 def _vectors(texts: str | list[str]) -> bytes:
     count = 1 if isinstance(texts, str) else len(texts)
     data = [{"object": "embedding", "index": index, "embedding": _VECTOR} for index in range(count)]
@@ -104,6 +113,8 @@ class Connection(asyncio.Protocol):
         elif path.endswith("/rerank"):
             self._transport.write(_scores(json.loads(body)["documents"]))
         elif not path.endswith("/completions"):
+            if path == "/go":
+                _go()
             self._transport.write(_whole({"data": [], "seen": _seen}))
         else:
             self._generate(body, is_chat=path.endswith("/chat/completions"))
@@ -111,8 +122,9 @@ class Connection(asyncio.Protocol):
     def _generate(self, body: bytes, is_chat: bool) -> None:
         edges = body if len(body) <= 2 * _EDGE_BYTES else body[:_EDGE_BYTES] + body[-_EDGE_BYTES:]
         if b" words every " in edges and (pace := _PACE.search(edges)):
-            self._transport.write(_STREAM_HEAD)
-            self._drip(int(pace[1]), int(pace[2]) / 1000, is_chat, 0 if b"continuous_usage_stats" in edges else None)
+            words, every_s, counts = int(pace[1]), int(pace[2]) / 1000, b"continuous_usage_stats" in edges
+            self._transport.write(_STREAM_HEAD + _burst(words, is_chat, 0 if counts else None))
+            _waiting.append((every_s, partial(self._drip, words, every_s, is_chat, words if counts else None)))
         else:
             prompt_tokens = 50 * max(1, len(body) // 250)  # five bytes a token, as in English
             self._transport.write(_reply(prompt_tokens, is_chat, bool(_STREAMS.search(edges))))
