@@ -8,7 +8,8 @@ the text that is left when those are taken out.
 A tokenizer may treat the start of a text in a way of its own. So an excerpt that continues a text is counted behind a
 letter, whose tokens are then taken off.
 
-Each token stands for at least one byte, and each word has at least one token. Those are the bounds.
+Each token stands for at least one byte, and each word has at least one token. Those are the bounds. The upper one is
+far closer if the known words are taken out first, which is often all that is needed.
 
 None of this holds for a tokenizer that is not BPE, that rewrites its text, or that fails a trial. It gets no cuts and
 no bounds, and all of its texts are tokenized whole.
@@ -21,8 +22,8 @@ import sys
 import threading
 import unicodedata
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import compress
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from itertools import compress, filterfalse
 from operator import not_, sub
 from typing import Any, NamedTuple
 
@@ -34,7 +35,9 @@ _LEAD = b"a"
 _SHORT_BYTES = 2 << 10  # tokenized with the GIL held, since the batch call wakes threads of its own
 _SPACE_SPELLINGS = re.compile("[ Ġ▁]")  # in a vocabulary
 _WIDE_SPACES = "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000▁" + "".join(map(chr, range(0x2000, 0x200B)))
-_LEARNABLE = re.compile(rb"[^ <\[]{1,40}")  # so that it has one token that begins with a space, and no control token
+_INNER_SPACE = b"\xff"  # in no UTF-8; it stands for a space that is no cut, while a text is split at the others
+_INDENT = re.compile(b"\n ")
+_LEARNABLE = re.compile(rb"[^\xff<\[]{1,40}")  # so that it has one token that begins with a space, and no control token
 _NFC_GROWTH = 3  # the most, by Unicode's own statement
 _TRIAL = (
     "It's 2027: we'll pay $1234567.89 for 100 GPUs (I'M told), won't we?\n\n  def f(x_1):\r\n\t\treturn [0, 42] \n"
@@ -68,7 +71,7 @@ class WordCounter:
         steps = list(_steps(json.loads(backend.normalizer.__getstate__()))) if backend.normalizer else []
         vocabulary = backend.get_vocab()
         self._opens_word = bytearray(max(vocabulary.values()) + 1)
-        joiners = set(string.whitespace.encode() + b"\x1c\x1d\x1e\x1f")
+        joiners = set(string.whitespace.encode() + b"\x1c\x1d\x1e\x1f" + _INNER_SPACE)
         for spelling, token in vocabulary.items():
             self._opens_word[token] = bool(_SPACE_SPELLINGS.match(spelling))
             if _SPACE_SPELLINGS.search(spelling, 1):
@@ -79,8 +82,11 @@ class WordCounter:
         letters = set(string.ascii_letters.encode()) - joiners
         self._letters = bytes(byte if byte == 0x20 else 0x61 if byte in letters else 0 for byte in range(256))
         # The space comes first, since `re` is quick to find a literal.
-        wide = b"".join(b"(?<!%b )" % space.encode() for space in _WIDE_SPACES)
-        self.cut = re.compile(rb" (?<=[^%b] )(?:(?<=[\0-\x7f] )|%b)" % (re.escape(bytes(sorted(joiners))), wide))
+        after_cut = b"(?<=[^%b] )" % re.escape(bytes(sorted(joiners)))
+        after_cut += b"".join(b"(?<!%b )" % space.encode() for space in _WIDE_SPACES)
+        plain = re.escape(bytes(sorted(set(range(0x80)) - joiners)))
+        self.cut = re.compile(b" " + after_cut)
+        self._inner_space = re.compile(b" (?<![%b] )(?!%b)" % (plain, after_cut))
 
         self._composes = any(step["type"] == "NFC" for step in steps)
         self._has_bounds = isinstance(backend.model, tokenizers.models.BPE) and all(map(_keeps_words, steps))
@@ -98,24 +104,41 @@ class WordCounter:
         """Nor fewer than this."""
         return data.translate(self._letters).count(b"a ") if self._has_bounds else 0
 
-    def count(self, parts: Sequence[Excerpt], scope: bytes | None) -> list[int]:
-        """The tokens of each. The tokenizer is called once, since a thread must wait for the GIL again after each."""
-        texts = [data if is_first else _LEAD + data for data, is_first in parts]
-        counts = self._count_words(texts, scope) if scope is not None and self._has_bounds else None
-        counts = counts or list(map(len, self._encode(texts)))
-        return [count - (0 if part.is_first else self._lead_tokens) for count, part in zip(counts, parts, strict=True)]
+    def count(self, excerpts: Sequence[Excerpt], scope: bytes | None) -> list[int]:
+        return self.bound(excerpts, scope, lambda at, most: False) or []
 
-    def _count_words(self, texts: Sequence[bytes], scope: bytes) -> list[int] | None:
-        """None if the new words' tokens cannot be told apart."""
-        with self._lock:
-            known = self._scopes.get(scope, {})
-        splits = [self._split(text, known) for text in texts]
+    def bound(
+        self, excerpts: Sequence[Excerpt], scope: bytes | None, is_enough: Callable[[int, int], bool]
+    ) -> list[int] | None:
+        """Tells `is_enough` each one's index and its most tokens by known words. If none is enough, it counts them."""
+        texts = [data if is_first else _LEAD + data for data, is_first in excerpts]
+        counts = None
+        if scope is not None and self._has_bounds:
+            known, splits = self._remember(scope, {}), []
+            for at, text in enumerate(texts):
+                splits.append(split := self._split(text, known))
+                if is_enough(at, split.known_tokens + self.most(split.rest())):
+                    return None
+            counts = self._count_unknown(splits, scope)
+        counts = counts or list(map(len, self._encode(texts)))
+        return list(map(sub, counts, [0 if is_first else self._lead_tokens for _, is_first in excerpts]))
+
+    def _split(self, text: bytes, known: Mapping[bytes, int]) -> "_SplitText":
+        """In prose the only inner spaces open lines, and those are quick to find. Others show in unknown words."""
+        if b"  " not in text:
+            split = _SplitText.of(_INDENT.sub(b"\n" + _INNER_SPACE, text), known)
+            if not self._inner_space.search(b" ".join([split.first, *split.unknown, *split.last])):
+                return split
+        return _SplitText.of(self._inner_space.sub(_INNER_SPACE, text), known)
+
+    def _count_unknown(self, splits: Sequence["_SplitText"], scope: bytes) -> list[int] | None:
+        """None if the new words' tokens cannot be told apart.
+
+        The tokenizer is called once, since a thread must wait for the GIL again after each call.
+        """
         new = list(filter(_LEARNABLE.fullmatch, {word for split in splits for word in split.unknown}))
         learned = dict.fromkeys(new, 0)
-        rests = [
-            b" ".join([split.first, *[word for word in split.unknown if word not in learned], *split.last])
-            for split in splits
-        ]
+        rests = [split.rest(learned) for split in splits]
         encodings = self._encode([*rests, b" ".join([_LEAD, *new])] if new else rests)
         if new:
             tokens = encodings.pop().ids[self._lead_tokens :]
@@ -129,16 +152,8 @@ class WordCounter:
             for split, rest in zip(splits, encodings, strict=True)
         ]
 
-    def _split(self, text: bytes, known: Mapping[bytes, int]) -> "_SplitText":
-        """Splitting at every space is twice as fast, and is right if each word turns out to end at a cut."""
-        if b"  " not in text and b"\n " not in text:
-            split = _SplitText.of(text.split(b" "), known)
-            doubtful = [split.first, *split.unknown, b""]
-            if len(self.cut.findall(b" ".join(doubtful))) == len(doubtful) - 1:
-                return split
-        return _SplitText.of(self.cut.split(text), known)
-
-    def _remember(self, scope: bytes, learned: Mapping[bytes, int]) -> None:
+    def _remember(self, scope: bytes, learned: Mapping[bytes, int]) -> Mapping[bytes, int]:
+        """Returns all the scope's words."""
         with self._lock:
             if (known := self._scopes.get(scope)) is None:
                 known = self._scopes[scope] = {}
@@ -149,6 +164,7 @@ class WordCounter:
             self._size += len(known)
             while self._size > MAX_WORDS:
                 self._size -= _SCOPE_WORDS + len(self._scopes.popitem(last=False)[1])
+        return known
 
     def _encode(self, texts: Sequence[bytes]) -> list[tokenizers.Encoding]:
         armed = [self._arm(text.decode()) for text in texts]
@@ -173,13 +189,18 @@ class _SplitText(NamedTuple):
     known_tokens: int
 
     @classmethod
-    def of(cls, words: list[bytes], known: Mapping[bytes, int]) -> "_SplitText":
+    def of(cls, text: bytes, known: Mapping[bytes, int]) -> "_SplitText":
+        words = text.split(b" ")
         first, last = words.pop(0), [words.pop()] if words else []
         counts: list[Any] = list(map(known.get, words))
         try:
             return cls(first, (), last, sum(counts))
         except TypeError:
             return cls(first, list(compress(words, map(not_, counts))), last, sum(filter(None, counts)))
+
+    def rest(self, without: Container[bytes] = ()) -> bytes:
+        unknown = filterfalse(without.__contains__, self.unknown) if without else self.unknown
+        return b" ".join([self.first, *unknown, *self.last]).replace(_INNER_SPACE, b" ")
 
 
 def _steps(normalizer: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

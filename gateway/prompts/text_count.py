@@ -135,18 +135,19 @@ class TextCount:
     def compare(self, limit: int) -> int:
         """Its tokens, or an estimate that is over the limit if and only if they are."""
         self._take_counted()
-        rounds, may_be_over = 0, self.size > _USUAL_TOKEN_BYTES * limit
+        rounds, may_be_over, sampled = 0, self.size > _USUAL_TOKEN_BYTES * limit, self._sampled()
         while True:
             least = self._least(limit) if may_be_over else self._counted_tokens
             most = self._counted_tokens + sum([segment.most for _, segment in self._uncounted])
             if not (self._uncounted and least <= limit < most):
                 break
-            to_be_under = (most - limit) * _USUAL_TOKEN_BYTES // (_USUAL_TOKEN_BYTES - 1)
+            to_be_under = (most - limit) * 3 // 2  # what is left of a bound is usually under a third of its bytes
             to_be_over = (limit + 1 - self._counted_tokens) * _USUAL_TOKEN_BYTES
-            rounds += 1  # unusual text makes both too small, so the least that a round counts doubles
-            self._count(self._first_uncounted(max(min(to_be_under, to_be_over), 1024 << rounds)))
+            rounds += 1  # unusual text makes both too small, so the least that a round takes doubles
+            self._count(self._last_uncounted(max(min(to_be_under, to_be_over), 1024 << rounds)), excess=most - limit)
         # One sample speaks for several segments together, so it no longer holds once some of them are counted.
-        new = [each for each in self._uncounted if rounds or each[1].estimate is None]
+        is_stale = rounds and self._sampled() < sampled
+        new = [each for each in self._uncounted if is_stale or each[1].estimate is None]
         if sum([segment.size for _, segment in new]) <= MAX_EXACT_BYTES:
             self._count(new)
         else:
@@ -194,13 +195,24 @@ class TextCount:
             tokens += segment.least
         return tokens
 
-    def _first_uncounted(self, size: int) -> Sequence[tuple[Excerpt, _Segment]]:
-        sizes = accumulate(segment.size for _, segment in self._uncounted)
-        return self._uncounted[: next((at for at, reached in enumerate(sizes, 1) if reached >= size), None)]
+    def _sampled(self) -> int:
+        return sum([segment.estimate is not None for _, segment in self._uncounted])
 
-    def _count(self, some: Sequence[tuple[Excerpt, _Segment]]) -> None:
-        if some:
-            counts = self._words.count([excerpt for excerpt, _ in some], self._scope)
+    def _last_uncounted(self, size: int) -> Sequence[tuple[Excerpt, _Segment]]:
+        """The end of a prompt is the newest part, so it has the loosest bound and matters most to a forecast."""
+        sizes = accumulate(segment.size for _, segment in reversed(self._uncounted))
+        return self._uncounted[::-1][: next((at for at, reached in enumerate(sizes, 1) if reached >= size), None)]
+
+    def _count(self, some: Sequence[tuple[Excerpt, _Segment]], excess: int = sys.maxsize) -> None:
+        """It stops short of counting if known words lower their upper bounds by `excess`."""
+
+        def is_enough(at: int, most: int) -> bool:
+            nonlocal excess
+            if most < (segment := some[at][1]).most:
+                excess, segment.most = excess - (segment.most - most), most
+            return excess <= 0
+
+        if some and (counts := self._words.bound([excerpt for excerpt, _ in some], self._scope, is_enough)):
             for (_, segment), tokens in zip(some, counts, strict=True):
                 segment.exact = tokens
             self._take_counted()
