@@ -24,7 +24,7 @@ import unicodedata
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from itertools import compress, filterfalse
-from operator import not_, sub
+from operator import sub
 from typing import Any, NamedTuple
 
 import tokenizers
@@ -63,7 +63,8 @@ class WordCounter:
     ) -> None:
         self._backend = backend
         self._arm = arm
-        self._scopes: OrderedDict[bytes, dict[bytes, int]] = OrderedDict()  # the least recently used first
+        # Each word's tokens after its first. The scope that was used longest ago comes first.
+        self._scopes: OrderedDict[bytes, dict[bytes, int]] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
         self._lead_tokens = len(self._encode([_LEAD])[0])
@@ -105,19 +106,22 @@ class WordCounter:
         return data.translate(self._letters).count(b"a ") if self._has_bounds else 0
 
     def count(self, excerpts: Sequence[Excerpt], scope: bytes | None) -> list[int]:
-        return self.bound(excerpts, scope, lambda at, most: False) or []
+        return self.bound(excerpts, scope, lambda at, known, rest: False) or []
 
     def bound(
-        self, excerpts: Sequence[Excerpt], scope: bytes | None, is_enough: Callable[[int, int], bool]
+        self, excerpts: Sequence[Excerpt], scope: bytes | None, is_enough: Callable[[int, int, int], bool]
     ) -> list[int] | None:
-        """Tells `is_enough` each one's index and its most tokens by known words. If none is enough, it counts them."""
+        """Counts them, unless `is_enough` stops it first.
+
+        That is told each one's index, the tokens of its known words, and the most that the rest of it can have.
+        """
         texts = [data if is_first else _LEAD + data for data, is_first in excerpts]
         counts = None
         if scope is not None and self._has_bounds:
             known, splits = self._remember(scope, {}), []
             for at, text in enumerate(texts):
                 splits.append(split := self._split(text, known))
-                if is_enough(at, split.known_tokens + self.most(split.rest())):
+                if is_enough(at, split.known_tokens, self.most(split.rest())):
                     return None
             counts = self._count_unknown(splits, scope)
         counts = counts or list(map(len, self._encode(texts)))
@@ -146,7 +150,7 @@ class WordCounter:
             if len(starts) != len(new):
                 return None
             learned = dict(zip(new, map(sub, [*starts[1:], len(tokens)], starts), strict=True))
-        self._remember(scope, learned)
+        self._remember(scope, {word: tokens - 1 for word, tokens in learned.items()})
         return [
             split.known_tokens + sum(filter(None, map(learned.get, split.unknown))) + len(rest)
             for split, rest in zip(splits, encodings, strict=True)
@@ -192,11 +196,10 @@ class _SplitText(NamedTuple):
     def of(cls, text: bytes, known: Mapping[bytes, int]) -> "_SplitText":
         words = text.split(b" ")
         first, last = words.pop(0), [words.pop()] if words else []
-        counts: list[Any] = list(map(known.get, words))
-        try:
-            return cls(first, (), last, sum(counts))
-        except TypeError:
-            return cls(first, list(compress(words, map(not_, counts))), last, sum(filter(None, counts)))
+        # Most words are one token, and drop out in this pass. It leaves the others' further tokens, and unknown words.
+        left: list[Any] = list(filter(None, map(known.get, words, words)))
+        unknown = [each for each in left if type(each) is bytes]
+        return cls(first, unknown, last, len(words) - len(unknown) + sum([each for each in left if type(each) is int]))
 
     def rest(self, without: Container[bytes] = ()) -> bytes:
         unknown = filterfalse(without.__contains__, self.unknown) if without else self.unknown

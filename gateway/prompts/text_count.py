@@ -27,6 +27,7 @@ _LEAST_SEGMENT_BYTES, _SEGMENT_BYTES = 2 << 10, 8 << 10
 _ENTRY_BYTES, _KEY_BYTES = 400, 50
 _WINDOWS, _WINDOW_BYTES, _WORD_BYTES = 16, 96, 24  # of a sample
 _USUAL_TOKEN_BYTES = 4  # it only steers how much is counted at once
+_RARE_TOKEN_BYTES = 3  # in words that have not been seen before
 _WIDE_BLOCK_BYTES = 4 * BLOCK_BYTES  # past the start of a prompt, since an index spends time on each key
 _MEDIA_BYTES = 4 << 10  # the text that weighs about as much as an image
 _UNKEYED_BYTES = 32  # a template may write the very end of a prompt otherwise once the reply follows it
@@ -135,7 +136,9 @@ class TextCount:
     def compare(self, limit: int) -> int:
         """Its tokens, or an estimate that is over the limit if and only if they are."""
         self._take_counted()
-        rounds, may_be_over, sampled = 0, self.size > _USUAL_TOKEN_BYTES * limit, self._sampled()
+        rounds, may_be_over = 0, self.size > _USUAL_TOKEN_BYTES * limit
+        sampled = [segment for _, segment in self._uncounted if segment.estimate is not None]
+        new_bytes = sum([segment.size for _, segment in self._uncounted if segment.estimate is None])
         while True:
             least = self._least(limit) if may_be_over else self._counted_tokens
             most = self._counted_tokens + sum([segment.most for _, segment in self._uncounted])
@@ -146,12 +149,12 @@ class TextCount:
             rounds += 1  # unusual text makes both too small, so the least that a round takes doubles
             self._count(self._last_uncounted(max(min(to_be_under, to_be_over), 1024 << rounds)), excess=most - limit)
         # One sample speaks for several segments together, so it no longer holds once some of them are counted.
-        is_stale = rounds and self._sampled() < sampled
+        is_stale = rounds and any(segment.exact is not None for segment in sampled)
         new = [each for each in self._uncounted if is_stale or each[1].estimate is None]
-        if sum([segment.size for _, segment in new]) <= MAX_EXACT_BYTES:
+        if (size := sum([segment.size for _, segment in new])) <= MAX_EXACT_BYTES:
             self._count(new)
         else:
-            self._estimate(new)
+            self._estimate(new, 1 + (_WINDOWS - 1) * size // max(size, new_bytes))
         estimate = self._counted_tokens + sum([segment.estimate or 0 for _, segment in self._uncounted])
         self.tokens = max(estimate, least) if least > limit else min(estimate, limit)
         return self.tokens
@@ -195,9 +198,6 @@ class TextCount:
             tokens += segment.least
         return tokens
 
-    def _sampled(self) -> int:
-        return sum([segment.estimate is not None for _, segment in self._uncounted])
-
     def _last_uncounted(self, size: int) -> Sequence[tuple[Excerpt, _Segment]]:
         """The end of a prompt is the newest part, so it has the loosest bound and matters most to a forecast."""
         sizes = accumulate(segment.size for _, segment in reversed(self._uncounted))
@@ -206,10 +206,12 @@ class TextCount:
     def _count(self, some: Sequence[tuple[Excerpt, _Segment]], excess: int = sys.maxsize) -> None:
         """It stops short of counting if known words lower their upper bounds by `excess`."""
 
-        def is_enough(at: int, most: int) -> bool:
+        def is_enough(at: int, known: int, rest: int) -> bool:
             nonlocal excess
-            if most < (segment := some[at][1]).most:
+            if (most := known + rest) < (segment := some[at][1]).most:
                 excess, segment.most = excess - (segment.most - most), most
+            if segment.estimate is None and rest <= known:  # so little is left that it is closer than a sample
+                segment.estimate = known + rest // _RARE_TOKEN_BYTES
             return excess <= 0
 
         if some and (counts := self._words.bound([excerpt for excerpt, _ in some], self._scope, is_enough)):
@@ -226,11 +228,11 @@ class TextCount:
                 tokens += exact
         self._uncounted, self._counted_tokens = uncounted, tokens
 
-    def _estimate(self, some: Sequence[tuple[Excerpt, _Segment]]) -> None:
-        """From one window in each sixteenth of the text, at places that a caller cannot foresee."""
+    def _estimate(self, some: Sequence[tuple[Excerpt, _Segment]], count: int) -> None:
+        """From one window in each of `count` equal parts of the text, at places that a caller cannot foresee."""
         data = b"".join([excerpt.data for excerpt, _ in some])
-        stride, seed, windows = len(data) // _WINDOWS, hash(some[0][0]), []
-        for at in range(_WINDOWS):
+        stride, seed, windows = len(data) // count, hash(some[0][0]), []
+        for at in range(count):
             start = at * stride + hash((seed, at)) % (stride - _WINDOW_BYTES)
             windows.append(data[_next_word(data, start) : _next_word(data, start + _WINDOW_BYTES)])
         sample = b"".join([window.decode(errors="ignore").encode() for window in windows])

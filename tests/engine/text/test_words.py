@@ -47,11 +47,11 @@ def test_excerpts_counted_by_their_words_add_up_to_the_whole_and_lie_within_thei
         cuts = [cut.start() for cut in counter.cut.finditer(data)]
         ends = [0, *sorted(rng.sample(cuts, min(3, len(cuts)))), len(data)]
         excerpts = [Excerpt(data[start:end], not start) for start, end in pairwise(ends)]
-        closer = {}
-        counts = counter.bound(excerpts, b"scope", closer.__setitem__)
+        closer = []
+        counts = counter.bound(excerpts, b"scope", lambda at, *parts, closer=closer: closer.append(sum(parts)))
         assert sum(counts) == tokenizer.count(text), seed
         assert counter.count(excerpts, b"scope") == counter.count(excerpts, None) == counts, seed
-        for (part, _), count, most in zip(excerpts, counts, closer.values(), strict=True):
+        for (part, _), count, most in zip(excerpts, counts, closer, strict=True):
             assert counter.least(part) <= count <= min(most, counter.most(part)), seed
 
 
