@@ -29,7 +29,7 @@ class FloatModel:
     def __init__(self, config: ModelConfig, weights: Weights, device: torch.device, tokens: int) -> None:
         self.config, self.device = config, device
         self._weights = weights
-        has_bf16 = device.type != "cpu" or getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16")
+        has_bf16 = device.type != "cpu" or "avx512_bf16" in _cpu_features()
         self.dtype = torch.bfloat16 if has_bf16 else torch.float32  # of the products
         self._cos, self._sin = (table.to(device) for table in rope_tables(replace(config, context_tokens=tokens)))
         positions = torch.arange(tokens, device=device)
@@ -87,3 +87,10 @@ class FloatModel:
     def _rotated(self, heads: Tensor) -> Tensor:
         first, second = heads.chunk(2, dim=3)
         return torch.cat([first * self._cos - second * self._sin, second * self._cos + first * self._sin], dim=3)
+
+
+def _cpu_features() -> set[str]:
+    """An older torch does not tell."""
+    if not hasattr(torch.cpu, "get_capabilities"):
+        return set()
+    return {name for name, present in torch.cpu.get_capabilities().items() if present}

@@ -20,7 +20,7 @@ def int4_losses(model: FloatModel, windows: Tensor) -> dict[MatrixId, float]:
     for index, layer in model.layers("running the calibration text"):
         states.append(model.run(index, layer, states[-1]))
     gradient = _loss_gradient(model, states.pop())
-    losses = {}
+    losses: dict[MatrixId, float] = {}
     for index, layer in model.layers("measuring each matrix's sensitivity", backward=True):
         gradient, found = _back_through(model, index, layer, states.pop(), gradient)
         losses |= found
