@@ -150,11 +150,10 @@ class Tokenizer:
         """The number of tokens in a reply, so with no BOS."""
         return len(self._tokenize(self._controls.arm(text)))
 
-    def count_inputs(self, texts: Sequence[str], query: str | None = None) -> list[int]:
-        """The length of each as an encoder reads it: with its special tokens, and paired with the query if any."""
-        encodings = self._backend.encode_batch_fast(list(map(self._controls.arm, texts)), add_special_tokens=False)
-        added = self._backend.num_special_tokens_to_add(query is not None) + (self.count(query) if query else 0)
-        return [len(encoding) + added for encoding in encodings]
+    def added_to_input(self, query: str | None) -> int:
+        """The tokens that an encoder reads beside an input's own: its special tokens, and the query if there is one."""
+        special: int = self._backend.num_special_tokens_to_add(query is not None)
+        return special + (self.count(query) if query else 0)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a text, in UTF-8: nothing for a special token, or for an id that the tokenizer lacks."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import cast
 
 from kvgate.engine.text.tokenizer import Tokenizer
+from kvgate.engine.text.words import Excerpt
 from kvgate.gateway.fields import invalid
 from kvgate.gateway.generation import MAX_PROMPT_BYTES, GenerateRequest, Pooling
 from kvgate.gateway.prompts.prompt import BackendTokenizer, RequestPrompt
@@ -39,7 +40,7 @@ class PoolingPrompt(RequestPrompt):
             pooling, reader = self._pooling, self._tokenizers[backend]
             if reader.of_callers and not isinstance(pooling.inputs[0], str):
                 pooling = replace(pooling, inputs=_as_text(cast(_Ids, pooling.inputs), reader.of_callers))
-            lengths = _lengths(pooling, reader)
+            lengths = _lengths(pooling, reader, self._private_scope(backend))
             may_be_cut = bool(self._cutting and self._cutting.difference(self._ignored_on(backend)))
             self._whole[backend] = TokenizedInputs(
                 range(max(1, sum(lengths))), lengths=lengths, form=pooling, param=pooling.param, may_be_cut=may_be_cut
@@ -51,9 +52,11 @@ class PoolingPrompt(RequestPrompt):
         return super().count(backend) if self._whole else None
 
 
-def _lengths(pooling: Pooling, reader: BackendTokenizer) -> list[int]:
+def _lengths(pooling: Pooling, reader: BackendTokenizer, scope: bytes | None) -> list[int]:
     if isinstance(pooling.inputs[0], str):
-        return reader.base.count_inputs(cast(Sequence[str], pooling.inputs), pooling.query)
+        texts, added = cast(Sequence[str], pooling.inputs), reader.base.added_to_input(pooling.query)
+        words = reader.counter.texts.words if reader.counter else reader.base.word_counter()
+        return [tokens + added for tokens in words.count([Excerpt(text.encode()) for text in texts], scope)]
     inputs = cast(_Ids, pooling.inputs)
     if not reader.is_hosted:  # whose tokenizer is only like the model's
         _check_vocabulary(inputs, reader.vocab_size, "the model's")

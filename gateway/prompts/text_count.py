@@ -28,7 +28,8 @@ _ENTRY_BYTES, _KEY_BYTES = 400, 50
 _WINDOWS, _WINDOW_BYTES, _WORD_BYTES = 16, 96, 24  # of a sample
 _USUAL_TOKEN_BYTES = 4  # it only steers how much is counted at once
 _RARE_TOKEN_BYTES = 3  # in words that have not been seen before
-_WIDE_BLOCK_BYTES = 4 * BLOCK_BYTES  # past the start of a prompt, since an index spends time on each key
+# Blocks grow along a prompt, since an index spends time on each key. They stay small beside the text before them.
+_MIDDLE_BLOCK_BYTES, _WIDE_BLOCK_BYTES, _WIDE_FROM_BYTES = 256, 1024, 16 << 10
 _MEDIA_BYTES = 4 << 10  # the text that weighs about as much as an image
 _UNKEYED_BYTES = 32  # a template may write the very end of a prompt otherwise once the reply follows it
 
@@ -173,6 +174,9 @@ class TextCount:
                 ends.append(offset)
                 sizes.append(offset)
                 tokens.append(forecast)
+            elif offset > _WIDE_FROM_BYTES:  # where a turn may begin, and so where prompts often part
+                keys.append(parent.to_bytes(8, signed=True))
+                ends.append(offset)
             block_ends = _block_ends(offset, segment.size)
             before, known = segment.keys
             if before != parent:
@@ -247,9 +251,10 @@ def _next_word(data: bytes, at: int) -> int:
 
 def _block_ends(offset: int, size: int) -> Sequence[int]:
     if offset:
-        return range(offset + _WIDE_BLOCK_BYTES, offset + size + 1, _WIDE_BLOCK_BYTES)
+        step = _MIDDLE_BLOCK_BYTES if offset < _WIDE_FROM_BYTES else _WIDE_BLOCK_BYTES
+        return range(offset + step, offset + size + 1, step)
     narrow = range(BLOCK_BYTES, min(size + 1, _LEAST_SEGMENT_BYTES), BLOCK_BYTES)
-    return [*narrow, *range(_LEAST_SEGMENT_BYTES, size + 1, _WIDE_BLOCK_BYTES)]
+    return [*narrow, *range(_LEAST_SEGMENT_BYTES, size + 1, _MIDDLE_BLOCK_BYTES)]
 
 
 def _chained(parent: int, data: bytes, offset: int, ends: Sequence[int]) -> Iterator[bytes]:
@@ -260,4 +265,4 @@ def _chained(parent: int, data: bytes, offset: int, ends: Sequence[int]) -> Iter
 
 
 def _weight(segment: _Segment) -> int:
-    return _ENTRY_BYTES + _KEY_BYTES * min(segment.size // BLOCK_BYTES, 32 + segment.size // _WIDE_BLOCK_BYTES)
+    return _ENTRY_BYTES + _KEY_BYTES * min(segment.size // BLOCK_BYTES, 32 + segment.size // _MIDDLE_BLOCK_BYTES)

@@ -158,7 +158,7 @@ def test_an_index_finds_how_much_of_a_prompt_is_new_to_within_a_block_of_text(re
         encoded = prompt_of(reader, second, needs[1], f"t{seed}").encode("main", FAR)
         new, true_new = len(encoded.tokens) - 16 * index.held_blocks(encoded.block_keys), true_length(reader, second)
         true_new -= true_length(reader, first)
-        assert 0.7 * true_new <= new <= 1.3 * true_new + 600, seed
+        assert 0.7 * true_new <= new <= 1.3 * true_new + 1100, seed
         assert not index.held_blocks(prompt_of(reader, second, tenant="other").encode("main", FAR).block_keys)
 
 
