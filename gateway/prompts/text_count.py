@@ -27,6 +27,7 @@ _LEAST_SEGMENT_BYTES, _SEGMENT_BYTES = 2 << 10, 8 << 10
 _ENTRY_BYTES, _KEY_BYTES = 400, 50
 _WINDOWS, _WINDOW_BYTES, _WORD_BYTES = 16, 96, 24  # of a sample
 _USUAL_TOKEN_BYTES = 4  # it only steers how much is counted at once
+_FEW_WORDS_BYTES = 12 << 10  # their words are looked up in less time than a sample takes
 _RARE_TOKEN_BYTES = 3  # in words that have not been seen before
 # Blocks grow along a prompt, since an index spends time on each key. They stay small beside the text before them.
 _MIDDLE_BLOCK_BYTES, _WIDE_BLOCK_BYTES, _WIDE_FROM_BYTES = 256, 1024, 16 << 10
@@ -139,7 +140,7 @@ class TextCount:
         self._take_counted()
         rounds, may_be_over = 0, self.size > _USUAL_TOKEN_BYTES * limit
         sampled = [segment for _, segment in self._uncounted if segment.estimate is not None]
-        new_bytes = sum([segment.size for _, segment in self._uncounted if segment.estimate is None])
+        new_bytes = _size([each for each in self._uncounted if each[1].estimate is None])
         while True:
             least = self._least(limit) if may_be_over else self._counted_tokens
             most = self._counted_tokens + sum([segment.most for _, segment in self._uncounted])
@@ -152,7 +153,10 @@ class TextCount:
         # One sample speaks for several segments together, so it no longer holds once some of them are counted.
         is_stale = rounds and any(segment.exact is not None for segment in sampled)
         new = [each for each in self._uncounted if is_stale or each[1].estimate is None]
-        if (size := sum([segment.size for _, segment in new])) <= MAX_EXACT_BYTES:
+        if self._scope and MAX_EXACT_BYTES < _size(new) <= _FEW_WORDS_BYTES and not is_stale:
+            self._count(new, only_words=True)
+            new = [each for each in self._uncounted if each[1].estimate is None]
+        if (size := _size(new)) <= MAX_EXACT_BYTES:
             self._count(new)
         else:
             self._estimate(new, 1 + (_WINDOWS - 1) * size // max(size, new_bytes))
@@ -207,7 +211,9 @@ class TextCount:
         sizes = accumulate(segment.size for _, segment in reversed(self._uncounted))
         return self._uncounted[::-1][: next((at for at, reached in enumerate(sizes, 1) if reached >= size), None)]
 
-    def _count(self, some: Sequence[tuple[Excerpt, _Segment]], excess: int = sys.maxsize) -> None:
+    def _count(
+        self, some: Sequence[tuple[Excerpt, _Segment]], excess: int = sys.maxsize, *, only_words: bool = False
+    ) -> None:
         """It stops short of counting if known words lower their upper bounds by `excess`."""
 
         def is_enough(at: int, known: int, rest: int) -> bool:
@@ -216,7 +222,7 @@ class TextCount:
                 excess, segment.most = excess - (segment.most - most), most
             if segment.estimate is None and rest <= known:  # so little is left that it is closer than a sample
                 segment.estimate = known + rest // _RARE_TOKEN_BYTES
-            return excess <= 0
+            return excess <= 0 or (only_words and at == len(some) - 1)
 
         if some and (counts := self._words.bound([excerpt for excerpt, _ in some], self._scope, is_enough)):
             for (_, segment), tokens in zip(some, counts, strict=True):
@@ -243,6 +249,10 @@ class TextCount:
         [tokens] = self._words.count([Excerpt(sample)], None)
         for _, segment in some:
             segment.estimate = max(1, round(segment.size * tokens / len(sample)))
+
+
+def _size(some: Sequence[tuple[Excerpt, _Segment]]) -> int:
+    return sum([segment.size for _, segment in some])
 
 
 def _next_word(data: bytes, at: int) -> int:
