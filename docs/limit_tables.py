@@ -248,7 +248,12 @@ LIMIT_TABLES = {
         ("An engine's output that the gateway has yet to read", size(MAX_UNSENT_BYTES), "The engine waits, and loses nothing"),
     ],
     "caches": [
-        ("Tokenized chat turns, for each tokenizer", size(MAX_BYTES), EVICTED),
+        ("Tokenized chat turns, for each engine's tokenizer", size(MAX_BYTES), EVICTED),
+        ("Counts and keys of recent text, for each upstream", size(MAX_CACHE_BYTES), EVICTED),
+        ("Words whose counts are known, for each upstream", f"{MAX_WORDS:,}", "The cache scope that was used longest ago loses its words"),
+        ("Prompts that wait to be counted for a charge, for each upstream", size(MAX_LATE_BYTES), "New prompts are counted as they arrive"),
+        ("New text of an upstream's prompt that is always counted exactly", size(MAX_EXACT_BYTES), "It may be [estimated](upstreams.md#long-prompts)"),
+        ("[Cached quantized weights](engine.md#the-cache-of-quantized-weights) that go unused", f"{MAX_UNUSED_DAYS} days for the {KEPT_ENTRIES} most recent, and a day for others", "Deleted when another entry is made"),
         ("Compiled grammars in the gateway", size(MAX_CACHED_BYTES), EVICTED),
         ("Compiled grammars in an engine", f"{CACHED_GRAMMARS}, with {CACHED_CHARACTERS:,} characters of source", EVICTED),
         ("Blocks that the gateway believes an upstream replica has cached", f"{MAX_KEYS:,}", EVICTED),

@@ -35,7 +35,7 @@ _LEAST_WEIGHT = 2.0**-70  # no noise could make a lighter token win, and `exp2` 
 _BITS_OF_ONE = 0x3F800000  # floats that are not negative are in the order of their bits
 
 
-class _Row(NamedTuple):
+class _LogitRow(NamedTuple):
     """One row of logits, and the scratch of the thread that works on it."""
 
     address: int
@@ -57,7 +57,7 @@ def sample_rows(thread: ThreadContext, layout: Layout, scratch: Any, draws: Any,
     (address, stride, width), (weights, peaks, sums), rank = layout, scratch, thread.rank
     while claim(thread, len(tokens)):
         index = claimed(thread)
-        row = _Row(address + 4 * index * stride, width, weights[rank], peaks[rank], sums[rank])
+        row = _LogitRow(address + 4 * index * stride, width, weights[rank], peaks[rank], sums[rank])
         if not _find_peaks(row):
             tokens[index] = NOT_FINITE
         elif len(draws) == 0 or draws[index]["scale"] < 0:
@@ -73,7 +73,7 @@ def score_rows(thread: ThreadContext, layout: Layout, scratch: Any, ids: Any, lo
     (address, stride, width), (weights, peaks, sums), rank = layout, scratch, thread.rank
     while claim(thread, len(ids)):
         index = claimed(thread)
-        row = _Row(address + 4 * ids[index, 0] * stride, width, weights[rank], peaks[rank], sums[rank])
+        row = _LogitRow(address + 4 * ids[index, 0] * stride, width, weights[rank], peaks[rank], sums[rank])
         _find_peaks(row)
         logprobs[index, 1] = _logit(row, ids[index, 1])
         _find_top(row, ids[index, 2:], logprobs[index, 2:])
@@ -86,19 +86,19 @@ def score_rows(thread: ThreadContext, layout: Layout, scratch: Any, ids: Any, lo
 
 
 @compiled
-def _logit(row: _Row, token: int) -> Any:
+def _logit(row: _LogitRow, token: int) -> Any:
     return _floats_at(row.address)[token]
 
 
 @compiled
-def _group_address(row: _Row, group: int) -> int:
+def _group_address(row: _LogitRow, group: int) -> int:
     """A last group that is not whole is read from the copy that `_find_peaks` made."""
     is_whole = (group + 1) * GROUP_TOKENS <= row.width
     return row.address + group * _GROUP_BYTES if is_whole else int(at(row.weights, (group,)))
 
 
 @compiled
-def _find_peaks(row: _Row) -> bool:
+def _find_peaks(row: _LogitRow) -> bool:
     """Returns whether the row is finite."""
     for member in range(GROUP_TOKENS):  # a repeat of the last logit changes no maximum
         row.weights[-1, member] = _logit(row, min((len(row.peaks) - 1) * GROUP_TOKENS + member, row.width - 1))
@@ -123,7 +123,7 @@ def _first_largest(values: Floats) -> int:
 
 
 @compiled
-def _likeliest(row: _Row) -> int:
+def _likeliest(row: _LogitRow) -> int:
     group = _first_largest(row.peaks)
     token = group * GROUP_TOKENS
     while _logit(row, token) != row.peaks[group]:
@@ -132,7 +132,7 @@ def _likeliest(row: _Row) -> int:
 
 
 @compiled
-def _find_top(row: _Row, tokens: Any, logits: Floats) -> None:
+def _find_top(row: _LogitRow, tokens: Any, logits: Floats) -> None:
     """An insertion sort of the few that beat the last so far. Of equal logits, the first token comes first."""
     for place in range(len(logits)):
         logits[place] = -math.inf
@@ -149,7 +149,7 @@ def _find_top(row: _Row, tokens: Any, logits: Floats) -> None:
 
 
 @compiled
-def _weigh(row: _Row, peak: Any, scale: Any) -> None:
+def _weigh(row: _LogitRow, peak: Any, scale: Any) -> None:
     """Probabilities, scaled so that the largest is 1."""
     peaks, scales = splat(peak), splat(scale)
     for group in range(len(row.peaks)):
@@ -161,7 +161,7 @@ def _weigh(row: _Row, peak: Any, scale: Any) -> None:
 
 
 @compiled
-def _keep(row: _Row, floor: Any) -> float:
+def _keep(row: _LogitRow, floor: Any) -> float:
     """Zero the weights below `floor`, and note each group's peak and sum. Returns the sum of all."""
     floors, nothing, total = splat(floor), splat(0.0), 0.0
     for group in range(len(row.peaks)):
@@ -177,7 +177,7 @@ def _keep(row: _Row, floor: Any) -> float:
 
 
 @compiled
-def _is_outside(row: _Row, weight: Any, limit: float, by_count: bool) -> bool:
+def _is_outside(row: _LogitRow, weight: Any, limit: float, by_count: bool) -> bool:
     """Whether the tokens that are heavier than `weight` reach the limit, by their number or by their sum."""
     floors, nothing, ones, total = splat(weight), splat(0.0), splat(1.0), 0.0
     for group in range(len(row.peaks)):
@@ -193,7 +193,7 @@ def _is_outside(row: _Row, weight: Any, limit: float, by_count: bool) -> bool:
 
 
 @compiled
-def _lightest_inside(row: _Row, limit: float, by_count: bool) -> Any:
+def _lightest_inside(row: _LogitRow, limit: float, by_count: bool) -> Any:
     outside, inside = -1, _BITS_OF_ONE
     while inside - outside > 1:
         middle = (outside + inside) // 2
@@ -205,7 +205,7 @@ def _lightest_inside(row: _Row, limit: float, by_count: bool) -> Any:
 
 
 @compiled
-def _draw(row: _Row, draw: Any) -> int:
+def _draw(row: _LogitRow, draw: Any) -> int:
     _weigh(row, row.peaks[_first_largest(row.peaks)], draw["scale"])
     total = _keep(row, max(draw["min_p"], np.float32(_LEAST_WEIGHT)))
     if draw["top_k"]:
@@ -218,7 +218,7 @@ def _draw(row: _Row, draw: Any) -> int:
 
 
 @compiled
-def _race(row: _Row, key: int) -> int:
+def _race(row: _LogitRow, key: int) -> int:
     group = _winner(row.sums, key, GROUP_TOKENS)
     return group * GROUP_TOKENS + _winner(row.weights[group], key, 0)
 
