@@ -8,11 +8,13 @@ from kvgate.cli.fleet import _MAX_KV_TOKENS, MAX_REPLICAS
 from kvgate.engine.checkpoint import MAX_SETTINGS_BYTES
 from kvgate.engine.execution.devices import MAX_HEAD_DIM
 from kvgate.engine.model.adapters import _LONGEST_HEADER_BYTES
+from kvgate.engine.model.weights.cache import KEPT_ENTRIES, MAX_UNUSED_DAYS
 from kvgate.engine.process import MAX_UNSENT_BYTES
 from kvgate.engine.sampling.grammars import CACHED_CHARACTERS, CACHED_GRAMMARS
 from kvgate.engine.text.sandbox import MAX_CPU_S, MAX_MEMORY_BYTES
 from kvgate.engine.text.template import MAX_RENDERED_CHARS
 from kvgate.engine.text.turns import MAX_BYTES
+from kvgate.engine.text.words import MAX_WORDS
 from kvgate.gateway.api.call_ids import MAX_CALL_ID_CHARS
 from kvgate.gateway.api.conversation import (
     MAX_CONTENT_PARTS,
@@ -66,6 +68,7 @@ from kvgate.gateway.http.transfer import MAX_BYTES_BESIDE_FILE, MAX_FILENAME_CHA
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.prompts.grammar_cache import MAX_CACHED_BYTES, MAX_WAIT_S
 from kvgate.gateway.prompts.grammar_cache import MAX_WAITING as MAX_WAITING_TO_COMPILE
+from kvgate.gateway.prompts.text_count import MAX_CACHE_BYTES, MAX_EXACT_BYTES, MAX_LATE_BYTES
 from kvgate.gateway.quotas.store import MAX_UNLISTED_IN_USAGE
 from kvgate.gateway.requests.preprocess import MAX_LOGPROBS
 from kvgate.gateway.sampling import MAX_BIASED_TOKENS, MAX_STOP_CHARS, MAX_STOP_STRINGS, MAX_STOP_TOKENS
@@ -256,7 +259,7 @@ LIMIT_TABLES = {
         ("[Cached quantized weights](engine.md#the-cache-of-quantized-weights) that go unused", f"{MAX_UNUSED_DAYS} days for the {KEPT_ENTRIES} most recent, and a day for others", "Deleted when another entry is made"),
         ("Compiled grammars in the gateway", size(MAX_CACHED_BYTES), EVICTED),
         ("Compiled grammars in an engine", f"{CACHED_GRAMMARS}, with {CACHED_CHARACTERS:,} characters of source", EVICTED),
-        ("Blocks that the gateway believes an upstream replica has cached", f"{MAX_KEYS:,}", EVICTED),
+        ("Blocks of prompts that the gateway believes an upstream replica has cached", f"{MAX_KEYS:,}", EVICTED),
         ("Digests by which [sessions](http.md#sessions) are recognised: one for a name, and one or two for a reply", f"{MAX_MARKS:,}, each for {time(MAX_PAUSE_S)}", "The tenant that has most loses its oldest"),
         ("[Stored responses](responses.md#stored-responses)", f"{size(LIMITS.stored_response_bytes)}, each for {time(LIMITS.stored_response_s)} after its last use", "The tenant that has most loses its least recently used"),
         ("Paused [sessions](sessions.md) that admission remembers", f"{MAX_REMEMBERED:,} of one turn and as many of more, each for {time(MAX_PAUSE_S)}", "The longest paused begin anew if they return"),

@@ -6,6 +6,7 @@ from kvgate.costs.step import StepCosts
 from kvgate.engine.scheduling.builder import DraftBudget
 
 _PRIOR_WINDOW, _WINDOW = 12, 32  # in draft tokens; the prior is forgotten faster than observations are
+_LEAST_COST_S = 1e-9  # a fit to noisy steps can make a row free
 _MARGIN = 1.25  # a draft must beat its cost by this much, since both the rate and the costs are estimates
 
 
@@ -49,7 +50,7 @@ class DraftValue:
         self._row_s = max(costs.fixed_s(len(slots) + 1) - costs.fixed_s(len(slots)), -costs.decode_s / 2)
 
     def draft_token_s(self, start: int) -> float:
-        return self._costs.of_draft_tokens(start, 1) + self._row_s
+        return max(self._costs.of_draft_tokens(start, 1) + self._row_s, _LEAST_COST_S)
 
     def saving_s(self, tokens: float, seconds: float) -> float:
         """What each of the step's tokens would gain from spending `seconds` on `tokens` more; negative for a loss."""

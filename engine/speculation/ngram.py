@@ -40,7 +40,7 @@ class NgramProposer:
                 rate *= self._acceptance_after(match.length + count - 1).rate
                 offers.append((rate, cost_s, slot.chunk, match.draft_tokens[:count]))
         # The sort is stable and rates fall, so a sequence's draft tokens are offered in order.
-        for rate, cost_s, chunk, draft_tokens in sorted(offers, key=lambda offer: offer[1] / offer[0]):
+        for rate, cost_s, chunk, draft_tokens in sorted(offers, key=lambda offer: -offer[0] / offer[1]):
             if value.saving_s(rate, cost_s) <= 0 or not value.fits(1, cost_s):
                 return
             value.add(1, rate, cost_s)

@@ -13,6 +13,7 @@ TABLES = (ROOT / "docs/limit_tables.py").read_text()
 NOT_LIMITS = {
     *("MAX_TEMPERATURE", "MAX_PENALTY", "MAX_BIAS", "MAX_TOP_LOGPROBS", "MAX_TIME", "MAX_TOKENS", "MAX_INDENT"),
     *("MAX_PAUSE_S", "MAX_CLIENT_WAIT_S", "MAX_RETRY_AFTER_S", "MAX_LINE_FAILURES", "MAX_PREEMPTIONS"),
+    "MAX_CALIBRATION_TOKENS",
     *("MAX_SAMPLES", "MAX_DRAFT_TOKENS", "MAX_DOUBLINGS", "tiny_body_bytes", "huge_body_bytes", "restart_tries"),
     "MAX_ROUNDS",
 }
