@@ -6,7 +6,7 @@ held         The memory for many slow streams.
 engine       The gateway's CPU for a token from the embedded engine. It runs only if it is named.
 
 kvgate always records its metrics and its request log. `kvgate, all on` also checks a key and every quota, and exports a
-tenth of its traces. Each figure is the median of the rounds.
+tenth of its traces. A rate of requests is the median of the rounds.
 """
 
 import argparse
@@ -162,16 +162,16 @@ def requests_for(text: str, max_tokens: int = _LONGEST_REPLY) -> dict[str, dict[
 
 
 async def streams(gateway: Server, mock: Server, args: argparse.Namespace, results: Results) -> None:
-    """Tokens that come together leave in one event. So where each has its own write, only events are counted."""
+    """Tokens that are read together leave in one event, as they also do once the gateway falls behind."""
     for pace, (count, burst, every_ms) in PACES.items():
         for path, fields in requests_for(paced(burst, every_ms)).items():
             async with streaming(gateway.port, path, fields, KEY, count, DRIP) as opened:
                 get(mock.port, "/go")
                 rounds = [await relayed(opened, gateway.process, args.seconds / 3) for _ in range(args.rounds)]
-            rate = median((tokens if burst > 1 else events) / used_s for tokens, events, used_s in rounds)
+            tokens, events, used_s = map(sum, zip(*rounds, strict=True))
+            rate, flow = tokens / used_s, tokens / (args.rounds * args.seconds / 3)
             goal = f"{TOKENS_A_CPU_SECOND:,}" if path == "/v1/chat/completions" else ""
-            flow = median(tokens for tokens, _, _ in rounds) / (args.seconds / 3)
-            result = f"{rate:,.0f} tokens a CPU second, at {flow:,.0f} a second"
+            result = f"{rate:,.0f} tokens a CPU second, in {events / used_s:,.0f} events; {flow:,.0f} a second flowed"
             results.show(f"{path}, {pace}", result, goal, rate >= TOKENS_A_CPU_SECOND)
 
 
