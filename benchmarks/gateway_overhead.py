@@ -45,6 +45,7 @@ TOKENS_A_CPU_SECOND = 50_000
 # The streams, the events of one write, and the milliseconds between writes. The first comes to the target itself.
 PACES = {"a write each": (1000, 1, 20), "bursts of 16": (100, 16, 20)}
 PLAIN, ALL_ON = "kvgate", "kvgate, all on"
+_KEPT_UP = 0.98  # of the tokens offered, since some are on their way when the count is taken
 _PLENTY = 10**12
 _LONGEST_REPLY = 30_000
 _PROSE_BYTES = 8 << 20
@@ -172,7 +173,7 @@ async def streams(gateway: Server, mock: Server, args: argparse.Namespace, resul
             rate, flow = tokens / used_s, tokens / (args.rounds * args.seconds / 3)
             goal = f"{TOKENS_A_CPU_SECOND:,}" if path == "/v1/chat/completions" else ""
             result = f"{rate:,.0f} tokens a CPU second, in {events / used_s:,.0f} events; {flow:,.0f} a second flowed"
-            results.show(f"{path}, {pace}", result, goal, rate >= TOKENS_A_CPU_SECOND)
+            results.show(f"{path}, {pace}", result, goal, min(rate, flow / _KEPT_UP) >= TOKENS_A_CPU_SECOND)
 
 
 async def held(gateway: Server, mock: Server, args: argparse.Namespace, results: Results) -> None:

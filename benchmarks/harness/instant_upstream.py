@@ -28,7 +28,7 @@ _VECTOR = base64.b64encode(bytes(4 * 768)).decode()  # as the official client as
 _INPUT_USAGE = {"prompt_tokens": 50, "total_tokens": 50}
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _seen: Counter[str] = Counter()
-_waiting: list[tuple[float, Callable[[], None]]] = []  # paced streams: the time between writes, and how to begin
+_waiting: list[tuple[float, Callable[[float], None]]] = []  # paced streams: the time between writes, and how to begin
 
 
 def paced(words: int, every_ms: int) -> str:
@@ -75,8 +75,10 @@ def _burst(words: int, is_chat: bool, earlier: int | None) -> bytes:
 
 
 def _go() -> None:
+    loop = asyncio.get_running_loop()
     for index, (every_s, begin) in enumerate(_waiting):
-        asyncio.get_running_loop().call_later(every_s * index / len(_waiting), begin)
+        due_s = loop.time() + every_s * index / len(_waiting)
+        loop.call_at(due_s, begin, due_s)
     _waiting.clear()
 
 
@@ -129,11 +131,12 @@ class Connection(asyncio.Protocol):
             prompt_tokens = 50 * max(1, len(body) // 250)  # five bytes a token, as in English
             self._transport.write(_reply(prompt_tokens, is_chat, bool(_STREAMS.search(edges))))
 
-    def _drip(self, words: int, every_s: float, is_chat: bool, sent: int | None) -> None:
+    def _drip(self, words: int, every_s: float, is_chat: bool, sent: int | None, due_s: float) -> None:
+        """On a fixed schedule, so that a late write does not lower the rate."""
         if not self._transport.is_closing():
             self._transport.write(_burst(words, is_chat, sent))
-            sent = None if sent is None else sent + words
-            asyncio.get_running_loop().call_later(every_s, self._drip, words, every_s, is_chat, sent)
+            sent, due_s = None if sent is None else sent + words, due_s + every_s
+            asyncio.get_running_loop().call_at(due_s, self._drip, words, every_s, is_chat, sent, due_s)
 
 
 async def serve(port: int) -> None:
