@@ -30,6 +30,7 @@ from kvgate.gateway.api.structured import MAX_CHOICES as MAX_CHOICE_STRINGS
 from kvgate.gateway.api.structured import MAX_TOOL_NAME_CHARS, MAX_TOOLS
 from kvgate.gateway.api.template_fields import MAX_TEMPLATE_VARIABLE_BYTES
 from kvgate.gateway.backends.upstream.client import _MAX_ERROR_BYTES, _MAX_PAGE_BYTES
+from kvgate.gateway.backends.upstream.connections import MAX_REPLY_HEAD_BYTES
 from kvgate.gateway.backends.upstream.extra_fields import MAX_EXTRA_BYTES, MAX_EXTRA_BYTES_PER_TOKEN
 from kvgate.gateway.backends.upstream.pool import MAX_ADDRESSES
 from kvgate.gateway.backends.upstream.pooling.reply import MAX_VECTOR_BYTES
@@ -220,6 +221,7 @@ LIMIT_TABLES = {
         ("A reply's [extra fields](upstreams.md#what-comes-back)", f"{size(MAX_EXTRA_BYTES)}, and {size(MAX_EXTRA_BYTES_PER_TOKEN)} more for each token allowed; nested {MAX_JSON_DEPTH} deep", "A broken stream"),
         ("An [observed](observe.md) reply with no `max_tokens`", f"{MAX_OBSERVED_REPLY_TOKENS:,} tokens", "It ends with `length`"),
         ("A reply's tool calls", f"{MAX_CALLS:,}", "A broken stream"),
+        ("The status line and headers of a reply", size(MAX_REPLY_HEAD_BYTES), "The call [fails](upstreams.md#failures)"),
         ("An error's body", size(_MAX_ERROR_BYTES), "The rest is not read"),
         ("A page such as `/metrics`", size(_MAX_PAGE_BYTES), "The rest is not read"),
         ("Validating a reply or a tool call. Each tenant has one validated at a time.", f"{SANDBOX}, and {time(MAX_CHECK_WAIT_S)} including the wait", "503, or an error event"),

@@ -13,8 +13,8 @@ from kvgate.engine.tracebacks import trace_of
 from kvgate.gateway.backends.embedded import Phase
 from kvgate.gateway.backends.fleet import Fleet, RunnerChoice, model_loader
 from kvgate.gateway.backends.upstream.pool import Resolver, resolve_by_system
+from kvgate.gateway.burst import Burst
 from kvgate.gateway.cluster.node import ClusterNode
-from kvgate.gateway.cohort import Cohort
 from kvgate.gateway.config.contract_file import ContractFile
 from kvgate.gateway.config.policy import compile_policy, needing_restart
 from kvgate.gateway.config.tokens import KeySet, TokenVerifier
@@ -83,7 +83,7 @@ class Gateway:
         self.tokens: TokenVerifier | None = None  # under `identity: jwt`
         self.tokens = self._verifier_for(self.policy.contract)
         self.dispatcher = Dispatcher(self.policy.contract, self.clock)
-        self.cohort = Cohort()
+        self.burst = Burst()
         self.grammars = GrammarCache()
         self.sessions = SessionRecogniser()
         self.held_media = HeldMedia(self.limits.held_media_bytes)

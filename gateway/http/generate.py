@@ -141,7 +141,7 @@ class GenerateHandler:
     async def _respond(self, response: Response) -> None:
         self._record.status = response.status_code
         await self._close()
-        await self._gateway.cohort.catch_up()
+        await self._gateway.burst.catch_up()
         response.raw_headers += raw_headers(self._headers())
         send = self._send_in_time if isinstance(response, PiecewiseResponse) else self._send  # any other is one write
         await response(self._scope, self._receive, send)

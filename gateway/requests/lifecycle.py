@@ -61,7 +61,7 @@ class RequestLifecycle:
 
     def __init__(self, gateway: Gateway, api: ApiFormat, *, is_batch_line: bool = False) -> None:
         self.record = new_record(gateway, api.id_prefix, api.operation)
-        gateway.cohort.note_arrival(self.record.arrived_s)
+        gateway.burst.note_arrival(self.record.arrived_s)
         if is_batch_line:
             self.record.params = AdmissionParams(batch=True)  # even if its body cannot be read
         self.quota_headers: Mapping[str, str] = {}
@@ -85,7 +85,7 @@ class RequestLifecycle:
     ) -> OutputProcessor:
         """Reserves its quotas and submits it. Raises RefusedError. Only a stream can overflow."""
         gateway, record, prepared = self._gateway, self.record, self._prepared
-        await gateway.cohort.catch_up()
+        await gateway.burst.catch_up()
         if media_bytes := _media_bytes(prepared.request):
             gateway.held_media.take(prepared.classified.caller.tenant, media_bytes)
             self._media_bytes = media_bytes
@@ -152,7 +152,7 @@ class RequestLifecycle:
             if self._turn:
                 replies = self._output.replies if self._output else ()
                 self._gateway.sessions.finish(self._turn, self._prepared.request, replies, self.record.ended_s)
-            await self._gateway.cohort.catch_up()
+            await self._gateway.burst.catch_up()
         finally:
             await bill.close(settle)
 

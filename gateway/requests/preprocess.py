@@ -44,7 +44,7 @@ async def prepare(
     Raises RefusedError and ClientDisconnect.
     """
     request, caller, policy = await read_request(gateway, body, parse, record, job_owner)
-    await gateway.cohort.catch_up()
+    await gateway.burst.catch_up()
     needs: Needs = "ids" if request.echo else "count" if must_count or _uses_count(request) else "estimate"
     if request.params.batch or request.pooling:
         return await _classified(gateway, body, request, caller, policy, record, None, needs)

@@ -11,7 +11,7 @@ from math import inf
 _TOGETHER_S = 0.001
 
 
-class Cohort:
+class Burst:
     """The requests of the latest burst."""
 
     def __init__(self) -> None:

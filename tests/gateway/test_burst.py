@@ -2,19 +2,19 @@ import asyncio
 
 import pytest
 
-from kvgate.gateway.cohort import Cohort
+from kvgate.gateway.burst import Burst
 
 
 @pytest.mark.parametrize(
     ("gap_s", "order"), [(1.0, "a1 a2 b1 b2 c1 c2"), (1e-5, "a1 a2 b1 c1 b2 c2")], ids=["apart", "together"]
 )
 def test_only_requests_that_arrive_together_wait_for_each_other(gap_s, order):
-    cohort, stages = Cohort(), []
+    burst, stages = Burst(), []
 
     async def request(index, name):
-        cohort.note_arrival(index * gap_s)
+        burst.note_arrival(index * gap_s)
         stages.append(f"{name}1")
-        await cohort.catch_up()
+        await burst.catch_up()
         stages.append(f"{name}2")
 
     async def run():
