@@ -62,6 +62,7 @@ class LoadedModel:
     weights_id: str  # differs whenever the KV of the same tokens would
     folder: Path
     rescale_adapter: AdapterRescaler = list
+    in_bfloat16: bool = False  # on a CPU
 
 
 def load_runner(options: EngineOptions, colocated: ColocatedEngines = NOT_COLOCATED) -> Runner:
@@ -102,7 +103,8 @@ def load_runner(options: EngineOptions, colocated: ColocatedEngines = NOT_COLOCA
     if isinstance(target, OverlappingRunner) and isinstance(main.decoder, GroupDecoder):
         target.confirm = main.decoder.require_all_ranks
     draft = [new_runner(model.config, model.decoder, weights_id=model.weights_id) for model in drafts]
-    target.capacity = replace(target.capacity, kv_bytes_per_token=kv_bytes_per_token)
+    dtype = "bfloat16" if main.in_bfloat16 or device.type != "cpu" else "float32"
+    target.capacity = replace(target.capacity, kv_bytes_per_token=kv_bytes_per_token, dtype=dtype)
     if options.tiers:
         target.tiers, target.capacity = open_tiers(
             options.tiers, main.decoder, target.capacity, files, overlaps=overlaps
@@ -173,10 +175,10 @@ def load_model(options: EngineOptions, device: torch.device | None = None) -> Lo
     if options.ranks > 1:
         weights_id += f"/{options.tensor_parallel}x{options.pipeline_parallel}x{options.expert_parallel}"
         group = GroupDecoder(options, folder, config, device)
-        return LoadedModel(config, group, device, weights_id, folder, rescale_adapter)
+        return LoadedModel(config, group, device, weights_id, folder, rescale_adapter, "bfloat16" in rounded)
     decoder = load_decoder(config, weights, device, options)
     return_freed_memory()
-    return LoadedModel(config, decoder, device, weights_id, folder, rescale_adapter)
+    return LoadedModel(config, decoder, device, weights_id, folder, rescale_adapter, "bfloat16" in rounded)
 
 
 def _require_float32(options: EngineOptions, device: torch.device, subject: str) -> None:

@@ -76,6 +76,7 @@ def _backend_status(gateway: Gateway, name: str, state: BackendState | None) -> 
         "model": gateway.policy.contract.backends[name].model,
         **_backend_health(gateway, name, state),
         "device": state and state.capacity.device,
+        "dtype": state and state.capacity.dtype,
         "context_tokens": context_tokens if context_tokens < UNLIMITED_TOKENS else None,
         **(_load_status(state, state.admission, state.capacity.kv_bytes_per_token) if state else _load_status(None)),
         "batch_lane": state.batch_lane if state else 0,

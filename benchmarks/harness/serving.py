@@ -47,8 +47,18 @@ def free_port() -> int:
 
 
 def write_contract(contract: Mapping[str, Any], folder: Path) -> Path:
-    """By a rename, so that a server that is running never reads half of it."""
-    (draft := folder / "draft.yaml").write_text(json.dumps({"state": {"dir": str(folder)}, **contract}))
+    """By a rename, so that a server that is running never reads half of it.
+
+    An engine speculates only if the contract says so: replies to random prompts go in loops, which would flatter it.
+    """
+    backends = {
+        name: {**backend, "engine": {"speculation": {"ngram": False}, **backend["engine"]}}
+        if "engine" in backend
+        else backend
+        for name, backend in contract.get("backends", {"default": {"engine": {}}}).items()
+    }
+    whole = {"state": {"dir": str(folder)}, **contract, "backends": backends}
+    (draft := folder / "draft.yaml").write_text(json.dumps(whole))
     return draft.replace(folder / "contract.yaml")
 
 

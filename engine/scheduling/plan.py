@@ -77,6 +77,7 @@ class Capacity:
     device: str
     adapter_slots: int = 0  # most different adapters in one plan
     buckets: Sequence[int] = ()  # the rising numbers of rows that a plan with a chunk is padded up to
+    dtype: str | None = None  # what the model computes in, where that is known
 
     def why_impossible(self, job: Job) -> str | None:
         if not job.prompt or job.max_tokens < 1:

@@ -223,7 +223,7 @@ class Fleet:
         log.info(
             "%s is up on %s, with KV for %d tokens; tokens a second: %.0f of prompt, %.0f of one reply",
             label_of(name, replica),
-            capacity.device,
+            f"{capacity.device} in {capacity.dtype}" if capacity.dtype else capacity.device,
             capacity.total_blocks * BLOCK_TOKENS,
             capacity.step_tokens / costs.of_step(NO_WORK.with_chunk(0, capacity.step_tokens)),
             1 / (costs.step_s + costs.decode_s),

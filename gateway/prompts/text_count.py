@@ -141,6 +141,7 @@ class TextCount:
         rounds, may_be_over = 0, self.size > _USUAL_TOKEN_BYTES * limit
         sampled = [segment for _, segment in self._uncounted if segment.estimate is not None]
         new_bytes = _size([each for each in self._uncounted if each[1].estimate is None])
+        limit = min(limit, sys.maxsize - 1)  # text with no upper bound may be over any limit, and so is counted
         while True:
             least = self._least(limit) if may_be_over else self._counted_tokens
             most = self._counted_tokens + sum([segment.most for _, segment in self._uncounted])

@@ -216,7 +216,7 @@ class Fitter:
         for limit in on_each if inputs.may_be_cut else (window, *on_each):
             if longest > limit.tokens:
                 name = f"{param}[{inputs.lengths.index(longest)}]"
-                raise limit.refusal(f"`{name}` has {longest}. Shorten it by {longest - limit.tokens} tokens", name)
+                raise limit.refusal(f"`{name}` has {longest}. {_shorten(longest - limit.tokens)}", name)
         for limit in on_total:
             if total > limit.tokens:
                 raise limit.refusal(f"`{param}` has {total} in all. Send less in each request", param)
@@ -305,10 +305,14 @@ def _shortest_reply(traffic_class: TrafficClass, max_tokens: int | None, is_ceil
     return min(max_tokens, traffic_class.min_output_tokens or (1 if is_ceiling else max_tokens))
 
 
+def _shorten(tokens: int) -> str:
+    return f"Shorten it by {tokens} token{'s' * (tokens != 1)}"
+
+
 def _prompt_refusal(limit: SizeLimit, prompt_tokens: int, traffic_class: TrafficClass) -> RefusedError:
     despite = f" even after {traffic_class.prompt_strategy}" if traffic_class.prompt_strategy else ""
     or_else = ", or use a class with a larger limit" if limit.reason is Reason.PROMPT_EXCEEDS_CLASS_BUDGET else ""
-    advice = f"Shorten it by {prompt_tokens - limit.tokens} tokens{or_else}"
+    advice = _shorten(prompt_tokens - limit.tokens) + or_else
     excess = PromptExcess(prompt_tokens, limit.tokens)
     return limit.refusal(f"this prompt has {prompt_tokens}{despite}. {advice}", excess=excess)
 

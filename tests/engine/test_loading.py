@@ -67,6 +67,7 @@ def test_bfloat16_halves_the_kv_and_names_it_apart(folder):
     )
     assert exact.kv_bytes_per_token == 2 * rounded.kv_bytes_per_token
     assert exact.weights_id != rounded.weights_id
+    assert (exact.dtype, rounded.dtype) == ("float32", "bfloat16")
 
 
 def test_cached_prefixes_are_named_anew_when_the_weights_are_replaced(tmp_path):

@@ -70,8 +70,8 @@ class Activations(NamedTuple):
 def new_activations(config: ModelConfig, threads: int, rows: int) -> Activations:
     widest_input = max(config.hidden_size, config.heads * config.head_dim, config.intermediate_size)
     return Activations(
-        hidden=zeros(rows, round_up(config.hidden_size, TASK_COLUMNS)),
-        qkv=zeros(rows, round_up((config.heads + 2 * config.kv_heads) * config.head_dim, TASK_COLUMNS)),
+        hidden=zeros(rows, _row_width(config.hidden_size)),
+        qkv=zeros(rows, _row_width((config.heads + 2 * config.kv_heads) * config.head_dim)),
         rotations=zeros(rows, config.head_dim),
         normed=tiled_zeros(rows, config.hidden_size),
         attended=tiled_zeros(rows, config.heads * config.head_dim),
@@ -80,6 +80,11 @@ def new_activations(config: ModelConfig, threads: int, rows: int) -> Activations
         quantized=new_quantized_inputs(rows, widest_input),
         routing=new_routing(config, rows),
     )
+
+
+def _row_width(columns: int) -> int:
+    """Whole strips, and an odd number of them, so that a tile's rows fall in different cache sets."""
+    return round_up(columns, TASK_COLUMNS) | TASK_COLUMNS
 
 
 @entry_point

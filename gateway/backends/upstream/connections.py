@@ -138,7 +138,9 @@ class UpstreamConnection(asyncio.Protocol):
         self._unread: list[bytes] = []
         self.on_body = self._unread.append
         self._parser = HttpResponseParser(self)
-        self._parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True)
+        self._parser.set_dangerous_leniencies(
+            lenient_headers=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+        )
         self._bare_bytes = 0  # read since the last piece of a body: the parser may be holding them all
         self._is_reusable = False
         self._failure: str | None = None
@@ -163,6 +165,7 @@ class UpstreamConnection(asyncio.Protocol):
         try:
             if self.transport.is_closing():
                 raise ConnectionError("it closed before it answered")
+            self.transport.resume_reading()  # a stray line break after the last reply will have paused it
             self.transport.writelines((head, body))
             self._waiter = self._loop.create_future()
             await self._waiter

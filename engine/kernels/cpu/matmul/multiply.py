@@ -29,8 +29,9 @@ from kvgate.engine.kernels.cpu.vectors import at, load, silu, splat, store
 
 # Rows are taken in bands whose inputs stay in the second-level cache while the panels stream past.
 _BAND_BYTES = 256 << 10
-_LEAD_BYTES = 2304 // PLANES
+_LEAD_BYTES = 4096 if PLANES == 1 else 576
 _LEAST_BAND_TILES = 48 // TILE_ROWS
+_DOT_BAND_FACTOR = 2  # a dot-product tile uses up weights faster, so more rows must share each read of them
 
 
 class Epilogue(IntEnum):
@@ -137,6 +138,7 @@ def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
 def _bands(matrix: Any, tiles: int) -> tuple[int, int]:
     """The tiles in a band, and the tasks in the product."""
     most_tiles = max(_LEAST_BAND_TILES, _BAND_BYTES // (matrix.input_bytes * TILE_ROWS * matrix.depth))
+    most_tiles *= _DOT_BAND_FACTOR if matrix.rounder else 1
     bands = -(-tiles // most_tiles)
     return (-(-tiles // bands) if bands else 1), bands * matrix.strips
 

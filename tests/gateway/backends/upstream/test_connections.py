@@ -94,6 +94,20 @@ def test_a_broken_reply_is_an_error_and_the_next_request_has_a_new_connection(wr
     assert pages(writes, [HELLO]) == ([f"its connection broke: {cause}", b"hello"], [1, 1])
 
 
+def test_a_line_break_on_an_idle_connection_does_not_stall_the_next_request():
+    async def run():
+        async with scripted([HELLO, b"\r\n"], [HELLO]) as (client, heads):
+            first = await client.get("models", PATIENCE_S)
+            await asyncio.sleep(0.05)
+            return first == await client.get("models", PATIENCE_S), list(map(len, heads))
+
+    assert uvloop.run(run()) == (True, [2])
+
+
+def test_a_folded_header_is_read_past():
+    assert pages([OK + b"X-A: a\r\n b\r\nContent-Length: 5\r\n\r\nhello"]) == pages([HELLO])
+
+
 def test_a_reply_that_nobody_asked_for_is_not_given_to_the_next_request():
     assert pages([HELLO + HELLO.replace(b"hello", b"stale")], [HELLO]) == ([b"hello"] * 2, [1, 1])
 
