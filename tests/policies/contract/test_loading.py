@@ -23,6 +23,7 @@ backends:
     engine:
       model: org/big
       device: cuda:1
+      dtype: bfloat16
       quantization: int4
       kv_cache: {{tokens: 4096, dtype: int8, prefix_sharing: all}}
   small:
@@ -76,7 +77,9 @@ def test_every_key_reaches_its_field():
         model_class="instruct",
         backends={
             "big": m.BackendSpec(
-                "big", m.EngineSpec("org/big", "cuda:1", 4096, "all", "checkpoint", "int4", "int8"), ("gpt-4o",)
+                "big",
+                m.EngineSpec("org/big", "cuda:1", 4096, "all", "checkpoint", "bfloat16", "int4", "int8"),
+                ("gpt-4o",),
             ),
             "small": m.BackendSpec("small"),
         },
