@@ -105,8 +105,7 @@ class TwoPaceFit(CostFit):
 
     @property
     def costs(self) -> StepCosts:
-        of_prefill, of_rest = (self._unpaced.at_pace(pace, self._error) for pace in self._paces)
-        return replace(of_rest, prefill_token_s=of_prefill.prefill_token_s, prefill_pair_s=of_prefill.prefill_pair_s)
+        return self._unpaced.at_paces(self._paces[0], self._paces[1], self._error)
 
     def stale_parts(self, now_s: float) -> list[bool]:
         """Of prefill, and of the rest. They age sooner than admission's trust, so that every trial finds them so."""
@@ -116,7 +115,7 @@ class TwoPaceFit(CostFit):
         """Each pace takes a part of the error, by its share of the forecast."""
         costs, unpaced_s = self.costs, self._unpaced_s(work)
         forecast_s = max(costs.of_step(work), SHORTEST_STEP_S)
-        prefill_s = work.prefill_tokens * costs.prefill_token_s + work.prefill_pairs * costs.prefill_pair_s
+        prefill_s = costs.of_prompts(work)
         shares, ratio = (prefill_s / forecast_s, 1 - prefill_s / forecast_s), seconds / forecast_s
         if ratio < 1 / _STEADY_RATIO and min(self._paces) > _STEADY_RATIO:
             self._timed_s = [-inf, -inf]  # a slow spell is over, and both paces are of it

@@ -27,7 +27,7 @@ With those three at zero, as they are for an upstream, the model is linear.
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
@@ -104,6 +104,10 @@ class StepCosts:
             attention_s = max(attention_s, (start + count) * self.chunk_context_s)
         return count * self.prefill_token_s + attention_s
 
+    def of_prompts(self, work: StepWork) -> float:
+        """The prefill's part of a step, where the model is linear."""
+        return work.prefill_tokens * self.prefill_token_s + work.prefill_pairs * self.prefill_pair_s
+
     def of_decodes(self, sequences: float, context_tokens: float) -> float:
         return sequences * (self.decode_s + self.top_p_share * self.top_p_s) + context_tokens * self.decode_context_s
 
@@ -178,6 +182,10 @@ class StepCosts:
             self.worst_shape,
             self.worst_error,
         )
+
+    def at_paces(self, of_prefill: float, of_rest: float, error: float) -> "StepCosts":
+        token_s, pair_s = of_prefill * self.prefill_token_s, of_prefill * self.prefill_pair_s
+        return replace(self.at_pace(of_rest, error), prefill_token_s=token_s, prefill_pair_s=pair_s)
 
 
 UNIT_COSTS = (

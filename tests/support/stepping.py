@@ -12,12 +12,14 @@ from kvgate.policies.contract.model import UpstreamKind
 from support.upstream import DONE, chunk
 
 COSTS = StepCosts(0.03, 0.001, 5e-7, 0.003, 1e-5)
+READ_S = 5e-5  # between the tokens of a clump
 
 
 @dataclass(eq=False)
 class Running:
     call: UpstreamRequest
     computed: int = 0
+    unread: list = field(default_factory=list)
     events: asyncio.Queue = field(default_factory=asyncio.Queue)
 
 
@@ -30,6 +32,7 @@ class SteppingServer:
         """With a `slice_s`, the client acts that often while a step is in progress."""
         self.now_s, self.slowness = 0.0, 1.0
         self.outside = 0  # replies of other clients, in every step
+        self.is_read = lambda call, tokens: True  # after this token of a reply; else it is read with a later one
         self._slots, self._slice_s = slots, slice_s
         self._limits = step_tokens, prompt_tokens
         self._time_of = time_of
@@ -39,6 +42,8 @@ class SteppingServer:
         self._running.append(running := Running(call))
         try:
             while not call.parser.is_over:
+                if not running.events.empty():
+                    self.now_s += READ_S
                 call.parser.feed(await running.events.get())
                 on_news()
         finally:
@@ -65,7 +70,9 @@ class SteppingServer:
                 running.computed += count
                 if (tokens := running.computed - len(running.call.prompt) + 1) > 0:
                     is_last = tokens == running.call.max_tokens
-                    running.events.put_nowait(chunk("a", "length") + DONE if is_last else chunk("a"))
+                    running.unread.append(chunk("a", "length") + DONE if is_last else chunk("a"))
+                    while running.unread and (is_last or self.is_read(running.call, tokens)):
+                        running.events.put_nowait(running.unread.pop(0))
             await _let_the_client_answer()
 
     async def probed(self):

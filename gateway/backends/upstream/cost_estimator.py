@@ -9,11 +9,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from math import inf
+from operator import sub
 from typing import Protocol
 
 from kvgate.costs.fit import STALE_AFTER_S, TwoPaceFit, anchored
+from kvgate.costs.regression import TimedStep
 from kvgate.costs.step import StepCosts, StepWork
 from kvgate.gateway.backends.upstream.pooling.request import PoolingRequest
+from kvgate.gateway.backends.upstream.probe_check import ProbeCheck
 from kvgate.gateway.backends.upstream.tracking import InFlightRequest
 from kvgate.policies.admission.replica_load import ExternalLoad, PrefillOrder
 
@@ -84,6 +87,9 @@ class StepCostEstimator:
         self.prefill_order = traits.prefill_order
         self._anchors = [work for work, _ in traits.samples]
         self._calibration: list[tuple[StepWork, float]] | None = [] if traits.is_guess else None  # until it is whole
+        self._check = None if traits.is_guess else ProbeCheck(self.costs)  # until it is over
+        self._checked: TimedStep | None = None  # the part of this stretch that it has had, unless the rest is spoilt
+        self._had_prompt = False  # up to the last call of `advance`
         self._at_s = now_s
         self._has_unseen_work = False
         self._is_settled = True  # a first token has just come, or none is awaited
@@ -94,6 +100,8 @@ class StepCostEstimator:
     ) -> None:
         if self._is_settled and prefilling and now_s - self._at_s < _SAME_STEP_S:
             return  # their first tokens may be of the same step
+        if self._check:
+            self._check_the_probe(self._check, outside, has_prompt=bool(prefilling))
         if self._is_settled:
             guessed = sum([active.computed_tokens - active.cached_tokens for active in prefilling])
             if guessed <= _GUESSED_SHARE * self._prefill_tokens or self._seconds >= _LONGEST_STRETCH_S:
@@ -124,6 +132,10 @@ class StepCostEstimator:
     def on_tokens(self, active: InFlightRequest, new_tokens: int, decoding: int) -> None:
         if not active.tokens:
             self._has_unseen_work |= active.request.has_media
+            if self._check:
+                self._check.requests += 1
+                if new_tokens > _STRETCH_STEPS:  # the server held them back, so this timed no prompt
+                    self._checked = None
             steps = self._compute(active, active.prompt_tokens)
             self._steps += 0 if decoding else steps
             self._is_settled, new_tokens, decoding = True, new_tokens - 1, decoding + 1
@@ -143,6 +155,8 @@ class StepCostEstimator:
 
     def disregard(self) -> None:
         self._begin_stretch()
+        if self._check:
+            self._check.disregard()
 
     def cautious_gap_s(self, decoding: int, context: int) -> float:
         return max(self.costs.step_s + self.costs.of_decodes(decoding, context), _LEAST_CAUTIOUS_GAP_S)
@@ -165,14 +179,28 @@ class StepCostEstimator:
         active.computed_tokens = up_to
         return tokens / self._chunk(active)
 
+    def _work(self) -> StepWork:
+        """This gateway's, in the stretch so far."""
+        return StepWork(self._steps, self._prefill_tokens, self._prefill_pairs, self._decodes, self._context)
+
+    def _check_the_probe(self, check: ProbeCheck, outside: ExternalLoad, *, has_prompt: bool) -> None:
+        own = self._work()
+        if self._has_unseen_work or self._checked is None:
+            check.disregard()
+        else:
+            work = _beside(StepWork(*map(sub, own, self._checked[0])), outside)
+            check.add(work, self._seconds - self._checked[1], had_prompt=self._had_prompt)
+        self._checked, self._had_prompt = (own, self._seconds), has_prompt
+        if self._is_settled and (costs := check.corrected(self.costs)):
+            self._fit = TwoPaceFit([(work, costs.of_step(work)) for work in self._anchors], self._at_s)
+            self.costs = self._fit.costs
+        self._check = None if check.is_over else check
+
     def _learn(self, outside: ExternalLoad) -> None:
-        steps = self._steps
-        least_s = 0 if self._is_trial else _STRETCH_S if steps >= _STRETCH_STEPS else _LONG_STRETCH_S
-        if steps >= 1 and self._seconds > least_s:
-            decodes, context = self._decodes + steps * outside.decodes, self._context + steps * outside.context_tokens
-            work = steps, self._prefill_tokens, self._prefill_pairs, decodes, context
+        least_s = 0 if self._is_trial else _STRETCH_S if self._steps >= _STRETCH_STEPS else _LONG_STRETCH_S
+        if self._steps >= 1 and self._seconds > least_s:
             if not self._has_unseen_work:
-                self._observe(StepWork(*work))
+                self._observe(_beside(self._work(), outside))
             self._begin_stretch()
 
     def _observe(self, work: StepWork) -> None:
@@ -187,8 +215,14 @@ class StepCostEstimator:
 
     def _begin_stretch(self) -> None:
         self._seconds = self._steps = self._prefill_tokens = self._prefill_pairs = self._decodes = self._context = 0.0
+        self._checked = self._work(), 0.0
         self._is_trial = False  # it holds the first prompt for a while and no more, so that its time is learned at once
         self._has_unseen_work = False  # on media, or on a withdrawn line, which runs on until the server notices
+
+
+def _beside(work: StepWork, outside: ExternalLoad) -> StepWork:
+    decodes, context = work.steps * outside.decodes, work.steps * outside.context_tokens
+    return work._replace(decodes=work.decodes + decodes, decode_context=work.decode_context + context)
 
 
 def _urgency_of(active: InFlightRequest) -> tuple[bool, int, float]:

@@ -1,4 +1,8 @@
-"""A few seconds of requests that time a server, so that its first real ones meet a forecast."""
+"""A few seconds of requests that time a server, so that its first real ones meet a forecast.
+
+A token may be read long after it was made, in a clump with those that followed it: a busy host or a proxy holds them
+up. Only the last token of a clump is known to be fresh, so every time is taken from a request's start or a clump's end.
+"""
 
 import asyncio
 import logging
@@ -6,9 +10,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from itertools import pairwise
-from math import ceil
+from math import ceil, inf
 from random import Random
-from statistics import median
+from statistics import median, median_low
 
 from kvgate.costs.step import StepWork
 from kvgate.engine.scheduling.job import Urgency
@@ -26,6 +30,9 @@ log = logging.getLogger(__name__)
 _TO_THE_LIMIT = GenerateRequest(stated_sampling=("temperature",), ignore_eos=True)
 _SHORT_PROMPT = 8
 _REPLY_TOKENS = 8
+_LONG_REPLY_TOKENS = 64
+_CLUMP_SHARE = 1 / 4  # of a lone request's time for each token: reads that are closer than this are one clump
+_LEAST_GAPS = 3  # since even a clump's last token may be a whole gap old
 _PACER_TOKENS = 256
 _BATCH = 8
 _CROWD = 4
@@ -56,15 +63,18 @@ class _TimedStream:
         self.times_s += [self._clock()] * (min(self.request.parser.tokens, self.request.max_tokens) - len(self.times_s))
         self.news.set()
 
-    @property
-    def first_token_s(self) -> float:
-        return self.times_s[0] - self.sent_s
+    def clump_ends(self, least_gap_s: float) -> list[int]:
+        """The index of each clump's last token."""
+        gaps_s = [after - before for before, after in pairwise([*self.times_s, inf])]
+        return [index for index, gap_s in enumerate(gaps_s) if gap_s > least_gap_s]
 
-    @property
-    def gap_s(self) -> float:
-        """In its later half, when the prefills that began beside it are over. Zero if it came all at once."""
-        later = self.times_s[len(self.times_s) // 2 - 1 :]
-        return (later[-1] - later[0]) / max(1, len(later) - 1)
+    def gap_s(self, least_gap_s: float) -> float | None:
+        """In its later half if that shows it, when the prefills that began beside it are over."""
+        last = len(self.times_s) - 1
+        ends = [index for index in self.clump_ends(least_gap_s) if index <= last - _LEAST_GAPS]
+        start = min(ends, key=lambda index: abs(index - (last - 1) // 2), default=None)
+        gap_s = 0.0 if start is None else (self.times_s[last] - self.times_s[start]) / (last - start)
+        return gap_s if gap_s > least_gap_s else None  # else the reading of one clump was interrupted
 
 
 class Probe:
@@ -87,7 +97,8 @@ class Probe:
         self._others = others
         self._clock = clock
         self._random = Random()  # unseeded, so that no cache has seen the prompts
-        self._prefills: list[tuple[int, float]] = []
+        self._prefills: list[tuple[int, int, float]] = []  # a prompt's tokens, the decodes timed with it, and the time
+        self._least_gap_s = inf
         self._samples: list[tuple[StepWork, float]] = []
         self._chunk_tokens: int | None = None
         self._order = PrefillOrder.IN_TURN
@@ -131,18 +142,31 @@ class Probe:
     async def _time_prompts(self) -> None:
         tokens = _SHORT_PROMPT
         while True:
-            stream = await self._complete(tokens, _REPLY_TOKENS)
-            self._prefills.append((tokens, stream.first_token_s))
-            self._add_decodes(1, tokens, stream.gap_s)
-            seconds = stream.first_token_s if tokens >= _LONG_ENOUGH_TOKENS else 0.0
+            seconds = await self._time_alone(tokens, _REPLY_TOKENS)
+            if tokens == _SHORT_PROMPT and not self._samples:  # so the two replies' lengths must tell the decodes' cost
+                await self._time_alone(tokens, min(_LONG_REPLY_TOKENS, self._longest_prompt))
+            seconds = seconds if tokens >= _LONG_ENOUGH_TOKENS else 0.0
             if tokens >= self._longest_prompt or seconds >= _LONG_ENOUGH_S:
                 return
             tokens = min(tokens * (4 if seconds < _LONG_ENOUGH_S / 2 else 2), self._longest_prompt)
 
+    async def _time_alone(self, prompt_tokens: int, max_tokens: int) -> float:
+        """Returns the time to the end of its first clump, or of all of it if its gaps show nothing."""
+        stream = await self._complete(prompt_tokens, max_tokens)
+        token_s = (stream.times_s[-1] - stream.sent_s) / len(stream.times_s)
+        self._least_gap_s = min(self._least_gap_s, _CLUMP_SHARE * token_s)
+        is_one_clump = stream.gap_s(self._least_gap_s) is None
+        decodes = stream.clump_ends(self._least_gap_s)[-1 if is_one_clump else 0]
+        self._prefills.append((prompt_tokens, decodes, seconds := stream.times_s[decodes] - stream.sent_s))
+        self._add_decodes([stream], prompt_tokens)
+        return seconds
+
     async def _time_a_batch(self) -> None:
         count = min(_BATCH, self._sequences)
-        if count > 1 and (streams := await self._complete_together(count, _SHORT_PROMPT, 2 * _REPLY_TOKENS)):
-            self._add_decodes(len(streams), _SHORT_PROMPT, median(stream.gap_s for stream in streams))
+        streams = await self._complete_together(count, _SHORT_PROMPT, 2 * _REPLY_TOKENS) if count > 1 else []
+        if streams and not self._add_decodes(streams, _SHORT_PROMPT):
+            work = self._work_of(len(streams), _SHORT_PROMPT, 1, max(len(stream.times_s) for stream in streams) - 1)
+            self._samples.append((work, max(stream.times_s[-1] for stream in streams) - streams[0].sent_s))
 
     async def _watch_a_prefill(self) -> None:
         """A decoding stream ticks off a long prompt's steps, and a short prompt tries to pass it."""
@@ -177,21 +201,31 @@ class Probe:
                 pairs, decodes = _CROWD * tokens * (tokens - 1) // 2, steps * (1 + self._others)
                 work = StepWork(steps, _CROWD * tokens, pairs, decodes, steps * (_SHORT_PROMPT + began + steps // 2))
                 # Budgets are lost in full steps, so this one counts for as much as all the lone prompts.
-                self._samples += [(work, pacer.times_s[-1] - pacer.times_s[began - 1])] * len(self._prefills)
+                self._samples += [(work, self._clock() - pacer.times_s[began - 1])] * len(self._prefills)
 
-    def _add_decodes(self, sequences: int, prompt_tokens: int, gap_s: float) -> None:
-        if gap_s > 0:
-            work = StepWork(1, 0, 0, sequences + self._others, sequences * (prompt_tokens + _REPLY_TOKENS))
-            self._samples.append((work, gap_s))
+    def _add_decodes(self, streams: list[_TimedStream], prompt_tokens: int) -> bool:
+        """Whether their tokens came far enough apart to be timed."""
+        if gaps_s := [gap_s for stream in streams if (gap_s := stream.gap_s(self._least_gap_s))]:
+            work = StepWork(1, 0, 0, len(streams) + self._others, len(streams) * (prompt_tokens + _REPLY_TOKENS))
+            self._samples.append((work, median(gaps_s)))
+        return bool(gaps_s)
+
+    def _work_of(self, sequences: int, prompt_tokens: int, prefill_steps: int, decodes: int) -> StepWork:
+        """Of requests that ran side by side, from their start."""
+        steps, pairs = prefill_steps + decodes, prompt_tokens * (prompt_tokens - 1) // 2
+        rows, context = sequences * decodes + steps * self._others, sequences * decodes * (prompt_tokens + decodes / 2)
+        return StepWork(steps, sequences * prompt_tokens, sequences * pairs, rows, context)
 
     def _traits(self) -> PrefillTraits:
-        chunk = self._chunk_tokens or max([_USUAL_CHUNK_TOKENS, *(tokens for tokens, _ in self._prefills)])
-        samples = list(self._samples)
-        for index, (tokens, seconds) in enumerate(self._prefills):
-            if tokens < _LONG_ENOUGH_TOKENS and any(seconds > 2 * later_s for _, later_s in self._prefills[index:]):
+        chunk = self._chunk_tokens or max([_USUAL_CHUNK_TOKENS, *(tokens for tokens, _, _ in self._prefills)])
+        # The fit minds relative errors, so one step that seemed to take no time would outweigh all the others.
+        usual_s = median_low([seconds for work, seconds in self._samples if not work.prefill_tokens] or [0.0])
+        samples = [(work, seconds) for work, seconds in self._samples if seconds > usual_s / 2]
+        for index, (tokens, decodes, seconds) in enumerate(self._prefills):
+            later_s = min([later_s for _, more, later_s in self._prefills[index:] if more >= decodes])
+            if tokens < _LONG_ENOUGH_TOKENS and seconds > 2 * later_s:
                 continue  # it ran by other kernels than the prompts that matter
-            steps = ceil(tokens / chunk)
-            samples.append((StepWork(steps, tokens, tokens * (tokens - 1) // 2, steps * self._others, 0), seconds))
+            samples.append((self._work_of(1, tokens, ceil(tokens / chunk), decodes), seconds))
         return PrefillTraits(samples, chunk, self._order) if samples else UNPROBED
 
     def _stream(self, prompt_tokens: int, max_tokens: int) -> _TimedStream:
