@@ -186,11 +186,12 @@ class Dispatcher:
             self._controller.replica_down(name, known, cause, self.clock())
             self._act()
 
-    def replica_retired(self, name: str, replica: str, cause: str | None = None) -> None:
+    def replica_retired(self, name: str, replica: str, cause: str | None = None, *, fails_calls: bool = False) -> None:
         if queue := self._controller.queues.get(name):
             queue.outage = cause or queue.outage
             if known := queue.pool.replicas.get(replica):
-                queue.pool.retire(known)
+                self._controller.replica_retired(name, known, self.clock(), fails_calls=fails_calls)
+                self._act()
 
     def job_returned(self, name: str, replica: str, job_id: int, failure: FailedAttempt | None) -> None:
         now_s, entry, known = self.clock(), self._open.get(job_id), self._replica(name, replica)

@@ -49,8 +49,11 @@ class BackendObserver(Protocol):
 class PoolObserver(BackendObserver, Protocol):
     """The receiver of the further events of an upstream pool, whose replicas come and go and may turn jobs away."""
 
-    def replica_retired(self, name: str, replica: str, cause: str | None = None) -> None:
-        """The replica takes no new jobs, and is forgotten when its last has ended. Any caller may read the cause."""
+    def replica_retired(self, name: str, replica: str, cause: str | None = None, *, fails_calls: bool = False) -> None:
+        """The replica takes no new jobs, and is forgotten when its last has ended. Any caller may read the cause.
+
+        With `fails_calls`, a caller who went to it directly would get an error, where otherwise it might be served.
+        """
 
     def job_returned(self, name: str, replica: str, job_id: int, failure: FailedAttempt | None) -> None:
         """The job ended before its first token. After a failure it is tried once more; with none it was never sent."""

@@ -199,6 +199,15 @@ class AdmissionController:
             else:  # it may be what brought the server down
                 self.fail(request, messages.backend_failed(backend, cause), now_s)
 
+    def replica_retired(self, backend: str, replica: Replica, now_s: float, *, fails_calls: bool) -> None:
+        """With no gateway the waiters would have had their error by now, so they get what an arrival gets."""
+        queue = self.queues[backend]
+        queue.pool.retire(replica, fails_calls=fails_calls)
+        if queue.waiting and queue.pool.fails_calls:
+            for request in [each for each in self._live.values() if each.state is RequestState.WAITING]:
+                if request.candidate.backend == backend and not request.in_batch_lane:
+                    self._evict(request, queue.down(), now_s)
+
     def reload(self, contract: Contract) -> None:
         self._contract = contract
         for name, queue in self.queues.items():

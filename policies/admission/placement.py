@@ -185,7 +185,8 @@ def _demote(refused: Placement, queue: BackendQueue, now_s: float) -> Placement 
         return None
     demoted = replace(request, standing=replace(request.standing, demoted=True))
     if refusal.reason is Reason.BACKEND_UNAVAILABLE and request.has_waited and not request.standing.demoted:
-        return Placement(replace(refusal, decision=Decision.DELAY), demoted, refused.estimate)
+        waits = Placement(replace(refusal, decision=Decision.DELAY), demoted, refused.estimate)
+        return None if queue.pool.fails_calls else waits
     return _try(demoted, queue, now_s) if refusal.reason is Reason.BUDGET_UNREACHABLE else None
 
 

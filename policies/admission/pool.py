@@ -89,6 +89,7 @@ class Replica:
         self.load = ReplicaLoad(spec, costs)
         self.up = True
         self.retired = False  # it finishes what it has, and takes no more
+        self.fails_calls = False  # while it is retired, so that nothing is gained by waiting for it
         self.backoff = Backoff()
         self.lane_progress = LaneProgress()
         self._forecaster: Forecaster | None = None
@@ -159,6 +160,10 @@ class ReplicaPool:
     def pressure_percent(self) -> float:
         return min(replica.load.pressure_percent for replica in self.members)
 
+    @property
+    def fails_calls(self) -> bool:
+        return all(replica.fails_calls for replica in self.members)
+
     def requests(self) -> Iterator[AdmissionRequest]:
         """The sequences that run outside the batch lane."""
         for replica in self.replicas.values():
@@ -166,7 +171,7 @@ class ReplicaPool:
 
     def join(self, name: str, spec: ReplicaSpec, costs: StepCosts) -> None:
         if (replica := self.replicas.get(name)) and replica.up:
-            replica.retired = False
+            replica.retired = replica.fails_calls = False
             replica.load.resize(spec, costs)
         else:
             self.replicas[name] = Replica(name, spec, costs)
@@ -176,8 +181,8 @@ class ReplicaPool:
         replica.up = False
         self._update_members()
 
-    def retire(self, replica: Replica) -> None:
-        replica.retired = True
+    def retire(self, replica: Replica, *, fails_calls: bool) -> None:
+        replica.retired, replica.fails_calls = True, fails_calls
         self._update_members()
 
     def add(self, request: AdmissionRequest) -> None:

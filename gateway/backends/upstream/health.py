@@ -381,7 +381,10 @@ class HealthChecker:
             log.warning("backend %s: %s is down: %s", self._settings.backend, self.name, error.in_full)
         self.ejections += self.state == "up"
         self.state, self.last_failure, self._down_for, self._read_at_s = "down", error.in_full, error.cause, -inf
-        self._settings.observer.replica_retired(self._settings.backend, self.name, error.cause)
+        is_silent = error.fault is FailureKind.BROKEN and error.timeout_s > 0  # so it may only be slow
+        self._settings.observer.replica_retired(
+            self._settings.backend, self.name, error.cause, fails_calls=not is_silent
+        )
 
 
 def _silent_requests(replica: UpstreamReplica, limits: Limits, now_s: float) -> dict[InFlightRequest, float]:

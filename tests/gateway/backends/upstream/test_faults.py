@@ -1,5 +1,6 @@
 """Upstreams that fail, stall or say that they are busy, and callers who leave."""
 
+import json
 import threading
 import time
 
@@ -10,7 +11,7 @@ from kvgate.gateway.backends.upstream.client import UpstreamClient
 from kvgate.gateway.dispatcher import TICK_S
 from kvgate.policies.admission import controller
 from support.gate import PATIENCE_S, until
-from support.server import text_of
+from support.server import CHAT, text_of
 from support.upstream import DIE, DONE, HANG, chunk, error, event, fronting, replica_states, usage, wait_for_states
 
 DAILY = 1_000_000
@@ -181,3 +182,37 @@ def test_a_draining_replica_finishes_its_requests_and_gets_no_more(tmp_path):
         assert call.json()["choices"][0]["text"] == "ab"
         upstream.pages["/ready"] = ""
         wait_for_states(server, "up")
+
+
+def test_the_request_that_finds_the_only_replica_dead_is_refused_at_once_like_the_next(tmp_path):
+    with fronting(tmp_path, traffic_classes={"chat": CHAT}, limits={"upstream_check_every_s": 2}) as (server, upstream):
+        upstream.stop()
+        first, second = server.begin().response, server.complete()
+        assert (first.status, first.headers["x-kvgate-reason"]) == (503, "backend_unavailable")
+        assert json.load(first)["error"]["message"] == second.json()["error"]["message"]
+        upstream.start()
+        wait_for_states(server, "up")
+
+
+def test_waiters_are_refused_when_the_only_replica_dies(tmp_path):
+    with fronting(tmp_path, keys={"max_concurrent_requests": 2}) as (server, upstream):
+        upstream.otherwise = lambda _: [HANG]
+        calls = [server.begin() for _ in range(4)]
+        upstream.wait_for_open(2)
+        server.wait_for_queued(2)
+        upstream.stop()
+        assert [call.json()["error"]["reason"] for call in calls] == ["backend_unavailable"] * 4
+        upstream.start()
+        wait_for_states(server, "up")
+
+
+def test_an_admitted_request_waits_for_a_replica_that_is_only_silent(tmp_path):
+    with fronting(tmp_path, limits={"upstream_check_timeout_s": 0.3}) as (server, upstream):
+        upstream.script.append([HANG])
+        call = server.begin()
+        upstream.wait_for_open(1)
+        upstream.pages["/health"] = HANG
+        wait_for_states(server, "down")
+        server.wait_for_queued(1)
+        upstream.pages["/health"] = ""
+        assert call.response.status == 200
