@@ -320,6 +320,10 @@ def _check_device(document: Document, path: KeyPath, engine: Data) -> None:
     if device == "cpu" and engine.get("quantization") == "fp8":
         fix = "write `int8`, which takes the same memory"
         document.report(Code.INVALID_VALUE, (*path, "quantization"), "fp8 weights need a GPU, not `device: cpu`", fix)
+    split_by = [key for key in ("tensor_parallel", "expert_parallel") if engine.get(key, 1) > 1]
+    if device == "cpu" and engine.get("dtype") == "bfloat16" and split_by:
+        message = f"with `{split_by[0]}`, a CPU computes in float32, not in bfloat16"
+        document.report(Code.INVALID_VALUE, (*path, "dtype"), message, "write `auto`, or remove the key")
     if device.startswith("cuda") and engine.get("dtype") == "float32":
         message = "a GPU computes in bfloat16, not in float32"
         document.report(Code.INVALID_VALUE, (*path, "dtype"), message, "write `auto`, or remove the key")

@@ -112,7 +112,8 @@ class _Composer:
             fix = f"check the commas, and close the bracket opened on line {began.line}"
         elif self.source.is_private(at):
             problem = "unexpected text"
-        lines = (self.source.line(at.line), self.source.line(max(1, at.line - 1)))
+        # A stray first line reads as text that runs on, so the parser may fail well after it.
+        lines = [self.source.line(number) for number in (at.line, max(1, at.line - 1), 1)]
         fix = next((known for line in lines for pattern, known in _SYNTAX_FIXES if re.match(pattern, line)), fix)
         self.source.stop(Code.SYNTAX, at, f"not valid YAML: {problem}", fix)
 

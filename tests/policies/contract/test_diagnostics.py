@@ -45,6 +45,7 @@ CASES = [
     (BASE + 'model_class: "\\UFFFFFFFF"', "syntax", "F", "out of range"),
     (in_class("route_to: [batch", "priority: low"), "syntax", ":", "bracket opened on line 6"),
     (in_class("priority:low", "p95_ttft_ms: 5"), "syntax", "p", "space after the colon"),
+    ('// exported\n{\n  "service": "s"\n}', "syntax", ":", "start a comment with #"),
     (BASE + "<<<<<<< HEAD\nx: 1\n", "syntax", "<", "merge conflict"),
     (BASE + "model_class: !ENV x", "syntax", "!ENV x", "tags"),
     (BASE + "guards: &g {x: *g}", "syntax", "*g", "anchor"),

@@ -51,6 +51,8 @@ def test_the_shared_tiers_url_is_read_only_to_serve_and_is_never_shown(monkeypat
         ("replicas: 0", "out-of-range", "at least 1"),
         ("tensor_parallel: 65", "out-of-range", "at most 64"),
         ("replicas: 9, tensor_parallel: 8", "out-of-range", "`tensor_parallel: 8` times `replicas: 9` is 72 processes"),
+        ("device: cpu, dtype: bfloat16, tensor_parallel: 2", "invalid-value", "`tensor_parallel`, a CPU computes in"),
+        ("device: cpu, dtype: bfloat16, expert_parallel: 2", "invalid-value", "`expert_parallel`, a CPU computes in"),
         ("expert_parallel: two", "wrong-type", "expert_parallel"),
         ("kv_cache: {shared: {url: {env: U}}}", "missing-key", "`shared` needs `host_tokens`"),
         ("kv_cache: {host_tokens: 16, shared: {}}", "missing-key", "needs `url`"),
@@ -64,6 +66,13 @@ def test_a_mistake_gets_one_diagnostic_that_shows_no_password(engine, code, word
     assert found.code == code
     assert words in found.message
     assert "hunter2" not in str(found)
+
+
+@pytest.mark.parametrize(
+    "keys", ["tensor_parallel: 2", "device: cuda, expert_parallel: 2", "device: cpu, pipeline_parallel: 2, replicas: 2"]
+)
+def test_bfloat16_passes_where_the_engine_may_take_it(keys):
+    assert check_text(text_with(f"dtype: bfloat16, {keys}")).diagnostics == ()
 
 
 @pytest.mark.parametrize(
