@@ -17,7 +17,7 @@ GUIDE = (Path(__file__).parents[1] / "docs/getting-started.md").read_text()
 ADDRESS = "http://127.0.0.1:8080"
 # In place of a fresh install: what only the other extras bring cannot be imported.
 WITH_THE_GATEWAY_EXTRA = """import sys
-sys.modules.update(dict.fromkeys(["numba", "numpy", "psutil", "safetensors", "torch", "transformers", "triton"]))
+sys.modules.update(dict.fromkeys(["numba", "psutil", "safetensors", "torch", "transformers", "triton"]))
 from kvgate.cli import main
 sys.exit(main())"""
 

@@ -1,9 +1,10 @@
 """The length of a prompt for an upstream, which is counted only as far as a decision needs.
 
 The text is cut into segments of a few kilobytes, whose counts add up to that of the whole. A segment that has not been
-counted has sound bounds, and an estimate from a sample. To compare the prompt with a limit, segments are counted until
-the limit is no longer between the bounds. What is known of a segment is cached, so a conversation's history is not
-counted twice. Segments end where turns do if they can, so they are found again when older turns have been dropped.
+counted has sound bounds, and an estimate from a sample. To compare the prompt with a limit, segments get closer upper
+bounds, and then are counted, until the limit is no longer between the bounds. What is known of a segment is cached, so
+a conversation's history is not counted twice. Segments end where turns do if they can, so they are found again when
+older turns have been dropped.
 """
 
 import asyncio
@@ -24,15 +25,23 @@ MAX_EXACT_BYTES = 2 << 10  # of new text; a sample would take as long to count
 MAX_LATE_BYTES = 8 << 20  # that wait to be counted for a charge; beyond them, prompts are counted as they arrive
 
 _LEAST_SEGMENT_BYTES, _SEGMENT_BYTES = 2 << 10, 8 << 10
-_ENTRY_BYTES, _KEY_BYTES = 400, 50
+_ENTRY_BYTES, _KEY_BYTES = 500, 90
 _WINDOWS, _WINDOW_BYTES, _WORD_BYTES = 16, 96, 24  # of a sample
+_LEAST_SEARCHED_BYTES = 16 << 10  # for a closer bound; less would take nearly as long
 _USUAL_TOKEN_BYTES = 4  # it only steers how much is counted at once
-_FEW_WORDS_BYTES = 12 << 10  # their words are looked up in less time than a sample takes
-_RARE_TOKEN_BYTES = 3  # in words that have not been seen before
 # Blocks grow along a prompt, since an index spends time on each key. They stay small beside the text before them.
 _MIDDLE_BLOCK_BYTES, _WIDE_BLOCK_BYTES, _WIDE_FROM_BYTES = 256, 1024, 16 << 10
 _MEDIA_BYTES = 4 << 10  # the text that weighs about as much as an image
 _UNKEYED_BYTES = 32  # a template may write the very end of a prompt otherwise once the reply follows it
+
+
+class _SegmentKeys(Struct, gc=False):
+    """The prefix-cache keys of a segment that follows some text."""
+
+    before: int  # the hash of that text
+    keys: Sequence[bytes]
+    ends: Sequence[int]  # offsets in the prompt
+    after: int
 
 
 class _Segment(Struct, gc=False):
@@ -40,10 +49,14 @@ class _Segment(Struct, gc=False):
 
     size: int
     most: int
+    has_closer_most: bool = False
     least: int | None = None
     exact: int | None = None
     estimate: int | None = None
-    keys: tuple[int, Sequence[bytes]] = (0, ())  # with the hash of what came before it
+    keys: _SegmentKeys | None = None
+
+
+_Stretch = Sequence[tuple[Excerpt, _Segment]]
 
 
 class TextCounter:
@@ -64,16 +77,18 @@ class TextCounter:
 
     def read(self, runs: Sequence[str], scope: bytes | None, added_tokens: int = 0) -> "TextCount":
         """Media parts come between the runs. `added_tokens` are those that the server puts around the text."""
-        excerpts = [excerpt for run in runs for excerpt in self._split(run.encode())]
+        excerpts: list[Excerpt] = []
+        for run in runs:
+            excerpts += self._split(run.encode())
         if scope is None:
-            segments = [_Segment(len(data), self.words.most(data)) for data, _ in excerpts]
+            segments = [_Segment(len(each.data), self.words.most(each.data)) for each in excerpts]
         else:
-            names = [hash((scope, excerpt)) for excerpt in excerpts]  # keyed anew in each process
+            names = [hash((scope, each.data, each.is_first)) for each in excerpts]  # keyed anew in each process
             with self._lock:
                 segments = list(map(self._recall, names, excerpts))
                 while self._cache_bytes > MAX_CACHE_BYTES:
                     self._cache_bytes -= _weight(self._known.popitem(last=False)[1])
-        return TextCount(self.words, scope, excerpts, segments, added_tokens)
+        return TextCount(self.words, scope, list(zip(excerpts, segments, strict=True)), added_tokens)
 
     async def count_late(self, text: "TextCount") -> None:
         """Counts it all, away from the event loop."""
@@ -85,11 +100,11 @@ class TextCounter:
 
     def _split(self, data: bytes) -> Iterator[Excerpt]:
         """Where a segment ends depends on nothing after it, so prompts that begin alike have the same segments."""
-        start = turn = 0
+        start, turn, opener = 0, 0 if self._opener else sys.maxsize, self._opener
         while True:
-            if turn < start + _LEAST_SEGMENT_BYTES:
-                turn = data.find(self._opener, start + _LEAST_SEGMENT_BYTES) if self._opener else -1
-                turn = sys.maxsize if turn < 0 else turn
+            if turn < (least := start + _LEAST_SEGMENT_BYTES):
+                turn = data.find(opener, data.find(opener[0], least))  # one byte is far quicker to find
+                turn = sys.maxsize if turn < least else turn
             cut = self.words.cut.search(data, start + _SEGMENT_BYTES, turn) if turn > start + _SEGMENT_BYTES else None
             end = cut.start() if cut else turn
             yield Excerpt(data[start:end], not start)
@@ -108,21 +123,17 @@ class TextCounter:
 class TextCount:
     """One prompt's text, and as much of its length in tokens as has been asked for."""
 
-    def __init__(
-        self,
-        words: WordCounter,
-        scope: bytes | None,
-        excerpts: Sequence[Excerpt],
-        segments: Sequence[_Segment],
-        added_tokens: int,
-    ) -> None:
-        self.size = sum([segment.size for segment in segments])
+    def __init__(self, words: WordCounter, scope: bytes | None, segments: _Stretch, added_tokens: int) -> None:
         self.tokens = 0  # as of the last call of `count` or `compare`
         self._words = words
         self._scope = scope
-        self._all = list(zip(excerpts, segments, strict=True))
-        self._uncounted = self._all
+        self._all = self._uncounted = segments
         self._added_tokens = self._counted_tokens = added_tokens
+        self._most = sys.maxsize  # as of that call too
+
+    @property
+    def size(self) -> int:
+        return _size(self._all)
 
     @property
     def is_exact(self) -> bool:
@@ -133,36 +144,30 @@ class TextCount:
         self._count([each for each in self._all if each[1].exact is None])
         self._uncounted = []
         self.tokens = self._counted_tokens = self._added_tokens + sum([each.exact or 0 for _, each in self._all])
+        self._most = self.tokens
         return self.tokens
 
     def compare(self, limit: int) -> int:
         """Its tokens, or an estimate that is over the limit if and only if they are."""
-        self._take_counted()
-        rounds, may_be_over = 0, self.size > _USUAL_TOKEN_BYTES * limit
-        sampled = [segment for _, segment in self._uncounted if segment.estimate is not None]
-        new_bytes = _size([each for each in self._uncounted if each[1].estimate is None])
         limit = min(limit, sys.maxsize - 1)  # text with no upper bound may be over any limit, and so is counted
-        while True:
-            least = self._least(limit) if may_be_over else self._counted_tokens
-            most = self._counted_tokens + sum([segment.most for _, segment in self._uncounted])
-            if not (self._uncounted and least <= limit < most):
-                break
-            to_be_under = (most - limit) * 3 // 2  # what is left of a bound is usually under a third of its bytes
-            to_be_over = (limit + 1 - self._counted_tokens) * _USUAL_TOKEN_BYTES
-            rounds += 1  # unusual text makes both too small, so the least that a round takes doubles
-            self._count(self._last_uncounted(max(min(to_be_under, to_be_over), 1024 << rounds)), excess=most - limit)
-        # One sample speaks for several segments together, so it no longer holds once some of them are counted.
-        is_stale = rounds and any(segment.exact is not None for segment in sampled)
-        new = [each for each in self._uncounted if is_stale or each[1].estimate is None]
-        if self._scope and MAX_EXACT_BYTES < _size(new) <= _FEW_WORDS_BYTES and not is_stale:
-            self._count(new, only_words=True)
-            new = [each for each in self._uncounted if each[1].estimate is None]
-        if (size := _size(new)) <= MAX_EXACT_BYTES:
+        if self._most <= limit:
+            return self.tokens
+        new = [each for each in self._uncounted if each[1].estimate is None and each[1].exact is None]
+        if (new_bytes := _size(new)) <= MAX_EXACT_BYTES:
             self._count(new)
-        else:
+        self._take_counted()
+        if not self._uncounted:
+            self.tokens = self._most = self._counted_tokens
+            return self.tokens
+        least, is_stale = self._bound_beside(limit)
+        new = [each for each in self._uncounted if is_stale or each[1].estimate is None]
+        if (size := _size(new)) > MAX_EXACT_BYTES:
             self._estimate(new, 1 + (_WINDOWS - 1) * size // max(size, new_bytes))
+        elif new:
+            self._count(new)
+            self._take_counted()
         estimate = self._counted_tokens + sum([segment.estimate or 0 for _, segment in self._uncounted])
-        self.tokens = max(estimate, least) if least > limit else min(estimate, limit)
+        self.tokens = max(estimate, least) if least > limit else min(estimate, self._most)
         return self.tokens
 
     def keys(self, scope: bytes, media: Sequence[tuple[int, int]] = ()) -> TextKeys:
@@ -171,64 +176,67 @@ class TextCount:
         ends: list[int] = []
         sizes, tokens, parent, parts = [0], [0], hash(scope), iter(media)
         offset = 0
-        for at, ((data, is_first), segment) in enumerate(self._all):
-            if at and is_first:
+        for at, (excerpt, segment) in enumerate(self._all):
+            if at and excerpt.is_first:
                 name, forecast = next(parts)
                 parent, offset = hash((parent, name)), offset + _MEDIA_BYTES
-                keys.append(parent.to_bytes(8, signed=True))
-                ends.append(offset)
                 sizes.append(offset)
                 tokens.append(forecast)
-            elif offset > _WIDE_FROM_BYTES:  # where a turn may begin, and so where prompts often part
-                keys.append(parent.to_bytes(8, signed=True))
-                ends.append(offset)
-            block_ends = _block_ends(offset, segment.size)
-            before, known = segment.keys
-            if before != parent:
-                known = list(_chained(parent, data, offset, block_ends))
-                segment.keys = parent, known
-            keys += known
-            ends += block_ends
-            parent, offset = hash((parent, data)), offset + segment.size
+            if (known := segment.keys) is None or known.before != parent:
+                known = segment.keys = _keys_of(excerpt, parent, offset)
+            keys += known.keys
+            ends += known.ends
+            parent, offset = known.after, offset + segment.size
             sizes.append(offset)
             tokens.append(segment.exact or segment.estimate or 0)
         if ends and ends[-1] > max(offset - _UNKEYED_BYTES, sizes[-2]):
             del keys[-1], ends[-1]
         return TextKeys(keys, ends, sizes, list(accumulate(tokens)))
 
+    def _bound_beside(self, limit: int) -> tuple[int, bool]:
+        """Brings both bounds to one side of the limit. Returns the lower, and whether the estimates no longer hold.
+
+        One sample speaks for several segments together, so it does not hold once some of them are counted.
+        """
+        rounds, is_stale = 0, False
+        while True:
+            self._most = most = self._counted_tokens + sum([segment.most for _, segment in self._uncounted])
+            if most <= limit or not self._uncounted:
+                return self._counted_tokens, is_stale
+            may_be_over = self._counted_tokens + _size(self._uncounted) // _USUAL_TOKEN_BYTES > limit
+            if may_be_over and (least := self._least(limit)) > limit:
+                return least, is_stale
+            to_be_under = (most - limit) * 3 // 2  # what is left of a bound is usually under a third of its bytes
+            if loose := [each for each in self._uncounted if not each[1].has_closer_most]:
+                self._bound_closer(_last(loose, max(to_be_under, _LEAST_SEARCHED_BYTES)))
+                continue
+            to_be_over = (limit + 1 - self._counted_tokens) * _USUAL_TOKEN_BYTES
+            rounds += 1  # unusual text makes both too small, so the least that a round takes doubles
+            some = _last(self._uncounted, max(min(to_be_under, to_be_over), 1024 << rounds))
+            is_stale |= any(segment.estimate is not None for _, segment in some)
+            self._count(some)
+            self._take_counted()
+
     def _least(self, limit: int) -> int:
         """A lower bound, which is raised only until it passes the limit."""
         tokens = self._counted_tokens
-        for (data, _), segment in self._uncounted:
+        for excerpt, segment in self._uncounted:
             if tokens > limit:
                 break
             if segment.least is None:
-                segment.least = self._words.least(data)
+                segment.least = self._words.least(excerpt.data)
             tokens += segment.least
         return tokens
 
-    def _last_uncounted(self, size: int) -> Sequence[tuple[Excerpt, _Segment]]:
-        """The end of a prompt is the newest part, so it has the loosest bound and matters most to a forecast."""
-        sizes = accumulate(segment.size for _, segment in reversed(self._uncounted))
-        return self._uncounted[::-1][: next((at for at, reached in enumerate(sizes, 1) if reached >= size), None)]
+    def _bound_closer(self, some: _Stretch) -> None:
+        for (_, segment), most in zip(some, self._words.closer_most([each.data for each, _ in some]), strict=True):
+            segment.most, segment.has_closer_most = most, True
 
-    def _count(
-        self, some: Sequence[tuple[Excerpt, _Segment]], excess: int = sys.maxsize, *, only_words: bool = False
-    ) -> None:
-        """It stops short of counting if known words lower their upper bounds by `excess`."""
-
-        def is_enough(at: int, known: int, rest: int) -> bool:
-            nonlocal excess
-            if (most := known + rest) < (segment := some[at][1]).most:
-                excess, segment.most = excess - (segment.most - most), most
-            if segment.estimate is None and rest <= known:  # so little is left that it is closer than a sample
-                segment.estimate = known + rest // _RARE_TOKEN_BYTES
-            return excess <= 0 or (only_words and at == len(some) - 1)
-
-        if some and (counts := self._words.bound([excerpt for excerpt, _ in some], self._scope, is_enough)):
+    def _count(self, some: _Stretch) -> None:
+        if some:
+            counts = self._words.count([excerpt for excerpt, _ in some], self._scope)
             for (_, segment), tokens in zip(some, counts, strict=True):
                 segment.exact = tokens
-            self._take_counted()
 
     def _take_counted(self) -> None:
         uncounted, tokens = [], self._counted_tokens
@@ -239,21 +247,27 @@ class TextCount:
                 tokens += exact
         self._uncounted, self._counted_tokens = uncounted, tokens
 
-    def _estimate(self, some: Sequence[tuple[Excerpt, _Segment]], count: int) -> None:
+    def _estimate(self, some: _Stretch, count: int) -> None:
         """From one window in each of `count` equal parts of the text, at places that a caller cannot foresee."""
         data = b"".join([excerpt.data for excerpt, _ in some])
-        stride, seed, windows = len(data) // count, hash(some[0][0]), []
+        stride, seed, windows = len(data) // count, hash(some[0][0].data), []
         for at in range(count):
             start = at * stride + hash((seed, at)) % (stride - _WINDOW_BYTES)
             windows.append(data[_next_word(data, start) : _next_word(data, start + _WINDOW_BYTES)])
         sample = b"".join([window.decode(errors="ignore").encode() for window in windows])
-        [tokens] = self._words.count([Excerpt(sample)], None)
+        [tokens] = self._words.count([Excerpt(sample)], self._scope)
         for _, segment in some:
             segment.estimate = max(1, round(segment.size * tokens / len(sample)))
 
 
-def _size(some: Sequence[tuple[Excerpt, _Segment]]) -> int:
+def _size(some: _Stretch) -> int:
     return sum([segment.size for _, segment in some])
+
+
+def _last(some: _Stretch, size: int) -> _Stretch:
+    """The end of a prompt is the newest part, so it has the loosest bound and matters most to a forecast."""
+    sizes = accumulate(segment.size for _, segment in reversed(some))
+    return some[-next((at for at, reached in enumerate(sizes, 1) if reached >= size), 0) :]
 
 
 def _next_word(data: bytes, at: int) -> int:
@@ -268,11 +282,16 @@ def _block_ends(offset: int, size: int) -> Sequence[int]:
     return [*narrow, *range(_LEAST_SEGMENT_BYTES, size + 1, _MIDDLE_BLOCK_BYTES)]
 
 
-def _chained(parent: int, data: bytes, offset: int, ends: Sequence[int]) -> Iterator[bytes]:
-    start = 0
+def _keys_of(excerpt: Excerpt, before: int, offset: int) -> _SegmentKeys:
+    data, start, parent, keys = excerpt.data, 0, before, []
+    ends = list(_block_ends(offset, len(data)))
     for end in ends:
         parent = hash((parent, data[start : (start := end - offset)]))
-        yield parent.to_bytes(8, signed=True)
+        keys.append(parent.to_bytes(8, signed=True))
+    # Prompts often part after a media part, or where a turn begins.
+    if offset > (0 if excerpt.is_first else _WIDE_FROM_BYTES):
+        keys, ends = [before.to_bytes(8, signed=True), *keys], [offset, *ends]
+    return _SegmentKeys(before, keys, ends, hash((before, data)))
 
 
 def _weight(segment: _Segment) -> int:

@@ -23,7 +23,7 @@ from support.upstream import HANG, upstreams
 
 WITHOUT_TORCH = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "triton", "numba", "numpy", "psutil", "safetensors", "transformers"]))
+sys.modules.update(dict.fromkeys(["torch", "triton", "numba", "psutil", "safetensors", "transformers"]))
 from kvgate.cli import main
 sys.exit(main())
 """

@@ -47,12 +47,26 @@ def test_excerpts_counted_by_their_words_add_up_to_the_whole_and_lie_within_thei
         cuts = [cut.start() for cut in counter.cut.finditer(data)]
         ends = [0, *sorted(rng.sample(cuts, min(3, len(cuts)))), len(data)]
         excerpts = [Excerpt(data[start:end], not start) for start, end in pairwise(ends)]
-        closer = []
-        counts = counter.bound(excerpts, b"scope", lambda at, *parts, closer=closer: closer.append(sum(parts)))
+        closer, counts = counter.closer_most([each.data for each in excerpts]), counter.count(excerpts, b"scope")
         assert sum(counts) == tokenizer.count(text), seed
         assert counter.count(excerpts, b"scope") == counter.count(excerpts, None) == counts, seed
-        for (part, _), count, most in zip(excerpts, counts, closer, strict=True):
-            assert counter.least(part) <= count <= min(most, counter.most(part)), seed
+        for part, count, most in zip(excerpts, counts, closer, strict=True):
+            assert counter.least(part.data) <= count <= most <= counter.most(part.data), seed
+
+
+@pytest.mark.real_model
+def test_the_closer_bound_of_prose_is_under_twice_its_count():
+    tokenizer = load_tokenizer(DEFAULT_MODEL)
+    assert tokenizer.word_counter().closer_most([PROSE.encode()])[0] < 2 * tokenizer.count(PROSE)
+
+
+def test_the_closer_bound_holds_whatever_stands_beside_a_word(tokenizer):
+    counter = tokenizer.word_counter()
+    beside = [*map(chr, range(128)), "", "", "'s", "'d", "  ", "\u0301", "é", "\u3000", "▁", *SPECIALS]
+    rng, common = Random(1), PROSE.split()
+    texts = [f"a{rng.choice(beside)} {rng.choice(common)}{after}{rng.choice(beside)}" for after in beside * 40]
+    for text, most in zip(texts, counter.closer_most([text.encode() for text in texts]), strict=True):
+        assert tokenizer.count(text) <= most, text
 
 
 @pytest.mark.parametrize(

@@ -126,13 +126,13 @@ def test_an_estimate_follows_the_density_of_its_own_text(reader, kind):
     assert mean(errors) < 0.1
 
 
-def test_new_prose_is_brought_under_a_limit_by_its_known_words_and_estimated_from_them(reader):
-    prompt_of(reader, chat_of(KINDS["prose"](Random(0), 25_000)), "count", "writer").encode("main")
-    chat = chat_of(KINDS["prose"](Random(1), 40_000))
-    true = true_length(reader, chat)
-    encoded = prompt_of(reader, chat, tenant="writer").encode("main", round(1.05 * true))
+def test_new_prose_is_brought_under_a_limit_by_the_vocabularys_words_and_stays_an_estimate(reader):
+    text = KINDS["prose"](Random(1), 40_000)
+    [most] = reader.counter.texts.words.closer_most([text.encode()])
+    assert most + 200 < len(text)
+    encoded = prompt_of(reader, text, tenant="writer").encode("main", most + 200)
     assert encoded.is_estimate
-    assert len(encoded.tokens) == pytest.approx(true, rel=0.05)
+    assert len(encoded.tokens) == pytest.approx(true_length(reader, text), rel=0.1)
 
 
 def test_a_counted_history_is_not_counted_again_in_its_scope_even_after_some_turns_are_dropped(reader):
