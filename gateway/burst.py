@@ -5,8 +5,9 @@ leaves nothing warm for the next. If each gives up the event loop between stages
 row, which takes a fifth less time. A request that comes alone has nobody to wait for, and does not.
 """
 
-import asyncio
+from collections.abc import Generator
 from math import inf
+from types import coroutine
 
 _TOGETHER_S = 0.001
 
@@ -21,7 +22,8 @@ class Burst:
     def note_arrival(self, now_s: float) -> None:
         self._has_several, self._arrived_s = now_s - self._arrived_s < _TOGETHER_S, now_s
 
-    async def catch_up(self) -> None:
-        """Call it between two stages. It takes one turn of the event loop at most."""
+    @coroutine
+    def catch_up(self) -> Generator[None, None, None]:
+        """Await it between two stages. It takes one turn of the event loop at most."""
         if self._has_several:
-            await asyncio.sleep(0)
+            yield

@@ -41,13 +41,16 @@ def itemized(
 
 def prompt_tokens_done(request: AdmissionRequest, *, as_billed: bool = False) -> int:
     """Each prompt counts once: whole if one of its replies has begun, and otherwise as far as it was computed."""
-    done = []
-    for sequence in request.sequences:
-        usage = sequence.usage
-        billed = usage.billed_prompt_tokens if as_billed or sequence.candidate.prompt.is_estimate else None
-        done.append((billed or sequence.prompt_tokens) if usage.generated_tokens else usage.computed_tokens)
-    n = request.candidate.n
+    if not request.children:
+        return _done_by(request, as_billed)
+    done, n = [_done_by(child, as_billed) for child in request.children], request.candidate.n
     return sum([max(done[first : first + n]) for first in range(0, len(done), n)])
+
+
+def _done_by(sequence: AdmissionRequest, as_billed: bool) -> int:
+    usage = sequence.usage
+    billed = usage.billed_prompt_tokens if as_billed or sequence.candidate.prompt.is_estimate else None
+    return (billed or sequence.prompt_tokens) if usage.generated_tokens else usage.computed_tokens
 
 
 def _turned_away(request: AdmissionRequest, refusal: Ruling) -> bool:

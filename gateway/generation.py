@@ -2,24 +2,25 @@
 
 import codecs
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+from msgspec import field
 
 from kvgate.engine.scheduling.job import Sampling
 from kvgate.engine.text.constraint import Constraint
 from kvgate.engine.text.template_inputs import EFFORT, NO_THINKING, THINKING, TemplateOptions
 from kvgate.engine.text.tools import ToolCallDelta, Tools
 from kvgate.gateway.extras import ExtraFields
+from kvgate.policies.data_struct import DataStruct
 from kvgate.policies.request import AdmissionParams
-from kvgate.policies.value import value
 
 MAX_TOKEN_ID = 2**31 - 1
 MAX_PROMPT_BYTES = 2 << 20  # of text in UTF-8; the tokenizer may take 300 times as much memory
 LOGPROBS_AT_ONCE = 512  # they take a few milliseconds of the event loop to encode
 
 
-@value
-class Chat:
+class Chat(DataStruct, frozen=True):
     """A conversation, in the shape that chat templates expect."""
 
     messages: tuple[Mapping[str, Any], ...]
@@ -73,11 +74,10 @@ class Pooling:
         return "input" if self.query is None else "documents"
 
 
-@value
-class GenerateRequest:
+class GenerateRequest(DataStruct, frozen=True):
     """A request to a model, with every field checked and nothing tokenized yet."""
 
-    params: AdmissionParams = field(default_factory=AdmissionParams)
+    params: AdmissionParams = AdmissionParams()
     tenant_id: str | None = None  # the body's; whether it counts is for the identity rules to say
     request_id: str | None = None  # the caller's label, which need not be unique
     prompts: tuple[PromptInput, ...] = ()  # one chat, or any number of raw prompts
@@ -151,8 +151,7 @@ class TextCursor:
         return start
 
 
-@dataclass(slots=True)
-class ChoiceDelta:
+class ChoiceDelta(DataStruct):
     """The new part of one choice of a reply. A reply that is not streamed has one for each choice."""
 
     index: int
@@ -170,8 +169,7 @@ class ChoiceDelta:
 GivenReply = tuple[str, tuple[str, str] | None]  # all of a choice's text, and the id and name of its first tool call
 
 
-@value
-class Usage:
+class Usage(DataStruct, frozen=True):
     """The token counts that a reply reports."""
 
     prompt_tokens: int

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -63,6 +63,27 @@ class Reload:
     message: str | None
 
 
+class InFlight:
+    """The requests that a drain waits for. Each is inside a `with` block of this."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._emptied = asyncio.Event()
+
+    def __enter__(self) -> None:
+        self.count += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.count -= 1
+        if not self.count:
+            self._emptied.set()
+
+    async def wait_for_none(self) -> None:
+        if self.count:
+            self._emptied.clear()
+            await self._emptied.wait()
+
+
 class Gateway:
     """The running service. `telemetry`, `quotas` and `fleet` exist once it has `started`."""
 
@@ -93,9 +114,8 @@ class Gateway:
         self.loading_over = asyncio.Event()
         self.started = False
         self.draining = False
-        self.in_flight = 0
+        self.in_flight = InFlight()
         self.background: list[Callable[[], Coroutine[None, None, None]]] = []  # other parts' tasks, to run with it
-        self._idle = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -123,25 +143,14 @@ class Gateway:
         if self.draining:
             message = "This gateway is shutting down. Retry, and another will answer."
             raise RefusedError(Reason.SHUTTING_DOWN, message, retry_after_s=_DRAINING_RETRY_S)
-        failed = [each.phase for each in self.fleet.engines.values()].count(Phase.FAILED)
+        engines = self.fleet.engines
+        failed = [each.phase for each in engines.values()].count(Phase.FAILED) if engines else 0
         if self.failure is not None or failed == len(self.policy.contract.backends):
             message = "This gateway has failed, and its log says why. Retry when it has been replaced."
             raise RefusedError(Reason.BACKEND_UNAVAILABLE, message, retry_after_s=_LOADING_RETRY_S)
         if not self.loading_over.is_set():
             message = f"The model is still loading. Retry in {_LOADING_RETRY_S:g} s, or wait for /ready to answer 200."
             raise RefusedError(Reason.BACKEND_UNAVAILABLE, message, retry_after_s=_LOADING_RETRY_S)
-
-    @contextmanager
-    def request(self) -> Iterator[None]:
-        """A drain waits for these."""
-        self.in_flight += 1
-        self._idle.clear()
-        try:
-            yield
-        finally:
-            self.in_flight -= 1
-            if not self.in_flight:
-                self._idle.set()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -174,11 +183,11 @@ class Gateway:
     async def drain(self) -> None:
         """Takes no new work, and returns when the rest has ended, by itself or at the deadline."""
         self.draining = True
-        if self.in_flight:
-            log.info("draining for up to %g s; requests in flight: %d", self.limits.drain_s, self.in_flight)
+        if self.in_flight.count:
+            log.info("draining for up to %g s; requests in flight: %d", self.limits.drain_s, self.in_flight.count)
             with suppress(TimeoutError):
                 async with asyncio.timeout(self.limits.drain_s):
-                    await self._idle.wait()
+                    await self.in_flight.wait_for_none()
         self.dispatcher.shut_down()
 
     async def _open_store(self, contract: Contract, stack: AsyncExitStack) -> QuotaStore:

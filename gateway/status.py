@@ -31,7 +31,7 @@ async def status_of(gateway: Gateway, batches: BatchRunner) -> dict[str, Any]:
         tenants.setdefault(tenant, {})["quotas"] = quotas
     return {
         "state": gateway.state,
-        "requests_in_flight": gateway.in_flight,
+        "requests_in_flight": gateway.in_flight.count,
         "contract": {
             "service": contract.service,
             "digest": contract.digest,

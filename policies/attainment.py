@@ -17,10 +17,11 @@ def tpot_s(request: AdmissionRequest) -> float | None:
     """The mean gap between its streamed tokens. None until there are two. Of several sequences, the slowest counts."""
     if request.children:
         return max((gap_s for part in request.children if (gap_s := tpot_s(part)) is not None), default=None)
-    gaps = request.usage.generated_tokens - request.usage.hidden_tokens - 1
-    if request.usage.first_token_s is None or request.usage.last_token_s is None or gaps < 1:
+    usage = request.usage
+    gaps = usage.generated_tokens - usage.hidden_tokens - 1
+    if usage.first_token_s is None or usage.last_token_s is None or gaps < 1:
         return None
-    return (request.usage.last_token_s - request.usage.first_token_s) / gaps
+    return (usage.last_token_s - usage.first_token_s) / gaps
 
 
 def within_budget(request: AdmissionRequest) -> bool:

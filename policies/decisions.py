@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from kvgate.policies.contract.model import Terms
-from kvgate.policies.value import value
+from kvgate.policies.data_struct import DataStruct
 
 # Neither a caller nor a large contract may bloat a message.
 _MAX_QUOTED_CHARS = 80
@@ -53,15 +53,14 @@ class Reason(StrEnum):
     BACKEND_BUSY = "backend_busy"  # explains a delay or a route, never a refusal
 
 
-@value
-class Forecast:
+class Forecast(DataStruct, frozen=True):
     """The latency that a request can expect. Times count from its arrival."""
 
     queue_ms: float
     ttft_ms: float
     tpot_ms: float
     total_ms: float
-    kv_peak_percent: float
+    kv_peak_percent: float | None  # only a preview shows it, and it takes time to work out
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,8 +83,7 @@ class PromptExcess:
     most: int
 
 
-@value
-class Ruling:
+class Ruling(DataStruct, frozen=True):
     """One decision and its grounds. A request may collect several: reduce, then delay."""
 
     decision: Decision

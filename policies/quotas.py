@@ -29,11 +29,11 @@ from math import ceil, floor
 from typing import NamedTuple, Self
 
 from kvgate.policies.contract.model import Quotas
+from kvgate.policies.data_struct import DataStruct
 from kvgate.policies.decisions import Decision, Reason, RefusedError, quoted, rule_of
 from kvgate.policies.request import Caller, ClassifiedRequest
 from kvgate.policies.rules.fitting import fitted_to_day
 from kvgate.policies.spend import Backends, SpendRefusal, cost_to_reserve, fitted_to_month, money, month_of, picos
-from kvgate.policies.value import value
 
 MINUTE_S = 60
 DAY_S = 86_400
@@ -71,7 +71,10 @@ class Calendar:
 
 def tokens_to_reserve(classified: ClassifiedRequest) -> int:
     """Enough for the request wherever it ends up running."""
-    return max(each.most_tokens for each in (classified.primary, *classified.routes) if each is not None)
+    tokens = classified.primary.most_tokens
+    for route in filter(None, classified.routes):
+        tokens = max(tokens, route.most_tokens)
+    return tokens
 
 
 def fitted_to_quota(classified: ClassifiedRequest, error: RefusedError, backends: Backends) -> ClassifiedRequest:
@@ -93,8 +96,7 @@ def noting(observed: ClassifiedRequest, enforced: ClassifiedRequest | RefusedErr
     return replace(observed, would=(*observed.would, *added)) if added else observed
 
 
-@value
-class Allowance:
+class Allowance(DataStruct, frozen=True):
     """The state of one quota, as the rate-limit headers give it."""
 
     limit: int | Decimal  # money is a Decimal
@@ -114,8 +116,7 @@ class Spending(NamedTuple):
     cost_this_month: int = 0
 
 
-@dataclass(slots=True, eq=False)
-class Lease:
+class Lease(DataStruct, eq=False):
     """One request's reservation, held until it is settled."""
 
     caller: Caller
@@ -175,8 +176,10 @@ class _Account:
 
     def advance(self, quotas: Quotas, now_s: float, day: int) -> None:
         elapsed_s = max(0.0, now_s - self.seen_s)  # a clock that is set back refills nothing
-        self.requests.advance(elapsed_s, quotas.requests_per_minute, now_s)
-        self.tokens.advance(elapsed_s, quotas.tokens_per_minute, now_s)
+        if quotas.requests_per_minute or self.requests.limit:
+            self.requests.advance(elapsed_s, quotas.requests_per_minute, now_s)
+        if quotas.tokens_per_minute or self.tokens.limit:
+            self.tokens.advance(elapsed_s, quotas.tokens_per_minute, now_s)
         if day != self.day:
             if day not in month_of(self.day):
                 self.cost_this_month = 0
@@ -275,7 +278,8 @@ class RateLimiter:
 
     def check(self, caller: Caller, tokens: int, now_s: float, in_lane: bool = False, cost: int = 0) -> None:
         """Raises RefusedError if any quota lacks room, naming the one that will have it last."""
-        quotas = caller.terms.quotas
+        if not (quotas := caller.terms.quotas).limit_use:
+            return
         for key, limit in (("tokens_per_minute", quotas.tokens_per_minute), ("tokens_per_day", quotas.tokens_per_day)):
             if limit is not None and tokens > limit:
                 rule = rule_of(caller.terms, f"quotas.{key}")
@@ -296,8 +300,7 @@ class RateLimiter:
     def reserve(self, caller: Caller, tokens: int, now_s: float, in_lane: bool = False, cost: int = 0) -> Lease:
         """Takes from every quota, or raises RefusedError and takes from none."""
         self.check(caller, tokens, now_s, in_lane, cost)
-        lease = Lease(caller, tokens, now_s, in_lane, cost)
-        self._accounts[caller.tenant].take(lease)
+        self.adopt(lease := Lease(caller, tokens, now_s, in_lane, cost), now_s)
         return lease
 
     def fit(self, classified: ClassifiedRequest, backends: Backends, now_s: float) -> ClassifiedRequest:
@@ -347,6 +350,8 @@ class RateLimiter:
 
     def allowances(self, caller: Caller, now_s: float) -> dict[str, Allowance]:
         """What is left of each quota that the caller has, by its key in the contract. Changes nothing."""
+        if not caller.terms.quotas.limit_use:
+            return {}
         day = self.calendar.today(now_s)
         stored = self._accounts.get(caller.tenant) or _Account(caller, now_s, day)
         if stored is self._accounts.get(caller.tenant) and stored.caller is caller and stored.seen_s == now_s:

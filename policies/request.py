@@ -1,16 +1,17 @@
 """A request as the policy sees it: who asks, for what, and on which backends it could run."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+from msgspec.structs import force_setattr
+
 from kvgate.policies.contract.model import Mode, Priority, PromptStrategy, Task, Terms, TrafficClass
+from kvgate.policies.data_struct import DataStruct
 from kvgate.policies.decisions import RefusedError, Ruling
-from kvgate.policies.value import value
 
 
-@value
-class Caller:
+class Caller(DataStruct, frozen=True):
     """An identified tenant, and its terms in the contract."""
 
     tenant: str
@@ -19,8 +20,7 @@ class Caller:
     plan: str | None = None  # the one that its header or its token named, if that gave it its terms
 
 
-@value
-class AdmissionParams:
+class AdmissionParams(DataStruct, frozen=True):
     """The parameters of a request that bear on admission, with headers already laid over body fields."""
 
     model: str | None = None
@@ -37,14 +37,13 @@ class AdmissionParams:
     task: Task = Task.GENERATE
 
 
-@value
-class TokenizedPrompt:
+class TokenizedPrompt(DataStruct, frozen=True):
     """A prompt in one backend's tokens."""
 
     tokens: Sequence[int]  # the policy reads only the length, so a `range` stands for a stated count
     block_keys: Sequence[bytes] = ()  # prefix-cache keys of its full blocks
     guessed_tokens: int = 0  # among them, such as an image's; they are forecast, but no limit refuses for them
-    form: object = field(default=None, compare=False)  # the gateway's own record of what these tokens stand for
+    form: object = None  # the gateway's own record of what these tokens stand for
     is_estimate: bool = False  # its length is from a sample, since no limit was near enough to need a count
 
     def lowered_to(self, tokens: int) -> "TokenizedPrompt":
@@ -54,11 +53,9 @@ class TokenizedPrompt:
         return replace(self, tokens=range(len(self.tokens) - excess), guessed_tokens=self.guessed_tokens - excess)
 
 
-@value
-class TokenizedInputs(TokenizedPrompt):
+class TokenizedInputs(TokenizedPrompt, frozen=True, kw_only=True):
     """The inputs of a pooling request. Admission takes them for one prompt, so `tokens` stands for their sum."""
 
-    _: KW_ONLY
     lengths: Sequence[int]
     param: str  # where the request lists them
     may_be_cut: bool = False  # the caller has asked the server to cut any that is too long
@@ -127,8 +124,7 @@ class BackendLimits:
         return self.total_blocks if percent is None else int(self.total_blocks * percent / 100)
 
 
-@value
-class BackendCandidate:
+class BackendCandidate(DataStruct, frozen=True):
     """The request cut to fit one backend's window and pool, its class and its tenant."""
 
     backend: str
@@ -140,11 +136,11 @@ class BackendCandidate:
     sequences: int = 1
     generates: bool = True  # a pooling request's whole reply is one token to admission, and none to quotas
     shortest_reply: int | None = None  # how far max_tokens may still be lowered for a quota, if it is a ceiling
-    prompt_tokens: int = field(init=False)  # every prompt once
+    prompt_tokens: int = 0  # every prompt once; it is worked out here
 
     def __post_init__(self) -> None:
         tokens = sum([len(prompt.tokens) for prompt in self.prompts]) if self.prompts else len(self.prompt.tokens)
-        object.__setattr__(self, "prompt_tokens", tokens)
+        force_setattr(self, "prompt_tokens", tokens)
 
     @property
     def n(self) -> int:
@@ -156,8 +152,7 @@ class BackendCandidate:
         return self.prompt_tokens + (self.sequences * self.max_tokens if self.generates else 0)
 
 
-@value
-class ClassifiedRequest:
+class ClassifiedRequest(DataStruct, frozen=True):
     """A request that has passed every rule which does not depend on load."""
 
     caller: Caller

@@ -9,13 +9,14 @@ from dataclasses import replace
 from datetime import date, timedelta
 from decimal import Decimal
 from functools import lru_cache
+from operator import add
 from typing import NamedTuple
 
 from kvgate.policies.contract.model import BackendSpec, Price
+from kvgate.policies.data_struct import DataStruct
 from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling
 from kvgate.policies.request import BackendCandidate, ClassifiedRequest
 from kvgate.policies.rules.fitting import max_tokens_lowered
-from kvgate.policies.value import value
 
 PICOS = 10**12  # in one unit of the currency
 _EPOCH = date(1970, 1, 1)
@@ -23,7 +24,7 @@ _EPOCH = date(1970, 1, 1)
 Backends = Mapping[str, BackendSpec]
 
 
-class Charge(NamedTuple):
+class Charge(DataStruct, frozen=True):
     """What one request used."""
 
     prompt: int
@@ -51,11 +52,10 @@ class Totals(NamedTuple):
         return cls(1, charge.prompt, charge.cached, charge.generated, charge.cost or 0)
 
     def plus(self, other: "Totals") -> "Totals":
-        return Totals(*map(int.__add__, self, other))
+        return Totals._make(map(add, self, other))
 
 
-@value
-class SpendRefusal(Ruling):
+class SpendRefusal(Ruling, frozen=True):
     """A refusal by `cost_per_month`, with the amounts that a cheaper form of the request must fit."""
 
     left: int = 0

@@ -30,7 +30,7 @@ class SamplingRange:
     logprobs = 0, 20
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # as are the others made for each job: frozen, it is three times as slow
 class Sampling:
     """A job's sampling parameters."""
 
@@ -66,7 +66,7 @@ class Adapter:
     digest: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Urgency:
     """A job's priority and latency budgets, as the scheduler needs them."""
 
@@ -80,17 +80,17 @@ class Urgency:
     keep_kv_s: float = field(default=0.0, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Job:
     """A request to generate one sequence from one tokenized prompt."""
 
     id: int  # unique; among equals, the lower goes first
     prompt: Sequence[int]
     max_tokens: int
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: frozenset[int] = frozenset()
     cache_scope: bytes | None = None  # jobs share cached blocks within a scope; None: no caching
-    urgency: Urgency = Urgency()
+    urgency: Urgency = field(default_factory=Urgency)
     block_keys: Sequence[bytes] = ()  # of the prompt in that scope, if the sender has them; else the engine hashes it
     grammar: str | None = None  # in llguidance's form; the reply is a text that it accepts, or the start of one
     wants_prompt_logprobs: bool = False  # report the prompt's log-probabilities too, as `sampling.logprobs` asks

@@ -39,6 +39,8 @@ class CommonFields(SamplingFields):
     ) -> GenerateRequest:
         """`fields` are those of the request that only some APIs set. Raises RefusedError."""
         tools = offered_tools(prompts[0])
+        if extensions:
+            extensions = {name: value for name, value in asking(extensions).items() if name not in CONSTRAINT_FIELDS}
         return GenerateRequest(
             params=AdmissionParams(
                 model=self.model or None,
@@ -62,7 +64,7 @@ class CommonFields(SamplingFields):
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt or None,
             stream=self.stream,
-            extensions={name: value for name, value in asking(extensions).items() if name not in CONSTRAINT_FIELDS},
+            extensions=extensions,
             structure=structure,
             tools=tools,
             **fields,

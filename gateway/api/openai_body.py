@@ -5,6 +5,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import Annotated, Any
 
 from msgspec import Meta, field
@@ -49,6 +50,7 @@ BOOKKEEPING_FIELDS = (
     "user",
 )
 _BUDGET_FIELDS = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens")
+_BUDGETS_OF = attrgetter(*_BUDGET_FIELDS)
 _OUTPUT_CAPS = f"a whole number from 1 to {MAX_COUNT}"
 _LOGPROBS = f"a whole number from 0 to {MAX_TOP_LOGPROBS}"
 _TOOL_CHOICES = "`auto`, `required`, `none` or an object that names a function"
@@ -89,7 +91,7 @@ class GenerateBody(CommonFields):
         caps = [cap for cap in (self.max_tokens, self.max_completion_tokens) if cap is not None and cap >= 0]
         if 0 in caps and not may_be_zero:
             raise invalid("max_tokens" if self.max_tokens == 0 else "max_completion_tokens", f"must be {_OUTPUT_CAPS}")
-        return min(caps, default=None)
+        return min(caps) if caps else None
 
 
 class ChatBody(GenerateBody, kw_only=True):
@@ -110,16 +112,19 @@ class ChatBody(GenerateBody, kw_only=True):
     def prompts(self) -> tuple[PromptInput, ...]:
         tools = read_tools(self.tools or (), self.tool_choice, self.parallel_tool_calls)
         turns = checked_turns("messages", [message.for_template() for message in self.messages], tools)
-        budgets = [(getattr(self, name), name) for name in _BUDGET_FIELDS if getattr(self, name) >= 0]
-        budget, budget_param = min(budgets) if budgets else (None, _BUDGET_FIELDS[0])
-        documents = {"documents": self.documents} if self.documents else {}  # vLLM hands them to the template
+        budget, budget_param = None, _BUDGET_FIELDS[0]
+        if max(budgets := _BUDGETS_OF(self)) >= 0:
+            budget, budget_param = min(each for each in zip(budgets, _BUDGET_FIELDS, strict=True) if each[0] >= 0)
+        variables = self.chat_template_kwargs
+        if self.documents:  # vLLM hands them to the template
+            variables = variables | {"documents": self.documents}
         chat = Chat(
             turns,
             tools,
             reasoning_effort=self.reasoning_effort,
             thinking_budget=budget,
             budget_param=budget_param,
-            template_variables=template_variables(self.chat_template_kwargs | documents),
+            template_variables=template_variables(variables) if variables else {},
             is_prefilled=self._is_prefilled(),
             new_turn_field=self._new_turn_field(),
             may_repeat_prefill=not self.stream,
@@ -251,9 +256,12 @@ def _request(
         read_leniently(ChatBody, overlaid) if prompt_field == "messages" else read_leniently(CompletionBody, overlaid)
     )
     prompts = body.prompts()
-    ignored += [*unknown, *unknown_in_tools(body.tools or ())]
+    ignored += unknown
+    if body.tools:
+        ignored += unknown_in_tools(body.tools)
     if isinstance(body, ChatBody):
-        ignored += [f"chat_template_kwargs.{name}" for name in body.chat_template_kwargs if is_reserved(name)]
+        for name in filter(is_reserved, body.chat_template_kwargs):
+            ignored.append(f"chat_template_kwargs.{name}")
         extensions |= body.unusual_turn_fields()
     elif read_tools(body.tools or (), body.tool_choice, body.parallel_tool_calls) and not stated_tokens:
         raise invalid("tools", "needs `messages`. Use /v1/chat/completions")

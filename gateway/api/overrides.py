@@ -19,6 +19,7 @@ _HEADER_OF_FIELD = {
 }
 # The first that is sent stands for `prompt_cache_key`. Those that say "session" come before a hint for routing.
 _SESSION_HEADERS = ("X-Session-Id", "Session-Id", "X-Claude-Code-Session-Id", "X-Session-Affinity")
+_STEERING_HEADERS = frozenset(map(str.lower, (*_HEADER_OF_FIELD.values(), *_SESSION_HEADERS)))
 _DECIMAL = re.compile(r"[0-9]{1,20}(\.[0-9]{1,20})?")
 _PRIORITIES = [priority.name.lower() for priority in Priority]
 
@@ -42,6 +43,8 @@ class _HeaderFields(Schema, rename=_HEADER_OF_FIELD):
 
 def with_headers(values: dict[str, Any], headers: Mapping[str, str]) -> dict[str, Any]:
     """A body with its headers laid over it. A blank header is absent, as proxies send for an unset variable."""
+    if _STEERING_HEADERS.isdisjoint(headers):
+        return values
     if session := _session_name(headers):
         values = values | {"prompt_cache_key": session}
     stated: dict[str, Any] = {}

@@ -67,6 +67,8 @@ ToolChoice = Literal["auto", "required", "none"] | NamedToolChoice
 
 def read_tools(tools: Sequence[FunctionTool], choice: ToolChoice, parallel: object) -> Tools | None:
     """Raises RefusedError."""
+    if not tools and choice == "auto":
+        return None
     known = known_fields(FunctionDefinition)
     functions = [{key: v for key, v in tool.function.items() if v is not None and key in known} for tool in tools]
     named = None
@@ -157,6 +159,8 @@ def read_structure(
     response_format: _StatesStructure | None, outputs: StructuredOutputs | None, extensions: Mapping[str, Any]
 ) -> Structure | None:
     """`extensions` may hold a constraint under a server's own name. Raises RefusedError."""
+    if not (response_format or outputs or extensions):
+        return None
     stated = [each.structure() for each in (outputs, response_format) if each]
     stated += [_native_structure(name, extensions[name]) for name in CONSTRAINT_FIELDS if extensions.get(name)]
     if not (structures := [each for each in stated if each]):

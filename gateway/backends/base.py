@@ -9,7 +9,9 @@ import hashlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+
+from msgspec import field
 
 from kvgate.engine.scheduling.job import Job, Sampling, Urgency
 from kvgate.engine.scheduling.report import Progress
@@ -31,11 +33,11 @@ from kvgate.gateway.prompts.prompt import BackendTokenizer, RequestPrompt, form_
 from kvgate.gateway.sessions.recogniser import RecognisedTurn
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.policies.admission.request import AdmissionRequest
+from kvgate.policies.data_struct import DataStruct
 from kvgate.policies.request import ClassifiedRequest
 
 
-@dataclass(slots=True)
-class PreparedRequest:
+class PreparedRequest(DataStruct):
     """A request that is ready for admission: tokenized, classified, and with its grammar compiled."""
 
     request: GenerateRequest

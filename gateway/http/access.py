@@ -7,7 +7,9 @@ address is another site's. A page can avoid that by pointing its own name at the
 import hmac
 import os
 import re
+from collections.abc import Awaitable
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import sha256
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
@@ -65,19 +67,18 @@ class CrossOrigin:
     app: ASGIApp
     gateway: Gateway
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         origin = peek_header(scope, b"origin") if scope["type"] == "http" else ""
         # The scheme is left out, since a proxy may have ended TLS.
         if not origin or origin.partition("://")[2] == (peek_header(scope, b"host") or None):
-            await self.app(scope, receive, send)
-        elif {origin, "*"}.isdisjoint(self.gateway.policy.contract.cors_origins):
+            return self.app(scope, receive, send)
+        if {origin, "*"}.isdisjoint(self.gateway.policy.contract.cors_origins):
             message = f"Pages from {quoted(origin)} may not call this service, since `cors.origins` does not list it."
             ruling = Ruling(Decision.REFUSE, Reason.ORIGIN_NOT_ALLOWED, "cors.origins", message)
             response = errors_for(scope).refusal(ruling)
             response.headers["x-request-id"] = new_request_id()
-            await response(scope, receive, send)
-        else:
-            await self._admit(origin, scope, receive, send)
+            return response(scope, receive, send)
+        return self._admit(origin, scope, receive, send)
 
     async def _admit(self, origin: str, scope: Scope, receive: Receive, send: Send) -> None:
         grant = [(b"access-control-allow-origin", origin.encode("latin-1")), (b"vary", b"Origin")]
@@ -100,16 +101,21 @@ class CrossOrigin:
 def foreign_host(contract: Contract, scope: Scope) -> Ruling | None:
     """The refusal of a request whose `Host` is a name that anyone's DNS could have pointed here."""
     host = peek_header(scope, b"host")
-    name = _PORT.sub("", host).removesuffix(".")
-    if name in ("", "localhost", (scope.get("server") or [""])[0]) or name.endswith(".localhost"):
-        return None
-    if not {host, name, "*"}.isdisjoint(contract.allowed_hosts) or _address(name.removeprefix("[").removesuffix("]")):
+    if _is_own_host(host, (scope.get("server") or [""])[0], contract.allowed_hosts):
         return None
     message = (
         f"This route needs no key, so it does not answer to the host {quoted(host)}. "
         "Call it by its address, or ask its operator to add the name to `allowed_hosts`."
     )
     return Ruling(Decision.REFUSE, Reason.HOST_NOT_ALLOWED, "allowed_hosts", message)
+
+
+@lru_cache(maxsize=16)
+def _is_own_host(host: str, server: str, allowed: tuple[str, ...]) -> bool:
+    name = _PORT.sub("", host).removesuffix(".")
+    if name in ("", "localhost", server) or name.endswith(".localhost"):
+        return True
+    return not {host, name, "*"}.isdisjoint(allowed) or _address(name.removeprefix("[").removesuffix("]")) is not None
 
 
 def is_loopback(host: str) -> bool:

@@ -99,7 +99,7 @@ class BatchRoutes:
     async def _upload(self, caller: Caller, http: Request) -> Response:
         if self._gateway.draining:
             self._gateway.check_open()
-        with self._gateway.request():
+        with self._gateway.in_flight:
             owner = owner_of(self._gateway.policy, caller.tenant)
             file = await self._uploads.receive(owner, read_headers(http.scope), http.receive)
         self._runner.wake()

@@ -10,13 +10,14 @@ import resource
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import inf
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from httptools import HttpParserUpgrade, HttpRequestParser
-from starlette.types import Receive
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from starlette.responses import Response
+from starlette.types import Receive, Send
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from kvgate.gateway.http.link import EXTENSION, CallerLink
 
@@ -43,6 +44,8 @@ class Connection(HttpToolsProtocol):
     _offer_ends_at = 0  # in the data being parsed
     _head_timer: asyncio.TimerHandle | None = None
     _unread_timer: asyncio.TimerHandle | None = None
+    _idle_timer: asyncio.TimerHandle | None = None
+    _idle_since_s: float | None = None  # from the end of a reply until the next byte
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -55,15 +58,16 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         _cancel(self._head_timer)
         _cancel(self._unread_timer)
+        _cancel(self._idle_timer)
         for cycle, link in self._unanswered:  # uvicorn tells only the last, which is not the one that is running
             cycle.disconnected = True
             cycle.message_event.set()
             link.note_disconnect()
-        _cancel(self.timeout_keep_alive_task)  # uvicorn leaves it running after a reset
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         self._bare_bytes += len(data)
+        self._idle_since_s = None
         super().data_received(data)
         while self._offer_ends_at:
             data = self._decline_offer(data)
@@ -92,10 +96,10 @@ class Connection(HttpToolsProtocol):
         earlier = self.cycle
         super().on_headers_complete()
         if (cycle := self.cycle) is not earlier:
-            link = _DirectLink(self.transport, cycle)
+            link: Any = _DirectLink(self.transport, cycle)
             self._unanswered.append((cycle, link))
             if cycle.scope["method"] != "HEAD":
-                cycle.transport, cycle.scope["extensions"] = cast(asyncio.Transport, link), {EXTENSION: cast(Any, link)}
+                cycle.transport, cycle.scope["extensions"] = link, {EXTENSION: link}
 
     def on_body(self, body: bytes) -> None:
         self._bare_bytes = 0
@@ -107,7 +111,12 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._unanswered.popleft()
-        super().on_response_complete()
+        if self.pipeline:
+            super().on_response_complete()
+        elif not self.transport.is_closing():  # uvicorn would make a timer for each request
+            self.flow.resume_reading()
+            self._idle_since_s = self.loop.time()
+            self._idle_timer = self._idle_timer or self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
         if self._in_body and self.cycle.response_complete:
             self._expect_head()  # it was refused in mid-body, and the rest may not take for ever
 
@@ -162,6 +171,15 @@ class Connection(HttpToolsProtocol):
         self.transport.close()
         self.connections.discard(self)
 
+    def _close_if_idle(self) -> None:
+        self._idle_timer = None
+        if self._idle_since_s is None:
+            return
+        if (left_s := self._idle_since_s + self.timeout_keep_alive - self.loop.time()) > 0:
+            self._idle_timer = self.loop.call_later(left_s, self._close_if_idle)
+        else:
+            self.transport.close()
+
     def _expect_head(self) -> None:
         self._head_timer = self._head_timer or self.loop.call_later(HEAD_TIMEOUT_S, self.transport.close)
 
@@ -198,6 +216,18 @@ class _DirectLink(CallerLink):
             return False
         if data:  # a chunk of no bytes would end the stream
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
+
+    def respond_now(self, send: Send, response: Response, headers: Mapping[str, str]) -> bool:
+        cycle = self._cycle
+        is_plain = cycle.keep_alive and "connection" not in headers and "".join(headers.values()).isprintable()
+        if not is_plain or send != cycle.send or self._flow.write_paused or cycle.disconnected:  # or middleware has it
+            return False
+        lines = [*map(b": ".join, cycle.default_headers + response.raw_headers)]
+        lines += "\r\n".join(map(": ".join, headers.items())).encode(), b"", bytes(response.body)
+        self._transport.write(STATUS_LINE[response.status_code] + b"\r\n".join(lines))
+        cycle.response_started = cycle.response_complete = True
+        cycle.on_response()
         return True
 
     def watch(self, receive: Receive, on_disconnect: Callable[[], None]) -> None:

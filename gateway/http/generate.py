@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 
 from starlette.requests import ClientDisconnect
@@ -44,7 +44,7 @@ class GenerateHandler:
         self._cutoff = asyncio.timeout(None)  # set to now, it interrupts whatever the request is waiting for
 
     async def run(self) -> None:
-        with self._gateway.request():
+        with self._gateway.in_flight:
             try:
                 async with self._cutoff:
                     if response := await self._answer():
@@ -63,7 +63,8 @@ class GenerateHandler:
         record, lifecycle = self._record, self._lifecycle
         try:
             headers = read_headers(self._scope)
-            record.trace_headers = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
+            if not headers.keys().isdisjoint(_TRACE_HEADERS):
+                record.trace_headers = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
             record.request_id = request_label(headers) or record.request_id
             with self._bodies.body(headers, self._body_source(headers)) as body:
                 await lifecycle.prepare(body)
@@ -142,17 +143,21 @@ class GenerateHandler:
         self._record.status = response.status_code
         await self._close()
         await self._gateway.burst.catch_up()
-        response.raw_headers += raw_headers(self._headers())
-        send = self._send_in_time if isinstance(response, PiecewiseResponse) else self._send  # any other is one write
-        await response(self._scope, self._receive, send)
+        headers, is_one_write = self._headers(), not isinstance(response, PiecewiseResponse)
+        if not (is_one_write and self._link.respond_now(self._send, response, headers)):
+            response.raw_headers += raw_headers(headers)
+            await response(self._scope, self._receive, self._send if is_one_write else self._send_in_time)
 
     def _headers(self) -> dict[str, str]:
-        last = {"connection": "close"} if self._gateway.draining else {}
-        if escaped := self._lifecycle.escaped_fields:
-            last["x-kvgate-escaped"] = ",".join(escaped)
-        if ignored := self._lifecycle.ignored_fields:
-            last["x-kvgate-ignored"] = field_list(ignored)
-        return {**decision_headers(self._record, self._gateway.clock()), **self._lifecycle.quota_headers, **last}
+        headers, lifecycle = decision_headers(self._record, self._gateway.clock()), self._lifecycle
+        headers.update(lifecycle.quota_headers)
+        if self._gateway.draining:
+            headers["connection"] = "close"
+        if lifecycle.escaped_fields:
+            headers["x-kvgate-escaped"] = ",".join(lifecycle.escaped_fields)
+        if lifecycle.ignored_fields:
+            headers["x-kvgate-ignored"] = field_list(lifecycle.ignored_fields)
+        return headers
 
     def _overflowed(self) -> None:
         log.warning("request %s was ended: its caller fell too far behind in reading", self._record.id)
@@ -163,10 +168,10 @@ class GenerateHandler:
         if self._cutoff.when() is None:
             self._cutoff.reschedule(0)
 
-    async def _close(self) -> None:
+    def _close(self) -> Awaitable[None]:
         """Runs before the reply's last byte."""
         self._link.stop_watching()
-        await self._lifecycle.close(self._gateway.quotas.settle)
+        return self._lifecycle.close(self._gateway.quotas.settle)
 
 
 class _SilenceTimer:

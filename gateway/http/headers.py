@@ -58,19 +58,22 @@ def field_list(names: Sequence[str]) -> str:
 
 def decision_headers(record: RequestRecord, now_s: float) -> dict[str, str]:
     rulings, admission = record.rulings, record.admission
-    headers = {
-        "x-request-id": record.request_id,
-        "x-kvgate-decision": ",".join(decisions_of(rulings)),
-        "x-kvgate-would": ",".join(decisions_of(record.would)) if record.would else None,
-        "x-kvgate-reason": ",".join(reasons_of(rulings)),
-        "x-kvgate-class": record.traffic_class,
-        "x-kvgate-reduced": ",".join(map(str, _reductions(rulings))),
-    }
+    headers = {"x-request-id": record.request_id}
+    if rulings:
+        headers["x-kvgate-decision"] = ",".join(decisions_of(rulings))
+    if would := record.would:
+        headers["x-kvgate-would"] = ",".join(decisions_of(would))
+    if reasons := reasons_of(rulings):
+        headers["x-kvgate-reason"] = ",".join(reasons)
+    if record.traffic_class:
+        headers["x-kvgate-class"] = record.traffic_class
+    if reductions := _reductions(rulings):
+        headers["x-kvgate-reduced"] = ",".join(map(str, reductions))
     if admission is not None:
         left_queue_s = now_s if admission.started_s is None else admission.started_s
         headers["x-kvgate-backend"] = destination_of(admission)
         headers["x-kvgate-queue-ms"] = str(round((left_queue_s - admission.arrived_s) * 1000))
-    return {name: value for name, value in headers.items() if value}
+    return headers
 
 
 def _reductions(rulings: Sequence[Ruling]) -> list[Reduction]:

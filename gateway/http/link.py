@@ -1,14 +1,15 @@
-"""One request's link to its caller: the ASGI calls, and the three things that they make costly.
+"""One request's link to its caller: the ASGI calls, and the things that they make costly.
 
-ASGI needs a timer around each wait for a body, a task to notice a disconnect, and another's turn of the event loop for
-each token. Any ASGI server gets all that from `CallerLink`. The connections of `kvgate serve` need none of it, so they
-put a link of their own in each scope.
+ASGI needs a timer around each wait for a body, a task to notice a disconnect, another's turn of the event loop for each
+token, and two messages for a whole reply. Any ASGI server gets all that from `CallerLink`. The connections of
+`kvgate serve` need none of it, so they put a link of their own in each scope.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from starlette.types import Receive, Scope
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 EXTENSION = "kvgate.link"
 
@@ -29,6 +30,10 @@ class CallerLink:
 
     def write_now(self, data: bytes) -> bool:
         """Sends the next piece of a stream that has begun. False if it must go through `send` instead."""
+        return False
+
+    def respond_now(self, send: Send, response: Response, headers: Mapping[str, str]) -> bool:
+        """Sends a whole response, with these headers added. False if it must go through `send` instead."""
         return False
 
     def watch(self, receive: Receive, on_disconnect: Callable[[], None]) -> None:

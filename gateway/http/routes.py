@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cached_property, partial
 
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
@@ -159,7 +159,21 @@ def build_router(gateway: Gateway) -> Router:
             yield
 
     middleware = [Middleware(CrossOrigin, gateway)]
-    return Router(routes, redirect_slashes=False, default=unknown, lifespan=lifespan, middleware=middleware)
+    return _Router(routes, redirect_slashes=False, default=unknown, lifespan=lifespan, middleware=middleware)
+
+
+class _Router(Router):
+    """A router that looks a plain path up, where Starlette's tries each route's pattern in turn."""
+
+    @cached_property
+    def _by_path(self) -> dict[str, Route]:
+        return {each.path: each for each in self.routes if isinstance(each, Route) and not each.param_convertors}
+
+    def app(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:  # type: ignore[override]
+        if scope["type"] == "http" and not scope.get("root_path") and (route := self._by_path.get(scope["path"])):
+            scope["route"] = route
+            return route.handle(scope, receive, send)
+        return super().app(scope, receive, send)
 
 
 class _CheckedRoute(Route):
@@ -172,14 +186,14 @@ class _CheckedRoute(Route):
         self._apps = apps
         self._checks_host = checks_host
 
-    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def handle(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:  # type: ignore[override]
         if not self._gateway.started:
             raise RuntimeError("kvgate's ASGI lifespan has not run. Turn lifespan on; a mounted app does not get one.")
         if refusal := self._refusal(scope):
             refusal.headers["x-request-id"] = new_request_id()
         if speaks_anthropic(scope):
             send = with_request_id(send)
-        await (refusal or self._apps[scope["method"]])(scope, receive, send)
+        return (refusal or self._apps[scope["method"]])(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> Response | None:
         contract = self._gateway.policy.contract

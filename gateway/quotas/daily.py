@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvgate.gateway.errors import StateError
+from kvgate.policies.data_struct import DataStruct
 from kvgate.policies.spend import Totals, date_of, money, month_of, picos
 
 FILE_NAME = "usage.sqlite3"
@@ -65,7 +66,7 @@ class StoredUsage(NamedTuple):
     this_month: Totals
 
 
-class _Increment(NamedTuple):
+class _Increment(DataStruct, frozen=True):
     tokens: int = 0
     totals: Totals = _NO_TOTALS
     is_needed: bool = False

@@ -52,7 +52,8 @@ class LocalQuotaStore(QuotaStore):
     async def reserve(self, caller: Caller, tokens: int, in_lane: bool = False, cost: int = 0) -> Reservation:
         now_s = await self._check(caller, tokens, cost, in_lane)
         self._limiter.adopt(lease := Lease(caller, tokens, now_s, in_lane, cost), now_s)
-        return Reservation(lease, rate_limit_headers(self._limiter.allowances(caller, now_s)))
+        allowances = self._limiter.allowances(caller, now_s)
+        return Reservation(lease, rate_limit_headers(allowances) if allowances else {})
 
     async def check(self, caller: Caller, tokens: int, cost: int = 0) -> None:
         await self._check(caller, tokens, cost)

@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary
 
 from kvgate.gateway.limits import Limits
 from kvgate.policies.contract.model import OTHER_TENANTS, Contract
+from kvgate.policies.data_struct import DataStruct
 from kvgate.policies.decisions import Decision, Reason, RefusedError, Ruling, quoted, rule_of
 from kvgate.policies.quotas import (
     Allowance,
@@ -30,7 +31,6 @@ from kvgate.policies.quotas import (
 )
 from kvgate.policies.request import Caller, ClassifiedRequest
 from kvgate.policies.spend import Backends, Charge, Totals, cost_to_reserve
-from kvgate.policies.value import value
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -43,8 +43,7 @@ _MOST_SLEEP_S = 1.0  # a refund at any gateway, or a reload, can make room soone
 Usage = dict[str, dict[str, dict[str, float | None]]]
 
 
-@value
-class Reservation:
+class Reservation(DataStruct, frozen=True):
     """A granted lease, with the rate limit headers for its request's response."""
 
     lease: Lease

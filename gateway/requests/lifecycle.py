@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Literal
 
+from msgspec.structs import replace
 from starlette.responses import Response
 
 from kvgate.engine.tracebacks import trace_of
@@ -23,18 +24,17 @@ from kvgate.gateway.requests.preprocess import prepare
 from kvgate.gateway.service import Gateway
 from kvgate.gateway.sessions.recogniser import RecognisedTurn
 from kvgate.gateway.telemetry.record import RequestRecord
+from kvgate.policies.data_struct import DataStruct
 from kvgate.policies.decisions import RefusedError
 from kvgate.policies.request import AdmissionParams, Caller
 from kvgate.policies.spend import Charge
-from kvgate.policies.value import value
 
 log = logging.getLogger(__name__)
 
 Settle = Callable[[Reservation, Charge | None], Awaitable[None]]
 
 
-@value
-class Bill:
+class Bill(DataStruct, frozen=True):
     """An ended request that is yet to be logged and charged. One step does both, so the log and the store agree."""
 
     gateway: Gateway
@@ -43,7 +43,7 @@ class Bill:
 
     async def close(self, settle: Settle, *, refunds: bool = False) -> None:
         charge = None if refunds else self.record.charge
-        self.record.charge = charge = charge and charge._replace(day=self.gateway.quotas.today())
+        self.record.charge = charge = charge and replace(charge, day=self.gateway.quotas.today())
         try:
             self.gateway.telemetry.record(self.record)
         finally:
@@ -182,12 +182,16 @@ class RequestLifecycle:
 
 def _media_bytes(request: GenerateRequest) -> int:
     """Each choice is sent to its upstream with a copy of them."""
-    chats = [prompt for prompt in request.prompts if isinstance(prompt, Chat)]
-    return request.params.n * sum([len(source_of(part)) for chat in chats for part in media_in(chat.messages)])
+    total = 0
+    for prompt in request.prompts:
+        for part in media_in(prompt.messages) if isinstance(prompt, Chat) else ():
+            total += len(source_of(part))
+    return request.params.n * total
 
 
 def new_record(gateway: Gateway, id_prefix: str = "", operation: str = "") -> RequestRecord:
-    return RequestRecord(id_prefix + os.urandom(12).hex(), new_request_id(), operation, gateway.clock(), time.time_ns())
+    drawn = os.urandom(24).hex()  # one system call for both ids
+    return RequestRecord(id_prefix + drawn[:24], f"req_{drawn[24:]}", operation, gateway.clock(), time.time_ns())
 
 
 def new_request_id() -> str:

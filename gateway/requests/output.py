@@ -1,8 +1,7 @@
 """The way back: the choices of one request, encoded into the bytes of its reply as they come."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
 from kvgate.engine.scheduling.job import Job, Urgency
@@ -15,9 +14,6 @@ from kvgate.gateway.service import Gateway
 from kvgate.policies.admission.messages import backend_failed
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.decisions import Ruling
-
-_TOKENS_OF = attrgetter("tokens")
-_USAGE_EXTRAS_OF = attrgetter("usage_extras")
 
 
 class OutputProcessor:
@@ -211,7 +207,10 @@ class OutputProcessor:
 
     def _end(self) -> None:
         choices = self._choices.values()
-        self.finish = "length" if "length" in [choice.finish_reason for choice in choices] else "stop"
+        self.finish = "stop"
+        for choice in choices:
+            if choice.finish_reason == "length":
+                self.finish = "length"
         if self._request.stream:
             self._unsent += self._encoder.end(self.usage())
         else:
@@ -220,13 +219,19 @@ class OutputProcessor:
 
     def usage(self) -> Usage:
         """Each prompt counts once, and what its choices share with each other does not count as cached."""
-        choices, prompt, cached = self._choices.values(), 0, 0
+        prompt = cached = generated = 0
         for choice in self._first_of_each_prompt():
-            prompt, cached = prompt + choice.prompt_tokens, cached + choice.shown_cached_tokens
-        stated = [choice.reasoning_tokens for choice in choices if choice.reasoning_tokens is not None]
-        generated = 0 if self._request.only_echoes else sum(map(_TOKENS_OF, choices))
-        extras = self._usage_extras() if any(map(_USAGE_EXTRAS_OF, choices)) else None
-        return Usage(prompt, generated, cached, sum(stated) if stated else None, extras)
+            prompt += choice.prompt_tokens
+            cached += choice.shown_cached_tokens
+        reasoning, has_extras = None, False
+        for choice in self._choices.values():
+            generated += choice.tokens
+            if choice.reasoning_tokens is not None:
+                reasoning = (reasoning or 0) + choice.reasoning_tokens
+            if choice.usage_extras:
+                has_extras = True
+        extras = self._usage_extras() if has_extras else None
+        return Usage(prompt, 0 if self._request.only_echoes else generated, cached, reasoning, extras)
 
     def _usage_extras(self) -> Fields:
         """An upstream bills each choice as a request, so a cost adds up over them all, but a prompt counts once."""
@@ -236,11 +241,11 @@ class OutputProcessor:
             for choice in self._choices.values()
         )
 
-    def _first_of_each_prompt(self) -> list[ChoiceStream]:
+    def _first_of_each_prompt(self) -> Collection[ChoiceStream]:
         """For each prompt, the choice that computed it."""
         n, choices = self._request.params.n, self._choices
         if n == 1:
-            return list(choices.values())
+            return choices.values()
         groups = ([choices[first + i] for i in range(n)] for first in range(0, len(choices), n))
         return [
             min(group, key=lambda choice: (not choice.tokens, choice.sequence.usage.cached_tokens)) for group in groups

@@ -9,15 +9,15 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from kvgate.gateway.errors import StartError
-from kvgate.gateway.telemetry.observation import observed_fields
-from kvgate.gateway.telemetry.outcome import Outcome, Stage
 from kvgate.gateway.telemetry.record import RequestRecord
-from kvgate.policies.decisions import Decision, Reason, Ruling, most_notable
+from kvgate.gateway.telemetry.summary import RequestSummary
+from kvgate.policies.data_struct import DataStruct
+from kvgate.policies.decisions import Decision, Reason, Ruling, decisions_of, most_notable, reasons_of
 from kvgate.policies.spend import Charge, date_of, money
 
 FORMAT_VERSION = 1
@@ -41,22 +41,24 @@ _SAFE_TO_QUOTE = {
 _log = logging.getLogger(__name__)
 
 
-def request_fields(
-    record: RequestRecord, outcome: Outcome, stage: Stage | None, emitted: tuple[str, ...]
-) -> dict[str, Any]:
+def request_fields(record: RequestRecord, summary: RequestSummary, emitted: tuple[str, ...]) -> dict[str, Any]:
     """What a request's log line and its span both say. None stands for a value that it never came to have."""
     admission, params, refusal = record.admission, record.params, record.refusal
     optional = {
-        "time_to_first_token": _rounded(record.ttft_s),
-        "time_per_output_token": _rounded(record.tpot_s),
-        "queue_time": _rounded(record.queue_s),
+        "time_to_first_token": _rounded(summary.ttft_s),
+        "time_per_output_token": _rounded(summary.tpot_s),
+        "queue_time": _rounded(summary.queue_s),
         "prompt_tokens": record.prompt_tokens,
         "generated_tokens": admission.usage.generated_tokens if admission else 0,
         "kv_blocks_allocated": admission.usage.peak_blocks if admission else 0,
         "finish_reason": record.finish_reason,
         "rejection_reason": refusal.reason.value if refusal and refusal.reason else None,
     }
-    reasons = [r.reason for r in record.rulings if r.reason and r.decision is not Decision.REFUSE]
+    decisions, reasons = [], []
+    for ruling in record.rulings:
+        decisions.append(ruling.decision)
+        if ruling.reason and ruling.decision is not Decision.REFUSE:
+            reasons.append(ruling.reason)
     fields: dict[str, Any] = {
         "id": record.id,
         "request_id": record.request_id,
@@ -64,12 +66,12 @@ def request_fields(
         "plan": record.plan,
         "key": record.key,
         "class": record.traffic_class,
-        "decision": ",".join([ruling.decision for ruling in record.rulings]) or None,
+        "decision": ",".join(decisions) or None,
         "reason": ",".join(reasons) or None,
-        "backend": record.backend,
+        "backend": summary.backend,
         "model": record.model,
-        "outcome": str(outcome),
-        "missed_in": stage.value if stage else None,
+        "outcome": str(summary.outcome),
+        "missed_in": summary.missed_in.value if summary.missed_in else None,
         "status": record.status,
         "operation": record.operation,
         "stream": record.stream,
@@ -85,27 +87,37 @@ def request_fields(
         fields["n"] = params.n
     if record.prompts > 1:
         fields["prompts"] = record.prompts
-    for flag in ("structured", "batch", "max_tokens_is_ceiling"):
-        if getattr(params, flag):
-            fields[flag] = True
+    if params.structured:
+        fields["structured"] = True
+    if params.batch:
+        fields["batch"] = True
+    if params.max_tokens_is_ceiling:
+        fields["max_tokens_is_ceiling"] = True
     for name in emitted:
         fields[name] = optional[name]
     fields["charge"] = record.charge and _charge_fields(record.charge)
-    fields.update(observed_fields(record))
+    if summary.forecast_ttft_s is not None:
+        fields["forecast_ttft"] = _rounded(summary.forecast_ttft_s)
+    if would := record.would:
+        fields |= {"would_decide": ",".join(decisions_of(would)), "would_reason": ",".join(reasons_of(would)) or None}
     return fields
 
 
 def _charge_fields(charge: Charge) -> dict[str, Any]:
-    prompt, cached, generated, cost, day = charge
-    exact = None if cost is None else money(cost)
-    return {"day": date_of(day), "prompt": prompt, "cached": cached, "generated": generated, "cost": exact}
+    return {
+        "day": date_of(charge.day),
+        "prompt": charge.prompt,
+        "cached": charge.cached,
+        "generated": charge.generated,
+        "cost": None if charge.cost is None else money(charge.cost),
+    }
 
 
 def _rounded(seconds: float | None) -> float | None:
     return None if seconds is None else round(1e6 * seconds) / 1e6  # rounding to digits goes through a string
 
 
-class RecentDecision(NamedTuple):
+class RecentDecision(DataStruct, frozen=True):
     """What the live page needs of a request. Its record would hold its prompt too."""
 
     arrived_unix_ns: int
@@ -113,12 +125,7 @@ class RecentDecision(NamedTuple):
     prompt_tokens: int | None
     rulings: Sequence[Ruling]
     would: Sequence[Ruling]
-    times_s: tuple[float | None, ...]
-
-    @classmethod
-    def of(cls, record: RequestRecord, fields: Mapping[str, Any]) -> "RecentDecision":
-        times_s = record.queue_s, record.ttft_s, record.tpot_s
-        return cls(record.arrived_unix_ns, fields, record.prompt_tokens, record.rulings, record.would, times_s)
+    summary: RequestSummary
 
     def row(self) -> dict[str, Any]:
         """With the decision that mattered most to it."""
@@ -129,7 +136,9 @@ class RecentDecision(NamedTuple):
             **_grounds(self.rulings),
             "would": _grounds(self.would) if self.would else None,
             "outcome": self.fields["outcome"],
-            **dict(zip(("queue_ms", "ttft_ms", "tpot_ms"), map(_ms, self.times_s), strict=True)),
+            "queue_ms": _ms(self.summary.queue_s),
+            "ttft_ms": _ms(self.summary.ttft_s),
+            "tpot_ms": _ms(self.summary.tpot_s),
         }
 
 
@@ -166,13 +175,18 @@ class JsonLog:
         self._waiting: list[bytes] = []
         self._writing = 0
         self._closed = False
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._writer = threading.Thread(target=self._write_until_closed, name="kvgate-log", daemon=True)
         self._writer.start()
 
-    def append(self, fields: Mapping[str, Any]) -> None:
-        line = _line_of({"version": FORMAT_VERSION, **fields})
-        with self._changed:
+    def append(self, *parts: Mapping[str, Any]) -> None:
+        """One line, with the fields of each part."""
+        fields: dict[str, Any] = {"version": FORMAT_VERSION}
+        for part in parts:
+            fields.update(part)
+        line = _line_of(fields)
+        with self._lock:
             if self._closed:
                 self._lose(1, "it is closed")
             elif len(self._waiting) >= MAX_WAITING_LINES:

@@ -34,9 +34,9 @@ from kvgate.gateway.charge import prompt_tokens_done
 from kvgate.gateway.errors import StartError
 from kvgate.gateway.telemetry.export import sdk_disabled
 from kvgate.gateway.telemetry.labels import prompt_size
-from kvgate.gateway.telemetry.outcome import Outcome
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.gateway.telemetry.sessions import SessionEvent
+from kvgate.gateway.telemetry.summary import RequestSummary
 from kvgate.policies.contract.model import Contract, Mode
 
 MAX_SERIES = 20_000  # for each metric; any more are folded into one series marked as overflow
@@ -252,31 +252,32 @@ class Metrics:
             for event in SessionEvent:
                 self.add("kvgate.session.events", 0, name, event.value)
 
-    def record_request(self, record: RequestRecord, tenant: str | None, outcome: Outcome) -> None:
+    def record_request(self, record: RequestRecord, summary: RequestSummary, tenant: str | None) -> None:
         """`tenant` is the tenant's label, which is not always its name."""
-        admission, traffic_class, error = record.admission, record.traffic_class, record.error_type
-        self.add("kvgate.requests", 1, traffic_class, tenant, str(outcome))
+        admission, traffic_class, add = record.admission, record.traffic_class, self.add
+        add("kvgate.requests", 1, traffic_class, tenant, str(summary.outcome))
         for counter, rulings in (("kvgate.decisions", record.rulings), ("kvgate.would", record.would)):
             for ruling in rulings:
                 reason = ruling.reason.value if ruling.reason else None
-                self.add(counter, 1, traffic_class, tenant, str(ruling.decision), reason)
+                add(counter, 1, traffic_class, tenant, str(ruling.decision), reason)
 
         size = None if record.prompt_tokens is None else prompt_size(record.prompt_tokens)
-        lane = "batch" if record.in_batch_lane else None
+        lane = "batch" if summary.in_batch_lane else None
         gen_ai = traffic_class, tenant, record.operation, "kvgate", record.model, size, lane
-        self._duration(record.ended_s - record.arrived_s, (*gen_ai, error))
-        if admission is None or (backend := record.backend) is None:
+        self._duration(record.ended_s - record.arrived_s, (*gen_ai, summary.error_type))
+        if admission is None or (backend := summary.backend) is None:
             return
-        self._queue_time(record.queue_s or 0.0, (traffic_class,))
-        if error is None:
-            for histogram, seconds in ((self._ttft, record.ttft_s), (self._tpot, record.tpot_s)):
-                if seconds is not None:
-                    histogram(seconds, gen_ai)
-        prompt, cached = prompt_tokens_done(admission), admission.usage.cached_tokens
-        for kind, tokens in (("prompt", prompt), ("cached", cached), ("generated", admission.usage.generated_tokens)):
-            self.add("kvgate.tokens", tokens, traffic_class, tenant, backend, kind)
-        self._activity[backend].prompt_tokens += max(prompt, cached)
-        self._activity[backend].cached_tokens += cached
+        self._queue_time(summary.queue_s or 0.0, (traffic_class,))
+        if summary.error_type is None and summary.ttft_s is not None:
+            self._ttft(summary.ttft_s, gen_ai)
+            if summary.tpot_s is not None:
+                self._tpot(summary.tpot_s, gen_ai)
+        prompt, cached, activity = prompt_tokens_done(admission), admission.usage.cached_tokens, self._activity[backend]
+        add("kvgate.tokens", prompt, traffic_class, tenant, backend, "prompt")
+        add("kvgate.tokens", cached, traffic_class, tenant, backend, "cached")
+        add("kvgate.tokens", admission.usage.generated_tokens, traffic_class, tenant, backend, "generated")
+        activity.prompt_tokens += max(prompt, cached)
+        activity.cached_tokens += cached
 
     def record_step(self, backend: str, report: Report, now_s: float) -> None:
         if report.step_s > 0:

@@ -2,33 +2,17 @@
 
 from collections import Counter, defaultdict, deque
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.gateway.telemetry.slo import MAX_SAMPLES, WINDOW_S
+from kvgate.gateway.telemetry.summary import RequestSummary
 from kvgate.policies.contract.model import TrafficClass
-from kvgate.policies.decisions import Decision, decisions_of, most_notable, reasons_of
+from kvgate.policies.data_struct import DataStruct
+from kvgate.policies.decisions import Decision, most_notable
 
 
-def forecast_ttft_s(record: RequestRecord) -> float | None:
-    """The TTFT that was last forecast for it. An observed request's is for starting at once, as it did."""
-    for ruling in reversed(record.rulings):
-        if ruling.forecast:
-            return ruling.forecast.ttft_ms / 1000
-    return None
-
-
-def observed_fields(record: RequestRecord) -> dict[str, Any]:
-    """The keys that a forecast, and being observed, add to a request's log line and its span."""
-    fields: dict[str, Any] = {}
-    if (forecast_s := forecast_ttft_s(record)) is not None:
-        fields["forecast_ttft"] = round(forecast_s, 6)
-    if would := record.would:
-        fields |= {"would_decide": ",".join(decisions_of(would)), "would_reason": ",".join(reasons_of(would)) or None}
-    return fields
-
-
-class _Observation(NamedTuple):
+class _Observation(DataStruct, frozen=True):
     """One ended request."""
 
     at_s: float
@@ -42,12 +26,11 @@ class ObservationTracker:
     def __init__(self) -> None:
         self._recent = defaultdict[str, deque[_Observation]](lambda: deque(maxlen=MAX_SAMPLES))
 
-    def add(self, record: RequestRecord, now_s: float) -> None:
-        if record.traffic_class is None or record.in_batch_lane:
+    def add(self, record: RequestRecord, summary: RequestSummary, now_s: float) -> None:
+        if record.traffic_class is None or summary.in_batch_lane:
             return
-        would = most_notable(record.would) if record.would else None
-        forecast_s, ttft_s = forecast_ttft_s(record), record.ttft_s
-        ratio = ttft_s / forecast_s if forecast_s and ttft_s else None
+        would = most_notable(rulings) if (rulings := record.would) else None
+        ratio = summary.ttft_s / summary.forecast_ttft_s if summary.forecast_ttft_s and summary.ttft_s else None
         if would or ratio:
             self._recent[record.traffic_class].append(_Observation(now_s, would.decision if would else None, ratio))
 

@@ -1,12 +1,13 @@
 """The record of one request, from which its metrics, span and log line are made. It holds no prompt and no key."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from math import nan
 from typing import Literal
 
+from msgspec import field
+
 from kvgate.policies.admission.request import AdmissionRequest
-from kvgate.policies.attainment import tpot_s, ttft_s
+from kvgate.policies.data_struct import DataStruct
 from kvgate.policies.decisions import Decision, Ruling
 from kvgate.policies.request import AdmissionParams, Caller, ClassifiedRequest
 from kvgate.policies.spend import Charge
@@ -14,8 +15,7 @@ from kvgate.policies.spend import Charge
 _NO_PARAMS = AdmissionParams()
 
 
-@dataclass(slots=True)
-class RequestRecord:
+class RequestRecord(DataStruct):
     """A request's record, filled in as it goes: a refusal leaves later fields empty. `_s` times are monotonic."""
 
     id: str  # ours and unique; the `id` in the reply's body
@@ -69,21 +69,6 @@ class RequestRecord:
             return None
         refusal = self.refusal
         return refusal.reason.value if refusal and refusal.reason else self.finish_reason or "error"
-
-    @property
-    def queue_s(self) -> float | None:
-        """The time from arrival until a backend took the request, or until its end if none did."""
-        if self.admission is None:
-            return None
-        return (self.ended_s if self.admission.started_s is None else self.admission.started_s) - self.arrived_s
-
-    @property
-    def ttft_s(self) -> float | None:
-        return ttft_s(self.admission) if self.admission else None
-
-    @property
-    def tpot_s(self) -> float | None:
-        return tpot_s(self.admission) if self.admission else None
 
     @property
     def in_batch_lane(self) -> bool:

@@ -17,10 +17,10 @@ from kvgate.gateway.telemetry.labels import OTHER, TenantLabels
 from kvgate.gateway.telemetry.logs import JsonLog, RecentDecision, request_fields
 from kvgate.gateway.telemetry.metrics import Metrics
 from kvgate.gateway.telemetry.observation import ObservationTracker
-from kvgate.gateway.telemetry.outcome import missed_in, outcome_of
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.gateway.telemetry.replay import replay_fields
 from kvgate.gateway.telemetry.slo import SloTracker
+from kvgate.gateway.telemetry.summary import summary_of
 from kvgate.gateway.telemetry.tracing import RequestTracer
 from kvgate.policies.contract.model import Contract
 
@@ -79,21 +79,21 @@ class Telemetry:
 
     def record(self, record: RequestRecord) -> None:
         """Call once for each request, when it has ended, however it ended."""
-        outcome = outcome_of(record)
-        stage, now_s = missed_in(record, outcome), self._clock()
+        summary, now_s = summary_of(record), self._clock()
         tenant = None if record.tenant is None else self._tenant_labels.label(record.tenant)
-        self.metrics.record_request(record, tenant, outcome)
-        for event in self._slo.add(record, tenant, outcome, stage, now_s):
+        self.metrics.record_request(record, summary, tenant)
+        for event in self._slo.add(record, summary, tenant, now_s):
             self.metrics.add("kvgate.session.events", 1, record.traffic_class, event.value)
-        self._observations.add(record, now_s)
+        self._observations.add(record, summary, now_s)
 
-        emitted = self._contract.observability.emit_per_request
-        fields = request_fields(record, outcome, stage, emitted)
+        emitted, arrived_ns = self._contract.observability.emit_per_request, record.arrived_unix_ns
+        fields = request_fields(record, summary, emitted)
         if not record.params.batch:  # a job's lines would crowd out every caller
-            self._recent.appendleft(RecentDecision.of(record, fields))
-        trace_id = self._tracer.emit(record, outcome, fields, emitted) if self._tracer else None
-        arrived_at, for_replay = record.arrived_unix_ns // 1000 / 1e6, replay_fields(record, self._contract)
-        self._request_log.append({"arrived_at": arrived_at, **fields, **for_replay, "trace_id": trace_id})
+            recent = RecentDecision(arrived_ns, fields, record.prompt_tokens, record.rulings, record.would, summary)
+            self._recent.appendleft(recent)
+        trace_id = self._tracer.emit(record, summary.outcome, fields, emitted) if self._tracer else None
+        for_replay = replay_fields(record, self._contract)
+        self._request_log.append({"arrived_at": arrived_ns // 1000 / 1e6}, fields, for_replay, {"trace_id": trace_id})
 
     def observe_report(self, backend: str, report: Report, replica: str = "") -> None:
         """Records an engine's step."""
@@ -101,7 +101,7 @@ class Telemetry:
             where = {"ended_at": round(time.time(), 6), "backend": backend, "replica": replica or None}
             times = {"forecast_s": round(timing.forecast_s, 6), "measured_s": round(timing.measured_s, 6)}
             work = {name: amount for name, amount in timing.work._asdict().items() if name != "steps"}
-            self._step_log.append(where | work | times)
+            self._step_log.append(where, work, times)
         self.metrics.record_step(backend, report, self._clock())
 
     def reload(self, contract: Contract) -> str | None:

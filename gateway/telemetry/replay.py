@@ -45,7 +45,8 @@ def replay_fields(record: RequestRecord, contract: Contract) -> dict[str, Any]:
         fields["server"] = server_id(contract.backends[backend])
     if admission and record.finish_reason == "length":
         fields["length_limit"] = admission.candidate.max_tokens
-    return fields | {"contract": short_digest(contract)}
+    fields["contract"] = short_digest(contract)
+    return fields
 
 
 def prefix_hashes(block_keys: Sequence[bytes]) -> str:

@@ -11,6 +11,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from kvgate.gateway.telemetry.outcome import NOT_OFFERED, Outcome
+from kvgate.policies.data_struct import DataStruct
 from kvgate.policies.decisions import Reason
 
 MAX_FOLLOWED = 10_000
@@ -33,7 +34,7 @@ class SessionEvent(Enum):
     RESUMED = "resumed"
 
 
-class EndedTurn(NamedTuple):
+class EndedTurn(DataStruct, frozen=True):
     """A request that has ended, as far as its session is concerned."""
 
     traffic_class: str

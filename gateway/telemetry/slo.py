@@ -7,6 +7,7 @@ from typing import Any, Final, Literal
 from kvgate.gateway.telemetry.outcome import NOT_OFFERED, Outcome, Stage
 from kvgate.gateway.telemetry.record import RequestRecord
 from kvgate.gateway.telemetry.sessions import EndedTurn, SessionEvent, SessionTotals, SessionTracker
+from kvgate.gateway.telemetry.summary import RequestSummary
 from kvgate.gateway.telemetry.work_share import TenantWork, work_s_of
 from kvgate.policies.attainment import p95_ms
 from kvgate.policies.contract.model import TrafficClass
@@ -31,9 +32,11 @@ class _Indicators:
         self._recent = Counter[_Counted]()  # the sum of the slots
         self._slots: deque[tuple[int, Counter[_Counted]]] = deque()
         self._new: dict[_Counted, int] = {}  # of the last slot, and not yet in any of those
-        self._latencies = {key: deque[tuple[float, float]](maxlen=MAX_SAMPLES) for key in _P95_KEYS}  # when, seconds
+        self._ttfts = deque[tuple[float, float]](maxlen=MAX_SAMPLES)  # when, and the seconds
+        self._tpots = deque[tuple[float, float]](maxlen=MAX_SAMPLES)
+        self._latencies = dict(zip(_P95_KEYS, (self._ttfts, self._tpots), strict=True))
 
-    def add(self, counted: Mapping[_Counted, int], latencies_s: Sequence[float | None], now_s: float) -> None:
+    def add(self, counted: Mapping[_Counted, int], summary: RequestSummary, now_s: float) -> None:
         slot = int(now_s // _SLOT_S)
         if not self._slots or self._slots[-1][0] != slot:
             self._expire(now_s)
@@ -41,9 +44,10 @@ class _Indicators:
         new = self._new
         for each, amount in counted.items():
             new[each] = new.get(each, 0) + amount
-        for samples, seconds in zip(self._latencies.values(), latencies_s, strict=True):
-            if seconds is not None:
-                samples.append((now_s, seconds))
+        if summary.ttft_s is not None and not summary.in_batch_lane:
+            self._ttfts.append((now_s, summary.ttft_s))
+            if summary.tpot_s is not None:
+                self._tpots.append((now_s, summary.tpot_s))
 
     def counts(self, now_s: float) -> tuple[Counter[_Counted], Counter[_Counted]]:
         """Since the start, and in the window."""
@@ -83,10 +87,10 @@ class SloTracker:
             self._weights.pop(label, None)
 
     def add(
-        self, record: RequestRecord, tenant: str | None, outcome: Outcome, stage: Stage | None, now_s: float
+        self, record: RequestRecord, summary: RequestSummary, tenant: str | None, now_s: float
     ) -> Sequence[SessionEvent]:
         """`tenant` is the tenant's label. Returns what the request meant for its session."""
-        latencies_s = (None, None) if record.in_batch_lane else (record.ttft_s, record.tpot_s)
+        outcome, stage = summary.outcome, summary.missed_in
         counted: dict[_Counted, int] = {outcome: 1} if stage is None else {outcome: 1, stage: 1}
         if outcome is Outcome.REJECTED and (refusal := record.refusal) and refusal.reason:
             counted[refusal.reason] = 1
@@ -95,15 +99,15 @@ class SloTracker:
             if admission := record.admission:
                 counted[_WORK_NS] = round(1e9 * work_s_of(admission))
                 self._weights[tenant] = admission.classified.caller.terms.weight
-            self._tenants[tenant].add(counted, latencies_s, now_s)
+            self._tenants[tenant].add(counted, summary, now_s)
         if (name := record.traffic_class) is None:
-            self._unclassified.add(counted, latencies_s, now_s)
+            self._unclassified.add(counted, summary, now_s)
             return events
         if record.turn:
-            turn = EndedTurn(name, record.session, record.turn, outcome, record.error_type, record.ttft_s)
-            events = self._sessions.add(turn, now_s)
-            counted.update(dict.fromkeys(events, 1))
-        self._classes[name].add(counted, latencies_s, now_s)
+            turn = EndedTurn(name, record.session, record.turn, outcome, summary.error_type, summary.ttft_s)
+            for event in (events := self._sessions.add(turn, now_s)):
+                counted[event] = 1
+        self._classes[name].add(counted, summary, now_s)
         return events
 
     def report(self, classes: Iterable[TrafficClass], now_s: float) -> dict[str, Any]:

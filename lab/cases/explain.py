@@ -155,7 +155,7 @@ def _quotas(classified: ClassifiedRequest, contract: Contract, simulation: Simul
 
 def _forecast(admission: AdmissionRequest, contract: Contract) -> Iterator[RuleCheck]:
     forecast = next((ruling.forecast for ruling in reversed(admission.rulings) if ruling.forecast), None)
-    if forecast is None:
+    if forecast is None or forecast.kv_peak_percent is None:
         return
     traffic_class, guard = admission.classified.traffic_class, contract.guards.reject_if_kv_pressure_above_percent
     under = f"traffic_classes.{traffic_class.name}"

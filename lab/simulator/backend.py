@@ -61,7 +61,7 @@ class Hardware:
         return cls(replace(profile.costs, error=_SPREAD_PER_MEAN_ERROR * profile.costs.error), capacity, replicas)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class VirtualJob(Job):
     """A job with hints on which shortcuts the simulation may take for it."""
 

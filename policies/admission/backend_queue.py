@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvgate.costs.pacing import Overdraft
 from kvgate.policies import attainment
 from kvgate.policies.admission import messages
@@ -272,7 +274,7 @@ class BackendQueue:
             request.demote()
             estimate = self.estimate(request, replica)
         if replica.load.spec.prefill_order is PrefillOrder.BY_BUDGET and request.has_ttft_deadline:
-            estimate = estimate._replace(overdraft=self._overdraft(request, estimate, replica, now_s))
+            estimate = replace(estimate, overdraft=self._overdraft(request, estimate, replica, now_s))
         if not request.in_batch_lane:
             self.demand.observe_lull(not (request.has_waited or replica.load.has_backlog))
         request.start(replica.name, estimate, now_s)

@@ -51,11 +51,11 @@ class ReplicaChoice(NamedTuple):
         forecast, waited_s = self.forecast, now_s - request.arrived_s
         ttft_s = waited_s + forecast.ttft_s
         return Forecast(
-            queue_ms=round(1000 * (waited_s + forecast.wait_s) if forecast.wait_reason else 0.0, 1),
+            queue_ms=1000 * (waited_s + forecast.wait_s) if forecast.wait_reason else 0.0,
             ttft_ms=round(1000 * ttft_s, 1),
-            tpot_ms=round(1000 * forecast.tpot_s, 1),
-            total_ms=round(1000 * (ttft_s + (self.estimate.reply_tokens - 1) * forecast.tpot_s), 1),
-            kv_peak_percent=round(forecast.kv_peak_percent, 1),
+            tpot_ms=1000 * forecast.tpot_s,
+            total_ms=1000 * (ttft_s + (self.estimate.reply_tokens - 1) * forecast.tpot_s),
+            kv_peak_percent=forecast.kv_peak_percent,
         )
 
 

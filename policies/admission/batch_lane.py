@@ -206,7 +206,7 @@ def _waiting(request: AdmissionRequest, now_s: float) -> _LiveRequest:
 
 
 def _arriving(arrival: ExpectedArrival, load: ReplicaLoad) -> _LiveRequest:
-    budgets, tokens, steps = arrival
+    budgets, tokens, steps = arrival.traffic_class, arrival.prompt_tokens, arrival.reply_tokens
     ttft_s = inf if budgets.p95_ttft_ms is None else budgets.p95_ttft_ms / 1000
     prefill_s, decode_s = load.costs.of_prefill(0, round(tokens)), load.costs.of_decodes(1, tokens)
     return _LiveRequest(prefill_s, ttft_s, steps, steps * tpot_target_s(budgets.p95_tpot_ms), decode_s)
@@ -229,9 +229,7 @@ def _keeps_prefill_short(queue: BackendQueue, load: ReplicaLoad, line: Estimate)
 
 def _expected_peak_blocks(queue: BackendQueue, load: ReplicaLoad, request: AdmissionRequest) -> float:
     """The worst case would leave most of the pool empty: replies end before max_tokens, and prompts share prefixes."""
-    sequences: list[tuple[float, int]] = []
-    for demand, requests in queue.demand.grouped(load.in_lane.values()):
-        sequences += zip(demand.tokens_to_come_of_each(requests), [r.context_tokens for r in requests], strict=True)
+    sequences = [(steps, line.context_tokens) for line, steps in queue.demand.tokens_to_come(load.in_lane.values())]
     candidate, peak = request.candidate, PeakBlocks(sequences, load.lane_blocks, load.limits.block_tokens)
     reply_tokens = queue.demand.of(request).tokens_to_come(candidate.max_tokens)  # its estimate may be hours old
     return peak.with_more(load.limits.tokens_at_start(candidate), reply_tokens, candidate.sequences)

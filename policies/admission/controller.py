@@ -95,6 +95,7 @@ class AdmissionController:
     def preview(self, classified: ClassifiedRequest, now_s: float) -> AdmissionRequest:
         """A new request with the rulings that it would get on arriving now. Nothing is held for it."""
         request = self.new_request(classified, now_s)
+        request.note_preview()
         request.take_turn(self._sessions.turn_of(request, now_s))
         placed = self._place(request, now_s)
         request, ruling = placed.request, placed.ruling

@@ -27,11 +27,14 @@ class CostAge:
         self._usage = RequestUsage()  # of the request that started last
         self._step_s = 0.0  # when it did, or the highest noted since
         self._shortest_step_s = inf
+        self._started_at: tuple[StepCosts | None, float] = None, 0.0  # the costs then, and their typical step
 
     def note_start(self, request: AdmissionRequest, costs: StepCosts) -> None:
         assert request.started_s is not None
-        self._started_s, self._usage, self._step_s = request.started_s, request.usage, costs.of_step(_TYPICAL_STEP)
-        self._shortest_step_s = min(self._shortest_step_s, self._step_s)
+        if costs is not self._started_at[0]:
+            self._started_at = costs, costs.of_step(_TYPICAL_STEP)
+            self._shortest_step_s = min(self._shortest_step_s, self._started_at[1])
+        self._started_s, self._usage, self._step_s = request.started_s, request.usage, self._started_at[1]
 
     def note_peak(self, costs: StepCosts) -> None:
         self._step_s = max(self._step_s, costs.of_step(_TYPICAL_STEP))

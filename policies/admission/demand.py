@@ -7,13 +7,16 @@ That counts a reply that max_tokens cut off for what it shows, which a mean of l
 
 from bisect import bisect_left, insort
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain
 from math import exp2, expm1, inf, log, log2
-from typing import NamedTuple
+from operator import attrgetter
 
 from kvgate.policies.admission.error_budget import ErrorBudget, LateRefusals, TtftMargin
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.contract.model import Priority, TrafficClass
+from kvgate.policies.data_struct import DataStruct
 
 MAX_RETRY_AFTER_S = 60.0  # OpenAI's clients ignore a longer one and come back sooner
 
@@ -37,6 +40,9 @@ _MUCH_REFUSED = 0.2  # of the backend's time
 _SHRINK_FACTOR = 0.75
 _REGROW_DOUBLING_S = 5.0
 
+_LN_2 = log(2)
+_FORECAST_OF = attrgetter("forecast")
+
 
 class DecayingSum:
     """A sum that decays exponentially with time."""
@@ -50,7 +56,7 @@ class DecayingSum:
         return self._value * exp2((self._as_of_s - now_s) / self._half_life_s) if now_s > self._as_of_s else self._value
 
     def per_second(self, now_s: float) -> float:
-        return self.at(now_s) * log(2) / self._half_life_s
+        return self.at(now_s) * _LN_2 / self._half_life_s
 
     def set(self, value: float, now_s: float) -> None:
         self._value, self._as_of_s = value, now_s
@@ -131,12 +137,13 @@ class ClassDemand:
         chance = self._chance_to_end()
         return max(1, -expm1(-chance * at_most) / chance) if chance else at_most
 
-    def tokens_to_come_of_each(self, running: Sequence[AdmissionRequest]) -> list[float]:
+    def tokens_to_come_of_each(self, running: Sequence[AdmissionRequest]) -> list[tuple[AdmissionRequest, float]]:
         """Running replies do not all end at the mean, so they are spread over its distribution, the oldest first."""
-        left: list[float] = [request.candidate.max_tokens - request.usage.generated_tokens for request in running]
-        if chance := self._chance_to_end():
-            return [min(most, -log(1 - (index + 0.5) / len(left)) / chance) for index, most in enumerate(left)]
-        return left
+        chance, each = self._chance_to_end(), []
+        for request, lives in zip(running, _spread(len(running)), strict=True):
+            most = request.candidate.max_tokens - request.usage.generated_tokens
+            each.append((request, lives / chance if chance and lives / chance < most else most))
+        return each
 
     def observe_reply(self, tokens: int, stopped: bool) -> None:
         if not tokens:
@@ -152,7 +159,7 @@ class ClassDemand:
 
     def observe_ttft(self, request: AdmissionRequest, first_token_s: float, now_s: float) -> None:
         """Compares an admitted request's first token with the forecast that it was admitted on."""
-        forecast = next((ruling.forecast for ruling in request.rulings if ruling.forecast), None)
+        forecast = next(filter(None, map(_FORECAST_OF, request.rulings)), None)
         if forecast and (deadline_s := request.ttft_deadline_s) < inf:
             share = forecast.ttft_ms / 1000 / (deadline_s - request.arrived_s)
             self.margins[request.is_under_share].observe(share, now_s, was_late=first_token_s > deadline_s)
@@ -161,7 +168,13 @@ class ClassDemand:
         return self._early_ends / self._reply_tokens if self.knows_replies else 0.0
 
 
-class PrefillDemand(NamedTuple):
+@lru_cache(maxsize=256)
+def _spread(count: int) -> list[float]:
+    """Even quantiles of the exponential distribution whose mean is 1."""
+    return [-log(1 - (index + 0.5) / count) for index in range(count)]
+
+
+class PrefillDemand(DataStruct, frozen=True):
     """The share of a backend's time that the prompts of one priority and TTFT budget have lately taken."""
 
     priority: Priority
@@ -184,15 +197,16 @@ class _PrefillRates:
     def add(self, request: AdmissionRequest, now_s: float) -> None:
         kept, window_s = self._aged(now_s)
         memory = _ARRIVAL_MEMORY if window_s > _SHORTEST_WINDOW_S else 1.0
-        self._prefill_s = {key: memory * kept * prefill_s for key, prefill_s in self._prefill_s.items()}
+        for aged in self._prefill_s:
+            self._prefill_s[aged] *= memory * kept
         self._window_s, self._as_of_s = memory * window_s, now_s
         key = request.classified.priority, (request.classified.traffic_class.p95_ttft_ms or inf) / 1000
         self._prefill_s[key] = self._prefill_s.get(key, 0.0) + request.estimate.prefill_s
 
     def _aged(self, now_s: float) -> tuple[float, float]:
         """The part of the sums that is left, and the time that they now span."""
-        kept = float(0.5 ** (max(now_s - self._as_of_s, 0.0) / _ARRIVAL_HALF_LIFE_S))
-        return kept, kept * self._window_s + (1 - kept) * _ARRIVAL_HALF_LIFE_S / log(2)
+        kept = 0.5 ** ((now_s - self._as_of_s) / _ARRIVAL_HALF_LIFE_S) if now_s > self._as_of_s else 1.0
+        return kept, kept * self._window_s + (1 - kept) * _ARRIVAL_HALF_LIFE_S / _LN_2
 
 
 class Demand:
@@ -212,13 +226,14 @@ class Demand:
     def of(self, request: AdmissionRequest) -> ClassDemand:
         return (self._of_jobs if request.classified.batch else self.by_class)[request.classified.traffic_class.name]
 
-    def grouped(self, requests: Iterable[AdmissionRequest]) -> Iterable[tuple[ClassDemand, list[AdmissionRequest]]]:
-        groups = defaultdict[ClassDemand, list[AdmissionRequest]](list)
-        for request in requests:  # `of`, spelled out: this runs for every sequence in every forecast
+    def tokens_to_come(self, running: Iterable[AdmissionRequest]) -> Iterator[tuple[AdmissionRequest, float]]:
+        """Class by class."""
+        groups: dict[ClassDemand, list[AdmissionRequest]] = defaultdict(list)
+        for request in running:  # `of`, spelled out: this runs for every sequence in every forecast
             classified = request.classified
             by_class = self._of_jobs if classified.batch else self.by_class
             groups[by_class[classified.traffic_class.name]].append(request)
-        return groups.items()
+        return chain.from_iterable(map(ClassDemand.tokens_to_come_of_each, groups, groups.values()))
 
     def observe_start(self, request: AdmissionRequest, class_blocks: int, now_s: float) -> None:
         of_class, service_s = self.of(request), request.estimate.work_s
@@ -247,8 +262,11 @@ class Demand:
 
     def yield_s(self, rank: int, replicas: int, now_s: float) -> float:
         """For how long a request must give way, because much work of higher priorities has lately been refused."""
-        refused = sum([work_s.per_second(now_s) for work_s in self._refused_s[:rank]]) / replicas
-        return _ARRIVAL_HALF_LIFE_S * log2(max(refused / _MUCH_REFUSED, 1.0))
+        refused = 0.0
+        for work_s in self._refused_s[:rank]:
+            refused += work_s.per_second(now_s)
+        times = refused / replicas / _MUCH_REFUSED
+        return _ARRIVAL_HALF_LIFE_S * log2(times) if times > 1 else 0.0
 
     def prefills(self, now_s: float) -> list[PrefillDemand]:
         return self._prefills.at(now_s)
@@ -260,8 +278,11 @@ class Demand:
 
     def active(self, classes: Iterable[TrafficClass], now_s: float) -> list[tuple[TrafficClass, ClassDemand]]:
         """Those of the classes that have lately had a request started."""
-        seen = [(each, self.by_class[each.name]) for each in classes if each.name in self.by_class]
-        return [(each, demand) for each, demand in seen if now_s < max(demand.started_s) + _ACTIVE_FOR_S]
+        return [
+            (each, demand)
+            for each in classes
+            if (demand := self.by_class.get(each.name)) and now_s < max(demand.started_s) + _ACTIVE_FOR_S
+        ]
 
     def is_starved(self, request: AdmissionRequest, now_s: float) -> bool:
         """Whether its class has lately had less than the minimum share of the backend's work."""

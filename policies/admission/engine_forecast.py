@@ -22,11 +22,10 @@ from kvgate.policies.admission.forecast import (
     Forecaster,
     PrefillTimes,
     StepTimes,
-    engine_order,
     stretch_of,
 )
 from kvgate.policies.admission.request import AdmissionRequest, Estimate
-from kvgate.policies.contract.model import Priority
+from kvgate.policies.admission.running_sums import RANKS, engine_order
 
 
 class EngineForecaster(Forecaster):
@@ -55,7 +54,7 @@ class EngineForecaster(Forecaster):
 
     def _elapsed_s(self, paced_s: float, step: StepTimes, rank: int, overtaking_share: float) -> float:
         share = step.prefill_share
-        unpaced_share = step._replace(prefill_s=self._full_prefill_s).prefill_share
+        unpaced_share = StepTimes(step.decode_s, self._full_prefill_s, step.surcharge_s).prefill_share
         unpaced_s = paced_s * share / unpaced_share * stretch_of(unpaced_share, overtaking_share)
         saved_s = self._credit_s(rank) * (1 - share) / share
         return max(unpaced_s, (paced_s - saved_s) * stretch_of(share, overtaking_share))
@@ -93,7 +92,7 @@ class EngineForecaster(Forecaster):
     @cached_property
     def _slack_s(self) -> list[float]:
         """By rank: the least that a reply of that rank or above has. With no such reply, none is counted on."""
-        least_s = [inf for _ in Priority]
+        least_s = [inf] * RANKS
         for request in self._load.running.values():
             estimate, usage = request.estimate, request.usage
             if self._decode_s < (gap_s := estimate.tpot_target_s) < inf:

@@ -25,7 +25,6 @@ its attainment (see `error_budget`). On a busy replica, the cautious figure must
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from heapq import heappop, heappush
 from itertools import accumulate, islice
@@ -33,12 +32,20 @@ from math import inf
 from typing import NamedTuple
 
 from kvgate.costs.pacing import LEAST_PREFILL_SHARE
-from kvgate.policies.admission.capacity import CapacityModel, ForecastContext, RunningRequest
+from kvgate.policies.admission.capacity import (
+    EXTERNAL_REPLY_TOKENS,
+    CapacityLimits,
+    CapacityModel,
+    ForecastContext,
+    RunningRequest,
+)
 from kvgate.policies.admission.constraints import KVCap, WaitReason
 from kvgate.policies.admission.fair_queue import Backlog
 from kvgate.policies.admission.replica_load import ReplicaLoad
 from kvgate.policies.admission.request import AdmissionRequest, Estimate, RequestState
+from kvgate.policies.admission.running_sums import RANKS
 from kvgate.policies.contract.model import Priority
+from kvgate.policies.data_struct import DataStruct
 from kvgate.policies.decisions import Reason
 
 # The backend starts a step before the gateway has heard of the last, so it must be kept two steps of work ahead.
@@ -46,7 +53,6 @@ PIPELINE_STEPS = 2
 STEPS_OF_ROUNDING = 1.5  # an arrival waits for the step in progress, and its last chunk may share a step with others'
 
 _EXTERNAL_GROUPS = 4
-_EXTERNAL_REPLY_TOKENS = 64
 
 PREFILL_AHEAD = WaitReason(Reason.BACKEND_BUSY, None, "there is prefill work ahead of it", "prefill")
 _YIELDS = PREFILL_AHEAD._replace(cause="requests of a higher priority are being refused")
@@ -65,8 +71,7 @@ class Contention(NamedTuple):
         return Contention(self.ahead.shared_by(replicas), capped, self.passed)
 
 
-@dataclass(slots=True)
-class RelativeForecast:
+class RelativeForecast(DataStruct):
     """A request's forecast on one replica, with durations that count from now rather than from its arrival."""
 
     wait_reason: WaitReason | None  # None: it can start now
@@ -74,7 +79,7 @@ class RelativeForecast:
     ttft_s: float
     cautious_ttft_s: float
     tpot_s: float
-    kv_peak_percent: float
+    kv_peak_percent: float | None
 
     def postpone(self, at_least_s: float, wait_reason: WaitReason) -> None:
         if (later_s := at_least_s - self.wait_s) > 0:
@@ -83,7 +88,7 @@ class RelativeForecast:
             self.cautious_ttft_s += later_s
 
 
-class StepTimes(NamedTuple):
+class StepTimes(DataStruct, frozen=True):
     decode_s: float  # with no prefill in the step
     prefill_s: float  # the prefill that the TPOT targets leave room for
     surcharge_s: float = 0.0  # for having that prefill in it
@@ -94,7 +99,7 @@ class StepTimes(NamedTuple):
 
     @property
     def prefill_share(self) -> float:
-        return self.prefill_s / self.whole_s
+        return self.prefill_s / (self.decode_s + self.prefill_s + self.surcharge_s)
 
     def time_to_pay_s(self, surcharge_s: float) -> float:
         """A surcharge that is more than one step's slack waits for the replies to bank that much."""
@@ -102,7 +107,7 @@ class StepTimes(NamedTuple):
         return surcharge_s * self.whole_s / spare_s if surcharge_s > spare_s > 0 else surcharge_s
 
 
-class PrefillTimes(NamedTuple):
+class PrefillTimes(DataStruct, frozen=True):
     """A request's prefill, were nothing more to arrive."""
 
     wait_s: float
@@ -120,31 +125,31 @@ class Forecaster(ABC):
         demand, constraints, replicas = context
         self._load = load
         self._costs = costs = load.costs
-        self._made_s, self._overdrafts_s = now_s, dict[int, float]()
+        self._made_s = now_s
+        self._overdrafts_s: dict[int, float] = {}
+        self._limits = CapacityLimits(load, context)
         self._fit_margin = 1 + costs.error
         self._demands = demand.prefills(now_s)
-        shares = [0.0 for _ in Priority]
+        shares = [0.0] * RANKS
         for each in self._demands:
             shares[each.priority] += each.share / replicas
         self._overtaking = [0.0, *accumulate(shares)]  # by rank, and last of all ranks
         self._full_prefill_s = min(constraints.max_prefill_s(costs), costs.of_prefill(0, load.spec.step_tokens))
 
-        running = load.running.values()
-        targets_s = [inf for _ in Priority]
-        for rank, target_s in {(request.rank, request.estimate.tpot_target_s) for request in running}:
-            targets_s[rank] = min(targets_s[rank], target_s)
-        self._tpot_target_s = list(accumulate(targets_s, min))  # by rank: a lower one does not hold a higher one back
+        sums = load.sums
+        # By rank: a lower one does not hold a higher one back.
+        self._tpot_target_s = list(accumulate(sums.tpot_targets_s, min))
         self._decode_s = load.decode_step_s
-        self._prefilling = sorted([request for request in running if request.prefilling], key=engine_order)
+        self._prefilling = sums.prefilling.copy()
         external_s = costs.of_prefill(0, load.external.prefill_tokens)
-        self._work_before = [*accumulate(map(load.prefill_left_s, self._prefilling), initial=external_s)]
+        self._work_before = list(accumulate(sums.prefill_left_s, initial=external_s))
 
     @cached_property
     def capacity(self) -> CapacityModel:
         own = list(self._own_requests())
         if self._load.is_oversubscribed:
             self._queue_for_slots(own)
-        return CapacityModel(self._load, [*own, *self._external_requests()], self.context)
+        return CapacityModel(self._load, [*own, *self._external_requests()], self._limits, self.context)
 
     @property
     def pipeline_s(self) -> float:
@@ -208,7 +213,7 @@ class Forecaster(ABC):
             ttft_s=ttft_s + rounding_s,
             cautious_ttft_s=self._margin(request, now_s) * ttft_s + rounding_s,
             tpot_s=self._expected_tpot_s(with_it, prefill.passed_s, estimate.reply_tokens),
-            kv_peak_percent=100 * self.capacity.peak_blocks(request, estimate) / self._load.limits.total_blocks,
+            kv_peak_percent=self._peak_percent(request, estimate) if request.is_preview else None,
         )
 
     @abstractmethod
@@ -242,6 +247,9 @@ class Forecaster(ABC):
         """The started prefill that it will not pass."""
         return self._work_before[-1]
 
+    def _peak_percent(self, request: AdmissionRequest, estimate: Estimate) -> float:
+        return 100 * self.capacity.peak_blocks(request, estimate) / self._load.limits.total_blocks
+
     def _room(
         self,
         request: AdmissionRequest,
@@ -256,13 +264,15 @@ class Forecaster(ABC):
         (ahead, capped, _), rank, share = contention, request.rank, step.prefill_share
         stretch = self._stretch(share, overtaking_share)
         target_s = min(self._tpot_target_s[rank], estimate.tpot_target_s)
-        # The limit on decodes rests on averages, so it gives way to a waiter whose time is running out.
-        spare_s = request.ttft_deadline_s - now_s - 2 * takes_s if request.state is RequestState.WAITING else inf
-        room_s, wait_reason = self.capacity.wait(request, estimate, target_s, ahead, spare_s / stretch, now_s)
-        # Prefills lengthen the steps of the replies that it waits for. Those queued in a server are counted already.
-        arriving = 0.0 if self._load.is_oversubscribed else self._overtaking[-1] - self._overtaking[rank]
-        slowed_s = room_s / (1 - min(arriving, share))
-        room_s = max(slowed_s, room_s + ahead.prefill_s) * stretch if wait_reason else 0.0
+        room_s, wait_reason = 0.0, None
+        if limits := self._limits.within_reach(request, estimate, target_s, ahead, now_s):
+            # The limit on decodes rests on averages, so it gives way to a waiter whose time is running out.
+            spare_s = request.ttft_deadline_s - now_s - 2 * takes_s if request.state is RequestState.WAITING else inf
+            room_s, wait_reason = self.capacity.wait(request, estimate, limits, spare_s / stretch, now_s)
+        if wait_reason:
+            # Prefills lengthen the steps of the replies that it waits for. Those queued in a server are counted.
+            arriving = 0.0 if self._load.is_oversubscribed else self._overtaking[-1] - self._overtaking[rank]
+            room_s = max(room_s / (1 - min(arriving, share)), room_s + ahead.prefill_s) * stretch
         if self._load.running and (yield_s := self.context.demand.yield_s(rank, self.context.replicas, now_s)) > room_s:
             room_s, wait_reason = yield_s, _YIELDS
         if capped:
@@ -288,15 +298,13 @@ class Forecaster(ABC):
 
     def _own_requests(self) -> Iterator[RunningRequest]:
         step, block_tokens = self._step(Priority.LOW), self._load.limits.block_tokens
-        work_until_s = zip(self._prefilling, self._work_before[1:], strict=True)
-        prefilled_in_s = {request.id: work_s / step.prefill_share for request, work_s in work_until_s}
-        for of_class, requests in self.context.demand.grouped(self._load.running.values()):
-            for request, to_come in zip(requests, of_class.tokens_to_come_of_each(requests), strict=True):
-                tokens = request.context_tokens
-                ends_in_s = prefilled_in_s.get(request.id, 0.0) + to_come * step.decode_s
-                blocks = (tokens + to_come) / block_tokens - request.shared_blocks
-                decode_s = self._costs.of_decodes(1, tokens)
-                yield RunningRequest(ends_in_s, request, request.classified.priority, tokens, to_come, blocks, decode_s)
+        prefilled_in_s, share = dict(zip(self._prefilling, self._work_before[1:], strict=True)), step.prefill_share
+        for request, to_come in self.context.demand.tokens_to_come(self._load.running.values()):
+            tokens = request.context_tokens
+            ends_in_s = prefilled_in_s.get(request, 0.0) / share + to_come * step.decode_s
+            blocks = (tokens + to_come) / block_tokens - request.shared_blocks
+            decode_s = self._costs.of_decodes(1, tokens)
+            yield RunningRequest(ends_in_s, request, request.classified.priority, tokens, to_come, blocks, decode_s)
 
     def _queue_for_slots(self, own: Sequence[RunningRequest]) -> None:
         """Moves their ends to when they come if each waits for a slot in turn, and every prefill stalls the rest."""
@@ -319,7 +327,7 @@ class Forecaster(ABC):
         external = self._load.external
         groups = min(external.decodes, _EXTERNAL_GROUPS)
         for group in range(groups):
-            to_come = _EXTERNAL_REPLY_TOKENS * (group + 1) / groups
+            to_come = EXTERNAL_REPLY_TOKENS * (group + 1) / groups
             blocks, slots = external.blocks / groups, external.decodes / groups
             decode_s = self._costs.of_decodes(slots, external.context_tokens / groups)
             tokens = blocks * self._load.limits.block_tokens
@@ -344,17 +352,15 @@ class Forecaster(ABC):
         left_s, rank = request.due_s - now_s, request.rank
         if request.standing.promoted or request.is_under_share or not request.has_ttft_deadline:
             return self._overtaking[rank]
-        tighter = [each for each in self._demands if each.priority == rank and each.budget_s < left_s]
-        passing = sum([each.share * (1 - each.budget_s / left_s) for each in tighter])
+        passing = 0.0
+        for each in self._demands:
+            if each.priority == rank and each.budget_s < left_s:
+                passing += each.share * (1 - each.budget_s / left_s)
         return self._overtaking[rank] + passing / self.context.replicas
 
     def _expected_tpot_s(self, step: StepTimes, passed_s: float, reply_tokens: float) -> float:
         prefill_share = min(self._overtaking[-1], step.prefill_share) * (1 + step.surcharge_s / step.prefill_s)
         return min((step.decode_s + passed_s / reply_tokens) / (1 - prefill_share), step.whole_s)
-
-
-def engine_order(request: AdmissionRequest) -> tuple[Priority, float]:
-    return request.rank, request.estimate.due_s
 
 
 def stretch_of(prefill_share: float, overtaking_share: float) -> float:

@@ -1,17 +1,17 @@
 """What the batch lane remembers on upstreams: the live traffic to leave room for, and how long its lines wait."""
 
 from math import inf
-from typing import NamedTuple
 
 from kvgate.policies.admission.request import AdmissionRequest, Estimate
 from kvgate.policies.contract.model import TrafficClass
+from kvgate.policies.data_struct import DataStruct
 
 LIVE_FOR_S = 30.0  # after a class's last request
 OVERDUE_FACTOR = 40  # so overdue lines take 2.5% of the time at most, which is half of what a p95 allows
 _PROMPT_MEMORY = 0.95  # for each request, so that the longest of the last few counts
 
 
-class ExpectedArrival(NamedTuple):
+class ExpectedArrival(DataStruct, frozen=True):
     """The next request of a class, were it among the longer of its recent ones."""
 
     traffic_class: TrafficClass

@@ -28,6 +28,8 @@ def place(request: AdmissionRequest, queues: Mapping[str, BackendQueue], now_s: 
     if classified.class_if_enforced:
         classified = replace(classified, traffic_class=classified.class_if_enforced)
     copy = AdmissionRequest(request.id, classified, request.arrived_s, classified.primary, rulings)
+    if request.is_preview:
+        copy.note_preview()
     copy.note_share(is_under=request.is_under_share)
     copy.take_turn(request.turn)
     placed = placement.place(copy, queues, now_s)

@@ -139,7 +139,9 @@ class Replica:
         if max(sequences / load.spec.step_sequences, blocks / load.limits.total_blocks) > _UNLOADED_UP_TO:
             return None
         step_s = load.costs.step_s
-        return RelativeForecast(None, 0.0, step_s, step_s, step_s, load.pressure_percent)
+        return RelativeForecast(
+            None, 0.0, step_s, step_s, step_s, load.pressure_percent if request.is_preview else None
+        )
 
 
 class ReplicaPool:

@@ -4,14 +4,18 @@ from bisect import bisect_left
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from operator import attrgetter
 from typing import NamedTuple
 
 from kvgate.costs.step import NO_WORK, StepCosts, StepWork
 from kvgate.costs.tiers import TierCosts
 from kvgate.policies.admission.cost_age import CostAge
 from kvgate.policies.admission.request import AdmissionRequest
+from kvgate.policies.admission.running_sums import RunningSums
 from kvgate.policies.admission.tier_mirror import SharedTierMirror, TierMirror
 from kvgate.policies.request import BackendCandidate, BackendLimits, TokenizedPrompt
+
+_IS_PREFILLING = attrgetter("prefilling")
 
 
 class PrefillOrder(StrEnum):
@@ -55,7 +59,8 @@ class ReplicaLoad:
         self.external = ExternalLoad()
         self.tiers: TierMirror | None = None  # from the first report of an engine that has any
         self.changes = 0  # a version number, for whatever is computed from this
-        self._backlog_s, self._decode_work = (-1, 0.0), (-1, NO_WORK)  # each with the version that it is of
+        self._sums: RunningSums | None = None  # until a sequence moves on or leaves
+        self._decode_work = -1, NO_WORK  # with the version that it is of
         self._reported_blocks = self._reported_lane_blocks = 0
         self._unreported: dict[int, int] = {}  # prompt blocks by request, in the order handed over
         self._cached_keys: set[bytes] = set()
@@ -87,23 +92,28 @@ class ReplicaLoad:
         return len(self.running) > self.spec.step_sequences
 
     @property
+    def sums(self) -> RunningSums:
+        if self._sums is None:
+            self._sums = RunningSums()
+            for request in self.running.values():
+                self._add_to(self._sums, request)
+        return self._sums
+
+    @property
     def backlog_s(self) -> float:
         """The prefill that is still to be done."""
-        if self._backlog_s[0] != self.changes:
-            own_s = sum([self.prefill_left_s(request) for request in self.running.values() if request.prefilling])
-            self._backlog_s = self.changes, own_s + self.costs.of_prefill(0, self.external.prefill_tokens)
-        return self._backlog_s[1]
+        return sum(self.sums.prefill_left_s) + self.costs.of_prefill(0, self.external.prefill_tokens)
 
     @property
     def has_backlog(self) -> bool:
         """The newest are asked first, as they are the likeliest to be in prefill."""
-        return bool(self.external.prefill_tokens) or any(each.prefilling for each in reversed(self.running.values()))
+        return bool(self.external.prefill_tokens) or any(map(_IS_PREFILLING, reversed(self.running.values())))
 
     @property
     def decode_work(self) -> StepWork:
         """A step with no prefill in it, were all that it holds decoding."""
         if self._decode_work[0] != self.changes:
-            context = sum([request.context_tokens for request in self.running.values()]) + self.external.context_tokens
+            context = self.sums.context_tokens + self.external.context_tokens
             sequences = len(self.running) + self.external.decodes
             share = self.spec.step_sequences / sequences if self.is_oversubscribed else 1
             self._decode_work = self.changes, self.costs.decoding(share * sequences, share * context)
@@ -162,7 +172,7 @@ class ReplicaLoad:
 
     def resize(self, spec: ReplicaSpec, costs: StepCosts) -> None:
         self.spec, self.limits, self.costs = spec, spec.limits, costs
-        self.changes += 1
+        self.changes, self._sums = self.changes + 1, None
 
     def set_external(self, external: ExternalLoad) -> None:
         if external != self.external:
@@ -171,7 +181,7 @@ class ReplicaLoad:
 
     def apply_report(self, costs: StepCosts, claimed_blocks: int, held_blocks: int, last_id: int | None) -> None:
         """Takes in the replica's own counts, as of the request `last_id`. Held blocks include the batch lane's."""
-        self.changes += 1
+        self.changes, self._sums = self.changes + 1, None
         if costs is not self.costs and self.spec.prefill_order is not PrefillOrder.BY_BUDGET:
             self.cost_age.note_peak(costs)
         self.costs = costs
@@ -195,12 +205,17 @@ class ReplicaLoad:
         blocks = self.limits.blocks_for(request.prompt_tokens) - request.shared_blocks
         self._unreported[request.id] = 0 if request.in_batch_lane else blocks
         (self.in_lane if request.in_batch_lane else self.running)[request.id] = request
+        if self._sums is not None and not request.in_batch_lane:
+            self._add_to(self._sums, request)
 
     def remove(self, request: AdmissionRequest) -> None:
-        self.changes += 1
+        self.changes, self._sums = self.changes + 1, None
         del (self.in_lane if request.in_batch_lane else self.running)[request.id]
         if request.id in self._unreported:  # it keeps its place, since a report may yet name it as the last
             self._unreported[request.id] = 0
+
+    def _add_to(self, sums: RunningSums, request: AdmissionRequest) -> None:
+        sums.add(request, self.prefill_left_s(request) if request.prefilling else None)
 
     def _lookup(self, prompt: TokenizedPrompt, tiers: TierMirror | None) -> tuple[int, float]:
         """A prompt's cached tokens, and the time to bring back those that are in these tiers."""

@@ -19,14 +19,16 @@ each, which begin as RUNNING. A replica's load and its forecast see only those.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from math import inf
-from typing import NamedTuple
+
+from msgspec import field
 
 from kvgate.costs.pacing import NO_OVERDRAFT, Overdraft
 from kvgate.policies.admission.constraints import WaitReason
 from kvgate.policies.contract.model import Priority
+from kvgate.policies.data_struct import DataStruct
 from kvgate.policies.decisions import Decision, Ruling
 from kvgate.policies.request import BackendCandidate, BackendLimits, ClassifiedRequest
 
@@ -62,7 +64,7 @@ TRANSITIONS = {
 }
 
 
-class Estimate(NamedTuple):
+class Estimate(DataStruct, frozen=True):
     """A request's expected cost on one replica, and the targets by which it would be scheduled there."""
 
     cached_tokens: int = 0  # of its prompts
@@ -92,7 +94,7 @@ class Standing:
     observed: bool = False  # it is passed on at once, and no budget or deadline bears on how it runs
 
 
-class Turn(NamedTuple):
+class Turn(DataStruct, frozen=True):
     """A request's place in its session, as of its arrival."""
 
     number: int = 0  # from 1; a side call and a line of a batch job have none
@@ -112,8 +114,7 @@ class Turn(NamedTuple):
         return self.number > 0 and not self.is_protected
 
 
-@dataclass(slots=True)
-class RequestUsage:
+class RequestUsage(DataStruct):
     """The work that a backend has done for a request so far."""
 
     kv_tokens: int = 0  # positions that need no prefill: cached, or computed and not since preempted
@@ -146,8 +147,7 @@ _NO_ESTIMATE = Estimate()
 _NO_TURN = Turn()
 
 
-@dataclass(slots=True, eq=False)
-class AdmissionRequest:
+class AdmissionRequest(DataStruct, eq=False):
     """A classified request, with all that admission has decided and learned about it."""
 
     id: int
@@ -162,6 +162,7 @@ class AdmissionRequest:
     usage: RequestUsage = field(default_factory=RequestUsage)
     would: Sequence[Ruling] = ()  # if it is observed: the rulings that enforcing would have made
 
+    is_preview: bool = False  # it only asks what would be decided
     is_under_share: bool = False  # its tenant was, when it arrived
     turn: Turn = _NO_TURN
     keep_kv_s: float = 0.0  # for its session's next turn
@@ -177,7 +178,7 @@ class AdmissionRequest:
     retry_at_s: float = -inf  # on that replica
 
     children: Sequence["AdmissionRequest"] = ()  # prompt by prompt
-    parent: "AdmissionRequest | None" = field(default=None, repr=False)
+    parent: "AdmissionRequest | None" = None
     index: int = 0  # among its parent's children
     shared_blocks: int = 0  # of its prompt, which an earlier child computes and is counted for
 
@@ -205,8 +206,9 @@ class AdmissionRequest:
         self._end_children()
 
     def _transition(self, event: RequestEvent) -> None:
-        assert (self.state, event) in TRANSITIONS, f"request {self.id} cannot {event.name} while {self.state.name}"
-        self.state = TRANSITIONS[self.state, event]
+        state = TRANSITIONS.get((self.state, event))
+        assert state, f"request {self.id} cannot {event.name} while {self.state.name}"
+        self.state = state
 
     def _end_children(self) -> None:
         for child in self.children:
@@ -224,6 +226,9 @@ class AdmissionRequest:
 
     def note_would(self, rulings: Sequence[Ruling]) -> None:
         self.would = rulings
+
+    def note_preview(self) -> None:
+        self.is_preview = True
 
     def note_share(self, *, is_under: bool) -> None:
         self.is_under_share = is_under

@@ -32,6 +32,7 @@ from kvgate.policies.admission.demand import DecayingSum
 from kvgate.policies.admission.request import AdmissionRequest
 from kvgate.policies.attainment import within_budget
 from kvgate.policies.contract.model import Priority, TrafficClass
+from kvgate.policies.data_struct import DataStruct
 
 WORK_HALF_LIFE_S = 30.0
 TENANTS_COMPARED = 32  # the most lately active, which the busiest are among
@@ -81,8 +82,7 @@ class Cohort(NamedTuple):
     tokens: float  # the mean prompt
 
 
-@dataclass(slots=True, eq=False)
-class Session:
+class Session(DataStruct, eq=False):
     """One session, as of its latest turn."""
 
     of_class: "ClassSessions"
@@ -353,7 +353,8 @@ class ClassSessions:
 
     def _continues_after(self, turn: int) -> _Mean:
         turn = min(turn, _LAST_TURN)
-        self._continues += [_Mean(prior=1.0) for _ in range(turn - len(self._continues))]
+        while len(self._continues) < turn:
+            self._continues.append(_Mean(prior=1.0))
         return self._continues[turn - 1]
 
     def _count(self, session: Session, sign: int) -> None:

@@ -23,6 +23,8 @@ that only shares a name with the last one, and does not extend its prompt.
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from kvgate.policies.admission import messages
 from kvgate.policies.admission.backend_queue import BackendQueue
 from kvgate.policies.admission.demand import MAX_RETRY_AFTER_S
@@ -63,7 +65,7 @@ class SessionTable:
             return Turn(1, replicas=self._replicas_for_new(request)) if key else Turn()
         number = session.turn + 1 if session.reply_tokens else session.turn
         turn = Turn(number, False, session.tokens, session.backend, (session.replica,))
-        return turn._replace(is_protected=_is_protected(request, session, self._queues[session.backend], now_s))
+        return replace(turn, is_protected=_is_protected(request, session, self._queues[session.backend], now_s))
 
     def arrive(self, request: AdmissionRequest, now_s: float) -> None:
         """Makes the request its session's turn, unless another is."""

@@ -8,6 +8,7 @@ The batch lane's work delays a request there as any other does. Its decodes hold
 lines are withdrawn when replies run out of slack.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 from math import inf
 
@@ -37,12 +38,16 @@ class UpstreamForecaster(Forecaster):
     def __init__(self, load: ReplicaLoad, context: ForecastContext, now_s: float) -> None:
         super().__init__(load, context, now_s)
         self._chunk_s = load.costs.of_prefill(0, load.spec.step_tokens)
-        self._lane_prefilling = [line for line in load.in_lane.values() if line.prefilling]
-        self._lane_decode_s = load.decodes_s(load.in_lane.values())
-        self._decode_s += self._lane_decode_s
-        if self._lane_prefilling and not self._interleaves:
-            lane_s = sum(map(load.prefill_left_s, self._lane_prefilling))
-            self._work_before = [work_s + lane_s for work_s in self._work_before]
+        self._interleaves = load.spec.prefill_order is PrefillOrder.TOGETHER
+        self._lane_prefilling: Sequence[AdmissionRequest] = ()
+        self._lane_prefill_s = self._lane_decode_s = 0.0
+        if lines := load.in_lane.values():
+            self._lane_prefilling = [line for line in lines if line.prefilling]
+            self._lane_prefill_s = sum(map(load.prefill_left_s, self._lane_prefilling))
+            self._lane_decode_s = load.decodes_s(lines)
+            self._decode_s += self._lane_decode_s
+            if not self._interleaves:
+                self._work_before = [work_s + self._lane_prefill_s for work_s in self._work_before]
 
     def _step(self, rank: int, extra_decode_s: float = 0.0, tpot_target_s: float = inf) -> StepTimes:
         return StepTimes(self._decode_s + extra_decode_s, self._chunk_s)
@@ -77,7 +82,7 @@ class UpstreamForecaster(Forecaster):
         else:
             in_its_way_s, ahead_s, beside_s = self._work_before[-1], ahead.prefill_s / share, 0.0
 
-        with_it = with_it._replace(decode_s=with_it.decode_s - self._lane_decode_s)
+        with_it = StepTimes(with_it.decode_s - self._lane_decode_s, with_it.prefill_s)
         wait_s, wait_reason = in_its_way_s / share, None
         if (held_s := self._wait_for_replies_s(request, own_s, with_it, now_s)) is not None:
             wait_s, wait_reason = max(wait_s, held_s), _BREAKS_TPOT
@@ -88,10 +93,6 @@ class UpstreamForecaster(Forecaster):
         elif in_its_way_s > self.pipeline_s:
             wait_reason = PREFILL_AHEAD
         return PrefillTimes(wait_s + ahead_s, wait_reason, own_s / share + beside_s, 0.0, interleaves)
-
-    @property
-    def _interleaves(self) -> bool:
-        return self._load.spec.prefill_order is PrefillOrder.TOGETHER
 
     @cached_property
     def _left(self) -> list[tuple[AdmissionRequest, float]]:
@@ -128,20 +129,29 @@ class UpstreamForecaster(Forecaster):
         """
         if self._tpot_target_s[rank := request.rank] == inf:
             return None
-        left_s = request.ttft_deadline_s - now_s if request.has_ttft_deadline else 0.0
-        can_wait_s = CLOSE_CALL * left_s - self.time_for(own_s, rank)
         # It must leave room for the prompts of higher ranks that will come while a reply lasts.
         kept, overdraft_s = stretch_of(1.0, _BURST * self._overtaking[rank]) - 1, self._overdraft_s(rank)
-        for running in reversed(self.capacity.by_end):
-            other, steps = running.request, running.tokens_to_come
-            if other is None or other.rank > rank or (target_s := other.estimate.tpot_target_s) == inf:
-                continue
-            usage, decode_s = other.usage, steps * step.decode_s
+        # No reply sits through more than all the prefill, so those with more to spare need no closer look.
+        all_s = self._fit_margin * (own_s + self._work_before[-1] + self._lane_prefill_s)
+        safe_s = all_s * (1 + kept) / CLOSE_CALL + max(-overdraft_s, 0.0)
+        safe_s_a_step, spares_s = step.decode_s * kept / CLOSE_CALL, {}
+        for other, steps in self.context.demand.tokens_to_come(self._load.running.values()):
+            usage, target_s = other.usage, other.estimate.tpot_target_s
             spent_s = 0.0 if usage.first_token_s is None else now_s - usage.first_token_s
-            spare_s = (usage.generated_tokens + steps - 1) * target_s - spent_s - decode_s
-            stall_s = self._fit_margin * self._stall_s(other, own_s, steps * step.prefill_s)
-            stall_s += (stall_s + decode_s) * kept
-            if 0 < spare_s < (stall_s / CLOSE_CALL if running.ends_in_s < can_wait_s else stall_s - overdraft_s):
+            spare_s = (usage.generated_tokens + steps - 1) * target_s - spent_s - steps * step.decode_s
+            if 0 < spare_s < safe_s + steps * safe_s_a_step and other.rank <= rank:
+                spares_s[other] = spare_s
+        if not spares_s:
+            return None
+        left_s = request.ttft_deadline_s - now_s if request.has_ttft_deadline else 0.0
+        can_wait_s = CLOSE_CALL * left_s - self.time_for(own_s, rank)
+        for running in reversed(self.capacity.by_end):
+            if (reply := running.request) is None or reply not in spares_s:
+                continue
+            steps, spare_s = running.tokens_to_come, spares_s[reply]
+            stall_s = self._fit_margin * self._stall_s(reply, own_s, steps * step.prefill_s)
+            stall_s += (stall_s + steps * step.decode_s) * kept
+            if spare_s < (stall_s / CLOSE_CALL if running.ends_in_s < can_wait_s else stall_s - overdraft_s):
                 return running.ends_in_s
         return None
 

@@ -257,6 +257,13 @@ class Quotas:
         """Whether one of them counts usage that must outlast a restart."""
         return self.tokens_per_day is not None or self.cost_per_month is not None
 
+    @property
+    def limit_use(self) -> bool:
+        """Whether one of them depends on the tenant's other requests."""
+        return self.need_storage or not (
+            self.requests_per_minute is self.tokens_per_minute is self.max_concurrent_requests is None
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Terms:

@@ -111,7 +111,10 @@ class Catalog:
                 raise self._model_refusal(caller, Reason.UNKNOWN_MODEL, "backends", fact)
             if is_in_doubt:
                 raise self._model_refusal(caller, Reason.INVALID_REQUEST, "backends", "Several models embed here")
-        return next((backend for backend in backends if may_use(caller, backend)), backends[0])
+        for backend in backends:
+            if may_use(caller, backend):
+                return backend
+        return backends[0]
 
     def primary_backend(
         self, caller: Caller, params: AdmissionParams, traffic_class: TrafficClass | None, stated_backend: str

@@ -1,7 +1,6 @@
 """Request classification: chooses the class and backend, applies the guards, and lists the backend candidates."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 
 from kvgate.policies.contract.model import BATCH_LANE, Contract, Mode, QueuePolicy, Task, TrafficClass
@@ -22,15 +21,17 @@ from kvgate.policies.rules.session_key import session_key
 # Another backend may have a larger window or pool. The tenant's limits count, since one is a share of the pool.
 _TOO_LARGE_HERE = (Reason.EXCEEDS_MODEL_CONTEXT, Reason.EXCEEDS_KV_CAPACITY, Reason.EXCEEDS_TENANT_LIMIT)
 _TOO_LARGE = (*_TOO_LARGE_HERE, Reason.PROMPT_EXCEEDS_CLASS_BUDGET, Reason.OUTPUT_EXCEEDS_CLASS_BUDGET)
+_ROUTING = (QueuePolicy.ROUTE, QueuePolicy.DELAY_OR_ROUTE)
 
 
 class Rules:
-    """A contract's rules that do not depend on load. It is immutable, so threads may share one."""
+    """A contract's rules that do not depend on load. Threads may share one."""
 
     def __init__(self, contract: Contract) -> None:
         self.catalog = Catalog(contract)
         self._guards = contract.guards
         self._backends = contract.backends
+        self._usable: dict[Hashable, list[TrafficClass]] = {}  # by all that they depend on, which the contract bounds
         classes = contract.traffic_classes
         bare = {
             name: replace(each, backend=None, require_structured_output=False) if self._generates(each) else each
@@ -125,6 +126,24 @@ class Rules:
         self, caller: Caller, params: AdmissionParams, backend: str, prompt_tokens: Callable[[str, int], int]
     ) -> TrafficClass:
         """The first that fits; else the largest that may cut the prompt; else the largest, which will refuse it."""
+        model = params.model if self.catalog.knows(params.model) else None
+        key = caller.terms.classes, caller.terms.backends, backend, params.task, params.structured, model
+        if (usable := self._usable.get(key)) is None:
+            usable = self._usable[key] = self._usable_classes(caller, params, backend)
+        too_small = []
+        for each in usable:
+            for reader in self._backends_of(each, caller, params, backend):
+                try:
+                    if prompt_tokens(reader, each.max_prompt_tokens) <= each.max_prompt_tokens:
+                        return each
+                except TextOnlyError:
+                    continue
+                too_small.append(each)
+                break
+        usable, generates = too_small or usable, params.task is Task.GENERATE
+        return max(usable, key=lambda each: (generates and each.prompt_strategy is not None, each.max_prompt_tokens))
+
+    def _usable_classes(self, caller: Caller, params: AdmissionParams, backend: str) -> list[TrafficClass]:
         allowed = self.catalog.classes(caller)
         if not allowed:
             rule = rule_of(caller.terms, "classes")
@@ -138,16 +157,7 @@ class Rules:
         usable = [each for each in usable if self._suits(each, params, backend)] or usable
         if not generates:  # classes that were written for pooling shut out those that it could share with chats
             usable = [each for each in usable if not self._generates(each)] or usable
-        too_small = []
-        for each in usable:
-            for reader in self._backends_of(each, caller, params, backend):
-                with suppress(TextOnlyError):
-                    if prompt_tokens(reader, each.max_prompt_tokens) <= each.max_prompt_tokens:
-                        return each
-                    too_small.append(each)
-                    break
-        usable = too_small or usable
-        return max(usable, key=lambda each: (generates and each.prompt_strategy is not None, each.max_prompt_tokens))
+        return usable
 
     def _generates(self, traffic_class: TrafficClass) -> bool:
         return traffic_class.backend is None or self._backends[traffic_class.backend].task is Task.GENERATE
@@ -203,12 +213,12 @@ class Rules:
         if adapter := self.catalog.adapter(params.model):
             candidates = [each and replace(each, adapter=adapter) for each in candidates]
 
-        primary = next((each for each in candidates if each is not None), None)
+        primary = next(filter(None, candidates), None)
         if primary is None:
             assert misfit is not None
             # If a target could have read the media, its refusal is the one to act on.
             raise next((each for each in (misfit, *passed_over) if not isinstance(each, TextOnlyError)), misfit)
-        routes = tuple(each for each in candidates if each is not primary)
+        routes = tuple([each for each in candidates if each is not primary])
         if misfit is not None:
             primary = _routed_for(misfit, traffic_class, backend, primary)
         return _classified(caller, params, traffic_class, primary, routes)
@@ -266,5 +276,4 @@ def _lacks_format(traffic_class: TrafficClass) -> RefusedError:
 
 
 def _targets(traffic_class: TrafficClass) -> tuple[str, ...]:
-    routes = traffic_class.queue_policy in (QueuePolicy.ROUTE, QueuePolicy.DELAY_OR_ROUTE)
-    return traffic_class.route_to if routes else ()
+    return traffic_class.route_to if traffic_class.queue_policy in _ROUTING else ()

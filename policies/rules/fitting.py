@@ -14,10 +14,14 @@ prompt is known to be within every limit with all of its reply, and no quota wil
 import sys
 from bisect import bisect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from operator import attrgetter
 from typing import Literal
 
+from msgspec import field
+
 from kvgate.policies.contract.model import BackendSpec, Task, Terms, TrafficClass, UpstreamKind
+from kvgate.policies.data_struct import DataStruct
 from kvgate.policies.decisions import Decision, PromptExcess, Reason, Reduction, RefusedError, Ruling, rule_of
 from kvgate.policies.request import (
     BackendCandidate,
@@ -27,14 +31,13 @@ from kvgate.policies.request import (
     TokenizedInputs,
     TokenizedPrompt,
 )
-from kvgate.policies.value import value
 
 MAX_OBSERVED_REPLY_TOKENS = 1 << 20  # for a caller who states no max_tokens
 _LOADING_RETRY_S = 5.0
+_TOKENS_OF = attrgetter("tokens")
 
 
-@value
-class SizeLimit:
+class SizeLimit(DataStruct, frozen=True):
     """A limit on the tokens of a request, with its rule in the contract and the words that state it."""
 
     tokens: int
@@ -128,8 +131,7 @@ def fitted_to_day(classified: ClassifiedRequest, error: RefusedError) -> Classif
     return replace(classified, primary=primary, routes=tuple(new for old, new in routes if new or not old))
 
 
-@dataclass(slots=True)
-class Fitter:
+class Fitter(DataStruct):
     """The fitting of one request, whose prompts it counts at most once for each backend."""
 
     terms: Terms
@@ -228,9 +230,9 @@ class Fitter:
         limits = self._limits_of(backend)
         on_prompt = prompt_limits(traffic_class, self.terms)
         on_total = total_limits(traffic_class, self.terms, self.specs[backend].path, limits)
-        tightest = min(on_total, key=lambda limit: limit.tokens)
+        tightest = min(on_total, key=_TOKENS_OF)
         reply_tokens = max_tokens or traffic_class.max_output_tokens
-        untouched = min(tightest.tokens - reply_tokens, *[limit.tokens for limit in on_prompt])
+        untouched = min(tightest.tokens - reply_tokens, *map(_TOKENS_OF, on_prompt))
         if isinstance(prompt := self._encode(index, backend, untouched), TokenizedInputs):
             return self._fit_inputs(prompt, traffic_class, backend)
         if len(prompt.tokens) > untouched:
@@ -277,7 +279,7 @@ def _cut_needed(
     total: SizeLimit,
 ) -> tuple[SizeLimit, int] | None:
     """The limit that a prompt of this many tokens must be cut for, and the length to cut it to."""
-    cause = min(on_prompt, key=lambda limit: limit.tokens)
+    cause = min(on_prompt, key=_TOKENS_OF)
     shortest = _shortest_reply(traffic_class, max_tokens, is_ceiling)
     # A reply that may be shortened too takes no more than half of the room.
     reply_tokens = max(shortest, min(max_tokens or traffic_class.max_output_tokens, total.tokens // 2))

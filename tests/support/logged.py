@@ -3,8 +3,8 @@
 import json
 
 from kvgate.gateway.telemetry.logs import FORMAT_VERSION, request_fields
-from kvgate.gateway.telemetry.outcome import outcome_of
 from kvgate.gateway.telemetry.replay import replay_fields
+from kvgate.gateway.telemetry.summary import summary_of
 from kvgate.lab.simulator import Simulation
 
 
@@ -18,7 +18,7 @@ def logged_lines(contract, hardware, arrivals):
             record.classified = attempt.admission.classified
             record.session = record.classified.session
             record.attribute_to(record.classified.caller)
-        fields = request_fields(record, outcome_of(record), None, contract.observability.emit_per_request)
+        fields = request_fields(record, summary_of(record), contract.observability.emit_per_request)
         arrived = {"version": FORMAT_VERSION, "arrived_at": 1.8e9 + record.arrived_s}
         lines.append(arrived | fields | replay_fields(record, contract))
 

@@ -177,8 +177,9 @@ class _UpstreamChoice(ChoiceStream):
 
     @property
     def lacks_count(self) -> bool:
-        has_run = self.tokens or self.sequence.usage.computed_tokens
-        return self._estimated is not None and not self._parser.prompt_tokens and bool(has_run)
+        if self._estimated is None or self._parser.prompt_tokens:
+            return False
+        return bool(self.tokens or self.sequence.usage.computed_tokens)
 
     async def count_prompt(self) -> None:
         if self._estimated:
@@ -223,7 +224,8 @@ class _UpstreamChoice(ChoiceStream):
         if finish:
             self.usage_extras = parser.usage_extras
             self._learn_media_costs()
-            self.stop_string = next((stop for stop in self._request.stop if stop == parser.matched_stop), None)
+            if parser.matched_stop in self._request.stop:
+                self.stop_string = str(parser.matched_stop)
             self.flush()
             if not (self._transcript or self.lacks_count):
                 self.finish_reason = parser.finish_reason
@@ -278,8 +280,11 @@ class _UpstreamChoice(ChoiceStream):
 
 
 def _request_headers(record: RequestRecord, index: int) -> dict[str, str]:
-    traced = {name: value for name, value in record.trace_headers.items() if _fits_a_header(value)}
-    return {"x-request-id": f"{record.id}-{index}" if index else record.id, **traced}  # vLLM needs it to be unique
+    headers = {"x-request-id": f"{record.id}-{index}" if index else record.id}  # vLLM needs it to be unique
+    for name, value in record.trace_headers.items():
+        if _fits_a_header(value):
+            headers[name] = value
+    return headers
 
 
 def _fits_a_header(value: str) -> bool:

@@ -127,7 +127,7 @@ class UpstreamClient:
 
     async def _open_stream(self, request: UpstreamRequest, key: Secret | None) -> UpstreamConnection:
         """The first request that is served settles it, so no caller can talk the gateway out of asking for usage."""
-        takes = self._takes_stream_options.get(request.path)
+        takes = self._takes_stream_options.get(path := request.path)
         if takes is not False:
             try:
                 response = await self._post(request, self.dialect, key)
@@ -135,10 +135,10 @@ class UpstreamClient:
                 if takes or error.fault is not FailureKind.REQUEST or not _STREAM_OPTIONS.search(error.detail):
                     raise
             else:
-                self._takes_stream_options[request.path] = True
+                self._takes_stream_options[path] = True
                 return response
         response = await self._post(replace(request, states_stream_options=False), self.dialect, key)
-        self._takes_stream_options.setdefault(request.path, False)
+        self._takes_stream_options.setdefault(path, False)
         return response
 
     async def _post(self, request: UpstreamRequest, dialect: Dialect, key: Secret | None) -> UpstreamConnection:

@@ -62,7 +62,7 @@ class ExtraFieldReader:
         self._add(ExtraFields(calls={position: self._checked(fields)}))
 
     def of_usage(self, usage: Fields) -> Fields:
-        found = _others(usage, _OF_USAGE, keeps_nulls=False)
+        found = {} if _OF_USAGE.issuperset(usage) else _others(usage, _OF_USAGE, keeps_nulls=False)
         return self._shown(found) if found else found
 
     def take(self) -> ExtraFields | None:

@@ -24,7 +24,7 @@ _GREEDY = GenerateRequest(stated_sampling=("temperature",))
 _UNPRINTABLE_IN_GBNF = re.compile(r'[\x00-\x1f\x7f"\\]')
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class UpstreamRequest(Job):
     """A job for a server that reads and writes text, so the tokens in `prompt` are only for counting."""
 

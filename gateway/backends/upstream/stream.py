@@ -20,6 +20,8 @@ _MAX_TOKEN_CHARS = 256
 _MAX_LOGPROB_BYTES = 2048  # of one token's, in JSON
 _MISSHAPEN = (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError)
 _NOTHING: Fields = {}
+_NO_EVENTS: Iterator[Any] = iter(())
+_OF_TEXT = frozenset({"role", "content"})
 _USUAL_FINISHES = ("stop", "length", "tool_calls", "content_filter")
 # Servers and proxies pass on the finish reasons of whatever is behind them. One that matches none of these is a stop.
 _GAVE_UP = re.compile("abort|error|cancel|fail|interrupt|time_?out|insufficient|malformed|unexpected")
@@ -47,7 +49,7 @@ class StreamParser:
         self._max_chunks = max_tokens + bool(echoed_tokens)
         self._chars_left = (max_tokens + echoed_tokens) * _MAX_TOKEN_CHARS
         self._reader = EventReader(MAX_EVENT_BYTES + echoed_tokens * _MAX_LOGPROB_BYTES)
-        self._events: Iterator[Any] = iter(())
+        self._events = _NO_EVENTS
         self._calls = ToolCallReader(tool_names, self.extras)
         self._text = ""
         self._reasoning = ""
@@ -111,9 +113,8 @@ class StreamParser:
         try:
             for event in events:
                 self._finish() if event is DONE else self._read(event)
-                if self.is_behind:
-                    self._events = events
                 if self.is_behind or self.is_over:
+                    self._events = events if self.is_behind else _NO_EVENTS
                     return
         except _MISSHAPEN:
             raise not_a_chunk() from None
@@ -168,15 +169,16 @@ class StreamParser:
 
     def _read_delta(self, delta: Fields, text: Any) -> None:
         text = text or delta.get("content") or ""
-        reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
-        refusal = delta.get("refusal") or ""
+        reasoning, refusal, pieces = "", "", None
+        if not _OF_TEXT.issuperset(delta):
+            reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+            refusal, pieces = delta.get("refusal") or "", delta.get("tool_calls")
+            if not pieces and (function := delta.get("function_call")):
+                pieces = [{"function": function}]
         if type(text) is list:
             text, thought = self._read_parts(text)
             reasoning = reasoning or thought
         written = reasoning + text + refusal
-        pieces = delta.get("tool_calls")
-        if not pieces and (function := delta.get("function_call")):
-            pieces = [{"function": function}]
         if len(self._uncounted) >= self._max_chunks and (written or (pieces and any(map(_has_arguments, pieces)))):
             self.finish_reason, self.is_over = "length", True  # it has ignored max_tokens, so the limit is kept here
             return
@@ -187,12 +189,13 @@ class StreamParser:
             if self._chars_left < 0:
                 raise UpstreamError(FailureKind.BROKEN, "it sent more text than max_tokens can hold")
             self._text += text
-            self._reasoning += reasoning
-            self._refusal += refusal
             self._uncounted.append(written)
             self.tokens += 1
             self._chunks += 1
+            if refusal:
+                self._refusal += refusal
             if reasoning:
+                self._reasoning += reasoning
                 self._reasoning_chunks += 1
                 self._reasoning_bytes += len(reasoning.encode())
 
@@ -219,13 +222,10 @@ class StreamParser:
             self.extras.add_to_choice({"logprobs": logprobs})
 
     def _read_finish(self, stated: str, choice: Fields) -> None:
-        if (reason := stated.lower()) in ("null", "none"):
+        if (reason := _finish_reason(stated)) is None:
             return
-        if _GAVE_UP.search(reason):
-            raise UpstreamError(FailureKind.BROKEN, "it gave the reply up", f"finish_reason is {stated!r}")
         if self.finish_reason in (None, "stop"):  # a proxy may add a stop of its own after the real reason
-            is_cut, is_filtered = _AT_LIMIT.search(reason), _FILTERED.search(reason)
-            self.finish_reason = "length" if is_cut else "content_filter" if is_filtered else "stop"
+            self.finish_reason = reason
         self.matched_stop = choice.get("stop_reason") or choice.get("matched_stop") or self.matched_stop
         if stated not in _USUAL_FINISHES and stated.isidentifier():  # free text could quote the upstream's key
             self.extras.add_to_choice({"native_finish_reason": stated})
@@ -251,6 +251,17 @@ class StreamParser:
         if is_only_count and tokens - 1 > len("".join(self._uncounted).encode()):  # less the token that ended it
             return tokens - self._chunks
         return 0
+
+
+def _finish_reason(stated: str) -> FinishReason | None:
+    """Raises UpstreamError."""
+    if (reason := stated.lower()) == "stop":
+        return "stop"
+    if reason in ("null", "none"):
+        return None
+    if _GAVE_UP.search(reason):
+        raise UpstreamError(FailureKind.BROKEN, "it gave the reply up", f"finish_reason is {stated!r}")
+    return "length" if _AT_LIMIT.search(reason) else "content_filter" if _FILTERED.search(reason) else "stop"
 
 
 def _has_output(delta: Fields) -> bool:

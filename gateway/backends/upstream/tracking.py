@@ -8,7 +8,6 @@ import asyncio
 from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from kvgate.engine.scheduling.plan import BLOCK_TOKENS, blocks_for
 from kvgate.engine.scheduling.report import Load
@@ -17,14 +16,14 @@ from kvgate.gateway.backends.upstream.request import UpstreamRequest
 from kvgate.gateway.backends.upstream.server_info import ServerLoad
 from kvgate.gateway.text_keys import TextKeys
 from kvgate.policies.admission.replica_load import ExternalLoad
+from kvgate.policies.data_struct import DataStruct
 
 _USUAL_PROMPT_TOKENS = 512  # of others' requests, until ours say better
 _PROMPT_WEIGHT = 0.05
 MAX_KEYS = 100_000  # for each replica, at about 250 bytes each
 
 
-@dataclass(slots=True, eq=False)
-class InFlightRequest:
+class InFlightRequest(DataStruct, eq=False):
     """One request while a replica has it."""
 
     request: UpstreamRequest
@@ -124,14 +123,16 @@ class InFlightLoad:
         context = active.context_tokens
         self.tokens += sign * context
         self._sequences += sign * active.sequences
-        self._peak_requests = max(self._peak_requests, self._sequences)
+        if self._sequences > self._peak_requests:
+            self._peak_requests = self._sequences
         if active.tokens:
             self.decoding_context += sign * context
         self._count_blocks(active, sign * blocks_for(context))
 
     def _count_blocks(self, active: InFlightRequest, blocks: int) -> None:
         self._blocks += blocks
-        self._peak_blocks = max(self._peak_blocks, self._blocks)
+        if self._blocks > self._peak_blocks:
+            self._peak_blocks = self._blocks
         if active.request.urgency.background:
             self._lane_blocks += blocks
 
@@ -150,6 +151,8 @@ class PrefixIndex:
 
     def held_blocks(self, keys: Sequence[bytes]) -> int:
         """Tails are evicted first, so what is held of a prompt is a prefix of it."""
+        if not keys or keys[0] not in self._keys:
+            return 0
         return bisect_left(keys, True, key=lambda key: key not in self._keys)
 
     def add(self, keys: Sequence[bytes]) -> None:

@@ -94,7 +94,8 @@ def test_without_sharing_there_is_no_scope_and_no_key(readers):
 def test_a_shortened_prompt_has_keys_of_its_own(readers):
     prompt = RequestPrompt("a" * 40 + "b" * 20, readers, "acme", None)
     short = prompt.shorten("main", PromptStrategy.KEEP_TAIL, 20)
-    assert short == RequestPrompt("b" * 20, readers, "acme", None).encode("main")
+    alike = RequestPrompt("b" * 20, readers, "acme", None).encode("main")
+    assert (short.tokens, short.block_keys) == (alike.tokens, alike.block_keys)
 
 
 def test_block_keys_part_at_a_different_image_and_outlast_a_change_of_forecast(readers):

@@ -1,5 +1,6 @@
 """Ordering between gateways that share a backend."""
 
+from dataclasses import replace
 from random import Random
 
 from kvgate.policies.admission.fair_queue import FairQueue
@@ -19,7 +20,7 @@ def test_some_gateway_always_goes_however_much_their_counts_disagree():
         peers, leads = [], []
         for _ in range(random.randint(2, 5)):
             admission, queue = admission_of(simulation, random.choice([*CLASSES]), random.choice("abc")), FairQueue()
-            admission.revise(admission.estimate._replace(due_s=random.uniform(0, 3)))
+            admission.revise(replace(admission.estimate, due_s=random.uniform(0, 3)))
             queue.add(admission)
             for tenant in random.choices("abc", k=6):
                 queue.charge_elsewhere(tenant, random.uniform(0, 500))

@@ -67,7 +67,11 @@ def test_choices_are_forecast_and_run_with_one_prefill(sharing):
     assert forecast.ttft_ms < 1.15 * one.admission.rulings[0].forecast.ttft_ms
     assert forecast.total_ms == pytest.approx(1000 * four.ended_s, rel=0.2)
     assert forecast.tpot_ms == pytest.approx(1000 * tpot_s(admission), rel=0.2)
-    assert forecast.kv_peak_percent == pytest.approx(100 * admission.usage.peak_blocks / 2048, rel=0.1)
+    simulation = simulation_of(CLASSES, backends=backends)
+    previewed = simulation.dispatcher.preview(simulation.classify(request(0, "long", 800, 40, n=4)))
+    assert previewed.rulings[0].forecast.kv_peak_percent == pytest.approx(
+        100 * admission.usage.peak_blocks / 2048, rel=0.1
+    )
     assert (admission.prompt_tokens, admission.usage.cached_tokens, admission.usage.generated_tokens) == (800, 0, 160)
 
 

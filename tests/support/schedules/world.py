@@ -375,7 +375,7 @@ class World:
             are_up = all(each and each.is_running and not each.core.busy for each in engines)
             return are_up and not self.servers.open_replies and (not self.wire or self._book.is_in_step)
 
-        assert not gateway.in_flight
+        assert not gateway.in_flight.count
         assert not gateway.dispatcher._open, "the dispatcher still holds a request"
         await self._until(is_idle, "everything to be idle and up")
         tenant = next(iter(self.contract["tenants"]))

@@ -34,7 +34,7 @@ _NEVER_FORWARDED = ("content", "texts")  # llama.cpp reads these as inputs, whic
 _encode = msgspec.json.Encoder().encode
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class PoolingRequest(UpstreamRequest):
     """A job that has no stream, so its `parser` is only told when it is over."""
 
