@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from kvgate.gateway.fields import invalid, printable_name
+from kvgate.gateway.slow_work import leave_loop
 from kvgate.policies.decisions import RefusedError
 
 MAX_DEPTH = 32
@@ -16,6 +17,7 @@ MAX_VALUES = 200_000  # in one body; a list of whole numbers counts as one
 MAX_PROMPT_IDS = 2**20
 MAX_ESCAPES = 4 << 20  # they are slow to parse, and a body has room for so many only for the sake of images
 _QUICK_BYTES = 1 << 20  # whatever so short a document holds, it is built in a few milliseconds
+_QUICK_VALUES = 5000  # they are checked and rendered in a few milliseconds, even the oddest
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
@@ -23,6 +25,7 @@ def load_object(document: bytes | str) -> dict[str, Any]:
     """A JSON object of bounded size and depth, whose numbers are all finite and whose strings all encode."""
     if plain := plain_objects([document]):
         return plain[0]
+    leave_loop()
     try:
         values = _parse(document if isinstance(document, str) else document.decode("utf-8-sig", "surrogatepass"))
     except json.JSONDecodeError as error:
@@ -66,6 +69,8 @@ def plain_objects(documents: Sequence[bytes | str]) -> list[dict[str, Any]] | No
         level = gc.get_referents(*level)  # all that these lists and objects hold, in one call
         if (count := count + len(level)) > MAX_VALUES:
             return None
+        if count > _QUICK_VALUES:
+            leave_loop()
         if not level:
             return objects
     return None

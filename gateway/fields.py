@@ -4,7 +4,7 @@
 msgspec checks one object at a time, innermost first. So other threads get the GIL between objects, and an error
 gathers its path, such as `messages[3].content`, on the way out. msgspec's own message is never shown, since it may
 quote the caller's text and gives only the bound that was crossed. The refusal is worded from the field's annotation.
-A history has hundreds of items, and nearly all are plain. So msgspec first tries to read an item of a list in one call.
+A history has hundreds of items, and nearly all are plain. So msgspec first tries to read several in one call.
 
 `read` refuses a field that the schema does not know. Clients of the model APIs add fields all the time, so those
 bodies go through `read_leniently`, which sets such fields aside for the reply to name.
@@ -14,7 +14,9 @@ import difflib
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
+from operator import or_
+from types import GenericAlias
 from typing import Annotated, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -29,6 +31,7 @@ MAX_REQUEST_ID_CHARS = 128
 MAX_IGNORED_FIELDS = 16  # that a reply names; proxies refuse one whose headers pass 4 KiB
 _REQUEST_ID = re.compile(r"[!-~]([ -~]*[!-~])?")
 _MAX_QUOTED_CHARS = 64
+_ITEMS_AT_ONCE = 32
 _FIELD_AT_FAULT = re.compile(r"(?:required field `|`\$\.)(\w[\w-]*)[^`]*`$")  # how msgspec's messages end
 
 Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)]
@@ -148,7 +151,7 @@ class _DeclaredField(NamedTuple):
     annotation: inspect.Type
     is_whole_number: bool
     schemas: Sequence[type[Schema]]  # of the object that it may be; several are told apart by their `type`
-    item_schemas: Sequence[type[Schema]]  # of the objects in the list that it may be
+    item_schemas: tuple[type[Schema], ...]  # of the objects in the list that it may be
 
 
 @cache
@@ -164,7 +167,7 @@ def _declared(schema: type[Schema]) -> dict[str, _DeclaredField]:
             each for option in options if isinstance(option, inspect.ListType) for each in schemas(option.item_type)
         ]
         is_whole_number = any(isinstance(option, inspect.IntType) for option in options)
-        fields[field.encode_name] = _DeclaredField(field.type, is_whole_number, schemas(field.type), items)
+        fields[field.encode_name] = _DeclaredField(field.type, is_whole_number, schemas(field.type), tuple(items))
     return fields
 
 
@@ -182,11 +185,14 @@ def _prepared(field: _DeclaredField, name: str, value: object, place: str, ignor
     if field.schemas and isinstance(value, dict):
         return _read_one_of(field.schemas, value, name, f"{place}{name}.", ignored)
     if field.item_schemas and isinstance(value, list):
-        schemas, place = field.item_schemas, f"{place}{name}[]."
-        return [
-            _plain_one_of(schemas, item) or _read_one_of(schemas, item, f"{name}[{index}]", place, ignored)
-            for index, item in enumerate(value)
-        ]
+        schemas, place, items = field.item_schemas, f"{place}{name}[].", list[Schema]()
+        for start in range(0, len(value), _ITEMS_AT_ONCE):
+            some = value[start : start + _ITEMS_AT_ONCE]
+            items += _plain_items(schemas, some) or [
+                _plain_one_of(schemas, item) or _read_one_of(schemas, item, f"{name}[{index}]", place, ignored)
+                for index, item in enumerate(some, start)
+            ]
+        return items
     if field.is_whole_number and isinstance(value, float) and value.is_integer():
         return int(value)
     return value
@@ -200,17 +206,21 @@ def read_plain(schema: type[S], values: object) -> S | None:
         return None
 
 
-def _plain_one_of(schemas: Sequence[type[Schema]], value: object) -> Schema | None:
-    if isinstance(value, dict):
-        for schema in schemas:
-            if (tag := _tag_of(schema)) is None or tag == value.get("type"):
-                return read_plain(schema, value)
-    return None
+def _plain_items(schemas: tuple[type[Schema], ...], values: list[Any]) -> list[Schema] | None:
+    if (holder := read_plain(_holder_of(schemas), [values])) is None:
+        return None
+    has_tags = not schemas[0].__struct_config__.tag or all("type" in each for each in values)
+    return holder.items if has_tags else None  # msgspec does without a tag where it has no choice
+
+
+def _plain_one_of(schemas: tuple[type[Schema], ...], value: object) -> Schema | None:
+    return items[0] if (items := _plain_items(schemas, [value])) else None
 
 
 @cache
-def _tag_of(schema: type[Schema]) -> object:
-    return schema.__struct_config__.tag
+def _holder_of(schemas: tuple[type[Schema], ...]) -> type[Any]:
+    """msgspec keeps what it has worked out about a Struct, but not about a list."""
+    return msgspec.defstruct("Holder", [("items", GenericAlias(list, reduce(or_, schemas)))], array_like=True)
 
 
 def _read_one_of(

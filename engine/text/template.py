@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 
 import jinja2
 import msgspec
-from jinja2 import meta
+from jinja2 import meta, nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -23,7 +24,14 @@ MAX_RENDERED_CHARS = 4 << 20  # of a chat with template variables, which a templ
 _OWN_INPUTS = {"messages", "tools", "add_generation_prompt"}
 _MAX_COMPLAINT_CHARS = 300
 _OF_DICT = frozenset(dir(dict))
-_EXPONENT = re.compile(rb"e(?<=\de)[-\d]")
+_OF_LOOP = ("first", "last", "index", "index0")
+# Python, to go before and after the code of the object that is looked into.
+_KEY = "({it}[{name!r}] if type({it} := ", ") is dict and {name!r} in {it} else environment.{method}({it}, {name!r}))"
+_PLACE = "({it}.{name} if type({it} := ", ") is LoopContext else environment.{method}({it}, {name!r}))"
+_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)  # `re` is quick to find a literal that is rare
+_EXPONENT = re.compile(b"0e[-0]")
+_TINY = re.compile(rb"0\.0000")
+_decode_raw_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _TOO_LONG = f"With these template variables, the model's chat template writes over {MAX_RENDERED_CHARS} characters."
 
 
@@ -115,12 +123,35 @@ class ChatTemplate:
         raise ChatError(f"The model's chat template refuses these messages: {words}".rstrip(": "))
 
 
+class _InliningGenerator(CodeGenerator):
+    """A compiler that reads a dict's key or a loop's place in line, where Jinja's would call the sandbox for it."""
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:  # noqa: N802
+        if node.attr in _OF_DICT:
+            super().visit_Getattr(node, frame)
+        else:
+            self._write_inline(_PLACE if node.attr in _OF_LOOP else _KEY, node.node, frame, "getattr", node.attr)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:  # noqa: N802
+        if isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str):
+            self._write_inline(_KEY, node.node, frame, "getitem", node.arg.value)
+        else:
+            super().visit_Getitem(node, frame)
+
+    def _write_inline(self, code: tuple[str, str], owner: nodes.Node, frame: Frame, method: str, name: str) -> None:
+        names = {"it": self.temporary_identifier(), "name": name, "method": method}
+        self.write(code[0].format_map(names))
+        self.visit(owner, frame)
+        self.write(code[1].format_map(names))
+
+
 class _BoundedSandbox(ImmutableSandboxedEnvironment):
     """A sandbox in which a request's number cannot repeat a text or a list without limit.
 
     A template looks into each message many times, so the commonest steps take short cuts to the same results.
     """
 
+    code_generator_class = _InliningGenerator
     intercepted_binops = frozenset("*")
 
     def __init__(self, **options: Any) -> None:
@@ -169,7 +200,7 @@ class _GenerationTag(Extension):
 
     tags = {"generation"}  # noqa: RUF012 (jinja declares it as an instance attribute)
 
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
@@ -182,17 +213,32 @@ def to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    if not (ensure_ascii or separators or sort_keys) and (indent is None or (type(indent) is int and indent > 0)):
-        try:
-            written = msgspec.json.encode(value)
-        except (TypeError, ValueError):
-            pass
-        else:  # it is several times as fast, and differs only in how it writes a very large or small float
-            if isinstance(value, str):
-                return written.decode()
-            if not (b"0.0000" in written or _EXPONENT.search(written)):
-                return msgspec.json.format(written, indent=indent or 0).decode()
+    is_usual = not (ensure_ascii or separators or sort_keys) and (
+        indent is None or (type(indent) is int and indent > 0)
+    )
+    if is_usual and (written := _quickly_written(value, indent or 0)):
+        return written.decode()
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def each_to_json(values: Sequence[object]) -> list[str]:
+    """`to_json` of each, in a third of the time if they are small."""
+    if written := _quickly_written(values, 0):
+        return [str(each, "utf-8") for each in _decode_raw_items(written)]
+    return list(map(to_json, values))
+
+
+def _quickly_written(value: object, indent: int) -> bytes | None:
+    """msgspec is several times as fast as `json`, and differs only in how it writes a very large or small float."""
+    try:
+        written = msgspec.json.encode(value)
+    except (TypeError, ValueError):
+        return None
+    if isinstance(value, str):
+        return written
+    if _TINY.search(written) or _EXPONENT.search(written.translate(_AS_ZEROS)):
+        return None
+    return msgspec.json.format(written, indent=indent)
 
 
 def _format_now(pattern: str) -> str:

@@ -11,7 +11,16 @@ from kvgate.engine.text.tools import Tools
 from kvgate.gateway.bounded_json import MAX_VALUES, is_crowded, load_object, plain_objects
 from kvgate.gateway.fields import Name, NeutralValues, Schema, invalid
 from kvgate.gateway.generation import MAX_PROMPT_BYTES
-from kvgate.gateway.prompts.parts import Part, contents_and_others, media_in, source_of, text_of, text_part
+from kvgate.gateway.prompts.parts import (
+    Part,
+    contents_and_others,
+    functions_in,
+    media_in,
+    source_of,
+    text_of,
+    text_part,
+)
+from kvgate.gateway.slow_work import leave_loop
 from kvgate.policies.decisions import RefusedError
 
 MAX_MESSAGES = 4096
@@ -22,6 +31,7 @@ MAX_TOOL_CALLS = 128  # in one message
 _URL = re.compile(r"data:|https?://", re.IGNORECASE)
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\s]+")
 _START_CHARS = 256  # enough to tell base64 from a URL
+_ROLE_BYTES = len("assistant")
 _MOST_REPR_GROWTH = 4  # of a value as Python prints it, over its JSON
 
 
@@ -119,10 +129,10 @@ class ChatMessage(Schema):
 
     def for_template(self) -> dict[str, Any]:
         content: Any = self.refusal if self.content is None else self.content
-        if isinstance(content, list):
+        if type(content) is list:
             content = list(map(_plain, content))
-        calls = [call.for_template() for call in self.tool_calls or ()]
-        reasoning = self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else "")
+        calls = list(map(PastToolCall.for_template, self.tool_calls)) if self.tool_calls else ()
+        reasoning = self.reasoning_content or (self.reasoning if type(self.reasoning) is str else "")
         return turn(self.role, content, name=self.name, reasoning=reasoning, calls=calls, call_id=self.tool_call_id)
 
 
@@ -174,14 +184,13 @@ def checked_turns(param: str, turns: Sequence[dict[str, Any]], tools: Tools | No
     """The limit on text counts the tools, since a template prints them too, and no media. Raises RefusedError."""
     _check_media(param, media_in(turns))
     contents, others = contents_and_others(turns)
-    text_bytes = sum([len(text if text.isascii() else text.encode()) for text in contents])
+    text_bytes = sum([len(text if text.isascii() else text.encode()) for text in contents]) + _ROLE_BYTES * len(turns)
     if text_bytes + _MOST_REPR_GROWTH * len(json.encode([others, tools and tools.definitions])) > MAX_PROMPT_BYTES:
         texts = [str(value) for turn in turns for key, value in turn.items() if key != "parts"]
         check_text_size(param, texts)
         if tools:
             check_text_size("tools", [*texts, str(tools.definitions)], f"of text together with `{param}`")
-    functions = [call["function"] for turn in turns for call in turn.get("tool_calls", ())]
-    if unparsed := [function for function in functions if isinstance(function["arguments"], str)]:
+    if unparsed := [function for function in functions_in(turns) if type(function["arguments"]) is str]:
         _parse_arguments(param, unparsed)
     return tuple(turns)
 
@@ -226,6 +235,7 @@ def _parse_arguments(param: str, functions: list[dict[str, Any]]) -> None:
         for function, arguments in zip(functions, objects, strict=True):
             function["arguments"] = arguments
         return
+    leave_loop()
     # No call's broken quoting may hide another's values, so quotes count for nothing here.
     if is_crowded("".join(texts).replace('"', "")):
         raise invalid(param, f"holds more than {MAX_VALUES} values in the arguments of its tool calls")

@@ -54,6 +54,10 @@ _Parts = list[str | Image]
 class _ContentBlock(Schema):
     unchecked: ClassVar[Collection[str]] = ("cache_control",)
 
+    def parts(self) -> _Parts:
+        """What it adds to the content of its turn."""
+        return []
+
 
 class _TextBlock(_ContentBlock, tag="text"):
     unchecked = ("cache_control", "citations", "parsed_output")  # the last two are notes on a past reply
@@ -151,8 +155,7 @@ class _ToolUseBlock(_ContentBlock, tag="tool_use"):
 
     def as_call(self) -> dict[str, Any]:
         call_id, extra_content = unwrapped(self.id)
-        call = tool_call(call_id, self.name, self.input)
-        return call | {"extra_content": extra_content} if extra_content else call
+        return tool_call(call_id, self.name, self.input, extra_content)
 
 
 class _ThinkingBlock(_ContentBlock, tag="thinking"):
@@ -176,9 +179,10 @@ class _InputMessage(Schema):
     content: str | Annotated[list[_AnyBlock], _AT_MOST_PARTS]
 
     def __post_init__(self) -> None:
-        for index, block in enumerate(() if isinstance(self.content, str) else self.content):
-            if (role := _ROLE_OF_BLOCK.get(type(block), self.role)) != self.role:
-                raise invalid(f"content[{index}]", f"belongs in a message whose `role` is `{role}`")
+        if type(blocks := self.content) is list:
+            for block in blocks:
+                if (role := _ROLE_OF_BLOCK.get(type(block), self.role)) != self.role:
+                    raise invalid(f"content[{blocks.index(block)}]", f"belongs in a message whose `role` is `{role}`")
 
 
 class _ToolDefinition(FunctionDefinition, kw_only=True):
@@ -259,59 +263,47 @@ class _MessagesBody(CommonFields, kw_only=True):
         )
 
 
-@dataclass(slots=True)
-class _MergedTurn:
-    """A run of messages from one side, which this API reads as one turn."""
-
-    role: str
-    parts: _Parts = field(default_factory=list)
-    thoughts: list[str] = field(default_factory=list)
-    calls: list[dict[str, Any]] = field(default_factory=list)
-    results: list[dict[str, Any]] = field(default_factory=list)
-
-    def add(self, content: str | Sequence[_AnyBlock]) -> None:
-        if isinstance(content, str):
-            self.parts.append(content)
-            return
-        for block in content:
-            if isinstance(block, _ToolUseBlock):
-                self.calls.append(block.as_call())
-            elif isinstance(block, _ToolResultBlock):
-                self.results.append(block.as_turn())
-            elif isinstance(block, _ThinkingBlock):
-                self.thoughts.append(block.thinking)
-            elif not isinstance(block, _RedactedThinkingBlock):
-                self.parts += block.parts()
-
-    def as_turns(self) -> list[dict[str, Any]]:
-        """Results come first, since a chat has them straight after their calls."""
-        if len(self.calls) > MAX_TOOL_CALLS:
-            raise invalid("messages", f"may have at most {MAX_TOOL_CALLS} `tool_use` blocks in one turn")
-        if not self.parts and (self.results or self.role == "system"):
-            return self.results
-        reasoning = "\n".join(self.thoughts)
-        return [*self.results, turn(self.role, _joined(self.parts), reasoning=reasoning, calls=self.calls)]
-
-
 def _turns(system: str | Sequence[_TextBlock], messages: Sequence[_InputMessage]) -> list[dict[str, Any]]:
-    """A system message in the midst of a chat becomes the user's text.
+    """A run of messages from one side is one turn. A system message in the midst of a chat becomes the user's text.
 
     Many templates take one only at the start, and moving it there would change a prefix that is in the cache.
     """
     texts = [system] if isinstance(system, str) else [block.text for block in system]
     texts = [text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text for text in texts]
-    merged = [_MergedTurn("system", [text for text in texts if text])]
+    speaker, blocks = "system", list[str | _AnyBlock](filter(None, texts))
+    turns: list[dict[str, Any]] = []
     for message in messages:
-        role = "user" if message.role == "system" and len(merged) > 1 else message.role
-        if role != merged[-1].role:
-            merged.append(_MergedTurn(role))
-        merged[-1].add(message.content)
-    if len(merged) == 1:
+        role = "user" if message.role == "system" and speaker != "system" else message.role
+        if role != speaker:
+            _add_turns(turns, speaker, blocks)
+            speaker, blocks = role, []
+        blocks += [message.content] if isinstance(message.content, str) else message.content
+    if speaker == "system":
         raise invalid("messages", "must have a message whose `role` is `user` or `assistant`")
-    turns = [each for run in merged for each in run.as_turns()]
+    _add_turns(turns, speaker, blocks)
     if len(turns) > MAX_MESSAGES:
         raise invalid("messages", f"must come to at most {MAX_MESSAGES} turns, with each `tool_result` as one")
     return turns
+
+
+def _add_turns(turns: list[dict[str, Any]], role: str, blocks: Iterable[str | _AnyBlock]) -> None:
+    """Results come first, since a chat has them straight after their calls."""
+    parts: _Parts = []
+    thoughts, calls, needs_turn = [], [], role != "system"
+    for block in blocks:
+        if type(block) is _ToolResultBlock:
+            turns.append(block.as_turn())
+            needs_turn = False
+        elif type(block) is _ToolUseBlock:
+            calls.append(block.as_call())
+        elif type(block) is _ThinkingBlock:
+            thoughts.append(block.thinking)
+        else:
+            parts += [block] if isinstance(block, str) else block.parts()
+    if len(calls) > MAX_TOOL_CALLS:
+        raise invalid("messages", f"may have at most {MAX_TOOL_CALLS} `tool_use` blocks in one turn")
+    if parts or needs_turn:
+        turns.append(turn(role, _joined(parts), reasoning="\n".join(thoughts), calls=calls))
 
 
 def _joined(parts: _Parts) -> str | _Parts:
@@ -373,8 +365,13 @@ def parse_message(content: bytes, headers: Mapping[str, str]) -> GenerateRequest
     left_out = [f"tools[{index}]" for index, tool in enumerate(stated) if _is_server_tool(tool)]
     if left_out:
         values["tools"] = [{"name": "_", "input_schema": {}} if _is_server_tool(tool) else tool for tool in stated]
-    left_out += _blank_server_blocks(values.get("messages"))
-    body, extensions, ignored = read_leniently(_MessagesBody, values)
+    try:
+        body, extensions, ignored = read_leniently(_MessagesBody, values)
+    except RefusedError:  # only then, since few histories have any
+        if not (blanked := _blank_server_blocks(values.get("messages"))):
+            raise
+        left_out += blanked
+        body, extensions, ignored = read_leniently(_MessagesBody, values)
     left_out += [f"chat_template_kwargs.{name}" for name in body.chat_template_kwargs if is_reserved(name)]
     if body.thinking and body.thinking.display == "omitted":  # the text is needed back in the next turn
         left_out.append("thinking.display")

@@ -70,6 +70,7 @@ class _Node(Struct, eq=False, gc=False):
     size: int
     path_size: int  # with its ancestors
     holders: int = 0  # children and responses
+    latest_child: "_Node | None" = None  # comparing an item with it is far quicker than hashing the item
 
     def latest_first(self) -> Iterator[HistoryItem]:
         node: _Node | None = self
@@ -103,12 +104,17 @@ class _Holdings:
     def hold(self, path: Iterable[HistoryItem | bytes]) -> _Node:
         node: _Node | None = None
         for value in path:
+            if node and (child := node.latest_child) and child.value == value:
+                node = child
+                continue
             if (child := self.nodes.get((node, value))) is None:
                 size = len(value) if isinstance(value, bytes) else value.size
                 child = self.nodes[node, value] = _Node(node, value, size, size + (node.path_size if node else 0))
                 self.size += _NODE_BYTES + child.size
                 if node:
                     node.holders += 1
+            if node:
+                node.latest_child = child
             node = child
         assert node is not None
         node.holders += 1
@@ -121,6 +127,8 @@ class _Holdings:
                 return
             del self.nodes[node.parent, node.value]
             self.size -= _NODE_BYTES + node.size
+            if node.parent and node.parent.latest_child is node:
+                node.parent.latest_child = None
             node = node.parent
 
 

@@ -13,21 +13,19 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
-from operator import itemgetter
 from typing import NamedTuple
 
-from kvgate.engine.text.template import ChatError, to_json
+from kvgate.engine.text.template import ChatError, each_to_json, to_json
 from kvgate.engine.text.template_inputs import PLAIN, Definitions, Message, TemplateOptions
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.generation import Chat
-from kvgate.gateway.prompts.parts import Part, bare, media_in, text_part
+from kvgate.gateway.prompts.parts import Part, all_bare, bare, functions_in, media_in, text_part
 from kvgate.gateway.prompts.text_count import TextCounter
 
 _GAP = f"1{secrets.randbelow(10**14):014}"  # digits, which no filter of a template changes
 _GAP_IN_LINES = re.compile(f"\n?{_GAP}\n?")
 _SWITCHES_CHARS = 256  # clients send a few to every model, and those should leave the count exact
-_TEXT_OF = itemgetter(1)
+_NEW_LINE = "\n"
 _QUESTION = {"role": "user", "content": "probe_text"}
 _PROBE_TOOL = {
     "type": "function",
@@ -68,7 +66,7 @@ class ChatCounter:
 
     def render(self, chat: Chat) -> RenderedChat:
         media = media_in(chat.messages)
-        messages = list(map(_with_gaps if media else bare, chat.messages))
+        messages = list(map(_with_gaps, chat.messages)) if media else all_bare(chat.messages)
         tools, options = chat.tools.definitions if chat.tools else None, chat.template_options
         if self._is_llama_cpp:
             tools = tools and tuple(map(_as_llama_shows, tools))
@@ -91,7 +89,8 @@ class ChatCounter:
         # llama.cpp uses ChatML for a model with no template. A hosted API spends a few tokens on each turn.
         opening, closing = ("", "\n\n") if self._is_hosted else ("<|im_start|>", "<|im_end|>\n")
         turns = [*_preamble(tools, options), *messages]
-        return "".join([f"{opening}{m['role']}\n{_all_text(m)}{closing}" for m in turns]) + f"{opening}assistant\n"
+        written = [f"{opening}{m['role']}\n{text}{closing}" for m, text in zip(turns, _all_texts(turns), strict=True)]
+        return "".join([*written, f"{opening}assistant\n"])
 
     def _render(self, messages: Sequence[Message], tools: Definitions | None, options: TemplateOptions) -> str:
         if (template := self._tokenizer.chat_template) is None:
@@ -137,27 +136,37 @@ def _unread(options: TemplateOptions, source: str) -> str:
 def _preamble(tools: Definitions | None, options: TemplateOptions) -> list[Message]:
     """What a template would probably print of these, as a system turn."""
     texts = [value for value in options.variables.values() if isinstance(value, str | list | dict)]
-    lines = [to_json(value) for value in (*(tools or ()), *texts)]
+    lines = each_to_json([*(tools or ()), *texts])
     return [{"role": "system", "content": "\n".join(lines)}] if lines else []
 
 
 def _alternating(messages: Sequence[Message], has_system: bool) -> list[Message]:
     """At most one system turn, and then the user and the assistant in turn, with nothing but text."""
-    leading = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    leading *= has_system
-    spoken = [("system", _all_text(message)) for message in messages[:leading]]
-    if leading == len(messages) or messages[leading]["role"] == "assistant":
-        spoken.append(("user", ""))
-    spoken += [("assistant" if m["role"] == "assistant" else "user", _all_text(m)) for m in messages[leading:]]
-    runs = groupby(spoken, itemgetter(0))
-    return [{"role": role, "content": "\n\n".join(map(_TEXT_OF, run))} for role, run in runs]
+    turns: list[tuple[str, list[str]]] = []
+    speaker, texts = "", list[str]()
+    for message, text in zip(messages, _all_texts(messages), strict=True):
+        role = message["role"]
+        if role != "assistant" and not (role == "system" and has_system and speaker in ("", "system")):
+            role = "user"
+        elif role == "assistant" and speaker in ("", "system"):
+            turns.append(("user", [""]))
+        if role != speaker:
+            turns.append((speaker := role, texts := []))
+        texts.append(text)
+    if speaker in ("", "system"):
+        turns.append(("user", [""]))
+    return [{"role": role, "content": "\n\n".join(texts)} for role, texts in turns]
 
 
-def _all_text(message: Message) -> str:
+def _all_texts(messages: Sequence[Message]) -> list[str]:
     """With tool calls and their results in the commonest format."""
-    if message["role"] == "tool":
-        return f"<tool_response>\n{message['content']}\n</tool_response>"
-    lines = [message["content"]] if message["content"] else []
-    for call in message.get("tool_calls", ()):
-        lines.append(f"<tool_call>\n{to_json(call['function'])}\n</tool_call>")
-    return "\n".join(lines)
+    calls, texts = iter(each_to_json(functions_in(messages))), []
+    for message in messages:
+        text = message["content"]
+        if message["role"] == "tool":
+            text = f"<tool_response>\n{text}\n</tool_response>"
+        elif "tool_calls" in message:
+            for _ in message["tool_calls"]:
+                text += f"{text and _NEW_LINE}<tool_call>\n{next(calls)}\n</tool_call>"
+        texts.append(text)
+    return texts

@@ -9,7 +9,8 @@ from kvgate.engine.text.template_inputs import Message
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tools import ToolCallDelta
 from kvgate.gateway.generation import Chat
-from kvgate.gateway.prompts.parts import contents_and_others, text_of, text_part
+from kvgate.gateway.prompts.parts import contents_and_others, functions_in, text_of, text_part
+from kvgate.gateway.slow_work import leave_loop
 
 _JSON_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))")
 _ESCAPE_IN_JSON = f"\\u{ord(ESCAPE):04x}"
@@ -33,28 +34,30 @@ class ArgumentUnescaper:
 
 
 def escaped(chat: Chat, tokenizer: Tokenizer) -> Chat:
-    """Equal to `chat`, unless that holds such text."""
+    """`chat` itself, unless that holds such text."""
     last, tools, messages = len(chat.messages) - 1, chat.tools, chat.messages
     if _may_need_escaping(messages, tokenizer):
+        leave_loop()
         messages = tuple(
             _escaped(message, tokenizer, at == last) if _may_need_escaping([message], tokenizer) else message
             for at, message in enumerate(messages)
         )
     if tools and tokenizer.may_need_escaping((), tools.definitions):
+        leave_loop()
         tools = replace(tools, definitions=tuple(map(tokenizer.escape, tools.definitions)))
+    if chat.template_variables and tokenizer.may_need_escaping((), chat.template_variables):
+        leave_loop()
     pairs = [tokenizer.escape({"name": name, "value": value}) for name, value in chat.template_variables.items()]
     variables = {pair["name"]: pair["value"] for pair in pairs}
+    if (messages, tools, variables) == (chat.messages, chat.tools, chat.template_variables):
+        return chat
     return replace(chat, messages=messages, tools=tools, template_variables=variables)
 
 
 def _may_need_escaping(messages: Sequence[Message], tokenizer: Tokenizer) -> bool:
     texts, others = contents_and_others(messages)
-    for message in messages:
-        if "parts" in message:
-            texts += [part["text"] for part in message["parts"] if part["type"] == "text"]
-        for call in message.get("tool_calls", ()):
-            if isinstance(call["function"]["arguments"], str):
-                others.append(_spelled_out(call))
+    texts += [part["text"] for m in messages if "parts" in m for part in m["parts"] if part["type"] == "text"]
+    others += [_unescaped(each["arguments"]) for each in functions_in(messages) if type(each["arguments"]) is str]
     return tokenizer.may_need_escaping(texts, others)
 
 
@@ -84,7 +87,11 @@ def _spelled_out(call: Message) -> Message:
     function = call["function"]
     if not isinstance(function["arguments"], str):
         return call
-    return {**call, "function": {**function, "arguments": _JSON_ESCAPE.sub(_character, function["arguments"])}}
+    return {**call, "function": {**function, "arguments": _unescaped(function["arguments"])}}
+
+
+def _unescaped(arguments: str) -> str:
+    return _JSON_ESCAPE.sub(_character, arguments)
 
 
 def _character(escape: re.Match[str]) -> str:

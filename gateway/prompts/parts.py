@@ -12,7 +12,6 @@ from kvgate.engine.text.template_inputs import Message
 Part = Mapping[str, Any]
 
 GATEWAY_KEYS = ("parts", "is_developer")  # of a turn; no template or server is shown them
-_NO_CONTENT = dict.fromkeys(("content", "parts"))
 
 
 def text_part(text: str) -> Part:
@@ -27,9 +26,16 @@ def media_in(messages: Iterable[Message]) -> list[Part]:
     return [part for message in messages if "parts" in message for part in message["parts"] if part["type"] != "text"]
 
 
+def functions_in(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    """The name and the arguments of each tool call."""
+    return [call["function"] for message in messages if "tool_calls" in message for call in message["tool_calls"]]
+
+
 def contents_and_others(messages: Sequence[Message]) -> tuple[list[str], list[Any]]:
-    """The text of each, and each without its text or its parts. Nearly all of a long chat is in the first."""
-    return [message["content"] for message in messages], [{**message, **_NO_CONTENT} for message in messages]
+    """The text of each, and their other values but for their parts. Nearly all of a long chat is in the first."""
+    keys = set[str]().union(*messages) - {"role", "content", "parts"}
+    others = [[message[key] for message in messages if key in message] for key in keys]
+    return [message["content"] for message in messages], others
 
 
 def source_of(media: Part) -> str:
@@ -38,8 +44,10 @@ def source_of(media: Part) -> str:
     return fields.get("url") or fields.get("data") or fields.get("file_data") or ""
 
 
+def all_bare(messages: Iterable[Message]) -> list[Message]:
+    return [bare(each) if "parts" in each or "is_developer" in each else each for each in messages]
+
+
 def bare(message: Message) -> Message:
     """Without the gateway's own keys."""
-    if "parts" in message or "is_developer" in message:
-        return {key: value for key, value in message.items() if key not in GATEWAY_KEYS}
-    return message
+    return {key: value for key, value in message.items() if key not in GATEWAY_KEYS}

@@ -1,4 +1,4 @@
-"""A request's prompt as each backend would read it. Tokenizing takes time, so call these in a worker thread."""
+"""A request's prompt as each backend would read it. Call these in a worker thread, or through `run_quickly`."""
 
 import secrets
 import sys
@@ -14,13 +14,15 @@ from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.generation import Chat, PromptInput
 from kvgate.gateway.prompts.counting import ChatCounter, RenderedChat
 from kvgate.gateway.prompts.escaping import escaped
-from kvgate.gateway.prompts.parts import Part, bare, media_in, source_of
+from kvgate.gateway.prompts.parts import Part, all_bare, media_in, source_of
 from kvgate.gateway.prompts.text_count import TextCount
 from kvgate.gateway.prompts.truncation import truncate_chat, truncate_tokens
+from kvgate.gateway.slow_work import leave_loop
 from kvgate.policies.contract.model import PromptStrategy
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.request import TextOnlyError, TokenizedPrompt
 
+_QUICK_MESSAGES = 512  # some templates look through all the messages for each
 _GUESS_ERROR = 0.1  # by which a guess at how the server renders a chat may be too long
 
 Needs = Literal["ids", "count", "estimate"]
@@ -94,18 +96,17 @@ class RequestPrompt:
         self._ids_fingerprint: str | None = None  # of the tokenizer whose ids the input holds, if it does
         self._escaped: dict[str, Chat] = {}  # by backend
         self._scopes: dict[str, bytes | None] = {}
+        self._forms: dict[str, PromptForm] = {}  # of the whole prompt
         self._whole: dict[str, TokenizedPrompt] = {}
         self._shortened: dict[tuple[str, PromptStrategy, int], TokenizedPrompt] = {}
 
     def encode(self, backend: str, limit: int | None = None) -> TokenizedPrompt:
-        if (known := self._whole.get(backend)) is None:
+        if (known := self._whole.get(backend)) and not known.is_estimate:
+            return known
+        if (form := self._forms.get(backend)) is None:
             self._check(backend)
             with self._template_refusals():
-                form = self._whole_form(backend)
-        elif known.is_estimate:
-            form = form_of(known)
-        else:
-            return known
+                form = self._forms[backend] = self._whole_form(backend)
         counter = self._tokenizers[backend].counter
         may_estimate = self._needs == "estimate" and counter and not counter.texts.is_behind
         tokens = form.tokens(limit if may_estimate else None)
@@ -119,6 +120,7 @@ class RequestPrompt:
             return whole
         key = (backend, strategy, max_tokens)
         if key not in self._shortened:
+            leave_loop()
             with self._template_refusals():
                 form = self._truncate(backend, whole, strategy, max_tokens)
             self._shortened[key] = self._tokenized(backend, form, form.tokens())
@@ -176,9 +178,11 @@ class RequestPrompt:
 
     def _whole_form(self, backend: str) -> PromptForm:
         reader, prompt = self._tokenizers[backend], self._input
-        tokenizer = reader.base
+        tokenizer, is_long_chat = reader.base, isinstance(prompt, Chat) and len(prompt.messages) > _QUICK_MESSAGES
+        if reader.counter is None or reader.renders_as_we_do or self._needs == "ids" or is_long_chat:
+            leave_loop()
         if isinstance(prompt, Chat):
-            if not reader.renders_as_we_do and (chat := escaped(prompt, tokenizer)) != prompt:
+            if not reader.renders_as_we_do and (chat := escaped(prompt, tokenizer)) is not prompt:
                 prompt = self._escaped[backend] = chat
             return self._chat_form(backend, prompt, self._private_scope(backend))
         if isinstance(prompt, str):
@@ -199,7 +203,7 @@ class RequestPrompt:
         """Raises ChatError and TextOnlyError, neither for an upstream."""
         reader, media, rendered = self._tokenizers[backend], media_in(chat.messages), None
         if reader.renders_as_we_do and not media:
-            messages, tools, options = list(map(bare, chat.messages)), chat.tools, chat.template_options
+            messages, tools, options = all_bare(chat.messages), chat.tools, chat.template_options
             if reader.counter is None:
                 return PromptForm(chat, reader.base.encode_chat(messages, scope, tools, options))
             with suppress(ChatError):

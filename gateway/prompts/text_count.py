@@ -18,6 +18,7 @@ from itertools import accumulate
 from msgspec import Struct
 
 from kvgate.engine.text.words import Excerpt, WordCounter
+from kvgate.gateway.slow_work import leave_loop
 from kvgate.gateway.text_keys import BLOCK_BYTES, TextKeys
 
 MAX_CACHE_BYTES = 16 << 20
@@ -56,7 +57,7 @@ class _Segment(Struct, gc=False):
     keys: _SegmentKeys | None = None
 
 
-_Stretch = Sequence[tuple[Excerpt, _Segment]]
+_Segments = Sequence[tuple[Excerpt, _Segment]]
 
 
 class TextCounter:
@@ -123,7 +124,7 @@ class TextCounter:
 class TextCount:
     """One prompt's text, and as much of its length in tokens as has been asked for."""
 
-    def __init__(self, words: WordCounter, scope: bytes | None, segments: _Stretch, added_tokens: int) -> None:
+    def __init__(self, words: WordCounter, scope: bytes | None, segments: _Segments, added_tokens: int) -> None:
         self.tokens = 0  # as of the last call of `count` or `compare`
         self._words = words
         self._scope = scope
@@ -159,7 +160,7 @@ class TextCount:
         if not self._uncounted:
             self.tokens = self._most = self._counted_tokens
             return self.tokens
-        least, is_stale = self._bound_beside(limit)
+        least, most, is_stale = self._bound_beside(limit)
         new = [each for each in self._uncounted if is_stale or each[1].estimate is None]
         if (size := _size(new)) > MAX_EXACT_BYTES:
             self._estimate(new, 1 + (_WINDOWS - 1) * size // max(size, new_bytes))
@@ -167,7 +168,7 @@ class TextCount:
             self._count(new)
             self._take_counted()
         estimate = self._counted_tokens + sum([segment.estimate or 0 for _, segment in self._uncounted])
-        self.tokens = max(estimate, least) if least > limit else min(estimate, self._most)
+        self.tokens, self._most = max(estimate, least) if least > limit else min(estimate, most), most
         return self.tokens
 
     def keys(self, scope: bytes, media: Sequence[tuple[int, int]] = ()) -> TextKeys:
@@ -193,19 +194,19 @@ class TextCount:
             del keys[-1], ends[-1]
         return TextKeys(keys, ends, sizes, list(accumulate(tokens)))
 
-    def _bound_beside(self, limit: int) -> tuple[int, bool]:
-        """Brings both bounds to one side of the limit. Returns the lower, and whether the estimates no longer hold.
+    def _bound_beside(self, limit: int) -> tuple[int, int, bool]:
+        """Brings both bounds to one side of the limit. Returns them, and whether the estimates no longer hold.
 
         One sample speaks for several segments together, so it does not hold once some of them are counted.
         """
         rounds, is_stale = 0, False
         while True:
-            self._most = most = self._counted_tokens + sum([segment.most for _, segment in self._uncounted])
+            most = self._counted_tokens + sum([segment.most for _, segment in self._uncounted])
             if most <= limit or not self._uncounted:
-                return self._counted_tokens, is_stale
+                return self._counted_tokens, most, is_stale
             may_be_over = self._counted_tokens + _size(self._uncounted) // _USUAL_TOKEN_BYTES > limit
             if may_be_over and (least := self._least(limit)) > limit:
-                return least, is_stale
+                return least, most, is_stale
             to_be_under = (most - limit) * 3 // 2  # what is left of a bound is usually under a third of its bytes
             if loose := [each for each in self._uncounted if not each[1].has_closer_most]:
                 self._bound_closer(_last(loose, max(to_be_under, _LEAST_SEARCHED_BYTES)))
@@ -228,12 +229,14 @@ class TextCount:
             tokens += segment.least
         return tokens
 
-    def _bound_closer(self, some: _Stretch) -> None:
+    def _bound_closer(self, some: _Segments) -> None:
         for (_, segment), most in zip(some, self._words.closer_most([each.data for each, _ in some]), strict=True):
             segment.most, segment.has_closer_most = most, True
 
-    def _count(self, some: _Stretch) -> None:
+    def _count(self, some: _Segments) -> None:
         if some:
+            if _size(some) > MAX_EXACT_BYTES:
+                leave_loop()
             counts = self._words.count([excerpt for excerpt, _ in some], self._scope)
             for (_, segment), tokens in zip(some, counts, strict=True):
                 segment.exact = tokens
@@ -247,7 +250,7 @@ class TextCount:
                 tokens += exact
         self._uncounted, self._counted_tokens = uncounted, tokens
 
-    def _estimate(self, some: _Stretch, count: int) -> None:
+    def _estimate(self, some: _Segments, count: int) -> None:
         """From one window in each of `count` equal parts of the text, at places that a caller cannot foresee."""
         data = b"".join([excerpt.data for excerpt, _ in some])
         stride, seed, windows = len(data) // count, hash(some[0][0].data), []
@@ -255,16 +258,16 @@ class TextCount:
             start = at * stride + hash((seed, at)) % (stride - _WINDOW_BYTES)
             windows.append(data[_next_word(data, start) : _next_word(data, start + _WINDOW_BYTES)])
         sample = b"".join([window.decode(errors="ignore").encode() for window in windows])
-        [tokens] = self._words.count([Excerpt(sample)], self._scope)
+        [tokens] = self._words.count([Excerpt(sample, is_first=False)], self._scope)
         for _, segment in some:
             segment.estimate = max(1, round(segment.size * tokens / len(sample)))
 
 
-def _size(some: _Stretch) -> int:
+def _size(some: _Segments) -> int:
     return sum([segment.size for _, segment in some])
 
 
-def _last(some: _Stretch, size: int) -> _Stretch:
+def _last(some: _Segments, size: int) -> _Segments:
     """The end of a prompt is the newest part, so it has the loosest bound and matters most to a forecast."""
     sizes = accumulate(segment.size for _, segment in reversed(some))
     return some[-next((at for at, reached in enumerate(sizes, 1) if reached >= size), 0) :]

@@ -1,16 +1,17 @@
-"""Request bodies: received within bounds, unzipped, and worked on away from the event loop."""
+"""Request bodies: received within bounds, unzipped, and worked on away from the event loop if that is slow."""
 
 import asyncio
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
 from kvgate.gateway.limits import Limits
+from kvgate.gateway.slow_work import SlowWorkError, run_quickly
 from kvgate.policies.decisions import Reason, RefusedError
 
 T = TypeVar("T")
@@ -19,6 +20,7 @@ Headers = Mapping[str, str]  # names in lower case
 GZIP_NAMES = ("gzip", "x-gzip")
 _GZIP = 16 + zlib.MAX_WBITS
 _PIECE_BYTES = 256 << 10  # about a millisecond's work
+_QUICK_BODY_BYTES = 1 << 20  # to copy and search more would itself take too long
 _SMALL_THREADS = 2
 _BACKLOG_RETRY_S = 1.0
 
@@ -62,15 +64,19 @@ class RequestBody:
         self._grow_to(len(content))
         if not self.counted_bytes:  # a small body takes less time to parse than to hand to a thread
             return parser(content, self.headers)
-        return await self.run(lambda: parser(content, self.headers))
+        return await self.run(lambda: parser(content, self.headers), may_be_quick=True)
 
     def include(self, size: int) -> None:
         """Counts stored text that the body cites, under the same limits and for the same threads as its own."""
         self._grow_to(self._size + size)
 
-    async def run(self, work: Callable[[], T]) -> T:
+    async def run(self, work: Callable[[], T], *, may_be_quick: bool = False) -> T:
+        """Work that `may_be_quick` calls `leave_loop` before each slow step, and is safe to repeat."""
         if self._size <= self._limits.tiny_body_bytes:
             return work()
+        if may_be_quick and self._size <= _QUICK_BODY_BYTES:
+            with suppress(SlowWorkError):
+                return run_quickly(work)
         reader, loop = self._reader, asyncio.get_running_loop()
         if self.counted_bytes:
             huge = self.counted_bytes > self._limits.huge_body_bytes

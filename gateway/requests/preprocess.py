@@ -94,20 +94,21 @@ async def _classified(
         ]
 
     def classify() -> ClassifiedRequest:
-        stated, backend = request.stated_tokens, None
+        stated = request.stated_tokens
         try:
             prompt = StatedPrompt(stated) if stated else tuple(prompts) if len(prompts) > 1 else prompts[0]
             classified = policy.rules.classify(caller, params, prompt, limits)
             if stated:
                 check(classified.primary.backend)
             classified = _with_logprobs_checked(request, classified)
-            backend = classified.primary.backend
-            return classified
-        finally:  # another contract might take a request that this one refuses, so a replay needs its size too
-            record.prompt_tokens = stated or _count_tokens(prompts, backend)
+        except RefusedError:  # another contract might take the request, so a replay needs its size too
+            record.prompt_tokens = stated or _count_tokens(prompts, None)
+            raise
+        record.prompt_tokens = stated or _count_tokens(prompts, classified.primary.backend)
+        return classified
 
     try:
-        classified = await body.run(classify)
+        classified = await body.run(classify, may_be_quick=len(prompts) == 1 and not request.pooling)
     except RefusedError:
         if turn and turn.number > 1 and (tokens := record.prompt_tokens):  # its session may have outgrown its class
             with suppress(RefusedError):
