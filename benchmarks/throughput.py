@@ -28,15 +28,15 @@ from speed.tables import OURS, TARGETS, Rates, footprint_table, memory_verdict, 
 from speed.workloads import STANDARD, WORKLOADS, NotServedError, Workload
 
 from kvgate.engine.checkpoint import ModelError, find_checkpoint, find_config
+from kvgate.engine.kernels.cpu.target import TARGET, arithmetic_for
 from kvgate.engine.model.families import read_config
 from kvgate.engine.model.weights.quantize import weight_bytes
 from kvgate.engine.model.weights.stored import StoredWeights
 from kvgate.engine.options import Dtype, KvDtype, Quantization
 from kvgate.policies.contract.model import DEFAULT_MODEL
 
-SPARE_KV_TOKENS = (
-    2048  # over what the largest workload needs: the prefix cache fills the rest, and peers need memory too
-)
+SPARE_KV_TOKENS = 2048  # over what the largest workload needs; peers need memory too
+COMPRESSED_BYTES = 12.3 / 8  # for a weight of SmolLM2, with its tables and patches
 
 
 class Peer(NamedTuple):
@@ -91,8 +91,11 @@ def compare(args: argparse.Namespace, peers: Mapping[str, Peer], stack: ExitStac
     folder = find_config(args.model) if is_random else find_checkpoint(args.model, weights=True)
     config = read_config(folder)
     stored = None if is_random else StoredWeights(folder, config)
-    float_bytes = stored.float_bytes if stored else 2
-    embedding_bytes = 0 if config.tied_head else config.vocab_size * config.hidden_size * float_bytes
+    float_bytes: float = stored.float_bytes if stored else 2
+    if arithmetic_for(args.dtype).bfloat16:
+        float_bytes = COMPRESSED_BYTES if TARGET.compresses_bfloat16 else 2
+    embedding = 0 if config.tied_head else config.vocab_size * config.hidden_size
+    embedding_bytes = int(embedding * float_bytes)
     float_type: NumberType = "float32" if args.dtype == "float32" else "bfloat16"
 
     ours, models, targets = [], {}, {}
@@ -109,27 +112,23 @@ def compare(args: argparse.Namespace, peers: Mapping[str, Peer], stack: ExitStac
         targets[server.name] = next(fitting, {}) if float_type == "bfloat16" else {}
     others = [start_peer(name, peer.target, stack) for name, peer in peers.items()]
     kv_bytes = 2 * 2 * config.layers * config.kv_heads * config.head_dim
-    in_16_bits = Model(config, weight_bytes(config, "none", 2) - embedding_bytes, kv_bytes, "bfloat16", "bfloat16")
+    in_16_bits = Model(config, weight_bytes(config, "none", 2) - 2 * embedding, kv_bytes, "bfloat16", "bfloat16")
     models |= dict.fromkeys(peers, in_16_bits)
 
     results: dict[str, list[Rates]] = {workload: [] for workload in args.workloads}
     machine = measure_machine()
-    written_tokens = dict.fromkeys(targets, 0)  # a page of the pool is resident only once it has been written
     for round_number in range(args.runs):
         for workload, runs in results.items():
             servers = [server for server in (*ours, *others) if workload in workloads_of[server.name]]
             runs.append(time_once(workload, servers[:: -1 if round_number % 2 else 1]))
             machine = machine.best_with(measure_machine())
-            for server in ours:
-                kv = kv_status(server)
-                tokens = (kv["total_blocks"] - kv["free_blocks"]) * kv["block_tokens"]
-                written_tokens[server.name] = max(written_tokens[server.name], tokens)
 
     print(f"{args.model}, dtype {args.dtype}, KV {args.kv_dtype}, runs: {args.runs}")
     print("", *speed_table(results, machine, models, targets), "", *footprint_table([*ours, *others]), "", sep="\n")
     for server in ours:
-        model = models[server.name]
-        held = model.step_weight_bytes + embedding_bytes, written_tokens[server.name] * model.kv_bytes_per_token
+        model, kv = models[server.name], kv_status(server)
+        pool_bytes = kv["total_blocks"] * kv["block_tokens"] * model.kv_bytes_per_token
+        held = model.step_weight_bytes + embedding_bytes, pool_bytes
         print(memory_verdict(server.name, server.resident_bytes, *held), flush=True)
 
 

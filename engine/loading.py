@@ -12,7 +12,14 @@ import torch
 from kvgate.engine.checkpoint import ModelError, find_checkpoint, find_config
 from kvgate.engine.colocation import colocated_budget
 from kvgate.engine.execution.adapter_slots import AdapterRescaler, AdapterSlots
-from kvgate.engine.execution.devices import STEP_LIMITS, load_decoder, main_device, require_kernels_for, rounded_inputs
+from kvgate.engine.execution.devices import (
+    STEP_LIMITS,
+    cpu_arithmetic,
+    load_decoder,
+    main_device,
+    require_float32,
+    require_kernels_for,
+)
 from kvgate.engine.execution.memory import (
     PoolBudget,
     free_bytes,
@@ -22,9 +29,10 @@ from kvgate.engine.execution.memory import (
     return_freed_memory,
     step_bytes,
 )
-from kvgate.engine.execution.quantization import quantize_checkpoint
 from kvgate.engine.execution.streams import SideStream
+from kvgate.engine.execution.weights import open_weights
 from kvgate.engine.host import take_share
+from kvgate.engine.kernels.arithmetic import Arithmetic
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder
 from kvgate.engine.model.families import needs_transformers, read_config
@@ -33,7 +41,6 @@ from kvgate.engine.model.weights.calibrate import METHOD_VERSION
 from kvgate.engine.model.weights.calibrated import CalibratedWeights
 from kvgate.engine.model.weights.quantize import QuantizedWeights, weight_bytes
 from kvgate.engine.model.weights.quantized_checkpoints import read_scheme
-from kvgate.engine.model.weights.random import RandomWeights
 from kvgate.engine.model.weights.smoothing import smoothed_adapter
 from kvgate.engine.model.weights.stored import StoredWeights, stamps, weight_files
 from kvgate.engine.options import NOT_COLOCATED, ColocatedEngines, EngineOptions
@@ -61,8 +68,8 @@ class LoadedModel:
     device: torch.device
     weights_id: str  # differs whenever the KV of the same tokens would
     folder: Path
+    arithmetic: Arithmetic
     rescale_adapter: AdapterRescaler = list
-    in_bfloat16: bool = False  # on a CPU
 
 
 def load_runner(options: EngineOptions, colocated: ColocatedEngines = NOT_COLOCATED) -> Runner:
@@ -92,9 +99,7 @@ def load_runner(options: EngineOptions, colocated: ColocatedEngines = NOT_COLOCA
     if options.kv_tokens is None:
         budgets = [colocated_budget(budget, colocated) for budget in budgets]
     budget = min(budgets, key=lambda each: each.spare_bytes / each.kv_bytes_per_token)
-    # A CPU's pool takes no memory until it is used, so the other replicas' may not show. One of a stated size is made
-    # to show, because a share of what is free would not be enough for it at a restart.
-    if shares_memory and options.kv_tokens is None:
+    if shares_memory and options.kv_tokens is None:  # the other replicas' pools take no memory until they are used
         budget = budget._replace(spare_bytes=budget.spare_bytes // options.replicas)
     total_blocks = pool_blocks(options.kv_tokens, *budget)
     runner_type = DecoderRunner if device.type == "cpu" else OverlappingRunner  # a CPU has no core to spare for it
@@ -103,13 +108,13 @@ def load_runner(options: EngineOptions, colocated: ColocatedEngines = NOT_COLOCA
     if isinstance(target, OverlappingRunner) and isinstance(main.decoder, GroupDecoder):
         target.confirm = main.decoder.require_all_ranks
     draft = [new_runner(model.config, model.decoder, weights_id=model.weights_id) for model in drafts]
-    dtype = "bfloat16" if main.in_bfloat16 or device.type != "cpu" else "float32"
+    dtype = "bfloat16" if main.arithmetic.bfloat16 or device.type != "cpu" else "float32"
     target.capacity = replace(target.capacity, kv_bytes_per_token=kv_bytes_per_token, dtype=dtype)
     if options.tiers:
         target.tiers, target.capacity = open_tiers(
             options.tiers, main.decoder, target.capacity, files, overlaps=overlaps
         )
-    if shares_memory and options.kv_tokens is not None:
+    if device.type == "cpu" and options.kv_tokens is not None:
         for model in models:
             prefault_pool(model.decoder, total_blocks)
     ngram = _speculates_by_default(main) if options.ngram_speculation is None else options.ngram_speculation
@@ -140,7 +145,6 @@ def load_model(options: EngineOptions, device: torch.device | None = None) -> Lo
     require_kernels_for(config)
     check_sizes(config, options)
     stored = None if options.random_weights else StoredWeights(folder, config)
-    weights: Weights = stored or RandomWeights(config, device=device)
     weights_id = f"{stored.id if stored else _random_id(folder)}/{options.quantization}/{options.kv_dtype}"
     if scheme := read_scheme(folder):
         if options.quantization not in ("none", scheme.kind):
@@ -151,39 +155,33 @@ def load_model(options: EngineOptions, device: torch.device | None = None) -> Lo
         if scheme.kind == "fp8":
             _require_fp8(device, f"The fp8 model {options.model!r}", "Use the unquantized one, with int8 quantization.")
         options = replace(options, quantization=scheme.kind)
-    if options.tensor_parallel * options.expert_parallel > 1:
-        _require_float32(options, device, "A tensor- or expert-parallel model")
-    rounded = rounded_inputs(options, device)
-    weights_id += "".join(f"/{each}-inputs" for each in rounded)
+    arithmetic = cpu_arithmetic(options, device)
+    weights_id += "/bfloat16-inputs" if arithmetic.bfloat16 else ""
+    weights_id += "/int8-inputs" if arithmetic.byte_inputs and options.quantization != "none" else ""
     if stored and scheme:
         needed_bytes = stored.file_bytes
     else:
         if options.quantization != "none" and config.mixture:
             raise ModelError("kvgate does not implement quantization for a mixture of experts. Leave it out.")
-        float_bytes = stored.float_bytes if stored and device.type == "cpu" and "bfloat16" not in rounded else 2
+        float_bytes = stored.float_bytes if stored and device.type == "cpu" and not arithmetic.bfloat16 else 2
         needed_bytes = weight_bytes(config, options.quantization, float_bytes)
     require_room_for_weights(needed_bytes if device.type == "cpu" else needed_bytes // options.ranks, device)
+    weights: Weights = open_weights(options, folder, config, device)
     rescale_adapter: AdapterRescaler = list
-    if options.quantization != "none" and not stored:
-        weights = QuantizedWeights(weights, options.quantization, config, rotated="int8" in rounded)
+    if isinstance(weights, CalibratedWeights):
+        rescale_adapter = partial(smoothed_adapter, weights.factors())
+        weights_id += f"/{weights.digest}"  # the codes depend on the last bits of this device's arithmetic
+    elif options.random_weights and options.quantization != "none":
+        weights = QuantizedWeights(weights, options.quantization, config, rotated=arithmetic.byte_inputs)
         weights_id += f"/rounded-{METHOD_VERSION}"
-    elif options.quantization != "none" and not scheme:
-        entry = quantize_checkpoint(folder, config, options.quantization, device, rotated="int8" in rounded)
-        weights = calibrated = CalibratedWeights(folder, config, entry)
-        rescale_adapter = partial(smoothed_adapter, calibrated.factors())
-        weights_id += f"/{entry.digest}"  # the codes depend on the last bits of this device's arithmetic
+    decoder: Decoder
     if options.ranks > 1:
         weights_id += f"/{options.tensor_parallel}x{options.pipeline_parallel}x{options.expert_parallel}"
-        group = GroupDecoder(options, folder, config, device)
-        return LoadedModel(config, group, device, weights_id, folder, rescale_adapter, "bfloat16" in rounded)
-    decoder = load_decoder(config, weights, device, options)
-    return_freed_memory()
-    return LoadedModel(config, decoder, device, weights_id, folder, rescale_adapter, "bfloat16" in rounded)
-
-
-def _require_float32(options: EngineOptions, device: torch.device, subject: str) -> None:
-    if options.dtype == "bfloat16" and device.type == "cpu":
-        raise ModelError(f"{subject} computes in float32 on a CPU, not in bfloat16. Leave `dtype` out.")
+        decoder = GroupDecoder(options, folder, config, device)
+    else:
+        decoder = load_decoder(config, weights, device, options)
+        return_freed_memory()
+    return LoadedModel(config, decoder, device, weights_id, folder, arithmetic, rescale_adapter)
 
 
 def _prepare_for_grammars(model: LoadedModel, random_weights: bool) -> "LLTokenizer":
@@ -212,7 +210,7 @@ def _load_through_transformers(options: EngineOptions, folder: Path, device: tor
     subject = f"Model {options.model!r} can run only through transformers"
     if options.quantization != "none" or options.ranks > 1:
         raise ModelError(f"{subject}, where kvgate does not implement quantization or parallelism. Leave them out.")
-    _require_float32(options, device, f"{subject}, which")
+    require_float32(options, device, f"{subject}, which")
     if find_spec("transformers") is None:
         raise ModelError(f"{subject}. Install it with: pip install 'kvgate[transformers]'")
     from kvgate.engine.transformers.loading import VERSION, load_through_transformers
@@ -223,7 +221,8 @@ def _load_through_transformers(options: EngineOptions, folder: Path, device: tor
         files = _random_id(folder)
     else:
         files = hashlib.sha256(repr(stamps([folder / "config.json", *weight_files(folder)])).encode()).hexdigest()
-    return LoadedModel(config, decoder, device, f"{files}/transformers-{VERSION}/{options.kv_dtype}", folder)
+    weights_id = f"{files}/transformers-{VERSION}/{options.kv_dtype}"
+    return LoadedModel(config, decoder, device, weights_id, folder, Arithmetic())
 
 
 def _random_id(folder: Path) -> str:

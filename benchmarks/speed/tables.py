@@ -60,7 +60,7 @@ def footprint_table(servers: Iterable[Server]) -> Iterator[str]:
 def memory_verdict(name: str, resident_bytes: int, weight_bytes: int, pool_bytes: int) -> str:
     extra_bytes = resident_bytes - weight_bytes - pool_bytes
     return (
-        f"{name} holds {weight_bytes / 1e6:.0f} MB of weights, {pool_bytes / 1e6:.0f} MB of held or cached KV, "
+        f"{name} holds {weight_bytes / 1e6:.0f} MB of weights, {pool_bytes / 1e6:.0f} MB of KV pool, "
         f"and {extra_bytes / 1e6:.0f} MB more: {'within' if extra_bytes <= ALLOWED_EXTRA_BYTES else 'over'} "
         f"the target of {ALLOWED_EXTRA_BYTES / 1e6:.0f} MB."
     )

@@ -11,6 +11,7 @@ from kvgate.engine.checkpoint import ModelError
 from kvgate.engine.execution.cuda_graphs import MIXED_BUCKETS, GraphDecoder
 from kvgate.engine.execution.eager import EagerDecoder
 from kvgate.engine.execution.gpu_versions import driver_cuda, installed_versions, try_kernels
+from kvgate.engine.kernels.arithmetic import Arithmetic
 from kvgate.engine.kernels.interface import Kernels
 from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.model.config import ModelConfig
@@ -84,22 +85,28 @@ def load_decoder(
     stage: PipelineStage = WHOLE_MODEL,
 ) -> Decoder:
     if device.type == "cpu":
-        from kvgate.engine.kernels.cpu.arithmetic import arithmetic_for
         from kvgate.engine.kernels.cpu.decoder import CpuDecoder
 
-        return CpuDecoder(config, weights, arithmetic_for(options.dtype), options.kv_dtype, stage)
+        return CpuDecoder(config, weights, cpu_arithmetic(options, device), options.kv_dtype, stage)
     kernels, dtype = load_kernels(device), compute_dtype(device)
     return GraphDecoder(EagerDecoder(config, weights, kernels, device, dtype, options.kv_dtype, stage))
 
 
-def rounded_inputs(options: EngineOptions, device: torch.device) -> list[str]:
-    """The types to which the CPU kernels round what they multiply. Each changes the KV that they compute."""
-    if device.type != "cpu" or options.tensor_parallel * options.expert_parallel > 1:
-        return []
-    from kvgate.engine.kernels.cpu.arithmetic import arithmetic_for
+def cpu_arithmetic(options: EngineOptions, device: torch.device) -> Arithmetic:
+    """What the CPU kernels round, which is nothing where they do not run. Raises ModelError."""
+    if device.type != "cpu":
+        return Arithmetic()
+    if options.tensor_parallel * options.expert_parallel > 1:
+        require_float32(options, device, "A tensor- or expert-parallel model")
+        return Arithmetic()
+    from kvgate.engine.kernels.cpu.target import arithmetic_for
 
-    bfloat16, byte_inputs = arithmetic_for(options.dtype)
-    return ["bfloat16"] * bfloat16 + ["int8"] * (byte_inputs and options.quantization != "none")
+    return arithmetic_for(options.dtype)
+
+
+def require_float32(options: EngineOptions, device: torch.device, subject: str) -> None:
+    if options.dtype == "bfloat16" and device.type == "cpu":
+        raise ModelError(f"{subject} computes in float32 on a CPU, not in bfloat16. Leave `dtype` out.")
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:

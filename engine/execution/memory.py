@@ -59,7 +59,7 @@ def return_freed_memory() -> None:
 
 
 def prefault_pool(decoder: Decoder, total_blocks: int) -> None:
-    """Write over a CPU's pool, so that it takes its memory at once rather than as it is used."""
+    """Write over a CPU's pool, so that no request waits for its pages and other engines see that they are taken."""
     zeros = torch.zeros(_BLOCKS_PER_WRITE, BLOCK_TOKENS * decoder.kv_bytes_per_token, dtype=torch.uint8)
     for first in range(0, total_blocks, _BLOCKS_PER_WRITE):
         blocks = range(total_blocks)[first : first + _BLOCKS_PER_WRITE]

@@ -18,18 +18,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kvgate.engine.execution.cuda_graphs import GraphDecoder
-from kvgate.engine.execution.devices import choose_device, compute_dtype, load_decoder, rounded_inputs
+from kvgate.engine.execution.devices import choose_device, compute_dtype, cpu_arithmetic, load_decoder
 from kvgate.engine.execution.memory import free_bytes, return_freed_memory
-from kvgate.engine.execution.quantization import quantize_checkpoint
+from kvgate.engine.execution.weights import open_weights
 from kvgate.engine.host import on_share, usable_cores
 from kvgate.engine.model.config import ModelConfig
 from kvgate.engine.model.decoder import Decoder, ForwardBatch
 from kvgate.engine.model.weights.base import LayerAdapter, Weights
-from kvgate.engine.model.weights.calibrated import CalibratedWeights
 from kvgate.engine.model.weights.quantize import QuantizedWeights
-from kvgate.engine.model.weights.quantized_checkpoints import read_scheme
-from kvgate.engine.model.weights.random import RandomWeights
-from kvgate.engine.model.weights.stored import StoredWeights
 from kvgate.engine.options import EngineOptions
 from kvgate.engine.parallel.communicator import Communicator
 from kvgate.engine.parallel.layout import RankLayout
@@ -111,17 +107,10 @@ def load_rank(
     if driver.type == "cuda" and layout.rank:
         torch.cuda.set_device(driver.index + layout.rank)
         device = choose_device(f"cuda:{driver.index + layout.rank}")
-    weights: Weights
-    rotated = "int8" in rounded_inputs(options, device)
-    if options.random_weights:
-        weights = ShardWeights(lambda shard: RandomWeights(config, device=device, shard=shard), config, layout)
-        if options.quantization != "none":
-            weights = QuantizedWeights(weights, options.quantization, layout.shard_config(config), rotated=rotated)
-    elif options.quantization == "none" or read_scheme(folder):
-        weights = ShardWeights(partial(StoredWeights, folder, config), config, layout)
-    else:  # the driver has just cached them
-        entry = quantize_checkpoint(folder, config, options.quantization, device, rotated=rotated)
-        weights = ShardWeights(partial(CalibratedWeights, folder, config, entry), config, layout)
+    weights: Weights = ShardWeights(partial(open_weights, options, folder, config, device), config, layout)
+    if options.random_weights and options.quantization != "none":
+        rotated = cpu_arithmetic(options, device).byte_inputs
+        weights = QuantizedWeights(weights, options.quantization, layout.shard_config(config), rotated=rotated)
     comm = Communicator(layout, device)
     if device.type == "cpu":
         with on_share(layout.rank, layout.ranks):

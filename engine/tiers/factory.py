@@ -67,7 +67,7 @@ def open_tiers(
 
 def _require_room(slots: int, block_bytes: int, capacity: Capacity) -> None:
     spare_bytes = free_bytes(torch.device("cpu"))
-    if capacity.device == "cpu":  # its pool takes memory only as it is used
+    if capacity.device == "cpu":  # its pool has not yet taken its memory
         spare_bytes = max(0, spare_bytes - capacity.total_blocks * BLOCK_TOKENS * capacity.kv_bytes_per_token)
     if slots * block_bytes > spare_bytes:
         raise ModelError(

@@ -23,9 +23,10 @@ def test_pools_of_no_stated_size_share_what_is_free(load):
     assert load(None, replicas=2).capacity.total_blocks == load(None, replicas=1).capacity.total_blocks // 2
 
 
-def test_a_stated_pool_takes_its_memory_at_once_and_may_take_all_that_the_others_left(load):
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_stated_pool_takes_its_memory_at_once_and_may_take_all_that_the_others_left(load, replicas):
     tokens = SPARE_BYTES // load(16, replicas=1).capacity.kv_bytes_per_token
     before = psutil.Process().memory_info().rss
-    runner = load(tokens, replicas=2)
+    runner = load(tokens, replicas)
     assert psutil.Process().memory_info().rss - before > 0.75 * SPARE_BYTES
     assert runner.capacity.total_blocks == tokens // 16

@@ -3,11 +3,13 @@
 import random
 from dataclasses import replace
 from itertools import pairwise
+from unittest import mock
 
 import torch
 
 from kvgate.engine.execution.eager import EagerDecoder
-from kvgate.engine.kernels.cpu.arithmetic import Arithmetic
+from kvgate.engine.kernels.arithmetic import Arithmetic
+from kvgate.engine.kernels.cpu import target
 from kvgate.engine.kernels.cpu.decoder import CpuDecoder
 from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.model.config import Mixture, ModelConfig
@@ -150,6 +152,21 @@ def assert_near_a_float32_pool(config, kv_dtype):
     weights = RandomWeights(config, torch.bfloat16, seed=1)
     decoder = cpu_decoder(config, weights, kv_dtype)
     assert_same_logits(config, decoder, cpu_decoder(config, weights), KV_TOLERANCES[kv_dtype])
+
+
+def assert_compression_changes_no_bit(config, factor=1.0):
+    def with_outliers(matrix):
+        matrix, generator = matrix.flatten() * factor, torch.Generator().manual_seed(len(matrix))
+        places = torch.randperm(len(matrix), generator=generator)[: len(matrix) // 2000]
+        matrix[places] *= torch.tensor([0, 1e-7, -1e-20, 300]).repeat(len(places))[: len(places)].bfloat16()
+        return matrix
+
+    weights = Converted(config, RandomWeights(config, torch.bfloat16, seed=1), lambda m: with_outliers(m).view(m.shape))
+    with mock.patch.object(target, "TARGET", replace(target.TARGET, compresses_bfloat16=False)):
+        plain = cpu_decoder(config, weights, arithmetic=ROUNDED)
+    compressed = cpu_decoder(config, weights, arithmetic=ROUNDED)
+    assert (4 * compressed._model.matrices["strip_bytes"] == 3 * plain._model.matrices["strip_bytes"]).all()
+    assert_same_logits(config, compressed, plain, tolerance=0)
 
 
 def assert_batch_invariant(config, convert=lambda matrix: matrix, kv_dtype="auto", arithmetic=EXACT):

@@ -20,6 +20,7 @@ from support import amx
 def check():
     import torch
 
+    from kvgate.engine.kernels.cpu import target
     from support import cpu_adapters
     from support import cpu_decoder as checks
 
@@ -39,6 +40,8 @@ def check():
     checks.assert_batch_invariant(tied)
     checks.assert_matches_reference(awkward, torch.bfloat16, checks.ROUNDED)
     checks.assert_batch_invariant(tied, arithmetic=checks.ROUNDED)
+    if target.TARGET.compresses_bfloat16:
+        checks.assert_compression_changes_no_bit(tied)
     for codes in (checks.random_codes("int8", rotated=True), checks.random_codes("int4", 32, zeros=True)):
         checks.assert_matches_dequantized(tied, codes, checks.ROUNDED)
 
@@ -50,6 +53,7 @@ def assemble(triple, cpu):
     from kvgate.engine.kernels.cpu.attention.pairs import score_pairs, weigh_pairs
     from kvgate.engine.kernels.cpu.formats import Format
     from kvgate.engine.kernels.cpu.matmul.amx import amx_tile
+    from kvgate.engine.kernels.cpu.matmul.compressed import compressed_tile
     from kvgate.engine.kernels.cpu.matmul.dot_tiles import DotWeights, dot_tile
     from kvgate.engine.kernels.cpu.matmul.tiles import float_tile, integer_tile
 
@@ -59,6 +63,8 @@ def assemble(triple, cpu):
         tiles += [(score_pairs, Format.BFLOAT16), (weigh_pairs, Format.BFLOAT16), (dot_tile, DotWeights.BFLOAT16)]
     if target.TARGET.byte_dot:
         tiles += [(dot_tile, DotWeights.INT8_ROTATED), (dot_tile, DotWeights.INT4)]
+    if target.TARGET.compresses_bfloat16:
+        tiles.append((compressed_tile, DotWeights.BFLOAT16))
     if target.TARGET.amx:
         tiles.append((amx_tile, DotWeights.BFLOAT16))
     llvm.initialize_all_targets()

@@ -8,7 +8,7 @@ import torch
 from kvgate.engine.core import EngineCore
 from kvgate.engine.execution.devices import StepLimits
 from kvgate.engine.execution.eager import EagerDecoder
-from kvgate.engine.kernels.cpu.arithmetic import Arithmetic
+from kvgate.engine.kernels.arithmetic import Arithmetic
 from kvgate.engine.kernels.cpu.decoder import CpuDecoder
 from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.model.families import read_config

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvgate.engine.kernels.cpu.arithmetic import Arithmetic
+from kvgate.engine.kernels.arithmetic import Arithmetic
 from kvgate.engine.kernels.cpu.attention.attend import MAX_HEAD_DIM, new_scratch
 from kvgate.engine.kernels.cpu.attention.pages import by_block, new_pool, page_format
 from kvgate.engine.kernels.cpu.attention.pairs import pair_format

@@ -22,6 +22,8 @@ class Format(IntEnum):
 
 BITS = {Format.FLOAT32: 32, Format.BFLOAT16: 16, Format.FLOAT16: 16, Format.INT8: 8, Format.INT4: 4, Format.INT16: 16}
 SHORTS, BYTES = ir.VectorType(I16, LANES), ir.VectorType(I8, LANES)
+LARGEST_CODE = 127  # of INT8, with a scale and no zero point
+LEAST_PEAK = 1e-30  # so that a vector of zeros has a scale
 
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 _HALF_BIAS = 2.0**112  # between the exponents of float16 and float32

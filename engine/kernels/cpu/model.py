@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvgate.engine.kernels.cpu.arithmetic import Arithmetic
+from kvgate.engine.kernels.arithmetic import Arithmetic
 from kvgate.engine.kernels.cpu.matmul.layout import MATRIX
 from kvgate.engine.kernels.cpu.matmul.packing import pack_matrix, padded, row_reader
 from kvgate.engine.kernels.cpu.memory import Arena, Counts, Floats, Records

@@ -155,7 +155,7 @@ def _look_up(thread: ThreadContext, tokens: Indices, matrix: Any, reader: int, w
         weights = matrix.address + panel // TASK_PANELS * matrix.strip_bytes + panel % TASK_PANELS * run_bytes
         tables = matrix.tables + panel * matrix.table_bytes
         invoke(reader, (at(out, (row, 0)), width, weights, lane, matrix.plane_bytes, tables, matrix.table_group))
-        for column in range(width if matrix.group else 0):
+        for column in range(width if matrix.scale else 0):
             out[row, column] *= matrix.scale
         for column in range(width, out.shape[1]):
             out[row, column] = 0  # an earlier row may have left NaN in the padding

@@ -8,6 +8,9 @@ import llvmlite.binding as llvm
 import numba
 from numba.core.codegen import get_host_cpu_features
 
+from kvgate.engine.kernels.arithmetic import Arithmetic
+from kvgate.engine.options import Dtype
+
 # LLVM knows these to have `bfdot` and `usdot`, though it does not list them among a host's features.
 _ARM_WITH_DOTS = ("neoverse-v1", "neoverse-v2", "neoverse-v3", "neoverse-n2", "neoverse-n3", "grace")
 
@@ -31,6 +34,7 @@ class CpuTarget:
     bfloat16_pack: str = ""  # rounds $1 and then $2 into $0
     amx: str = ""  # the prefix of AMX's intrinsics
     prefers_bfloat16: bool = False  # it multiplies those faster than float32
+    compresses_bfloat16: bool = False  # it has units to spare that restore weights while the others multiply
 
 
 def target_for(features: str, name: str = "") -> CpuTarget:
@@ -44,7 +48,7 @@ def target_for(features: str, name: str = "") -> CpuTarget:
         if "avx512bf16" in present:
             target = replace(target, bfloat16_dot="vdpbf16ps $2, $1, $0", bfloat16_pack="vcvtne2ps2bf16 $1, $2, $0")
             if "sse4a" in present:  # AMD's alone. Intel's `vdpbf16ps` is no faster than two float32 multiply-adds.
-                target = replace(target, prefers_bfloat16=True, planes=1)
+                target = replace(target, prefers_bfloat16=True, compresses_bfloat16=True, planes=1)
             if "amx-bf16" in present:
                 target = replace(target, amx="llvm.x86.", prefers_bfloat16=True, planes=1)
         return target
@@ -59,6 +63,12 @@ def target_for(features: str, name: str = "") -> CpuTarget:
         return target
     product = "llvm.x86.sse2.pmadd.wd" if "sse2" in present else ""
     return CpuTarget(lanes=4, tile_rows=3, converts_float16=False, pair_product=product)
+
+
+def arithmetic_for(dtype: Dtype) -> Arithmetic:
+    if dtype == "float32":
+        return Arithmetic()
+    return Arithmetic(dtype == "bfloat16" or TARGET.prefers_bfloat16, bool(TARGET.byte_dot))
 
 
 def _obtain_amx() -> bool:

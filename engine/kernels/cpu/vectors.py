@@ -97,11 +97,6 @@ def silu(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 
 @instruction(numba.float32)
-def first_lane(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-    return builder.extract_element(vector, I32(0))
-
-
-@instruction(numba.float32)
 def lane_sum(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return builder.extract_element(emit.fold(builder, vector, builder.fadd), I32(0))
 

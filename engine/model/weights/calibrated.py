@@ -57,7 +57,7 @@ class CalibratedWeights(StoredWeights):
 
     def __init__(self, folder: Path, config: ModelConfig, entry: CacheEntry, shard: ShardFn = unsharded) -> None:
         super().__init__(folder, config, shard)
-        self._files = entry.files
+        self.digest, self._files = entry.digest, entry.files
         self._loaded: dict[str, dict[str, Tensor]] = {}  # the latest file
 
     def head(self) -> Matrix:

@@ -43,7 +43,7 @@ class QuantizedWeights:
         return self._quantize(head, "int8")
 
 
-def weight_bytes(config: ModelConfig, quantization: Quantization, float_bytes: int) -> int:
+def weight_bytes(config: ModelConfig, quantization: Quantization, float_bytes: float) -> int:
     """What the weights take once a decoder has packed them, less its padding."""
     vocabulary = config.vocab_size * config.hidden_size
     in_layers = sum(math.prod(shape) for name, shape in matrix_shapes(config).items() if name != "lm_head")
@@ -52,4 +52,4 @@ def weight_bytes(config: ModelConfig, quantization: Quantization, float_bytes: i
     int4_bytes = mean_int4_bits(config.hidden_size, in_layers, vocabulary) / 8
     layer_bytes = {"none": float_bytes, "int4": int4_bytes}.get(quantization, 1)
     head_bytes = float_bytes if quantization == "none" else 1
-    return int(in_layers * layer_bytes) + vocabulary * head_bytes + unquantized * float_bytes
+    return int(in_layers * layer_bytes + vocabulary * head_bytes + unquantized * float_bytes)

@@ -27,7 +27,7 @@ from kvgate.engine.kernels.cpu.attention.spans import PRIVATE, SEGMENT_TOKENS, A
 from kvgate.engine.kernels.cpu.emit import LOG2_E, pointers
 from kvgate.engine.kernels.cpu.jit import compiled, instruction
 from kvgate.engine.kernels.cpu.matmul.layout import tiled
-from kvgate.engine.kernels.cpu.memory import Floats, Indices, zeros
+from kvgate.engine.kernels.cpu.memory import Floats, Indices, round_up, zeros
 from kvgate.engine.kernels.cpu.routines import invoke
 from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TILE_ROWS
 from kvgate.engine.kernels.cpu.threads import ThreadContext, claim, claimed
@@ -35,7 +35,6 @@ from kvgate.engine.kernels.cpu.vectors import (
     VECTOR,
     at,
     exp2,
-    first_lane,
     fma,
     in_pairs,
     lane_maximum,
@@ -63,6 +62,7 @@ class AttentionScratch(NamedTuple):
     scores: Floats  # [threads, TILE_ROWS, ATTENTION_STRIDE]
     pages: NDArray[np.int64]  # [threads, 3, pages in a segment] addresses of KEYS, VALUES and _NEXT_KEYS
     parts: Floats  # [parts, queries in a span, ATTENTION_STRIDE]
+    weights: Floats  # [threads, parts * queries in a span], for a merge
 
 
 def new_scratch(config: ModelConfig, threads: int, parts: int) -> AttentionScratch:
@@ -72,6 +72,7 @@ def new_scratch(config: ModelConfig, threads: int, parts: int) -> AttentionScrat
         scores=zeros(threads, TILE_ROWS, ATTENTION_STRIDE),
         pages=np.zeros((threads, 3, _SEGMENT_PAGES), np.int64),
         parts=zeros(parts, queries, ATTENTION_STRIDE),
+        weights=zeros(threads, round_up(parts * queries, LINE_FLOATS)),
     )
 
 
@@ -95,7 +96,7 @@ def attend(
     kv_heads, head_dim = pool.shape[1], kv_format.head_dim
     group = heads // kv_heads
     queries, scores, pages = scratch.queries[thread.rank], scratch.scores[thread.rank], scratch.pages[thread.rank]
-    parts, pieces, merges = scratch.parts, spans.pieces, spans.merges
+    parts, weights, pieces, merges = scratch.parts, scratch.weights[thread.rank], spans.pieces, spans.merges
     scale = splat(LOG2_E / math.sqrt(head_dim))  # scores are powers of two
 
     while claim(thread, kv_heads * len(pieces)):
@@ -111,7 +112,7 @@ def attend(
 
         part = thread.rank * spans.private_parts if span.part == PRIVATE else span.part + kv_head * span.head_parts
         for segment in range(span.first_segment, span.end_segment):
-            if segment < _first_seen_segment(span.position, window):
+            if segment < _seen_segments(span.position, window)[0]:
                 continue
             _list_pages(pages, KEYS, pool, KEYS, kv_head, tables, span, segment)
             _list_pages(pages, VALUES, pool, VALUES, kv_head, tables, span, segment)
@@ -124,12 +125,12 @@ def attend(
             own = parts[part + segment, span.part_row * group :]
             _attend_segment(queries, span.rows * group, group, kv_format, visible, window, pages, scores, own)
         if span.part == PRIVATE:
-            _merge(parts, part, span, window, kv_head, group, head_dim, out)
+            _merge(parts[part:], span, window, kv_head, group, head_dim, weights, out)
 
     while claim(thread, kv_heads * len(merges)):
         task = claimed(thread)
         kv_head, span = task // len(merges), merges[task % len(merges)]
-        _merge(parts, span.part + kv_head * span.head_parts, span, window, kv_head, group, head_dim, out)
+        _merge(parts[span.part + kv_head * span.head_parts :], span, window, kv_head, group, head_dim, weights, out)
 
 
 @compiled
@@ -173,47 +174,58 @@ def _attend_segment(
             rows = at(queries, (first, 0))
             invoke(kv_format.score, (at(scores, (0, 0)), end - first, rows, most, keys, after_keys, head_dim))
 
-        if kv_format.soften:
-            if most > 0:
-                _hide_unseen(scores, first, end, group, visible, window, most)
-                rows = at(scores, (0, 0))
-                invoke(kv_format.soften, (rows, end - first, most, at(part, (first, _PEAK))))
-                invoke(kv_format.weigh, (at(part, (first, 0)), end - first, rows, most, values, after_values, head_dim))
-            continue
-
-        for query in range(first, end):
-            tokens = max(0, min(visible + query // group, SEGMENT_TOKENS))
-            if kv_format.scales_offset:
-                _apply_scales(scores, query - first, tokens, pages[KEYS], kv_format.scales_offset)
-            for token in range(min(visible + query // group - window, tokens) if window else 0):
-                scores[query - first, token] = -math.inf
-            part[query, _PEAK], part[query, _MASS] = _exponentiate(scores, query - first, tokens)
-            if kv_format.scales_offset:
-                _apply_scales(scores, query - first, tokens, pages[VALUES], kv_format.scales_offset)
-            for dim in range(0, head_dim, LANES):
-                store(at(part, (query, dim)), splat(0.0))
-
-        # A zero weight would not hide a NaN, so a token's value meets only the queries that can see it.
-        weighed = 0
-        for query in range(first, end):
-            tokens = min(visible + query // group, SEGMENT_TOKENS)
-            if tokens > weighed:
-                sums, weights = at(part, (query, 0)), at(scores, (query - first, 0))
-                invoke(kv_format.weigh, (sums, end - query, weights, weighed, tokens, values, after_values, head_dim))
-                weighed = tokens
+        if not kv_format.soften:
+            _weigh_floats(scores, first, end, group, kv_format, visible, window, pages, after_values, part)
+        elif most > 0:
+            for query in range(first, end if window or visible < SEGMENT_TOKENS else first):
+                _hide_unseen(scores, query - first, visible + query // group, window, most)
+            rows = at(scores, (0, 0))
+            invoke(kv_format.soften, (rows, end - first, most, at(part, (first, _PEAK))))
+            invoke(kv_format.weigh, (at(part, (first, 0)), end - first, rows, most, values, after_values, head_dim))
 
 
 @compiled
-def _hide_unseen(scores: Floats, first: int, end: int, group: int, visible: int, window: int, most: int) -> None:
-    """Give queries `first` to `end` the lowest score for each token that they cannot see, up to a run's end."""
-    if visible >= SEGMENT_TOKENS and not window:
-        return
+def _weigh_floats(
+    scores: Floats,
+    first: int,
+    end: int,
+    group: int,
+    kv_format: PageFormat,
+    visible: int,
+    window: int,
+    pages: NDArray[np.int64],
+    ahead: int,
+    part: Floats,
+) -> None:
+    """Make the parts of queries `first` to `end` from their scores, on pages that are not of pairs."""
     for query in range(first, end):
-        seen = visible + query // group
-        for token in range(max(0, seen), -(-most // RUN_TOKENS) * RUN_TOKENS, LANES):
-            store(at(scores, (query - first, token)), splat(-math.inf))
-        for token in range(min(seen - window, most) if window else 0):
-            scores[query - first, token] = -math.inf
+        tokens = max(0, min(visible + query // group, SEGMENT_TOKENS))
+        if kv_format.scales_offset:
+            _apply_scales(scores, query - first, tokens, pages[KEYS], kv_format.scales_offset)
+        _hide_unseen(scores, query - first, visible + query // group, window, tokens)
+        part[query, _PEAK], part[query, _MASS] = _exponentiate(scores, query - first, tokens)
+        if kv_format.scales_offset:
+            _apply_scales(scores, query - first, tokens, pages[VALUES], kv_format.scales_offset)
+        for dim in range(0, kv_format.head_dim, LANES):
+            store(at(part, (query, dim)), splat(0.0))
+
+    # A zero weight would not hide a NaN, so a token's value meets only the queries that can see it.
+    weighed, values = 0, at(pages, (VALUES, 0))
+    for query in range(first, end):
+        tokens = min(visible + query // group, SEGMENT_TOKENS)
+        if tokens > weighed:
+            sums, weights = at(part, (query, 0)), at(scores, (query - first, 0))
+            invoke(kv_format.weigh, (sums, end - query, weights, weighed, tokens, values, ahead, kv_format.head_dim))
+            weighed = tokens
+
+
+@compiled
+def _hide_unseen(scores: Floats, row: int, seen: int, window: int, tokens: int) -> None:
+    """Give the lowest score to all but the last `window` of the first `seen`, up to the end of the run of `tokens`."""
+    for token in range(max(0, seen), -(-tokens // RUN_TOKENS) * RUN_TOKENS, LANES):
+        store(at(scores, (row, token)), splat(-math.inf))
+    for token in range(min(seen - window, tokens) if window else 0):
+        scores[row, token] = -math.inf
 
 
 @compiled
@@ -227,8 +239,6 @@ def _apply_scales(scores: Floats, row: int, tokens: int, pages: NDArray[np.int64
 @compiled
 def _exponentiate(scores: Floats, row: int, tokens: int) -> tuple[float, float]:
     """Turn a row's first `tokens` scores into weights. Returns the highest score and the sum of the weights."""
-    for token in range(tokens, -(-tokens // RUN_TOKENS) * RUN_TOKENS, LANES):
-        store(at(scores, (row, token)), splat(-math.inf))
     peaks = splat(-math.inf)
     for token in range(0, tokens, RUN_TOKENS):
         nearby = load(at(scores, (row, token)))
@@ -252,45 +262,50 @@ def _exponentiate_run(builder: ir.IRBuilder, address: ir.Value, peak: ir.Value) 
 
 
 @compiled
-def _first_seen_segment(position: int, window: int) -> int:
-    return max(0, position + 1 - window) // SEGMENT_TOKENS if window else 0
+def _seen_segments(position: int, window: int) -> tuple[int, int]:
+    return max(0, position + 1 - window) // SEGMENT_TOKENS if window else 0, position // SEGMENT_TOKENS + 1
 
 
 @compiled
 def _merge(
-    parts: Floats, start: int, span: Any, window: int, kv_head: int, group: int, head_dim: int, out: Floats
+    parts: Floats, span: Any, window: int, kv_head: int, group: int, head_dim: int, weights: Floats, out: Floats
 ) -> None:
-    """Add up each query's parts, whose segments count from index `start`, and write the result out in tile order."""
+    """Add up each query's parts, one for each segment, and write the result out in tile order."""
+    _find_weights(parts, span, window, group, weights)
+    index = 0
     for row in range(span.rows):
-        first = start + _first_seen_segment(span.position + row, window)
-        end = start + (span.position + row) // SEGMENT_TOKENS + 1
+        first, end = _seen_segments(span.position + row, window)
         for head in range(group):
             query, column = (span.part_row + row) * group + head, (kv_head * group + head) * head_dim
-            if end > first + 1:
-                _add_parts(parts, first, end, query, head_dim)
-            scale = splat(1 / parts[first, query, _MASS])
+            mass = 0.0
+            for part in range(first, end):
+                mass += weights[index + part - first] * parts[part, query, _MASS]
+            scale = splat(1 / np.float32(mass))
             for dim in range(0, head_dim, LANES):
-                result = load(at(parts, (first, query, dim))) * scale
+                total = splat(0.0)
+                for part in range(first, end):
+                    total = fma(splat(weights[index + part - first]), load(at(parts, (part, query, dim))), total)
                 if head_dim % LANES == 0:
-                    store(at(out, tiled(span.out_row + row, column + dim)), result)
+                    store(at(out, tiled(span.out_row + row, column + dim)), total * scale)
                 else:
-                    store(at(parts, (first, query, dim)), result)
+                    store(at(parts, (first, query, dim)), total * scale)
                     for lane in range(dim, min(dim + LANES, head_dim)):
                         out[tiled(span.out_row + row, column + lane)] = parts[first, query, lane]
+            index += end - first
 
 
 @compiled
-def _add_parts(parts: Floats, first: int, end: int, query: int, head_dim: int) -> None:
-    """Merge a query's parts `first` to `end` into the first of them."""
-    peak, mass = parts[first, query, _PEAK], 0.0
-    for part in range(first + 1, end):
-        peak = max(peak, parts[part, query, _PEAK])
-    for part in range(first, end):  # each peak gives way to its part's weight
-        parts[part, query, _PEAK] = weight = first_lane(exp2(splat(parts[part, query, _PEAK] - peak)))
-        mass += weight * parts[part, query, _MASS]
-    parts[first, query, _MASS] = mass
-    for dim in range(0, head_dim, LANES):
-        total = splat(0.0)
-        for part in range(first, end):
-            total = fma(splat(parts[part, query, _PEAK]), load(at(parts, (part, query, dim))), total)
-        store(at(parts, (first, query, dim)), total)
+def _find_weights(parts: Floats, span: Any, window: int, group: int, weights: Floats) -> None:
+    """The weight of each part of each query, side by side so that one vector exponentiates many."""
+    index = 0
+    for row in range(span.rows):
+        first, end = _seen_segments(span.position + row, window)
+        for query in range((span.part_row + row) * group, (span.part_row + row + 1) * group):
+            peak = parts[first, query, _PEAK]
+            for part in range(first + 1, end):
+                peak = max(peak, parts[part, query, _PEAK])
+            for part in range(first, end):
+                weights[index] = parts[part, query, _PEAK] - peak
+                index += 1
+    for start in range(0, index, LANES):
+        store(at(weights, (start,)), exp2(load(at(weights, (start,)))))

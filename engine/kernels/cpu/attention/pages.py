@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from kvgate.engine.kernels.cpu import emit
 from kvgate.engine.kernels.cpu.emit import FLOAT, I32, I64, advance, loop, pointers
-from kvgate.engine.kernels.cpu.formats import BITS, Format, narrow, widen, widen_pair
+from kvgate.engine.kernels.cpu.formats import BITS, LARGEST_CODE, LEAST_PEAK, Format, narrow, widen, widen_pair
 from kvgate.engine.kernels.cpu.memory import reserve
 from kvgate.engine.kernels.cpu.routines import routine
 from kvgate.engine.kernels.cpu.target import LANES, LINE_FLOATS, TILE_COLUMNS
@@ -28,8 +28,6 @@ from kvgate.engine.scheduling.plan import BLOCK_TOKENS
 KEYS, VALUES = 0, 1
 KvPages = NDArray[np.uint8]
 
-_LARGEST_CODE = 127
-_LEAST_PEAK = 1e-30  # so that a vector of zeros has a scale
 
 # Floats between rows of attention's buffers. A constant, so that one register addresses every row;
 # an odd number of cache lines, so that the rows fall in different cache sets.
@@ -105,8 +103,8 @@ def write_token(
         if stored == Format.INT8:
             peak = _peak(builder, source, head_dim)
             scale = advance(builder, advance(builder, page, head_dim, BLOCK_TOKENS), token, 4)
-            emit.store(builder, scale, 0, builder.fdiv(peak, FLOAT(_LARGEST_CODE)))
-            factor = builder.fdiv(FLOAT(_LARGEST_CODE), peak)
+            emit.store(builder, scale, 0, builder.fdiv(peak, FLOAT(LARGEST_CODE)))
+            factor = builder.fdiv(FLOAT(LARGEST_CODE), peak)
 
         vectors = builder.udiv(head_dim, I64(LANES))
         with cgutils.for_range(builder, vectors) as vector:
@@ -125,7 +123,7 @@ def write_token(
 
 def _peak(builder: ir.IRBuilder, source: ir.Value, count: ir.Value) -> ir.Value:
     """The largest magnitude, or NaN if there is one. Without their signs, floats are in the order of their bits."""
-    peak = cgutils.alloca_once_value(builder, builder.bitcast(FLOAT(_LEAST_PEAK), I32))
+    peak = cgutils.alloca_once_value(builder, builder.bitcast(FLOAT(LEAST_PEAK), I32))
     with loop(builder, I64(0), count) as index:
         bits = builder.and_(emit.load(builder, advance(builder, source, index, 4), 0, I32), I32(2**31 - 1))
         builder.store(emit.call(builder, "llvm.smax.i32", I32, builder.load(peak), bits), peak)

@@ -18,10 +18,11 @@ from numba.core import cgutils
 from kvgate.engine.kernels.cpu import emit, target
 from kvgate.engine.kernels.cpu.dots import bfloat16_dot, byte_dot, half_of, to_pairs
 from kvgate.engine.kernels.cpu.emit import FLOAT, FLOATS, I32, I64, ROUNDER, WORDS, advance, constant, loop, pointers
-from kvgate.engine.kernels.cpu.formats import BYTES, Format, widen
+from kvgate.engine.kernels.cpu.formats import BYTES, LARGEST_CODE, LEAST_PEAK, Format, widen
 from kvgate.engine.kernels.cpu.matmul.layout import (
     LARGEST_GROUP,
     TABLE_BYTES,
+    TABLES_AHEAD_BYTES,
     WORD_RUN,
     WORD_TURN,
     locate,
@@ -67,10 +68,7 @@ class DotWeights(Enum):
         return 8 if self == DotWeights.INT4 else 128
 
 
-_LARGEST_CODE = 127
-_LEAST_PEAK = 1e-30  # so that a group of zeros has a scale
 _HEAD_BYTES = 2 * LINE_BYTES  # a group's scales and sums
-_TABLES_AHEAD_BYTES = 2048
 _TURN_OFFSETS = range(0, 4 * WORD_TURN, 4 * LANES)
 
 
@@ -173,7 +171,7 @@ def _add_group(
     builder: ir.IRBuilder, kind: DotWeights, tile: Tile, table: ir.Value, head: ir.Value, totals: ir.Value
 ) -> None:
     if by_group := not kind.by_row:
-        emit.prefetch(builder, advance(builder, table, I64(_TABLES_AHEAD_BYTES)), TABLE_BYTES)
+        emit.prefetch(builder, advance(builder, table, I64(TABLES_AHEAD_BYTES)), TABLE_BYTES)
     for half in range(2):
         scales, zeros = _table(builder, kind, table, half) if by_group else (None, None)
         for row, pair in enumerate(tile.sums):
@@ -227,7 +225,7 @@ def round_row(
     with loop(builder, I64(0), builder.udiv(turns, group_turns)) as group:
         head = advance(builder, tile, builder.mul(group, _group_bytes(builder, group_turns)))
         first = builder.mul(group, group_turns)
-        peaks = cgutils.alloca_once_value(builder, builder.bitcast(constant(_LEAST_PEAK), WORDS))
+        peaks = cgutils.alloca_once_value(builder, builder.bitcast(constant(LEAST_PEAK), WORDS))
         with loop(builder, I64(0), group_turns) as step:
             vectors = floats(builder.add(first, step))
             vectors = _rotate(builder, vectors) if kind == DotWeights.INT8_ROTATED else vectors
@@ -236,7 +234,7 @@ def round_row(
             sizes = (builder.bitcast(emit.magnitude(builder, vector), WORDS) for vector in vectors)
             builder.store(reduce(higher, sizes, builder.load(peaks)), peaks)
         peak = builder.extract_element(builder.bitcast(emit.fold(builder, builder.load(peaks), higher), FLOATS), I32(0))
-        factor = emit.splat(builder, builder.fdiv(FLOAT(_LARGEST_CODE), peak))
+        factor = emit.splat(builder, builder.fdiv(FLOAT(LARGEST_CODE), peak))
 
         sums = cgutils.alloca_once_value(builder, constant(0, WORDS))
         with loop(builder, I64(0), group_turns) as step:
@@ -249,7 +247,7 @@ def round_row(
                 builder.store(builder.sub(builder.load(sums), codes), sums)
         less_sum = builder.extract_element(emit.fold(builder, builder.load(sums), builder.add), I32(0))
         own = advance(builder, head, row, 4)
-        emit.store(builder, own, 0, builder.fmul(peak, FLOAT(1 / _LARGEST_CODE)))
+        emit.store(builder, own, 0, builder.fmul(peak, FLOAT(1 / LARGEST_CODE)))
         if kind.by_row:
             emit.store(builder, own, LINE_BYTES, builder.mul(less_sum, I32(kind.code_offset)))
         else:

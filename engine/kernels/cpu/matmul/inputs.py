@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from kvgate.engine.kernels.cpu import emit
 from kvgate.engine.kernels.cpu.emit import ROUNDER, WORDS
-from kvgate.engine.kernels.cpu.formats import SHORTS
+from kvgate.engine.kernels.cpu.formats import LEAST_PEAK, SHORTS
 from kvgate.engine.kernels.cpu.jit import compiled, instruction
 from kvgate.engine.kernels.cpu.matmul.layout import WORD_TURN, tiled
 from kvgate.engine.kernels.cpu.memory import Floats, zeros
@@ -17,7 +17,6 @@ from kvgate.engine.kernels.cpu.threads import ThreadContext, claim, claimed
 from kvgate.engine.kernels.cpu.vectors import at, fma, lane_maximum, lane_sum, load, maximum, splat
 
 _LARGEST = 32767
-_LEAST_PEAK = 1e-30  # so that a row of zeros has a scale
 
 
 class QuantizedInputs(NamedTuple):
@@ -53,7 +52,7 @@ def quantize_inputs(thread: ThreadContext, inputs: Floats, rows: int, matrix: An
     while claim(thread, -(-rows // TILE_ROWS)):
         tile = claimed(thread)
         for row in range(min(TILE_ROWS, rows - tile * TILE_ROWS)):
-            peaks = splat(_LEAST_PEAK)
+            peaks = splat(LEAST_PEAK)
             for column in range(0, matrix.depth, WORD_TURN):
                 source = at(inputs, tiled(tile * TILE_ROWS + row, column))
                 nearby = splat(0.0)

@@ -32,11 +32,12 @@ WORD_TURN = LINE_BYTES // 2  # where a word holds several inputs: a cache line o
 WORD_RUN = WORD_TURN // PLANES
 LARGEST_GROUP = 512  # so many products of 8 and 16 bits cannot overflow 32
 TABLE_BYTES = 2 * 2 * TILE_COLUMNS  # a panel's float16 scales for one group, then its zeros
+TABLES_AHEAD_BYTES = 2048  # for prefetching
 
 # A matrix as compiled code sees it. The format is data, not a type, so one compiled step serves every checkpoint.
 MATRIX = np.dtype(
     [
-        ("scale", np.float32),  # multiplies the scales in `tables`, which keeps them in float16's range
+        ("scale", np.float32),  # a power of two that keeps what is stored in range, or 0 for plain floats
         ("address", np.int64),
         ("format", np.int64),
         ("tile", np.int64),  # the routine that multiplies by it
@@ -48,10 +49,13 @@ MATRIX = np.dtype(
         ("strips", np.int64),
         ("plane_bytes", np.int64),
         ("strip_bytes", np.int64),  # in each plane
-        ("group", np.int64),  # inputs whose products are added exactly; this, the rest and `scale` are 0 for floats
+        ("group", np.int64),  # inputs whose products are added exactly; 0 for floats
         ("table_group", np.int64),  # weights that share a scale: one group, or for a dot-product tile several
         ("table_bytes", np.int64),  # for each panel
-        ("tables", np.int64),  # the address of [panels, groups, TABLE_BYTES]
+        (
+            "tables",
+            np.int64,
+        ),  # the address of [panels, groups, TABLE_BYTES], or of a compressed matrix's own
     ],
     align=True,
 )

@@ -7,10 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kvgate.engine.kernels.arithmetic import Arithmetic
 from kvgate.engine.kernels.cpu import target
-from kvgate.engine.kernels.cpu.arithmetic import Arithmetic
 from kvgate.engine.kernels.cpu.formats import BITS, Format
 from kvgate.engine.kernels.cpu.matmul.amx import amx_tile
+from kvgate.engine.kernels.cpu.matmul.compressed import (
+    compress,
+    compressed_tile,
+    compressing_scale,
+    read_compressed_row,
+)
 from kvgate.engine.kernels.cpu.matmul.dot_tiles import DotWeights, dot_tile, read_dot_row, round_row
 from kvgate.engine.kernels.cpu.matmul.layout import (
     FLOAT_RUN,
@@ -40,8 +46,12 @@ def pack_matrix(matrix: Matrix, arena: Arena, arithmetic: Arithmetic, *, gated: 
         _pack_integers(record, matrix, arena, gated, arithmetic.byte_inputs)
     elif arithmetic.bfloat16:
         matrix = arranged(matrix.bfloat16(), WORD_TURN, gated)
-        _deal(_reserve(record, matrix, Format.BFLOAT16, WORD_TURN, arena), matrix, torch.int32)
-        _use_dots(record, DotWeights.BFLOAT16)
+        if target.TARGET.compresses_bfloat16 and (scale := compressing_scale(matrix)):
+            compress(record, matrix, scale, arena)
+            _use_dots(record, DotWeights.BFLOAT16, compressed_tile)
+        else:
+            _deal(_reserve(record, matrix, Format.BFLOAT16, WORD_TURN, arena), matrix, torch.int32)
+            _use_dots(record, DotWeights.BFLOAT16, amx_tile if target.TARGET.amx else dot_tile)
     else:
         stored, matrix = _FLOAT_FORMATS[matrix.dtype], arranged(matrix, FLOAT_TURN, gated)
         planes = _reserve(record, matrix, stored, FLOAT_TURN, arena)
@@ -55,6 +65,8 @@ def pack_matrix(matrix: Matrix, arena: Arena, arithmetic: Arithmetic, *, gated: 
 
 def row_reader(record: Records) -> int:
     """The routine that reads one row of a packed matrix back."""
+    if record["format"] == Format.BFLOAT16 and record["tables"]:
+        return routine(read_compressed_row, DotWeights.BFLOAT16)
     if record["rounder"]:
         return routine(read_dot_row, DotWeights(int(record["dot_weights"])))
     return routine(read_row, Format(int(record["format"])))
@@ -79,7 +91,7 @@ def _pack_integers(record: Records, matrix: QuantizedMatrix, arena: Arena, gated
             kind, table_group = DotWeights.INT8_ROTATED if matrix.rotated else DotWeights.INT8_ROWS, depth
         codes = codes.view(torch.uint8) + kind.code_offset
         _deal(planes, codes[:, :1] + 16 * codes[:, 1:] if stored == Format.INT4 else codes, torch.int32)
-        _use_dots(record, kind)
+        _use_dots(record, kind, dot_tile)
     else:
         _deal(
             planes,
@@ -122,8 +134,7 @@ def _deal(planes: Tensor, matrix: Tensor, unit: torch.dtype) -> None:
     by_output.copy_(units.view(by_output.shape))
 
 
-def _use_dots(record: Records, kind: DotWeights) -> None:
-    tile: Emitter = amx_tile if target.TARGET.amx and kind == DotWeights.BFLOAT16 else dot_tile
+def _use_dots(record: Records, kind: DotWeights, tile: Emitter) -> None:
     record["tile"], record["rounder"] = routine(tile, kind), routine(round_row, kind)
     record["dot_weights"], record["input_bytes"] = kind.value, 4 // kind.word_inputs
 

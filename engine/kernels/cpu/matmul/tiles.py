@@ -24,6 +24,7 @@ from kvgate.engine.kernels.cpu.matmul.layout import (
     FLOAT_RUN,
     FLOAT_TURN,
     TABLE_BYTES,
+    TABLES_AHEAD_BYTES,
     WORD_RUN,
     locate,
     pick_column,
@@ -43,7 +44,6 @@ from kvgate.engine.kernels.cpu.tiles import SHORT_ROWS, Tile, passes
 LOW_CODE_OFFSET = 8
 
 _PAIRS = ir.VectorType(I16, 2 * LANES)
-_TABLES_AHEAD_BYTES = 2048
 _TALLEST_UNROLLED = 8  # LLVM spills the sums of taller tiles, and of any without `PAIR_PRODUCT`
 
 
@@ -146,7 +146,7 @@ def integer_tile(
                             _accumulate(builder, tile, column, _load_codes(builder, stored, packed))
             for tile, panel, total in zip(tiles, panels, totals, strict=True):
                 table = advance(builder, tables, builder.add(builder.mul(panel, groups), group), TABLE_BYTES)
-                emit.prefetch(builder, advance(builder, table, I64(_TABLES_AHEAD_BYTES)), TABLE_BYTES)
+                emit.prefetch(builder, advance(builder, table, I64(TABLES_AHEAD_BYTES)), TABLE_BYTES)
                 _add_group(builder, stored, tile, table, factors, total)
 
 

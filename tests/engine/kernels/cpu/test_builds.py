@@ -13,8 +13,7 @@ import pytest
 
 import support
 from kvgate.engine.kernels.cpu import jit
-from kvgate.engine.kernels.cpu.arithmetic import arithmetic_for
-from kvgate.engine.kernels.cpu.target import TARGET, target_for
+from kvgate.engine.kernels.cpu.target import TARGET, arithmetic_for, target_for
 from support.cpu_targets import assemble
 
 # name: (features, triple, cpu, a multiplication of whole registers). The host's own shape is tested in test_decoder.py.
@@ -30,6 +29,12 @@ PROCESSORS = {
         "x86_64-linux-gnu",
         "sapphirerapids",
         r"(vfmadd\w+ps|vpmaddwd|vpdp|vdpbf16ps).*zmm|tdpbf16ps\s+%tmm",
+    ),
+    "zen": (
+        "+avx512f,+avx512bw,+avx512vnni,+avx512bf16,+sse4a",
+        "x86_64-linux-gnu",
+        "znver4",
+        r"(vfmadd\w+ps|vpmaddwd|vpdp|vdpbf16ps).*zmm",
     ),
     "avx2": ("+avx2,+f16c,+avxvnni", "x86_64-linux-gnu", "alderlake", r"(vfmadd\w+ps|vpmaddwd|vpdp).*ymm"),
     "neon": ("+neon", "aarch64-linux-gnu", "neoverse-v1", r"(fmla|smlal2?|bfdot|usdot)\s+v\d+\.4s"),
@@ -82,7 +87,7 @@ def test_every_processors_tiles_stay_in_vector_registers(builds, name):
     ],
 )
 def test_auto_rounds_only_where_the_processor_gains_by_it(monkeypatch, features, name, bfloat16, bytes_):
-    monkeypatch.setattr("kvgate.engine.kernels.cpu.arithmetic.TARGET", target_for(features, name))
+    monkeypatch.setattr("kvgate.engine.kernels.cpu.target.TARGET", target_for(features, name))
     assert arithmetic_for("auto") == (bfloat16, bytes_)
     assert arithmetic_for("bfloat16") == (True, bytes_)
     assert arithmetic_for("float32") == (False, False)

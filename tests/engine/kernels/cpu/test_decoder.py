@@ -10,7 +10,9 @@ import torch
 
 from kvgate.engine.host import usable_cores
 from kvgate.engine.kernels.cpu.decoder import CpuDecoder
+from kvgate.engine.kernels.cpu.matmul.compressed import compressing_scale
 from kvgate.engine.kernels.cpu.step import run_step
+from kvgate.engine.kernels.cpu.target import TARGET
 from kvgate.engine.model.decoder import PipelineStage
 from kvgate.engine.model.weights.base import QuantizedMatrix
 from kvgate.engine.model.weights.quantize import QuantizedWeights
@@ -26,6 +28,7 @@ from support.cpu_decoder import (
     Converted,
     Sequence,
     assert_batch_invariant,
+    assert_compression_changes_no_bit,
     assert_matches_dequantized,
     assert_matches_reference,
     assert_near_a_float32_pool,
@@ -93,6 +96,19 @@ def test_packed_integers_match_their_dequantized_weights(name, kind, group, zero
 def test_rotated_integers_match_their_dequantized_weights_in_any_batch(name):
     assert_matches_dequantized(SHAPES[name], random_codes("int8", rotated=True), ROUNDED)
     assert_batch_invariant(SHAPES[name], random_codes("int8", rotated=True), arithmetic=ROUNDED)
+
+
+@pytest.mark.skipif(not TARGET.compresses_bfloat16, reason="test_builds.py checks it in Zen's shape")
+@pytest.mark.parametrize("factor", [1e-3, 1, 30])
+@pytest.mark.parametrize("config", [SHAPES["groups of three, tied"], shape(intermediate=3072)], ids=["tied", "deep"])
+def test_weights_in_twelve_bits_give_the_same_logits_as_in_sixteen(config, factor):
+    assert_compression_changes_no_bit(config, factor)
+
+
+def test_a_sparse_matrix_is_not_compressed_as_it_would_grow():
+    matrix = torch.randn(64, 256, generator=torch.Generator().manual_seed(1)).bfloat16()
+    assert compressing_scale(matrix)
+    assert compressing_scale(matrix * (torch.arange(256) % 4 < 2)) is None
 
 
 def test_rotated_integers_are_refused_where_inputs_would_not_be_rotated():

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from kvgate.engine import ModelError
 from kvgate.engine.execution.eager import EagerDecoder
-from kvgate.engine.execution.quantization import quantize_checkpoint
+from kvgate.engine.execution.weights import quantize_checkpoint
 from kvgate.engine.kernels.reference import ReferenceKernels
 from kvgate.engine.loading import load_model
 from kvgate.engine.model.config import fused_shapes
