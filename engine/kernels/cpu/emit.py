@@ -72,11 +72,11 @@ def store(builder: ir.IRBuilder, place: ir.Value, offset: int, value: ir.Value) 
     builder.store(value, builder.bitcast(builder.gep(place, [I64(offset)]), value.type.as_pointer()), align=1)
 
 
-def prefetch(builder: ir.IRBuilder, source: ir.Value, size_bytes: int) -> None:
-    for_reading, into_second_level, data = I32(0), I32(2), I32(1)
+def prefetch(builder: ir.IRBuilder, source: ir.Value, size_bytes: int, level: int = 2) -> None:
+    for_reading, locality, data = I32(0), I32(4 - level), I32(1)
     for offset in range(0, size_bytes, LINE_BYTES):
         line = builder.gep(source, [I64(offset)])
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_second_level, data)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, locality, data)
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:

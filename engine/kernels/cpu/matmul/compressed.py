@@ -28,12 +28,13 @@ from kvgate.engine.kernels.cpu.matmul.dot_tiles import DotWeights
 from kvgate.engine.kernels.cpu.matmul.layout import TABLES_AHEAD_BYTES, WORD_TURN, pick_column
 from kvgate.engine.kernels.cpu.memory import Arena, Records
 from kvgate.engine.kernels.cpu.target import LANES, LINE_BYTES, TILE_COLUMNS, TILE_ROWS
-from kvgate.engine.kernels.cpu.tiles import Tile, heights
+from kvgate.engine.kernels.cpu.tiles import SHORT_ROWS, Tile, heights
 
 _VECTOR_BYTES = 4 * LANES
 _BLOCK_INPUTS, _BLOCK_BYTES, _PATCH_BYTES = 4, 3 * _VECTOR_BYTES, 2 * _VECTOR_BYTES
 _TURN_BLOCKS = WORD_TURN // _BLOCK_INPUTS
 _ADDRESS_BYTES = 8
+_INPUTS_AHEAD_TURNS = 4
 
 _SIGNS, _EXPONENTS, _USUAL = 0x80808080, 0x07070707, 0x38383838  # bits of four high bytes
 _KEPT = _SIGNS | _EXPONENTS  # where a block has those of its first word. The second's lie between them.
@@ -144,6 +145,9 @@ def compressed_tile(
             for place in range(_TURN_BLOCKS):
                 emit.prefetch(builder, wanted, _BLOCK_BYTES)
                 wanted = emit.opaque(builder, advance(builder, wanted, block_stride))
+                if rows > SHORT_ROWS and 2 * place < rows:  # two lines of inputs; restoring leaves less slack for them
+                    later = advance(builder, factors, I64(_INPUTS_AHEAD_TURNS * TILE_ROWS + 2 * place), LINE_BYTES)
+                    emit.prefetch(builder, later, 2 * LINE_BYTES, level=1)
                 block = builder.add(builder.mul(turn, I64(_TURN_BLOCKS)), I64(place))
                 for word, vectors in enumerate(strip.restore(block), 2 * place):
                     tile.accumulate(advance(builder, factors, I64(word), 4), WORD_TURN // 2, vectors, bfloat16_dot)
