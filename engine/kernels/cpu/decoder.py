@@ -83,7 +83,7 @@ class CpuDecoder:
         pool[self._in_pool(blocks)] = data.numpy()
 
     def allocate_adapters(self, slots: int, rank: int) -> None:
-        self._adapters = AdapterStore(self._config, slots, Format(self._model.matrices["format"][0]))
+        self._adapters = AdapterStore(self._config, slots, Format(self._model.matrices["format"][0, 0]))
 
     def set_adapter(self, slot: int, layers: Sequence[LayerAdapter]) -> None:
         if self._config.mixture and any(part for layer in layers for part in (*layer.gate_up, *layer.down)):

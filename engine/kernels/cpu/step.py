@@ -122,7 +122,7 @@ def run_step(
         attend(thread, spans, qkv, model.heads, window, pool[layer], kv_format, step.block_tables, attended, scratch)
         multiply(thread, attended, rows, matrices, first + 1, Epilogue.ADD, hidden, sums, quantized, lora)
         _normalize(thread, hidden, rows, model.norms[2 * layer + 1], model.hidden_size, model.norm_eps, normed)
-        if model.chosen_experts and model.experts[layer, 0].address:
+        if model.chosen_experts and model.experts[layer, 0, 0].address:
             multiply(thread, normed, rows, matrices, first + 2, Epilogue.STORE, routing.scores, sums, quantized, lora)
             counts = step.expert_rows[layer]
             add_experts(thread, model, layer, normed, rows, hidden, routing, counts, sums, quantized, lora)

@@ -41,7 +41,7 @@ def round_inputs(thread: ThreadContext, inputs: Floats, rows: int, height: int, 
     while claim(thread, -(-rows // height)):
         tile = claimed(thread)
         for row in range(min(height, rows - tile * height)):
-            source = at(inputs, tiled(tile * height + row, 0))
+            source = at(inputs, tiled(tile * height + row, matrix.first_input))
             invoke(matrix.rounder, (at(out, (tile, 0)), row, source, matrix.turns, matrix.group // WORD_TURN))
 
 

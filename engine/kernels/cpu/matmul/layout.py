@@ -44,6 +44,7 @@ MATRIX = np.dtype(
         ("rounder", np.int64),  # for a dot-product tile, the routine that rounds a row of its inputs
         ("dot_weights", np.int64),
         ("input_bytes", np.int64),  # of each input, as the tile reads it
+        ("first_input", np.int64),  # of a slice of a matrix
         ("depth", np.int64),  # inputs, padded to whole turns
         ("turns", np.int64),
         ("strips", np.int64),

@@ -5,7 +5,8 @@ come from memory once and from the cache after that. With few rows the time is a
 prefetches those of the next, and a thread's last task prefetches for the next matrix. A tile's sums go through the
 epilogue while they are still in the cache, which saves a phase for the residual addition and for SwiGLU.
 
-Unless the tile takes float32, an earlier phase rounds the inputs.
+Unless the tile takes float32, an earlier phase rounds the inputs. A deep matrix may be cut into slices of its inputs,
+each with phases of its own, so that a strip and a band still fit in the cache together.
 """
 
 from enum import IntEnum
@@ -55,15 +56,41 @@ def multiply(
     quantized: QuantizedInputs,
     lora: LoraMapping,
 ) -> None:
-    """`inputs` times matrix `index`, into `out`. A task is `TASK_COLUMNS` outputs for one band of rows."""
-    matrix, following = matrices[index], matrices[(index + 1) % len(matrices)]
+    """`inputs` times matrix `index`, into `out`. Only a matrix whose product is added there may have several slices."""
+    adapted, slices = shrink(thread, inputs, index, lora), matrices[index]
+    for place in range(len(slices)):
+        is_last = place + 1 == len(slices) or not slices[place + 1].address
+        following = matrices[(index + 1) % len(matrices), 0] if is_last else slices[place + 1]
+        lora_index = index if adapted and is_last else -1
+        _multiply_slice(
+            thread, inputs, rows, slices[place:], following, epilogue, out, sums, quantized, lora, lora_index
+        )
+        if is_last:
+            break
+
+
+@compiled
+def _multiply_slice(
+    thread: ThreadContext,
+    inputs: Floats,
+    rows: int,
+    slices: Records,
+    following: Any,
+    epilogue: Epilogue,
+    out: Floats,
+    sums: Floats,
+    quantized: QuantizedInputs,
+    lora: LoraMapping,
+    lora_index: int,
+) -> None:
+    """By the first of `slices`. A task is `TASK_COLUMNS` outputs for one band of rows."""
+    matrix = slices[0]
     tiles, tile_rows = -(-rows // TILE_ROWS), TILE_ROWS
     if matrix.rounder and rows:
         tile_rows = -(-rows // tiles)  # a short last tile would have too few sums to keep the multipliers busy
         round_inputs(thread, inputs, rows, tile_rows, matrix, quantized.tiles)
     elif matrix.group:
         quantize_inputs(thread, inputs, rows, matrix, quantized)
-    adapted = shrink(thread, inputs, index, lora)
     band_tiles, task_count = _bands(matrix, tiles)
     # The memory bus would idle at the start of the next product, so the last task of a share prefetches for that.
     last_task = share_start(thread, thread.rank + 1, task_count) - 1
@@ -99,7 +126,7 @@ def multiply(
             )  # fmt: skip
             tables = matrix.tables + strip * TASK_PANELS * matrix.table_bytes
             if matrix.rounder:
-                scale = at(matrices, (index,))  # its first field
+                scale = at(slices, (0,))  # its first field
                 invoke(matrix.tile, arguments + (tables, group_turns, table_turns, scale))  # noqa: RUF005
             elif matrix.group:
                 invoke(matrix.tile, arguments + (tables, group_turns))  # noqa: RUF005 (numba's way to join tuples)
@@ -109,8 +136,8 @@ def multiply(
                         store(place, load(place) * splat(quantized.scales[tile, row]))
             else:
                 invoke(matrix.tile, arguments)
-            if adapted:
-                expand(sums, first_row, height, strip, index, lora)
+            if lora_index >= 0:
+                expand(sums, first_row, height, strip, lora_index, lora)
             ahead += part_bytes
             _apply_epilogue(epilogue, sums, height, out, first_row, column)
 

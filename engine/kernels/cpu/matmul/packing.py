@@ -36,6 +36,7 @@ from kvgate.engine.model.weights.base import Matrix, QuantizedMatrix
 _FLOAT_FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
 _INTEGER_FORMATS = {"int8": Format.INT8, "int4": Format.INT4}
 _LARGEST_SCALE_EXPONENT = 15
+_DEEPEST_SLICE = 2560
 _BY_OUTPUT = (1, 3, 5, 6, 2, 0, 4)  # [strip, panel, vector, lane] by [turn, plane, place in the run]
 
 
@@ -61,6 +62,18 @@ def pack_matrix(matrix: Matrix, arena: Arena, arithmetic: Arithmetic, *, gated: 
         by_output.copy_(matrix.reshape(by_output.shape))
         record["tile"], record["input_bytes"] = routine(float_tile, stored), 4
     return record
+
+
+def pack_slices(matrix: Matrix, arena: Arena, arithmetic: Arithmetic) -> list[Records]:
+    """A matrix as slices whose products add up to its own. Only bfloat16 gains by more than one."""
+    if isinstance(matrix, QuantizedMatrix) or not arithmetic.bfloat16:
+        return [pack_matrix(matrix, arena, arithmetic)]
+    depth = matrix.shape[1]
+    slice_depth = round_up(math.ceil(depth / math.ceil(depth / _DEEPEST_SLICE)), WORD_TURN)
+    records = [pack_matrix(each, arena, arithmetic) for each in torch.split(matrix, slice_depth, dim=1)]
+    for place, record in enumerate(records):
+        record["first_input"] = place * slice_depth
+    return records
 
 
 def row_reader(record: Records) -> int:

@@ -80,7 +80,7 @@ def test_other_weight_types_match_the_reference(dtype, arithmetic):
     assert_matches_reference(replace(SHAPES["no size fits a tile"], tied_head=True), dtype, arithmetic)
 
 
-@pytest.mark.parametrize("name", ["groups of three, tied", "no size fits a tile", "windows", "experts"])
+@pytest.mark.parametrize("name", ["groups of three, tied", "no size fits a tile", "deep product", "windows", "experts"])
 def test_logits_are_the_same_bits_in_any_batch_and_chunking(name, arithmetic):
     assert_batch_invariant(SHAPES[name], arithmetic=arithmetic)
 

@@ -36,11 +36,12 @@ def test_adapters_run_over_quantized_weights(kind):
     assert_matches_merged(CONFIG, weights, Converted(CONFIG, weights, dequantize), 2e-3)
 
 
+@pytest.mark.parametrize("config", [CONFIG, SHAPES["deep product"]], ids=["whole", "sliced"])
 @pytest.mark.parametrize("convert", [torch.clone, random_codes("int8", rotated=True)])
-def test_adapters_run_beside_dot_products(convert):
-    weights = Converted(CONFIG, RandomWeights(CONFIG, torch.bfloat16, seed=1), convert)
-    floats = weights if convert is torch.clone else Converted(CONFIG, weights, dequantize)
-    assert_matches_merged(CONFIG, weights, floats, ROUNDED_TOLERANCE, ROUNDED)
+def test_adapters_run_beside_dot_products(config, convert):
+    weights = Converted(config, RandomWeights(config, torch.bfloat16, seed=1), convert)
+    floats = weights if convert is torch.clone else Converted(config, weights, dequantize)
+    assert_matches_merged(config, weights, floats, ROUNDED_TOLERANCE, ROUNDED)
 
 
 def test_a_rows_logits_do_not_depend_on_its_batch_or_its_slot():
