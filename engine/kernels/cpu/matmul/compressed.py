@@ -59,14 +59,16 @@ def compress(record: Records, matrix: Tensor, scale: float, arena: Arena) -> Non
     """Fill in `record` for a bfloat16 matrix of whole strips and turns."""
     strips, depth = len(matrix) // TILE_COLUMNS, matrix.shape[1]
     blocks = depth // _BLOCK_INPUTS
-    words = (matrix * scale).contiguous().view(torch.uint32).numpy().reshape(strips, 2, LANES, blocks, 2)
     body = arena.take(strips * blocks * _BLOCK_BYTES).view(np.uint32).reshape(strips, blocks, 3, LANES)
     tables = arena.take(strips * (_ADDRESS_BYTES + 2 * blocks)).reshape(strips, -1)
     firsts, numbers = tables[:, :_ADDRESS_BYTES].view(np.int64), tables[:, _ADDRESS_BYTES:].view(np.uint16)
-    found = np.empty((strips * (1 + blocks), 2, LANES), np.uint32)
-    found = found[: _split(words, body, firsts, numbers, found)]
-    patches = arena.take(found.nbytes)
-    patches.view(np.uint32)[:] = found.ravel()
+    found, count = np.empty((strips * (1 + blocks), 2, LANES), np.uint32), 0
+    for strip, weights in enumerate(torch.split(matrix, TILE_COLUMNS)):  # so that the scaled copy stays in the cache
+        words = (weights * scale).contiguous().view(torch.uint32).numpy().reshape(2, LANES, blocks, 2)
+        firsts[strip] = count
+        count += _split(words, body[strip], numbers[strip], found[count:])
+    patches = arena.take(count * _PATCH_BYTES)
+    patches.view(np.uint32)[:] = found[:count].ravel()
     firsts[:] = patches.ctypes.data + _PATCH_BYTES * firsts
 
     record["address"], record["format"], record["scale"] = body.ctypes.data, Format.BFLOAT16, 1 / scale
@@ -76,35 +78,27 @@ def compress(record: Records, matrix: Tensor, scale: float, arena: Arena) -> Non
 
 @entry_point
 def _split(
-    words: NDArray[np.uint32],
-    body: NDArray[np.uint32],
-    firsts: NDArray[np.int64],
-    numbers: NDArray[np.uint16],
-    patches: NDArray[np.uint32],
+    words: NDArray[np.uint32], body: NDArray[np.uint32], numbers: NDArray[np.uint16], patches: NDArray[np.uint32]
 ) -> int:
-    """Returns the count of patches. `firsts` gets their indices."""
-    count = 0
-    for strip in range(len(body)):
-        firsts[strip, 0] = count
+    """Write one strip, and return the count of its patches."""
+    for lane in range(LANES):
+        patches[0, 0, lane] = patches[0, 1, lane] = _USUAL
+    count = 1
+    for block in range(len(body)):
+        unusual = 0
         for lane in range(LANES):
-            patches[count, 0, lane] = patches[count, 1, lane] = _USUAL
-        count += 1
-        for block in range(body.shape[1]):
-            unusual = 0
-            for lane in range(LANES):
-                half, column = lane // 2 % 2, lane // 4 * 4 + lane % 2 * 2  # as `_interleave` will deal them
-                both = 0
-                for word in range(2):
-                    first, second = words[strip, half, column, block, word], words[strip, half, column + 1, block, word]
-                    four = np.int64(first) | np.int64(second) << 32
-                    body[strip, block, 1 + word, lane], highs = _even_bytes(four), _even_bytes(four >> 8)
-                    both |= (highs & _SIGNS) >> 1 | (highs & _EXPONENTS) << 3 if word else highs & _KEPT
-                    patches[count, word, lane] = highs & ~_KEPT
-                    unusual |= highs & ~_KEPT ^ _USUAL
-                body[strip, block, 0, lane] = both
-            if unusual:
-                numbers[strip, block] = count - firsts[strip, 0]
-                count += 1
+            half, column = lane // 2 % 2, lane // 4 * 4 + lane % 2 * 2  # as `_interleave` will deal them
+            both = 0
+            for word in range(2):
+                four = np.int64(words[half, column, block, word]) | np.int64(words[half, column + 1, block, word]) << 32
+                body[block, 1 + word, lane], highs = _even_bytes(four), _even_bytes(four >> 8)
+                both |= (highs & _SIGNS) >> 1 | (highs & _EXPONENTS) << 3 if word else highs & _KEPT
+                patches[count, word, lane] = highs & ~_KEPT
+                unusual |= highs & ~_KEPT ^ _USUAL
+            body[block, 0, lane] = both
+        if unusual:
+            numbers[block] = count
+            count += 1
     return count
 
 
