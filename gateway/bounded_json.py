@@ -76,6 +76,14 @@ def plain_objects(documents: Sequence[bytes | str]) -> list[dict[str, Any]] | No
     return None
 
 
+def count_values(level: list[Any]) -> int:
+    """All that these lists and objects hold, at any depth."""
+    count = 0
+    while level := gc.get_referents(*level):
+        count += len(level)
+    return count
+
+
 def _parse(text: str) -> object:
     """The parser holds the GIL, so even in a thread a long run of it would stall every stream."""
     if len(text) <= MAX_VALUES:

@@ -20,6 +20,7 @@ from kvgate.gateway.config.policy import compile_policy, needing_restart
 from kvgate.gateway.config.tokens import KeySet, TokenVerifier
 from kvgate.gateway.dispatcher import TICK_S, Dispatcher
 from kvgate.gateway.errors import StartError
+from kvgate.gateway.histories import HistoryCache
 from kvgate.gateway.limits import Limits
 from kvgate.gateway.prompts.grammar_cache import GrammarCache
 from kvgate.gateway.quotas.held_media import HeldMedia
@@ -107,6 +108,7 @@ class Gateway:
         self.burst = Burst()
         self.grammars = GrammarCache()
         self.sessions = SessionRecogniser()
+        self.histories = HistoryCache(self.clock)
         self.held_media = HeldMedia(self.limits.held_media_bytes)
         self.cluster: ClusterNode | None = None  # with `state.redis`
         self.last_reload: Reload | None = None
@@ -169,6 +171,7 @@ class Gateway:
             stack.push_async_callback(self._stop)
             self._spawn(self._load())
             self._spawn(self._tick())
+            self._spawn(self.histories.sweep())
             self._spawn(self._keep_keys_fresh())
             self._spawn(self.telemetry.keep_gauges_fresh())
             if self.cluster:

@@ -30,7 +30,7 @@ from typing import Any
 import tokenizers
 from msgspec import Struct
 
-from kvgate.engine.text.token_words import MAX_WORD_BYTES, TokenWords
+from kvgate.engine.text.token_words import LONGEST_WORD_BYTES, TokenWords
 
 MAX_WORDS = 200_000  # of all scopes, at about 100 bytes each
 _MAX_KEPT_BYTES = 64  # of a word; one where a chat's turns meet has their control tokens in it
@@ -44,7 +44,7 @@ _INNER_SPACE, _START, _END = b"\xff", b"\xfe", b"\xfd"
 _AS_SPACE = bytes.maketrans(_INNER_SPACE, b" ")
 _INDENT = re.compile(b"\n ")
 _SIMPLE = re.compile(rb"[^\xfd-\xff<\[]+")  # a word with one token that begins with a space, and no control token
-_PLAIN_WORD = re.compile(f"[ Ġ▁][A-Za-z]{{1,{MAX_WORD_BYTES - 1}}}")  # in a vocabulary
+_PLAIN_WORD = re.compile(f"[ Ġ▁][A-Za-z]{{1,{LONGEST_WORD_BYTES - 1}}}")  # in a vocabulary
 _MARKS = b' \n!"(),.:;?[]'  # no tokenizer's pattern takes them for part of a word, as some do an apostrophe
 _NFC_GROWTH = 3  # the most, by Unicode's own statement
 _TRIAL = (

@@ -9,6 +9,7 @@ from kvgate.gateway.api.openai import OpenAiEncoder, OpenAiFormat, ascii_json, i
 from kvgate.gateway.api.openai_body import parse_generation
 from kvgate.gateway.extras import ExtraFields, Fields
 from kvgate.gateway.generation import ChoiceDelta, GenerateRequest, LogprobEntry, Usage
+from kvgate.gateway.histories import UNCACHED, HistoryReader
 
 
 class _Message(Struct, gc=False):
@@ -39,8 +40,8 @@ class ChatFormat(OpenAiFormat):
     operation = "chat"
     id_prefix = "chatcmpl-"
 
-    def parse(self, body: bytes, headers: Mapping[str, str]) -> GenerateRequest:
-        return parse_generation(body, headers, "messages")
+    def parse(self, body: bytes, headers: Mapping[str, str], histories: HistoryReader = UNCACHED) -> GenerateRequest:
+        return parse_generation(body, headers, "messages", histories)
 
     def encoder(self, request: GenerateRequest, reply_id: str) -> "ChatEncoder":
         return ChatEncoder(request, reply_id)

@@ -9,6 +9,7 @@ from msgspec import Raw, Struct
 from kvgate.gateway.api.openai import OpenAiEncoder, OpenAiFormat, finite_logprob, in_ascii, token_logprobs
 from kvgate.gateway.api.openai_body import parse_generation
 from kvgate.gateway.generation import ChoiceDelta, GenerateRequest, LogprobEntry
+from kvgate.gateway.histories import UNCACHED, HistoryReader
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 _LogprobRow = tuple[object, ...]  # one token's value in each column, and its entry in a chat's form or None
@@ -25,7 +26,7 @@ class CompletionFormat(OpenAiFormat):
     operation = "text_completion"
     id_prefix = "cmpl-"
 
-    def parse(self, body: bytes, headers: Mapping[str, str]) -> GenerateRequest:
+    def parse(self, body: bytes, headers: Mapping[str, str], histories: HistoryReader = UNCACHED) -> GenerateRequest:
         return parse_generation(body, headers, "prompt")
 
     def encoder(self, request: GenerateRequest, reply_id: str) -> "CompletionEncoder":

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, json, to_builtins
 
+from kvgate.engine.text.template_inputs import Message
 from kvgate.engine.text.tools import Tools
 from kvgate.gateway.bounded_json import MAX_VALUES, is_crowded, load_object, plain_objects
 from kvgate.gateway.fields import Name, NeutralValues, Schema, invalid
@@ -20,6 +21,7 @@ from kvgate.gateway.prompts.parts import (
     text_of,
     text_part,
 )
+from kvgate.gateway.prompts.stretches import Stretch, Stretched, by_stretch
 from kvgate.gateway.slow_work import leave_loop
 from kvgate.policies.decisions import RefusedError
 
@@ -180,24 +182,44 @@ def tool_call(
     return call | {"extra_content": extra_content} if extra_content else call
 
 
-def checked_turns(param: str, turns: Sequence[dict[str, Any]], tools: Tools | None) -> tuple[dict[str, Any], ...]:
-    """The limit on text counts the tools, since a template prints them too, and no media. Raises RefusedError."""
+def checked_turns(
+    param: str, turns: Sequence[dict[str, Any]], tools: Tools | None, history: Sequence[Stretch] = ()
+) -> tuple[Message, ...]:
+    """All of a chat's turns, with its `history` after the system's opening ones. Raises RefusedError.
+
+    The limit on text counts the tools, since a template prints them too, and no media.
+    """
     _check_media(param, media_in(turns))
-    contents, others = contents_and_others(turns)
-    text_bytes = sum([len(text if text.isascii() else text.encode()) for text in contents]) + _ROLE_BYTES * len(turns)
-    if text_bytes + _MOST_REPR_GROWTH * len(json.encode([others, tools and tools.definitions])) > MAX_PROMPT_BYTES:
-        texts = [str(value) for turn in turns for key, value in turn.items() if key != "parts"]
+    whole: tuple[Message, ...] = tuple(turns)
+    if history:
+        opening = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+        whole = Stretched.of([Stretch(turns[:opening]), *history, Stretch(turns[opening:])])
+        if len(whole) > MAX_MESSAGES:
+            raise invalid(param, f"must come to at most {MAX_MESSAGES} turns")
+    most_of_tools = sum(by_stretch(tools.definitions, _most_printed)) if tools else 0
+    if sum(by_stretch(whole, _most_text)) + most_of_tools > MAX_PROMPT_BYTES:
+        texts = [str(value) for turn in whole for key, value in turn.items() if key != "parts"]
         check_text_size(param, texts)
         if tools:
             check_text_size("tools", [*texts, str(tools.definitions)], f"of text together with `{param}`")
     if unparsed := [function for function in functions_in(turns) if type(function["arguments"]) is str]:
         _parse_arguments(param, unparsed)
-    return tuple(turns)
+    return whole
 
 
 def check_text_size(param: str, texts: Iterable[str], what: str = "of text") -> None:
     if (size := sum(map(len, map(str.encode, texts)))) > MAX_PROMPT_BYTES:
         raise invalid(param, f"must hold at most {MAX_PROMPT_BYTES} bytes {what}, not {size}")
+
+
+def _most_text(turns: Sequence[Message]) -> int:
+    contents, others = contents_and_others(turns)
+    text_bytes = sum([len(text if text.isascii() else text.encode()) for text in contents])
+    return text_bytes + _ROLE_BYTES * len(turns) + _most_printed(others)
+
+
+def _most_printed(value: object) -> int:
+    return _MOST_REPR_GROWTH * len(json.encode(value))
 
 
 def _plain(part: _AnyPart) -> str | Image | Part:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from json.encoder import encode_basestring_ascii
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -39,6 +40,8 @@ from kvgate.gateway.fields import (
     read_leniently,
 )
 from kvgate.gateway.generation import Chat, ChoiceDelta, GenerateRequest, LogprobEntry, Structure, Usage
+from kvgate.gateway.histories import UNCACHED, HistoryFormat, HistoryReader, Recalled
+from kvgate.gateway.prompts.stretches import Stretch, Stretched
 from kvgate.gateway.sampling import MAX_STOP_CHARS, MAX_STOP_STRINGS
 from kvgate.policies.decisions import Reason, RefusedError, Ruling
 
@@ -226,10 +229,17 @@ class _OutputConfig(Schema):
     format: _OutputFormat | None = None
 
 
+class _Lists(Schema):
+    """A stretch of a chat's messages, or its tools."""
+
+    messages: list[_InputMessage] = msgspec.field(default_factory=list)
+    tools: Annotated[list[_ToolDefinition], Meta(max_length=MAX_TOOLS)] = msgspec.field(default_factory=list)
+
+
 class _MessagesBody(CommonFields, kw_only=True):
     """The body of a message to create, or to count the tokens of."""
 
-    unchecked = ("cache_control", "metadata", "service_tier")
+    unchecked = ("cache_control", "metadata", "service_tier", "tools")  # `_read_tools` reads the last
 
     max_tokens: Annotated[int, Meta(ge=1, le=MAX_COUNT)] | None = None
     messages: Annotated[list[_InputMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
@@ -237,22 +247,25 @@ class _MessagesBody(CommonFields, kw_only=True):
     stop: Annotated[tuple[_Stop, ...], Meta(max_length=MAX_STOP_STRINGS)] = msgspec.field(
         default=(), name="stop_sequences"
     )
-    tools: Annotated[list[_ToolDefinition], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: _ToolPolicy = msgspec.field(default_factory=_ToolPolicy)
     thinking: _ThinkingConfig | None = None
     output_config: _OutputConfig = msgspec.field(default_factory=_OutputConfig)
     output_format: _OutputFormat | None = None  # where the beta had it
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
-    def chat(self, tools: Tools | None) -> Chat:
+    def chat(self, tools: Tools | None, history: Sequence[Stretch]) -> Chat:
         turns = _turns(self.system, self.messages)
         is_prefilled = turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]
-        if is_prefilled and len(turns) > 1 and not (turns[-1]["content"] or "reasoning_content" in turns[-1]):
+        if (
+            is_prefilled
+            and (history or len(turns) > 1)
+            and not (turns[-1]["content"] or "reasoning_content" in turns[-1])
+        ):
             turns, is_prefilled = turns[:-1], False  # there is nothing to go on from
         thinking = self.thinking
         may_think = thinking is None or thinking.type != "disabled"
         return Chat(
-            checked_turns("messages", turns, tools),
+            checked_turns("messages", turns, tools, history),
             tools,
             reasoning_effort=self.output_config.effort if may_think else "none",
             effort_param="output_config.effort" if may_think else "thinking",
@@ -314,20 +327,36 @@ def _joined(parts: _Parts) -> str | _Parts:
     return "\n".join(texts) if len(texts) == len(parts) else parts
 
 
-def _tools(definitions: Sequence[_ToolDefinition], places: Sequence[int], choice: _ToolPolicy) -> Tools | None:
-    names: set[str] = set()
-    for place, tool in zip(places, definitions, strict=True):
-        if tool.name in names:
-            raise invalid(f"tools[{place}].name", f"repeats `{tool.name}`. Give each tool its own name")
-        names.add(tool.name)
-    if choice.type == "tool" and choice.name not in names:
+def _read_messages(messages: list[Any]) -> Stretch:
+    lists, _, ignored = read_leniently(_Lists, {"messages": messages})
+    return Stretch(checked_turns("messages", _turns("", lists.messages), None), ignored)
+
+
+def _read_tools(stated: Any) -> Stretch:
+    """Its own are the names of those whose calls are streamed as they come."""
+    if not isinstance(stated, list) or len(stated) > MAX_TOOLS:
+        raise invalid("tools", f"must be a list of at most {MAX_TOOLS} items, each an object")
+    # A blank keeps a server tool's place, so that an error names the caller's own index.
+    left_out = {index: f"tools[{index}]" for index, tool in enumerate(stated) if _is_server_tool(tool)}
+    blanked = [{"name": "_", "input_schema": {}} if index in left_out else tool for index, tool in enumerate(stated)]
+    lists, _, ignored = read_leniently(_Lists, {"tools": blanked})
+    tools: dict[str, _ToolDefinition] = {}
+    for index, tool in enumerate(lists.tools):
+        if index not in left_out and tools.setdefault(tool.name, tool) is not tool:
+            raise invalid(f"tools[{index}].name", f"repeats `{tool.name}`. Give each tool its own name")
+    eager = {name for name, tool in tools.items() if tool.eager_input_streaming}
+    return Stretch([tool.as_function() for tool in tools.values()], [*left_out.values(), *ignored], eager)
+
+
+def _tools(definitions: Stretch, choice: _ToolPolicy) -> Tools | None:
+    if choice.type == "tool" and all(each["function"]["name"] != choice.name for each in definitions.values):
         raise invalid("tool_choice.name", "must name one of `tools` that has an `input_schema`")
-    if not definitions:
+    if not definitions.values:
         if choice.type == "any":
             raise invalid("tool_choice", "requires a call, so `tools` must list a tool that has an `input_schema`")
         return None
     return Tools(
-        tuple([tool.as_function() for tool in definitions]),
+        Stretched.of([definitions]),
         "auto" if choice.type == "auto" else "none" if choice.type == "none" else "required",
         choice.name if choice.type == "tool" else None,
         not choice.disable_parallel_tool_use,
@@ -352,23 +381,25 @@ def _blank_server_blocks(messages: object) -> list[str]:
     return places[: MAX_IGNORED_FIELDS + 1]
 
 
-def parse_message(content: bytes, headers: Mapping[str, str]) -> GenerateRequest:
+_HISTORY = HistoryFormat("messages", MAX_MESSAGES, _read_messages, _read_tools)
+_NO_TOOLS = Stretch((), (), frozenset())
+
+
+def parse_message(content: bytes, headers: Mapping[str, str], histories: HistoryReader = UNCACHED) -> GenerateRequest:
     """Raises RefusedError."""
-    values = with_headers(load_object(content), headers)
+    return histories.parse(content, _HISTORY, partial(_request, headers))
+
+
+def _request(headers: Mapping[str, str], values: dict[str, Any], recalled: Recalled) -> GenerateRequest:
+    values = with_headers(values, headers)
     if isinstance(thread := values.get("thread"), dict) and thread.get("type") != "create":
         raise invalid("thread", "cannot be continued, since kvgate keeps none. Send the whole history")
-    stated = values["tools"] if isinstance(values.get("tools"), list) else []
-    if len(stated) > MAX_TOOLS:
-        raise invalid("tools", f"must be a list of at most {MAX_TOOLS} items, each an object")
-    # A blank keeps a server tool's place, so that an error names the caller's own index.
-    places = [index for index, tool in enumerate(stated) if not _is_server_tool(tool)]
-    left_out = [f"tools[{index}]" for index, tool in enumerate(stated) if _is_server_tool(tool)]
-    if left_out:
-        values["tools"] = [{"name": "_", "input_schema": {}} if _is_server_tool(tool) else tool for tool in stated]
+    definitions = (recalled.tools or _NO_TOOLS) if values.get("tools") is None else _read_tools(values["tools"])
+    left_out = list(definitions.ignored)
     try:
         body, extensions, ignored = read_leniently(_MessagesBody, values)
-    except RefusedError:  # only then, since few histories have any
-        if not (blanked := _blank_server_blocks(values.get("messages"))):
+    except RefusedError:  # only then, since few histories have any; their places are those in the whole
+        if recalled.history or not (blanked := _blank_server_blocks(values.get("messages"))):
             raise
         left_out += blanked
         body, extensions, ignored = read_leniently(_MessagesBody, values)
@@ -376,8 +407,7 @@ def parse_message(content: bytes, headers: Mapping[str, str]) -> GenerateRequest
     if body.thinking and body.thinking.display == "omitted":  # the text is needed back in the next turn
         left_out.append("thinking.display")
 
-    definitions = [(body.tools or ())[index] for index in places]
-    chat = body.chat(_tools(definitions, places, body.tool_choice))
+    chat = body.chat(_tools(definitions, body.tool_choice), recalled.history)
     structure = read_structure(body.output_config.format or body.output_format, None, extensions)
     return body.request(
         (chat,),
@@ -385,8 +415,8 @@ def parse_message(content: bytes, headers: Mapping[str, str]) -> GenerateRequest
         extensions,
         max_tokens=body.max_tokens,
         max_tokens_is_ceiling=True,
-        ignored=(*left_out, *ignored),
-        encoder_state={tool.name for tool in definitions if tool.eager_input_streaming},
+        ignored=tuple(dict.fromkeys([*left_out, *recalled.ignored, *ignored])),
+        encoder_state=definitions.own,
     )
 
 
@@ -421,8 +451,8 @@ class MessagesFormat:
     operation = "chat"
     id_prefix = "msg_"
 
-    def parse(self, body: bytes, headers: Mapping[str, str]) -> GenerateRequest:
-        return parse_message(body, headers)
+    def parse(self, body: bytes, headers: Mapping[str, str], histories: HistoryReader = UNCACHED) -> GenerateRequest:
+        return parse_message(body, headers, histories)
 
     def encoder(self, request: GenerateRequest, reply_id: str) -> "MessagesEncoder":
         return MessagesEncoder(request, reply_id)

@@ -3,13 +3,14 @@
 /kvgate/decide and /tokenize take the same bodies. `kvgate explain` reads them too, so this needs no web stack.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Annotated, Any
 
 from msgspec import Meta, field
 
+from kvgate.engine.text.tools import Tools
 from kvgate.gateway.api.common_fields import CommonFields
 from kvgate.gateway.api.conversation import MAX_MESSAGES, ChatMessage, check_text_size, checked_turns
 from kvgate.gateway.api.overrides import with_headers
@@ -19,9 +20,9 @@ from kvgate.gateway.api.structured import (
     ResponseFormat,
     StructuredOutputs,
     ToolChoice,
+    read_definitions,
     read_structure,
     read_tools,
-    unknown_in_tools,
 )
 from kvgate.gateway.api.template_fields import ReasoningEffort, is_reserved, template_variables
 from kvgate.gateway.bounded_json import MAX_PROMPT_IDS, load_object
@@ -33,6 +34,8 @@ from kvgate.gateway.fields import (
     read_leniently,
 )
 from kvgate.gateway.generation import MAX_TOKEN_ID, Chat, GenerateRequest, PromptInput
+from kvgate.gateway.histories import NOTHING_RECALLED, UNCACHED, HistoryFormat, HistoryReader, Recalled
+from kvgate.gateway.prompts.stretches import Stretch
 from kvgate.gateway.sampling import MAX_TOP_LOGPROBS, TokenId, TopLogprobs
 
 MAX_COUNT = 2**31 - 1  # of max_tokens and prompt_tokens
@@ -109,9 +112,8 @@ class ChatBody(GenerateBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    def prompts(self) -> tuple[PromptInput, ...]:
-        tools = read_tools(self.tools or (), self.tool_choice, self.parallel_tool_calls)
-        turns = checked_turns("messages", [message.for_template() for message in self.messages], tools)
+    def prompts(self, tools: Tools | None, history: Sequence[Stretch]) -> tuple[PromptInput, ...]:
+        turns = checked_turns("messages", list(map(ChatMessage.for_template, self.messages)), tools, history)
         budget, budget_param = None, _BUDGET_FIELDS[0]
         if max(budgets := _BUDGETS_OF(self)) >= 0:
             budget, budget_param = min(each for each in zip(budgets, _BUDGET_FIELDS, strict=True) if each[0] >= 0)
@@ -197,15 +199,40 @@ class StatedLength(Schema):
     prompt_tokens: Annotated[int, Meta(ge=1, le=MAX_COUNT)]
 
 
-def parse_generation(body: bytes, headers: Mapping[str, str], prompt_field: str) -> GenerateRequest:
+class _Lists(Schema):
+    """A stretch of a chat's messages, or its tools."""
+
+    messages: list[ChatMessage] = field(default_factory=list)
+    tools: Annotated[list[FunctionTool], Meta(max_length=MAX_TOOLS)] = field(default_factory=list)
+
+
+def _read_messages(messages: list[Any]) -> Stretch:
+    lists, _, ignored = read_leniently(_Lists, {"messages": messages})
+    return Stretch(checked_turns("messages", list(map(ChatMessage.for_template, lists.messages)), None), ignored)
+
+
+def _read_tools(tools: list[Any]) -> Stretch:
+    lists, _, ignored = read_leniently(_Lists, {"tools": tools})
+    return read_definitions(lists.tools, ignored)
+
+
+_HISTORY = HistoryFormat("messages", MAX_MESSAGES, _read_messages, _read_tools)
+
+
+def parse_generation(
+    body: bytes, headers: Mapping[str, str], prompt_field: str, histories: HistoryReader = UNCACHED
+) -> GenerateRequest:
     """`prompt_field` is `messages` or `prompt`. Header names are in lower case. Raises RefusedError."""
-    values = load_object(body)
-    if values.get(other := "prompt" if prompt_field == "messages" else "messages") is not None:
-        raise invalid(other, f"is not a field of this route, which takes `{prompt_field}`")
-    return _request(values, headers, prompt_field)
+
+    def parse(values: dict[str, Any], recalled: Recalled) -> GenerateRequest:
+        if values.get(other := "prompt" if prompt_field == "messages" else "messages") is not None:
+            raise invalid(other, f"is not a field of this route, which takes `{prompt_field}`")
+        return _request(values, headers, prompt_field, recalled=recalled)
+
+    return histories.parse(body, _HISTORY, parse)
 
 
-def parse_description(body: bytes, headers: Mapping[str, str]) -> GenerateRequest:
+def parse_description(body: bytes, headers: Mapping[str, str], _: HistoryReader = UNCACHED) -> GenerateRequest:
     """A body for /kvgate/decide, which may have `prompt_tokens` in place of the prompt. Raises RefusedError."""
     values = load_object(body)
     is_ceiling = read(StatedCeiling, values).max_tokens_is_ceiling
@@ -225,7 +252,7 @@ def _described(values: dict[str, Any], headers: Mapping[str, str]) -> GenerateRe
     return _request(values | {"messages": [{"role": "user", "content": ""}]}, headers, "messages", count)
 
 
-def parse_tokenizing(body: bytes, headers: Mapping[str, str]) -> GenerateRequest:
+def parse_tokenizing(body: bytes, headers: Mapping[str, str], _: HistoryReader = UNCACHED) -> GenerateRequest:
     """A body for /tokenize. Raises RefusedError."""
     values = load_object(body)
     prompt_field = _only_one_of(values, "prompt", "messages")
@@ -246,7 +273,11 @@ def _only_one_of(values: Mapping[str, Any], *names: str) -> str:
 
 
 def _request(
-    values: dict[str, Any], headers: Mapping[str, str], prompt_field: str, stated_tokens: int | None = None
+    values: dict[str, Any],
+    headers: Mapping[str, str],
+    prompt_field: str,
+    stated_tokens: int | None = None,
+    recalled: Recalled = NOTHING_RECALLED,
 ) -> GenerateRequest:
     ignored: list[str] = []
     if type(values.get("priority")) is int:  # vLLM's and SGLang's, which the contract sets
@@ -255,15 +286,15 @@ def _request(
     body, extensions, unknown = (
         read_leniently(ChatBody, overlaid) if prompt_field == "messages" else read_leniently(CompletionBody, overlaid)
     )
-    prompts = body.prompts()
-    ignored += unknown
-    if body.tools:
-        ignored += unknown_in_tools(body.tools)
+    definitions = read_definitions(body.tools) if body.tools else recalled.tools
+    tools = read_tools(definitions, body.tool_choice, body.parallel_tool_calls)
+    prompts = body.prompts(tools, recalled.history) if isinstance(body, ChatBody) else body.prompts()
+    ignored += dict.fromkeys([*recalled.ignored, *unknown, *(definitions.ignored if definitions else ())])
     if isinstance(body, ChatBody):
         for name in filter(is_reserved, body.chat_template_kwargs):
             ignored.append(f"chat_template_kwargs.{name}")
         extensions |= body.unusual_turn_fields()
-    elif read_tools(body.tools or (), body.tool_choice, body.parallel_tool_calls) and not stated_tokens:
+    elif tools and not stated_tokens:
         raise invalid("tools", "needs `messages`. Use /v1/chat/completions")
     else:
         extensions["suffix"] = body.suffix

@@ -12,6 +12,7 @@ from kvgate.gateway.api.overrides import Deadline, PriorityName, Salt, with_head
 from kvgate.gateway.bounded_json import MAX_PROMPT_IDS, load_object
 from kvgate.gateway.fields import Name, Schema, check_request_id, invalid, read_leniently
 from kvgate.gateway.generation import MAX_TOKEN_ID, ChoiceDelta, GenerateRequest, Pooling, Usage
+from kvgate.gateway.histories import UNCACHED, HistoryReader
 from kvgate.gateway.sampling import TokenId
 from kvgate.policies.contract.model import Priority, Task
 from kvgate.policies.request import AdmissionParams
@@ -102,7 +103,7 @@ class EmbeddingsFormat(OpenAiFormat):
     operation = "embeddings"
     id_prefix = "embd-"
 
-    def parse(self, body: bytes, headers: Mapping[str, str]) -> GenerateRequest:
+    def parse(self, body: bytes, headers: Mapping[str, str], histories: HistoryReader = UNCACHED) -> GenerateRequest:
         return _request(EmbeddingsBody, Task.EMBED, body, headers)
 
     def encoder(self, request: GenerateRequest, reply_id: str) -> "_EmbeddingsEncoder":
@@ -113,7 +114,7 @@ class RerankFormat(OpenAiFormat):
     operation = "rerank"
     id_prefix = "rerank-"
 
-    def parse(self, body: bytes, headers: Mapping[str, str]) -> GenerateRequest:
+    def parse(self, body: bytes, headers: Mapping[str, str], histories: HistoryReader = UNCACHED) -> GenerateRequest:
         return _request(RerankBody, Task.RERANK, body, headers)
 
     def encoder(self, request: GenerateRequest, reply_id: str) -> "_RerankEncoder":

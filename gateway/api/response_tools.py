@@ -8,12 +8,14 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from kvgate.engine.text.tools import Tools
 from kvgate.gateway.api.structured import MAX_TOOLS, FunctionDefinition
 from kvgate.gateway.bounded_json import load_object
 from kvgate.gateway.fields import Name, Schema, invalid, known_fields, read, read_plain
+from kvgate.gateway.prompts.stretches import Stretch, Stretched
 from kvgate.policies.decisions import RefusedError
 
 _FUNCTION_FIELDS = known_fields(FunctionDefinition)
@@ -80,13 +82,13 @@ ResponseToolChoice = Literal["auto", "required", "none"] | _FunctionChoice | _Cu
 
 
 class ToolCatalog:
-    """One request's tools, by the names that the model sees. It notes in `ignored` what it leaves out."""
+    """One request's tools, by the names that the model sees. Once it is complete, requests may share it."""
 
-    def __init__(self, ignored: dict[str, None]) -> None:
+    def __init__(self) -> None:
+        self.ignored: dict[str, None] = {}  # the places of what it leaves out
         self._functions: dict[str, dict[str, Any]] = {}
         self._declared: dict[str, DeclaredTool] = {}
         self._by_bare_name: defaultdict[str, list[DeclaredTool]] = defaultdict(list)
-        self._ignored = ignored
 
     def add(self, stated: Sequence[Mapping[str, Any]], path: str) -> None:
         """Raises RefusedError."""
@@ -99,18 +101,22 @@ class ToolCatalog:
                 # The group's description is given once, since it may be long.
                 self._add(member, f"{path}[{index}].tools[{place}]", group.name, "" if place else group.description)
 
+    @cached_property
+    def definitions(self) -> Stretch:
+        return Stretch([{"type": "function", "function": function} for function in self._functions.values()])
+
     def tools(self, choice: ResponseToolChoice, *, parallel: bool) -> Tools | None:
         """Raises RefusedError."""
-        functions, named = self._functions, None
+        definitions: tuple[Mapping[str, Any], ...] = Stretched.of([self.definitions]) if self._functions else ()
+        named = None
         if isinstance(choice, _AllowedTools):
             allowed = {self._chosen(each) for each in choice.tools if each.name}
-            functions = {name: each for name, each in functions.items() if name in allowed}
+            definitions = tuple([each for each in definitions if each["function"]["name"] in allowed])
             choice = choice.mode
         elif isinstance(choice, _Choice):
             named, choice = self._chosen(choice), "required"
-        if choice == "required" and not functions:
+        if choice == "required" and not definitions:
             raise invalid("tool_choice", "requires a call, so it must leave a function or custom tool to call")
-        definitions = tuple({"type": "function", "function": function} for function in functions.values())
         return Tools(definitions, choice, named, parallel) if definitions else None
 
     def declared(self, name: str) -> DeclaredTool:
@@ -135,10 +141,10 @@ class ToolCatalog:
         elif kind == "custom":
             function = _as_function(read(_CustomTool, tool, path))
         else:
-            self._ignored[f"tools[].{kind}"] = None
+            self.ignored[f"tools[].{kind}"] = None
             return
         if not _HARMLESS_FIELDS.issuperset(tool):
-            self._ignored |= {f"tools[].{key}": None for key in tool if key not in _HARMLESS_FIELDS and tool[key]}
+            self.ignored |= {f"tools[].{key}": None for key in tool if key not in _HARMLESS_FIELDS and tool[key]}
         definition = read_plain(FunctionDefinition, function) or read(FunctionDefinition, function, path)
         declared = DeclaredTool(definition.name, namespace, kind == "custom")
         if namespace:

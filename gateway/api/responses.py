@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -52,7 +53,6 @@ from kvgate.gateway.api.structured import (
     read_structure,
 )
 from kvgate.gateway.api.template_fields import ReasoningEffort, is_reserved, template_variables
-from kvgate.gateway.bounded_json import load_object
 from kvgate.gateway.errors import STATUS_OF_REASON, retry_headers
 from kvgate.gateway.fields import (
     MAX_IGNORED_FIELDS,
@@ -74,7 +74,9 @@ from kvgate.gateway.generation import (
     Structure,
     Usage,
 )
+from kvgate.gateway.histories import UNCACHED, HistoryFormat, HistoryReader, Recalled
 from kvgate.gateway.prompts.parts import Part
+from kvgate.gateway.prompts.stretches import Stretch
 from kvgate.gateway.requests.api_format import PendingRequest
 from kvgate.gateway.requests.body import RequestBody
 from kvgate.gateway.sampling import TopLogprobs
@@ -268,6 +270,13 @@ class _ResponsesBody(CommonFields):
     truncation: Literal["auto", "disabled"] = "disabled"
 
 
+class _ItemLists(Schema):
+    """A stretch of a request's input, or its tools."""
+
+    input: list[dict[str, Any]] = []  # noqa: RUF012 (msgspec copies it)
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] = []  # noqa: RUF012
+
+
 class ResponsesFormat(OpenAiFormat):
     operation = "chat"
     id_prefix = _ID_PREFIX
@@ -275,8 +284,8 @@ class ResponsesFormat(OpenAiFormat):
     def __init__(self, store: ResponseStore) -> None:
         self._store = store
 
-    def parse(self, body: bytes, headers: Mapping[str, str]) -> PendingRequest:
-        exchange = _Exchange(self._store, load_object(body), headers)
+    def parse(self, body: bytes, headers: Mapping[str, str], histories: HistoryReader = UNCACHED) -> PendingRequest:
+        exchange = histories.parse(body, _HISTORY, partial(_Exchange, self._store, headers))
         return PendingRequest(exchange.body.tenant_id or None, exchange.complete)
 
     def encoder(self, request: GenerateRequest, reply_id: str) -> "ResponsesEncoder":
@@ -311,26 +320,35 @@ class ResponsesFormat(OpenAiFormat):
 class _Exchange:
     """One request as this API sees it, from its body until its response is stored. Raises RefusedError."""
 
-    def __init__(self, store: ResponseStore, values: dict[str, Any], headers: Mapping[str, str]) -> None:
+    def __init__(
+        self, store: ResponseStore, headers: Mapping[str, str], values: dict[str, Any], recalled: Recalled
+    ) -> None:
         body, self._extensions, ignored = read_leniently(_ResponsesBody, with_headers(values, headers))
         if body.input is None and not body.previous_response_id:
             raise invalid("input", "is required")
         self.store, self.body, self.tenant = store, body, ""
-        self._ignored = dict.fromkeys(ignored)
+        self._ignored = dict.fromkeys([*ignored, *recalled.ignored])
+        self._past = recalled.history
         self._bookkeeping = {name: values[name] for name in BOOKKEEPING_FIELDS if values.get(name) is not None}
-        self.catalog = ToolCatalog(self._ignored)
-        self.catalog.add(body.tools or (), "tools")
+        self.catalog: ToolCatalog
+        self.catalog, listed = recalled.tools.own if recalled.tools else _catalog_of(body.tools or [])
+        self._ignored |= self.catalog.ignored
         self.history: list[HistoryItem] = []
-        self.settings = _settings(values)
+        self.settings = _settings(values, listed)
         stated = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input or ()
         self._items: list[HistoryItem | _Reference] = []
         for index, item in enumerate(stated):
             if item.get("type") == "additional_tools":
+                if recalled.tools:
+                    raise invalid("input", "adds to tools that other requests share")
                 self.catalog.add(read(ToolList, item, f"input[{index}]").tools, f"input[{index}].tools")
+                self._ignored |= self.catalog.ignored
             elif (past := _read_item(item, index, self._ignored)) is not None:
                 self._items.append(past)
         body.input = body.tools = None  # or they would stay in memory for as long as the reply takes
         cites = body.previous_response_id or _Reference in map(type, self._items)
+        if cites and recalled.history:
+            raise invalid("input", "cites a history of its own")
         self._ready = None if cites else self._request(None, {})
 
     async def complete(self, tenant: str, body: RequestBody) -> GenerateRequest:
@@ -386,6 +404,9 @@ class _Exchange:
     def _chat(self) -> Chat:
         body, history = self.body, self.history
         turns = _turns([HistoryItem("system", body.instructions), *history] if body.instructions else history)
+        if self._past:
+            opening = next(at for at, item in enumerate(history) if item.kind not in _FIRST_SPEAKERS)
+            history[opening:opening] = [item for stretch in self._past for item in stretch.own]
         if not turns:
             raise invalid("input", "must hold at least one message")
         if len(history) > MAX_ITEMS or len(turns) > MAX_MESSAGES:
@@ -394,13 +415,40 @@ class _Exchange:
             )
         tools = self.catalog.tools(body.tool_choice, parallel=body.parallel_tool_calls)
         return Chat(
-            checked_turns("input", turns, tools),
+            checked_turns("input", turns, tools, self._past),
             tools,
             param="input",
             reasoning_effort=body.reasoning.effort if body.reasoning else None,
             effort_param="reasoning.effort",
             template_variables=template_variables(body.chat_template_kwargs or {}),
         )
+
+
+def _read_items(items: list[Any]) -> Stretch:
+    """Its own are the items as they are stored."""
+    ignored: dict[str, None] = {}
+    stated = read(_ItemLists, {"input": items}).input
+    history = [past for at, item in enumerate(stated) if (past := _read_item(item, at, ignored)) is not None]
+    plain = [item for item in history if isinstance(item, HistoryItem)]
+    if len(plain) < len(history):
+        raise invalid("input", "cites a stored item")
+    return Stretch(checked_turns("input", _turns(plain), None), ignored, plain)
+
+
+def _read_tools(tools: list[Any]) -> Stretch:
+    """Its own are what `_catalog_of` gives."""
+    catalog, listed = _catalog_of(read(_ItemLists, {"tools": tools}).tools)
+    return Stretch(catalog.definitions.values, (), (catalog, listed))
+
+
+def _catalog_of(tools: Sequence[Mapping[str, Any]]) -> tuple[ToolCatalog, Raw]:
+    """With the tools as a response repeats them."""
+    catalog = ToolCatalog()
+    catalog.add(tools, "tools")
+    return catalog, Raw(ascii_json(tools))
+
+
+_HISTORY = HistoryFormat("input", MAX_ITEMS, _read_items, _read_tools)
 
 
 def _read_item(item: dict[str, Any], index: int, ignored: dict[str, None]) -> HistoryItem | _Reference | None:
@@ -470,10 +518,10 @@ def _merged(contents: Sequence[str | tuple[HistoryPart, ...]]) -> str | list[str
     return [part.as_part() if isinstance(part, InlineFile) else part for part in parts]
 
 
-def _settings(values: Mapping[str, Any]) -> bytes:
+def _settings(values: Mapping[str, Any], tools: Raw) -> bytes:
     """The fields of a response that repeat its request. They are encoded once, since the tools may be long."""
     settings = {name: values.get(name) for name in _ECHOED} | {
-        "tools": values.get("tools") or [],
+        "tools": tools,
         "tool_choice": values.get("tool_choice") or "auto",
         "parallel_tool_calls": values.get("parallel_tool_calls") is not False,
     }

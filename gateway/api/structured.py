@@ -20,6 +20,7 @@ from kvgate.gateway.fields import (
     read_plain,
 )
 from kvgate.gateway.generation import Structure
+from kvgate.gateway.prompts.stretches import Stretch, Stretched
 from kvgate.policies.decisions import RefusedError
 
 MAX_TOOLS = 1024
@@ -32,7 +33,7 @@ _JSON_SCHEMAS = "a JSON Schema: an object, or the JSON text of one within the li
 
 
 class FunctionDefinition(Schema):
-    allows_unknown = True  # `unknown_in_tools` names them
+    allows_unknown = True  # `read_definitions` names them
     name: Annotated[str, Meta(pattern=r"\A[\w .:/-]+\Z", max_length=MAX_TOOL_NAME_CHARS, description=_TOOL_NAMES)]
     description: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)
@@ -65,31 +66,28 @@ class NamedToolChoice(Schema, tag="function"):
 ToolChoice = Literal["auto", "required", "none"] | NamedToolChoice
 
 
-def read_tools(tools: Sequence[FunctionTool], choice: ToolChoice, parallel: object) -> Tools | None:
-    """Raises RefusedError."""
-    if not tools and choice == "auto":
-        return None
+def read_definitions(tools: Sequence[FunctionTool], ignored: Sequence[str] = ()) -> Stretch:
     known = known_fields(FunctionDefinition)
     functions = [{key: v for key, v in tool.function.items() if v is not None and key in known} for tool in tools]
+    unknown = {key: None for tool in tools for key, v in tool.function.items() if v is not None and key not in known}
+    definitions = [{"type": "function", "function": function} for function in functions]
+    return Stretch(definitions, [*ignored, *[f"tools[].function.{key}" for key in unknown]])
+
+
+def read_tools(definitions: Stretch | None, choice: ToolChoice, parallel: object) -> Tools | None:
+    """Raises RefusedError."""
     named = None
     if isinstance(choice, NamedToolChoice):
         named, choice = choice.function.name, "required"
-        if all(function["name"] != named for function in functions):
+        if not (definitions and any(each["function"]["name"] == named for each in definitions.values)):
             raise invalid("tool_choice", "names a function that is not in `tools`")
-    if not functions:
+    if definitions is None:
         if choice == "required":
             raise invalid("tool_choice", "requires a call, so `tools` must list at least one tool")
         return None
     if not isinstance(parallel, bool):
         raise invalid("parallel_tool_calls", "must be true or false")
-    return Tools(tuple({"type": "function", "function": function} for function in functions), choice, named, parallel)
-
-
-def unknown_in_tools(tools: Sequence[FunctionTool]) -> list[str]:
-    """The places of what `read_tools` leaves out."""
-    known = known_fields(FunctionDefinition)
-    keys = {key: None for tool in tools for key in tool.function if key not in known and tool.function[key] is not None}
-    return [f"tools[].function.{key}" for key in keys]
+    return Tools(Stretched.of([definitions]), choice, named, parallel)
 
 
 class TextFormat(Schema, tag="text"):

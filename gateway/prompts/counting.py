@@ -10,9 +10,10 @@ A media part leaves a gap in the text, since only the server knows what it comes
 
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from kvgate.engine.text.template import ChatError, each_to_json, to_json
@@ -20,6 +21,7 @@ from kvgate.engine.text.template_inputs import PLAIN, Definitions, Message, Temp
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.generation import Chat
 from kvgate.gateway.prompts.parts import Part, all_bare, bare, functions_in, media_in, text_part
+from kvgate.gateway.prompts.stretches import by_stretch
 from kvgate.gateway.prompts.text_count import TextCounter
 
 _GAP = f"1{secrets.randbelow(10**14):014}"  # digits, which no filter of a template changes
@@ -31,6 +33,9 @@ _PROBE_TOOL = {
     "type": "function",
     "function": {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}},
 }
+
+
+_Spoken = tuple[str, str]  # a message's role, and all of its text
 
 
 class RenderedChat(NamedTuple):
@@ -66,7 +71,7 @@ class ChatCounter:
 
     def render(self, chat: Chat) -> RenderedChat:
         media = media_in(chat.messages)
-        messages = list(map(_with_gaps, chat.messages)) if media else all_bare(chat.messages)
+        messages = list(map(_with_gaps, chat.messages)) if media else chat.messages
         tools, options = chat.tools.definitions if chat.tools else None, chat.template_options
         if self._is_llama_cpp:
             tools = tools and tuple(map(_as_llama_shows, tools))
@@ -75,22 +80,22 @@ class ChatCounter:
         text = None
         if self._has_template and (self._shows_tools or not (_has_tools(chat) and self._server_shows_tools())):
             with suppress(ChatError):
-                text = self._render(messages, tools, options)
+                text = self._render(all_bare(messages), tools, options)
         pieces = (text or self._estimate(messages, tools, options)).split(_GAP, len(media))
         pieces += [""] * (len(media) + 1 - len(pieces))  # the template has left out a message that the server may read
         return RenderedChat(pieces, media, not text)
 
     def _estimate(self, messages: Sequence[Message], tools: Definitions | None, options: TemplateOptions) -> str:
+        spoken = by_stretch(messages, _spoken)
         attempts = [(tools if self._shows_tools else None, options), (None, PLAIN)] if self._has_template else []
         for shown, told in attempts:
             unshown = _preamble(None if shown else tools, PLAIN if told is options else options)
             with suppress(ChatError):
-                return self._render(_alternating([*unshown, *messages], self._shows_system), shown, told)
+                return self._render(_alternating(chain(unshown, *spoken), self._shows_system), shown, told)
         # llama.cpp uses ChatML for a model with no template. A hosted API spends a few tokens on each turn.
         opening, closing = ("", "\n\n") if self._is_hosted else ("<|im_start|>", "<|im_end|>\n")
-        turns = [*_preamble(tools, options), *messages]
-        written = [f"{opening}{m['role']}\n{text}{closing}" for m, text in zip(turns, _all_texts(turns), strict=True)]
-        return "".join([*written, f"{opening}assistant\n"])
+        turns = chain(_preamble(tools, options), *spoken)
+        return "".join([f"{opening}{role}\n{text}{closing}" for role, text in turns]) + f"{opening}assistant\n"
 
     def _render(self, messages: Sequence[Message], tools: Definitions | None, options: TemplateOptions) -> str:
         if (template := self._tokenizer.chat_template) is None:
@@ -133,19 +138,18 @@ def _unread(options: TemplateOptions, source: str) -> str:
     return text if len(text) > _SWITCHES_CHARS else ""
 
 
-def _preamble(tools: Definitions | None, options: TemplateOptions) -> list[Message]:
+def _preamble(tools: Definitions | None, options: TemplateOptions) -> list[_Spoken]:
     """What a template would probably print of these, as a system turn."""
     texts = [value for value in options.variables.values() if isinstance(value, str | list | dict)]
-    lines = each_to_json([*(tools or ()), *texts])
-    return [{"role": "system", "content": "\n".join(lines)}] if lines else []
+    lines = [*chain(*by_stretch(tools or (), each_to_json)), *map(to_json, texts)]
+    return [("system", "\n".join(lines))] if lines else []
 
 
-def _alternating(messages: Sequence[Message], has_system: bool) -> list[Message]:
+def _alternating(spoken: Iterable[_Spoken], has_system: bool) -> list[Message]:
     """At most one system turn, and then the user and the assistant in turn, with nothing but text."""
     turns: list[tuple[str, list[str]]] = []
     speaker, texts = "", list[str]()
-    for message, text in zip(messages, _all_texts(messages), strict=True):
-        role = message["role"]
+    for role, text in spoken:
         if role != "assistant" and not (role == "system" and has_system and speaker in ("", "system")):
             role = "user"
         elif role == "assistant" and speaker in ("", "system"):
@@ -158,9 +162,9 @@ def _alternating(messages: Sequence[Message], has_system: bool) -> list[Message]
     return [{"role": role, "content": "\n\n".join(texts)} for role, texts in turns]
 
 
-def _all_texts(messages: Sequence[Message]) -> list[str]:
+def _spoken(messages: Sequence[Message]) -> list[_Spoken]:
     """With tool calls and their results in the commonest format."""
-    calls, texts = iter(each_to_json(functions_in(messages))), []
+    calls, spoken = iter(each_to_json(functions_in(messages))), []
     for message in messages:
         text = message["content"]
         if message["role"] == "tool":
@@ -168,5 +172,5 @@ def _all_texts(messages: Sequence[Message]) -> list[str]:
         elif "tool_calls" in message:
             for _ in message["tool_calls"]:
                 text += f"{text and _NEW_LINE}<tool_call>\n{next(calls)}\n</tool_call>"
-        texts.append(text)
-    return texts
+        spoken.append((message["role"], text))
+    return spoken

@@ -10,6 +10,7 @@ from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tools import ToolCallDelta
 from kvgate.gateway.generation import Chat
 from kvgate.gateway.prompts.parts import contents_and_others, functions_in, text_of, text_part
+from kvgate.gateway.prompts.stretches import by_stretch
 from kvgate.gateway.slow_work import leave_loop
 
 _JSON_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))")
@@ -36,22 +37,26 @@ class ArgumentUnescaper:
 def escaped(chat: Chat, tokenizer: Tokenizer) -> Chat:
     """`chat` itself, unless that holds such text."""
     last, tools, messages = len(chat.messages) - 1, chat.tools, chat.messages
-    if _may_need_escaping(messages, tokenizer):
+    if any(by_stretch(messages, _may_need_escaping, tokenizer)):
         leave_loop()
         messages = tuple(
             _escaped(message, tokenizer, at == last) if _may_need_escaping([message], tokenizer) else message
             for at, message in enumerate(messages)
         )
-    if tools and tokenizer.may_need_escaping((), tools.definitions):
+    if tools and any(by_stretch(tools.definitions, _may_be_in_json, tokenizer)):
         leave_loop()
         tools = replace(tools, definitions=tuple(map(tokenizer.escape, tools.definitions)))
-    if chat.template_variables and tokenizer.may_need_escaping((), chat.template_variables):
+    if chat.template_variables and _may_be_in_json(chat.template_variables, tokenizer):
         leave_loop()
     pairs = [tokenizer.escape({"name": name, "value": value}) for name, value in chat.template_variables.items()]
     variables = {pair["name"]: pair["value"] for pair in pairs}
     if (messages, tools, variables) == (chat.messages, chat.tools, chat.template_variables):
         return chat
     return replace(chat, messages=messages, tools=tools, template_variables=variables)
+
+
+def _may_be_in_json(value: object, tokenizer: Tokenizer) -> bool:
+    return tokenizer.may_need_escaping((), value)
 
 
 def _may_need_escaping(messages: Sequence[Message], tokenizer: Tokenizer) -> bool:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from starlette.responses import Response
 
 from kvgate.gateway.generation import ChoiceDelta, EncodedLogprob, GenerateRequest, LogprobEntry, Usage
+from kvgate.gateway.histories import UNCACHED, HistoryReader
 from kvgate.gateway.requests.body import RequestBody
 from kvgate.policies.decisions import Ruling
 
@@ -60,7 +61,9 @@ class ApiFormat(Protocol):
     operation: str  # its `gen_ai.operation.name` in telemetry
     id_prefix: str  # of its replies' ids
 
-    def parse(self, body: bytes, headers: Mapping[str, str]) -> GenerateRequest | PendingRequest:
+    def parse(
+        self, body: bytes, headers: Mapping[str, str], histories: HistoryReader = UNCACHED
+    ) -> GenerateRequest | PendingRequest:
         """It may run in a thread. Header names are in lower case. Raises RefusedError."""
 
     def encoder(self, request: GenerateRequest, reply_id: str) -> ReplyEncoder: ...

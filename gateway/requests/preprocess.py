@@ -12,6 +12,7 @@ from kvgate.gateway.backends.base import Backend, PreparedRequest
 from kvgate.gateway.config.policy import Policy
 from kvgate.gateway.fields import invalid
 from kvgate.gateway.generation import GenerateRequest
+from kvgate.gateway.histories import UNCACHED, HistoryReader
 from kvgate.gateway.prompts.grammar_cache import Grammar
 from kvgate.gateway.prompts.inputs import PoolingPrompt
 from kvgate.gateway.prompts.prompt import Needs, RequestPrompt
@@ -27,7 +28,7 @@ from kvgate.policies.rules.session_key import session_key
 
 MAX_LOGPROBS = 1 << 19  # in one reply, each of the likeliest tokens counted too
 
-RequestParser = Callable[[bytes, Headers], GenerateRequest | PendingRequest]
+RequestParser = Callable[[bytes, Headers, HistoryReader], GenerateRequest | PendingRequest]
 
 
 async def prepare(
@@ -158,7 +159,9 @@ async def read_request(
     if caller:
         record.attribute_to(caller)
     gateway.check_open()
-    request = await body.parse(parse)
+    may_keep = not job_owner and all(spec.prefix_sharing != "none" for spec in policy.contract.backends.values())
+    histories = HistoryReader(gateway.histories, caller.tenant if caller else None) if may_keep else UNCACHED
+    request = await body.parse(lambda content, headers: parse(content, headers, histories))
     if isinstance(request, PendingRequest):
         if caller is None or not (job_owner or gateway.policy is policy):
             caller, policy = await identify(gateway, body.headers, request.tenant_id), gateway.policy

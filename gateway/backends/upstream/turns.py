@@ -3,37 +3,50 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from msgspec import Raw, json
+
 from kvgate.engine.text.template import each_to_json
 from kvgate.engine.text.template_inputs import Message
 from kvgate.gateway.backends.upstream.dialects import Dialect
 from kvgate.gateway.prompts.parts import bare, functions_in, media_in
+from kvgate.gateway.prompts.stretches import by_stretch
 
 
-def wire_messages(messages: Sequence[Message], dialect: Dialect) -> list[Message]:
-    if dialect.is_hosted:
+def wire_messages(messages: Sequence[Message], dialect: Dialect) -> list[Raw]:
+    return by_stretch(messages, _written, dialect.is_hosted, dialect.takes_developer, dialect.reasoning_field)
+
+
+def written_items(values: Sequence[Message]) -> Raw:
+    """Their JSON, to stand as some of the items of a list."""
+    return Raw(memoryview(json.encode(values))[1:-1])
+
+
+def _written(messages: Sequence[Message], is_hosted: bool, takes_developer: bool, reasoning_field: str) -> Raw:
+    if is_hosted:
         messages = _media_after_results(messages)
     # Calls' arguments were parsed for the chat template, and are text on the wire.
     parsed = [each["arguments"] for each in functions_in(messages) if type(each["arguments"]) is not str]
-    written = iter(each_to_json(parsed) if parsed else ())
-    return [m if len(m) == 2 + ("tool_call_id" in m) else _wire_message(m, dialect, written) for m in messages]
+    arguments, wire = iter(each_to_json(parsed) if parsed else ()), list(messages)
+    for at, message in enumerate(messages):
+        if len(message) == 2 + ("tool_call_id" in message):
+            continue
+        sent = wire[at] = {**message}
+        if sent.pop("is_developer", False) and takes_developer:
+            sent["role"] = "developer"
+        # Several hosted APIs take a list only from the user.
+        if (parts := sent.pop("parts", None)) and (not is_hosted or sent["role"] == "user" or media_in([message])):
+            sent["content"] = parts
+        if "reasoning_content" in message:
+            sent[reasoning_field] = sent.pop("reasoning_content")
+        if "tool_calls" in message:
+            sent["tool_calls"] = [_wire_call(call, arguments) for call in message["tool_calls"]]
+    return written_items(wire)
 
 
-def _wire_message(message: Message, dialect: Dialect, arguments: Iterator[str]) -> Message:
-    sent = {**message}
-    if sent.pop("is_developer", False) and dialect.takes_developer:
-        sent["role"] = "developer"
-    # Several hosted APIs take a list only from the user.
-    if (parts := sent.pop("parts", None)) and (not dialect.is_hosted or sent["role"] == "user" or media_in([message])):
-        sent["content"] = parts
-    if "reasoning_content" in message:
-        sent[dialect.reasoning_field] = sent.pop("reasoning_content")
-    if "tool_calls" in message:
-        calls = sent["tool_calls"] = []
-        for call in message["tool_calls"]:
-            if type((function := call["function"])["arguments"]) is not str:
-                call = {**call, "function": {"name": function["name"], "arguments": next(arguments)}}
-            calls.append(call)
-    return sent
+def _wire_call(call: Message, arguments: Iterator[str]) -> Message:
+    if type((function := call["function"])["arguments"]) is str:
+        return call
+    return {**call, "function": {"name": function["name"], "arguments": next(arguments)}}
 
 
 def _media_after_results(messages: Sequence[Message]) -> list[Message]:
