@@ -155,6 +155,7 @@ class Dispatcher:
             return
         now_s, load, opened = self.clock(), report.load, self._open
         self._attached[name][replica].load = load
+        finished = []  # their clients are told together, which is a stage of its own: see `burst`
         for progress in report.progress:
             if (entry := opened.get(progress.job_id)) and (request := entry[0]).started_s is not None:
                 new_tokens, finish = len(progress.tokens) + progress.text_tokens, progress.finish
@@ -167,8 +168,12 @@ class Dispatcher:
                         request.note_stop()
                     known.note_reply(request, now_s)
                     self._close(request)
-                if new_tokens or finish:
+                if finish and not request.parent:
+                    finished.append((*entry, progress))
+                elif new_tokens or finish:
                     entry[1].on_progress(request, progress)
+        for request, client, progress in finished:
+            client.on_progress(request, progress)
         known.load.apply_report(report.costs, load.claimed_blocks, load.held_blocks, load.last_job_id)
         known.load.mirror_cache(report.cache_changes)
         if report.tier_changes:

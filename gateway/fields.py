@@ -31,6 +31,7 @@ MAX_REQUEST_ID_CHARS = 128
 MAX_IGNORED_FIELDS = 16  # that a reply names; proxies refuse one whose headers pass 4 KiB
 _REQUEST_ID = re.compile(r"[!-~]([ -~]*[!-~])?")
 _MAX_QUOTED_CHARS = 64
+_PLAIN = frozenset({str, int, bool})  # values that need no preparing
 _ITEMS_AT_ONCE = 32
 _FIELD_AT_FAULT = re.compile(r"(?:required field `|`\$\.)(\w[\w-]*)[^`]*`$")  # how msgspec's messages end
 
@@ -89,9 +90,11 @@ def read_leniently(schema: type[S], values: Mapping[str, Any]) -> LenientRead[S]
     """A whole body, whose unknown fields are set aside at any depth. Raises RefusedError."""
     known = known_fields(schema)
     ignored: dict[str, None] = {}
-    body = _read(schema, {name: value for name, value in values.items() if name in known}, "", "", ignored)
-    extensions = {name: value for name, value in values.items() if name not in known and value is not None}
-    return LenientRead(body, extensions, tuple(ignored))
+    extensions = {}
+    if not known.issuperset(values):
+        extensions = {name: value for name, value in values.items() if name not in known and value is not None}
+        values = {name: value for name, value in values.items() if name in known}
+    return LenientRead(_read(schema, values, "", "", ignored), extensions, tuple(ignored))
 
 
 def _read(schema: type[S], values: Mapping[str, Any], path: str, place: str, ignored: dict[str, None] | None) -> S:
@@ -108,7 +111,7 @@ def _read(schema: type[S], values: Mapping[str, Any], path: str, place: str, ign
         stated = {}
         for name, value in values.items():
             if value is not None and (field := fields.get(name)):
-                stated[name] = value if isinstance(value, str) else _prepared(field, name, value, place, ignored)
+                stated[name] = value if type(value) in _PLAIN else _prepared(field, name, value, place, ignored)
         try:
             return msgspec.convert(stated, schema)
         except msgspec.ValidationError as error:

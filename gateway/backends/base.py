@@ -130,15 +130,22 @@ class ChoiceStream(ABC):
         if (echo := self.echo) is not None:
             text, self.echo = echo.text + text, None
             logprobs = None if logprobs is None else [*(echo.logprobs or ()), *logprobs]
-        index, finish_reason = self.sequence.index, self.finish_reason
-        reasoning = "" if self._request.hides_reasoning else self._reasoning
-        delta = ChoiceDelta(index, text, finish_reason, reasoning, self._calls, logprobs, self._refusal)
-        delta.stop_string, delta.extras, self._extras = self.stop_string, self._extras, None
-        may_call = self._request.tools and (self._calls or finish_reason in (None, "tool_calls"))
-        if not text and (may_call or self._refusal):
-            delta.text = None
-        self._is_new, self._pieces, self._reasoning, self._refusal, self._calls = False, [], "", "", []
-        self._logprobs = None if logprobs is None else []
+        calls, refusal = self._calls, self._refusal
+        may_call = self._request.tools and (calls or self.finish_reason in (None, "tool_calls"))
+        delta = ChoiceDelta(
+            self.sequence.index,
+            text or (None if may_call or refusal else ""),
+            self.finish_reason,
+            "" if self._request.hides_reasoning else self._reasoning,
+            calls,
+            logprobs,
+            refusal,
+            self.stop_string,
+            self._extras,
+        )
+        self._is_new, self._pieces, self._calls = False, [], []
+        self._reasoning = self._refusal = ""
+        self._extras, self._logprobs = None, None if logprobs is None else []
         return delta
 
     @abstractmethod

@@ -67,6 +67,7 @@ class GenerateHandler:
                 record.trace_headers = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
             record.request_id = request_label(headers) or record.request_id
             with self._bodies.body(headers, self._body_source(headers)) as body:
+                await self._gateway.burst.catch_up()
                 await lifecycle.prepare(body)
             output = await lifecycle.admit(self._gateway.quotas.reserve, self._overflowed)
         except RefusedError as error:

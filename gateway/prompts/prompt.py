@@ -2,8 +2,8 @@
 
 import secrets
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -100,14 +100,20 @@ class RequestPrompt:
         self._whole: dict[str, TokenizedPrompt] = {}
         self._shortened: dict[tuple[str, PromptStrategy, int], TokenizedPrompt] = {}
 
+    def render(self, backend: str) -> PromptForm:
+        """The first half of `encode`. Raises RefusedError."""
+        if (form := self._forms.get(backend)) is None:
+            self._check(backend)
+            try:
+                form = self._forms[backend] = self._whole_form(backend)
+            except ChatError as error:
+                raise self._unreadable(error) from None
+        return form
+
     def encode(self, backend: str, limit: int | None = None) -> TokenizedPrompt:
         if (known := self._whole.get(backend)) and not known.is_estimate:
             return known
-        if (form := self._forms.get(backend)) is None:
-            self._check(backend)
-            with self._template_refusals():
-                form = self._forms[backend] = self._whole_form(backend)
-        counter = self._tokenizers[backend].counter
+        form, counter = self.render(backend), self._tokenizers[backend].counter
         may_estimate = self._needs == "estimate" and counter and not counter.texts.is_behind
         tokens = form.tokens(limit if may_estimate else None)
         if known is None or known.tokens != tokens or (form.text and form.text.is_exact):
@@ -121,8 +127,10 @@ class RequestPrompt:
         key = (backend, strategy, max_tokens)
         if key not in self._shortened:
             leave_loop()
-            with self._template_refusals():
+            try:
                 form = self._truncate(backend, whole, strategy, max_tokens)
+            except ChatError as error:
+                raise self._unreadable(error) from None
             self._shortened[key] = self._tokenized(backend, form, form.tokens())
         return self._shortened[key]
 
@@ -239,12 +247,8 @@ class RequestPrompt:
     def _refusal(self, complaint: str) -> RefusedError:
         return RefusedError(Reason.INVALID_REQUEST, f"`{self._param}` {complaint}", param=self._param)
 
-    @contextmanager
-    def _template_refusals(self) -> Iterator[None]:
-        try:
-            yield
-        except ChatError as error:
-            raise self._refusal(f"cannot be read. {error}") from None
+    def _unreadable(self, error: ChatError) -> RefusedError:
+        return self._refusal(f"cannot be read. {error}")
 
 
 def form_of(tokenized: TokenizedPrompt) -> PromptForm:

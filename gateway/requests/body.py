@@ -2,10 +2,10 @@
 
 import asyncio
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from typing import TypeVar
+from contextlib import suppress
+from typing import Self, TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
@@ -36,14 +36,9 @@ class BodyReader:
         self.large_pool = ThreadPoolExecutor(1, "kvgate-large")
         self.huge_pool = ThreadPoolExecutor(1, "kvgate-huge")
 
-    @contextmanager
-    def body(self, headers: Headers, source: Receive | bytes) -> Iterator["RequestBody"]:
-        """`source` is the connection, or the content itself for a line of a batch job."""
-        body = RequestBody(self, headers, source)
-        try:
-            yield body
-        finally:
-            self.large_bytes -= body.counted_bytes
+    def body(self, headers: Headers, source: Receive | bytes) -> "RequestBody":
+        """For a `with` block. `source` is the connection, or the content itself for a line of a batch job."""
+        return RequestBody(self, headers, source)
 
 
 class RequestBody:
@@ -56,6 +51,17 @@ class RequestBody:
         self._limits = reader.limits
         self._source = source
         self._size = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._reader.large_bytes -= self.counted_bytes
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether all the work on it is done on the event loop."""
+        return self._size <= self._limits.tiny_body_bytes
 
     async def parse(self, parser: Callable[[bytes, Headers], T]) -> T:
         """Receives it first, so it also raises ClientDisconnect."""
@@ -72,7 +78,7 @@ class RequestBody:
 
     async def run(self, work: Callable[[], T], *, may_be_quick: bool = False) -> T:
         """Work that `may_be_quick` calls `leave_loop` before each slow step, and is safe to repeat."""
-        if self._size <= self._limits.tiny_body_bytes:
+        if self.is_tiny:
             return work()
         if may_be_quick and self._size <= _QUICK_BODY_BYTES:
             with suppress(SlowWorkError):

@@ -4,8 +4,9 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
+
+from msgspec.structs import replace
 
 from kvgate.engine.text.tools import ToolCallFormat
 from kvgate.gateway.backends.base import Backend, PreparedRequest
@@ -93,6 +94,10 @@ async def _classified(
         prompts = [
             PoolingPrompt(request, tokenizers, caller.tenant, adapter_on, lambda name: backends[name].ignored(request))
         ]
+    elif gateway.burst.has_several and body.is_tiny and not (params.batch or request.stated_tokens):
+        with suppress(RefusedError):  # `classify` will meet it again, and in its place among the others
+            prompts[0].render(policy.rules.first_reader(caller, params))
+        await gateway.burst.catch_up()
 
     def classify() -> ClassifiedRequest:
         stated = request.stated_tokens

@@ -54,8 +54,8 @@ def prefix_hashes(block_keys: Sequence[bytes]) -> str:
         keys = list(map(block_keys.within, RUNGS[1 : bisect_right(RUNGS, block_keys.keyed_bytes // BLOCK_BYTES)]))
     else:
         keys = [block_keys[blocks - 1] for blocks in RUNGS[1 : bisect_right(RUNGS, len(block_keys))]]
-    hashes = []
-    for key in b"", *keys:
+    hashes = [_KEYED.digest()]
+    for key in keys:
         keyed = _KEYED.copy()
         keyed.update(key)
         hashes.append(keyed.digest())

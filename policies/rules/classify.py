@@ -44,6 +44,12 @@ class Rules:
         backend = self.catalog.stated_backend(caller, params)
         return self._choose_class(caller, params, backend, lambda _backend, _limit: prompt_tokens)
 
+    def first_reader(self, caller: Caller, params: AdmissionParams) -> str:
+        """The backend for which `classify` will first read a live request's prompt. Raises RefusedError."""
+        stated, backend = self.catalog.stated_class(caller, params), self.catalog.stated_backend(caller, params)
+        first = stated or self._usable_classes(caller, params, backend)[0]
+        return self.catalog.primary_backend(caller, params, first, backend)
+
     def classify(
         self,
         caller: Caller,
@@ -126,10 +132,7 @@ class Rules:
         self, caller: Caller, params: AdmissionParams, backend: str, prompt_tokens: Callable[[str, int], int]
     ) -> TrafficClass:
         """The first that fits; else the largest that may cut the prompt; else the largest, which will refuse it."""
-        model = params.model if self.catalog.knows(params.model) else None
-        key = caller.terms.classes, caller.terms.backends, backend, params.task, params.structured, model
-        if (usable := self._usable.get(key)) is None:
-            usable = self._usable[key] = self._usable_classes(caller, params, backend)
+        usable = self._usable_classes(caller, params, backend)
         too_small = []
         for each in usable:
             for reader in self._backends_of(each, caller, params, backend):
@@ -144,6 +147,10 @@ class Rules:
         return max(usable, key=lambda each: (generates and each.prompt_strategy is not None, each.max_prompt_tokens))
 
     def _usable_classes(self, caller: Caller, params: AdmissionParams, backend: str) -> list[TrafficClass]:
+        model = params.model if self.catalog.knows(params.model) else None
+        key = caller.terms.classes, caller.terms.backends, backend, params.task, params.structured, model
+        if usable := self._usable.get(key):
+            return usable
         allowed = self.catalog.classes(caller)
         if not allowed:
             rule = rule_of(caller.terms, "classes")
@@ -157,6 +164,7 @@ class Rules:
         usable = [each for each in usable if self._suits(each, params, backend)] or usable
         if not generates:  # classes that were written for pooling shut out those that it could share with chats
             usable = [each for each in usable if not self._generates(each)] or usable
+        self._usable[key] = usable
         return usable
 
     def _generates(self, traffic_class: TrafficClass) -> bool:

@@ -22,3 +22,11 @@ def test_only_requests_that_arrive_together_wait_for_each_other(gap_s, order):
 
     asyncio.run(run())
     assert " ".join(stages) == order
+
+
+def test_a_burst_outlasts_a_straggler_but_not_a_lull():
+    burst, seen = Burst(), []
+    for at_s in (0.0, 0.0001, 0.01, 1.0):
+        burst.note_arrival(at_s)
+        seen.append(burst.has_several)
+    assert seen == [False, True, True, False]

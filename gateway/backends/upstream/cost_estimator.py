@@ -7,9 +7,10 @@ stretch of time, with the length of that stretch, is one sample for the fit.
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from math import inf
-from operator import sub
+from operator import attrgetter, sub
 from typing import Protocol
 
 from kvgate.costs.fit import STALE_AFTER_S, TwoPaceFit, anchored
@@ -31,6 +32,7 @@ _TRUST = 0.25  # the fit is made for exact steps, and at full weight it would ch
 _CALIBRATION_STRETCHES = 24  # in place of a probe
 
 _LEAST_CAUTIOUS_GAP_S = 0.005
+_HAS_MEDIA = attrgetter("request.has_media")
 
 _HOSTED_GAP_S = 0.02  # until a reply has been timed
 _HOSTED_REPLY_WEIGHT = 0.1
@@ -52,9 +54,11 @@ class PrefillTraits:
 class CostEstimator(Protocol):
     """An online estimate of one replica's step costs."""
 
-    costs: StepCosts
     chunk_tokens: int
     prefill_order: PrefillOrder
+
+    @property
+    def costs(self) -> StepCosts: ...
 
     def advance(
         self, prefilling: Collection[InFlightRequest], decoding: int, context: int, outside: ExternalLoad, now_s: float
@@ -115,7 +119,7 @@ class StepCostEstimator:
         if not (prefilling and elapsed_s > 0):
             return
         # One tenant's slow URL or huge image must not make the server look slow to the others.
-        self._has_unseen_work |= any(active.request.has_media for active in prefilling)
+        self._has_unseen_work |= any(map(_HAS_MEDIA, prefilling))
         costs = self.costs
         served = sorted(prefilling, key=_urgency_of) if self.prefill_order is PrefillOrder.BY_BUDGET else prefilling
         if self.prefill_order is not PrefillOrder.TOGETHER:
@@ -238,10 +242,14 @@ class HostedCostEstimator:
     """The estimate for a hosted API, whose requests do not slow each other: only a reply's own pace costs time."""
 
     def __init__(self) -> None:
-        self.costs = _hosted_costs(_HOSTED_GAP_S)
+        self._gap_s = _HOSTED_GAP_S
         self.chunk_tokens = 2**30
         self.prefill_order = PrefillOrder.AT_ONCE
         self._timed_s = -inf
+
+    @property
+    def costs(self) -> StepCosts:
+        return _hosted_costs(self._gap_s)
 
     def advance(
         self, prefilling: Collection[InFlightRequest], decoding: int, context: int, outside: ExternalLoad, now_s: float
@@ -258,17 +266,18 @@ class HostedCostEstimator:
         pass
 
     def cautious_gap_s(self, decoding: int, context: int) -> float:
-        return max(self.costs.step_s, _HOSTED_GAP_S)
+        return max(self._gap_s, _HOSTED_GAP_S)
 
     def end(self, active: InFlightRequest, *, failed: bool) -> None:
         if active.tokens > 1 and not failed:
             gap_s = max((active.last_token_s - active.first_token_s) / (active.tokens - 1), _SHORTEST_GAP_S)
-            step_s, is_stale = self.costs.step_s, active.last_token_s - self._timed_s > STALE_AFTER_S / 2
+            step_s, is_stale = self._gap_s, active.last_token_s - self._timed_s > STALE_AFTER_S / 2
             # A reply that came all at once makes the server look fast, so that is believed by degrees.
             step_s = min(step_s, max(gap_s, _HOSTED_GAP_S)) if is_stale else step_s
-            self.costs = _hosted_costs(step_s + _HOSTED_REPLY_WEIGHT * (gap_s - step_s))
+            self._gap_s = step_s + _HOSTED_REPLY_WEIGHT * (gap_s - step_s)
             self._timed_s = active.last_token_s
 
 
+@lru_cache(maxsize=256)  # admission takes the same object for unchanged costs
 def _hosted_costs(gap_s: float) -> StepCosts:
     return StepCosts(gap_s, _HOSTED_TOKEN_S, 0.0, _HOSTED_TOKEN_S, 0.0)

@@ -35,9 +35,9 @@ class EventReader:
         """Each event's JSON value, or DONE. It must be read to its end before the next call. Raises UpstreamError."""
         if self._follows_cr:
             data = data.removeprefix(b"\n")
-        self._follows_cr = data.endswith(b"\r")
-        lines = data.splitlines()
-        rest = b"" if not lines or data.endswith((b"\n", b"\r")) else lines.pop()
+        lines, last = data.splitlines(), data[-1:]
+        self._follows_cr = last == b"\r"
+        rest = b"" if not lines or last == b"\n" or self._follows_cr else lines.pop()
         if lines and self._unended:
             lines[0] = bytes(self._unended + lines[0])
             self._unended.clear()

@@ -236,12 +236,14 @@ class StreamParser:
         if (reasoning_tokens := output.get("reasoning_tokens")) is not None:
             self.reasoning_tokens = _count(reasoning_tokens)
         if tokens := _count(usage.get("completion_tokens")):
-            self.hidden_tokens = max(0, min(self._hidden_among(tokens), tokens - self._chunks))
+            unsent = tokens - self._chunks
+            self.hidden_tokens = max(0, min(self._hidden_among(tokens), unsent)) if unsent > 0 else 0
             self.tokens = tokens - self.hidden_tokens
             self._uncounted.clear()
         self.prompt_tokens = _count(usage.get("prompt_tokens")) or self.prompt_tokens
         details = usage.get("prompt_tokens_details") or usage  # as Moonshot has this one
-        self.cached_tokens = _count(details.get("cached_tokens")) or self.cached_tokens
+        if cached := details.get("cached_tokens"):
+            self.cached_tokens = _count(cached) or self.cached_tokens
 
     def _hidden_among(self, tokens: int) -> int:
         """A token has at least a byte. Where the text is too short for the count, a chunk is taken for a token."""
