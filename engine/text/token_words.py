@@ -15,7 +15,9 @@ _SLOTS_A_WORD = 4
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 _PAIR = np.dtype(f"V{LONGEST_WORD_BYTES}")
 # By a word's length. One that is too long keeps no bytes, and so matches no word.
-_MASKS = np.array([b"\xff" * length for length in range(LONGEST_WORD_BYTES + 1)] + [b""], f"S{LONGEST_WORD_BYTES}").view(_PAIR)
+_MASKS = np.array(
+    [b"\xff" * length for length in range(LONGEST_WORD_BYTES + 1)] + [b""], f"S{LONGEST_WORD_BYTES}"
+).view(_PAIR)
 _BETWEEN = b"\xff"  # in no UTF-8, so no word is found beside it
 
 

@@ -107,9 +107,9 @@ class Tokenizer:
         """The last control token in a text before which it can be cut, so that the parts keep their tokens."""
         return self._controls.last_opener(text)
 
-    def word_counter(self) -> WordCounter:
+    def word_counter(self, turn_opener: str = "") -> WordCounter:
         """A new one, for which control-token text is the tokens. Making it reads the whole vocabulary."""
-        return WordCounter(self._backend, self._controls.arm, self.token_bytes)
+        return WordCounter(self._backend, self._controls.arm, self.token_bytes, turn_opener)
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt: control-token text counts as control tokens, and BOS is added if the model wants it."""

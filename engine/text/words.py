@@ -33,7 +33,7 @@ from msgspec import Struct
 from kvgate.engine.text.token_words import LONGEST_WORD_BYTES, TokenWords
 
 MAX_WORDS = 200_000  # of all scopes, at about 100 bytes each
-_MAX_KEPT_BYTES = 64  # of a word; one where a chat's turns meet has their control tokens in it
+_MAX_KEPT_BYTES = 64  # of a word; one at an end of a chat's turn has control tokens in it
 _SCOPE_WORDS = 8  # what a scope itself takes up
 _LEAD = b"a"
 _SHORT_BYTES = 2 << 10  # tokenized with the GIL held, since the batch call wakes threads of its own
@@ -68,7 +68,10 @@ class WordCounter:
         backend: tokenizers.Tokenizer,
         arm: Callable[[str], str],
         token_bytes: Callable[[int], bytes],
+        turn_opener: str = "",
     ) -> None:
+        """`turn_opener` is a control token that a chat has in each turn, and before which a text can be cut."""
+        self.turn_opener = turn_opener.encode()
         self._backend = backend
         self._arm = arm
         # Each word's tokens after its first. The scope that was used longest ago comes first.
@@ -125,6 +128,8 @@ class WordCounter:
 
     def _count_words(self, texts: Sequence[bytes], scope: bytes) -> list[int]:
         known = self._remember(scope, {})
+        if opener := self.turn_opener:  # or one word would hold the end of a turn and the start of the next
+            texts = [text.replace(opener, b"%b %b%b" % (_END, _START, opener)) for text in texts]
         splits = [self._split(_START + text + _END, known) for text in texts]
         new = {word for _, unknown in splits for word in unknown}
         further = self._further_tokens(list(filter(_SIMPLE.fullmatch, new)), new) if new else {}

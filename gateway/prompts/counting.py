@@ -35,9 +35,6 @@ _PROBE_TOOL = {
 }
 
 
-_Spoken = tuple[str, str]  # a message's role, and all of its text
-
-
 class RenderedChat(NamedTuple):
     """A chat's text, in runs that its media parts come between."""
 
@@ -67,7 +64,7 @@ class ChatCounter:
         self._shows_system = self._shows("probe_system", [{"role": "system", "content": "probe_system"}, _QUESTION])
         self._shows_tools = self._shows("probe_tool", [_QUESTION], [_PROBE_TOOL])
         before_question = self._estimate([_QUESTION], None, PLAIN).partition("probe_text")[0]
-        self.texts = TextCounter(tokenizer.word_counter(), tokenizer.last_opener(before_question))
+        self.texts = TextCounter(tokenizer.word_counter(tokenizer.last_opener(before_question)))
 
     def render(self, chat: Chat) -> RenderedChat:
         media = media_in(chat.messages)
@@ -86,16 +83,16 @@ class ChatCounter:
         return RenderedChat(pieces, media, not text)
 
     def _estimate(self, messages: Sequence[Message], tools: Definitions | None, options: TemplateOptions) -> str:
-        spoken = by_stretch(messages, _spoken)
         attempts = [(tools if self._shows_tools else None, options), (None, PLAIN)] if self._has_template else []
         for shown, told in attempts:
             unshown = _preamble(None if shown else tools, PLAIN if told is options else options)
+            stretches = [_merged(unshown, self._shows_system), *by_stretch(messages, _merged, self._shows_system)]
             with suppress(ChatError):
-                return self._render(_alternating(chain(unshown, *spoken), self._shows_system), shown, told)
+                return self._render(_alternating(stretches), shown, told)
         # llama.cpp uses ChatML for a model with no template. A hosted API spends a few tokens on each turn.
-        opening, closing = ("", "\n\n") if self._is_hosted else ("<|im_start|>", "<|im_end|>\n")
-        turns = chain(_preamble(tools, options), *spoken)
-        return "".join([f"{opening}{role}\n{text}{closing}" for role, text in turns]) + f"{opening}assistant\n"
+        ends = ("", "\n\n") if self._is_hosted else ("<|im_start|>", "<|im_end|>\n")
+        written = _written(_preamble(tools, options), *ends), *by_stretch(messages, _written, *ends)
+        return "".join([*written, f"{ends[0]}assistant\n"])
 
     def _render(self, messages: Sequence[Message], tools: Definitions | None, options: TemplateOptions) -> str:
         if (template := self._tokenizer.chat_template) is None:
@@ -138,32 +135,45 @@ def _unread(options: TemplateOptions, source: str) -> str:
     return text if len(text) > _SWITCHES_CHARS else ""
 
 
-def _preamble(tools: Definitions | None, options: TemplateOptions) -> list[_Spoken]:
+def _preamble(tools: Definitions | None, options: TemplateOptions) -> list[Message]:
     """What a template would probably print of these, as a system turn."""
     texts = [value for value in options.variables.values() if isinstance(value, str | list | dict)]
     lines = [*chain(*by_stretch(tools or (), each_to_json)), *map(to_json, texts)]
-    return [("system", "\n".join(lines))] if lines else []
+    return [{"role": "system", "content": "\n".join(lines)}] if lines else []
 
 
-def _alternating(spoken: Iterable[_Spoken], has_system: bool) -> list[Message]:
-    """At most one system turn, and then the user and the assistant in turn, with nothing but text."""
-    turns: list[tuple[str, list[str]]] = []
-    speaker, texts = "", list[str]()
-    for role, text in spoken:
-        if role != "assistant" and not (role == "system" and has_system and speaker in ("", "system")):
-            role = "user"
-        elif role == "assistant" and speaker in ("", "system"):
-            turns.append(("user", [""]))
-        if role != speaker:
-            turns.append((speaker := role, texts := []))
-        texts.append(text)
-    if speaker in ("", "system"):
-        turns.append(("user", [""]))
-    return [{"role": role, "content": "\n\n".join(texts)} for role, texts in turns]
+def _alternating(stretches: Iterable[Sequence[Message]]) -> list[Message]:
+    """At most one system turn, and then the user and the assistant in turn, from what `_merged` gives."""
+    turns: list[Message] = []
+    for some in stretches:
+        if some and turns and some[0]["role"] == turns[-1]["role"]:
+            turns[-1:] = [{**some[0], "content": f"{turns[-1]['content']}\n\n{some[0]['content']}"}, *some[1:]]
+        else:
+            turns += some
+    first = int(turns[0]["role"] == "system")
+    if first == len(turns) or turns[first]["role"] == "assistant":
+        turns.insert(first, {"role": "user", "content": ""})
+    return turns
 
 
-def _spoken(messages: Sequence[Message]) -> list[_Spoken]:
-    """With tool calls and their results in the commonest format."""
+def _merged(messages: Sequence[Message], has_system: bool) -> list[Message]:
+    """A turn of nothing but text for each run of one speaker. The user speaks for tools and a later system."""
+    runs: list[tuple[str, list[str]]] = []
+    for role, text in _spoken(messages):
+        has_system &= role == "system"
+        speaker = role if has_system or role == "assistant" else "user"
+        if not runs or runs[-1][0] != speaker:
+            runs.append((speaker, []))
+        runs[-1][1].append(text)
+    return [{"role": speaker, "content": "\n\n".join(texts)} for speaker, texts in runs]
+
+
+def _written(messages: Sequence[Message], opening: str, closing: str) -> str:
+    return "".join([f"{opening}{role}\n{text}{closing}" for role, text in _spoken(messages)])
+
+
+def _spoken(messages: Sequence[Message]) -> list[tuple[str, str]]:
+    """Each one's role and all of its text, with tool calls and their results in the commonest format."""
     calls, spoken = iter(each_to_json(functions_in(messages))), []
     for message in messages:
         text = message["content"]

@@ -63,10 +63,8 @@ _Segments = Sequence[tuple[Excerpt, _Segment]]
 class TextCounter:
     """Counts texts for one upstream. It is thread-safe. What it remembers is private to a cache scope."""
 
-    def __init__(self, words: WordCounter, turn_opener: str) -> None:
-        """`turn_opener` is a control token that the chat template writes in each turn, if there is one."""
+    def __init__(self, words: WordCounter) -> None:
         self.words = words
-        self._opener = turn_opener.encode()
         self._known: OrderedDict[int, _Segment] = OrderedDict()  # the least recently used first
         self._cache_bytes = self._late_bytes = 0
         self._lock = threading.Lock()
@@ -101,7 +99,8 @@ class TextCounter:
 
     def _split(self, data: bytes) -> Iterator[Excerpt]:
         """Where a segment ends depends on nothing after it, so prompts that begin alike have the same segments."""
-        start, turn, opener = 0, 0 if self._opener else sys.maxsize, self._opener
+        opener = self.words.turn_opener
+        start, turn = 0, 0 if opener else sys.maxsize
         while True:
             if turn < (least := start + _LEAST_SEGMENT_BYTES):
                 turn = data.find(opener, data.find(opener[0], least))  # one byte is far quicker to find
@@ -258,7 +257,8 @@ class TextCount:
             start = at * stride + hash((seed, at)) % (stride - _WINDOW_BYTES)
             windows.append(data[_next_word(data, start) : _next_word(data, start + _WINDOW_BYTES)])
         sample = b"".join([window.decode(errors="ignore").encode() for window in windows])
-        [tokens] = self._words.count([Excerpt(sample, is_first=False)], self._scope)
+        # A text's last word is remembered apart from the others, so the sample ends in one that is always the same.
+        tokens = self._words.count([Excerpt(sample + b" a", is_first=False)], self._scope)[0] - 1
         for _, segment in some:
             segment.estimate = max(1, round(segment.size * tokens / len(sample)))
 

@@ -38,7 +38,7 @@ def tokenizer(request, tmp_path_factory):
 
 
 def test_excerpts_counted_by_their_words_add_up_to_the_whole_and_lie_within_their_bounds(tokenizer):
-    counter = tokenizer.word_counter()
+    counter = tokenizer.word_counter(SPECIALS[0])
     assert counter.most(b"a few words") < 20
     for seed in range(300):
         rng = Random(seed)
