@@ -107,6 +107,8 @@ class OpenAiEncoder(ABC):
     whole_object: str
     chunk_object: str
 
+    __slots__ = ("_chunk_end", "_created", "_final_fields", "_id", "_labels", "_model", "_request")
+
     def __init__(self, request: GenerateRequest, reply_id: str) -> None:
         self._request = request
         self._id = reply_id

@@ -75,6 +75,12 @@ class PreparedRequest(DataStruct):
 class ChoiceStream(ABC):
     """One choice of a reply: the job that generates it, and what has come of it since it was last taken."""
 
+    __slots__ = (
+        "_calls", "_extras", "_first_call", "_is_new", "_logprobs", "_pieces", "_reasoning", "_refusal", "_request",
+        "_taken_text", "echo", "finish_reason", "job", "last_token_s", "prompt_tokens", "reasoning_tokens", "sequence",
+        "stop_string", "tokens", "usage_extras",
+    )  # fmt: skip
+
     def __init__(self, request: GenerateRequest, sequence: AdmissionRequest, job: Job, echo: Echo | None) -> None:
         self.sequence = sequence
         self.job = job

@@ -96,7 +96,7 @@ class Connection(HttpToolsProtocol):
         earlier = self.cycle
         super().on_headers_complete()
         if (cycle := self.cycle) is not earlier:
-            link: Any = _DirectLink(self.transport, cycle)
+            link: Any = _DirectLink(self.transport, cycle, self.loop.time)
             self._unanswered.append((cycle, link))
             if cycle.scope["method"] != "HEAD":
                 cycle.transport, cycle.scope["extensions"] = link, {EXTENSION: link}
@@ -193,8 +193,9 @@ class _DirectLink(CallerLink):
 
     _on_disconnect: Callable[[], None] | None = None
 
-    def __init__(self, transport: asyncio.Transport, cycle: RequestResponseCycle) -> None:
+    def __init__(self, transport: asyncio.Transport, cycle: RequestResponseCycle, time: Callable[[], float]) -> None:
         self._transport = transport
+        self._time = time
         self._cycle = weakref.proxy(cycle)  # which holds this
         self._flow = cycle.flow
         self._head = b""
@@ -216,6 +217,7 @@ class _DirectLink(CallerLink):
             return False
         if data:  # a chunk of no bytes would end the stream
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+            self.written_s = self._time()
         return True
 
     def respond_now(self, send: Send, response: Response, headers: Mapping[str, str]) -> bool:

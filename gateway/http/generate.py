@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from kvgate.gateway.errors import retry_headers
 from kvgate.gateway.http.headers import decision_headers, field_list, raw_headers, read_headers, request_label
-from kvgate.gateway.http.link import link_of
+from kvgate.gateway.http.link import CallerLink, link_of
 from kvgate.gateway.requests.api_format import ApiFormat
 from kvgate.gateway.requests.body import BodyReader, Headers, is_gzipped
 from kvgate.gateway.requests.lifecycle import RequestLifecycle
@@ -75,7 +75,7 @@ class GenerateHandler:
         if not record.stream:
             await output.wait()
             return lifecycle.response(output)
-        with closing(_SilenceTimer(self._gateway.limits.keep_alive_s, output.wake)) as silence:
+        with closing(_SilenceTimer(self._gateway.limits.keep_alive_s, self._link, output.wake)) as silence:
             await output.wait()
             if output.refusal and not output.begun:
                 return lifecycle.response(output)
@@ -103,14 +103,10 @@ class GenerateHandler:
         if is_early:
             await self._await_first_token(output, headers)
 
-        def write_now(data: bytes) -> bool:
-            silence.reset()
-            return self._link.write_now(data)
-
         while not output.ended:
             silence.reset()
             await self._write(output.take() or output.keep_alive(), more=True)
-            await output.wait(write_now)
+            await output.wait(self._link.write_now)
         await self._close()
         await self._write(output.take(), more=False)
 
@@ -176,11 +172,12 @@ class GenerateHandler:
 
 
 class _SilenceTimer:
-    """A timer that fires after each `every_s` with no `reset`. A reset is cheap, as one comes with each token."""
+    """A timer that fires after each `every_s` with no `reset`, and with nothing written straight to the link."""
 
-    def __init__(self, every_s: float, on_silence: Callable[[], None]) -> None:
+    def __init__(self, every_s: float, link: CallerLink, on_silence: Callable[[], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._every_s = every_s
+        self._link = link
         self._on_silence = on_silence
         self._timer = self._loop.call_later(every_s, self._check)
         self.reset()
@@ -192,6 +189,7 @@ class _SilenceTimer:
         self._timer.cancel()
 
     def _check(self) -> None:
+        self._due_s = max(self._due_s, self._link.written_s + self._every_s)
         if self._loop.time() + _TIMER_GRAIN_S >= self._due_s:
             self._on_silence()
             self.reset()

@@ -7,6 +7,7 @@ token, and two messages for a whole reply. Any ASGI server gets all that from `C
 
 import asyncio
 from collections.abc import Callable, Mapping
+from math import inf
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -17,6 +18,7 @@ EXTENSION = "kvgate.link"
 class CallerLink:
     """The link under any ASGI server."""
 
+    written_s = -inf  # when `write_now` last sent anything, by the event loop's clock
     _watcher: asyncio.Task[None] | None = None
 
     @property

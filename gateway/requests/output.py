@@ -22,6 +22,12 @@ class OutputProcessor:
     It ends with a `finish`, once every choice has one, or with a `refusal`.
     """
 
+    __slots__ = (
+        "_choices", "_echo_bytes", "_encoder", "_fault", "_gap_series", "_gateway", "_longest_write", "_most_unsent",
+        "_observe_gap", "_on_overflow", "_prepared", "_request", "_tasks", "_unfinished", "_unsent", "_waiter",
+        "_write_now", "begun", "finish", "refusal", "whole",
+    )  # fmt: skip
+
     def __init__(
         self, gateway: Gateway, prepared: PreparedRequest, encoder: ReplyEncoder, on_overflow: Callable[[], None]
     ) -> None:
@@ -46,6 +52,7 @@ class OutputProcessor:
         self._waiter: asyncio.Future[None] | None = None
         self._write_now: Callable[[bytes], bool] | None = None  # only while its owner waits, so bytes keep their order
         self._observe_gap = gateway.telemetry.metrics.token_gap
+        self._gap_series = (prepared.classified.traffic_class.name,)
 
     @property
     def ended(self) -> bool:
@@ -133,7 +140,7 @@ class OutputProcessor:
         before_s, now_s = choice.last_token_s, sequence.usage.last_token_s
         choice.last_token_s, has_tokens = now_s, progress.text_tokens or progress.tokens
         if has_tokens and before_s is not None and now_s is not None and not sequence.in_batch_lane:
-            self._observe_gap(now_s - before_s, (sequence.classified.traffic_class.name,))
+            self._observe_gap(now_s - before_s, self._gap_series)
         echoes = self._request.echo and (choice.echo is not None or not choice.tokens)
         choice.add(progress)
         if choice.finish_reason:

@@ -95,8 +95,12 @@ async def _classified(
             PoolingPrompt(request, tokenizers, caller.tenant, adapter_on, lambda name: backends[name].ignored(request))
         ]
     elif gateway.burst.has_several and body.is_tiny and not (params.batch or request.stated_tokens):
-        with suppress(RefusedError):  # `classify` will meet it again, and in its place among the others
-            prompts[0].render(policy.rules.first_reader(caller, params))
+        # Rendering and counting are a stage each. `classify` will meet a refusal again, in its place among the others.
+        with suppress(RefusedError):
+            backend, limit = policy.rules.first_reading(caller, params)
+            prompts[0].render(backend)
+            await gateway.burst.catch_up()
+            prompts[0].encode(backend, limit)
         await gateway.burst.catch_up()
 
     def classify() -> ClassifiedRequest:

@@ -44,11 +44,11 @@ class Rules:
         backend = self.catalog.stated_backend(caller, params)
         return self._choose_class(caller, params, backend, lambda _backend, _limit: prompt_tokens)
 
-    def first_reader(self, caller: Caller, params: AdmissionParams) -> str:
-        """The backend for which `classify` will first read a live request's prompt. Raises RefusedError."""
+    def first_reading(self, caller: Caller, params: AdmissionParams) -> tuple[str, int]:
+        """For which backend `classify` first reads a live request's prompt, and the limit. Raises RefusedError."""
         stated, backend = self.catalog.stated_class(caller, params), self.catalog.stated_backend(caller, params)
         first = stated or self._usable_classes(caller, params, backend)[0]
-        return self.catalog.primary_backend(caller, params, first, backend)
+        return self.catalog.primary_backend(caller, params, first, backend), first.max_prompt_tokens
 
     def classify(
         self,

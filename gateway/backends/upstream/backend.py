@@ -160,6 +160,8 @@ class UpstreamBackend(Backend):
 class _UpstreamChoice(ChoiceStream):
     """A choice made of the text in a server's event stream."""
 
+    __slots__ = ("_backend", "_estimated", "_final_extras", "_ignored", "_parser", "_transcript", "_unescaper")
+
     def __init__(
         self, prepared: PreparedRequest, sequence: AdmissionRequest, job: UpstreamRequest, backend: UpstreamBackend
     ) -> None:

@@ -127,6 +127,11 @@ class UpstreamConnection(asyncio.Protocol):
 
     transport: asyncio.Transport
 
+    __slots__ = (
+        "_bare_bytes", "_failure", "_is_reusable", "_loop", "_parser", "_pool", "_reader", "_unread", "_waiter",
+        "endpoint", "expires_s", "headers", "is_whole", "on_body", "status", "transport",
+    )  # fmt: skip
+
     def __init__(self, pool: ConnectionPool, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.expires_s = 0.0

@@ -22,6 +22,8 @@ _decode = msgspec.json.Decoder().decode
 class EventReader:
     """A reader of events, which finds the same ones at whatever bytes the reply is cut."""
 
+    __slots__ = ("_data", "_follows_cr", "_is_new", "_max_bytes", "_name", "_unended", "is_plain")
+
     def __init__(self, max_bytes: int) -> None:
         self.is_plain = False  # the reply is JSON, and no event stream
         self._max_bytes = max_bytes

@@ -37,6 +37,8 @@ _BLIND_TO_THE_CACHE = frozenset(
 class ExtraFieldReader:
     """The collector of one reply's extra fields. Its methods raise UpstreamError past a limit."""
 
+    __slots__ = ("_bytes_left", "_max_bytes", "_unread", "hides_cache")
+
     def __init__(self, max_tokens: int) -> None:
         self._unread: ExtraFields | None = None
         self.hides_cache = False  # from the caller, since a hit may be on another tenant's prompt

@@ -32,6 +32,13 @@ _FILTERED = re.compile("filter|safety|refusal|recitation|block|prohibited|spii|s
 class StreamParser:
     """A parser of one choice's reply, whose result is the same at whatever bytes the stream is cut."""
 
+    __slots__ = (
+        "_calls", "_chars_left", "_chunks", "_ends_in_usage", "_events", "_max_chunks", "_max_tokens",
+        "_message_chunks", "_reader", "_reasoning", "_reasoning_bytes", "_reasoning_chunks", "_refusal", "_text",
+        "_uncounted", "_usage", "cached_tokens", "extras", "finish_reason", "hidden_tokens", "is_behind", "is_over",
+        "logprob_parser", "matched_stop", "prompt_tokens", "reasoning_tokens", "tokens", "usage_extras",
+    )  # fmt: skip
+
     def __init__(self, max_tokens: int, echoed_tokens: int = 0, tool_names: Collection[str] = ()) -> None:
         self.logprob_parser: LogprobParser | None = None  # if they were asked for
         self.extras = ExtraFieldReader(max_tokens)

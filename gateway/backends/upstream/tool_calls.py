@@ -36,6 +36,8 @@ class _Call:
 class ToolCallReader:
     """Clients take a call's name from its first piece, so a call is held back until its name is whole."""
 
+    __slots__ = ("_by_id", "_by_index", "_calls", "_extras", "_tool_names", "count", "unread")
+
     def __init__(self, tool_names: Collection[str], extras: ExtraFieldReader) -> None:
         self.count = 0  # of those passed on
         self.unread: list[ToolCallDelta] = []

@@ -1,7 +1,11 @@
 """Connections and heads are bounded. A reply's head waits for its body, and must never be left behind."""
 
+import json
 import re
 import socket
+import time
+from http.client import parse_headers
+from math import inf
 from urllib.parse import urlsplit
 
 import pytest
@@ -94,3 +98,47 @@ def test_a_connection_past_the_limit_gets_a_503_until_another_closes(tmp_path, m
             assert reply.read().startswith(b"HTTP/1.1 503")
             assert server.complete().status_code == 200
         until(lambda: exchange(server, b"GET /health HTTP/1.1\r\n\r\n").startswith(b"HTTP/1.1 200"))
+
+
+COMPLETION = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n%b" + FRAMED_BODIES[0]
+
+
+def read_reply(replies):
+    status, headers = replies.readline(), parse_headers(replies)
+    return status, headers, replies.read(int(headers["content-length"]))
+
+
+def test_a_whole_reply_has_the_same_head_whether_or_not_it_ends_its_connection(server):
+    with connect(server) as peer, peer.makefile("rb") as replies:
+        peer.sendall(COMPLETION % b"" + COMPLETION % b"Connection: close\r\n")
+        (status, kept, body), (last_status, last, _) = read_reply(replies), read_reply(replies)
+        assert replies.read() == b""
+    assert (status, [*kept.keys(), "connection"]) == (last_status, last.keys())
+    assert json.loads(body)["choices"][0]["text"] == reply_to("Hello", 4)
+
+
+def test_a_connection_is_closed_once_it_is_idle_but_not_while_a_request_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvgate.gateway.http.server._KEEP_ALIVE_S", 0.5)
+    with serving(tmp_path) as server, connect(server) as peer, peer.makefile("rb") as replies:
+        peer.sendall(COMPLETION % b"")
+        read_reply(replies)
+        server.gate.shut()
+        peer.sendall(COMPLETION % b"")
+        time.sleep(0.75)
+        server.gate.open()
+        assert read_reply(replies)[0].startswith(b"HTTP/1.1 200")
+        assert replies.read() == b""
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"task_type": "nowhere"}, {"prompt": "long " * 600}, {"prompt": [10**9]}, {"logit_bias": {"999999": 1}}],
+)
+def test_a_request_gets_the_same_answer_in_a_burst_as_alone(server, monkeypatch, fields):
+    answers = []
+    for together_s in (0, inf):
+        monkeypatch.setattr("kvgate.gateway.burst._TOGETHER_S", together_s)
+        for _ in range(2):
+            reply = server.http.post("/v1/completions", json=json.loads(BODY) | fields)
+        answers.append((reply.status_code, reply.json().get("choices"), reply.json().get("error")))
+    assert answers[0] == answers[1]
