@@ -441,11 +441,11 @@ def _read_tools(tools: list[Any]) -> Stretch:
     return Stretch(catalog.definitions.values, (), (catalog, listed))
 
 
-def _catalog_of(tools: Sequence[Mapping[str, Any]]) -> tuple[ToolCatalog, Raw]:
+def _catalog_of(tools: Sequence[Mapping[str, Any]]) -> tuple[ToolCatalog, bytes]:
     """With the tools as a response repeats them."""
     catalog = ToolCatalog()
     catalog.add(tools, "tools")
-    return catalog, Raw(ascii_json(tools))
+    return catalog, ascii_json(tools)
 
 
 _HISTORY = HistoryFormat("input", MAX_ITEMS, _read_items, _read_tools)
@@ -518,14 +518,13 @@ def _merged(contents: Sequence[str | tuple[HistoryPart, ...]]) -> str | list[str
     return [part.as_part() if isinstance(part, InlineFile) else part for part in parts]
 
 
-def _settings(values: Mapping[str, Any], tools: Raw) -> bytes:
+def _settings(values: Mapping[str, Any], tools: bytes) -> bytes:
     """The fields of a response that repeat its request. They are encoded once, since the tools may be long."""
     settings = {name: values.get(name) for name in _ECHOED} | {
-        "tools": tools,
         "tool_choice": values.get("tool_choice") or "auto",
         "parallel_tool_calls": values.get("parallel_tool_calls") is not False,
     }
-    return ascii_json(settings)
+    return _joined(ascii_json(settings), b'{"tools":%b}' % tools)
 
 
 def _joined(first: bytes, second: bytes) -> bytes:

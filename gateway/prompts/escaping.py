@@ -96,6 +96,7 @@ def _spelled_out(call: Message) -> Message:
 
 
 def _unescaped(arguments: str) -> str:
+    leave_loop()
     return _JSON_ESCAPE.sub(_character, arguments)
 
 
