@@ -2,7 +2,7 @@
 
 A request runs far more code than a CPU's nearest caches and branch tables hold, so one that goes all the way alone
 leaves nothing warm for the next. If each gives up the event loop between stages, one stage runs for all of them in a
-row, which takes a quarter less time. A request that comes alone has nobody to wait for, and does not.
+row, which takes a sixth less time. A request that comes alone has nobody to wait for, and does not.
 """
 
 from collections.abc import Generator
