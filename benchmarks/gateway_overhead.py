@@ -42,9 +42,9 @@ HERE = Path(__file__).parent
 PARTS = ("short", "long", "streams", "held", "engine")
 CHATS = {"short": (50, 1 / 5), "long": (20_000, 1 / 10)}  # the words, and the target as a share of vllm-router's rate
 TOKENS_A_CPU_SECOND = 50_000
-# The streams, the events of one write, and the milliseconds between writes. The first comes to the target itself. A
-# busy gateway joins more tokens in an event and stays at a full core, so only a larger offer can show a margin.
-PACES = {"a write each": (1000, 1, 20), "a write each, a quarter more": (1000, 1, 16), "bursts of 16": (100, 16, 20)}
+# The streams, the events of one write, and the milliseconds between writes. Each offers more than the target, since a
+# busy gateway stays at a full core by joining tokens into events, and so never shows more than it is offered.
+PACES = {"a write each": (1000, 1, 16), "bursts of 16": (100, 16, 20)}
 PLAIN, ALL_ON = "kvgate", "kvgate, all on"
 _KEPT_UP = 0.98  # of the tokens offered, since some are on their way when the count is taken
 _PLENTY = 10**12

@@ -50,6 +50,7 @@ from kvgate.gateway.config.secret import MAX_SECRET_BYTES
 from kvgate.gateway.config.tokens import MAX_CACHED_TOKENS, MAX_JWKS_BYTES, MAX_JWKS_KEYS, MAX_TOKEN_CHARS
 from kvgate.gateway.fields import MAX_CONSTRAINT_CHARS, MAX_IGNORED_FIELDS, MAX_NAME_CHARS, MAX_REQUEST_ID_CHARS
 from kvgate.gateway.generation import MAX_PROMPT_BYTES, MAX_TOKEN_ID
+from kvgate.gateway.histories import MAX_HISTORY_BYTES, MAX_HISTORY_S, MAX_RECALLED_BODY_BYTES
 from kvgate.gateway.http.batches import (
     _MAX_BATCHES_LISTED,
     _MAX_FILES_LISTED,
@@ -255,6 +256,8 @@ LIMIT_TABLES = {
     "caches": [
         ("Tokenized chat turns, for each engine's tokenizer", size(MAX_BYTES), EVICTED),
         ("Counts and keys of recent text, for each upstream", size(MAX_CACHE_BYTES), EVICTED),
+        ("[Long histories](http.md#long-histories) and tools, as they were read", f"{size(MAX_HISTORY_BYTES)}, each for {MAX_HISTORY_S / 60:g} minutes after its last use", "New ones are read whole on each turn"),
+        ("A body whose history is kept", size(MAX_RECALLED_BODY_BYTES), "It is read whole"),
         ("Words whose counts are known, for each upstream", f"{MAX_WORDS:,}", "The cache scope that was used longest ago loses its words"),
         ("Prompts that wait to be counted for a charge, for each upstream", size(MAX_LATE_BYTES), "New prompts are counted as they arrive"),
         ("New text of an upstream's prompt that is always counted exactly", size(MAX_EXACT_BYTES), "It may be [estimated](upstreams.md#long-prompts)"),

@@ -1,8 +1,8 @@
 """The cache of sessions' histories and tools, as an API has read them.
 
 An agent sends its tools and its whole history again with each turn, byte for byte. So a long history is cut into
-stretches, each of which is read once and then found by its hash. The API reads only the body that is left without
-them. A stretch ends where the assistant is about to speak after the user or a tool, and no API joins or rewrites
+sections, each of which is read once and then found by its hash. The API reads only the body that is left without
+them. A section ends where the assistant is about to speak after the user or a tool, and no API joins or rewrites
 messages across such a place. So its turns are the same alone as among the others.
 
 If anything is out of the ordinary, and for any refusal, the API reads the whole body instead.
@@ -22,17 +22,17 @@ from msgspec import Raw, Struct
 
 from kvgate.gateway.bounded_json import MAX_VALUES, count_values, load_object
 from kvgate.gateway.prompts.parts import media_in
-from kvgate.gateway.prompts.stretches import Stretch
+from kvgate.gateway.prompts.sections import Section
 from kvgate.gateway.slow_work import leave_loop
 from kvgate.policies.decisions import RefusedError
 
 T = TypeVar("T")
 
 MAX_HISTORY_BYTES = 128 << 20  # of all tenants'
-MAX_HISTORY_S = 300.0  # since a stretch was last used
-MAX_BODY_BYTES = 2 << 20  # a longer body is mostly media
+MAX_HISTORY_S = 300.0  # since a section was last used
+MAX_RECALLED_BODY_BYTES = 2 << 20  # a longer body is mostly media
 
-_STRETCH_BYTES = 16 << 10  # at least
+_SECTION_BYTES = 16 << 10  # at least
 _LEAST_TOOLS_BYTES = 2 << 10
 _COPIES, _VALUE_BYTES = 3, 60  # text is kept as it was read, as it is counted and as an upstream is sent it
 _QUICK_VALUES = 15_000  # they are read and rendered in a few milliseconds
@@ -51,15 +51,15 @@ class HistoryFormat(NamedTuple):
 
     field: str
     max_items: int
-    read_items: Callable[[list[Any]], Stretch]
-    read_tools: Callable[[list[Any]], Stretch]
+    read_items: Callable[[list[Any]], Section]
+    read_tools: Callable[[list[Any]], Section]
 
 
 class Recalled(NamedTuple):
     """What has been taken out of a body. The history belongs after the system's opening messages."""
 
-    history: Sequence[Stretch] = ()
-    tools: Stretch | None = None
+    history: Sequence[Section] = ()
+    tools: Section | None = None
 
     @property
     def ignored(self) -> list[str]:
@@ -71,7 +71,7 @@ NOTHING_RECALLED = Recalled()
 
 
 class _Entry(Struct):
-    stretch: Stretch
+    section: Section
     values: int  # in its JSON, and more
     size: int
     expires_s: float = 0.0
@@ -87,7 +87,7 @@ _decode_item = msgspec.json.Decoder(_Item).decode
 
 
 class HistoryCache:
-    """All tenants' stretches. It is thread-safe.
+    """All tenants' sections. It is thread-safe.
 
     When it is full it takes no more. To drop the oldest would have sessions that take turns read everything each time.
     """
@@ -98,7 +98,7 @@ class HistoryCache:
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()  # the first to expire comes first
         self._lock = threading.Lock()
 
-    def entry(self, scope: Hashable, read: Callable[[list[Any]], Stretch], items: Sequence[Raw]) -> _Entry | None:
+    def entry(self, scope: Hashable, read: Callable[[list[Any]], Section], items: Sequence[Raw]) -> _Entry | None:
         """What `read` makes of the items, now or before. None if that is not to be kept."""
         listed = msgspec.json.encode(items)
         key = scope, read, hash(listed)  # which is keyed anew in each process
@@ -128,7 +128,7 @@ class HistoryReader(NamedTuple):
 
     def parse(self, body: bytes, api: HistoryFormat, parse: Callable[[dict[str, Any], Recalled], T]) -> T:
         """`parse` is given the body's values, and what has been taken out of them. Raises RefusedError."""
-        if self.cache and _STRETCH_BYTES < len(body) <= MAX_BODY_BYTES:
+        if self.cache and _SECTION_BYTES < len(body) <= MAX_RECALLED_BODY_BYTES:
             with suppress(RefusedError, ValueError, RecursionError):  # msgspec's errors are ValueErrors
                 if shortened := self._shortened(self.cache, _decode_fields(body), api):
                     return parse(*shortened)
@@ -146,7 +146,7 @@ class HistoryReader(NamedTuple):
         for start, end in pairwise(cuts):
             if (entry := cache.entry(scope, api.read_items, items[start:end])) is None:
                 break
-            history.append(entry.stretch)
+            history.append(entry.section)
             if (values := values + entry.values) > _QUICK_VALUES:
                 leave_loop()
         if not (history or tools):
@@ -158,23 +158,23 @@ class HistoryReader(NamedTuple):
         rest = msgspec.json.encode(fields)
         if values + len(rest) // 2 > MAX_VALUES:
             return None
-        return load_object(rest), Recalled(history, tools.stretch if tools else None)
+        return load_object(rest), Recalled(history, tools.section if tools else None)
 
 
 UNCACHED = HistoryReader()
 
 
-def _read_entry(read: Callable[[list[Any]], Stretch], listed: bytes) -> _Entry | None:
+def _read_entry(read: Callable[[list[Any]], Section], listed: bytes) -> _Entry | None:
     try:
-        stretch = read(items := load_object(b'{"":%b}' % listed)[""])  # as deep as they are in a body
+        section = read(items := load_object(b'{"":%b}' % listed)[""])  # as deep as they are in a body
     except RefusedError:
         return None
-    values = count_values([items, stretch.values])
-    return None if media_in(stretch.values) else _Entry(stretch, values, _COPIES * len(listed) + _VALUE_BYTES * values)
+    values = count_values([items, section.values])
+    return None if media_in(section.values) else _Entry(section, values, _COPIES * len(listed) + _VALUE_BYTES * values)
 
 
 def _cuts(items: Sequence[Raw]) -> Iterator[int]:
-    """Where each stretch begins, and where the last ends. None depends on what comes after it."""
+    """Where each section begins, and where the last ends. None depends on what comes after it."""
     if len(items) < 2:
         return
     at = next((at for at, item in enumerate(items) if _side(item) != "system"), 0)
@@ -183,7 +183,7 @@ def _cuts(items: Sequence[Raw]) -> Iterator[int]:
     offsets = [0, *accumulate(map(len, items))]
     while at < len(items):
         yield at
-        at = bisect_left(offsets, offsets[at] + _STRETCH_BYTES)
+        at = bisect_left(offsets, offsets[at] + _SECTION_BYTES)
         while at < len(items) and not (_side(items[at]) == "assistant" and _side(items[at - 1]) == "user"):
             at += 1
 

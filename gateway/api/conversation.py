@@ -21,7 +21,7 @@ from kvgate.gateway.prompts.parts import (
     text_of,
     text_part,
 )
-from kvgate.gateway.prompts.stretches import Stretch, Stretched, by_stretch
+from kvgate.gateway.prompts.sections import Section, Sectioned, by_section
 from kvgate.gateway.slow_work import leave_loop
 from kvgate.policies.decisions import RefusedError
 
@@ -183,7 +183,7 @@ def tool_call(
 
 
 def checked_turns(
-    param: str, turns: Sequence[dict[str, Any]], tools: Tools | None, history: Sequence[Stretch] = ()
+    param: str, turns: Sequence[dict[str, Any]], tools: Tools | None, history: Sequence[Section] = ()
 ) -> tuple[Message, ...]:
     """All of a chat's turns, with its `history` after the system's opening ones. Raises RefusedError.
 
@@ -193,11 +193,11 @@ def checked_turns(
     whole: tuple[Message, ...] = tuple(turns)
     if history:
         opening = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
-        whole = Stretched.of([Stretch(turns[:opening]), *history, Stretch(turns[opening:])])
+        whole = Sectioned.of([Section(turns[:opening]), *history, Section(turns[opening:])])
         if len(whole) > MAX_MESSAGES:
             raise invalid(param, f"must come to at most {MAX_MESSAGES} turns")
-    most_of_tools = sum(by_stretch(tools.definitions, _most_printed)) if tools else 0
-    if sum(by_stretch(whole, _most_text)) + most_of_tools > MAX_PROMPT_BYTES:
+    most_of_tools = sum(by_section(tools.definitions, _most_printed)) if tools else 0
+    if sum(by_section(whole, _most_text)) + most_of_tools > MAX_PROMPT_BYTES:
         texts = [str(value) for turn in whole for key, value in turn.items() if key != "parts"]
         check_text_size(param, texts)
         if tools:

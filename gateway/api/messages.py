@@ -41,7 +41,7 @@ from kvgate.gateway.fields import (
 )
 from kvgate.gateway.generation import Chat, ChoiceDelta, GenerateRequest, LogprobEntry, Structure, Usage
 from kvgate.gateway.histories import UNCACHED, HistoryFormat, HistoryReader, Recalled
-from kvgate.gateway.prompts.stretches import Stretch, Stretched
+from kvgate.gateway.prompts.sections import Section, Sectioned
 from kvgate.gateway.sampling import MAX_STOP_CHARS, MAX_STOP_STRINGS
 from kvgate.policies.decisions import Reason, RefusedError, Ruling
 
@@ -229,8 +229,8 @@ class _OutputConfig(Schema):
     format: _OutputFormat | None = None
 
 
-class _Lists(Schema):
-    """A stretch of a chat's messages, or its tools."""
+class _MessagesSection(Schema):
+    """A section of a chat's messages, or its tools."""
 
     messages: list[_InputMessage] = msgspec.field(default_factory=list)
     tools: Annotated[list[_ToolDefinition], Meta(max_length=MAX_TOOLS)] = msgspec.field(default_factory=list)
@@ -253,7 +253,7 @@ class _MessagesBody(CommonFields, kw_only=True):
     output_format: _OutputFormat | None = None  # where the beta had it
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
-    def chat(self, tools: Tools | None, history: Sequence[Stretch]) -> Chat:
+    def chat(self, tools: Tools | None, history: Sequence[Section]) -> Chat:
         turns = _turns(self.system, self.messages)
         is_prefilled = turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]
         if (
@@ -327,28 +327,28 @@ def _joined(parts: _Parts) -> str | _Parts:
     return "\n".join(texts) if len(texts) == len(parts) else parts
 
 
-def _read_messages(messages: list[Any]) -> Stretch:
-    lists, _, ignored = read_leniently(_Lists, {"messages": messages})
-    return Stretch(checked_turns("messages", _turns("", lists.messages), None), ignored)
+def _read_messages(messages: list[Any]) -> Section:
+    lists, _, ignored = read_leniently(_MessagesSection, {"messages": messages})
+    return Section(checked_turns("messages", _turns("", lists.messages), None), ignored)
 
 
-def _read_tools(stated: Any) -> Stretch:
+def _read_tools(stated: Any) -> Section:
     """Its own are the names of those whose calls are streamed as they come."""
     if not isinstance(stated, list) or len(stated) > MAX_TOOLS:
         raise invalid("tools", f"must be a list of at most {MAX_TOOLS} items, each an object")
     # A blank keeps a server tool's place, so that an error names the caller's own index.
     left_out = {index: f"tools[{index}]" for index, tool in enumerate(stated) if _is_server_tool(tool)}
     blanked = [{"name": "_", "input_schema": {}} if index in left_out else tool for index, tool in enumerate(stated)]
-    lists, _, ignored = read_leniently(_Lists, {"tools": blanked})
+    lists, _, ignored = read_leniently(_MessagesSection, {"tools": blanked})
     tools: dict[str, _ToolDefinition] = {}
     for index, tool in enumerate(lists.tools):
         if index not in left_out and tools.setdefault(tool.name, tool) is not tool:
             raise invalid(f"tools[{index}].name", f"repeats `{tool.name}`. Give each tool its own name")
     eager = {name for name, tool in tools.items() if tool.eager_input_streaming}
-    return Stretch([tool.as_function() for tool in tools.values()], [*left_out.values(), *ignored], eager)
+    return Section([tool.as_function() for tool in tools.values()], [*left_out.values(), *ignored], eager)
 
 
-def _tools(definitions: Stretch, choice: _ToolPolicy) -> Tools | None:
+def _tools(definitions: Section, choice: _ToolPolicy) -> Tools | None:
     if choice.type == "tool" and all(each["function"]["name"] != choice.name for each in definitions.values):
         raise invalid("tool_choice.name", "must name one of `tools` that has an `input_schema`")
     if not definitions.values:
@@ -356,7 +356,7 @@ def _tools(definitions: Stretch, choice: _ToolPolicy) -> Tools | None:
             raise invalid("tool_choice", "requires a call, so `tools` must list a tool that has an `input_schema`")
         return None
     return Tools(
-        Stretched.of([definitions]),
+        Sectioned.of([definitions]),
         "auto" if choice.type == "auto" else "none" if choice.type == "none" else "required",
         choice.name if choice.type == "tool" else None,
         not choice.disable_parallel_tool_use,
@@ -382,7 +382,7 @@ def _blank_server_blocks(messages: object) -> list[str]:
 
 
 _HISTORY = HistoryFormat("messages", MAX_MESSAGES, _read_messages, _read_tools)
-_NO_TOOLS = Stretch((), (), frozenset())
+_NO_TOOLS = Section((), (), frozenset())
 
 
 def parse_message(content: bytes, headers: Mapping[str, str], histories: HistoryReader = UNCACHED) -> GenerateRequest:

@@ -35,7 +35,7 @@ from kvgate.gateway.fields import (
 )
 from kvgate.gateway.generation import MAX_TOKEN_ID, Chat, GenerateRequest, PromptInput
 from kvgate.gateway.histories import NOTHING_RECALLED, UNCACHED, HistoryFormat, HistoryReader, Recalled
-from kvgate.gateway.prompts.stretches import Stretch
+from kvgate.gateway.prompts.sections import Section
 from kvgate.gateway.sampling import MAX_TOP_LOGPROBS, TokenId, TopLogprobs
 
 MAX_COUNT = 2**31 - 1  # of max_tokens and prompt_tokens
@@ -112,7 +112,7 @@ class ChatBody(GenerateBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    def prompts(self, tools: Tools | None, history: Sequence[Stretch]) -> tuple[PromptInput, ...]:
+    def prompts(self, tools: Tools | None, history: Sequence[Section]) -> tuple[PromptInput, ...]:
         turns = checked_turns("messages", list(map(ChatMessage.for_template, self.messages)), tools, history)
         budget, budget_param = None, _BUDGET_FIELDS[0]
         if max(budgets := _BUDGETS_OF(self)) >= 0:
@@ -199,20 +199,20 @@ class StatedLength(Schema):
     prompt_tokens: Annotated[int, Meta(ge=1, le=MAX_COUNT)]
 
 
-class _Lists(Schema):
-    """A stretch of a chat's messages, or its tools."""
+class _ChatSection(Schema):
+    """A section of a chat's messages, or its tools."""
 
     messages: list[ChatMessage] = field(default_factory=list)
     tools: Annotated[list[FunctionTool], Meta(max_length=MAX_TOOLS)] = field(default_factory=list)
 
 
-def _read_messages(messages: list[Any]) -> Stretch:
-    lists, _, ignored = read_leniently(_Lists, {"messages": messages})
-    return Stretch(checked_turns("messages", list(map(ChatMessage.for_template, lists.messages)), None), ignored)
+def _read_messages(messages: list[Any]) -> Section:
+    lists, _, ignored = read_leniently(_ChatSection, {"messages": messages})
+    return Section(checked_turns("messages", list(map(ChatMessage.for_template, lists.messages)), None), ignored)
 
 
-def _read_tools(tools: list[Any]) -> Stretch:
-    lists, _, ignored = read_leniently(_Lists, {"tools": tools})
+def _read_tools(tools: list[Any]) -> Section:
+    lists, _, ignored = read_leniently(_ChatSection, {"tools": tools})
     return read_definitions(lists.tools, ignored)
 
 

@@ -15,7 +15,7 @@ from kvgate.engine.text.tools import Tools
 from kvgate.gateway.api.structured import MAX_TOOLS, FunctionDefinition
 from kvgate.gateway.bounded_json import load_object
 from kvgate.gateway.fields import Name, Schema, invalid, known_fields, read, read_plain
-from kvgate.gateway.prompts.stretches import Stretch, Stretched
+from kvgate.gateway.prompts.sections import Section, Sectioned
 from kvgate.policies.decisions import RefusedError
 
 _FUNCTION_FIELDS = known_fields(FunctionDefinition)
@@ -102,12 +102,12 @@ class ToolCatalog:
                 self._add(member, f"{path}[{index}].tools[{place}]", group.name, "" if place else group.description)
 
     @cached_property
-    def definitions(self) -> Stretch:
-        return Stretch([{"type": "function", "function": function} for function in self._functions.values()])
+    def definitions(self) -> Section:
+        return Section([{"type": "function", "function": function} for function in self._functions.values()])
 
     def tools(self, choice: ResponseToolChoice, *, parallel: bool) -> Tools | None:
         """Raises RefusedError."""
-        definitions: tuple[Mapping[str, Any], ...] = Stretched.of([self.definitions]) if self._functions else ()
+        definitions: tuple[Mapping[str, Any], ...] = Sectioned.of([self.definitions]) if self._functions else ()
         named = None
         if isinstance(choice, _AllowedTools):
             allowed = {self._chosen(each) for each in choice.tools if each.name}

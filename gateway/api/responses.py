@@ -76,7 +76,7 @@ from kvgate.gateway.generation import (
 )
 from kvgate.gateway.histories import UNCACHED, HistoryFormat, HistoryReader, Recalled
 from kvgate.gateway.prompts.parts import Part
-from kvgate.gateway.prompts.stretches import Stretch
+from kvgate.gateway.prompts.sections import Section
 from kvgate.gateway.requests.api_format import PendingRequest
 from kvgate.gateway.requests.body import RequestBody
 from kvgate.gateway.sampling import TopLogprobs
@@ -271,7 +271,7 @@ class _ResponsesBody(CommonFields):
 
 
 class _ItemLists(Schema):
-    """A stretch of a request's input, or its tools."""
+    """A section of a request's input, or its tools."""
 
     input: list[dict[str, Any]] = []  # noqa: RUF012 (msgspec copies it)
     tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] = []  # noqa: RUF012
@@ -406,7 +406,7 @@ class _Exchange:
         turns = _turns([HistoryItem("system", body.instructions), *history] if body.instructions else history)
         if self._past:
             opening = next(at for at, item in enumerate(history) if item.kind not in _FIRST_SPEAKERS)
-            history[opening:opening] = [item for stretch in self._past for item in stretch.own]
+            history[opening:opening] = [item for section in self._past for item in section.own]
         if not turns:
             raise invalid("input", "must hold at least one message")
         if len(history) > MAX_ITEMS or len(turns) > MAX_MESSAGES:
@@ -424,7 +424,7 @@ class _Exchange:
         )
 
 
-def _read_items(items: list[Any]) -> Stretch:
+def _read_items(items: list[Any]) -> Section:
     """Its own are the items as they are stored."""
     ignored: dict[str, None] = {}
     stated = read(_ItemLists, {"input": items}).input
@@ -432,13 +432,13 @@ def _read_items(items: list[Any]) -> Stretch:
     plain = [item for item in history if isinstance(item, HistoryItem)]
     if len(plain) < len(history):
         raise invalid("input", "cites a stored item")
-    return Stretch(checked_turns("input", _turns(plain), None), ignored, plain)
+    return Section(checked_turns("input", _turns(plain), None), ignored, plain)
 
 
-def _read_tools(tools: list[Any]) -> Stretch:
+def _read_tools(tools: list[Any]) -> Section:
     """Its own are what `_catalog_of` gives."""
     catalog, listed = _catalog_of(read(_ItemLists, {"tools": tools}).tools)
-    return Stretch(catalog.definitions.values, (), (catalog, listed))
+    return Section(catalog.definitions.values, (), (catalog, listed))
 
 
 def _catalog_of(tools: Sequence[Mapping[str, Any]]) -> tuple[ToolCatalog, bytes]:

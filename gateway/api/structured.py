@@ -20,7 +20,7 @@ from kvgate.gateway.fields import (
     read_plain,
 )
 from kvgate.gateway.generation import Structure
-from kvgate.gateway.prompts.stretches import Stretch, Stretched
+from kvgate.gateway.prompts.sections import Section, Sectioned
 from kvgate.policies.decisions import RefusedError
 
 MAX_TOOLS = 1024
@@ -66,15 +66,15 @@ class NamedToolChoice(Schema, tag="function"):
 ToolChoice = Literal["auto", "required", "none"] | NamedToolChoice
 
 
-def read_definitions(tools: Sequence[FunctionTool], ignored: Sequence[str] = ()) -> Stretch:
+def read_definitions(tools: Sequence[FunctionTool], ignored: Sequence[str] = ()) -> Section:
     known = known_fields(FunctionDefinition)
     functions = [{key: v for key, v in tool.function.items() if v is not None and key in known} for tool in tools]
     unknown = {key: None for tool in tools for key, v in tool.function.items() if v is not None and key not in known}
     definitions = [{"type": "function", "function": function} for function in functions]
-    return Stretch(definitions, [*ignored, *[f"tools[].function.{key}" for key in unknown]])
+    return Section(definitions, [*ignored, *[f"tools[].function.{key}" for key in unknown]])
 
 
-def read_tools(definitions: Stretch | None, choice: ToolChoice, parallel: object) -> Tools | None:
+def read_tools(definitions: Section | None, choice: ToolChoice, parallel: object) -> Tools | None:
     """Raises RefusedError."""
     named = None
     if isinstance(choice, NamedToolChoice):
@@ -87,7 +87,7 @@ def read_tools(definitions: Stretch | None, choice: ToolChoice, parallel: object
         return None
     if not isinstance(parallel, bool):
         raise invalid("parallel_tool_calls", "must be true or false")
-    return Tools(Stretched.of([definitions]), choice, named, parallel)
+    return Tools(Sectioned.of([definitions]), choice, named, parallel)
 
 
 class TextFormat(Schema, tag="text"):

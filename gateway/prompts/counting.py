@@ -21,7 +21,7 @@ from kvgate.engine.text.template_inputs import PLAIN, Definitions, Message, Temp
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.generation import Chat
 from kvgate.gateway.prompts.parts import Part, all_bare, bare, functions_in, media_in, text_part
-from kvgate.gateway.prompts.stretches import by_stretch
+from kvgate.gateway.prompts.sections import by_section
 from kvgate.gateway.prompts.text_count import TextCounter
 
 _GAP = f"1{secrets.randbelow(10**14):014}"  # digits, which no filter of a template changes
@@ -86,12 +86,12 @@ class ChatCounter:
         attempts = [(tools if self._shows_tools else None, options), (None, PLAIN)] if self._has_template else []
         for shown, told in attempts:
             unshown = _preamble(None if shown else tools, PLAIN if told is options else options)
-            stretches = [_merged(unshown, self._shows_system), *by_stretch(messages, _merged, self._shows_system)]
+            sections = [_merged(unshown, self._shows_system), *by_section(messages, _merged, self._shows_system)]
             with suppress(ChatError):
-                return self._render(_alternating(stretches), shown, told)
+                return self._render(_alternating(sections), shown, told)
         # llama.cpp uses ChatML for a model with no template. A hosted API spends a few tokens on each turn.
         ends = ("", "\n\n") if self._is_hosted else ("<|im_start|>", "<|im_end|>\n")
-        written = _written(_preamble(tools, options), *ends), *by_stretch(messages, _written, *ends)
+        written = _written(_preamble(tools, options), *ends), *by_section(messages, _written, *ends)
         return "".join([*written, f"{ends[0]}assistant\n"])
 
     def _render(self, messages: Sequence[Message], tools: Definitions | None, options: TemplateOptions) -> str:
@@ -138,14 +138,14 @@ def _unread(options: TemplateOptions, source: str) -> str:
 def _preamble(tools: Definitions | None, options: TemplateOptions) -> list[Message]:
     """What a template would probably print of these, as a system turn."""
     texts = [value for value in options.variables.values() if isinstance(value, str | list | dict)]
-    lines = [*chain(*by_stretch(tools or (), each_to_json)), *map(to_json, texts)]
+    lines = [*chain(*by_section(tools or (), each_to_json)), *map(to_json, texts)]
     return [{"role": "system", "content": "\n".join(lines)}] if lines else []
 
 
-def _alternating(stretches: Iterable[Sequence[Message]]) -> list[Message]:
+def _alternating(sections: Iterable[Sequence[Message]]) -> list[Message]:
     """At most one system turn, and then the user and the assistant in turn, from what `_merged` gives."""
     turns: list[Message] = []
-    for some in stretches:
+    for some in sections:
         if some and turns and some[0]["role"] == turns[-1]["role"]:
             turns[-1:] = [{**some[0], "content": f"{turns[-1]['content']}\n\n{some[0]['content']}"}, *some[1:]]
         else:

@@ -10,7 +10,7 @@ from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.engine.text.tools import ToolCallDelta
 from kvgate.gateway.generation import Chat
 from kvgate.gateway.prompts.parts import contents_and_others, functions_in, text_of, text_part
-from kvgate.gateway.prompts.stretches import by_stretch
+from kvgate.gateway.prompts.sections import by_section
 from kvgate.gateway.slow_work import leave_loop
 
 _JSON_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))")
@@ -37,13 +37,13 @@ class ArgumentUnescaper:
 def escaped(chat: Chat, tokenizer: Tokenizer) -> Chat:
     """`chat` itself, unless that holds such text."""
     last, tools, messages = len(chat.messages) - 1, chat.tools, chat.messages
-    if any(by_stretch(messages, _may_need_escaping, tokenizer)):
+    if any(by_section(messages, _may_need_escaping, tokenizer)):
         leave_loop()
         messages = tuple(
             _escaped(message, tokenizer, at == last) if _may_need_escaping([message], tokenizer) else message
             for at, message in enumerate(messages)
         )
-    if tools and any(by_stretch(tools.definitions, _may_be_in_json, tokenizer)):
+    if tools and any(by_section(tools.definitions, _may_be_in_json, tokenizer)):
         leave_loop()
         tools = replace(tools, definitions=tuple(map(tokenizer.escape, tools.definitions)))
     if chat.template_variables and _may_be_in_json(chat.template_variables, tokenizer):

@@ -17,7 +17,7 @@ from kvgate.gateway.api.responses import ResponsesFormat
 from kvgate.gateway.backends.upstream.dialects import Dialect
 from kvgate.gateway.backends.upstream.turns import wire_messages
 from kvgate.gateway.histories import UNCACHED, HistoryCache, HistoryReader
-from kvgate.gateway.prompts.stretches import Stretched
+from kvgate.gateway.prompts.sections import Sectioned
 from kvgate.gateway.requests.api_format import PendingRequest
 from kvgate.policies.decisions import RefusedError
 from support.server import CHAT, serving
@@ -126,7 +126,7 @@ def outcome(api, body, reader, kinds):
         kinds["refused"] += 1
         return error.ruling
     [chat], state = request.prompts, request.encoder_state
-    kinds["recalled" if isinstance(chat.messages, Stretched) else "read"] += 1
+    kinds["recalled" if isinstance(chat.messages, Sectioned) else "read"] += 1
     wire = [msgspec.json.encode(wire_messages(chat.messages, Dialect("", is_hosted=each))) for each in (False, True)]
     own = (state.history, state.settings) if hasattr(state, "history") else state
     return chat, wire, sorted(request.ignored), own
@@ -134,7 +134,7 @@ def outcome(api, body, reader, kinds):
 
 @pytest.mark.parametrize("path", APIS)
 def test_a_recalled_history_gives_the_request_or_the_refusal_that_reading_it_all_does(monkeypatch, path):
-    monkeypatch.setattr(histories, "_STRETCH_BYTES", 300)
+    monkeypatch.setattr(histories, "_SECTION_BYTES", 300)
     monkeypatch.setattr(histories, "_LEAST_TOOLS_BYTES", 100)
     reader, kinds = HistoryReader(HistoryCache(float), "acme"), Counter()
     for seed in range(80):
@@ -179,7 +179,7 @@ def test_a_history_is_shared_only_within_a_tenant_and_a_salt():
     assert len({id(each) for each in (first_turn("a"), *others)}) == 5
 
 
-def test_a_full_cache_takes_no_more_and_empties_as_its_stretches_go_unused(monkeypatch):
+def test_a_full_cache_takes_no_more_and_empties_as_its_sections_go_unused(monkeypatch):
     monkeypatch.setattr(histories, "MAX_HISTORY_BYTES", 200_000)
     clock = SimpleNamespace(now_s=0.0)
     cache = HistoryCache(lambda: clock.now_s)

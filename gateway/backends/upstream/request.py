@@ -19,7 +19,7 @@ from kvgate.gateway.backends.upstream.stream import StreamParser
 from kvgate.gateway.backends.upstream.turns import wire_messages, written_items
 from kvgate.gateway.extensions import CONSTRAINT_FIELDS
 from kvgate.gateway.generation import Chat, GenerateRequest, PromptInput, Structure
-from kvgate.gateway.prompts.stretches import by_stretch
+from kvgate.gateway.prompts.sections import by_section
 
 _GREEDY = GenerateRequest(stated_sampling=("temperature",))
 _UNPRINTABLE_IN_GBNF = re.compile(r'[\x00-\x1f\x7f"\\]')
@@ -180,7 +180,7 @@ def _structure_fields(structure: Structure, dialect: Dialect) -> dict[str, Any]:
 
 
 def _tool_fields(tools: Tools, dialect: Dialect) -> dict[str, Any]:
-    fields: dict[str, Any] = {"tools": by_stretch(tools.definitions, written_items), "tool_choice": tools.choice}
+    fields: dict[str, Any] = {"tools": by_section(tools.definitions, written_items), "tool_choice": tools.choice}
     if tools.named and dialect.is_llama_cpp:  # it would read a named choice as `auto`
         only = [{"type": "function", "function": function} for function in tools.functions]
         return fields | {"tools": only, "parallel_tool_calls": False}

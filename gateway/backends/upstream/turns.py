@@ -9,11 +9,11 @@ from kvgate.engine.text.template import each_to_json
 from kvgate.engine.text.template_inputs import Message
 from kvgate.gateway.backends.upstream.dialects import Dialect
 from kvgate.gateway.prompts.parts import bare, functions_in, media_in
-from kvgate.gateway.prompts.stretches import by_stretch
+from kvgate.gateway.prompts.sections import by_section
 
 
 def wire_messages(messages: Sequence[Message], dialect: Dialect) -> list[Raw]:
-    return by_stretch(messages, _written, dialect.is_hosted, dialect.takes_developer, dialect.reasoning_field)
+    return by_section(messages, _written, dialect.is_hosted, dialect.takes_developer, dialect.reasoning_field)
 
 
 def written_items(values: Sequence[Message]) -> Raw:

@@ -1,4 +1,4 @@
-"""A chat's turns in stretches, so that what is worked out from its history is worked out once in a session."""
+"""A chat's turns in sections, so that what is worked out from its history is worked out once in a session."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain
@@ -9,7 +9,7 @@ from kvgate.engine.text.template_inputs import Message
 T = TypeVar("T")
 
 
-class Stretch:
+class Section:
     """Some of a chat's turns, or its tools. Requests and threads share it, so nothing in it may be changed."""
 
     __slots__ = ("_results", "ignored", "own", "values")
@@ -27,21 +27,21 @@ class Stretch:
         return result
 
 
-class Stretched(tuple[Message, ...]):
-    """The values of some stretches, one after another."""
+class Sectioned(tuple[Message, ...]):
+    """The values of some sections, one after another."""
 
-    stretches: Sequence[Stretch]
+    sections: Sequence[Section]
 
     @classmethod
-    def of(cls, stretches: Iterable[Stretch]) -> Self:
-        kept = [each for each in stretches if each.values]
+    def of(cls, sections: Iterable[Section]) -> Self:
+        kept = [each for each in sections if each.values]
         values = cls(chain.from_iterable([each.values for each in kept]))
-        values.stretches = kept
+        values.sections = kept
         return values
 
 
-def by_stretch(values: Sequence[Message], work: Callable[..., T], *arguments: Hashable) -> list[T]:
-    """`work(some, *arguments)` for each stretch of them. Any other sequence is one stretch."""
-    if isinstance(values, Stretched):
-        return [each.result(work, *arguments) for each in values.stretches]
+def by_section(values: Sequence[Message], work: Callable[..., T], *arguments: Hashable) -> list[T]:
+    """`work(some, *arguments)` for each section of them. Any other sequence is one section."""
+    if isinstance(values, Sectioned):
+        return [each.result(work, *arguments) for each in values.sections]
     return [work(values, *arguments)] if values else []
