@@ -29,7 +29,7 @@ _CALIBRATION_WEIGHT_S = 2.0  # never forgotten, so that costs which the traffic 
 _OUTLIER_RATIO = 3.0  # one frozen step must not teach that the machine is a hundred times slower
 
 _STEADY_RATIO = 1.5  # what an error has beyond this is taken for a change of pace
-_TELLING_SHARE = 0.25  # of a sample's time: a smaller part is lost in the noise of the rest
+TELLING_SHARE = 0.25  # of a sample's time: a smaller part is lost in the noise of the rest
 
 _MEASURED_WEIGHT, _ANCHORING_ROUNDS = 3, 4
 
@@ -120,15 +120,13 @@ class TwoPaceFit(CostFit):
         if ratio < 1 / _STEADY_RATIO and min(self._paces) > _STEADY_RATIO:
             self._timed_s = [-inf, -inf]  # a slow spell is over, and both paces are of it
         stale = [part for part, is_stale in enumerate(self.stale_parts(began_s)) if is_stale and shares[part]]
-        self._timed_s = [
-            now_s if share >= _TELLING_SHARE else s for share, s in zip(shares, self._timed_s, strict=True)
-        ]
-        if ratio < 1 and (stale_share := sum([shares[part] for part in stale])) >= _TELLING_SHARE:
+        self._timed_s = [now_s if share >= TELLING_SHARE else s for share, s in zip(shares, self._timed_s, strict=True)]
+        if ratio < 1 and (stale_share := sum([shares[part] for part in stale])) >= TELLING_SHARE:
             for part in stale:
                 pace = self._paces[part]
                 # A cache hit that the gateway did not expect looks like speed, so a new record is believed by degrees.
                 # A part that the stretch says little of may only come back from a slow spell, and set no record.
-                least = min(pace / _OUTLIER_RATIO if shares[part] >= _TELLING_SHARE else pace, 1.0)
+                least = min(pace / _OUTLIER_RATIO if shares[part] >= TELLING_SHARE else pace, 1.0)
                 self._paces[part] = max(pace * (1 + (ratio - 1) / stale_share), least)
             self._error *= ratio  # it was made at the old pace
             return

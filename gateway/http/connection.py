@@ -226,7 +226,7 @@ class _DirectLink(CallerLink):
         if not is_plain or send != cycle.send or self._flow.write_paused or cycle.disconnected:  # or middleware has it
             return False
         lines = [*map(b": ".join, cycle.default_headers + response.raw_headers)]
-        lines += "\r\n".join(map(": ".join, headers.items())).encode(), b"", bytes(response.body)
+        lines += *[f"{name}: {value}".encode() for name, value in headers.items()], b"", bytes(response.body)
         self._transport.write(STATUS_LINE[response.status_code] + b"\r\n".join(lines))
         cycle.response_started = cycle.response_complete = True
         cycle.on_response()

@@ -142,7 +142,7 @@ class ClassDemand:
         chance, each = self._chance_to_end(), []
         for request, lives in zip(running, _spread(len(running)), strict=True):
             most = request.candidate.max_tokens - request.usage.generated_tokens
-            each.append((request, lives / chance if chance and lives / chance < most else most))
+            each.append((request, min(lives / chance, most) if chance else most))
         return each
 
     def observe_reply(self, tokens: int, stopped: bool) -> None:

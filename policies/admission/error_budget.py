@@ -80,9 +80,7 @@ class TtftMargin:
             self._log_margin, self._as_of_s = min(max(moved, -_MARGIN_RANGE), _MARGIN_RANGE), now_s
 
     def _log_margin_at(self, now_s: float) -> float:
-        return self._log_margin and self._log_margin * float(
-            0.5 ** (max(now_s - self._as_of_s, 0.0) / _MARGIN_HALF_LIFE_S)
-        )
+        return self._log_margin * float(0.5 ** (max(now_s - self._as_of_s, 0.0) / _MARGIN_HALF_LIFE_S))
 
 
 class LateRefusals:

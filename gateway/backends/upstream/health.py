@@ -256,7 +256,7 @@ class HealthChecker:
         self._missed_checks += 1
         is_sure = error.fault is not FailureKind.BROKEN or self._missed_checks >= MISSED_CHECKS_TO_EJECT
         if is_sure or self.state != "up":
-            self._eject(error)
+            self._eject(error, may_serve=error.fault is not FailureKind.UNREACHABLE)  # no call has failed
         if is_sure and error.fault is not FailureKind.BUSY:  # one that says so itself is draining
             self._is_lost = True
             for active in list(self.replica.in_flight.prefilling.values()):
@@ -374,16 +374,16 @@ class HealthChecker:
             self.breaker.note_failure(request)
             self._longest_reply = 0  # or it could be held against this very replica
 
-    def _eject(self, error: UpstreamError) -> None:
+    def _eject(self, error: UpstreamError, *, may_serve: bool = False) -> None:
         if self.state == "leaving":
             return
         if self.state != "down" or (error.fault is FailureKind.UNFIT and error.cause != self._down_for):
             log.warning("backend %s: %s is down: %s", self._settings.backend, self.name, error.in_full)
         self.ejections += self.state == "up"
         self.state, self.last_failure, self._down_for, self._read_at_s = "down", error.in_full, error.cause, -inf
-        is_silent = error.fault is FailureKind.BROKEN and error.timeout_s > 0  # so it may only be slow
+        may_serve |= error.fault is FailureKind.BROKEN and error.timeout_s > 0  # so it may only be slow
         self._settings.observer.replica_retired(
-            self._settings.backend, self.name, error.cause, fails_calls=not is_silent
+            self._settings.backend, self.name, error.cause, fails_calls=not may_serve
         )
 
 

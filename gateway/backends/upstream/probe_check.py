@@ -3,12 +3,16 @@
 The online fit moves by degrees, and shares a stretch's error between prompts and replies by what it expects of each.
 So a cost that starts far too low takes none of the blame, and stays there. This check times the two apart: replies
 while no prompt is in flight, and prompts while one is. Each is checked only until traffic has borne its cost out.
+
+The price of prompts is never raised above the probe's. A late first token may be a held-back tool call or a grammar's
+compilation, and to charge that by the token would refuse long prompts that the server could serve.
 """
 
 from collections import deque
 from dataclasses import replace
 from operator import add
 
+from kvgate.costs.fit import TELLING_SHARE
 from kvgate.costs.regression import TimedStep
 from kvgate.costs.step import StepCosts, StepWork
 
@@ -16,7 +20,6 @@ _FAR_OFF = 3.0  # as a ratio of times
 _IN_A_ROW = 3  # samples, since one may hold a stall
 _LEAST_STEPS, _LEAST_PROMPT_TOKENS = 8, 128  # in a sample
 _LEAST_S = 0.05  # less may be the time that it takes to send a request, or to read a token
-_TELLING_SHARE = 0.25  # of a sample's time: a smaller part is lost in the noise of the rest
 _MOST_REQUESTS = 200  # traffic that never tells must not pay for the check for ever
 _NOTHING = StepWork(0, 0, 0, 0, 0), 0.0
 
@@ -83,9 +86,7 @@ class ProbeCheck:
         if max(shown) < 1 / _FAR_OFF:
             self._has_lowered_prompts = True
             return max(shown)
-        if min(shown) > _FAR_OFF**2:  # a small price takes a large pace to cover an error in the rest
-            return min(shown)
-        self._doubts_prompts = self._has_lowered_prompts or min(shown) < 1 / _FAR_OFF or max(shown) > _FAR_OFF
+        self._doubts_prompts = self._has_lowered_prompts or min(shown) < 1 / _FAR_OFF
         return None
 
 
@@ -93,8 +94,8 @@ def _pace_shown(costs: StepCosts, work: StepWork, seconds: float) -> float | Non
     """What the prefill took, over its price. None if the rest of the work hides that."""
     price_s = costs.of_prompts(work)
     taken_s = seconds - (costs.of_step(work) - price_s)
-    if taken_s < -_TELLING_SHARE * seconds:  # the rest is priced too high
+    if taken_s < -TELLING_SHARE * seconds:  # the rest is priced too high
         return None
-    if abs(taken_s - price_s) >= max(_LEAST_S, _TELLING_SHARE * seconds):
-        return max(taken_s, _TELLING_SHARE * seconds) / price_s
-    return 1.0 if price_s >= _TELLING_SHARE * seconds else None
+    if abs(taken_s - price_s) >= max(_LEAST_S, TELLING_SHARE * seconds):
+        return max(taken_s, TELLING_SHARE * seconds) / price_s
+    return 1.0 if price_s >= TELLING_SHARE * seconds else None

@@ -243,8 +243,7 @@ class StreamParser:
         if (reasoning_tokens := output.get("reasoning_tokens")) is not None:
             self.reasoning_tokens = _count(reasoning_tokens)
         if tokens := _count(usage.get("completion_tokens")):
-            unsent = tokens - self._chunks
-            self.hidden_tokens = max(0, min(self._hidden_among(tokens), unsent)) if unsent > 0 else 0
+            self.hidden_tokens = max(0, min(self._hidden_among(tokens), tokens - self._chunks))
             self.tokens = tokens - self.hidden_tokens
             self._uncounted.clear()
         self.prompt_tokens = _count(usage.get("prompt_tokens")) or self.prompt_tokens

@@ -53,10 +53,7 @@ MATRIX = np.dtype(
         ("group", np.int64),  # inputs whose products are added exactly; 0 for floats
         ("table_group", np.int64),  # weights that share a scale: one group, or for a dot-product tile several
         ("table_bytes", np.int64),  # for each panel
-        (
-            "tables",
-            np.int64,
-        ),  # the address of [panels, groups, TABLE_BYTES], or of a compressed matrix's own
+        ("tables", np.int64),  # the address of [panels, groups, TABLE_BYTES], or of a compressed matrix's own
     ],
     align=True,
 )

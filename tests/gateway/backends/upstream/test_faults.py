@@ -216,3 +216,18 @@ def test_an_admitted_request_waits_for_a_replica_that_is_only_silent(tmp_path):
         server.wait_for_queued(1)
         upstream.pages["/health"] = ""
         assert call.response.status == 200
+
+
+def test_one_bad_answer_to_a_health_check_refuses_no_waiter(tmp_path):
+    with fronting(tmp_path, keys={"max_concurrent_requests": 1}) as (server, upstream):
+        go = threading.Event()
+        upstream.script.append([go, chunk("a", "length"), DONE])
+        calls = [server.begin()]
+        upstream.wait_for_open(1)
+        calls.append(server.begin())
+        server.wait_for_queued(1)
+        upstream.pages["/health"] = 503
+        wait_for_states(server, "down")
+        upstream.pages["/health"] = ""
+        go.set()
+        assert [call.response.status for call in calls] == [200, 200]
