@@ -256,7 +256,7 @@ LIMIT_TABLES = {
     "caches": [
         ("Tokenized chat turns, for each engine's tokenizer", size(MAX_BYTES), EVICTED),
         ("Counts and keys of recent text, for each upstream", size(MAX_CACHE_BYTES), EVICTED),
-        ("[Long histories](http.md#long-histories) and tools, as they were read", f"{size(MAX_HISTORY_BYTES)}, each for {MAX_HISTORY_S / 60:g} minutes after its last use", "New ones are read whole on each turn"),
+        ("[Long histories](http.md#long-histories) and tools, as they were read", f"{size(MAX_HISTORY_BYTES)}, each for {MAX_HISTORY_S / 60:g} minutes after its last use. A tenant has half of what the others leave", "New ones are read whole on each turn"),
         ("A body whose history is kept", size(MAX_RECALLED_BODY_BYTES), "It is read whole"),
         ("Words whose counts are known, for each upstream", f"{MAX_WORDS:,}", "The cache scope that was used longest ago loses its words"),
         ("Prompts that wait to be counted for a charge, for each upstream", size(MAX_LATE_BYTES), "New prompts are counted as they arrive"),

@@ -4,20 +4,21 @@ import gc
 import json
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from kvgate.gateway.fields import invalid, printable_name
-from kvgate.gateway.slow_work import leave_loop
+from kvgate.gateway.slow_work import QUICK_VALUES, leave_loop
 from kvgate.policies.decisions import RefusedError
 
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # in one body; a list of whole numbers counts as one
 MAX_PROMPT_IDS = 2**20
 MAX_ESCAPES = 4 << 20  # they are slow to parse, and a body has room for so many only for the sake of images
-_QUICK_BYTES = 1 << 20  # whatever so short a document holds, it is built in a few milliseconds
-_QUICK_VALUES = 5000  # they are checked and rendered in a few milliseconds, even the oddest
+_QUICK_BYTES = 1 << 20  # so short a document is built in a few milliseconds, unless it has many lists and objects
+_FEW_BYTES = 32 << 10  # too short to have many
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
@@ -47,18 +48,35 @@ def is_crowded(text: str) -> bool:
     """Whether JSON text surely holds too many values, found without building them."""
     if len(text) <= MAX_VALUES:
         return False
-    unescaped = text.replace("\\\\", "").replace('\\"', "")
+    unescaped = _unescaped(text)
     if unescaped.count('"') > 4 * MAX_VALUES:  # two for a value and two for its key
         return True
-    outside_strings = "".join(unescaped.split('"')[::2])
-    containers = outside_strings.count("[") + outside_strings.count("{")
-    return containers > MAX_VALUES + 1 or outside_strings.count(",") > MAX_VALUES + MAX_PROMPT_IDS
+    return _are_too_many(*_containers_and_commas(unescaped))
+
+
+def objects_among(texts: Sequence[str]) -> list[dict[str, Any] | str] | None:
+    """What `load_object` gives for each, or the text if it refuses. None if they hold more values than one body may."""
+    leave_loop()
+    found: list[dict[str, Any] | str] = list(texts)
+    all_containers = all_commas = 0
+    for at, text in enumerate(texts):  # each alone, so that no broken quoting hides another's values
+        with suppress(RefusedError):
+            found[at] = load_object(text)
+            containers, commas = _containers_and_commas(_unescaped(text))
+            all_containers, all_commas = all_containers + containers, all_commas + commas
+        if _are_too_many(all_containers, all_commas) or is_crowded(text):
+            return None
+    return found
 
 
 def plain_objects(documents: Sequence[bytes | str]) -> list[dict[str, Any]] | None:
     """The quick way to what `load_object` gives for each. None unless they are surely within its limits together."""
-    if sum(map(len, documents)) > _QUICK_BYTES:
+    if (size := sum(map(len, documents))) > _QUICK_BYTES:
         return None
+    if size > _FEW_BYTES and (brackets := sum(map(_count_brackets, documents))) > QUICK_VALUES:
+        leave_loop()
+        if brackets > MAX_VALUES:
+            return None
     try:  # msgspec itself refuses a number that is not finite, and half of a surrogate pair
         objects = list(map(_decode_object, documents))
     except (msgspec.DecodeError, ValueError, RecursionError):
@@ -69,19 +87,31 @@ def plain_objects(documents: Sequence[bytes | str]) -> list[dict[str, Any]] | No
         level = gc.get_referents(*level)  # all that these lists and objects hold, in one call
         if (count := count + len(level)) > MAX_VALUES:
             return None
-        if count > _QUICK_VALUES:
+        if count > QUICK_VALUES:
             leave_loop()
         if not level:
             return objects
     return None
 
 
-def count_values(level: list[Any]) -> int:
-    """All that these lists and objects hold, at any depth."""
-    count = 0
-    while level := gc.get_referents(*level):
-        count += len(level)
-    return count
+def _count_brackets(document: bytes | str) -> int:
+    if isinstance(document, str):
+        return document.count("[") + document.count("{")
+    return document.count(b"[") + document.count(b"{")
+
+
+def _unescaped(text: str) -> str:
+    """With no quote but those that begin and end strings."""
+    return text.replace("\\\\", "").replace('\\"', "")
+
+
+def _containers_and_commas(unescaped: str) -> tuple[int, int]:
+    outside_strings = "".join(unescaped.split('"')[::2])
+    return outside_strings.count("[") + outside_strings.count("{"), outside_strings.count(",")
+
+
+def _are_too_many(containers: int, commas: int) -> bool:
+    return containers > MAX_VALUES + 1 or commas > MAX_VALUES + MAX_PROMPT_IDS
 
 
 def _parse(text: str) -> object:

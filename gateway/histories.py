@@ -9,10 +9,11 @@ If anything is out of the ordinary, and for any refusal, the API reads the whole
 """
 
 import asyncio
+import sys
 import threading
 from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
@@ -20,10 +21,10 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from kvgate.gateway.bounded_json import MAX_VALUES, count_values, load_object
+from kvgate.gateway.bounded_json import MAX_VALUES, load_object
 from kvgate.gateway.prompts.parts import media_in
 from kvgate.gateway.prompts.sections import Section
-from kvgate.gateway.slow_work import leave_loop
+from kvgate.gateway.slow_work import count_values, leave_loop
 from kvgate.policies.decisions import RefusedError
 
 T = TypeVar("T")
@@ -34,8 +35,9 @@ MAX_RECALLED_BODY_BYTES = 2 << 20  # a longer body is mostly media
 
 _SECTION_BYTES = 16 << 10  # at least
 _LEAST_TOOLS_BYTES = 2 << 10
-_COPIES, _VALUE_BYTES = 3, 60  # text is kept as it was read, as it is counted and as an upstream is sent it
-_QUICK_VALUES = 15_000  # they are read and rendered in a few milliseconds
+_VALUE_BYTES = 60  # beside its text
+_LEAST_JSON_BYTES = 2  # of a value: a digit and a comma
+_QUICK_HISTORY_VALUES = 15_000  # as `_Entry` counts them; they are read in a few milliseconds
 _SWEEP_EVERY_S = 10.0
 _SCOPE_FIELDS = ("tenant_id", "cache_salt")
 _SIDE_OF_ROLE = {"system": "system", "developer": "system", "user": "user", "tool": "user", "assistant": "assistant"}
@@ -46,8 +48,12 @@ _SIDE_OF_TYPE = {
 }
 
 
+class NotRecallableError(Exception):
+    """The body may be sound, but its API must read it whole."""
+
+
 class HistoryFormat(NamedTuple):
-    """How one API's history and tools are read. Each function raises RefusedError for what it cannot read alone."""
+    """How one API's history and tools are read alone. Each function raises RefusedError and NotRecallableError."""
 
     field: str
     max_items: int
@@ -71,8 +77,9 @@ NOTHING_RECALLED = Recalled()
 
 
 class _Entry(Struct):
+    tenant: str | None
     section: Section
-    values: int  # in its JSON, and more
+    values: int  # in its JSON and in the section together
     size: int
     expires_s: float = 0.0
 
@@ -96,19 +103,28 @@ class HistoryCache:
         self.size = 0
         self._clock = clock
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()  # the first to expire comes first
+        self._tenant_sizes = Counter[str | None]()
         self._lock = threading.Lock()
 
-    def entry(self, scope: Hashable, read: Callable[[list[Any]], Section], items: Sequence[Raw]) -> _Entry | None:
-        """What `read` makes of the items, now or before. None if that is not to be kept."""
-        listed = msgspec.json.encode(items)
-        key = scope, read, hash(listed)  # which is keyed anew in each process
-        entry = self._entries.get(key) or (_read_entry(read, listed) if self.size < MAX_HISTORY_BYTES else None)
-        if entry:
-            with self._lock:
-                replaced = self._entries.pop(key, None)
-                self._entries[key], entry.expires_s = entry, self._clock() + MAX_HISTORY_S
-                self.size += entry.size - (replaced.size if replaced else 0)
-        return entry
+    def find(self, key: Hashable) -> _Entry | None:
+        return self._entries.get(key)
+
+    def room_for(self, tenant: str | None) -> int:
+        """In bytes. No tenant takes more than half of the room that the others leave."""
+        own = self._tenant_sizes[tenant]
+        return (MAX_HISTORY_BYTES - (self.size - own)) // 2 - own
+
+    def keep(self, used: Mapping[Hashable, _Entry]) -> None:
+        """Renews those that it has, and adds the others that there is room for."""
+        with self._lock:
+            expires_s = self._clock() + MAX_HISTORY_S
+            for key, entry in used.items():
+                if kept := self._entries.get(key):
+                    kept.expires_s = expires_s
+                    self._entries.move_to_end(key)
+                elif entry.size <= self.room_for(entry.tenant):
+                    self._entries[key], entry.expires_s = entry, expires_s
+                    self._charge(entry.tenant, entry.size)
 
     async def sweep(self) -> None:
         """Runs for ever, so that callers' text leaves memory when it expires, even on a quiet gateway."""
@@ -116,8 +132,14 @@ class HistoryCache:
             with self._lock:
                 oldest = next(iter(self._entries), None)
                 if has_expired := oldest is not None and self._entries[oldest].expires_s <= self._clock():
-                    self.size -= self._entries.pop(oldest).size
+                    self._charge(self._entries[oldest].tenant, -self._entries.pop(oldest).size)
             await asyncio.sleep(0 if has_expired else _SWEEP_EVERY_S)
+
+    def _charge(self, tenant: str | None, size: int) -> None:
+        self.size += size
+        self._tenant_sizes[tenant] += size
+        if not self._tenant_sizes[tenant]:
+            del self._tenant_sizes[tenant]
 
 
 class HistoryReader(NamedTuple):
@@ -128,49 +150,104 @@ class HistoryReader(NamedTuple):
 
     def parse(self, body: bytes, api: HistoryFormat, parse: Callable[[dict[str, Any], Recalled], T]) -> T:
         """`parse` is given the body's values, and what has been taken out of them. Raises RefusedError."""
-        if self.cache and _SECTION_BYTES < len(body) <= MAX_RECALLED_BODY_BYTES:
-            with suppress(RefusedError, ValueError, RecursionError):  # msgspec's errors are ValueErrors
-                if shortened := self._shortened(self.cache, _decode_fields(body), api):
-                    return parse(*shortened)
-        return parse(load_object(body), NOTHING_RECALLED)
-
-    def _shortened(
-        self, cache: HistoryCache, fields: dict[str, Any], api: HistoryFormat
-    ) -> tuple[dict[str, Any], Recalled] | None:
-        items, listed = (each if type(each) is list else [] for each in map(fields.get, (api.field, "tools")))
-        if max(len(items), len(listed)) > api.max_items:
-            return None
-        scope = self.tenant, hash(msgspec.json.encode(list(map(fields.get, _SCOPE_FIELDS))))
-        tools = cache.entry(scope, api.read_tools, listed) if sum(map(len, listed)) >= _LEAST_TOOLS_BYTES else None
-        history, values, cuts = [], tools.values if tools else 0, list(_cuts(items))
-        for start, end in pairwise(cuts):
-            if (entry := cache.entry(scope, api.read_items, items[start:end])) is None:
-                break
-            history.append(entry.section)
-            if (values := values + entry.values) > _QUICK_VALUES:
-                leave_loop()
-        if not (history or tools):
-            return None
-        if history:
-            del items[cuts[0] : cuts[len(history)]]
-        if tools:
-            del fields["tools"]
-        rest = msgspec.json.encode(fields)
-        if values + len(rest) // 2 > MAX_VALUES:
-            return None
-        return load_object(rest), Recalled(history, tools.section if tools else None)
+        if not (self.cache and _SECTION_BYTES < len(body) <= MAX_RECALLED_BODY_BYTES):
+            return parse(load_object(body), NOTHING_RECALLED)
+        used: dict[Hashable, _Entry] = {}
+        parsed: T | None = None
+        with suppress(NotRecallableError, RefusedError, ValueError, RecursionError):  # msgspec's are ValueErrors
+            parsed = parse(*_Recall(self.cache, self.tenant, _decode_fields(body), used).shorten(api))
+        if parsed is None:
+            parsed = parse(load_object(body), NOTHING_RECALLED)
+        self.cache.keep(used)  # only now, so that a refused body leaves nothing
+        return parsed
 
 
 UNCACHED = HistoryReader()
 
 
-def _read_entry(read: Callable[[list[Any]], Section], listed: bytes) -> _Entry | None:
+class _Recall:
+    """Takes the sections out of one body's `fields`. It puts those that may be kept in `used`."""
+
+    def __init__(
+        self, cache: HistoryCache, tenant: str | None, fields: dict[str, Any], used: dict[Hashable, _Entry]
+    ) -> None:
+        named = fields.get("tenant_id")
+        self._cache, self._fields, self._used = cache, fields, used
+        self._tenant = named if tenant is None and type(named) is str else tenant
+        self._scope = tenant, hash(msgspec.json.encode(list(map(fields.get, _SCOPE_FIELDS))))
+        self._room = cache.room_for(self._tenant)
+        self._values = 0
+
+    def shorten(self, api: HistoryFormat) -> tuple[dict[str, Any], Recalled]:
+        """The values that are left, and what was taken out. Raises NotRecallableError and RefusedError."""
+        if any(type(each) in (list, dict) and len(each) > api.max_items for each in self._fields.values()):
+            leave_loop()
+            raise NotRecallableError("A field has too many items.")
+        recalled = Recalled(tools=self._take_tools(api), history=self._take_history(api))
+        if recalled == NOTHING_RECALLED:
+            raise NotRecallableError("It has no section.")
+        rest = msgspec.json.encode(self._fields)
+        if self._values + len(rest) // _LEAST_JSON_BYTES > MAX_VALUES:
+            raise NotRecallableError("It may hold too many values.")
+        return load_object(rest), recalled
+
+    def _take_tools(self, api: HistoryFormat) -> Section | None:
+        tools = self._listed("tools")
+        section = self._section(api.read_tools, tools) if sum(map(len, tools)) >= _LEAST_TOOLS_BYTES else None
+        if section:
+            del self._fields["tools"]
+        return section
+
+    def _take_history(self, api: HistoryFormat) -> list[Section]:
+        items, history = self._listed(api.field), list[Section]()
+        cuts = list(_cuts(items))
+        for start, end in pairwise(cuts):
+            if (section := self._section(api.read_items, items[start:end])) is None:
+                break
+            history.append(section)
+        if history:
+            del items[cuts[0] : cuts[len(history)]]
+        return history
+
+    def _listed(self, field: str) -> list[Raw]:
+        return items if type(items := self._fields.get(field)) is list else []
+
+    def _section(self, read: Callable[[list[Any]], Section], items: Sequence[Raw]) -> Section | None:
+        """What `read` makes of the items, now or before. None if they are better left in the body."""
+        listed = msgspec.json.encode(items)
+        key = self._scope, read, hash(listed)  # which is keyed anew in each process
+        if entry := self._cache.find(key):
+            self._used[key] = entry
+        elif self._room > 0 and (entry := _read_entry(self._tenant, read, listed)):
+            if not entry.section.result(media_in):
+                self._used[key] = entry
+                self._room -= entry.size
+        else:
+            return None
+        self._values += entry.values
+        if self._values > MAX_VALUES:
+            raise NotRecallableError("It may hold too many values.")
+        if self._values > _QUICK_HISTORY_VALUES:
+            leave_loop()
+        return entry.section
+
+
+def _read_entry(tenant: str | None, read: Callable[[list[Any]], Section], listed: bytes) -> _Entry | None:
     try:
         section = read(items := load_object(b'{"":%b}' % listed)[""])  # as deep as they are in a body
-    except RefusedError:
+    except (NotRecallableError, RefusedError):
         return None
     values = count_values([items, section.values])
-    return None if media_in(section.values) else _Entry(section, values, _COPIES * len(listed) + _VALUE_BYTES * values)
+    return _Entry(tenant, section, values, len(listed) + _strings_size(section) + _VALUE_BYTES * values)
+
+
+def _strings_size(section: Section) -> int:
+    """Beside its JSON for an upstream, a section keeps its text as it was read, and as it is joined to be counted.
+
+    Each character of a string takes as many bytes as the widest, and a string that is not ASCII also keeps its UTF-8.
+    """
+    text = (encoded := msgspec.json.encode(section.values)).decode()
+    return 2 * sys.getsizeof(text) + (0 if text.isascii() else len(encoded))
 
 
 def _cuts(items: Sequence[Raw]) -> Iterator[int]:

@@ -5,11 +5,14 @@ a thread is no bargain for quick work. It runs on another core, whose caches are
 from it for the first 5 ms. So each step whose time has no small bound calls `leave_loop` before it starts.
 """
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+QUICK_VALUES = 5000  # one pass over them in Python takes a few milliseconds, even over the oddest
 
 _may_leave = ContextVar("may_leave", default=False)
 
@@ -27,7 +30,19 @@ def run_quickly(work: Callable[[], T]) -> T:
         _may_leave.reset(before)
 
 
+def may_leave_loop() -> bool:
+    return _may_leave.get()
+
+
 def leave_loop() -> None:
     """It does nothing outside `run_quickly`."""
     if _may_leave.get():
         raise SlowWorkError
+
+
+def count_values(level: Sequence[Any]) -> int:
+    """All that these lists and objects hold, at any depth."""
+    count = 0
+    while level := gc.get_referents(*level):
+        count += len(level)
+    return count

@@ -3,8 +3,11 @@
 import json
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from datetime import datetime
+from math import inf
+from time import perf_counter
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
@@ -33,6 +36,9 @@ _EXPONENT = re.compile(b"0e[-0]")
 _TINY = re.compile(rb"0\.0000")
 _decode_raw_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _TOO_LONG = f"With these template variables, the model's chat template writes over {MAX_RENDERED_CHARS} characters."
+
+# By `perf_counter`. Once it has passed, a template raises TimeoutError at its next turn of a loop or call of a macro.
+render_deadline_s = ContextVar("render_deadline_s", default=inf)
 
 
 class ChatError(ValueError):
@@ -109,7 +115,7 @@ class ChatTemplate:
             if not variables:
                 return self._template.render(inputs)
             return "".join(_bounded(self._template.generate(inputs | dict(variables))))
-        except ChatError:
+        except (ChatError, TimeoutError):
             raise
         except Exception as error:  # a template is a program, and what it raises may quote a message
             given = "these messages and template variables" if variables else "these messages"
@@ -124,7 +130,15 @@ class ChatTemplate:
 
 
 class _InliningGenerator(CodeGenerator):
-    """A compiler that reads a dict's key or a loop's place in line, where Jinja's would call the sandbox for it."""
+    """A compiler that reads a dict's key or a loop's place in line, where Jinja's would call the sandbox for it.
+
+    It also has each block that may repeat look at the deadline.
+    """
+
+    def blockvisit(self, nodes: Iterable[nodes.Node], frame: Frame) -> None:
+        if not frame.soft_frame:  # as that of an `if` is
+            self.writeline("environment.check_deadline()")
+        super().blockvisit(nodes, frame)
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:  # noqa: N802
         if node.attr in _OF_DICT:
@@ -157,6 +171,10 @@ class _BoundedSandbox(ImmutableSandboxedEnvironment):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._safe_attributes: set[tuple[type, str]] = set()
+
+    def check_deadline(self) -> None:
+        if perf_counter() > render_deadline_s.get():
+            raise TimeoutError
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in _OF_DICT:

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, json, to_builtins
 
 from kvgate.engine.text.template_inputs import Message
 from kvgate.engine.text.tools import Tools
-from kvgate.gateway.bounded_json import MAX_VALUES, is_crowded, load_object, plain_objects
+from kvgate.gateway.bounded_json import MAX_VALUES, objects_among, plain_objects
 from kvgate.gateway.fields import Name, NeutralValues, Schema, invalid
 from kvgate.gateway.generation import MAX_PROMPT_BYTES
 from kvgate.gateway.prompts.parts import (
@@ -22,8 +21,6 @@ from kvgate.gateway.prompts.parts import (
     text_part,
 )
 from kvgate.gateway.prompts.sections import Section, Sectioned, by_section
-from kvgate.gateway.slow_work import leave_loop
-from kvgate.policies.decisions import RefusedError
 
 MAX_MESSAGES = 4096
 MAX_CONTENT_PARTS = 1024  # in one message
@@ -189,7 +186,7 @@ def checked_turns(
 
     The limit on text counts the tools, since a template prints them too, and no media.
     """
-    _check_media(param, media_in(turns))
+    _check_media(param, media_in(turns) + [part for each in history for part in each.result(media_in)])
     whole: tuple[Message, ...] = tuple(turns)
     if history:
         opening = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
@@ -253,14 +250,7 @@ def _check_media(param: str, media: Sequence[Part]) -> None:
 def _parse_arguments(param: str, functions: list[dict[str, Any]]) -> None:
     """In place, since templates expect objects. Together they get the allowance of one body."""
     texts = [function["arguments"] for function in functions]
-    if objects := plain_objects(texts):
-        for function, arguments in zip(functions, objects, strict=True):
-            function["arguments"] = arguments
-        return
-    leave_loop()
-    # No call's broken quoting may hide another's values, so quotes count for nothing here.
-    if is_crowded("".join(texts).replace('"', "")):
+    if (objects := plain_objects(texts) or objects_among(texts)) is None:
         raise invalid(param, f"holds more than {MAX_VALUES} values in the arguments of its tool calls")
-    for function in functions:
-        with suppress(RefusedError):  # a model wrote these, and its mistakes are part of the history
-            function["arguments"] = load_object(function["arguments"])
+    for function, arguments in zip(functions, objects, strict=True):
+        function["arguments"] = arguments  # still text if the model wrote it wrongly, which is part of the history

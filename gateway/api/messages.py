@@ -332,8 +332,13 @@ def _read_messages(messages: list[Any]) -> Section:
     return Section(checked_turns("messages", _turns("", lists.messages), None), ignored)
 
 
-def _read_tools(stated: Any) -> Section:
-    """Its own are the names of those whose calls are streamed as they come."""
+class _ToolsSection(Section):
+    def __init__(self, tools: Collection[_ToolDefinition] = (), ignored: Iterable[str] = ()) -> None:
+        super().__init__([tool.as_function() for tool in tools], ignored)
+        self.eager_names = {tool.name for tool in tools if tool.eager_input_streaming}  # streamed as they come
+
+
+def _read_tools(stated: Any) -> _ToolsSection:
     if not isinstance(stated, list) or len(stated) > MAX_TOOLS:
         raise invalid("tools", f"must be a list of at most {MAX_TOOLS} items, each an object")
     # A blank keeps a server tool's place, so that an error names the caller's own index.
@@ -344,8 +349,7 @@ def _read_tools(stated: Any) -> Section:
     for index, tool in enumerate(lists.tools):
         if index not in left_out and tools.setdefault(tool.name, tool) is not tool:
             raise invalid(f"tools[{index}].name", f"repeats `{tool.name}`. Give each tool its own name")
-    eager = {name for name, tool in tools.items() if tool.eager_input_streaming}
-    return Section([tool.as_function() for tool in tools.values()], [*left_out.values(), *ignored], eager)
+    return _ToolsSection(tools.values(), [*left_out.values(), *ignored])
 
 
 def _tools(definitions: Section, choice: _ToolPolicy) -> Tools | None:
@@ -382,7 +386,7 @@ def _blank_server_blocks(messages: object) -> list[str]:
 
 
 _HISTORY = HistoryFormat("messages", MAX_MESSAGES, _read_messages, _read_tools)
-_NO_TOOLS = Section((), (), frozenset())
+_NO_TOOLS = _ToolsSection()
 
 
 def parse_message(content: bytes, headers: Mapping[str, str], histories: HistoryReader = UNCACHED) -> GenerateRequest:
@@ -395,6 +399,7 @@ def _request(headers: Mapping[str, str], values: dict[str, Any], recalled: Recal
     if isinstance(thread := values.get("thread"), dict) and thread.get("type") != "create":
         raise invalid("thread", "cannot be continued, since kvgate keeps none. Send the whole history")
     definitions = (recalled.tools or _NO_TOOLS) if values.get("tools") is None else _read_tools(values["tools"])
+    assert isinstance(definitions, _ToolsSection)
     left_out = list(definitions.ignored)
     try:
         body, extensions, ignored = read_leniently(_MessagesBody, values)
@@ -416,7 +421,7 @@ def _request(headers: Mapping[str, str], values: dict[str, Any], recalled: Recal
         max_tokens=body.max_tokens,
         max_tokens_is_ceiling=True,
         ignored=tuple(dict.fromkeys([*left_out, *recalled.ignored, *ignored])),
-        encoder_state=definitions.own,
+        encoder_state=definitions.eager_names,
     )
 
 

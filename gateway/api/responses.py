@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, cast
 
 from msgspec import Meta, Raw
 from starlette.responses import Response
@@ -74,7 +74,7 @@ from kvgate.gateway.generation import (
     Structure,
     Usage,
 )
-from kvgate.gateway.histories import UNCACHED, HistoryFormat, HistoryReader, Recalled
+from kvgate.gateway.histories import UNCACHED, HistoryFormat, HistoryReader, NotRecallableError, Recalled
 from kvgate.gateway.prompts.parts import Part
 from kvgate.gateway.prompts.sections import Section
 from kvgate.gateway.requests.api_format import PendingRequest
@@ -328,10 +328,12 @@ class _Exchange:
             raise invalid("input", "is required")
         self.store, self.body, self.tenant = store, body, ""
         self._ignored = dict.fromkeys([*ignored, *recalled.ignored])
-        self._past = recalled.history
+        self._past = cast("Sequence[_ItemsSection]", recalled.history)
         self._bookkeeping = {name: values[name] for name in BOOKKEEPING_FIELDS if values.get(name) is not None}
-        self.catalog: ToolCatalog
-        self.catalog, listed = recalled.tools.own if recalled.tools else _catalog_of(body.tools or [])
+        if isinstance(recalled.tools, _CatalogSection):
+            self.catalog, listed = recalled.tools.catalog, recalled.tools.listed
+        else:
+            self.catalog, listed = _catalog_of(body.tools or [])
         self._ignored |= self.catalog.ignored
         self.history: list[HistoryItem] = []
         self.settings = _settings(values, listed)
@@ -340,7 +342,7 @@ class _Exchange:
         for index, item in enumerate(stated):
             if item.get("type") == "additional_tools":
                 if recalled.tools:
-                    raise invalid("input", "adds to tools that other requests share")
+                    raise NotRecallableError("It adds to tools that other requests share.")
                 self.catalog.add(read(ToolList, item, f"input[{index}]").tools, f"input[{index}].tools")
                 self._ignored |= self.catalog.ignored
             elif (past := _read_item(item, index, self._ignored)) is not None:
@@ -348,7 +350,7 @@ class _Exchange:
         body.input = body.tools = None  # or they would stay in memory for as long as the reply takes
         cites = body.previous_response_id or _Reference in map(type, self._items)
         if cites and recalled.history:
-            raise invalid("input", "cites a history of its own")
+            raise NotRecallableError("It cites a history of its own.")
         self._ready = None if cites else self._request(None, {})
 
     async def complete(self, tenant: str, body: RequestBody) -> GenerateRequest:
@@ -406,7 +408,7 @@ class _Exchange:
         turns = _turns([HistoryItem("system", body.instructions), *history] if body.instructions else history)
         if self._past:
             opening = next(at for at, item in enumerate(history) if item.kind not in _FIRST_SPEAKERS)
-            history[opening:opening] = [item for section in self._past for item in section.own]
+            history[opening:opening] = [item for section in self._past for item in section.items]
         if not turns:
             raise invalid("input", "must hold at least one message")
         if len(history) > MAX_ITEMS or len(turns) > MAX_MESSAGES:
@@ -424,21 +426,26 @@ class _Exchange:
         )
 
 
-def _read_items(items: list[Any]) -> Section:
-    """Its own are the items as they are stored."""
+class _ItemsSection(Section):
+    def __init__(self, items: Sequence[HistoryItem], ignored: Iterable[str]) -> None:
+        super().__init__(checked_turns("input", _turns(items), None), ignored)
+        self.items = items  # as they are stored
+
+
+class _CatalogSection(Section):
+    def __init__(self, tools: list[Any]) -> None:
+        self.catalog, self.listed = _catalog_of(read(_ItemLists, {"tools": tools}).tools)
+        super().__init__(self.catalog.definitions.values)
+
+
+def _read_items(items: list[Any]) -> _ItemsSection:
     ignored: dict[str, None] = {}
     stated = read(_ItemLists, {"input": items}).input
     history = [past for at, item in enumerate(stated) if (past := _read_item(item, at, ignored)) is not None]
     plain = [item for item in history if isinstance(item, HistoryItem)]
     if len(plain) < len(history):
-        raise invalid("input", "cites a stored item")
-    return Section(checked_turns("input", _turns(plain), None), ignored, plain)
-
-
-def _read_tools(tools: list[Any]) -> Section:
-    """Its own are what `_catalog_of` gives."""
-    catalog, listed = _catalog_of(read(_ItemLists, {"tools": tools}).tools)
-    return Section(catalog.definitions.values, (), (catalog, listed))
+        raise NotRecallableError("It cites a stored item.")
+    return _ItemsSection(plain, ignored)
 
 
 def _catalog_of(tools: Sequence[Mapping[str, Any]]) -> tuple[ToolCatalog, bytes]:
@@ -448,7 +455,7 @@ def _catalog_of(tools: Sequence[Mapping[str, Any]]) -> tuple[ToolCatalog, bytes]
     return catalog, ascii_json(tools)
 
 
-_HISTORY = HistoryFormat("input", MAX_ITEMS, _read_items, _read_tools)
+_HISTORY = HistoryFormat("input", MAX_ITEMS, _read_items, _CatalogSection)
 
 
 def _read_item(item: dict[str, Any], index: int, ignored: dict[str, None]) -> HistoryItem | _Reference | None:

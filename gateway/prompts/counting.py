@@ -14,19 +14,23 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
+from math import inf
+from time import perf_counter
 from typing import NamedTuple
 
-from kvgate.engine.text.template import ChatError, each_to_json, to_json
+from kvgate.engine.text.template import ChatError, each_to_json, render_deadline_s, to_json
 from kvgate.engine.text.template_inputs import PLAIN, Definitions, Message, TemplateOptions
 from kvgate.engine.text.tokenizer import Tokenizer
 from kvgate.gateway.generation import Chat
 from kvgate.gateway.prompts.parts import Part, all_bare, bare, functions_in, media_in, text_part
 from kvgate.gateway.prompts.sections import by_section
 from kvgate.gateway.prompts.text_count import TextCounter
+from kvgate.gateway.slow_work import QUICK_VALUES, SlowWorkError, count_values, may_leave_loop
 
 _GAP = f"1{secrets.randbelow(10**14):014}"  # digits, which no filter of a template changes
 _GAP_IN_LINES = re.compile(f"\n?{_GAP}\n?")
 _SWITCHES_CHARS = 256  # clients send a few to every model, and those should leave the count exact
+_QUICK_RENDER_S = 0.003
 _NEW_LINE = "\n"
 _QUESTION = {"role": "user", "content": "probe_text"}
 _PROBE_TOOL = {
@@ -58,6 +62,7 @@ class ChatCounter:
         self._tokenizer = tokenizer
         self._is_hosted = is_hosted
         self._is_llama_cpp = is_llama_cpp
+        self._slow_values = QUICK_VALUES  # a chat that holds as many is not begun on the event loop
         self._wants_parts = False
         self._wants_parts = not self._shows("probe_text", [_QUESTION])  # as those of some vision models do
         self._has_template = self._shows("probe_text", [_QUESTION])
@@ -67,6 +72,30 @@ class ChatCounter:
         self.texts = TextCounter(tokenizer.word_counter(tokenizer.last_opener(before_question)))
 
     def render(self, chat: Chat) -> RenderedChat:
+        """A template may take any time, so on the event loop it has a deadline.
+
+        One of its filters cannot be stopped, but is quick on few values. The size that was too slow is remembered until
+        a chat as large is quick in a thread.
+        """
+        is_on_loop = may_leave_loop()
+        if not is_on_loop and self._slow_values == QUICK_VALUES:
+            return self._rendered(chat)
+        values, deadline_s = _values_in(chat), perf_counter() + _QUICK_RENDER_S
+        if is_on_loop and values >= self._slow_values:
+            raise SlowWorkError
+        before = render_deadline_s.set(deadline_s if is_on_loop else inf)
+        try:
+            rendered = self._rendered(chat)
+        except TimeoutError:
+            self._slow_values = values
+            raise SlowWorkError from None
+        finally:
+            render_deadline_s.reset(before)
+        if values >= self._slow_values and perf_counter() < deadline_s:
+            self._slow_values = QUICK_VALUES
+        return rendered
+
+    def _rendered(self, chat: Chat) -> RenderedChat:
         media = media_in(chat.messages)
         messages = list(map(_with_gaps, chat.messages)) if media else chat.messages
         tools, options = chat.tools.definitions if chat.tools else None, chat.template_options
@@ -110,6 +139,11 @@ class ChatCounter:
             return word in self._render(messages, tools, PLAIN)
         except ChatError:
             return False
+
+
+def _values_in(chat: Chat) -> int:
+    of_tools = by_section(chat.tools.definitions, count_values) if chat.tools else ()
+    return sum(by_section(chat.messages, count_values)) + sum(of_tools) + count_values([chat.template_variables])
 
 
 def _with_gaps(message: Message) -> Message:

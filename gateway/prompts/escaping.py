@@ -13,6 +13,7 @@ from kvgate.gateway.prompts.parts import contents_and_others, functions_in, text
 from kvgate.gateway.prompts.sections import by_section
 from kvgate.gateway.slow_work import leave_loop
 
+_QUICK_CHARS = 256 << 10  # they are searched in a few milliseconds, even if a control token could begin at each
 _JSON_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))")
 _ESCAPE_IN_JSON = f"\\u{ord(ESCAPE):04x}"
 _JSON_PIECE = re.compile(r"\\u[0-9a-f]{0,4}|\\.?|[^\\]+", re.DOTALL)
@@ -61,6 +62,8 @@ def _may_be_in_json(value: object, tokenizer: Tokenizer) -> bool:
 
 def _may_need_escaping(messages: Sequence[Message], tokenizer: Tokenizer) -> bool:
     texts, others = contents_and_others(messages)
+    if sum(map(len, texts)) > _QUICK_CHARS:
+        leave_loop()
     texts += [part["text"] for m in messages if "parts" in m for part in m["parts"] if part["type"] == "text"]
     others += [_unescaped(each["arguments"]) for each in functions_in(messages) if type(each["arguments"]) is str]
     return tokenizer.may_need_escaping(texts, others)

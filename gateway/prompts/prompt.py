@@ -22,7 +22,6 @@ from kvgate.policies.contract.model import PromptStrategy
 from kvgate.policies.decisions import Reason, RefusedError
 from kvgate.policies.request import TextOnlyError, TokenizedPrompt
 
-_QUICK_MESSAGES = 512  # some templates look through all the messages for each
 _GUESS_ERROR = 0.1  # by which a guess at how the server renders a chat may be too long
 
 Needs = Literal["ids", "count", "estimate"]
@@ -186,8 +185,8 @@ class RequestPrompt:
 
     def _whole_form(self, backend: str) -> PromptForm:
         reader, prompt = self._tokenizers[backend], self._input
-        tokenizer, is_long_chat = reader.base, isinstance(prompt, Chat) and len(prompt.messages) > _QUICK_MESSAGES
-        if reader.counter is None or reader.renders_as_we_do or self._needs == "ids" or is_long_chat:
+        tokenizer = reader.base
+        if reader.counter is None or reader.renders_as_we_do or self._needs == "ids":
             leave_loop()
         if isinstance(prompt, Chat):
             if not reader.renders_as_we_do and (chat := escaped(prompt, tokenizer)) is not prompt:

@@ -12,12 +12,11 @@ T = TypeVar("T")
 class Section:
     """Some of a chat's turns, or its tools. Requests and threads share it, so nothing in it may be changed."""
 
-    __slots__ = ("_results", "ignored", "own", "values")
+    __slots__ = ("_results", "ignored", "values")
 
-    def __init__(self, values: Sequence[Message], ignored: Iterable[str] = (), own: Any = None) -> None:
+    def __init__(self, values: Sequence[Message], ignored: Iterable[str] = ()) -> None:
         self.values = values
         self.ignored = tuple(ignored)  # the places of what its API has left out
-        self.own = own  # what else its API has read
         self._results: dict[Hashable, Any] = {}
 
     def result(self, work: Callable[..., T], *arguments: Hashable) -> T:

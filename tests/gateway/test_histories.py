@@ -16,8 +16,9 @@ from kvgate.gateway.api.response_store import ResponseStore
 from kvgate.gateway.api.responses import ResponsesFormat
 from kvgate.gateway.backends.upstream.dialects import Dialect
 from kvgate.gateway.backends.upstream.turns import wire_messages
-from kvgate.gateway.histories import UNCACHED, HistoryCache, HistoryReader
-from kvgate.gateway.prompts.sections import Sectioned
+from kvgate.gateway.bounded_json import MAX_VALUES
+from kvgate.gateway.histories import NOTHING_RECALLED, UNCACHED, HistoryCache, HistoryFormat, HistoryReader
+from kvgate.gateway.prompts.sections import Section, Sectioned
 from kvgate.gateway.requests.api_format import PendingRequest
 from kvgate.policies.decisions import RefusedError
 from support.server import CHAT, serving
@@ -149,8 +150,11 @@ def test_a_recalled_history_gives_the_request_or_the_refusal_that_reading_it_all
 
 
 def long_chat(exchanges=10, **fields):
-    pair = [{"role": "user", "content": "Why? " * 2000}, {"role": "assistant", "content": "So."}]
-    return json.dumps({"messages": pair * exchanges, **fields}).encode()
+    pairs = [
+        [{"role": "user", "content": "Why? " * 2000}, {"role": "assistant", "content": f"So, {at}."}]
+        for at in range(exchanges)
+    ]
+    return json.dumps({"messages": [message for pair in pairs for message in pair], **fields}).encode()
 
 
 @pytest.mark.parametrize(
@@ -180,7 +184,7 @@ def test_a_history_is_shared_only_within_a_tenant_and_a_salt():
 
 
 def test_a_full_cache_takes_no_more_and_empties_as_its_sections_go_unused(monkeypatch):
-    monkeypatch.setattr(histories, "MAX_HISTORY_BYTES", 200_000)
+    monkeypatch.setattr(histories, "MAX_HISTORY_BYTES", 400_000)
     clock = SimpleNamespace(now_s=0.0)
     cache = HistoryCache(lambda: clock.now_s)
 
@@ -193,10 +197,85 @@ def test_a_full_cache_takes_no_more_and_empties_as_its_sections_go_unused(monkey
     for tenant in "abcdef":
         assert len(parsed(ChatFormat(), long_chat(), HistoryReader(cache, tenant)).prompts[0].messages) == 20
     full = size_at(histories.MAX_HISTORY_S - 1)
-    assert 200_000 <= full < 300_000
+    assert 300_000 < full <= 400_000
     parsed(ChatFormat(), long_chat(), HistoryReader(cache, "a"))
     assert 0 < size_at(histories.MAX_HISTORY_S) < full
     assert size_at(2 * histories.MAX_HISTORY_S) == 0
+
+
+def is_recalled(body, reader):
+    first, again = (parsed(ChatFormat(), body, reader).prompts[0].messages for _ in range(2))
+    return first[-5] is again[-5]
+
+
+@pytest.mark.parametrize("is_named_in_body", [False, True])
+def test_a_tenant_takes_at_most_half_of_the_room_that_the_others_leave(monkeypatch, is_named_in_body):
+    monkeypatch.setattr(histories, "MAX_HISTORY_BYTES", 4_000_000)
+    cache = HistoryCache(float)
+    for tenant, most in ("a", 2_000_000), ("b", 3_000_000):
+        reader = HistoryReader(cache, None if is_named_in_body else tenant)
+        kept = [is_recalled(long_chat(tenant_id=tenant, cache_salt=f"s{at}"), reader) for at in range(12)]
+        assert (kept[0], kept[-1]) == (True, False)
+        assert 0.9 * most < cache.size <= most * 1.01
+
+
+def test_a_refused_body_leaves_nothing():
+    cache = HistoryCache(float)
+    with pytest.raises(RefusedError, match="temperature"):
+        parsed(ChatFormat(), long_chat(temperature=-1), HistoryReader(cache, "a"))
+    assert cache.size == 0
+
+
+def test_no_more_sections_are_read_once_they_hold_more_values_than_a_body_may():
+    pair = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "annotations": [0] * 9500}]
+    read = []
+    api = HistoryFormat("messages", 4096, lambda items: read.append(items) or Section([]), Section)
+    body = msgspec.json.encode({"messages": pair * 100})
+    assert HistoryReader(HistoryCache(float), "a").parse(body, api, lambda _, recalled: recalled) == NOTHING_RECALLED
+    assert 20 < len(read) <= MAX_VALUES // 9500 + 1
+
+
+@pytest.mark.parametrize(("mark", "char_bytes"), [("", 3), ("—", 6), ("🚀", 10)])
+def test_text_is_charged_at_the_width_of_its_widest_character(mark, char_bytes):
+    cache = HistoryCache(float)
+    body = long_chat().replace(b'"Why?', f'"{mark}Why?'.encode())
+    parsed(ChatFormat(), body, HistoryReader(cache, "a"))
+    assert cache.size == pytest.approx(len(body) * char_bytes, rel=0.05)
+
+
+def test_the_history_after_an_image_is_recalled_and_the_image_is_not_kept():
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": IMAGE}]}
+    body = json.dumps({"messages": [image, *json.loads(long_chat())["messages"]]}).encode()
+    reader = HistoryReader(HistoryCache(float), "a")
+    first, again = (parsed(ChatFormat(), body, reader).prompts[0].messages for _ in range(2))
+    assert first == again
+    assert first[0] is not again[0]
+    assert first[10] is again[10]
+
+
+def called(arguments):
+    call = {"function": {"name": "f", "arguments": arguments}}
+    return [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "ok"}]
+
+
+@pytest.mark.parametrize(
+    ("messages", "kind"),
+    [
+        (called("{") + called(json.dumps({"s": "[" * 1000})) * 210, "recalled"),
+        (called("[" * 1000) * 210, "recalled"),
+        (called('{"') + called(json.dumps({"s": [[]] * 1000})) * 210, "refused"),
+        (
+            [*called("{}"), {"role": "user", "content": [{"type": "image_url", "image_url": IMAGE}] * 700}] * 3,
+            "refused",
+        ),
+    ],
+    ids=["brackets in strings", "broken calls", "too many values", "too many images"],
+)
+def test_a_limit_on_all_calls_or_all_images_is_the_same_with_the_cache(messages, kind):
+    reader, kinds = HistoryReader(HistoryCache(float), "acme"), Counter()
+    body = json.dumps({"messages": [{"role": "user", "content": "Hi"}, *messages]}).encode()
+    assert outcome(ChatFormat(), body, reader, kinds) == outcome(ChatFormat(), body, UNCACHED, Counter())
+    assert kinds == {kind: 1}
 
 
 @pytest.mark.parametrize("template", [CHATML, HERMES_TEMPLATE], ids=["estimated", "rendered"])
