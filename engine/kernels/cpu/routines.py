@@ -28,26 +28,31 @@ def routine(emit: Emitter, variant: Enum) -> int:
 
 @cache
 def compile_routine(emit: Emitter, variant: Enum) -> Any:
+    integers = ir.ArrayType(I64, len(inspect.signature(emit).parameters) - 2)
+
     @instruction(numba.void)
     def _body(builder: ir.IRBuilder, arguments: ir.Value) -> None:
-        emit(builder, variant, *cgutils.unpack_tuple(builder, arguments))
+        emit(builder, variant, *cgutils.unpack_tuple(builder, builder.load(pointer(builder, arguments, integers))))
 
     # A closure would not do: numba keys its cache by a closure's contents, which differ in every process.
     function = FunctionType(_enter.__code__, {"__name__": __name__, "_body": _body})
     function.__qualname__ = f"{emit.__name__}_{variant.name}"
-    integers = len(inspect.signature(emit).parameters) - 2
-    return callback(function, numba.void(numba.types.UniTuple(numba.int64, integers)))
+    return callback(function, numba.void(numba.int64))
 
 
 _body: Emitter
 
 
-def _enter(arguments: tuple[int, ...]) -> None:
+def _enter(arguments: int) -> None:
     _body(arguments)  # noqa: F821
 
 
 @instruction(numba.void)
 def invoke(builder: ir.IRBuilder, address: ir.Value, arguments: ir.Value) -> None:
-    """Call a routine with a tuple of 64-bit integers."""
+    """Call a routine with a tuple of 64-bit integers.
+
+    It gets their address. Passed by value, they are copied in vectors, and each copy waits for every earlier store.
+    """
     assert arguments.type.element == I64
-    builder.call(pointer(builder, address, ir.FunctionType(ir.VoidType(), [arguments.type])), [arguments])
+    stored = builder.ptrtoint(cgutils.alloca_once_value(builder, arguments), I64)
+    builder.call(pointer(builder, address, ir.FunctionType(ir.VoidType(), [I64])), [stored])

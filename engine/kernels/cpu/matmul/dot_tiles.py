@@ -20,7 +20,7 @@ from kvgate.engine.kernels.cpu.dots import bfloat16_dot, byte_dot, half_of, to_p
 from kvgate.engine.kernels.cpu.emit import FLOAT, FLOATS, I32, I64, ROUNDER, WORDS, advance, constant, loop, pointers
 from kvgate.engine.kernels.cpu.formats import BYTES, LARGEST_CODE, LEAST_PEAK, Format, widen
 from kvgate.engine.kernels.cpu.matmul.layout import (
-    LARGEST_GROUP,
+    LARGEST_ROTATED_GROUP,
     TABLE_BYTES,
     TABLES_AHEAD_BYTES,
     WORD_RUN,
@@ -221,7 +221,7 @@ def round_row(
 
     # Without their signs, floats are in the order of their bits, and NaN is highest. So it reaches the scale.
     higher = partial(emit.call, builder, f"llvm.smax.v{LANES}i32", WORDS)
-    kept = builder.bitcast(cgutils.alloca_once(builder, FLOATS, LARGEST_GROUP // LANES), tile.type)
+    kept = builder.bitcast(cgutils.alloca_once(builder, FLOATS, LARGEST_ROTATED_GROUP // LANES), tile.type)
     with loop(builder, I64(0), builder.udiv(turns, group_turns)) as group:
         head = advance(builder, tile, builder.mul(group, _group_bytes(builder, group_turns)))
         first = builder.mul(group, group_turns)

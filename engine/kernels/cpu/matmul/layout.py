@@ -31,6 +31,7 @@ FLOAT_RUN = FLOAT_TURN // PLANES
 WORD_TURN = LINE_BYTES // 2  # where a word holds several inputs: a cache line of 16-bit ones
 WORD_RUN = WORD_TURN // PLANES
 LARGEST_GROUP = 512  # so many products of 8 and 16 bits cannot overflow 32
+LARGEST_ROTATED_GROUP = 1024  # of 8-bit inputs, whose outliers have been spread out
 TABLE_BYTES = 2 * 2 * TILE_COLUMNS  # a panel's float16 scales for one group, then its zeros
 TABLES_AHEAD_BYTES = 2048  # for prefetching
 
@@ -89,5 +90,6 @@ def tiled_zeros(rows: int, columns: int) -> Floats:
 @compiled
 def tiled(row: int, column: int) -> tuple[int, int]:
     """The index of an element of a matrix in tile order."""
+    row, column = max(row, 0), max(column, 0)  # so that the divisions need no correction for a sign
     line = column // LINE_FLOATS * TILE_ROWS + row % TILE_ROWS
     return row // TILE_ROWS, line * LINE_FLOATS + column % LINE_FLOATS

@@ -22,6 +22,7 @@ from kvgate.engine.kernels.cpu.matmul.layout import (
     FLOAT_RUN,
     FLOAT_TURN,
     LARGEST_GROUP,
+    LARGEST_ROTATED_GROUP,
     MATRIX,
     TABLE_BYTES,
     WORD_RUN,
@@ -127,7 +128,8 @@ def _pack_integers(record: Records, matrix: QuantizedMatrix, arena: Arena, gated
 def _group_size(matrix: QuantizedMatrix, depth: int) -> int:
     """A tile's groups are equal, and each lies within one of the matrix's own."""
     whole = depth if matrix.group == matrix.shape[1] else math.gcd(matrix.group, depth)
-    return max(size for size in range(WORD_TURN, LARGEST_GROUP + 1, WORD_TURN) if whole % size == 0)
+    largest = LARGEST_ROTATED_GROUP if matrix.rotated else LARGEST_GROUP
+    return max(size for size in range(WORD_TURN, largest + 1, WORD_TURN) if whole % size == 0)
 
 
 def _reserve(record: Records, matrix: Tensor, stored: Format, turn_depth: int, arena: Arena) -> Tensor:
