@@ -73,6 +73,13 @@ def store(builder: ir.IRBuilder, address: ir.Value, vector: ir.Value) -> None:
     builder.store(vector, emit.pointer(builder, address, FLOATS), align=4)
 
 
+@instruction(numba.void)
+def prefetch_to_write(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Another core may hold the line, and a store that waits for it holds up all those after it."""
+    line, for_writing, into_first_level, data = emit.pointers(builder, address)[0], I32(1), I32(3), I32(1)
+    emit.call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_writing, into_first_level, data)
+
+
 @instruction(VECTOR)
 def splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return emit.splat(builder, value if value.type == FLOAT else builder.fptrunc(value, FLOAT))

@@ -41,6 +41,7 @@ from kvgate.engine.kernels.cpu.vectors import (
     lane_sum,
     load,
     maximum,
+    prefetch_to_write,
     splat,
     store,
 )
@@ -106,6 +107,8 @@ def attend(
             row, head = spans.rows[span.row + query // group], kv_head * group + query % group
             for dim in range(0, head_dim, LANES):
                 store(at(queries, (query, dim)), load(at(qkv, (row, head * head_dim + dim))) * scale)
+            for dim in range(0, head_dim if span.part == PRIVATE else 0, LINE_FLOATS):
+                prefetch_to_write(at(out, tiled(span.out_row + query // group, head * head_dim + dim)))
             for dim in range(0, head_dim if kv_format.soften else 0, 2 * LANES):
                 pairs = in_pairs(load(at(queries, (query, dim))), load(at(queries, (query, dim + LANES))))
                 store(at(queries, (query, dim // 2)), pairs)

@@ -124,8 +124,6 @@ def dot_tile(
                 tile.write(total, TASK_COLUMNS)
             continue
 
-        for total in totals:
-            Tile(builder, rows).write(total, TASK_COLUMNS)
         with loop(builder, I64(0), table_count) as index, loop(builder, I64(0), table_groups) as within:
             group = builder.add(builder.mul(index, table_groups), within)
             head = advance(builder, inputs, builder.mul(group, _group_bytes(builder, group_turns)))
@@ -135,7 +133,7 @@ def dot_tile(
                 add_turn(tiles, panels, builder.add(builder.mul(group, group_turns), step), factors)
             for tile, panel, total in zip(tiles, panels, totals, strict=True):
                 table = advance(builder, tables, builder.add(builder.mul(panel, table_count), index), TABLE_BYTES)
-                _add_group(builder, kind, tile, table, head, total)
+                _add_group(builder, kind, tile, table, head, total, builder.icmp_signed("==", group, I64(0)))
         for panel, total in zip(panels, totals, strict=True):
             _finish(builder, kind, rows, advance(builder, tables, panel, TABLE_BYTES), scale, total)
 
@@ -168,8 +166,15 @@ def _table(builder: ir.IRBuilder, kind: DotWeights, table: ir.Value, half: int) 
 
 
 def _add_group(
-    builder: ir.IRBuilder, kind: DotWeights, tile: Tile, table: ir.Value, head: ir.Value, totals: ir.Value
+    builder: ir.IRBuilder,
+    kind: DotWeights,
+    tile: Tile,
+    table: ir.Value,
+    head: ir.Value,
+    totals: ir.Value,
+    is_first: ir.Value,
 ) -> None:
+    kept = emit.splat(builder, emit.opaque(builder, builder.select(is_first, I32(0), I32(-1))))  # bits of the totals
     if by_group := not kind.by_row:
         emit.prefetch(builder, advance(builder, table, I64(TABLES_AHEAD_BYTES)), TABLE_BYTES)
     for half in range(2):
@@ -181,7 +186,8 @@ def _add_group(
                 less_sum = emit.splat(builder, emit.load(builder, head, LINE_BYTES + 4 * row, FLOAT))
                 total, factor = emit.fma(builder, zeros, less_sum, total), builder.fmul(factor, scales)
             offset = 4 * (row * TASK_COLUMNS + half * LANES)
-            emit.store(builder, totals, offset, emit.fma(builder, total, factor, emit.load(builder, totals, offset)))
+            before = builder.bitcast(builder.and_(emit.load(builder, totals, offset, WORDS), kept), FLOATS)
+            emit.store(builder, totals, offset, emit.fma(builder, total, factor, before))
 
 
 def _finish(

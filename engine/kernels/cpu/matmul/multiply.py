@@ -12,21 +12,24 @@ each with phases of its own, so that a strip and a band still fit in the cache t
 from enum import IntEnum
 from typing import Any
 
-import numba
-from llvmlite import ir
-
-from kvgate.engine.kernels.cpu import emit
-from kvgate.engine.kernels.cpu.emit import pointers
-from kvgate.engine.kernels.cpu.jit import compiled, instruction
+from kvgate.engine.kernels.cpu.jit import compiled
 from kvgate.engine.kernels.cpu.lora import LoraMapping, expand, shrink
 from kvgate.engine.kernels.cpu.matmul.inputs import QuantizedInputs, quantize_inputs, round_inputs
 from kvgate.engine.kernels.cpu.matmul.layout import WORD_TURN, tiled
 from kvgate.engine.kernels.cpu.memory import Floats, Records
 from kvgate.engine.kernels.cpu.routines import invoke
-from kvgate.engine.kernels.cpu.target import LANES, PLANES, TASK_COLUMNS, TASK_PANELS, TILE_COLUMNS, TILE_ROWS
+from kvgate.engine.kernels.cpu.target import (
+    LANES,
+    LINE_FLOATS,
+    PLANES,
+    TASK_COLUMNS,
+    TASK_PANELS,
+    TILE_COLUMNS,
+    TILE_ROWS,
+)
 from kvgate.engine.kernels.cpu.threads import ThreadContext, claim, claimed, share_start
 from kvgate.engine.kernels.cpu.tiles import WIDE_ROWS
-from kvgate.engine.kernels.cpu.vectors import at, load, silu, splat, store
+from kvgate.engine.kernels.cpu.vectors import at, load, prefetch_to_write, silu, splat, store
 
 # Rows are taken in bands whose inputs stay in the second-level cache while the panels stream past.
 _BAND_BYTES = 256 << 10
@@ -119,7 +122,11 @@ def _multiply_slice(
             first_row = tile * tile_rows
             height = min(tile_rows, rows - first_row)
             for row in range(first_row, first_row + height):
-                _prefetch(at(out, tiled(row, column // 2) if epilogue == Epilogue.SWIGLU else (row, column)))
+                if epilogue == Epilogue.SWIGLU:
+                    prefetch_to_write(at(out, tiled(row, column // 2)))
+                else:
+                    for offset in range(0, TASK_COLUMNS, LINE_FLOATS):
+                        prefetch_to_write(at(out, (row, column + offset)))
             arguments = (
                 at(sums, (0, 0)), height, at(source, (tile, 0)), weights, matrix.turns, matrix.plane_bytes,
                 ahead, upcoming.plane_bytes, stride,
@@ -153,12 +160,6 @@ def _apply_epilogue(epilogue: Epilogue, sums: Floats, height: int, out: Floats, 
             for offset in range(0, TASK_COLUMNS, LANES):
                 place, product = at(out, (first_row + row, column + offset)), load(at(sums, (row, offset)))
                 store(place, load(place) + product if epilogue == Epilogue.ADD else product)
-
-
-@instruction(numba.void)
-def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    """One row of a task's output."""
-    emit.prefetch(builder, pointers(builder, address)[0], 4 * TASK_COLUMNS)
 
 
 @compiled
