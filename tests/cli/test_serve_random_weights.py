@@ -17,6 +17,7 @@ def test_a_shared_tier_is_refused(tmp_path):
 
 def test_the_server_streams_text_follows_a_schema_logs_its_steps_and_says_that_the_weights_are_random(tmp_path):
     engine = {"model": write_shape(tmp_path / "shape"), "weights": "random", "device": "cpu"}
+    engine["speculation"] = {"ngram": False}  # random weights repeat themselves, and a draft adds rows to a step
     contract = write_contract(tmp_path / "contract.yaml", backends={"main": {"engine": engine}})
     with running(
         tmp_path, sys.executable, "-m", "kvgate.cli", "serve", contract, "--port", "0", "--step-log", "steps"

@@ -18,7 +18,7 @@ from support.upstream import backend, upstreams, wait_for_states
 # `kvgate serve`, where importing any of the engine's packages fails as if it were not installed.
 WITHOUT_TORCH = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "triton", "numba", "numpy", "psutil", "safetensors", "transformers"]))
+sys.modules.update(dict.fromkeys(["torch", "triton", "numba", "psutil", "safetensors", "transformers"]))
 from kvgate.cli import main
 sys.exit(main(sys.argv[1:]))
 """
